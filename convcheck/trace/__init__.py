@@ -1,0 +1,1 @@
+"""The record that passes from a watched process to the checks."""

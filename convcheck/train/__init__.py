@@ -1,0 +1,1 @@
+"""The built-in trainer: one more training program, watched like any other."""
