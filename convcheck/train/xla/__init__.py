@@ -1,0 +1,32 @@
+"""A torch.compile back end that runs the forward and backward graphs on XLA, through jax.
+
+    model = torch.compile(model, backend=xla.backend(device), dynamic=False)
+
+The optimizer, the loss scaler and DDP's all-reduces stay in PyTorch. Importing this package does not import jax.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from convcheck.train.xla.errors import NotLowered, XlaUnavailable
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["NotLowered", "XlaUnavailable", "backend"]
+
+
+def backend(device: torch.device, lowerings: Mapping[Any, Callable[..., Any]] | None = None) -> Callable[..., Any]:
+    """Set jax up for `device` and return the back end. Raises XlaUnavailable if jax cannot run there.
+
+    `lowerings` maps ATen overloads to functions that replace or add to `lowerings.LOWERINGS`.
+    """
+    from convcheck.train.xla.runtime import start
+
+    jax_device = start(device)
+
+    from convcheck.train.xla.compiler import Backend
+
+    return Backend(device, jax_device, lowerings or {})

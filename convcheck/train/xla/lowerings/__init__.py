@@ -1,0 +1,32 @@
+"""The table from ATen operators to jax. Operators that are not in it reach it through torch's decompositions.
+
+A lowering takes its operator's arguments, with jax arrays for tensors, and returns the operator's results. Its caller
+casts each result to the dtype that torch gives it, so a lowering computes half precision in fp32 and does not round.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from convcheck.train.xla.lowerings import (
+    batch_norm,
+    convolution,
+    indexing,
+    matmul,
+    pointwise,
+    pooling,
+    reduction,
+    shape,
+)
+
+Lowering = Callable[..., Any]
+
+LOWERINGS: Mapping[Any, Lowering] = MappingProxyType(
+    {
+        op: lowering
+        for family in (batch_norm, convolution, indexing, matmul, pointwise, pooling, reduction, shape)
+        for op, lowering in family.TABLE.items()
+    }
+)
