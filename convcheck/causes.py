@@ -1,0 +1,45 @@
+"""The stable names that findings carry."""
+
+# Most likely root first: when a case has several findings, the earliest here leads and the rest fold under it.
+CAUSES = (
+    "init-order",
+    "nondeterministic",
+    "recipe-unstable",
+    "stale-optimizer",
+    "precision-not-applied",
+    "compile-not-applied",
+    "duplicate-data",
+    "rank-divergence",
+    "resume",
+    "scale-overflow",
+    "non-finite",
+    "scale-collapse",
+    "stale-weights",
+    "missing-gradient",
+    "parameters",
+    "starting-weights",
+    "data",
+    "mode",
+    "clip-before-unscale",
+    "stale-scheduler",
+    "schedule",
+    "settings",
+    "gradient-underflow",
+    "lost-updates",
+    "kernel-mismatch",
+    "gradient-scale",
+    "clipping",
+    "buffers",
+    "scale-rule",
+    "skipped-steps",
+    "update-scale",
+    "held-out",
+    "curve",
+    "no-progress",
+    "weights-differ",
+    "unexpected-pass",
+    "files",
+)
+
+# The differences from the reference that a suite can declare to be intended.
+INTENDABLE = ("parameters", "starting-weights", "data", "mode", "schedule", "settings", "clipping", "buffers")

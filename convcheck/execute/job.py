@@ -1,0 +1,64 @@
+"""One watched run of a training program, and how it ended."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from convcheck.trace.watch import Watch
+
+
+@dataclass(frozen=True)
+class Job:
+    stages: list[list[str]]
+    """Commands that run one after another and add to one trace."""
+    cwd: str
+    watch: Watch
+    env: dict[str, str] = field(default_factory=dict)
+    ranks: int = 1
+    """Processes that convcheck starts for each stage."""
+    cores: int = 1
+    gpus: int = 0
+    threads: int = 1
+    timeout: float = 1800.0
+    private_cwd: bool = False
+    """Whether it runs in a mirror of `cwd`, so that what it writes there is its own."""
+    may_fork: bool = False
+    attempt: int = 0
+    """Sets apart a run that is repeated on purpose."""
+    cost: float = 1.0
+    """A guess at its length relative to other jobs. The longest start first."""
+
+    @property
+    def key(self) -> str:
+        """Equal for jobs that would give the same trace."""
+        identity = {**asdict(self), "cost": None}
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Literal["finished", "crashed", "timeout", "unstarted", "lost", "cancelled"]
+    seconds: float = 0.0
+    code: int = 0
+    rank: int = 0
+    detail: str = ""
+    wrote_in_cwd: list[str] = field(default_factory=list)
+
+
+class Executor(Protocol):
+    slots: int
+    """How many jobs can run at once."""
+
+    def run(self, job: Job, folder: Path) -> Ending:
+        """Waits for room, runs the job, and leaves its traces and logs in the folder. Safe from any thread."""
+
+    def close(self) -> None:
+        """Ends every job, running or waiting."""
+
+
+def log_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.log"

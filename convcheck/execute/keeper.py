@@ -1,0 +1,118 @@
+"""The keeper: a small process that starts one job's processes, and sees to it that none outlives the job.
+
+It holds one end of a socket whose other end is convcheck's. However convcheck dies, the keeper reads end-of-file,
+kills the job and removes its scratch folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import psutil
+
+Become = Callable[[dict[str, Any]], NoReturn]
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def execute(process: dict[str, Any]) -> NoReturn:
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
+        signal.signal(ignored, signal.SIG_DFL)
+    os.execve(process["argv"][0], process["argv"], process["env"])
+
+
+def keep(connection: socket.socket, become: Become) -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans, daemons included, become our children and can still be found
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    order = json.loads(connection.makefile("rb").readline() or "null")
+    if order is None:
+        return
+    try:
+        try:
+            ending = _run(order, connection, become)
+        finally:
+            _kill_descendants()
+        with contextlib.suppress(OSError):
+            connection.sendall(json.dumps(ending).encode() + b"\n")
+            connection.recv(1)  # convcheck looks at what the job wrote, then hangs up
+    finally:
+        shutil.rmtree(order["scratch"], ignore_errors=True)
+
+
+def _run(order: dict[str, Any], connection: socket.socket, become: Become) -> dict[str, Any]:
+    deadline = time.monotonic() + order["timeout"]
+    for stage in order["stages"]:
+        running = {_start(process, connection, become): rank for rank, process in enumerate(stage)}
+        while running:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid in running and status:
+                return {"status": "crashed", "code": os.waitstatus_to_exitcode(status), "rank": running[pid]}
+            running.pop(pid, None)
+            if not pid and select.select([connection], [], [], 0.02)[0]:
+                return {"status": "cancelled"}
+            if time.monotonic() > deadline:
+                _ask_for_stacks(list(running))
+                return {"status": "timeout"}
+    return {"status": "finished"}
+
+
+def _start(process: dict[str, Any], connection: socket.socket, become: Become) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        connection.close()
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        log = os.open(process["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.chdir(process["cwd"])
+        become(process)
+    except OSError as error:
+        os.write(2, f"{process['argv'][0]} cannot be started: {error.strerror}.\n".encode())
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(127)
+
+
+def _ask_for_stacks(started: list[int]) -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            # Only Python answers this signal. A shell in between would die of it.
+            if "python" in os.path.basename(process.exe()) or (process.pid in started and not process.children()):
+                process.send_signal(signal.SIGUSR1)
+    time.sleep(0.3)
+
+
+def _kill_descendants() -> None:
+    for _ in range(100):  # again and again, since a dying process may still have been forking
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
+            return
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=0.2)
+
+
+if __name__ == "__main__":
+    keep(socket.socket(fileno=int(sys.argv[1])), execute)

@@ -1,0 +1,99 @@
+"""The commands and environments of a job's processes on this machine."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from convcheck.execute.job import Job, log_file
+from convcheck.trace.watch import MIRROR_VARIABLE, RUN_VARIABLE, SCRATCH_VARIABLE
+
+_BOOT = Path(__file__).parent.parent / "observe" / "boot"
+_OWN_BIN = os.path.dirname(sys.executable)
+
+_DEFAULTS = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",
+    # Ranks talk over loopback only.
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "PET_LOCAL_ADDR": "127.0.0.1",
+    # A dozen short reruns are no experiment to track, and no library's business.
+    "WANDB_MODE": "disabled",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
+
+class CannotStart(Exception):
+    pass
+
+
+def base_environment() -> dict[str, str]:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "convcheck"
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("CONVCHECK_")}
+    return _DEFAULTS | {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")} | inherited
+
+
+def stages(job: Job, folder: Path, scratch: Path, cwd: Path, gpus: list[str], port: int) -> list[list[dict[str, Any]]]:
+    own = scratch / "scratch"
+    for made in (own, scratch / "tmp"):
+        made.mkdir()
+
+    def filled(text: str) -> str:
+        return text.replace("{scratch}", str(own)).replace("{python}", sys.executable)
+
+    env = base_environment()
+    env["PATH"] = _search_path(env.get("PATH", os.defpath))
+    env |= {name: str(job.threads) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
+    # Runs side by side must not meet at torchrun's default port.
+    env |= {"PET_MASTER_PORT": str(port), "MASTER_PORT": str(port), "MASTER_ADDR": "127.0.0.1"}
+    env |= {"TMPDIR": str(scratch / "tmp"), "PWD": str(cwd), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    env |= {name: filled(value) for name, value in job.env.items()}
+    env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), MIRROR_VARIABLE: str(scratch / "cwd")}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))
+
+    def process(command: list[str], rank: int) -> dict[str, Any]:
+        argv = [filled(word) for word in command]
+        ranked = {"RANK": str(rank)} if job.ranks > 1 else {}
+        argv[0] = _program(argv[0], cwd, Path(job.cwd), env["PATH"])
+        return {"argv": argv, "env": env | ranked, "cwd": str(cwd), "log": str(log_file(folder, rank))}
+
+    return [[process(command, rank) for rank in range(job.ranks)] for command in job.stages]
+
+
+def _program(name: str, cwd: Path, real_cwd: Path, path: str) -> str:
+    name = os.path.expanduser(name)
+    if os.sep not in name:
+        if found := shutil.which(name, path=path):
+            return os.path.abspath(found)
+        hint = f" Write `python {name}` or `./{name}`." if (cwd / name).exists() else ""
+        raise CannotStart(f"there is no program `{name}` on PATH.{hint}")
+    if not (cwd / name).is_file():
+        raise CannotStart(f"there is no file `{name}` in {real_cwd}.")
+    if not os.access(cwd / name, os.X_OK):
+        raise CannotStart(f"`{name}` is not executable. Run `chmod +x` on it, or name its interpreter first.")
+    return str(cwd / name)
+
+
+@functools.cache
+def _search_path(path: str) -> str:
+    """The user's PATH, with convcheck's own environment in front when the `python` on it has no torch."""
+    python = shutil.which("python", path=path)
+    if python and os.path.dirname(python) == _OWN_BIN:
+        return path
+    question = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+    has_torch = python and subprocess.run([python, "-c", question], capture_output=True).returncode == 0
+    return os.pathsep.join([path, _OWN_BIN] if has_torch else [_OWN_BIN, path])
+
+
+def is_own_python(argv: list[str]) -> bool:
+    """Whether a fork of convcheck's interpreter could run this command."""
+    ours = os.path.dirname(argv[0]) == _OWN_BIN and os.path.basename(argv[0]).startswith("python")
+    return ours and len(argv) > 1 and (argv[1] in ("-m", "-P") or not argv[1].startswith("-"))

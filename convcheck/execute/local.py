@@ -1,0 +1,147 @@
+"""Runs jobs on this machine, each under a keeper of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from convcheck.execute import launch
+from convcheck.execute.job import Ending, Job
+from convcheck.execute.mirror import Mirror
+from convcheck.execute.slots import Closed, Slots
+from convcheck.trace.watch import RUN_VARIABLE
+
+_HOME = str(Path(__file__).parent.parent.parent)
+
+
+class LocalExecutor:
+    def __init__(self, slots: int, gpus: list[str]) -> None:
+        self.slots = slots
+        self._slots = Slots(slots, gpus)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._connections: set[socket.socket] = set()
+        self._preloaded: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def run(self, job: Job, folder: Path) -> Ending:
+        try:
+            with self._slots.take(job.cores, job.gpus, job.cost) as gpus:
+                scratch = Path(tempfile.mkdtemp(prefix="convcheck-")).resolve()
+                try:
+                    return self._run(job, folder.absolute(), scratch, gpus)
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
+        except Closed:
+            return Ending("cancelled")
+        except launch.CannotStart as error:
+            return Ending("unstarted", detail=str(error))
+        except OSError as error:
+            return Ending("unstarted", detail=f"{error.strerror} ({error.filename or folder}).")
+
+    def close(self) -> None:
+        self._slots.close()
+        with self._lock:
+            self._closed = True
+            for connection in self._connections:
+                # Half closed: the keeper can still answer, which it does once the job's processes are gone.
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_WR)
+            if self._preloaded:
+                self._preloaded[0].kill()
+                self._preloaded[0].wait()
+                self._preloaded[1].close()
+                self._preloaded = None
+
+    def _run(self, job: Job, folder: Path, scratch: Path, gpus: list[str]) -> Ending:
+        if not Path(job.cwd).is_dir():
+            raise launch.CannotStart(f"the working folder {job.cwd} does not exist.")
+        folder.mkdir(parents=True, exist_ok=True)
+        job.watch.save(folder)
+        mirror = Mirror(Path(job.cwd), scratch / "cwd") if job.private_cwd else None
+        stages = launch.stages(job, folder, scratch, mirror.cwd if mirror else Path(job.cwd), gpus, _free_port())
+        # Variables and CUDA are read at start-up, so only a job that needs neither can begin as a fork.
+        fork = job.may_fork and not job.env and not gpus and all(launch.is_own_python(x[0]["argv"]) for x in stages)
+        ours, keeper = self._connect(fork and sys.platform == "linux")
+        started = time.monotonic()
+        try:
+            answer = _ask(ours, {"stages": stages, "timeout": job.timeout, "scratch": str(scratch)})
+            if answer is None:
+                _kill_strays(folder)
+                answer = {"status": "cancelled" if self._closed else "lost"}
+            written = mirror.written() if mirror and not self._closed else []
+            return Ending(**answer, seconds=time.monotonic() - started, wrote_in_cwd=written)
+        finally:
+            with self._lock:
+                self._connections.remove(ours)
+            ours.close()
+            if keeper:
+                keeper.wait()
+
+    def _connect(self, fork: bool) -> tuple[socket.socket, subprocess.Popen[bytes] | None]:
+        with self._lock:
+            if self._closed:
+                raise Closed
+            keeper = None
+            if fork:
+                if self._preloaded is None or self._preloaded[0].poll() is not None:
+                    self._preloaded = _spawn("preloaded")
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    socket.send_fds(self._preloaded[1], [b"j"], [theirs.fileno()])
+            else:
+                keeper, ours = _spawn("keeper")
+            self._connections.add(ours)
+            return ours, keeper
+
+
+def _spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    ours, theirs = socket.socketpair()
+    # Thread pools do not survive a fork, so none may start before it.
+    quiet = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    code = f"import runpy, sys; sys.path.append({_HOME!r}); runpy.run_module('convcheck.execute.{module}', None, '__main__')"
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", code, str(theirs.fileno())],
+            env=launch.base_environment() | quiet,
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for convcheck, which then ends the jobs in good order
+        )
+    return process, ours
+
+
+def _ask(connection: socket.socket, order: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        connection.sendall(json.dumps(order).encode() + b"\n")
+        with connection.makefile("rb") as stream:
+            answer: dict[str, Any] | None = json.loads(stream.readline() or "null")
+        return answer
+    except OSError:
+        return None
+
+
+def _kill_strays(folder: Path) -> None:
+    """The keeper itself was killed. Its children died with it; their children are known by their environment."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(RUN_VARIABLE) == str(folder):
+                process.kill()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,1 @@
+"""Turns suites into jobs, and their traces into results."""

@@ -1,0 +1,113 @@
+"""Why a run cannot be judged, and what to do about it."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import signal
+from pathlib import Path
+
+from convcheck.execute.job import log_file
+from convcheck.judge.runs import Run
+
+_LOG_LINES = 15
+_ADVICE = {
+    "does not have a deterministic implementation": "Set `deterministic: false` in the suite to allow that operator.",
+    "out of memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
+    "can't allocate memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
+    "MemoryError": "It ran out of memory. Lower --jobs, or the micro-batch.",
+    "No space left on device": "The disk is full.",
+    "No module named 'torch'": "That interpreter has no torch. Name the right one in the command.",
+}
+
+
+def problem(run: Run) -> str | None:
+    """None for a run that took all its steps, or was stopped because its verdict was certain."""
+    headline, rank = _headline(run)
+    if headline is None:
+        return None
+    log = log_file(run.folder, rank if run.job.ranks > 1 else 0)
+    whole = _read_end(log)
+    advice = next((f" {text}" for sign, text in _ADVICE.items() if sign in whole), "")
+    if not advice and run.folder.exists() and shutil.disk_usage(run.folder).free < 2**16:
+        advice = " The disk is full."
+    tail = _tail(whole)
+    return f"{headline}{advice}" + (f"\nEnd of {log}:\n{tail}" if tail else "")
+
+
+def _headline(run: Run) -> tuple[str | None, int]:
+    ending, ranks, wanted = run.ending, run.ranks, run.job.watch.steps
+    world = max([run.job.ranks, *(trace.world for trace in ranks)])
+    taken = {trace.rank: len(trace.steps) for trace in ranks}
+    if ending.status == "unstarted":
+        return f"It could not be started: {ending.detail}", 0
+    if ending.status == "lost":
+        return f"Its worker was killed{ending.detail}. If the system did that, it ran out of memory: lower --jobs.", 0
+    complete = len(taken) == world and min(taken.values()) >= wanted
+    if any(x.refusal or x.stop == "lost" for x in ranks) or (complete and all(x.stop == "done" for x in ranks)):
+        return _repeated(run), 0  # how a program behaves once it has been stopped is of no concern
+    if ending.status == "timeout":
+        progress = {trace.rank: trace.events for trace in ranks}
+        slowest = min(range(world), key=lambda rank: progress.get(rank, -1))
+        hung = world > 1 and len({progress.get(rank) for rank in range(world)}) > 1
+        who = f"Rank {slowest} hung, and the run" if hung else "It"
+        done = f"{taken.get(slowest, 0)} of {wanted} steps"
+        return f"{who} timed out after {run.job.timeout:g} s, with {done} taken. If it is slow, raise `timeout:`.", slowest
+    if ending.status == "crashed":
+        who = f"Rank {ending.rank}" if run.job.ranks > 1 else "The program"
+        return f"{who} {_death(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps.", ending.rank
+    if not any(taken.values()):
+        return (
+            "The program took no optimizer step that convcheck could see. It must step a torch.optim.Optimizer, "
+            "under a Python that reads PYTHONPATH (so not `python -I` or `-E`, and not in a container)."
+        ), 0
+    if not complete:
+        rank = min(range(world), key=lambda rank: taken.get(rank, 0))
+        who = f"Rank {rank}" if world > 1 else "The program"
+        return f"{who} ended after {taken.get(rank, 0)} of {wanted} steps. Let it train longer, or lower `steps:`.", rank
+    return _repeated(run), 0
+
+
+def _repeated(run: Run) -> str | None:
+    if any([step.step for step in trace.steps] != list(range(1, len(trace.steps) + 1)) for trace in run.ranks):
+        return "Several processes trained at once outside a torch.distributed group, so they cannot be told apart."
+    order = run.files()
+    for at, (action, path) in enumerate(order):
+        if action == "loaded" and ("wrote", path) in order[at:] and not _is_private(path):
+            return f"It resumed from {path}, which runs also write. Point it at {{scratch}}, which starts empty."
+    return None
+
+
+def _is_private(path: str) -> bool:
+    return re.search(r"/convcheck-[^/]+/cwd/", path) is not None
+
+
+def written_elsewhere(run: Run) -> list[str]:
+    return [path for action, path in run.files() if action == "wrote" and not _is_private(path)]
+
+
+def _death(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in signal.Signals._value2member_map_ else f"signal {-code}"
+    return f"was killed by {name}" + (" (as when memory runs out)" if name == "SIGKILL" else "")
+
+
+def _read_end(log: Path) -> str:
+    try:
+        with log.open("rb") as stream:
+            stream.seek(max(log.stat().st_size - 65536, 0))
+            return stream.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _tail(text: str) -> str:
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n") if line.strip()]
+    # torchrun ends with a long summary of its own. The first rank to fail has the cause.
+    if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:", line))]:
+        lines = [line for line in lines if line.startswith(tagged[0])]
+    # A stack dump has the innermost call first.
+    if dumps := [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]:
+        lines = lines[max(dumps[-1] - 7, 0) : dumps[-1] + 8]
+    return "\n".join(f"  {line[:300]}" for line in lines[-_LOG_LINES:])

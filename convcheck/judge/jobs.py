@@ -1,0 +1,84 @@
+"""The job that runs a case."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from convcheck.execute.hardware import Hardware
+from convcheck.execute.job import Job
+from convcheck.suite.model import DEFAULT_TIMEOUT, Suite
+from convcheck.suite.schema import Case, Options
+from convcheck.suite.training import Training
+from convcheck.trace.watch import Watch
+
+_TRAINER_FAULTS = {"forget", "miscompile"}
+_LIGHT_MODELS = ("convnet", "transformer")
+
+
+@dataclass(frozen=True)
+class Jobs:
+    suite: Suite
+    hardware: Hardware
+    threads: int
+
+    def of(self, case: Case, attempt: int = 0, **watch: Any) -> Job:
+        """`watch` overrides what the observer is asked to do."""
+        suite, ranks = self.suite, ranks_of(case)
+        # The reference is fp32 whatever it switches on. In a case of the user's, that switch is what is being tested.
+        guarded = case is suite.reference or case.recipe is not None
+        usual = Watch(
+            steps=suite.steps,
+            tf32="on" if case.precision == "tf32" else "never" if guarded else "off",
+            native_half=case.half_kernels == "native",
+            deterministic=suite.file.deterministic,
+            probe_steps=[1, suite.steps],
+            plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
+        )
+        heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
+        return Job(
+            stages=[case.command] if case.command else self._trainer_stages(case),
+            cwd=os.path.normpath(suite.folder / os.path.expanduser(case.cwd or ".")),
+            watch=replace(usual, **watch),
+            env=case.env,
+            ranks=case.ranks,
+            cores=ranks,
+            gpus=ranks if self.hardware.device == "cuda" else 0,
+            threads=self.threads,
+            timeout=case.timeout or DEFAULT_TIMEOUT,
+            private_cwd=case.command is not None,
+            may_fork=case.command is None or suite.file.preload,
+            attempt=attempt,
+            cost=suite.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
+        )
+
+    def _trainer_stages(self, case: Case) -> list[list[str]]:
+        assert case.recipe is not None
+        options = Options.model_validate(case.model_dump(include=set(Options.model_fields)))
+        training = Training(steps=self.suite.steps, recipe=case.recipe, options=options, device=self.hardware.device)
+        stages = [training, training.model_copy(update={"resume": True})] if case.resume_at else [training]
+        return [["{python}", "-P", "-m", "convcheck.train", stage.model_dump_json()] for stage in stages]
+
+
+def ranks_of(case: Case) -> int:
+    if case.gpus or not case.command:
+        return case.gpus or case.ranks
+    launched = re.search(r"--nproc[-_]per[-_]node[= ](\d+)", " ".join(case.command))
+    return int(launched[1]) if launched else 1
+
+
+def why_it_cannot_run(suite: Suite, case: Case, hardware: Hardware) -> str | None:
+    if case.compile == "xla" and not hardware.has_jax:
+        return "XLA needs jax. Install convcheck with its `xla` extra."
+    if hardware.device == "cpu":
+        if suite.file.needs_gpu:
+            return "the suite needs a GPU."
+        return "TF32 needs a GPU of compute capability 8.0 or later." if case.precision == "tf32" else None
+    if ranks_of(case) > len(hardware.gpus):
+        return f"it needs {ranks_of(case)} GPUs, and {len(hardware.gpus)} can be seen."
+    oldest = min(hardware.gpus, key=lambda gpu: gpu.major)
+    if case.precision in ("bf16", "tf32") and oldest.major < 8:
+        return f"the {oldest.name} has no native {case.precision}."
+    return None

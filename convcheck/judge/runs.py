@@ -1,0 +1,55 @@
+"""Runs each distinct job once, however many cases ask for it."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from convcheck.execute.job import Ending, Executor, Job
+from convcheck.trace.reader import Trace, read_run
+
+
+class Cancelled(Exception):
+    """convcheck was interrupted before the job finished."""
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    folder: Path
+    ending: Ending
+    ranks: list[Trace]
+
+    def files(self) -> list[tuple[str, str]]:
+        """What it `wrote` and `loaded`, in order. Its scratch and temporary folders are left out."""
+        log = self.folder / "files.jsonl"
+        lines = log.read_text(encoding="utf-8").splitlines(keepends=True) if log.exists() else []
+        return [(entry["kind"], entry["path"]) for entry in (json.loads(x) for x in lines if x.endswith("\n"))]
+
+
+class Runs:
+    def __init__(self, executor: Executor, folder: Path) -> None:
+        self.started: dict[Path, Job] = {}
+        """Every job asked for so far, finished or not, by its folder."""
+        self.finished: dict[str, tuple[Path, Ending]] = {}
+        self._executor, self._folder = executor, folder
+        self._lock = threading.Lock()
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def get(self, job: Job, purpose: str) -> Run:
+        key = job.key
+        with self._lock:
+            lock = self._locks[key]
+        with lock:
+            if key not in self.finished:
+                folder = self._folder / f"{purpose}-{key}"
+                self.started[folder] = job
+                self.finished[key] = (folder, self._executor.run(job, folder))
+        folder, ending = self.finished[key]
+        if ending.status == "cancelled":
+            raise Cancelled
+        # Read anew each time: traces stay on disk, so memory does not grow with the number of cases.
+        return Run(job, folder, ending, read_run(folder))

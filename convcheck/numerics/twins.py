@@ -1,0 +1,33 @@
+"""Rounding twins: fp32 arithmetic with rounding noise of a half-precision format's size."""
+
+from __future__ import annotations
+
+import random
+
+import torch
+
+_DROPPED_BITS = {"fp16": 13, "bf16": 16}
+
+
+class Twin:
+    """Rounds to the format's mantissa on a grid of its own. It keeps fp32's range, so nothing underflows."""
+
+    def __init__(self, number_format: str, index: int) -> None:
+        self._name = f"{number_format}/{index}"
+        self._dropped = _DROPPED_BITS[number_format]
+        self._shifts: dict[int, float] = {}
+
+    def round(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != torch.float32:
+            return tensor
+        shift = self._shift(tensor.numel())
+        rounded = tensor * shift
+        rounded.view(torch.int32).add_(1 << (self._dropped - 1)).bitwise_and_(-1 << self._dropped)
+        return rounded.div_(shift)
+
+    def _shift(self, size: int) -> float:
+        # A site is known by its size. A weight then rounds alike in forward and backward, and from one step to the
+        # next, as it does in real half precision. Shifts stay below 1 so that mask constants cannot overflow.
+        if size not in self._shifts:
+            self._shifts[size] = 2.0 ** -random.Random(f"{self._name}/{size}").random()
+        return self._shifts[size]

@@ -1,0 +1,1 @@
+"""Watches any training process and writes its trace. Needs only torch and the standard library."""

@@ -1,0 +1,231 @@
+"""The points at which torch calls the observer: its global hooks, and a short list of wrapped functions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from convcheck.numerics.uncompiled import uncompiled
+from convcheck.observe import process
+from convcheck.observe.inventory import held_tensors
+from convcheck.observe.observer import Observer
+
+
+def install(observer: Observer) -> None:
+    _watch_modules(observer)
+    _watch_backward(observer)
+    _watch_optimizers(observer)
+    _watch_scalers(observer)
+    _watch_clipping(observer)
+    _watch_checkpoint_files()
+    _watch_compile(observer)
+    if observer.watch.fp32:
+        _switch_off_mixed_precision()
+
+
+def _around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
+    """Replaces the owners' function of that name by the decorated one, which gets the original as first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owners[0], name)
+
+        @uncompiled
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        for owner in owners:
+            setattr(owner, name, wrapped)
+
+    return replace
+
+
+def _watch_modules(observer: Observer) -> None:
+    before_forward, after_forward = uncompiled(observer.before_forward), uncompiled(observer.after_forward)
+
+    # torch.compile traces through hooks. It must find them empty, or they would split its graph.
+    def before(module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            before_forward(module)
+
+    def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            after_forward(module, args, kwargs, output)
+
+    nn.modules.module.register_module_forward_pre_hook(before)
+    nn.modules.module.register_module_forward_hook(after, with_kwargs=True)
+    warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global hooks")
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _watch_backward(observer: Observer) -> None:
+    @_around("backward", torch.autograd)
+    def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if observer.in_backward or observer.probes.busy:  # reentrant checkpointing nests backwards
+            return original(tensors, grad_tensors, *args, **kwargs)
+        roots = _listed(tensors)
+        with observer.backward(roots, [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)):
+            return original(tensors, grad_tensors, *args, **kwargs)
+
+    @_around("zero_grad", Optimizer)
+    def optimizer_zero_grad(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        observer.discarding(held_tensors(optimizer))
+        return original(optimizer, *args, **kwargs)
+
+    @_around("zero_grad", nn.Module)
+    def module_zero_grad(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        observer.discarding(module.parameters())
+        return original(module, *args, **kwargs)
+
+
+def _watch_optimizers(observer: Observer) -> None:
+    depth = 0  # a subclass or a wrapper steps an optimizer from within its own step; the outermost counts
+
+    @uncompiled
+    def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal depth
+        depth += 1
+        if depth > 1 or observer.probes.busy:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        observer.in_optimizer = True
+        if not callable(closure):
+            observer.before_update(optimizer)
+            return None
+
+        def watched_closure() -> Any:  # Lightning runs its last backward in here
+            loss = closure()
+            observer.before_update(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": watched_closure}
+        return (args[0], watched_closure, *args[2:]), kwargs
+
+    @uncompiled
+    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        nonlocal depth
+        depth -= 1
+        if depth == 0 and not observer.probes.busy:
+            observer.after_update(optimizer)
+            observer.in_optimizer = False
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
+def _watch_scalers(observer: Observer) -> None:
+    scaler_class = torch.amp.GradScaler
+
+    @_around("scale", scaler_class)
+    def scale(original: Any, scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if scaler.is_enabled():
+            observer.pending.see_scaler(scaler)
+            observer.pending.scaled_loss = True
+        return scaled
+
+    @_around("unscale_", scaler_class)
+    def unscale(original: Any, scaler: Any, optimizer: Optimizer) -> Any:
+        observer.pending.unscaled = True
+        return original(scaler, optimizer)
+
+    @_around("step", scaler_class)
+    def step(original: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not scaler.is_enabled():
+            return original(scaler, optimizer, *args, **kwargs)
+        observer.pending.see_scaler(scaler)
+        inner = optimizer
+        while isinstance(getattr(inner, "optimizer", None), Optimizer):  # a framework's proxy reaches no hook
+            inner = inner.optimizer  # type: ignore[attr-defined]
+        observer.describe(observer.arrive(inner))  # first, because the scaler raises on a stale optimizer
+        records = observer.records
+        result = original(scaler, optimizer, *args, **kwargs)
+        if observer.records == records:
+            observer.skipped(inner)
+        return result
+
+
+def _watch_clipping(observer: Observer) -> None:
+    def watch(name: str, kind: str, limit_name: str) -> None:
+        signature = inspect.signature(getattr(nn.utils, name))
+
+        @_around(name, nn.utils, nn.utils.clip_grad)
+        def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            arguments, pending = signature.bind(*args, **kwargs).arguments, observer.pending
+            limit = float(arguments[limit_name])
+            if math.isfinite(limit):  # frameworks clip at infinity just to read the norm
+                pending.clips.append(
+                    {
+                        "kind": kind if kind == "value" else f"{float(arguments.get('norm_type', 2)):g}-norm",
+                        "limit": limit,
+                        "norm": arguments.get("total_norm", result),
+                        "scaled": pending.scaler is not None and not pending.unscaled,
+                    }
+                )
+            return result
+
+    watch("clip_grad_norm_", "norm", "max_norm")
+    watch("clip_grads_with_norm_", "norm", "max_norm")
+    watch("clip_grad_value_", "value", "clip_value")
+
+
+def _watch_checkpoint_files() -> None:
+    @_around("save", torch)
+    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        process.writing(f)  # torch opens the file in C++, out of sight of Python's audit hooks
+        return original(obj, f, *args, **kwargs)
+
+    @_around("load", torch)
+    def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        process.loading(f)
+        return original(f, *args, **kwargs)
+
+
+def _watch_compile(observer: Observer) -> None:
+    @_around("compile", torch)
+    def compile_(original: Any, model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return lambda later: torch.compile(later, **options)
+        # Libraries decorate functions that may never run. A model, or the program's own function, is meant to.
+        source = getattr(getattr(model, "__code__", None), "co_filename", "")
+        if "site-packages" not in source or isinstance(getattr(model, "__self__", None), nn.Module):
+            observer.note({"compile_requested": 1})
+        if not observer.watch.plain:
+            return original(model, **options)
+        if observer.watch.compile_modules:
+            observer.probes.compile = functools.partial(original, **options)
+        return model
+
+    if observer.watch.plain:
+        import torch.utils.checkpoint as checkpointing
+
+        own_options = set(inspect.signature(checkpointing.checkpoint).parameters) | {"preserve_rng_state"}
+
+        @_around("checkpoint", checkpointing)
+        def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+            return function(*args, **{name: value for name, value in kwargs.items() if name not in own_options})
+
+
+def _switch_off_mixed_precision() -> None:
+    def switch_off(kind: type) -> None:
+        signature = inspect.signature(kind.__init__)  # type: ignore[misc]
+
+        @_around("__init__", kind)
+        def disabled(original: Any, *args: Any, **kwargs: Any) -> None:
+            original(**{**signature.bind(*args, **kwargs).arguments, "enabled": False})
+
+    switch_off(torch.autocast)
+    switch_off(torch.amp.GradScaler)

@@ -1,0 +1,177 @@
+"""What an optimizer trains: its tensors, matched to the model's parameters by identity, or by shape and value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from convcheck.numerics.kernels import HALF, dtype_name
+from convcheck.observe.models import depends_on_mode, dotted, find_roots, named_modules
+from convcheck.observe.sketch import sketch
+
+_NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}
+
+
+@dataclass
+class Trained:
+    """One tensor of an optimizer. `held` is the optimizer's own: the parameter, its master, or a flat buffer."""
+
+    held: torch.Tensor
+    group: int
+    parameter: torch.Tensor | None = None
+    span: slice | None = None
+
+    @property
+    def value(self) -> torch.Tensor:
+        return self._part(self.held.detach())
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        return None if self.held.grad is None else self._part(self.held.grad)
+
+    def _part(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole if self.span is None else whole.reshape(-1)[self.span]
+
+
+def held_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    def plain(value: Any) -> bool:
+        if isinstance(value, (tuple, list)):
+            return len(value) <= 4 and all(isinstance(x, (int, float, torch.Tensor)) and plain(x) for x in value)
+        return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (bool, int, float))
+
+    return [{k: v for k, v in group.items() if k not in _NOT_SETTINGS and plain(v)} for group in optimizer.param_groups]
+
+
+class Inventory:
+    def __init__(self, optimizer: Optimizer, prefixes: dict[int, str]) -> None:
+        """`prefixes` maps the models that have been named so far to their prefixes; new models are added to it."""
+        self.identity = [id(tensor) for tensor in held_tensors(optimizer)]
+        self._kind = type(optimizer).__name__
+        entries, roots = _match(optimizer)
+        self.roots = roots
+        self.modules: dict[str, nn.Module] = {}
+        for root in roots:
+            prefix = prefixes.setdefault(id(root), f"{type(root).__name__}#{len(prefixes) + 1}" if prefixes else "")
+            self.modules.update(named_modules(root, prefix))
+        self._moody = {name: module for name, module in self.modules.items() if depends_on_mode(module)}
+
+        self._parameters: dict[int, tuple[torch.Tensor, list[str]]] = {}
+        for path, module in self.modules.items():
+            for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                self._parameters.setdefault(id(parameter), (parameter, []))[1].append(dotted(path, key))
+        self.trained: dict[str, Trained] = {}
+        by_parameter = {id(entry.parameter): entry for entry in entries}
+        for key, (_, names) in self._parameters.items():
+            if key in by_parameter:
+                self.trained[names[0]] = by_parameter[key]
+        for at, entry in enumerate(entry for entry in entries if entry.parameter is None):
+            self.trained[f"{self._kind}.tensor{at}"] = entry
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        # Looked up each time, since casting a model replaces its buffers.
+        return {
+            dotted(path, key): buffer
+            for path, module in self.modules.items()
+            for key, buffer in module._buffers.items()
+            if buffer is not None and buffer.is_floating_point() and key not in module._non_persistent_buffers_set
+        }
+
+    def in_eval_mode(self) -> list[str]:
+        return [name or type(module).__name__ for name, module in self._moody.items() if not module.training]
+
+    def describe(self) -> dict[str, Any]:
+        tensors = {names[0]: _describe(tensor, names[1:]) for tensor, names in self._parameters.values()}
+        for name, entry in self.trained.items():
+            described = tensors.setdefault(name, {**_describe(entry.held, []), "in_model": False})
+            described["group"] = entry.group
+            if entry.parameter is not None and entry.held is not entry.parameter:
+                rounded = entry.value.to(entry.parameter.dtype)
+                described.update(master=True, master_is_rounded=(rounded == entry.value).all())
+            described.update(held_gradient=entry.held.grad is not None, start=sketch(entry.value.reshape(1, -1)))
+        buffers = {name: dtype_name(buffer.dtype) for name, buffer in self.buffers().items()}
+        return {"optimizer_class": self._kind, "tensors": tensors, "buffers": buffers}
+
+
+def _describe(tensor: torch.Tensor, aliases: list[str]) -> dict[str, Any]:
+    return {
+        "shape": list(tensor.shape),
+        "dtype": dtype_name(tensor.dtype),
+        "tied": aliases,
+        "gradient": tensor.grad is not None,
+        "start": sketch(tensor.reshape(1, -1)) if not tensor.is_meta else [],
+    }
+
+
+def _match(optimizer: Optimizer) -> tuple[list[Trained], list[nn.Module]]:
+    entries = [Trained(tensor, at) for at, group in enumerate(optimizer.param_groups) for tensor in group["params"]]
+    everything = find_roots()
+    owned = {id(root): {id(p): p for p in root.parameters()} for root in everything}
+    live = [root for root in everything if any(p.grad is not None for p in owned[id(root)].values())]
+    # An optimizer with no gradient at all, while some model has them, is left over from a copy of that model.
+    left_over = bool(live) and all(entry.held.grad is None for entry in entries)
+    held = {id(entry.held) for entry in entries}
+    candidates = sorted(
+        live if left_over else everything,
+        key=lambda root: (
+            isinstance(root, (torch.fx.GraphModule, nn.ParameterList)),
+            -len(held & owned[id(root)].keys()),
+            root not in live,
+            len(list(root.modules())),
+        ),
+    )
+    roots: list[nn.Module] = []
+
+    def adopt(parameter: torch.Tensor) -> torch.Tensor | None:
+        owner = next((root for root in [*roots, *candidates] if id(parameter) in owned[id(root)]), None)
+        if owner is not None and owner not in roots:
+            roots.append(owner)
+        return None if owner is None else parameter
+
+    for entry in entries:
+        entry.parameter = adopt(entry.held)
+    halves = {
+        key: p
+        for root in candidates
+        for key, p in owned[id(root)].items()
+        if p.dtype in HALF and p.requires_grad and key not in held
+    }
+    matched = []
+    for entry in entries:
+        is_master = entry.parameter is None and entry.held.grad is not None
+        parts = _masters(entry, halves) if is_master else []
+        for part in parts:
+            adopt(part.parameter)  # type: ignore[arg-type]
+        matched += parts or [entry]
+    if any(entry.parameter is None and entry.held.grad is None for entry in matched):
+        roots += [root for root in candidates if root in live and not roots]
+    return matched, roots
+
+
+def _masters(entry: Trained, halves: dict[int, nn.Parameter]) -> list[Trained]:
+    """The half-precision parameters of which this fp32 tensor is the master. They are taken out of `halves`."""
+    master = entry.held.detach()
+
+    def equal(values: torch.Tensor, parameter: torch.Tensor) -> bool:
+        return torch.equal(values.to(parameter).reshape(-1), parameter.detach().reshape(-1))
+
+    alike = [p for p in halves.values() if p.shape == master.shape]
+    if alike:
+        # A master that equals none has already parted from its parameter. Order is then the best guide.
+        parameter = next((p for p in alike if equal(master, p)), alike[0])
+        return [Trained(entry.held, entry.group, halves.pop(id(parameter)))]
+    flat, parts, start = master.reshape(-1), [], 0
+    while start < len(flat):
+        found = next((p for p in halves.values() if p.numel() and equal(flat[start : start + p.numel()], p)), None)
+        if found is None:
+            return []
+        parts.append(Trained(entry.held, entry.group, halves.pop(id(found)), slice(start, start + found.numel())))
+        start += found.numel()
+    return parts

@@ -1,0 +1,268 @@
+"""Turns what the hooks see into a trace: one event for each optimizer step, taken or skipped."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from convcheck.numerics.determinism import generator_states, pin_convolution_algorithms
+from convcheck.numerics.kernels import Kernels
+from convcheck.observe import environment, replay
+from convcheck.observe.inventory import group_settings, held_tensors
+from convcheck.observe.measure import digest, fetch, norms
+from convcheck.observe.models import wrapped_attribute
+from convcheck.observe.optimizers import Known, Optimizers
+from convcheck.observe.pending import Pending, sketch_batch
+from convcheck.observe.plant import Plant
+from convcheck.observe.probes.schedule import Probes
+from convcheck.trace import writer
+from convcheck.trace.watch import Watch
+
+MOST_BACKWARDS_PER_STEP = 4096
+
+
+class Observer:
+    def __init__(self, watch: Watch, folder: Path, kernels: Kernels) -> None:
+        self.watch = watch
+        self.probes = Probes(watch, self.emit)
+        self.plant = Plant(watch.plant)
+        self.pending = Pending()
+        self.records = 0
+        self.in_backward = False
+        self.in_optimizer = False
+        self._folder = folder
+        self._kernels = kernels
+        self._path: Path | None = None
+        self._steps_done = 0
+        self._stops = 0
+        self._lost = False
+        self._optimizers = Optimizers()
+        self._open: dict[str, Any] = {}
+        self._notes: dict[str, str | int] = {}
+        self._last_had_scale = True
+        self._model: nn.Module | None = None
+        """The outermost module of the forward whose backward comes next."""
+        self._batch: dict[str, dict[str, Any]] = {}
+        self._generators: list[bytes] | None = None
+        kernels.on_work = self._work
+
+    # The trace
+
+    def emit(self, kind: str, **fields: Any) -> dict[str, Any]:
+        fetched: dict[str, Any] = fetch(fields)
+        writer.append(self._trace(), kind, **fetched)
+        return fetched
+
+    def _trace(self) -> Path:
+        # Opened late: launchers and DataLoader workers never get here, and by now the process knows its rank.
+        if self._path is None:
+            rank, world = environment.rank_and_world()
+            self._path = writer.trace_file(self._folder, rank)
+            self._steps_done = writer.steps_written(self._path)
+            self.emit("start", format=writer.FORMAT, rank=rank, world=world, step=self._steps_done, pid=os.getpid())
+        return self._path
+
+    @property
+    def step(self) -> int:
+        """The step in progress, counted from 1."""
+        self._trace()
+        return self._steps_done + 1
+
+    def _stop(self, reason: str) -> None:
+        self.emit("stop", reason=reason)
+        self._stops += 1
+        if self._stops > 2:  # the program swallows even SystemExit
+            sys.stdout.flush()
+            os._exit(0)
+        raise SystemExit(0)
+
+    # Forward and backward
+
+    def _training(self) -> bool:
+        return torch.is_grad_enabled() and not self.in_backward
+
+    def before_forward(self, module: nn.Module) -> None:
+        self.probes.entering(module)
+        if self.probes.busy or not self._training() or wrapped_attribute(module) == "module":
+            return
+        # An evaluation that forgot no_grad gives way to the training forward after it.
+        first = self._model is None or (not self._model.training and module.training and bool(self._batch))
+        if first and any(p.requires_grad for p in module.parameters()):
+            self._model, self._batch = module, {}
+            pin_convolution_algorithms()
+            if not self.records and self._generators is None:
+                self._generators = generator_states()
+            self.probes.forward_begins(self.step, module)
+
+    def after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self.probes.leaving()
+        if self.probes.busy or not self._training():
+            return
+        if module is self._model and not self._batch:
+            self._batch = sketch_batch((args, kwargs))
+        self.probes.module_ran(module, args, kwargs, output)
+
+    def _work(self, dtype: str, multiply_adds: float, operands: Sequence[torch.Tensor] = ()) -> None:
+        if not self.probes.busy and (self.in_backward or torch.is_grad_enabled()):
+            self.pending.compute[dtype] += multiply_adds
+            self.probes.kernel_ran(multiply_adds, operands)
+
+    @contextmanager
+    def backward(self, tensors: list[Any], weights: list[Any]) -> Iterator[None]:
+        if self.step > self.watch.steps and len(self._optimizers.known) < 2 and self._steps_done > 1:
+            self._stop("done")
+        if self._lost:  # weights never recover from inf or NaN
+            self._stop("lost")
+        pending = self.pending
+        pending.backwards += 1
+        if pending.backwards > MOST_BACKWARDS_PER_STEP:
+            self._stop("no-optimizer")
+        if environment.rank_and_world()[1] > 1:
+            self.emit("backward")  # tells a rank that hangs from those that wait for it
+        if self._generators:
+            self.emit("random", drew=self._generators != generator_states())
+            self._generators = []
+        if not self._open:  # a line search evaluates its closure again; the first evaluation is the step's
+            for tensor, weight in zip(tensors, weights, strict=False):
+                if isinstance(tensor, torch.Tensor) and tensor.numel() == 1:
+                    pending.add_loss(tensor, weight)
+            pending.batches.append(self._batch)
+        if pending.eval_modules is None and self._optimizers.known:
+            pending.eval_modules = [name for x in self._optimizers.known for name in x.inventory.in_eval_mode()]
+        self.probes.before_backward(self.step, tensors, weights, pending)
+        pending.scaled_loss = False
+        self._model, self._batch = None, {}
+        self.in_backward = True
+        try:
+            yield
+        finally:
+            self.in_backward = False
+        self.probes.after_backward(self.step, pending)
+
+    def discarding(self, tensors: Iterator[torch.Tensor] | list[torch.Tensor]) -> None:
+        """Gradients are being cleared. If they overflowed and no step was taken, a scaler has skipped the step."""
+        if self.pending.backwards and not self.in_optimizer and len(self._optimizers.known) < 2:
+            sizes = norms({str(at): x.grad for at, x in enumerate(tensors) if x.grad is not None})
+            if not sizes.values.isfinite().all():
+                self.skipped(None)
+
+    # Optimizer steps
+
+    def arrive(self, optimizer: Optimizer) -> Known:
+        known = self._optimizers.find(optimizer, self.step - 1)
+        if known.index == 0 and self.step > self.watch.steps:
+            self._stop("done")
+        return known
+
+    def describe(self, known: Known) -> None:
+        if not known.described:
+            known.described = True
+            device = next((entry.held.device for entry in known.inventory.trained.values()), torch.device("cpu"))
+            facts = {"environment": environment.describe(device), **known.inventory.describe()}
+            self.emit("model", optimizer=known.index, step=self._step_of(known.index), rebuilt=known.rebuilt, **facts)
+
+    def _step_of(self, index: int) -> int:
+        return self.step if index == 0 else self.step - 1
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The gradients are final and the weights are about to change."""
+        if self._open:
+            return
+        known = self.arrive(optimizer)
+        self.describe(known)
+        step, trained = self._step_of(known.index), known.inventory.trained
+        self.plant.before_measuring(trained)
+        imitated = replay.entry(self.watch, known.index, step)
+        replay.force(optimizer, imitated)
+        gradients = norms({name: x.gradient for name, x in trained.items() if x.gradient is not None})
+        # A fused optimizer is handed scaled gradients, and skips by itself.
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            gradients.values = gradients.values / scale.to(gradients.values.device)
+        self._open = {"groups": group_settings(optimizer), "gradients": gradients}
+        self._open["skipped"] = replay.suppress(optimizer, imitated) or getattr(optimizer, "found_inf", False)
+        self._open["in_autocast"] = any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
+        if environment.rank_and_world()[1] > 1:
+            self._open["weights"] = norms({n: x.value if x.parameter is None else x.parameter for n, x in trained.items()})
+        for name, entry in trained.items():
+            if name not in known.before:
+                known.before[name] = torch.empty_like(entry.value, dtype=torch.promote_types(entry.held.dtype, torch.float32))
+            known.before[name].copy_(entry.value)
+        self.probes.before_update(step, optimizer, trained)
+        self.plant.before_update(optimizer, trained, step)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self.before_update(optimizer)  # for an optimizer that never called its closure
+        known = self.arrive(optimizer)
+        trained = known.inventory.trained
+        self.plant.after_update(optimizer, trained)
+        updates = norms({name: known.before[name].sub_(entry.value) for name, entry in trained.items()})
+        self._close(known, {**self._open, "updates": updates})
+
+    def skipped(self, optimizer: Optimizer | None) -> None:
+        first = self._optimizers.known[0].optimizer() if self._optimizers.known else None
+        optimizer = optimizer or first
+        if optimizer is None and self.step > self.watch.steps:
+            self._stop("done")
+        known = self.arrive(optimizer) if optimizer else None
+        self._close(known, {"skipped": True, "groups": group_settings(optimizer) if optimizer else []})
+
+    def _close(self, known: Known | None, measured: dict[str, Any]) -> None:
+        index = known.index if known else 0
+        step = self._step_of(index)
+        record = {"step": step, "optimizer": index, **self.pending.record(), **measured}
+        if known:
+            seen = self.pending.eval_modules
+            record["eval_modules"] = known.inventory.in_eval_mode() if seen is None else seen
+            record["buffers"] = norms(known.inventory.buffers())
+            if step == self.watch.steps and (optimizer := known.optimizer()):
+                state = [x for x in tree_leaves(list(optimizer.state.values())) if isinstance(x, torch.Tensor)]
+                record["digests"] = {"weights": digest(held_tensors(optimizer)), "optimizer state": digest(state)}
+        self._notes["graphs"] = environment.compiled_graphs()
+        if self._kernels.overrode_tf32:
+            self._notes["tf32_overridden"] = 1
+        written = self.emit("step", **record, notes=self._notes)
+        self._lost = not all(map(math.isfinite, written.get("updates", {}).values()))
+        self.probes.step_ended(step)
+        self._last_had_scale = self.pending.scale is not None
+        self.pending, self._open = Pending(), {}
+        self.records += 1
+        self._steps_done = max(self._steps_done, step)
+
+    # The calls open to any program
+
+    def metrics(self, values: dict[str, SupportsFloat]) -> None:
+        numbers = {}
+        for name, value in values.items():
+            try:
+                numbers[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                sys.exit(f"convcheck.log({name}=...) needs one number, and was given {value!r:.80}.")
+        self.emit("metrics", step=self.step - 1, values=numbers)
+
+    def hand_scale(self, scale: float, skipped: bool) -> None:
+        if self.pending.backwards or self._last_had_scale:
+            self.pending.scale, self.pending.scaler = scale, None
+            if skipped and self.pending.backwards:
+                self.skipped(None)
+        else:  # called after the step that it describes
+            self.emit("scale", scale=scale)
+            self._last_had_scale = True
+
+    def compute(self, dtype: str, multiply_adds: float) -> None:
+        self._work(dtype, multiply_adds)
+
+    def note(self, facts: dict[str, str | int]) -> None:
+        self._notes.update(facts)
+
+    def refusal(self, cause: str, message: str) -> None:
+        self.emit("refusal", cause=cause, message=message)

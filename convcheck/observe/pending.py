@@ -1,0 +1,75 @@
+"""What has been seen since the last optimizer step."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from convcheck.observe.sketch import sketch
+
+
+@dataclass
+class Pending:
+    backwards: int = 0
+    losses: list[torch.Tensor] = field(default_factory=list)
+    loss_factor: float | None = None
+    scale: torch.Tensor | float | None = None
+    scaler: dict[str, Any] | None = None
+    scaled_loss: bool = False
+    """Whether a GradScaler has scaled a loss since the last backward."""
+    unscaled: bool = False
+    clips: list[dict[str, Any]] = field(default_factory=list)
+    compute: Counter[str] = field(default_factory=Counter)
+    batches: list[dict[str, dict[str, Any]]] = field(default_factory=list)
+    eval_modules: list[str] | None = None
+
+    def add_loss(self, loss: torch.Tensor, weight: torch.Tensor | None) -> None:
+        value = loss.detach().float().reshape(()).clone()
+        if weight is not None:
+            value = value * weight.detach().reshape(())
+        self.losses.append(value / self.scale if self.scaled_loss and self.scale is not None else value)
+        # A scaler that does not report itself leaves this trace: the last thing done to the loss is a multiplication.
+        factor = getattr(loss.grad_fn, "_saved_other", None) if type(loss.grad_fn).__name__ == "MulBackward0" else None
+        if isinstance(factor, torch.Tensor) and factor.is_cpu and not self.scaled_loss:
+            self.loss_factor = float(factor.detach())
+
+    def see_scaler(self, scaler: Any) -> None:
+        if scaler._scale is not None:
+            self.scale = scaler._scale.clone().reshape(())
+            self.scaler = {
+                "growth": scaler.get_growth_factor(),
+                "backoff": scaler.get_backoff_factor(),
+                "interval": scaler.get_growth_interval(),
+                "clean_steps": scaler._growth_tracker.clone(),
+            }
+
+    def record(self) -> dict[str, Any]:
+        data: dict[str, dict[str, Any]] = {}
+        for batch in self.batches:
+            for key, part in batch.items():
+                data[key] = {name: data[key][name] + value for name, value in part.items()} if key in data else part
+        return {
+            "backwards": self.backwards,
+            "loss": sum(self.losses[1:], self.losses[0]) if self.losses else None,
+            "loss_factor": self.loss_factor,
+            "scale": self.scale,
+            "scaler": self.scaler,
+            "clips": self.clips,
+            "compute": dict(self.compute),
+            "data": data,
+        }
+
+
+def sketch_batch(inputs: Any) -> dict[str, dict[str, Any]]:
+    """Sketches of the first input of each shape, keyed so that any split of the same samples gives the same sums."""
+    batch: dict[str, dict[str, Any]] = {}
+    for x in tree_leaves(inputs):
+        if type(x) is torch.Tensor and x.ndim and x.numel() and x.grad_fn is None and x.layout == torch.strided:
+            key = f"{'float' if x.is_floating_point() else 'int'}{list(x.shape[1:])}"
+            if key not in batch and not x.is_complex():
+                batch[key] = {"rows": len(x), "sketch": sketch(x)}
+    return batch

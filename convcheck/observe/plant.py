@@ -1,0 +1,47 @@
+"""Plants general faults in any program, out of sight of the trace: it shows only their effects."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from convcheck.observe.environment import rank_and_world
+from convcheck.observe.inventory import Trained
+
+
+class Plant:
+    def __init__(self, faults: dict[str, Any]) -> None:
+        self._faults = faults
+        self._rates: list[Any] = []
+        self._frozen: dict[str, torch.Tensor] = {}
+
+    def before_measuring(self, trained: dict[str, Trained]) -> None:
+        factor = self._faults.get("gradient", 1.0)
+        rank, world = rank_and_world()
+        if rank == world - 1 and world > 1:
+            factor *= self._faults.get("rank_gradient", 1.0)
+        if factor != 1.0:
+            for entry in trained.values():
+                if entry.gradient is not None:
+                    entry.gradient.mul_(factor)
+
+    def before_update(self, optimizer: Optimizer, trained: dict[str, Trained], step: int) -> None:
+        if "learning_rate" in self._faults:
+            self._rates = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] * self._faults["learning_rate"]
+        if part := self._faults.get("freeze"):
+            self._frozen = {name: x.value.clone() for name, x in trained.items() if f"{name}.".startswith(f"{part}.")}
+            if not self._frozen and step == 1:
+                sys.exit(f"plant: no trained tensor is called {part!r}. The first are {', '.join(list(trained)[:5])}.")
+        if step == self._faults.get("lose_state_at"):
+            optimizer.state.clear()
+
+    def after_update(self, optimizer: Optimizer, trained: dict[str, Trained]) -> None:
+        for group, rate in zip(optimizer.param_groups, self._rates, strict=False):
+            group["lr"] = rate
+        for name, value in self._frozen.items():
+            trained[name].value.copy_(value)

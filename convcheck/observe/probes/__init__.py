@@ -1,0 +1,1 @@
+"""Exact experiments within one step."""

@@ -1,0 +1,123 @@
+"""Loss-scale headroom: what each gradient loses to fp16 underflow, and which scales are safe.
+
+Backward runs again on the same graph at other scales. A power of two changes no rounding, so whatever differs
+between two such scales was lost to underflow. Scales here are relative to the one in use, which may be unknown.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from convcheck.observe.measure import relative_error
+from convcheck.observe.models import parameter_names
+from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
+
+_LARGEST_FP16 = 65504.0
+Gradients = list[torch.Tensor]
+
+
+class NeedsRerun(Exception):
+    """A second backward could disturb this run, so the probe belongs in a disposable one."""
+
+
+class _Graph:
+    def __init__(self, roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> None:
+        self._roots = roots
+        self._weights = [torch.ones_like(x) if w is None else w for x, w in zip(roots, weights, strict=True)]
+        self._nodes: set[Any] = set()
+        waiting = [root.grad_fn for root in roots]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in self._nodes:
+                self._nodes.add(node)
+                waiting.extend(child for child, _ in node.next_functions)
+        names = parameter_names()
+        leaves = {id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")}
+        self.leaves = {name: leaves[key] for key, name in names.items() if key in leaves}
+        custom = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in self._nodes)
+        if not disposable and (custom or any(leaf._backward_hooks for leaf in self.leaves.values())):
+            raise NeedsRerun("the graph is compiled or checkpointed, or runs the program's own code")
+
+    def gradients(self, exponent: float) -> Gradients | None:
+        """At 2^exponent times the scale in use, brought back to that scale. None if any is not finite."""
+        factor, leaves = 2.0**exponent, list(self.leaves.values())
+        seeds = [weight * factor for weight in self._weights]
+        found = torch.autograd.grad(self._roots, leaves, seeds, retain_graph=True, materialize_grads=True)
+        result = [x.to_dense().float() / factor for x in found]
+        return result if torch.stack([x.sum() for x in result]).isfinite().all() else None
+
+    def gradients_and_peak(self, exponent: float) -> tuple[Gradients | None, float]:
+        peaks = []
+
+        def look(gradients: Any, _: Any) -> None:
+            halves = [x for x in gradients if x is not None and x.dtype == torch.float16 and x.numel()]
+            peaks.extend(x.to_dense().abs().max().float() for x in halves)
+
+        handles = [node.register_hook(look) for node in self._nodes if not hasattr(node, "variable")]
+        try:
+            return self.gradients(exponent), float(torch.stack(peaks).max()) if peaks else 0.0
+        finally:
+            for handle in handles:
+                handle.remove()
+
+
+def probe(roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> dict[str, Any]:
+    graph = _Graph(roots, weights, disposable)
+    in_use, peak = graph.gradients_and_peak(0)
+    top = _highest_safe(graph, in_use, peak)
+    found: dict[str, Any] = {"overflows": in_use is None, "highest": None, "lowest": None, "tensors": {}}
+    if top is None:
+        return found
+    highest, best = top
+    found["highest"] = highest
+    if in_use is None or highest <= 0:
+        return found
+
+    lost = _errors(in_use, best)
+    rounding = torch.zeros_like(lost)
+    if lost.max() > UNDERFLOW_LIMIT:
+        # A scale that is no power of two rounds differently, which shows what rounding alone does. That also clears
+        # tensors whose true gradient is zero: all they hold is rounding.
+        rounding = _errors(graph.gradients(highest - 0.4) or best, best)
+        allowed = (UNDERFLOW_OVER_ROUNDING * rounding).clamp_min(UNDERFLOW_LIMIT)
+        if (lost > allowed).any():
+            found["lowest"] = _lowest_safe(graph, best, allowed, highest)
+    found["tensors"] = dict(zip(graph.leaves, torch.stack([lost, rounding], 1).tolist(), strict=True))
+    return found
+
+
+def _errors(gradients: Gradients, best: Gradients) -> torch.Tensor:
+    return torch.stack([relative_error(x, y) for x, y in zip(gradients, best, strict=True)])
+
+
+def _highest_safe(graph: _Graph, gradients: Gradients | None, peak: float) -> tuple[int, Gradients] | None:
+    exponent = 0
+    for _ in range(4):  # find a scale at which something survives and nothing overflows
+        if gradients is not None and peak > 0:
+            break
+        exponent += -10 if gradients is None else 10
+        gradients, peak = graph.gradients_and_peak(exponent)
+    if gradients is None or not 0 < peak < math.inf:
+        return None
+    # One power of two is kept in hand, since other batches have larger gradients.
+    guess = exponent + math.floor(math.log2(_LARGEST_FP16 / peak)) - 1
+    if guess <= exponent:
+        return guess, gradients
+    for highest in range(guess, exponent, -2):
+        if (best := graph.gradients(highest)) is not None:
+            return highest, best
+    return exponent, gradients
+
+
+def _lowest_safe(graph: _Graph, best: Gradients, allowed: torch.Tensor, highest: int) -> int:
+    unsafe, safe = 0, highest
+    while safe - unsafe > 1:
+        middle = (safe + unsafe) // 2
+        gradients = graph.gradients(middle)
+        if gradients is not None and (_errors(gradients, best) <= allowed / 2).all():
+            safe = middle
+        else:
+            unsafe = middle
+    return safe

@@ -1,0 +1,156 @@
+"""Module replay: one module at a time runs again in fp32, on the input that it has just had."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from convcheck.numerics.determinism import generator_states
+from convcheck.numerics.tf32 import exact_fp32
+from convcheck.observe.measure import relative_error
+from convcheck.observe.models import wrapped_attribute
+
+_NUDGE = 1e-3
+
+
+def replayable(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Small modules only, since errors compound through large ones; and only those that are safe to run twice."""
+    children = list(module.children())
+    small = not children or (bool(module._parameters) and len(children) == 1 and not list(children[0].children()))
+    plain = all(x is None or isinstance(x, (torch.Tensor, bool, int, float, str)) for x in tree_leaves((args, kwargs)))
+    special = "forward" in vars(module) or wrapped_attribute(module) or isinstance(module, torch.fx.GraphModule)
+    return small and plain and not special and not getattr(module, "inplace", False)
+
+
+def is_coarse(tensor: torch.Tensor) -> bool:
+    """Whether an fp32 tensor holds numbers of TF32's precision or less, going by a sample."""
+    if tensor.dtype != torch.float32:
+        return False
+    sample = tensor.reshape(-1)[:: max(tensor.numel() // 251, 1)].contiguous()
+    return bool(sample.any()) and not (sample.view(torch.int32) & 0x1FFF).any()
+
+
+class _Run:
+    """A forward of a copy of the module on copies of its inputs. Nothing of the original is touched."""
+
+    def __init__(self, module: nn.Module, inputs: Any, dtype: torch.dtype | None) -> None:
+        self.leaves: list[torch.Tensor] = []
+        self._dtype = dtype
+        self._module = self._copy(module)
+        self._inputs = tree_map_only(torch.Tensor, self._leaf, inputs)
+
+    def _leaf(self, tensor: torch.Tensor) -> torch.Tensor:
+        fresh = tensor.detach().to(self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype, copy=True)
+        if tensor.requires_grad:
+            self.leaves.append(fresh.requires_grad_())
+        return fresh
+
+    def _copy(self, module: nn.Module) -> nn.Module:
+        twin = object.__new__(type(module))
+        vars(twin).update({k: copy.copy(v) if isinstance(v, (list, dict)) else v for k, v in vars(module).items()})
+        for store in (twin._parameters, twin._buffers):
+            store.update({key: self._leaf(x) for key, x in store.items() if x is not None})  # type: ignore[misc]
+        twin._modules.update({key: self._copy(child) for key, child in module._modules.items() if child is not None})
+        return twin
+
+    def forward(self, compile_: Callable[..., Any] | None = None) -> torch.Tensor | None:
+        args, kwargs = tree_map_only(torch.Tensor, torch.clone, self._inputs)
+        forward = compile_(self._module.forward) if compile_ else self._module.forward
+        return _first_float(forward(*args, **kwargs))
+
+    def backward(self, output: torch.Tensor, seed: torch.Tensor) -> list[torch.Tensor]:
+        if not output.requires_grad:
+            return []
+        return [x.to_dense() for x in torch.autograd.grad(output, self.leaves, seed.to(output), materialize_grads=True)]
+
+
+def _first_float(output: Any) -> torch.Tensor | None:
+    return next((x for x in tree_leaves(output) if isinstance(x, torch.Tensor) and x.is_floating_point()), None)
+
+
+@contextmanager
+def _autocast(device: str, enabled: bool) -> Iterator[None]:
+    # Set directly: torch.autocast's exit can clear the program's cache of casts, and so hide a fault.
+    before = torch.is_autocast_enabled(device), torch.is_autocast_cache_enabled()
+    torch.set_autocast_enabled(device, enabled and before[0])
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, before[0])
+        torch.set_autocast_cache_enabled(before[1])
+
+
+def replay(
+    module: nn.Module, args: Any, kwargs: Any, output: Any, compile_: Callable[..., Any] | None
+) -> dict[str, Any] | None:
+    """Relative errors of the module's output and gradients. None for a module that cannot be replayed."""
+    actual = _first_float(output)
+    if actual is None or not actual.numel():
+        return None
+    # Activation checkpointing counts the tensors that are saved and the operators that run inside it.
+    with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        try:
+            return _compare(module, (args, kwargs), actual.detach(), compile_)
+        except RuntimeError:  # such as a module that has no fp32 form
+            return None
+
+
+def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any) -> dict[str, Any] | None:
+    device, generators = actual.device.type, generator_states()
+    same, exact = _Run(module, inputs, None), _Run(module, inputs, torch.float32)
+    with _autocast(device, True):
+        again = same.forward(compile_)
+    if again is None or again.shape != actual.shape or generators != generator_states():
+        return None  # a module that draws random numbers gives another output each time
+    with _autocast(device, False):
+        # Signs are exact in every format. The size keeps fp16 gradients clear of both ends of its range.
+        signs = torch.randint(2, actual.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+        seed = signs.to(actual.device) * 2.0**-4
+        gradients = same.backward(again, seed)
+        with exact_fp32():
+            expected = exact.forward()
+            assert expected is not None
+            expected_gradients = exact.backward(expected, seed)
+        pairs = list(zip(gradients, expected_gradients, strict=True))
+        errors: dict[str, Any] = {"output": relative_error(again, expected), "compiled": compile_ is not None}
+        if pairs:
+            # Taken together, so that a tensor whose true gradient is zero counts for nothing.
+            got, wanted = (torch.cat([x.float().reshape(-1) for x in side]) for side in zip(*pairs, strict=True))
+            errors["gradient"] = relative_error(got, wanted)
+        if module._parameters and not list(module.buffers()) and compile_ is None:
+            errors["stale"] = relative_error(actual, again)
+        if pairs and not type(module).__module__.startswith("torch."):
+            errors["slope"] = _slope_error(module, inputs, seed)
+    return errors
+
+
+def _slope_error(module: nn.Module, inputs: Any, seed: torch.Tensor) -> float:
+    """Backward against finite differences in fp64: a hand-written backward is just as wrong in an fp32 replay."""
+    try:
+        run = _Run(module, inputs, torch.float64)
+        output = run.forward()
+        assert output is not None
+        worst = 0.0
+        for leaf, gradient in zip(run.leaves, run.backward(output, seed), strict=True):
+            size = leaf.detach().square().mean().sqrt().clamp_min(1e-2)
+            nudge = gradient * (_NUDGE * size / gradient.square().mean().sqrt().clamp_min(1e-30))
+            ends = []
+            for move in (1, -2):
+                leaf.data.add_(nudge, alpha=move)
+                with torch.no_grad():
+                    ends.append((run.forward() * seed).sum())
+            leaf.data.add_(nudge)
+            predicted, measured = float((gradient * nudge).sum()), float(ends[0] - ends[1]) / 2
+            if max(abs(predicted), abs(measured)) > 1e-6 * float(output.detach().norm()):
+                worst = max(worst, abs(predicted - measured) / max(abs(measured), 1e-30))
+        return worst
+    except RuntimeError:  # no fp64 form
+        return 0.0

@@ -1,0 +1,147 @@
+"""Decides when each probe runs. A probe that cannot run says why, and never takes the program down."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from convcheck.numerics.kernels import HALF
+from convcheck.observe.inventory import Trained
+from convcheck.observe.models import module_names
+from convcheck.observe.pending import Pending
+from convcheck.observe.probes import headroom, modules, updates
+from convcheck.trace.watch import Watch
+
+
+class Probes:
+    def __init__(self, watch: Watch, emit: Callable[..., object]) -> None:
+        self.busy = False
+        """While a probe runs, the observer looks away."""
+        self.compile: Callable[..., Any] | None = None
+        self._watch = watch
+        self._emit = emit
+        self._due = {probe: list(watch.probe_steps) for probe in ("modules", "headroom", "updates")}
+        self._replays: list[tuple[nn.Module, dict[str, Any]]] | None = None
+        self._replayed: set[Any] = set()
+        self._work = [0.0, 0.0]
+        self._saw_fp16 = False
+        self._in_second_backward = False
+        self._origin: Any = None
+
+    def _is_due(self, probe: str, step: int) -> bool:
+        return bool(self._due[probe]) and self._due[probe][0] <= step
+
+    def _done(self, probe: str, step: int) -> None:
+        self._due[probe] = [later for later in self._due[probe] if later > step]
+
+    @contextmanager
+    def _running(self, probe: str, step: int) -> Iterator[None]:
+        self.busy = True
+        try:
+            with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+                yield
+        except headroom.NeedsRerun as why:
+            self._emit("unprobed", probe=probe, step=step, reason=str(why), rerun=True)
+            self._due[probe] = []
+        except Exception as error:
+            self._emit("unprobed", probe=probe, step=step, reason=f"{type(error).__name__}: {error}"[:300], rerun=False)
+            self._due[probe] = []
+        finally:
+            self.busy = False
+
+    # Module replay, and the close watch
+
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        if self._is_due("modules", step) and self._replays is None:
+            self._replays, self._replayed, self._work = [], set(), [0.0, 0.0]
+        if step == self._watch.origin_step and self._origin is None:
+            from convcheck.observe.probes.origin import CloseWatch
+
+            self._origin = CloseWatch(step, self._emit)
+            self._origin.__enter__()  # for good: the rerun ends with this step
+            self._origin.entering(model)
+
+    def entering(self, module: nn.Module) -> None:
+        if self._in_second_backward and not self._watch.plain:
+            raise headroom.NeedsRerun("activation checkpointing would run modules once more")
+        if self._origin:
+            self._origin.entering(module)
+
+    def leaving(self) -> None:
+        if self._origin:
+            self._origin.leaving()
+
+    def module_ran(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._replays is None or not modules.replayable(module, args, kwargs):
+            return
+        # Compiling is slow, so then one module stands for its class.
+        key = type(module) if self.compile else id(module)
+        if key not in self._replayed:
+            self._replayed.add(key)
+            with self._running("modules", self._due["modules"][0]):
+                if errors := modules.replay(module, args, kwargs, output, self.compile):
+                    self._replays.append((module, errors))
+
+    def kernel_ran(self, multiply_adds: float, operands: Sequence[torch.Tensor]) -> None:
+        if self._replays is not None and operands:
+            self._work[0] += multiply_adds
+            self._work[1] += multiply_adds * all(map(modules.is_coarse, operands))
+
+    def _report_replays(self, step: int) -> None:
+        if self._replays:
+            names = module_names()
+            found = [
+                {"name": names.get(id(module), ""), "type": type(module).__name__, **errors}
+                for module, errors in self._replays
+            ]
+            self._emit("modules", step=step, modules=found, coarse_share=self._work[1] / max(self._work[0], 1))
+        elif self._is_due("modules", step):
+            self._emit("unprobed", probe="modules", step=step, reason="no module ran outside compiled code", rerun=True)
+            self._due["modules"] = []
+        self._replays = None
+        self._done("modules", step)
+
+    # Loss-scale headroom
+
+    def before_backward(self, step: int, tensors: list[Any], weights: list[Any], pending: Pending) -> None:
+        self._report_replays(step)
+        self._saw_fp16 = bool(pending.compute["float16"])
+        if not self._is_due("headroom", step) or pending.backwards > 1 or not self._saw_fp16:
+            return
+        with self._running("headroom", step):
+            self._in_second_backward = True
+            try:
+                found = headroom.probe(tensors, weights, disposable=self._watch.plain)
+            finally:
+                self._in_second_backward = False
+            self._emit("headroom", step=step, **found)
+            self._done("headroom", step)
+            if found["overflows"] and found["highest"] is not None:
+                # A dynamic scale will have come down by then, and the scale that it settles on remains to be probed.
+                bisect.insort(self._due["headroom"], step + max(-found["highest"], 1))
+
+    def after_backward(self, step: int, pending: Pending) -> None:
+        # Compiled and checkpointed code runs its forward without grad mode, so its dtypes show only now.
+        if self._is_due("headroom", step) and pending.compute["float16"] and not self._saw_fp16:
+            self._emit("unprobed", probe="headroom", step=step, reason="the graph is compiled", rerun=True)
+            self._due["headroom"] = []
+
+    # Lost updates
+
+    def before_update(self, step: int, optimizer: Optimizer, trained: dict[str, Trained]) -> None:
+        if self._origin:
+            self._origin.in_optimizer({id(entry.held): name for name, entry in trained.items()})
+        if self._is_due("updates", step) and any(entry.held.dtype in HALF for entry in trained.values()):
+            with self._running("updates", step):
+                self._emit("updates", step=step, lost=updates.probe(optimizer, trained))
+            self._done("updates", step)
+
+    def step_ended(self, step: int) -> None:
+        if self._origin:
+            self._origin.finish()

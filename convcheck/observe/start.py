@@ -1,0 +1,35 @@
+"""Puts the current process under the run's numerics settings, and under the observer."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from convcheck.numerics import tf32
+from convcheck.numerics.determinism import make_repeatable
+from convcheck.numerics.kernels import Kernels
+from convcheck.numerics.twins import Twin
+from convcheck.observe import hooks
+from convcheck.observe.observer import Observer
+from convcheck.trace import calls
+from convcheck.trace.watch import RUN_VARIABLE, Watch
+
+
+def apply_numerics(watch: Watch) -> Kernels:
+    make_repeatable(watch.seed, watch.deterministic)
+    tf32.set_tf32(watch.tf32 == "on")
+    twin = Twin(watch.twin_format, watch.twin_index) if watch.twin_format else None
+    return Kernels(watch.native_half, twin, forbid_tf32=watch.tf32 == "never")
+
+
+def start() -> None:
+    if torch.__version__ < "2.11":
+        sys.exit(f"convcheck needs torch 2.11 or later, and {sys.executable} has torch {torch.__version__}.")
+    folder = Path(os.environ[RUN_VARIABLE])
+    watch = Watch.load(folder)
+    observer = Observer(watch, folder, apply_numerics(watch))
+    hooks.install(observer)
+    calls.listen(observer)

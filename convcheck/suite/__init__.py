@@ -1,0 +1,1 @@
+"""Reads and validates suite files, and expands them into cases."""

@@ -1,0 +1,78 @@
+"""Finds the suites that a command line names: files, folders of them, or bundled suites."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from convcheck.errors import SuiteError
+from convcheck.suite.load import load
+from convcheck.suite.model import Suite
+from convcheck.suite.values import suggestion
+
+_ENDINGS = (".yaml", ".yml")
+
+
+def bundled_folder() -> Path:
+    package = Path(__file__).parent.parent
+    installed = package / "bundled" / "suites"
+    return installed if installed.is_dir() else package.parent / "suites"
+
+
+def bundled_names() -> list[str]:
+    folder = bundled_folder()
+    return sorted(path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.yaml"))
+
+
+def load_all(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
+    suites: dict[str, Suite] = {}
+    problems = []
+    for argument in map(os.fspath, arguments):
+        try:
+            found = _find(argument)
+        except SuiteError as error:
+            problems.append(str(error))
+            continue
+        for path, name in found:
+            try:
+                suites.setdefault(os.path.realpath(path), load(path, name))
+            except SuiteError as error:
+                problems.append(str(error))
+    problems += _clashes(list(suites.values()))
+    if problems:
+        raise SuiteError("\n".join(problems))
+    return list(suites.values())
+
+
+def _clashes(suites: list[Suite]) -> Iterable[str]:
+    for at, suite in enumerate(suites):
+        for other in suites[:at]:
+            if suite.name == other.name:
+                yield f"{suite.path}: the name `{suite.name}` is also that of {other.path}. Rename one."
+            elif suite.baseline_path.resolve() == other.baseline_path.resolve():
+                if suite.definition() != other.definition():
+                    yield f"{suite.path}: {other.path} has another reference, so the two cannot share a baseline."
+
+
+def _find(argument: str) -> list[tuple[Path, str]]:
+    if os.path.exists(argument):
+        return [(path, f"./{path}" if str(path).startswith("-") else str(path)) for path in _files(Path(argument))]
+    folder, names = bundled_folder(), bundled_names()
+    wanted = argument.removesuffix(".yaml").rstrip("/")
+    found = [(folder / f"{name}.yaml", name) for name in names if wanted in (name, os.path.dirname(name) or None)]
+    if not found:
+        nearby = [*names, *(str(path) for path in Path(os.path.dirname(argument)).glob("*.y*ml"))]
+        hint = suggestion(argument, nearby) or f" The bundled suites are {', '.join(names)}."
+        raise SuiteError(f"{argument}: no such file, folder or bundled suite.{hint}")
+    return found
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # Sub-folders are left out, so that costly suites can be kept in one.
+    found = sorted(x for x in path.iterdir() if x.suffix.lower() in _ENDINGS and not x.name.startswith("."))
+    if not found:
+        raise SuiteError(f"{path}: there is no .yaml or .yml file in this folder.")
+    return found

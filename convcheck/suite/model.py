@@ -1,0 +1,70 @@
+"""A suite, once it has been read, checked and expanded."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convcheck.suite.recipe import Recipe
+from convcheck.suite.schema import Case, SuiteFile
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True)
+class Suite:
+    path: Path
+    argument: str
+    """How a command line names this suite."""
+    name: str
+    file: SuiteFile
+    reference: Case
+    cases: list[Case]
+    """Each has the suite's recipe, environment, folder and time-out merged in."""
+
+    @property
+    def steps(self) -> int:
+        return self.file.steps
+
+    @property
+    def folder(self) -> Path:
+        return self.path.absolute().parent
+
+    @property
+    def baseline_path(self) -> Path:
+        given = self.file.baseline or f"baselines/{file_name(self.name)}.json"
+        return Path(os.path.normpath(self.path.parent / os.path.expanduser(given)))
+
+    @property
+    def refresh_command(self) -> str:
+        return shlex.join(["convcheck", "baseline", "refresh", self.argument])
+
+    def case(self, name: str) -> Case:
+        return next(case for case in self.cases if case.name == name)
+
+    def definition(self) -> dict[str, Any]:
+        """Everything whose change makes the baseline stale."""
+        reference = self.reference
+        facts: dict[str, Any] = {"steps": self.steps, "env": dict(sorted(reference.env.items()))}
+        if reference.recipe:
+            return facts | {"recipe": reference.recipe.model_dump(mode="json")}
+        return facts | {"command": reference.command, "cwd": os.path.normpath(reference.cwd or ".")}
+
+
+def current_form(definition: dict[str, Any]) -> dict[str, Any]:
+    """A stored definition with the defaults of recipe keys that were added after it was stored."""
+    if "recipe" not in definition:
+        return definition
+    return definition | {"recipe": Recipe().resolved().model_dump(mode="json") | definition["recipe"]}
+
+
+def file_name(name: str) -> str:
+    """A name that is safe as one part of a path. Distinct names stay distinct, whatever the file system's case."""
+    safe = "".join(letter if letter.isalnum() or letter in "-_." else "_" for letter in name)[:50].strip(".-")
+    if safe == name and name == name.lower():
+        return name
+    return f"{safe or 'case'}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"

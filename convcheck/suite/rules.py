@@ -1,0 +1,80 @@
+"""Combinations of keys that cannot work. Each rule yields the key to blame and what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from convcheck.suite.recipe import DATA, Recipe
+from convcheck.suite.schema import Case, Options
+from convcheck.suite.values import suggestion
+
+Problems = Iterator[tuple[str, str]]
+
+
+def recipe_problems(recipe: Recipe) -> Problems:
+    data = str(recipe.data)
+    if data not in DATA and ":" not in data:
+        yield "data", f"`{data}` is not one of {', '.join(DATA)} or a module:function.{suggestion(data, DATA)}"
+    if (data == "folder") != (recipe.folder is not None):
+        yield "folder", "`data: folder` and `folder: PATH` go together."
+    if ":" not in recipe.model and data in DATA and (recipe.model == "transformer") != (data == "text"):
+        yield "data", f"`model: {recipe.model}` cannot train on `data: {data}`. Text is for the transformer."
+    if recipe.classes and recipe.classes < (least := {"digits": 10, "generated": 2, "text": 4}.get(data, 1)):
+        yield "classes", f"`data: {data}` needs at least {least} classes."
+    if recipe.micro_batch and recipe.batch_size % recipe.micro_batch:
+        yield "micro_batch", f"`micro_batch: {recipe.micro_batch}` must divide `batch_size: {recipe.batch_size}`."
+
+
+def command_case_problems(case: Case) -> Problems:
+    if case.command is None:
+        yield "command", "this suite has a `reference:`, so each case needs a `command:`."
+    for key in sorted(case.model_fields_set & {*Options.model_fields, "recipe"} - {"precision", "plant"}):
+        yield key, f"`{key}` is for the built-in trainer. With a `command:`, the program's own flags decide that."
+    if case.plant.forget or case.plant.miscompile:
+        yield "plant", "`forget` and `miscompile` are faults of the built-in trainer, and cannot be planted here."
+
+
+def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
+    for key in ("command", "gpus"):
+        if getattr(case, key):
+            yield key, f"`{key}` needs a suite with `reference:`, and this one has `recipe:`."
+    level = case.resolved_level
+    if case.is_half == (level == "O0"):
+        fix = "use O1, O2 or O3" if case.is_half else "use O0, or precision fp16 or bf16"
+        yield "level", f"`level: {level}` cannot run in {case.precision}: {fix}."
+    for key in ("initial_scale", "growth_interval"):
+        if key in case.model_fields_set and case.resolved_scale != "dynamic":
+            yield key, f"`{key}` needs `loss_scale: dynamic`."
+    micro_batch = recipe.micro_batch or recipe.batch_size
+    if recipe.batch_size % micro_batch == 0 and recipe.batch_size // micro_batch % case.ranks:
+        shared = f"a batch of {recipe.batch_size} in micro-batches of {micro_batch}"
+        yield "ranks", f"{case.ranks} ranks cannot share {shared}. Set a smaller `micro_batch` in the suite's recipe."
+    if case.resume_at and case.resume_at >= steps:
+        yield "resume_at", f"`resume_at: {case.resume_at}` must be less than `steps: {steps}`."
+    if case.plant.forget and not case.resume_at:
+        yield "plant", "`forget` needs `resume_at`."
+    if case.plant.miscompile and case.compile != "xla":
+        yield "plant", "`miscompile` needs `compile: xla`."
+    yield from _order_problems(case, recipe)
+
+
+def _order_problems(case: Case, recipe: Recipe) -> Problems:
+    order = case.resolved_order
+    needed = {
+        "device": True,
+        "optimizer": True,
+        "precision": case.is_half or case.resolved_scale != 1,
+        "scheduler": recipe.warmup_steps > 0 or recipe.decay != "none",
+        "ddp": case.ranks > 1,
+        "compile": case.compile is not None,
+    }
+    if missing := [step for step, wanted in needed.items() if wanted and step not in order]:
+        yield "order", f"`order` leaves out {', '.join(missing)}, which this case needs."
+    elif "scheduler" in order and order.index("scheduler") < order.index("optimizer"):
+        yield "order", "a scheduler is built from an optimizer, so `scheduler` must come after `optimizer`."
+    if "compile" in order and not case.compile:
+        yield "order", "`order` has `compile`, but no back end is named. Add `compile: inductor` or `compile: xla`."
+    if "half" in order and not case.is_half:
+        yield "order", "`half` casts the model to the case's precision, which must be fp16 or bf16."
+    if order.count("ddp") > 1 or order.count("compile") > 1:
+        yield "order", "`ddp` and `compile` may each appear once."

@@ -1,0 +1,167 @@
+"""The keys of a suite file."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from convcheck.causes import CAUSES, INTENDABLE
+from convcheck.suite.recipe import Recipe
+from convcheck.suite.values import (
+    Amount,
+    Command,
+    Count,
+    Environment,
+    Name,
+    Positive,
+    Seconds,
+    Section,
+    Text,
+    listed,
+    number,
+    spelled,
+)
+
+MOST_STEPS = 100_000
+MOST_CASES = 1000
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+LEVELS = ("O0", "O1", "O2", "O3")
+SET_UP_STEPS = ("device", "optimizer", "precision", "scheduler", "ddp", "compile", "load", "half")
+RESUMED_STATE = ("scaler", "master_weights", "optimizer", "scheduler", "data_position")
+
+
+def _loss_scale(value: Any) -> Any:
+    text = str(value).strip().lower()
+    if text == "dynamic":
+        return text
+    scale = 1.0 if text in ("none", "off", "no", "false") else number(value)
+    if isinstance(scale, (int, float)) and 0 < scale < 2**127:
+        return float(scale)
+    raise ValueError(f"`{value}` is not a loss scale. Use dynamic, none, or a positive number such as 128.")
+
+
+def _back_end(value: Any) -> Any:
+    text = str(value).strip().lower()
+    return {"true": "inductor", "yes": "inductor", "false": None, "no": None, "none": None}.get(text, text)
+
+
+def _words(*words: str, **aliases: str) -> tuple[Any, ...]:
+    return spelled(words, **aliases), WithJsonSchema({"type": "string", "examples": list(words)})
+
+
+Precision = Annotated[
+    str, *_words(*PRECISIONS, float32="fp32", float="fp32", float16="fp16", half="fp16", bfloat16="bf16")
+]
+LossScale = Annotated[float | Literal["dynamic"], BeforeValidator(_loss_scale), WithJsonSchema({})]
+
+
+class Plant(Section):
+    """Faults planted on purpose, to see that a suite catches them. Checks never see these."""
+
+    learning_rate: Amount | None = None
+    """Multiplies the applied learning rate, while the optimizer still shows the old one."""
+    gradient: Amount | None = None
+    """Multiplies every gradient."""
+    rank_gradient: Amount | None = None
+    """Multiplies the last rank's gradients, after they were averaged."""
+    freeze: Name | None = None
+    """A tensor or module whose updates are undone."""
+    lose_state_at: Count | None = None
+    """The step before which the optimizer's state is dropped."""
+    forget: Annotated[str, *_words(*RESUMED_STATE)] | None = None
+    """What the built-in trainer does not restore at `resume_at`."""
+    miscompile: Name | None = None
+    """An ATen operator that the XLA back end gets wrong in half precision."""
+
+
+class Process(Section):
+    """How a process is run. A suite's values are the defaults of its reference and its cases."""
+
+    env: Environment = Field(default_factory=dict)
+    cwd: Text | None = None
+    timeout: Seconds | None = None
+
+
+class Reference(Process):
+    command: Command
+    """Trains in fp32."""
+
+
+class Options(Section):
+    """What a case of the built-in trainer can switch."""
+
+    precision: Precision = "fp32"
+    """What must be seen to run."""
+    level: Annotated[str, *_words(*LEVELS)] | None = None
+    loss_scale: LossScale | None = None
+    initial_scale: Positive = 2.0**16
+    growth_interval: Count = 2000
+    ranks: Annotated[Count, Field(le=1024)] = 1
+    order: Annotated[list[Annotated[str, *_words(*SET_UP_STEPS)]], BeforeValidator(listed)] | None = None
+    apex_rules: bool = False
+    compile: Annotated[str | None, BeforeValidator(_back_end), WithJsonSchema({"type": ["string", "boolean"]})] = None
+    resume_at: Count | None = None
+    channels_last: bool = False
+    optimizer_kernel: Annotated[str, *_words("loop", "foreach", "fused")] | None = None
+    plant: Plant = Plant()
+
+    @property
+    def is_half(self) -> bool:
+        return self.precision in ("fp16", "bf16")
+
+    @property
+    def resolved_level(self) -> str:
+        return self.level or ("O1" if self.is_half else "O0")
+
+    @property
+    def resolved_scale(self) -> float | str:
+        # bf16 has fp32's range, so it needs no scale.
+        default = "dynamic" if self.precision == "fp16" and self.resolved_level != "O3" else 1.0
+        return self.loss_scale or default
+
+    @property
+    def resolved_order(self) -> list[str]:
+        usual = ["device", "optimizer", "precision", "scheduler"]
+        return self.order or usual + ["ddp"] * (self.ranks > 1) + ["compile"] * bool(self.compile)
+
+
+class Case(Options, Process):
+    name: Name
+    command: Command | None = None
+    recipe: Recipe | None = None
+    """Keys that override the suite's recipe."""
+    expect: Annotated[str, *_words(*CAUSES)] | None = None
+    """The case passes only if this is its first failure."""
+    intended: Annotated[list[Annotated[str, *_words(*INTENDABLE)]], BeforeValidator(listed)] = Field(
+        default_factory=list
+    )
+    """Differences from the reference that are no fault."""
+    same_as: Name | None = None
+    """Another case, whose final weights this one must equal bit for bit."""
+    seeds: Annotated[Count, Field(le=100)] = 1
+    half_kernels: Annotated[str, *_words("accumulate-fp32", "native")] = "accumulate-fp32"
+    """How a CPU runs half-precision matmuls and convolutions."""
+    gpus: Annotated[Count, Field(le=1024)] | None = None
+    """GPUs for a command. The default is torchrun's --nproc-per-node, or 1."""
+
+
+class SuiteFile(Process):
+    name: Name | None = None
+    description: Text | None = None
+    steps: Annotated[Count, Field(ge=2, le=MOST_STEPS)]
+    """Steps of the first optimizer, skipped ones included."""
+    baseline: Text | None = None
+    recipe: Recipe | None = None
+    reference: Reference | None = None
+    cases: list[Any] = Field(default_factory=list)
+    matrix: dict[str, Any] | None = None
+    needs_gpu: bool = False
+    """Skip the suite on a CPU."""
+    deterministic: bool = True
+    """False lets CUDA operators run that have no deterministic algorithm."""
+    preload: bool = False
+    """Fork `python ...` commands from a process that has already imported torch."""
+    must_learn: bool = True
+    """False for a loss that is not meant to fall, such as a GAN's."""

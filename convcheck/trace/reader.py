@@ -1,0 +1,127 @@
+"""Reads the traces of a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from convcheck.errors import RunError
+from convcheck.trace import events
+from convcheck.trace.events import Event, Model, Probe, Refusal, Step, Tensor
+from convcheck.trace.writer import FORMAT
+
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+Kind = TypeVar("Kind")
+
+
+@dataclass
+class Trace:
+    """What one rank did."""
+
+    rank: int = 0
+    world: int = 1
+    models: list[Model] = field(default_factory=list)
+    records: list[Step] = field(default_factory=list)
+    """The steps of every optimizer."""
+    metrics: dict[str, dict[int, float]] = field(default_factory=dict)
+    probes: list[Probe] = field(default_factory=list)
+    drew_random: bool = False
+    resumed_after: list[int] = field(default_factory=list)
+    events: int = 0
+    stop: str | None = None
+    refusal: Refusal | None = None
+
+    @property
+    def steps(self) -> list[Step]:
+        """The steps of the first optimizer."""
+        return [record for record in self.records if record.optimizer == 0]
+
+    @property
+    def applied(self) -> list[Step]:
+        return [step for step in self.steps if not step.skipped]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.models[0].environment if self.models else {}
+
+    @property
+    def notes(self) -> dict[str, int | str]:
+        return self.records[-1].notes if self.records else {}
+
+    @property
+    def tensors(self) -> dict[str, tuple[int, Tensor]]:
+        """Each tensor as it was first seen, with the optimizer that holds it if any does."""
+        found: dict[str, tuple[int, Tensor]] = {}
+        for model in self.models:
+            for name, tensor in model.tensors.items():
+                if name not in found or (found[name][1].group is None and tensor.group is not None):
+                    found[name] = (model.optimizer, tensor)
+        return found
+
+    @property
+    def buffers(self) -> dict[str, str]:
+        return {name: dtype for model in reversed(self.models) for name, dtype in model.buffers.items()}
+
+    def probed(self, kind: type[Kind]) -> list[Kind]:
+        return [probe for probe in self.probes if isinstance(probe, kind)]
+
+
+def read_run(folder: Path) -> list[Trace]:
+    """One trace for each rank that got as far as training, in order of rank."""
+    return sorted(map(read_trace, folder.glob("trace-rank*.jsonl")), key=lambda trace: trace.rank)
+
+
+def read_trace(path: Path) -> Trace:
+    trace = Trace()
+    with path.open("rb") as stream:
+        for number, line in enumerate(stream, 1):
+            if not line.endswith(b"\n"):  # the process was killed in mid-write
+                break
+            try:
+                _add(trace, _EVENT.validate_json(line), path)
+            except ValidationError as invalid:
+                error = invalid.errors()[0]
+                place = ".".join(map(str, error["loc"]))
+                raise RunError(f"{path}:{number}: the trace is damaged: {place} {error['msg']}.") from None
+    for record in trace.records:
+        # GradScaler's scale is taken out as the loss is read. A hand-written one may be reported only afterwards.
+        if record.scale and record.scaler is None and record.loss is not None:
+            record.loss /= record.scale
+    return trace
+
+
+def _add(trace: Trace, event: Event, path: Path) -> None:
+    trace.events += 1
+    match event:
+        case events.Start():
+            if event.format > FORMAT:
+                raise RunError(f"{path} has trace format {event.format}. Upgrade convcheck to read it.")
+            if not trace.records:
+                trace.rank, trace.world = event.rank, event.world
+            elif trace.stop is None:
+                trace.resumed_after.append(event.step)
+        case events.Model():
+            trace.models.append(event)
+            if event.rebuilt and event.optimizer == 0:
+                trace.resumed_after.append(event.step - 1)
+        case events.Step():
+            trace.records.append(event)
+        case events.Scale():
+            if trace.records:
+                trace.records[-1].scale = event.scale
+        case events.Metrics():
+            for name, value in event.values.items():
+                trace.metrics.setdefault(name, {})[event.step] = value
+        case events.Random():
+            trace.drew_random |= event.drew
+        case events.Stop():
+            trace.stop = trace.stop or event.reason
+        case events.Refusal():
+            trace.refusal = event
+        case events.Backward():
+            pass
+        case _:
+            trace.probes.append(event)

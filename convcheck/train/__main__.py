@@ -1,0 +1,49 @@
+"""`python -m convcheck.train JSON`: one rank of the built-in trainer."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from convcheck.suite.training import Training
+from convcheck.trace import calls
+from convcheck.trace.watch import SCRATCH_VARIABLE
+from convcheck.train.factories import RecipeError
+from convcheck.train.loop import Trainer
+from convcheck.train.set_up import APEX_ORDER, Refused
+
+
+def main(argument: str) -> None:
+    training = Training.model_validate_json(argument)
+    scratch = Path(os.environ.get(SCRATCH_VARIABLE) or tempfile.gettempdir())
+    rank = int(os.environ.get("RANK", "0"))
+    device = torch.device("cuda", rank) if training.device == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if "ddp" in training.options.resolved_order:
+        distributed.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            init_method=(scratch / f"rendezvous-{training.resume}").as_uri(),  # a file: no port to open or to clash
+            rank=rank,
+            world_size=training.options.ranks,
+            timeout=timedelta(days=1),  # convcheck's own time-out knows which rank to blame
+        )
+    try:
+        Trainer(training, device).train(scratch)
+    except Refused as refusal:
+        calls.refuse("init-order", f"{refusal} The right order is {APEX_ORDER}.")
+    except RecipeError as error:
+        sys.exit(f"The recipe cannot be trained: {error}")
+    if distributed.is_initialized():
+        distributed.barrier()
+        distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

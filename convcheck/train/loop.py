@@ -1,0 +1,120 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.nn import functional
+
+import convcheck
+from convcheck.suite.recipe import Recipe
+from convcheck.suite.training import Training
+from convcheck.train import checkpoint, data, draws, models
+from convcheck.train.data import IGNORED, Batch
+from convcheck.train.set_up import SetUp
+
+
+class Trainer:
+    def __init__(self, training: Training, device: torch.device) -> None:
+        self.training, self.recipe, self.device = training, training.recipe, device
+        self.rank, self.ranks = (distributed.get_rank() if distributed.is_initialized() else 0), training.options.ranks
+        self.micro_batch = self.recipe.micro_batch or self.recipe.batch_size
+        torch.manual_seed(self.recipe.seed)
+        self.seed = torch.initial_seed()  # `seeds:` varies a run by shifting the seed that it gives to torch
+        self.data = data.build(self.recipe)
+        self.parts = SetUp(training, models.build(self.recipe, self.data.classes, self.seed), device)
+
+    def train(self, scratch: Path) -> None:
+        options, last = self.training.options, self.training.steps
+        saved = scratch / f"rank{self.rank}.pt"
+        done = options.resume_at or 0 if self.training.resume else 0
+        if done:
+            checkpoint.restore(self.parts, saved, options.plant.forget)
+        rewound = done if options.plant.forget == "data_position" else 0
+        for step in range(done + 1, last + 1):
+            self.step(step - rewound)
+            if self.recipe.eval_every and (step % self.recipe.eval_every == 0 or step == last):
+                self.evaluate()
+            if step == options.resume_at:
+                checkpoint.save(self.parts, saved)
+                return
+
+    def step(self, step: int) -> None:
+        parts, recipe = self.parts, self.recipe
+        batches = self.micro_batches(step)
+        # Every target weighs the same, however padding falls across micro-batches and ranks.
+        targets_in_all = torch.stack([_counted(targets) for _, targets in batches.values()]).sum()
+        if self.ranks > 1:
+            distributed.all_reduce(targets_in_all)
+        weight = recipe.loss_weight * self.ranks / targets_in_all  # DDP will divide by the number of ranks
+
+        for number, (inputs, targets) in batches.items():
+            # Dropout then draws the same masks on whichever rank, and in whichever process, a micro-batch runs.
+            torch.default_generator.manual_seed(draws.seed_of(self.seed, step, number))
+            with parts.accumulating(more_to_come=number != max(batches)):
+                loss = _summed_loss(parts.level.forward(parts.model, inputs), targets, recipe) * weight
+                parts.level.before_backward()
+                parts.scaler.scale(loss).backward()
+
+        parts.level.gradients_to_optimizer()
+        parts.scaler.unscale_(parts.optimizer)
+        if recipe.clip_norm:
+            held = [tensor for group in parts.optimizer.param_groups for tensor in group["params"]]
+            torch.nn.utils.clip_grad_norm_(held, recipe.clip_norm)
+        scale = parts.scaler.get_scale()
+        parts.scaler.step(parts.optimizer)
+        parts.scaler.update()
+        parts.level.weights_to_model()
+        if parts.scheduler and parts.scaler.get_scale() >= scale:  # a skipped step leaves the schedule where it is
+            parts.scheduler.step()
+        parts.optimizer.zero_grad()
+        parts.model.zero_grad()
+
+    def micro_batches(self, step: int) -> dict[int, Batch]:
+        """This rank's share of the step's micro-batches, by their number in the global batch."""
+        size, start = self.micro_batch, (step - 1) * self.recipe.batch_size
+        return {
+            number: self.load(self.data.train, data.indices_at(start + number * size, size, self.data.train.size, self.seed))
+            for number in range(self.rank, self.recipe.batch_size // size, self.ranks)
+        }
+
+    def load(self, samples: data.Samples, indices: list[int]) -> Batch:
+        inputs, targets = samples.batch(indices)
+        if self.training.options.channels_last and inputs.ndim == 4:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        return inputs.to(self.device), targets.to(self.device)
+
+    @torch.no_grad()
+    def evaluate(self) -> None:
+        held_out, parts = self.data.held_out, self.parts
+        if not held_out or not held_out.size:
+            return
+        chosen = data.indices_at(0, min(self.recipe.eval_samples, held_out.size), held_out.size, seed=0)
+        total, count = torch.zeros(2, device=self.device)
+        parts.model.eval()
+        size = max(self.micro_batch, 64)
+        for start in range(0, len(chosen), size):
+            inputs, targets = self.load(held_out, chosen[start : start + size])
+            total += _summed_loss(parts.level.forward(parts.model, inputs), targets, self.recipe)
+            count += _counted(targets)
+        parts.model.train()
+        convcheck.log(held_out_loss=total / count)
+
+
+def _counted(targets: torch.Tensor) -> torch.Tensor:
+    return (targets != IGNORED).sum()
+
+
+def _summed_loss(outputs: torch.Tensor, targets: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    if recipe.loss == "mse":
+        return functional.mse_loss(outputs, targets.float().view_as(outputs), reduction="sum")
+    each = functional.cross_entropy(
+        outputs.flatten(0, -2),
+        targets.flatten(),
+        ignore_index=IGNORED,
+        label_smoothing=recipe.label_smoothing,
+        reduction="none",
+    )
+    return each.sum()
