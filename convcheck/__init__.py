@@ -1,6 +1,44 @@
 """Does mixed-precision PyTorch training still converge as fp32 does? If not, where and why."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from convcheck.errors import ConvcheckError
 from convcheck.trace.calls import log, log_scale
 
+if TYPE_CHECKING:
+    from convcheck.api.refreshing import refresh
+    from convcheck.api.running import run
+    from convcheck.checks.finding import Finding
+    from convcheck.results import CaseResult, Results, SuiteResult
+
 __version__ = "0.1.0"
-__all__ = ["__version__", "log", "log_scale"]
+__all__ = [
+    "CaseResult",
+    "ConvcheckError",
+    "Finding",
+    "Results",
+    "SuiteResult",
+    "__version__",
+    "log",
+    "log_scale",
+    "refresh",
+    "run",
+]
+
+# Imported on first use: a watched program imports this package in an environment that has none of its dependencies.
+_LAZY = {
+    "run": "api.running",
+    "refresh": "api.refreshing",
+    "Finding": "checks.finding",
+    **dict.fromkeys(("CaseResult", "Results", "SuiteResult"), "results"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'convcheck' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"convcheck.{_LAZY[name]}"), name)

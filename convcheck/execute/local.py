@@ -109,7 +109,8 @@ def _spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
     ours, theirs = socket.socketpair()
     # Thread pools do not survive a fork, so none may start before it.
     quiet = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    code = f"import runpy, sys; sys.path.append({_HOME!r}); runpy.run_module('convcheck.execute.{module}', None, '__main__')"
+    target = f"convcheck.execute.{module}"
+    code = f"import runpy, sys; sys.path.append({_HOME!r}); runpy.run_module({target!r}, None, '__main__')"
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", code, str(theirs.fileno())],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from convcheck.execute.job import log_file
 from convcheck.judge.runs import Run
+from convcheck.secrets import without_secrets
 
 _LOG_LINES = 15
 _ADVICE = {
@@ -26,13 +28,18 @@ def problem(run: Run) -> str | None:
     headline, rank = _headline(run)
     if headline is None:
         return None
-    log = log_file(run.folder, rank if run.job.ranks > 1 else 0)
-    whole = _read_end(log)
+    rank = rank if run.job.ranks > 1 else 0
+    whole = _read_end(log_file(run.folder, rank))
     advice = next((f" {text}" for sign, text in _ADVICE.items() if sign in whole), "")
     if not advice and run.folder.exists() and shutil.disk_usage(run.folder).free < 2**16:
         advice = " The disk is full."
-    tail = _tail(whole)
-    return f"{headline}{advice}" + (f"\nEnd of {log}:\n{tail}" if tail else "")
+    return f"{headline}{advice}{end_of_log(run, rank)}"
+
+
+def end_of_log(run: Run, rank: int = 0) -> str:
+    log = log_file(run.folder, rank)
+    tail = without_secrets(_tail(_read_end(log)), {**os.environ, **run.job.env})
+    return f"\nEnd of {log}:\n{tail}" if tail else ""
 
 
 def _headline(run: Run) -> tuple[str | None, int]:
@@ -52,7 +59,10 @@ def _headline(run: Run) -> tuple[str | None, int]:
         hung = world > 1 and len({progress.get(rank) for rank in range(world)}) > 1
         who = f"Rank {slowest} hung, and the run" if hung else "It"
         done = f"{taken.get(slowest, 0)} of {wanted} steps"
-        return f"{who} timed out after {run.job.timeout:g} s, with {done} taken. If it is slow, raise `timeout:`.", slowest
+        return (
+            f"{who} timed out after {run.job.timeout:g} s, with {done} taken. If it is slow, raise `timeout:`.",
+            slowest,
+        )
     if ending.status == "crashed":
         who = f"Rank {ending.rank}" if run.job.ranks > 1 else "The program"
         return f"{who} {_death(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps.", ending.rank
@@ -64,7 +74,10 @@ def _headline(run: Run) -> tuple[str | None, int]:
     if not complete:
         rank = min(range(world), key=lambda rank: taken.get(rank, 0))
         who = f"Rank {rank}" if world > 1 else "The program"
-        return f"{who} ended after {taken.get(rank, 0)} of {wanted} steps. Let it train longer, or lower `steps:`.", rank
+        return (
+            f"{who} ended after {taken.get(rank, 0)} of {wanted} steps. Let it train longer, or lower `steps:`.",
+            rank,
+        )
     return _repeated(run), 0
 
 

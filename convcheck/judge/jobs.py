@@ -1,15 +1,20 @@
-"""The job that runs a case."""
+"""The jobs of one suite: what runs a case, and where its traces go."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from convcheck.execute.hardware import Hardware
 from convcheck.execute.job import Job
-from convcheck.suite.model import DEFAULT_TIMEOUT, Suite
+from convcheck.judge.machine import Machine
+from convcheck.judge.runs import Run
+from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.training import Training
 from convcheck.trace.watch import Watch
@@ -21,8 +26,31 @@ _LIGHT_MODELS = ("convnet", "transformer")
 @dataclass(frozen=True)
 class Jobs:
     suite: Suite
-    hardware: Hardware
-    threads: int
+    machine: Machine
+    folder: Path
+
+    def can_run(self, case: Case) -> bool:
+        return why_it_cannot_run(self.suite, case, self.machine.hardware) is None
+
+    def folder_of(self, case: Case) -> Path:
+        return self.folder / file_name(case.name)
+
+    def run(self, case: Case) -> Run:
+        """The case's own run, in a folder named after it."""
+        folder = self.folder_of(case)
+        run = self.machine.runs.get(self.of(case), folder)
+        if run.folder != folder and run.folder.exists():  # another case has already needed this very run
+            with contextlib.suppress(FileExistsError):
+                shutil.copytree(run.folder, folder)
+        return replace(run, folder=folder)
+
+    def rerun(self, purpose: str, case: Case, attempt: int = 0, **watch: Any) -> Run:
+        job = self.of(case, attempt, **watch)
+        # No case's folder can have this name: `file_name` drops the plus.
+        return self.machine.runs.get(job, self.folder / "+reruns" / f"{purpose}-{job.key}")
+
+    def reference(self) -> Run:
+        return self.rerun("reference", self.suite.reference)
 
     def of(self, case: Case, attempt: int = 0, **watch: Any) -> Job:
         """`watch` overrides what the observer is asked to do."""
@@ -35,29 +63,33 @@ class Jobs:
             native_half=case.half_kernels == "native",
             deterministic=suite.file.deterministic,
             probe_steps=[1, suite.steps],
+            fp32=case is suite.reference and suite.forces_fp32,
             plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
         )
+        watching = replace(usual, **watch)
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         return Job(
             stages=[case.command] if case.command else self._trainer_stages(case),
             cwd=os.path.normpath(suite.folder / os.path.expanduser(case.cwd or ".")),
-            watch=replace(usual, **watch),
+            watch=watching,
             env=case.env,
             ranks=case.ranks,
             cores=ranks,
-            gpus=ranks if self.hardware.device == "cuda" else 0,
-            threads=self.threads,
+            gpus=ranks if self.machine.hardware.device == "cuda" else 0,
+            threads=self.machine.threads,
             timeout=case.timeout or DEFAULT_TIMEOUT,
             private_cwd=case.command is not None,
             may_fork=case.command is None or suite.file.preload,
             attempt=attempt,
-            cost=suite.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
+            cost=watching.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
         )
 
     def _trainer_stages(self, case: Case) -> list[list[str]]:
         assert case.recipe is not None
         options = Options.model_validate(case.model_dump(include=set(Options.model_fields)))
-        training = Training(steps=self.suite.steps, recipe=case.recipe, options=options, device=self.hardware.device)
+        training = Training(
+            steps=self.suite.steps, recipe=case.recipe, options=options, device=self.machine.hardware.device
+        )
         stages = [training, training.model_copy(update={"resume": True})] if case.resume_at else [training]
         return [["{python}", "-P", "-m", "convcheck.train", stage.model_dump_json()] for stage in stages]
 

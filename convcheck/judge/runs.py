@@ -31,24 +31,21 @@ class Run:
 
 
 class Runs:
-    def __init__(self, executor: Executor, folder: Path) -> None:
-        self.started: dict[Path, Job] = {}
-        """Every job asked for so far, finished or not, by its folder."""
-        self.finished: dict[str, tuple[Path, Ending]] = {}
-        self._executor, self._folder = executor, folder
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._lock = threading.Lock()
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._finished: dict[str, tuple[Path, Ending]] = {}
 
-    def get(self, job: Job, purpose: str) -> Run:
+    def get(self, job: Job, folder: Path) -> Run:
+        """The folder is used only if the job has not run yet."""
         key = job.key
         with self._lock:
             lock = self._locks[key]
         with lock:
-            if key not in self.finished:
-                folder = self._folder / f"{purpose}-{key}"
-                self.started[folder] = job
-                self.finished[key] = (folder, self._executor.run(job, folder))
-        folder, ending = self.finished[key]
+            if key not in self._finished:
+                self._finished[key] = (folder, self._executor.run(job, folder))
+        folder, ending = self._finished[key]
         if ending.status == "cancelled":
             raise Cancelled
         # Read anew each time: traces stay on disk, so memory does not grow with the number of cases.

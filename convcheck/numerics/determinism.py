@@ -58,7 +58,6 @@ def generator_states() -> list[bytes]:
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:
 
-
     dense = tensor.detach().cpu().contiguous()
     # Read through ctypes because numpy may be absent, and has no bf16.
     return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())

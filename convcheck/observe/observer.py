@@ -192,10 +192,14 @@ class Observer:
         self._open["skipped"] = replay.suppress(optimizer, imitated) or getattr(optimizer, "found_inf", False)
         self._open["in_autocast"] = any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
         if environment.rank_and_world()[1] > 1:
-            self._open["weights"] = norms({n: x.value if x.parameter is None else x.parameter for n, x in trained.items()})
+            self._open["weights"] = norms(
+                {n: x.value if x.parameter is None else x.parameter for n, x in trained.items()}
+            )
         for name, entry in trained.items():
             if name not in known.before:
-                known.before[name] = torch.empty_like(entry.value, dtype=torch.promote_types(entry.held.dtype, torch.float32))
+                known.before[name] = torch.empty_like(
+                    entry.value, dtype=torch.promote_types(entry.held.dtype, torch.float32)
+                )
             known.before[name].copy_(entry.value)
         self.probes.before_update(step, optimizer, trained)
         self.plant.before_update(optimizer, trained, step)

@@ -40,7 +40,7 @@ def load(path: Path, argument: str | None = None) -> Suite:
     cases = _cases(given, head, document)
     document.raise_problems()
 
-    own = head.reference.model_dump(exclude_unset=True) if head.reference else {}
+    own = head.reference.model_dump(exclude_unset=True, exclude={"force_fp32"}) if head.reference else {}
     reference = _merged(Case(name="reference", **own), head)
     return Suite(path, argument or str(path), head.name or path.stem, head, reference, cases)
 

@@ -50,9 +50,11 @@ def _clashes(suites: list[Suite]) -> Iterable[str]:
         for other in suites[:at]:
             if suite.name == other.name:
                 yield f"{suite.path}: the name `{suite.name}` is also that of {other.path}. Rename one."
-            elif suite.baseline_path.resolve() == other.baseline_path.resolve():
-                if suite.definition() != other.definition():
-                    yield f"{suite.path}: {other.path} has another reference, so the two cannot share a baseline."
+            elif (
+                suite.baseline_path.resolve() == other.baseline_path.resolve()
+                and suite.definition() != other.definition()
+            ):
+                yield f"{suite.path}: {other.path} has another reference, so the two cannot share a baseline."
 
 
 def _find(argument: str) -> list[tuple[Path, str]]:

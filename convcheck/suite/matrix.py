@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import re
@@ -43,10 +44,8 @@ def expand(entry: dict[str, Any], place: Place, document: Document) -> Iterator[
 
 def _label(key: str, value: Any, position: int) -> str:
     """The value's part of a case's name: the same however the value is spelled."""
-    try:
+    with contextlib.suppress(ValidationError):  # reported when the case itself is validated
         value = getattr(Case.model_validate({"name": "x", key: value}), key)
-    except ValidationError:
-        pass  # reported when the case itself is validated
     if key == "loss_scale" and isinstance(value, float):
         return "unscaled" if value == 1 else f"static{value:.10g}"
     if value is None or isinstance(value, bool):

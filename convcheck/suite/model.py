@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from convcheck.secrets import masked
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.schema import Case, SuiteFile
 
@@ -40,6 +41,10 @@ class Suite:
         return Path(os.path.normpath(self.path.parent / os.path.expanduser(given)))
 
     @property
+    def forces_fp32(self) -> bool:
+        return self.file.reference is not None and self.file.reference.force_fp32
+
+    @property
     def refresh_command(self) -> str:
         return shlex.join(["convcheck", "baseline", "refresh", self.argument])
 
@@ -49,9 +54,14 @@ class Suite:
     def definition(self) -> dict[str, Any]:
         """Everything whose change makes the baseline stale."""
         reference = self.reference
-        facts: dict[str, Any] = {"steps": self.steps, "env": dict(sorted(reference.env.items()))}
+        facts: dict[str, Any] = {
+            "steps": self.steps,
+            "env": {k: masked(k, v) for k, v in sorted(reference.env.items())},
+        }
         if reference.recipe:
             return facts | {"recipe": reference.recipe.model_dump(mode="json")}
+        if self.forces_fp32:
+            facts["force_fp32"] = True
         return facts | {"command": reference.command, "cwd": os.path.normpath(reference.cwd or ".")}
 
 

@@ -87,6 +87,8 @@ class Process(Section):
 class Reference(Process):
     command: Command
     """Trains in fp32."""
+    force_fp32: bool = False
+    """Switch autocast and GradScaler off, for a program that has no fp32 flag."""
 
 
 class Options(Section):
@@ -140,6 +142,8 @@ class Case(Options, Process):
     """Differences from the reference that are no fault."""
     same_as: Name | None = None
     """Another case, whose final weights this one must equal bit for bit."""
+    repeat: bool = False
+    """Run it twice even when it passes, and demand the same bits."""
     seeds: Annotated[Count, Field(le=100)] = 1
     half_kernels: Annotated[str, *_words("accumulate-fp32", "native")] = "accumulate-fp32"
     """How a CPU runs half-precision matmuls and convolutions."""

@@ -75,7 +75,7 @@ def listed(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-def _words(value: Any) -> Any:
+def split_command(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     lexer = shlex.shlex(value.replace("\\\n", " "), posix=True)
@@ -109,6 +109,6 @@ Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(number), _either("nu
 Seconds = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(_seconds), _either("number", "string")]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$"), _either("string", "number", "boolean")]
 Name = Annotated[str, Field(min_length=1, max_length=200), _either("string", "number")]
-Command = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words), _either("string", "array")]
+Command = Annotated[list[Text], Field(min_length=1), BeforeValidator(split_command), _either("string", "array")]
 Environment = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text]
 Arguments = Annotated[dict[str, Any], BeforeValidator(typed)]

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from convcheck.errors import RunError
 from convcheck.trace import events
-from convcheck.trace.events import Event, Model, Probe, Refusal, Step, Tensor
+from convcheck.trace.events import Event, Inputs, Model, Probe, Refusal, Step, Tensor
 from convcheck.trace.writer import FORMAT
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
@@ -125,3 +125,15 @@ def _add(trace: Trace, event: Event, path: Path) -> None:
             pass
         case _:
             trace.probes.append(event)
+
+
+def data_over_ranks(ranks: list[Trace]) -> list[dict[str, Inputs]]:
+    """For each record, the sketches of the global batch: those of the ranks, added up."""
+    totals: list[dict[str, Inputs]] = [{} for _ in ranks[0].records]
+    for trace in ranks:
+        for total, record in zip(totals, trace.records, strict=False):
+            for key, part in record.data.items():
+                so_far = total.get(key, Inputs(rows=0, sketch=[0.0] * len(part.sketch)))
+                sketch = [a + b for a, b in zip(so_far.sketch, part.sketch, strict=True)]
+                total[key] = Inputs(rows=so_far.rows + part.rows, sketch=sketch)
+    return totals

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch._dynamo.exc import BackendCompilerFailed
 
 from convcheck.suite.training import Training
 from convcheck.trace import calls
@@ -17,6 +18,7 @@ from convcheck.trace.watch import SCRATCH_VARIABLE
 from convcheck.train.factories import RecipeError
 from convcheck.train.loop import Trainer
 from convcheck.train.set_up import APEX_ORDER, Refused
+from convcheck.train.xla import NotLowered
 
 
 def main(argument: str) -> None:
@@ -40,6 +42,10 @@ def main(argument: str) -> None:
         calls.refuse("init-order", f"{refusal} The right order is {APEX_ORDER}.")
     except RecipeError as error:
         sys.exit(f"The recipe cannot be trained: {error}")
+    except BackendCompilerFailed as error:
+        if not isinstance(error.inner_exception, NotLowered):
+            raise
+        sys.exit(f"XLA cannot run this model, and nothing falls back to eager mode. {error.inner_exception}")
     if distributed.is_initialized():
         distributed.barrier()
         distributed.destroy_process_group()

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from convcheck.suite.schema import Options
 from convcheck.suite.values import suggestion
@@ -22,9 +23,31 @@ def compiled(model: nn.Module, options: Options, device: torch.device) -> nn.Mod
 
 def _back_end(options: Options, device: torch.device) -> Any:
     if options.compile == "xla":
-        return xla.backend(device)
+        try:
+            return xla.backend(device, _miscompiled(options.plant.miscompile) if options.plant.miscompile else None)
+        except xla.XlaUnavailable as error:
+            raise RecipeError(str(error)) from None
     known = torch.compiler.list_backends(exclude_tags=())
     if options.compile not in known:
         hint = suggestion(str(options.compile), ["xla", *known])
         raise RecipeError(f"`compile: {options.compile}` is neither xla nor a torch.compile back end.{hint}")
     return options.compile
+
+
+def _miscompiled(name: str) -> dict[Any, Any]:
+    """A stand-in for a compiler's bug: in half precision, one operator's results are 2^12 times too large."""
+    from convcheck.train.xla.lowerings import LOWERINGS
+
+    def wrong(lowering: Any) -> Any:
+        def lowered(*args: Any, **kwargs: Any) -> Any:
+            result = lowering(*args, **kwargs)
+            if not any(str(getattr(x, "dtype", "")) in ("float16", "bfloat16") for x in args):
+                return result
+            return tree_map(lambda x: None if x is None else x * 2.0**12, result)
+
+        return lowered
+
+    names = {op: op.overloadpacket.__name__ for op in LOWERINGS}
+    if name not in names.values():
+        raise RecipeError(f"`miscompile: {name}` is no operator that XLA lowers.{suggestion(name, names.values())}")
+    return {op: wrong(LOWERINGS[op]) for op in names if names[op] == name}

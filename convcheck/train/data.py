@@ -140,9 +140,13 @@ def _folder(recipe: Recipe) -> Data:
     )
     try:
         train = datasets.ImageFolder(root / "train" if (root / "train").is_dir() else root, prepare)
-        held_out = datasets.ImageFolder(root / "val", prepare) if train.root != root and (root / "val").is_dir() else None
+        held_out = (
+            datasets.ImageFolder(root / "val", prepare) if train.root != root and (root / "val").is_dir() else None
+        )
     except OSError as error:
-        raise RecipeError(f"`folder: {recipe.folder}` is not a folder with a sub-folder of images for each class: {error}") from None
+        raise RecipeError(
+            f"`folder: {recipe.folder}` is not a folder with a sub-folder of images for each class: {error}"
+        ) from None
     classes = recipe.classes or len(train.classes)
     if classes < len(train.classes):
         raise RecipeError(f"`classes: {classes}` is too few: {root} has {len(train.classes)}.")

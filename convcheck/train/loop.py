@@ -76,7 +76,9 @@ class Trainer:
         """This rank's share of the step's micro-batches, by their number in the global batch."""
         size, start = self.micro_batch, (step - 1) * self.recipe.batch_size
         return {
-            number: self.load(self.data.train, data.indices_at(start + number * size, size, self.data.train.size, self.seed))
+            number: self.load(
+                self.data.train, data.indices_at(start + number * size, size, self.data.train.size, self.seed)
+            )
             for number in range(self.rank, self.recipe.batch_size // size, self.ranks)
         }
 

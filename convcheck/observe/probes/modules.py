@@ -47,7 +47,9 @@ class _Run:
         self._inputs = tree_map_only(torch.Tensor, self._leaf, inputs)
 
     def _leaf(self, tensor: torch.Tensor) -> torch.Tensor:
-        fresh = tensor.detach().to(self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype, copy=True)
+        fresh = tensor.detach().to(
+            self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype, copy=True
+        )
         if tensor.requires_grad:
             self.leaves.append(fresh.requires_grad_())
         return fresh

@@ -1,0 +1,56 @@
+"""Runs suites against their baselines, and writes the reports."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from convcheck.api import output
+from convcheck.api.progress import Progress
+from convcheck.errors import UsageError
+from convcheck.report.names import remove_reports
+from convcheck.suite.locate import load_all
+from convcheck.suite.select import select
+
+if TYPE_CHECKING:
+    from convcheck.results import Results
+
+
+class Interrupted(KeyboardInterrupt):
+    """Raised once the reports of an interrupted run are written."""
+
+    def __init__(self, results: Results) -> None:
+        self.results = results
+
+
+def run(
+    *suites: str | os.PathLike[str],
+    k: str | None = None,
+    device: str = "auto",
+    jobs: int | None = None,
+    threads: int | None = None,
+    out: str | os.PathLike[str] = output.DEFAULT,
+    strict: bool = False,
+    fresh_baseline: bool = False,
+    executor: str = "local",
+    address: str | None = None,
+    progress: Progress | None = None,
+) -> Results:
+    """As `convcheck run`. Bad usage or a bad suite raises ConvcheckError; all else is in the results."""
+    with output.claimed(Path(out) / "runs") as folder:
+        remove_reports(Path(out))  # before anything can go wrong, so that no old report passes for this run's
+        if not suites:
+            raise UsageError("Name at least one suite.")
+        selection = select(load_all(suites), k)
+        # Imported only now, which keeps the refusal of a bad suite quick.
+        from convcheck.api.session import Session
+        from convcheck.judge.machine import Placement, opened
+
+        with opened(Placement(device, jobs, threads, executor, address)) as machine:
+            session = Session(machine, folder, progress or Progress(), strict, fresh_baseline)
+            session.flags += ["--device", device] * (device != "auto") + ["--threads", str(threads)] * bool(threads)
+            results = session.run(selection)
+    if results.interrupted:
+        raise Interrupted(results)
+    return results

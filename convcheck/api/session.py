@@ -1,0 +1,160 @@
+"""One run of several suites. Its reports are kept up to date, so that they hold what had finished whenever it dies."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+import traceback
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import convcheck
+from convcheck.api.progress import Progress
+from convcheck.baseline import store
+from convcheck.baseline.model import Baseline
+from convcheck.errors import BaselineError, ConvcheckError
+from convcheck.judge import record
+from convcheck.judge.jobs import Jobs, why_it_cannot_run
+from convcheck.judge.machine import Machine
+from convcheck.judge.runs import Cancelled
+from convcheck.judge.verdict import judge
+from convcheck.report.writing import write_reports
+from convcheck.results import CaseResult, Results, SuiteResult
+from convcheck.suite.model import Suite, file_name
+from convcheck.suite.schema import Case
+
+UNFINISHED = "convcheck was stopped before this case finished."
+
+
+@dataclass(frozen=True)
+class _Task:
+    jobs: Jobs
+    baseline: Baseline
+    case: Case
+
+
+class Session:
+    def __init__(self, machine: Machine, folder: Path, progress: Progress, strict: bool, fresh: bool) -> None:
+        self.flags = ["--fresh-baseline"] * fresh
+        """What a command needs to reproduce a case."""
+        self._machine, self._folder, self._progress, self._strict, self._fresh = (
+            machine,
+            folder,
+            progress,
+            strict,
+            fresh,
+        )
+        self._out = folder.parent
+        self._started, self._clock = datetime.now(UTC), time.monotonic()
+        self._suites: dict[str, SuiteResult] = {}
+        self._cases: dict[str, dict[str, CaseResult]] = {}
+
+    def run(self, selection: list[tuple[Suite, list[Case]]]) -> Results:
+        for suite, cases in selection:
+            self._suites[suite.name] = SuiteResult(suite.name, str(suite.path), [], fresh_baseline=self._fresh)
+            self._cases[suite.name] = {case.name: self._unjudged(suite, case, UNFINISHED) for case in cases}
+        try:
+            self._write(interrupted=True, final=False)
+            self._judge([task for suite, cases in selection for task in self._prepare(suite, cases)])
+        except KeyboardInterrupt:
+            self._machine.close()
+            return self._write(interrupted=True, final=True)
+        self._machine.close()
+        return self._write(interrupted=False, final=True)
+
+    def _unjudged(self, suite: Suite, case: Case, reason: str) -> CaseResult:
+        return self._placed(suite, CaseResult(case.name, "error", reason=reason, precision=case.precision))
+
+    def _placed(self, suite: Suite, result: CaseResult) -> CaseResult:
+        folder, replay = (x and os.path.relpath(x, self._out) for x in (result.folder, result.replay_folder))
+        probes = [os.path.relpath(x, self._out) for x in result.probe_folders]
+        command = shlex.join(["convcheck", "run", suite.argument, "-k", result.name, *self.flags])
+        return replace(result, folder=folder, replay_folder=replay, probe_folders=probes, reproduce=command)
+
+    def _finish(self, suite: Suite, result: CaseResult) -> None:
+        self._cases[suite.name][result.name] = result
+        self._progress.finished(suite.name, result)
+
+    def _prepare(self, suite: Suite, cases: list[Case]) -> list[_Task]:
+        runnable = []
+        for case in cases:
+            if why := why_it_cannot_run(suite, case, self._machine.hardware):
+                result = self._unjudged(
+                    suite, case, f"It cannot run here: {why}" + " --strict forbids a skip." * self._strict
+                )
+                self._finish(suite, result if self._strict else replace(result, outcome="skipped"))
+            else:
+                runnable.append(case)
+        jobs = Jobs(suite, self._machine, self._folder / file_name(suite.name))
+        try:
+            baseline = self._baseline(jobs) if runnable else None
+        except ConvcheckError as error:
+            if isinstance(error, BaselineError):
+                self._suites[suite.name] = replace(self._suites[suite.name], baseline_problem=str(error))
+            for case in runnable:
+                self._finish(suite, self._unjudged(suite, case, str(error)))
+            return []
+        return [_Task(jobs, baseline, case) for case in runnable if baseline]
+
+    def _baseline(self, jobs: Jobs) -> Baseline:
+        name = jobs.suite.name
+        if self._fresh:
+            self._progress.recording(name, record.RUNS)
+            baseline = record.record(jobs, lambda: self._progress.recorded_one(name))
+        else:
+            baseline = store.load_for(jobs.suite)
+        self._suites[name] = replace(self._suites[name], baseline=baseline.provenance)
+        with suppress(OSError):  # on a full disk the cases will say so
+            copy = jobs.folder / "+baseline.json"
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(store.dumps(baseline), encoding="utf-8")
+            self._suites[name] = replace(self._suites[name], baseline_copy=str(copy.relative_to(self._out)))
+        return baseline
+
+    def _judge(self, tasks: list[_Task]) -> None:
+        costs = {id(task): task.jobs.of(task.case).cost for task in tasks}
+        tasks.sort(key=lambda task: -costs[id(task)])
+        for task in tasks:
+            suite, folder = task.jobs.suite, task.jobs.folder_of(task.case)
+            self._progress.planned(suite.name, task.case.name, suite.steps, costs[id(task)], folder)
+        waiting = dict(zip(self._machine.start(self._verdict, tasks), tasks, strict=True))
+        unwritten, next_write = False, 0.0
+        while waiting:
+            for future in wait(waiting, 0.25, FIRST_COMPLETED).done:
+                self._finish(waiting.pop(future).jobs.suite, future.result())
+                unwritten = True
+            if unwritten and waiting and (now := time.monotonic()) >= next_write:
+                self._write(interrupted=True, final=False)
+                # However many cases there are, rewriting the reports takes no more than a twentieth of the time.
+                unwritten, next_write = False, now + 20 * (time.monotonic() - now)
+            self._progress.tick()
+
+    def _verdict(self, task: _Task) -> CaseResult:
+        suite = task.jobs.suite
+        try:
+            return self._placed(suite, judge(task.jobs, task.baseline, task.case))
+        except Cancelled:
+            return self._unjudged(suite, task.case, UNFINISHED)
+        except OSError as error:
+            return self._unjudged(suite, task.case, f"{error.filename or self._out}: {error.strerror}.")
+        except Exception as error:  # one case's odd trace must not cost the others their verdicts
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            fault = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
+            return self._unjudged(
+                suite, task.case, f"convcheck itself broke while judging it: {fault}. Please report this."
+            )
+
+    def _write(self, interrupted: bool, final: bool) -> Results:
+        results = Results(
+            suites=[replace(suite, cases=list(self._cases[name].values())) for name, suite in self._suites.items()],
+            started=self._started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+            seconds=round(time.monotonic() - self._clock, 3),
+            device=self._machine.hardware.device,
+            convcheck=convcheck.__version__,
+            interrupted=interrupted,
+        )
+        return write_reports(results, self._out, final)

@@ -1,0 +1,124 @@
+"""The band rule: how far a signal is from where rounding alone would put it."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from convcheck.baseline.model import Baseline, Spread
+from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, UPDATE, Series, Signals, split
+from convcheck.trace.watch import ROUNDOFF
+
+ALARM = 12.0
+"""The largest |z| that a healthy run may reach."""
+DRIFT_ALARM = 6.0
+"""The same for the mean of z over DRIFT_STEPS steps, in signals of the whole network."""
+DRIFT_STEPS = 10
+_POOLED_STEPS = 2
+
+
+def band_format(precision: str) -> str:
+    # Twins of fp32's own size would be narrower than the differences between two CPUs.
+    return "bf16" if precision == "bf16" else "fp16"
+
+
+def knees(reference: Signals) -> Signals:
+    """Signals are compared as asinh(value / knee): a logarithm above the knee, and linear below it.
+
+    A plain logarithm would magnify noise without limit in a loss that converges to zero, or in a gradient whose true
+    value is zero. So the knee is a small share of the signal's own peak so far, and of its family's size.
+    """
+    sizes = {name: np.nan_to_num(np.abs(series)) for name, series in reference.items()}
+    found = {}
+    for name, size in sizes.items():
+        family, subject = split(name)
+        knee = 0.02 * np.maximum.accumulate(size)
+        if family in (LOSS, METRIC) and (reference[name] <= 0).any():  # it may cross zero at any step
+            knee = np.full_like(size, size.max())
+        elif subject and family in (GRADIENT, UPDATE) and family in sizes:
+            knee = np.maximum(knee, 1e-4 * np.maximum.accumulate(sizes[family]))
+        elif family == BUFFER:
+            knee = np.maximum(knee, 1e-4)
+        found[name] = np.maximum(knee, 1e-20)
+    return found
+
+
+def spreads(reference: Signals, twins: list[Signals]) -> dict[str, Spread]:
+    found = {}
+    for name, knee in knees(reference).items():
+        runs = np.array([run.get(name, np.full_like(knee, np.nan)) for run in (reference, *twins)])
+        bent = np.arcsinh(runs / knee)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # steps at which the signal has no value
+            offset, deviation = np.nanmean(bent, 0) - bent[0], np.nanstd(bent, 0, ddof=1)
+        if split(name)[0] == METRIC:
+            deviation = np.maximum(deviation, _grain(runs) / np.hypot(runs[0], knee))
+        found[name] = Spread(offset, deviation)
+    return found
+
+
+def _grain(runs: Series) -> float:
+    """For a metric that counts, such as accuracy, half of one count. Its twins may all agree, and a case be one off."""
+    present = runs[:, ~np.isnan(runs).any(0)]
+    if not present.size or not any(len(set(column)) < len(column) - 1 for column in present.T):
+        return 0.0
+    peak, gaps = float(np.abs(present).max()), np.diff(np.unique(present))
+    return float(np.clip(gaps.min() / 2 if gaps.size else peak, 1e-3 * peak, 0.02 * peak))
+
+
+def _pooled(deviation: Series) -> Series:
+    """Root mean square over neighbouring steps: a handful of twins gives a poor estimate at any single one."""
+    present = ~np.isnan(deviation)
+    window = np.ones(2 * _POOLED_STEPS + 1)
+    inner = slice(_POOLED_STEPS, -_POOLED_STEPS)
+    pooled = np.full_like(deviation, np.nan)
+    if present.any():
+        squares = deviation[present] ** 2
+        pooled[present] = np.sqrt(
+            np.convolve(squares, window)[inner] / np.convolve(np.ones_like(squares), window)[inner]
+        )
+    return pooled
+
+
+@dataclass(frozen=True)
+class Band:
+    centre: Series
+    sigma: Series
+    knee: Series
+
+    def z(self, values: Series) -> Series:
+        scores: Series = (np.arcsinh(values / self.knee) - self.centre) / self.sigma
+        return scores
+
+    def at(self, z: float) -> Series:
+        """The values that would score z."""
+        values: Series = np.sinh(np.clip(self.centre + z * self.sigma, -100, 100)) * self.knee
+        return values
+
+
+def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) -> dict[str, Band]:
+    """With a replay, the bands are centred on it instead, and keep the twins' spread."""
+    number_format = band_format(precision)
+    signals = baseline.signals if replay is None else replay
+    found = {}
+    for name, knee in knees(signals).items():
+        if (spread := baseline.spreads[number_format].get(name)) is None:
+            continue
+        centre, sigma = np.arcsinh(signals[name] / knee), _pooled(spread.deviation)
+        if replay is None:
+            centre = centre + spread.offset
+        else:
+            sigma = _for_replay(np.hypot(sigma, spread.offset), name, replay)
+        found[name] = Band(centre, np.maximum(sigma, ROUNDOFF[number_format]), knee)
+    return found
+
+
+def _for_replay(sigma: Series, name: str, replay: Signals) -> Series:
+    # After skipped steps a run is as far along as the reference was earlier, yet it sees the later batches.
+    behind = np.cumsum(np.isnan(replay.get(GRADIENT, np.zeros_like(sigma))))
+    earlier = sigma[np.maximum(np.arange(len(sigma)) - behind, 0)]
+    # The replay is a single run, as noisy as the case. It also takes another path than the twins took.
+    widened: Series = np.fmax(sigma, earlier) * np.sqrt(2)
+    return widened

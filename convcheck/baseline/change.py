@@ -1,0 +1,89 @@
+"""A new baseline against the one that it would replace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convcheck.baseline import learning
+from convcheck.baseline.bands import ALARM, bands_of
+from convcheck.baseline.comparison import Comparison
+from convcheck.baseline.model import Baseline
+from convcheck.baseline.store import differences
+from convcheck.trace.signals import LOSS, METRIC, Series, describe, split
+
+
+def facts(baseline: Baseline) -> dict[str, str]:
+    found = {"steps": str(baseline.steps)}
+    for name, fall in learning.falls(baseline.signals).items():
+        found[describe(name).removeprefix("the ")] = str(fall)
+    for name, series in baseline.signals.items():
+        if split(name)[0] == METRIC and (values := series[~np.isnan(series)]).size:
+            found[f"last {describe(name)}"] = f"{values[-1]:.4g}"
+    for number_format in baseline.spreads:
+        if band := bands_of(baseline, number_format).get(LOSS):
+            found[f"last loss, {number_format} band"] = f"{band.at(-ALARM)[-1]:.4g} to {band.at(ALARM)[-1]:.4g}"
+    found["signals"] = f"{len(baseline.signals)}, from {baseline.twins} twins of each format"
+    return found | baseline.provenance
+
+
+def loss_table(baseline: Baseline, most: int = 20) -> list[list[str]]:
+    """Rows of a step, the reference's loss there, and its band for each format."""
+    if LOSS not in baseline.signals:
+        return []
+    bands = [bands_of(baseline, number_format)[LOSS] for number_format in baseline.spreads]
+    edges = [(band.at(-ALARM), band.at(ALARM)) for band in bands]
+    return [
+        [str(at + 1), f"{baseline.signals[LOSS][at]:.5g}", *(f"{low[at]:.4g} to {high[at]:.4g}" for low, high in edges)]
+        for at in np.unique(np.linspace(0, baseline.steps - 1, most).round().astype(int))
+    ]
+
+
+@dataclass(frozen=True)
+class Change:
+    old: Baseline | None
+    new: Baseline
+
+    @property
+    def rows(self) -> list[tuple[str, str, str]]:
+        old, new = facts(self.old) if self.old else {}, facts(self.new)
+        return [(name, old.get(name, ""), new.get(name, "")) for name in new | old]
+
+    @property
+    def remarks(self) -> list[str]:
+        if self.old is None:
+            return []
+        remarks = [f"{change}." for change in differences(self.old.definition, self.new.definition)]
+        if self.old.steps == self.new.steps:
+            departures = Comparison(self.new.signals, bands_of(self.old, "fp32")).departures
+            if departures:
+                first = departures[0]
+                remarks.append(
+                    f"The new reference leaves the old bands at step {first.step}, in {describe(first.signal)}."
+                )
+            else:
+                remarks.append("The new reference stays within the old bands.")
+        return remarks + ([self.worse] if self.worse else [])
+
+    @property
+    def worse(self) -> str | None:
+        """How the new reference learns worse than the old band allows, if it does."""
+        if self.old is None:
+            return None
+        shared = min(self.old.steps, self.new.steps)
+        for name, band in bands_of(self.old, "fp32").items():
+            if name in self.new.signals and "loss" in name.lower() and split(name)[0] in (LOSS, METRIC):
+                new, limit = self.new.signals[name], band.at(ALARM)
+                # Another number of steps is no loss in itself: it must be behind both at its end and step for step.
+                if _ending(new) > _ending(limit) and not _ending(new[:shared]) <= _ending(limit[:shared]):
+                    return (
+                        f"The new reference learns worse: {describe(name)} ends at {_ending(new):.4g}, and the old "
+                        f"band allows up to {_ending(limit):.4g}."
+                    )
+        return None
+
+
+def _ending(series: Series) -> float:
+    values = series[~np.isnan(series)]
+    return float(values[-max(len(values) // 5, 1) :].mean()) if values.size else np.nan

@@ -1,0 +1,43 @@
+"""Whether a loss falls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convcheck.trace.signals import LOSS, Series, Signals, split
+
+LEAST_FALL = 0.02
+
+
+@dataclass(frozen=True)
+class Fall:
+    first: float
+    last: float
+    noise: float
+    """The standard error of first - last, from the loss's jitter between batches."""
+
+    @property
+    def is_clear(self) -> bool:
+        return self.first - self.last > max(LEAST_FALL * abs(self.first), 2 * self.noise)
+
+    def __str__(self) -> str:
+        return f"from {self.first:.4g} to {self.last:.4g}"
+
+
+def fall(loss: Series) -> Fall | None:
+    """The mean over the first fifth of the steps against the mean over the last."""
+    values = loss[~np.isnan(loss)]
+    if len(values) < 2:
+        return None
+    count = max(len(values) // 5, 1)
+    changes = np.diff(values)
+    jitter = np.median(np.abs(changes - np.median(changes))) * 1.4826 / np.sqrt(2)
+    return Fall(float(values[:count].mean()), float(values[-count:].mean()), float(jitter * np.sqrt(2 / count)))
+
+
+def falls(signals: Signals) -> dict[str, Fall]:
+    """One for each optimizer that has a loss."""
+    found = {name: fall(series) for name, series in signals.items() if split(name)[0] == LOSS}
+    return {name: value for name, value in found.items() if value}

@@ -1,0 +1,35 @@
+"""A baseline: the fp32 reference, and the spread that rounding alone gives each of its signals."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import Series, Signals
+
+TWIN_FORMATS = ("fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over the reference and its twins, on the band's own axis: their mean less the reference, and their deviation."""
+
+    offset: Series
+    deviation: Series
+
+
+@dataclass(frozen=True)
+class Baseline:
+    suite: str
+    definition: dict[str, object]
+    provenance: dict[str, str]
+    reference: Trace
+    """Without its per-tensor norms, which are among the signals."""
+    signals: Signals
+    spreads: dict[str, dict[str, Spread]]
+    """By twin format, then by signal."""
+    twins: int
+
+    @property
+    def steps(self) -> int:
+        return len(self.reference.steps)

@@ -1,0 +1,174 @@
+"""A baseline's file: versioned JSON with one series on each line, so that it reads well in a diff."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from convcheck.baseline.model import TWIN_FORMATS, Baseline, Spread
+from convcheck.errors import BaselineError
+from convcheck.suite.model import Suite, current_form
+from convcheck.trace.events import Model, Modules, Step
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import Series
+
+FORMAT = 1
+MOST_BYTES = 512 * 2**20
+_Numbers = list[float | None]
+
+
+class _Reference(BaseModel):
+    world: int
+    drew_random: bool
+    models: list[Model]
+    records: list[Step]
+    probes: list[Modules]
+
+
+class _File(BaseModel):
+    suite: str
+    provenance: dict[str, str]
+    definition: dict[str, Any]
+    twins: int
+    reference: _Reference
+    signals: dict[str, _Numbers]
+    offsets: dict[str, dict[str, _Numbers]]
+    deviations: dict[str, dict[str, _Numbers]]
+
+
+def fingerprint(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def dumps(baseline: Baseline) -> str:
+    def table(part: str) -> dict[str, dict[str, _Numbers]]:
+        return {
+            number_format: {name: _numbers(getattr(spread, part), 2) for name, spread in spreads.items()}
+            for number_format, spreads in baseline.spreads.items()
+        }
+
+    file = _File(
+        suite=baseline.suite,
+        provenance=baseline.provenance,
+        definition=baseline.definition,
+        twins=baseline.twins,
+        reference=_Reference.model_validate(baseline.reference, from_attributes=True),
+        signals={name: _numbers(series, 6) for name, series in baseline.signals.items()},
+        offsets=table("offset"),
+        deviations=table("deviation"),
+    )
+    content = {"format": FORMAT, "fingerprint": fingerprint(baseline.definition)} | file.model_dump(
+        exclude_defaults=True
+    )
+    return _layout(content | {"checksum": fingerprint(content)}) + "\n"
+
+
+def _numbers(series: Series, digits: int) -> _Numbers:
+    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in series]
+
+
+def _layout(value: Any, indent: str = "", key: str = "") -> str:
+    inner = indent + " "
+    if isinstance(value, dict) and value and key != "records" and "shape" not in value:
+        lines = [f"{inner}{json.dumps(name)}: {_layout(item, inner, name)}" for name, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n" + ",\n".join(inner + _layout(item, inner, key) for item in value) + f"\n{indent}]"
+    return json.dumps(value, separators=(",", ":"))
+
+
+def loads(text: str | bytes) -> Baseline:
+    """Raises ValueError, with the reason, for anything but a whole baseline."""
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        conflict = (
+            " It holds a merge conflict." if b"<<<<<<<" in (text.encode() if isinstance(text, str) else text) else ""
+        )
+        raise ValueError(f"is damaged: it is not JSON ({error}).{conflict}") from None
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ValueError("is damaged: it has no format version, so it may not be a baseline at all.")
+    if content["format"] > FORMAT:
+        raise ValueError(f"has format {content['format']}, and this convcheck reads up to {FORMAT}. Upgrade convcheck.")
+    if content.pop("checksum", None) != fingerprint(content):
+        raise ValueError("is damaged: its content does not match its checksum, so it was edited or merged.")
+    try:
+        return _baseline(_File.model_validate(content))
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise ValueError(f"is damaged: {'.'.join(map(str, error['loc']))}: {error['msg']}.") from None
+
+
+def _baseline(file: _File) -> Baseline:
+    reference = Trace(**dict(file.reference))
+
+    def series(table: dict[str, _Numbers], name: str) -> Series:
+        if len(table.get(name, [])) != len(reference.steps) or not reference.models:
+            raise ValueError(f"is damaged: `{name}` does not have one value for each step.")
+        return np.array(table[name], dtype=np.float64)
+
+    if not file.signals:
+        raise ValueError("is damaged: it has no signals.")
+    spreads = {
+        kind: {
+            name: Spread(series(file.offsets.get(kind, {}), name), series(file.deviations.get(kind, {}), name))
+            for name in file.signals
+        }
+        for kind in TWIN_FORMATS
+    }
+    signals = {name: series(file.signals, name) for name in file.signals}
+    return Baseline(file.suite, file.definition, file.provenance, reference, signals, spreads, file.twins)
+
+
+def read(path: Path) -> Baseline:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"is larger than {MOST_BYTES // 2**20} MiB.")
+        return loads(path.read_bytes())
+    except FileNotFoundError:
+        raise BaselineError(f"The baseline {path} is missing.") from None
+    except OSError as error:
+        raise BaselineError(f"The baseline {path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise BaselineError(f"The baseline {path} {error}") from None
+
+
+def load_for(suite: Suite) -> Baseline:
+    """The suite's baseline, if it is there, whole, and was recorded from the suite as it stands."""
+    try:
+        baseline = read(suite.baseline_path)
+        if changed := differences(baseline.definition, suite.definition()):
+            lines = "".join(f"\n  {change}" for change in changed)
+            raise BaselineError(f"The baseline {suite.baseline_path} is stale. Since it was recorded:{lines}")
+    except BaselineError as error:
+        raise BaselineError(f"{error}\nRecord it with: {suite.refresh_command}") from None
+    return baseline
+
+
+def differences(stored: dict[str, Any], definition: dict[str, Any]) -> list[str]:
+    old, new = _flat(current_form(stored)), _flat(definition)
+    return [
+        f"{key} changed from {_shown(old.get(key))} to {_shown(new.get(key))}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+    ]
+
+
+def _flat(definition: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in definition.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        return f"`{shlex.join(value)}`"
+    return "unset" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""Pure functions from a run's traces and a baseline to findings."""

@@ -1,0 +1,93 @@
+"""Brings a case's trace into the reference's terms where the two differ only in form."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TypeVar
+
+from convcheck.baseline.model import Baseline
+from convcheck.checks.start import same_values
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import GRADIENT, LOSS, signals_of
+
+Value = TypeVar("Value")
+
+
+def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
+    names = _other_names(ranks[0], baseline.reference)
+    if names:
+        ranks = [_renamed(trace, names) for trace in ranks]
+    return _in_the_references_unit(ranks, baseline)
+
+
+def _other_names(trace: Trace, reference: Trace) -> dict[str, str]:
+    """A wrapper around the model changes its tensors' names, but not their shapes or starting values."""
+    ours, theirs = trace.tensors, reference.tensors
+    unmatched = [name for name in theirs if name not in ours]
+    names = {}
+    for name in (name for name in ours if name not in theirs):
+        tensor = ours[name][1]
+        alike = (x for x in unmatched if theirs[x][1].shape == tensor.shape and same_values(tensor, theirs[x][1]))
+        if match := next(alike, None):
+            names[name] = match
+            unmatched.remove(match)
+    if names and len(trace.buffers) == len(reference.buffers):
+        new = [name for name in trace.buffers if name not in reference.buffers]
+        names.update(zip(new, (name for name in reference.buffers if name not in trace.buffers), strict=True))
+    return names
+
+
+def _renamed(trace: Trace, names: dict[str, str]) -> Trace:
+    def keys(table: dict[str, Value]) -> dict[str, Value]:
+        return {names.get(name, name): value for name, value in table.items()}
+
+    tables = ("gradients", "updates", "weights", "buffers")
+    return replace(
+        trace,
+        models=[x.model_copy(update={"tensors": keys(x.tensors), "buffers": keys(x.buffers)}) for x in trace.models],
+        records=[x.model_copy(update={table: keys(getattr(x, table)) for table in tables}) for x in trace.records],
+    )
+
+
+def _in_the_references_unit(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
+    """The tensor given to backward may be a multiple of the loss, with the gradients divided afterwards.
+
+    That is so under a scaler that does not report itself, and where micro-batches are averaged after backward.
+    """
+    signals, first = signals_of(ranks, baseline.steps), next(iter(ranks[0].applied), None)
+    if first is None or first.scale is not None or any(LOSS not in x for x in (signals, baseline.signals)):
+        return ranks
+
+    def ratio(name: str) -> float:
+        expected = baseline.signals[name][0]
+        return float(signals[name][first.step - 1] / expected) if expected else math.nan
+
+    def near(a: float, b: float) -> bool:
+        return 2 / 3 < a / b < 3 / 2
+
+    if near(ratio(LOSS), 1):
+        return ranks
+    own_factor = baseline.reference.records[0].loss_factor or 1.0
+    for known in (own_factor, 1.0):
+        if first.loss_factor and first.loss_factor / known > 8 and near(ratio(LOSS), first.loss_factor / known):
+            return [_with_scales(trace, known) for trace in ranks]
+    for unit in (first.backwards, 1 / max(baseline.reference.records[0].backwards, 1)):
+        if unit and near(ratio(LOSS), unit) and near(ratio(GRADIENT), 1):
+            return [_divided(trace, unit) for trace in ranks]
+    return ranks
+
+
+def _with_scales(trace: Trace, known: float) -> Trace:
+    records = []
+    for record in trace.records:
+        if record.loss is not None and record.loss_factor:
+            scale = record.loss_factor / known
+            record = record.model_copy(update={"scale": scale, "loss": record.loss / scale})
+        records.append(record)
+    return replace(trace, records=records)
+
+
+def _divided(trace: Trace, unit: float) -> Trace:
+    records = [x if x.loss is None else x.model_copy(update={"loss": x.loss / unit}) for x in trace.records]
+    return replace(trace, records=records)

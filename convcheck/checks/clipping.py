@@ -1,0 +1,50 @@
+"""Gradients are clipped as in the reference, and only once they are unscaled."""
+
+from __future__ import annotations
+
+import math
+
+from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding, Verdicts, scale_text
+from convcheck.trace.events import Step
+
+
+def _limits(record: Step, divisor: float = 1.0) -> list[tuple[str, float]]:
+    return sorted({(clip.kind, float(f"{clip.limit / divisor:.5g}")) for clip in record.clips})
+
+
+def _shown(record: Step) -> str:
+    return " and ".join(f"at a {kind} of {limit:g}" for kind, limit in _limits(record)) or "not at all"
+
+
+def _sees_scaled(record: Step, expected: Step) -> bool:
+    if record.scale in (None, 1.0) or not record.clips:
+        return False
+    if record.scaler:
+        return any(clip.scaled for clip in record.clips)
+    # A hand-written scaler does not say when it unscales. The norm that clipping met gives it away.
+    seen, scale = record.clips[0].norm, record.scale or 1.0
+    usual = expected.clips[0].norm if expected.clips else None
+    return bool(seen and usual and scale >= 8 and abs(math.log(seen / usual / scale)) < math.log(scale) / 3)
+
+
+def check(evidence: Evidence) -> Verdicts:
+    for record, expected in evidence.paired:
+        if record.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
+            continue
+        scale = record.scale or 1.0
+        scaled = _sees_scaled(record, expected)
+        if _limits(record, scale if scaled else 1.0) == _limits(expected):  # a limit may be scaled with the gradients
+            continue
+        if scaled:
+            yield Finding(
+                "clip-before-unscale",
+                record.step,
+                None,
+                f"Clipping sees gradients that are still {scale_text(scale)} times too large, so it cuts them to "
+                "almost nothing.\nCall scaler.unscale_(optimizer) before clipping.",
+            )
+        else:
+            message = f"Gradients are clipped {_shown(record)}, and {_shown(expected)} in the reference."
+            yield Finding("clipping", record.step, None, f"{message}\nClip alike, or declare `intended: [clipping]`.")
+        return

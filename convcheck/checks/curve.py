@@ -1,0 +1,80 @@
+"""Every signal stays in its band, and the loss falls."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from convcheck.baseline import learning
+from convcheck.baseline.bands import DRIFT_STEPS
+from convcheck.baseline.comparison import Departure
+from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding, NotChecked, Verdicts, more
+from convcheck.trace.signals import BUFFER, LOSS, METRIC, describe, split
+
+
+def account(departure: Departure) -> str:
+    subject = describe(departure.signal)
+    subject = subject if departure.family == METRIC else subject[0].upper() + subject[1:]
+    if departure.drift:
+        side = "above" if departure.z > 0 else "below"
+        return (
+            f"{subject} stays {side} the reference's for {DRIFT_STEPS} steps, by {abs(departure.z):.1f} standard "
+            f"deviations on average: it is {departure.value:.4g} against {departure.expected:.4g}."
+        )
+    low = max(departure.low, 0) if departure.expected > 0 else departure.low
+    allowed = f"{low:.4g} to {departure.high:.4g}"
+    return f"{subject} is {departure.value:.4g}; rounding explains {allowed} (z = {departure.z:+.0f})."
+
+
+def check(evidence: Evidence) -> Verdicts:
+    if evidence.unbanded:
+        families, reason = evidence.unbanded
+        yield NotChecked("curve" if families is None else "buffers and held-out", reason)
+    if LOSS not in evidence.signals:
+        yield NotChecked("loss", "backward was not called on a single number")
+    for name, series in evidence.signals.items():
+        unscored = np.isnan(evidence.comparison.z.get(name, series * np.nan)).all()
+        if split(name)[0] == METRIC and unscored and not evidence.unbanded:
+            yield NotChecked(describe(name), "the baseline has no value of it at the same steps; refresh to band it")
+    for name in evidence.baseline.signals:
+        if split(name)[0] == METRIC and name not in evidence.signals:
+            yield NotChecked(describe(name), "the reference logs it, and this case does not")
+    yield from _departures(evidence.comparison.departures)
+    yield from _progress(evidence)
+
+
+def _departures(departures: list[Departure]) -> Verdicts:
+    training = [x for x in departures if x.family not in (BUFFER, METRIC)]
+    if training:
+        # The whole network's signals are the easier to read, so one of those is named where it departs as early.
+        first = min(training, key=lambda x: (x.step, x.family != LOSS, x.subject is not None))
+        tensor = next((x.subject for x in training if x.step == first.step and x.subject), None)
+        rest = more(len(departures) - 1, "signal", "out of band")
+        remedy = "Look at what differs from the reference at that step. If the change is wanted, refresh the baseline."
+        yield Finding("curve", first.step, tensor, f"{account(first)}{rest}\n{remedy}")
+    for family, cause, remedy in (
+        (BUFFER, "buffers", "Check the momentum of running statistics, and that evaluation runs in eval mode."),
+        (METRIC, "held-out", "Check evaluation: its mode, its precision, and the weights and statistics that it uses."),
+    ):
+        own = next((x for x in departures if x.family == family), None)
+        if own and not any(x.step <= own.step for x in training):
+            yield Finding(
+                cause, own.step, own.subject, f"{account(own)} Training itself is still in its bands.\n{remedy}"
+            )
+
+
+def _progress(evidence: Evidence) -> Verdicts:
+    if not evidence.must_learn:
+        yield NotChecked("no-progress", "the suite has `must_learn: false`")
+        return
+    expected = learning.falls(evidence.replay or evidence.baseline.signals)
+    for name, ours in learning.falls(evidence.signals).items():
+        theirs = expected.get(name)
+        if (
+            theirs
+            and theirs.is_clear
+            and not ours.is_clear
+            and ours.first - ours.last < (theirs.first - theirs.last) / 4
+        ):
+            message = f"The loss does not fall: it goes {ours}, and the reference's {theirs}."
+            yield Finding("no-progress", None, None, f"{message}\nCheck that updates reach the model.")

@@ -1,0 +1,87 @@
+"""All that checks may look at. Nothing here tells how the case was configured, or whether a fault was planted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from convcheck.baseline.bands import bands_of
+from convcheck.baseline.comparison import Comparison
+from convcheck.baseline.model import Baseline
+from convcheck.trace.events import Step
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import BUFFER, METRIC, Signals, signals_of, split
+
+Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    ranks: list[Trace]
+    baseline: Baseline
+    precision: str
+    intended: frozenset[str] = frozenset()
+    must_learn: bool = True
+    replay: Signals | None = None
+    """The reference, with the case's skipped steps and learning rates."""
+    probe_reruns: list[Trace] = field(default_factory=list)
+    """Disposable reruns, for probes that could not run in place."""
+    repeat: list[Trace] | None = None
+    in_fp32: list[Trace] | None = None
+    eager: list[Trace] | None = None
+    eager_replay: Signals | None = None
+    uninterrupted: list[Trace] | None = None
+    same_as: tuple[str, list[Trace]] | None = None
+
+    @property
+    def trace(self) -> Trace:
+        return self.ranks[0]
+
+    @property
+    def reference(self) -> Trace:
+        return self.baseline.reference
+
+    @cached_property
+    def signals(self) -> Signals:
+        return signals_of(self.ranks, self.baseline.steps)
+
+    @property
+    def other_layout(self) -> bool:
+        """Whether it splits a batch over ranks and micro-batches otherwise than the reference."""
+        return bool(self.trace.records) and _layout(self.trace) != _layout(self.reference)
+
+    @cached_property
+    def unbanded(self) -> tuple[tuple[str, ...] | None, str] | None:
+        """The families of signals that the bands do not hold for (None for all), and why."""
+        if other := self.intended & {"data", "starting-weights"}:
+            return None, f"the case is meant to differ from the reference in its {min(other).replace('-', ' ')}"
+        if self.reference.buffers and self.other_layout:
+            return (BUFFER, METRIC), "running statistics depend on how a batch is split over ranks and micro-batches"
+        return None
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        bands = bands_of(self.baseline, self.precision, self.replay)
+        if self.unbanded:
+            families = self.unbanded[0]
+            bands = {name: band for name, band in bands.items() if families and split(name)[0] not in families}
+        if "buffers" in self.intended:
+            bands = {name: band for name, band in bands.items() if split(name)[0] != BUFFER}
+        return Comparison(self.signals, bands)
+
+    @cached_property
+    def paired(self) -> list[tuple[Step, Step]]:
+        """Each record of the case with the reference's for the same optimizer and step."""
+        expected = {(x.optimizer, x.step): x for x in reversed(self.reference.records)}
+        return [(x, expected[x.optimizer, x.step]) for x in self.trace.records if (x.optimizer, x.step) in expected]
+
+    def probed(self, kind: type[Kind]) -> list[Kind]:
+        return [probe for trace in (self.trace, *self.probe_reruns) for probe in trace.probed(kind)]
+
+    def scale_at(self, step: int) -> float | None:
+        return next((record.scale for record in self.trace.steps if record.step == step), None)
+
+
+def _layout(trace: Trace) -> tuple[int, int]:
+    return trace.world, trace.records[0].backwards

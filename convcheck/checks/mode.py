@@ -1,0 +1,23 @@
+"""Modules are in train or eval mode as in the reference, where that changes what they compute."""
+
+from __future__ import annotations
+
+from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding, Verdicts, more
+
+
+def check(evidence: Evidence) -> Verdicts:
+    for record, expected in evidence.paired:
+        ours, theirs = record.eval_modules, expected.eval_modules
+        # Counted, because a wrapper around the model changes the names.
+        if not record.skipped and len(ours) != len(theirs):
+            mode, other = ("eval", "train") if len(ours) > len(theirs) else ("train", "eval")
+            names = [x for x in ours if x not in theirs] if mode == "eval" else [x for x in theirs if x not in ours]
+            yield Finding(
+                "mode",
+                record.step,
+                names[0],
+                f"{names[0]} trains in {mode} mode, and in {other} mode in the reference."
+                f"{more(len(names) - 1, 'module')}\nCall model.train() again after each evaluation.",
+            )
+            return

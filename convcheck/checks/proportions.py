@@ -1,0 +1,95 @@
+"""Recognises gradients or updates that are off by one common factor, and what that factor equals."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from convcheck.baseline.comparison import Departure
+from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding, Verdicts, more, scale_text
+from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE
+
+
+def check(evidence: Evidence) -> Verdicts:
+    departures = [x for x in evidence.comparison.departures if not x.drift and x.family != LOSS]
+    if not departures:
+        return
+    step = departures[0].step
+    first = [x for x in departures if x.step == step]
+    loss = next((x for x in evidence.comparison.departures if x.family == LOSS and x.step <= step), None)
+    gradients = [x for x in first if x.family in (GRADIENT, UNCLIPPED)]
+    if gradients:
+        # Clipping hides a factor from all but the norm that it met.
+        judged = [x for x in gradients if x.family == UNCLIPPED] or gradients
+        factor = _common_factor(judged)
+        # A loss that is off by something else means that the forward differs, not the scale.
+        if factor is not None and (loss is None or _near(_ratio(loss), factor)):
+            yield _gradient_scale(judged, factor, evidence)
+        return
+    updates = [x for x in first if x.family in (UPDATE, RATIO)]
+    if loss is None and updates and (factor := _common_factor(updates)) is not None:
+        yield _update_scale(updates, factor, evidence)
+
+
+def _ratio(departure: Departure) -> float:
+    return departure.value / departure.expected if departure.expected else math.inf
+
+
+def _near(a: float, b: float, tolerance: float = 0.05) -> bool:
+    return math.isclose(a, b, rel_tol=tolerance)
+
+
+def _common_factor(departures: list[Departure]) -> float | None:
+    tensors = [x for x in departures if x.subject] or departures
+    ratios = np.array([_ratio(x) for x in tensors])
+    if not ratios.any():
+        return 0.0
+    logs = np.log(np.clip(ratios, 1e-30, 1e30))
+    middle = float(np.median(logs))
+    agreeing = np.abs(logs - middle) <= min(abs(middle) / 4, 0.2)
+    return math.exp(middle) if agreeing.mean() >= 0.75 and abs(middle) > 0.005 else None
+
+
+def _subject(departures: list[Departure], noun: str, evidence: Evidence) -> tuple[str | None, str, str]:
+    """Where it is, the start of a sentence, and a sentence about the other tensors."""
+    step, family = departures[0].step, GRADIENT if noun == "gradient" else UPDATE
+    tensors = [x for x in departures if x.subject]
+    factor = _ratio((tensors or departures)[0])
+    comparison = evidence.comparison
+    everyone = [comparison.departure(x, step) for x in comparison.bands if x.startswith(f"{family}:")]
+    spared = [x for x in everyone if abs(x.z) < 3 and not x.low <= x.expected * factor <= x.high]
+    if not tensors or not spared:
+        return tensors[0].subject if tensors else None, f"Every {noun}", ""
+    return tensors[0].subject, f"The {noun} of {tensors[0].subject}", more(len(tensors) - 1, "tensor")
+
+
+def _gradient_scale(departures: list[Departure], factor: float, evidence: Evidence) -> Finding:
+    step = departures[0].step
+    where, subject, rest = _subject(departures, "gradient", evidence)
+    scale, world = evidence.scale_at(step) or 1.0, evidence.trace.world
+    backwards = evidence.trace.steps[step - 1].backwards
+    readings = [
+        (scale, f"That is the loss scale, {scale_text(scale)}: unscale every parameter group before the step."),
+        (1 / scale, f"That is one over the loss scale, {scale_text(scale)}: it is unscaled twice."),
+        (world, f"That is the number of ranks, {world}: gradients are summed over them, not averaged."),
+        (1 / world, f"That is one over the number of ranks, {world}: DDP already averages, so do not divide again."),
+        (backwards, f"That is the number of micro-batches, {backwards}: divide the loss by it."),
+        (1 / max(backwards, 1), f"That is one over the number of micro-batches, {backwards}: it is divided out twice."),
+    ]
+    unexplained = "Look for a factor between backward and the step, or in the loss."
+    remedy = next((text for value, text in readings if value != 1 and _near(factor, value)), unexplained)
+    return Finding("gradient-scale", step, where, f"{subject} is {factor:.3g} times the reference's.{rest}\n{remedy}")
+
+
+def _update_scale(departures: list[Departure], factor: float, evidence: Evidence) -> Finding:
+    where, subject, rest = _subject(departures, "update", evidence)
+    size = f"is {factor:.3g} times the reference's" if factor else "is zero"
+    return Finding(
+        "update-scale",
+        departures[0].step,
+        where,
+        f"{subject} {size}, though the gradients agree.{rest}\n"
+        "Check the learning rate that is really applied, the optimizer's state, and anything that writes to weights.",
+    )

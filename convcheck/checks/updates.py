@@ -1,0 +1,27 @@
+"""Updates are not lost to the rounding of half-precision weights."""
+
+from __future__ import annotations
+
+from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding, NotChecked, Suspect, Verdicts, more, percent
+from convcheck.trace.events import Unprobed, Updates
+
+_SUSPECT, _FAILURE = 0.05, 0.5
+
+
+def check(evidence: Evidence) -> Verdicts:
+    for unprobed in evidence.probed(Unprobed):
+        if unprobed.probe == "updates":
+            yield NotChecked("lost-updates", unprobed.reason)
+    for probe in evidence.probed(Updates):
+        names = sorted((name for name, lost in probe.lost.items() if lost > _SUSPECT), key=lambda x: -probe.lost[x])
+        if names:
+            worst = probe.lost[names[0]]
+            finding = Finding(
+                "lost-updates",
+                probe.step,
+                names[0],
+                f"{percent(worst)} of the update of {names[0]} is too small to move its half-precision weights."
+                f"{more(len(names) - 1, 'tensor')}\nKeep fp32 master weights (O2), or use autocast (O1).",
+            )
+            yield finding if worst > _FAILURE else Suspect(finding)

@@ -1,0 +1,60 @@
+"""The command line. Each command imports what it needs when it runs, which keeps --help quick."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+from convcheck.cli.app import app
+from convcheck.errors import ConvcheckError, Exit
+
+# `git bisect run` skips a commit on 125, and stops on 128 and above.
+_FOR_BISECT = {Exit.USAGE: 125, Exit.UNJUDGED: 125, Exit.NOTHING_RAN: 125}
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    for number in _ENDING_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+            signal.signal(number, _interrupt)
+    code = _exit_code()
+    sys.exit(_FOR_BISECT.get(code, code) if "--bisect" in sys.argv else code)  # type: ignore[call-overload]
+
+
+def _interrupt(*_: object) -> None:
+    # A second Ctrl-C must not cut short the clean-up and the reports, which take a moment.
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _exit_code() -> int:
+    try:
+        app(prog_name="convcheck")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except ConvcheckError as error:
+        _complain(str(error))
+        return error.exit_code
+    except Exception as error:
+        if os.environ.get("CONVCHECK_DEBUG"):
+            traceback.print_exc()
+        advice = "Please report this, with the output of the same command under CONVCHECK_DEBUG=1."
+        _complain(f"convcheck itself broke: {type(error).__name__}: {error}\n{advice}")
+        return Exit.UNJUDGED
+    return Exit.PASSED
+
+
+def _complain(message: str) -> None:
+    from convcheck.report.text import printable
+
+    print(printable(message), file=sys.stderr)

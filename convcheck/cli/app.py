@@ -1,0 +1,49 @@
+"""The commands, in the order in which --help lists them."""
+
+from typing import Annotated
+
+import typer
+
+import convcheck
+from convcheck.cli import baseline, everyday, investigate, run
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"convcheck {convcheck.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Does mixed-precision PyTorch training still converge as fp32 does? If not, where and why.
+
+    Try `convcheck run smoke`. For your own program, start with `convcheck init -- python train.py`.
+    """
+
+
+app.command()(run.run)
+app.command(context_settings={"allow_interspersed_args": False})(everyday.init)
+app.command()(investigate.explain)
+app.command()(investigate.audit)
+app.command()(run.report)
+app.command("list")(everyday.list_cases)
+app.command()(everyday.validate)
+app.command()(everyday.doctor)
+app.command()(everyday.schema)
+
+_baseline = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Record or print a suite's baseline.")
+_baseline.command()(baseline.refresh)
+_baseline.command()(baseline.show)
+app.add_typer(_baseline, name="baseline")

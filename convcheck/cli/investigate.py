@@ -1,0 +1,128 @@
+"""`convcheck explain` and `convcheck audit`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from convcheck.cli import options
+from convcheck.errors import Exit, UsageError
+
+if TYPE_CHECKING:
+    from convcheck.baseline.model import Baseline
+    from convcheck.judge.jobs import Jobs
+    from convcheck.results import CaseResult
+    from convcheck.suite.schema import Case
+    from convcheck.suite.switches import Switch
+
+
+@contextmanager
+def _one_suite(
+    argument: str, k: str | None, folder: Path, device: str, jobs: int | None, threads: int | None
+) -> Iterator[tuple["Jobs", "Baseline", list["Case"]]]:
+    from convcheck.api import output
+    from convcheck.baseline import store
+    from convcheck.judge.jobs import Jobs, why_it_cannot_run
+    from convcheck.judge.machine import Placement, opened
+    from convcheck.suite.locate import load_all
+    from convcheck.suite.select import select
+
+    suites = load_all([argument])
+    selection = select(suites, k)
+    if len(selection) != 1:
+        known = ", ".join(case.name for suite in suites for case in suite.cases)
+        raise UsageError(f"{argument} holds several suites. Name one." if selection else f"-k {k} is none of {known}.")
+    suite, cases = selection[0]
+    with opened(Placement(device, jobs, threads)) as machine, output.claimed(folder) as own:
+        runner = Jobs(suite, machine, own)
+        if not (runnable := [case for case in cases if runner.can_run(case)]):
+            raise UsageError(f"{cases[0].name} cannot run here: {why_it_cannot_run(suite, cases[0], machine.hardware)}")
+        yield runner, store.load_for(suite), runnable
+
+
+def explain(
+    suite: options.OneSuite,
+    k: options.Select = None,
+    device: options.Device = "auto",
+    jobs: options.Jobs = None,
+    threads: options.Threads = None,
+    out: options.Out = options.DEFAULT_OUT,
+) -> None:
+    """Find the smallest set of a failing case's differences from the reference that still fails."""
+    from convcheck.api import explaining
+    from convcheck.report import screen, text
+
+    console = screen.console()
+
+    def tried(switch: "Switch", verdict: "CaseResult") -> None:
+        screen.say(
+            console, f"without {text.one_line(switch.label)}: {verdict.outcome} {text.headline(verdict)}".rstrip()
+        )
+
+    with _one_suite(suite, k, out / "explain", device, jobs, threads) as (runner, baseline, cases):
+        if len(cases) > 1:
+            raise UsageError(f"Pick one case with -k: {', '.join(case.name for case in cases)}.")
+        screen.say(console, f"Running {text.one_line(cases[0].name)}, then again with its differences off one by one.")
+        found = explaining.explain(runner, baseline, cases[0], tried)
+    if found.result.outcome == "passed":
+        screen.say(console, "It passes, so there is nothing to explain.", "green")
+        return
+    screen.say(console, "\n" + text.account(runner.suite.name, found.smallest))
+    if found.needed:
+        labels = "".join(f"\n  {text.one_line(switch.label)}" for switch in found.needed)
+        screen.say(console, f"\nThe smallest set of differences that still fails:{labels}", "bold")
+    else:
+        planted = (
+            "the fault that it plants" if cases[0].plant.model_fields_set else "the reference's own code or libraries"
+        )
+        screen.say(console, f"\nIt fails with every difference switched off. The cause is in {planted}.", "bold")
+
+
+def audit(
+    suite: options.OneSuite,
+    k: options.Select = None,
+    healthy: Annotated[int, typer.Option(metavar="N", min=1, help="Healthy reruns with fresh rounding noise.")] = 10,
+    device: options.Device = "auto",
+    jobs: options.Jobs = None,
+    threads: options.Threads = None,
+    out: options.Out = options.DEFAULT_OUT,
+) -> None:
+    """Plant faults at falling doses, and report the smallest that the suite catches.
+
+    It audits the first fp16 case, or else the first bf16 case; -k picks another.
+    """
+    from convcheck.api import auditing
+    from convcheck.report import screen, text
+
+    console = screen.console()
+    with _one_suite(suite, k, out / "audit", device, jobs, threads) as (runner, baseline, cases):
+        if not (healthy_cases := [case for case in cases if not case.expect]):
+            raise UsageError("An audit plants faults in a case that passes, and every case here has `expect:`.")
+        case = min(healthy_cases, key=lambda x: (x.precision != "fp16", x.precision != "bf16"))
+        screen.say(console, f"Auditing {text.label(runner.suite.name, case.name)}.")
+        found = auditing.audit(
+            runner, baseline, case, healthy, lambda x: screen.say(console, f"tried {x.fault}", "dim")
+        )
+    if found.case.outcome != "passed":
+        screen.say(
+            console, f"{text.account(runner.suite.name, found.case)}\nOnly a case that passes can be audited.", "red"
+        )
+        raise typer.Exit(Exit.FAILED if found.case.outcome == "failed" else Exit.UNJUDGED)
+    console.print()
+    rows = [
+        (x.fault, x.caught or (f"not tried: {x.why_not}" if x.why_not else "none"), x.cause or "", x.missed or "")
+        for x in found.faults
+    ]
+    screen.table(console, ("fault", "smallest dose caught", "as", "missed"), rows)
+    used = f"{max(found.healthy):.0%} of their bands"
+    screen.say(console, f"\n{found.alarms} alarms in {healthy} healthy reruns, which used up to {used}.")
+    if blind := [fault.fault for fault in found.faults if fault.blind]:
+        advice = "Its bands are too wide: give it a calmer recipe, such as a lower learning rate or a warm-up."
+        screen.say(console, f"The suite is blind to a gross fault: {', '.join(blind)}.\n{advice}", "bold red")
+    if found.alarms:
+        screen.say(
+            console, "The suite raises false alarms. If the reference has changed, refresh its baseline.", "bold red"
+        )
+    raise typer.Exit(Exit.PASSED if found.passed else Exit.FAILED)

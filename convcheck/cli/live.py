@@ -1,0 +1,115 @@
+"""Progress on the terminal: bars with the time left, or plain lines in CI."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+
+from rich import progress as bars
+from rich.console import Console
+
+from convcheck.api.progress import Progress
+from convcheck.report import text
+from convcheck.report.screen import STYLES, say
+from convcheck.results import CaseResult
+from convcheck.trace.writer import trace_file
+
+
+@dataclass
+class _Case:
+    steps: int
+    cost: float
+    trace: Path
+    taken: int = 0
+    read: int = 0
+    bar: bars.TaskID | None = None
+
+    def follow(self) -> None:
+        if self.trace.exists():
+            with self.trace.open("rb") as stream:
+                stream.seek(self.read)
+                new = stream.read().rpartition(b"\n")[0]
+            self.read += len(new)
+            self.taken += new.count(b',"optimizer":0,"backwards"')
+
+
+class Live(Progress):
+    def __init__(self, screen: Console) -> None:
+        self._screen = screen
+        columns = (
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TextColumn("{task.fields[note]}"),
+        )
+        self._bars = bars.Progress(*columns, console=screen, transient=True, disable=not screen.is_interactive)
+        self._cases: dict[tuple[str, str], _Case] = {}
+        self._overall: bars.TaskID | None = None
+        self._cost, self._since = 0.0, time.monotonic()
+        self._runs = self._recorded = 0
+
+    def __enter__(self) -> Live:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.pause()
+
+    def pause(self) -> None:
+        """Clears the bars, so that something else can be printed or asked."""
+        if self._screen.is_interactive:
+            self._bars.stop()
+        for task in self._bars.task_ids:
+            self._bars.remove_task(task)
+        self._overall = None
+
+    def _begin(self, title: str) -> bars.TaskID:
+        self.pause()
+        self._bars.start()
+        self._cost, self._since = 0.0, time.monotonic()
+        self._overall = self._bars.add_task(title, total=1.0, note="")
+        return self._overall
+
+    def _show(self, share: float) -> None:
+        if self._overall is not None and share > 0.02:
+            left = (time.monotonic() - self._since) * (1 - min(share, 1)) / share
+            note = f"about {left / 60:.0f} min left" if left > 100 else f"about {left:.0f} s left"
+            self._bars.update(self._overall, completed=share, note=note)
+
+    def recording(self, suite: str, runs: int) -> None:
+        self.pause()
+        say(
+            self._screen, f"Recording a baseline for {text.one_line(suite)}: the reference twice, and {runs - 2} twins."
+        )
+        self._begin("recording")
+        self._runs, self._recorded = runs, 0
+
+    def recorded_one(self, suite: str) -> None:
+        self._recorded += 1
+        self._show(self._recorded / self._runs)
+
+    def planned(self, suite: str, case: str, steps: int, cost: float, folder: Path) -> None:
+        if not self._cases:
+            self._begin("all cases")
+        self._cases[suite, case] = _Case(steps, cost, trace_file(folder, 0))
+        self._cost += cost
+
+    def finished(self, suite: str, result: CaseResult) -> None:
+        if case := self._cases.pop((suite, result.name), None):
+            if case.bar is not None:
+                self._bars.remove_task(case.bar)
+            line = f"{result.outcome:<7} {text.label(suite, result.name)}  {result.seconds:.1f} s"
+            say(self._screen, line, STYLES[result.outcome])
+
+    def tick(self) -> None:
+        if not self._screen.is_interactive:
+            return
+        for (suite, name), case in self._cases.items():
+            case.follow()
+            if case.taken:
+                if case.bar is None:
+                    case.bar = self._bars.add_task(text.label(suite, name), total=case.steps, note="")
+                note = f"step {case.taken} of {case.steps}" if case.taken < case.steps else "judging"
+                self._bars.update(case.bar, completed=case.taken, note=note)
+        left = sum(case.cost * (1 - 0.9 * min(case.taken / case.steps, 1)) for case in self._cases.values())
+        self._show(1 - left / (self._cost or 1))

@@ -1,0 +1,71 @@
+"""`convcheck run` and `convcheck report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from convcheck.cli import options
+
+
+def run(
+    suites: options.Suites,
+    k: options.Select = None,
+    device: options.Device = "auto",
+    jobs: options.Jobs = None,
+    threads: options.Threads = None,
+    out: options.Out = options.DEFAULT_OUT,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="A case that cannot run here is an error, not a skip.")
+    ] = False,
+    fresh_baseline: Annotated[
+        bool, typer.Option("--fresh-baseline", help="Judge against a temporary baseline, recorded in this run.")
+    ] = False,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Exit as `git bisect run` expects: 125 when it cannot judge.")
+    ] = False,
+    executor: options.Executor = "local",
+    address: options.Address = None,
+) -> None:
+    """Run suites, and judge each case against its fp32 baseline."""
+    from convcheck.api import running
+    from convcheck.cli.live import Live
+    from convcheck.report import screen
+
+    console = screen.console()
+    try:
+        with Live(console) as live:
+            results = running.run(
+                *suites,
+                k=k,
+                device=device,
+                jobs=jobs,
+                threads=threads,
+                out=out,
+                strict=strict,
+                fresh_baseline=fresh_baseline,
+                executor=executor,
+                address=address,
+                progress=live,
+            )
+    except running.Interrupted as interrupted:
+        results = interrupted.results
+    from convcheck.report import terminal, writing
+
+    results = writing.append_job_summary(results)
+    terminal.show(console, results, out)
+    raise typer.Exit(results.exit_code)
+
+
+def report(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The --out folder of an earlier run.")
+    ] = options.DEFAULT_OUT,
+) -> None:
+    """Render a run's reports again, from its stored traces."""
+    from convcheck.errors import Exit
+    from convcheck.report import screen, terminal, writing
+
+    results = writing.write_reports(writing.read_results(folder), folder)
+    terminal.show(screen.console(), results, folder)
+    raise typer.Exit(Exit.UNJUDGED if results.problems else Exit.PASSED)

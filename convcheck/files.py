@@ -1,0 +1,41 @@
+"""Writes that are whole or absent, and locks that die with their process."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Whenever the process dies, the file holds the old content or the new. Hold the folder's lock meanwhile."""
+    path = Path(os.path.realpath(path))
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Locks the folder itself, which leaves no lock file. Without `wait`, raises BlockingIOError if it is taken."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        yield
+    finally:
+        os.close(descriptor)

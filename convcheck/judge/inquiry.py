@@ -1,0 +1,124 @@
+"""Gathers the evidence on one run. A healthy run needs little; each kind of failure has a rerun that explains it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from convcheck.baseline.model import Baseline
+from convcheck.checks import finite, precision, scaling, settings, stability
+from convcheck.checks.alignment import aligned
+from convcheck.checks.diagnosis import FROM_BANDS, Diagnosis
+from convcheck.checks.evidence import Evidence
+from convcheck.errors import RunError
+from convcheck.judge.endings import problem
+from convcheck.judge.jobs import Jobs
+from convcheck.judge.runs import Run
+from convcheck.suite.schema import Case
+from convcheck.trace.events import Headroom, Unprobed
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import Signals, signals_of
+
+# What a program that does not repeat would seem to suffer from.
+_MAY_BE_CHANCE = (*FROM_BANDS, "starting-weights", "data", "missing-gradient", "schedule", "weights-differ", "resume")
+
+
+class Inquiry:
+    def __init__(self, jobs: Jobs, baseline: Baseline, case: Case, seed: int = 0) -> None:
+        self.jobs, self.baseline, self.case, self.seed = jobs, baseline, case, seed
+        self.replay_folder: Path | None = None
+        self.probe_folders: list[Path] = []
+        self.seconds: dict[Path, float] = {}
+
+    def rerun(self, purpose: str, case: Case | None = None, attempt: int = 0, **watch: Any) -> Run:
+        run = self.jobs.rerun(purpose, case or self.case, attempt, seed=self.seed, **watch)
+        self.seconds[run.folder] = run.ending.seconds
+        return run
+
+    def evidence(self, ranks: list[Trace], case: Case | None = None) -> Evidence:
+        case = case or self.case
+        intended = {*case.intended, *["buffers"] * (case.level == "O3")}  # O3 means BatchNorm in half precision
+        must_learn = self.jobs.suite.file.must_learn
+        return Evidence(aligned(ranks, self.baseline), self.baseline, case.precision, frozenset(intended), must_learn)
+
+    def _whole(self, purpose: str, case: Case | None = None, attempt: int = 0, **watch: Any) -> list[Trace] | None:
+        run = self.rerun(purpose, case, attempt, **watch)
+        return None if problem(run) else aligned(run.ranks, self.baseline)
+
+    def _required(self, purpose: str, case: Case, attempt: int = 0, **watch: Any) -> Run:
+        run = self.rerun(purpose, case, attempt, **watch)
+        if reason := problem(run):
+            raise RunError(f"Its {purpose} run, without which it cannot be judged, did not finish. {reason}")
+        return run
+
+    def _replay(self, evidence: Evidence) -> tuple[Signals | None, Path | None]:
+        plan = settings.replay_plan(evidence)
+        if not plan or not evidence.trace.applied:
+            return None, None
+        run = self._required("replay", self.jobs.suite.reference, replay=plan, probe_steps=[])
+        return signals_of(aligned(run.ranks, self.baseline), self.baseline.steps), run.folder
+
+    def routine(self, evidence: Evidence) -> Evidence:
+        """What every verdict on this run needs."""
+        case, trace = self.case, evidence.trace
+        replay, self.replay_folder = self._replay(evidence)
+        evidence = replace(evidence, replay=replay)
+        if any(probe.rerun for probe in trace.probed(Unprobed)):
+            settled = trace.applied[0].step if trace.applied else 1
+            evidence = self._with_probes(evidence, plain=True, steps=settled, probe_steps=sorted({1, settled}))
+        if case.resume_at:
+            unbroken = case.model_copy(
+                update={"resume_at": None, "plant": case.plant.model_copy(update={"forget": None})}
+            )
+            evidence = replace(evidence, uninterrupted=self.evidence(self._required("unbroken", unbroken).ranks).ranks)
+        if case.repeat:
+            evidence = replace(evidence, repeat=self.evidence(self._required("repeat", case, attempt=1).ranks).ranks)
+        if case.same_as:
+            other = self.jobs.run(self.jobs.suite.case(case.same_as))
+            evidence = replace(evidence, same_as=(case.same_as, other.ranks))
+        return evidence
+
+    def _with_probes(self, evidence: Evidence, **watch: Any) -> Evidence:
+        run = self.rerun("probe", **watch)
+        self.probe_folders.append(run.folder)
+        return replace(evidence, probe_reruns=[*evidence.probe_reruns, *run.ranks])
+
+    def about_instability(self, evidence: Evidence) -> Evidence:
+        """Where a value stopped being finite, and whether that happens in fp32 too."""
+        spoilt, skips = finite.spoilt(evidence.ranks), scaling.hopeless_skips(evidence.trace)
+        # At the last skip the scale is lowest, so what is not finite there is the least likely to be a plain overflow.
+        steps = [x.step for x in spoilt if x.kind in ("loss", "gradient", "update")] or [x.step for x in skips[-1:]]
+        if steps:
+            step = max(steps[0], 1)
+            evidence = self._with_probes(evidence, plain=True, steps=step, probe_steps=[], origin_step=step)
+            if evidence.precision == "fp16" and all(probe.step != step for probe in evidence.probed(Headroom)):
+                evidence = self._with_probes(evidence, plain=True, steps=step, probe_steps=[step])
+        if skips or stability.failing_step(evidence.ranks):
+            evidence = replace(evidence, in_fp32=self._in_fp32(evidence))
+        return evidence
+
+    def _in_fp32(self, evidence: Evidence) -> list[Trace] | None:
+        if self.case.precision == "fp32":
+            return evidence.ranks
+        if self.case.command:
+            ranks = self._whole("fp32", fp32=True, tf32="never", probe_steps=[])
+        else:
+            order = [step for step in self.case.resolved_order if step != "half"]
+            plain = {"precision": "fp32", "level": None, "loss_scale": None, "order": order}
+            ranks = self._whole("fp32", self.case.model_copy(update=plain), probe_steps=[])
+        # A program that casts its model by hand cannot be switched to fp32 from outside.
+        return ranks if ranks and set(precision.shares(ranks[0].records)) <= {"fp32"} else None
+
+    def about_failure(self, evidence: Evidence, diagnosis: Diagnosis) -> Evidence:
+        """Whether it repeats, and whether it fails without its compiler."""
+        lead = diagnosis.failures[0]
+        if lead.cause in _MAY_BE_CHANCE and self.jobs.suite.file.deterministic and not evidence.repeat:
+            steps = min((lead.step or self.baseline.steps) + 1, self.baseline.steps)
+            again = self.rerun("repeat", attempt=1, steps=steps, probe_steps=[]).ranks
+            evidence = replace(evidence, repeat=aligned(again, self.baseline) if again else None)
+        if evidence.trace.notes.get("graphs") and (eager := self._whole("eager", plain=True, probe_steps=[])):
+            evidence = replace(evidence, eager=eager, eager_replay=self._replay(self.evidence(eager))[0])
+            if stability.failing_step(eager) is None:
+                evidence = self._with_probes(evidence, plain=True, compile_modules=True, steps=1, probe_steps=[1])
+        return evidence

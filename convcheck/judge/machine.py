@@ -1,0 +1,79 @@
+"""Where jobs run, and the threads that wait for them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from convcheck.errors import UsageError
+from convcheck.execute.hardware import Hardware, default_jobs, detect
+from convcheck.execute.job import Executor
+from convcheck.execute.local import LocalExecutor
+from convcheck.judge.runs import Runs
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str = "auto"
+    jobs: int | None = None
+    threads: int | None = None
+    """For each process: OMP_NUM_THREADS, or 1. It never follows `jobs`, on which no result may depend."""
+    executor: str = "local"
+    address: str | None = None
+
+
+class Machine:
+    def __init__(self, hardware: Hardware, executor: Executor, threads: int, gpus_demanded: bool) -> None:
+        self.gpus_demanded = gpus_demanded
+        self.hardware, self.threads, self.slots = hardware, threads, executor.slots
+        self.runs = Runs(executor)
+        self._executor = executor
+        self._pools: list[ThreadPoolExecutor] = []
+
+    def start(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Future[Result]]:
+        # More threads than slots, so that a slot never idles while a thread judges or waits for a shared run.
+        pool = ThreadPoolExecutor(2 * self.slots + 2)
+        self._pools.append(pool)
+        futures = [pool.submit(work, item) for item in items]
+        pool.shutdown(wait=False)
+        return futures
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return [future.result() for future in self.start(work, items)]
+
+    def close(self) -> None:
+        """Returns once every job's processes are gone."""
+        self._executor.close()
+        while self._pools:
+            self._pools.pop().shutdown()
+
+
+@contextmanager
+def opened(placement: Placement) -> Iterator[Machine]:
+    if any(count is not None and count < 1 for count in (placement.jobs, placement.threads)):
+        raise UsageError("--jobs and --threads must be at least 1.")
+    inherited = os.environ.get("OMP_NUM_THREADS", "")
+    threads = placement.threads or (max(int(inherited), 1) if inherited.isdecimal() else 1)
+    executor: Executor
+    if placement.executor == "ray":
+        from convcheck.execute.cluster import connect
+
+        executor = cluster = connect(placement.address, placement.device, placement.jobs)
+        hardware = cluster.hardware
+    elif placement.executor == "local":
+        hardware = detect(placement.device)
+        executor = LocalExecutor(placement.jobs or default_jobs(hardware, threads), [gpu.id for gpu in hardware.gpus])
+    else:
+        raise UsageError(f"The executor must be local or ray, not {placement.executor!r}.")
+    machine = Machine(hardware, executor, threads, gpus_demanded=placement.device == "cuda")
+    try:
+        yield machine
+    finally:
+        machine.close()

@@ -1,0 +1,132 @@
+"""Runs one case, and reaches its verdict."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from convcheck.baseline.model import Baseline
+from convcheck.checks import precision, stability
+from convcheck.checks.diagnosis import INVARIANTS, diagnose, ordered
+from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding, NotChecked, some
+from convcheck.errors import RunError
+from convcheck.judge.endings import problem
+from convcheck.judge.inquiry import Inquiry
+from convcheck.judge.jobs import Jobs
+from convcheck.judge.notes import notes_on, stray_files
+from convcheck.judge.reference import held_to_stored
+from convcheck.judge.runs import Run
+from convcheck.results import CaseResult
+from convcheck.suite.schema import Case
+
+
+def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True) -> CaseResult:
+    """Unless `explained`, no rerun is spent on finding the cause of a failure. Its folders are absolute paths."""
+    result = CaseResult(case.name, "error", precision=case.precision, expect=case.expect)
+    inquiry = Inquiry(jobs, baseline, case)
+    try:
+        run = jobs.run(case)
+        inquiry.seconds[run.folder] = run.ending.seconds
+        result = _described(result, run)
+        result = _examined(result, run, inquiry, explained)
+        if case.seeds > 1:
+            result = _over_seeds(result, inquiry)
+        result = _decided(result)
+    except RunError as error:
+        result = replace(result, outcome="error", reason=str(error))
+    return replace(result, seconds=round(sum(inquiry.seconds.values()), 3))
+
+
+def _described(result: CaseResult, run: Run) -> CaseResult:
+    result = replace(result, folder=str(run.folder) if run.folder.exists() else None)
+    if not run.ranks:
+        return result
+    trace = run.ranks[0]
+    skipped = [step.step for step in trace.steps if step.skipped]
+    return replace(
+        result, ran_as=precision.what_ran(trace.records), skipped_steps=skipped, environment=trace.environment
+    )
+
+
+def _examined(result: CaseResult, run: Run, inquiry: Inquiry, explained: bool) -> CaseResult:
+    if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
+        return replace(result, findings=[Finding(refusal.cause, None, None, refusal.message)])
+    if reason := problem(run):
+        return _cut_short(result, run, inquiry, reason)
+    if inquiry.jobs.machine.gpus_demanded and run.ranks[0].environment.get("device") == "cpu":
+        raise RunError("--device cuda was asked for, but the program trained on the CPU. Give it its own GPU flag.")
+    evidence = inquiry.routine(inquiry.evidence(run.ranks))
+    if explained:
+        evidence = inquiry.about_instability(evidence)
+    diagnosis = diagnose(evidence)
+    if explained and diagnosis.failures:
+        evidence = inquiry.about_failure(evidence, diagnosis)
+        diagnosis = diagnose(evidence)
+    findings = held_to_stored(inquiry, evidence, diagnosis.findings)
+    return replace(
+        result,
+        findings=[*findings, *stray_files(run)],
+        not_checked=diagnosis.not_checked,
+        intended=sorted(evidence.intended),
+        notes=list(notes_on(inquiry.case, evidence)),
+        band_used=round(evidence.comparison.band_used, 3) if evidence.comparison.bands else None,
+        replay_folder=str(inquiry.replay_folder) if inquiry.replay_folder else None,
+        probe_folders=[str(folder) for folder in inquiry.probe_folders],
+    )
+
+
+def _cut_short(result: CaseResult, run: Run, inquiry: Inquiry, reason: str) -> CaseResult:
+    """A program may stop itself on a NaN, or hang because its ranks disagree. What it left can still convict it."""
+    if not run.ranks or not (run.ranks[0].models or run.ranks[0].records):
+        raise RunError(reason)
+    findings = _without_bands(inquiry, inquiry.evidence(run.ranks), ended_early=True)
+    if not any(finding.severity == "failure" for finding in findings):
+        raise RunError(reason)
+    return replace(result, findings=findings, not_checked=[NotChecked("curve", reason.splitlines()[0])])
+
+
+def _without_bands(inquiry: Inquiry, evidence: Evidence, ended_early: bool = False) -> list[Finding]:
+    if ended_early and not evidence.trace.applied:  # a scale that is still settling when the run ends is no fault
+        evidence = replace(evidence, ranks=[replace(trace, records=[]) for trace in evidence.ranks])
+    return diagnose(inquiry.about_instability(evidence), (*INVARIANTS, stability.blow_up)).findings
+
+
+def _over_seeds(result: CaseResult, first: Inquiry) -> CaseResult:
+    """Other seeds start from other weights, so the bands do not hold for them. The invariants do."""
+
+    def failures(seed: int) -> list[Finding]:
+        inquiry = Inquiry(first.jobs, first.baseline, first.case, seed)
+        run = inquiry.rerun("seed", probe_steps=[])
+        if (reason := problem(run)) and not (run.ranks and run.ranks[0].applied):
+            raise RunError(f"With seed {seed}: {reason}")
+        found = [x for x in _without_bands(inquiry, inquiry.evidence(run.ranks)) if x.severity == "failure"]
+        first.seconds.update(inquiry.seconds)
+        if reason and not found:
+            raise RunError(f"With seed {seed}: {reason}")
+        return found
+
+    seeds = first.case.seeds
+    by_seed = [result.failures, *first.jobs.machine.map(failures, range(1, seeds))]
+    failed = [seed for seed, found in enumerate(by_seed) if found]
+    findings = ordered([*result.findings, *(x for found in by_seed[1:] for x in found)])
+    tally = f"{len(failed)} of {seeds} seeds fail" + (f": {some(failed)}." if failed else ".")
+    if failed:
+        findings[0] = replace(findings[0], message=f"{findings[0].message}\n{tally}")
+    unbanded = NotChecked(
+        "curve, on further seeds", "the baseline holds one seed, so the others meet the invariants only"
+    )
+    not_checked = [*result.not_checked, unbanded]
+    notes = [*result.notes, tally]
+    return replace(
+        result, findings=findings, seeds=seeds, seeds_failed=len(failed), notes=notes, not_checked=not_checked
+    )
+
+
+def _decided(result: CaseResult) -> CaseResult:
+    if result.expect and result.cause is None:
+        message = (
+            f"It was expected to fail with {result.expect}, and nothing failed.\nIf it is fixed, remove `expect:`."
+        )
+        result = replace(result, findings=[Finding("unexpected-pass", None, None, message), *result.findings])
+        return replace(result, outcome="failed")
+    return replace(result, outcome="passed" if result.cause == result.expect else "failed")

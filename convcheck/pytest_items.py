@@ -1,0 +1,80 @@
+"""A suite and its cases, as pytest's collector and items."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from convcheck.api import output
+from convcheck.baseline import store
+from convcheck.errors import ConvcheckError
+from convcheck.judge.jobs import Jobs, why_it_cannot_run
+from convcheck.judge.machine import Machine, Placement, opened
+from convcheck.judge.verdict import judge
+from convcheck.report import text
+from convcheck.results import CaseResult
+from convcheck.suite.load import load
+from convcheck.suite.model import Suite, file_name
+from convcheck.suite.schema import Case
+
+_SHARED = pytest.StashKey[tuple[Machine, Path]]()
+
+
+class SuiteFile(pytest.File):
+    def collect(self) -> Iterator[CaseItem]:
+        try:
+            suite = load(self.path, os.path.relpath(self.path, self.config.invocation_params.dir))
+        except ConvcheckError as error:
+            raise self.CollectError(text.printable(str(error))) from None
+        for case in suite.cases:
+            yield CaseItem.from_parent(self, name=text.one_line(case.name), suite=suite, case=case)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, suite: Suite, case: Case, **node: Any) -> None:
+        super().__init__(**node)
+        self._suite, self._case = suite, case
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, text.label(self._suite.name, self._case.name)
+
+    def runtest(self) -> None:
+        try:
+            result = self._judged()
+        except ConvcheckError as error:
+            result = CaseResult(self._case.name, "error", reason=str(error))
+        command = shlex.join(["convcheck", "run", self._suite.argument, "-k", self._case.name])
+        account = text.account(self._suite.name, replace(result, reproduce=command))
+        self.add_report_section("call", "convcheck", "\n".join(text.remarks(result)))
+        if result.outcome != "passed":
+            pytest.fail(account, pytrace=False)
+        if result.warnings:
+            warnings.warn(account, stacklevel=1)
+
+    def _judged(self) -> CaseResult:
+        machine, folder = _shared(self.config)
+        if why := why_it_cannot_run(self._suite, self._case, machine.hardware):
+            if not self.config.getoption("convcheck_strict"):
+                pytest.skip(why)
+            return CaseResult(self._case.name, "error", reason=f"It cannot run here: {why}")
+        jobs = Jobs(self._suite, machine, folder / file_name(self._suite.argument))
+        return judge(jobs, store.load_for(self._suite), self._case)
+
+
+def _shared(config: pytest.Config) -> tuple[Machine, Path]:
+    """One machine and one folder for each pytest process, so that replays are shared and xdist's workers never meet."""
+    if _SHARED not in config.stash:
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        out = config.invocation_params.dir / config.getoption("convcheck_out")
+        folder = stack.enter_context(output.claimed(out / "pytest" / os.environ.get("PYTEST_XDIST_WORKER", "main")))
+        config.stash[_SHARED] = stack.enter_context(opened(Placement(config.getoption("convcheck_device")))), folder
+    return config.stash[_SHARED]

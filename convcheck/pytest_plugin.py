@@ -1,0 +1,39 @@
+"""Collects suites as pytest tests, one for each case. Until it meets a suite it imports nothing else of convcheck's."""
+
+from __future__ import annotations
+
+import fnmatch
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini(
+        "convcheck_suites",
+        "patterns of suite files to collect; a YAML suite named on the command line always is",
+        type="args",
+        default=["convcheck.yaml", "convcheck_*.yaml", "*.convcheck.yaml"],
+    )
+    group = parser.getgroup("convcheck")
+    group.addoption("--convcheck-device", default="auto", choices=("auto", "cpu", "cuda"), help="where cases train")
+    group.addoption("--convcheck-out", default="convcheck-out", metavar="DIR", help="where traces and logs go")
+    group.addoption("--convcheck-strict", action="store_true", help="a case that cannot run here fails")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix not in (".yaml", ".yml"):
+        return None
+    patterns = parent.config.getini("convcheck_suites")
+    matches = any(fnmatch.fnmatch(file_path.name, x) or file_path.match(x) for x in patterns)
+    if not matches and not (parent.session.isinitpath(file_path) and _looks_like_a_suite(file_path)):
+        return None
+    from convcheck.pytest_items import SuiteFile
+
+    return SuiteFile.from_parent(parent, path=file_path)
+
+
+def _looks_like_a_suite(path: Path) -> bool:
+    """Other plugins collect YAML too."""
+    content = path.read_bytes().replace(b"\0", b"")
+    return b"steps" in content and (b"recipe" in content or b"reference" in content)

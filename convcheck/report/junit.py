@@ -1,0 +1,58 @@
+"""junit.xml, as Jenkins's schema allows it and as GitLab and GitHub read it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+from convcheck.report import names, text
+from convcheck.results import CaseResult, Results, SuiteResult
+
+_VERDICTS = {"failed": Failure, "error": Error, "skipped": Skipped}
+
+
+def render(results: Results, out: Path) -> bytes:
+    root = JUnitXml("convcheck")
+    for suite in results.suites:
+        root.append(_suite(suite, results, out))
+    # Set by hand: update_statistics() puts a `skipped` on the root, which the schema rejects.
+    root.tests, root.failures, root.errors = len(results.cases), results.count("failed"), results.count("error")
+    root._elem.set("time", f"{results.seconds:.3f}")
+    return b'<?xml version="1.0" encoding="utf-8"?>\n' + bytes(root.tostring()) + b"\n"
+
+
+def _suite(suite: SuiteResult, results: Results, out: Path) -> TestSuite:
+    element = TestSuite(text.one_line(suite.name))
+    facts = {"device": results.device, "fresh_baseline": str(suite.fresh_baseline).lower()}
+    for name, value in (facts | {f"baseline.{name}": value for name, value in suite.baseline.items()}).items():
+        element.add_property(text.one_line(name), text.one_line(value))
+    element.add_testcases([_case(suite, case, out) for case in suite.cases])
+    element.timestamp = results.started.removesuffix("Z")
+    element._elem.set("file", text.one_line(suite.file))
+    element._elem.set("time", f"{sum(case.seconds for case in suite.cases):.3f}")
+    return element
+
+
+def _case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
+    element = TestCase(text.one_line(case.name), classname=text.one_line(suite.name))
+    element._elem.set("time", f"{case.seconds:.3f}")
+    lines = text.remarks(case) + [text.FRESH] * suite.fresh_baseline
+    if case.outcome in _VERDICTS:
+        first = text.details(case)[:1] if case.outcome == "failed" else []
+        verdict = _VERDICTS[case.outcome](
+            ": ".join([text.headline(case), *first]), case.cause and text.one_line(case.cause)
+        )
+        verdict.text = text.account(suite.name, case)  # GitLab reads only the body
+        element.result = [verdict]
+    elif case.findings:
+        lines.insert(0, text.account(suite.name, case))
+    lines = [line.replace("[[ATTACHMENT|", "[ [ATTACHMENT|") for line in lines]  # a name must not attach a file
+    if case.outcome == "failed" and case.folder and (plot := out / case.folder / names.PLOT).exists():
+        # CI servers resolve it against the workspace, which is where they run commands.
+        path = os.path.relpath(plot) if plot.absolute().is_relative_to(Path.cwd()) else str(plot.absolute())
+        lines.append(f"[[ATTACHMENT|{text.one_line(path)}]]")
+    if lines:
+        element.system_out = "\n".join(lines) + "\n"
+    return element

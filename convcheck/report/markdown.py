@@ -1,0 +1,65 @@
+"""summary.md, and a refresh's comparison: Markdown for a job summary or a pull request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from convcheck.baseline.change import Change
+from convcheck.report import text
+from convcheck.results import Results
+
+MOST_BYTES = 1_000_000  # GitHub drops a job summary of over 1 MiB
+_CUT = "\nThe rest does not fit here. It is in report.html.\n"
+
+
+def escaped(words: str) -> str:
+    # Character references, since a backslash does not stop GitHub from making a link or a mention.
+    special = r"[\\`*\[\]<>|&~#@$!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", text.one_line(words))
+
+
+def _fenced(block: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block))])
+    return f"{fence}text\n{text.printable(block)}\n{fence}\n\n"
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(map(escaped, cells))} |\n"
+
+
+def _head(*cells: str) -> str:
+    return _row(*cells) + "|---" * len(cells) + "|\n"
+
+
+def summary(results: Results, most_bytes: int = MOST_BYTES) -> str:
+    kept, room = [], most_bytes - len(_CUT)
+    for part in _parts(results):
+        room -= len(part.encode())
+        if room < 0:
+            return "".join(kept) + _CUT
+        kept.append(part)
+    return "".join(kept)
+
+
+def _parts(results: Results) -> Iterator[str]:
+    yield f"## convcheck: {text.tally(results)}\n\nOn {escaped(results.device)}, in {results.seconds:.0f} s.\n\n"
+    for suite in results.suites:
+        if suite.baseline_problem:
+            yield _fenced(suite.baseline_problem)
+        for case in text.needing_attention(suite):
+            yield _fenced(text.account(suite.name, case))
+    for suite in results.suites:
+        yield f"### {escaped(suite.name)}\n\n" + f"{text.FRESH}\n\n" * suite.fresh_baseline
+        yield _head("Case", "Outcome", "Ran as", "Band used", "Seconds", "Remarks")
+        for case in suite.cases:
+            unchecked = ", ".join(x.check for x in case.not_checked)
+            remarks = "; ".join(filter(None, [text.headline(case), unchecked and f"not checked: {unchecked}"]))
+            yield _row(case.name, case.outcome, case.ran_as, text.band_used(case), f"{case.seconds:.1f}", remarks)
+        yield "\n"
+
+
+def change(suite: str, change: Change) -> str:
+    remarks = "".join(f"- {escaped(remark)}\n" for remark in change.remarks)
+    table = _head("", "Old", "New") + "".join(_row(*row) for row in change.rows)
+    return f"### {escaped(suite)}\n\n{remarks}\n{table}\n"

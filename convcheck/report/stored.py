@@ -1,0 +1,44 @@
+"""Reads back what a run left in its output folder. Plots are drawn from this, so they can be drawn again later."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from convcheck.baseline import store
+from convcheck.baseline.model import Baseline
+from convcheck.checks.alignment import aligned
+from convcheck.checks.evidence import Evidence
+from convcheck.errors import ConvcheckError
+from convcheck.results import CaseResult, SuiteResult
+from convcheck.trace.reader import read_run
+from convcheck.trace.signals import signals_of
+
+
+class Stored:
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._baselines: dict[str, Baseline] = {}
+        self.unreadable: list[str] = []
+        """Why some case has no plots."""
+
+    def evidence(self, suite: SuiteResult, case: CaseResult) -> Evidence | None:
+        """None for a case that took no step, or whose files are gone."""
+        if not case.folder or not suite.baseline_copy:
+            return None
+        try:
+            if suite.baseline_copy not in self._baselines:
+                self._baselines = {suite.baseline_copy: store.read(self._out / suite.baseline_copy)}
+            baseline = self._baselines[suite.baseline_copy]
+            ranks = read_run(self._out / case.folder)
+            replayed = read_run(self._out / case.replay_folder) if case.replay_folder else []
+            probes = [trace for folder in case.probe_folders for trace in read_run(self._out / folder)]
+        except ConvcheckError as error:
+            self.unreadable.append(str(error))
+            return None
+        if not ranks or not ranks[0].steps:
+            return None
+        replay = signals_of(aligned(replayed, baseline), baseline.steps) if replayed else None
+        intended = frozenset(case.intended)
+        return Evidence(
+            aligned(ranks, baseline), baseline, case.precision, intended, replay=replay, probe_reruns=probes
+        )

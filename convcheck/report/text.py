@@ -1,0 +1,87 @@
+"""Verdicts in words, the same in every report."""
+
+from __future__ import annotations
+
+import re
+
+from convcheck.checks.finding import Finding
+from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
+
+# What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+FRESH = "The baseline was recorded in this run, so a change since an earlier day cannot show."
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def label(suite: str, case: str) -> str:
+    return one_line(f"{suite}::{case}")
+
+
+def title(finding: Finding) -> str:
+    return one_line(finding.cause) + (f" at step {finding.step}" if finding.step else "")
+
+
+def headline(case: CaseResult) -> str:
+    """One line on why the case came out as it did. Empty for a plain pass."""
+    if case.reason:
+        return one_line(case.reason.partition("\n")[0])
+    if not case.failures:
+        return "; ".join(f"warning: {title(finding)}" for finding in case.warnings)
+    lead = title(case.failures[0])
+    if case.outcome == "passed":
+        return f"{lead}, as expected"
+    return lead + (f", where {case.expect} was expected" if case.expect and case.cause != "unexpected-pass" else "")
+
+
+def details(case: CaseResult) -> list[str]:
+    """The lines under the headline: one cause in full, with its echoes folded under it."""
+    lines = case.reason.split("\n")[1:] if case.reason else []
+    if case.failures:
+        lines += case.failures[0].message.split("\n")
+    lines += [f"Also {title(x)}: {x.message.partition(chr(10))[0]}" for x in case.failures[1:]]
+    lines += [f"Warning, {title(x)}: {x.message.replace(chr(10), ' ')}" for x in case.warnings]
+    if case.outcome in ("failed", "error") and case.reproduce:
+        lines.append(f"Reproduce: {one_line(case.reproduce)}")
+    return [printable(line) for line in lines]
+
+
+def account(suite: str, case: CaseResult) -> str:
+    first = f"{case.outcome.upper()} {label(suite, case.name)}  {headline(case)}".rstrip()
+    return "\n".join([first, *(f"  {line}" for line in details(case))])
+
+
+def remarks(case: CaseResult) -> list[str]:
+    """What ran, and what was not checked."""
+    lines = [f"Matmuls and convolutions ran as {case.ran_as}."] if case.ran_as else []
+    lines += [*case.notes, *(f"Not checked: {x.check} ({x.reason})." for x in case.not_checked)]
+    return [one_line(line) for line in lines]
+
+
+def needing_attention(suite: SuiteResult) -> list[CaseResult]:
+    """Failures, then errors. A missing baseline is told once for the suite, not once for each case."""
+    cases = [x for x in suite.cases if x.outcome in ("failed", "error")]
+    return sorted(
+        (x for x in cases if not x.reason or x.reason != suite.baseline_problem), key=lambda x: x.outcome != "failed"
+    )
+
+
+def band_used(case: CaseResult) -> str:
+    return (
+        "" if case.band_used is None else f"{case.band_used:.0%}" if case.band_used < 10 else f"{case.band_used:.2g}x"
+    )
+
+
+def tally(results: Results) -> str:
+    counts = [
+        f"{count} {'errors' if outcome == 'error' and count > 1 else outcome}"
+        for outcome in OUTCOMES
+        if (count := results.count(outcome))
+    ]
+    return ("interrupted: " if results.interrupted else "") + (", ".join(counts) or "no case was selected")

@@ -1,0 +1,109 @@
+"""What a run found. results.json is these classes, field for field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from convcheck.checks.finding import Finding, NotChecked
+from convcheck.errors import Exit, first_that_applies
+
+FORMAT = 1
+Outcome = Literal["passed", "failed", "error", "skipped"]
+OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "error", "skipped")
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    name: str
+    outcome: Outcome
+    seconds: float = 0.0
+    """Spent in its own run and in the reruns that judging it took."""
+    findings: list[Finding] = field(default_factory=list)
+    """The most likely cause first."""
+    reason: str | None = None
+    """Why it is an error, or was skipped."""
+    not_checked: list[NotChecked] = field(default_factory=list)
+    precision: str = "fp32"
+    expect: str | None = None
+    intended: list[str] = field(default_factory=list)
+    ran_as: str = ""
+    """The precisions that its matmuls and convolutions were seen to run in."""
+    notes: list[str] = field(default_factory=list)
+    band_used: float | None = None
+    """The share of the room before an alarm that its farthest signal took up."""
+    skipped_steps: list[int] = field(default_factory=list)
+    seeds: int = 1
+    seeds_failed: int = 0
+    environment: dict[str, str] = field(default_factory=dict)
+    reproduce: str = ""
+    folder: str | None = None
+    """Its traces and logs, relative to the output folder."""
+    replay_folder: str | None = None
+    """The same for the replay of the reference that its bands were centred on."""
+    probe_folders: list[str] = field(default_factory=list)
+    """The same for reruns that only served a probe."""
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "failure"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    @property
+    def cause(self) -> str | None:
+        """Of its first failure."""
+        return self.failures[0].cause if self.failures else None
+
+
+@dataclass(frozen=True)
+class SuiteResult:
+    name: str
+    file: str
+    cases: list[CaseResult]
+    baseline: dict[str, str] = field(default_factory=dict)
+    """The baseline's provenance."""
+    baseline_copy: str | None = None
+    """Relative to the output folder."""
+    baseline_problem: str | None = None
+    """Why its baseline could not be used: missing, stale or damaged."""
+    fresh_baseline: bool = False
+    """Whether the baseline was recorded in this run, so that a change since an earlier day cannot show."""
+
+
+@dataclass(frozen=True)
+class Results:
+    suites: list[SuiteResult]
+    started: str = ""
+    seconds: float = 0.0
+    device: str = "cpu"
+    convcheck: str = ""
+    interrupted: bool = False
+    """True until the run has ended in good order."""
+    problems: list[str] = field(default_factory=list)
+    """Reports that could not be written."""
+    format: int = FORMAT
+
+    @property
+    def cases(self) -> list[CaseResult]:
+        return [case for suite in self.suites for case in suite.cases]
+
+    def count(self, outcome: Outcome) -> int:
+        return sum(case.outcome == outcome for case in self.cases)
+
+    @property
+    def exit_code(self) -> Exit:
+        applies = {
+            Exit.INTERRUPTED: self.interrupted,
+            Exit.USAGE: any(suite.baseline_problem for suite in self.suites),
+            Exit.FAILED: self.count("failed"),
+            Exit.UNJUDGED: self.count("error") or self.problems,
+            Exit.NOTHING_RAN: not self.count("passed"),
+        }
+        return first_that_applies([code for code, so in applies.items() if so])
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == Exit.PASSED
