@@ -1,0 +1,90 @@
+"""Runs one job inside a Ray worker. The worker's LocalExecutor, and so its fork server, serves its next job too."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from convcheck.execute.cluster import parcel
+from convcheck.execute.job import Ending, Job
+from convcheck.execute.local import LocalExecutor
+
+ENVIRONMENT = {
+    # Ray would SIGKILL the keepers when a worker exits, and only they can find all that a job has started.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+    # The survey must see every GPU of the node. A job is shown only its own, by LocalExecutor.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+}
+_SHUTDOWN_SECONDS = 2
+
+
+def run(job: Job, shipment: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes]]:
+    """`shipment` is the working folder, in Ray's object store."""
+    cwd = _unpacked(shipment, Path(job.cwd).name)
+    gpus = tuple(map(str, ray.get_gpu_ids()))
+    with tempfile.TemporaryDirectory(dir=_home()) as folder:
+        ending = _until_cancelled(_executor(gpus), replace(job, cwd=str(cwd)), Path(folder))
+        if ending.status == "lost" or ending.code in (-signal.SIGKILL, -signal.SIGTERM):
+            # A node that is going down may kill the job just before this worker. That must not pass for a crash.
+            time.sleep(_SHUTDOWN_SECONDS)
+        detail = ending.detail.replace(str(cwd), f"the node's copy of {job.cwd}")
+        return replace(ending, detail=detail), parcel.collect(Path(folder))
+
+
+def _until_cancelled(executor: LocalExecutor, job: Job, folder: Path) -> Ending:
+    raylet = os.getppid()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            running = thread.submit(executor.run, job, folder)
+            while not running.done():
+                wait([running], timeout=0.1)  # Ray cancels by a KeyboardInterrupt, which an endless wait would miss
+                if os.getppid() != raylet:
+                    # Ray takes a raylet that nobody has reaped for alive. The keeper ends the job when we are gone.
+                    os._exit(1)
+            return running.result()
+        except BaseException:
+            _executor.cache_clear()
+            executor.close()
+            raise
+
+
+@functools.cache
+def _executor(gpus: tuple[str, ...]) -> LocalExecutor:
+    return LocalExecutor(1, list(gpus))
+
+
+def _unpacked(shipment: ray.ObjectRef[Any], name: str) -> Path:
+    folder = _home() / shipment.hex() / name
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=_home()) as draft:
+            parcel.unpack(ray.get(shipment), Path(draft, "whole"))
+            folder.parent.mkdir(exist_ok=True)
+            Path(draft, "whole").rename(folder)
+    return folder
+
+
+@functools.cache
+def _home() -> Path:
+    """A folder that goes when this process does. Ray ends workers without running their exit handlers."""
+    home = Path(tempfile.mkdtemp(prefix="convcheck-node-")).resolve()
+    end_of_file, _held_until_death = os.pipe()
+    subprocess.Popen(
+        # The second try is for what a job wrote in its last moments.
+        ["/bin/sh", "-c", 'read _; rm -rf "$0" || { sleep 2; rm -rf "$0"; }', home],
+        stdin=end_of_file,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    os.close(end_of_file)
+    return home
