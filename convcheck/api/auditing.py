@@ -139,7 +139,7 @@ def _descend(jobs: Jobs, baseline: Baseline, ladder: Ladder) -> Sensitivity:
 def _healthy(jobs: Jobs, baseline: Baseline, case: Case, index: int) -> tuple[float, bool]:
     """The reference under rounding noise that none of the baseline's twins had, judged by the case's bands."""
     inquiry = Inquiry(jobs, baseline, case)
-    noise = {"twin_format": band_format(case.precision), "twin_index": baseline.twins + index}
+    noise: dict[str, Any] = {"twin_format": band_format(case.precision), "twin_index": baseline.twins + index}
     run = inquiry.rerun("healthy", jobs.suite.reference, probe_steps=[], **noise)
     if reason := problem(run):
         raise RunError(f"A healthy rerun did not finish. {reason}")

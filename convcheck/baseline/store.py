@@ -102,8 +102,8 @@ def loads(text: str | bytes) -> Baseline:
     try:
         return _baseline(_File.model_validate(content))
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise ValueError(f"is damaged: {'.'.join(map(str, error['loc']))}: {error['msg']}.") from None
+        first = invalid.errors()[0]
+        raise ValueError(f"is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
 def _baseline(file: _File) -> Baseline:

@@ -13,7 +13,7 @@ def check(evidence: Evidence) -> Verdicts:
     coarse = [
         name
         for name, dtype in evidence.reference.buffers.items()
-        if dtype == "float32" and ours.get(name) in ("float16", "bfloat16") and _changes(name, evidence)
+        if dtype == "float32" and ours.get(name) in ("float16", "bfloat16") and name in evidence.running_statistics
     ]
     if coarse:
         yield Finding(
@@ -23,8 +23,3 @@ def check(evidence: Evidence) -> Verdicts:
             f"{coarse[0]} is kept in {NAMES[ours[coarse[0]]]}, where small corrections to a running statistic round "
             f"away.{more(len(coarse) - 1, 'buffer')}\nKeep BatchNorm in fp32, or declare `intended: [buffers]`.",
         )
-
-
-def _changes(name: str, evidence: Evidence) -> bool:
-    series = evidence.baseline.signals.get(f"buffer:{name}")
-    return series is not None and bool(series.max() > series.min())

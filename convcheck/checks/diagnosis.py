@@ -102,7 +102,7 @@ def _after_resume(findings: list[Finding], evidence: Evidence) -> list[Finding]:
 
 
 def _changed_layout(evidence: Evidence) -> str | None:
-    if evidence.other_layout and (evidence.reference.buffers or evidence.reference.drew_random):
+    if evidence.other_layout and (evidence.running_statistics or evidence.reference.drew_random):
         return (
             "The batch is split otherwise than in the reference. If that changes BatchNorm's batch or dropout's "
             "draws, this layout needs a suite of its own."

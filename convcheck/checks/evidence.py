@@ -46,6 +46,12 @@ class Evidence:
     def signals(self) -> Signals:
         return signals_of(self.ranks, self.baseline.steps)
 
+    @cached_property
+    def running_statistics(self) -> list[str]:
+        """The reference's buffers that change as it trains. The others are constants, such as masks."""
+        series = {name: self.baseline.signals.get(f"{BUFFER}:{name}") for name in self.reference.buffers}
+        return [name for name, x in series.items() if x is not None and x.max() > x.min()]
+
     @property
     def other_layout(self) -> bool:
         """Whether it splits a batch over ranks and micro-batches otherwise than the reference."""
@@ -56,7 +62,7 @@ class Evidence:
         """The families of signals that the bands do not hold for (None for all), and why."""
         if other := self.intended & {"data", "starting-weights"}:
             return None, f"the case is meant to differ from the reference in its {min(other).replace('-', ' ')}"
-        if self.reference.buffers and self.other_layout:
+        if self.running_statistics and self.other_layout:
             return (BUFFER, METRIC), "running statistics depend on how a batch is split over ranks and micro-batches"
         return None
 

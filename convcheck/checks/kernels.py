@@ -86,13 +86,8 @@ def compiler_is_to_blame(evidence: Evidence) -> Verdicts:
         bands_of(evidence.baseline, evidence.precision, evidence.eager_replay),
     )
     departures = evidence.comparison.departures
-    step = min(
-        filter(
-            None,
-            [failing_step(evidence.ranks), *(x.step for x in [*departures[:1], *hopeless_skips(evidence.trace)[:1]])],
-        ),
-        default=None,
-    )
+    signs = [failing_step(evidence.ranks), *(x.step for x in departures[:1])]
+    step = min(filter(None, [*signs, *(x.step for x in hopeless_skips(evidence.trace))]), default=None)
     if step is None or any(x.signal in evidence.comparison.bands for x in eager.departures):
         return
     first = [x for x in departures if x.step == step]

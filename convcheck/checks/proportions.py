@@ -44,7 +44,7 @@ def _near(a: float, b: float, tolerance: float = 0.05) -> bool:
 def _common_factor(departures: list[Departure]) -> float | None:
     tensors = [x for x in departures if x.subject] or departures
     ratios = np.array([_ratio(x) for x in tensors])
-    if not ratios.any():
+    if np.median(ratios) == 0:
         return 0.0
     logs = np.log(np.clip(ratios, 1e-30, 1e30))
     middle = float(np.median(logs))

@@ -34,7 +34,8 @@ def _equal(a: Setting, b: Setting) -> bool:
 
 def _values(evidence: Evidence) -> Iterator[_Value]:
     # Groups are paired through their tensors, so their order and their number do not matter.
-    ours, pairs = evidence.trace.tensors, {}
+    ours = evidence.trace.tensors
+    pairs: dict[tuple[int, int, int], str] = {}
     for name, (optimizer, tensor) in evidence.reference.tensors.items():
         if name in ours and tensor.group is not None and (group := ours[name][1].group) is not None:
             pairs.setdefault((optimizer, group, tensor.group), name)

@@ -15,6 +15,9 @@ def run(
     jobs: options.Jobs = None,
     threads: options.Threads = None,
     out: options.Out = options.DEFAULT_OUT,
+    max_ranks: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Leave out the cases that need more ranks, and so more GPUs.")
+    ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="A case that cannot run here is an error, not a skip.")
     ] = False,
@@ -42,6 +45,7 @@ def run(
                 jobs=jobs,
                 threads=threads,
                 out=out,
+                max_ranks=max_ranks,
                 strict=strict,
                 fresh_baseline=fresh_baseline,
                 executor=executor,

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from convcheck.numerics import tf32
+from convcheck.numerics.memory import overwritten_at_once
 from convcheck.numerics.operators import Arguments, Operator, tensor_core_operators
 from convcheck.numerics.twins import Twin
 from convcheck.numerics.uncompiled import uncompiled
@@ -81,8 +82,11 @@ def _accumulated_in_fp32(
     def widen(value: Any) -> Any:
         return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
 
-    result = run(*map(widen, args), **{name: widen(value) for name, value in kwargs.items() if name != "out"})
-    return _finish(result, operator, kwargs.get("out"), lambda x: x.to(dtype))
+    with overwritten_at_once():
+        inputs, options = list(map(widen, args)), {name: widen(x) for name, x in kwargs.items() if name != "out"}
+    result = run(*inputs, **options)
+    with overwritten_at_once():
+        return _finish(result, operator, kwargs.get("out"), lambda x: x.to(dtype))
 
 
 def _rounded(run: Callable[..., Any], operator: Operator, args: Arguments, kwargs: dict[str, Any], twin: Twin) -> Any:

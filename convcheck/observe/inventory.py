@@ -69,9 +69,9 @@ class Inventory:
                 self._parameters.setdefault(id(parameter), (parameter, []))[1].append(dotted(path, key))
         self.trained: dict[str, Trained] = {}
         by_parameter = {id(entry.parameter): entry for entry in entries}
-        for key, (_, names) in self._parameters.items():
-            if key in by_parameter:
-                self.trained[names[0]] = by_parameter[key]
+        for identity, (_, names) in self._parameters.items():
+            if identity in by_parameter:
+                self.trained[names[0]] = by_parameter[identity]
         for at, entry in enumerate(entry for entry in entries if entry.parameter is None):
             self.trained[f"{self._kind}.tensor{at}"] = entry
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ class Pending:
     """Whether a GradScaler has scaled a loss since the last backward."""
     unscaled: bool = False
     clips: list[dict[str, Any]] = field(default_factory=list)
-    compute: Counter[str] = field(default_factory=Counter)
+    compute: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     batches: list[dict[str, dict[str, Any]]] = field(default_factory=list)
     eval_modules: list[str] | None = None
 

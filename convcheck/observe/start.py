@@ -11,6 +11,7 @@ import torch
 from convcheck.numerics import tf32
 from convcheck.numerics.determinism import make_repeatable
 from convcheck.numerics.kernels import Kernels
+from convcheck.numerics.memory import reuse_freed_memory
 from convcheck.numerics.twins import Twin
 from convcheck.observe import hooks
 from convcheck.observe.observer import Observer
@@ -19,6 +20,7 @@ from convcheck.trace.watch import RUN_VARIABLE, Watch
 
 
 def apply_numerics(watch: Watch) -> Kernels:
+    reuse_freed_memory()
     make_repeatable(watch.seed, watch.deterministic)
     tf32.set_tf32(watch.tf32 == "on")
     twin = Twin(watch.twin_format, watch.twin_index) if watch.twin_format else None

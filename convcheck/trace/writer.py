@@ -13,7 +13,7 @@ def trace_file(folder: Path, rank: int) -> Path:
     return folder / f"trace-rank{rank}.jsonl"
 
 
-def append(path: Path, kind: str, **fields: Any) -> None:
+def append(path: Path, kind: str, /, **fields: Any) -> None:
     # Opened for each event, so that a killed process loses nothing and a forked one inherits no buffer.
     with path.open("a", encoding="utf-8") as stream:
         stream.write(json.dumps({"kind": kind, **fields}, separators=(",", ":")) + "\n")

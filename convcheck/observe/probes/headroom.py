@@ -49,7 +49,7 @@ class _Graph:
         return result if torch.stack([x.sum() for x in result]).isfinite().all() else None
 
     def gradients_and_peak(self, exponent: float) -> tuple[Gradients | None, float]:
-        peaks = []
+        peaks: list[torch.Tensor] = []
 
         def look(gradients: Any, _: Any) -> None:
             halves = [x for x in gradients if x is not None and x.dtype == torch.float16 and x.numel()]

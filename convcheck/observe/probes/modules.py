@@ -148,7 +148,9 @@ def _slope_error(module: nn.Module, inputs: Any, seed: torch.Tensor) -> float:
             for move in (1, -2):
                 leaf.data.add_(nudge, alpha=move)
                 with torch.no_grad():
-                    ends.append((run.forward() * seed).sum())
+                    moved = run.forward()
+                assert moved is not None
+                ends.append((moved * seed).sum())
             leaf.data.add_(nudge)
             predicted, measured = float((gradient * nudge).sum()), float(ends[0] - ends[1]) / 2
             if max(abs(predicted), abs(measured)) > 1e-6 * float(output.detach().norm()):

@@ -111,7 +111,7 @@ class Probes:
 
     def before_backward(self, step: int, tensors: list[Any], weights: list[Any], pending: Pending) -> None:
         self._report_replays(step)
-        self._saw_fp16 = bool(pending.compute["float16"])
+        self._saw_fp16 = bool(pending.compute.get("float16"))
         if not self._is_due("headroom", step) or pending.backwards > 1 or not self._saw_fp16:
             return
         with self._running("headroom", step):
@@ -128,7 +128,7 @@ class Probes:
 
     def after_backward(self, step: int, pending: Pending) -> None:
         # Compiled and checkpointed code runs its forward without grad mode, so its dtypes show only now.
-        if self._is_due("headroom", step) and pending.compute["float16"] and not self._saw_fp16:
+        if self._is_due("headroom", step) and pending.compute.get("float16") and not self._saw_fp16:
             self._emit("unprobed", probe="headroom", step=step, reason="the graph is compiled", rerun=True)
             self._due["headroom"] = []
 
