@@ -5,19 +5,22 @@ Every scalar stays text until its key says what it is. So `1e-4`, `no` and `010`
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from convcheck.errors import SuiteError
+from convcheck.suite.syntax import MOST_DEPTH, Malformed, PastLimit, parse, with_plain_spaces
+from convcheck.suite.values import Unquoted, shown
 
 MOST_BYTES = 256 * 1024
-MOST_DEPTH = 32
 MOST_VALUES = 100_000
+MOST_PROBLEMS = 100
 
 Place = tuple[str | int, ...]
 
@@ -27,30 +30,66 @@ class Document:
     path: Path
     value: Any = None
     lines: dict[Place, int] = field(default_factory=dict)
-    problems: list[tuple[int, str]] = field(default_factory=list)
+    problems: set[tuple[int, str]] = field(default_factory=set)
 
-    def complain(self, place: Place, message: str) -> None:
+    def line_of(self, place: Place) -> int:
         while place and place not in self.lines:
             place = place[:-1]
-        self.problems.append((self.lines.get(place, 1), message))
+        return self.lines.get(place, 1)
+
+    def complain(self, place: Place, message: str) -> None:
+        self.complain_at(self.line_of(place), message)
+
+    def complain_at(self, line: int, message: str) -> None:
+        self.problems.add((line, message))
+        if len(self.problems) > MOST_PROBLEMS:
+            self.raise_problems()
 
     def raise_problems(self) -> None:
-        if self.problems:
-            raise SuiteError("\n".join(f"{self.path}:{line}: {text}" for line, text in sorted(set(self.problems))))
+        lines = [f"{self.path}:{line}: {_visible(text)}" for line, text in sorted(self.problems)]
+        if len(lines) > MOST_PROBLEMS:
+            lines[MOST_PROBLEMS:] = [f"{self.path}: reading stopped after {MOST_PROBLEMS} errors."]
+        if lines:
+            raise SuiteError("\n".join(lines))
+
+
+def _visible(text: str) -> str:
+    """One line, in which a character that takes no room, and may be the whole fault, shows."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def read(path: Path) -> Document:
     document = Document(path)
-    text = _text(path)
     try:
-        _check_depth(text, path)
-        root = YAML(typ="safe", pure=True).compose(text)
-    except YAMLError as error:
-        raise SuiteError(_syntax_error(path, text, error)) from None
-    if not isinstance(root, MappingNode):
-        raise SuiteError(f"{path}:1: a suite is a mapping with keys such as `steps:` and `cases:`, and this is not.")
-    document.value = _Converter(document).convert(root, ())
+        root = _parse(with_plain_spaces(_text(path)), document)
+        if isinstance(root, MappingNode):
+            document.value = _Converter(document).convert(root, ())
+        else:
+            found = "this file is empty" if root is None else "this is not"
+            document.complain_at(1, f"a suite is a mapping with keys such as `steps:` and `cases:`, and {found}.")
+    except Malformed as error:
+        document.complain_at(error.line, error.message)
+    if document.value is None:
+        document.raise_problems()
     return document
+
+
+def _parse(text: str, document: Document) -> Node | None:
+    try:
+        return parse(text)
+    except PastLimit:
+        raise
+    except Malformed:
+        tabbed = [at for at, line in enumerate(text.split("\n"), 1) if re.match(r" *\t", line)]
+        if not tabbed:
+            raise
+    for line in tabbed[:20]:
+        document.complain_at(line, "indented with a tab. YAML needs spaces.")
+    # The suite is refused anyway. Guessing the tabs' width lets its other errors be reported too.
+    for width in (2, 4):
+        with contextlib.suppress(Malformed):
+            return parse(text.expandtabs(width))
+    raise Malformed(tabbed[0], "indented with a tab. YAML needs spaces.")
 
 
 def _text(path: Path) -> str:
@@ -59,35 +98,12 @@ def _text(path: Path) -> str:
             raw = stream.read(MOST_BYTES + 1)
         if len(raw) > MOST_BYTES:
             raise SuiteError(f"{path}: a suite file may have at most {MOST_BYTES // 1024} KiB. Use a `matrix:`.")
-        text = raw.decode(json.detect_encoding(raw))
+        return raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise SuiteError(f"{path}: cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise SuiteError(f"{path}:{line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
-    # JSON may be indented with tabs, which YAML forbids. Inside its strings a tab is always escaped.
-    return text.replace("\t", " ") if text.lstrip().startswith("{") else text
-
-
-def _check_depth(text: str, path: Path) -> None:
-    depth = 0
-    for event in YAML(typ="safe", pure=True).parse(text):
-        kind = type(event).__name__
-        depth += kind in ("MappingStartEvent", "SequenceStartEvent")
-        depth -= kind in ("MappingEndEvent", "SequenceEndEvent")
-        if depth > MOST_DEPTH:
-            raise SuiteError(f"{path}:{event.start_mark.line + 1}: nested more than {MOST_DEPTH} levels deep.")
-
-
-def _syntax_error(path: Path, text: str, error: YAMLError) -> str:
-    lines = text.splitlines()
-    tabbed = [at for at, line in enumerate(lines, 1) if line.strip() and "\t" in line[: -len(line.lstrip())]]
-    if tabbed:
-        return "\n".join(f"{path}:{at}: indented with a tab. YAML needs spaces." for at in tabbed[:20])
-    mark = getattr(error, "problem_mark", None)
-    problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-    line = mark.line + 1 if mark else text[: getattr(error, "position", 0)].count("\n") + 1
-    return f"{path}:{line}: not valid YAML: {problem}. Check the indentation, and quote text with `: ` or `{{` in it."
 
 
 class _Converter:
@@ -98,31 +114,33 @@ class _Converter:
     def convert(self, node: Node, place: Place, depth: int = 0) -> Any:
         line = node.start_mark.line + 1
         self._document.lines.setdefault(place, line)
-        self._values += 1
+        # Long text counts as several values, since each alias of it is worked through again.
+        self._values += 1 + (len(node.value) // 100 if isinstance(node, ScalarNode) else 0)
         if self._values > MOST_VALUES or depth > MOST_DEPTH:
             limit = f"{MOST_VALUES:,} values or {MOST_DEPTH} levels"
-            raise SuiteError(f"{self._document.path}:{line}: aliases expand to more than {limit}.")
+            raise PastLimit(line, f"aliases expand to more than {limit}. Does one contain itself?")
         if isinstance(node, SequenceNode):
             return [self.convert(item, (*place, at), depth + 1) for at, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
             return self._mapping(node, place, depth + 1)
-        if str(node.tag).endswith(":null"):
+        if not isinstance(node, ScalarNode) or str(node.tag).endswith(":null"):
             return None
-        # JSON spells characters beyond U+FFFF as two escapes, which YAML leaves unjoined.
-        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = _joined(node.value)
+        return text if node.style else Unquoted(text)
 
     def _mapping(self, node: MappingNode, place: Place, depth: int) -> dict[str, Any]:
         result: dict[str, Any] = {}
         first_lines: dict[str, int] = {}
         merged: list[Node] = []
         for key_node, value_node in node.value:
-            key, line = key_node.value, key_node.start_mark.line + 1
-            if not isinstance(key_node, ScalarNode):
-                self._document.problems.append((line, "a key must be text. Quote a value that starts with `{`."))
+            line = key_node.start_mark.line + 1
+            key = _joined(key_node.value) if isinstance(key_node, ScalarNode) else None
+            if key is None:
+                self._document.complain_at(line, "a key must be text. Quote a value that starts with `{`.")
             elif key == "<<":
                 merged += value_node.value if isinstance(value_node, SequenceNode) else [value_node]
             elif key in result:
-                self._document.problems.append((line, f"`{key}` is already set on line {first_lines[key]}. Keep one."))
+                self._document.complain_at(line, f"{shown(key)} is already set on line {first_lines[key]}. Keep one.")
             else:
                 first_lines[key] = line
                 self._document.lines.setdefault((*place, key), line)
@@ -131,5 +149,10 @@ class _Converter:
             if isinstance(source, MappingNode):
                 result = self.convert(source, place, depth) | result
             else:
-                self._document.problems.append((source.start_mark.line + 1, "`<<` needs a mapping to merge."))
+                self._document.complain_at(source.start_mark.line + 1, "`<<` needs a mapping to merge.")
         return result
+
+
+def _joined(text: str) -> str:
+    """JSON spells characters beyond U+FFFF as two escapes, which YAML leaves unjoined."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -10,16 +10,20 @@ from convcheck.suite.schema import Case, SuiteFile
 def json_schema() -> dict[str, Any]:
     schema, case = SuiteFile.model_json_schema(), Case.model_json_schema()
     known = schema["$defs"] | case.pop("$defs")
-    axes = {key: {"anyOf": [one, {"type": "array", "items": one}]} for key, one in case["properties"].items()}
+    for section in (schema, case, *known.values()):
+        for key, one in section["properties"].items():
+            if key not in section.get("required", ()):
+                section["properties"][key] = _or_empty(one)
+    axes = {key: _or_list(one) for key, one in case["properties"].items()}
     matrix = {
         "description": "One case for each combination of the values.",
-        "type": "object",
-        "properties": axes | {"exclude": {"type": "array", "items": {"type": "object"}}},
+        "type": ["object", "null"],
+        "properties": axes | {"exclude": {"type": ["array", "null"], "items": {"type": "object"}}},
         "additionalProperties": False,
     }
     case["properties"]["matrix"] = schema["properties"]["matrix"] = {"$ref": "#/$defs/Matrix"}
     case["anyOf"] = [{"required": case.pop("required")}, {"required": ["matrix"]}]
-    schema["properties"]["cases"] = {"type": "array", "items": {"$ref": "#/$defs/Case"}}
+    schema["properties"]["cases"] = {"type": ["array", "null"], "items": {"$ref": "#/$defs/Case"}}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **schema,
@@ -28,3 +32,14 @@ def json_schema() -> dict[str, Any]:
         "patternProperties": {r"^(x-|\.|\$)": {}},
         "$defs": known | {"Case": case, "Matrix": matrix},
     }
+
+
+def _or_empty(one: dict[str, Any]) -> dict[str, Any]:
+    """A key without a value has its default."""
+    notes = {key: one[key] for key in ("description", "default") if key in one}
+    kinds = one.get("anyOf") or [{key: value for key, value in one.items() if key not in (*notes, "title")}]
+    return notes | {"anyOf": [*(kind for kind in kinds if kind != {"type": "null"}), {"type": "null"}]}
+
+
+def _or_list(one: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [one, {"type": "array", "items": one}]}

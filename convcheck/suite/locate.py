@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,7 +29,7 @@ def bundled_names() -> list[str]:
 def load_all(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
     suites: dict[str, Suite] = {}
     problems = []
-    for argument in map(os.fspath, arguments):
+    for argument in (os.fspath(given) for given in arguments):
         try:
             found = _find(argument)
         except SuiteError as error:
@@ -41,7 +42,7 @@ def load_all(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
                 problems.append(str(error))
     problems += _clashes(list(suites.values()))
     if problems:
-        raise SuiteError("\n".join(problems))
+        raise SuiteError("\n".join(dict.fromkeys(problems)))
     return list(suites.values())
 
 
@@ -51,7 +52,7 @@ def _clashes(suites: list[Suite]) -> Iterable[str]:
             if suite.name == other.name:
                 yield f"{suite.path}: the name `{suite.name}` is also that of {other.path}. Rename one."
             elif (
-                suite.baseline_path.resolve() == other.baseline_path.resolve()
+                os.path.realpath(suite.baseline_path) == os.path.realpath(other.baseline_path)
                 and suite.definition() != other.definition()
             ):
                 yield f"{suite.path}: {other.path} has another reference, so the two cannot share a baseline."
@@ -64,7 +65,7 @@ def _find(argument: str) -> list[tuple[Path, str]]:
     wanted = argument.removesuffix(".yaml").rstrip("/")
     found = [(folder / f"{name}.yaml", name) for name in names if wanted in (name, os.path.dirname(name) or None)]
     if not found:
-        nearby = [*names, *(str(path) for path in Path(os.path.dirname(argument)).glob("*.y*ml"))]
+        nearby = [*names, *glob.glob(os.path.join(glob.escape(os.path.dirname(argument)), "*.y*ml"))]
         hint = suggestion(argument, nearby) or f" The bundled suites are {', '.join(names)}."
         raise SuiteError(f"{argument}: no such file, folder or bundled suite.{hint}")
     return found
@@ -74,7 +75,11 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     # Sub-folders are left out, so that costly suites can be kept in one.
-    found = sorted(x for x in path.iterdir() if x.suffix.lower() in _ENDINGS and not x.name.startswith("."))
+    try:
+        files = [x for x in path.iterdir() if not os.path.isdir(x)]
+    except OSError as error:
+        raise SuiteError(f"{path}: cannot be read: {error.strerror}.") from None
+    found = sorted(x for x in files if x.suffix.lower() in _ENDINGS and not x.name.startswith("."))
     if not found:
         raise SuiteError(f"{path}: there is no .yaml or .yml file in this folder.")
     return found

@@ -58,11 +58,16 @@ class Suite:
             "steps": self.steps,
             "env": {k: masked(k, v) for k, v in sorted(reference.env.items())},
         }
-        if reference.recipe:
-            return facts | {"recipe": reference.recipe.model_dump(mode="json")}
+        cwd = os.path.normpath(reference.cwd or ".")
+        if recipe := reference.recipe:
+            # The working folder decides which images or factory the recipe's paths lead to.
+            if cwd != "." and (recipe.folder or ":" in f"{recipe.model}{recipe.data}"):
+                facts["cwd"] = cwd
+            folder = recipe.folder and os.path.normpath(recipe.folder)
+            return facts | {"recipe": recipe.model_dump(mode="json") | {"folder": folder}}
         if self.forces_fp32:
             facts["force_fp32"] = True
-        return facts | {"command": reference.command, "cwd": os.path.normpath(reference.cwd or ".")}
+        return facts | {"command": reference.command, "cwd": cwd}
 
 
 def current_form(definition: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +80,6 @@ def current_form(definition: dict[str, Any]) -> dict[str, Any]:
 def file_name(name: str) -> str:
     """A name that is safe as one part of a path. Distinct names stay distinct, whatever the file system's case."""
     safe = "".join(letter if letter.isalnum() or letter in "-_." else "_" for letter in name)[:50].strip(".-")
-    if safe == name and name == name.lower():
+    if safe and safe == name == name.lower():
         return name
-    return f"{safe or 'case'}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
+    return f"{safe or 'case'}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"

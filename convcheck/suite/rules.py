@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from convcheck.suite.recipe import DATA, Recipe
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.values import suggestion
 
 Problems = Iterator[tuple[str, str]]
+
+
+# What the rules that blame a key look at besides it.
+_ALSO_READ = {
+    "data": {"model", "folder"},
+    "folder": {"data"},
+    "classes": {"data", "model", "folder"},
+    "data_args": {"data"},
+    "residual_gain": {"model"},
+    "micro_batch": {"batch_size"},
+    "level": {"precision"},
+    "initial_scale": {"precision", "level", "loss_scale"},
+    "growth_interval": {"precision", "level", "loss_scale"},
+    "ranks": {"batch_size", "micro_batch", "recipe"},
+    "plant": {"resume_at", "compile", "ranks"},
+    "order": {"precision", "level", "loss_scale", "compile", "warmup_steps", "decay"},
+}
+
+
+def certain(problems: Iterable[tuple[str, str]], doubtful: set[str]) -> Problems:
+    """Leaves out what may only be the echo of a mistyped key or value."""
+    return ((key, text) for key, text in problems if not doubtful & {key, *_ALSO_READ.get(key, ())})
 
 
 def recipe_problems(recipe: Recipe) -> Problems:
@@ -21,8 +43,19 @@ def recipe_problems(recipe: Recipe) -> Problems:
         yield "data", f"`model: {recipe.model}` cannot train on `data: {data}`. Text is for the transformer."
     if recipe.classes and recipe.classes < (least := {"digits": 10, "generated": 2, "text": 4}.get(data, 1)):
         yield "classes", f"`data: {data}` needs at least {least} classes."
+    if ":" in data and ":" not in recipe.model and not recipe.classes:
+        yield "classes", "with a data factory and a built-in model, the recipe needs `classes:`."
+    if recipe.data_args and data in DATA:
+        yield "data_args", f"`data: {data}` takes no `data_args`. They are for a module:function."
+    if recipe.residual_gain is not None and recipe.model in ("convnet", "transformer"):
+        yield "residual_gain", f"`residual_gain` needs a ResNet, and this is `model: {recipe.model}`. Leave it out."
     if recipe.micro_batch and recipe.batch_size % recipe.micro_batch:
         yield "micro_batch", f"`micro_batch: {recipe.micro_batch}` must divide `batch_size: {recipe.batch_size}`."
+
+
+def plant_problems(case: Case, steps: int) -> Problems:
+    if (step := case.plant.lose_state_at) and step > steps:
+        yield "plant", f"`lose_state_at: {step}` must be at most `steps: {steps}`."
 
 
 def command_case_problems(case: Case) -> Problems:
@@ -53,6 +86,8 @@ def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
         yield "resume_at", f"`resume_at: {case.resume_at}` must be less than `steps: {steps}`."
     if case.plant.forget and not case.resume_at:
         yield "plant", "`forget` needs `resume_at`."
+    if case.plant.rank_gradient is not None and case.ranks == 1:
+        yield "plant", "`rank_gradient` needs `ranks: 2` or more."
     if case.plant.miscompile and case.compile != "xla":
         yield "plant", "`miscompile` needs `compile: xla`."
     yield from _order_problems(case, recipe)

@@ -9,10 +9,12 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from convcheck.causes import CAUSES, INTENDABLE
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.values import (
+    NOTHING,
     Amount,
     Command,
     Count,
     Environment,
+    Flag,
     Name,
     Positive,
     Seconds,
@@ -20,7 +22,8 @@ from convcheck.suite.values import (
     Text,
     listed,
     number,
-    spelled,
+    one_of,
+    shown,
 )
 
 MOST_STEPS = 100_000
@@ -36,25 +39,32 @@ def _loss_scale(value: Any) -> Any:
     text = str(value).strip().lower()
     if text == "dynamic":
         return text
-    scale = 1.0 if text in ("none", "off", "no", "false") else number(value)
+    scale = 1.0 if text in NOTHING else number(value)
     if isinstance(scale, (int, float)) and 0 < scale < 2**127:
         return float(scale)
-    raise ValueError(f"`{value}` is not a loss scale. Use dynamic, none, or a positive number such as 128.")
+    raise ValueError(f"{shown(value)} is not a loss scale. Use dynamic, none, or a positive number such as 128.")
 
 
 def _back_end(value: Any) -> Any:
+    if isinstance(value, (list, dict)):
+        raise ValueError("takes one back end, such as inductor or xla. For several cases, use a `matrix:`.")
     text = str(value).strip().lower()
-    return {"true": "inductor", "yes": "inductor", "false": None, "no": None, "none": None}.get(text, text)
+    return None if text in ("", "0", *NOTHING) else "inductor" if text in ("true", "yes", "on", "1") else text
 
 
-def _words(*words: str, **aliases: str) -> tuple[Any, ...]:
-    return spelled(words, **aliases), WithJsonSchema({"type": "string", "examples": list(words)})
+def _some_of(*words: str) -> tuple[Any, ...]:
+    items = {"type": "string", "examples": list(words)}
+    return BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"], "items": items})
 
 
 Precision = Annotated[
-    str, *_words(*PRECISIONS, float32="fp32", float="fp32", float16="fp16", half="fp16", bfloat16="bf16")
+    str, *one_of(*PRECISIONS, float32="fp32", float="fp32", float16="fp16", half="fp16", bfloat16="bf16")
 ]
-LossScale = Annotated[float | Literal["dynamic"], BeforeValidator(_loss_scale), WithJsonSchema({})]
+LossScale = Annotated[
+    float | Literal["dynamic"],
+    BeforeValidator(_loss_scale),
+    WithJsonSchema({"type": ["number", "string", "boolean"], "examples": ["dynamic", "none", 128]}),
+]
 
 
 class Plant(Section):
@@ -70,7 +80,7 @@ class Plant(Section):
     """A tensor or module whose updates are undone."""
     lose_state_at: Count | None = None
     """The step before which the optimizer's state is dropped."""
-    forget: Annotated[str, *_words(*RESUMED_STATE)] | None = None
+    forget: Annotated[str, *one_of(*RESUMED_STATE)] | None = None
     """What the built-in trainer does not restore at `resume_at`."""
     miscompile: Name | None = None
     """An ATen operator that the XLA back end gets wrong in half precision."""
@@ -87,7 +97,7 @@ class Process(Section):
 class Reference(Process):
     command: Command
     """Trains in fp32."""
-    force_fp32: bool = False
+    force_fp32: Flag = False
     """Switch autocast and GradScaler off, for a program that has no fp32 flag."""
 
 
@@ -96,17 +106,19 @@ class Options(Section):
 
     precision: Precision = "fp32"
     """What must be seen to run."""
-    level: Annotated[str, *_words(*LEVELS)] | None = None
+    level: Annotated[str, *one_of(*LEVELS)] | None = None
     loss_scale: LossScale | None = None
     initial_scale: Positive = 2.0**16
     growth_interval: Count = 2000
     ranks: Annotated[Count, Field(le=1024)] = 1
-    order: Annotated[list[Annotated[str, *_words(*SET_UP_STEPS)]], BeforeValidator(listed)] | None = None
-    apex_rules: bool = False
-    compile: Annotated[str | None, BeforeValidator(_back_end), WithJsonSchema({"type": ["string", "boolean"]})] = None
+    order: Annotated[list[Annotated[str, *one_of(*SET_UP_STEPS)]], *_some_of(*SET_UP_STEPS)] | None = None
+    apex_rules: Flag = False
+    compile: Annotated[
+        str | None, BeforeValidator(_back_end), WithJsonSchema({"type": ["string", "boolean", "integer"]})
+    ] = None
     resume_at: Count | None = None
-    channels_last: bool = False
-    optimizer_kernel: Annotated[str, *_words("loop", "foreach", "fused")] | None = None
+    channels_last: Flag = False
+    optimizer_kernel: Annotated[str, *one_of("loop", "foreach", "fused")] | None = None
     plant: Plant = Plant()
 
     @property
@@ -134,18 +146,18 @@ class Case(Options, Process):
     command: Command | None = None
     recipe: Recipe | None = None
     """Keys that override the suite's recipe."""
-    expect: Annotated[str, *_words(*CAUSES)] | None = None
+    expect: Annotated[str, *one_of(*CAUSES)] | None = None
     """The case passes only if this is its first failure."""
-    intended: Annotated[list[Annotated[str, *_words(*INTENDABLE)]], BeforeValidator(listed)] = Field(
+    intended: Annotated[list[Annotated[str, *one_of(*INTENDABLE)]], *_some_of(*INTENDABLE)] = Field(
         default_factory=list
     )
     """Differences from the reference that are no fault."""
     same_as: Name | None = None
     """Another case, whose final weights this one must equal bit for bit."""
-    repeat: bool = False
+    repeat: Flag = False
     """Run it twice even when it passes, and demand the same bits."""
     seeds: Annotated[Count, Field(le=100)] = 1
-    half_kernels: Annotated[str, *_words("accumulate-fp32", "native")] = "accumulate-fp32"
+    half_kernels: Annotated[str, *one_of("accumulate-fp32", "native")] = "accumulate-fp32"
     """How a CPU runs half-precision matmuls and convolutions."""
     gpus: Annotated[Count, Field(le=1024)] | None = None
     """GPUs for a command. The default is torchrun's --nproc-per-node, or 1."""
@@ -161,11 +173,11 @@ class SuiteFile(Process):
     reference: Reference | None = None
     cases: list[Any] = Field(default_factory=list)
     matrix: dict[str, Any] | None = None
-    needs_gpu: bool = False
+    needs_gpu: Flag = False
     """Skip the suite on a CPU."""
-    deterministic: bool = True
+    deterministic: Flag = True
     """False lets CUDA operators run that have no deterministic algorithm."""
-    preload: bool = False
+    preload: Flag = False
     """Fork `python ...` commands from a process that has already imported torch."""
-    must_learn: bool = True
+    must_learn: Flag = True
     """False for a loss that is not meant to fall, such as a GAN's."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable
 
 from convcheck.errors import UsageError
@@ -16,6 +17,7 @@ def select(suites: list[Suite], expression: str | None) -> list[tuple[Suite, lis
     """The suites that have a selected case. A case's whole name picks that case alone."""
     if not expression or not expression.strip():
         return [(suite, suite.cases) for suite in suites]
+    expression = unicodedata.normalize("NFC", expression.strip())  # as names are
     picked = [(x, [case for case in x.cases if expression in (case.name, f"{x.name}::{case.name}")]) for x in suites]
     if not any(cases for _, cases in picked):
         test = _Parser(expression).parse()

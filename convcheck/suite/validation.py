@@ -1,0 +1,130 @@
+"""Validates one section of a suite, puts pydantic's errors into words, and keeps the keys that are sound."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from convcheck.suite.document import Place
+from convcheck.suite.recipe import Recipe
+from convcheck.suite.schema import Case, Plant, Reference, SuiteFile
+from convcheck.suite.values import closest, shown
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_SECTIONS: dict[str, type[BaseModel]] = {"recipe": Recipe, "reference": Reference, "plant": Plant}
+_HOMES = ((Recipe, "under `recipe:`"), (Case, "in a case"), (SuiteFile, "at the top level"))
+_SYNONYMS = {
+    "amp": "precision",
+    "arch": "model",
+    "cmd": "command",
+    "dataset": "data",
+    "dtype": "precision",
+    "environment": "env",
+    "epochs": "steps",
+    "iterations": "steps",
+    "learning_rate": "lr",
+    "lr": "learning_rate",
+    "opt_level": "level",
+    "scheduler": "decay",
+    "tests": "cases",
+    "world_size": "ranks",
+}
+# By the start of pydantic's name for the error.
+_WANTED = {
+    "int_": "a whole number",
+    "float_": "a number",
+    "finite_": "a finite number",
+    "bool_": "true or false",
+    "string_type": "text",
+    "list_": "a list, each item after `- `",
+    "tuple_": "a list, such as [0.9, 0.999]",
+    "dict_": "a mapping, each `key: value` on an indented line",
+    "model_": "a mapping, each `key: value` on an indented line",
+    "greater_than_equal": "at least {ge:,.15g}",
+    "greater_than": "more than {gt:,.15g}",
+    "less_than_equal": "at most {le:,.15g}",
+    "less_than": "less than {lt:,.15g}",
+    "string_too_long": "at most {max_length} characters long",
+    "too_long": "at most {max_length} values",
+}
+
+
+def validated(
+    model: type[Model], given: dict[str, Any], stand_ins: dict[str, Any], complain: Callable[[Place, str], None]
+) -> tuple[Model, set[str]]:
+    """The section without its faulty keys, so that the rest can still be checked, and the keys that those stand for.
+
+    `stand_ins` has a value for each required key.
+    """
+    try:
+        return model.model_validate(given), set()
+    except ValidationError as invalid:
+        errors = invalid.errors()
+    sound, doubtful = dict(given), set()
+    for error in errors:
+        place = error["loc"]
+        nested = len(place) > 1 and place[0] in _SECTIONS
+        section, key = (_SECTIONS[str(place[0])], str(place[1])) if nested else (model, str(place[0]))
+        if error["type"] == "extra_forbidden":
+            meant, hint = _meant(key, section)
+            complain(place, f"unknown key {shown(key)}. {hint}")
+            doubtful.add(meant)
+        else:
+            complain(place, _describe(error, key))
+            doubtful.add(key)
+        if nested and section is not Reference:
+            sound[str(place[0])] = {name: value for name, value in sound[str(place[0])].items() if name != key}
+        else:
+            sound.pop(str(place[0]), None)
+    return model.model_validate(stand_ins | {key: x for key, x in sound.items() if x is not None}), doubtful
+
+
+def _describe(error: ErrorDetails, key: str) -> str:
+    kind, given = error["type"], error["input"]
+    if key == "env" and len(error["loc"]) > error["loc"].index(key) + 1:
+        key = f"env.{error['loc'][error['loc'].index(key) + 1]}"
+    if kind == "missing":
+        example = {"steps": "40", "name": "fp16", "command": "python train.py"}.get(key)
+        return f"`{key}` is missing. Add it, as in `{key}: {example}`." if example else f"`{key}` needs two values."
+    if kind == "value_error":
+        return f"{shown(key)}: {error['ctx']['error']}"
+    if kind.endswith("too_short") or given is None:
+        return f"{shown(key)} is empty. Give it a value, or leave it out."
+    wanted = next((text for start, text in _WANTED.items() if kind.startswith(start)), "something else")
+    return f"{shown(key)} should be {wanted.format(**error.get('ctx', {}))}, and is {shown(given)}.{_hint(key, given)}"
+
+
+def _hint(key: str, given: Any) -> str:
+    if key == "reference":
+        return " Put the program under it, as `command:`."
+    if key == "timeout":
+        return " Write seconds, or a time such as `30 min`."
+    if isinstance(given, str) and re.fullmatch(r"\d+(,\d+)+", given):
+        return " Write a point for decimals, and no comma between thousands."
+    return ""
+
+
+@functools.lru_cache(maxsize=256)  # a matrix repeats a slip in each of its cases
+def _meant(key: str, section: type[BaseModel]) -> tuple[str, str]:
+    """The key that an unknown one may stand for, and the advice to give."""
+    known = [*section.model_fields, *["matrix"] * (section is Case)]
+    plain = key.strip().lower().replace("-", "_")
+    names = (plain, _SYNONYMS.get(plain, plain))
+    if plain == "exclude" or key == "matrix":
+        return plain, "`exclude` belongs in a `matrix:`, and `matrix` in a case or at the top level."
+    for name in names:
+        if name in known:
+            return name, f"Did you mean `{name}`?"
+    for name in names:
+        for other, home in _HOMES:
+            if name in other.model_fields:
+                return name, f"`{name}` belongs {home}."
+    if close := closest(plain, known):
+        return close, f"Did you mean `{close}`?"
+    return plain, f"The keys here are {', '.join(known)}."
