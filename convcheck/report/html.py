@@ -1,2 +1,124 @@
-def render(results, stored):
-    return "<!doctype html>"
+"""report.html: one file, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from convcheck.checks.finding import some
+from convcheck.errors import Exit
+from convcheck.report import charts, svg, text
+from convcheck.report.drawing import draw
+from convcheck.report.layers import layer_map
+from convcheck.report.stored import Stored
+from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
+
+MOST_PLOTTED = 200
+MOST_PLOT_BYTES = 8 * 2**20
+_PROVENANCE = ("recorded", "commit", "convcheck")
+_VERDICTS = {
+    Exit.PASSED: ("passed", "Passed"),
+    Exit.FAILED: ("failed", "Failed"),
+    Exit.USAGE: ("error", "No usable baseline"),
+    Exit.UNJUDGED: ("error", "Could not be judged"),
+    Exit.NOTHING_RAN: ("skipped", "Nothing ran"),
+    Exit.INTERRUPTED: ("error", "Interrupted"),
+}
+
+
+@dataclass
+class _Card:
+    id: str
+    suite: SuiteResult
+    case: CaseResult
+    plots: Markup | None = None
+    left_out: bool = False
+    alike: int = 0
+    """How many more cases of its suite are errors for the same reason."""
+
+    @property
+    def environment(self) -> list[tuple[str, str, str]]:
+        """Rows of a name, the case's value and the baseline's."""
+        ours, theirs = self.case.environment, self.suite.baseline
+        return [(x, ours.get(x, ""), theirs.get(x, "")) for x in ours | theirs if ours and x not in _PROVENANCE]
+
+    @property
+    def differences(self) -> list[str]:
+        return [name for name, ours, theirs in self.environment if ours != theirs]
+
+
+def render(results: Results, stored: Stored) -> str:
+    urgent: list[_Card] = []
+    suites: list[tuple[SuiteResult, list[_Card]]] = []
+    for number, suite in enumerate(results.suites, 1):
+        cards = {id(case): _Card(f"case-{number}-{at}", suite, case) for at, case in enumerate(suite.cases, 1)}
+        reasons = Counter(case.reason for case in suite.cases if case.outcome == "error" and case.reason)
+        for case in text.needing_attention(suite):
+            urgent.append(replace(cards.pop(id(case)), alike=max(reasons[case.reason or ""] - 1, 0)))
+        suites.append((suite, list(cards.values())))
+    urgent.sort(key=lambda card: card.case.outcome != "failed")
+    rest = sorted((card for _, cards in suites for card in cards), key=lambda card: not card.case.findings)
+    _plot([*urgent, *rest], stored)
+    # A report that could not be written is told among the problems. It does not unsettle the cases' verdict.
+    tone, verdict = _VERDICTS[replace(results, problems=[]).exit_code]
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            results=results,
+            tone=tone,
+            verdict=verdict,
+            counts=[(outcome, count) for outcome in OUTCOMES if (count := results.count(outcome))],
+            urgent=urgent,
+            alone=len(results.cases) == 1,
+            suites=suites,
+            left_out=sum(card.left_out for card in [*urgent, *rest]),
+            problems=list(dict.fromkeys([*results.problems, *stored.unreadable])),
+        )
+    )
+
+
+def _plot(cards: list[_Card], stored: Stored) -> None:
+    """In order, while there is room. Only one case's traces are in memory at a time."""
+    plotted, size = 0, 0
+    for card in cards:
+        if plotted >= MOST_PLOTTED or size >= MOST_PLOT_BYTES:
+            card.left_out = bool(card.case.folder and card.suite.baseline_copy)
+        elif evidence := stored.evidence(card.suite, card.case):
+            plots = _templates().get_template("plots.html")
+            card.plots = Markup(
+                plots.render(
+                    drawings=[draw(chart) for chart in charts.of_case(card.case, evidence)],
+                    first=charts.first_departure(evidence.comparison),
+                    replayed=evidence.replay is not None,
+                    uncharted=charts.left_out(evidence),
+                    map=layer_map(evidence),
+                )
+            )
+            plotted, size = plotted + 1, size + len(card.plots)
+
+
+def _printable(value: Any) -> Any:
+    return text.clipped(text.printable(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("convcheck.report"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(text=text, svg=svg, some=some, title=charts.title)
+    # Path data is numbers only, and must not be clipped as text is.
+    templates.filters.update(percent=svg.percent, path=lambda points: Markup(svg.path(points)))
+    return templates

@@ -20,12 +20,13 @@ def escaped(words: str) -> str:
 
 
 def _fenced(block: str) -> str:
+    block = text.clipped(text.printable(block))  # or one long log would take the room of all that follows
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block))])
-    return f"{fence}text\n{text.printable(block)}\n{fence}\n\n"
+    return f"{fence}text\n{block}\n{fence}\n\n"
 
 
 def _row(*cells: str) -> str:
-    return f"| {' | '.join(map(escaped, cells))} |\n"
+    return f"| {' | '.join(escaped(text.clipped(cell, 1000)) for cell in cells)} |\n"
 
 
 def _head(*cells: str) -> str:
@@ -33,17 +34,19 @@ def _head(*cells: str) -> str:
 
 
 def summary(results: Results, most_bytes: int = MOST_BYTES) -> str:
-    kept, room = [], most_bytes - len(_CUT)
+    kept: list[str] = []
+    room = most_bytes - len(_CUT)
     for part in _parts(results):
         room -= len(part.encode())
         if room < 0:
-            return "".join(kept) + _CUT
+            return "".join(kept) + _CUT * (most_bytes >= len(_CUT))
         kept.append(part)
     return "".join(kept)
 
 
 def _parts(results: Results) -> Iterator[str]:
     yield f"## convcheck: {text.tally(results)}\n\nOn {escaped(results.device)}, in {results.seconds:.0f} s.\n\n"
+    yield from map(_fenced, results.problems)
     for suite in results.suites:
         if suite.baseline_problem:
             yield _fenced(suite.baseline_problem)

@@ -1,6 +1,35 @@
-def case_png(suite, case, evidence):
-    return b""
+"""PNG plots, for a failed case's JUnit attachment and for a refresh."""
+
+from __future__ import annotations
+
+from convcheck.baseline.change import Change
+from convcheck.checks.evidence import Evidence
+from convcheck.report import charts, text
+from convcheck.report.drawing import draw
+from convcheck.results import CaseResult, SuiteResult
+from convcheck.trace.signals import GRADIENT, LOSS, UPDATE
 
 
-def change_png(suite, change):
-    return b""
+def case_png(suite: SuiteResult, case: CaseResult, evidence: Evidence) -> bytes:
+    """The loss, the signal that departs first and the loss scale. Norms take the places that these leave."""
+    from convcheck.report.painting import png  # matplotlib is slow to import, and a run that passes has no use for it
+
+    every = charts.of_case(case, evidence)
+    first = charts.first_departure(evidence.comparison)
+    by_name = {chart.signal or chart.kind: chart for chart in every}
+    wanted = dict.fromkeys([LOSS, first.signal if first else GRADIENT, "scale", GRADIENT, UPDATE])
+    shown = [by_name[name] for name in wanted if name in by_name][:3]
+    heading = f"{case.outcome.upper()} {text.label(suite.name, case.name)}   {text.headline(case)}"
+    theirs = "fp32" if evidence.replay is None else "fp32, replayed"
+    band = "band, or safe range" if any(chart.kind == "scale" for chart in shown) else "band"
+    return png(heading, " ".join(text.details(case)[:1]), ("this case", theirs, band), [draw(x) for x in shown])
+
+
+def change_png(suite: str, change: Change) -> bytes:
+    from convcheck.report.painting import png
+
+    drawings = [draw(chart) for chart in charts.of_change(change)]
+    if change.old is None:
+        return png(f"{suite}: a new baseline", "There is no old one.", ("reference", "centre", "band"), drawings)
+    remarks = " ".join(reversed(change.remarks))  # the gravest is last, and the line may be cut
+    return png(f"{suite}: the new baseline against the old", remarks, ("new", "old", "old band"), drawings)

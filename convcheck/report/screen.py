@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 from rich import box
@@ -13,6 +14,8 @@ from rich.text import Text
 from convcheck.report import text
 
 STYLES = {"passed": "green", "failed": "red", "error": "magenta", "skipped": "yellow"}
+# GitHub's runner obeys a line that starts with `::`, and `##[` anywhere in one.
+_WORKFLOW_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=\[)", re.MULTILINE)
 
 
 def console() -> Console:
@@ -28,17 +31,23 @@ def console() -> Console:
     )
 
 
+def _shown(screen: Console, words: str) -> str:
+    if os.environ.get("GITHUB_ACTIONS"):
+        words = _WORKFLOW_COMMAND.sub(r"\g<0> ", words)
+    return words.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
+
+
 def say(screen: Console, words: str, style: str = "") -> None:
     # Not wrapped, so that a command or a path can be copied whole.
-    screen.print(Text(text.printable(words), style), soft_wrap=True)
+    screen.print(Text(_shown(screen, text.printable(words)), style), soft_wrap=True)
 
 
 def table(screen: Console, head: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     grid = Table(box=box.SIMPLE_HEAD if screen.is_interactive else None, pad_edge=False, show_edge=False)
     for title in head:
-        grid.add_column(Text(text.one_line(title)), overflow="fold")
+        grid.add_column(Text(_shown(screen, text.one_line(title))), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(text.one_line(cell), STYLES.get(cell, "")) for cell in row))
+        grid.add_row(*(Text(_shown(screen, text.one_line(cell)), STYLES.get(cell, "")) for cell in row))
     for line in screen.render_lines(grid, pad=False):
         joined = Text.assemble(*((part.text, part.style or "") for part in line))
         joined.rstrip()

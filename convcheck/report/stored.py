@@ -35,7 +35,13 @@ class Stored:
         except ConvcheckError as error:
             self.unreadable.append(str(error))
             return None
+        except OSError as error:
+            self.unreadable.append(f"{error.filename or self._out} cannot be read: {error.strerror}.")
+            return None
         if not ranks or not ranks[0].steps:
+            return None
+        if case.replay_folder and not replayed:  # bands that are not centred on it would show false departures
+            self.unreadable.append(f"The traces in {self._out / case.replay_folder} are missing.")
             return None
         replay = signals_of(aligned(replayed, baseline), baseline.steps) if replayed else None
         intended = frozenset(case.intended)

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import numpy as np
 from rich.console import Console
 
-from convcheck.baseline.bands import ALARM
-from convcheck.checks.evidence import Evidence
-from convcheck.report import names, text
+from convcheck.report import charts, names, sparkline, text
 from convcheck.report.screen import STYLES, say, table
 from convcheck.report.stored import Stored
 from convcheck.results import CaseResult, Results, SuiteResult
-from convcheck.trace.signals import LOSS, Series, describe
-
-_BARS = "▁▂▃▄▅▆▇█"
-_WIDEST_CURVE = 50
+from convcheck.trace.signals import LOSS
 
 
 def show(screen: Console, results: Results, out: Path) -> None:
@@ -27,16 +21,14 @@ def show(screen: Console, results: Results, out: Path) -> None:
     for suite in results.suites:
         if suite.baseline_problem:
             say(screen, f"\n{suite.baseline_problem}", "red")
-        told: set[str | None] = set()
         for case in [*(x for x in suite.cases if x.outcome == "passed" and x.warnings), *text.needing_attention(suite)]:
-            if case.reason and case.reason in told:
-                continue
-            told.add(case.reason)
             first, *rest = text.account(suite.name, case).split("\n")
             say(screen, f"\n{first}", f"bold {STYLES[case.outcome]}")
-            if case.outcome == "failed" and (evidence := stored.evidence(suite, case)):
-                rest[-1:-1] = _curve(evidence) if screen.encoding.startswith("utf") else []
-            say(screen, "\n".join(rest))
+            if case.outcome == "failed" and screen.encoding.startswith("utf"):
+                before_command = len(rest) - bool(case.reproduce)
+                rest[before_command:before_command] = _curve(stored, suite, case)
+            if rest:
+                say(screen, "\n".join(rest))
     for problem in results.problems:
         say(screen, f"\n{problem}", "red")
     where = f" Report: {out / names.PAGE}" if (out / names.PAGE).exists() else ""
@@ -58,34 +50,21 @@ def _overview(screen: Console, suite: SuiteResult) -> None:
 def _remark(suite: SuiteResult, case: CaseResult) -> str:
     if case.reason and case.reason == suite.baseline_problem:
         return "no usable baseline"
-    headline = text.headline(case)
+    headline, skips = text.headline(case), len(case.skipped_steps)
     parts = [headline if len(headline) <= 90 or case.outcome == "skipped" else f"{headline[:87]}..."]
     parts += [
         note.rstrip(".") for note in case.notes if note.startswith(("Bit-identical", "XLA")) or "seeds fail" in note
     ]
-    parts += [f"{len(case.skipped_steps)} skipped"] * bool(case.skipped_steps)
+    parts += [f"{skips} skipped step{'s' * (skips > 1)}"] * bool(skips)
     parts += [f"not checked: {', '.join(x.check for x in case.not_checked)}"] * bool(case.not_checked)
     return "; ".join(filter(None, parts))
 
 
-def _curve(evidence: Evidence) -> list[str]:
-    """The signal that departs first, or else the loss, over the reference's."""
-    comparison = evidence.comparison
-    whole = [x for x in comparison.departures if not x.subject] or comparison.departures
-    name = whole[0].signal if whole else LOSS
-    if name not in comparison.bands:
+def _curve(stored: Stored, suite: SuiteResult, case: CaseResult) -> list[str]:
+    """The signal that departs first, or else the loss."""
+    evidence = stored.evidence(suite, case)
+    if evidence is None:
         return []
-    groups = np.array_split(np.arange(evidence.baseline.steps), min(evidence.baseline.steps, _WIDEST_CURVE))
-    ours, theirs, z = comparison.signals[name], comparison.bands[name].at(0), np.nan_to_num(np.abs(comparison.z[name]))
-    both = np.concatenate([ours, theirs])
-    if np.isnan(both).all():
-        return []
-    low, span = np.nanmin(both), np.nanmax(both) - np.nanmin(both) or 1.0
-
-    def bars(series: Series) -> str:
-        heights = (series[group[0]] for group in groups)
-        return "".join(" " if np.isnan(x) else _BARS[round((x - low) / span * (len(_BARS) - 1))] for x in heights)
-
-    marks = "".join("^" if (z[group] > ALARM).any() else " " for group in groups)
-    lines = [f"    reference   {bars(theirs)}  {text.one_line(describe(name))}", f"    this case   {bars(ours)}"]
-    return lines + [f"    out of band {marks}".rstrip()] * ("^" in marks)
+    first = charts.first_departure(evidence.comparison)
+    name, baseline = first.signal if first else LOSS, evidence.baseline
+    return sparkline.lines(charts.of_signal(name, evidence.comparison, baseline.signals, baseline.steps))

@@ -20,6 +20,13 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def clipped(text: str, most: int = 10_000) -> str:
+    """Keeps both ends, since a log tells its cause last."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [{len(text) - most // 2 * 2:,} characters left out] {text[-(most // 2) :]}"
+
+
 def label(suite: str, case: str) -> str:
     return one_line(f"{suite}::{case}")
 
@@ -37,7 +44,9 @@ def headline(case: CaseResult) -> str:
     lead = title(case.failures[0])
     if case.outcome == "passed":
         return f"{lead}, as expected"
-    return lead + (f", where {case.expect} was expected" if case.expect and case.cause != "unexpected-pass" else "")
+    if case.expect and case.cause != "unexpected-pass":
+        return f"{lead}, where {one_line(case.expect)} was expected"
+    return lead
 
 
 def details(case: CaseResult) -> list[str]:
@@ -65,17 +74,24 @@ def remarks(case: CaseResult) -> list[str]:
 
 
 def needing_attention(suite: SuiteResult) -> list[CaseResult]:
-    """Failures, then errors. A missing baseline is told once for the suite, not once for each case."""
-    cases = [x for x in suite.cases if x.outcome in ("failed", "error")]
-    return sorted(
-        (x for x in cases if not x.reason or x.reason != suite.baseline_problem), key=lambda x: x.outcome != "failed"
-    )
+    """Failures, then the first error of each reason. A missing baseline is told for the suite, not for its cases."""
+    told, errors = {suite.baseline_problem}, []
+    for case in suite.cases:
+        if case.outcome == "error" and not (case.reason and case.reason in told):
+            told.add(case.reason)
+            errors.append(case)
+    return [case for case in suite.cases if case.outcome == "failed"] + errors
+
+
+def share(used: float) -> str:
+    """Of a band."""
+    if used < 2:
+        return f"{used:.0%}"
+    return f"{used:.1f}x" if used < 9.95 else f"{used:.0f}x" if used < 1e5 else f"{used:.0e}x"
 
 
 def band_used(case: CaseResult) -> str:
-    return (
-        "" if case.band_used is None else f"{case.band_used:.0%}" if case.band_used < 10 else f"{case.band_used:.2g}x"
-    )
+    return "" if case.band_used is None else share(case.band_used)
 
 
 def tally(results: Results) -> str:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,41 +15,55 @@ from convcheck.errors import UsageError
 from convcheck.files import write_whole
 from convcheck.report import html, junit, markdown, names, plots
 from convcheck.report.stored import Stored
-from convcheck.results import FORMAT, Results
+from convcheck.results import FORMAT, CaseResult, Results, SuiteResult
 
 
 def write_reports(results: Results, out: Path, final: bool = True) -> Results:
     """Returns the results with whatever could not be written among their problems. Plots wait until `final`."""
     problems: list[str] = []
+    stored = Stored(out)
+    results = replace(results, problems=[])  # those of an earlier writing
 
-    def write(path: Path, render: Callable[[], str | bytes]) -> None:
+    def write(path: Path, render: Callable[[], str | bytes | None]) -> None:
         try:
-            write_whole(path, render())
+            if (content := render()) is not None:
+                write_whole(path, content)
         except OSError as error:
             problems.append(f"{path} cannot be written: {error.strerror}.")
+        except Exception as error:  # an odd trace must not cost a run its verdict, or its other reports
+            fault = f"{type(error).__name__}: {error}"
+            problems.append(f"convcheck itself broke while writing {path}: {fault}. Please report this.")
+
+    def plot(suite: SuiteResult, case: CaseResult) -> bytes | None:
+        evidence = stored.evidence(suite, case)
+        return plots.case_png(suite, case, evidence) if evidence else None
 
     # The small ones go first, in case the disk is nearly full.
     write(out / names.RESULTS, lambda: as_json(results))
     write(out / names.JUNIT, lambda: junit.render(results, out))
     write(out / names.SUMMARY, lambda: markdown.summary(results))
     if final:
-        stored = Stored(out)
         failed = [(suite, case) for suite in results.suites for case in suite.cases if case.outcome == "failed"]
         for suite, case in failed:
-            if case.folder and (evidence := stored.evidence(suite, case)):
-                write(out / case.folder / names.PLOT, lambda: plots.case_png(suite, case, evidence))  # noqa: B023
+            if case.folder:
+                write(out / case.folder / names.PLOT, partial(plot, suite, case))
         if failed:
             write(out / names.JUNIT, lambda: junit.render(results, out))  # again, to attach the plots
-        write(out / names.PAGE, lambda: html.render(results, stored))
-        problems += stored.unreadable
-    return replace(results, problems=list(dict.fromkeys(problems)))
+        write(out / names.PAGE, lambda: html.render(replace(results, problems=problems), stored))
+    results = replace(results, problems=list(dict.fromkeys(problems + stored.unreadable)))
+    if results.problems:
+        write(out / names.RESULTS, lambda: as_json(results))  # again, since they bear on its exit code
+    return results
 
 
 def append_job_summary(results: Results) -> Results:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(path, "a", encoding="utf-8") as stream:
-                stream.write("\n" + markdown.summary(results, markdown.MOST_BYTES - stream.tell() - 1))
+                # GitHub's limit is on the whole file, which earlier commands of the step may have written to.
+                room = markdown.MOST_BYTES - os.fstat(stream.fileno()).st_size - 1
+                if summary := markdown.summary(results, room):
+                    stream.write(f"\n{summary}")
         except OSError as error:
             return replace(results, problems=[*results.problems, f"{path} cannot be written: {error.strerror}."])
     return results

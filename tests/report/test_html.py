@@ -1,0 +1,141 @@
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from convcheck.checks.finding import NotChecked
+from convcheck.report import html, text
+from convcheck.report.stored import Stored
+from convcheck.results import CaseResult, Results, SuiteResult
+
+PASSED = CaseResult("c", "passed", folder="c")
+TAGS = "html head meta title style body header main footer section nav details summary div span p pre code a b i"
+TAGS += " h1 h2 h3 ul li table tr th td"
+
+
+class Given(Stored):
+    def __init__(self, evidence):
+        super().__init__(Path("out"))
+        self._evidence = evidence
+
+    def evidence(self, suite, case):
+        return self._evidence
+
+
+def run_of(*cases, **suite):
+    return Results([SuiteResult("s", "s.yaml", list(cases), baseline_copy="b.json", **suite)])
+
+
+@pytest.fixture
+def page(parse_html):
+    return lambda results, evidence=None: parse_html(html.render(results, Given(evidence)))
+
+
+@pytest.fixture(scope="module")
+def real_page(real_run, parse_html):
+    return parse_html((real_run / "report.html").read_text(encoding="utf-8"))
+
+
+def test_it_opens_on_the_verdict_and_the_failure(real_page, hostile):
+    assert real_page.all("h1")[0].text == "Failed"
+    cards = [(x.all(of_class="name")[0].text, "open" in x.attributes) for x in real_page.all("details")]
+    assert cards == [(f"demo::{hostile}", True), ("healthy", False), ("known", False), ("tf32", False)]
+
+
+def test_each_case_that_ran_shows_everything(real_page):
+    failed, healthy, known, skipped = real_page.all("details")
+    for card in (failed, healthy, known):
+        titles = {chart.all("h3")[0].text for chart in card.all(of_class="chart")}
+        assert titles >= {"Loss", "Gradient norm", "Update norm", "held_out_loss", "Loss scale", "Band used"}
+        assert "head" in card.all(of_class="map")[0].text
+        assert "torch" in card.all(of_class="environment")[0].text
+        assert card.all(of_class="reproduce")[0].all("code")[0].text.startswith("convcheck run ")
+    assert "first departure, step 12" in failed.text
+    assert "margin left" in healthy.text
+    assert healthy.all("text", "skip")
+    assert not healthy.all(of_class="departure")
+    assert "Expected failure" in known.text
+    assert "It cannot run here" in skipped.text
+
+
+def test_it_fetches_nothing(real_run, real_page):
+    assert not re.search(r"url\(|@import|<script|<link|https?:", (real_run / "report.html").read_text(encoding="utf-8"))
+    ids = {f"#{x.attributes.get('id')}" for x in real_page.all()}
+    assert {x.attributes[key] for x in real_page.all() for key in ("href", "src") if key in x.attributes} <= ids
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.data())
+def test_any_results_stay_text(any_results, parse_html, data):
+    results = data.draw(any_results)
+    root = parse_html(html.render(results, Given(None)))
+    assert {x.tag for x in root.all()} <= set(TAGS.split())
+    assert text.printable(root.text) == root.text
+    assert len(root.all("details")) == len(results.cases)
+    assert all(text.one_line(case.name) in root.text for case in results.cases)
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(st.data())
+def test_names_of_tensors_and_metrics_stay_text(any_text, made_up, parse_html, data):
+    def shape(name):
+        evidence = made_up({2: {"gradients": {f"x{name}.w": 9.0}}}, 3, [f"x{name}.w"], metrics={f"x{name}": {1: 1.0}})
+        return [(x.tag, list(x.attributes)) for x in parse_html(html.render(run_of(PASSED), Given(evidence))).all()]
+
+    assert shape(data.draw(any_text)) == shape("plain")
+
+
+@pytest.mark.parametrize(
+    ("results", "verdict", "notice"),
+    [
+        (run_of(PASSED, fresh_baseline=True), "Passed", text.FRESH),
+        (replace(run_of(PASSED), interrupted=True), "Interrupted", "holds what had finished"),
+        (run_of(CaseResult("c", "error", reason="Gone."), baseline_problem="Gone."), "No usable baseline", "Gone."),
+        (replace(run_of(PASSED), problems=["The disk is full."]), "Passed", "The disk is full."),
+    ],
+)
+def test_states_of_a_run(page, results, verdict, notice):
+    root = page(results)
+    assert root.all("h1")[0].text == verdict
+    assert notice in root.all(of_class="notice")[0].text
+
+
+def test_nothing_ran_is_not_a_pass(page):
+    assert page(Results([])).all("h1")[0].text == "Nothing ran"
+
+
+def test_differences_and_gaps_are_told_in_words(page):
+    case = replace(PASSED, environment={"torch": "3", "cpu": "x"}, not_checked=[NotChecked("curve", "no loss")])
+    root = page(run_of(case, baseline={"torch": "2", "cpu": "x", "commit": "abc"}))
+    assert [x.text for x in root.all("tr", "differs")] == ["torch ≠32"]
+    assert "differs in torch" in root.text
+    assert "curve: no loss" in root.text
+
+
+@pytest.mark.parametrize("loss", [None, math.nan, math.inf, 0.0, -1e38, 1e38])
+def test_odd_losses_leave_only_numbers_in_the_shapes(page, made_up, loss):
+    root = page(run_of(PASSED), made_up({x: {"loss": loss} for x in range(1, 4)}, taken=3))
+    assert "stopped after step 3" in root.text
+    assert not re.search("nan|inf", " ".join(v for x in root.all() for k, v in x.attributes.items() if k != "open"))
+
+
+@pytest.mark.parametrize("limit", ["MOST_PLOTTED", "MOST_PLOT_BYTES"])
+def test_of_1000_cases_the_failure_gets_its_plots_first(made_up, monkeypatch, limit):
+    monkeypatch.setattr(html, limit, 1)
+    cases = [replace(PASSED, name=f"c{x}", outcome="failed" if x == 999 else "passed") for x in range(1000)]
+    source = html.render(run_of(*cases), Given(made_up()))
+    assert "Plots were left out for 999 of the cases" in source
+    (plotted,) = [card for card in source.split("<details") if "<svg" in card]
+    assert "s::c999" in plotted
+    assert len(source) < 2**20
+
+
+def test_a_long_run_makes_a_small_page(made_up):
+    source = html.render(run_of(PASSED), Given(made_up({4321: {"loss": 5.0}}, steps=10_000)))
+    assert len(source) < 100_000
+    assert "The curves are thinned" in source
+    assert "first departure, step 4321" in source
