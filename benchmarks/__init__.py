@@ -1,0 +1,1 @@
+"""Measurements of convcheck. They are not installed with it."""

@@ -1,0 +1,1 @@
+"""How many planted faults convcheck catches, and how many healthy runs it lets pass."""

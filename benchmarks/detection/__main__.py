@@ -1,0 +1,93 @@
+"""python -m benchmarks.detection: prints the tables, and exits 1 if a target is missed."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import convcheck
+from benchmarks.detection import catalogue, report
+from benchmarks.detection.scoring import score
+from benchmarks.detection.suites import write_suites
+from convcheck.api.progress import Progress
+
+FIRST_SEED = 100
+"""Seeds below 10 are for development. Nothing may be tuned on these."""
+QUICK_SEED = 0
+
+
+class Lines(Progress):
+    def recording(self, suite: str, runs: int) -> None:
+        print(f"{suite}: recording a baseline in {runs} runs", file=sys.stderr)
+
+    def finished(self, suite: str, result: convcheck.CaseResult) -> None:
+        print(f"{suite}::{result.name} {result.outcome} {result.cause or ''}".rstrip(), file=sys.stderr)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.detection", description=__doc__)
+    add = parser.add_argument
+    add("--seeds", type=int, nargs="+", metavar="N", help=f"default: from {FIRST_SEED}, as many as the targets need")
+    add("-k", metavar="EXPR", help="only the cases that match, as in `convcheck run`")
+    add("--quick", action="store_true", help="a subset for CI, which fails on any miss, wrong cause or alarm")
+    add("--other-python", type=Path, metavar="PATH", help="an interpreter with another torch release")
+    add("--jobs", type=int, metavar="N", help="runs at a time")
+    add("--out", type=Path, metavar="DIR", help="keep the suites, traces and reports here")
+    return parser.parse_args()
+
+
+def default_seeds() -> list[int]:
+    healthy = sum(trial.kind.cause is None for trial in catalogue.trials(FIRST_SEED))
+    return list(range(FIRST_SEED, FIRST_SEED + math.ceil(report.HEALTHY_RUNS / healthy)))
+
+
+def benchmark(options: argparse.Namespace, out: Path) -> int:
+    seeds = list(dict.fromkeys(options.seeds or ([QUICK_SEED] if options.quick else default_seeds())))
+    # Not resolved: a virtual environment's python is a link, and its target has other packages.
+    other_python = options.other_python and options.other_python.absolute()
+    trials = [trial for seed in seeds for trial in catalogue.trials(seed, other_torch=bool(other_python))]
+    if options.quick:
+        trials = [trial for trial in trials if trial.variant.name in catalogue.QUICK.get(trial.model, ())]
+
+    suites = write_suites(trials, out / "suites", other_python)
+    results = convcheck.run(
+        *suites, k=options.k, device="cpu", jobs=options.jobs, out=out, fresh_baseline=True, progress=Lines()
+    )
+    scores = score(trials, results, out)
+    if not scores:
+        print("No case matches.", file=sys.stderr)
+        return 2
+
+    goals = report.targets(scores, flawless=options.quick, whole=not (options.quick or options.k or options.seeds))
+    provenance = (
+        f"convcheck {convcheck.__version__}, torch {version('torch')}, {os.cpu_count()} {platform.machine()} cores. "
+        f"Seeds: {', '.join(map(str, seeds))}. {len(scores)} cases in {results.seconds:.0f} s."
+    )
+    text = report.markdown(scores, goals, provenance)
+    (out / "detection.md").write_text(text + "\n", encoding="utf-8")
+    print(text)
+    return 0 if all(goal.met for goal in goals) else 1
+
+
+def main() -> int:
+    options = parse()
+    try:
+        if options.out:
+            return benchmark(options, options.out.absolute())
+        with tempfile.TemporaryDirectory(prefix="convcheck-detection-") as folder:
+            return benchmark(options, Path(folder))
+    except convcheck.ConvcheckError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,114 @@
+"""Kernels and compilers that get the arithmetic wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+aten = torch.ops.aten
+
+
+def to_tf32(x: Tensor) -> Tensor:
+    """Rounds to TF32's 10 bits of mantissa, and lets the gradient through."""
+    rounded = ((x.detach().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    return x + (rounded - x.detach())
+
+
+# A CPU has no TF32 to switch on, so these two round their operands as tensor cores would.
+class TF32Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(to_tf32(x), to_tf32(self.weight), self.bias)
+
+
+class TF32Conv2d(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(to_tf32(x), to_tf32(self.weight), self.bias)
+
+
+class BF16Linear(nn.Linear):
+    """A library's layer that picks its own precision."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x).float()
+
+
+class CachingLinear(nn.Linear):
+    """Casts its parameters once for each update, as autocast does. Under no_grad the casts it keeps have no graph."""
+
+    cast_at = -1
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.cast_at != self.weight._version:
+            self.cast_at = self.weight._version
+            self.casts = [p.to(torch.get_autocast_dtype("cpu")) for p in (self.weight, self.bias)]
+        return F.linear(x, *self.casts)
+
+
+def without_last_tile(x: Tensor) -> Tensor:
+    """What a kernel leaves when its loop over eight tiles of rows stops one short."""
+    x = x.clone()
+    x[-max(len(x) // 8, 1) :] = 0
+    return x
+
+
+class ShortLinearFunction(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
+        return grad @ weight, without_last_tile(rows).T @ x.flatten(0, -2), rows.sum(0)
+
+
+class ShortLinear(nn.Linear):
+    """Its forward is right. Its weight gradient misses the last tile of the batch."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ShortLinearFunction.apply(x, self.weight, self.bias)
+
+
+def swap_kernels(model: nn.Module, fault: str) -> None:
+    if fault == "tf32_kernels":
+        for module in model.modules():
+            module.__class__ = {nn.Linear: TF32Linear, nn.Conv2d: TF32Conv2d}.get(type(module), type(module))
+    elif fault == "bf16_layer":
+        model.head.__class__ = BF16Linear
+    elif fault == "no_grad_fills_layer_cache":
+        model.head.__class__ = CachingLinear
+    elif fault == "custom_backward":
+        model.head.__class__ = ShortLinear
+
+
+def backend(name: str, fault: str) -> str | Callable[..., Any]:
+    if fault not in ("miscompiled_forward", "miscompiled_backward"):
+        return name
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    def right(graph: fx.GraphModule, _: list[Tensor]) -> Callable[..., Any]:
+        return make_boxed_func(graph.forward)
+
+    def wrong(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+        products = (aten.convolution.default, aten.addmm.default, aten.mm.default)
+        nodes = [node for node in graph.graph.nodes if node.target in products]
+        node = nodes[len(nodes) // 2]
+        with graph.graph.inserting_after(node):
+            short = graph.graph.call_function(without_last_tile, (node,))
+        node.replace_all_uses_with(short, delete_user_cb=lambda user: user is not short)
+        graph.recompile()
+        return right(graph, inputs)
+
+    if fault == "miscompiled_forward":
+        return aot_autograd(fw_compiler=wrong, bw_compiler=right)
+    return aot_autograd(fw_compiler=right, bw_compiler=wrong)

@@ -1,0 +1,82 @@
+"""Scores convcheck's verdicts, and the peers' loss rules on the same traces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.detection.catalogue import Trial
+from benchmarks.detection.suites import STEPS
+from convcheck import CaseResult, Results
+from convcheck.trace.reader import read_run
+from convcheck.trace.signals import LOSS, Series, signals_of
+
+
+# Each rule says whether a run passes. A loss that is missing or not finite is NaN, and meets no comparison.
+def exact_match(losses: Series, reference: Series) -> bool:
+    return bool(np.all(losses == reference))
+
+
+def five_percent_a_step(losses: Series, reference: Series) -> bool:
+    return bool(np.sum(~(np.abs(losses - reference) <= 0.05 * np.abs(reference))) <= 1)
+
+
+def final_loss(losses: Series, reference: Series) -> bool:
+    return bool(abs(losses[-1] - reference[-1]) <= 0.01 * abs(reference[-1]))
+
+
+PEERS: dict[str, Callable[[Series, Series], bool]] = {
+    "Exact match": exact_match,
+    "5% a step, one miss allowed (Megatron-LM)": five_percent_a_step,
+    "Final loss within 1% (DeepSpeed)": final_loss,
+}
+
+
+@dataclass(frozen=True)
+class Score:
+    trial: Trial
+    result: CaseResult
+    peers_object: dict[str, bool]
+
+    @property
+    def healthy(self) -> bool:
+        return self.trial.kind.cause is None
+
+    @property
+    def alarm(self) -> bool:
+        """For a healthy run. One that could not be judged stops a user's CI too."""
+        return self.result.outcome != "passed"
+
+    @property
+    def caught(self) -> bool:
+        kind, result = self.trial.kind, self.result
+        warned = kind.warns and any(warning.cause == kind.cause for warning in result.warnings)
+        return result.outcome == "failed" or (result.outcome == "passed" and warned)
+
+    @property
+    def right_cause(self) -> bool:
+        leading = self.result.failures or self.result.warnings
+        return self.caught and leading[0].cause == self.trial.kind.cause
+
+
+def score(trials: list[Trial], results: Results, out: Path) -> list[Score]:
+    by_name = {trial.name: trial for trial in trials}
+    scores = []
+    for suite in results.suites:
+        runs = out / "runs" / suite.name
+        reference = _losses(next(runs.glob("+reruns/reference-*"), None))
+        for result in suite.cases:
+            # A case that convcheck could not judge may name no folder. The peers are still owed its losses.
+            losses = _losses(out / result.folder if result.folder else runs / result.name)
+            objections = {name: not passes(losses, reference) for name, passes in PEERS.items()}
+            scores.append(Score(by_name[f"{suite.name}::{result.name}"], result, objections))
+    return scores
+
+
+def _losses(folder: Path | None) -> Series:
+    ranks = read_run(folder) if folder else []
+    signals = signals_of(ranks, STEPS) if ranks else {}
+    return signals.get(LOSS, np.full(STEPS, np.nan))

@@ -1,0 +1,49 @@
+"""Writes trials as suites. Nothing in a suite says which outcome is expected."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from benchmarks.detection.catalogue import OTHER_TORCH, TWO_PROCESSES, Trial
+
+STEPS = 30
+PROGRAM = Path(__file__).parent / "program"
+
+
+def write_suites(trials: list[Trial], folder: Path, other_python: Path | None) -> list[Path]:
+    """The program is copied beside them, so that the folder alone reproduces any case."""
+    shutil.copytree(PROGRAM, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    paths = []
+    for name in dict.fromkeys(trial.suite for trial in trials):
+        members = [trial for trial in trials if trial.suite == name]
+        suite = {
+            "name": name,
+            "steps": STEPS,
+            "preload": True,
+            "timeout": 300,
+            "reference": {"command": f"python {_reference(members[0])}"},
+            "cases": [_case(trial, other_python) for trial in members],
+        }
+        paths.append(folder / f"{name}.yaml")
+        yaml = YAML()
+        yaml.width = 1000
+        yaml.dump(suite, paths[-1])
+    return paths
+
+
+def _reference(trial: Trial) -> str:
+    return f"train.py {trial.model} --seed {trial.seed} --steps {STEPS}"
+
+
+def _case(trial: Trial, other_python: Path | None) -> dict[str, object]:
+    variant = trial.variant
+    python = shlex.quote(str(other_python)) if variant.name == OTHER_TORCH else "python"
+    flags = ["--scratch", "{scratch}", "--precision", trial.precision, *variant.flags.split()]
+    command = " ".join([python, _reference(trial), *flags])
+    if variant.name == TWO_PROCESSES:
+        command = f"sh -c '{command} --half first && {command} --half second'"
+    return {"name": trial.case, "precision": trial.precision, "command": command, **variant.keys}
