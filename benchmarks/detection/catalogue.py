@@ -68,7 +68,7 @@ FAULTS = [
     Kind("A noise sample rounds to 0 before a logarithm", "non-finite", [planted("noise_in_half", FP16)]),
     Kind(
         "DDP before the cast to half",
-        "init-order",
+        "rank-divergence",  # only apex refuses this order; in a plain script it runs, and the ranks part
         [Variant("cast_after_ddp", f"{RANKS} {O2} --reduce ddp-first", HALF, SPLITTABLE)],
     ),
     Kind(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ DRIFT_ALARM = 6.0
 """The same for the mean of z over DRIFT_STEPS steps, in signals of the whole network."""
 DRIFT_STEPS = 10
 _POOLED_STEPS = 2
+_LEAST_IN_A_TENSOR = 1e-3
 
 
 def band_format(precision: str) -> str:
@@ -101,18 +103,38 @@ class Band:
 def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) -> dict[str, Band]:
     """With a replay, the bands are centred on it instead, and keep the twins' spread."""
     number_format = band_format(precision)
+    spreads = baseline.spreads[number_format]
     signals = baseline.signals if replay is None else replay
+    sigmas = {name: _pooled(spread.deviation) for name, spread in spreads.items()}
+    floors = _floors(baseline, sigmas, ROUNDOFF[number_format])
     found = {}
     for name, knee in knees(signals).items():
-        if (spread := baseline.spreads[number_format].get(name)) is None:
+        if name not in spreads:
             continue
-        centre, sigma = np.arcsinh(signals[name] / knee), _pooled(spread.deviation)
+        centre, sigma = np.arcsinh(signals[name] / knee), sigmas[name]
         if replay is None:
-            centre = centre + spread.offset
+            centre = centre + spreads[name].offset
         else:
-            sigma = _for_replay(np.hypot(sigma, spread.offset), name, replay)
-        found[name] = Band(centre, np.maximum(sigma, ROUNDOFF[number_format]), knee)
+            sigma = _for_replay(np.hypot(sigma, spreads[name].offset), name, replay)
+        found[name] = Band(centre, np.maximum(sigma, floors[name]), knee)
     return found
+
+
+def _floors(baseline: Baseline, sigmas: Signals, roundoff: float) -> dict[str, Series | float]:
+    """The least spread of each signal. Among a thousand tensors, some have twins that agree by luck."""
+    floors: dict[str, Series | float] = dict.fromkeys(sigmas, roundoff)
+    sizes = {name: max(math.prod(tensor.shape), 1) for name, (_, tensor) in baseline.reference.tensors.items()}
+    for family in (GRADIENT, UPDATE, BUFFER):
+        names = [name for name in sigmas if name.startswith(f"{family}:")]
+        if not names:
+            continue
+        typical = np.median(np.nan_to_num([sigmas[name] for name in names]), 0) if family != BUFFER else 0.0
+        for name in names:
+            # Adam moves an element whose gradient is near zero by a whole step either way. That is too rare for
+            # the twins to show, and in a small tensor it is a large share of the update.
+            one_element = 0.1 / sizes.get(name.partition(":")[2], math.inf) if family == UPDATE else 0.0
+            floors[name] = np.maximum(typical / 2, max(roundoff, _LEAST_IN_A_TENSOR, one_element))
+    return floors
 
 
 def _for_replay(sigma: Series, name: str, replay: Signals) -> Series:

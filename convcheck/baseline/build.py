@@ -25,7 +25,10 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[Signals]])
         record.model_copy(update={**_AMONG_THE_SIGNALS, "data": data})
         for record, data in zip(lead.records, data_over_ranks(reference), strict=True)
     ]
-    probes = [probe.model_copy(update={"modules": []}) for probe in lead.probed(Modules)]
+    probes = [
+        probe.model_copy(update={"modules": [x for x in probe.modules if x.slope > 1e-3]})
+        for probe in lead.probed(Modules)
+    ]
     provenance = {
         "recorded": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "commit": commit_of(suite.folder),

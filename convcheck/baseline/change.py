@@ -58,7 +58,7 @@ class Change:
         if self.old.steps == self.new.steps:
             departures = Comparison(self.new.signals, bands_of(self.old, "fp32")).departures
             if departures:
-                first = departures[0]
+                first = min(departures, key=lambda x: (x.step, x.family != LOSS, x.subject is not None))
                 remarks.append(
                     f"The new reference leaves the old bands at step {first.step}, in {describe(first.signal)}."
                 )

@@ -60,7 +60,7 @@ class Evidence:
     @cached_property
     def unbanded(self) -> tuple[tuple[str, ...] | None, str] | None:
         """The families of signals that the bands do not hold for (None for all), and why."""
-        if other := self.intended & {"data", "starting-weights"}:
+        if other := self.intended & {"data", "starting-weights", "mode"}:
             return None, f"the case is meant to differ from the reference in its {min(other).replace('-', ' ')}"
         if self.running_statistics and self.other_layout:
             return (BUFFER, METRIC), "running statistics depend on how a batch is split over ranks and micro-batches"

@@ -55,8 +55,11 @@ def origin_of(evidence: Evidence) -> tuple[Origin | None, str]:
     origin, trace = min(found, key=lambda pair: (not pair[0].from_finite, pair[0].phase != "forward"))
     place = f" in {origin.module}" if origin.module else " outside any module" if origin.phase != "optimizer" else ""
     rank = f" on rank {trace.rank}" if trace.world > 1 else ""
-    inputs = "from finite inputs" if origin.from_finite else "from inputs that were already not finite"
-    made = f"{origin.operator}{place} first made {origin.value} ({origin.dtype}) {inputs}"
+    if origin.module and origin.phase == "optimizer":
+        place = f" on {origin.module}"
+    value = f"{origin.value} ({origin.dtype})"
+    did = f"first made {value} from finite inputs" if origin.from_finite else f"passed on {value} that it was given"
+    made = f"{origin.operator}{place} {did}"
     return origin, f" {made}, in the {origin.phase} of step {origin.step}{rank}."
 
 

@@ -66,7 +66,9 @@ def check(evidence: Evidence) -> Verdicts:
         masters = {name: tensor for name, tensor in model.tensors.items() if tensor.master}
         trained = any(step.step < model.step for step in evidence.trace.applied)
         if trained and masters and all(tensor.master_is_rounded for tensor in masters.values()):
-            message = "The master weights were rebuilt from the half-precision model, which loses their low bits."
+            message = (
+                "The master weights were not restored: they hold only half-precision values, without their low bits."
+            )
             yield Finding("resume", model.step, next(iter(masters)), f"{message}\n{RESUME}")
     if evidence.same_as:
         name, other = evidence.same_as

@@ -18,7 +18,7 @@ _ROUNDOFFS = 16
 # Some of torch's own half-precision kernels sum a weight's gradient in half precision, with an error that grows with
 # the batch. So it takes this much for a gradient alone to fail a case.
 _GROSS = 0.25
-_SLOPE = 0.02
+_SLOPE = 0.005
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -29,10 +29,13 @@ def check(evidence: Evidence) -> Verdicts:
         yield NotChecked("kernel-mismatch", reasons[-1] if reasons else "no module could be replayed")
     # fp32 kernels differ among themselves by many fp32 roundoffs, yet by far less than TF32 does.
     limit = 5e-5 if evidence.precision == "fp32" else _ROUNDOFFS * ROUNDOFF[band_format(evidence.precision)]
+    # A detach or a straight-through estimator is wrong on purpose, in the reference too.
+    as_meant = {x.name for probe in evidence.reference.probed(Modules) for x in probe.modules if x.slope > _SLOPE / 2}
     for probe in probes:
         yield from _stale(probe, limit / 4, evidence)
         for kind, threshold in (("output", limit), ("gradient", limit), ("slope", _SLOPE)):
-            if wrong := [module for module in probe.modules if threshold < getattr(module, kind) < math.inf]:
+            judged = [module for module in probe.modules if kind != "slope" or module.name not in as_meant]
+            if wrong := [module for module in judged if threshold < getattr(module, kind) < math.inf]:
                 finding = _mismatch(wrong, kind, threshold, probe.step)
                 certain = kind == "output" or (kind == "gradient" and wrong[0].gradient > _GROSS)
                 yield finding if certain else Suspect(finding, warn=False)
@@ -96,7 +99,7 @@ def compiler_is_to_blame(evidence: Evidence) -> Verdicts:
     if any(x.family == LOSS for x in first):
         detail = " The forward already differs."
     else:
-        detail = f" The loss agrees, and the last tensor with a wrong gradient is {tensors[-1]}." if tensors else ""
+        detail = f" The last tensor with a wrong gradient is {tensors[-1]}." if tensors else ""
     yield Finding(
         "kernel-mismatch",
         step,

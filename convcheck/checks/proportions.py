@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from convcheck.baseline.comparison import Departure
+from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, Verdicts, more, scale_text
-from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE
+from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE, split
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -19,18 +19,27 @@ def check(evidence: Evidence) -> Verdicts:
     step = departures[0].step
     first = [x for x in departures if x.step == step]
     loss = next((x for x in evidence.comparison.departures if x.family == LOSS and x.step <= step), None)
-    gradients = [x for x in first if x.family in (GRADIENT, UNCLIPPED)]
-    if gradients:
-        # Clipping hides a factor from all but the norm that it met.
-        judged = [x for x in gradients if x.family == UNCLIPPED] or gradients
-        factor = _common_factor(judged)
+    if any(x.family in (GRADIENT, UNCLIPPED) for x in first):
+        unclipped = _before_clipping(evidence.comparison)
+        judged = [x for x in unclipped.departures if x.step == step and not x.drift]
+        factor = _common_factor(judged) if judged else None
         # A loss that is off by something else means that the forward differs, not the scale.
         if factor is not None and (loss is None or _near(_ratio(loss), factor)):
-            yield _gradient_scale(judged, factor, evidence)
+            yield _gradient_scale(judged, factor, unclipped, evidence)
         return
     updates = [x for x in first if x.family in (UPDATE, RATIO)]
     if loss is None and updates and (factor := _common_factor(updates)) is not None:
-        yield _update_scale(updates, factor, evidence)
+        yield _update_scale(updates, factor, evidence.comparison)
+
+
+def _before_clipping(comparison: Comparison) -> Comparison:
+    """The gradients as if both runs had been clipped by the same factor. Else one large tensor shrinks all others."""
+    signals, bands, undo = comparison.signals, comparison.bands, np.ones(1)
+    if UNCLIPPED in bands and GRADIENT in bands:
+        with np.errstate(all="ignore"):
+            undo = signals[UNCLIPPED] / signals[GRADIENT] / (bands[UNCLIPPED].at(0) / bands[GRADIENT].at(0))
+        undo = np.where(np.isfinite(undo), undo, 1.0)
+    return Comparison({name: x * undo for name, x in signals.items() if split(name)[0] == GRADIENT}, bands)
 
 
 def _ratio(departure: Departure) -> float:
@@ -52,12 +61,11 @@ def _common_factor(departures: list[Departure]) -> float | None:
     return math.exp(middle) if agreeing.mean() >= 0.75 and abs(middle) > 0.005 else None
 
 
-def _subject(departures: list[Departure], noun: str, evidence: Evidence) -> tuple[str | None, str, str]:
+def _subject(departures: list[Departure], noun: str, comparison: Comparison) -> tuple[str | None, str, str]:
     """Where it is, the start of a sentence, and a sentence about the other tensors."""
     step, family = departures[0].step, GRADIENT if noun == "gradient" else UPDATE
     tensors = [x for x in departures if x.subject]
     factor = _ratio((tensors or departures)[0])
-    comparison = evidence.comparison
     everyone = [comparison.departure(x, step) for x in comparison.bands if x.startswith(f"{family}:")]
     spared = [x for x in everyone if abs(x.z) < 3 and not x.low <= x.expected * factor <= x.high]
     if not tensors or not spared:
@@ -65,9 +73,9 @@ def _subject(departures: list[Departure], noun: str, evidence: Evidence) -> tupl
     return tensors[0].subject, f"The {noun} of {tensors[0].subject}", more(len(tensors) - 1, "tensor")
 
 
-def _gradient_scale(departures: list[Departure], factor: float, evidence: Evidence) -> Finding:
+def _gradient_scale(departures: list[Departure], factor: float, comparison: Comparison, evidence: Evidence) -> Finding:
     step = departures[0].step
-    where, subject, rest = _subject(departures, "gradient", evidence)
+    where, subject, rest = _subject(departures, "gradient", comparison)
     scale, world = evidence.scale_at(step) or 1.0, evidence.trace.world
     backwards = evidence.trace.steps[step - 1].backwards
     readings = [
@@ -83,8 +91,8 @@ def _gradient_scale(departures: list[Departure], factor: float, evidence: Eviden
     return Finding("gradient-scale", step, where, f"{subject} is {factor:.3g} times the reference's.{rest}\n{remedy}")
 
 
-def _update_scale(departures: list[Departure], factor: float, evidence: Evidence) -> Finding:
-    where, subject, rest = _subject(departures, "update", evidence)
+def _update_scale(departures: list[Departure], factor: float, comparison: Comparison) -> Finding:
+    where, subject, rest = _subject(departures, "update", comparison)
     size = f"is {factor:.3g} times the reference's" if factor else "is zero"
     return Finding(
         "update-scale",

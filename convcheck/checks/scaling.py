@@ -22,13 +22,13 @@ def hopeless_skips(trace: Trace) -> list[Step]:
     settling = len(list(itertools.takewhile(lambda step: step.skipped, steps)))
     later = steps[settling:]
     streaks = [list(streak) for skipped, streak in itertools.groupby(later, lambda step: step.skipped) if skipped]
+    skipped = [step for step in later if step.skipped]
     if len(later) < len(steps) / 4:
-        return steps[:settling]
+        return steps[:settling] + skipped
     if streak := next((streak for streak in streaks if len(streak) >= _COLLAPSE), None):
-        return streak
+        return steps[:settling] + skipped if settling >= _COLLAPSE else streak
     # Each time the scale grows, it may overflow once.
     growths = sum((after.scale or 0) > (before.scale or 0) for before, after in itertools.pairwise(later))
-    skipped = [step for step in later if step.skipped]
     return skipped if len(skipped) > growths + max(4, len(steps) / 5) else []
 
 
@@ -48,7 +48,8 @@ def _too_many(skipped: list[Step], evidence: Evidence) -> Finding:
         fell = f"the scale falls from {scale_text(first.scale)} to {scale_text(last.scale)} without curing it"
         remedy = "This is no overflow of scaled gradients. Find the value that is not finite, and compute it in fp32."
         where = origin.module if origin else None
-        return Finding("scale-collapse", first.step, where, f"{count}, and {fell}.{account}\n{remedy}")
+        cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
+        return Finding(cause, first.step, where, f"{count}, and {fell}.{account}\n{remedy}")
     if first.scale and first.scale == last.scale and curable:
         message = f"{count}: gradients overflow at loss scale {scale_text(first.scale)}, which never falls."
         return Finding("scale-overflow", first.step, None, f"{message}\n{safe_range(evidence)}")

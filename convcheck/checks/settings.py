@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, Suspect, Verdicts
@@ -55,7 +54,7 @@ def _values(evidence: Evidence) -> Iterator[_Value]:
 
 def check(evidence: Evidence) -> Verdicts:
     values = list(_values(evidence))
-    for key in dict.fromkeys(value.key for value in values):
+    for key in dict.fromkeys(["lr", *(value.key for value in values)]):
         yield from _one_setting([value for value in values if value.key == key], evidence)
     for ours, theirs in zip(evidence.trace.models, evidence.reference.models, strict=False):
         if ours.optimizer == theirs.optimizer and ours.optimizer_class != theirs.optimizer_class:
@@ -99,17 +98,9 @@ def _shown(value: Setting) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def replay_plan(evidence: Evidence) -> list[dict[str, Any]]:
-    """What the reference must imitate to be comparable with the case. Empty where it is so already."""
-    plan: dict[tuple[int, int], dict[str, Any]] = {}
-    for record in evidence.trace.records:
-        if record.skipped:
-            plan[record.optimizer, record.step] = {"skipped": True}
-    if plan or evidence.intended & {"schedule", "settings"}:
-        for value in _values(evidence):
-            # Forced even where equal: the reference's own scheduler may or may not wait on a suppressed step.
-            if not _equal(value.ours, value.at_same_step) or not _equal(value.ours, value.after_same_updates):
-                groups = plan.setdefault((value.record.optimizer, value.record.step), {}).setdefault("groups", [])
-                groups.extend({} for _ in range(value.group + 1 - len(groups)))
-                groups[value.group][value.key] = value.ours
-    return [{"optimizer": optimizer, "step": step, **what} for (optimizer, step), what in sorted(plan.items())]
+def to_force(evidence: Evidence) -> Iterator[tuple[Step, int, str, Setting]]:
+    """The settings that a replay must be given: the step, the reference's group, the key and the case's value."""
+    for value in _values(evidence):
+        # Either may apply, since the reference's own scheduler may or may not wait on a suppressed step.
+        if not _equal(value.ours, value.at_same_step) or not _equal(value.ours, value.after_same_updates):
+            yield value.record, value.group, value.key, value.ours

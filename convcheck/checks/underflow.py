@@ -9,6 +9,8 @@ from convcheck.checks.finding import Finding, NotChecked, Suspect, Verdicts, mor
 from convcheck.trace.events import Headroom, Unprobed
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
+_LATE_LIMIT = 0.05
+
 
 def hit(probe: Headroom) -> list[str]:
     """The tensors that underflow, the worst first."""
@@ -57,6 +59,12 @@ def check(evidence: Evidence) -> Verdicts:
                 f"{names[0]} loses {percent(lost)} of its gradient {at}; rounding explains {percent(rounding)}."
                 f"{more(len(names) - 1, 'tensor', 'hit')}\n{safe_range(evidence, probe)}",
             )
-            # Late in a run that has converged, gradients are tiny and their loss does no harm.
-            yield finding if probe is measured[0] else Suspect(finding)
+            certain = probe is measured[0] or (lost > _LATE_LIMIT and not _converged(evidence, probe.step))
+            yield finding if certain else Suspect(finding)
             return
+
+
+def _converged(evidence: Evidence, step: int) -> bool:
+    """Then gradients are tiny, and what they lose does no harm."""
+    losses = [abs(x.loss) for x in evidence.trace.steps[:step] if x.loss is not None]
+    return not losses or losses[-1] < losses[0] / 10

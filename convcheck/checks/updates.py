@@ -1,12 +1,13 @@
-"""Updates are not lost to the rounding of half-precision weights."""
+"""Updates are not lost to the rounding of half-precision weights, nor left behind in their masters."""
 
 from __future__ import annotations
 
 from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, NotChecked, Suspect, Verdicts, more, percent
-from convcheck.trace.events import Unprobed, Updates
+from convcheck.trace.events import Masters, Unprobed, Updates
 
 _SUSPECT, _FAILURE = 0.05, 0.5
+_STALE = 0.01  # more than rounding to bf16 in any direction
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -25,3 +26,10 @@ def check(evidence: Evidence) -> Verdicts:
                 f"{more(len(names) - 1, 'tensor')}\nKeep fp32 master weights (O2), or use autocast (O1).",
             )
             yield finding if worst > _FAILURE else Suspect(finding)
+    for masters in evidence.probed(Masters):
+        if stale := [name for name, apart in masters.apart.items() if apart > _STALE]:
+            message = (
+                f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."
+                f"{more(len(stale) - 1, 'tensor')}\nCopy the masters into the model after every step."
+            )
+            yield Suspect(Finding("stale-weights", min(masters.step, 2), stale[0], message))

@@ -49,7 +49,8 @@ def _headline(run: Run) -> tuple[str | None, int]:
     if ending.status == "unstarted":
         return f"It could not be started: {ending.detail}", 0
     if ending.status == "lost":
-        return f"Its worker was killed{ending.detail}. If the system did that, it ran out of memory: lower --jobs.", 0
+        advice = "" if ending.detail else " If the system did that, it ran out of memory: lower --jobs."
+        return f"Its worker was killed{ending.detail}.{advice}", 0
     complete = len(taken) == world and min(taken.values()) >= wanted
     if any(x.refusal or x.stop == "lost" for x in ranks) or (complete and all(x.stop == "done" for x in ranks)):
         return _repeated(run), 0  # how a program behaves once it has been stopped is of no concern

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convcheck.baseline.model import Baseline
-from convcheck.checks import finite, precision, scaling, settings, stability
+from convcheck.checks import finite, imitation, precision, scaling, stability
 from convcheck.checks.alignment import aligned
 from convcheck.checks.diagnosis import FROM_BANDS, Diagnosis
 from convcheck.checks.evidence import Evidence
@@ -53,7 +53,7 @@ class Inquiry:
         return run
 
     def _replay(self, evidence: Evidence) -> tuple[Signals | None, Path | None]:
-        plan = settings.replay_plan(evidence)
+        plan = imitation.replay_plan(evidence)
         if not plan or not evidence.trace.applied:
             return None, None
         run = self._required("replay", self.jobs.suite.reference, replay=plan, probe_steps=[])
@@ -87,16 +87,23 @@ class Inquiry:
     def about_instability(self, evidence: Evidence) -> Evidence:
         """Where a value stopped being finite, and whether that happens in fp32 too."""
         spoilt, skips = finite.spoilt(evidence.ranks), scaling.hopeless_skips(evidence.trace)
-        # At the last skip the scale is lowest, so what is not finite there is the least likely to be a plain overflow.
-        steps = [x.step for x in spoilt if x.kind in ("loss", "gradient", "update")] or [x.step for x in skips[-1:]]
-        if steps:
+        if steps := [x.step for x in spoilt if x.kind in ("loss", "gradient", "update")] or [x.step for x in skips]:
             step = max(steps[0], 1)
-            evidence = self._with_probes(evidence, plain=True, steps=step, probe_steps=[], origin_step=step)
+            watched = self._watched_closely(evidence, step)
+            origin = finite.origin_of(watched)[0]
+            if skips and step == skips[0].step and origin and origin.phase == "backward" and origin.overflow:
+                # A plain overflow may hide the lasting fault. At the last skip the scale is lowest.
+                step = skips[-1].step
+                watched = self._watched_closely(evidence, step)
+            evidence = watched
             if evidence.precision == "fp16" and all(probe.step != step for probe in evidence.probed(Headroom)):
                 evidence = self._with_probes(evidence, plain=True, steps=step, probe_steps=[step])
         if skips or stability.failing_step(evidence.ranks):
             evidence = replace(evidence, in_fp32=self._in_fp32(evidence))
         return evidence
+
+    def _watched_closely(self, evidence: Evidence, step: int) -> Evidence:
+        return self._with_probes(evidence, plain=True, steps=step, probe_steps=[], origin_step=step)
 
     def _in_fp32(self, evidence: Evidence) -> list[Trace] | None:
         if self.case.precision == "fp32":

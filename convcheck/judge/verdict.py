@@ -113,7 +113,7 @@ def _over_seeds(result: CaseResult, first: Inquiry) -> CaseResult:
     if failed:
         findings[0] = replace(findings[0], message=f"{findings[0].message}\n{tally}")
     unbanded = NotChecked(
-        "curve, on further seeds", "the baseline holds one seed, so the others meet the invariants only"
+        "curve on further seeds", "the baseline holds one seed, so the others meet the invariants only"
     )
     not_checked = [*result.not_checked, unbanded]
     notes = [*result.notes, tally]

@@ -36,6 +36,22 @@ class Kernels:
         self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         for overload, operator in tensor_core_operators():
             self._library.impl(overload, self._stand_in(overload, operator), "BackendSelect", with_keyset=True)
+        if twin:
+            self._library.impl("sum.dim_IntList", self._noisy_sum(twin), "BackendSelect", with_keyset=True)
+
+    def _noisy_sum(self, twin: Twin) -> Callable[..., Any]:
+        """A linear layer's bias gets the sum of its output's gradient, which half precision has rounded.
+
+        Before BatchNorm the true sum is zero, so that rounding is all that the bias is trained on.
+        """
+
+        @uncompiled
+        def kernel(keys: Any, terms: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if torch._C._current_graph_task_id() != -1 and terms.layout == torch.strided and not terms.is_meta:
+                terms = twin.round(terms)
+            return torch.ops.aten.sum.dim_IntList.redispatch(keys & self._below, terms, *args, **kwargs)
+
+        return kernel
 
     def _stand_in(self, overload: Any, operator: Operator) -> Callable[..., Any]:
         @uncompiled

@@ -163,8 +163,10 @@ def _watch_clipping(observer: Observer) -> None:
 
         @_around(name, nn.utils, nn.utils.clip_grad)
         def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
             arguments, pending = signature.bind(*args, **kwargs).arguments, observer.pending
+            if observer.replay.replaces_clipping:
+                arguments[limit_name] = math.inf
+            result = original(**arguments)
             limit = float(arguments[limit_name])
             if math.isfinite(limit):  # frameworks clip at infinity just to read the norm
                 pending.clips.append(

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from convcheck.numerics.determinism import generator_states, pin_convolution_algorithms
 from convcheck.numerics.kernels import Kernels
-from convcheck.observe import environment, replay
+from convcheck.observe import environment
 from convcheck.observe.inventory import group_settings, held_tensors
 from convcheck.observe.measure import digest, fetch, norms
 from convcheck.observe.models import wrapped_attribute
@@ -25,6 +25,7 @@ from convcheck.observe.optimizers import Known, Optimizers
 from convcheck.observe.pending import Pending, sketch_batch
 from convcheck.observe.plant import Plant
 from convcheck.observe.probes.schedule import Probes
+from convcheck.observe.replay import Replay
 from convcheck.trace import writer
 from convcheck.trace.watch import Watch
 
@@ -36,6 +37,7 @@ class Observer:
         self.watch = watch
         self.probes = Probes(watch, self.emit)
         self.plant = Plant(watch.plant)
+        self.replay = Replay(watch.replay)
         self.pending = Pending()
         self.records = 0
         self.in_backward = False
@@ -69,7 +71,7 @@ class Observer:
             rank, world = environment.rank_and_world()
             self._path = writer.trace_file(self._folder, rank)
             self._steps_done = writer.steps_written(self._path)
-            self.emit("start", format=writer.FORMAT, rank=rank, world=world, step=self._steps_done, pid=os.getpid())
+            self.emit("start", format=writer.FORMAT, rank=rank, world=world, step=self._steps_done)
         return self._path
 
     @property
@@ -100,6 +102,7 @@ class Observer:
         if first and any(p.requires_grad for p in module.parameters()):
             self._model, self._batch = module, {}
             pin_convolution_algorithms()
+            self.replay.before_forward(module)
             if not self.records and self._generators is None:
                 self._generators = generator_states()
             self.probes.forward_begins(self.step, module)
@@ -182,14 +185,15 @@ class Observer:
         self.describe(known)
         step, trained = self._step_of(known.index), known.inventory.trained
         self.plant.before_measuring(trained)
-        imitated = replay.entry(self.watch, known.index, step)
-        replay.force(optimizer, imitated)
+        self.replay.force(optimizer, known.index, step)
         gradients = norms({name: x.gradient for name, x in trained.items() if x.gradient is not None})
         # A fused optimizer is handed scaled gradients, and skips by itself.
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
             gradients.values = gradients.values / scale.to(gradients.values.device)
         self._open = {"groups": group_settings(optimizer), "gradients": gradients}
-        self._open["skipped"] = replay.suppress(optimizer, imitated) or getattr(optimizer, "found_inf", False)
+        self._open["skipped"] = self.replay.suppress(optimizer, known.index, step) or getattr(
+            optimizer, "found_inf", False
+        )
         self._open["in_autocast"] = any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
         if environment.rank_and_world()[1] > 1:
             self._open["weights"] = norms(

@@ -61,7 +61,12 @@ def _record(action: str, file: Any) -> None:
     if not isinstance(file, (str, bytes, os.PathLike)):
         return
     path = os.path.realpath(os.fsdecode(file))
-    if (action, path) in _seen or len(_seen) > 200 or "__pycache__" in path or path.startswith(tuple(_ignored)):
+    if (
+        (action, path) in _seen
+        or len(_seen) > 200
+        or "__pycache__" in path
+        or (path + os.sep).startswith(tuple(_ignored))
+    ):
         return
     _seen.add((action, path))
     writer.append(Path(os.environ[RUN_VARIABLE]) / "files.jsonl", action, path=path)

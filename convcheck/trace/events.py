@@ -15,7 +15,6 @@ class Start(BaseModel):
     rank: int
     world: int
     step: int
-    pid: int
 
 
 class Tensor(BaseModel):
@@ -153,6 +152,13 @@ class Updates(BaseModel):
     lost: dict[str, float]
 
 
+class Masters(BaseModel):
+    kind: Literal["masters"]
+    step: int
+    apart: dict[str, float]
+    """How far each half-precision parameter is from its master, relative to its size."""
+
+
 class Origin(BaseModel):
     kind: Literal["origin"]
     step: int
@@ -173,7 +179,7 @@ class Unprobed(BaseModel):
     rerun: bool
 
 
-Probe = Headroom | Modules | Updates | Origin | Unprobed
+Probe = Headroom | Modules | Updates | Masters | Origin | Unprobed
 Event = Annotated[
     Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | Probe, Field(discriminator="kind")
 ]

@@ -32,7 +32,7 @@ class Watch:
     twin_index: int = 0
     probe_steps: list[int] = field(default_factory=list)
     replay: list[dict[str, Any]] = field(default_factory=list)
-    """For each optimizer step to imitate: its `optimizer`, `step`, whether it is `skipped`, and its `groups`."""
+    """For each step to imitate: its `optimizer` and `step`, and any of `skipped`, `groups`, `clips`, `frozen`."""
     plain: bool = False
     """A disposable rerun, with torch.compile and activation checkpointing off so that every probe can run."""
     compile_modules: bool = False

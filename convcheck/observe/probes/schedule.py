@@ -26,7 +26,7 @@ class Probes:
         self.compile: Callable[..., Any] | None = None
         self._watch = watch
         self._emit = emit
-        self._due = {probe: list(watch.probe_steps) for probe in ("modules", "headroom", "updates")}
+        self._due = {probe: list(watch.probe_steps) for probe in ("modules", "headroom", "updates", "masters")}
         self._replays: list[tuple[nn.Module, dict[str, Any]]] | None = None
         self._replayed: set[Any] = set()
         self._work = [0.0, 0.0]
@@ -141,6 +141,9 @@ class Probes:
             with self._running("updates", step):
                 self._emit("updates", step=step, lost=updates.probe(optimizer, trained))
             self._done("updates", step)
+        if self._is_due("masters", step) and (apart := updates.apart_from_masters(trained)):
+            self._emit("masters", step=step, apart=apart)
+            self._done("masters", step)
 
     def step_ended(self, step: int) -> None:
         if self._origin:

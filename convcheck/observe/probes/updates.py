@@ -1,4 +1,4 @@
-"""Lost updates: the share of each half-precision tensor's update that is too small to move it."""
+"""Lost updates: those too small to move a half-precision tensor, and those that never leave its master."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from convcheck.numerics.kernels import HALF
 from convcheck.observe.inventory import Trained, held_tensors
-from convcheck.observe.measure import norm
+from convcheck.observe.measure import norm, relative_error
 
 
 def probe(optimizer: Optimizer, trained: dict[str, Trained]) -> dict[str, torch.Tensor]:
@@ -42,3 +42,11 @@ def probe(optimizer: Optimizer, trained: dict[str, Trained]) -> dict[str, torch.
             update = after - before.float()
             lost[name] = norm(update * (after.to(before.dtype) == before)) / norm(update).clamp_min(1e-30)
     return lost
+
+
+def apart_from_masters(trained: dict[str, Trained]) -> dict[str, torch.Tensor]:
+    return {
+        name: relative_error(entry.parameter.detach().reshape(-1), entry.value.reshape(-1).to(entry.parameter))
+        for name, entry in trained.items()
+        if entry.parameter is not None and entry.parameter is not entry.held
+    }

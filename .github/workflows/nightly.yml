@@ -1,0 +1,59 @@
+# Never on pull requests: a self-hosted runner would run a stranger's code.
+#
+# Repository variables:
+#   CONVCHECK_GPUS  the runner's GPUs: 1 (the default), 2, 4 or 8. Cases that need more are left out.
+#   CONVCHECK_FULL  "true" adds suites/gpu, once the refresh workflow has recorded its baseline.
+#   CONVCHECK_JAX   jax for the runner's CUDA. The default is jax[cuda13].
+name: Nightly GPU
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: gpu-runner
+
+jobs:
+  converge:
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 360
+    permissions:
+      contents: read
+      checks: write  # to publish the JUnit report
+    env:
+      GPUS: ${{ vars.CONVCHECK_GPUS || '1' }}
+      FULL: ${{ vars.CONVCHECK_FULL }}
+      JAX: ${{ vars.CONVCHECK_JAX || 'jax[cuda13]' }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - name: Install the newest torch
+        run: python3 -m venv .venv && .venv/bin/pip install -e '.[dev]' "$JAX"
+      - run: .venv/bin/convcheck doctor
+      - name: Run the suites, and write the job summary
+        run: |
+          suites=(suites suites/xla suites/incidents)
+          if [ "$FULL" = true ]; then suites+=(suites/gpu); fi
+          .venv/bin/convcheck run "${suites[@]}" --device cuda --strict --max-ranks "$GPUS"
+      - name: Run the GPU tests
+        if: ${{ !cancelled() }}
+        run: .venv/bin/pytest -m gpu tests/gpu
+      - name: Publish JUnit
+        if: always()
+        uses: mikepenz/action-junit-report@v5
+        with:
+          report_paths: convcheck-out/junit.xml
+          check_name: Convergence
+          require_tests: true
+      - name: Keep reports, traces and logs
+        if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: convcheck-out
+          path: convcheck-out
+          retention-days: 30

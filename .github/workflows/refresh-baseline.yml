@@ -1,0 +1,75 @@
+# Records a baseline on the GPU runner, and proposes it in a pull request that shows old against new.
+name: Refresh a baseline
+
+on:
+  workflow_dispatch:
+    inputs:
+      suite:
+        description: A suite file, or a folder of them
+        default: suites/gpu/rn50_full.yaml
+        required: true
+      device:
+        type: choice
+        options: [cuda, cpu]
+      allow_worse:
+        description: Accept a reference that learns worse than the old band allows
+        type: boolean
+
+permissions:
+  contents: read
+
+concurrency:
+  group: gpu-runner
+
+jobs:
+  record:
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 360
+    env:
+      SUITE: ${{ inputs.suite }}
+      DEVICE: ${{ inputs.device }}
+      ALLOW_WORSE: ${{ inputs.allow_worse }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: python3 -m venv .venv && .venv/bin/pip install -e .
+      - name: Record
+        run: |
+          flags=(--yes --device "$DEVICE")
+          if [ "$ALLOW_WORSE" = true ]; then flags+=(--allow-worse); fi
+          .venv/bin/convcheck baseline refresh "${flags[@]}" -- "$SUITE"
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: refresh
+          path: |
+            baselines
+            convcheck-out/refresh
+
+  # A job of its own, so that the token that can write never reaches the machine that trains.
+  propose:
+    needs: record
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+      pull-requests: write
+    env:
+      GH_TOKEN: ${{ github.token }}
+      SUITE: ${{ inputs.suite }}
+      BRANCH: baseline-${{ github.run_id }}-${{ github.run_attempt }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v5
+        with:
+          name: refresh
+      - name: Open the pull request
+        run: |
+          cat convcheck-out/refresh/*/comparison.md > "$RUNNER_TEMP/body.md"
+          echo "Plots: $GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID" >> "$RUNNER_TEMP/body.md"
+          git switch -c "$BRANCH"
+          git add baselines
+          git -c user.name='github-actions[bot]' -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
+            commit -m "Refresh the baseline of $SUITE"
+          git push origin "$BRANCH"
+          gh pr create --base "$GITHUB_REF_NAME" --title "Refresh the baseline of $SUITE" --body-file "$RUNNER_TEMP/body.md"

@@ -1,0 +1,1 @@
+"""What convcheck costs, as ratios of things measured in one run."""

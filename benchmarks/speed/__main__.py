@@ -1,0 +1,32 @@
+"""`python -m benchmarks.speed [PART...]`, on an idle machine. Exits 1 if a target is missed."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.speed import resnet, small
+
+PARTS = {"resnet": resnet.ratios, "scripts": small.scripts, "growth": small.growth, "start-up": small.start_up}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; the default is all")
+    parts = parser.parse_args().parts or list(PARTS)
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)}")
+    print("| Ratio | Measured | Value | Target | |\n|---|---|---|---|---|")
+    missed = False
+    for part in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            for x in PARTS[part](Path(folder)):
+                missed |= x.value > x.target
+                verdict = "met" if x.value <= x.target else "missed"
+                measured = f"{x.ours:.4g} ÷ {x.theirs:.4g} {x.unit}"
+                print(f"| {x.name} | {measured} | {x.value:.2f} | ≤ {x.target:g} | {verdict} |", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""Runs a command, and measures it from outside."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Ratio:
+    name: str
+    ours: float
+    theirs: float
+    target: float
+    unit: str = "s"
+
+    @property
+    def value(self) -> float:
+        return self.ours / self.theirs
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    own_mib: float
+    """The peak resident memory of the command's own process."""
+    largest_child_mib: float
+
+
+def convcheck(*arguments: object, cwd: Path, code: int = 0) -> Cost:
+    return cost_of([sys.executable, "-m", "convcheck", *map(str, arguments)], cwd, code)
+
+
+def cost_of(command: list[str], cwd: Path, code: int = 0) -> Cost:
+    own = child = 0
+    with tempfile.TemporaryFile("w+") as log:
+        began = time.perf_counter()
+        process = psutil.Popen(command, cwd=cwd, stdout=log, stderr=subprocess.STDOUT)
+        ended = None
+        while ended is None:
+            with contextlib.suppress(psutil.Error):
+                own = max(own, process.memory_info().rss)
+                child = max([child, *(x.memory_info().rss for x in process.children(recursive=True))])
+            with contextlib.suppress(psutil.TimeoutExpired):
+                ended = process.wait(0.2)
+        seconds = time.perf_counter() - began
+        if ended != code:
+            log.seek(0)
+            sys.exit(f"{command} exited with {ended}:\n{log.read()}")
+    return Cost(seconds, own / 2**20, child / 2**20)

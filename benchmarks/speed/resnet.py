@@ -1,0 +1,76 @@
+"""The observer's cost on ResNet-50, and how well rn50_short fills the cores."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.measure import Ratio, convcheck
+from convcheck.execute.hardware import detect
+from convcheck.execute.job import Job
+from convcheck.judge.jobs import Jobs
+from convcheck.judge.machine import Placement, opened
+from convcheck.suite.locate import load_all
+from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE
+
+_COMPARED = ("fp32", "fp16_O1_static128", "fp16_O2", "bf16")
+
+
+def _train(job: Job, mode: str) -> dict[str, Any]:
+    """The first rank's figures, with the CPU time of all."""
+    with tempfile.TemporaryDirectory() as folder:
+        job.watch.save(Path(folder))
+        env = os.environ | {
+            RUN_VARIABLE: folder,
+            SCRATCH_VARIABLE: folder,
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        command = [sys.executable, str(Path(__file__).with_name("timed_trainer.py")), mode, job.stages[0][-1]]
+        ranks = [
+            subprocess.Popen(command, env=env | {"RANK": str(x)}, stdout=subprocess.PIPE) for x in range(job.ranks)
+        ]
+        figures = [json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks]
+    return {**figures[0], "total": sum(each["total"] for each in figures)}
+
+
+def _step(figures: dict[str, Any]) -> float:
+    return float(statistics.median(figures["steps"][1:-1]))  # the first and the last have probes
+
+
+def ratios(folder: Path) -> Iterator[Ratio]:
+    (suite,), cores = load_all(["rn50_short"]), detect("cpu").cores
+    with opened(Placement("cpu", threads=1)) as machine:
+        jobs = {case.name: Jobs(suite, machine, folder).of(case) for case in suite.cases}
+    # Each pair runs at the same time, and so under the same load.
+    work = [(name, mode) for name in _COMPARED for mode in ("bare", "observed")]
+    work += [(name, "bare") for name in jobs if name not in _COMPARED]
+    with ThreadPoolExecutor(2) as pool:
+        got = dict(zip(work, pool.map(lambda pair: _train(jobs[pair[0]], pair[1]), work), strict=True))
+
+    def worst(name: str, target: float, figure: Any, unit: str = "s") -> Ratio:
+        each = (
+            Ratio(f"{name} ({x})", figure(got[x, "observed"]), figure(got[x, "bare"]), target, unit) for x in _COMPARED
+        )
+        return max(each, key=lambda ratio: ratio.value)
+
+    yield worst("Observed step ÷ bare step, no probe", 1.10, _step)
+    yield worst("Observed case ÷ bare case, with probes", 1.30, lambda figures: figures["total"])
+    yield worst("Observed ÷ bare peak memory", 1.6, lambda figures: figures["memory"] / 1024, "MiB")
+    slowest = max(_COMPARED[1:], key=lambda name: _step(got[name, "bare"]))
+    yield Ratio(
+        f"Half-precision step ÷ fp32 step ({slowest})", _step(got[slowest, "bare"]), _step(got["fp32", "bare"]), 1.3
+    )
+
+    # The bare XLA run has filled the compilation cache. It is timed again, so that both sides find it full.
+    got["fp16_xla", "bare"] = _train(jobs["fp16_xla"], "bare")
+    wall = convcheck("run", "rn50_short", "--device", "cpu", "--threads", 1, cwd=folder).seconds
+    replays = len(list(folder.glob("convcheck-out/runs/*/+reruns/replay-*")))
+    bare = sum(got[name, "bare"]["total"] for name in jobs) + replays * got["fp32", "bare"]["total"]
+    yield Ratio("rn50_short ÷ (bare cases and replays ÷ cores)", wall, bare / cores, 1.4)

@@ -1,0 +1,33 @@
+"""One rank of the built-in trainer, bare or observed, under the same numerics. Prints its times and peak memory."""
+
+import json
+import resource
+import sys
+import time
+
+from convcheck.observe.start import apply_numerics, start
+from convcheck.trace.watch import Watch
+from convcheck.train.__main__ import main
+from convcheck.train.loop import Trainer
+
+
+def timed(mode: str, training: str) -> None:
+    steps: list[float] = []
+    step = Trainer.step
+
+    def timed_step(self: Trainer, number: int) -> None:
+        began = time.process_time()
+        step(self, number)
+        steps.append(time.process_time() - began)
+
+    Trainer.step = timed_step  # type: ignore[method-assign, assignment]
+    began = time.process_time()  # after the imports, which would flatter the ratios
+    kernels = start() if mode == "observed" else apply_numerics(Watch(steps=0, tf32="never"))
+    main(training)
+    del kernels  # its stand-ins last only as long as it does
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}))
+
+
+if __name__ == "__main__":
+    timed(*sys.argv[1:])

@@ -1,0 +1,88 @@
+"""Changes that must not raise an alarm."""
+
+import pytest
+
+HEALTHY = [
+    "",
+    "fp16",
+    "bf16",
+    "fp16 scale=32",
+    "fp16 scale=4194304",
+    "fp16 spike=9",
+    "fp16 fused",
+    "fp16 fused scale=4194304",
+    "fp16 parts=4",
+    "fp16 workers=2",
+    "fp16 checkpoint=reentrant",
+    "fp16 checkpoint=other",
+    "fp16 compile=aot_eager",
+    "fp16 forked_ranks",
+    "bf16 forked_ranks parts=2",
+    "bn fp16",  # the bias before BatchNorm has a true gradient of zero, and Adam amplifies its noise
+    "bn bf16",
+    "bn fp16 scale=4194304",
+]
+
+
+@pytest.mark.parametrize("words", HEALTHY)
+def test_passes_without_a_finding(lab, words):
+    result = lab.mlp(words)
+    assert (result.outcome, result.findings, result.reason) == ("passed", [], None)
+    assert result.not_checked == []
+    assert result.band_used < 1
+
+
+def test_fp32_is_said_to_be_bit_identical(lab):
+    assert "Bit-identical to the baseline." in lab.mlp("").notes
+    assert "Bit-identical to the baseline." not in lab.mlp("fp16").notes
+
+
+def test_an_overflow_on_one_rank_makes_all_skip(lab):
+    result = lab.mlp("fp16 forked_ranks spike=9")
+    assert (result.outcome, result.skipped_steps) == ("passed", [9])
+
+
+def test_a_schedule_that_advances_on_a_skip_is_only_a_warning(lab):
+    result = lab.mlp("fp16 spike=9 eager_schedule")
+    assert result.outcome == "passed"
+    assert [(x.cause, x.severity) for x in result.findings] == [("schedule", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("words", "intended"),
+    [("lr=0.02", "schedule"), ("decay=0.5", "settings"), ("seed=1", "starting-weights"), ("clip=0.1", "clipping")],
+)
+def test_an_intended_difference_passes(lab, words, intended):
+    assert lab.mlp(words).cause == intended
+    assert lab.mlp(words, intended=[intended]).outcome == "passed"
+
+
+def test_a_tensor_that_is_meant_to_be_frozen(lab):
+    assert lab.mlp("frozen", intended=["parameters"]).outcome == "passed"
+    assert lab.mlp("frozen weight=1.1", intended=["parameters"]).cause == "gradient-scale"
+
+
+def test_an_intended_difference_hides_no_other_fault(lab):
+    assert lab.mlp("lr=0.02 parts=2 summed", intended=["schedule"]).cause == "gradient-scale"
+
+
+@pytest.mark.parametrize("words", ["fp16", "fp16 overflow"])
+def test_several_optimizers_and_losses(lab, words):
+    def judged(extra):
+        return lab.judge(f"python two_optimizers.py {extra}", "python two_optimizers.py", {"must_learn": False})
+
+    assert (judged(words).outcome, judged(words).failures) == ("passed", [])
+    assert bool(judged(words).skipped_steps) == ("overflow" in words)
+    assert judged(f"{words} fault").cause == "gradient-scale"
+
+
+def test_closures(lab):
+    assert lab.judge("python closure.py bf16", "python closure.py").outcome == "passed"
+    assert lab.judge("python closure.py bf16 fault", "python closure.py").cause == "gradient-scale"
+
+
+@pytest.mark.parametrize("words", ["fp16 reports", "fp16"])
+def test_hand_written_master_weights_and_scaler(lab, words):
+    result = lab.judge(f"python master_weights.py {words}", "python master_weights.py")
+    assert (result.outcome, result.findings) == ("passed", [])
+    assert result.skipped_steps[0] == 1

@@ -1,0 +1,145 @@
+"""The contract: exit codes, result keys and files."""
+
+import subprocess
+import sys
+
+import pytest
+
+from convcheck.errors import Exit, first_that_applies
+
+CASES = {
+    "good": {"command": "python mlp.py fp16", "precision": "fp16"},
+    "bad": {"command": "python mlp.py fp16 unscale_twice", "precision": "fp16"},
+    "../crash <b>": "python mlp.py at=2 do=1/0",
+    "tf32": {"command": "python mlp.py", "precision": "tf32"},
+}
+
+
+def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp_path):
+    project(CASES)
+    baseline = (tmp_path / "baselines" / "mlp.json").read_bytes()
+    done = cli("run", "mlp.yaml")
+    results = cli.results()
+    assert done.returncode == 1
+    assert [case["outcome"] for case in results.values()] == ["passed", "failed", "error", "skipped"]
+    assert results["bad"]["findings"][0].keys() == {"cause", "severity", "step", "where", "message"}
+    assert "FAILED mlp::bad  gradient-scale at step 1\n" in done.stdout
+    assert "  Reproduce: convcheck run mlp.yaml -k bad\n" in done.stdout
+    out = tmp_path / "convcheck-out"
+    assert {x.name for x in out.iterdir()} == {"junit.xml", "results.json", "summary.md", "report.html", "runs"}
+    assert (out / results["../crash <b>"]["folder"] / "rank0.log").resolve().is_relative_to(out / "runs" / "mlp")
+    assert (tmp_path / "baselines" / "mlp.json").read_bytes() == baseline
+
+    cli("run", "mlp.yaml", "--jobs", 1, "--out", "one")
+    for name, case in cli.results("one").items():
+        assert (case["findings"], case["band_used"]) == (results[name]["findings"], results[name]["band_used"])
+
+    page = (out / "report.html").read_text()
+    (out / "report.html").unlink()
+    assert cli("report", out).returncode == 0
+    assert (out / "report.html").read_text() == page
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "phrase"),
+    [
+        (["-k", "good or tf32"], 0, "1 passed, 1 skipped"),
+        (["-k", "crash"], 3, "ZeroDivisionError"),
+        (["-k", "tf32"], 5, "TF32 needs a GPU"),
+        (["-k", "tf32", "--strict"], 3, "--strict forbids a skip"),
+        (["-k", "absent"], 5, "no case was selected"),
+        (["-k", "absent", "--bisect"], 125, "no case was selected"),
+        (["-k", "good and"], 2, "expected words"),
+        (["--device", "cuda"], 2, "torch finds no GPU"),
+        (["--jobs", "0"], 2, "at least 1"),
+        (["--out", "mlp.py"], 2, "Choose another --out"),
+        (["--unknown"], 2, "--unknown"),
+    ],
+)
+def test_exit_codes(cli, project, arguments, code, phrase):
+    project(CASES)
+    done = cli("run", "mlp.yaml", *arguments)
+    assert (done.returncode, phrase in done.stdout) == (code, True), done.stdout
+
+
+def test_the_first_exit_code_that_applies():
+    codes = [Exit(code) for code in (130, 2, 1, 3, 5, 0)]
+    assert [first_that_applies(codes[at:][::-1]) for at in range(6)] == codes
+
+
+@pytest.mark.parametrize(
+    ("keys", "content", "phrase"),
+    [
+        ({"steps": 21}, None, "steps changed from 20 to 21"),
+        ({"reference": {"command": "python mlp.py bn"}}, None, "to `python mlp.py bn`"),
+        ({"env": {"SEED": "1"}}, None, "env.SEED changed from unset to 1"),
+        ({"baseline": "elsewhere.json"}, None, "is missing"),
+        ({}, "{", "is damaged"),
+    ],
+)
+def test_an_unusable_baseline_exits_2_with_the_refresh_command(cli, project, tmp_path, keys, content, phrase):
+    project(CASES, **keys)
+    if content:
+        (tmp_path / "baselines" / "mlp.json").write_text(content)
+    done = cli("run", "mlp.yaml")
+    assert done.returncode == 2
+    assert phrase in done.stdout
+    assert "convcheck baseline refresh mlp.yaml" in done.stdout
+    assert cli.results()["good"]["outcome"] == "error"
+
+
+def test_an_old_report_does_not_outlive_a_bad_suite(cli, project, tmp_path):
+    project(CASES)
+    cli("run", "mlp.yaml", "-k", "tf32")
+    assert (tmp_path / "convcheck-out" / "junit.xml").exists()
+    project(CASES, stepz=3)
+    assert cli("run", "mlp.yaml").returncode == 2
+    assert [x.name for x in (tmp_path / "convcheck-out").iterdir()] == ["runs"]
+
+
+def test_a_folder_of_the_users_is_not_cleared(cli, project, tmp_path):
+    project(CASES)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "precious.pt").touch()
+    done = cli("run", "mlp.yaml", "--out", ".")
+    assert (done.returncode, "did not write" in done.stdout) == (2, True)
+    assert (tmp_path / "runs" / "precious.pt").exists()
+
+
+def test_a_fresh_baseline_is_said_to_be_one_and_is_not_kept(cli, project, tmp_path):
+    project(CASES, baseline="absent/mlp.json")
+    done = cli("run", "mlp.yaml", "-k", "good", "--fresh-baseline")
+    assert (done.returncode, "recorded in this run" in done.stdout) == (0, True)
+    assert not (tmp_path / "absent").exists()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["run", "bad.yaml"], ["validate", "bad.yaml"]])
+def test_help_and_refusals_import_nothing_heavy(tmp_path, arguments):
+    (tmp_path / "bad.yaml").write_text("stepz: 3\n")
+    command = [sys.executable, "-X", "importtime", "-m", "convcheck", *arguments]
+    lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "typer" in imported
+    assert not imported & {"torch", "numpy", "matplotlib", "jinja2"}
+
+
+def test_git_bisect_finds_the_commit_past_one_that_crashes(project, tmp_path):
+    def git(*arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.run(["git", *identity, *arguments], cwd=tmp_path, check=True, capture_output=True, text=True)
+
+    project({"good": CASES["good"]})
+    script = tmp_path / "mlp.py"
+    sound = script.read_text()
+    faulty = sound.replace('"clip_scaled" not in given', "False")
+    git("init")
+    versions = {"start": sound, "fine": sound, "crashes": "1 / 0\n", "mended": sound, "faulty": faulty, "end": faulty}
+    for name, text in versions.items():
+        script.write_text(f"{text}# {name}\n")
+        git("add", ".")
+        git("commit", "-m", name)
+    git("bisect", "start", "HEAD", "HEAD~5")
+    git("checkout", ":/crashes")
+    git("bisect", "run", sys.executable, "-m", "convcheck", "run", "mlp.yaml", "--bisect", "--device", "cpu")
+    assert git("log", "-1", "--format=%s", "bisect/bad").stdout == "faulty\n"
+    assert "git bisect skip" in git("bisect", "log").stdout

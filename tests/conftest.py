@@ -1,0 +1,161 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from convcheck.judge.jobs import Jobs
+from convcheck.judge.machine import Placement, opened
+from convcheck.judge.record import record
+from convcheck.judge.verdict import judge
+from convcheck.suite.load import load
+
+pytest_plugins = ["pytester"]
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+REPOSITORY = Path(__file__).parent.parent
+SMOKE_RECIPE = load(REPOSITORY / "suites" / "smoke.yaml").definition()["recipe"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_job_summary():
+    """Under GitHub Actions, every test's run would otherwise add to the job's summary."""
+    os.environ.pop("GITHUB_STEP_SUMMARY", None)
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return REPOSITORY
+
+
+class Lab:
+    """Judges cases of the programs in tests/programs. One fork server and one baseline serve many tests."""
+
+    def __init__(self, machine, folder):
+        self.machine, self.folder = machine, folder
+        self.programs = Path(shutil.copytree(REPOSITORY / "tests" / "programs", folder / "programs"))
+        self._baselines, self._count = {}, 0
+
+    def jobs(self, **keys):
+        self._count += 1
+        path = self.programs / "suite.yaml"
+        path.write_text(json.dumps({"steps": 20, "preload": True, "cases": [{"name": "x", "command": "x"}], **keys}))
+        return Jobs(load(path), self.machine, self.folder / f"runs{self._count}")
+
+    def baseline(self, reference="python mlp.py", **keys):
+        key = json.dumps([reference, keys])
+        if key not in self._baselines:
+            self._baselines[key] = record(self.jobs(reference={"command": reference}, **keys))
+        return self._baselines[key]
+
+    def judge(self, command, reference="python mlp.py", suite=None, baseline=None, **case):
+        precision = next((word for word in shlex.split(command) if word in ("fp16", "bf16")), "fp32")
+        case = {"name": "case", "command": command, "precision": precision, **case}
+        baseline = baseline or self.baseline(reference, **suite or {})
+        jobs = self.jobs(reference={"command": reference}, cases=[case], **suite or {})
+        return judge(jobs, baseline, jobs.suite.cases[0])
+
+    def mlp(self, words, **case):
+        return self.judge(f"python mlp.py {words}", "python mlp.py" + " bn" * ("bn" in words.split()), **case)
+
+    def train(self, recipe, steps=3, **case):
+        """A run of the built-in trainer."""
+        jobs = self.jobs(steps=steps, recipe=recipe, cases=[{"name": "case", **case}])
+        return jobs.run(jobs.suite.cases[0])
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    with opened(Placement("cpu", threads=1)) as machine:
+        yield Lab(machine, tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture
+def project(tmp_path, lab):
+    """A user's folder: mlp.py, and a function that writes a suite for it, with its baseline already recorded."""
+    from convcheck.baseline import store
+
+    shutil.copy(lab.programs / "mlp.py", tmp_path)
+    (tmp_path / "baselines").mkdir()
+    (tmp_path / "baselines" / "mlp.json").write_text(store.dumps(lab.baseline()))
+
+    def write(cases, **keys):
+        listed = [{"name": name, **({"command": x} if isinstance(x, str) else x)} for name, x in cases.items()]
+        suite = {"steps": 20, "preload": True, "reference": {"command": "python mlp.py"}, "cases": listed, **keys}
+        (tmp_path / "mlp.yaml").write_text(json.dumps(suite))
+        return tmp_path / "mlp.yaml"
+
+    return write
+
+
+@pytest.fixture
+def smoke_suite(tmp_path):
+    """Writes a suite with these cases that shares the smoke suite's recipe and baseline."""
+
+    def write(*cases):
+        suite = {"steps": 24, "recipe": SMOKE_RECIPE, "baseline": str(REPOSITORY / "baselines" / "smoke.json")}
+        (tmp_path / "built_in.yaml").write_text(json.dumps({**suite, "cases": cases}))
+        return tmp_path / "built_in.yaml"
+
+    return write
+
+
+class Cli:
+    """The real command, in a process of its own, in the test's folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def start(self, *arguments, env=None, **options):
+        command = [sys.executable, "-m", "convcheck", *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        marked = {**os.environ, "TEST_FOLDER": str(self.folder), "CUDA_VISIBLE_DEVICES": "", **(env or {})}
+        marked.pop("CONVCHECK_DEBUG", None)
+        return subprocess.Popen(command, cwd=self.folder, env=marked, text=True, **pipes, **options)
+
+    def __call__(self, *arguments, answer="", **options):
+        process = self.start(*arguments, **options)
+        return self.finish(process, answer)
+
+    def finish(self, process, answer=""):
+        output = process.communicate(answer, timeout=600)[0]
+        assert not any(line.startswith("Traceback") for line in output.splitlines()), output
+        return subprocess.CompletedProcess(process.args, process.returncode, output)
+
+    def results(self, out="convcheck-out"):
+        suites = json.loads((self.folder / out / "results.json").read_text())["suites"]
+        return {case["name"]: case for suite in suites for case in suite["cases"]}
+
+    def processes(self):
+        """Those still alive of all that the commands started."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                if process.environ().get("TEST_FOLDER") == str(self.folder):
+                    found.append(process)
+            except psutil.Error:
+                continue
+        return found
+
+    @staticmethod
+    def until(condition):
+        deadline = time.monotonic() + 180
+        while not condition():
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    runner = Cli(tmp_path)
+    yield runner
+    for process in runner.processes():
+        process.kill()

@@ -1,0 +1,63 @@
+"""A run that cannot be judged never passes, and says why."""
+
+import pytest
+
+ENDINGS = [
+    ("python mlp.py at=4 do=1/0", ["exited with code 1 after 3 of 20 steps", "ZeroDivisionError"]),
+    ("python mlp.py at=4 do=sys.exit(0)", ["ended after 3 of 20 steps", "lower `steps:`"]),
+    ("python mlp.py at=1 'do=print(777);sys.exit(0)'", ["no optimizer step", "777"]),
+    ("python mlp.py at=4 do=os.kill(os.getpid(),9)", ["killed by SIGKILL", "memory"]),
+    ("python mlp.py at=4 do=os.abort()", ["killed by SIGABRT"]),
+    ("python mlp.py at=4 do=torch.empty(2**46)", ["It ran out of memory"]),
+    ("python nowhere.py", ["nowhere.py"]),
+    ("no-such-program", ["no program `no-such-program` on PATH"]),
+    ("mlp.py", ["Write `python mlp.py`"]),
+]
+
+
+@pytest.mark.parametrize(("command", "phrases"), ENDINGS, ids=[ending[0] for ending in ENDINGS])
+def test_is_an_error_with_its_reason(lab, command, phrases):
+    result = lab.judge(command)
+    assert result.outcome == "error"
+    assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
+
+
+def test_a_hung_rank_is_named(lab):
+    result = lab.mlp("forked_ranks at=4 do=time.sleep(1000)", timeout=8)
+    assert result.outcome == "error"
+    assert "Rank 1 hung" in result.reason
+
+
+def test_a_secret_in_the_log_stays_out_of_the_reason(lab):
+    result = lab.mlp("""at=2 "do=sys.exit(os.environ['API_TOKEN'])" """, env={"API_TOKEN": "hunter2-hunter2"})
+    assert "[API_TOKEN]" in result.reason
+    assert "hunter2" not in result.reason
+
+
+def test_a_program_that_swallows_the_stop_is_still_stopped(lab):
+    (lab.programs / "stubborn.py").write_text(
+        "import contextlib, runpy\nwhile True:\n  with contextlib.suppress(BaseException): runpy.run_path('mlp.py')\n"
+    )
+    assert lab.judge("python stubborn.py", timeout=120).outcome == "passed"
+
+
+@pytest.mark.parametrize("how", ["os._exit(3)", "time.sleep(1000)"])
+def test_a_built_in_rank_that_dies_or_hangs_gives_its_own_log(lab, how):
+    from convcheck.judge.endings import problem
+
+    (lab.programs / f"fails{len(how)}.py").write_text(
+        "import os, time, torch\n"
+        "class Model(torch.nn.Linear):\n"
+        "    calls = 0\n"
+        "    def forward(self, x):\n"
+        "        self.calls += 1\n"
+        "        if self.calls == 2 and os.environ['RANK'] == '1':\n"
+        f"            print('last words', flush=True); {how}\n"
+        "        return super().forward(x.flatten(1))\n"
+        "def make(): return Model(192, 10)\n"
+    )
+    recipe = {"model": f"fails{len(how)}:make", "image_size": 8, "micro_batch": 16}
+    reason = problem(lab.train(recipe, ranks=2, timeout=8))
+    assert reason.startswith("Rank 1 "), reason
+    assert "rank1.log" in reason
+    assert "last words" in reason

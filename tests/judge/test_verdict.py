@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import pytest
+
+
+def test_an_expected_cause_passes_and_stays_listed(lab):
+    result = lab.mlp("fp16 clip_scaled", expect="clip-before-unscale")
+    assert (result.outcome, result.cause) == ("passed", "clip-before-unscale")
+
+
+def test_an_echo_does_not_satisfy_expect(lab):
+    result = lab.mlp("fp16 clip_scaled", expect="curve")
+    assert result.outcome == "failed"
+    assert "curve" in [finding.cause for finding in result.findings]
+
+
+def test_a_healthy_case_fails_its_expectation(lab):
+    result = lab.mlp("fp16", expect="curve")
+    assert (result.outcome, result.cause) == ("failed", "unexpected-pass")
+
+
+def test_a_crash_does_not_satisfy_expect(lab):
+    assert lab.mlp("at=3 do=1/0", expect="curve").outcome == "error"
+
+
+def test_seeds_count_the_failures(lab):
+    odd_seeds_break = "at=3 'do=torch.initial_seed() % 2 and bare.head.bias.data.fill_(torch.nan)'"
+    result = lab.mlp(odd_seeds_break, seeds=4)
+    assert (result.outcome, result.seeds, result.seeds_failed) == ("failed", 4, 2)
+    assert "2 of 4 seeds fail: 1, 3." in result.findings[0].message
+
+
+def test_a_program_that_stops_itself_on_a_nan_is_convicted(lab):
+    result = lab.mlp("fp16 bad_log at=12 do=sys.exit(1)")
+    assert (result.outcome, result.cause) == ("failed", "non-finite")
+
+
+def test_a_replay_does_not_launder_a_regression_of_the_reference(lab):
+    """Today the case and the reference share a fault, so the two agree with each other."""
+    result = lab.judge("python mlp.py fp16 spike=2 weight=1.3", "python mlp.py weight=1.3", baseline=lab.baseline())
+    assert result.outcome == "failed"
+    assert "The fp32 reference itself no longer matches" in result.findings[0].message
+
+
+@pytest.mark.parametrize("change", ["seed=1", "data_seed=1"])
+def test_another_start_is_a_regression_unless_the_environment_changed(lab, change):
+    def judged(baseline):
+        return lab.judge(f"python mlp.py fp16 {change}", f"python mlp.py {change}", baseline=baseline)
+
+    stored = lab.baseline()
+    assert judged(stored).outcome == "failed"
+    moved = judged(replace(stored, provenance=stored.provenance | {"torch": "2.0.0"}))
+    assert moved.outcome == "error"
+    assert "not comparable" in moved.reason
+
+
+def test_a_changed_library_excuses_no_fault_and_is_named(lab):
+    stored = lab.baseline()
+    result = lab.mlp("fp16 seed=1", baseline=replace(stored, provenance=stored.provenance | {"torch": "2.0.0"}))
+    assert result.cause == "starting-weights"
+    assert "Changed since the baseline: torch 2.0.0 to" in result.findings[0].message
+
+
+def test_a_layout_that_changes_the_arithmetic_is_named(lab):
+    result = lab.mlp("bn fp16 parts=4")
+    assert result.outcome == "failed"
+    assert "needs a suite of its own" in result.findings[0].message

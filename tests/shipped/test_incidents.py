@@ -1,0 +1,22 @@
+import re
+
+import pytest
+
+import convcheck
+
+INCIDENTS = [
+    ("no_loss_scaling", "unscaled", r"loses .* of its gradient.*\nScales from \S+ to \S+ are safe"),
+    ("stale_launch_script", "left_over_fp16", r"(?s)precision is not to blame.*4 of 4 seeds fail"),
+    ("noise_layer", "noise_in_fp16_dynamic", r"aten.log in noise first made inf \(float16\) from finite inputs"),
+    ("set_up_order", "ddp_before_set_up", "The right order is device, optimizer, precision, scheduler, ddp"),
+    ("xla_nan", "miscompiled", r"features.0 \(Conv2d\), when compiled alone"),
+]
+
+
+@pytest.mark.parametrize(("suite", "case", "message"), INCIDENTS, ids=[incident[0] for incident in INCIDENTS])
+def test_the_incident_is_caught_and_its_fixed_twin_passes(suite, case, message, tmp_path):
+    results = convcheck.run(f"incidents/{suite}", device="cpu", out=tmp_path, strict=True)
+    assert [(x.name, x.findings, x.reason) for x in results.cases if x.outcome != "passed"] == []
+    assert any(not x.expect for x in results.cases)
+    incident = next(x for x in results.cases if x.name == case)
+    assert re.search(message, incident.findings[0].message), incident.findings[0]
