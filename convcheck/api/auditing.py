@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from convcheck.baseline.bands import band_format
 from convcheck.baseline.model import Baseline
-from convcheck.checks import curve
-from convcheck.checks.diagnosis import diagnose
 from convcheck.errors import RunError
 from convcheck.judge.endings import problem
 from convcheck.judge.inquiry import Inquiry
@@ -138,10 +136,10 @@ def _descend(jobs: Jobs, baseline: Baseline, ladder: Ladder) -> Sensitivity:
 
 def _healthy(jobs: Jobs, baseline: Baseline, case: Case, index: int) -> tuple[float, bool]:
     """The reference under rounding noise that none of the baseline's twins had, judged by the case's bands."""
-    inquiry = Inquiry(jobs, baseline, case)
+    inquiry = Inquiry(jobs, baseline, jobs.suite.reference)
     noise: dict[str, Any] = {"twin_format": band_format(case.precision), "twin_index": baseline.twins + index}
-    run = inquiry.rerun("healthy", jobs.suite.reference, probe_steps=[], **noise)
+    run = inquiry.rerun("healthy", probe_steps=[], **noise)
     if reason := problem(run):
         raise RunError(f"A healthy rerun did not finish. {reason}")
-    evidence = inquiry.evidence(run.ranks)
-    return evidence.comparison.band_used, bool(diagnose(evidence, [curve.check]).failures)
+    evidence = inquiry.witnessed(replace(inquiry.evidence(run.ranks), precision=case.precision))
+    return evidence.comparison.band_used, bool(evidence.comparison.departures)

@@ -46,8 +46,12 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[Signals]])
 
 
 def commit_of(folder: Path) -> str:
-    command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True, check=True).stdout
+
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        # Baselines do not count, or refreshing one would make the next look as if it came from edited code.
+        edited = git("diff", "--name-only", "HEAD", "--", ":/", ":(top,exclude,glob)**/baselines/**")
+        return git("rev-parse", "--short=12", "HEAD").strip() + "-dirty" * bool(edited)
     except (OSError, subprocess.CalledProcessError):
         return "unknown"

@@ -56,9 +56,7 @@ class Change:
             return []
         remarks = [f"{change}." for change in differences(self.old.definition, self.new.definition)]
         if self.old.steps == self.new.steps:
-            departures = Comparison(self.new.signals, bands_of(self.old, "fp32")).departures
-            if departures:
-                first = min(departures, key=lambda x: (x.step, x.family != LOSS, x.subject is not None))
+            if first := Comparison(self.new.signals, bands_of(self.old, "fp32")).first:
                 remarks.append(
                     f"The new reference leaves the old bands at step {first.step}, in {describe(first.signal)}."
                 )

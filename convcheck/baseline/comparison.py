@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from convcheck.baseline.bands import ALARM, DRIFT_ALARM, DRIFT_STEPS, Band
-from convcheck.trace.signals import Signals, split
+from convcheck.trace.signals import LOSS, Series, Signals, split
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,19 @@ class Departure:
     def subject(self) -> str | None:
         return split(self.signal)[1]
 
+    def prominence(self) -> tuple[int, bool, bool]:
+        """Sorts the earliest first, and within a step the whole network's signals, which are the easier to read."""
+        return self.step, self.family != LOSS, self.subject is not None
+
 
 class Comparison:
-    def __init__(self, signals: Signals, bands: dict[str, Band]) -> None:
-        self.signals = signals
+    def __init__(self, signals: Signals, bands: dict[str, Band], witnesses: Sequence[Comparison] = ()) -> None:
+        """Witnesses are the same run under other rounding. A departure counts only where all go half as far its way.
+
+        Rounding has heavy tails: a ReLU that flips, or a tie in a saturated softmax, can throw one run in twenty far
+        beyond all twins. Other rounding undoes that, and it does not undo a fault.
+        """
+        self.signals, self.witnesses = signals, witnesses
         self.bands = {name: band for name, band in bands.items() if name in signals}
         self.z = {name: band.z(signals[name]) for name, band in self.bands.items()}
 
@@ -54,15 +63,25 @@ class Comparison:
     def departures(self) -> list[Departure]:
         """Where each signal first leaves its band: the earliest first, and then the farthest."""
         found = {}
-        for scores, limit, drift in ((self.drifts, DRIFT_ALARM, True), (self.z, ALARM, False)):
-            for name, z in scores.items():
-                if (outside := np.flatnonzero(np.abs(z) > limit)).size:
-                    found[name] = self.departure(name, int(outside[0]) + 1, drift)
+        for limit, drift in ((DRIFT_ALARM, True), (ALARM, False)):
+            for name, z in self._scores(drift).items():
+                outside = np.abs(z) > limit
+                for witness in self.witnesses:  # one that has no value there excuses nothing
+                    outside &= ~(witness._scores(drift).get(name, np.nan) * np.sign(z) < limit / 2)
+                if outside.any():
+                    found[name] = self.departure(name, int(outside.argmax()) + 1, drift)
         return sorted(found.values(), key=lambda departure: (departure.step, -abs(departure.z)))
+
+    @property
+    def first(self) -> Departure | None:
+        return min(self.departures, key=Departure.prominence, default=None)
+
+    def _scores(self, drift: bool) -> Signals:
+        return self.drifts if drift else self.z
 
     def departure(self, name: str, step: int, drift: bool = False) -> Departure:
         band, at = self.bands[name], step - 1
-        z = (self.drifts if drift else self.z)[name][at]
+        z = self._scores(drift)[name][at]
         expected, low, high = (float(band.at(score)[at]) for score in (0, -ALARM, ALARM))
         return Departure(name, step, float(z), float(self.signals[name][at]), expected, low, high, drift)
 
@@ -72,5 +91,5 @@ class Comparison:
         return max(_peak(self.z.values()) / ALARM, _peak(self.drifts.values()) / DRIFT_ALARM)
 
 
-def _peak(series: Iterable[np.ndarray]) -> float:  # type: ignore[type-arg]
+def _peak(series: Iterable[Series]) -> float:
     return max((float(np.nan_to_num(np.abs(z)).max()) for z in series), default=0.0)

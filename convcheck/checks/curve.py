@@ -6,7 +6,7 @@ import numpy as np
 
 from convcheck.baseline import learning
 from convcheck.baseline.bands import DRIFT_STEPS
-from convcheck.baseline.comparison import Departure
+from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, NotChecked, Verdicts, more
 from convcheck.trace.signals import BUFFER, LOSS, METRIC, describe, split
@@ -41,13 +41,21 @@ def check(evidence: Evidence) -> Verdicts:
             yield NotChecked(describe(name), "the reference logs it, and this case does not")
     yield from _departures(evidence.comparison.departures)
     yield from _progress(evidence)
+    comparison = evidence.comparison
+    if (
+        comparison.witnesses
+        and not comparison.departures
+        and (chance := Comparison(evidence.signals, comparison.bands).first)
+    ):
+        verdict = f"That is chance: under other rounding, not all of {len(comparison.witnesses)} reruns do the same."
+        advice = "A larger batch or a lower learning rate makes the suite calmer."
+        yield Finding("curve", chance.step, chance.subject, f"{account(chance)} {verdict}\n{advice}", "warning")
 
 
 def _departures(departures: list[Departure]) -> Verdicts:
     training = [x for x in departures if x.family not in (BUFFER, METRIC)]
     if training:
-        # The whole network's signals are the easier to read, so one of those is named where it departs as early.
-        first = min(training, key=lambda x: (x.step, x.family != LOSS, x.subject is not None))
+        first = min(training, key=Departure.prominence)
         tensor = next((x.subject for x in training if x.step == first.step and x.subject), None)
         rest = more(len(departures) - 1, "signal", "out of band")
         remedy = "Look at what differs from the reference at that step. If the change is wanted, refresh the baseline."

@@ -33,11 +33,12 @@ Check = Callable[[Evidence], Verdicts]
 
 # These hold for any seed and any length of run, since they need no bands.
 INVARIANTS: tuple[Check, ...] = (finite.check, stability.check, scaling.check, ranks.check, parameters.stale_optimizer)
-CHECKS: tuple[Check, ...] = (
+EXACT: tuple[Check, ...] = (
     *INVARIANTS,
     *(x.check for x in (precision, parameters, start, data, mode, settings, clipping, buffers, identity)),
-    *(x.check for x in (underflow, updates, kernels, proportions, curve)),
+    *(x.check for x in (underflow, updates, kernels)),
 )
+CHECKS: tuple[Check, ...] = (*EXACT, proportions.check, curve.check)
 
 # What a band shows is an effect. These wait for a more exact cause, and vouch for suspects.
 FROM_BANDS = ("gradient-scale", "update-scale", "held-out", "curve", "no-progress")
@@ -61,7 +62,7 @@ def diagnose(evidence: Evidence, checks: Iterable[Check] = CHECKS) -> Diagnosis:
     findings = [x for x in said if isinstance(x, Finding)]
     # Statistics that are not finite are never intended.
     findings = [x for x in findings if x.cause not in evidence.intended or "not finite" in x.message]
-    departed = any(x.cause in FROM_BANDS for x in findings)
+    departed = any(x.cause in FROM_BANDS and x.severity == "failure" for x in findings)
     for suspect in (x for x in said if isinstance(x, Suspect) and x.finding.cause not in evidence.intended):
         if departed or suspect.warn:
             findings.append(suspect.finding if departed else replace(suspect.finding, severity="warning"))
@@ -70,7 +71,12 @@ def diagnose(evidence: Evidence, checks: Iterable[Check] = CHECKS) -> Diagnosis:
         findings.sort(key=lambda x: x.cause not in ("nondeterministic", "kernel-mismatch"))
     if findings and findings[0].severity == "failure" and (hint := _changed_libraries(evidence)):
         findings[0] = replace(findings[0], message=f"{findings[0].message}\n{hint}")
-    if findings and findings[0].cause in FROM_BANDS and (hint := _changed_layout(evidence)):
+    if (
+        findings
+        and findings[0].severity == "failure"
+        and findings[0].cause in FROM_BANDS
+        and (hint := _changed_layout(evidence))
+    ):
         findings[0] = replace(findings[0], message=f"{findings[0].message}\n{hint}")
     return Diagnosis(findings, list(dict.fromkeys(x for x in said if isinstance(x, NotChecked))))
 

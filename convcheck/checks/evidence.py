@@ -27,6 +27,8 @@ class Evidence:
     """The reference, with the case's skipped steps and learning rates."""
     probe_reruns: list[Trace] = field(default_factory=list)
     """Disposable reruns, for probes that could not run in place."""
+    witnesses: list[Comparison] = field(default_factory=list)
+    """The same case under other rounding, each against its own bands."""
     repeat: list[Trace] | None = None
     in_fp32: list[Trace] | None = None
     eager: list[Trace] | None = None
@@ -74,7 +76,7 @@ class Evidence:
             bands = {name: band for name, band in bands.items() if families and split(name)[0] not in families}
         if "buffers" in self.intended:
             bands = {name: band for name, band in bands.items() if split(name)[0] != BUFFER}
-        return Comparison(self.signals, bands)
+        return Comparison(self.signals, bands, self.witnesses)
 
     @cached_property
     def paired(self) -> list[tuple[Step, Step]]:

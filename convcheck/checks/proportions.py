@@ -28,8 +28,17 @@ def check(evidence: Evidence) -> Verdicts:
             yield _gradient_scale(judged, factor, unclipped, evidence)
         return
     updates = [x for x in first if x.family in (UPDATE, RATIO)]
-    if loss is None and updates and (factor := _common_factor(updates)) is not None:
+    factor = _common_factor(updates) if loss is None and updates else None
+    if factor is not None and not _gradients_explain(factor, step, evidence.comparison):
         yield _update_scale(updates, factor, evidence.comparison)
+
+
+def _gradients_explain(factor: float, step: int, comparison: Comparison) -> bool:
+    """Their bands may be too wide to show what the updates' bands do."""
+    if not factor or GRADIENT not in comparison.bands:
+        return False
+    ratio = _ratio(comparison.departure(GRADIENT, step))
+    return ratio > 0 and math.log(ratio) / math.log(factor) > 0.5
 
 
 def _before_clipping(comparison: Comparison) -> Comparison:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from convcheck.baseline.bands import band_format
+from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.checks import finite, imitation, precision, scaling, stability
 from convcheck.checks.alignment import aligned
-from convcheck.checks.diagnosis import FROM_BANDS, Diagnosis
+from convcheck.checks.diagnosis import FROM_BANDS
 from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding
 from convcheck.errors import RunError
 from convcheck.judge.endings import problem
 from convcheck.judge.jobs import Jobs
@@ -22,6 +26,7 @@ from convcheck.trace.signals import Signals, signals_of
 
 # What a program that does not repeat would seem to suffer from.
 _MAY_BE_CHANCE = (*FROM_BANDS, "starting-weights", "data", "missing-gradient", "schedule", "weights-differ", "resume")
+_WITNESSES = 3
 
 
 class Inquiry:
@@ -52,11 +57,11 @@ class Inquiry:
             raise RunError(f"Its {purpose} run, without which it cannot be judged, did not finish. {reason}")
         return run
 
-    def _replay(self, evidence: Evidence) -> tuple[Signals | None, Path | None]:
+    def _replay(self, evidence: Evidence, **watch: Any) -> tuple[Signals | None, Path | None]:
         plan = imitation.replay_plan(evidence)
         if not plan or not evidence.trace.applied:
             return None, None
-        run = self._required("replay", self.jobs.suite.reference, replay=plan, probe_steps=[])
+        run = self._required("replay", self.jobs.suite.reference, replay=plan, probe_steps=[], **watch)
         return signals_of(aligned(run.ranks, self.baseline), self.baseline.steps), run.folder
 
     def routine(self, evidence: Evidence) -> Evidence:
@@ -117,13 +122,38 @@ class Inquiry:
         # A program that casts its model by hand cannot be switched to fp32 from outside.
         return ranks if ranks and set(precision.shares(ranks[0].records)) <= {"fp32"} else None
 
-    def about_failure(self, evidence: Evidence, diagnosis: Diagnosis) -> Evidence:
-        """Whether it repeats, and whether it fails without its compiler."""
-        lead = diagnosis.failures[0]
+    def witnessed(self, evidence: Evidence) -> Evidence:
+        """A run that left its bands is run again under other rounding, to tell a fault from chance."""
+        first = evidence.comparison.first
+        if first is None:
+            return evidence
+        # A real fault is confirmed at its first step, which is usually early and so costs little.
+        for steps in sorted({first.step, self.baseline.steps}):
+            witness = functools.partial(self._witness, evidence.precision, steps)
+            heard = replace(evidence, witnesses=self.jobs.machine.map(witness, range(_WITNESSES)))
+            if any(departure.step <= steps for departure in heard.comparison.departures):
+                break
+        return heard
+
+    def _witness(self, precision: str, steps: int, index: int) -> Comparison:
+        noise: dict[str, Any] = {"steps": steps, "twin_format": band_format(precision)}
+        ranks = self.rerun("witness", probe_steps=[], twin_index=-1 - index, **noise).ranks
+        if not ranks:
+            return Comparison({}, {})
+        evidence = replace(self.evidence(ranks), precision=precision)
+        replay = self._replay(evidence, twin_index=-1 - index - _WITNESSES, **noise)[0]
+        return replace(evidence, replay=replay).comparison
+
+    def about_chance(self, evidence: Evidence, lead: Finding) -> Evidence:
+        """Whether it repeats."""
         if lead.cause in _MAY_BE_CHANCE and self.jobs.suite.file.deterministic and not evidence.repeat:
             steps = min((lead.step or self.baseline.steps) + 1, self.baseline.steps)
             again = self.rerun("repeat", attempt=1, steps=steps, probe_steps=[]).ranks
             evidence = replace(evidence, repeat=aligned(again, self.baseline) if again else None)
+        return evidence
+
+    def about_compiler(self, evidence: Evidence) -> Evidence:
+        """Whether it fails in eager mode too, and which module goes wrong when it is compiled alone."""
         if evidence.trace.notes.get("graphs") and (eager := self._whole("eager", plain=True, probe_steps=[])):
             evidence = replace(evidence, eager=eager, eager_replay=self._replay(self.evidence(eager))[0])
             if stability.failing_step(eager) is None:

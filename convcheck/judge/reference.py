@@ -29,7 +29,7 @@ def held_to_stored(inquiry: Inquiry, evidence: Evidence, findings: list[Finding]
         if failures:
             return findings
         raise RunError(f"The reference, without which skipped steps cannot be judged, did not finish. {reason}")
-    today = inquiry.evidence(run.ranks, reference)
+    today = Inquiry(inquiry.jobs, inquiry.baseline, reference).witnessed(inquiry.evidence(run.ranks, reference))
     drifted = diagnose(today).failures
     # In another environment than the reference's, a case may draw other numbers all by itself.
     for subject, own, found, other in (

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from convcheck.baseline.model import Baseline
 from convcheck.checks import precision, stability
-from convcheck.checks.diagnosis import INVARIANTS, diagnose, ordered
+from convcheck.checks.diagnosis import EXACT, INVARIANTS, diagnose, ordered
 from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, NotChecked, some
 from convcheck.errors import RunError
@@ -59,8 +59,13 @@ def _examined(result: CaseResult, run: Run, inquiry: Inquiry, explained: bool) -
     if explained:
         evidence = inquiry.about_instability(evidence)
     diagnosis = diagnose(evidence)
+    if diagnosis.failures:
+        evidence = inquiry.about_chance(evidence, diagnosis.failures[0])
+        if not diagnose(evidence, EXACT).failures:
+            evidence = inquiry.witnessed(evidence)
+        diagnosis = diagnose(evidence)
     if explained and diagnosis.failures:
-        evidence = inquiry.about_failure(evidence, diagnosis)
+        evidence = inquiry.about_compiler(evidence)
         diagnosis = diagnose(evidence)
     findings = held_to_stored(inquiry, evidence, diagnosis.findings)
     return replace(

@@ -6,6 +6,7 @@ that costs other operators nothing, holds in every thread, and is invisible to t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ class Kernels:
         self.on_work: WorkListener | None = None
         self.overrode_tf32 = False
         self._native_half = native_half
-        self._twin = twin
+        self.twin = twin
         self._forbid_tf32 = forbid_tf32
         self._library = torch.library.Library("aten", "IMPL")  # the registrations last as long as this object
         self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -65,18 +66,16 @@ class Kernels:
                 tf32.set_tf32(False)
                 self.overrode_tf32 = True
 
-            def run(*inputs: Any, **options: Any) -> Any:
+            def below(*inputs: Any, **options: Any) -> Any:
                 target = overload if "out" in options else overload.overloadpacket.default
                 return target.redispatch(keys, *inputs, **options)
 
             # Operands of mixed dtypes go to torch untouched, so that the program gets the error it would get anyway.
+            run: Callable[..., Any] = below
             uniform = all(x.dtype == lead.dtype for x in operands)
             if uniform and lead.dtype in HALF and lead.is_cpu and not self._native_half:
-                result = _accumulated_in_fp32(run, operator, args, kwargs, lead.dtype)
-            elif self._twin and lead.dtype == torch.float32:
-                result = _rounded(run, operator, args, kwargs, self._twin)
-            else:
-                result = run(*args, **kwargs)
+                run = functools.partial(_accumulated_in_fp32, run, operator, lead.dtype)
+            result = _rounded(run, operator, args, kwargs, self.twin) if self.twin else run(*args, **kwargs)
             self._report(operator, args, operands, result)
             return result
 
@@ -91,7 +90,7 @@ class Kernels:
 
 
 def _accumulated_in_fp32(
-    run: Callable[..., Any], operator: Operator, args: Arguments, kwargs: dict[str, Any], dtype: torch.dtype
+    run: Callable[..., Any], operator: Operator, dtype: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> Any:
     """What tensor cores do: half operands, fp32 sums, one rounding of the result."""
 

@@ -18,6 +18,8 @@ class Twin:
         self._shifts: dict[int, float] = {}
 
     def round(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype in (torch.float16, torch.bfloat16):  # moves some values to a neighbour: other rounding
+            return self.round(tensor.float()).to(tensor.dtype)
         if tensor.dtype != torch.float32:
             return tensor
         shift = self._shift(tensor.numel())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import math
 import warnings
@@ -205,6 +206,9 @@ def _watch_compile(observer: Observer) -> None:
         source = getattr(getattr(model, "__code__", None), "co_filename", "")
         if "site-packages" not in source or isinstance(getattr(model, "__self__", None), nn.Module):
             observer.note({"compile_requested": 1})
+        if options.get("backend", "inductor") == "inductor":
+            # Dropout then draws as in eager mode, so that a compiled case is comparable with its reference.
+            importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
         if not observer.watch.plain:
             return original(model, **options)
         if observer.watch.compile_modules:

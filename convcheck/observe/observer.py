@@ -105,7 +105,14 @@ class Observer:
             self.replay.before_forward(module)
             if not self.records and self._generators is None:
                 self._generators = generator_states()
+                self._nudge_compiled(module)
             self.probes.forward_begins(self.step, module)
+
+    def _nudge_compiled(self, model: nn.Module) -> None:
+        """A twin's noise does not reach a compiler's own kernels. Weights that are rounded otherwise do."""
+        if (twin := self._kernels.twin) and self._notes.get("compile_requested") and self.step == 1:
+            for parameter in model.parameters():
+                parameter.data.copy_(twin.round(parameter.detach()))
 
     def after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self.probes.leaving()

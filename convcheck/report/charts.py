@@ -45,14 +45,9 @@ class Chart:
     stopped_after: int | None = None
 
 
-def first_departure(comparison: Comparison) -> Departure | None:
-    """Of those that depart at once, the easiest to read: the loss, then the whole network's, then a tensor's."""
-    return min(comparison.departures, key=lambda x: (x.step, x.family != LOSS, x.subject is not None), default=None)
-
-
 def of_case(case: CaseResult, evidence: Evidence) -> list[Chart]:
     comparison, steps, taken = evidence.comparison, evidence.baseline.steps, evidence.trace.steps
-    first = first_departure(comparison)
+    first = comparison.first
     others = _further(comparison, evidence.baseline.signals)[:MOST_METRICS]
     names = [LOSS, GRADIENT, UPDATE, *others]
     if first and first.signal not in names:
@@ -90,7 +85,7 @@ def of_case(case: CaseResult, evidence: Evidence) -> list[Chart]:
 
 def left_out(evidence: Evidence) -> list[str]:
     """The metrics that have no chart."""
-    first = first_departure(evidence.comparison)
+    first = evidence.comparison.first
     rest = _further(evidence.comparison, evidence.baseline.signals)[MOST_METRICS:]
     return [describe(name) for name in rest if not first or name != first.signal]
 
@@ -106,7 +101,7 @@ def of_change(change: Change) -> list[Chart]:
     bands = {name: Band(*map(padded, (x.centre, x.sigma, x.knee))) for name, x in bands_of(old, "fp32").items()}
     comparison = Comparison({name: padded(series) for name, series in new.signals.items()}, bands)
     reference = {name: padded(series) for name, series in old.signals.items()}
-    first = first_departure(comparison)
+    first = comparison.first
     names = [LOSS, *_further(comparison, reference)[:2], GRADIENT, UPDATE]
     cursor = (first.step, f"first departure, step {first.step}") if first else None
     names += [first.signal] if first else []
@@ -208,7 +203,7 @@ def _margin(comparison: Comparison, steps: int) -> Chart | None:
             farthest, nearest_alarm = own, f"{describe(name)}, at step {np.nanargmax(share) + 1}"
     if not nearest_alarm:
         return None
-    first = first_departure(comparison)
+    first = comparison.first
     caption = f"The farthest of {len(comparison.z):,} signals is {nearest_alarm}: {text.share(farthest)}."
     band = np.zeros(steps), np.ones(steps)
     return Chart("Band used", caption, peak, nothing, *band, nothing, "margin", departs=first.step if first else None)

@@ -94,7 +94,7 @@ def _plot(cards: list[_Card], stored: Stored) -> None:
             card.plots = Markup(
                 plots.render(
                     drawings=[draw(chart) for chart in charts.of_case(card.case, evidence)],
-                    first=charts.first_departure(evidence.comparison),
+                    first=evidence.comparison.first,
                     replayed=evidence.replay is not None,
                     uncharted=charts.left_out(evidence),
                     map=layer_map(evidence),

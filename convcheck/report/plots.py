@@ -15,7 +15,7 @@ def case_png(suite: SuiteResult, case: CaseResult, evidence: Evidence) -> bytes:
     from convcheck.report.painting import png  # matplotlib is slow to import, and a run that passes has no use for it
 
     every = charts.of_case(case, evidence)
-    first = charts.first_departure(evidence.comparison)
+    first = evidence.comparison.first
     by_name = {chart.signal or chart.kind: chart for chart in every}
     wanted = dict.fromkeys([LOSS, first.signal if first else GRADIENT, "scale", GRADIENT, UPDATE])
     shown = [by_name[name] for name in wanted if name in by_name][:3]

@@ -65,6 +65,6 @@ def _curve(stored: Stored, suite: SuiteResult, case: CaseResult) -> list[str]:
     evidence = stored.evidence(suite, case)
     if evidence is None:
         return []
-    first = charts.first_departure(evidence.comparison)
+    first = evidence.comparison.first
     name, baseline = first.signal if first else LOSS, evidence.baseline
     return sparkline.lines(charts.of_signal(name, evidence.comparison, baseline.signals, baseline.steps))

@@ -58,7 +58,8 @@ class _PortableDraws(TorchDispatchMode):
         if name in ("rand", "randn"):
             tensor, first, second = func(*args, **kwargs), 0.0, 1.0
         elif name in ("uniform_", "normal_"):
-            tensor, first, second = [*args, *[0.0, 1.0][len(args) - 1 :]]
+            defaults: list[Any] = [None, 0.0, 1.0]
+            tensor, first, second = list(args) + defaults[len(args) :]
         else:
             return func(*args, **kwargs)
         if name in ("randn", "normal_"):

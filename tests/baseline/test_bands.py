@@ -78,3 +78,17 @@ def test_steps_without_a_value_are_left_out():
     found = bands_around(reference, 1e-3, name="metric:x")
     assert Comparison({"metric:x": falling(1)}, found).departures == []
     assert Comparison({"metric:x": falling(1.5)}, found).departures[0].step == 10
+
+
+@pytest.mark.parametrize(
+    ("scores", "departs"),
+    [((7, 30, 9), True), ((30, 30, 5), False), ((30, 30, -30), False), ((30, np.nan, 30), True)],
+)
+def test_a_departure_counts_only_where_every_witness_follows_it(scores, departs):
+    found = bands_around(falling(1), 0.01)
+
+    def run(z):
+        return {"loss": found["loss"].at(np.where(np.arange(STEPS) == 4, z, 0))}
+
+    witnesses = [Comparison(run(z), found) for z in scores]
+    assert bool(Comparison(run(20), found, witnesses).departures) == departs

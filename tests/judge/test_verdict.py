@@ -1,6 +1,9 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+
+from convcheck.trace.reader import read_run
 
 
 def test_an_expected_cause_passes_and_stays_listed(lab):
@@ -65,3 +68,20 @@ def test_a_layout_that_changes_the_arithmetic_is_named(lab):
     result = lab.mlp("bn fp16 parts=4")
     assert result.outcome == "failed"
     assert "needs a suite of its own" in result.findings[0].message
+
+
+def test_a_departure_that_other_rounding_undoes_is_a_warning(lab):
+    """Like a ReLU at its kink, this turns on one rounding: it acts only if the loss has exactly these bits."""
+    loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
+    on_a_knife_edge = f"fp16 at=9 'do=loss.item() == {loss!r} and optimizer.state.clear()'"
+    result = lab.mlp(on_a_knife_edge)
+    assert (result.outcome, result.band_used > 1) == ("passed", True)
+    assert [(x.cause, x.severity, x.step) for x in result.findings] == [("curve", "warning", 9)]
+
+
+def test_a_chance_departure_hides_no_later_fault(lab):
+    loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
+    knife_edge = f"loss.item() == {loss!r} and optimizer.state.clear()"
+    late_fault = "bare.head.bias.register_hook(lambda x: x * (9 if step > 14 else 1))"
+    result = lab.mlp(f"fp16 at=9 'do={knife_edge}; {late_fault}'")
+    assert (result.outcome, result.findings[0].step) == ("failed", 15)
