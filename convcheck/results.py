@@ -82,6 +82,8 @@ class Results:
     convcheck: str = ""
     interrupted: bool = False
     """True until the run has ended in good order."""
+    left_out: list[str] = field(default_factory=list)
+    """The cases that need more ranks than --max-ranks allows, as suite::case."""
     problems: list[str] = field(default_factory=list)
     """Reports that could not be written."""
     format: int = FORMAT

@@ -39,13 +39,14 @@ jobs:
           flags=(--yes --device "$DEVICE")
           if [ "$ALLOW_WORSE" = true ]; then flags+=(--allow-worse); fi
           .venv/bin/convcheck baseline refresh "${flags[@]}" -- "$SUITE"
+          # As a patch, since a suite may keep its baseline anywhere.
+          git add -- '*.json'
+          git diff --cached > convcheck-out/refresh/baselines.patch
       - if: always()
         uses: actions/upload-artifact@v4
         with:
           name: refresh
-          path: |
-            baselines
-            convcheck-out/refresh
+          path: convcheck-out/refresh
 
   # A job of its own, so that the token that can write never reaches the machine that trains.
   propose:
@@ -63,12 +64,13 @@ jobs:
       - uses: actions/download-artifact@v5
         with:
           name: refresh
+          path: convcheck-out/refresh
       - name: Open the pull request
         run: |
           cat convcheck-out/refresh/*/comparison.md > "$RUNNER_TEMP/body.md"
           echo "Plots: $GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID" >> "$RUNNER_TEMP/body.md"
           git switch -c "$BRANCH"
-          git add baselines
+          git apply --index --include='*.json' convcheck-out/refresh/baselines.patch
           git -c user.name='github-actions[bot]' -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
             commit -m "Refresh the baseline of $SUITE"
           git push origin "$BRANCH"

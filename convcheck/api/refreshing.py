@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,7 +75,7 @@ def _replace(suite: Suite, new: Baseline, folder: Path, allow_worse: bool, revie
     try:
         # Held from reading the old one to writing the new, so that what is replaced is what was shown.
         with locked(path.parent):
-            change = Change(_old(path), new)
+            change = _change(path, new)
             (folder / "comparison.md").write_text(markdown.change(suite.name, change), encoding="utf-8")
             (folder / "comparison.png").write_bytes(plots.change_png(suite.name, change))
             if review:
@@ -90,7 +89,8 @@ def _replace(suite: Suite, new: Baseline, folder: Path, allow_worse: bool, revie
         ) from None
 
 
-def _old(path: Path) -> Baseline | None:
-    with suppress(BaselineError):
-        return store.read(path)
-    return None
+def _change(path: Path, new: Baseline) -> Change:
+    try:
+        return Change(store.read(path), new)
+    except BaselineError as error:
+        return Change(None, new, str(error) if path.exists() else None)

@@ -46,17 +46,12 @@ def run(
         selection = select(load_all(suites), k)
         # Imported only now, which keeps the refusal of a bad suite quick.
         from convcheck.api.session import Session
-        from convcheck.judge.jobs import ranks_of
         from convcheck.judge.machine import Placement, opened
-
-        if max_ranks is not None:
-            fitting = ((suite, [x for x in cases if ranks_of(x) <= max_ranks]) for suite, cases in selection)
-            selection = [(suite, cases) for suite, cases in fitting if cases]
 
         with opened(Placement(device, jobs, threads, executor, address)) as machine:
             session = Session(machine, folder, progress or Progress(), strict, fresh_baseline)
             session.flags += ["--device", device] * (device != "auto") + ["--threads", str(threads)] * bool(threads)
-            results = session.run(selection)
+            results = session.run(selection, max_ranks)
     if results.interrupted:
         raise Interrupted(results)
     return results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 import time
@@ -18,7 +19,7 @@ from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
 from convcheck.errors import BaselineError, ConvcheckError
 from convcheck.judge import record
-from convcheck.judge.jobs import Jobs, why_it_cannot_run
+from convcheck.judge.jobs import Jobs, ranks_of, why_it_cannot_run
 from convcheck.judge.machine import Machine
 from convcheck.judge.runs import Cancelled
 from convcheck.judge.verdict import judge
@@ -39,7 +40,7 @@ class _Task:
 
 class Session:
     def __init__(self, machine: Machine, folder: Path, progress: Progress, strict: bool, fresh: bool) -> None:
-        self.flags = ["--fresh-baseline"] * fresh
+        self.flags = ["--fresh-baseline"] * fresh + ["--strict"] * strict
         """What a command needs to reproduce a case."""
         self._machine, self._folder, self._progress, self._strict, self._fresh = (
             machine,
@@ -51,9 +52,14 @@ class Session:
         self._out = folder.parent
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._suites: dict[str, SuiteResult] = {}
+        self._left_out: list[str] = []
         self._cases: dict[str, dict[str, CaseResult]] = {}
 
-    def run(self, selection: list[tuple[Suite, list[Case]]]) -> Results:
+    def run(self, selection: list[tuple[Suite, list[Case]]], max_ranks: int | None) -> Results:
+        most = max_ranks or math.inf
+        self._left_out = [f"{suite.name}::{x.name}" for suite, cases in selection for x in cases if ranks_of(x) > most]
+        fitting = ((suite, [x for x in cases if ranks_of(x) <= most]) for suite, cases in selection)
+        selection = [(suite, cases) for suite, cases in fitting if cases]
         for suite, cases in selection:
             self._suites[suite.name] = SuiteResult(suite.name, str(suite.path), [], fresh_baseline=self._fresh)
             self._cases[suite.name] = {case.name: self._unjudged(suite, case, UNFINISHED) for case in cases}
@@ -156,5 +162,6 @@ class Session:
             device=self._machine.hardware.device,
             convcheck=convcheck.__version__,
             interrupted=interrupted,
+            left_out=self._left_out,
         )
         return write_reports(results, self._out, final)

@@ -56,8 +56,9 @@ def draft(command: list[str], path: Path, steps: int, machine: Machine, folder: 
             if ready
             else "It casts to half precision by hand, so the reference needs a command of your own that trains in fp32."
         )
+    name = (path.absolute().parent.name if path.stem == "convcheck" else "") or path.stem
     cwd = os.path.relpath(Path.cwd(), path.absolute().parent)
-    return Draft(seen, _text(path.stem, shlex.join(command), cwd, steps, declared, forced and ready, seen), ready)
+    return Draft(seen, _text(name, shlex.join(command), cwd, steps, declared, forced and ready, seen), ready)
 
 
 def _seen(run: Run, taken: int) -> list[str]:

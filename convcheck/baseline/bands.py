@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.baseline.model import Baseline, Spread
-from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, UPDATE, Series, Signals, split
+from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, RATIO, UPDATE, Series, Signals, split
 from convcheck.trace.watch import ROUNDOFF
 
 ALARM = 12.0
@@ -18,6 +18,7 @@ DRIFT_ALARM = 6.0
 """The same for the mean of z over DRIFT_STEPS steps, in signals of the whole network."""
 DRIFT_STEPS = 10
 _POOLED_STEPS = 2
+_FIRST_UPDATE_MARGIN = 3
 _LEAST_IN_A_TENSOR = 1e-3
 
 
@@ -116,6 +117,10 @@ def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) 
             centre = centre + spreads[name].offset
         else:
             sigma = _for_replay(np.hypot(sigma, spreads[name].offset), name, replay)
+        if name in (UPDATE, RATIO) and np.isfinite(centre).any():
+            # The first update is free of chaos, and so the sharpest test of a learning rate. Pooling would blunt it.
+            first = int(np.isfinite(centre).argmax())
+            sigma[first] = min(sigma[first], _FIRST_UPDATE_MARGIN * spreads[name].deviation[0])
         found[name] = Band(centre, np.maximum(sigma, floors[name]), knee)
     return found
 

@@ -17,13 +17,14 @@ from convcheck.trace.signals import LOSS, METRIC, Series, describe, split
 def facts(baseline: Baseline) -> dict[str, str]:
     found = {"steps": str(baseline.steps)}
     for name, fall in learning.falls(baseline.signals).items():
-        found[describe(name).removeprefix("the ")] = str(fall)
+        found[f"{describe(name).removeprefix('the ')}, first fifth to last"] = str(fall)
     for name, series in baseline.signals.items():
         if split(name)[0] == METRIC and (values := series[~np.isnan(series)]).size:
             found[f"last {describe(name)}"] = f"{values[-1]:.4g}"
     for number_format in baseline.spreads:
         if band := bands_of(baseline, number_format).get(LOSS):
-            found[f"last loss, {number_format} band"] = f"{band.at(-ALARM)[-1]:.4g} to {band.at(ALARM)[-1]:.4g}"
+            low, high = (_ending(band.at(edge)) for edge in (-ALARM, ALARM))
+            found[f"{number_format} band of the last fifth"] = f"{low:.4g} to {high:.4g}"
     found["signals"] = f"{len(baseline.signals)}, from {baseline.twins} twins of each format"
     return found | baseline.provenance
 
@@ -44,6 +45,8 @@ def loss_table(baseline: Baseline, most: int = 20) -> list[list[str]]:
 class Change:
     old: Baseline | None
     new: Baseline
+    unreadable: str | None = None
+    """What is wrong with the old file, where there is one that cannot be compared."""
 
     @property
     def rows(self) -> list[tuple[str, str, str]]:
@@ -53,7 +56,7 @@ class Change:
     @property
     def remarks(self) -> list[str]:
         if self.old is None:
-            return []
+            return [f"{self.unreadable} So nothing shows whether the new one learns worse."] * bool(self.unreadable)
         remarks = [f"{change}." for change in differences(self.old.definition, self.new.definition)]
         if self.old.steps == self.new.steps:
             if first := Comparison(self.new.signals, bands_of(self.old, "fp32")).first:

@@ -96,7 +96,9 @@ def loads(text: str | bytes) -> Baseline:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError("is damaged: it has no format version, so it may not be a baseline at all.")
     if content["format"] > FORMAT:
-        raise ValueError(f"has format {content['format']}, and this convcheck reads up to {FORMAT}. Upgrade convcheck.")
+        raise ValueError(
+            f"has format {content['format']}, and this release reads {FORMAT}. Upgrade convcheck, or replace it."
+        )
     if content.pop("checksum", None) != fingerprint(content):
         raise ValueError("is damaged: its content does not match its checksum, so it was edited or merged.")
     try:

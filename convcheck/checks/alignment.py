@@ -18,7 +18,32 @@ def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
     names = _other_names(ranks[0], baseline.reference)
     if names:
         ranks = [_renamed(trace, names) for trace in ranks]
+    if order := _other_order(ranks[0], baseline.reference):
+        ranks = [_reordered(trace, order) for trace in ranks]
     return _in_the_references_unit(ranks, baseline)
+
+
+def _other_order(trace: Trace, reference: Trace) -> dict[int, int]:
+    """Optimizers are numbered as they first step. If that is in another order here: ours to the reference's."""
+    theirs = {name: index for name, (index, tensor) in reference.tensors.items() if tensor.group is not None}
+    pairs = {
+        (index, theirs[name]) for name, (index, x) in trace.tensors.items() if x.group is not None and name in theirs
+    }
+    order = dict(pairs)
+    is_permutation = len(order) == len(pairs) and sorted(order) == sorted(order.values())
+    return order if is_permutation and any(ours != other for ours, other in pairs) else {}
+
+
+def _reordered(trace: Trace, order: dict[int, int]) -> Trace:
+    # The loss and the data stay with whichever steps first. What belongs to an optimizer moves.
+    own = ("skipped", "groups", "gradients", "updates", "weights", "digests")
+    sources = {(order.get(x.optimizer, x.optimizer), x.step): x for x in trace.records}
+    records = [
+        x.model_copy(update={key: getattr(sources.get((x.optimizer, x.step), x), key) for key in own})
+        for x in trace.records
+    ]
+    models = [x.model_copy(update={"optimizer": order.get(x.optimizer, x.optimizer)}) for x in trace.models]
+    return replace(trace, records=records, models=sorted(models, key=lambda x: (x.step, x.optimizer)))
 
 
 def _other_names(trace: Trace, reference: Trace) -> dict[str, str]:

@@ -8,8 +8,8 @@ from convcheck.baseline import learning
 from convcheck.baseline.bands import DRIFT_STEPS
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, Verdicts, more
-from convcheck.trace.signals import BUFFER, LOSS, METRIC, describe, split
+from convcheck.checks.finding import Finding, NotChecked, Verdicts, more, some
+from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, UNCLIPPED, describe, split
 
 
 def account(departure: Departure) -> str:
@@ -36,9 +36,11 @@ def check(evidence: Evidence) -> Verdicts:
         unscored = np.isnan(evidence.comparison.z.get(name, series * np.nan)).all()
         if split(name)[0] == METRIC and unscored and not evidence.unbanded:
             yield NotChecked(describe(name), "the baseline has no value of it at the same steps; refresh to band it")
-    for name in evidence.baseline.signals:
-        if split(name)[0] == METRIC and name not in evidence.signals:
-            yield NotChecked(describe(name), "the reference logs it, and this case does not")
+    for name, series in evidence.baseline.signals.items():
+        if split(name)[0] == METRIC:
+            unlogged = np.flatnonzero(~np.isnan(series) & np.isnan(evidence.signals.get(name, series * np.nan))) + 1
+            if steps := [int(step) for step in unlogged if step <= len(evidence.trace.steps)]:
+                yield NotChecked(describe(name), f"the reference logs it at step {some(steps)}, and this case does not")
     yield from _departures(evidence.comparison.departures)
     yield from _progress(evidence)
     comparison = evidence.comparison
@@ -58,7 +60,10 @@ def _departures(departures: list[Departure]) -> Verdicts:
         first = min(training, key=Departure.prominence)
         tensor = next((x.subject for x in training if x.step == first.step and x.subject), None)
         rest = more(len(departures) - 1, "signal", "out of band")
-        remedy = "Look at what differs from the reference at that step. If the change is wanted, refresh the baseline."
+        remedy = "`convcheck explain` finds the difference that causes it. If it is wanted, refresh the baseline."
+        early = {x.family for x in training if x.step == first.step == 2 and (x.z > 0 or x.family == LOSS)}
+        if early & {GRADIENT, UNCLIPPED} and LOSS not in early:
+            remedy = "The first step was right, so check that zero_grad clears these gradients before every step."
         yield Finding("curve", first.step, tensor, f"{account(first)}{rest}\n{remedy}")
     for family, cause, remedy in (
         (BUFFER, "buffers", "Check the momentum of running statistics, and that evaluation runs in eval mode."),

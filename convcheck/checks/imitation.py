@@ -16,6 +16,11 @@ def replay_plan(evidence: Evidence) -> list[dict[str, Any]]:
     for record in evidence.trace.records:
         if record.skipped:
             plan[record.optimizer, record.step]["skipped"] = True
+    # A program that skips a step by itself calls none of its optimizers, and only the first is on record.
+    called = {(record.optimizer, record.step) for record in evidence.trace.records}
+    for record in evidence.reference.records:
+        if (0, record.step) in plan and (record.optimizer, record.step) not in called:
+            plan[record.optimizer, record.step]["skipped"] = True
     if plan or evidence.intended & {"schedule", "settings"}:
         for record, group, key, value in settings.to_force(evidence):
             groups = plan[record.optimizer, record.step].setdefault("groups", [])

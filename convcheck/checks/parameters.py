@@ -84,7 +84,7 @@ def _trained(evidence: Evidence) -> Verdicts:
             "Look for requires_grad=False, a detach, or a no_grad forward earlier in the same autocast block.",
         )
     for names, what in (
-        (unheld, "gets a gradient, but no optimizer holds it"),
+        (unheld, "gets a gradient, but no optimizer steps it"),
         (absent, "is trained in the reference, and not here"),
         (extra, "is trained here, but not in the reference"),
     ):

@@ -20,7 +20,8 @@ def check(evidence: Evidence) -> Verdicts:
     first = [x for x in departures if x.step == step]
     loss = next((x for x in evidence.comparison.departures if x.family == LOSS and x.step <= step), None)
     if any(x.family in (GRADIENT, UNCLIPPED) for x in first):
-        unclipped = _before_clipping(evidence.comparison)
+        before_clipping = any(x.family == UNCLIPPED for x in first)
+        unclipped = _gradients(evidence.comparison, before_clipping)
         judged = [x for x in unclipped.departures if x.step == step and not x.drift]
         factor = _common_factor(judged) if judged else None
         # A loss that is off by something else means that the forward differs, not the scale.
@@ -41,10 +42,10 @@ def _gradients_explain(factor: float, step: int, comparison: Comparison) -> bool
     return ratio > 0 and math.log(ratio) / math.log(factor) > 0.5
 
 
-def _before_clipping(comparison: Comparison) -> Comparison:
-    """The gradients as if both runs had been clipped by the same factor. Else one large tensor shrinks all others."""
+def _gradients(comparison: Comparison, before_clipping: bool) -> Comparison:
+    """Before clipping, since there one tensor that is too large makes all others seem too small."""
     signals, bands, undo = comparison.signals, comparison.bands, np.ones(1)
-    if UNCLIPPED in bands and GRADIENT in bands:
+    if before_clipping and UNCLIPPED in bands and GRADIENT in bands:
         with np.errstate(all="ignore"):
             undo = signals[UNCLIPPED] / signals[GRADIENT] / (bands[UNCLIPPED].at(0) / bands[GRADIENT].at(0))
         undo = np.where(np.isfinite(undo), undo, 1.0)
@@ -96,6 +97,9 @@ def _gradient_scale(departures: list[Departure], factor: float, comparison: Comp
         (1 / max(backwards, 1), f"That is one over the number of micro-batches, {backwards}: it is divided out twice."),
     ]
     unexplained = "Look for a factor between backward and the step, or in the loss."
+    if factor > 1 and step > evidence.trace.applied[0].step:
+        readings = readings[:1]  # ranks and micro-batches would have shown from the start
+        unexplained = "The first step was right, so check that zero_grad clears these gradients before every step."
     remedy = next((text for value, text in readings if value != 1 and _near(factor, value)), unexplained)
     return Finding("gradient-scale", step, where, f"{subject} is {factor:.3g} times the reference's.{rest}\n{remedy}")
 

@@ -65,11 +65,19 @@ def _rule(evidence: Evidence) -> Verdicts:
         if evidence.precision == "fp16":
             yield NotChecked("scale-rule", "no loss scale was seen; a hand-written scaler can call convcheck.log_scale")
         return
-    if len(trace.steps) != len(trace.records):
-        yield NotChecked("scale-rule", "several optimizers may share the scaler")
+    first = {step.step: step for step in trace.steps}
+    # A further optimizer with a loss of its own and a hand-written scale may have a scaler of its own.
+    unknown = any(x.optimizer and x.backwards and not x.scaler for x in trace.records)
+    if unknown or any(
+        x.scaler and x.step in first and (x.scale, x.scaler) != (first[x.step].scale, first[x.step].scaler)
+        for x in trace.records
+    ):
+        yield NotChecked("scale-rule", "its optimizers do not share one scaler that is updated once a step")
         return
-    dynamic = len({step.scale for step in trace.steps}) > 1
-    for before, after in itertools.pairwise(trace.steps):
+    overflowed = {record.step for record in trace.records if record.skipped}
+    steps = [step.model_copy(update={"skipped": step.step in overflowed}) for step in trace.steps]
+    dynamic = len({step.scale for step in steps}) > 1
+    for before, after in itertools.pairwise(steps):
         if before.scale and after.scale and (broken := _broken(before, after, dynamic)):
             yield Finding(
                 "scale-rule", after.step, None, f"{broken}\nCall update() once a step, on one lasting scaler."

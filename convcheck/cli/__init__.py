@@ -9,6 +9,9 @@ import sys
 import traceback
 from typing import NoReturn
 
+import typer
+
+from convcheck.cli import run
 from convcheck.cli.app import app
 from convcheck.errors import ConvcheckError, Exit
 
@@ -39,6 +42,9 @@ def _exit_code() -> int:
     try:
         app(prog_name="convcheck")
     except SystemExit as stop:
+        # A mistyped option ends the command before it has begun, while typer is handling its usage error.
+        if stop.code == Exit.USAGE and sys.argv[1:2] == ["run"] and not isinstance(stop.__context__, typer.Exit):
+            run.remove_old_reports(sys.argv[2:])
         return int(stop.code or 0)
     except KeyboardInterrupt:
         return Exit.INTERRUPTED

@@ -1,11 +1,17 @@
 """`convcheck run` and `convcheck report`."""
 
+import contextlib
+import itertools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from convcheck.api import output
 from convcheck.cli import options
+from convcheck.errors import Exit, UsageError
+from convcheck.files import locked
+from convcheck.report.names import remove_reports
 
 
 def run(
@@ -61,13 +67,21 @@ def run(
     raise typer.Exit(results.exit_code)
 
 
+def remove_old_reports(arguments: list[str]) -> None:
+    """For a command line that could not be parsed, so that an earlier run's reports do not pass for this one's."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--out=") else [word])]
+    out = next((Path(value) for key, value in itertools.pairwise(words) if key == "--out"), options.DEFAULT_OUT)
+    if (out / "runs" / output.MARKER).exists():
+        with contextlib.suppress(OSError, UsageError), locked(out / "runs", wait=False):
+            remove_reports(out)
+
+
 def report(
     folder: Annotated[
         Path, typer.Argument(metavar="DIR", help="The --out folder of an earlier run.")
     ] = options.DEFAULT_OUT,
 ) -> None:
     """Render a run's reports again, from its stored traces."""
-    from convcheck.errors import Exit
     from convcheck.report import screen, terminal, writing
 
     results = writing.write_reports(writing.read_results(folder), folder)

@@ -13,6 +13,7 @@ from convcheck.judge.runs import Run
 from convcheck.secrets import without_secrets
 
 _LOG_LINES = 15
+_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _ADVICE = {
     "does not have a deterministic implementation": "Set `deterministic: false` in the suite to allow that operator.",
     "out of memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
@@ -33,7 +34,10 @@ def problem(run: Run) -> str | None:
     advice = next((f" {text}" for sign, text in _ADVICE.items() if sign in whole), "")
     if not advice and run.folder.exists() and shutil.disk_usage(run.folder).free < 2**16:
         advice = " The disk is full."
-    return f"{headline}{advice}{end_of_log(run, rank)}"
+    end = end_of_log(run, rank)
+    if run.ending.code == 1 and not advice and end.count("\n") == 2:  # its log is one line, and that is the reason
+        advice = f" {end.splitlines()[-1].strip()}"
+    return f"{headline}{advice}{end}"
 
 
 def end_of_log(run: Run, rank: int = 0) -> str:
@@ -121,7 +125,22 @@ def _tail(text: str) -> str:
     # torchrun ends with a long summary of its own. The first rank to fail has the cause.
     if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:", line))]:
         lines = [line for line in lines if line.startswith(tagged[0])]
+    lines = _without_library_frames(lines)
     # A stack dump has the innermost call first.
     if dumps := [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]:
         lines = lines[max(dumps[-1] - 7, 0) : dumps[-1] + 8]
     return "\n".join(f"  {line[:300]}" for line in lines[-_LOG_LINES:])
+
+
+def _without_library_frames(lines: list[str]) -> list[str]:
+    """Those of torch and of convcheck's hooks would push the program's own line out of sight."""
+    kept, hiding = [], False
+    for line in lines:
+        body = re.sub(r"^\[rank\d+\]: ", "", line)
+        if frame := re.match(r'  File "(.*)", line \d+, in ', body):
+            hiding = "-packages/" in frame[1] or frame[1].startswith(("<frozen", _PACKAGE))
+        elif not body.startswith("    "):
+            hiding = False
+        if not hiding:
+            kept.append(line)
+    return kept

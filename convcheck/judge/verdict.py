@@ -114,9 +114,9 @@ def _over_seeds(result: CaseResult, first: Inquiry) -> CaseResult:
     by_seed = [result.failures, *first.jobs.machine.map(failures, range(1, seeds))]
     failed = [seed for seed, found in enumerate(by_seed) if found]
     findings = ordered([*result.findings, *(x for found in by_seed[1:] for x in found)])
-    tally = f"{len(failed)} of {seeds} seeds fail" + (f": {some(failed)}." if failed else ".")
+    tally = f"{len(failed)} of {seeds} seeds fail" + (f" (seed {some(failed)})." if failed else ".")
     if failed:
-        findings[0] = replace(findings[0], message=f"{findings[0].message}\n{tally}")
+        findings[0] = replace(findings[0], message=f"{findings[0].message}\n{tally} Only seed 0 has bands.")
     unbanded = NotChecked(
         "curve on further seeds", "the baseline holds one seed, so the others meet the invariants only"
     )

@@ -157,6 +157,14 @@ def _watch_scalers(observer: Observer) -> None:
             observer.skipped(inner)
         return result
 
+    @_around("update", scaler_class)
+    def update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(scaler, *args, **kwargs)
+        pending = observer.pending
+        if pending.backwards and pending.scaler and scaler.is_enabled() and scaler._scale < pending.scale:
+            observer.skipped(None)  # the program saw the overflow by itself, and never called step
+        return result
+
 
 def _watch_clipping(observer: Observer) -> None:
     def watch(name: str, kind: str, limit_name: str) -> None:

@@ -161,7 +161,12 @@ class Observer:
 
     def discarding(self, tensors: Iterator[torch.Tensor] | list[torch.Tensor]) -> None:
         """Gradients are being cleared. If they overflowed and no step was taken, a scaler has skipped the step."""
-        if self.pending.backwards and not self.in_optimizer and len(self._optimizers.known) < 2:
+        # With several optimizers, some may still hold what an earlier step left, which GradScaler has dealt with.
+        if (
+            self.pending.backwards
+            and not self.in_optimizer
+            and (len(self._optimizers.known) < 2 or not self.pending.scaler)
+        ):
             sizes = norms({str(at): x.grad for at, x in enumerate(tensors) if x.grad is not None})
             if not sizes.values.isfinite().all():
                 self.skipped(None)

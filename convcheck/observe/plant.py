@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from convcheck.observe.environment import rank_and_world
 from convcheck.observe.inventory import Trained
+from convcheck.observe.models import parameter_names
 
 
 class Plant:
@@ -35,7 +36,14 @@ class Plant:
                 group["lr"] = group["lr"] * self._faults["learning_rate"]
         if part := self._faults.get("freeze"):
             self._frozen = {name: x.value.clone() for name, x in trained.items() if f"{name}.".startswith(f"{part}.")}
-            if not self._frozen and step == 1:
+            # It may be another optimizer's.
+            if (
+                step == 1
+                and not self._frozen
+                and not any(
+                    f"{x}.".startswith(f"{part}.") or part.endswith(f".{x}") for x in parameter_names().values()
+                )
+            ):
                 sys.exit(f"plant: no trained tensor is called {part!r}. The first are {', '.join(list(trained)[:5])}.")
         if step == self._faults.get("lose_state_at"):
             optimizer.state.clear()

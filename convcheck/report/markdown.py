@@ -46,6 +46,8 @@ def summary(results: Results, most_bytes: int = MOST_BYTES) -> str:
 
 def _parts(results: Results) -> Iterator[str]:
     yield f"## convcheck: {text.tally(results)}\n\nOn {escaped(results.device)}, in {results.seconds:.0f} s.\n\n"
+    if results.left_out:
+        yield f"{escaped(text.left_out(results))}\n\n"
     yield from map(_fenced, results.problems)
     for suite in results.suites:
         if suite.baseline_problem:
@@ -53,11 +55,10 @@ def _parts(results: Results) -> Iterator[str]:
         for case in text.needing_attention(suite):
             yield _fenced(text.account(suite.name, case))
     for suite in results.suites:
-        yield f"### {escaped(suite.name)}\n\n" + f"{text.FRESH}\n\n" * suite.fresh_baseline
+        yield f"### {escaped(suite.name)}\n\n" + "".join(f"{escaped(note)}\n\n" for note in text.footnotes(suite))
         yield _head("Case", "Outcome", "Ran as", "Band used", "Seconds", "Remarks")
         for case in suite.cases:
-            unchecked = ", ".join(x.check for x in case.not_checked)
-            remarks = "; ".join(filter(None, [text.headline(case), unchecked and f"not checked: {unchecked}"]))
+            remarks = text.in_brief(suite, case)
             yield _row(case.name, case.outcome, case.ran_as, text.band_used(case), f"{case.seconds:.1f}", remarks)
         yield "\n"
 

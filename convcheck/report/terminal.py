@@ -29,6 +29,10 @@ def show(screen: Console, results: Results, out: Path) -> None:
                 rest[before_command:before_command] = _curve(stored, suite, case)
             if rest:
                 say(screen, "\n".join(rest))
+    if results.left_out:
+        say(screen, f"\n{text.left_out(results)}", "yellow")
+    elif not results.cases:
+        say(screen, "-k matches no case. `convcheck list SUITE` shows their names.", "yellow")
     for problem in results.problems:
         say(screen, f"\n{problem}", "red")
     where = f" Report: {out / names.PAGE}" if (out / names.PAGE).exists() else ""
@@ -38,26 +42,19 @@ def show(screen: Console, results: Results, out: Path) -> None:
 
 def _overview(screen: Console, suite: SuiteResult) -> None:
     rows = [
-        (case.name, case.outcome, case.ran_as, text.band_used(case), f"{case.seconds:.1f} s", _remark(suite, case))
+        (
+            case.name,
+            case.outcome,
+            case.ran_as,
+            text.band_used(case),
+            f"{case.seconds:.1f} s",
+            text.in_brief(suite, case),
+        )
         for case in suite.cases
     ]
     table(screen, (suite.name, "outcome", "ran as", "band used", "time", ""), rows)
-    shared = (note for case in suite.cases for note in case.notes if "half-precision kernels" in note.lower())
-    for note in [*dict.fromkeys(shared), *[text.FRESH] * suite.fresh_baseline]:
+    for note in text.footnotes(suite):
         say(screen, note, "dim")
-
-
-def _remark(suite: SuiteResult, case: CaseResult) -> str:
-    if case.reason and case.reason == suite.baseline_problem:
-        return "no usable baseline"
-    headline, skips = text.headline(case), len(case.skipped_steps)
-    parts = [headline if len(headline) <= 90 or case.outcome == "skipped" else f"{headline[:87]}..."]
-    parts += [
-        note.rstrip(".") for note in case.notes if note.startswith(("Bit-identical", "XLA")) or "seeds fail" in note
-    ]
-    parts += [f"{skips} skipped step{'s' * (skips > 1)}"] * bool(skips)
-    parts += [f"not checked: {', '.join(x.check for x in case.not_checked)}"] * bool(case.not_checked)
-    return "; ".join(filter(None, parts))
 
 
 def _curve(stored: Stored, suite: SuiteResult, case: CaseResult) -> list[str]:

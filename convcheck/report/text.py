@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from convcheck.checks.finding import Finding
+from convcheck.checks.finding import Finding, some
 from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 # What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
@@ -92,6 +92,29 @@ def share(used: float) -> str:
 
 def band_used(case: CaseResult) -> str:
     return "" if case.band_used is None else share(case.band_used)
+
+
+def in_brief(suite: SuiteResult, case: CaseResult) -> str:
+    """For its row in a table."""
+    if case.reason and case.reason == suite.baseline_problem:
+        return "no usable baseline"
+    lead, skips = headline(case), len(case.skipped_steps)
+    parts = [lead if len(lead) <= 120 or case.outcome == "skipped" else f"{lead[:117]}..."]
+    parts += [
+        note.rstrip(".") for note in case.notes if note.startswith(("Bit-identical", "XLA")) or "seeds fail" in note
+    ]
+    parts += [f"{skips} skipped step{'s' * (skips > 1)}"] * bool(skips)
+    parts += [f"not checked: {', '.join(x.check for x in case.not_checked)}"] * bool(case.not_checked)
+    return "; ".join(filter(None, parts))
+
+
+def footnotes(suite: SuiteResult) -> list[str]:
+    kernels = (note for case in suite.cases for note in case.notes if "half-precision kernels" in note.lower())
+    return [*dict.fromkeys(kernels), *[FRESH] * suite.fresh_baseline]
+
+
+def left_out(results: Results) -> str:
+    return one_line(f"--max-ranks left out {len(results.left_out)} of the cases: {some(results.left_out, 4)}.")
 
 
 def tally(results: Results) -> str:

@@ -86,6 +86,10 @@ def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
         yield "resume_at", f"`resume_at: {case.resume_at}` must be less than `steps: {steps}`."
     if case.plant.forget and not case.resume_at:
         yield "plant", "`forget` needs `resume_at`."
+    elif case.plant.forget == "master_weights" and level != "O2":
+        yield "plant", "only `level: O2` has master weights to forget."
+    elif case.plant.forget == "scaler" and case.resolved_scale != "dynamic":
+        yield "plant", "only `loss_scale: dynamic` has a scaler's state to forget."
     if case.plant.rank_gradient is not None and case.ranks == 1:
         yield "plant", "`rank_gradient` needs `ranks: 2` or more."
     if case.plant.miscompile and case.compile != "xla":

@@ -93,7 +93,10 @@ def _phrases(command: list[str]) -> list[tuple[str, ...]]:
         script = max((at for at, word in enumerate(command) if word == "-m"), default=0)
     phrases = [list(command[:script]), []]
     for word in command[script:]:
-        if phrases[-1] and (re.match(r"--?[A-Za-z]", word) or re.match(r"[\w.+]+=", word)):
+        wants_values = (
+            bool(phrases[-1]) and phrases[-1][0].startswith("-") and (len(phrases) > 2 or len(phrases[-1]) < 2)
+        )
+        if phrases[-1] and (not wants_values or re.match(r"--?[A-Za-z]|[\w.+]+=", word)):
             phrases.append([])
         phrases[-1].append(word)
     return [tuple(phrase) for phrase in phrases]

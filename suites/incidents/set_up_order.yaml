@@ -13,7 +13,7 @@ recipe:
   decay: cosine
   weight_decay: 1e-4
   eval_every: 8
-x-amp: &amp {precision: fp16, level: O1, ranks: 2}
+x-amp: &amp {precision: fp16, level: O1}   # DDP on one rank, so that one GPU is enough; init_order has two
 cases:
   - {<<: *amp, name: ddp_before_set_up, apex_rules: true, order: [device, ddp, optimizer, precision, scheduler], expect: init-order}
   - {<<: *amp, name: ddp_after_optimizer, apex_rules: true, order: [device, optimizer, precision, scheduler, ddp]}

@@ -17,3 +17,6 @@ x-incident: &incident {precision: fp16, loss_scale: 128, compile: xla, ranks: 2}
 cases:
   - {<<: *incident, name: miscompiled, plant: {miscompile: convolution_backward}, expect: kernel-mismatch}
   - {<<: *incident, name: sound}
+  # For a machine with one GPU.
+  - {<<: *incident, name: miscompiled_one_rank, ranks: 1, plant: {miscompile: convolution_backward}, expect: kernel-mismatch}
+  - {<<: *incident, name: sound_one_rank, ranks: 1}

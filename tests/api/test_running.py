@@ -27,4 +27,6 @@ def test_a_bad_suite_raises(tmp_path):
 
 
 def test_max_ranks_leaves_cases_out(tmp_path):
-    assert convcheck.run("ddp", k="ranks4", max_ranks=2, out=tmp_path).cases == []
+    results = convcheck.run("ddp", k="fp32_ranks4", max_ranks=2, out=tmp_path)
+    assert (results.cases, results.left_out) == ([], ["ddp::fp32_ranks4"])
+    assert "left out 1 of the cases" in (tmp_path / "summary.md").read_text()

@@ -85,3 +85,7 @@ def test_clipping_does_not_hide_which_tensor_is_off(lab):
     lead = lab.mlp("fp16 at=1 'do=bare.head.bias.register_hook(lambda x: x * 1024)'").findings[0]
     assert (lead.cause, lead.where) == ("gradient-scale", "head.bias")
     assert "That is the loss scale" in lead.message
+
+
+def test_a_factor_that_comes_after_clipping(lab):
+    assert lab.mlp("fp16", plant={"gradient": 1.25}).cause == "gradient-scale"

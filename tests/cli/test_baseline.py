@@ -1,3 +1,4 @@
+import convcheck
 from convcheck.baseline import store
 
 
@@ -31,3 +32,13 @@ def test_show_takes_a_suite_or_a_file(cli, repository):
     assert (by_name.returncode, by_name.stdout) == (0, by_file.stdout)
     assert all(word in by_name.stdout for word in ("torch", "commit", "fingerprint", "fp16 band", "convnet"))
     assert cli("baseline", "show", "gpu/rn50_full").returncode == 2
+
+
+def test_a_refresh_says_when_the_old_baseline_cannot_be_compared(project, tmp_path):
+    seen = []
+    suite = project({"fp32": "python mlp.py"})
+    (tmp_path / "baselines" / "mlp.json").write_text("<<<<<<< HEAD")
+    convcheck.refresh(
+        suite, device="cpu", out=tmp_path / "out", review=lambda _, change, __: seen.extend(change.remarks)
+    )
+    assert "merge conflict. So nothing shows" in seen[0]

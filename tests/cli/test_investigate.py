@@ -9,8 +9,8 @@ def test_explain_drops_the_innocent_switches_of_a_built_in_case(cli, smoke_suite
 
 
 def test_explain_drops_the_innocent_flags_of_a_command(cli, project):
-    project({"bad": {"command": "python mlp.py parts=2 fp16= scale=0.001953125 fused=", "precision": "fp16"}})
-    assert smallest_set(cli("explain", "mlp.yaml")) == ["fp16=", "scale=0.001953125"]
+    project({"bad": {"command": "python mlp.py parts=2 fp16 scale=0.001953125 fused", "precision": "fp16"}})
+    assert smallest_set(cli("explain", "mlp.yaml")) == ["fp16", "scale=0.001953125"]
 
 
 def test_audit_reports_the_smallest_dose_caught(cli, project):

@@ -88,12 +88,13 @@ def test_an_unusable_baseline_exits_2_with_the_refresh_command(cli, project, tmp
     assert cli.results()["good"]["outcome"] == "error"
 
 
-def test_an_old_report_does_not_outlive_a_bad_suite(cli, project, tmp_path):
+@pytest.mark.parametrize(("keys", "flags"), [({"stepz": 3}, []), ({}, ["--stirct"]), ({}, ["--jobs", "x"])])
+def test_an_old_report_does_not_outlive_bad_usage(cli, project, tmp_path, keys, flags):
     project(CASES)
     cli("run", "mlp.yaml", "-k", "tf32")
     assert (tmp_path / "convcheck-out" / "junit.xml").exists()
-    project(CASES, stepz=3)
-    assert cli("run", "mlp.yaml").returncode == 2
+    project(CASES, **keys)
+    assert cli("run", "mlp.yaml", *flags).returncode == 2
     assert [x.name for x in (tmp_path / "convcheck-out").iterdir()] == ["runs"]
 
 

@@ -9,6 +9,7 @@ ENDINGS = [
     ("python mlp.py at=4 do=os.kill(os.getpid(),9)", ["killed by SIGKILL", "memory"]),
     ("python mlp.py at=4 do=os.abort()", ["killed by SIGABRT"]),
     ("python mlp.py at=4 do=torch.empty(2**46)", ["It ran out of memory"]),
+    ("python mlp.py at=4 do=bare(x.half())", ['mlp.py", line', "same dtype"]),
     ("python nowhere.py", ["nowhere.py"]),
     ("no-such-program", ["no program `no-such-program` on PATH"]),
     ("mlp.py", ["Write `python mlp.py`"]),

@@ -30,7 +30,7 @@ def test_seeds_count_the_failures(lab):
     odd_seeds_break = "at=3 'do=torch.initial_seed() % 2 and bare.head.bias.data.fill_(torch.nan)'"
     result = lab.mlp(odd_seeds_break, seeds=4)
     assert (result.outcome, result.seeds, result.seeds_failed) == ("failed", 4, 2)
-    assert "2 of 4 seeds fail: 1, 3." in result.findings[0].message
+    assert "2 of 4 seeds fail (seed 1, 3)." in result.findings[0].message
 
 
 def test_a_program_that_stops_itself_on_a_nan_is_convicted(lab):

@@ -4,6 +4,7 @@ import pytest
 
 import convcheck
 
+SLOW_REPEATS = {"no_loss_scaling": "not dynamic", "xla_nan": "not one_rank"}
 INCIDENTS = [
     ("no_loss_scaling", "unscaled", r"loses .* of its gradient.*\nScales from \S+ to \S+ are safe"),
     ("stale_launch_script", "left_over_fp16", r"(?s)precision is not to blame.*4 of 4 seeds fail"),
@@ -15,7 +16,13 @@ INCIDENTS = [
 
 @pytest.mark.parametrize(("suite", "case", "message"), INCIDENTS, ids=[incident[0] for incident in INCIDENTS])
 def test_the_incident_is_caught_and_its_fixed_twin_passes(suite, case, message, tmp_path):
-    results = convcheck.run(f"incidents/{suite}", device="cpu", out=tmp_path, strict=True)
+    results = convcheck.run(
+        f"incidents/{suite}",
+        k=SLOW_REPEATS.get(suite),
+        device="cpu",
+        out=tmp_path,
+        strict=True,
+    )
     assert [(x.name, x.findings, x.reason) for x in results.cases if x.outcome != "passed"] == []
     assert any(not x.expect for x in results.cases)
     incident = next(x for x in results.cases if x.name == case)

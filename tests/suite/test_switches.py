@@ -15,7 +15,7 @@ def pair(loaded):
     suite = loaded(
         "steps: 10\nrecipe: {micro_batch: 16}\nenv: {A: 1}\ncases:\n"
         "- {name: a, precision: fp16, level: O2, loss_scale: 128, compile: xla, resume_at: 3, recipe: {lr: 0.5},\n"
-        "   order: device half optimizer precision compile, plant: {forget: scaler}, env: {A: 2, B: 1}, cwd: src}"
+        "   order: device half optimizer precision compile, plant: {forget: optimizer}, env: {A: 2, B: 1}, cwd: src}"
     )
     return suite.cases[0], suite.reference
 
