@@ -51,11 +51,11 @@ def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 class Inventory:
-    def __init__(self, optimizer: Optimizer, prefixes: dict[int, str]) -> None:
+    def __init__(self, optimizer: Optimizer, prefixes: dict[int, str], last_run: nn.Module | None) -> None:
         """`prefixes` maps the models that have been named so far to their prefixes; new models are added to it."""
         self.identity = [id(tensor) for tensor in held_tensors(optimizer)]
         self._kind = type(optimizer).__name__
-        entries, roots = _match(optimizer)
+        entries, roots = _match(optimizer, last_run)
         self.roots = roots
         self.modules: dict[str, nn.Module] = {}
         for root in roots:
@@ -110,7 +110,7 @@ def _describe(tensor: torch.Tensor, aliases: list[str]) -> dict[str, Any]:
     }
 
 
-def _match(optimizer: Optimizer) -> tuple[list[Trained], list[nn.Module]]:
+def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Trained], list[nn.Module]]:
     entries = [Trained(tensor, at) for at, group in enumerate(optimizer.param_groups) for tensor in group["params"]]
     everything = find_roots()
     owned = {id(root): {id(p): p for p in root.parameters()} for root in everything}
@@ -124,6 +124,7 @@ def _match(optimizer: Optimizer) -> tuple[list[Trained], list[nn.Module]]:
             isinstance(root, (torch.fx.GraphModule, nn.ParameterList)),
             -len(held & owned[id(root)].keys()),
             root not in live,
+            last_run not in root.modules(),  # after a resume, the old model may still be there with the same values
             len(list(root.modules())),
         ),
     )

@@ -54,6 +54,7 @@ class Observer:
         self._last_had_scale = True
         self._model: nn.Module | None = None
         """The outermost module of the forward whose backward comes next."""
+        self._last_run: nn.Module | None = None
         self._batch: dict[str, dict[str, Any]] = {}
         self._generators: list[bytes] | None = None
         kernels.on_work = self._work
@@ -100,7 +101,7 @@ class Observer:
         # An evaluation that forgot no_grad gives way to the training forward after it.
         first = self._model is None or (not self._model.training and module.training and bool(self._batch))
         if first and any(p.requires_grad for p in module.parameters()):
-            self._model, self._batch = module, {}
+            self._model, self._last_run, self._batch = module, module, {}
             pin_convolution_algorithms()
             self.replay.before_forward(module)
             if not self.records and self._generators is None:
@@ -174,7 +175,7 @@ class Observer:
     # Optimizer steps
 
     def arrive(self, optimizer: Optimizer) -> Known:
-        known = self._optimizers.find(optimizer, self.step - 1)
+        known = self._optimizers.find(optimizer, self.step - 1, self._last_run)
         if known.index == 0 and self.step > self.watch.steps:
             self._stop("done")
         return known

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.observe.inventory import Inventory, held_tensors
@@ -28,20 +29,22 @@ class Optimizers:
         self.known: list[Known] = []
         self._prefixes: dict[int, str] = {}
 
-    def find(self, optimizer: Optimizer, step: int) -> Known:
+    def find(self, optimizer: Optimizer, step: int, last_run: nn.Module | None) -> Known:
         known = next((known for known in self.known if known.optimizer() is optimizer), None)
         if known and known.inventory.identity == [id(tensor) for tensor in held_tensors(optimizer)]:
             return known
         if known is None and step > 0:
             known = next((old for old in self.known if _succeeds(optimizer, old)), None)
         if known is None:
-            self.known.append(Known(len(self.known), weakref.ref(optimizer), Inventory(optimizer, self._prefixes)))
+            self.known.append(
+                Known(len(self.known), weakref.ref(optimizer), Inventory(optimizer, self._prefixes, last_run))
+            )
             return self.known[-1]
         # The rebuilt models take the names of the ones they replace.
         old_prefixes = [self._prefixes[id(root)] for root in known.inventory.roots]
-        new_roots = Inventory(optimizer, {}).roots
+        new_roots = Inventory(optimizer, {}, last_run).roots
         self._prefixes.update((id(root), prefix) for root, prefix in zip(new_roots, old_prefixes, strict=False))
-        inventory, rebuilt = Inventory(optimizer, self._prefixes), known.optimizer() is not optimizer
+        inventory, rebuilt = Inventory(optimizer, self._prefixes, last_run), known.optimizer() is not optimizer
         self.known[known.index] = Known(known.index, weakref.ref(optimizer), inventory, rebuilt)
         return self.known[known.index]
 

@@ -81,7 +81,7 @@ def test_closures(lab):
     assert lab.judge("python closure.py bf16 fault", "python closure.py").cause == "gradient-scale"
 
 
-@pytest.mark.parametrize("words", ["fp16 reports", "fp16"])
+@pytest.mark.parametrize("words", ["fp16 reports", "fp16", "fp16 reports rebuilt"])
 def test_hand_written_master_weights_and_scaler(lab, words):
     result = lab.judge(f"python master_weights.py {words}", "python master_weights.py")
     assert (result.outcome, result.findings) == ("passed", [])

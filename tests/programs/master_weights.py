@@ -1,5 +1,6 @@
 """Hand-written O2: a half-precision model, fp32 masters, and a dynamic scaler that may report itself."""
 
+import copy
 import sys
 
 import torch
@@ -14,7 +15,9 @@ masters = [parameter.detach().clone().requires_grad_() for parameter in model.pa
 model.to(dtype)
 optimizer = torch.optim.SGD(masters if "fp16" in sys.argv else model.parameters(), lr=0.1, momentum=0.9)
 scale = 2.0**20 if "fp16" in sys.argv else 1.0
-for _ in range(100):
+for step in range(100):
+    if step == 10 and "rebuilt" in sys.argv:  # a correct resume, with the old model still alive
+        old, (model, masters, optimizer) = model, copy.deepcopy((model, masters, optimizer))
     inputs = torch.randn(64, 16)
     model.zero_grad()
     (nn.functional.cross_entropy(model(inputs.to(dtype)).float(), inputs[:, :4].argmax(1)) * scale).backward()
