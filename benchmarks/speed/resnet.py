@@ -49,10 +49,12 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     with opened(Placement("cpu", threads=1)) as machine:
         jobs = {case.name: Jobs(suite, machine, folder).of(case) for case in suite.cases}
     # Each pair runs at the same time, and so under the same load.
-    work = [(name, mode) for name in _COMPARED for mode in ("bare", "observed")]
-    work += [(name, "bare") for name in jobs if name not in _COMPARED]
+    rounds = [[(name, "bare"), (name, "observed")] for name in _COMPARED]
+    rounds += [[(name, "bare") for name in jobs if name not in _COMPARED]]
+    got: dict[tuple[str, str], dict[str, Any]] = {}
     with ThreadPoolExecutor(2) as pool:
-        got = dict(zip(work, pool.map(lambda pair: _train(jobs[pair[0]], pair[1]), work), strict=True))
+        for work in rounds:
+            got |= zip(work, pool.map(lambda pair: _train(jobs[pair[0]], pair[1]), work), strict=True)
 
     def worst(name: str, target: float, figure: Any, unit: str = "s") -> Ratio:
         each = (

@@ -1,6 +1,7 @@
 """One rank of the built-in trainer, bare or observed, under the same numerics. Prints its times and peak memory."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -26,7 +27,8 @@ def timed(mode: str, training: str) -> None:
     main(training)
     del kernels  # its stand-ins last only as long as it does
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}))
+    print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}), flush=True)
+    os._exit(0)  # as the trainer itself ends
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 _COARSE = ("tf32", "bf16")
 
 
+@functools.cache
 def _switches() -> list[Any]:
     backends: Any = torch.backends
     cuda = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]

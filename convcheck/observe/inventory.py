@@ -124,7 +124,7 @@ def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Train
             isinstance(root, (torch.fx.GraphModule, nn.ParameterList)),
             -len(held & owned[id(root)].keys()),
             root not in live,
-            last_run not in root.modules(),  # after a resume, the old model may still be there with the same values
+            all(x is not last_run for x in root.modules()),  # after a resume, the old model may have the same values
             len(list(root.modules())),
         ),
     )

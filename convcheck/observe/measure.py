@@ -39,6 +39,14 @@ def norms(tensors: dict[str, torch.Tensor]) -> Named:
     return Named(list(tensors), torch.stack([value.to(each[0].device) for value in each]))
 
 
+def distances(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> Named:
+    """The norm of each difference. `before` is overwritten."""
+    if not after or not all(x.is_cpu for x in after.values()):
+        return norms({name: before[name].sub_(x) for name, x in after.items()})
+    # One tensor at a time, so that its difference is still in the cache when its norm is taken.
+    return Named(list(after), torch.stack([norm(before[name].sub_(x)) for name, x in after.items()]))
+
+
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     size = expected.detach().abs().max().float().clamp_min(1e-30) if expected.numel() else 1.0
     return norm((got.float() - expected.float()) / size) / norm(expected.float() / size).clamp_min(1e-30)

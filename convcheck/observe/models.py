@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections.abc import Iterator
 
 from torch import nn
@@ -22,7 +23,14 @@ def wrapped_attribute(module: nn.Module) -> str | None:
 
 def find_roots() -> list[nn.Module]:
     """Every module that is part of no other. Hooks would miss those in compiled code, or never called whole."""
-    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module) and "_modules" in vars(x)]
+    kinds, waiting = set(), [nn.Module]
+    while waiting:
+        kinds.add(kind := waiting.pop())
+        waiting += type.__subclasses__(kind)
+    everything = gc.get_objects()
+    # Filtered without a Python loop: a program with a few large libraries has a million objects.
+    instances = itertools.compress(everything, map(kinds.__contains__, map(type, everything)))
+    modules = [x for x in instances if "_modules" in vars(x)]
     children = {id(child) for module in modules for child in module._modules.values()}
     return [module for module in modules if id(module) not in children]
 

@@ -19,7 +19,7 @@ from convcheck.numerics.determinism import generator_states, pin_convolution_alg
 from convcheck.numerics.kernels import Kernels
 from convcheck.observe import environment
 from convcheck.observe.inventory import group_settings, held_tensors
-from convcheck.observe.measure import digest, fetch, norms
+from convcheck.observe.measure import digest, distances, fetch, norms
 from convcheck.observe.models import wrapped_attribute
 from convcheck.observe.optimizers import Known, Optimizers
 from convcheck.observe.pending import Pending, sketch_batch
@@ -226,7 +226,7 @@ class Observer:
         known = self.arrive(optimizer)
         trained = known.inventory.trained
         self.plant.after_update(optimizer, trained)
-        updates = norms({name: known.before[name].sub_(entry.value) for name, entry in trained.items()})
+        updates = distances(known.before, {name: entry.value for name, entry in trained.items()})
         self._close(known, {**self._open, "updates": updates})
 
     def skipped(self, optimizer: Optimizer | None) -> None:

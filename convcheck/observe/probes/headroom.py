@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.measure import relative_error
+from convcheck.observe.measure import norm
 from convcheck.observe.models import parameter_names
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
@@ -45,7 +45,7 @@ class _Graph:
         factor, leaves = 2.0**exponent, list(self.leaves.values())
         seeds = [weight * factor for weight in self._weights]
         found = torch.autograd.grad(self._roots, leaves, seeds, retain_graph=True, materialize_grads=True)
-        result = [x.to_dense().float() / factor for x in found]
+        result = [x.to_dense().float() / factor if exponent else x.to_dense().float() for x in found]
         return result if torch.stack([x.sum() for x in result]).isfinite().all() else None
 
     def gradients_and_peak(self, exponent: float) -> tuple[Gradients | None, float]:
@@ -53,7 +53,7 @@ class _Graph:
 
         def look(gradients: Any, _: Any) -> None:
             halves = [x for x in gradients if x is not None and x.dtype == torch.float16 and x.numel()]
-            peaks.extend(x.to_dense().abs().max().float() for x in halves)
+            peaks.extend(torch.stack(x.to_dense().aminmax()).abs().max().float() for x in halves)
 
         handles = [node.register_hook(look) for node in self._nodes if not hasattr(node, "variable")]
         try:
@@ -89,7 +89,7 @@ def probe(roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> di
 
 
 def _errors(gradients: Gradients, best: Gradients) -> torch.Tensor:
-    return torch.stack([relative_error(x, y) for x, y in zip(gradients, best, strict=True)])
+    return torch.stack([norm(x - y) / norm(y).clamp_min(1e-30) for x, y in zip(gradients, best, strict=True)])
 
 
 def _highest_safe(graph: _Graph, gradients: Gradients | None, peak: float) -> tuple[int, Gradients] | None:

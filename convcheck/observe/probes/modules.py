@@ -29,6 +29,25 @@ def replayable(module: nn.Module, args: Any, kwargs: Any) -> bool:
     return small and plain and not special and not getattr(module, "inplace", False)
 
 
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.")
+
+
+def kernel_of(module: nn.Module, args: Any) -> object:
+    """Equal for two of torch's own modules that run the same backward kernel. Any other module is like no other."""
+    if not _is_stock(module):
+        return object()
+    tensors = [*module.parameters(), *(x for x in tree_leaves(args) if isinstance(x, torch.Tensor))]
+    layouts = tuple((x.shape, x.dtype, x.requires_grad) for x in tensors)
+    return (
+        type(module),
+        module.extra_repr(),
+        layouts,
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+    )
+
+
 def is_coarse(tensor: torch.Tensor) -> bool:
     """Whether an fp32 tensor holds numbers of TF32's precision or less, going by a sample."""
     if tensor.dtype != torch.float32:
@@ -91,7 +110,7 @@ def _autocast(device: str, enabled: bool) -> Iterator[None]:
 
 
 def replay(
-    module: nn.Module, args: Any, kwargs: Any, output: Any, compile_: Callable[..., Any] | None
+    module: nn.Module, args: Any, kwargs: Any, output: Any, compile_: Callable[..., Any] | None, gradients: bool
 ) -> dict[str, Any] | None:
     """Relative errors of the module's output and gradients. None for a module that cannot be replayed."""
     actual = _first_float(output)
@@ -100,7 +119,8 @@ def replay(
     # Activation checkpointing counts the tensors that are saved and the operators that run inside it.
     with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
         try:
-            return _compare(module, (args, kwargs), actual.detach(), compile_)
+            with torch.set_grad_enabled(gradients):
+                return _compare(module, (args, kwargs), actual.detach(), compile_)
         except RuntimeError:  # such as a module that has no fp32 form
             return None
 
@@ -114,7 +134,8 @@ def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any
         return None  # a module that draws random numbers gives another output each time
     with _autocast(device, False):
         # Signs are exact in every format. The size keeps fp16 gradients clear of both ends of its range.
-        signs = torch.randint(2, actual.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+        shape = actual.shape if again.requires_grad else ()
+        signs = torch.randint(2, shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
         seed = signs.to(actual.device) * 2.0**-4
         gradients = same.backward(again, seed)
         with exact_fp32():
@@ -129,7 +150,7 @@ def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any
             errors["gradient"] = relative_error(got, wanted)
         if module._parameters and not list(module.buffers()) and compile_ is None:
             errors["stale"] = relative_error(actual, again)
-        if pairs and not type(module).__module__.startswith("torch."):
+        if pairs and not _is_stock(module):
             errors["slope"] = _slope_error(module, inputs, seed)
     return errors
 

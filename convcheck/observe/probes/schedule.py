@@ -29,6 +29,7 @@ class Probes:
         self._due = {probe: list(watch.probe_steps) for probe in ("modules", "headroom", "updates", "masters")}
         self._replays: list[tuple[nn.Module, dict[str, Any]]] | None = None
         self._replayed: set[Any] = set()
+        self._kernels_tried: set[object] = set()
         self._work = [0.0, 0.0]
         self._saw_fp16 = False
         self._in_second_backward = False
@@ -85,7 +86,10 @@ class Probes:
         if key not in self._replayed:
             self._replayed.add(key)
             with self._running("modules", self._due["modules"][0]):
-                if errors := modules.replay(module, args, kwargs, output, self.compile):
+                kernel = modules.kernel_of(module, args)
+                gradients = kernel not in self._kernels_tried
+                self._kernels_tried.add(kernel)
+                if errors := modules.replay(module, args, kwargs, output, self.compile, gradients):
                     self._replays.append((module, errors))
 
     def kernel_ran(self, multiply_adds: float, operands: Sequence[torch.Tensor]) -> None:
