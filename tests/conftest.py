@@ -36,6 +36,12 @@ def repository():
     return REPOSITORY
 
 
+@pytest.fixture
+def fewer_twins(monkeypatch):
+    """For programs that take seconds to start. Fewer twins make bands less sure, and so the test no easier."""
+    monkeypatch.setattr("convcheck.judge.record.TWINS", 4)
+
+
 class Lab:
     """Judges cases of the programs in tests/programs. One fork server and one baseline serve many tests."""
 

@@ -69,15 +69,9 @@ def diagnose(evidence: Evidence, checks: Iterable[Check] = CHECKS) -> Diagnosis:
     findings = ordered(findings + _after_resume(findings, evidence))
     if any(kernels.compiler_is_to_blame(evidence)):  # shown by experiment, which outranks any symptom
         findings.sort(key=lambda x: x.cause not in ("nondeterministic", "kernel-mismatch"))
-    if findings and findings[0].severity == "failure" and (hint := _changed_libraries(evidence)):
-        findings[0] = replace(findings[0], message=f"{findings[0].message}\n{hint}")
-    if (
-        findings
-        and findings[0].severity == "failure"
-        and findings[0].cause in FROM_BANDS
-        and (hint := _changed_layout(evidence))
-    ):
-        findings[0] = replace(findings[0], message=f"{findings[0].message}\n{hint}")
+    if findings and (lead := findings[0]).severity == "failure":
+        hints = [_changed_libraries(evidence), _changed_layout(evidence) if lead.cause in FROM_BANDS else None]
+        findings[0] = replace(lead, message="\n".join([lead.message, *filter(None, hints)]))
     return Diagnosis(findings, list(dict.fromkeys(x for x in said if isinstance(x, NotChecked))))
 
 
@@ -118,9 +112,6 @@ def _changed_layout(evidence: Evidence) -> str | None:
 
 def _changed_libraries(evidence: Evidence) -> str | None:
     then, now = evidence.baseline.provenance, evidence.trace.environment
-    changed = [
-        f"{name} {then[name]} to {now[name]}"
-        for name in _LIBRARIES
-        if then.get(name, now.get(name)) != now.get(name, then.get(name))
-    ]
+    both = (name for name in _LIBRARIES if name in then and name in now)
+    changed = [f"{name} {then[name]} to {now[name]}" for name in both if then[name] != now[name]]
     return f"Changed since the baseline: {', '.join(changed)}." if changed else None

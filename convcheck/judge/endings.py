@@ -123,8 +123,8 @@ def _read_end(log: Path) -> str:
 def _tail(text: str) -> str:
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n") if line.strip()]
     # torchrun ends with a long summary of its own. The first rank to fail has the cause.
-    if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:", line))]:
-        lines = [line for line in lines if line.startswith(tagged[0])]
+    if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:(?= Traceback)", line))]:
+        lines = [line for line in lines if line.startswith(f"{tagged[0]} ")]
     lines = _without_library_frames(lines)
     # A stack dump has the innermost call first.
     if dumps := [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]:

@@ -129,16 +129,19 @@ class Inquiry:
             return evidence
         # A real fault is confirmed at its first step, which is usually early and so costs little.
         for steps in sorted({first.step, self.baseline.steps}):
-            witness = functools.partial(self._witness, evidence.precision, steps)
+            witness = functools.partial(self._witness, evidence, steps)
             heard = replace(evidence, witnesses=self.jobs.machine.map(witness, range(_WITNESSES)))
             if any(departure.step <= steps for departure in heard.comparison.departures):
                 break
         return heard
 
-    def _witness(self, precision: str, steps: int, index: int) -> Comparison:
+    def _witness(self, accused: Evidence, steps: int, index: int) -> Comparison:
+        precision = accused.precision
         noise: dict[str, Any] = {"steps": steps, "twin_format": band_format(precision)}
         ranks = self.rerun("witness", probe_steps=[], twin_index=-1 - index, **noise).ranks
-        if not ranks:
+        # One that never overflows cannot speak for a run that did: the fault may lie in how a step is skipped.
+        skipped = any(record.skipped for record in accused.trace.records if record.step <= steps)
+        if not ranks or (skipped and not any(record.skipped for record in ranks[0].records)):
             return Comparison({}, {})
         evidence = replace(self.evidence(ranks), precision=precision)
         replay = self._replay(evidence, twin_index=-1 - index - _WITNESSES, **noise)[0]

@@ -10,6 +10,7 @@ HEALTHY = [
     "fp16 scale=4194304",
     "fp16 spike=9",
     "fp16 fused",
+    "fp16 once_only",
     "fp16 fused scale=4194304",
     "fp16 parts=4",
     "fp16 workers=2",

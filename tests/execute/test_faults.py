@@ -25,10 +25,8 @@ def hung(cli, project, tmp_path):
     """A run in which one case has been reported and the other hangs."""
     project({"quick": "python mlp.py", "stuck": HANG})
     process = cli.start("run", "mlp.yaml", "--jobs", 2)
-    report = tmp_path / "convcheck-out" / "results.json"
-    cli.until(
-        lambda: (tmp_path / "hung").exists() and report.exists() and cli.results()["quick"]["outcome"] == "passed"
-    )
+    report = tmp_path / "convcheck-out" / "summary.md"  # the last to be written
+    cli.until(lambda: (tmp_path / "hung").exists() and report.exists() and "1 passed" in report.read_text())
     return process
 
 

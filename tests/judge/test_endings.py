@@ -10,6 +10,7 @@ ENDINGS = [
     ("python mlp.py at=4 do=os.abort()", ["killed by SIGABRT"]),
     ("python mlp.py at=4 do=torch.empty(2**46)", ["It ran out of memory"]),
     ("python mlp.py at=4 do=bare(x.half())", ['mlp.py", line', "same dtype"]),
+    ("python mlp.py at=4 'do=print(\"[rank0]:W a warning\"); 1/0'", ["ZeroDivisionError"]),
     ("python nowhere.py", ["nowhere.py"]),
     ("no-such-program", ["no program `no-such-program` on PATH"]),
     ("mlp.py", ["Write `python mlp.py`"]),

@@ -85,3 +85,9 @@ def test_a_chance_departure_hides_no_later_fault(lab):
     late_fault = "bare.head.bias.register_hook(lambda x: x * (9 if step > 14 else 1))"
     result = lab.mlp(f"fp16 at=9 'do={knife_edge}; {late_fault}'")
     assert (result.outcome, result.findings[0].step) == ("failed", 15)
+
+
+def test_a_fault_that_needs_an_overflow_is_not_excused_by_reruns_without_one(lab):
+    loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
+    overflow_and_lose_state = "(given.update(spike=9), optimizer.state.clear())"
+    assert lab.mlp(f"fp16 at=9 'do=loss.item() == {loss!r} and {overflow_and_lose_state}'").outcome == "failed"

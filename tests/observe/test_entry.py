@@ -67,7 +67,7 @@ def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
     ],
     ids=["lightning", "transformers"],
 )
-def test_a_frameworks_trainer(lab, command, fp32, bf16, fp16):
+def test_a_frameworks_trainer(lab, fewer_twins, command, fp32, bf16, fp16):
     def judged(flags, precision):
         return lab.judge(f"{command} {flags}", f"{command} {fp32}", precision=precision)
 

@@ -38,6 +38,8 @@ class Gate(nn.Module):
     def forward(self, x):
         if "bad_log" in given and step >= 7:
             x = x + 0 * (x.abs() * 1e-9).log()
+        if "once_only" in given and not torch.is_autocast_enabled("cpu") and self.training:
+            raise KeyError("this module cannot be replayed")
         if "bad_sqrt" in given and step >= 7:
             x = x + (x * 0).abs().sqrt()
         return WrongSlope.apply(x) if "wrong_backward" in given else x

@@ -18,7 +18,7 @@ def test_smoke_passes_with_another_instruction_set_and_thread_count(cli):
     assert (environment["cpu"].split()[1], environment["threads"]) == ("DEFAULT", "2")
 
 
-def test_the_example(repository, tmp_path):
+def test_the_example(repository, fewer_twins, tmp_path):
     results = convcheck.run(repository / "examples" / "digits", fresh_baseline=True, device="cpu", out=tmp_path)
     assert [(case.outcome, case.cause) for case in results.cases] == [("passed", None)] * 3 + [
         ("passed", "clip-before-unscale")

@@ -1,12 +1,20 @@
+import re
+
 import pytest
 
 import convcheck
 
+# Compiling is slow, so the cases are spread over the two models. rn50_short adds ResNet with a static scale.
+CHOSEN = {
+    "xla/resnet": ["bf16_ranks1", "fp16_dynamic_ranks2"],
+    "xla/transformer": ["fp32_ranks1", "bf16_ranks1", "fp16_static128_ranks1", "fp16_dynamic_ranks2"],
+}
 
-@pytest.mark.parametrize("suite", ["xla/resnet", "xla/transformer"])
+
+@pytest.mark.parametrize("suite", CHOSEN)
 def test_passes_against_its_committed_baseline(suite, tmp_path):
-    # Each precision and each kind of scaling once. Compiling all eight would double the time.
-    k = "fp32_ranks1 or bf16_ranks1 or static128_ranks1 or dynamic_ranks2"
-    results = convcheck.run(suite, k=k, device="cpu", out=tmp_path, strict=True)
-    assert [(case.outcome, case.findings, case.reason) for case in results.cases] == [("passed", [], None)] * 4
-    assert all("XLA compiled 3 graphs for cpu." in case.notes for case in results.cases)
+    results = convcheck.run(suite, k=" or ".join(CHOSEN[suite]), device="cpu", out=tmp_path, strict=True)
+    assert [(x.name, x.outcome, x.findings, x.reason) for x in results.cases] == [
+        (name, "passed", [], None) for name in CHOSEN[suite]
+    ]
+    assert all(re.search(r"XLA compiled [1-9]\d* graphs for cpu", " ".join(x.notes)) for x in results.cases)

@@ -26,7 +26,8 @@ def replayable(module: nn.Module, args: Any, kwargs: Any) -> bool:
     small = not children or (bool(module._parameters) and len(children) == 1 and not list(children[0].children()))
     plain = all(x is None or isinstance(x, (torch.Tensor, bool, int, float, str)) for x in tree_leaves((args, kwargs)))
     special = "forward" in vars(module) or wrapped_attribute(module) or isinstance(module, torch.fx.GraphModule)
-    return small and plain and not special and not getattr(module, "inplace", False)
+    compilers_own = type(module).__module__.startswith("torch._")
+    return small and plain and not special and not compilers_own and not getattr(module, "inplace", False)
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -121,7 +122,7 @@ def replay(
         try:
             with torch.set_grad_enabled(gradients):
                 return _compare(module, (args, kwargs), actual.detach(), compile_)
-        except RuntimeError:  # such as a module that has no fp32 form
+        except Exception:  # such as a module that has no fp32 form; the others can still be replayed
             return None
 
 

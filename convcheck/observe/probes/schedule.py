@@ -79,7 +79,7 @@ class Probes:
             self._origin.leaving()
 
     def module_ran(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self._replays is None or not modules.replayable(module, args, kwargs):
+        if self._replays is None or not self._due["modules"] or not modules.replayable(module, args, kwargs):
             return
         # Compiling is slow, so then one module stands for its class.
         key = type(module) if self.compile else id(module)
