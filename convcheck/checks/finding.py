@@ -47,7 +47,7 @@ def some(items: Sequence[object], most: int = 6) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
+    return f"{share:,.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
 
 
 def scale_text(scale: float) -> str:

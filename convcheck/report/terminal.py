@@ -60,7 +60,7 @@ def _overview(screen: Console, suite: SuiteResult) -> None:
 def _curve(stored: Stored, suite: SuiteResult, case: CaseResult) -> list[str]:
     """The signal that departs first, or else the loss."""
     evidence = stored.evidence(suite, case)
-    if evidence is None:
+    if evidence is None or evidence.baseline.steps < 4:  # too few for a curve
         return []
     first = evidence.comparison.first
     name, baseline = first.signal if first else LOSS, evidence.baseline
