@@ -60,7 +60,7 @@ class Audit:
 
 
 def audit(jobs: Jobs, baseline: Baseline, case: Case, healthy_runs: int, done: Callable[[Sensitivity], None]) -> Audit:
-    case = case.model_copy(update={"same_as": None, "seeds": 1, "repeat": False})
+    case = _one_run(case)
     result = judge(jobs, baseline, case)
     if result.outcome != "passed":  # it would seem to catch everything
         return Audit(result, [], [], 0)
@@ -75,6 +75,10 @@ def audit(jobs: Jobs, baseline: Baseline, case: Case, healthy_runs: int, done: C
     return Audit(
         result, [x.result() for x in faults], [used for used, _ in healthy], sum(alarm for _, alarm in healthy)
     )
+
+
+def _one_run(case: Case) -> Case:
+    return case.model_copy(update={"same_as": None, "seeds": 1, "repeat": False})
 
 
 def _ladders(jobs: Jobs, baseline: Baseline, case: Case) -> list[Ladder]:
@@ -115,9 +119,7 @@ def _moves(baseline: Baseline, name: str) -> bool:
 
 def _on_several_ranks(jobs: Jobs, baseline: Baseline, case: Case) -> Case | None:
     candidates = [case, *(x for x in jobs.suite.cases if not x.expect)]
-    spread = next((x for x in candidates if ranks_of(x) > 1 and jobs.can_run(x)), None)
-    if spread:
-        spread = spread.model_copy(update={"same_as": None, "seeds": 1, "repeat": False})
+    spread = next((_one_run(x) for x in candidates if ranks_of(x) > 1 and jobs.can_run(x)), None)
     return spread if spread and judge(jobs, baseline, spread, explained=False).outcome == "passed" else None
 
 

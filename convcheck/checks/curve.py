@@ -11,6 +11,8 @@ from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, NotChecked, Verdicts, more, some
 from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, UNCLIPPED, describe, split
 
+UNCLEARED = "The first step was right, so check that zero_grad clears these gradients before every step."
+
 
 def account(departure: Departure) -> str:
     subject = describe(departure.signal)
@@ -27,6 +29,13 @@ def account(departure: Departure) -> str:
 
 
 def check(evidence: Evidence) -> Verdicts:
+    yield from _unchecked(evidence)
+    yield from _departures(evidence.comparison.departures)
+    yield from _progress(evidence)
+    yield from _chance(evidence.comparison)
+
+
+def _unchecked(evidence: Evidence) -> Verdicts:
     if evidence.unbanded:
         families, reason = evidence.unbanded
         yield NotChecked("curve" if families is None else "buffers and held-out", reason)
@@ -41,13 +50,13 @@ def check(evidence: Evidence) -> Verdicts:
             unlogged = np.flatnonzero(~np.isnan(series) & np.isnan(evidence.signals.get(name, series * np.nan))) + 1
             if steps := [int(step) for step in unlogged if step <= len(evidence.trace.steps)]:
                 yield NotChecked(describe(name), f"the reference logs it at step {some(steps)}, and this case does not")
-    yield from _departures(evidence.comparison.departures)
-    yield from _progress(evidence)
-    comparison = evidence.comparison
+
+
+def _chance(comparison: Comparison) -> Verdicts:
     if (
         comparison.witnesses
         and not comparison.departures
-        and (chance := Comparison(evidence.signals, comparison.bands).first)
+        and (chance := Comparison(comparison.signals, comparison.bands).first)
     ):
         verdict = f"That is chance: under other rounding, not all of {len(comparison.witnesses)} reruns do the same."
         advice = "A larger batch or a lower learning rate makes the suite calmer."
@@ -63,7 +72,7 @@ def _departures(departures: list[Departure]) -> Verdicts:
         remedy = "`convcheck explain` finds the difference that causes it. If it is wanted, refresh the baseline."
         early = {x.family for x in training if x.step == first.step == 2 and (x.z > 0 or x.family == LOSS)}
         if early & {GRADIENT, UNCLIPPED} and LOSS not in early:
-            remedy = "The first step was right, so check that zero_grad clears these gradients before every step."
+            remedy = UNCLEARED
         yield Finding("curve", first.step, tensor, f"{account(first)}{rest}\n{remedy}")
     for family, cause, remedy in (
         (BUFFER, "buffers", "Check the momentum of running statistics, and that evaluation runs in eval mode."),

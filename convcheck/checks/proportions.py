@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from convcheck.baseline.comparison import Comparison, Departure
+from convcheck.checks.curve import UNCLEARED
 from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, Verdicts, more, scale_text
 from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE, split
@@ -99,7 +100,7 @@ def _gradient_scale(departures: list[Departure], factor: float, comparison: Comp
     unexplained = "Look for a factor between backward and the step, or in the loss."
     if factor > 1 and step > evidence.trace.applied[0].step:
         readings = readings[:1]  # ranks and micro-batches would have shown from the start
-        unexplained = "The first step was right, so check that zero_grad clears these gradients before every step."
+        unexplained = UNCLEARED
     remedy = next((text for value, text in readings if value != 1 and _near(factor, value)), unexplained)
     return Finding("gradient-scale", step, where, f"{subject} is {factor:.3g} times the reference's.{rest}\n{remedy}")
 

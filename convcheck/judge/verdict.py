@@ -21,7 +21,7 @@ from convcheck.suite.schema import Case
 
 
 def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True) -> CaseResult:
-    """Unless `explained`, no rerun is spent on finding the cause of a failure. Its folders are absolute paths."""
+    """Unless `explained`, no rerun is spent on tracing a NaN or a compiler. Its folders are absolute paths."""
     result = CaseResult(case.name, "error", precision=case.precision, expect=case.expect)
     inquiry = Inquiry(jobs, baseline, case)
     try:
