@@ -14,9 +14,9 @@ from convcheck.checks import precision
 from convcheck.checks.finding import scale_text
 from convcheck.errors import RunError
 from convcheck.judge.endings import problem
+from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine
-from convcheck.judge.notes import stray_files
 from convcheck.judge.runs import Run
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, SuiteFile
@@ -80,7 +80,7 @@ def _seen(run: Run, taken: int) -> list[str]:
     for fall in learning.falls(signals_of(run.ranks, taken)).values():
         doubt = "" if fall.is_clear else ", which is no clear fall: raise `steps:` or shorten the warm-up"
         lines.append(f"The loss goes {fall}{doubt}.")
-    return lines + [finding.message.replace("\n", " ") for finding in stray_files(run)]
+    return lines + [finding.message.replace("\n", " ") for finding in file_warnings(run)] + list(file_notes(run))
 
 
 def _quoted(words: str) -> str:

@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 
 from convcheck.execute.job import log_file
+from convcheck.judge.files import file_problem
 from convcheck.judge.runs import Run
 from convcheck.secrets import without_secrets
 
@@ -89,19 +90,7 @@ def _headline(run: Run) -> tuple[str | None, int]:
 def _repeated(run: Run) -> str | None:
     if any([step.step for step in trace.steps] != list(range(1, len(trace.steps) + 1)) for trace in run.ranks):
         return "Several processes trained at once outside a torch.distributed group, so they cannot be told apart."
-    order = run.files()
-    for at, (action, path) in enumerate(order):
-        if action == "loaded" and ("wrote", path) in order[at:] and not _is_private(path):
-            return f"It resumed from {path}, which runs also write. Point it at {{scratch}}, which starts empty."
-    return None
-
-
-def _is_private(path: str) -> bool:
-    return re.search(r"/convcheck-[^/]+/cwd/", path) is not None
-
-
-def written_elsewhere(run: Run) -> list[str]:
-    return [path for action, path in run.files() if action == "wrote" and not _is_private(path)]
+    return file_problem(run)
 
 
 def _death(code: int) -> str:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, more, scale_text, some
+from convcheck.checks.finding import scale_text, some
 from convcheck.checks.identity import final_weights
 from convcheck.checks.underflow import safe_scales
-from convcheck.judge.endings import written_elsewhere
-from convcheck.judge.runs import Run
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 
@@ -38,12 +36,3 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[str]:
     probe = next((x for x in evidence.probed(Headroom) if not x.overflows), None)
     if probe and (safe := safe_scales(evidence, probe)):
         yield f"At step {probe.step}, loss scales up to {scale_text(safe[1])} are safe."
-
-
-def stray_files(run: Run) -> Iterator[Finding]:
-    if shared := written_elsewhere(run):
-        message = f"It wrote {shared[0]}, where other runs can find it.{more(len(shared) - 1, 'file')}"
-        yield Finding("files", None, shared[0], f"{message}\nPoint its output at {{scratch}}.", "warning")
-    elif own := run.ending.wrote_in_cwd:
-        message = f"It wrote {some(own, 3)} in its working folder. That was a private copy, and has been discarded."
-        yield Finding("files", None, own[0], f"{message}\nPoint its output at {{scratch}}.", "warning")

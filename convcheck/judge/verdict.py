@@ -11,9 +11,10 @@ from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, NotChecked, some
 from convcheck.errors import RunError
 from convcheck.judge.endings import problem
+from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.inquiry import Inquiry
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.notes import notes_on, stray_files
+from convcheck.judge.notes import notes_on
 from convcheck.judge.reference import held_to_stored
 from convcheck.judge.runs import Run
 from convcheck.results import CaseResult
@@ -70,10 +71,10 @@ def _examined(result: CaseResult, run: Run, inquiry: Inquiry, explained: bool) -
     findings = held_to_stored(inquiry, evidence, diagnosis.findings)
     return replace(
         result,
-        findings=[*findings, *stray_files(run)],
+        findings=[*findings, *file_warnings(run)],
         not_checked=diagnosis.not_checked,
         intended=sorted(evidence.intended),
-        notes=list(notes_on(inquiry.case, evidence)),
+        notes=[*notes_on(inquiry.case, evidence), *file_notes(run)],
         band_used=round(evidence.comparison.band_used, 3) if evidence.comparison.bands else None,
         replay_folder=str(inquiry.replay_folder) if inquiry.replay_folder else None,
         probe_folders=[str(folder) for folder in inquiry.probe_folders],

@@ -9,7 +9,8 @@ def test_what_a_run_writes_in_its_folder_no_other_run_finds(lab):
     save_or_crash = """at=1 "do=assert not os.path.exists('last.pt'); torch.save({}, 'last.pt')" """
     for again in ("", "fp16"):
         result = lab.mlp(save_or_crash + again)
-        assert (result.outcome, causes(result)) == ("passed", [("files", "warning")])
+        assert (result.outcome, causes(result)) == ("passed", [])
+        assert any("last.pt" in note and "discarded" in note for note in result.notes)
     assert not (lab.programs / "last.pt").exists()
 
 
