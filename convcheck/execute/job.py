@@ -31,11 +31,15 @@ class Job:
     """Sets apart a run that is repeated on purpose."""
     cost: float = 1.0
     """A guess at its length relative to other jobs. The longest start first."""
+    group: str = ""
+    """Jobs of one group are taken to need about as much GPU memory."""
+    gpu_share: float = 1.0
+    """How much of each of its GPUs is set aside for it."""
 
     @property
     def key(self) -> str:
         """Equal for jobs that would give the same trace."""
-        identity = {**asdict(self), "cost": None}
+        identity = {**asdict(self), "cost": None, "group": None, "gpu_share": None}
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 

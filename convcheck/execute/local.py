@@ -36,7 +36,7 @@ class LocalExecutor:
 
     def run(self, job: Job, folder: Path) -> Ending:
         try:
-            with self._slots.take(job.cores, job.gpus, job.cost) as gpus:
+            with self._slots.take(job.cores, job.gpus, job.cost, job.gpu_share) as gpus:
                 scratch = Path(tempfile.mkdtemp(prefix="convcheck-")).resolve()
                 try:
                     return self._run(job, folder.absolute(), scratch, gpus)

@@ -81,6 +81,7 @@ class Jobs:
             private_cwd=case.command is not None,
             may_fork=case.command is None or suite.file.preload,
             attempt=attempt,
+            group=str(suite.path),
             cost=watching.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
         )
 

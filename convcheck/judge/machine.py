@@ -13,6 +13,7 @@ from convcheck.errors import UsageError
 from convcheck.execute.hardware import Hardware, default_jobs, detect
 from convcheck.execute.job import Executor
 from convcheck.execute.local import LocalExecutor
+from convcheck.execute.sharing import SharingExecutor
 from convcheck.judge.runs import Runs
 
 Item = TypeVar("Item")
@@ -72,6 +73,8 @@ def opened(placement: Placement) -> Iterator[Machine]:
         executor = LocalExecutor(placement.jobs or default_jobs(hardware, threads), [gpu.id for gpu in hardware.gpus])
     else:
         raise UsageError(f"The executor must be local or ray, not {placement.executor!r}.")
+    if hardware.gpus:
+        executor = SharingExecutor(executor, len(hardware.gpus))
     machine = Machine(hardware, executor, threads, gpus_demanded=placement.device == "cuda")
     try:
         yield machine

@@ -79,7 +79,8 @@ class Dispatcher:
         shipment = [self._shipment(job.cwd)]  # in a list, or Ray would load it for every job
         if self._closed.is_set():
             raise Closed
-        task = self._task.options(num_cpus=cores, num_gpus=job.gpus).remote(__version__, pickle.dumps(job), shipment)
+        sized = self._task.options(num_cpus=cores, num_gpus=round(job.gpus * job.gpu_share, 4))
+        task = sized.remote(__version__, pickle.dumps(job), shipment)
         self._wait(task, job, cores)
         try:
             node, version, result = ray.get(task)

@@ -42,7 +42,7 @@ def join(address: str, device: str) -> tuple[Hardware, int]:
     surveys = survey(living_nodes(), device)
     signal.alarm(0)
     hardware = describe(surveys, device)
-    return hardware, sum(min(node.cores, node.gpus) if hardware.gpus else node.cores for node in surveys)
+    return hardware, sum(node.cores for node in surveys if node.gpus or not hardware.gpus)
 
 
 def serve(convcheck: Connection) -> None:
