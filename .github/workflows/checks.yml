@@ -25,7 +25,7 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
       - if: failure()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: convcheck-out
           path: convcheck-out

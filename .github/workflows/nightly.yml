@@ -3,7 +3,7 @@
 # Repository variables:
 #   CONVCHECK_GPUS  the runner's GPUs: 1 (the default), 2, 4 or 8. Cases that need more are left out.
 #   CONVCHECK_FULL  "true" adds suites/gpu, once the refresh workflow has recorded its baseline.
-#   CONVCHECK_JAX   jax for the runner's CUDA. The default is jax[cuda13].
+#   CONVCHECK_JAX   jax for the runner's CUDA. The default is the `cuda` extra's, jax[cuda13].
 name: Nightly GPU
 
 on:
@@ -13,9 +13,6 @@ on:
 
 permissions:
   contents: read
-
-concurrency:
-  group: gpu-runner
 
 jobs:
   converge:
@@ -32,6 +29,9 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - uses: actions/setup-python@v6  # the runner's own may be older than 3.11
+        with:
+          python-version: "3.12"
       - name: Install the newest torch
         run: python3 -m venv .venv && .venv/bin/pip install -e '.[dev]' "$JAX"
       - run: .venv/bin/convcheck doctor
@@ -45,14 +45,14 @@ jobs:
         run: .venv/bin/pytest -m gpu tests/gpu
       - name: Publish JUnit
         if: always()
-        uses: mikepenz/action-junit-report@v5
+        uses: mikepenz/action-junit-report@v6
         with:
           report_paths: convcheck-out/junit.xml
           check_name: Convergence
           require_tests: true
       - name: Keep reports, traces and logs
         if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: convcheck-out
           path: convcheck-out

@@ -18,9 +18,6 @@ on:
 permissions:
   contents: read
 
-concurrency:
-  group: gpu-runner
-
 jobs:
   record:
     runs-on: [self-hosted, linux, gpu]
@@ -33,6 +30,9 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - uses: actions/setup-python@v6  # the runner's own may be older than 3.11
+        with:
+          python-version: "3.12"
       - run: python3 -m venv .venv && .venv/bin/pip install -e .
       - name: Record
         run: |
@@ -43,7 +43,7 @@ jobs:
           git add -- '*.json'
           git diff --cached > convcheck-out/refresh/baselines.patch
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: refresh
           path: convcheck-out/refresh
@@ -61,7 +61,7 @@ jobs:
       BRANCH: baseline-${{ github.run_id }}-${{ github.run_attempt }}
     steps:
       - uses: actions/checkout@v5
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: refresh
           path: convcheck-out/refresh
