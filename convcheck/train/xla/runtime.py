@@ -33,7 +33,7 @@ def start(device: torch.device) -> Any:
     try:
         import jax
     except ImportError as error:
-        raise XlaUnavailable(f"The XLA back end needs jax ({error}). Run: pip install 'convcheck[xla]'") from error
+        raise XlaUnavailable(f"The XLA back end needs jax ({error}). Install convcheck's `xla` extra.") from error
 
     # Unlike their environment variables, these also work where jax was imported earlier.
     jax.config.update("jax_platforms", platform)  # so that it probes for no TPU

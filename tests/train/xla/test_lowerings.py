@@ -180,3 +180,12 @@ def test_lowering_agrees_with_eager(op, args, kwargs):
 
     assert ran
     torch.testing.assert_close(obtained, expected, rtol=1e-12, atol=1e-12, equal_nan=True)
+
+
+def test_the_backward_of_max_pooling_has_no_scatter():
+    """On a GPU, deterministic XLA runs a scatter-add one element at a time."""
+    import jax
+
+    backward, x = LOWERINGS[aten.max_pool2d_with_indices_backward.default], jax.numpy.ones((2, 3, 8, 8))
+    pooled, window = x[..., :4, :4], ([3], [2], [1], [1], False)
+    assert "scatter" not in str(jax.make_jaxpr(lambda: backward(pooled, x, *window, pooled.astype(int)))())

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax import Array
+from jax import Array, lax
 
 from convcheck.train.xla.lowerings.dtypes import widen
 
@@ -32,15 +31,21 @@ def _taps(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil
     return np.arange(kernel)[:, None] * dilation + np.arange(outputs) * stride - padding
 
 
+def _windows(
+    x: Array, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> tuple[Any, Any]:
+    """The taps along the rows, and along the columns."""
+    sizes = zip(x.shape[-2:], _pair(kernel), _pair(stride or kernel), _pair(padding), _pair(dilation), strict=True)
+    rows, columns = (_taps(*along, ceil_mode) for along in sizes)
+    return rows, columns
+
+
 def _max_pool(
     x: Array, kernel: Sizes, stride: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,), ceil_mode: bool = False
 ) -> tuple[Array, Array]:
     height, width = x.shape[-2:]
     steps = _pair(stride or kernel)
-    rows, columns = (
-        _taps(*sizes, ceil_mode)
-        for sizes in zip((height, width), _pair(kernel), steps, _pair(padding), _pair(dilation), strict=True)
-    )
+    rows, columns = _windows(x, kernel, stride, padding, dilation, ceil_mode)
     top, left = _pair(padding)
     edges = [(top, max(0, rows.max() + 1 - height)), (left, max(0, columns.max() + 1 - width))]
     padded = jnp.pad(widen(x), [(0, 0)] * (x.ndim - 2) + edges, constant_values=-jnp.inf)
@@ -58,11 +63,26 @@ def _max_pool(
     return best, where
 
 
-def _max_pool_backward(grad: Array, x: Array, *window_and_indices: Any) -> Array:
-    planes = math.prod(x.shape[:-2])
-    grad, indices = widen(grad).reshape(planes, -1), window_and_indices[-1].reshape(planes, -1)
-    flat = jnp.zeros((planes, x.size // planes), grad.dtype)
-    return flat.at[jnp.arange(planes)[:, None], indices].add(grad).reshape(x.shape)
+def _max_pool_backward(
+    grad: Array,
+    x: Array,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    indices: Array,
+) -> Array:
+    """A sum over the kernel's taps. On a GPU, deterministic XLA would run a scatter-add one element at a time."""
+    height, width = x.shape[-2:]
+    steps, grad = _pair(stride or kernel), widen(grad)
+    total = jnp.zeros(x.shape, grad.dtype)
+    for row, column in itertools.product(*_windows(x, kernel, stride, padding, dilation, ceil_mode)):
+        won = jnp.where(indices == row[:, None] * width + column, grad, 0)
+        # Spreads the outputs to the places that this tap read. A negative edge drops those in the padding.
+        edges = [(row[0], height - 1 - row[-1], steps[0] - 1), (column[0], width - 1 - column[-1], steps[1] - 1)]
+        total += lax.pad(won, jnp.zeros((), grad.dtype), [(0, 0, 0)] * (x.ndim - 2) + edges)
+    return total
 
 
 def _adaptive_weights(size: int, outputs: int) -> Any:
