@@ -21,6 +21,10 @@ class ConvcheckError(Exception):
     exit_code = Exit.USAGE
 
 
+class ConvcheckWarning(UserWarning):
+    """What bears on a whole command. The command line prints it as one line."""
+
+
 class UsageError(ConvcheckError):
     pass
 

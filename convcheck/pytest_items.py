@@ -16,8 +16,9 @@ import pytest
 from convcheck.api import output
 from convcheck.baseline import store
 from convcheck.errors import ConvcheckError
-from convcheck.judge.jobs import Jobs, why_it_cannot_run
+from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine, Placement, opened
+from convcheck.judge.placement import why_it_cannot_run
 from convcheck.judge.verdict import judge
 from convcheck.report import text
 from convcheck.results import CaseResult

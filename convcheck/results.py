@@ -87,6 +87,8 @@ class Results:
     problems: list[str] = field(default_factory=list)
     """Reports that could not be written."""
     format: int = FORMAT
+    notices: list[str] = field(default_factory=list)
+    """What bears on the whole run, such as a GPU that could not be used."""
 
     @property
     def cases(self) -> list[CaseResult]:

@@ -1,5 +1,7 @@
+import importlib.metadata
 import json
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -11,6 +13,8 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from convcheck import nvidia_smi
+from convcheck.execute.hardware import detect
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Placement, opened
 from convcheck.judge.record import record
@@ -72,6 +76,11 @@ class Lab:
     def mlp(self, words, **case):
         return self.judge(f"python mlp.py {words}", "python mlp.py" + " bn" * ("bn" in words.split()), **case)
 
+    def watch(self, command, steps=3, **watch):
+        """One run of a program, with no verdict."""
+        jobs = self.jobs(steps=steps, reference={"command": "x"}, cases=[{"name": "case", "command": command}])
+        return jobs.rerun("run", jobs.suite.cases[0], **watch)
+
     def train(self, recipe, steps=3, **case):
         """A run of the built-in trainer."""
         jobs = self.jobs(steps=steps, recipe=recipe, cases=[{"name": "case", **case}])
@@ -82,6 +91,34 @@ class Lab:
 def lab(tmp_path_factory):
     with opened(Placement("cpu", threads=1)) as machine:
         yield Lab(machine, tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture(scope="module")
+def stand_in():
+    """Every process that a test starts sees the stand-in for a CUDA device, and no real one."""
+    if importlib.metadata.version("torch").endswith("+cpu") or platform.machine() != "x86_64":
+        pytest.skip("the stand-in needs a CUDA build of torch for x86-64")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PYTHONPATH", "PATH"):
+            patch.setenv(name, str(REPOSITORY / "tests" / "cuda_stand_in"), prepend=os.pathsep)
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        nvidia_smi.ask.cache_clear()
+        yield
+    nvidia_smi.ask.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def gpu(request):
+    """This machine's GPU, or else the stand-in."""
+    if not detect("auto").gpus:
+        request.getfixturevalue("stand_in")
+
+
+@pytest.fixture(scope="module")
+def cuda_lab(tmp_path_factory):
+    """Ask for `gpu` or `stand_in` first."""
+    with opened(Placement("cuda", threads=1)) as machine:
+        yield Lab(machine, tmp_path_factory.mktemp("cuda"))
 
 
 @pytest.fixture

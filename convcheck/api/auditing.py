@@ -12,7 +12,8 @@ from convcheck.baseline.model import Baseline
 from convcheck.errors import RunError
 from convcheck.judge.endings import problem
 from convcheck.judge.inquiry import Inquiry
-from convcheck.judge.jobs import Jobs, ranks_of
+from convcheck.judge.jobs import Jobs
+from convcheck.judge.placement import ranks_of
 from convcheck.judge.verdict import judge
 from convcheck.results import CaseResult
 from convcheck.suite.schema import Case, Plant
@@ -119,7 +120,7 @@ def _moves(baseline: Baseline, name: str) -> bool:
 
 def _on_several_ranks(jobs: Jobs, baseline: Baseline, case: Case) -> Case | None:
     candidates = [case, *(x for x in jobs.suite.cases if not x.expect)]
-    spread = next((_one_run(x) for x in candidates if ranks_of(x) > 1 and jobs.can_run(x)), None)
+    spread = next((_one_run(x) for x in candidates if ranks_of(x, jobs.machine.hardware) > 1 and jobs.can_run(x)), None)
     return spread if spread and judge(jobs, baseline, spread, explained=False).outcome == "passed" else None
 
 

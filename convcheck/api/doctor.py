@@ -1,4 +1,4 @@
-"""What is installed. torch and jax are asked in processes of their own, since a broken one may crash."""
+"""What is installed. torch is asked in a process of its own, since a broken one may crash."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 
 import convcheck
+from convcheck import nvidia_smi
 from convcheck.execute.hardware import default_jobs, detect
 
 
@@ -27,15 +29,17 @@ _TORCH = """
 import torch, torchvision
 assert torch.__version__ >= "2.11", f"torch {torch.__version__} is older than 2.11"
 print(f"{torch.__version__}, torchvision {torchvision.__version__}, CUDA {torch.version.cuda or 'not built in'}")
+from convcheck.numerics import private
+print("; ".join(private.losses()))
 print(torch.backends.cpu.get_cpu_capability())
 d = torch.distributed
 print(", ".join(name for name in ("gloo", "nccl") if d.is_available() and d.is_backend_available(name)) or "none")
 """
-_JAX = "import jax; print(jax.__version__, 'on', jax.devices()[0].platform)"
 
 
-def _ask(code: str, **env: str) -> tuple[bool, list[str]]:
-    answer = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, env=os.environ | env)
+def _ask(code: str) -> tuple[bool, list[str]]:
+    code = f"import sys; sys.path.append({str(Path(convcheck.__file__).parents[1])!r})\n{code}"
+    answer = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     lines = (answer.stderr if answer.returncode else answer.stdout).splitlines()
     return answer.returncode == 0, lines or [f"it exited with code {answer.returncode}"]
 
@@ -48,25 +52,24 @@ def _installed(package: str, extra: str) -> str:
 
 
 def examine() -> list[Item]:
-    hardware = detect("auto")
     with ThreadPoolExecutor() as pool:
-        # Naming the platform keeps jax from probing for a TPU.
-        jax = pool.submit(_ask, _JAX, JAX_PLATFORMS=hardware.device) if hardware.has_jax else None
-        works, said = _ask(_TORCH)
-    versions, instructions, back_ends = said[-3:] if works else (f"broken: {said[-1]}", "", "unknown")
+        asked = pool.submit(_ask, _TORCH)
+        hardware = detect("auto")
+    works, said = asked.result()
+    versions, losses, instructions, back_ends = (
+        said[-4:] if works else (f"broken: {said[-1]}", "unknown", "", "unknown")
+    )
     gpus = ", ".join(gpu.name + " (no native bf16)" * (gpu.major < 8) for gpu in hardware.gpus)
-    xla = _installed("jax", "xla")
-    if jax:
-        xla = (
-            f"jax {jax.result()[1][-1]}"
-            if jax.result()[0]
-            else f"jax {xla} cannot run on {hardware.device}: {jax.result()[1][-1]}"
-        )
+    if gpus and (cards := nvidia_smi.ask().cards):
+        gpus += f", driver {cards[0].driver}."
+    gpus = " ".join(filter(None, [gpus, *hardware.unusable]))
+    xla = hardware.no_xla or f"jax {_installed('jax', 'xla')} on {hardware.device}"
     compiler = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++")
     return [
         Item("convcheck", convcheck.__version__),
         Item("python", f"{platform.python_version()} ({sys.executable})"),
         Item("torch", versions, broken=not works),
+        Item("torch's private names", losses or "all that convcheck uses are there"),
         Item(
             "CPU",
             f"{platform.machine()} {instructions}, {hardware.cores} cores, {default_jobs(hardware, 1)} jobs at once",

@@ -15,8 +15,9 @@ from convcheck.baseline.model import Baseline
 from convcheck.errors import BaselineError, ConvcheckError, Exit, RefreshRefused, RunError
 from convcheck.files import locked, write_whole
 from convcheck.judge import record
-from convcheck.judge.jobs import Jobs, why_it_cannot_run
+from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine, Placement, opened
+from convcheck.judge.placement import why_it_cannot_run
 from convcheck.report import markdown, plots
 from convcheck.suite.locate import load_all
 from convcheck.suite.model import Suite, file_name

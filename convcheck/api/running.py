@@ -49,6 +49,10 @@ def run(
         from convcheck.judge.machine import Placement, opened
 
         with opened(Placement(device, jobs, threads, executor, address)) as machine:
+            if strict and machine.hardware.unusable and not machine.hardware.gpus:
+                raise UsageError(
+                    "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."
+                )
             session = Session(machine, folder, progress or Progress(), strict, fresh_baseline)
             session.flags += ["--device", device] * (device != "auto") + ["--threads", str(threads)] * bool(threads)
             results = session.run(selection, max_ranks)

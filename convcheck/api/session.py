@@ -19,8 +19,9 @@ from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
 from convcheck.errors import BaselineError, ConvcheckError
 from convcheck.judge import record
-from convcheck.judge.jobs import Jobs, ranks_of, why_it_cannot_run
+from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine
+from convcheck.judge.placement import ranks_of, why_it_cannot_run
 from convcheck.judge.runs import Cancelled
 from convcheck.judge.verdict import judge
 from convcheck.report.writing import write_reports
@@ -56,9 +57,12 @@ class Session:
         self._cases: dict[str, dict[str, CaseResult]] = {}
 
     def run(self, selection: list[tuple[Suite, list[Case]]], max_ranks: int | None) -> Results:
-        most = max_ranks or math.inf
-        self._left_out = [f"{suite.name}::{x.name}" for suite, cases in selection for x in cases if ranks_of(x) > most]
-        fitting = ((suite, [x for x in cases if ranks_of(x) <= most]) for suite, cases in selection)
+
+        def fits(case: Case) -> bool:
+            return ranks_of(case, self._machine.hardware) <= (max_ranks or math.inf)
+
+        self._left_out = [f"{suite.name}::{x.name}" for suite, cases in selection for x in cases if not fits(x)]
+        fitting = ((suite, [x for x in cases if fits(x)]) for suite, cases in selection)
         selection = [(suite, cases) for suite, cases in fitting if cases]
         for suite, cases in selection:
             self._suites[suite.name] = SuiteResult(suite.name, str(suite.path), [], fresh_baseline=self._fresh)
@@ -163,5 +167,6 @@ class Session:
             convcheck=convcheck.__version__,
             interrupted=interrupted,
             left_out=self._left_out,
+            notices=self._machine.notices,
         )
         return write_reports(results, self._out, final)

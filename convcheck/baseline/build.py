@@ -37,7 +37,7 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[Signals]])
     return Baseline(
         suite=suite.name,
         definition=suite.definition(),
-        provenance=provenance | lead.environment,
+        provenance=provenance | lead.environment | lead.kernels,
         reference=replace(lead, records=records, probes=list(probes), metrics={}),
         signals=signals,
         spreads={number_format: bands.spreads(signals, runs) for number_format, runs in twins.items()},

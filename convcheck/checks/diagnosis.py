@@ -44,7 +44,18 @@ CHECKS: tuple[Check, ...] = (*EXACT, proportions.check, curve.check)
 FROM_BANDS = ("gradient-scale", "update-scale", "held-out", "curve", "no-progress")
 # These come late in a chain of events, so a cause that acted at an earlier step goes before them.
 _ENDINGS = ("non-finite", "scale-collapse", "scale-overflow")
-_LIBRARIES = ("torch", "torchvision", "jax", "triton", "cuda", "cudnn", "transformers", "accelerate", "lightning")
+_LIBRARIES = (
+    "torch",
+    "torchvision",
+    "jax",
+    "triton",
+    "cuda",
+    "cudnn",
+    "driver",
+    "transformers",
+    "accelerate",
+    "lightning",
+)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Evidence:
     precision: str
     intended: frozenset[str] = frozenset()
     must_learn: bool = True
+    deterministic: bool = True
+    """Whether equal runs must agree in every bit."""
     replay: Signals | None = None
     """The reference, with the case's skipped steps and learning rates."""
     probe_reruns: list[Trace] = field(default_factory=list)

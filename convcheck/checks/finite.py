@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, Verdicts, scale_text, some
+from convcheck.checks.finding import Finding, NotChecked, Verdicts, scale_text, some
 from convcheck.checks.underflow import safe_range
-from convcheck.trace.events import Headroom, Origin, Step
+from convcheck.trace.events import Headroom, Origin, Step, Unprobed
 from convcheck.trace.reader import Trace
 
 _MOST_ABSORBED = 2
@@ -68,6 +68,9 @@ def check(evidence: Evidence) -> Verdicts:
     found = [x for x in spoilt(evidence.ranks) if x.kind != "buffer" or _is_finite_in_reference(x, evidence)]
     if not found:
         return
+    for unprobed in evidence.probed(Unprobed):
+        if unprobed.probe == "origin":
+            yield NotChecked("origin of the inf or NaN", unprobed.reason)
     origin, account = origin_of(evidence)
     where = origin.module if origin else None
     absorbed = sorted({x.step for x in found if x.kind == "loss" and x.skipped})

@@ -24,9 +24,11 @@ _SLOPE = 0.005
 def check(evidence: Evidence) -> Verdicts:
     yield from _compiled(evidence)
     probes = evidence.probed(Modules)
-    if not probes:
-        reasons = [x.reason for x in evidence.probed(Unprobed) if x.probe == "modules"]
-        yield NotChecked("kernel-mismatch", reasons[-1] if reasons else "no module could be replayed")
+    given_up = [x for x in evidence.probed(Unprobed) if x.probe == "modules"]
+    if broken := [x for x in given_up if not x.rerun]:
+        yield NotChecked("kernel-mismatch", broken[0].reason)
+    elif not probes:
+        yield NotChecked("kernel-mismatch", given_up[-1].reason if given_up else "no module could be replayed")
     # fp32 kernels differ among themselves by many fp32 roundoffs, yet by far less than TF32 does.
     limit = 5e-5 if evidence.precision == "fp32" else _ROUNDOFFS * ROUNDOFF[band_format(evidence.precision)]
     # A detach or a straight-through estimator is wrong on purpose, in the reference too.
@@ -73,7 +75,9 @@ def _stale(probe: Modules, limit: float, evidence: Evidence) -> Verdicts:
 
 def _compiled(evidence: Evidence) -> Verdicts:
     notes = evidence.trace.notes
-    if notes.get("compile_requested") and not notes.get("graphs"):
+    if notes.get("compile_requested") and "graphs_unseen" in notes:
+        yield NotChecked("compile-not-applied", str(notes["graphs_unseen"]))
+    elif notes.get("compile_requested") and not notes.get("graphs"):
         message = "torch.compile was called, but no graph was compiled, so everything ran eagerly."
         remedy = (
             "Call the model that torch.compile returns, and check that dynamo is not disabled or suppressing errors."

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import re
+
 from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, Verdicts, percent
-from convcheck.trace.events import Modules, Step
+from convcheck.checks.finding import Finding, NotChecked, Verdicts, percent, some
+from convcheck.trace.events import Modules, Opaque, Step
 
 NAMES = {"float32": "fp32", "tf32": "tf32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
-_COARSER = {"fp32": ("tf32", "fp16", "bf16"), "tf32": ("fp16", "bf16"), "fp16": ("bf16",), "bf16": ()}
+_FINEST_FIRST = ("fp32", "tf32", "fp16", "bf16", "fp8", "fp4")
 # Programs keep some work in fp32 on purpose. With less than this in the declared precision, it was not tested.
 _LEAST_SHARE = 0.1
+# The same model takes about the same work in any precision. With less than this of the reference's, some was unseen.
+_LEAST_SEEN = 0.5
+
+
+def _name(dtype: str) -> str:
+    return NAMES.get(dtype) or re.sub(r"^float(\d)_.*", r"fp\1", dtype)
 
 
 def shares(records: list[Step]) -> dict[str, float]:
@@ -17,7 +25,7 @@ def shares(records: list[Step]) -> dict[str, float]:
     totals: dict[str, float] = {}
     for record in records:
         for dtype, work in record.compute.items():
-            totals[NAMES.get(dtype, dtype)] = totals.get(NAMES.get(dtype, dtype), 0.0) + work
+            totals[_name(dtype)] = totals.get(_name(dtype), 0.0) + work
     whole = sum(totals.values())
     return {name: work / whole for name, work in sorted(totals.items(), key=lambda item: -item[1]) if work}
 
@@ -32,26 +40,68 @@ def declarable(records: list[Step]) -> str:
     return next((name for name in ("bf16", "fp16", "tf32") if name in ran), "fp32")
 
 
+def _work(records: list[Step]) -> float:
+    return sum(work for record in records for work in record.compute.values())
+
+
+def _seen_share(evidence: Evidence) -> float:
+    """At the step where least was seen, as a share of the reference's multiply-adds."""
+    if evidence.intended & {"parameters", "data"}:
+        return 1.0
+    ours, theirs = [_by_step(trace.records) for trace in evidence.ranks], _by_step(evidence.reference.records)
+    expected = {step: _work(records) * evidence.reference.world for step, records in theirs.items() if step in ours[0]}
+    return min((sum(_work(x.get(step, [])) for x in ours) / work for step, work in expected.items() if work), default=1)
+
+
+def _by_step(records: list[Step]) -> dict[int, list[Step]]:
+    by_step: dict[int, list[Step]] = {}
+    for record in records:
+        by_step.setdefault(record.step, []).append(record)
+    return by_step
+
+
+def unseen_work(evidence: Evidence) -> str | None:
+    """What shows that matmuls ran outside torch's kernels, if anything does."""
+    if kernels := {x.name: x for x in evidence.probed(Opaque)}:
+        named = [f"{x.name} on {' and '.join(map(_name, x.dtypes))} tensors" for x in kernels.values()]
+        return f"convcheck cannot see inside {some(named, 3)}"
+    if (share := _seen_share(evidence)) < _LEAST_SEEN:
+        return f"torch's kernels did only {percent(share)} of the reference's multiply-adds"
+    return None
+
+
+def _may_be_unseen(evidence: Evidence) -> bool:
+    """Whether the declared precision may have run where it could not be seen."""
+    kernels = evidence.probed(Opaque)
+    return _seen_share(evidence) < _LEAST_SEEN or any(
+        x.reshapes or evidence.precision in map(_name, x.dtypes) for x in kernels
+    )
+
+
 def check(evidence: Evidence) -> Verdicts:
-    declared = evidence.precision
+    declared, unseen = evidence.precision, unseen_work(evidence)
     if not shares(evidence.trace.records):
-        yield NotChecked("precision", "no matmul, convolution or attention kernel was seen to run")
+        reason = evidence.trace.notes.get("kernels_unseen") or unseen
+        yield NotChecked("precision", str(reason or "no matmul, convolution or attention kernel was seen to run"))
         return
+    if unseen:
+        yield NotChecked("precision of some kernels", unseen)
+    must_show = declared != "fp32" and not _may_be_unseen(evidence)
+    coarser = _FINEST_FIRST[_FINEST_FIRST.index(declared) + 1 :]
     for trace in evidence.ranks:
-        by_step: dict[int, list[Step]] = {}
-        for record in trace.records:
-            by_step.setdefault(record.step, []).append(record)
-        for step, records in by_step.items():
+        for step, records in _by_step(trace.records).items():
             ran = shares(records)
             seen = f"{declared} was declared, but the matmuls and convolutions ran as {what_ran(records)}"
             seen += f" on rank {trace.rank}." if trace.world > 1 else "."
-            if ran and declared != "fp32" and ran.get(declared, 0) < _LEAST_SHARE:
+            if ran and must_show and ran.get(declared, 0) < _LEAST_SHARE:
                 remedy = "Autocast and GradScaler only warn when they switch themselves off: check their device type."
+                if declared == "tf32":
+                    remedy = "Look for what switches TF32 off: the program's own flags, or NVIDIA_TF32_OVERRIDE=0."
                 yield Finding("precision-not-applied", max(step, 1), None, f"{seen}\n{remedy}")
                 return
-            if coarse := [name for name in _COARSER[declared] if name in ran]:
-                remedy = f"Switch {coarse[0]} off, or declare `precision: {coarse[0]}`."
-                yield Finding("kernel-mismatch", max(step, 1), None, f"{seen}\n{remedy}")
+            if coarse := next((name for name in coarser if name in ran), None):
+                declare = f", or declare `precision: {coarse}`" if coarse in NAMES.values() else ""
+                yield Finding("kernel-mismatch", max(step, 1), None, f"{seen}\nSwitch {coarse} off{declare}.")
                 return
     yield from _rounded_operands(evidence)
 

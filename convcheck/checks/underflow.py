@@ -46,6 +46,7 @@ def check(evidence: Evidence) -> Verdicts:
     measured = [probe for probe in probes if not probe.overflows]
     if evidence.precision == "fp16" and not measured:
         reasons = [x.reason for x in evidence.probed(Unprobed) if x.probe == "headroom"]
+        reasons += [str(why) for name, why in evidence.trace.notes.items() if name == "kernels_unseen"]
         yield NotChecked("gradient-underflow", reasons[-1] if reasons else "no probed step had finite fp16 gradients")
     for probe in measured:
         if names := hit(probe):

@@ -7,13 +7,14 @@ import os
 import signal
 import sys
 import traceback
-from typing import NoReturn
+import warnings
+from typing import Any, NoReturn
 
 import typer
 
 from convcheck.cli import run
 from convcheck.cli.app import app
-from convcheck.errors import ConvcheckError, Exit
+from convcheck.errors import ConvcheckError, ConvcheckWarning, Exit
 
 # `git bisect run` skips a commit on 125, and stops on 128 and above.
 _FOR_BISECT = {Exit.USAGE: 125, Exit.UNJUDGED: 125, Exit.NOTHING_RAN: 125}
@@ -27,8 +28,22 @@ def main() -> NoReturn:
     for number in _ENDING_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _interrupt)
+    _show_own_warnings_plainly()
     code = _exit_code()
     sys.exit(_FOR_BISECT.get(code, code) if "--bisect" in sys.argv else code)  # type: ignore[call-overload]
+
+
+def _show_own_warnings_plainly() -> None:
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, ConvcheckWarning):
+            _complain(str(message))
+        else:
+            usual(message, category, *place, **more)
+
+    warnings.simplefilter("always", ConvcheckWarning)
+    warnings.showwarning = show
 
 
 def _interrupt(*_: object) -> None:

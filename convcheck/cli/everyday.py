@@ -61,17 +61,25 @@ def list_cases(
     """List the cases, and which of them can run here."""
     from convcheck.baseline import store
     from convcheck.execute.hardware import detect
-    from convcheck.judge.jobs import ranks_of, why_it_cannot_run
+    from convcheck.judge.placement import ranks_of, why_it_cannot_run
     from convcheck.report import screen
     from convcheck.suite.locate import bundled_folder, bundled_names, load_all
     from convcheck.suite.select import select
 
     names = {str(bundled_folder() / f"{name}.yaml"): name for name in bundled_names()}
     selection, hardware, console = select(load_all(suites or names), k), detect(device), screen.console()
+    for notice in hardware.unusable:
+        screen.say(console, notice, "yellow")
     for suite, cases in selection:
         whys = [why_it_cannot_run(suite, case, hardware) for case in cases]
         rows = [
-            (case.name, case.precision, str(ranks_of(case)), case.expect or "", f"no: {why}" if why else "yes")
+            (
+                case.name,
+                case.precision,
+                str(ranks_of(case, hardware)),
+                case.expect or "",
+                f"no: {why}" if why else "yes",
+            )
             for case, why in zip(cases, whys, strict=True)
         ]
         screen.table(

@@ -24,8 +24,9 @@ def _one_suite(
 ) -> Iterator[tuple["Jobs", "Baseline", list["Case"]]]:
     from convcheck.api import output
     from convcheck.baseline import store
-    from convcheck.judge.jobs import Jobs, why_it_cannot_run
+    from convcheck.judge.jobs import Jobs
     from convcheck.judge.machine import Placement, opened
+    from convcheck.judge.placement import why_it_cannot_run
     from convcheck.suite.locate import load_all
     from convcheck.suite.select import select
 

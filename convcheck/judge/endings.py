@@ -17,12 +17,23 @@ _LOG_LINES = 15
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _ADVICE = {
     "does not have a deterministic implementation": "Set `deterministic: false` in the suite to allow that operator.",
+    "cuDNN SDPA is not deterministic": "Set `deterministic: false` in the suite to allow cuDNN's attention.",
+    "invalid device ordinal": "It wants more GPUs than it was given. Set `gpus:` in the case.",
+    "Duplicate GPU detected": "It wants more GPUs than it was given. Set `gpus:` in the case.",
     "out of memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "can't allocate memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "MemoryError": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "No space left on device": "The disk is full.",
     "No module named 'torch'": "That interpreter has no torch. Name the right one in the command.",
 }
+# How torch, Lightning, Transformers and scripts themselves say that they need CUDA.
+_WANTS_CUDA = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|NVIDIA driver on your system is too old"
+    r"|only supported with GPUs|doesn't have NCCL|deserialize object on a CUDA device|Cannot access accelerator"
+    r"|No supported gpu backend|CUDAAccelerator. can not run|doesn't support bf16/gpu|assert .*cuda\.is_available"
+    r"|(?:requires?|needs?) (?:an? )?(?:CUDA|GPU)|(?:CUDA|GPU) (?:is )?(?:required|not available|unavailable)",
+    re.IGNORECASE,
+)
 
 
 def problem(run: Run) -> str | None:
@@ -32,6 +43,11 @@ def problem(run: Run) -> str | None:
         return None
     rank = rank if run.job.ranks > 1 else 0
     whole = _read_end(log_file(run.folder, rank))
+    if run.ending.status == "crashed" and not run.job.gpus and (said := _demand_for_cuda(whole)):
+        return (
+            f"The program demands CUDA ({said}), and this run has no GPU. Run it on one, give it its own CPU flag, "
+            "or set `needs_gpu: true` to skip the suite here."
+        )
     advice = next((f" {text}" for sign, text in _ADVICE.items() if sign in whole), "")
     if not advice and run.folder.exists() and shutil.disk_usage(run.folder).free < 2**16:
         advice = " The disk is full."
@@ -39,6 +55,16 @@ def problem(run: Run) -> str | None:
     if run.ending.code == 1 and not advice and end.count("\n") == 2:  # its log is one line, and that is the reason
         advice = f" {end.splitlines()[-1].strip()}"
     return f"{headline}{advice}{end}"
+
+
+def _demand_for_cuda(log: str) -> str | None:
+    """Looked for in its last words alone: many programs mention a missing GPU, and carry on."""
+    lines = _tail(log).splitlines()
+    last = next((x for line in reversed(lines[-3:]) if (x := _WANTS_CUDA.search(line))), None)
+    if last is None or (last.string != lines[-1] and not last[0].startswith("assert")):
+        return None
+    frames = re.findall(r'File "(?:.*/)?(.*)", line (\d+)', "\n".join(lines))
+    return ":".join(frames[-1]) if frames else last[0]
 
 
 def end_of_log(run: Run, rank: int = 0) -> str:
@@ -56,6 +82,11 @@ def _headline(run: Run) -> tuple[str | None, int]:
     if ending.status == "lost":
         advice = "" if ending.detail else " If the system did that, it ran out of memory: lower --jobs."
         return f"Its worker was killed{ending.detail}.{advice}", 0
+    if any(trace.stop == "captured" for trace in ranks):
+        return (
+            "It captures its backward or its optimizer's step in a CUDA graph, whose replays convcheck cannot watch. "
+            "Switch that off for the check. Graphs of the model alone, as torch.compile makes them, can be judged."
+        ), 0
     complete = len(taken) == world and min(taken.values()) >= wanted
     if any(x.refusal or x.stop == "lost" for x in ranks) or (complete and all(x.stop == "done" for x in ranks)):
         return _repeated(run), 0  # how a program behaves once it has been stopped is of no concern

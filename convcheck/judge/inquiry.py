@@ -44,8 +44,8 @@ class Inquiry:
     def evidence(self, ranks: list[Trace], case: Case | None = None) -> Evidence:
         case = case or self.case
         intended = {*case.intended, *["buffers"] * (case.level == "O3")}  # O3 means BatchNorm in half precision
-        must_learn = self.jobs.suite.file.must_learn
-        return Evidence(aligned(ranks, self.baseline), self.baseline, case.precision, frozenset(intended), must_learn)
+        file, ranks = self.jobs.suite.file, aligned(ranks, self.baseline)
+        return Evidence(ranks, self.baseline, case.precision, frozenset(intended), file.must_learn, file.deterministic)
 
     def _whole(self, purpose: str, case: Case | None = None, attempt: int = 0, **watch: Any) -> list[Trace] | None:
         run = self.rerun(purpose, case, attempt, **watch)

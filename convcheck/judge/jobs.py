@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from convcheck.execute.hardware import Hardware
 from convcheck.execute.job import Job
 from convcheck.judge.machine import Machine
+from convcheck.judge.placement import ranks_of, why_it_cannot_run
 from convcheck.judge.runs import Run
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
@@ -54,9 +53,10 @@ class Jobs:
 
     def of(self, case: Case, attempt: int = 0, **watch: Any) -> Job:
         """`watch` overrides what the observer is asked to do."""
-        suite, ranks = self.suite, ranks_of(case)
+        suite, ranks = self.suite, ranks_of(case, self.machine.hardware)
         # The reference is fp32 whatever it switches on. In a case of the user's, that switch is what is being tested.
         guarded = case is suite.reference or case.recipe is not None
+        gpus = ranks if self.machine.hardware.device == "cuda" else 0
         usual = Watch(
             steps=suite.steps,
             tf32="on" if case.precision == "tf32" else "never" if guarded else "off",
@@ -64,6 +64,7 @@ class Jobs:
             deterministic=suite.file.deterministic,
             probe_steps=[1, suite.steps],
             fp32=case is suite.reference and suite.forces_fp32,
+            measure_gpu_memory=gpus == 1,
             plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
         )
         watching = replace(usual, **watch)
@@ -75,7 +76,7 @@ class Jobs:
             env=case.env,
             ranks=case.ranks,
             cores=ranks,
-            gpus=ranks if self.machine.hardware.device == "cuda" else 0,
+            gpus=gpus,
             threads=self.machine.threads,
             timeout=case.timeout or DEFAULT_TIMEOUT,
             private_cwd=case.command is not None,
@@ -93,25 +94,3 @@ class Jobs:
         )
         stages = [training, training.model_copy(update={"resume": True})] if case.resume_at else [training]
         return [["{python}", "-P", "-m", "convcheck.train", stage.model_dump_json()] for stage in stages]
-
-
-def ranks_of(case: Case) -> int:
-    if case.gpus or not case.command:
-        return case.gpus or case.ranks
-    launched = re.search(r"--nproc[-_]per[-_]node[= ](\d+)", " ".join(case.command))
-    return int(launched[1]) if launched else 1
-
-
-def why_it_cannot_run(suite: Suite, case: Case, hardware: Hardware) -> str | None:
-    if case.compile == "xla" and not hardware.has_jax:
-        return "XLA needs jax. Install convcheck with its `xla` extra."
-    if hardware.device == "cpu":
-        if suite.file.needs_gpu:
-            return "the suite needs a GPU."
-        return "TF32 needs a GPU of compute capability 8.0 or later." if case.precision == "tf32" else None
-    if ranks_of(case) > len(hardware.gpus):
-        return f"it needs {ranks_of(case)} GPUs, and {len(hardware.gpus)} can be seen."
-    oldest = min(hardware.gpus, key=lambda gpu: gpu.major)
-    if case.precision in ("bf16", "tf32") and oldest.major < 8:
-        return f"the {oldest.name} has no native {case.precision}."
-    return None

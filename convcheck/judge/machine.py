@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from convcheck.errors import UsageError
+from convcheck.errors import ConvcheckWarning, UsageError
 from convcheck.execute.hardware import Hardware, default_jobs, detect
 from convcheck.execute.job import Executor
 from convcheck.execute.local import LocalExecutor
@@ -35,8 +37,17 @@ class Machine:
         self.gpus_demanded = gpus_demanded
         self.hardware, self.threads, self.slots = hardware, threads, executor.slots
         self.runs = Runs(executor)
+        self.notices: list[str] = []
         self._executor = executor
+        self._noticing = threading.Lock()
         self._pools: list[ThreadPoolExecutor] = []
+
+    def notice(self, words: str) -> None:
+        """Says something once, however many runs it bears on."""
+        with self._noticing:
+            if words not in self.notices:
+                self.notices.append(words)
+                warnings.warn(words, ConvcheckWarning, stacklevel=1)
 
     def start(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Future[Result]]:
         # More threads than slots, so that a slot never idles while a thread judges or waits for a shared run.
@@ -77,6 +88,10 @@ def opened(placement: Placement) -> Iterator[Machine]:
         executor = SharingExecutor(executor, len(hardware.gpus))
     machine = Machine(hardware, executor, threads, gpus_demanded=placement.device == "cuda")
     try:
+        if hardware.unusable:
+            machine.notice(
+                " ".join([*hardware.unusable, *([] if hardware.gpus else ["Cases run on the CPU instead."])])
+            )
         yield machine
     finally:
         machine.close()

@@ -28,6 +28,13 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[str]:
         yield f"Graphs compiled: {said['graphs']}."
     if said.get("tf32_overridden"):
         yield "The program switched TF32 on, and convcheck kept it off."
+    if said.get("benchmark_overridden") and trace.environment.get("device") == "cuda":
+        yield "The program switched cuDNN's benchmark mode on, and convcheck kept it off to be deterministic."
+    if "attention_replaced" in said:
+        yield (
+            f"Determinism replaced the {said['attention_replaced']} attention kernel, which torch would have chosen. "
+            "With `deterministic: false`, that one is tested."
+        )
     if skipped := [step.step for step in trace.steps if step.skipped]:
         scales = [scale_text(step.scale) for step in trace.steps if step.scale]
         yield f"Skipped steps: {some(skipped)}." + (

@@ -15,6 +15,7 @@ from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.inquiry import Inquiry
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.notes import notes_on
+from convcheck.judge.placement import launched
 from convcheck.judge.reference import held_to_stored
 from convcheck.judge.runs import Run
 from convcheck.results import CaseResult
@@ -45,7 +46,10 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
     trace = run.ranks[0]
     skipped = [step.step for step in trace.steps if step.skipped]
     return replace(
-        result, ran_as=precision.what_ran(trace.records), skipped_steps=skipped, environment=trace.environment
+        result,
+        ran_as=precision.what_ran(trace.records),
+        skipped_steps=skipped,
+        environment=trace.environment | trace.kernels,
     )
 
 
@@ -72,13 +76,23 @@ def _examined(result: CaseResult, run: Run, inquiry: Inquiry, explained: bool) -
     return replace(
         result,
         findings=[*findings, *file_warnings(run)],
-        not_checked=diagnosis.not_checked,
+        not_checked=[*diagnosis.not_checked, *_on_one_rank(inquiry.case, evidence)],
+        ran_as=f"{result.ran_as} of what was seen"
+        if result.ran_as and precision.unseen_work(evidence)
+        else result.ran_as,
         intended=sorted(evidence.intended),
         notes=[*notes_on(inquiry.case, evidence), *file_notes(run)],
         band_used=round(evidence.comparison.band_used, 3) if evidence.comparison.bands else None,
         replay_folder=str(inquiry.replay_folder) if inquiry.replay_folder else None,
         probe_folders=[str(folder) for folder in inquiry.probe_folders],
     )
+
+
+def _on_one_rank(case: Case, evidence: Evidence) -> list[NotChecked]:
+    """A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP."""
+    if evidence.trace.world == 1 and launched(case) not in (None, "1"):
+        return [NotChecked("rank-divergence", "its launcher started a single rank")]
+    return []
 
 
 def _cut_short(result: CaseResult, run: Run, inquiry: Inquiry, reason: str) -> CaseResult:

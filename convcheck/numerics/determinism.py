@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 import random
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from convcheck.numerics import private
 
 
 def make_repeatable(seed: int, strict: bool) -> None:
     # cuBLAS reads this when CUDA starts, and refuses deterministic mode without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
-    # The public call also imports inductor, which costs seconds in every process that imports torch.
-    torch._C._set_deterministic_algorithms(True, warn_only=not strict)
+    if private.gone("quick start"):
+        torch.use_deterministic_algorithms(True, warn_only=not strict)
+    else:  # the public call also imports inductor, which costs seconds in every process that imports torch
+        torch._C._set_deterministic_algorithms(True, warn_only=not strict)
     torch.backends.cudnn.deterministic = True
     pin_convolution_algorithms()
 
@@ -33,31 +37,35 @@ def make_repeatable(seed: int, strict: bool) -> None:
         _shift_seeds(seed)
 
 
-def pin_convolution_algorithms() -> None:
-    """cuDNN's benchmark mode picks algorithms by timing them. Many programs switch it on, so call this again later."""
-    torch._C._set_cudnn_benchmark(False)
+def pin_convolution_algorithms() -> bool:
+    """cuDNN's benchmark mode picks algorithms by timing them. Many programs switch it on, so call this again later.
+
+    Returns whether it was on.
+    """
+    if was_on := torch.backends.cudnn.benchmark:
+        torch.backends.cudnn.benchmark = False
+    return bool(was_on)
 
 
 def _shift_seeds(shift: int) -> None:
-    manual_seed = torch.manual_seed
+    seeding = False
 
-    @functools.wraps(manual_seed)
-    def shifted(seed: Any) -> torch.Generator:
-        return manual_seed((int(seed) + 7919 * shift) % 2**63)
+    def shifted(set_seed: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(set_seed)
+        def set_shifted(seed: int) -> Any:
+            nonlocal seeding
+            if seeding:  # torch.manual_seed passes its seed on to the GPUs
+                return set_seed(seed)
+            seeding = True
+            try:
+                return set_seed((int(seed) + 7919 * shift) % 2**63)
+            finally:
+                seeding = False
 
-    torch.manual_seed = torch.random.manual_seed = shifted
+        return set_shifted
 
-
-def generator_states() -> list[bytes]:
-    """Equal before and after a stretch of code exactly when it drew nothing from torch's default generators."""
-    states = [torch.get_rng_state()]
-    if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state())
-    return [tensor_bytes(state) for state in states]
-
-
-def tensor_bytes(tensor: torch.Tensor) -> bytes:
-
-    dense = tensor.detach().cpu().contiguous()
-    # Read through ctypes because numpy may be absent, and has no bf16.
-    return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+    torch.manual_seed = torch.random.manual_seed = shifted(torch.manual_seed)
+    for name in ("manual_seed", "manual_seed_all"):
+        replacement = shifted(getattr(torch.cuda, name))
+        for owner in (torch.cuda, torch.cuda.random):
+            setattr(owner, name, replacement)

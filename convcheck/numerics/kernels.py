@@ -1,18 +1,21 @@
-"""Stands in front of every matmul, convolution and attention kernel in the process.
+"""Intercepts every matmul, convolution and attention kernel in the process.
 
-The stand-ins are registered with torch's dispatcher just above the devices' own kernels. Unlike a dispatch mode,
+The interceptors are registered with torch's dispatcher just above the devices' own kernels. Unlike a dispatch mode,
 that costs other operators nothing, holds in every thread, and is invisible to torch.compile.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from convcheck.numerics import tf32
+from convcheck.numerics import private, tf32
+from convcheck.numerics.attention import replaced_kernel
+from convcheck.numerics.generators import count_rnn_dropout
 from convcheck.numerics.memory import overwritten_at_once
 from convcheck.numerics.operators import Arguments, Operator, tensor_core_operators
 from convcheck.numerics.twins import Twin
@@ -20,97 +23,151 @@ from convcheck.numerics.uncompiled import uncompiled
 
 HALF = (torch.float16, torch.bfloat16)
 WorkListener = Callable[[str, float, list[torch.Tensor]], None]
+AttentionListener = Callable[[str, str | None], None]
+"""Hears the kernel that ran, and the one that deterministic mode kept from running."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class _Thread(threading.local):
+    in_kernel = False
+
+
 class Kernels:
     def __init__(self, native_half: bool, twin: Twin | None, forbid_tf32: bool) -> None:
         self.on_work: WorkListener | None = None
+        self.on_attention: AttentionListener | None = None
         self.overrode_tf32 = False
-        self._native_half = native_half
         self.twin = twin
+        self._native_half = native_half
         self._forbid_tf32 = forbid_tf32
+        self._thread = _Thread()
+        self._replaced: dict[object, str | None] = {}
         self._library = torch.library.Library("aten", "IMPL")  # the registrations last as long as this object
+        if private.gone("kernels"):
+            return
         self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        for overload, operator in tensor_core_operators():
-            self._library.impl(overload, self._stand_in(overload, operator), "BackendSelect", with_keyset=True)
+        for overload, plain, operator in tensor_core_operators():
+            self._intercept(overload, self._tensor_core(overload, plain, operator))
+        if hasattr(torch.ops.aten, "_safe_softmax"):
+            self._intercept(torch.ops.aten._safe_softmax.default, self._math_attention)
         if twin:
-            self._library.impl("sum.dim_IntList", self._noisy_sum(twin), "BackendSelect", with_keyset=True)
+            self._intercept(torch.ops.aten.sum.dim_IntList, functools.partial(self._noisy_sum, twin))
 
-    def _noisy_sum(self, twin: Twin) -> Callable[..., Any]:
+    def _intercept(self, overload: Any, interceptor: Callable[..., Any]) -> None:
+        below, thread = self._below, self._thread
+
+        @uncompiled
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if thread.in_kernel:  # one kernel may call another, as mv calls addmv_, and the work is the same
+                return overload.redispatch(keys & below, *args, **kwargs)
+            thread.in_kernel = True
+            try:
+                return interceptor(keys & below, args, kwargs)
+            finally:
+                thread.in_kernel = False
+
+        self._library.impl(overload, kernel, "BackendSelect", with_keyset=True)
+
+    def _noisy_sum(self, twin: Twin, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """A linear layer's bias gets the sum of its output's gradient, which half precision has rounded.
 
         Before BatchNorm the true sum is zero, so that rounding is all that the bias is trained on.
         """
+        terms = args[0]
+        if torch._C._current_graph_task_id() != -1 and terms.layout == torch.strided and not terms.is_meta:
+            terms = twin.round(terms)
+        return torch.ops.aten.sum.dim_IntList.redispatch(keys, terms, *args[1:], **kwargs)
 
-        @uncompiled
-        def kernel(keys: Any, terms: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if torch._C._current_graph_task_id() != -1 and terms.layout == torch.strided and not terms.is_meta:
-                terms = twin.round(terms)
-            return torch.ops.aten.sum.dim_IntList.redispatch(keys & self._below, terms, *args, **kwargs)
+    def _math_attention(self, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        """torch's unfused attention is known by its softmax, which nothing else uses."""
+        if self.on_attention and not args[0].is_meta:
+            self.on_attention("math", None)
+        return torch.ops.aten._safe_softmax.default.redispatch(keys, *args, **kwargs)
 
-        return kernel
+    def _tensor_core(self, overload: Any, plain: Any, operator: Operator) -> Callable[..., Any]:
+        is_cudnn_rnn = overload.__name__.startswith("_cudnn_rnn.")
 
-    def _stand_in(self, overload: Any, operator: Operator) -> Callable[..., Any]:
-        @uncompiled
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            keys = keys & self._below
-            operands = [args[at] for at in operator.operands if args[at] is not None]
+        def run(keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+            operands = [x for at in operator.operands for x in _tensors(args[at])]
             lead = operands[0]
             if lead.is_meta or not lead.is_floating_point() or any(x.layout != torch.strided for x in operands):
                 return overload.redispatch(keys, *args, **kwargs)
             if self._forbid_tf32 and tf32.coarse_fp32_allowed():
                 tf32.set_tf32(False)
                 self.overrode_tf32 = True
-
-            def below(*inputs: Any, **options: Any) -> Any:
-                target = overload if "out" in options else overload.overloadpacket.default
-                return target.redispatch(keys, *inputs, **options)
+            if is_cudnn_rnn and args[11] and args[12]:  # it has dropout, and trains
+                count_rnn_dropout()
 
             # Operands of mixed dtypes go to torch untouched, so that the program gets the error it would get anyway.
-            run: Callable[..., Any] = below
-            uniform = all(x.dtype == lead.dtype for x in operands)
-            if uniform and lead.dtype in HALF and lead.is_cpu and not self._native_half:
-                run = functools.partial(_accumulated_in_fp32, run, operator, lead.dtype)
-            result = _rounded(run, operator, args, kwargs, self.twin) if self.twin else run(*args, **kwargs)
-            self._report(operator, args, operands, result)
+            widened = lead.is_cpu and lead.dtype in HALF and not self._native_half
+            widened = widened and all(x.dtype == lead.dtype for x in operands)
+            if widened or self.twin:
+                compute = functools.partial(plain.redispatch, keys)
+                if widened:
+                    compute = functools.partial(_accumulated_in_fp32, compute, operator, lead.dtype)
+                if self.twin:
+                    compute = functools.partial(_rounded, compute, operator, self.twin)
+                result = compute(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+                if overload is not plain:
+                    target = kwargs["out"].resize_(result.shape) if "out" in kwargs else args[0]
+                    result = target.copy_(result)
+            else:
+                result = overload.redispatch(keys, *args, **kwargs)
+            self._report(overload, operator, args, operands, result)
             return result
 
-        return kernel
+        return run
 
-    def _report(self, operator: Operator, args: Arguments, operands: list[torch.Tensor], result: Any) -> None:
-        first = next((x for x in result if x is not None), None) if isinstance(result, tuple) else result
-        if self.on_work and first is not None:
-            lead = operands[0]
+    def _report(
+        self, overload: Any, operator: Operator, args: Arguments, operands: list[torch.Tensor], result: Any
+    ) -> None:
+        lead = operands[0]
+        if self.on_work:
             as_tf32 = lead.dtype == torch.float32 and tf32.runs_as_tf32(lead.device, operator.family)
-            self.on_work("tf32" if as_tf32 else dtype_name(lead.dtype), operator.multiply_adds(args, first), operands)
+            self.on_work("tf32" if as_tf32 else dtype_name(lead.dtype), operator.multiply_adds(args, result), operands)
+        if self.on_attention and operator.kernel and len(operator.results) == 1:  # a forward
+            call = (overload, lead.dtype, lead.shape[-1])
+            if call not in self._replaced:
+                self._replaced[call] = replaced_kernel(overload, operator.kernel, args)
+            self.on_attention(operator.kernel, self._replaced[call])
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _each(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_each(item, change) for item in value]
+    return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def _accumulated_in_fp32(
-    run: Callable[..., Any], operator: Operator, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+    compute: Callable[..., Any], operator: Operator, dtype: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> Any:
     """What tensor cores do: half operands, fp32 sums, one rounding of the result."""
 
     def widen(value: Any) -> Any:
-        return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+        if value is dtype:  # the result's, which a grouped matmul wants equal to the operands'
+            return torch.float32
+        return _each(value, lambda x: x.float() if x.dtype == dtype else x)
 
     with overwritten_at_once():
-        inputs, options = list(map(widen, args)), {name: widen(x) for name, x in kwargs.items() if name != "out"}
-    result = run(*inputs, **options)
+        inputs, options = list(map(widen, args)), {name: widen(x) for name, x in kwargs.items()}
+    result = compute(*inputs, **options)
     with overwritten_at_once():
-        return _finish(result, operator, kwargs.get("out"), lambda x: x.to(dtype))
+        return _narrowed(result, operator, lambda x: x.to(dtype))
 
 
-def _rounded(run: Callable[..., Any], operator: Operator, args: Arguments, kwargs: dict[str, Any], twin: Twin) -> Any:
-    inputs = [twin.round(x) if at in operator.operands and x is not None else x for at, x in enumerate(args)]
-    result = run(*inputs, **{name: value for name, value in kwargs.items() if name != "out"})
-    return _finish(result, operator, kwargs.get("out"), twin.round)
+def _rounded(compute: Callable[..., Any], operator: Operator, twin: Twin, /, *args: Any, **kwargs: Any) -> Any:
+    inputs = [_each(x, twin.round) if at in operator.operands else x for at, x in enumerate(args)]
+    return _narrowed(compute(*inputs, **kwargs), operator, twin.round)
 
 
-def _finish(result: Any, operator: Operator, out: Any, narrow: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _narrowed(result: Any, operator: Operator, narrow: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(result, tuple):
-        return tuple(narrow(x) if at in operator.results and x is not None else x for at, x in enumerate(result))
-    return narrow(result) if out is None else out.resize_(result.shape).copy_(narrow(result))
+        return tuple(_each(x, narrow) if at in operator.results else x for at, x in enumerate(result))
+    return _each(result, narrow)

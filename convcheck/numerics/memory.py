@@ -1,10 +1,11 @@
-"""Two savings on CPUs, where half precision makes a large temporary copy of every operand. Neither changes a bit."""
+"""Memory: how to tell that it ran out, and two savings on CPUs, where half precision copies every operand."""
 
 import contextlib
 import ctypes
 from collections.abc import Iterator
+from typing import Any
 
-import torch
+import torch.utils.deterministic
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -20,9 +21,15 @@ def reuse_freed_memory() -> None:
 @contextlib.contextmanager
 def overwritten_at_once() -> Iterator[None]:
     """Deterministic mode fills new tensors with NaN, which is wasted on those that a cast is about to fill."""
-    filling = torch._C._get_deterministic_fill_uninitialized_memory()
-    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    settings: Any = torch.utils.deterministic
+    filling, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
     try:
         yield
     finally:
-        torch._C._set_deterministic_fill_uninitialized_memory(filling)
+        settings.fill_uninitialized_memory = filling
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Only torch's GPU allocator has an exception of its own.
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(word in str(error) for word in words)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 
 import torch
@@ -23,7 +24,8 @@ class Twin:
         if tensor.dtype != torch.float32:
             return tensor
         shift = self._shift(tensor.numel())
-        rounded = tensor * shift
+        # A NaN's bits may all be set, as CUDA's are. Rounding would carry into its sign, and leave a zero.
+        rounded = (tensor * shift).nan_to_num_(math.nan, math.inf, -math.inf)
         rounded.view(torch.int32).add_(1 << (self._dropped - 1)).bitwise_and_(-1 << self._dropped)
         return rounded.div_(shift)
 

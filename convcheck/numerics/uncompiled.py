@@ -9,11 +9,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from convcheck.numerics import private
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: Function) -> Function:
     """Like `torch.compiler.disable`, without the seconds that importing dynamo costs a process that never uses it."""
+    if private.gone("quick start"):
+        return cast(Function, torch.compiler.disable(function))
     disabled: list[Callable[..., Any]] = []
 
     @functools.wraps(function)

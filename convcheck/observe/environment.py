@@ -7,6 +7,10 @@ import sys
 
 import torch
 
+from convcheck import nvidia_smi
+from convcheck.numerics import private
+from convcheck.trace.gpu_memory import GpuMemory
+
 _LIBRARIES = ("torchvision", "numpy", "jax", "triton", "transformers", "accelerate", "lightning", "pytorch_lightning")
 
 
@@ -19,6 +23,7 @@ def describe(device: torch.device) -> dict[str, str]:
         facts["gpu"] = torch.cuda.get_device_name(device)
         facts["cuda"] = str(torch.version.cuda)
         facts["cudnn"] = str(torch.backends.cudnn.version())
+        facts["driver"] = next((card.driver for card in nvidia_smi.ask().cards), "unknown")
     facts["cpu"] = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     facts["threads"] = str(torch.get_num_threads())
     return facts
@@ -30,6 +35,19 @@ def rank_and_world() -> tuple[int, int]:
     return 0, 1
 
 
-def compiled_graphs() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+def compiled_graphs() -> dict[str, int | str]:
+    """As notes for the trace."""
+    if (dynamo := sys.modules.get("torch._dynamo.utils")) is None:
+        return {"graphs": 0}
+    if reason := private.why_not("graphs"):
+        return {"graphs_unseen": reason}
+    return {"graphs": int(dynamo.counters["stats"]["unique_graphs"])}
+
+
+def gpu_memory() -> GpuMemory:
+    """Of the first GPU, since only runs that have one GPU ever share it."""
+    if not torch.cuda.is_initialized():
+        return GpuMemory()
+    (free, total), stats = torch.cuda.mem_get_info(0), torch.cuda.memory_stats(0)
+    peak, now = (stats.get(f"reserved_bytes.all.{which}", 0) for which in ("peak", "current"))
+    return GpuMemory(peak / total, max(total - free - now, 0) / total, stats.get("num_ooms", 0))

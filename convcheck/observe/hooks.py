@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from convcheck.numerics import private
 from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe import process
 from convcheck.observe.inventory import held_tensors
@@ -28,6 +29,7 @@ def install(observer: Observer) -> None:
     _watch_clipping(observer)
     _watch_checkpoint_files()
     _watch_compile(observer)
+    _watch_cuda_graphs(observer)
     if observer.watch.fp32:
         _switch_off_mixed_precision()
 
@@ -100,6 +102,7 @@ def _watch_optimizers(observer: Observer) -> None:
         if depth > 1 or observer.probes.busy:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        observer.refuse_capture()
         observer.in_optimizer = True
         if not callable(closure):
             observer.before_update(optimizer)
@@ -146,6 +149,7 @@ def _watch_scalers(observer: Observer) -> None:
     def step(original: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
+        observer.refuse_capture()
         observer.pending.see_scaler(scaler)
         inner = optimizer
         while isinstance(getattr(inner, "optimizer", None), Optimizer):  # a framework's proxy reaches no hook
@@ -161,7 +165,12 @@ def _watch_scalers(observer: Observer) -> None:
     def update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(scaler, *args, **kwargs)
         pending = observer.pending
-        if pending.backwards and pending.scaler and scaler.is_enabled() and scaler._scale < pending.scale:
+        if (
+            pending.backwards
+            and pending.scaler
+            and scaler.is_enabled()
+            and scaler.get_scale() < float(pending.scale or 0)
+        ):
             observer.skipped(None)  # the program saw the overflow by itself, and never called step
         return result
 
@@ -214,7 +223,7 @@ def _watch_compile(observer: Observer) -> None:
         source = getattr(getattr(model, "__code__", None), "co_filename", "")
         if "site-packages" not in source or isinstance(getattr(model, "__self__", None), nn.Module):
             observer.note({"compile_requested": 1})
-        if options.get("backend", "inductor") == "inductor":
+        if options.get("backend", "inductor") == "inductor" and not private.gone("inductor"):
             # Dropout then draws as in eager mode, so that a compiled case is comparable with its reference.
             importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
         if not observer.watch.plain:
@@ -231,6 +240,18 @@ def _watch_compile(observer: Observer) -> None:
         @_around("checkpoint", checkpointing)
         def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
             return function(*args, **{name: value for name, value in kwargs.items() if name not in own_options})
+
+
+def _watch_cuda_graphs(observer: Observer) -> None:
+    @_around("capture_begin", torch.cuda.CUDAGraph)
+    def begin(original: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.capturing = True
+        return original(*args, **kwargs)
+
+    @_around("capture_end", torch.cuda.CUDAGraph)
+    def end(original: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.capturing = False
+        return original(*args, **kwargs)
 
 
 def _switch_off_mixed_precision() -> None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from convcheck.numerics.determinism import tensor_bytes
+from convcheck.numerics import private
+from convcheck.observe.nested import leaves, map_leaves
+
+_FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -24,27 +27,67 @@ class Named:
 def norm(tensor: torch.Tensor) -> torch.Tensor:
     flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
     flat = flat.abs().float() if flat.is_complex() else flat.float()
+    if not flat.is_cpu:  # cuBLAS's dot takes no more than 2^31 elements
+        size: torch.Tensor = torch.linalg.vector_norm(flat)
+        return size
     # torch.norm sums large CPU tensors naively, with an error that depends on the instruction set.
     return torch.dot(flat, flat).sqrt()
 
 
+def stacked(values: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A model may lie on several devices."""
+    device = values[0].device
+    return torch.stack([x if x.device == device else x.to(device) for x in values])
+
+
+def _in_one_launch(tensors: Iterable[torch.Tensor]) -> bool:
+    """On a GPU, a kernel launch for each of hundreds of tensors would cost more than the measuring."""
+    plain = all(x.is_cuda and not x.is_sparse and x.dtype in _FOREACH_DTYPES for x in tensors)
+    return plain and not private.gone("foreach")
+
+
+def _by_dtype(tensors: dict[str, torch.Tensor]) -> Iterable[list[str]]:
+    """A list of mixed dtypes or devices would send torch down its slow path."""
+    groups: dict[object, list[str]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault((tensor.dtype, tensor.device), []).append(name)
+    return groups.values()
+
+
+@torch.no_grad()
 def norms(tensors: dict[str, torch.Tensor]) -> Named:
-    values = list(tensors.values())
-    if not values:
-        return Named([], torch.zeros(0))
-    if all(x.is_cuda and not x.is_sparse and x.dtype == torch.float32 for x in values):
-        each = torch._foreach_norm([x.detach() for x in values])  # one kernel launch instead of hundreds
+    if not tensors:
+        return Named([], torch.zeros(0, device="cpu"))
+    if not _in_one_launch(tensors.values()):
+        return Named(list(tensors), stacked([norm(x) for x in tensors.values()]))
+    sizes: dict[str, torch.Tensor] = {}
+    for names in _by_dtype(tensors):
+        sizes.update(zip(names, torch._foreach_norm([tensors[x] for x in names], 2, torch.float32), strict=True))
+    return Named(list(tensors), stacked([sizes[name] for name in tensors]))
+
+
+def keep(kept: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
+    """Copies the tensors, in fp32 at least. The memory of the last call is used again."""
+    for name, tensor in tensors.items():
+        if name not in kept:
+            kept[name] = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    if _in_one_launch(tensors.values()):
+        for names in _by_dtype(tensors):
+            torch._foreach_copy_([kept[x] for x in names], [tensors[x] for x in names])
     else:
-        each = tuple(norm(x) for x in values)
-    return Named(list(tensors), torch.stack([value.to(each[0].device) for value in each]))
+        for name, tensor in tensors.items():
+            kept[name].copy_(tensor)
 
 
 def distances(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> Named:
     """The norm of each difference. `before` is overwritten."""
-    if not after or not all(x.is_cpu for x in after.values()):
-        return norms({name: before[name].sub_(x) for name, x in after.items()})
-    # One tensor at a time, so that its difference is still in the cache when its norm is taken.
-    return Named(list(after), torch.stack([norm(before[name].sub_(x)) for name, x in after.items()]))
+    if not _in_one_launch(after.values()) or not after:
+        # One tensor at a time, so that its difference is still in the cache when its norm is taken.
+        each = [norm(before[name].sub_(x)) for name, x in after.items()]
+        return Named(list(after), stacked(each)) if each else norms({})
+    for names in _by_dtype(after):
+        torch._foreach_sub_([before[x] for x in names], [after[x] for x in names])
+    return norms({name: before[name] for name in after})
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -54,24 +97,30 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 def fetch(record: Any) -> Any:
     """The same nested lists and mappings with numbers in place of tensors, by one transfer from each device."""
-    leaves, shape = tree_flatten(record)
-    waiting: dict[torch.device, list[tuple[int, torch.Tensor]]] = {}
-    for at, leaf in enumerate(leaves):
+    waiting: dict[torch.device, list[torch.Tensor]] = {}
+    for leaf in leaves(record):
         tensor = leaf.values if isinstance(leaf, Named) else leaf
         if isinstance(tensor, torch.Tensor):
-            waiting.setdefault(tensor.device, []).append((at, tensor))
-    for entries in waiting.values():
-        numbers = iter(torch.cat([tensor.detach().reshape(-1).double() for _, tensor in entries]).tolist())
-        for at, tensor in entries:
-            values = [next(numbers) for _ in range(tensor.numel())]
-            if isinstance(leaves[at], Named):
-                leaves[at] = dict(zip(leaves[at].names, values, strict=True))
-            else:
-                leaves[at] = values[0] if len(values) == 1 else values
-    return tree_unflatten(leaves, shape)
+            waiting.setdefault(tensor.device, []).append(tensor.detach().reshape(-1).double())
+    numbers = {device: iter(torch.cat(tensors).tolist()) for device, tensors in waiting.items()}
+
+    def fetched(leaf: Any) -> Any:
+        if isinstance(leaf, Named):
+            return {name: next(numbers[leaf.values.device]) for name in leaf.names}
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        values = [next(numbers[leaf.device]) for _ in range(leaf.numel())]
+        return values[0] if len(values) == 1 else values
+
+    return map_leaves(fetched, record)
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:
     """Equal only for bit-identical tensors, in any order."""
-    dense = (x.to_dense() if x.is_sparse else x for x in tensors)
-    return f"{sum(zlib.crc32(tensor_bytes(x)) for x in dense):x}"
+    return f"{sum(map(_checksum, tensors)):x}"
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    dense = (tensor.to_dense() if tensor.is_sparse else tensor).detach().cpu().contiguous()
+    # Read through ctypes because numpy may be absent, and has no bf16.
+    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))

@@ -13,14 +13,16 @@ from typing import Any, SupportsFloat
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
-from convcheck.numerics.determinism import generator_states, pin_convolution_algorithms
+from convcheck.numerics import private
+from convcheck.numerics.determinism import pin_convolution_algorithms
+from convcheck.numerics.generators import Generators
 from convcheck.numerics.kernels import Kernels
 from convcheck.observe import environment
 from convcheck.observe.inventory import group_settings, held_tensors
-from convcheck.observe.measure import digest, distances, fetch, norms
+from convcheck.observe.measure import digest, distances, fetch, keep, norms
 from convcheck.observe.models import wrapped_attribute
+from convcheck.observe.nested import leaves
 from convcheck.observe.optimizers import Known, Optimizers
 from convcheck.observe.pending import Pending, sketch_batch
 from convcheck.observe.plant import Plant
@@ -42,9 +44,12 @@ class Observer:
         self.records = 0
         self.in_backward = False
         self.in_optimizer = False
+        self.capturing = False
+        """While a CUDA graph is captured, nothing really runs, and the host may not wait for the GPU."""
         self._folder = folder
         self._kernels = kernels
         self._path: Path | None = None
+        self._pid = 0
         self._steps_done = 0
         self._stops = 0
         self._lost = False
@@ -56,8 +61,11 @@ class Observer:
         """The outermost module of the forward whose backward comes next."""
         self._last_run: nn.Module | None = None
         self._batch: dict[str, dict[str, Any]] = {}
-        self._generators: list[bytes] | None = None
-        kernels.on_work = self._work
+        self._first_forward: Generators | None = None
+        self._attention: dict[str, str | None] = {}
+        kernels.on_work, kernels.on_attention = self._work, self._attended
+        if reason := private.why_not("kernels"):
+            self._notes["kernels_unseen"] = reason
 
     # The trace
 
@@ -70,7 +78,7 @@ class Observer:
         # Opened late: launchers and DataLoader workers never get here, and by now the process knows its rank.
         if self._path is None:
             rank, world = environment.rank_and_world()
-            self._path = writer.trace_file(self._folder, rank)
+            self._path, self._pid = writer.trace_file(self._folder, rank), os.getpid()
             self._steps_done = writer.steps_written(self._path)
             self.emit("start", format=writer.FORMAT, rank=rank, world=world, step=self._steps_done)
         return self._path
@@ -89,25 +97,35 @@ class Observer:
             os._exit(0)
         raise SystemExit(0)
 
+    def refuse_capture(self) -> None:
+        """A captured backward or optimizer step is replayed with no Python, and so out of the observer's sight."""
+        if self.capturing:
+            self._stop("captured")
+
     # Forward and backward
 
     def _training(self) -> bool:
-        return torch.is_grad_enabled() and not self.in_backward
+        return torch.is_grad_enabled() and not self.in_backward and not self.capturing
 
     def before_forward(self, module: nn.Module) -> None:
         self.probes.entering(module)
-        if self.probes.busy or not self._training() or wrapped_attribute(module) == "module":
+        if self.capturing:  # the forwards so far only warmed the graph up
+            self._model, self._batch = None, {}
+            self.probes.forward_abandoned()
+        if self.probes.busy or not self._training():
             return
         # An evaluation that forgot no_grad gives way to the training forward after it.
         first = self._model is None or (not self._model.training and module.training and bool(self._batch))
-        if first and any(p.requires_grad for p in module.parameters()):
+        if first and wrapped_attribute(module) != "module" and any(p.requires_grad for p in module.parameters()):
             self._model, self._last_run, self._batch = module, module, {}
-            pin_convolution_algorithms()
+            if pin_convolution_algorithms():
+                self._notes["benchmark_overridden"] = 1
             self.replay.before_forward(module)
-            if not self.records and self._generators is None:
-                self._generators = generator_states()
+            if not self.records and not self.pending.backwards and self._first_forward is None:
+                self._first_forward = Generators.now()
                 self._nudge_compiled(module)
             self.probes.forward_begins(self.step, module)
+        self.probes.module_begins(module)
 
     def _nudge_compiled(self, model: nn.Module) -> None:
         """A twin's noise does not reach a compiler's own kernels. Weights that are rounded otherwise do."""
@@ -124,12 +142,20 @@ class Observer:
         self.probes.module_ran(module, args, kwargs, output)
 
     def _work(self, dtype: str, multiply_adds: float, operands: Sequence[torch.Tensor] = ()) -> None:
-        if not self.probes.busy and (self.in_backward or torch.is_grad_enabled()):
+        if not self.probes.busy and not self.capturing and (self.in_backward or torch.is_grad_enabled()):
             self.pending.compute[dtype] += multiply_adds
             self.probes.kernel_ran(multiply_adds, operands)
 
+    def _attended(self, kernel: str, replaced: str | None) -> None:
+        if not self.probes.busy and (replaced or kernel not in self._attention):
+            self._attention[kernel] = replaced
+            self._notes["attention"] = " and ".join(sorted(self._attention))
+            if replaced:
+                self._notes["attention_replaced"] = replaced
+
     @contextmanager
     def backward(self, tensors: list[Any], weights: list[Any]) -> Iterator[None]:
+        self.refuse_capture()
         if self.step > self.watch.steps and len(self._optimizers.known) < 2 and self._steps_done > 1:
             self._stop("done")
         if self._lost:  # weights never recover from inf or NaN
@@ -140,9 +166,9 @@ class Observer:
             self._stop("no-optimizer")
         if environment.rank_and_world()[1] > 1:
             self.emit("backward")  # tells a rank that hangs from those that wait for it
-        if self._generators:
-            self.emit("random", drew=self._generators != generator_states())
-            self._generators = []
+        if self._first_forward:
+            self.emit("random", drew=self._first_forward.drawn_from())
+            self._first_forward = None
         if not self._open:  # a line search evaluates its closure again; the first evaluation is the step's
             for tensor, weight in zip(tensors, weights, strict=False):
                 if isinstance(tensor, torch.Tensor) and tensor.numel() == 1:
@@ -212,12 +238,7 @@ class Observer:
             self._open["weights"] = norms(
                 {n: x.value if x.parameter is None else x.parameter for n, x in trained.items()}
             )
-        for name, entry in trained.items():
-            if name not in known.before:
-                known.before[name] = torch.empty_like(
-                    entry.value, dtype=torch.promote_types(entry.held.dtype, torch.float32)
-                )
-            known.before[name].copy_(entry.value)
+        keep(known.before, {name: entry.value for name, entry in trained.items()})
         self.probes.before_update(step, optimizer, trained)
         self.plant.before_update(optimizer, trained, step)
 
@@ -246,18 +267,24 @@ class Observer:
             record["eval_modules"] = known.inventory.in_eval_mode() if seen is None else seen
             record["buffers"] = norms(known.inventory.buffers())
             if step == self.watch.steps and (optimizer := known.optimizer()):
-                state = [x for x in tree_leaves(list(optimizer.state.values())) if isinstance(x, torch.Tensor)]
+                state = [x for x in leaves(list(optimizer.state.values())) if isinstance(x, torch.Tensor)]
                 record["digests"] = {"weights": digest(held_tensors(optimizer)), "optimizer state": digest(state)}
-        self._notes["graphs"] = environment.compiled_graphs()
+        self._notes.update(environment.compiled_graphs())
         if self._kernels.overrode_tf32:
             self._notes["tf32_overridden"] = 1
         written = self.emit("step", **record, notes=self._notes)
         self._lost = not all(map(math.isfinite, written.get("updates", {}).values()))
         self.probes.step_ended(step)
+        if step == self.watch.steps:  # a run that ends earlier saves it on exit
+            self.save_gpu_memory()
         self._last_had_scale = self.pending.scale is not None
         self.pending, self._open = Pending(), {}
         self.records += 1
         self._steps_done = max(self._steps_done, step)
+
+    def save_gpu_memory(self) -> None:
+        if self.watch.measure_gpu_memory and self._pid == os.getpid():  # not a launcher, nor a DataLoader's worker
+            environment.gpu_memory().save(self._folder)
 
     # The calls open to any program
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from pathlib import Path
 
 import torch
 
-from convcheck.numerics import tf32
+from convcheck.numerics import private, tf32
 from convcheck.numerics.determinism import make_repeatable
 from convcheck.numerics.kernels import Kernels
 from convcheck.numerics.memory import reuse_freed_memory
@@ -22,6 +23,7 @@ from convcheck.trace.watch import RUN_VARIABLE, Watch
 def apply_numerics(watch: Watch) -> Kernels:
     reuse_freed_memory()
     make_repeatable(watch.seed, watch.deterministic)
+    tf32.keep_cudnn_flag_readable()
     tf32.set_tf32(watch.tf32 == "on")
     twin = Twin(watch.twin_format, watch.twin_index) if watch.twin_format else None
     return Kernels(watch.native_half, twin, forbid_tf32=watch.tf32 == "never")
@@ -32,6 +34,10 @@ def start() -> None:
         sys.exit(f"convcheck needs torch 2.11 or later, and {sys.executable} has torch {torch.__version__}.")
     folder = Path(os.environ[RUN_VARIABLE])
     watch = Watch.load(folder)
+    for need in ("kernels", "twins") if watch.twin_format else ():
+        if reason := private.why_not(need):
+            sys.exit(f"convcheck cannot make twins under torch {torch.__version__}: {reason}. Use an earlier torch.")
     observer = Observer(watch, folder, apply_numerics(watch))
     hooks.install(observer)
     calls.listen(observer)
+    atexit.register(observer.save_gpu_memory)

@@ -45,7 +45,9 @@ class _Card:
     def environment(self) -> list[tuple[str, str, str]]:
         """Rows of a name, the case's value and the baseline's."""
         ours, theirs = self.case.environment, self.suite.baseline
-        return [(x, ours.get(x, ""), theirs.get(x, "")) for x in ours | theirs if ours and x not in _PROVENANCE]
+        # A baseline need not name its attention kernel. The case's is told with its run.
+        names = [x for x in ours | theirs if x not in _PROVENANCE and (x != "attention" or x in theirs)]
+        return [(x, ours.get(x, ""), theirs.get(x, "")) for x in names if ours]
 
     @property
     def differences(self) -> list[str]:

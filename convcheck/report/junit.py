@@ -26,6 +26,8 @@ def render(results: Results, out: Path) -> bytes:
 def _suite(suite: SuiteResult, results: Results, out: Path) -> TestSuite:
     element = TestSuite(text.one_line(suite.name))
     facts = {"device": results.device, "fresh_baseline": str(suite.fresh_baseline).lower()}
+    if results.notices:
+        facts["notices"] = " ".join(results.notices)
     for name, value in (facts | {f"baseline.{name}": value for name, value in suite.baseline.items()}).items():
         element.add_property(text.one_line(name), text.one_line(value))
     element.add_testcases([_case(suite, case, out) for case in suite.cases])

@@ -46,6 +46,7 @@ def summary(results: Results, most_bytes: int = MOST_BYTES) -> str:
 
 def _parts(results: Results) -> Iterator[str]:
     yield f"## convcheck: {text.tally(results)}\n\nOn {escaped(results.device)}, in {results.seconds:.0f} s.\n\n"
+    yield from (f"{escaped(notice)}\n\n" for notice in results.notices)
     if results.left_out:
         yield f"{escaped(text.left_out(results))}\n\n"
     yield from map(_fenced, results.problems)

@@ -29,6 +29,8 @@ def show(screen: Console, results: Results, out: Path) -> None:
                 rest[before_command:before_command] = _curve(stored, suite, case)
             if rest:
                 say(screen, "\n".join(rest))
+    for notice in results.notices:
+        say(screen, f"\n{notice}", "yellow")
     if results.left_out:
         say(screen, f"\n{text.left_out(results)}", "yellow")
     elif not results.cases:

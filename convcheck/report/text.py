@@ -66,9 +66,21 @@ def account(suite: str, case: CaseResult) -> str:
     return "\n".join([first, *(f"  {line}" for line in details(case))])
 
 
+def ran_on(case: CaseResult) -> str:
+    facts, parts = case.environment, []
+    if "gpu" in facts:
+        names = {"driver": "driver", "cuda": "CUDA", "cudnn": "cuDNN"}
+        versions = "".join(f", {name} {facts[key]}" for key, name in names.items() if key in facts)
+        parts.append(f"GPU: {facts['gpu']}{versions}.")
+    if "attention" in facts:
+        parts.append(f"Attention kernel: {facts['attention']}.")
+    return " ".join(parts)
+
+
 def remarks(case: CaseResult) -> list[str]:
     """What ran, and what was not checked."""
     lines = [f"Matmuls and convolutions ran as {case.ran_as}."] if case.ran_as else []
+    lines += filter(None, [ran_on(case)])
     lines += [*case.notes, *(f"Not checked: {x.check} ({x.reason})." for x in case.not_checked)]
     return [one_line(line) for line in lines]
 
@@ -110,7 +122,11 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
 
 def footnotes(suite: SuiteResult) -> list[str]:
     kernels = (note for case in suite.cases for note in case.notes if "half-precision kernels" in note.lower())
-    return [*dict.fromkeys(kernels), *[FRESH] * suite.fresh_baseline]
+    replaced = (note for case in suite.cases for note in case.notes if "determinis" in note.lower())
+    return [
+        *dict.fromkeys([*filter(None, map(ran_on, suite.cases)), *kernels, *replaced]),
+        *[FRESH] * suite.fresh_baseline,
+    ]
 
 
 def left_out(results: Results) -> str:

@@ -160,7 +160,7 @@ class Case(Options, Process):
     half_kernels: Annotated[str, *one_of("accumulate-fp32", "native")] = "accumulate-fp32"
     """How a CPU runs half-precision matmuls and convolutions."""
     gpus: Annotated[Count, Field(le=1024)] | None = None
-    """GPUs for a command. The default is torchrun's --nproc-per-node, or 1."""
+    """GPUs for a command. The default is as many as its launcher starts processes, or 1."""
 
 
 class SuiteFile(Process):

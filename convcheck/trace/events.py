@@ -109,7 +109,7 @@ class Backward(BaseModel):
 
 class Stop(BaseModel):
     kind: Literal["stop"]
-    reason: Literal["done", "lost", "no-optimizer"]
+    reason: Literal["done", "lost", "no-optimizer", "captured"]
 
 
 class Refusal(BaseModel):
@@ -171,6 +171,16 @@ class Origin(BaseModel):
     overflow: bool
 
 
+class Opaque(BaseModel):
+    """An autograd function that seems to multiply matrices, yet ran no kernel that the observer knows."""
+
+    kind: Literal["opaque"]
+    name: str
+    dtypes: list[str]
+    reshapes: bool
+    """Whether an input has another shape than its outputs, as in a linear layer and unlike in attention."""
+
+
 class Unprobed(BaseModel):
     kind: Literal["unprobed"]
     probe: str
@@ -179,7 +189,7 @@ class Unprobed(BaseModel):
     rerun: bool
 
 
-Probe = Headroom | Modules | Updates | Masters | Origin | Unprobed
+Probe = Headroom | Modules | Updates | Masters | Origin | Opaque | Unprobed
 Event = Annotated[
     Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | Probe, Field(discriminator="kind")
 ]

@@ -52,6 +52,11 @@ class Trace:
         return self.records[-1].notes if self.records else {}
 
     @property
+    def kernels(self) -> dict[str, str]:
+        """Those that torch chose among several, to stand beside the environment."""
+        return {"attention": str(self.notes["attention"])} if "attention" in self.notes else {}
+
+    @property
     def tensors(self) -> dict[str, tuple[int, Tensor]]:
         """Each tensor as it was first seen, with the optimizer that holds it if any does."""
         found: dict[str, tuple[int, Tensor]] = {}

@@ -41,6 +41,8 @@ class Watch:
     """A disposable rerun, with autocast and GradScaler switched off."""
     origin_step: int | None = None
     """The step at which every operator is watched for the first inf or NaN."""
+    measure_gpu_memory: bool = False
+    """So that later runs can share the GPU."""
     plant: dict[str, Any] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:

@@ -52,7 +52,10 @@ class Trainer:
 
         for number, (inputs, targets) in batches.items():
             # Dropout then draws the same masks on whichever rank, and in whichever process, a micro-batch runs.
-            torch.default_generator.manual_seed(draws.seed_of(self.seed, step, number))
+            seed = draws.seed_of(self.seed, step, number)
+            torch.default_generator.manual_seed(seed)
+            if self.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
             with parts.accumulating(more_to_come=number != max(batches)):
                 loss = _summed_loss(parts.level.forward(parts.model, inputs), targets, recipe) * weight
                 parts.level.before_backward()

@@ -1,33 +1,122 @@
+"""The CUDA path: on a GPU where there is one, and else on the stand-in."""
+
+import re
+import subprocess
+import sys
+
 import pytest
-import torch
 
 import convcheck
-from convcheck.observe.measure import fetch, norms
+from convcheck.checks.identity import first_difference
+from convcheck.judge.endings import problem
+from convcheck.report import text
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+PROGRAM = "python on_cuda.py"
 
 
-@pytest.mark.parametrize("suite", ["smoke", "lm_short", "ddp", "init_order"])
-def test_a_baseline_from_a_cpu_serves_a_gpu(suite, tmp_path):
-    results = convcheck.run(suite, device="cuda", out=tmp_path)
-    assert [(x.name, x.findings, x.reason) for x in results.cases if x.outcome in ("failed", "error")] == []
-    assert {x.environment["device"] for x in results.cases if x.environment} == {"cuda"}
+def python(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.fixture
+def judge(cuda_lab, fewer_twins):
+    """The baseline is recorded on the GPU. Its second run has no probes, so they must have changed no bit."""
+    return lambda words, **case: cuda_lab.judge(f"{PROGRAM} {words}", PROGRAM, **case)
+
+
+def test_smoke_passes_against_its_baseline_from_a_cpu_and_the_reports_name_the_gpu(tmp_path):
+    results = convcheck.run("smoke", device="cuda", strict=True, out=tmp_path)
+    assert [(x.name, x.findings, x.reason) for x in results.cases if x.outcome != "passed"] == []
+    facts = results.cases[0].environment
+    named = f"GPU: {facts['gpu']}, driver {facts['driver']}, CUDA {facts['cuda']}, cuDNN {facts['cudnn']}."
+    assert re.fullmatch(r"[\d.]+", facts["driver"])
+    for report in ("junit.xml", "summary.md", "report.html"):
+        assert named in (tmp_path / report).read_text(), report
+
+
+def test_a_script_that_says_cuda_passes_with_every_probe_run(judge):
+    result = judge("fp16")
+    assert (result.outcome, result.failures, result.not_checked) == ("passed", [], []), result.reason
+    assert result.ran_as == "100% fp16"
+    remarks = " ".join(text.remarks(result))
+    for phrase in ("Attention kernel: memory-efficient.", "benchmark mode", "loss scales up to"):
+        assert phrase in remarks
+
+
+def test_the_headroom_probe_sees_through_a_scale_in_a_cuda_tensor(judge):
+    healthy = judge("fp16 by_hand=1024")
+    assert (healthy.outcome, healthy.failures) == ("passed", []), healthy.reason
+    assert judge("fp16 by_hand=1e-4").cause == "gradient-underflow"
+
+
+def test_the_probe_of_lost_updates(judge):
+    result = judge("bf16 half_weights lr=1e-4", intended="schedule")
+    assert result.cause == "lost-updates", result.reason
+
+
+def test_a_nan_is_traced_past_the_inf_that_attention_keeps_by_design(judge):
+    result = judge("bad_log")
+    assert (result.cause, result.failures[0].step) == ("non-finite", 3), result.reason
+    assert "aten.log " in result.failures[0].message
+
+
+@pytest.mark.parametrize(("words", "own"), [("bf16", 0), ("fp16", 1), ("fp16 by_hand=64", 0)])
+def test_watching_an_ordinary_step_makes_the_host_wait_once(cuda_lab, words, own):
+    """GradScaler waits once by itself, to learn whether to skip."""
+    run = cuda_lab.watch(f"{PROGRAM} {words} count", steps=5)
+    waits = dict(re.findall(r"^waits (\d+) (\d+)$", (run.folder / "rank0.log").read_text(), re.MULTILINE))
+    assert [waits["3"], waits["4"]] == [str(own + 1)] * 2
+
+
+def test_a_resume_restores_what_dropout_draws_on_the_gpu(cuda_lab):
+    (cuda_lab.programs / "dropping.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(torch.nn.functional.dropout(x.flatten(1), 0.2, self.training))\n"
+        "def make(): return Model(192, 10)\n"
+    )
+    recipe = {"model": "dropping:make", "image_size": 8}
+    whole, resumed = (cuda_lab.train(recipe, 4, precision="fp16", **x) for x in ({}, {"resume_at": 2}))
+    assert (problem(resumed), resumed.ranks[0].resumed_after) == (None, [2])
+    assert first_difference(whole.ranks, resumed.ranks) is None
 
 
 def test_fp32_has_no_tf32_and_tf32_is_a_precision_of_its_own(smoke_suite, tmp_path):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs TF32")
     suite = smoke_suite({"name": "fp32"}, {"name": "tf32", "precision": "tf32"})
-    results = convcheck.run(suite, device="cuda", out=tmp_path / "out")
-    assert [(x.outcome, x.ran_as) for x in results.cases] == [("passed", "100% fp32"), ("passed", "100% tf32")]
+    fp32, tf32 = convcheck.run(suite, device="cuda", out=tmp_path / "out").cases
+    assert (fp32.outcome, fp32.ran_as) == ("passed", "100% fp32")
+    if tf32.outcome == "skipped":
+        pytest.skip(tf32.reason)
+    assert (tf32.outcome, tf32.ran_as) == ("passed", "100% tf32")
+
+
+def test_further_seeds_draw_other_numbers_however_the_program_seeds():
+    draws = python(
+        "import torch\n"
+        "from convcheck.numerics.determinism import make_repeatable\n"
+        "for seed in (0, 1):\n"
+        "    make_repeatable(seed, True)\n"
+        "    for set_seed in (torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all):\n"
+        "        set_seed(5)\n"
+        "        print(torch.rand((), device='cuda').item())\n"
+    )
+    assert [len(set(x)) for x in (draws[:3], draws[3:], draws)] == [1, 1, 2]
 
 
 def test_a_steps_measurements_take_one_transfer():
-    tensors = {str(at): torch.ones(4, device="cuda") for at in range(50)}
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as waits:
-            fetched = fetch({"gradients": norms(tensors), "updates": norms(tensors)})
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert (len(waits), fetched["updates"]["49"]) == (1, 2.0)
+    said = python(
+        "import torch, warnings\n"
+        "from convcheck.observe.measure import fetch, norms\n"
+        "dtypes = [torch.float32, torch.float16, torch.bfloat16]\n"
+        "tensors = {str(at): torch.full([4], 100.0 * at, dtype=dtypes[at % 3], device='cuda') for at in range(500)}\n"
+        "torch.cuda.set_sync_debug_mode('warn')\n"
+        "with warnings.catch_warnings(record=True) as waits:\n"
+        "    warnings.simplefilter('always')\n"
+        "    fetched = fetch({'gradients': norms(tensors), 'updates': norms(tensors)})\n"
+        "print(len(waits), *(round(fetched['updates'][x]) for x in ('1', '2', '400')))\n"
+    )
+    assert said == ["1", "200", "400", "80000"]  # the last is beyond fp16's range

@@ -63,3 +63,17 @@ def test_a_built_in_rank_that_dies_or_hangs_gives_its_own_log(lab, how):
     assert reason.startswith("Rank 1 "), reason
     assert "rank1.log" in reason
     assert "last words" in reason
+
+
+@pytest.mark.parametrize(
+    "code", ["torch.ones(1).cuda()", "assert torch.cuda.is_available()", "sys.exit('This script requires a GPU.')"]
+)
+def test_a_demand_for_cuda_where_there_is_none_takes_one_line(lab, code):
+    (lab.programs / "demands.py").write_text(f"import sys, torch\n{code}\n")
+    reason = lab.judge("python demands.py").reason
+    assert reason.startswith("The program demands CUDA (") and "\n" not in reason, reason
+
+
+def test_a_program_that_only_mentions_a_missing_gpu_keeps_its_own_error(lab):
+    reason = lab.mlp("""at=1 "do=print('CUDA is not available'); 1/0" """).reason
+    assert "ZeroDivisionError" in reason

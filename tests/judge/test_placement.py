@@ -1,7 +1,7 @@
 import pytest
 
 from convcheck.execute.hardware import Gpu, Hardware
-from convcheck.judge.jobs import why_it_cannot_run
+from convcheck.judge.placement import ranks_of, why_it_cannot_run
 
 V100, H100 = Gpu("0", "V100", 7), Gpu("0", "H100", 9)
 
@@ -10,10 +10,14 @@ V100, H100 = Gpu("0", "V100", 7), Gpu("0", "H100", 9)
     ("case", "hardware", "why"),
     [
         ({"precision": "tf32"}, Hardware("cpu", 2), "TF32 needs a GPU"),
-        ({"compile": "xla"}, Hardware("cpu", 2), "`xla` extra"),
+        ({"compile": "xla"}, Hardware("cpu", 2, no_xla="install it"), "install it"),
         ({"ranks": 2}, Hardware("cuda", 2, [H100]), "it needs 2 GPUs"),
         ({"precision": "bf16"}, Hardware("cuda", 2, [V100]), "V100 has no native bf16"),
         ({"precision": "bf16"}, Hardware("cuda", 2, [H100]), None),
+        ({"precision": "tf32", "compile": "xla"}, Hardware("cuda", 2, [H100]), "no TF32"),
+        ({"order": "ddp device optimizer"}, Hardware("cuda", 2, [H100]), "`ddp` comes before `device`"),
+        ({"order": "ddp device optimizer"}, Hardware("cpu", 2), None),
+        ({"order": "device optimizer ddp"}, Hardware("cuda", 2, [H100], no_nccl="no NCCL"), "no NCCL"),
         ({"ranks": 4}, Hardware("cpu", 2), None),
     ],
 )
@@ -21,3 +25,34 @@ def test_what_the_hardware_cannot_run(lab, case, hardware, why):
     suite = lab.jobs(recipe={"micro_batch": 8}, cases=[{"name": "x", **case}]).suite
     reason = why_it_cannot_run(suite, suite.cases[0], hardware)
     assert reason is None if why is None else why in reason
+
+
+@pytest.mark.parametrize(
+    ("command", "on_four_gpus", "on_a_cpu"),
+    [
+        ("python train.py --num_processes 3 -n 5", 1, 1),
+        ("python train.py --deepspeed zero.json --strategy deepspeed x", 1, 1),
+        ("torchrun train.py", 1, 1),
+        ("torchrun --standalone --nproc_per_node=2 train.py", 2, 2),
+        ("torchrun --nproc 3 train.py", 3, 3),
+        ("/env/bin/torchrun --nproc-per-node gpu train.py", 4, 1),
+        ("python -m torch.distributed.run --nproc-per-node auto train.py", 4, 1),
+        ("bash -c 'cd a && torchrun --nproc-per-node=$N train.py'", 4, 1),
+        ("./launch.sh --nproc-per-node 2", 2, 2),
+        ("accelerate launch train.py", 4, 1),
+        ("uv run accelerate launch --num_processes 2 train.py", 2, 2),
+        ("deepspeed train.py", 4, 1),
+        ("mpirun -np 2 python train.py", 2, 2),
+    ],
+)
+def test_a_launcher_gets_the_gpus_that_it_asks_for(lab, command, on_four_gpus, on_a_cpu):
+    case = lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "command": command}]).suite.cases[0]
+    assert ranks_of(case, Hardware("cuda", 2, [H100] * 4)) == on_four_gpus
+    assert ranks_of(case, Hardware("cpu", 2)) == on_a_cpu
+
+
+def test_a_launcher_that_starts_one_rank_is_no_test_of_ddp(lab):
+    result = lab.mlp("--nproc-per-node gpu")
+    assert [(x.check, x.reason) for x in result.not_checked] == [
+        ("rank-divergence", "its launcher started a single rank")
+    ]

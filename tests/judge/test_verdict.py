@@ -1,8 +1,10 @@
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import convcheck
 from convcheck.trace.reader import read_run
 
 
@@ -91,3 +93,20 @@ def test_a_fault_that_needs_an_overflow_is_not_excused_by_reruns_without_one(lab
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
     overflow_and_lose_state = "(given.update(spike=9), optimizer.state.clear())"
     assert lab.mlp(f"fp16 at=9 'do=loss.item() == {loss!r} and {overflow_and_lose_state}'").outcome == "failed"
+
+
+def test_without_determinism_a_repeat_need_only_agree_within_rounding(lab):
+    loose = {"deterministic": False}
+    assert lab.mlp("jitter=1e-6", repeat=True).cause == "nondeterministic"
+    assert lab.judge("python mlp.py jitter=1e-6", baseline=lab.baseline(), suite=loose, repeat=True).outcome == "passed"
+    unseeded = "python mlp.py at=1 'do=torch.seed(); bare.head.reset_parameters()'"
+    assert lab.judge(unseeded, baseline=lab.baseline(), suite=loose, repeat=True).cause == "nondeterministic"
+
+
+@pytest.mark.parametrize(("forget", "cause"), [(None, None), ("optimizer", "resume"), ("scaler", "resume")])
+def test_without_determinism_a_resume_is_still_judged(smoke_suite, tmp_path, forget, cause):
+    case = {"name": "x", "precision": "fp16", "initial_scale": 1024, "resume_at": 9, "plant": {"forget": forget}}
+    suite = smoke_suite(case)
+    suite.write_text(json.dumps(json.loads(suite.read_text()) | {"deterministic": False}))
+    (result,) = convcheck.run(suite, device="cpu", out=tmp_path / "out").cases
+    assert (result.cause, result.reason) == (cause, None)

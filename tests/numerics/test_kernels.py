@@ -45,3 +45,9 @@ def test_twins_round_by_their_formats_roundoff_each_on_its_own_grid(number_forma
     assert 0.9 * ROUNDOFF[number_format] < errors[0].abs().max() < 1.01 * ROUNDOFF[number_format]
     assert abs(errors[0].mean()) < 0.02 * ROUNDOFF[number_format]
     assert abs(torch.corrcoef(torch.stack(errors))[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("number_format", ["fp16", "bf16"])
+def test_twins_keep_every_nan_and_inf(number_format):
+    bits = torch.tensor([0x7FFFFFFF, -1, 0x7FC00000, 0x7F800000, -0x800000], dtype=torch.int32)
+    assert str(Twin(number_format, 0).round(bits.view(torch.float32)).tolist()) == "[nan, nan, nan, inf, -inf]"

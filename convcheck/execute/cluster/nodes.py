@@ -51,15 +51,19 @@ def describe(surveys: dict[Node, Survey], device: str) -> Hardware:
             if len(found.gpus) < node.gpus:  # Ray would send jobs there all the same
                 raise UsageError(
                     f"Ray node {node.name} offers {node.gpus} GPU(s), but torch finds {len(found.gpus)} there. "
-                    "Install a CUDA build of torch on it, correct its --num-gpus, or use --device cpu."
+                    + "".join(f"{words} " for words in found.unusable)
+                    + "Install a CUDA build of torch on it, correct its --num-gpus, or use --device cpu."
                 )
         if not gpus:
             raise UsageError(
                 "--device cuda was asked for, but no node of the Ray cluster offers a GPU. Use --device cpu or auto."
             )
     # A job may land on any node that has what it asks for.
-    has_jax = all(found.has_jax for node, found in seen.items() if node.gpus or not gpus)
-    return Hardware("cuda" if gpus else "cpu", sum(node.cores for node in seen), gpus, has_jax)
+    takers = {node: found for node, found in seen.items() if node.gpus or not gpus}
+    no_xla = next((f"on Ray node {node.name}, {x.no_xla}" for node, x in takers.items() if x.no_xla), None)
+    no_nccl = next((f"on Ray node {node.name}, {x.no_nccl}" for node, x in takers.items() if x.no_nccl), None)
+    unusable = [f"Ray node {node.name}: {words}" for node, found in seen.items() for words in found.unusable]
+    return Hardware("cuda" if gpus else "cpu", sum(node.cores for node in seen), gpus, no_xla, no_nccl, unusable)
 
 
 def cores_to_ask(job: Job, nodes: list[Node]) -> int:

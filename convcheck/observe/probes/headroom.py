@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.measure import norm
+from convcheck.observe.measure import norm, stacked
 from convcheck.observe.models import parameter_names
+from convcheck.observe.probes.graph import nodes_of
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
 _LARGEST_FP16 = 65504.0
@@ -27,12 +28,7 @@ class _Graph:
     def __init__(self, roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> None:
         self._roots = roots
         self._weights = [torch.ones_like(x) if w is None else w for x, w in zip(roots, weights, strict=True)]
-        self._nodes: set[Any] = set()
-        waiting = [root.grad_fn for root in roots]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in self._nodes:
-                self._nodes.add(node)
-                waiting.extend(child for child, _ in node.next_functions)
+        self._nodes = nodes_of(roots)
         names = parameter_names()
         leaves = {id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")}
         self.leaves = {name: leaves[key] for key, name in names.items() if key in leaves}
@@ -46,7 +42,7 @@ class _Graph:
         seeds = [weight * factor for weight in self._weights]
         found = torch.autograd.grad(self._roots, leaves, seeds, retain_graph=True, materialize_grads=True)
         result = [x.to_dense().float() / factor if exponent else x.to_dense().float() for x in found]
-        return result if torch.stack([x.sum() for x in result]).isfinite().all() else None
+        return result if stacked([x.sum() for x in result]).isfinite().all() else None
 
     def gradients_and_peak(self, exponent: float) -> tuple[Gradients | None, float]:
         peaks: list[torch.Tensor] = []
@@ -57,7 +53,7 @@ class _Graph:
 
         handles = [node.register_hook(look) for node in self._nodes if not hasattr(node, "variable")]
         try:
-            return self.gradients(exponent), float(torch.stack(peaks).max()) if peaks else 0.0
+            return self.gradients(exponent), float(stacked(peaks).max()) if peaks else 0.0
         finally:
             for handle in handles:
                 handle.remove()
@@ -89,7 +85,7 @@ def probe(roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> di
 
 
 def _errors(gradients: Gradients, best: Gradients) -> torch.Tensor:
-    return torch.stack([norm(x - y) / norm(y).clamp_min(1e-30) for x, y in zip(gradients, best, strict=True)])
+    return stacked([norm(x - y) / norm(y).clamp_min(1e-30) for x, y in zip(gradients, best, strict=True)])
 
 
 def _highest_safe(graph: _Graph, gradients: Gradients | None, peak: float) -> tuple[int, Gradients] | None:

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils import _python_dispatch
 
-from convcheck.numerics.determinism import generator_states
+from convcheck.numerics.generators import Generators
+from convcheck.numerics.memory import is_out_of_memory
 from convcheck.numerics.tf32 import exact_fp32
 from convcheck.observe.measure import relative_error
 from convcheck.observe.models import wrapped_attribute
+from convcheck.observe.nested import leaves, map_tensors
 
 _NUDGE = 1e-3
 
@@ -24,7 +25,7 @@ def replayable(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """Small modules only, since errors compound through large ones; and only those that are safe to run twice."""
     children = list(module.children())
     small = not children or (bool(module._parameters) and len(children) == 1 and not list(children[0].children()))
-    plain = all(x is None or isinstance(x, (torch.Tensor, bool, int, float, str)) for x in tree_leaves((args, kwargs)))
+    plain = all(x is None or isinstance(x, (torch.Tensor, bool, int, float, str)) for x in leaves((args, kwargs)))
     special = "forward" in vars(module) or wrapped_attribute(module) or isinstance(module, torch.fx.GraphModule)
     compilers_own = type(module).__module__.startswith("torch._")
     return small and plain and not special and not compilers_own and not getattr(module, "inplace", False)
@@ -38,7 +39,7 @@ def kernel_of(module: nn.Module, args: Any) -> object:
     """Equal for two of torch's own modules that run the same backward kernel. Any other module is like no other."""
     if not _is_stock(module):
         return object()
-    tensors = [*module.parameters(), *(x for x in tree_leaves(args) if isinstance(x, torch.Tensor))]
+    tensors = [*module.parameters(), *(x for x in leaves(args) if isinstance(x, torch.Tensor))]
     layouts = tuple((x.shape, x.dtype, x.requires_grad) for x in tensors)
     return (
         type(module),
@@ -64,7 +65,7 @@ class _Run:
         self.leaves: list[torch.Tensor] = []
         self._dtype = dtype
         self._module = self._copy(module)
-        self._inputs = tree_map_only(torch.Tensor, self._leaf, inputs)
+        self._inputs = map_tensors(self._leaf, inputs)
 
     def _leaf(self, tensor: torch.Tensor) -> torch.Tensor:
         fresh = tensor.detach().to(
@@ -83,7 +84,7 @@ class _Run:
         return twin
 
     def forward(self, compile_: Callable[..., Any] | None = None) -> torch.Tensor | None:
-        args, kwargs = tree_map_only(torch.Tensor, torch.clone, self._inputs)
+        args, kwargs = map_tensors(torch.clone, self._inputs)
         forward = compile_(self._module.forward) if compile_ else self._module.forward
         return _first_float(forward(*args, **kwargs))
 
@@ -94,7 +95,7 @@ class _Run:
 
 
 def _first_float(output: Any) -> torch.Tensor | None:
-    return next((x for x in tree_leaves(output) if isinstance(x, torch.Tensor) and x.is_floating_point()), None)
+    return next((x for x in leaves(output) if isinstance(x, torch.Tensor) and x.is_floating_point()), None)
 
 
 @contextmanager
@@ -118,20 +119,25 @@ def replay(
     if actual is None or not actual.numel():
         return None
     # Activation checkpointing counts the tensors that are saved and the operators that run inside it.
-    with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+    with (
+        _python_dispatch._disable_current_modes(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
+    ):
         try:
             with torch.set_grad_enabled(gradients):
                 return _compare(module, (args, kwargs), actual.detach(), compile_)
-        except Exception:  # such as a module that has no fp32 form; the others can still be replayed
-            return None
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return None  # such as a module that has no fp32 form; the others can still be replayed
 
 
 def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any) -> dict[str, Any] | None:
-    device, generators = actual.device.type, generator_states()
+    device, generators = actual.device.type, Generators.now()
     same, exact = _Run(module, inputs, None), _Run(module, inputs, torch.float32)
     with _autocast(device, True):
         again = same.forward(compile_)
-    if again is None or again.shape != actual.shape or generators != generator_states():
+    if again is None or again.shape != actual.shape or generators.drawn_from():
         return None  # a module that draws random numbers gives another output each time
     with _autocast(device, False):
         # Signs are exact in every format. The size keeps fp16 gradients clear of both ends of its range.
@@ -178,5 +184,7 @@ def _slope_error(module: nn.Module, inputs: Any, seed: torch.Tensor) -> float:
             if max(abs(predicted), abs(measured)) > 1e-6 * float(output.detach().norm()):
                 worst = max(worst, abs(predicted - measured) / max(abs(measured), 1e-30))
         return worst
-    except RuntimeError:  # no fp64 form
-        return 0.0
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return 0.0  # it has no fp64 form

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from convcheck.numerics.kernels import HALF, dtype_name
 from convcheck.observe.models import module_names
+from convcheck.observe.nested import leaves, map_leaves, map_tensors
 
 _FINITE, _INF, _NAN = range(3)
 _OVERWRITERS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_")
@@ -36,6 +36,8 @@ class CloseWatch(TorchDispatchMode):
         """Which module was running from each autograd sequence number on."""
         self._tensors: dict[int, str] | None = None
         self._found: dict[str, dict[str, Any]] = {}
+        self._auxiliary: dict[int, torch.Tensor] = {}
+        """What forward kernels left for their backward, by address. It is held, so that the address is not reused."""
         self._finished = False
 
     def entering(self, module: nn.Module) -> None:
@@ -63,12 +65,12 @@ class CloseWatch(TorchDispatchMode):
         # Fresh memory is filled with NaN under deterministic algorithms, which is nobody's fault.
         if self._finished or "made" in self._found or "empty" in name or "resize" in name or func.is_view:
             return func(*args, **kwargs)
-        read = tree_leaves((args[name in _OVERWRITERS :], {k: v for k, v in kwargs.items() if k != "out"}))
-        before = max(map(_state, read), default=_FINITE)
-        written = tree_leaves(args[0]) if name.endswith("_") else []
+        read = leaves((args[name in _OVERWRITERS :], {k: v for k, v in kwargs.items() if k != "out"}))
+        before = max((_state(x) for x in read if not self._is_auxiliary(x)), default=_FINITE)
+        written = leaves(args[0]) if name.endswith("_") else []
         clean = [x for x in written if _state(x) == _FINITE]
         result = func(*args, **kwargs)
-        outputs = [x for x in [*written, *tree_leaves(result)] if isinstance(x, torch.Tensor)]
+        outputs = [x for x in [*written, *leaves(self._main_part(result))] if isinstance(x, torch.Tensor)]
         spoilt = [x for x in clean if _state(x) != _FINITE]
         after = max(map(_state, outputs), default=_FINITE)
         kind = "made" if before == _FINITE < after else "worsened" if before < after else "spoilt" if spoilt else None
@@ -84,6 +86,16 @@ class CloseWatch(TorchDispatchMode):
             }
         return result
 
+    def _main_part(self, result: Any) -> Any:
+        """A forward kernel's further results may hold inf by design: efficient attention pads its logsumexp so."""
+        if not isinstance(result, tuple) or torch._C._current_autograd_node():
+            return result
+        self._auxiliary.update((x.data_ptr(), x) for x in result[1:] if _state(x) != _FINITE and torch.is_tensor(x))
+        return result[0]
+
+    def _is_auxiliary(self, value: Any) -> bool:
+        return torch.is_tensor(value) and value.layout == torch.strided and value.data_ptr() in self._auxiliary
+
     def _place(self, tensor: torch.Tensor) -> dict[str, Any]:
         if node := torch._C._current_autograd_node():
             at = bisect.bisect_right(self._history, node._sequence_nr(), key=lambda entry: entry[0])
@@ -95,9 +107,11 @@ class CloseWatch(TorchDispatchMode):
 
 def _finite_when_wider(func: Any, args: Any, kwargs: Any) -> bool:
     """True for an overflow; false for a value outside the operator's domain, such as the logarithm of 0."""
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
-    args, kwargs = tree_map_only(torch.dtype, lambda x: torch.float64 if x in HALF else x, (args, kwargs))
+    args, kwargs = map_tensors(lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
+    args, kwargs = map_leaves(
+        lambda x: torch.float64 if isinstance(x, torch.dtype) and x in HALF else x, (args, kwargs)
+    )
     try:
-        return all(_state(x) == _FINITE for x in tree_leaves(func(*args, **kwargs)))
+        return all(_state(x) == _FINITE for x in leaves(func(*args, **kwargs)))
     except RuntimeError:
         return True

@@ -11,11 +11,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from convcheck.numerics import private
+from convcheck.numerics.generators import Generators, generators_kept
 from convcheck.numerics.kernels import HALF
+from convcheck.numerics.memory import is_out_of_memory
 from convcheck.observe.inventory import Trained
 from convcheck.observe.models import module_names
 from convcheck.observe.pending import Pending
 from convcheck.observe.probes import headroom, modules, updates
+from convcheck.observe.probes.opaque import OpaqueKernels
 from convcheck.trace.watch import Watch
 
 
@@ -29,6 +33,9 @@ class Probes:
         self._due = {probe: list(watch.probe_steps) for probe in ("modules", "headroom", "updates", "masters")}
         self._replays: list[tuple[nn.Module, dict[str, Any]]] | None = None
         self._replayed: set[Any] = set()
+        self._generators: dict[int, Generators] = {}
+        """As each module that is running found them."""
+        self._opaque = OpaqueKernels()
         self._kernels_tried: set[object] = set()
         self._work = [0.0, 0.0]
         self._saw_fp16 = False
@@ -41,32 +48,47 @@ class Probes:
     def _done(self, probe: str, step: int) -> None:
         self._due[probe] = [later for later in self._due[probe] if later > step]
 
+    def _give_up(self, probe: str, step: int, reason: str, rerun: bool = False) -> None:
+        self._emit("unprobed", probe=probe, step=step, reason=reason, rerun=rerun)
+        self._due[probe] = []
+
     @contextmanager
     def _running(self, probe: str, step: int) -> Iterator[None]:
         self.busy = True
         try:
-            with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            with generators_kept():
                 yield
         except headroom.NeedsRerun as why:
-            self._emit("unprobed", probe=probe, step=step, reason=str(why), rerun=True)
-            self._due[probe] = []
+            self._give_up(probe, step, str(why), rerun=True)
         except Exception as error:
-            self._emit("unprobed", probe=probe, step=step, reason=f"{type(error).__name__}: {error}"[:300], rerun=False)
-            self._due[probe] = []
+            reason = "the probe ran out of memory" if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
+            self._give_up(probe, step, reason[:300])
         finally:
             self.busy = False
 
     # Module replay, and the close watch
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
+        if self._is_due("modules", step) and (reason := private.why_not("modules")):
+            self._give_up("modules", step, reason)
         if self._is_due("modules", step) and self._replays is None:
             self._replays, self._replayed, self._work = [], set(), [0.0, 0.0]
         if step == self._watch.origin_step and self._origin is None:
+            if reason := private.why_not("origin"):
+                self._give_up("origin", step, reason)
+                return
             from convcheck.observe.probes.origin import CloseWatch
 
             self._origin = CloseWatch(step, self._emit)
             self._origin.__enter__()  # for good: the rerun ends with this step
             self._origin.entering(model)
+
+    def forward_abandoned(self) -> None:
+        self._replays = None
+
+    def module_begins(self, module: nn.Module) -> None:
+        if self._replays is not None and id(module) not in self._replayed:
+            self._generators[id(module)] = Generators.now()
 
     def entering(self, module: nn.Module) -> None:
         if self._in_second_backward and not self._watch.plain:
@@ -79,7 +101,11 @@ class Probes:
             self._origin.leaving()
 
     def module_ran(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        before = self._generators.pop(id(module), None)
         if self._replays is None or not self._due["modules"] or not modules.replayable(module, args, kwargs):
+            return
+        # Drawing again would give another output, and cuDNN's dropout could not be put back.
+        if before is None or before.drawn_from():
             return
         # Compiling is slow, so then one module stands for its class.
         key = type(module) if self.compile else id(module)
@@ -93,6 +119,7 @@ class Probes:
                     self._replays.append((module, errors))
 
     def kernel_ran(self, multiply_adds: float, operands: Sequence[torch.Tensor]) -> None:
+        self._opaque.kernel_ran()
         if self._replays is not None and operands:
             self._work[0] += multiply_adds
             self._work[1] += multiply_adds * all(map(modules.is_coarse, operands))
@@ -106,8 +133,8 @@ class Probes:
             ]
             self._emit("modules", step=step, modules=found, coarse_share=self._work[1] / max(self._work[0], 1))
         elif self._is_due("modules", step):
-            self._emit("unprobed", probe="modules", step=step, reason="no module ran outside compiled code", rerun=True)
-            self._due["modules"] = []
+            reason = "no module could be replayed" if self._replayed else "no module ran outside compiled code"
+            self._give_up("modules", step, reason, rerun=True)
         self._replays = None
         self._done("modules", step)
 
@@ -116,8 +143,12 @@ class Probes:
     def before_backward(self, step: int, tensors: list[Any], weights: list[Any], pending: Pending) -> None:
         self._report_replays(step)
         self._saw_fp16 = bool(pending.compute.get("float16"))
-        if not self._is_due("headroom", step) or pending.backwards > 1 or not self._saw_fp16:
-            return
+        if self._is_due("headroom", step) and pending.backwards == 1 and self._saw_fp16:
+            self._headroom(step, tensors, weights)
+        if step in self._watch.probe_steps[:1]:
+            self._opaque.watch(tensors)
+
+    def _headroom(self, step: int, tensors: list[Any], weights: list[Any]) -> None:
         with self._running("headroom", step):
             self._in_second_backward = True
             try:
@@ -131,10 +162,11 @@ class Probes:
                 bisect.insort(self._due["headroom"], step + max(-found["highest"], 1))
 
     def after_backward(self, step: int, pending: Pending) -> None:
+        for kernel in self._opaque.newly_found():
+            self._emit("opaque", **kernel)
         # Compiled and checkpointed code runs its forward without grad mode, so its dtypes show only now.
         if self._is_due("headroom", step) and pending.compute.get("float16") and not self._saw_fp16:
-            self._emit("unprobed", probe="headroom", step=step, reason="the graph is compiled", rerun=True)
-            self._due["headroom"] = []
+            self._give_up("headroom", step, "the graph is compiled", rerun=True)
 
     # Lost updates
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from convcheck.numerics.kernels import HALF
 from convcheck.observe.inventory import Trained, held_tensors
 from convcheck.observe.measure import norm, relative_error
+from convcheck.observe.nested import map_tensors
 
 
 def probe(optimizer: Optimizer, trained: dict[str, Trained]) -> dict[str, torch.Tensor]:
@@ -32,7 +32,7 @@ def probe(optimizer: Optimizer, trained: dict[str, Trained]) -> dict[str, torch.
         if tensor.grad is not None:
             copies[id(tensor)].grad = widened(tensor.grad)
         if tensor in optimizer.state:
-            twin.state[copies[id(tensor)]] = tree_map_only(torch.Tensor, widened, optimizer.state[tensor])
+            twin.state[copies[id(tensor)]] = map_tensors(widened, optimizer.state[tensor])
     twin.step()
 
     lost = {}

@@ -10,7 +10,7 @@ from convcheck.trace.watch import Watch
 
 def node(name, offered=0, found=0, jax=True):
     gpus = [Gpu(str(at), name, 8) for at in range(found)]
-    return {Node(name, name, 4, offered): Survey(__version__, Hardware("cpu", 64, gpus, jax))}
+    return {Node(name, name, 4, offered): Survey(__version__, Hardware("cpu", 64, gpus, None if jax else "no jax"))}
 
 
 def test_the_gpus_are_those_that_the_best_node_offers():
@@ -20,8 +20,8 @@ def test_the_gpus_are_those_that_the_best_node_offers():
 
 def test_jax_must_be_on_every_node_that_could_get_the_job():
     surveys = node("gpu", 1, 1) | node("head", jax=False)
-    assert describe(surveys, "auto").has_jax
-    assert describe(surveys, "cpu") == Hardware("cpu", 8, [], has_jax=False)
+    assert describe(surveys, "auto").no_xla is None
+    assert describe(surveys, "cpu") == Hardware("cpu", 8, [], no_xla="on Ray node head, no jax")
 
 
 def test_gpus_that_torch_cannot_use_are_not_planned_for():

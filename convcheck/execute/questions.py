@@ -1,0 +1,63 @@
+"""`python questions.py torch|jax`: tries a kernel on the GPUs, and prints what happened as JSON.
+
+It runs in a process of its own, since a broken driver may crash it, and imports nothing of convcheck's.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from typing import Any
+
+
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(". ")[:400] or type(error).__name__
+
+
+def _try_card(torch: Any, index: int) -> dict[str, Any]:
+    card: dict[str, Any] = {"name": "unknown", "major": 0, "error": None}
+    try:
+        properties = torch.cuda.get_device_properties(index)
+        card.update(name=properties.name, major=properties.major)
+        # torch lists a card that it has no kernels for. These try its own, cuDNN's and cuBLAS's.
+        ones = torch.ones(2, 2, 4, 4, device=f"cuda:{index}")
+        (torch.nn.functional.conv2d(ones, ones, padding=2)[0, 0, :4, :4] @ ones[0, 0]).sum().item()
+    except RuntimeError as error:
+        card["error"] = _first_line(error)
+    return card
+
+
+def ask_torch() -> dict[str, Any]:
+    torch = importlib.import_module("torch")
+    if not torch.backends.cuda.is_built():
+        return {"error": f"torch {torch.__version__} is built without CUDA"}
+    with warnings.catch_warnings(record=True) as said:  # torch tells of a driver that is too old only by a warning
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    if not available:
+        return {"error": _first_line(said[0].message) if said else f"torch {torch.__version__} finds no CUDA device"}
+    return {
+        "cards": [_try_card(torch, index) for index in range(torch.cuda.device_count())],
+        "cuda": str(torch.version.cuda),
+        "nccl": torch.distributed.is_available() and torch.distributed.is_nccl_available(),
+    }
+
+
+def ask_jax() -> dict[str, Any]:
+    # Naming the platform keeps jax from probing for a TPU, and from falling back to the CPU.
+    os.environ.update(JAX_PLATFORMS="cuda", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    jax = importlib.import_module("jax")
+    try:
+        ones = jax.device_put(jax.numpy.ones((4, 4)), jax.devices("cuda")[0])
+        (ones @ ones).block_until_ready()
+    except (RuntimeError, AssertionError) as error:  # jax asserts when it is left with no platform at all
+        detail = f" ({_first_line(error)})" if str(error) else ""
+        return {"error": f"jax {jax.__version__} finds no CUDA platform{detail}"}
+    return {}
+
+
+if __name__ == "__main__":
+    print(json.dumps({"torch": ask_torch, "jax": ask_jax}[sys.argv[1]]()))

@@ -1,0 +1,59 @@
+"""How many ranks a case has, and whether the hardware can run it."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from convcheck.execute.hardware import Hardware
+from convcheck.suite.model import Suite
+from convcheck.suite.schema import Case
+
+# Each launcher's option for the number of processes on one machine, and whether it takes every GPU without that.
+_LAUNCHERS = (
+    (r"torchrun|torch\.distributed\.(?:run|launch)", r"--nproc[-_a-z]*", False),
+    (r"accelerate launch|accelerate-launch|accelerate\.commands\.launch", r"--num[-_]processes", True),
+    (r"deepspeed", r"--num_gpus", True),
+    (r"fabric run", r"--devices", False),
+    (r"mpirun|mpiexec", r"-np?", False),
+)
+
+
+def launched(case: Case) -> str | None:
+    """What the command's launcher is told to start: a number, or a word such as `gpu` for one on each GPU."""
+    words = " ".join(case.command or ())
+    for launcher, option, takes_all in _LAUNCHERS:
+        # In the place of a program: first, after a shell's punctuation, or after `python -m`.
+        if start := re.search(rf"(?:^|[;&|] ?|-[cm] |exec |run )(?:\S*{os.sep})?(?:{launcher}) ", words):
+            given = re.search(rf" {option}[= ](\S+)", words[start.end() - 1 :])
+            inherited = case.env.get("PET_NPROC_PER_NODE") if "torchrun" in launcher else None
+            return given[1] if given else inherited or ("gpu" if takes_all else "1")
+    given = re.search(r"--nproc[-_]per[-_]node[= ](\S+)", words)  # a script that passes it on to torchrun
+    return given[1] if given else None
+
+
+def ranks_of(case: Case, hardware: Hardware) -> int:
+    if case.gpus or not case.command:
+        return case.gpus or case.ranks
+    count = launched(case) or "1"
+    return max(int(count) if count.isdecimal() else len(hardware.gpus), 1)
+
+
+def why_it_cannot_run(suite: Suite, case: Case, hardware: Hardware) -> str | None:
+    if case.compile == "xla" and case.precision == "tf32":
+        return "the XLA back end has no TF32: it computes fp32 in full."
+    if case.compile == "xla" and hardware.no_xla:
+        return hardware.no_xla
+    if hardware.device == "cpu":
+        if suite.file.needs_gpu:
+            return "the suite needs a GPU."
+        return "TF32 needs a GPU of compute capability 8.0 or later." if case.precision == "tf32" else None
+    if (ranks := ranks_of(case, hardware)) > len(hardware.gpus):
+        return f"it needs {ranks} GPUs, and {len(hardware.gpus)} can be seen."
+    oldest = min(hardware.gpus, key=lambda gpu: gpu.major)
+    if case.precision in ("bf16", "tf32") and oldest.major < 8:
+        return f"the {oldest.name} has no native {case.precision}."
+    order = case.resolved_order
+    if "ddp" in order and order.index("ddp") < order.index("device"):
+        return "`ddp` comes before `device`, and NCCL cannot broadcast a model that is still on the CPU."
+    return hardware.no_nccl if "ddp" in order else None

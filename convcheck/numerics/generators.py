@@ -1,0 +1,51 @@
+"""torch's default random generators, on the CPU and on every GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+_rnn_dropouts = 0
+
+
+def count_rnn_dropout() -> None:
+    """cuDNN's RNNs draw from a state of their own, which can be neither read nor restored."""
+    global _rnn_dropouts
+    _rnn_dropouts += 1
+
+
+@dataclass(frozen=True, eq=False)
+class Generators:
+    """Their states at one moment."""
+
+    cpu: torch.Tensor
+    gpus: list[torch.Tensor]
+    rnn_dropouts: int
+
+    @classmethod
+    def now(cls) -> Generators:
+        # All GPUs, since a model need not be on the current one. Reading a generator starts no context there.
+        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        return cls(torch.get_rng_state(), [torch.cuda.get_rng_state(at) for at in range(count)], _rnn_dropouts)
+
+    def drawn_from(self) -> bool:
+        """Whether anything has drawn a random number since."""
+        now = self.now()
+        pairs = zip([self.cpu, *self.gpus], [now.cpu, *now.gpus], strict=False)
+        return self.rnn_dropouts != now.rnn_dropouts or not all(torch.equal(*pair) for pair in pairs)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    before = Generators.now()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(before.cpu)
+        for at, state in enumerate(before.gpus):
+            # Setting a GPU's generator, even to the state that it has, makes cuDNN reseed its RNN dropout.
+            if not torch.equal(state, torch.cuda.get_rng_state(at)):
+                torch.cuda.set_rng_state(state, at)

@@ -1,0 +1,43 @@
+"""A stand-in for a CUDA device. Call install() right after `import torch`, in a process of its own."""
+
+import ctypes
+import os
+import warnings
+
+import torch
+
+from stand_in import api, attention, kernels, rnn
+
+_kept = []
+
+
+def install():
+    if os.environ.get("STAND_IN_FAULT") == "driver":
+        torch.cuda.is_available = _driver_too_old
+        return
+    torch._C._ensureCUDADeviceGuardSet()
+    _spare_autograd_the_driver()
+    _kept.append(library := torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # of each kernel that is replaced
+        kernels.register(library, attention.KERNELS | rnn.KERNELS)
+        library.impl("scaled_dot_product_attention", attention.choose_and_run, "AutogradCUDA")
+        library.impl("lstm.input", rnn.lstm, "AutogradCUDA")
+    api.replace()
+
+
+def _driver_too_old():
+    warnings.warn(
+        "CUDA initialization: The NVIDIA driver on your system is too old (found version 11040).", stacklevel=1
+    )
+    return False
+
+
+def _spare_autograd_the_driver():
+    """Backward asks the driver for a context. In the hooks' vtable, isBuilt (2) answers for hasPrimaryContext (4)."""
+    get = ctypes.CDLL(os.path.join(torch.__path__[0], "lib", "libtorch_cpu.so"))._ZN2at6detail12getCUDAHooksEv
+    get.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
+    hooks = get()
+    table = (ctypes.c_void_p * 130)(*hooks[0][-2:128])
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # C++ still reads it after Python has shut down
+    table[2 + 4] = table[2 + 2]
+    hooks[0] = ctypes.cast(ctypes.addressof(table) + 16, ctypes.POINTER(ctypes.c_void_p))

@@ -1,0 +1,104 @@
+"""The devices' state: which are visible, their generators and memory, and what makes the host wait."""
+
+import contextlib
+import os
+import threading
+import warnings
+import weakref
+
+import torch
+
+_ALL = [str(at) for at in range(int(os.environ.get("STAND_IN_GPUS", "1")))]
+VISIBLE = [x for x in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(_ALL)).split(",") if x in _ALL]
+MEMORY = int(os.environ.get("STAND_IN_MEMORY", 2**36))
+
+
+class Card:
+    def __init__(self, name):
+        self.has_kernels = os.environ.get("STAND_IN_FAULT") != "kernels" or name != _ALL[-1]
+        self.generator = torch.Generator()
+        self.reseed_rnn = True
+        self.used = self.peak = self.refused = 0
+
+    def allocate(self, storage):
+        size = storage.nbytes()
+        if self.used + size > MEMORY:
+            self.refused += 1
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        weakref.finalize(storage, self._free, size).atexit = False
+
+    def _free(self, size):
+        self.used -= size
+
+    # As torch's CUDA generator does, both make cuDNN's RNNs draw a new dropout state.
+    def seed(self, seed):
+        self.generator.manual_seed(seed ^ 1)  # a GPU draws other numbers than a CPU does
+        self.reseed_rnn = True
+
+    def set_state(self, state):
+        self.generator.set_state(state)
+        self.reseed_rnn = True
+
+
+class Host:
+    sync_debug_mode = "default"
+    capturing = False
+    launches = 0
+
+    @classmethod
+    def wait(cls, operator):
+        if cls.capturing:
+            raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({operator})")
+        if cls.sync_debug_mode == "warn":
+            warnings.warn(f"called a synchronizing CUDA operation ({operator})", stacklevel=1)
+
+
+cards = [Card(name) for name in VISIBLE]
+current = threading.local()
+
+
+def index(device=None):
+    at = device if device is None or isinstance(device, int) else torch.device(device).index
+    at = getattr(current, "index", 0) if at is None else at
+    if at >= len(cards):
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    return at
+
+
+def card(device=None):
+    return cards[index(device)]
+
+
+@contextlib.contextmanager
+def drawing_from(generator):
+    saved = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(saved)
+
+
+def on_device(x, device):
+    storage = storage_on_device(x.untyped_storage(), device)
+    facts = {"size": x.shape, "stride": x.stride(), "dtype": x.dtype, "storage_offset": x.storage_offset()}
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata({**facts, "device": device}, storage)
+
+
+def storage_on_device(host, device):
+    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
+    storage.host = host
+    card(device).allocate(storage)
+    return storage
+
+
+def on_host(x):
+    if isinstance(x, torch.device):
+        return torch.device("cpu")
+    if not isinstance(x, torch.Tensor) or not x.is_cuda:
+        return x
+    empty = torch.empty(0, dtype=x.dtype, device="cpu")
+    return empty.set_(x.untyped_storage().host, x.storage_offset(), x.shape, x.stride())

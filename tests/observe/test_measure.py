@@ -1,0 +1,17 @@
+import zlib
+
+import torch
+
+from convcheck.observe.measure import digest
+
+
+def test_a_digest_covers_the_end_of_a_tensor_of_over_2_gib():
+    large = torch.zeros(2**31 + 8, dtype=torch.uint8)
+    before = digest([large])
+    large[-1] = 1
+    assert digest([large]) != before
+
+
+def test_a_digest_is_of_the_bytes_in_any_order():
+    a, b = torch.tensor([1, 2], dtype=torch.uint8), torch.tensor([[3]], dtype=torch.uint8)
+    assert digest([a, torch.zeros(0), b]) == digest([b, a]) == f"{zlib.crc32(bytes([1, 2])) + zlib.crc32(bytes([3])):x}"
