@@ -37,6 +37,7 @@ def parse() -> argparse.Namespace:
     add("-k", metavar="EXPR", help="only the cases that match, as in `convcheck run`")
     add("--quick", action="store_true", help="a subset for CI, which fails on any miss, wrong cause or alarm")
     add("--other-python", type=Path, metavar="PATH", help="an interpreter with another torch release")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="cases that it cannot run are left out")
     add("--jobs", type=int, metavar="N", help="runs at a time")
     add("--out", type=Path, metavar="DIR", help="keep the suites, traces and reports here")
     return parser.parse_args()
@@ -55,9 +56,9 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
     if options.quick:
         trials = [trial for trial in trials if trial.variant.name in catalogue.QUICK.get(trial.model, ())]
 
-    suites = write_suites(trials, out / "suites", other_python)
+    suites = write_suites(trials, out / "suites", other_python, options.device)
     results = convcheck.run(
-        *suites, k=options.k, device="cpu", jobs=options.jobs, out=out, fresh_baseline=True, progress=Lines()
+        *suites, k=options.k, device=options.device, jobs=options.jobs, out=out, fresh_baseline=True, progress=Lines()
     )
     scores = score(trials, results, out)
     if not scores:
@@ -67,6 +68,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
     goals = report.targets(scores, flawless=options.quick, whole=not (options.quick or options.k or options.seeds))
     provenance = (
         f"convcheck {convcheck.__version__}, torch {version('torch')}, {os.cpu_count()} {platform.machine()} cores. "
+        f"On {results.device}, with {results.count('skipped')} cases skipped. "
         f"Seeds: {', '.join(map(str, seeds))}. {len(scores)} cases in {results.seconds:.0f} s."
     )
     text = report.markdown(scores, goals, provenance)

@@ -68,7 +68,7 @@ def score(trials: list[Trial], results: Results, out: Path) -> list[Score]:
     for suite in results.suites:
         runs = out / "runs" / suite.name
         reference = _losses(next(runs.glob("+reruns/reference-*"), None))
-        for result in suite.cases:
+        for result in (case for case in suite.cases if case.outcome != "skipped"):
             # A case that convcheck could not judge may name no folder. The peers are still owed its losses.
             losses = _losses(out / result.folder if result.folder else runs / result.name)
             objections = {name: not passes(losses, reference) for name, passes in PEERS.items()}

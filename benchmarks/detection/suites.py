@@ -14,7 +14,7 @@ STEPS = 30
 PROGRAM = Path(__file__).parent / "program"
 
 
-def write_suites(trials: list[Trial], folder: Path, other_python: Path | None) -> list[Path]:
+def write_suites(trials: list[Trial], folder: Path, other_python: Path | None, device: str) -> list[Path]:
     """The program is copied beside them, so that the folder alone reproduces any case."""
     shutil.copytree(PROGRAM, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     paths = []
@@ -25,8 +25,8 @@ def write_suites(trials: list[Trial], folder: Path, other_python: Path | None) -
             "steps": STEPS,
             "preload": True,
             "timeout": 300,
-            "reference": {"command": f"python {_reference(members[0])}"},
-            "cases": [_case(trial, other_python) for trial in members],
+            "reference": {"command": f"python {_reference(members[0], device)}"},
+            "cases": [_case(trial, other_python, device) for trial in members],
         }
         paths.append(folder / f"{name}.yaml")
         yaml = YAML()
@@ -35,15 +35,22 @@ def write_suites(trials: list[Trial], folder: Path, other_python: Path | None) -
     return paths
 
 
-def _reference(trial: Trial) -> str:
-    return f"train.py {trial.model} --seed {trial.seed} --steps {STEPS}"
+def _reference(trial: Trial, device: str) -> str:
+    return f"train.py {trial.model} --seed {trial.seed} --steps {STEPS} --device {device}"
 
 
-def _case(trial: Trial, other_python: Path | None) -> dict[str, object]:
+def _case(trial: Trial, other_python: Path | None, device: str) -> dict[str, object]:
     variant = trial.variant
     python = shlex.quote(str(other_python)) if variant.name == OTHER_TORCH else "python"
     flags = ["--scratch", "{scratch}", "--precision", trial.precision, *variant.flags.split()]
-    command = " ".join([python, _reference(trial), *flags])
+    command = " ".join([python, _reference(trial, device), *flags])
     if variant.name == TWO_PROCESSES:
         command = f"sh -c '{command} --half first && {command} --half second'"
-    return {"name": trial.case, "precision": trial.precision, "command": command, **variant.keys}
+    ranks = int(flags[flags.index("--ranks") + 1]) if "--ranks" in flags and device == "cuda" else None
+    return {
+        "name": trial.case,
+        **({"gpus": ranks} if ranks else {}),
+        "precision": trial.precision,
+        "command": command,
+        **variant.keys,
+    }

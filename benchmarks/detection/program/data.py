@@ -26,6 +26,9 @@ class Batch(NamedTuple):
     def split(self, parts: int) -> list[Batch]:
         return [Batch(*part) for part in zip(*(field.chunk(parts) for field in self), strict=True)]
 
+    def to(self, device: str) -> Batch:
+        return Batch(*(field.to(device) for field in self))
+
     def rows(self, index: Tensor) -> Batch:
         return Batch(*(field[index] for field in self))
 

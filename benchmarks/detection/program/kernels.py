@@ -33,7 +33,7 @@ class BF16Linear(nn.Linear):
     """A library's layer that picks its own precision."""
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             return super().forward(x).float()
 
 
@@ -45,7 +45,7 @@ class CachingLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.cast_at != self.weight._version:
             self.cast_at = self.weight._version
-            self.casts = [p.to(torch.get_autocast_dtype("cpu")) for p in (self.weight, self.bias)]
+            self.casts = [p.to(torch.get_autocast_dtype(x.device.type)) for p in (self.weight, self.bias)]
         return F.linear(x, *self.casts)
 
 
@@ -58,15 +58,13 @@ def without_last_tile(x: Tensor) -> Tensor:
 
 class ShortLinearFunction(torch.autograd.Function):
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
         return F.linear(x, weight, bias)
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
+        x, weight = (saved.to(grad.dtype) for saved in ctx.saved_tensors)  # as autocast cast them in the forward
         rows = grad.flatten(0, -2)
         return grad @ weight, without_last_tile(rows).T @ x.flatten(0, -2), rows.sum(0)
 

@@ -30,6 +30,7 @@ def parse() -> argparse.Namespace:
     add("model", choices=RECIPES)
     add("--seed", type=int, default=0)
     add("--steps", type=int, default=30)
+    add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--scratch", type=Path, help="an empty folder, for the checkpoint and the ranks' rendezvous")
 
     add("--precision", choices=("fp32", "fp16", "bf16"), default="fp32")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+OTHER_DEVICE = {"cpu": "cuda", "cuda": "cpu"}
 
 
 class HandScaler:
@@ -60,7 +61,7 @@ def make_scaler(options: Namespace) -> HandScaler | torch.amp.GradScaler:
     if enabled and options.scaler != "torch":
         return HandScaler(options)
     return torch.amp.GradScaler(
-        "cuda" if options.fault == "amp_for_cuda" else "cpu",
+        OTHER_DEVICE[options.device] if options.fault == "amp_for_cuda" else options.device,
         init_scale=2.0**options.log2_scale,
         growth_interval=options.growth_interval,
         enabled=enabled,

@@ -1,4 +1,4 @@
-"""Trains a tiny model on the CPU: `python train.py transformer --precision fp16`."""
+"""Trains a tiny model: `python train.py transformer --precision fp16`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def main(rank: int, options: Namespace) -> None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.ranks))
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         rendezvous = (options.scratch / "rendezvous").absolute().as_uri()
-        dist.init_process_group("gloo", rendezvous, rank=rank, world_size=options.ranks)
+        if options.device == "cuda":
+            torch.cuda.set_device(rank)
+        backend = "nccl" if options.device == "cuda" else "gloo"
+        dist.init_process_group(backend, rendezvous, rank=rank, world_size=options.ranks)
 
     steps = range(1, options.steps + 1)
     if options.resume or options.half:

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from options import LEFTOVER_RECIPE, RECIPES
-from precision import DTYPES, MasterWeights, cast, make_scaler
+from precision import DTYPES, OTHER_DEVICE, MasterWeights, cast, make_scaler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -36,7 +36,7 @@ class Trainer:
         self.draw = data.sentences if options.model == "transformer" else data.images
         self.position = 0
 
-        self.model = self.wrapped = models.build(options, rank)
+        self.model = self.wrapped = models.build(options, rank).to(options.device)
         kernels.swap_kernels(self.model, self.fault)
         if options.ranks > 1 and options.reduce == "ddp-first":
             self.wrapped = DistributedDataParallel(self.model)
@@ -83,7 +83,7 @@ class Trainer:
 
     def autocast(self) -> torch.autocast:
         options = self.options
-        device = "cuda" if self.fault in ("autocast_for_cuda", "amp_for_cuda") else "cpu"
+        device = OTHER_DEVICE[options.device] if self.fault in ("autocast_for_cuda", "amp_for_cuda") else options.device
         enabled = options.precision != "fp32" and options.level == "O1"
         return torch.autocast(device, DTYPES[options.precision] if enabled else None, enabled)
 
@@ -133,7 +133,7 @@ class Trainer:
     def accumulate(self, batch: data.Batch) -> float:
         options, total = self.options, 0.0
         parts = batch.split(options.ranks)[self.rank].split(options.micro_batches)
-        for part in parts:
+        for part in (x.to(options.device) for x in parts):
             # Every labelled token of the global batch weighs the same, once the ranks are averaged.
             count = part.labelled() * len(parts) if self.fault == "mean_of_means" else batch.labelled() / options.ranks
             defer = part is not parts[-1] and isinstance(self.wrapped, DistributedDataParallel)
@@ -181,13 +181,13 @@ class Trainer:
         for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(mean.view_as(grad))
         if self.options.precision == "fp16" and self.fault != "overflow_not_shared":
-            votes = torch.tensor(int(overflowed))
+            votes = torch.tensor(int(overflowed), device=self.options.device)
             dist.all_reduce(votes)
             self.scaler.overflowed = bool(votes)
 
     @torch.no_grad()
     def evaluate(self) -> float:
-        batch = self.draw(self.options.seed, data.HELD_OUT)
+        batch = self.draw(self.options.seed, data.HELD_OUT).to(self.options.device)
         self.evaluated.eval()
         with self.autocast():
             logits, _ = self.evaluated(batch.inputs, batch.noise)

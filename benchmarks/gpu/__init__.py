@@ -1,0 +1,1 @@
+"""Accepts a GPU: everything that convcheck claims for CUDA, run and measured."""

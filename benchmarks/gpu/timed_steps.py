@@ -1,0 +1,58 @@
+"""Trains on one batch that stays on the GPU, bare or watched. Prints the mean ordinary step, and the peak memory.
+
+Both have the same deterministic kernels. Nothing of convcheck's runs in a bare step, and no loading of data hides
+the observer's cost.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torchvision
+
+from convcheck.numerics import tf32
+from convcheck.numerics.determinism import make_repeatable
+from convcheck.observe.start import start
+from convcheck.trace.watch import RUN_VARIABLE, Watch
+
+
+def train(precision: str, name: str, size: int, batch: int, steps: int) -> dict[str, float]:
+    model = torchvision.models.get_model(name).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    scaler = torch.amp.GradScaler("cuda", 2.0**8, enabled=precision == "fp16")
+    images, labels = torch.randn(batch, 3, size, size).cuda(), torch.randint(1000, (batch,)).cuda()
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+    first, marks = max(steps // 4, 1), []  # the probes run at the first step and the last
+    for step in range(1, steps + 1):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", dtype, enabled=precision != "fp32"):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if step in (first, steps - 1):
+            torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+    milliseconds = 1000 * (marks[1] - marks[0]) / (steps - 1 - first)
+    return {"step": milliseconds, "peak memory": torch.cuda.max_memory_allocated() / 2**20}
+
+
+def main(mode: str, precision: str, name: str, *sizes: str) -> None:
+    size, batch, steps = map(int, sizes)
+    with tempfile.TemporaryDirectory() as folder:
+        if mode == "watched":
+            os.environ[RUN_VARIABLE] = folder
+            Watch(steps, probe_steps=[1, steps]).save(Path(folder))
+            start()
+        else:
+            make_repeatable(0, strict=True)
+            tf32.set_tf32(False)
+        print(json.dumps(train(precision, name, size, batch, steps)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

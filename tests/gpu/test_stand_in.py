@@ -1,0 +1,141 @@
+"""What only the stand-in can show: an H100's choices, broken drivers, and memory that runs out."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from convcheck.checks.identity import first_difference
+from convcheck.errors import UsageError
+from convcheck.execute.hardware import detect
+from convcheck.judge.endings import problem
+from convcheck.judge.placement import why_it_cannot_run
+from convcheck.suite.locate import load_all
+from convcheck.trace.events import Modules, Unprobed
+from convcheck.trace.gpu_memory import GpuMemory
+
+pytestmark = pytest.mark.usefixtures("stand_in")
+PROGRAM = "python on_cuda.py"
+
+
+def test_what_cannot_reach_the_gpu_is_skipped_with_its_reason(cuda_lab):
+    (suite,) = load_all(["rn50_short"])
+    whys = {x.name: why for x in suite.cases if (why := why_it_cannot_run(suite, x, cuda_lab.machine.hardware))}
+    assert list(whys) == ["fp16_ddp_after_optimizer", "fp16_xla"]
+    assert re.search(r"`cuda` extra.* Run: \S+ -m pip install 'jax\[cuda1\d\]'$", whys["fp16_xla"])
+
+
+def test_a_card_that_torch_has_no_kernels_for_is_named_and_left_out(monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAULT", "kernels")
+    monkeypatch.setenv("STAND_IN_GPUS", "2")
+    hardware = detect("auto")
+    assert [gpu.id for gpu in hardware.gpus] == ["0"]
+    assert hardware.unusable == [
+        "GPU 1 (stand-in) cannot be used: CUDA error: no kernel image is available for execution on the device."
+    ]
+
+
+def test_a_driver_that_is_too_old_is_never_passed_over_in_silence(cli, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAULT", "driver")
+    reason = (
+        "The stand-in (driver 0.0) cannot be used: CUDA initialization: The NVIDIA driver on your system is too old"
+    )
+    with pytest.raises(UsageError, match=re.escape(reason)):
+        detect("cuda")
+    env = {"CUDA_VISIBLE_DEVICES": "0"}
+    done = cli("run", "smoke", "-k", "fp32", env=env)
+    assert (done.returncode, reason in done.stdout) == (0, True), done.stdout
+    for report in ("results.json", "junit.xml", "summary.md", "report.html"):
+        assert "Cases run on the CPU instead." in (cli.folder / "convcheck-out" / report).read_text(), report
+    strict = cli("run", "smoke", "--strict", env=env)
+    assert (strict.returncode, reason in strict.stdout) == (2, True), strict.stdout
+
+
+@pytest.mark.parametrize(("deterministic", "notes"), [(True, ["memory-efficient", "cuDNN"]), (False, ["cuDNN", None])])
+def test_the_attention_kernel_that_determinism_replaces(cuda_lab, deterministic, notes):
+    said = cuda_lab.watch(f"{PROGRAM} bf16", deterministic=deterministic).ranks[0].notes
+    assert [said["attention"], said.get("attention_replaced")] == notes
+
+
+def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab):
+    case = {"name": "case", "command": f"{PROGRAM} fp16 device=cuda:1"}
+    env = {"STAND_IN_GPUS": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
+    jobs = cuda_lab.jobs(steps=4, reference={"command": "x"}, cases=[case], env=env)
+    probed, plain = (jobs.rerun("run", jobs.suite.cases[0], probe_steps=x).ranks for x in ([1, 2], []))
+    assert (len(probed[0].probed(Modules)), probed[0].probed(Unprobed), probed[0].drew_random) == (2, [], True)
+    assert first_difference(probed, plain) is None
+
+
+def test_the_observers_kernel_launches_do_not_grow_with_the_model(cuda_lab):
+    """A launch for each tensor would cost a small model more than its own step."""
+    count = (
+        "import convcheck.observe.observer as o, stand_in.card as c\n"
+        "def counted(f):\n"
+        "    def call(*a):\n"
+        "        before = c.Host.launches; f(*a); print('launches', c.Host.launches - before)\n"
+        "    return call\n"
+        "for name in ('before_update', 'after_update'): setattr(o.Observer, name, counted(getattr(o.Observer, name)))"
+    )
+    runs = [cuda_lab.watch(["python", "on_cuda.py", f"depth={x}", "at=2", f"do={count}"], 3) for x in (1, 20)]
+    small, large = (re.findall(r"launches (\d+)", (run.folder / "rank0.log").read_text())[:3] for run in runs)
+    assert small == large
+    assert 0 < sum(map(int, small)) < 30
+
+
+def test_a_probe_that_runs_out_of_memory_says_so(cuda_lab):
+    greedy = (
+        "linear = nn.Linear.forward\n"
+        "def forward(module, x):\n"
+        "    torch.empty(1 if torch.is_autocast_enabled('cuda') else 2**26, device='cuda')\n"
+        "    return linear(module, x)\n"
+        "nn.Linear.forward = forward"
+    )
+    case = {"name": "case", "command": ["python", "on_cuda.py", "bf16", "at=1", f"do={greedy}"]}
+    jobs = cuda_lab.jobs(steps=2, reference={"command": "x"}, cases=[case], env={"STAND_IN_MEMORY": 2**26})
+    run = jobs.run(jobs.suite.cases[0])
+    assert problem(run) is None
+    assert [(x.probe, x.reason) for x in run.ranks[0].probed(Unprobed)] == [("modules", "the probe ran out of memory")]
+    assert GpuMemory.load(run.folder).refused == 1
+
+
+def test_runs_share_the_gpu_and_one_that_meets_a_neighbour_is_retried_alone(cuda_lab, tmp_path):
+    """The second and third runs wait for each other, so they must be on the card at once. Then both run out."""
+    crowd = (
+        f"import os, time; folder = {str(tmp_path)!r}; open(f'{{folder}}/{{os.getpid()}}', 'w').close()\n"
+        "mine = len(os.listdir(folder))\n"
+        "while len(os.listdir(folder)) == 2: time.sleep(0.05)\n"
+        "if mine in (2, 3): raise torch.OutOfMemoryError('CUDA out of memory.')"
+    )
+    if cuda_lab.machine.slots < 2:
+        pytest.skip("needs two cores")
+    jobs = cuda_lab.jobs(steps=2, reference={"command": ["python", "on_cuda.py", "at=1", f"do={crowd}"]}, timeout=300)
+    runs = cuda_lab.machine.map(lambda attempt: jobs.rerun("run", jobs.suite.reference, attempt), range(3))
+    assert [problem(run) for run in runs] == [None] * 3
+    assert len(list(tmp_path.iterdir())) == 5
+    assert [first_difference(runs[0].ranks, run.ranks) for run in runs[1:]] == [None, None]
+
+
+def test_a_whole_step_in_a_cuda_graph_cannot_be_judged_and_a_captured_forward_can(cuda_lab):
+    def captured(what):
+        code = f"with torch.cuda.graph(torch.cuda.CUDAGraph()): {what}"
+        return cuda_lab.watch(["python", "on_cuda.py", "at=1", f"do={code}"])
+
+    assert problem(captured("model(x).sum().backward(); optimizer.step()")).startswith("It captures its backward")
+    forward = captured("model(x * 0)")
+    assert problem(forward) is None
+    first, second = forward.ranks[0].steps[:2]
+    assert (first.compute, first.data["float[8, 8]"].sketch[0] > 0) == (second.compute, True)
+
+
+def test_the_gpu_benchmark_goes_on_after_a_failure_and_keeps_earlier_parts(repository, tmp_path):
+    def benchmark(*arguments):
+        options = ["--small", "--results", tmp_path / "results.md", "--out", tmp_path]
+        return subprocess.run([sys.executable, "-m", "benchmarks.gpu", *arguments, *options], cwd=repository).returncode
+
+    assert benchmark("suites", "xla", "--minutes", "0") == 1
+    assert benchmark("xla") == 0
+    verdicts = re.findall(r"## (\w+)\n\n\*\*(\w+)\*\*.* 1 x stand-in", (tmp_path / "results.md").read_text())
+    assert verdicts == [("suites", "failed"), ("xla", "skipped")]
+    assert json.loads((tmp_path / "xla" / "results.json").read_text())["device"] == "cuda"
