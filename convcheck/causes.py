@@ -38,6 +38,9 @@ CAUSES = (
     "no-progress",
     "weights-differ",
     "unexpected-pass",
+    "ended-early",
+    "no-bands",
+    "not-checked",
     "files",
 )
 

@@ -15,6 +15,7 @@ import pytest
 
 from convcheck.api import output
 from convcheck.baseline import store
+from convcheck.ci_commands import defused
 from convcheck.errors import ConvcheckError
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine, Placement, opened
@@ -53,8 +54,8 @@ class CaseItem(pytest.Item):
         except ConvcheckError as error:
             result = CaseResult(self._case.name, "error", reason=str(error))
         command = shlex.join(["convcheck", "run", self._suite.argument, "-k", self._case.name])
-        account = text.account(self._suite.name, replace(result, reproduce=command))
-        self.add_report_section("call", "convcheck", "\n".join(text.remarks(result)))
+        account = defused(text.account(self._suite.name, replace(result, reproduce=command)))
+        self.add_report_section("call", "convcheck", defused("\n".join(text.remarks(result))))
         if result.outcome != "passed":
             pytest.fail(account, pytrace=False)
         if result.warnings:
@@ -62,12 +63,13 @@ class CaseItem(pytest.Item):
 
     def _judged(self) -> CaseResult:
         machine, folder = _shared(self.config)
+        strict = self.config.getoption("convcheck_strict")
         if why := why_it_cannot_run(self._suite, self._case, machine.hardware):
-            if not self.config.getoption("convcheck_strict"):
+            if not strict:
                 pytest.skip(why)
             return CaseResult(self._case.name, "error", reason=f"It cannot run here: {why}")
         jobs = Jobs(self._suite, machine, folder / file_name(self._suite.argument))
-        return judge(jobs, store.load_for(self._suite), self._case)
+        return judge(jobs, store.load_for(self._suite), self._case, strict=strict)
 
 
 def _shared(config: pytest.Config) -> tuple[Machine, Path]:

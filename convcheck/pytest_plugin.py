@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("convcheck")
     group.addoption("--convcheck-device", default="auto", choices=("auto", "cpu", "cuda"), help="where cases train")
     group.addoption("--convcheck-out", default="convcheck-out", metavar="DIR", help="where traces and logs go")
-    group.addoption("--convcheck-strict", action="store_true", help="a case that cannot run here fails")
+    group.addoption("--convcheck-strict", action="store_true", help="as `convcheck run --strict`")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -11,6 +11,7 @@ from convcheck.errors import Exit, first_that_applies
 FORMAT = 1
 Outcome = Literal["passed", "failed", "error", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "error", "skipped")
+NOT_JUDGED_LATER = "Any second model or stage that it would have trained later was never judged."
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ class CaseResult:
     """The same for the replay of the reference that its bands were centred on."""
     probe_folders: list[str] = field(default_factory=list)
     """The same for reruns that only served a probe."""
+    has_matmuls: bool = True
+    """If not, `ran_as` is of the tensors that it computed."""
+    banded_steps: int = 0
+    """With other data, starting weights or modes intended: the steps before that first acts, which have bands."""
+    confirmed: list[tuple[str, int, bool]] | None = None
+    """The departures that reruns under other rounding confirmed: signal, step, and whether it is a drift."""
 
     @property
     def failures(self) -> list[Finding]:

@@ -66,12 +66,12 @@ class Lab:
             self._baselines[key] = record(self.jobs(reference={"command": reference}, **keys))
         return self._baselines[key]
 
-    def judge(self, command, reference="python mlp.py", suite=None, baseline=None, **case):
+    def judge(self, command, reference="python mlp.py", suite=None, baseline=None, strict=False, **case):
         precision = next((word for word in shlex.split(command) if word in ("fp16", "bf16")), "fp32")
         case = {"name": "case", "command": command, "precision": precision, **case}
         baseline = baseline or self.baseline(reference, **suite or {})
         jobs = self.jobs(reference={"command": reference}, cases=[case], **suite or {})
-        return judge(jobs, baseline, jobs.suite.cases[0])
+        return judge(jobs, baseline, jobs.suite.cases[0], strict=strict)
 
     def mlp(self, words, **case):
         return self.judge(f"python mlp.py {words}", "python mlp.py" + " bn" * ("bn" in words.split()), **case)

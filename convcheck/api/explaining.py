@@ -33,7 +33,8 @@ def explain(jobs: Jobs, baseline: Baseline, case: Case, tried: Callable[[Switch,
     if result.outcome == "passed":
         return Explanation(result, [], result)
     causes = {finding.cause for finding in result.failures}
-    needed, smallest, trials = switches(case, reference), result, 0
+    needed = [replace(x, label=jobs.suite.secrets.hidden(x.label)) for x in switches(case, reference)]
+    smallest, trials = result, 0
     off: list[Switch] = []
     # Round and round, since a switch that was needed may no longer be once another is off.
     untried = list(needed)

@@ -57,6 +57,7 @@ def refresh(
                 done.append(Refreshed(suite.name, suite.baseline_path, Exit.NOTHING_RAN, f"It cannot run here: {why}"))
                 continue
             try:
+                _refuse_strangers(suite.baseline_path)
                 with output.claimed(Path(out) / "refresh" / file_name(suite.name), wait=True) as folder:
                     new = _recorded(suite, machine, folder, progress or Progress())
                     _replace(suite, new, folder, allow_worse, review)
@@ -64,6 +65,11 @@ def refresh(
                 outcome = Refreshed(suite.name, suite.baseline_path, error.exit_code, str(error))
             done.append(outcome)
     return done
+
+
+def _refuse_strangers(path: Path) -> None:
+    if not store.may_replace(path):
+        raise RefreshRefused(f"{path} is no baseline, and stays as it is. Name another file under `baseline:`.")
 
 
 def _recorded(suite: Suite, machine: Machine, folder: Path, progress: Progress) -> Baseline:
@@ -76,9 +82,10 @@ def _replace(suite: Suite, new: Baseline, folder: Path, allow_worse: bool, revie
     try:
         # Held from reading the old one to writing the new, so that what is replaced is what was shown.
         with locked(path.parent):
+            _refuse_strangers(path)
             change = _change(path, new)
-            (folder / "comparison.md").write_text(markdown.change(suite.name, change), encoding="utf-8")
-            (folder / "comparison.png").write_bytes(plots.change_png(suite.name, change))
+            (folder / output.COMPARISON).write_text(markdown.change(suite.name, change), encoding="utf-8")
+            (folder / output.COMPARISON_PLOT).write_bytes(plots.change_png(suite.name, change))
             if review:
                 review(suite, change, folder)
             if change.worse and not allow_worse:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from convcheck.api import output
 from convcheck.api.progress import Progress
 from convcheck.errors import UsageError
-from convcheck.report.names import remove_reports
+from convcheck.report.names import refuse_strangers, remove_stale_reports
 from convcheck.suite.locate import load_all
 from convcheck.suite.select import select
 
@@ -39,20 +39,24 @@ def run(
     progress: Progress | None = None,
 ) -> Results:
     """As `convcheck run`. Bad usage or a bad suite raises ConvcheckError; all else is in the results."""
-    with output.claimed(Path(out) / "runs") as folder:
-        remove_reports(Path(out))  # before anything can go wrong, so that no old report passes for this run's
-        if not suites:
-            raise UsageError("Name at least one suite.")
-        selection = select(load_all(suites), k)
-        # Imported only now, which keeps the refusal of a bad suite quick.
-        from convcheck.api.session import Session
-        from convcheck.judge.machine import Placement, opened
+    out = Path(out)
+    output.retire_reports(out)  # before anything can go wrong, so that no old report passes for this run's
+    if not suites:
+        raise UsageError("Name at least one suite.")
+    selection = select(load_all(suites), k)
+    # Imported only now, which keeps the refusal of a bad suite quick.
+    from convcheck.api.session import Session
+    from convcheck.judge.machine import Placement, opened
 
-        with opened(Placement(device, jobs, threads, executor, address)) as machine:
-            if strict and machine.hardware.unusable and not machine.hardware.gpus:
-                raise UsageError(
-                    "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."
-                )
+    with opened(Placement(device, jobs, threads, executor, address)) as machine:
+        if strict and machine.hardware.unusable and not machine.hardware.gpus:
+            raise UsageError(
+                "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."
+            )
+        refuse_strangers(out)
+        with output.claimed(out / "runs", keep=not selection) as folder:
+            if selection:
+                remove_stale_reports(out)
             session = Session(machine, folder, progress or Progress(), strict, fresh_baseline)
             session.flags += ["--device", device] * (device != "auto") + ["--threads", str(threads)] * bool(threads)
             results = session.run(selection, max_ranks)

@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import convcheck
+from convcheck.api import output
 from convcheck.api.progress import Progress
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
@@ -119,7 +120,7 @@ class Session:
             baseline = store.load_for(jobs.suite)
         self._suites[name] = replace(self._suites[name], baseline=baseline.provenance)
         with suppress(OSError):  # on a full disk the cases will say so
-            copy = jobs.folder / "+baseline.json"
+            copy = jobs.folder / output.BASELINE_COPY
             copy.parent.mkdir(exist_ok=True)
             copy.write_text(store.dumps(baseline), encoding="utf-8")
             self._suites[name] = replace(self._suites[name], baseline_copy=str(copy.relative_to(self._out)))
@@ -146,7 +147,7 @@ class Session:
     def _verdict(self, task: _Task) -> CaseResult:
         suite = task.jobs.suite
         try:
-            return self._placed(suite, judge(task.jobs, task.baseline, task.case))
+            return self._placed(suite, judge(task.jobs, task.baseline, task.case, strict=self._strict))
         except Cancelled:
             return self._unjudged(suite, task.case, UNFINISHED)
         except OSError as error:

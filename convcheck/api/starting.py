@@ -70,7 +70,7 @@ def _seen(run: Run, taken: int) -> list[str]:
         f"{optimizers} took {taken} steps in {run.ending.seconds:.0f} s on {place}, with torch "
         f"{trace.environment.get('torch')}" + (f", on {trace.world} ranks." if trace.world > 1 else "."),
         f"It trains {len(held)} tensors, with {sum(math.prod(tensor.shape) for tensor in held):,} values.",
-        f"Matmuls and convolutions ran as {precision.what_ran(trace.records) or 'nothing that could be seen'}.",
+        f"Its arithmetic ran as {precision.what_ran(trace.records) or 'nothing that could be seen'}.",
     ]
     first = trace.steps[0]
     lines += [f"Each step accumulates {first.backwards} backward passes."] * (first.backwards > 1)

@@ -95,6 +95,9 @@ class Band:
         scores: Series = (np.arcsinh(values / self.knee) - self.centre) / self.sigma
         return scores
 
+    def until(self, step: int) -> Band:
+        return Band(np.where(np.arange(len(self.centre)) < step, self.centre, np.nan), self.sigma, self.knee)
+
     def at(self, z: float) -> Series:
         """The values that would score z."""
         values: Series = np.sinh(np.clip(self.centre + z * self.sigma, -100, 100)) * self.knee

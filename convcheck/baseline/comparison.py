@@ -37,13 +37,20 @@ class Departure:
 
 
 class Comparison:
-    def __init__(self, signals: Signals, bands: dict[str, Band], witnesses: Sequence[Comparison] = ()) -> None:
+    def __init__(
+        self,
+        signals: Signals,
+        bands: dict[str, Band],
+        witnesses: Sequence[Comparison] = (),
+        confirmed: Sequence[tuple[str, int, bool]] | None = None,
+    ) -> None:
         """Witnesses are the same run under other rounding. A departure counts only where all go half as far its way.
 
         Rounding has heavy tails: a ReLU that flips, or a tie in a saturated softmax, can throw one run in twenty far
-        beyond all twins. Other rounding undoes that, and it does not undo a fault.
+        beyond all twins. Other rounding undoes that, and it does not undo a fault. A report, which has no
+        witnesses, is told the departures that they `confirmed`.
         """
-        self.signals, self.witnesses = signals, witnesses
+        self.signals, self.witnesses, self._confirmed = signals, witnesses, confirmed
         self.bands = {name: band for name, band in bands.items() if name in signals}
         self.z = {name: band.z(signals[name]) for name, band in self.bands.items()}
 
@@ -62,6 +69,8 @@ class Comparison:
     @cached_property
     def departures(self) -> list[Departure]:
         """Where each signal first leaves its band: the earliest first, and then the farthest."""
+        if self._confirmed is not None:
+            return [self.departure(*x) for x in self._confirmed if x[0] in self._scores(x[2])]
         found = {}
         for limit, drift in ((DRIFT_ALARM, True), (ALARM, False)):
             for name, z in self._scores(drift).items():

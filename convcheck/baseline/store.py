@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from convcheck.baseline.model import TWIN_FORMATS, Baseline, Spread
 from convcheck.errors import BaselineError
-from convcheck.suite.model import Suite, current_form
+from convcheck.suite.model import Suite, current_form, without_secrets
 from convcheck.trace.events import Model, Modules, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series
@@ -126,7 +128,9 @@ def _baseline(file: _File) -> Baseline:
         for kind in TWIN_FORMATS
     }
     signals = {name: series(file.signals, name) for name in file.signals}
-    return Baseline(file.suite, file.definition, file.provenance, reference, signals, spreads, file.twins)
+    return Baseline(
+        file.suite, without_secrets(file.definition), file.provenance, reference, signals, spreads, file.twins
+    )
 
 
 def read(path: Path) -> Baseline:
@@ -140,6 +144,18 @@ def read(path: Path) -> Baseline:
         raise BaselineError(f"The baseline {path} cannot be read: {error.strerror}.") from None
     except ValueError as error:
         raise BaselineError(f"The baseline {path} {error}") from None
+
+
+def may_replace(path: Path) -> bool:
+    """Whether nothing is there but a baseline, however damaged: cut short, edited, or in a merge conflict."""
+    if not os.path.exists(path):
+        return True
+    if not path.is_file() or not os.access(path, os.R_OK) or path.stat().st_size > MOST_BYTES:
+        return False
+    content = path.read_bytes().replace(b"\0", b"")  # an editor may have saved it as UTF-16
+    opening = f'{{\n "format": {FORMAT},\n "fingerprint": "'.encode()
+    is_marked = re.search(rb'"fingerprint": ?"[0-9a-f]{16}"', content) and re.search(rb'"format": ?\d', content)
+    return bool(is_marked) or content[: len(opening)] == opening[: len(content)]
 
 
 def load_for(suite: Suite) -> Baseline:

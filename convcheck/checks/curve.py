@@ -36,20 +36,28 @@ def check(evidence: Evidence) -> Verdicts:
 
 
 def _unchecked(evidence: Evidence) -> Verdicts:
-    if evidence.unbanded:
-        families, reason = evidence.unbanded
-        yield NotChecked("curve" if families is None else "buffers and held-out", reason)
+    if why := evidence.meant_to_differ:
+        yield NotChecked(f"curve after step {evidence.banded_steps}" if evidence.banded_steps else "curve", why)
+        if not evidence.banded_steps:
+            message = f"No band is left, since {why}: only invariants and probes judged it."
+            yield Finding("no-bands", None, None, f"{message}\nGive it a suite of its own.", "warning")
+    elif evidence.statistics_differ:
+        reason = "running statistics depend on how a batch is split over ranks and micro-batches"
+        yield NotChecked("buffers and held-out", reason)
     if LOSS not in evidence.signals:
-        yield NotChecked("loss", "backward was not called on a single number")
+        due = LOSS in evidence.baseline.signals
+        yield NotChecked("loss", "backward was not called on a single number", due)
     for name, series in evidence.signals.items():
         unscored = np.isnan(evidence.comparison.z.get(name, series * np.nan)).all()
-        if split(name)[0] == METRIC and unscored and not evidence.unbanded:
+        if split(name)[0] == METRIC and unscored and not (evidence.meant_to_differ or evidence.statistics_differ):
             yield NotChecked(describe(name), "the baseline has no value of it at the same steps; refresh to band it")
     for name, series in evidence.baseline.signals.items():
         if split(name)[0] == METRIC:
-            unlogged = np.flatnonzero(~np.isnan(series) & np.isnan(evidence.signals.get(name, series * np.nan))) + 1
-            if steps := [int(step) for step in unlogged if step <= len(evidence.trace.steps)]:
-                yield NotChecked(describe(name), f"the reference logs it at step {some(steps)}, and this case does not")
+            logged = {step for trace in evidence.ranks for step in trace.metrics.get(describe(name), ())}
+            expected = {int(at) + 1 for at in np.flatnonzero(~np.isnan(series[: len(evidence.trace.steps)]))}
+            if steps := sorted(expected - logged):
+                reason = f"the reference logs it at step {some(steps)}, and this case does not"
+                yield NotChecked(describe(name), reason, due=True)
 
 
 def _chance(comparison: Comparison) -> Verdicts:
@@ -86,10 +94,15 @@ def _departures(departures: list[Departure]) -> Verdicts:
 
 
 def _progress(evidence: Evidence) -> Verdicts:
+    applied = [record for record in evidence.trace.records if not record.skipped]
+    if applied and not any(any(record.updates.values()) for record in applied):
+        yield Finding("no-progress", None, None, "No step changes a weight.\nCheck the learning rate.")
     if not evidence.must_learn:
         yield NotChecked("no-progress", "the suite has `must_learn: false`")
         return
-    expected = learning.falls(evidence.replay or evidence.baseline.signals)
+    # A replay of what was intended fails to learn whenever the case does. One of skipped steps may rightly lag.
+    replay = None if evidence.intended - {"buffers"} else evidence.replay
+    expected = learning.falls(replay or evidence.baseline.signals)
     for name, ours in learning.falls(evidence.signals).items():
         theirs = expected.get(name)
         if (

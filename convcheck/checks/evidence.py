@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from convcheck.baseline.bands import bands_of
+from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.trace.events import Step
@@ -25,12 +25,16 @@ class Evidence:
     must_learn: bool = True
     deterministic: bool = True
     """Whether equal runs must agree in every bit."""
+    banded_steps: int = 0
+    """With other data, starting weights or modes intended: the steps before that first acts."""
     replay: Signals | None = None
     """The reference, with the case's skipped steps and learning rates."""
     probe_reruns: list[Trace] = field(default_factory=list)
     """Disposable reruns, for probes that could not run in place."""
     witnesses: list[Comparison] = field(default_factory=list)
     """The same case under other rounding, each against its own bands."""
+    confirmed: list[tuple[str, int, bool]] | None = None
+    """In place of witnesses, what they confirmed: each departure's signal and step, and whether it is a drift."""
     repeat: list[Trace] | None = None
     in_fp32: list[Trace] | None = None
     eager: list[Trace] | None = None
@@ -61,24 +65,30 @@ class Evidence:
         """Whether it splits a batch over ranks and micro-batches otherwise than the reference."""
         return bool(self.trace.records) and _layout(self.trace) != _layout(self.reference)
 
-    @cached_property
-    def unbanded(self) -> tuple[tuple[str, ...] | None, str] | None:
-        """The families of signals that the bands do not hold for (None for all), and why."""
+    @property
+    def meant_to_differ(self) -> str | None:
+        """Why no band holds after `banded_steps`, if none does."""
         if other := self.intended & {"data", "starting-weights", "mode"}:
-            return None, f"the case is meant to differ from the reference in its {min(other).replace('-', ' ')}"
-        if self.running_statistics and self.other_layout:
-            return (BUFFER, METRIC), "running statistics depend on how a batch is split over ranks and micro-batches"
+            return f"the case is meant to differ from the reference in its {min(other).replace('-', ' ')}"
         return None
+
+    @property
+    def statistics_differ(self) -> bool:
+        """Running statistics depend on how a batch is split, and so do the metrics of an evaluation."""
+        return bool(self.running_statistics) and self.other_layout
+
+    def bands(self, centre: Signals | None) -> dict[str, Band]:
+        """Those that hold for this case."""
+        if self.meant_to_differ and not self.banded_steps:
+            return {}
+        left_out = {BUFFER, METRIC} if self.statistics_differ else {BUFFER} if "buffers" in self.intended else set()
+        bands = bands_of(self.baseline, self.precision, centre)
+        bands = {name: band for name, band in bands.items() if split(name)[0] not in left_out}
+        return {name: band.until(self.banded_steps) for name, band in bands.items()} if self.meant_to_differ else bands
 
     @cached_property
     def comparison(self) -> Comparison:
-        bands = bands_of(self.baseline, self.precision, self.replay)
-        if self.unbanded:
-            families = self.unbanded[0]
-            bands = {name: band for name, band in bands.items() if families and split(name)[0] not in families}
-        if "buffers" in self.intended:
-            bands = {name: band for name, band in bands.items() if split(name)[0] != BUFFER}
-        return Comparison(self.signals, bands, self.witnesses)
+        return Comparison(self.signals, self.bands(self.replay), self.witnesses, self.confirmed)
 
     @cached_property
     def paired(self) -> list[tuple[Step, Step]]:

@@ -30,6 +30,8 @@ class Suspect:
 class NotChecked:
     check: str
     reason: str
+    due: bool = False
+    """Whether it should have run. That is a warning, and an error under --strict. Otherwise it cannot apply."""
 
 
 Verdicts = Iterator[Finding | Suspect | NotChecked]

@@ -70,7 +70,7 @@ def check(evidence: Evidence) -> Verdicts:
         return
     for unprobed in evidence.probed(Unprobed):
         if unprobed.probe == "origin":
-            yield NotChecked("origin of the inf or NaN", unprobed.reason)
+            yield NotChecked("origin of the inf or NaN", unprobed.reason, due=True)
     origin, account = origin_of(evidence)
     where = origin.module if origin else None
     absorbed = sorted({x.step for x in found if x.kind == "loss" and x.skipped})

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from convcheck.baseline.bands import bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import Finding, NotChecked, Verdicts
@@ -64,12 +63,8 @@ def _beyond_rounding(evidence: Evidence, other: list[Trace]) -> tuple[int, str] 
         if ours.skipped != theirs.skipped:  # at the edge of overflow, rounding decides; then the two part for good
             steps = ours.step - 1
             break
-    bands = bands_of(evidence.baseline, evidence.precision, signals_of(other, evidence.baseline.steps))
-    if not evidence.unbanded or evidence.unbanded[0]:
-        departures = Comparison(evidence.signals, bands).departures
-        found += [
-            (x.step, f"{describe(x.signal)}, by more than rounding explains") for x in departures if x.step <= steps
-        ]
+    departures = Comparison(evidence.signals, evidence.bands(signals_of(other, evidence.baseline.steps))).departures
+    found += [(x.step, f"{describe(x.signal)}, by more than rounding explains") for x in departures if x.step <= steps]
     return min(found, key=lambda pair: pair[0], default=None)
 
 
@@ -105,7 +100,7 @@ def check(evidence: Evidence) -> Verdicts:
     if evidence.same_as:
         name, other = evidence.same_as
         if not other or not final_weights(other):
-            yield NotChecked("weights-differ", f"`{name}` did not finish")
+            yield NotChecked("weights-differ", f"`{name}` did not finish", due=True)
         elif final_weights(evidence.ranks) != final_weights(other) and (
             (found := _difference(evidence, other)) or evidence.deterministic
         ):

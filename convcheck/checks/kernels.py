@@ -7,7 +7,7 @@ import math
 from convcheck.baseline.bands import band_format, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, Suspect, Verdicts, more, percent
+from convcheck.checks.finding import Finding, NotChecked, Suspect, Verdicts, more, percent, some
 from convcheck.checks.scaling import hopeless_skips
 from convcheck.checks.stability import failing_step
 from convcheck.trace.events import Modules, Replayed, Unprobed
@@ -26,9 +26,13 @@ def check(evidence: Evidence) -> Verdicts:
     probes = evidence.probed(Modules)
     given_up = [x for x in evidence.probed(Unprobed) if x.probe == "modules"]
     if broken := [x for x in given_up if not x.rerun]:
-        yield NotChecked("kernel-mismatch", broken[0].reason)
+        yield NotChecked("kernel-mismatch", broken[0].reason, due=True)
     elif not probes:
         yield NotChecked("kernel-mismatch", given_up[-1].reason if given_up else "no module could be replayed")
+    if raised := {name: kind for probe in probes for name, kind in probe.raised.items()}:
+        yield NotChecked(
+            f"kernel-mismatch in {some(list(raised), 3)}", f"its fp32 replay raised {min(raised.values())}"
+        )
     # fp32 kernels differ among themselves by many fp32 roundoffs, yet by far less than TF32 does.
     limit = 5e-5 if evidence.precision == "fp32" else _ROUNDOFFS * ROUNDOFF[band_format(evidence.precision)]
     # A detach or a straight-through estimator is wrong on purpose, in the reference too.
@@ -76,7 +80,7 @@ def _stale(probe: Modules, limit: float, evidence: Evidence) -> Verdicts:
 def _compiled(evidence: Evidence) -> Verdicts:
     notes = evidence.trace.notes
     if notes.get("compile_requested") and "graphs_unseen" in notes:
-        yield NotChecked("compile-not-applied", str(notes["graphs_unseen"]))
+        yield NotChecked("compile-not-applied", str(notes["graphs_unseen"]), due=True)
     elif notes.get("compile_requested") and not notes.get("graphs"):
         message = "torch.compile was called, but no graph was compiled, so everything ran eagerly."
         remedy = (

@@ -11,7 +11,7 @@ from convcheck.trace.signals import GRADIENT
 
 def check(evidence: Evidence) -> Verdicts:
     yield from stale_optimizer(evidence)
-    if evidence.trace.applied and "parameters" not in evidence.intended:
+    if evidence.trace.applied:
         yield from _ties(evidence)
         yield from _trained(evidence)
 
@@ -66,6 +66,8 @@ def _trained(evidence: Evidence) -> Verdicts:
             absent.append(name)
         elif ours[name][1].group is None and ours[name][1].gradient:
             unheld.append(name)
+        elif seen is None and "parameters" in evidence.intended:
+            continue  # frozen throughout, as meant. One that loses its gradient in mid-run is not.
         elif seen is None or np.isnan(seen).any():
             due = {int(at) + 1 for at in np.flatnonzero(expected[prefix + name] > 0)}
             given = {x.step for x in evidence.trace.records if name in x.gradients}

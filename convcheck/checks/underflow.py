@@ -44,10 +44,13 @@ def safe_range(evidence: Evidence, probe: Headroom | None = None) -> str:
 def check(evidence: Evidence) -> Verdicts:
     probes = sorted(evidence.probed(Headroom), key=lambda probe: probe.step)
     measured = [probe for probe in probes if not probe.overflows]
-    if evidence.precision == "fp16" and not measured:
-        reasons = [x.reason for x in evidence.probed(Unprobed) if x.probe == "headroom"]
-        reasons += [str(why) for name, why in evidence.trace.notes.items() if name == "kernels_unseen"]
-        yield NotChecked("gradient-underflow", reasons[-1] if reasons else "no probed step had finite fp16 gradients")
+    broken = [x.reason for x in evidence.probed(Unprobed) if x.probe == "headroom" and not x.rerun]
+    if evidence.precision == "fp16" and (reason := next(iter(broken), evidence.trace.notes.get("kernels_unseen"))):
+        yield NotChecked("gradient-underflow", str(reason), due=True)
+    elif evidence.precision == "fp16" and not measured:
+        had_fp16 = any(record.compute.get("float16") for record in evidence.trace.records)
+        reason = "no probed step had finite fp16 gradients" if had_fp16 else "no matmul ran in fp16"
+        yield NotChecked("gradient-underflow", reason, due=had_fp16)
     for probe in measured:
         if names := hit(probe):
             lost, rounding = probe.tensors[names[0]]

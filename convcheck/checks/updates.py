@@ -12,8 +12,8 @@ _STALE = 0.01  # more than rounding to bf16 in any direction
 
 def check(evidence: Evidence) -> Verdicts:
     for unprobed in evidence.probed(Unprobed):
-        if unprobed.probe == "updates":
-            yield NotChecked("lost-updates", unprobed.reason)
+        if unprobed.probe == "updates" and not unprobed.rerun:
+            yield NotChecked("lost-updates", unprobed.reason, due=True)
     for probe in evidence.probed(Updates):
         names = sorted((name for name, lost in probe.lost.items() if lost > _SUSPECT), key=lambda x: -probe.lost[x])
         if names:

@@ -12,9 +12,11 @@ from typing import Any, NoReturn
 
 import typer
 
+from convcheck.ci_commands import defused
 from convcheck.cli import run
 from convcheck.cli.app import app
 from convcheck.errors import ConvcheckError, ConvcheckWarning, Exit
+from convcheck.secrets import Secrets
 
 # `git bisect run` skips a commit on 125, and stops on 128 and above.
 _FOR_BISECT = {Exit.USAGE: 125, Exit.UNJUDGED: 125, Exit.NOTHING_RAN: 125}
@@ -59,7 +61,7 @@ def _exit_code() -> int:
     except SystemExit as stop:
         # A mistyped option ends the command before it has begun, while typer is handling its usage error.
         if stop.code == Exit.USAGE and sys.argv[1:2] == ["run"] and not isinstance(stop.__context__, typer.Exit):
-            run.remove_old_reports(sys.argv[2:])
+            run.retire_old_reports(sys.argv[2:])
         return int(stop.code or 0)
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
@@ -78,4 +80,4 @@ def _exit_code() -> int:
 def _complain(message: str) -> None:
     from convcheck.report.text import printable
 
-    print(printable(message), file=sys.stderr)
+    print(defused(printable(Secrets([os.environ], [sys.argv]).hidden(message))), file=sys.stderr)

@@ -1,6 +1,7 @@
 """`convcheck init`, `list`, `validate`, `doctor` and `schema`."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,7 @@ def init(
     from convcheck.api import output, starting
     from convcheck.judge.machine import Placement, opened
     from convcheck.report import screen
+    from convcheck.secrets import Secrets
     from convcheck.suite.values import split_command
 
     if file.exists():
@@ -36,8 +38,9 @@ def init(
         raise UsageError(f"The command: {error}") from None
     if not words:
         raise UsageError("The command is empty. Try: convcheck init -- python train.py")
-    console = screen.console()
-    screen.say(console, f"Watching up to {steps} steps of: {shlex.join(words)}")
+    console, secrets = screen.console(), Secrets([os.environ], [words])
+    shown = [secrets.hidden(word) for word in words]
+    screen.say(console, f"Watching up to {steps} steps of: {shlex.join(shown)}")
     with opened(Placement(device)) as machine, output.claimed(out / "init") as folder:
         draft = starting.draft(words, file, steps, machine, folder)
     try:
@@ -47,6 +50,10 @@ def init(
     except OSError as error:
         raise UsageError(f"{file} cannot be written: {error.strerror}.") from None
     screen.say(console, "\n".join(f"  {line}" for line in draft.seen))
+    if shown != words:
+        screen.say(
+            console, f"{file} holds a secret from the command. Pass it in a variable before you commit that.", "yellow"
+        )
     name, first = shlex.quote(str(file)), "Next:" if draft.ready else "Edit its `reference:`, then:"
     screen.say(console, f"Wrote {file}. {first}\n  convcheck baseline refresh {name}\n  convcheck run {name}")
 

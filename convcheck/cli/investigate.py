@@ -1,6 +1,6 @@
 """`convcheck explain` and `convcheck audit`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,9 +19,15 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def _one_suite(
-    argument: str, k: str | None, folder: Path, device: str, jobs: int | None, threads: int | None
-) -> Iterator[tuple["Jobs", "Baseline", list["Case"]]]:
+def _one_case(
+    argument: str,
+    k: str | None,
+    folder: Path,
+    device: str,
+    jobs: int | None,
+    threads: int | None,
+    pick: Callable[[list["Case"]], "Case"],
+) -> Iterator[tuple["Jobs", "Baseline", "Case"]]:
     from convcheck.api import output
     from convcheck.baseline import store
     from convcheck.judge.jobs import Jobs
@@ -36,11 +42,24 @@ def _one_suite(
         known = ", ".join(case.name for suite in suites for case in suite.cases)
         raise UsageError(f"{argument} holds several suites. Name one." if selection else f"-k {k} is none of {known}.")
     suite, cases = selection[0]
-    with opened(Placement(device, jobs, threads)) as machine, output.claimed(folder) as own:
-        runner = Jobs(suite, machine, own)
-        if not (runnable := [case for case in cases if runner.can_run(case)]):
+    with opened(Placement(device, jobs, threads)) as machine:
+        if not (runnable := [case for case in cases if not why_it_cannot_run(suite, case, machine.hardware)]):
             raise UsageError(f"{cases[0].name} cannot run here: {why_it_cannot_run(suite, cases[0], machine.hardware)}")
-        yield runner, store.load_for(suite), runnable
+        case, baseline = pick(runnable), store.load_for(suite)
+        with output.claimed(folder) as own:
+            yield Jobs(suite, machine, own), baseline, case
+
+
+def _the_only(cases: list["Case"]) -> "Case":
+    if len(cases) > 1:
+        raise UsageError(f"Pick one case with -k: {', '.join(case.name for case in cases)}.")
+    return cases[0]
+
+
+def _healthy_in_half(cases: list["Case"]) -> "Case":
+    if not (healthy := [case for case in cases if not case.expect]):
+        raise UsageError("An audit plants faults in a case that passes, and every case here has `expect:`.")
+    return min(healthy, key=lambda x: (x.precision != "fp16", x.precision != "bf16"))
 
 
 def explain(
@@ -62,11 +81,9 @@ def explain(
             console, f"without {text.one_line(switch.label)}: {verdict.outcome} {text.headline(verdict)}".rstrip()
         )
 
-    with _one_suite(suite, k, out / "explain", device, jobs, threads) as (runner, baseline, cases):
-        if len(cases) > 1:
-            raise UsageError(f"Pick one case with -k: {', '.join(case.name for case in cases)}.")
-        screen.say(console, f"Running {text.one_line(cases[0].name)}, then again with its differences off one by one.")
-        found = explaining.explain(runner, baseline, cases[0], tried)
+    with _one_case(suite, k, out / "explain", device, jobs, threads, _the_only) as (runner, baseline, case):
+        screen.say(console, f"Running {text.one_line(case.name)}, then again with its differences off one by one.")
+        found = explaining.explain(runner, baseline, case, tried)
     if found.result.outcome == "passed":
         screen.say(console, "It passes, so there is nothing to explain.", "green")
         return
@@ -75,9 +92,7 @@ def explain(
         labels = "".join(f"\n  {text.one_line(switch.label)}" for switch in found.needed)
         screen.say(console, f"\nThe smallest set of differences that still fails:{labels}", "bold")
     else:
-        planted = (
-            "the fault that it plants" if cases[0].plant.model_fields_set else "the reference's own code or libraries"
-        )
+        planted = "the fault that it plants" if case.plant.model_fields_set else "the reference's own code or libraries"
         screen.say(console, f"\nIt fails with every difference switched off. The cause is in {planted}.", "bold")
 
 
@@ -98,10 +113,7 @@ def audit(
     from convcheck.report import screen, text
 
     console = screen.console()
-    with _one_suite(suite, k, out / "audit", device, jobs, threads) as (runner, baseline, cases):
-        if not (healthy_cases := [case for case in cases if not case.expect]):
-            raise UsageError("An audit plants faults in a case that passes, and every case here has `expect:`.")
-        case = min(healthy_cases, key=lambda x: (x.precision != "fp16", x.precision != "bf16"))
+    with _one_case(suite, k, out / "audit", device, jobs, threads, _healthy_in_half) as (runner, baseline, case):
         screen.say(console, f"Auditing {text.label(runner.suite.name, case.name)}.")
         found = auditing.audit(
             runner, baseline, case, healthy, lambda x: screen.say(console, f"tried {x.fault}", "dim")

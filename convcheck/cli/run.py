@@ -10,8 +10,7 @@ import typer
 from convcheck.api import output
 from convcheck.cli import options
 from convcheck.errors import Exit, UsageError
-from convcheck.files import locked
-from convcheck.report.names import remove_reports
+from convcheck.report.names import refuse_strangers
 
 
 def run(
@@ -25,7 +24,10 @@ def run(
         int | None, typer.Option(metavar="N", min=1, help="Leave out the cases that need more ranks, and so more GPUs.")
     ] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="A case that cannot run here is an error, not a skip.")
+        bool,
+        typer.Option(
+            "--strict", help="A case that cannot run here is an error, and so is a check that should have run."
+        ),
     ] = False,
     fresh_baseline: Annotated[
         bool, typer.Option("--fresh-baseline", help="Judge against a temporary baseline, recorded in this run.")
@@ -67,13 +69,12 @@ def run(
     raise typer.Exit(results.exit_code)
 
 
-def remove_old_reports(arguments: list[str]) -> None:
+def retire_old_reports(arguments: list[str]) -> None:
     """For a command line that could not be parsed, so that an earlier run's reports do not pass for this one's."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--out=") else [word])]
     out = next((Path(value) for key, value in itertools.pairwise(words) if key == "--out"), options.DEFAULT_OUT)
-    if (out / "runs" / output.MARKER).exists():
-        with contextlib.suppress(OSError, UsageError), locked(out / "runs", wait=False):
-            remove_reports(out)
+    with contextlib.suppress(OSError, UsageError):
+        output.retire_reports(out)
 
 
 def report(
@@ -84,6 +85,8 @@ def report(
     """Render a run's reports again, from its stored traces."""
     from convcheck.report import screen, terminal, writing
 
-    results = writing.write_reports(writing.read_results(folder), folder)
+    stored = writing.read_results(folder)
+    refuse_strangers(folder)
+    results = writing.write_reports(stored, folder)
     terminal.show(screen.console(), results, folder)
     raise typer.Exit(Exit.UNJUDGED if results.problems else Exit.PASSED)

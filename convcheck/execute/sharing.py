@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shutil
 import threading
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from convcheck.execute.job import Ending, Executor, Job
+from convcheck.trace.folder import remove_run
 from convcheck.trace.gpu_memory import GpuMemory
 
 _MARGIN = 1.25
@@ -44,7 +44,7 @@ class SharingExecutor:
         # Libraries report a lack of memory in many words, and a neighbour can cause a time-out. A refused allocation
         # that the run survived counts too: a probe was lost to it, or cuDNN took another algorithm.
         if ending.status != "finished" or (memory and memory.refused):
-            shutil.rmtree(folder)
+            remove_run(folder)
             return self._alone(job, folder)
         if memory:
             self._learn(job.group, replace(memory, other=0.0))  # the rest of the card's use was its neighbours'

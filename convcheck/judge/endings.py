@@ -8,13 +8,17 @@ import shutil
 import signal
 from pathlib import Path
 
+from convcheck.ci_commands import defused
 from convcheck.execute.job import log_file
 from convcheck.judge.files import file_problem
 from convcheck.judge.runs import Run
-from convcheck.secrets import without_secrets
+from convcheck.secrets import Secrets
+from convcheck.trace.folder import FAULT
 
-_LOG_LINES = 15
+_LOG_LINES, _LOG_BYTES = 15, 65536
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
+_TRAINER = f"{_PACKAGE}train{os.sep}"
+"""In a built-in case it is the program, so its frames stay."""
 _ADVICE = {
     "does not have a deterministic implementation": "Set `deterministic: false` in the suite to allow that operator.",
     "cuDNN SDPA is not deterministic": "Set `deterministic: false` in the suite to allow cuDNN's attention.",
@@ -38,11 +42,14 @@ _WANTS_CUDA = re.compile(
 
 def problem(run: Run) -> str | None:
     """None for a run that took all its steps, or was stopped because its verdict was certain."""
+    if (run.folder / FAULT).exists():
+        return _own_fault(run)
     headline, rank = _headline(run)
     if headline is None:
         return None
+    headline = _secrets(run).hidden(headline)
     rank = rank if run.job.ranks > 1 else 0
-    whole = _read_end(log_file(run.folder, rank))
+    whole = _read_end(run, rank)
     if run.ending.status == "crashed" and not run.job.gpus and (said := _demand_for_cuda(whole)):
         return (
             f"The program demands CUDA ({said}), and this run has no GPU. Run it on one, give it its own CPU flag, "
@@ -57,6 +64,17 @@ def problem(run: Run) -> str | None:
     return f"{headline}{advice}{end}"
 
 
+def _own_fault(run: Run) -> str:
+    account = _secrets(run).hidden((run.folder / FAULT).read_text(encoding="utf-8"))
+    fault = defused(account.partition("\n")[0][:500].rstrip("."))
+    if "out of memory" in fault:
+        return f"convcheck's own measurements ran out of memory, at {fault}. Lower the micro-batch."
+    return (
+        f"convcheck itself broke while watching the program, at {fault}. Please report this.\n"
+        f"The traceback is in {log_file(run.folder, 0).parent}."
+    )
+
+
 def _demand_for_cuda(log: str) -> str | None:
     """Looked for in its last words alone: many programs mention a missing GPU, and carry on."""
     lines = _tail(log).splitlines()
@@ -68,9 +86,8 @@ def _demand_for_cuda(log: str) -> str | None:
 
 
 def end_of_log(run: Run, rank: int = 0) -> str:
-    log = log_file(run.folder, rank)
-    tail = without_secrets(_tail(_read_end(log)), {**os.environ, **run.job.env})
-    return f"\nEnd of {log}:\n{tail}" if tail else ""
+    tail = defused(_tail(_read_end(run, rank)))
+    return f"\nEnd of {log_file(run.folder, rank)}:\n{tail}" if tail else ""
 
 
 def _headline(run: Run) -> tuple[str | None, int]:
@@ -131,13 +148,21 @@ def _death(code: int) -> str:
     return f"was killed by {name}" + (" (as when memory runs out)" if name == "SIGKILL" else "")
 
 
-def _read_end(log: Path) -> str:
+def _secrets(run: Run) -> Secrets:
+    return Secrets([os.environ, run.job.env], run.job.stages)
+
+
+def _read_end(run: Run, rank: int) -> str:
+    """With its secrets taken out first. It is read from further back, for one that straddles the cut."""
+    secrets, log = _secrets(run), log_file(run.folder, rank)
     try:
         with log.open("rb") as stream:
-            stream.seek(max(log.stat().st_size - 65536, 0))
-            return stream.read().decode(errors="replace")
+            cut = max(log.stat().st_size - _LOG_BYTES, 0)
+            start = stream.seek(max(cut - secrets.longest - _LOG_BYTES, 0))
+            content = stream.read()
     except OSError:
         return ""
+    return secrets.hidden(content.decode(errors="replace"), len(content[: cut - start].decode(errors="replace")))
 
 
 def _tail(text: str) -> str:
@@ -159,6 +184,7 @@ def _without_library_frames(lines: list[str]) -> list[str]:
         body = re.sub(r"^\[rank\d+\]: ", "", line)
         if frame := re.match(r'  File "(.*)", line \d+, in ', body):
             hiding = "-packages/" in frame[1] or frame[1].startswith(("<frozen", _PACKAGE))
+            hiding = hiding and not frame[1].startswith(_TRAINER)
         elif not body.startswith("    "):
             hiding = False
         if not hiding:

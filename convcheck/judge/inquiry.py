@@ -14,7 +14,8 @@ from convcheck.checks import finite, imitation, precision, scaling, stability
 from convcheck.checks.alignment import aligned
 from convcheck.checks.diagnosis import FROM_BANDS
 from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding
+from convcheck.checks.finding import Finding, NotChecked
+from convcheck.checks.intent import with_intent_checked
 from convcheck.errors import RunError
 from convcheck.judge.endings import problem
 from convcheck.judge.jobs import Jobs
@@ -34,6 +35,7 @@ class Inquiry:
         self.jobs, self.baseline, self.case, self.seed = jobs, baseline, case, seed
         self.replay_folder: Path | None = None
         self.probe_folders: list[Path] = []
+        self.not_checked: list[NotChecked] = []
         self.seconds: dict[Path, float] = {}
 
     def rerun(self, purpose: str, case: Case | None = None, attempt: int = 0, **watch: Any) -> Run:
@@ -45,7 +47,10 @@ class Inquiry:
         case = case or self.case
         intended = {*case.intended, *["buffers"] * (case.level == "O3")}  # O3 means BatchNorm in half precision
         file, ranks = self.jobs.suite.file, aligned(ranks, self.baseline)
-        return Evidence(ranks, self.baseline, case.precision, frozenset(intended), file.must_learn, file.deterministic)
+        evidence = Evidence(
+            ranks, self.baseline, case.precision, frozenset(intended), file.must_learn, file.deterministic
+        )
+        return with_intent_checked(evidence)
 
     def _whole(self, purpose: str, case: Case | None = None, attempt: int = 0, **watch: Any) -> list[Trace] | None:
         run = self.rerun(purpose, case, attempt, **watch)
@@ -71,7 +76,10 @@ class Inquiry:
         evidence = replace(evidence, replay=replay)
         if any(probe.rerun for probe in trace.probed(Unprobed)):
             settled = trace.applied[0].step if trace.applied else 1
-            evidence = self._with_probes(evidence, plain=True, steps=settled, probe_steps=sorted({1, settled}))
+            last = max(len(trace.steps), 1)
+            evidence = self._with_probes(
+                evidence, plain=True, steps=last, probe_steps=sorted({1, settled, last}), due=True
+            )
         if case.resume_at:
             unbroken = case.model_copy(
                 update={"resume_at": None, "plant": case.plant.model_copy(update={"forget": None})}
@@ -81,11 +89,16 @@ class Inquiry:
             evidence = replace(evidence, repeat=self.evidence(self._required("repeat", case, attempt=1).ranks).ranks)
         if case.same_as:
             other = self.jobs.run(self.jobs.suite.case(case.same_as))
+            if reason := problem(other):
+                raise RunError(f"`{case.same_as}`, which it must equal, did not finish. {reason}")
             evidence = replace(evidence, same_as=(case.same_as, other.ranks))
         return evidence
 
-    def _with_probes(self, evidence: Evidence, **watch: Any) -> Evidence:
+    def _with_probes(self, evidence: Evidence, due: bool = False, **watch: Any) -> Evidence:
+        """Unless they are `due`, they only explain a failure."""
         run = self.rerun("probe", **watch)
+        if due and (reason := problem(run)):
+            self.not_checked.append(NotChecked("probes", f"their rerun did not finish: {reason.splitlines()[0]}", True))
         self.probe_folders.append(run.folder)
         return replace(evidence, probe_reruns=[*evidence.probe_reruns, *run.ranks])
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from convcheck.errors import RunError
 from convcheck.execute.job import Job
 from convcheck.judge.machine import Machine
 from convcheck.judge.placement import ranks_of, why_it_cannot_run
@@ -16,6 +16,7 @@ from convcheck.judge.runs import Run
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.training import Training
+from convcheck.trace.folder import holds_a_run, own_names
 from convcheck.trace.watch import Watch
 
 _TRAINER_FAULTS = {"forget", "miscompile"}
@@ -37,10 +38,13 @@ class Jobs:
     def run(self, case: Case) -> Run:
         """The case's own run, in a folder named after it."""
         folder = self.folder_of(case)
+        if (theirs := own_names(folder)) and not holds_a_run(folder):
+            raise RunError(f"{theirs[0]} is in its way, and convcheck did not write it. Choose another --out.")
         run = self.machine.runs.get(self.of(case), folder)
-        if run.folder != folder and run.folder.exists():  # another case has already needed this very run
-            with contextlib.suppress(FileExistsError):
-                shutil.copytree(run.folder, folder)
+        if run.folder != folder and run.folder.exists() and not holds_a_run(folder):
+            folder.mkdir(exist_ok=True, parents=True)
+            for path in reversed(own_names(run.folder)):  # another case has already needed this very run
+                shutil.copy(path, folder)
         return replace(run, folder=folder)
 
     def rerun(self, purpose: str, case: Case, attempt: int = 0, **watch: Any) -> Run:

@@ -8,6 +8,7 @@ from convcheck.checks.evidence import Evidence
 from convcheck.checks.finding import scale_text, some
 from convcheck.checks.identity import final_weights
 from convcheck.checks.underflow import safe_scales
+from convcheck.results import NOT_JUDGED_LATER
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 
@@ -35,6 +36,10 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[str]:
             f"Determinism replaced the {said['attention_replaced']} attention kernel, which torch would have chosen. "
             "With `deterministic: false`, that one is tested."
         )
+    for cause in sorted(set(case.intended) - evidence.intended):
+        yield f"`intended: [{cause}]` excuses nothing: no such difference was seen."
+    if case.command and trace.stop == "done":
+        yield f"The program was stopped after step {len(trace.steps)}. {NOT_JUDGED_LATER}"
     if skipped := [step.step for step in trace.steps if step.skipped]:
         scales = [scale_text(step.scale) for step in trace.steps if step.scale]
         yield f"Skipped steps: {some(skipped)}." + (

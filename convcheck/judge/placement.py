@@ -40,6 +40,14 @@ def ranks_of(case: Case, hardware: Hardware) -> int:
 
 
 def why_it_cannot_run(suite: Suite, case: Case, hardware: Hardware) -> str | None:
+    if why := _why_not(suite, case, hardware):
+        return why
+    if case.same_as and (why := _why_not(suite, suite.case(case.same_as), hardware)):
+        return f"it must equal `{case.same_as}`, and {why}"
+    return None
+
+
+def _why_not(suite: Suite, case: Case, hardware: Hardware) -> str | None:
     if case.compile == "xla" and case.precision == "tf32":
         return "the XLA back end has no TF32: it computes fp32 in full."
     if case.compile == "xla" and hardware.no_xla:

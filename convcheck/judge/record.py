@@ -19,6 +19,7 @@ from convcheck.errors import RefreshRefused, RunError
 from convcheck.judge.endings import end_of_log, problem
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.runs import Run
+from convcheck.trace.events import Unprobed
 from convcheck.trace.signals import Signals, signals_of
 
 TWINS = 8
@@ -47,6 +48,10 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
     _require_whole(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
         raise _refused(_not_repeatable(*differs), repeat)
+    if any(probe.rerun for probe in first.ranks[0].probed(Unprobed)):
+        # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only so.
+        for trace in jobs.rerun("probe", suite.reference, plain=True).ranks[:1]:
+            first.ranks[0].probes += trace.probes
     twins = iter(jobs.machine.map(twin, itertools.product(TWIN_FORMATS, range(TWINS))))
     # Through its stored form, so that a fresh baseline judges exactly as it would once saved.
     baseline = loads(dumps(build(suite, first.ranks, {x: list(itertools.islice(twins, TWINS)) for x in TWIN_FORMATS})))
@@ -81,7 +86,7 @@ def _require_fit(run: Run, must_learn: bool) -> None:
     trace = run.ranks[0]
     if set(precision.shares(trace.records)) - {"fp32", "fp64"}:
         raise _refused(
-            f"The reference is not really fp32: its matmuls ran as {precision.what_ran(trace.records)}."
+            f"The reference is not really fp32: it ran as {precision.what_ran(trace.records)}."
             "\nSwitch mixed precision off in its command, or set `force_fp32: true` under `reference:`.",
             run,
         )

@@ -19,10 +19,12 @@ from convcheck.judge.placement import launched
 from convcheck.judge.reference import held_to_stored
 from convcheck.judge.runs import Run
 from convcheck.results import CaseResult
+from convcheck.secrets import Secrets
 from convcheck.suite.schema import Case
+from convcheck.trace.folder import FAULT
 
 
-def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True) -> CaseResult:
+def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, strict: bool = False) -> CaseResult:
     """Unless `explained`, no rerun is spent on tracing a NaN or a compiler. Its folders are absolute paths."""
     result = CaseResult(case.name, "error", precision=case.precision, expect=case.expect)
     inquiry = Inquiry(jobs, baseline, case)
@@ -33,10 +35,22 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True) ->
         result = _examined(result, run, inquiry, explained)
         if case.seeds > 1:
             result = _over_seeds(result, inquiry)
-        result = _decided(result)
+        result = _proven(_decided(result), strict)
     except RunError as error:
         result = replace(result, outcome="error", reason=str(error))
-    return replace(result, seconds=round(sum(inquiry.seconds.values()), 3))
+    return _without_secrets(replace(result, seconds=round(sum(inquiry.seconds.values()), 3)), jobs.suite.secrets)
+
+
+def _without_secrets(result: CaseResult, secrets: Secrets) -> CaseResult:
+    """Paths, names and exceptions are the program's words too. A log has had its secrets taken out already."""
+    hidden = secrets.hidden
+    return replace(
+        result,
+        reason=result.reason and hidden(result.reason),
+        findings=[replace(x, message=hidden(x.message), where=x.where and hidden(x.where)) for x in result.findings],
+        not_checked=[replace(x, check=hidden(x.check), reason=hidden(x.reason)) for x in result.not_checked],
+        notes=list(map(hidden, result.notes)),
+    )
 
 
 def _described(result: CaseResult, run: Run) -> CaseResult:
@@ -73,16 +87,20 @@ def _examined(result: CaseResult, run: Run, inquiry: Inquiry, explained: bool) -
         evidence = inquiry.about_compiler(evidence)
         diagnosis = diagnose(evidence)
     findings = held_to_stored(inquiry, evidence, diagnosis.findings)
+    comparison, shown = evidence.comparison, next(iter(precision.shown_by(evidence)), evidence.trace).records
+    ran_as = precision.what_ran(shown)
+    unjudged = [NotChecked(name, "it trains only after the last judged step") for name in evidence.trace.unjudged]
     return replace(
         result,
         findings=[*findings, *file_warnings(run)],
-        not_checked=[*diagnosis.not_checked, *_on_one_rank(inquiry.case, evidence)],
-        ran_as=f"{result.ran_as} of what was seen"
-        if result.ran_as and precision.unseen_work(evidence)
-        else result.ran_as,
+        not_checked=[*diagnosis.not_checked, *inquiry.not_checked, *_on_one_rank(inquiry.case, evidence), *unjudged],
+        ran_as=f"{ran_as} of what was seen" if ran_as and precision.unseen_work(evidence) else ran_as,
+        has_matmuls=precision.has_matmuls(shown),
         intended=sorted(evidence.intended),
+        banded_steps=evidence.banded_steps,
+        confirmed=[(x.signal, x.step, x.drift) for x in comparison.departures] if evidence.witnesses else None,
         notes=[*notes_on(inquiry.case, evidence), *file_notes(run)],
-        band_used=round(evidence.comparison.band_used, 3) if evidence.comparison.bands else None,
+        band_used=round(comparison.band_used, 3) if comparison.bands else None,
         replay_folder=str(inquiry.replay_folder) if inquiry.replay_folder else None,
         probe_folders=[str(folder) for folder in inquiry.probe_folders],
     )
@@ -100,9 +118,17 @@ def _cut_short(result: CaseResult, run: Run, inquiry: Inquiry, reason: str) -> C
     if not run.ranks or not (run.ranks[0].models or run.ranks[0].records):
         raise RunError(reason)
     findings = _without_bands(inquiry, inquiry.evidence(run.ranks), ended_early=True)
-    if not any(finding.severity == "failure" for finding in findings):
+    failures = [finding for finding in findings if finding.severity == "failure"]
+    if not failures or (inquiry.case.expect and not _ends_with(failures[0], run)):
         raise RunError(reason)
-    return replace(result, findings=findings, not_checked=[NotChecked("curve", reason.splitlines()[0])])
+    ending = Finding("ended-early", None, None, reason, "warning")
+    return replace(result, findings=[*findings, ending], not_checked=[NotChecked("curve", reason.splitlines()[0])])
+
+
+def _ends_with(failure: Finding, run: Run) -> bool:
+    """A crash is part of an expected failure only at its very step, as when GradScaler meets a stale optimizer."""
+    own = (run.folder / FAULT).exists()
+    return not own and (failure.step or 0) >= len(run.ranks[0].steps)
 
 
 def _without_bands(inquiry: Inquiry, evidence: Evidence, ended_early: bool = False) -> list[Finding]:
@@ -121,7 +147,7 @@ def _over_seeds(result: CaseResult, first: Inquiry) -> CaseResult:
             raise RunError(f"With seed {seed}: {reason}")
         found = [x for x in _without_bands(inquiry, inquiry.evidence(run.ranks)) if x.severity == "failure"]
         first.seconds.update(inquiry.seconds)
-        if reason and not found:
+        if reason and (not found or (first.case.expect and not _ends_with(found[0], run))):
             raise RunError(f"With seed {seed}: {reason}")
         return found
 
@@ -150,3 +176,16 @@ def _decided(result: CaseResult) -> CaseResult:
         result = replace(result, findings=[Finding("unexpected-pass", None, None, message), *result.findings])
         return replace(result, outcome="failed")
     return replace(result, outcome="passed" if result.cause == result.expect else "failed")
+
+
+def _proven(result: CaseResult, strict: bool) -> CaseResult:
+    """A pass must rest on every check that could apply."""
+    if due := [x for x in result.not_checked if x.due]:
+        listed = "; ".join(f"{x.check} ({x.reason})" for x in due)
+        message = f"A check that should have run did not: {listed}.\nMend that, or the pass says nothing of it."
+        result = replace(result, findings=[*result.findings, Finding("not-checked", None, None, message, "warning")])
+    gaps = [x for x in result.warnings if x.cause in ("no-bands", "not-checked")]
+    if strict and gaps and result.outcome == "passed":
+        first, _, remedy = gaps[0].message.rpartition("\n")
+        return replace(result, outcome="error", reason=f"{first} --strict forbids that.\n{remedy}")
+    return result

@@ -15,6 +15,7 @@ import torch
 
 from convcheck.numerics import private, tf32
 from convcheck.numerics.attention import replaced_kernel
+from convcheck.numerics.blame import ours, theirs
 from convcheck.numerics.generators import count_rnn_dropout
 from convcheck.numerics.memory import overwritten_at_once
 from convcheck.numerics.operators import Arguments, Operator, tensor_core_operators
@@ -60,9 +61,10 @@ class Kernels:
         below, thread = self._below, self._thread
 
         @uncompiled
+        @ours
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if thread.in_kernel:  # one kernel may call another, as mv calls addmv_, and the work is the same
-                return overload.redispatch(keys & below, *args, **kwargs)
+                return theirs(overload.redispatch, keys & below, *args, **kwargs)
             thread.in_kernel = True
             try:
                 return interceptor(keys & below, args, kwargs)
@@ -79,13 +81,13 @@ class Kernels:
         terms = args[0]
         if torch._C._current_graph_task_id() != -1 and terms.layout == torch.strided and not terms.is_meta:
             terms = twin.round(terms)
-        return torch.ops.aten.sum.dim_IntList.redispatch(keys, terms, *args[1:], **kwargs)
+        return theirs(torch.ops.aten.sum.dim_IntList.redispatch, keys, terms, *args[1:], **kwargs)
 
     def _math_attention(self, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """torch's unfused attention is known by its softmax, which nothing else uses."""
         if self.on_attention and not args[0].is_meta:
             self.on_attention("math", None)
-        return torch.ops.aten._safe_softmax.default.redispatch(keys, *args, **kwargs)
+        return theirs(torch.ops.aten._safe_softmax.default.redispatch, keys, *args, **kwargs)
 
     def _tensor_core(self, overload: Any, plain: Any, operator: Operator) -> Callable[..., Any]:
         is_cudnn_rnn = overload.__name__.startswith("_cudnn_rnn.")
@@ -94,7 +96,7 @@ class Kernels:
             operands = [x for at in operator.operands for x in _tensors(args[at])]
             lead = operands[0]
             if lead.is_meta or not lead.is_floating_point() or any(x.layout != torch.strided for x in operands):
-                return overload.redispatch(keys, *args, **kwargs)
+                return theirs(overload.redispatch, keys, *args, **kwargs)
             if self._forbid_tf32 and tf32.coarse_fp32_allowed():
                 tf32.set_tf32(False)
                 self.overrode_tf32 = True
@@ -105,7 +107,7 @@ class Kernels:
             widened = lead.is_cpu and lead.dtype in HALF and not self._native_half
             widened = widened and all(x.dtype == lead.dtype for x in operands)
             if widened or self.twin:
-                compute = functools.partial(plain.redispatch, keys)
+                compute = functools.partial(theirs, plain.redispatch, keys)
                 if widened:
                     compute = functools.partial(_accumulated_in_fp32, compute, operator, lead.dtype)
                 if self.twin:
@@ -115,7 +117,7 @@ class Kernels:
                     target = kwargs["out"].resize_(result.shape) if "out" in kwargs else args[0]
                     result = target.copy_(result)
             else:
-                result = overload.redispatch(keys, *args, **kwargs)
+                result = theirs(overload.redispatch, keys, *args, **kwargs)
             self._report(overload, operator, args, operands, result)
             return result
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from convcheck.numerics import private
+from convcheck.numerics.blame import ours, theirs
 from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe import process
 from convcheck.observe.inventory import held_tensors
@@ -40,10 +41,12 @@ def _around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
     def replace(wrapper: Callable[..., Any]) -> None:
         original = getattr(owners[0], name)
 
+        guarded, passed_on = ours(wrapper), functools.partial(theirs, original)
+
         @uncompiled
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+            return guarded(passed_on, *args, **kwargs)
 
         for owner in owners:
             setattr(owner, name, wrapped)
@@ -52,7 +55,7 @@ def _around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 def _watch_modules(observer: Observer) -> None:
-    before_forward, after_forward = uncompiled(observer.before_forward), uncompiled(observer.after_forward)
+    before_forward, after_forward = uncompiled(ours(observer.before_forward)), uncompiled(ours(observer.after_forward))
 
     # torch.compile traces through hooks. It must find them empty, or they would split its graph.
     def before(module: nn.Module, args: Any) -> None:
@@ -81,6 +84,13 @@ def _watch_backward(observer: Observer) -> None:
         with observer.backward(roots, [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)):
             return original(tensors, grad_tensors, *args, **kwargs)
 
+    for name in ("register_hook", "retain_grad"):
+
+        @_around(name, torch.Tensor)
+        def hook(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            observer.probes.graph_has_hooks |= tensor.grad_fn is not None and not observer.probes.busy
+            return original(tensor, *args, **kwargs)
+
     @_around("zero_grad", Optimizer)
     def optimizer_zero_grad(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         observer.discarding(held_tensors(optimizer))
@@ -95,11 +105,20 @@ def _watch_backward(observer: Observer) -> None:
 def _watch_optimizers(observer: Observer) -> None:
     depth = 0  # a subclass or a wrapper steps an optimizer from within its own step; the outermost counts
 
+    @_around("__init__", Optimizer)
+    def built(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        observer.idle_optimizers[id(optimizer)] = optimizer
+
     @uncompiled
+    @ours
     def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal depth
+        if observer.probes.busy:  # its step may raise, and then no hook would bring the depth back
+            return None
         depth += 1
-        if depth > 1 or observer.probes.busy:
+        observer.idle_optimizers.pop(id(optimizer), None)
+        if depth > 1:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         observer.refuse_capture()
@@ -108,8 +127,9 @@ def _watch_optimizers(observer: Observer) -> None:
             observer.before_update(optimizer)
             return None
 
+        @ours
         def watched_closure() -> Any:  # Lightning runs its last backward in here
-            loss = closure()
+            loss = theirs(closure)
             observer.before_update(optimizer)
             return loss
 
@@ -118,10 +138,13 @@ def _watch_optimizers(observer: Observer) -> None:
         return (args[0], watched_closure, *args[2:]), kwargs
 
     @uncompiled
+    @ours
     def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         nonlocal depth
+        if observer.probes.busy:
+            return
         depth -= 1
-        if depth == 0 and not observer.probes.busy:
+        if depth == 0:
             observer.after_update(optimizer)
             observer.in_optimizer = False
 
@@ -181,7 +204,7 @@ def _watch_clipping(observer: Observer) -> None:
 
         @_around(name, nn.utils, nn.utils.clip_grad)
         def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
-            arguments, pending = signature.bind(*args, **kwargs).arguments, observer.pending
+            arguments, pending = theirs(signature.bind, *args, **kwargs).arguments, observer.pending
             if observer.replay.replaces_clipping:
                 arguments[limit_name] = math.inf
             result = original(**arguments)
@@ -239,7 +262,7 @@ def _watch_compile(observer: Observer) -> None:
 
         @_around("checkpoint", checkpointing)
         def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            return function(*args, **{name: value for name, value in kwargs.items() if name not in own_options})
+            return theirs(function, *args, **{name: value for name, value in kwargs.items() if name not in own_options})
 
 
 def _watch_cuda_graphs(observer: Observer) -> None:
@@ -260,7 +283,7 @@ def _switch_off_mixed_precision() -> None:
 
         @_around("__init__", kind)
         def disabled(original: Any, *args: Any, **kwargs: Any) -> None:
-            original(**{**signature.bind(*args, **kwargs).arguments, "enabled": False})
+            original(**{**theirs(signature.bind, *args, **kwargs).arguments, "enabled": False})
 
     switch_off(torch.autocast)
     switch_off(torch.amp.GradScaler)

@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.numerics import private
+from convcheck.numerics.blame import ours
 from convcheck.numerics.determinism import pin_convolution_algorithms
 from convcheck.numerics.generators import Generators
 from convcheck.numerics.kernels import Kernels
@@ -28,6 +30,7 @@ from convcheck.observe.pending import Pending, sketch_batch
 from convcheck.observe.plant import Plant
 from convcheck.observe.probes.schedule import Probes
 from convcheck.observe.replay import Replay
+from convcheck.observe.unjudged import unjudged_models
 from convcheck.trace import writer
 from convcheck.trace.watch import Watch
 
@@ -44,6 +47,8 @@ class Observer:
         self.records = 0
         self.in_backward = False
         self.in_optimizer = False
+        self.idle_optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+        """Those that have never stepped."""
         self.capturing = False
         """While a CUDA graph is captured, nothing really runs, and the host may not wait for the GPU."""
         self._folder = folder
@@ -90,12 +95,19 @@ class Observer:
         return self._steps_done + 1
 
     def _stop(self, reason: str) -> None:
-        self.emit("stop", reason=reason)
+        self.emit("stop", reason=reason, unjudged=self._unjudged() if reason == "done" else [])
         self._stops += 1
         if self._stops > 2:  # the program swallows even SystemExit
             sys.stdout.flush()
             os._exit(0)
         raise SystemExit(0)
+
+    def _unjudged(self) -> list[str]:
+        if not self.records:  # an earlier process has taken all the steps
+            return [f"a further training process ({os.path.basename(sys.argv[0])})"]
+        judged = [known.inventory for known in self._optimizers.known]
+        models = unjudged_models(judged, list(self.idle_optimizers.values()), self._model)
+        return [f"a further model, {name}" for name in models]
 
     def refuse_capture(self) -> None:
         """A captured backward or optimizer step is replayed with no Python, and so out of the observer's sight."""
@@ -288,15 +300,17 @@ class Observer:
 
     # The calls open to any program
 
+    @ours
     def metrics(self, values: dict[str, SupportsFloat]) -> None:
         numbers = {}
         for name, value in values.items():
             try:
                 numbers[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
             except (TypeError, ValueError, RuntimeError):
-                sys.exit(f"convcheck.log({name}=...) needs one number, and was given {value!r:.80}.")
+                sys.exit(f"convcheck.log({name}=...) needs one number, and was given a {type(value).__name__}.")
         self.emit("metrics", step=self.step - 1, values=numbers)
 
+    @ours
     def hand_scale(self, scale: float, skipped: bool) -> None:
         if self.pending.backwards or self._last_had_scale:
             self.pending.scale, self.pending.scaler = scale, None

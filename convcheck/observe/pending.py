@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ class Pending:
     unscaled: bool = False
     clips: list[dict[str, Any]] = field(default_factory=list)
     compute: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    elements: Counter[str] = field(default_factory=Counter)
     batches: list[dict[str, dict[str, Any]]] = field(default_factory=list)
     eval_modules: list[str] | None = None
 
@@ -60,6 +61,7 @@ class Pending:
             "scaler": self.scaler,
             "clips": self.clips,
             "compute": dict(self.compute),
+            "elements": {} if self.compute else dict(self.elements),
             "data": data,
         }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from convcheck.numerics import private, tf32
+from convcheck.numerics.blame import ours
 from convcheck.numerics.determinism import make_repeatable
 from convcheck.numerics.kernels import Kernels
 from convcheck.numerics.memory import reuse_freed_memory
@@ -29,6 +30,7 @@ def apply_numerics(watch: Watch) -> Kernels:
     return Kernels(watch.native_half, twin, forbid_tf32=watch.tf32 == "never")
 
 
+@ours
 def start() -> None:
     if torch.__version__ < "2.11":
         sys.exit(f"convcheck needs torch 2.11 or later, and {sys.executable} has torch {torch.__version__}.")

@@ -127,6 +127,9 @@ def of_signal(name: str, comparison: Comparison, reference: Signals, steps: int)
     departure = next((x for x in comparison.departures if x.signal == name), None)
     if np.isnan(used).all():
         caption = "No step of it could be compared."
+    elif departure is None and np.nanmax(np.abs(used)) > 1:
+        step = np.flatnonzero(np.abs(used) > 1)[0] + 1
+        caption = f"Leaves its band at step {step} by chance: reruns under other rounding do not."
     elif departure is None:
         caption = f"Stays in its band, and uses {text.share(np.nanmax(np.abs(used)))} of it."
     elif departure.drift:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
+from convcheck.ci_commands import defused
 from convcheck.report import names, text
 from convcheck.results import CaseResult, Results, SuiteResult
 
@@ -44,13 +45,13 @@ def _case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
     if case.outcome in _VERDICTS:
         first = text.details(case)[:1] if case.outcome == "failed" else []
         verdict = _VERDICTS[case.outcome](
-            ": ".join([text.headline(case), *first]), case.cause and text.one_line(case.cause)
+            defused(": ".join([text.headline(case), *first])), case.cause and text.one_line(case.cause)
         )
-        verdict.text = text.account(suite.name, case)  # GitLab reads only the body
+        verdict.text = defused(text.account(suite.name, case))  # GitLab reads only the body
         element.result = [verdict]
     elif case.findings:
         lines.insert(0, text.account(suite.name, case))
-    lines = [line.replace("[[ATTACHMENT|", "[ [ATTACHMENT|") for line in lines]  # a name must not attach a file
+    lines = list(map(defused, lines))
     if case.outcome == "failed" and case.folder and (plot := out / case.folder / names.PLOT).exists():
         # CI servers resolve it against the workspace, which is where they run commands.
         path = os.path.relpath(plot) if plot.absolute().is_relative_to(Path.cwd()) else str(plot.absolute())

@@ -1,16 +1,52 @@
-"""The reports in an output folder."""
+"""The reports in an output folder, and how each is told from a stranger's file of the same name."""
 
+import os
+import re
 from pathlib import Path
 
 from convcheck.errors import UsageError
 
 RESULTS, JUNIT, SUMMARY, PAGE = REPORTS = ("results.json", "junit.xml", "summary.md", "report.html")
 PLOT = "plot.png"
+_STALE = ".stale"
+_BEGINNINGS = {
+    RESULTS: rb'\{\s*"format": \d+,\s*"exit_code": \d+,\s*"suites": \[',
+    JUNIT: rb'<\?xml [^>]*>\s*<testsuites name="convcheck"',
+    SUMMARY: rb"## convcheck: [^\n]*\n\nOn \w+, in \d+ s\.\n",
+    PAGE: rb"(?s)\s*<!doctype html>.*<title>convcheck: ",
+}
 
 
-def remove_reports(out: Path) -> None:
+def _is_report(path: Path, name: str) -> bool:
+    if path.is_symlink() or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as stream:
+        return re.match(_BEGINNINGS[name], stream.read(1024)) is not None
+
+
+def refuse_strangers(out: Path) -> None:
+    if theirs := [name for name in REPORTS if os.path.lexists(out / name) and not _is_report(out / name, name)]:
+        raise UsageError(f"{out} holds {', '.join(theirs)}, which convcheck did not write. Choose another --out.")
+
+
+def set_reports_aside(out: Path) -> None:
+    """Under names that no CI server takes for a report. Nothing is lost yet, in case the new run never starts."""
     for name in REPORTS:
         try:
-            (out / name).unlink(missing_ok=True)
+            if _is_report(out / name, name):
+                (out / name).replace(_aside(out, name))
         except OSError as error:
             raise UsageError(f"{out / name} cannot be replaced: {error.strerror}. Choose another --out.") from None
+
+
+def remove_stale_reports(out: Path) -> None:
+    for name in REPORTS:
+        if _is_report(aside := _aside(out, name), name):
+            aside.unlink()
+
+
+def _aside(out: Path, name: str) -> Path:
+    path = out / f"{name}{_STALE}"
+    while os.path.lexists(path) and not _is_report(path, name):
+        path = path.with_name(f"{path.name}{_STALE}")
+    return path

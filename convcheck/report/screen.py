@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable
 
 from rich import box
@@ -11,11 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from convcheck.ci_commands import defused
 from convcheck.report import text
 
 STYLES = {"passed": "green", "failed": "red", "error": "magenta", "skipped": "yellow"}
-# GitHub's runner obeys a line that starts with `::`, and `##[` anywhere in one.
-_WORKFLOW_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=\[)", re.MULTILINE)
 
 
 def console() -> Console:
@@ -32,8 +30,8 @@ def console() -> Console:
 
 
 def _shown(screen: Console, words: str) -> str:
-    if os.environ.get("GITHUB_ACTIONS"):
-        words = _WORKFLOW_COMMAND.sub(r"\g<0> ", words)
+    if not screen.is_interactive:  # a log, which some CI server may be reading
+        words = defused(words)
     return words.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
 
 
@@ -51,4 +49,6 @@ def table(screen: Console, head: Iterable[str], rows: Iterable[Iterable[str]]) -
     for line in screen.render_lines(grid, pad=False):
         joined = Text.assemble(*((part.text, part.style or "") for part in line))
         joined.rstrip()
+        if (safe := _shown(screen, joined.plain)) != joined.plain:  # a folded cell has put a command at a line's start
+            joined = Text(safe)
         screen.print(joined, soft_wrap=True)

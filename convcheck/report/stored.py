@@ -46,5 +46,12 @@ class Stored:
         replay = signals_of(aligned(replayed, baseline), baseline.steps) if replayed else None
         intended = frozenset(case.intended)
         return Evidence(
-            aligned(ranks, baseline), baseline, case.precision, intended, replay=replay, probe_reruns=probes
+            aligned(ranks, baseline),
+            baseline,
+            case.precision,
+            intended,
+            banded_steps=case.banded_steps,
+            replay=replay,
+            probe_reruns=probes,
+            confirmed=case.confirmed,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from convcheck.checks.finding import Finding, some
-from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
+from convcheck.results import NOT_JUDGED_LATER, OUTCOMES, CaseResult, Results, SuiteResult
 
 # What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -35,15 +35,21 @@ def title(finding: Finding) -> str:
     return one_line(finding.cause) + (f" at step {finding.step}" if finding.step else "")
 
 
+def _warning(finding: Finding) -> str:
+    return "warning: no bands are left" if finding.cause == "no-bands" else f"warning: {title(finding)}"
+
+
 def headline(case: CaseResult) -> str:
     """One line on why the case came out as it did. Empty for a plain pass."""
     if case.reason:
         return one_line(case.reason.partition("\n")[0])
     if not case.failures:
-        return "; ".join(f"warning: {title(finding)}" for finding in case.warnings)
+        return "; ".join(_warning(x) for x in sorted(case.warnings, key=lambda x: x.cause != "no-bands"))
     lead = title(case.failures[0])
     if case.outcome == "passed":
-        return f"{lead}, as expected"
+        behind = [f"also {', '.join(map(title, case.failures[1:]))}"] if case.failures[1:] else []
+        gaps = [_warning(x) for x in case.warnings if x.cause in ("ended-early", "no-bands", "not-checked")]
+        return "; ".join([f"{lead}, as expected", *behind, *gaps])
     if case.expect and case.cause != "unexpected-pass":
         return f"{lead}, where {one_line(case.expect)} was expected"
     return lead
@@ -66,6 +72,11 @@ def account(suite: str, case: CaseResult) -> str:
     return "\n".join([first, *(f"  {line}" for line in details(case))])
 
 
+def ran_as(case: CaseResult) -> str:
+    subject = "Matmuls and convolutions" if case.has_matmuls else "It has no matmul. Its other operators"
+    return f"{subject} ran as {case.ran_as}." if case.ran_as else ""
+
+
 def ran_on(case: CaseResult) -> str:
     facts, parts = case.environment, []
     if "gpu" in facts:
@@ -79,8 +90,7 @@ def ran_on(case: CaseResult) -> str:
 
 def remarks(case: CaseResult) -> list[str]:
     """What ran, and what was not checked."""
-    lines = [f"Matmuls and convolutions ran as {case.ran_as}."] if case.ran_as else []
-    lines += filter(None, [ran_on(case)])
+    lines = list(filter(None, [ran_as(case), ran_on(case)]))
     lines += [*case.notes, *(f"Not checked: {x.check} ({x.reason})." for x in case.not_checked)]
     return [one_line(line) for line in lines]
 
@@ -122,7 +132,9 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
 
 def footnotes(suite: SuiteResult) -> list[str]:
     kernels = (note for case in suite.cases for note in case.notes if "half-precision kernels" in note.lower())
-    replaced = (note for case in suite.cases for note in case.notes if "determinis" in note.lower())
+    replaced = (
+        note for case in suite.cases for note in case.notes if "determinis" in note.lower() or NOT_JUDGED_LATER in note
+    )
     return [
         *dict.fromkeys([*filter(None, map(ran_on, suite.cases)), *kernels, *replaced]),
         *[FRESH] * suite.fresh_baseline,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from convcheck.errors import SuiteError
@@ -40,10 +41,24 @@ def load_all(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
                 suites.setdefault(os.path.realpath(path), load(path, name))
             except SuiteError as error:
                 problems.append(str(error))
-    problems += _clashes(list(suites.values()))
+    told_apart = _told_apart(list(suites.values()))
+    problems += _clashes(told_apart)
     if problems:
         raise SuiteError("\n".join(dict.fromkeys(problems)))
-    return list(suites.values())
+    return told_apart
+
+
+def _told_apart(suites: list[Suite]) -> list[Suite]:
+    """Suites of one name in different folders get their folders' names in front. Their baselines do not move."""
+    renamed = []
+    for suite in suites:
+        folders = {os.path.abspath(other.folder) for other in suites if other.name == suite.name}
+        if len(folders) > 1:
+            inside = os.path.relpath(suite.folder, os.path.commonpath(folders))
+            file = suite.file.model_copy(update={"baseline": suite.baseline_file})
+            suite = replace(suite, name=suite.name if inside == "." else f"{inside}/{suite.name}", file=file)
+        renamed.append(suite)
+    return renamed
 
 
 def _clashes(suites: list[Suite]) -> Iterable[str]:

@@ -6,10 +6,11 @@ import hashlib
 import os
 import shlex
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from convcheck.secrets import masked
+from convcheck.secrets import Secrets, masked, masked_arguments, masked_command
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.schema import Case, SuiteFile
 
@@ -36,9 +37,13 @@ class Suite:
         return self.path.absolute().parent
 
     @property
+    def baseline_file(self) -> str:
+        """Relative to the suite's file."""
+        return self.file.baseline or f"baselines/{file_name(self.name)}.json"
+
+    @property
     def baseline_path(self) -> Path:
-        given = self.file.baseline or f"baselines/{file_name(self.name)}.json"
-        return Path(os.path.normpath(self.path.parent / os.path.expanduser(given)))
+        return Path(os.path.normpath(self.path.parent / os.path.expanduser(self.baseline_file)))
 
     @property
     def forces_fp32(self) -> bool:
@@ -48,15 +53,24 @@ class Suite:
     def refresh_command(self) -> str:
         return shlex.join(["convcheck", "baseline", "refresh", self.argument])
 
+    @cached_property
+    def secrets(self) -> Secrets:
+        cases = [self.reference, *self.cases]
+        commands = [x.command or [x.recipe.model_dump_json() if x.recipe else ""] for x in cases]
+        return Secrets([os.environ, *(case.env for case in cases)], commands)
+
     def case(self, name: str) -> Case:
         return next(case for case in self.cases if case.name == name)
 
     def definition(self) -> dict[str, Any]:
         """Everything whose change makes the baseline stale."""
+        return without_secrets(self._definition())
+
+    def _definition(self) -> dict[str, Any]:
         reference = self.reference
         facts: dict[str, Any] = {
             "steps": self.steps,
-            "env": {k: masked(k, v) for k, v in sorted(reference.env.items())},
+            "env": dict(sorted(reference.env.items())),
         }
         cwd = os.path.normpath(reference.cwd or ".")
         if recipe := reference.recipe:
@@ -68,6 +82,18 @@ class Suite:
         if self.forces_fp32:
             facts["force_fp32"] = True
         return facts | {"command": reference.command, "cwd": cwd}
+
+
+def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
+    """Stored definitions pass through here too, so one that holds a secret in clear still equals today's."""
+    hidden = dict(definition)
+    if isinstance(env := definition.get("env"), dict):
+        hidden["env"] = {name: masked(name, str(value)) for name, value in env.items()}
+    if isinstance(command := definition.get("command"), list):
+        hidden["command"] = masked_command(list(map(str, command)))
+    if "recipe" in definition:
+        hidden["recipe"] = masked_arguments(definition["recipe"])
+    return hidden
 
 
 def current_form(definition: dict[str, Any]) -> dict[str, Any]:

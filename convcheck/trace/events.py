@@ -76,6 +76,8 @@ class Step(BaseModel):
     groups: list[dict[str, Setting]] = []
     clips: list[Clip] = []
     compute: dict[str, float] = {}
+    elements: dict[str, float] = {}
+    """By dtype, of the tensors that were computed. Counted only where no matmul is."""
     data: dict[str, Inputs] = {}
     eval_modules: list[str] = []
     in_autocast: bool = False
@@ -110,6 +112,7 @@ class Backward(BaseModel):
 class Stop(BaseModel):
     kind: Literal["stop"]
     reason: Literal["done", "lost", "no-optimizer", "captured"]
+    unjudged: list[str] = []
 
 
 class Refusal(BaseModel):
@@ -144,6 +147,8 @@ class Modules(BaseModel):
     step: int
     modules: list[Replayed]
     coarse_share: float
+    raised: dict[str, str] = {}
+    """The modules whose replay raised an exception, with its type."""
 
 
 class Updates(BaseModel):

@@ -19,7 +19,9 @@ class GpuMemory:
     """Allocations that failed, whether or not the run survived them."""
 
     def larger(self, other: GpuMemory) -> GpuMemory:
-        return GpuMemory(max(self.reserved, other.reserved), max(self.other, other.other), self.refused + other.refused)
+        return GpuMemory(
+            max(self.reserved, other.reserved), max(self.other, other.other), max(self.refused, other.refused)
+        )
 
     def save(self, folder: Path) -> None:
         """Adds to what an earlier process of the same run has saved."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +15,7 @@ from convcheck.trace.events import Event, Inputs, Model, Probe, Refusal, Step, T
 from convcheck.trace.writer import FORMAT
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.")
 Kind = TypeVar("Kind")
 
 
@@ -32,6 +34,8 @@ class Trace:
     resumed_after: list[int] = field(default_factory=list)
     events: int = 0
     stop: str | None = None
+    unjudged: list[str] = field(default_factory=list)
+    """Models and processes that were to train after the last judged step."""
     refusal: Refusal | None = None
 
     @property
@@ -86,7 +90,7 @@ def read_trace(path: Path) -> Trace:
             if not line.endswith(b"\n"):  # the process was killed in mid-write
                 break
             try:
-                _add(trace, _EVENT.validate_json(line), path)
+                _add(trace, _EVENT.validate_json(_ESCAPE.sub(_without_lone_surrogate, line)), path)
             except ValidationError as invalid:
                 error = invalid.errors()[0]
                 place = ".".join(map(str, error["loc"]))
@@ -96,6 +100,11 @@ def read_trace(path: Path) -> Trace:
         if record.scale and record.scaler is None and record.loss is not None:
             record.loss /= record.scale
     return trace
+
+
+def _without_lone_surrogate(escape: re.Match[bytes]) -> bytes:
+    """Python makes those of a file name that is not UTF-8. They are no text, so they stand as their escapes."""
+    return b"\\" + escape[0] if escape[1] else escape[0]
 
 
 def _add(trace: Trace, event: Event, path: Path) -> None:
@@ -124,6 +133,7 @@ def _add(trace: Trace, event: Event, path: Path) -> None:
             trace.drew_random |= event.drew
         case events.Stop():
             trace.stop = trace.stop or event.reason
+            trace.unjudged += [name for name in event.unjudged if name not in trace.unjudged]
         case events.Refusal():
             trace.refusal = event
         case events.Backward():

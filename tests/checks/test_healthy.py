@@ -10,7 +10,6 @@ HEALTHY = [
     "fp16 scale=4194304",
     "fp16 spike=9",
     "fp16 fused",
-    "fp16 once_only",
     "fp16 fused scale=4194304",
     "fp16 parts=4",
     "fp16 workers=2",
@@ -31,6 +30,14 @@ def test_passes_without_a_finding(lab, words):
     assert (result.outcome, result.findings, result.reason) == ("passed", [], None)
     assert result.not_checked == []
     assert result.band_used < 1
+
+
+def test_a_module_with_no_fp32_form_is_named(lab):
+    result = lab.mlp("fp16 once_only", strict=True)
+    assert (result.outcome, result.findings) == ("passed", [])
+    assert [(x.check, x.reason) for x in result.not_checked] == [
+        ("kernel-mismatch in gate", "its fp32 replay raised KeyError")
+    ]
 
 
 def test_fp32_is_said_to_be_bit_identical(lab):

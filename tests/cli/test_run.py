@@ -50,7 +50,7 @@ def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp
         (["-k", "absent"], 5, "no case was selected"),
         (["-k", "absent", "--bisect"], 125, "no case was selected"),
         (["-k", "good and"], 2, "expected words"),
-        (["--device", "cuda"], 2, "torch finds no GPU"),
+        (["--device", "cuda"], 2, "hides every GPU"),
         (["--jobs", "0"], 2, "at least 1"),
         (["--out", "mlp.py"], 2, "Choose another --out"),
         (["--unknown"], 2, "--unknown"),
@@ -95,7 +95,8 @@ def test_an_old_report_does_not_outlive_bad_usage(cli, project, tmp_path, keys, 
     assert (tmp_path / "convcheck-out" / "junit.xml").exists()
     project(CASES, **keys)
     assert cli("run", "mlp.yaml", *flags).returncode == 2
-    assert [x.name for x in (tmp_path / "convcheck-out").iterdir()] == ["runs"]
+    left = {x.name for x in (tmp_path / "convcheck-out").iterdir()}
+    assert left == {"runs", "junit.xml.stale", "results.json.stale", "summary.md.stale", "report.html.stale"}
 
 
 def test_a_folder_of_the_users_is_not_cleared(cli, project, tmp_path):

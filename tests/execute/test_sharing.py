@@ -25,7 +25,9 @@ class Scripted:
         self.shares.append(round(job.gpu_share, 4))
         self.go.wait()
         status, memory = self.runs.pop(0)
-        folder.mkdir()  # raises if a run that is retried finds what it left
+        folder.mkdir(exist_ok=True)
+        assert list(folder.iterdir()) == []  # a run that is retried finds nothing of what it left
+        job.watch.save(folder)
         if memory:
             memory.save(folder)
         return Ending(status)

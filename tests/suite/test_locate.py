@@ -70,3 +70,12 @@ def test_only_suites_with_one_reference_can_share_a_baseline(write):
     write("a.yaml", SUITE.replace("10", "11"))
     with pytest.raises(SuiteError, match="cannot share a baseline"):
         load_all(["."])
+
+
+def test_suites_of_one_name_in_two_folders_are_told_apart_and_keep_their_baselines(tmp_path):
+    for folder in ("vision", "text/small"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "convcheck.yaml").write_text("steps: 2\nrecipe:\ncases: [{name: a}]\n")
+    together = load_all([tmp_path / "vision", tmp_path / "text/small"])
+    assert [x.name for x in together] == ["vision/convcheck", "text/small/convcheck"]
+    assert [x.baseline_path for x in together] == [load_all([x.path])[0].baseline_path for x in together]

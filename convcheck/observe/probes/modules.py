@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from convcheck.numerics.tf32 import exact_fp32
 from convcheck.observe.measure import relative_error
 from convcheck.observe.models import wrapped_attribute
 from convcheck.observe.nested import leaves, map_tensors
+from convcheck.observe.probes.purity import is_pure
 
 _NUDGE = 1e-3
 
@@ -27,8 +29,14 @@ def replayable(module: nn.Module, args: Any, kwargs: Any) -> bool:
     small = not children or (bool(module._parameters) and len(children) == 1 and not list(children[0].children()))
     plain = all(x is None or isinstance(x, (torch.Tensor, bool, int, float, str)) for x in leaves((args, kwargs)))
     special = "forward" in vars(module) or wrapped_attribute(module) or isinstance(module, torch.fx.GraphModule)
+    special = special or any(_is_bound(value, module) for value in vars(module).values())
     compilers_own = type(module).__module__.startswith("torch._")
     return small and plain and not special and not compilers_own and not getattr(module, "inplace", False)
+
+
+def _is_bound(value: Any, module: nn.Module) -> bool:
+    """A copy of the module would call the original through it, as a torchmetrics object does through `update`."""
+    return inspect.isroutine(value) and getattr(inspect.unwrap(value), "__self__", None) is module
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -77,7 +85,14 @@ class _Run:
 
     def _copy(self, module: nn.Module) -> nn.Module:
         twin = object.__new__(type(module))
-        vars(twin).update({k: copy.copy(v) if isinstance(v, (list, dict)) else v for k, v in vars(module).items()})
+        for key, value in vars(module).items():
+            if key.endswith(("_hooks", "_hooks_with_kwargs", "_hooks_always_called")) and isinstance(value, dict):
+                value = type(value)()  # the program's hooks are not to hear of this
+            elif key in ("_parameters", "_buffers", "_modules", "_flat_weights"):
+                value = copy.copy(value)
+            else:
+                value = map_tensors(torch.clone, value)
+            vars(twin)[key] = value
         for store in (twin._parameters, twin._buffers):
             store.update({key: self._leaf(x) for key, x in store.items() if x is not None})  # type: ignore[misc]
         twin._modules.update({key: self._copy(child) for key, child in module._modules.items() if child is not None})
@@ -122,14 +137,9 @@ def replay(
     with (
         _python_dispatch._disable_current_modes(),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
+        torch.set_grad_enabled(gradients),
     ):
-        try:
-            with torch.set_grad_enabled(gradients):
-                return _compare(module, (args, kwargs), actual.detach(), compile_)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return None  # such as a module that has no fp32 form; the others can still be replayed
+        return _compare(module, (args, kwargs), actual.detach(), compile_)
 
 
 def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any) -> dict[str, Any] | None:
@@ -139,6 +149,8 @@ def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any
         again = same.forward(compile_)
     if again is None or again.shape != actual.shape or generators.drawn_from():
         return None  # a module that draws random numbers gives another output each time
+    if compile_ is None and not is_pure(module) and not _repeats(module, inputs, again):
+        return None
     with _autocast(device, False):
         # Signs are exact in every format. The size keeps fp16 gradients clear of both ends of its range.
         shape = actual.shape if again.requires_grad else ()
@@ -160,6 +172,13 @@ def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any
         if pairs and not _is_stock(module):
             errors["slope"] = _slope_error(module, inputs, seed)
     return errors
+
+
+def _repeats(module: nn.Module, inputs: Any, output: torch.Tensor) -> bool:
+    """One that counts its calls, or draws from a generator of its own, has no single right output."""
+    with _autocast(output.device.type, True):
+        once_more = _Run(module, inputs, None).forward()
+    return once_more is not None and torch.equal(once_more.nan_to_num(), output.nan_to_num())
 
 
 def _slope_error(module: nn.Module, inputs: Any, seed: torch.Tensor) -> float:

@@ -12,21 +12,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.numerics import private
+from convcheck.numerics.blame import Probing
 from convcheck.numerics.generators import Generators, generators_kept
 from convcheck.numerics.kernels import HALF
 from convcheck.numerics.memory import is_out_of_memory
 from convcheck.observe.inventory import Trained
 from convcheck.observe.models import module_names
+from convcheck.observe.nested import leaves
 from convcheck.observe.pending import Pending
-from convcheck.observe.probes import headroom, modules, updates
+from convcheck.observe.probes import headroom, modules, purity, tensor_dtypes, updates
 from convcheck.observe.probes.opaque import OpaqueKernels
 from convcheck.trace.watch import Watch
 
 
 class Probes:
     def __init__(self, watch: Watch, emit: Callable[..., object]) -> None:
-        self.busy = False
-        """While a probe runs, the observer looks away."""
+        self.graph_has_hooks = False
+        """Whether the program has hooked a tensor of the graph that backward comes to next."""
         self.compile: Callable[..., Any] | None = None
         self._watch = watch
         self._emit = emit
@@ -36,11 +38,19 @@ class Probes:
         self._generators: dict[int, Generators] = {}
         """As each module that is running found them."""
         self._opaque = OpaqueKernels()
+        self._counting: list[Any] = []
+        self._raised: dict[int, str] = {}
+        self._put_off = False
         self._kernels_tried: set[object] = set()
         self._work = [0.0, 0.0]
         self._saw_fp16 = False
         self._in_second_backward = False
         self._origin: Any = None
+
+    @property
+    def busy(self) -> bool:
+        """While a probe runs, the observer looks away."""
+        return Probing.active
 
     def _is_due(self, probe: str, step: int) -> bool:
         return bool(self._due[probe]) and self._due[probe][0] <= step
@@ -54,7 +64,7 @@ class Probes:
 
     @contextmanager
     def _running(self, probe: str, step: int) -> Iterator[None]:
-        self.busy = True
+        Probing.active = True
         try:
             with generators_kept():
                 yield
@@ -62,9 +72,9 @@ class Probes:
             self._give_up(probe, step, str(why), rerun=True)
         except Exception as error:
             reason = "the probe ran out of memory" if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
-            self._give_up(probe, step, reason[:300])
+            self._give_up(probe, step, reason)
         finally:
-            self.busy = False
+            Probing.active = False
 
     # Module replay, and the close watch
 
@@ -112,11 +122,20 @@ class Probes:
         if key not in self._replayed:
             self._replayed.add(key)
             with self._running("modules", self._due["modules"][0]):
+                if not self._watch.plain and not purity.is_pure(module):
+                    # One that no gradient passes through, such as a metric, is not worth a rerun.
+                    self._put_off |= any(torch.is_tensor(x) and x.requires_grad for x in leaves(output))
+                    return
                 kernel = modules.kernel_of(module, args)
                 gradients = kernel not in self._kernels_tried
                 self._kernels_tried.add(kernel)
-                if errors := modules.replay(module, args, kwargs, output, self.compile, gradients):
-                    self._replays.append((module, errors))
+                try:
+                    if errors := modules.replay(module, args, kwargs, output, self.compile, gradients):
+                        self._replays.append((module, errors))
+                except Exception as error:  # such as a module that has no fp32 form; the others can still be replayed
+                    if is_out_of_memory(error):
+                        raise
+                    self._raised[id(module)] = type(error).__name__
 
     def kernel_ran(self, multiply_adds: float, operands: Sequence[torch.Tensor]) -> None:
         self._opaque.kernel_ran()
@@ -125,13 +144,19 @@ class Probes:
             self._work[1] += multiply_adds * all(map(modules.is_coarse, operands))
 
     def _report_replays(self, step: int) -> None:
-        if self._replays:
+        if self._put_off:
+            self._put_off = False
+            self._emit("unprobed", probe="modules", step=step, reason="a module has state of its own", rerun=True)
+        if self._replays or self._raised:
             names = module_names()
             found = [
                 {"name": names.get(id(module), ""), "type": type(module).__name__, **errors}
-                for module, errors in self._replays
+                for module, errors in self._replays or []
             ]
-            self._emit("modules", step=step, modules=found, coarse_share=self._work[1] / max(self._work[0], 1))
+            raised, self._raised = {names.get(key, ""): kind for key, kind in self._raised.items()}, {}
+            self._emit(
+                "modules", step=step, modules=found, coarse_share=self._work[1] / max(self._work[0], 1), raised=raised
+            )
         elif self._is_due("modules", step):
             reason = "no module could be replayed" if self._replayed else "no module ran outside compiled code"
             self._give_up("modules", step, reason, rerun=True)
@@ -147,9 +172,14 @@ class Probes:
             self._headroom(step, tensors, weights)
         if step in self._watch.probe_steps[:1]:
             self._opaque.watch(tensors)
+        if not pending.compute:
+            self._counting = tensor_dtypes.count_elements(tensors, pending.elements)
+        self.graph_has_hooks = False
 
     def _headroom(self, step: int, tensors: list[Any], weights: list[Any]) -> None:
         with self._running("headroom", step):
+            if self.graph_has_hooks and not self._watch.plain:
+                raise headroom.NeedsRerun("a second backward would call the program's hooks again")
             self._in_second_backward = True
             try:
                 found = headroom.probe(tensors, weights, disposable=self._watch.plain)
@@ -162,6 +192,8 @@ class Probes:
                 bisect.insort(self._due["headroom"], step + max(-found["highest"], 1))
 
     def after_backward(self, step: int, pending: Pending) -> None:
+        while self._counting:
+            self._counting.pop().remove()
         for kernel in self._opaque.newly_found():
             self._emit("opaque", **kernel)
         # Compiled and checkpointed code runs its forward without grad mode, so its dtypes show only now.
@@ -175,6 +207,8 @@ class Probes:
             self._origin.in_optimizer({id(entry.held): name for name, entry in trained.items()})
         if self._is_due("updates", step) and any(entry.held.dtype in HALF for entry in trained.values()):
             with self._running("updates", step):
+                if not self._watch.plain and not updates.is_torchs_own(optimizer):
+                    raise headroom.NeedsRerun("the optimizer's step is the program's own code")
                 self._emit("updates", step=step, lost=updates.probe(optimizer, trained))
             self._done("updates", step)
         if self._is_due("masters", step) and (apart := updates.apart_from_masters(trained)):

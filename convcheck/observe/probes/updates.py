@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
+import inspect
 from typing import Any
 
 import torch
@@ -12,7 +12,12 @@ from torch.optim import Optimizer
 from convcheck.numerics.kernels import HALF
 from convcheck.observe.inventory import Trained, held_tensors
 from convcheck.observe.measure import norm, relative_error
-from convcheck.observe.nested import map_tensors
+from convcheck.observe.nested import leaves
+from convcheck.observe.probes.purity import from_library
+
+
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    return from_library(inspect.unwrap(type(optimizer).step))
 
 
 def probe(optimizer: Optimizer, trained: dict[str, Trained]) -> dict[str, torch.Tensor]:
@@ -22,17 +27,16 @@ def probe(optimizer: Optimizer, trained: dict[str, Trained]) -> dict[str, torch.
         return tensor.detach().to(torch.float32 if tensor.dtype in HALF else tensor.dtype, copy=True)
 
     copies = {id(tensor): widened(tensor) for tensor in held_tensors(optimizer)}
-    twin: Any = object.__new__(type(optimizer))
-    # A scheduler leaves a `step` on the instance that is bound to the original.
-    vars(twin).update({key: copy.copy(value) for key, value in vars(optimizer).items() if not callable(value)})
-    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = {}, {}
-    twin.param_groups = [{**x, "params": [copies[id(p)] for p in x["params"]]} for x in optimizer.param_groups]
-    twin.state = defaultdict(dict)
     for tensor in held_tensors(optimizer):
         if tensor.grad is not None:
             copies[id(tensor)].grad = widened(tensor.grad)
-        if tensor in optimizer.state:
-            twin.state[copies[id(tensor)]] = map_tensors(widened, optimizer.state[tensor])
+    state = {id(x): widened(x) for x in leaves(list(optimizer.state.values())) if isinstance(x, torch.Tensor)}
+    twin: Any = object.__new__(type(optimizer))
+    # A scheduler leaves a `step` on the instance that is bound to the original.
+    own = {key: value for key, value in vars(optimizer).items() if key != "step" and not key.endswith("_hooks")}
+    # The memo puts the copies wherever the optimizer, or one inside it, refers to the originals.
+    vars(twin).update(copy.deepcopy(own, {id(optimizer): twin, **copies, **state}))
+    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = {}, {}
     twin.step()
 
     lost = {}

@@ -1,0 +1,33 @@
+"""`intended:` excuses a difference that is there, and the bands hold until it first acts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from convcheck.checks import data, mode, start
+from convcheck.checks.evidence import Evidence
+from convcheck.checks.finding import Finding
+from convcheck.trace.signals import LOSS
+
+# The reference cannot be replayed with these, so they cost the bands.
+_CHECKS = {"starting-weights": start.check, "data": data.check, "mode": mode.check}
+
+
+def with_intent_checked(evidence: Evidence) -> Evidence:
+    declared = evidence.intended & _CHECKS.keys()
+    if not declared or not evidence.trace.records:
+        return evidence
+    plain = replace(evidence, intended=evidence.intended - declared)
+    steps = {cause: step for cause in declared if (step := _first_step(cause, plain))}
+    return replace(plain, intended=plain.intended | steps.keys(), banded_steps=min(steps.values(), default=1) - 1)
+
+
+def _first_step(cause: str, evidence: Evidence) -> int | None:
+    said = next(_CHECKS[cause](evidence), None)
+    if said is not None:  # if it could not be checked, the suite's word stands
+        return max(said.step or 1, 1) if isinstance(said, Finding) else 1
+    if cause != "data":
+        return None
+    # Targets never pass through the model, so other ones show only in the loss, and no later than anywhere else.
+    first = evidence.comparison.first
+    return first.step if first and first.family == LOSS and not first.drift else None

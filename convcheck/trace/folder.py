@@ -1,0 +1,31 @@
+"""The files in a run's folder. They alone are ever removed from it, since a user may have put others there."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+WATCH = "watch.json"
+FAULT = "convcheck-fault.txt"
+_OWN = re.compile(r"trace-rank\d+\.jsonl|rank\d+\.log|files\.jsonl|gpu-memory\.json|plot\.png|\.plot\.png\.tmp")
+
+
+def own_names(folder: Path) -> list[Path]:
+    """The files that a run would write over. The one that proves the others comes last."""
+    paths = list(folder.iterdir()) if folder.is_dir() else []
+    return [x for x in paths if _OWN.fullmatch(x.name) or x.name == FAULT] + [x for x in paths if x.name == WATCH]
+
+
+def holds_a_run(folder: Path) -> bool:
+    try:
+        content = (folder / WATCH).read_bytes()
+        return not content or {"steps", "probe_steps", "twin_format"} <= set(json.loads(content))  # empty: a full disk
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def remove_run(folder: Path) -> None:
+    if holds_a_run(folder):
+        for path in own_names(folder):
+            path.unlink()

@@ -1,0 +1,180 @@
+"""Green means proven."""
+
+from pathlib import Path
+
+import pytest
+
+import convcheck
+from convcheck.report import text
+from convcheck.report.stored import Stored
+from convcheck.trace.events import Headroom, Modules
+from convcheck.trace.reader import read_run
+
+NO_MATMUL = """
+import sys, torch
+torch.manual_seed(0)
+users, items = torch.nn.Embedding(20, 4), torch.nn.Embedding(20, 4)
+model = torch.nn.ModuleList([users, items])
+dtype = torch.bfloat16 if "cast" in sys.argv else torch.float32
+def score(a, b):
+    return (users(a).to(dtype) * items(b).to(dtype)).sum(1).float()
+score = torch.compile(score, backend="aot_eager") if "compiled" in sys.argv else score
+optimizer = torch.optim.SGD(model.parameters(), 0.3)
+for step in range(30):
+    loss = (score(*torch.randint(20, (2, 256))) - 1).pow(2).mean()
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+"""
+
+
+def causes(findings):
+    return [finding.cause for finding in findings]
+
+
+def headline(result):
+    return text.account("suite", result).splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "precision", "cause"),
+    [
+        ("", "bf16", "precision-not-applied"),
+        ("compiled", "bf16", "precision-not-applied"),
+        ("cast", "bf16", None),
+        ("cast compiled", "bf16", None),
+        ("cast", "fp32", "kernel-mismatch"),
+    ],
+)
+def test_a_program_with_no_matmul_shows_its_precision(lab, words, precision, cause):
+    (lab.programs / "no_matmul.py").write_text(NO_MATMUL)
+    result = lab.judge(f"python no_matmul.py {words}", "python no_matmul.py", precision=precision)
+    assert (result.cause if cause else result.findings, result.reason) == (cause or [], None)
+    assert text.remarks(result)[0].startswith("It has no matmul.")
+
+
+def test_a_case_with_little_of_its_work_in_the_declared_precision_warns(lab):
+    fp32_middle = "bare.middle = torch.autocast('cpu', enabled=False)(lambda x: Net.middle(bare, x.float()))"
+    result = lab.mlp(f'bf16 at=1 "do={fp32_middle}"')
+    assert (result.outcome, causes(result.warnings)) == ("passed", ["precision-not-applied"])
+    assert result.warnings[0].message.startswith("Only 19% of its work ran in bf16")
+
+
+@pytest.mark.parametrize("intended", ["mode", "data", "starting-weights"])
+def test_intended_excuses_no_difference_that_is_not_there(lab, intended):
+    result = lab.mlp("fp16 unscale_twice", intended=[intended])
+    assert (result.cause, result.intended) == ("gradient-scale", [])
+    assert f"`intended: [{intended}]` excuses nothing: no such difference was seen." in result.notes
+
+
+def test_the_bands_hold_until_an_intended_difference_acts(lab):
+    healthy = lab.mlp("bn stay_in_eval", intended=["mode"], strict=True)
+    assert (healthy.outcome, [x.check for x in healthy.not_checked]) == ("passed", ["curve after step 5"])
+    assert lab.mlp("bn stay_in_eval weight=3", intended=["mode"]).outcome == "failed"
+
+
+def test_other_targets_count_as_other_data(lab):
+    assert lab.mlp("at=3 'do=targets.copy_((targets + 1) % 4)'", intended=["data"]).outcome == "passed"
+
+
+def test_a_frozen_tensor_excuses_no_other_that_loses_its_gradient(lab):
+    result = lab.mlp("frozen at=9 'do=bare.head.bias.requires_grad_(False)'", intended=["parameters"])
+    assert (result.cause, result.failures[0].step) == ("missing-gradient", 9)
+
+
+def test_a_case_with_no_bands_says_so_first(lab):
+    result = lab.mlp("seed=1", intended=["starting-weights"])
+    assert headline(result) == "PASSED suite::case  warning: no bands are left"
+    strict = lab.mlp("seed=1", intended=["starting-weights"], strict=True)
+    assert headline(strict).startswith("ERROR suite::case  No band is left")
+
+
+@pytest.mark.parametrize(
+    ("words", "intended"), [("lr=0", "schedule"), ("lr=1e-7", "schedule"), ("clip=1e-14", "clipping")]
+)
+def test_an_intended_difference_must_still_learn(lab, words, intended):
+    assert lab.mlp(words, intended=[intended]).cause == "no-progress"
+
+
+def test_expect_hides_no_later_crash(lab):
+    result = lab.mlp("held_out=nan at=12 do=1/0", expect="non-finite")
+    assert (result.outcome, "ZeroDivisionError" in result.reason) == ("error", True)
+
+
+def test_a_crash_that_is_the_expected_failure_stays_visible(lab):
+    result = lab.mlp("fp16 reloaded", expect="stale-optimizer")
+    assert headline(result) == "PASSED suite::case  stale-optimizer at step 1, as expected; warning: ended-early"
+
+
+def test_failures_behind_an_expected_one_stay_visible(lab):
+    result = lab.mlp("fp16 autocast_off held_out=nan", expect="precision-not-applied")
+    assert headline(result).endswith("as expected; also non-finite at step 5")
+
+
+def test_same_as_hides_no_crash(project, tmp_path):
+    suite = project({"crash": "python mlp.py at=5 do=1/0", "same": {"command": "python mlp.py", "same_as": "crash"}})
+    (result,) = convcheck.run(suite, k="same", device="cpu", out=tmp_path / "out").cases
+    assert (result.outcome, "ZeroDivisionError" in result.reason) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    ("code", "check"),
+    [
+        ("convcheck.log = lambda **_: None", "held_out_loss"),
+        ("sys.modules['convcheck.observe.probes.headroom'].probe = None", "gradient-underflow"),
+    ],
+)
+def test_a_check_that_should_have_run_is_a_warning_and_under_strict_an_error(lab, code, check):
+    result = lab.mlp(f'fp16 at=2 "do={code}"')
+    assert (result.outcome, causes(result.findings)) == ("passed", ["not-checked"])
+    assert [(x.check, x.due) for x in result.not_checked] == [(check, True)]
+    strict = lab.mlp(f'fp16 at=2 "do={code}"', strict=True)
+    assert (strict.outcome, check in strict.reason) == ("error", True)
+
+
+@pytest.mark.parametrize("words", ["checkpoint=reentrant", "checkpoint=other", "compile=aot_eager"])
+def test_compiled_and_checkpointed_cases_keep_their_last_probes(lab, words):
+    (rerun,) = read_run(Path(lab.mlp(f"fp16 {words}").probe_folders[0]))
+    assert [[x.step for x in rerun.probed(kind)] for kind in (Headroom, Modules)] == [[1, 20], [1, 20]]
+
+
+def test_what_trains_only_after_the_last_step_is_named(lab):
+    result = lab.mlp("at=2 'do=critic = nn.Linear(3, 2); later = torch.optim.SGD(critic.parameters())'")
+    assert [x.check for x in result.not_checked] == ["a further model, Linear (8 parameters)"]
+    assert any("never judged" in note for note in result.notes)
+    staged = lab.judge("sh -c 'python mlp.py && python mlp.py fp16 bad_log'")
+    assert (staged.outcome, [x.check for x in staged.not_checked]) == (
+        "passed",
+        ["a further training process (mlp.py)"],
+    )
+
+
+def test_an_exception_of_convchecks_own_is_not_the_programs(lab):
+    """Even where the program would have caught it."""
+    code = "sys.modules['convcheck.observe.observer'].distances = None; sys.excepthook = lambda *_: os._exit(0)"
+    result = lab.mlp(f'at=3 "do={code}"', expect="curve")
+    assert result.outcome == "error"
+    assert result.reason.startswith(
+        "convcheck itself broke while watching the program, at convcheck/observe/observer.py:"
+    )
+    assert "mlp.py" not in result.reason
+
+
+@pytest.mark.parametrize("code", ["x @ x", "loss.backward()", "nn.utils.clip_grad_norm_()", "torch.optim.SGD([])"])
+def test_one_that_only_passes_through_convcheck_still_is(lab, code):
+    assert lab.mlp(f'at=3 "do={code}"').reason.startswith("The program exited with code 1")
+
+
+def test_a_plot_shows_the_departure_that_was_judged(lab, project, tmp_path):
+    loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
+    chance = f"loss.item() == {loss!r} and optimizer.state.clear()"
+    fault = "bare.head.bias.register_hook(lambda x: x * (9 if step > 14 else 1))"
+    suite = project({"x": {"command": f"python mlp.py fp16 at=9 'do={chance}; {fault}'", "precision": "fp16"}})
+    results = convcheck.run(suite, device="cpu", out=tmp_path / "out")
+    evidence = Stored(tmp_path / "out").evidence(results.suites[0], results.cases[0])
+    assert evidence.comparison.first.step == results.cases[0].findings[0].step == 15
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert ("first departure, step 15" in page, "first departure, step 9" in page) == (True, False)
+
+
+def test_a_metric_may_have_any_name(lab):
+    result = lab.mlp(r'''at=2 "do=convcheck.log(**{'a\\udc80 \\U0001f600': 1})"''')
+    assert (result.outcome, [x.check for x in result.not_checked]) == ("passed", ["a\\udc80 \U0001f600"])
