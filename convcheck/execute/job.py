@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+from convcheck.execute.changes import Changes
 from convcheck.trace.watch import Watch
 
 
@@ -16,6 +17,7 @@ class Job:
     stages: list[list[str]]
     """Commands that run one after another and add to one trace."""
     cwd: str
+    """It runs in a private view of this folder, so that what it changes by a relative path is its own."""
     watch: Watch
     env: dict[str, str] = field(default_factory=dict)
     ranks: int = 1
@@ -24,8 +26,6 @@ class Job:
     gpus: int = 0
     threads: int = 1
     timeout: float = 1800.0
-    private_cwd: bool = False
-    """Whether it runs in a mirror of `cwd`, so that what it writes there is its own."""
     may_fork: bool = False
     attempt: int = 0
     """Sets apart a run that is repeated on purpose."""
@@ -50,7 +50,7 @@ class Ending:
     code: int = 0
     rank: int = 0
     detail: str = ""
-    wrote_in_cwd: list[str] = field(default_factory=list)
+    changes: Changes = field(default_factory=Changes)
 
 
 class Executor(Protocol):

@@ -1,16 +1,14 @@
 """The keeper: a small process that starts one job's processes, and sees to it that none outlives the job.
 
 It holds one end of a socket whose other end is convcheck's. However convcheck dies, the keeper reads end-of-file,
-kills the job and removes its scratch folder.
+kills the job and removes its scratch folder. While the job runs, the keeper guards the user's files against it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
-import select
 import shutil
 import signal
 import socket
@@ -18,9 +16,15 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
+
+from convcheck.execute import changes, libc
+from convcheck.execute.protection import Protection
+from convcheck.observe.file_guard import NO_SPACE
 
 Become = Callable[[dict[str, Any]], NoReturn]
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -28,7 +32,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+        libc.call("prctl", option, value, 0, 0, 0)
 
 
 def execute(process: dict[str, Any]) -> NoReturn:
@@ -43,28 +47,54 @@ def keep(connection: socket.socket, become: Become) -> None:
     order = json.loads(connection.makefile("rb").readline() or "null")
     if order is None:
         return
+    scratch = Path(order["scratch"])
     try:
+        ending = _run_protected(order, connection, become)
+    except OSError as error:
+        unmade = f"its private view of {order['cwd']} could not be made: {error.strerror}."
+        full = changes.scratch_disk_is_full(scratch.parent)
+        ending = {"status": "unstarted", "detail": full if error.errno in NO_SPACE else unmade}
+    except Exception as error:
+        ending = {"status": "unstarted", "detail": f"convcheck's keeper raised {error!r}. This is a bug in convcheck."}
+    finally:
+        remove_scratch(scratch)
+    with contextlib.suppress(OSError):
+        connection.sendall(json.dumps(ending).encode() + b"\n")
+
+
+def remove_scratch(scratch: Path) -> None:
+    """Folders without permissions too: an overlay leaves one, and a program may."""
+    for folder, inside, _ in os.walk(scratch):
+        for path in (os.path.join(folder, name) for name in inside):
+            if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                with contextlib.suppress(OSError):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _run_protected(order: dict[str, Any], connection: socket.socket, become: Become) -> dict[str, Any]:
+    first = order["stages"][0][0]
+    with contextlib.closing(Protection(order["cwd"], first["env"])) as protection:
+        protection.lay_out()
         try:
-            ending = _run(order, connection, become)
+            ending = _run(order, connection, become, protection)
         finally:
             _kill_descendants()
-        with contextlib.suppress(OSError):
-            connection.sendall(json.dumps(ending).encode() + b"\n")
-            connection.recv(1)  # convcheck looks at what the job wrote, then hangs up
-    finally:
-        shutil.rmtree(order["scratch"], ignore_errors=True)
+        folder, scratch = Path(order["folder"]), Path(order["scratch"])
+        found = changes.measure(folder, scratch, first["cwd"], bool(protection.overlay), protection.intercepts)
+        return ending | {"changes": asdict(found)}
 
 
-def _run(order: dict[str, Any], connection: socket.socket, become: Become) -> dict[str, Any]:
+def _run(order: dict[str, Any], connection: socket.socket, become: Become, protection: Protection) -> dict[str, Any]:
     deadline = time.monotonic() + order["timeout"]
     for stage in order["stages"]:
-        running = {_start(process, connection, become): rank for rank, process in enumerate(stage)}
+        running = {_start(process, connection, become, protection): rank for rank, process in enumerate(stage)}
         while running:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid in running and status:
                 return {"status": "crashed", "code": os.waitstatus_to_exitcode(status), "rank": running[pid]}
             running.pop(pid, None)
-            if not pid and select.select([connection], [], [], 0.02)[0]:
+            if not pid and not protection.serve(connection, 0.02):
                 return {"status": "cancelled"}
             if time.monotonic() > deadline:
                 _ask_for_stacks(list(running))
@@ -72,11 +102,16 @@ def _run(order: dict[str, Any], connection: socket.socket, become: Become) -> di
     return {"status": "finished"}
 
 
-def _start(process: dict[str, Any], connection: socket.socket, become: Become) -> int:
+def _start(process: dict[str, Any], connection: socket.socket, become: Become, protection: Protection) -> int:
+    ours, theirs = socket.socketpair()
     if pid := os.fork():
+        theirs.close()
+        with ours:
+            protection.attend(ours)
         return pid
     try:
         connection.close()
+        ours.close()
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -85,6 +120,8 @@ def _start(process: dict[str, Any], connection: socket.socket, become: Become) -
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.chdir(process["cwd"])
+        with theirs:
+            protection.confine(theirs, process["env"])
         become(process)
     except OSError as error:
         os.write(2, f"{process['argv'][0]} cannot be started: {error.strerror}.\n".encode())

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from convcheck.execute.job import Job, log_file
-from convcheck.trace.watch import MIRROR_VARIABLE, RUN_VARIABLE, SCRATCH_VARIABLE
+from convcheck.observe.file_guard import NO_SPACE
+from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE, VIEW_VARIABLE
 
 _BOOT = Path(__file__).parent.parent / "observe" / "boot"
 _OWN_BIN = os.path.dirname(sys.executable)
@@ -35,14 +38,25 @@ class CannotStart(Exception):
     pass
 
 
+@contextlib.contextmanager
+def on_full_disk(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_SPACE:
+            raise CannotStart(reason) from None
+        raise
+
+
 def base_environment() -> dict[str, str]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "convcheck"
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("CONVCHECK_")}
     return _DEFAULTS | {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")} | inherited
 
 
-def stages(job: Job, folder: Path, scratch: Path, cwd: Path, gpus: list[str], port: int) -> list[list[dict[str, Any]]]:
-    own = scratch / "scratch"
+def stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: int) -> list[list[dict[str, Any]]]:
+    own, view = scratch / "scratch", scratch / "cwd"
+    cwd = view / os.path.realpath(job.cwd).lstrip("/")  # the keeper will make it
     for made in (own, scratch / "tmp"):
         made.mkdir()
 
@@ -56,7 +70,7 @@ def stages(job: Job, folder: Path, scratch: Path, cwd: Path, gpus: list[str], po
     env |= {"PET_MASTER_PORT": str(port), "MASTER_PORT": str(port), "MASTER_ADDR": "127.0.0.1"}
     env |= {"TMPDIR": str(scratch / "tmp"), "PWD": str(cwd), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     env |= {name: filled(value) for name, value in job.env.items()}
-    env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), MIRROR_VARIABLE: str(scratch / "cwd")}
+    env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), VIEW_VARIABLE: str(view)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))
 
     def process(command: list[str], rank: int) -> dict[str, Any]:
@@ -73,11 +87,11 @@ def _program(name: str, cwd: Path, real_cwd: Path, path: str) -> str:
     if os.sep not in name:
         if found := shutil.which(name, path=path):
             return os.path.abspath(found)
-        hint = f" Write `python {name}` or `./{name}`." if (cwd / name).exists() else ""
+        hint = f" Write `python {name}` or `./{name}`." if (real_cwd / name).exists() else ""
         raise CannotStart(f"there is no program `{name}` on PATH.{hint}")
-    if not (cwd / name).is_file():
+    if not (real_cwd / name).is_file():
         raise CannotStart(f"there is no file `{name}` in {real_cwd}.")
-    if not os.access(cwd / name, os.X_OK):
+    if not os.access(real_cwd / name, os.X_OK):
         raise CannotStart(f"`{name}` is not executable. Run `chmod +x` on it, or name its interpreter first.")
     return str(cwd / name)
 

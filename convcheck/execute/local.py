@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-import shutil
+import os
 import socket
 import subprocess
 import sys
@@ -17,8 +17,9 @@ from typing import Any
 import psutil
 
 from convcheck.execute import launch
+from convcheck.execute.changes import Changes, output_disk_is_full, scratch_disk_is_full
 from convcheck.execute.job import Ending, Job
-from convcheck.execute.mirror import Mirror
+from convcheck.execute.keeper import remove_scratch
 from convcheck.execute.slots import Closed, Slots
 from convcheck.trace.watch import RUN_VARIABLE
 
@@ -37,11 +38,12 @@ class LocalExecutor:
     def run(self, job: Job, folder: Path) -> Ending:
         try:
             with self._slots.take(job.cores, job.gpus, job.cost, job.gpu_share) as gpus:
-                scratch = Path(tempfile.mkdtemp(prefix="convcheck-")).resolve()
+                with launch.on_full_disk(scratch_disk_is_full(tempfile.gettempdir())):
+                    scratch = Path(tempfile.mkdtemp(prefix="convcheck-")).resolve()
                 try:
                     return self._run(job, folder.absolute(), scratch, gpus)
                 finally:
-                    shutil.rmtree(scratch, ignore_errors=True)
+                    remove_scratch(scratch)
         except Closed:
             return Ending("cancelled")
         except launch.CannotStart as error:
@@ -66,21 +68,23 @@ class LocalExecutor:
     def _run(self, job: Job, folder: Path, scratch: Path, gpus: list[str]) -> Ending:
         if not Path(job.cwd).is_dir():
             raise launch.CannotStart(f"the working folder {job.cwd} does not exist.")
-        folder.mkdir(parents=True, exist_ok=True)
-        job.watch.save(folder)
-        mirror = Mirror(Path(job.cwd), scratch / "cwd") if job.private_cwd else None
-        stages = launch.stages(job, folder, scratch, mirror.cwd if mirror else Path(job.cwd), gpus, _free_port())
+        with launch.on_full_disk(output_disk_is_full(folder)):
+            folder.mkdir(parents=True, exist_ok=True)
+            job.watch.save(folder)
+        with launch.on_full_disk(scratch_disk_is_full(scratch.parent)):
+            stages = launch.stages(job, folder, scratch, gpus, _free_port())
+        places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
         # Variables and CUDA are read at start-up, so only a job that needs neither can begin as a fork.
         fork = job.may_fork and not job.env and not gpus and all(launch.is_own_python(x[0]["argv"]) for x in stages)
         ours, keeper = self._connect(fork and sys.platform == "linux")
         started = time.monotonic()
         try:
-            answer = _ask(ours, {"stages": stages, "timeout": job.timeout, "scratch": str(scratch)})
+            answer = _ask(ours, {"stages": stages, "timeout": job.timeout, **places})
             if answer is None:
                 _kill_strays(folder)
                 answer = {"status": "cancelled" if self._closed else "lost"}
-            written = mirror.written() if mirror and not self._closed else []
-            return Ending(**answer, seconds=time.monotonic() - started, wrote_in_cwd=written)
+            changes = Changes(**answer.pop("changes", {}))
+            return Ending(**answer, seconds=time.monotonic() - started, changes=changes)
         finally:
             with self._lock:
                 self._connections.remove(ours)

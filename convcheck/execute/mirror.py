@@ -1,7 +1,7 @@
-"""A private view of a program's working folder, so that what one run writes there no other run finds.
+"""Lays out a run's view: the folders down to its working folder, and the near part of what that holds.
 
-Folders are made anew, small files are copied, and all else is linked. The folders above are mirrored one level deep,
-so that `../data` still leads to the data.
+A stand-in is a link, which programs can tell from a folder or a file. So near folders are made anew, and their small
+files copied. Where a folder gets an overlay, nothing below it needs either.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import shutil
 from collections import deque
-from pathlib import Path
+
+from convcheck.observe.file_guard import NO_SPACE
+from convcheck.observe.view import View, original, stand_in_for
 
 _MOST_ENTRIES = 3000
 _MOST_IN_ONE_FOLDER = 500
@@ -20,66 +21,41 @@ _LINKED_WHOLE = (".git", ".hg", "node_modules", "site-packages")
 _MARKS_OF_LINKED_WHOLE = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
 
 
-class Mirror:
-    def __init__(self, folder: Path, root: Path) -> None:
-        folder = folder.resolve()
-        self.cwd = root / folder.relative_to(folder.anchor)
-        self.cwd.mkdir(parents=True)
-        self._root = root
-        self._folders: list[Path] = []
-        for real, private in zip(folder.parents, self.cwd.parents, strict=False):
-            self._folders.append(private)
-            with contextlib.suppress(OSError):
-                for name in os.listdir(real):
-                    with contextlib.suppress(FileExistsError):
-                        os.symlink(real / name, private / name)
-        self._fill(folder)
-        self._before = self._state()
-
-    def _fill(self, top: Path) -> None:
-        budget = _MOST_ENTRIES
-        waiting = deque([(top, self.cwd, os.listdir(top))])
-        while waiting:
-            real, private, names = waiting.popleft()
-            self._folders.append(private)
-            for name in sorted(names):
-                source, target = real / name, private / name
-                inside = _listing(source) if budget > 0 else None
-                with contextlib.suppress(OSError):  # unreadable or just removed: the program would find it so too
-                    if inside is not None:
-                        target.mkdir()
-                        waiting.append((source, target, inside))
-                        budget -= len(inside) + 1
-                    elif len(names) <= _MOST_IN_ONE_FOLDER and _is_small_file(source):
-                        shutil.copy2(source, target)
-                    else:
-                        target.symlink_to(source)
-
-    def _state(self) -> dict[str, int]:
-        state = {}
-        for folder in self._folders:
-            with contextlib.suppress(OSError), os.scandir(folder) as entries:
-                for entry in entries:
-                    is_file = entry.is_file(follow_symlinks=False)
-                    state[entry.path] = entry.stat(follow_symlinks=False).st_mtime_ns if is_file else 0
-        return state
-
-    def written(self) -> list[str]:
-        changed = [path for path, stamp in self._state().items() if self._before.get(path) != stamp]
-        return sorted(os.path.relpath(path, self.cwd) for path in changed if not path.endswith("__pycache__"))
+def lay_out(view: View, cwd: str) -> None:
+    os.symlink(stand_in_for("/"), view.root)
+    view.prepare("enter", view.root + cwd)
+    budget = _MOST_ENTRIES
+    waiting = deque([view.root + cwd])
+    while waiting:
+        folder = waiting.popleft()
+        names = sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else []
+        for entry in (os.path.join(folder, name) for name in names):
+            if not (real := original(entry)) or not view.shows(real):
+                continue
+            try:
+                if budget > 0 and (size := _size_if_near(real)) is not None:
+                    view.expand(entry, real)
+                    waiting.append(entry)
+                    budget -= size + 1
+                elif _is_worth_copying(real, len(names)):
+                    view.copy(entry, real)
+            except OSError as error:  # unreadable or just removed: the program would find it so too
+                if error.errno in NO_SPACE:
+                    raise
 
 
-def _is_small_file(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink() and path.stat().st_size <= _LARGEST_COPY
+def _is_worth_copying(path: str, neighbours: int) -> bool:
+    # Python looks for a script's modules, and so finds their `__file__`, beside the target of a link.
+    wanted = neighbours <= _MOST_IN_ONE_FOLDER or path.endswith((".py", ".sh"))
+    return wanted and os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_COPY
 
 
-def _listing(path: Path) -> list[str] | None:
-    """The names in a folder that is to be made anew. None for anything else."""
-    if path.is_symlink() or path.name in _LINKED_WHOLE:
+def _size_if_near(path: str) -> int | None:
+    """How many entries a folder has that is to be made anew. None for anything else."""
+    if os.path.basename(path) in _LINKED_WHOLE:
         return None
-    try:
-        with os.scandir(path) as entries:
-            names = [entry.name for entry in itertools.islice(entries, _MOST_IN_ONE_FOLDER + 1)]
-    except OSError:
-        return None
-    return None if len(names) > _MOST_IN_ONE_FOLDER or set(names) & set(_MARKS_OF_LINKED_WHOLE) else names
+    with contextlib.suppress(OSError), os.scandir(path) as entries:
+        names = {entry.name for entry in itertools.islice(entries, _MOST_IN_ONE_FOLDER + 1)}
+        if len(names) <= _MOST_IN_ONE_FOLDER and names.isdisjoint(_MARKS_OF_LINKED_WHOLE):
+            return len(names)
+    return None

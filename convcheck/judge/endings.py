@@ -119,7 +119,8 @@ def _headline(run: Run) -> tuple[str | None, int]:
         )
     if ending.status == "crashed":
         who = f"Rank {ending.rank}" if run.job.ranks > 1 else "The program"
-        return f"{who} {_death(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps.", ending.rank
+        death = f"{who} {_death(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps."
+        return " ".join(filter(None, [death, file_problem(run)])), ending.rank
     if not any(taken.values()):
         return (
             "The program took no optimizer step that convcheck could see. It must step a torch.optim.Optimizer, "

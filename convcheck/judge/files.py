@@ -2,32 +2,64 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from convcheck.checks.finding import Finding, more, some
 from convcheck.judge.runs import Run
 
+_REMEDY = "Point its output at {scratch}, or use a relative path."
+
 
 def file_problem(run: Run) -> str | None:
     """Why the run cannot be judged."""
-    order = run.files()
-    for at, (action, path) in enumerate(order):
-        if action == "loaded" and ("wrote", path) in order[at:] and not _is_private(path):
+    changes = run.ending.changes
+    if changes.full_disk and run.ending.status != "finished":
+        return changes.full_disk
+    for path, reason in changes.refused.items():
+        others = more(len(changes.refused) - 1, "path")
+        return f"It was not allowed to change {path}, since {reason}.{others} Point its output at {{scratch}}."
+    loaded = set()
+    for action, path in run.files():
+        if action == "loaded":
+            loaded.add(path)
+        elif path in loaded:
             return f"It resumed from {path}, which runs also write. Point it at {{scratch}}, which starts empty."
     return None
 
 
 def file_warnings(run: Run) -> Iterator[Finding]:
-    if shared := [path for action, path in run.files() if action == "wrote" and not _is_private(path)]:
-        message = f"It wrote {shared[0]}, where other runs can find it.{more(len(shared) - 1, 'file')}"
-        yield Finding("files", None, shared[0], f"{message}\nPoint its output at {{scratch}}.", "warning")
+    changes = run.ending.changes
+    for paths, text in (
+        (changes.deleted, "It deleted {}, a real file or folder, by its absolute path."),
+        (changes.overwritten, "It overwrote {}, a real file, by its absolute path."),
+        (changes.created, "It wrote {}, where other runs can find it."),
+    ):
+        if paths:
+            message = text.format(paths[0]) + more(len(paths) - 1, "file")
+            yield Finding("files", None, paths[0], f"{message}\n{_REMEDY}", "warning")
 
 
 def file_notes(run: Run) -> Iterator[str]:
-    if own := run.ending.wrote_in_cwd:
-        yield f"It wrote {some(own, 3)} in its working folder. That was a private copy, and has been discarded."
+    if own := run.ending.changes.discarded:
+        yield f"It wrote or deleted {some(own, 3)} in a private view of its working folder, which has been discarded."
 
 
-def _is_private(path: str) -> bool:
-    return re.search(r"/convcheck-[^/]+/cwd/", path) is not None
+def unguarded(run: Run) -> str | None:
+    """What the machine that ran it leaves unguarded."""
+    changes = run.ending.changes
+    if changes.overlaid and changes.intercepted:
+        return None
+    if changes.intercepted:
+        return (
+            "No overlay could be mounted here, so a real file is unguarded if C code or a child process first turns "
+            "its relative path into an absolute one by following links, as `realpath` does."
+        )
+    if changes.overlaid:
+        return (
+            "System calls cannot be intercepted here, so real files are unguarded against C code and child processes "
+            "that reach them by an absolute link below the working folder's top level, or by `..` on another disk."
+        )
+    return (
+        "No overlay could be mounted here and system calls cannot be intercepted, so real files are guarded against "
+        "Python's own calls and torch.save, and unguarded against other C code and child processes."
+    )

@@ -83,7 +83,6 @@ class Jobs:
             gpus=gpus,
             threads=self.machine.threads,
             timeout=case.timeout or DEFAULT_TIMEOUT,
-            private_cwd=case.command is not None,
             may_fork=case.command is None or suite.file.preload,
             attempt=attempt,
             group=str(suite.path),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from convcheck.execute.changes import logged
 from convcheck.execute.job import Ending, Executor, Job
 from convcheck.trace.reader import Trace, read_run
 
@@ -24,10 +24,8 @@ class Run:
     ranks: list[Trace]
 
     def files(self) -> list[tuple[str, str]]:
-        """What it `wrote` and `loaded`, in order. Its scratch and temporary folders are left out."""
-        log = self.folder / "files.jsonl"
-        lines = log.read_text(encoding="utf-8").splitlines(keepends=True) if log.exists() else []
-        return [(entry["kind"], entry["path"]) for entry in (json.loads(x) for x in lines if x.endswith("\n"))]
+        """What it `wrote` and `loaded`, in order. Its view, and its scratch and temporary folders, are left out."""
+        return [(entry["kind"], entry["path"]) for entry in logged(self.folder) if entry["kind"] in ("wrote", "loaded")]
 
 
 class Runs:

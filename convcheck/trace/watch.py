@@ -9,7 +9,9 @@ from typing import Any
 
 RUN_VARIABLE = "CONVCHECK_RUN"
 SCRATCH_VARIABLE = "CONVCHECK_SCRATCH"
-MIRROR_VARIABLE = "CONVCHECK_MIRROR"
+VIEW_VARIABLE = "CONVCHECK_VIEW"
+INTERCEPTED_VARIABLE = "CONVCHECK_INTERCEPTED"
+FILES_LOG = "files.jsonl"
 
 # Half the gap between neighbouring numbers, relative to their size.
 ROUNDOFF = {"fp32": 2.0**-24, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}

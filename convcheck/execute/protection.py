@@ -1,0 +1,119 @@
+"""The keeper's care of the user's files: it gives a job the best view and interception that this machine allows."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import select
+import socket
+import sys
+from collections.abc import Mapping
+
+from convcheck.execute import mirror, namespace, seccomp
+from convcheck.execute.overlay import OverlayView
+from convcheck.observe.file_guard import FileGuard, open_action
+from convcheck.observe.view import Action, View
+from convcheck.trace.watch import INTERCEPTED_VARIABLE, VIEW_VARIABLE
+
+_AT_REMOVEDIR, _RENAME_NOREPLACE = 0x200, 1
+
+
+class Protection:
+    def __init__(self, cwd: str, env: Mapping[str, str]) -> None:
+        self._cwd, root = cwd, env[VIEW_VARIABLE]
+        self.overlay = OverlayView(root, cwd) if namespace.overlays_work(os.path.dirname(root)) else None
+        self.intercepts = seccomp.works()
+        self._guard = FileGuard(self.overlay or View(root), env)
+        self._poll = select.poll()
+
+    def lay_out(self) -> None:
+        view = self._guard.view
+        mirror.lay_out(view, self._cwd)
+        if self.overlay:
+            self.overlay.cover_neighbours()
+        if self.overlay and not self.intercepts:  # no one will be asked before C code follows these links
+            with os.scandir(view.root + self._cwd) as entries:
+                links = [entry.path for entry in entries if entry.is_symlink()]
+            for link in links:
+                with contextlib.suppress(OSError):
+                    view.prepare("peek", link)
+
+    def confine(self, keeper: socket.socket, env: dict[str, str]) -> None:
+        """Called in each new process of the job."""
+        if self.overlay:
+            namespace.drop_privileges()
+        if self.intercepts:
+            seccomp.hold_calls(keeper)
+            env[INTERCEPTED_VARIABLE] = "1"
+
+    def attend(self, child: socket.socket) -> None:
+        """The keeper's half of `confine`."""
+        if (listener := seccomp.receive_listener(child)) is not None:
+            self._poll.register(listener, select.POLLIN)
+
+    def serve(self, convcheck: socket.socket, seconds: float) -> bool:
+        """Waits at most so long for calls to answer. False once convcheck has hung up."""
+        self._poll.register(convcheck, select.POLLIN)
+        for descriptor, events in self._poll.poll(1000 * seconds):
+            if descriptor == convcheck.fileno():
+                return False
+            if not events & select.POLLIN:  # its processes have all ended
+                self._poll.unregister(descriptor)
+            elif call := seccomp.next_call(descriptor):
+                self._answer(call)
+        return True
+
+    def close(self) -> None:
+        if self.overlay:
+            self.overlay.close()
+
+    def _answer(self, call: seccomp.HeldCall) -> None:
+        try:
+            paths = [call.path(argument) for argument in call.syscall.paths]
+            actions = _actions(call)
+        except (OSError, OverflowError):  # a call on a descriptor has no path, and a bad one fails by itself
+            call.resume()
+            return
+        try:
+            if call.syscall.name.startswith("rename"):
+                if self._moved(call, *self._guard.before_move(*paths)):
+                    call.finish(0)
+                    return
+            else:
+                for action, path in zip(actions, paths, strict=True):
+                    self._before(action, path)
+        except OSError as error:
+            call.finish(error.errno or errno.EACCES)
+        else:
+            call.resume()
+
+    def _before(self, action: Action | None, path: str) -> None:
+        if action == "peek":
+            # Without overlays, following a path costs a link for each file on the way: too much for reading data.
+            if self.overlay and self.overlay.holds(path):
+                with contextlib.suppress(OSError):
+                    self.overlay.prepare(action, path)
+        elif action:
+            self._guard.before(action, path)
+
+    def _moved(self, call: seccomp.HeldCall, source: str, target: str) -> bool:
+        """Whether the keeper has renamed it on the caller's behalf."""
+        if not self.overlay or not (self.overlay.holds(source) or self.overlay.holds(target)):
+            return False
+        flags = call.arguments[4] if call.syscall.name == "renameat2" else 0
+        if flags not in (0, _RENAME_NOREPLACE) or (flags and os.path.lexists(target)):
+            return False
+        self.overlay.move(source, target)
+        return True
+
+
+def _actions(call: seccomp.HeldCall) -> list[Action | None]:
+    syscall = call.syscall
+    if syscall.flags is not None:
+        return [open_action(call.arguments[syscall.flags] & 0xFFFFFFFF)]
+    if syscall.name == "openat2":
+        return [open_action(int.from_bytes(call.read(2, 8), sys.byteorder))]
+    if syscall.name == "unlinkat" and call.arguments[2] & _AT_REMOVEDIR:
+        return ["rmdir"]
+    return [argument.action for argument in syscall.paths]

@@ -1,0 +1,115 @@
+"""Decides on each call that would change a file: keeps it in the run's view, lets it through, or refuses it.
+
+The keeper asks on behalf of every process of the job. Where the kernel does not let it, Python's audit hooks ask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from convcheck.observe.view import Action, View, is_within
+from convcheck.trace import writer
+from convcheck.trace.watch import FILES_LOG, RUN_VARIABLE
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_MOST_LOADS = 200
+
+
+class FileGuard:
+    def __init__(self, view: View, env: Mapping[str, str]) -> None:
+        self.view = view
+        self._log = Path(env[RUN_VARIABLE], FILES_LOG)
+        self._noted: set[tuple[str, str]] = set()
+        self._loads = 0
+        home = env.get("HOME") or os.path.expanduser("~")
+        caches = [env.get("XDG_CACHE_HOME") or f"{home}/.cache", f"{home}/.triton", f"{home}/.nv"]
+        named = [env.get(name) for name in (RUN_VARIABLE, "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")]
+        disposable = ["/dev", "/proc", "/sys", view.scratch, *caches, *named]
+        self._disposable = [os.path.realpath(path) for path in disposable if path]
+
+    def before(self, action: Action, path: str) -> str:
+        """Returns where the absolute path leads. Raises OSError if the call must not go ahead."""
+        if action == "create" and os.path.lexists(path):
+            return path  # the call will fail by itself
+        with self.redirecting(path):
+            place, climbed = self.view.prepare(action, path)
+            if self.view.holds(place) and action != "peek":
+                self.view.make_changeable(place, action)
+        if action in ("enter", "peek") or "/__pycache__" in place:
+            return place
+        if self.view.holds(place):
+            self._note_change("discarded", place)
+        elif not self._is_disposable(place):
+            if climbed and os.path.lexists(place):
+                self._note("refused", place, reason="it has more `..` than there are folders above")
+                raise _refusal(path)
+            self._note_change("wrote", place)
+        return place
+
+    def before_move(self, source: str, target: str) -> tuple[str, str]:
+        source, target = self.before("unlink", source), self.before("unlink", target)
+        if self.view.holds(source) and not self.view.holds(target):
+            with self.redirecting(source):
+                self.view.copy_all(source)
+        return source, target
+
+    def loading(self, path: str) -> None:
+        place = os.path.realpath(path)
+        if not self._is_disposable(place) and self._loads < _MOST_LOADS and ("loaded", place) not in self._noted:
+            self._loads += 1
+            self._note("loaded", place)
+
+    @contextlib.contextmanager
+    def redirecting(self, path: str) -> Iterator[None]:
+        """A call that could not be kept in the view is refused."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in NO_SPACE:
+                self._note("full", path)
+                raise
+            if "/__pycache__" not in path:
+                self._note("refused", path.removeprefix(self.view.root), reason=f"copying failed: {error.strerror}")
+            raise _refusal(path) from None
+
+    def _is_disposable(self, place: str) -> bool:
+        return any(is_within(place, folder) for folder in self._disposable)
+
+    def _note_change(self, kind: str, place: str) -> None:
+        """Whether the call did change the file is measured against this stamp, once the job has ended."""
+        if (kind, place) not in self._noted:
+            self._note(kind, place, before=stamp(place))
+
+    def _note(self, kind: str, path: str, **fields: object) -> None:
+        self._noted.add((kind, path))
+        with contextlib.suppress(OSError):  # a full output disk is found, and reported, when the job ends
+            writer.append(self._log, kind, path=path, **fields)
+
+
+def stamp(path: str) -> list[int] | None:
+    """Differs once a file has been written. Empty for a folder, and None where there is nothing."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return [0, 0] if os.path.islink(path) else None
+    return [] if stat.S_ISDIR(status.st_mode) else [status.st_size, status.st_mtime_ns]
+
+
+def open_action(flags: int) -> Action | None:
+    """None for an `open` that only reads a file."""
+    if flags & os.O_DIRECTORY:
+        return "peek" if flags & ~os.O_CLOEXEC == os.O_DIRECTORY | os.O_NONBLOCK else "enter"  # as opendir(3) does
+    if flags & os.O_CREAT and flags & os.O_EXCL:
+        return "create"
+    if flags & os.O_TRUNC:
+        return "truncate"
+    return "write" if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else None
+
+
+def _refusal(path: str) -> OSError:
+    return PermissionError(errno.EACCES, "convcheck refused this, to spare your files", path)

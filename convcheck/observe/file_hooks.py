@@ -1,0 +1,115 @@
+"""The file guard's part inside a Python process: all of it where the keeper cannot intercept system calls."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from convcheck.observe.file_guard import FileGuard, open_action
+from convcheck.observe.view import Action, View
+
+# For each audit event: what it does, the position of the path, and that of the folder's descriptor.
+_EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
+    "os.chdir": [("enter", 0, None)],
+    "os.chmod": [("write", 0, 2)],
+    "os.chown": [("write", 0, 3)],
+    "os.link": [("write", 0, 2), ("create", 1, 3)],
+    "os.mkdir": [("create", 0, 2)],
+    "os.remove": [("unlink", 0, 1)],
+    "os.removexattr": [("write", 0, None)],
+    "os.rmdir": [("rmdir", 0, 1)],
+    "os.setxattr": [("write", 0, None)],
+    "os.symlink": [("create", 1, 2)],
+    "os.truncate": [("write", 0, None)],
+    "os.utime": [("write", 0, 3)],
+    "shutil.rmtree": [("enter", 0, 1)],
+    "sqlite3.connect": [("write", 0, None)],
+    "subprocess.Popen": [("enter", 2, None)],
+}
+
+
+class FileHooks:
+    def __init__(self, guard: FileGuard, intercepted: bool) -> None:
+        self._guard, self._intercepted = guard, intercepted
+        self._thread = threading.local()
+
+    def install(self) -> None:
+        sys.addaudithook(_announce_rmtree if self._intercepted else self._audit)
+        _keep_realpath_in(self._guard.view)
+
+    def before(self, action: Action, file: Any, folder: int | None = None) -> None:
+        if not self._intercepted and (path := _absolute(file, folder)):
+            with self._alone():
+                self._guard.before(action, path)
+
+    def loading(self, file: Any) -> None:
+        if path := _absolute(file, None):
+            self._guard.loading(path)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if (event not in _EVENTS and event not in ("open", "os.rename")) or getattr(self._thread, "busy", False):
+            return
+        if event == "open":
+            if (action := open_action(args[2])) and action != "peek":
+                self.before(action, args[0])
+        elif event == "os.rename":
+            if (source := _absolute(args[0], args[2])) and (target := _absolute(args[1], args[3])):
+                with self._alone():
+                    self._guard.before_move(source, target)
+        else:
+            for action, path, folder in _EVENTS[event]:
+                self.before(action, args[path], None if folder is None else args[folder])
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Ranks share the view, so they take turns at changing it. The guard's own calls are not audited."""
+        self._thread.busy = True
+        lock = os.open(self._guard.view.root, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not do if another thread has forked meanwhile
+            os.close(lock)
+            self._thread.busy = False
+
+
+def _announce_rmtree(event: str, args: tuple[Any, ...]) -> None:
+    """`rmtree` opens its folder as if it were a file, which the keeper does not see, and it rejects a stand-in."""
+    if event == "shutil.rmtree":
+        with contextlib.suppress(OSError):
+            os.close(os.open(args[0], os.O_DIRECTORY, dir_fd=args[1]))
+
+
+def _keep_realpath_in(view: View) -> None:
+    """Or `Path("out").resolve()` would turn a relative path into the absolute path of the real folder."""
+    resolve = os.path.realpath
+
+    def realpath(filename: Any, **options: Any) -> Any:
+        found = resolve(filename, **options)
+        real = os.fsdecode(found)
+        if view.shows(real) and view.holds(os.fsdecode(os.path.abspath(filename))):
+            return os.fsencode(view.root + real) if isinstance(found, bytes) else view.root + real
+        return found
+
+    os.path.realpath = realpath  # type: ignore[assignment]
+
+
+def _absolute(file: Any, folder: int | None) -> str | None:
+    """With its `..` left in, since a link before one changes its meaning."""
+    if not isinstance(file, (str, bytes, os.PathLike)):
+        return None
+    path = os.fsdecode(file)
+    if os.path.isabs(path):
+        return path
+    try:
+        return os.path.join(os.getcwd() if folder is None or folder < 0 else os.readlink(f"/dev/fd/{folder}"), path)
+    except OSError:
+        return None
