@@ -140,10 +140,16 @@ def _ask(connection: socket.socket, order: dict[str, Any]) -> dict[str, Any] | N
 
 def _kill_strays(folder: Path) -> None:
     """The keeper itself was killed. Its children died with it; their children are known by their environment."""
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get(RUN_VARIABLE) == str(folder):
-                process.kill()
+    for _ in range(100):  # again and again, since a dying process may still have been forking
+        found = False
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(RUN_VARIABLE) == str(folder):
+                    process.kill()
+                    found = True
+        if not found:
+            return
+        time.sleep(0.05)
 
 
 def _free_port() -> int:

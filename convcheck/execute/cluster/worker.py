@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
@@ -42,20 +44,29 @@ def run(job: Job, shipment: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes
 
 
 def _until_cancelled(executor: LocalExecutor, job: Job, folder: Path) -> Ending:
-    raylet = os.getppid()
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            running = thread.submit(executor.run, job, folder)
-            while not running.done():
-                wait([running], timeout=0.1)  # Ray cancels by a KeyboardInterrupt, which an endless wait would miss
-                if os.getppid() != raylet:
-                    # Ray takes a raylet that nobody has reaped for alive. The keeper ends the job when we are gone.
-                    os._exit(1)
-            return running.result()
-        except BaseException:
-            _executor.cache_clear()
-            executor.close()
-            raise
+    """Returns only once the job's processes are gone: the driver takes the task's end for that."""
+    raylet, task = os.getppid(), ray.get_runtime_context()
+    # Ray cancels with one KeyboardInterrupt, and never repeats it. None arrives on a node that was started with SIGINT
+    # ignored, as a shell's background jobs are, and elsewhere it can cut short the wait for the job. So we ask instead.
+    with _uninterrupted(), ThreadPoolExecutor(1) as thread:
+        running = thread.submit(executor.run, job, folder)
+        while not wait([running], timeout=0.1).done:
+            if os.getppid() != raylet:
+                # Ray takes a raylet that nobody has reaped for alive. The keeper ends the job when we are gone.
+                os._exit(1)
+            if task.is_canceled():
+                _executor.cache_clear()
+                executor.close()
+        return running.result()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, lambda *_: None)  # not SIG_IGN, which the job would inherit
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 @functools.cache

@@ -45,12 +45,13 @@ echo "finished on $NODE"
 """
 # `ray start` cannot join a node that listens on loopback only; Ray's test cluster can. It ends when its input does.
 HOST = """
-import json, os, sys
+import json, os, signal, sys
 from unittest.mock import patch
 from ray.cluster_utils import Cluster
 cluster = Cluster()
 for line in sys.stdin:
     options, variables = json.loads(line)
+    signal.signal(signal.SIGINT, signal.SIG_IGN if variables.get("IN_BACKGROUND") else signal.default_int_handler)
     with patch.dict(os.environ, variables):
         node = cluster.add_node(**options)
     pids = [info.process.pid for infos in node.all_processes.values() for info in infos]
@@ -288,6 +289,17 @@ def test_close_ends_running_and_waiting_jobs_without_a_word(cluster, threads, tm
     assert [run.result().status for run in runs] == ["cancelled", "cancelled"]
     assert executor.run(shell("true", tmp_path), tmp_path / "late").status == "cancelled"
     assert capfd.readouterr() == ("", "")
+
+
+def test_close_ends_a_job_on_a_node_that_ignores_sigint(cluster, add_node, threads, tmp_path):
+    """A shell starts its background jobs so, and Ray's way to cancel a task then does nothing."""
+    add_node("deaf", gpus=1, IN_BACKGROUND="1", CUDA_VISIBLE_DEVICES="0")
+    with contextlib.closing(connect(cluster.address, "cpu", None)) as executor:
+        run = threads.submit(executor.run, shell(WAIT, tmp_path, gpus=1), tmp_path / "out")
+        [(node, pids)] = until(lambda: starts(tmp_path))
+    assert node == "deaf"
+    assert not any(map(is_alive, pids))
+    assert run.result().status == "cancelled"
 
 
 @pytest.mark.parametrize("with_driver", [False, True])
