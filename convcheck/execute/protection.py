@@ -12,8 +12,9 @@ from collections.abc import Mapping
 
 from convcheck.execute import mirror, namespace, seccomp
 from convcheck.execute.overlay import OverlayView
+from convcheck.execute.provenance import Provenance
 from convcheck.observe.file_guard import FileGuard, open_action
-from convcheck.observe.view import Action, View
+from convcheck.observe.view import Action, View, is_within
 from convcheck.trace.watch import INTERCEPTED_VARIABLE, VIEW_VARIABLE
 
 _AT_REMOVEDIR, _RENAME_NOREPLACE = 0x200, 1
@@ -25,7 +26,9 @@ class Protection:
         self.overlay = OverlayView(root, cwd) if namespace.overlays_work(os.path.dirname(root)) else None
         self.intercepts = seccomp.works()
         self._guard = FileGuard(self.overlay or View(root), env)
+        self._provenance = Provenance(self._guard.view)
         self._poll = select.poll()
+        self._listeners: list[int] = []
 
     def lay_out(self) -> None:
         view = self._guard.view
@@ -41,6 +44,8 @@ class Protection:
 
     def confine(self, keeper: socket.socket, env: dict[str, str]) -> None:
         """Called in each new process of the job."""
+        for listener in self._listeners:  # held here, it would leave calls waiting for ever if the keeper were killed
+            os.close(listener)
         if self.overlay:
             namespace.drop_privileges()
         if self.intercepts:
@@ -50,6 +55,7 @@ class Protection:
     def attend(self, child: socket.socket) -> None:
         """The keeper's half of `confine`."""
         if (listener := seccomp.receive_listener(child)) is not None:
+            self._listeners.append(listener)
             self._poll.register(listener, select.POLLIN)
 
     def serve(self, convcheck: socket.socket, seconds: float) -> bool:
@@ -76,32 +82,42 @@ class Protection:
             call.resume()
             return
         try:
-            if call.syscall.name.startswith("rename"):
-                if self._moved(call, *self._guard.before_move(*paths)):
-                    call.finish(0)
-                    return
-            else:
-                for action, path in zip(actions, paths, strict=True):
-                    self._before(action, path)
+            places = [self._before(call, action, *path) for action, path in zip(actions, paths, strict=True)]
+            done = call.syscall.name.startswith("rename") and self._moved(call, *places)
         except OSError as error:
             call.finish(error.errno or errno.EACCES)
+            return
+        if done:
+            call.finish(0)
         else:
             call.resume()
 
-    def _before(self, action: Action | None, path: str) -> None:
-        if action == "peek":
-            # Without overlays, following a path costs a link for each file on the way: too much for reading data.
-            if self.overlay and self.overlay.holds(path):
-                with contextlib.suppress(OSError):
-                    self.overlay.prepare(action, path)
-        elif action:
-            self._guard.before(action, path)
+    def _before(self, call: seccomp.HeldCall, action: Action | None, start: str, path: str) -> str:
+        """Returns where the path leads."""
+        whole = os.path.join(start, path)
+        if action is None:
+            return whole
+        if action != "peek":
+            place = self._guard.before(action, whole, self._provenance.doubt(start, path))
+            if action == "enter":
+                self._provenance.entered(start, path, place)
+            return place
+        # Without overlays, following a path costs a link for each file on the way: too much for reading data.
+        if self.overlay and self.overlay.holds(whole):
+            with contextlib.suppress(OSError):
+                self.overlay.prepare(action, whole)
+        if call.syscall.name.startswith("readlink"):
+            self._provenance.read_link(whole)
+        return whole
 
     def _moved(self, call: seccomp.HeldCall, source: str, target: str) -> bool:
         """Whether the keeper has renamed it on the caller's behalf."""
+        self._guard.before_move(source, target)
         if not self.overlay or not (self.overlay.holds(source) or self.overlay.holds(target)):
             return False
         flags = call.arguments[4] if call.syscall.name == "renameat2" else 0
+        if is_within(source, "/proc") or is_within(target, "/proc"):
+            return False
         if flags not in (0, _RENAME_NOREPLACE) or (flags and os.path.lexists(target)):
             return False
         self.overlay.move(source, target)

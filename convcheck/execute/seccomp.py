@@ -44,14 +44,14 @@ class HeldCall:
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, self.arguments[position])
 
-    def path(self, argument: PathArgument) -> str:
-        """Absolute, with its `..` left in."""
+    def path(self, argument: PathArgument) -> tuple[str, str]:
+        """The folder at which it starts, which is empty for an absolute path, and the path as the caller spelt it."""
         path = os.fsdecode(self.read(argument.path, _PATH_MAX).partition(b"\0")[0])
         if os.path.isabs(path):
-            return path
+            return "", path
         folder = _AT_FDCWD if argument.folder is None else ctypes.c_int(self.arguments[argument.folder]).value
         start = os.readlink(f"/proc/{self.thread}/" + ("cwd" if folder == _AT_FDCWD else f"fd/{folder}"))
-        return os.path.join("/", start, path) if path else os.path.join("/", start)
+        return os.path.join("/proc", start), path  # the link of a pipe or a socket is no absolute path
 
     def resume(self) -> None:
         self._send(0, _CONTINUE)
@@ -85,7 +85,7 @@ def works() -> bool:
                 seen = call.path(call.syscall.paths[0])
                 call.resume()
         os.close(listener)
-    return os.waitpid(pid, 0)[1] == 0 and seen == "/"
+    return os.waitpid(pid, 0)[1] == 0 and seen == ("", "/")
 
 
 def hold_calls(keeper: socket.socket) -> None:

@@ -51,8 +51,8 @@ def unguarded(run: Run) -> str | None:
         return None
     if changes.intercepted:
         return (
-            "No overlay could be mounted here, so a real file is unguarded if C code or a child process first turns "
-            "its relative path into an absolute one by following links, as `realpath` does."
+            "No overlay could be mounted here, so C code or a child process that resolves links in a relative path, as "
+            "`realpath` does, can add files to a real folder, though it is refused any change to those that are there."
         )
     if changes.overlaid:
         return (

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ class FileGuard:
         self.view = view
         self._log = Path(env[RUN_VARIABLE], FILES_LOG)
         self._noted: set[tuple[str, str]] = set()
+        self._made: set[str] = set()
         self._loads = 0
         home = env.get("HOME") or os.path.expanduser("~")
         caches = [env.get("XDG_CACHE_HOME") or f"{home}/.cache", f"{home}/.triton", f"{home}/.nv"]
@@ -32,31 +34,40 @@ class FileGuard:
         disposable = ["/dev", "/proc", "/sys", view.scratch, *caches, *named]
         self._disposable = [os.path.realpath(path) for path in disposable if path]
 
-    def before(self, action: Action, path: str) -> str:
-        """Returns where the absolute path leads. Raises OSError if the call must not go ahead."""
+    def before(self, action: Action, path: str, doubt: str = "") -> str:
+        """Returns where the absolute path leads. Raises OSError if the call must not go ahead.
+
+        `doubt` is a reason to think that the program did not choose a real file, should the path lead to one.
+        """
         if action == "create" and os.path.lexists(path):
             return path  # the call will fail by itself
-        with self.redirecting(path):
+        with self._redirecting(path):
             place, climbed = self.view.prepare(action, path)
             if self.view.holds(place) and action != "peek":
                 self.view.make_changeable(place, action)
         if action in ("enter", "peek") or "/__pycache__" in place:
             return place
+        if action == "unlink" and is_within(place, self.view.scratch) and not shutil.disk_usage(self.view.scratch).free:
+            self._note("full", place)  # a program that tidies up after a failed write would leave no sign of it
         if self.view.holds(place):
             self._note_change("discarded", place)
-        elif not self._is_disposable(place):
-            if climbed and os.path.lexists(place):
-                self._note("refused", place, reason="it has more `..` than there are folders above")
+        elif self.view.shows(place):
+            doubt = "its path has more `..` than there are folders above" if climbed else doubt
+            if not os.path.lexists(place):
+                if not is_within(place, "/dev/shm"):  # where a DataLoader makes a file for each tensor
+                    self._made.add(place)
+            elif doubt and place not in self._made:
+                self._note("refused", place, reason=doubt)
                 raise _refusal(path)
-            self._note_change("wrote", place)
+            if not self._is_disposable(place):
+                self._note_change("wrote", place)
         return place
 
-    def before_move(self, source: str, target: str) -> tuple[str, str]:
-        source, target = self.before("unlink", source), self.before("unlink", target)
+    def before_move(self, source: str, target: str) -> None:
+        """Takes the places that `before` gave for the two names of a rename."""
         if self.view.holds(source) and not self.view.holds(target):
-            with self.redirecting(source):
+            with self._redirecting(source):
                 self.view.copy_all(source)
-        return source, target
 
     def loading(self, path: str) -> None:
         place = os.path.realpath(path)
@@ -65,7 +76,7 @@ class FileGuard:
             self._note("loaded", place)
 
     @contextlib.contextmanager
-    def redirecting(self, path: str) -> Iterator[None]:
+    def _redirecting(self, path: str) -> Iterator[None]:
         """A call that could not be kept in the view is refused."""
         try:
             yield
@@ -74,7 +85,11 @@ class FileGuard:
                 self._note("full", path)
                 raise
             if "/__pycache__" not in path:
-                self._note("refused", path.removeprefix(self.view.root), reason=f"copying failed: {error.strerror}")
+                self._note(
+                    "refused",
+                    path.removeprefix(self.view.root),
+                    reason=f"it could not be made private: {error.strerror}",
+                )
             raise _refusal(path) from None
 
     def _is_disposable(self, place: str) -> bool:

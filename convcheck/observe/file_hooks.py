@@ -39,7 +39,7 @@ class FileHooks:
         self._thread = threading.local()
 
     def install(self) -> None:
-        sys.addaudithook(_announce_rmtree if self._intercepted else self._audit)
+        sys.addaudithook(_announce if self._intercepted else self._audit)
         _keep_realpath_in(self._guard.view)
 
     def before(self, action: Action, file: Any, folder: int | None = None) -> None:
@@ -55,12 +55,13 @@ class FileHooks:
         if (event not in _EVENTS and event not in ("open", "os.rename")) or getattr(self._thread, "busy", False):
             return
         if event == "open":
-            if (action := open_action(args[2])) and action != "peek":
+            action = "enter" if _opens_folder(*args) else open_action(args[2])
+            if action and action != "peek":
                 self.before(action, args[0])
         elif event == "os.rename":
             if (source := _absolute(args[0], args[2])) and (target := _absolute(args[1], args[3])):
                 with self._alone():
-                    self._guard.before_move(source, target)
+                    self._guard.before_move(self._guard.before("unlink", source), self._guard.before("unlink", target))
         else:
             for action, path, folder in _EVENTS[event]:
                 self.before(action, args[path], None if folder is None else args[folder])
@@ -81,11 +82,25 @@ class FileHooks:
             self._thread.busy = False
 
 
-def _announce_rmtree(event: str, args: tuple[Any, ...]) -> None:
-    """`rmtree` opens its folder as if it were a file, which the keeper does not see, and it rejects a stand-in."""
-    if event == "shutil.rmtree":
+def _announce(event: str, args: tuple[Any, ...]) -> None:
+    """Makes a call that the keeper sees, ahead of one that it would see too late to redirect, or not at all."""
+    if event == "shutil.rmtree":  # it rejects a stand-in
+        _open_and_close(args[0], os.O_DIRECTORY, args[1])
+    elif event == "sqlite3.connect":  # it resolves links before it opens the file
         with contextlib.suppress(OSError):
-            os.close(os.open(args[0], os.O_DIRECTORY, dir_fd=args[1]))
+            os.removexattr(args[0], "user.convcheck")  # changes nothing. Closing the file would drop SQLite's locks.
+    elif event == "open" and _opens_folder(*args):
+        _open_and_close(args[0], os.O_DIRECTORY)
+
+
+def _open_and_close(path: Any, flags: int, folder: int | None = None) -> None:
+    with contextlib.suppress(OSError):
+        os.close(os.open(path, flags, dir_fd=folder))
+
+
+def _opens_folder(path: Any, mode: str | None, flags: int) -> bool:
+    """Whether `os.open` is opening a folder as if it were a file, as `os.fwalk` does."""
+    return mode is None and open_action(flags) is None and os.path.isdir(path)
 
 
 def _keep_realpath_in(view: View) -> None:

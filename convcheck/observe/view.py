@@ -50,12 +50,12 @@ class View:
                 continue
             entry, last = os.path.join(at, name), not names
             if entry == "/proc":
-                return entry, climbed  # its links mean something else to each process
+                return "/".join([entry, *names]), climbed  # its links mean something else to each process
             target = _link_target(entry)
             if target is None:
                 at = entry
                 continue
-            if self.holds(entry) and target.startswith(_STAND_IN):
+            if is_within(entry, self.scratch) and target.startswith(_STAND_IN):  # `cp -a` takes them to TMPDIR
                 if self._replace_stand_in(entry, original(entry), action, names):
                     at = entry
                     continue

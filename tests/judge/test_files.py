@@ -1,5 +1,18 @@
 """Runs do not disturb each other through files."""
 
+import pytest
+
+from convcheck.execute.changes import Changes
+from convcheck.execute.job import Ending, Job
+from convcheck.judge.endings import problem
+from convcheck.judge.files import unguarded
+from convcheck.judge.runs import Run
+from convcheck.trace.watch import Watch
+
+
+def ended(folder, status="finished", **changes):
+    return Run(Job([["x"]], ".", Watch(steps=1)), folder, Ending(status, code=2, changes=Changes(**changes)), [])
+
 
 def causes(result):
     return [(finding.cause, finding.severity) for finding in result.findings]
@@ -37,3 +50,45 @@ def test_resuming_from_a_shared_checkpoint_is_an_error(lab, tmp_path):
     second = lab.mlp(resume + "fp16")
     assert second.outcome == "error"
     assert "It resumed from" in second.reason
+
+
+def test_an_overwrite_and_a_deletion_by_absolute_path_are_named(lab, tmp_path):
+    for name in ("best.pt", "old.pt"):
+        (tmp_path / name).write_text("mine")
+    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/best.pt'); os.remove('{tmp_path}/old.pt')" """)
+    assert (result.outcome, causes(result)) == ("passed", [("files", "warning")] * 2)
+    assert result.findings[0].message.startswith(f"It deleted {tmp_path}/old.pt")
+    assert result.findings[1].message.startswith(f"It overwrote {tmp_path}/best.pt")
+
+
+def test_the_factory_of_a_recipe_is_guarded_too(lab):
+    (lab.programs / "kept.txt").write_text("mine")
+    (lab.programs / "tidy.py").write_text(
+        "import os, torch\n"
+        "def model(*_, **__):\n"
+        "    os.remove('kept.txt')\n"
+        "    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))\n"
+    )
+    run = lab.train({"model": "tidy:model", "image_size": 8})
+    assert run.ending.changes.discarded == ["kept.txt"]
+    assert (lab.programs / "kept.txt").exists()
+
+
+def test_a_refusal_is_an_error_though_the_program_swallows_it(lab, tmp_path):
+    (tmp_path / "best.pt").write_text("mine")
+    result = lab.mlp(f"""at=1 "do=__import__('shutil').rmtree('../' * 60 + '{tmp_path}', True)" """)
+    assert result.outcome == "error"
+    assert f"It was not allowed to change {tmp_path}" in result.reason
+    assert (tmp_path / "best.pt").exists()
+
+
+def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):
+    reason = problem(ended(tmp_path, "crashed", full_disk="The scratch disk is full (/small)."))
+    assert reason == "The program exited with code 2 after 0 of 1 steps. The scratch disk is full (/small)."
+
+
+@pytest.mark.parametrize("overlaid", [False, True])
+@pytest.mark.parametrize("intercepted", [False, True])
+def test_what_the_machine_lacks_is_said(tmp_path, overlaid, intercepted):
+    sentence = unguarded(ended(tmp_path, overlaid=overlaid, intercepted=intercepted)) or ""
+    assert ("No overlay" in sentence, "cannot be intercepted" in sentence) == (not overlaid, not intercepted)

@@ -13,11 +13,12 @@ import ray
 from ray import exceptions
 
 from convcheck import __version__
+from convcheck.execute.changes import output_disk_is_full
 from convcheck.execute.cluster import parcel
 from convcheck.execute.cluster.nodes import cores_to_ask, wrong_version
 from convcheck.execute.cluster.survey import living_nodes
 from convcheck.execute.job import Ending, Job
-from convcheck.execute.launch import CannotStart
+from convcheck.execute.launch import CannotStart, on_full_disk
 from convcheck.execute.slots import Closed
 
 MOST_LOSSES = 3
@@ -71,7 +72,8 @@ class Dispatcher:
                 ending, files = self._attempt(job, cores)
             except _Lost:
                 continue
-            parcel.deliver(files, folder)
+            with on_full_disk(output_disk_is_full(folder)):
+                parcel.deliver(files, folder)
             return ending
         return Ending("lost", detail=f" on a Ray node {MOST_LOSSES} times in a row")
 

@@ -17,8 +17,10 @@ from typing import Any
 
 import ray
 
+from convcheck.execute.changes import scratch_disk_is_full
 from convcheck.execute.cluster import parcel
 from convcheck.execute.job import Ending, Job
+from convcheck.execute.launch import CannotStart, on_full_disk
 from convcheck.execute.local import LocalExecutor
 
 ENVIRONMENT = {
@@ -32,7 +34,11 @@ _SHUTDOWN_SECONDS = 2
 
 def run(job: Job, shipment: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes]]:
     """`shipment` is the working folder, in Ray's object store."""
-    cwd = _unpacked(shipment, Path(job.cwd).name)
+    try:
+        with on_full_disk(scratch_disk_is_full(f"{tempfile.gettempdir()} on its Ray node")):
+            cwd = _unpacked(shipment, Path(job.cwd).name)
+    except CannotStart as error:
+        return Ending("unstarted", detail=str(error)), {}
     gpus = tuple(map(str, ray.get_gpu_ids()))
     with tempfile.TemporaryDirectory(dir=_home()) as folder:
         ending = _until_cancelled(_executor(gpus), replace(job, cwd=str(cwd)), Path(folder))
