@@ -32,6 +32,7 @@ class LocalExecutor:
         self._slots = Slots(slots, gpus)
         self._lock = threading.Lock()
         self._closed = False
+        self._proven = {"overlaid": False, "intercepted": False}
         self._connections: set[socket.socket] = set()
         self._preloaded: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
@@ -79,12 +80,13 @@ class LocalExecutor:
         ours, keeper = self._connect(fork and sys.platform == "linux")
         started = time.monotonic()
         try:
-            answer = _ask(ours, {"stages": stages, "timeout": job.timeout, **places})
+            answer = _ask(ours, {"stages": stages, "timeout": job.timeout, "proven": self._proven, **places})
             if answer is None:
                 _kill_strays(folder)
                 answer = {"status": "cancelled" if self._closed else "lost"}
-            changes = Changes(**answer.pop("changes", {}))
-            return Ending(**answer, seconds=time.monotonic() - started, changes=changes)
+            if changes := answer.pop("changes", {}):
+                self._proven = {feature: changes[feature] for feature in self._proven}
+            return Ending(**answer, seconds=time.monotonic() - started, changes=Changes(**changes))
         finally:
             with self._lock:
                 self._connections.remove(ours)

@@ -21,10 +21,11 @@ _AT_REMOVEDIR, _RENAME_NOREPLACE = 0x200, 1
 
 
 class Protection:
-    def __init__(self, cwd: str, env: Mapping[str, str]) -> None:
+    def __init__(self, cwd: str, env: Mapping[str, str], overlaid: bool, intercepted: bool) -> None:
+        """The last two are true if an earlier job has proved that they work, which saves a trial."""
         self._cwd, root = cwd, env[VIEW_VARIABLE]
-        self.overlay = OverlayView(root, cwd) if namespace.overlays_work(os.path.dirname(root)) else None
-        self.intercepts = seccomp.works()
+        self.overlay = OverlayView(root, cwd) if overlaid or namespace.overlays_work(os.path.dirname(root)) else None
+        self.intercepts = intercepted or seccomp.works()
         self._guard = FileGuard(self.overlay or View(root), env)
         self._provenance = Provenance(self._guard.view)
         self._poll = select.poll()
@@ -33,9 +34,8 @@ class Protection:
     def lay_out(self) -> None:
         view = self._guard.view
         mirror.lay_out(view, self._cwd)
-        if self.overlay:
+        if self.overlay and not self.intercepts:  # no one will be asked before C code follows a link
             self.overlay.cover_neighbours()
-        if self.overlay and not self.intercepts:  # no one will be asked before C code follows these links
             with os.scandir(view.root + self._cwd) as entries:
                 links = [entry.path for entry in entries if entry.is_symlink()]
             for link in links:

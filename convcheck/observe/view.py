@@ -80,6 +80,8 @@ class View:
         for name in set(names):
             source = os.path.join(real, name)
             os.symlink(_link_target(source) or stand_in_for(source), os.path.join(draft, name))
+        if original(f"{draft}/HEAD") and os.path.isfile(f"{real}/HEAD"):  # git takes no link for it
+            self.copy(f"{draft}/HEAD", f"{real}/HEAD")
         swap(draft, folder)
 
     def copy(self, file: str, real: str, content: bool = True) -> None:

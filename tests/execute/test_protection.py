@@ -233,6 +233,14 @@ def test_child_processes_change_no_real_file(site):
     assert "big.log" in site.run_harmlessly(BY_CHILDREN, "sh")["discarded"]
 
 
+@on("everything", "no_mounts")
+def test_git_still_knows_its_repository_once_it_has_written_there(site):
+    if not shutil.which("git", path=os.defpath):
+        pytest.skip("needs git")
+    subprocess.run(["git", "init", "-q"], cwd=site.cwd, env={"PATH": os.defpath}, check=True, **identity(site.user))
+    site.run_harmlessly("git add small && git status --short small | grep best.pt", "sh")
+
+
 @on("no_interception")
 def test_overlays_alone_guard_against_child_processes(site):
     site.run_harmlessly("set -e; rm -r many ../sibling absolute/best.pt; echo new > big.log; echo > file_link", "sh")
