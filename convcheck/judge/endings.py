@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import signal
 from pathlib import Path
 
@@ -19,6 +18,8 @@ _LOG_LINES, _LOG_BYTES = 15, 65536
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _TRAINER = f"{_PACKAGE}train{os.sep}"
 """In a built-in case it is the program, so its frames stay."""
+_VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w{8}/cwd(?=/)""")
+"""What the private view puts before a real path."""
 _ADVICE = {
     "does not have a deterministic implementation": "Set `deterministic: false` in the suite to allow that operator.",
     "cuDNN SDPA is not deterministic": "Set `deterministic: false` in the suite to allow cuDNN's attention.",
@@ -56,8 +57,8 @@ def problem(run: Run) -> str | None:
             "or set `needs_gpu: true` to skip the suite here."
         )
     advice = next((f" {text}" for sign, text in _ADVICE.items() if sign in whole), "")
-    if not advice and run.folder.exists() and shutil.disk_usage(run.folder).free < 2**16:
-        advice = " The disk is full."
+    if full_disk := run.ending.changes.full_disk:
+        advice = "" if full_disk in headline else f" {full_disk}"
     end = end_of_log(run, rank)
     if run.ending.code == 1 and not advice and end.count("\n") == 2:  # its log is one line, and that is the reason
         advice = f" {end.splitlines()[-1].strip()}"
@@ -171,7 +172,7 @@ def _tail(text: str) -> str:
     # torchrun ends with a long summary of its own. The first rank to fail has the cause.
     if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:(?= Traceback)", line))]:
         lines = [line for line in lines if line.startswith(f"{tagged[0]} ")]
-    lines = _without_library_frames(lines)
+    lines = _without_library_frames([_VIEW.sub("", line[:2000]) for line in lines])
     # A stack dump has the innermost call first.
     if dumps := [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]:
         lines = lines[max(dumps[-1] - 7, 0) : dumps[-1] + 8]

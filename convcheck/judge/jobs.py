@@ -10,6 +10,7 @@ from typing import Any
 
 from convcheck.errors import RunError
 from convcheck.execute.job import Job
+from convcheck.judge.files import file_warnings, unguarded
 from convcheck.judge.machine import Machine
 from convcheck.judge.placement import ranks_of, why_it_cannot_run
 from convcheck.judge.runs import Run
@@ -40,7 +41,7 @@ class Jobs:
         folder = self.folder_of(case)
         if (theirs := own_names(folder)) and not holds_a_run(folder):
             raise RunError(f"{theirs[0]} is in its way, and convcheck did not write it. Choose another --out.")
-        run = self.machine.runs.get(self.of(case), folder)
+        run = self._get(case, self.of(case), folder)
         if run.folder != folder and run.folder.exists() and not holds_a_run(folder):
             folder.mkdir(exist_ok=True, parents=True)
             for path in reversed(own_names(run.folder)):  # another case has already needed this very run
@@ -50,7 +51,18 @@ class Jobs:
     def rerun(self, purpose: str, case: Case, attempt: int = 0, **watch: Any) -> Run:
         job = self.of(case, attempt, **watch)
         # No case's folder can have this name: `file_name` drops the plus.
-        return self.machine.runs.get(job, self.folder / "+reruns" / f"{purpose}-{job.key}")
+        return self._get(case, job, self.folder / "+reruns" / f"{purpose}-{job.key}")
+
+    def _get(self, case: Case, job: Job, folder: Path) -> Run:
+        run = self.machine.runs.get(job, folder)
+        if limits := unguarded(run):
+            self.machine.notice(limits)
+        if case is self.suite.reference:  # it has no verdict to carry these
+            for warning in file_warnings(run):
+                words = self.suite.secrets.hidden(warning.message.replace("\n", " "))
+                topic = (self.suite.name, *words.split()[:2])  # what it did, to whichever file
+                self.machine.notice(f"Warning, files, of {self.suite.name}'s reference: {words}", topic)
+        return run
 
     def reference(self) -> Run:
         return self.rerun("reference", self.suite.reference)

@@ -37,17 +37,22 @@ class Machine:
         self.gpus_demanded = gpus_demanded
         self.hardware, self.threads, self.slots = hardware, threads, executor.slots
         self.runs = Runs(executor)
-        self.notices: list[str] = []
+        self._notices: dict[object, str] = {}
         self._executor = executor
         self._noticing = threading.Lock()
         self._pools: list[ThreadPoolExecutor] = []
 
-    def notice(self, words: str) -> None:
-        """Says something once, however many runs it bears on."""
+    def notice(self, words: str, topic: object = None) -> None:
+        """Says something once, however many runs it bears on. Of several on one topic, only the first is said."""
         with self._noticing:
-            if words not in self.notices:
-                self.notices.append(words)
+            if (topic or words) not in self._notices:
+                self._notices[topic or words] = words
                 warnings.warn(words, ConvcheckWarning, stacklevel=1)
+
+    @property
+    def notices(self) -> list[str]:
+        with self._noticing:
+            return list(self._notices.values())
 
     def start(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Future[Result]]:
         # More threads than slots, so that a slot never idles while a thread judges or waits for a shared run.

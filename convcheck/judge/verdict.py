@@ -28,8 +28,10 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, st
     """Unless `explained`, no rerun is spent on tracing a NaN or a compiler. Its folders are absolute paths."""
     result = CaseResult(case.name, "error", precision=case.precision, expect=case.expect)
     inquiry = Inquiry(jobs, baseline, case)
+    on_files: list[Finding] = []
     try:
         run = jobs.run(case)
+        on_files += file_warnings(run)
         inquiry.seconds[run.folder] = run.ending.seconds
         result = _described(result, run)
         result = _examined(result, run, inquiry, explained)
@@ -38,7 +40,8 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, st
         result = _proven(_decided(result), strict)
     except RunError as error:
         result = replace(result, outcome="error", reason=str(error))
-    return _without_secrets(replace(result, seconds=round(sum(inquiry.seconds.values()), 3)), jobs.suite.secrets)
+    result = replace(result, findings=result.findings + on_files, seconds=round(sum(inquiry.seconds.values()), 3))
+    return _without_secrets(result, jobs.suite.secrets)
 
 
 def _without_secrets(result: CaseResult, secrets: Secrets) -> CaseResult:
@@ -92,7 +95,7 @@ def _examined(result: CaseResult, run: Run, inquiry: Inquiry, explained: bool) -
     unjudged = [NotChecked(name, "it trains only after the last judged step") for name in evidence.trace.unjudged]
     return replace(
         result,
-        findings=[*findings, *file_warnings(run)],
+        findings=findings,
         not_checked=[*diagnosis.not_checked, *inquiry.not_checked, *_on_one_rank(inquiry.case, evidence), *unjudged],
         ran_as=f"{ran_as} of what was seen" if ran_as and precision.unseen_work(evidence) else ran_as,
         has_matmuls=precision.has_matmuls(shown),

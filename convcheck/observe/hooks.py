@@ -231,6 +231,11 @@ def _watch_checkpoint_files() -> None:
         process.writing(f)  # torch opens the file in C++, out of sight of Python's audit hooks
         return original(obj, f, *args, **kwargs)
 
+    @_around("save", torch.jit.RecursiveScriptModule)
+    def save_script(original: Any, module: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        process.writing(f)
+        return original(module, f, *args, **kwargs)
+
     @_around("load", torch)
     def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         process.loading(f)

@@ -92,3 +92,17 @@ def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):
 def test_what_the_machine_lacks_is_said(tmp_path, overlaid, intercepted):
     sentence = unguarded(ended(tmp_path, overlaid=overlaid, intercepted=intercepted)) or ""
     assert ("No overlay" in sentence, "cannot be intercepted" in sentence) == (not overlaid, not intercepted)
+
+
+def test_a_refresh_warns_once_of_what_the_reference_overwrites(cli, project, tmp_path):
+    real = tmp_path / "best.pt"
+    real.write_text("old")
+    project({"same": "x"}, reference={"command": f"""python mlp.py at=1 "do=torch.save(1, '{real}')" """})
+    done = cli("baseline", "refresh", "mlp.yaml", "--yes")
+    assert (done.returncode, done.stdout.count(f"It overwrote {real}")) == (0, 1), done.stdout
+
+
+def test_a_crash_names_the_real_file_and_keeps_its_warning(lab, tmp_path):
+    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/last.pt'); 1/0" """)
+    assert (result.outcome, causes(result)) == ("error", [("files", "warning")])
+    assert f'File "{lab.programs}/mlp.py"' in result.reason
