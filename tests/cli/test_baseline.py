@@ -34,10 +34,10 @@ def test_show_takes_a_suite_or_a_file(cli, repository):
     assert cli("baseline", "show", "gpu/rn50_full").returncode == 2
 
 
-def test_a_refresh_says_when_the_old_baseline_cannot_be_compared(project, tmp_path):
-    seen = []
+def test_a_refresh_says_when_the_old_baseline_cannot_be_compared(project, tmp_path, repository):
+    seen, ours = [], (repository / "baselines" / "smoke.json").read_text()
     suite = project({"fp32": "python mlp.py"})
-    (tmp_path / "baselines" / "mlp.json").write_text("<<<<<<< HEAD")
+    (tmp_path / "baselines" / "mlp.json").write_text(f"<<<<<<< HEAD\n{ours}=======\n{ours}>>>>>>> theirs\n")
     convcheck.refresh(
         suite, device="cpu", out=tmp_path / "out", review=lambda _, change, __: seen.extend(change.remarks)
     )

@@ -30,6 +30,6 @@ def test_audit_reports_the_smallest_dose_caught(cli, project):
 
 
 def test_audit_fails_a_suite_that_is_blind(cli, project):
-    project({"blind": {"command": "python mlp.py fp16", "precision": "fp16", "intended": "data"}})
+    project({"blind": {"command": "python mlp.py fp16 data_seed=1", "precision": "fp16", "intended": "data"}})
     done = cli("audit", "mlp.yaml", "--healthy", 1)
     assert (done.returncode, "blind to a gross fault: learning rate" in done.stdout) == (1, True)

@@ -105,4 +105,5 @@ def test_a_refresh_warns_once_of_what_the_reference_overwrites(cli, project, tmp
 def test_a_crash_names_the_real_file_and_keeps_its_warning(lab, tmp_path):
     result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/last.pt'); 1/0" """)
     assert (result.outcome, causes(result)) == ("error", [("files", "warning")])
-    assert f'File "{lab.programs}/mlp.py"' in result.reason
+    named = next(part for part in result.reason.split('"') if part.endswith("mlp.py"))
+    assert lab.programs / named == lab.programs / "mlp.py"  # whether Python names it in full or as it was typed

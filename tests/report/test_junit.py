@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from convcheck.ci_commands import defused
 from convcheck.report import junit, text
 from convcheck.report.writing import read_results
 
@@ -52,8 +53,8 @@ def test_any_results_make_valid_xml_with_the_same_names_and_counts(any_results, 
         verdicts = [x for x in element if x.tag != "system-out"]
         assert [x.tag for x in verdicts] == TAGS[case.outcome]
         for verdict in verdicts:
-            assert verdict.get("message", "").startswith(text.headline(case))
-            assert text.headline(case).strip() in verdict.text
+            assert verdict.get("message", "").startswith(defused(text.headline(case)))
+            assert defused(text.headline(case)).strip() in verdict.text
     assert "[[ATTACHMENT|" not in "".join(x.text for x in root.iter("system-out"))
 
 

@@ -25,7 +25,8 @@ def test_any_results_are_written_and_read_back(any_results, tmp_path_factory, da
 
 def test_a_moved_folder_gives_the_same_reports(out, real_run):
     results = read_results(out)
-    names.remove_reports(out)
+    for name in names.REPORTS:
+        (out / name).unlink()
     assert write_reports(results, out).problems == []
     for name in (names.RESULTS, names.SUMMARY, names.PAGE):
         assert (out / name).read_bytes() == (real_run / name).read_bytes()
