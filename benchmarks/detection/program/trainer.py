@@ -132,8 +132,8 @@ class Trainer:
 
     def accumulate(self, batch: data.Batch) -> float:
         options, total = self.options, 0.0
-        parts = batch.split(options.ranks)[self.rank].split(options.micro_batches)
-        for part in (x.to(options.device) for x in parts):
+        parts = batch.split(options.ranks)[self.rank].to(options.device).split(options.micro_batches)
+        for part in parts:
             # Every labelled token of the global batch weighs the same, once the ranks are averaged.
             count = part.labelled() * len(parts) if self.fault == "mean_of_means" else batch.labelled() / options.ranks
             defer = part is not parts[-1] and isinstance(self.wrapped, DistributedDataParallel)
