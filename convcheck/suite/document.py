@@ -5,9 +5,7 @@ Every scalar stays text until its key says what it is. So `1e-4`, `no` and `010`
 
 from __future__ import annotations
 
-import contextlib
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from typing import Any
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from convcheck.errors import SuiteError
-from convcheck.suite.syntax import MOST_DEPTH, Malformed, PastLimit, parse, with_plain_spaces
+from convcheck.suite.syntax import MOST_DEPTH, Malformed, parse
 from convcheck.suite.values import Unquoted, shown
 
 MOST_BYTES = 256 * 1024
@@ -61,35 +59,18 @@ def _visible(text: str) -> str:
 def read(path: Path) -> Document:
     document = Document(path)
     try:
-        root = _parse(with_plain_spaces(_text(path)), document)
+        root = parse(_text(path))
         if isinstance(root, MappingNode):
             document.value = _Converter(document).convert(root, ())
         else:
             found = "this file is empty" if root is None else "this is not"
             document.complain_at(1, f"a suite is a mapping with keys such as `steps:` and `cases:`, and {found}.")
     except Malformed as error:
-        document.complain_at(error.line, error.message)
+        for line in error.lines:
+            document.complain_at(line, error.message)
     if document.value is None:
         document.raise_problems()
     return document
-
-
-def _parse(text: str, document: Document) -> Node | None:
-    try:
-        return parse(text)
-    except PastLimit:
-        raise
-    except Malformed:
-        tabbed = [at for at, line in enumerate(text.split("\n"), 1) if re.match(r" *\t", line)]
-        if not tabbed:
-            raise
-    for line in tabbed[:20]:
-        document.complain_at(line, "indented with a tab. YAML needs spaces.")
-    # The suite is refused anyway. Guessing the tabs' width lets its other errors be reported too.
-    for width in (2, 4):
-        with contextlib.suppress(Malformed):
-            return parse(text.expandtabs(width))
-    raise Malformed(tabbed[0], "indented with a tab. YAML needs spaces.")
 
 
 def _text(path: Path) -> str:
@@ -118,7 +99,7 @@ class _Converter:
         self._values += 1 + (len(node.value) // 100 if isinstance(node, ScalarNode) else 0)
         if self._values > MOST_VALUES or depth > MOST_DEPTH:
             limit = f"{MOST_VALUES:,} values or {MOST_DEPTH} levels"
-            raise PastLimit(line, f"aliases expand to more than {limit}. Does one contain itself?")
+            raise Malformed(line, f"aliases expand to more than {limit}. Does one contain itself?")
         if isinstance(node, SequenceNode):
             return [self.convert(item, (*place, at), depth + 1) for at, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
@@ -129,6 +110,7 @@ class _Converter:
         return text if node.style else Unquoted(text)
 
     def _mapping(self, node: MappingNode, place: Place, depth: int) -> dict[str, Any]:
+        # ruamel.yaml's own merging refuses a second `<<`, ignores a quoted one, and expands aliases without limit.
         result: dict[str, Any] = {}
         first_lines: dict[str, int] = {}
         merged: list[Node] = []

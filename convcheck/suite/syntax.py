@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
@@ -35,12 +36,10 @@ _PROBLEMS = {
 
 
 class Malformed(Exception):
-    def __init__(self, line: int, message: str) -> None:
-        self.line, self.message = line, message
+    """A fault that ends the reading. `also` holds further lines that have the same fault."""
 
-
-class PastLimit(Malformed):
-    pass
+    def __init__(self, line: int, message: str, also: Sequence[int] = ()) -> None:
+        self.lines, self.message = [line, *also], message
 
 
 class _Composer(Composer):
@@ -55,15 +54,15 @@ class _Composer(Composer):
         self._level += 1
         self._written += 1
         if self._level > MOST_DEPTH:
-            raise PastLimit(line, f"a suite may be nested at most {MOST_DEPTH} levels deep.")
+            raise Malformed(line, f"a suite may be nested at most {MOST_DEPTH} levels deep.")
         if self._written > MOST_WRITTEN:
-            raise PastLimit(line, f"a suite may spell out at most {MOST_WRITTEN:,} keys and values. Use a `matrix:`.")
+            raise Malformed(line, f"a suite may spell out at most {MOST_WRITTEN:,} keys and values. Use a `matrix:`.")
         node = super().compose_node(parent, index)
         self._level -= 1
         return node
 
 
-def with_plain_spaces(text: str) -> str:
+def _with_plain_spaces(text: str) -> str:
     """Spaces for the other blanks that separate things, except tabs that indent YAML: their width is anyone's guess."""
     text = re.sub(r"\r\n?", "\n", text)
     if text.lstrip().startswith("{"):  # JSON, in whose strings a tab is always escaped
@@ -73,6 +72,7 @@ def with_plain_spaces(text: str) -> str:
 
 
 def parse(text: str) -> Node | None:
+    text = _with_plain_spaces(text)
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = _Composer
     try:
@@ -90,6 +90,10 @@ def _explained(error: YAMLError, text: str) -> Malformed:
     mark, opened = getattr(error, "problem_mark", None), getattr(error, "context_mark", None)
     context = getattr(error, "context", None) or ""
     line = mark.line + 1 if mark else text[: getattr(error, "position", 0)].count("\n") + 1
+    lines = text.split("\n")
+    tabbed = [at for at, content in enumerate(lines, 1) if re.match(r" *\t", content)]
+    if line in tabbed:
+        return Malformed(line, "indented with a tab. YAML needs spaces.", [at for at in tabbed if at > line])
     for words, message in _PROBLEMS.items():
         if words in problem:
             return Malformed(line, message)
@@ -100,7 +104,6 @@ def _explained(error: YAMLError, text: str) -> Malformed:
     if opened and "simple key" in context:
         line = opened.line + 1
     # The parser often notices a slip only on the next line.
-    lines = text.split("\n")
     for at in (line, line - 1):
         for slip, message in _SLIPS if 1 <= at <= len(lines) else ():
             if re.match(slip, lines[at - 1][:500]):

@@ -44,6 +44,13 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later(written):
     assert read(written(text)).value["c"] == {"x": "3", "y": "1", "z": "2"}
 
 
+@pytest.mark.parametrize("merge", ["<<: *a, <<: *b", '"<<": [*a, *b]', "<<: {<<: *b, x: 1, y: 1}"])
+def test_every_spelling_of_a_merge_gives_the_same_keys_in_the_same_order(written, merge):
+    document = read(written(f"a: &a {{x: 1, y: 1}}\nb: &b {{y: 2, z: 2}}\nc: {{{merge}, x: 3}}\n"))
+    assert list(document.value["c"].items()) == [("y", "1"), ("z", "2"), ("x", "3")]
+    assert [document.line_of(("c", key)) for key in "zx"] == [2, 3]
+
+
 @pytest.mark.filterwarnings("error")
 def test_an_anchor_can_be_defined_again(written):
     assert read(written("a: &x 1\nb: &x 2\nc: *x\n")).value["c"] == "2"
@@ -71,6 +78,9 @@ def test_a_tag_builds_nothing(written):
         ("a: 1\nb: *c\n", "2: this alias has no"),
         ('a: 1\nb: "C:\\data"\n', "2: in double quotes"),
         ("a: 1\nb: \x01\n", "2: there is a control character"),
+        ("a: 1\n\tb: 2\n", "2: indented with a tab"),
+        ("a:\n  b: 1\n  \tc: 2\n", "3: indented with a tab"),
+        ("a: |\n\tb\n", "2: indented with a tab"),
         ("a: 1\n---\nb: 1\n", "2: a file holds one suite"),
         ("a:\n    b: 1\n  c: 1\n", "3: not valid YAML"),
         ("%YAML 1.3\n---\na: 1\n", "1: not valid YAML"),
@@ -82,13 +92,17 @@ def test_a_malformed_file_gets_its_line_and_cause(refused, content, start):
     assert error.startswith(start)
 
 
-def test_every_tab_indent_is_reported_with_the_other_errors(refused):
+def test_every_tab_indent_is_reported(refused):
     assert refused("steps: 5\nrecipe:\n\tlr: 1\ncases:\n\t- name: a\n\t\tprecison: fp16\n") == [
         "3: indented with a tab. YAML needs spaces.",
         "5: indented with a tab. YAML needs spaces.",
         "6: indented with a tab. YAML needs spaces.",
-        "6: unknown key `precison`. Did you mean `precision`?",
     ]
+
+
+def test_a_tab_inside_text_is_not_blamed_for_another_slip(refused):
+    [error] = refused("a: |\n  x\n  \ty\nb: *c\n")
+    assert error.startswith("4: this alias has no")
 
 
 def test_an_invisible_character_is_shown(refused):
@@ -96,11 +110,13 @@ def test_an_invisible_character_is_shown(refused):
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(9))
 PAST_A_LIMIT = {
     "size": ("#" * (MOST_BYTES + 1), "256 KiB"),
     "nesting": ("a: " + "[" * 40 + "]" * 40, "32 levels"),
     "written": ("a: [" + "x," * 20_000 + "]", "10,000 keys and values"),
     "aliases": (LAUGHS, "100,000 values"),
+    "merges": (MERGES, "100,000 values"),
     "long aliases": (f"a: &a {'x' * 50_000}\nb: [{'*a,' * 300}]", "100,000 values"),
     "cycle": ("a: &a [*a]", "contain itself"),
     "merged cycle": ("a: &a {<<: *a}", "contain itself"),
