@@ -11,7 +11,7 @@ from convcheck.trace.calls import log, log_scale
 if TYPE_CHECKING:
     from convcheck.api.refreshing import refresh
     from convcheck.api.running import run
-    from convcheck.checks.finding import Finding
+    from convcheck.findings import Finding
     from convcheck.results import CaseResult, Results, SuiteResult
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ __all__ = [
 _LAZY = {
     "run": "api.running",
     "refresh": "api.refreshing",
-    "Finding": "checks.finding",
+    "Finding": "findings",
     **dict.fromkeys(("CaseResult", "Results", "SuiteResult"), "results"),
 }
 

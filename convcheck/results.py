@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from convcheck.checks.finding import Finding, NotChecked
 from convcheck.errors import Exit, first_that_applies
+from convcheck.findings import Finding, NotChecked
 
 FORMAT = 1
 Outcome = Literal["passed", "failed", "error", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "error", "skipped")
-NOT_JUDGED_LATER = "Any second model or stage that it would have trained later was never judged."
+NoteKind = Literal[
+    "identical",
+    "same-as",
+    "kernels",
+    "xla",
+    "compiled",
+    "tf32",
+    "intent",
+    "stopped",
+    "scale",
+    "seeds",
+    "files",
+    "other",
+]
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: NoteKind
+    text: str
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,15 @@ class CaseResult:
     """With other data, starting weights or modes intended: the steps before that first acts, which have bands."""
     confirmed: list[tuple[str, int, bool]] | None = None
     """The departures that reruns under other rounding confirmed: signal, step, and whether it is a drift."""
+    note_kinds: list[NoteKind] = field(default_factory=list)
+    """One for each of `notes`."""
+
+    def with_notes(self, notes: list[Note]) -> CaseResult:
+        texts, kinds = [note.text for note in notes], [note.kind for note in notes]
+        return replace(self, notes=self.notes + texts, note_kinds=self.note_kinds + kinds)
+
+    def notes_of(self, *kinds: NoteKind) -> list[str]:
+        return [text for text, kind in zip(self.notes, self.note_kinds, strict=False) if kind in kinds]
 
     @property
     def failures(self) -> list[Finding]:

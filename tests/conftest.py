@@ -76,10 +76,10 @@ class Lab:
     def mlp(self, words, **case):
         return self.judge(f"python mlp.py {words}", "python mlp.py" + " bn" * ("bn" in words.split()), **case)
 
-    def watch(self, command, steps=3, **watch):
+    def watch(self, command, steps=3, **keys):
         """One run of a program, with no verdict."""
-        jobs = self.jobs(steps=steps, reference={"command": "x"}, cases=[{"name": "case", "command": command}])
-        return jobs.rerun("run", jobs.suite.cases[0], **watch)
+        jobs = self.jobs(steps=steps, reference={"command": "x"}, cases=[{"name": "case", "command": command}], **keys)
+        return jobs.rerun("run", jobs.suite.cases[0])
 
     def train(self, recipe, steps=3, **case):
         """A run of the built-in trainer."""

@@ -135,7 +135,7 @@ FAULTS = [
     Kind(
         "A coarser format where fp32 was declared",
         "kernel-mismatch",
-        [planted("tf32_kernels", FP32), planted("bf16_layer", FP32)],
+        [planted("bf16_layer", FP32)],
     ),
     Kind(
         "Wrong gradients for one layer",

@@ -15,7 +15,7 @@ LIMITS = f"""\
 - A run is {STEPS} steps of a tiny model on a CPU. It cannot show a fault that needs thousands of steps, a large model
   or a GPU's kernels, nor that a run which passes will reach the same final accuracy.
 - The kinds of fault were known when convcheck was designed. The rates say little about other kinds.
-- TF32, wrong kernels, unordered sums and a cache of casts are imitated in the program, and two overflows are provoked.
+- Wrong kernels, unordered sums and a cache of casts are imitated in the program, and two overflows are provoked.
 - Runs of one seed and model share a baseline, so they are not independent trials.
 - The peers' rules are applied against the fp32 reference. Their own projects mostly compare like with like."""
 

@@ -7,7 +7,7 @@ import sys
 import time
 
 from convcheck.observe.start import apply_numerics, start
-from convcheck.trace.watch import Watch
+from convcheck.trace.watch import Numerics
 from convcheck.train.__main__ import main
 from convcheck.train.loop import Trainer
 
@@ -23,9 +23,9 @@ def timed(mode: str, training: str) -> None:
 
     Trainer.step = timed_step  # type: ignore[method-assign, assignment]
     began = time.process_time()  # after the imports, which would flatter the ratios
-    kernels = start() if mode == "observed" else apply_numerics(Watch(steps=0, tf32="never"))
+    kernels = start() if mode == "observed" else apply_numerics(Numerics(tf32="never"))
     main(training)
-    del kernels  # its stand-ins last only as long as it does
+    del kernels  # its replacement kernels last only as long as it does
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}), flush=True)
     os._exit(0)  # as the trainer itself ends

@@ -7,17 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convcheck.baseline.bands import band_format
 from convcheck.baseline.model import Baseline
 from convcheck.errors import RunError
-from convcheck.judge.endings import problem
-from convcheck.judge.inquiry import Inquiry
-from convcheck.judge.jobs import Jobs
+from convcheck.formats import band_format
+from convcheck.judge.follow_ups import Confirming, Standing
+from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.placement import ranks_of
+from convcheck.judge.reruns import Reruns
+from convcheck.judge.run_errors import problem
 from convcheck.judge.verdict import judge
 from convcheck.results import CaseResult
 from convcheck.suite.schema import Case, Plant
 from convcheck.trace.signals import UPDATE
+from convcheck.trace.watch import TwinId
 
 _EXCESSES = (1.0, 0.5, 0.2, 0.1, 0.05, 0.02, 0.01)
 
@@ -102,7 +104,7 @@ def _ladders(jobs: Jobs, baseline: Baseline, case: Case) -> list[Ladder]:
             "lost optimizer state",
             case,
             [(f"at step {step} of {baseline.steps}", {"lose_state_at": step}) for step in steps],
-            "the optimizer keeps no state" * stateless,
+            "the optimizer keeps no state" if stateless else "",
         ),
         Ladder(
             "unsynchronised rank",
@@ -114,7 +116,7 @@ def _ladders(jobs: Jobs, baseline: Baseline, case: Case) -> list[Ladder]:
 
 
 def _moves(baseline: Baseline, name: str) -> bool:
-    series = baseline.signals.get(f"{UPDATE}:{name}")
+    series = baseline.signals.get(UPDATE.of(name))
     return series is not None and bool((series > 0).any())
 
 
@@ -139,10 +141,11 @@ def _descend(jobs: Jobs, baseline: Baseline, ladder: Ladder) -> Sensitivity:
 
 def _healthy(jobs: Jobs, baseline: Baseline, case: Case, index: int) -> tuple[float, bool]:
     """The reference under rounding noise that none of the baseline's twins had, judged by the case's bands."""
-    inquiry = Inquiry(jobs, baseline, jobs.suite.reference)
-    noise: dict[str, Any] = {"twin_format": band_format(case.precision), "twin_index": baseline.twins + index}
-    run = inquiry.rerun("healthy", probe_steps=[], **noise)
+    reruns = Reruns(jobs, baseline, jobs.suite.reference)
+    run = reruns.run("healthy", replace(UNPROBED, twin=TwinId(band_format(case.precision), baseline.twins + index)))
     if reason := problem(run):
         raise RunError(f"A healthy rerun did not finish. {reason}")
-    evidence = inquiry.witnessed(replace(inquiry.evidence(run.ranks), precision=case.precision))
+    evidence = replace(reruns.evidence(run.ranks), precision=case.precision)
+    if evidence.comparison.first:
+        evidence = evidence.with_reruns(Confirming().run(Standing(reruns, evidence)))
     return evidence.comparison.band_used, bool(evidence.comparison.departures)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import convcheck
 from convcheck import nvidia_smi
-from convcheck.execute.hardware import default_jobs, detect
+from convcheck.execute.hardware import Gpu, default_jobs, detect
+from convcheck.formats import FORMATS, PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ def _installed(package: str, extra: str) -> str:
         return f"missing: install convcheck with its `{extra}` extra"
 
 
+def _described(gpu: Gpu) -> str:
+    lacking = [name for name in PRECISIONS if gpu.major < FORMATS[name].gpu_major]
+    return f"{gpu.name} (no native {' or '.join(lacking)})" if lacking else gpu.name
+
+
 def examine() -> list[Item]:
     with ThreadPoolExecutor() as pool:
         asked = pool.submit(_ask, _TORCH)
@@ -59,7 +65,7 @@ def examine() -> list[Item]:
     versions, losses, instructions, back_ends = (
         said[-4:] if works else (f"broken: {said[-1]}", "unknown", "", "unknown")
     )
-    gpus = ", ".join(gpu.name + " (no native bf16)" * (gpu.major < 8) for gpu in hardware.gpus)
+    gpus = ", ".join(_described(gpu) for gpu in hardware.gpus)
     if gpus and (cards := nvidia_smi.ask().cards):
         gpus += f", driver {cards[0].driver}."
     gpus = " ".join(filter(None, [gpus, *hardware.unusable]))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from convcheck.baseline.model import Baseline
-from convcheck.checks import precision
 from convcheck.errors import RunError
+from convcheck.facts import precision
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.verdict import judge
 from convcheck.results import CaseResult

@@ -58,7 +58,10 @@ def run(
             if selection:
                 remove_stale_reports(out)
             session = Session(machine, folder, progress or Progress(), strict, fresh_baseline)
-            session.flags += ["--device", device] * (device != "auto") + ["--threads", str(threads)] * bool(threads)
+            if device != "auto":
+                session.flags += ["--device", device]
+            if threads:
+                session.flags += ["--threads", str(threads)]
             results = session.run(selection, max_ranks)
     if results.interrupted:
         raise Interrupted(results)

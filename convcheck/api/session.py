@@ -42,7 +42,7 @@ class _Task:
 
 class Session:
     def __init__(self, machine: Machine, folder: Path, progress: Progress, strict: bool, fresh: bool) -> None:
-        self.flags = ["--fresh-baseline"] * fresh + ["--strict"] * strict
+        self.flags = [flag for flag, given in (("--fresh-baseline", fresh), ("--strict", strict)) if given]
         """What a command needs to reproduce a case."""
         self._machine, self._folder, self._progress, self._strict, self._fresh = (
             machine,
@@ -94,10 +94,14 @@ class Session:
         runnable = []
         for case in cases:
             if why := why_it_cannot_run(suite, case, self._machine.hardware):
-                result = self._unjudged(
-                    suite, case, f"It cannot run here: {why}" + " --strict forbids a skip." * self._strict
-                )
-                self._finish(suite, result if self._strict else replace(result, outcome="skipped"))
+                if self._strict:
+                    self._finish(
+                        suite, self._unjudged(suite, case, f"It cannot run here: {why} --strict forbids a skip.")
+                    )
+                else:
+                    self._finish(
+                        suite, replace(self._unjudged(suite, case, f"It cannot run here: {why}"), outcome="skipped")
+                    )
             else:
                 runnable.append(case)
         jobs = Jobs(suite, self._machine, self._folder / file_name(suite.name))

@@ -6,20 +6,22 @@ import json
 import math
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convcheck.baseline import learning
-from convcheck.checks import precision
-from convcheck.checks.finding import scale_text
 from convcheck.errors import RunError
-from convcheck.judge.endings import problem
+from convcheck.facts import precision
+from convcheck.findings import scale_text
+from convcheck.formats import FORMATS, PRECISIONS
 from convcheck.judge.files import file_notes, file_warnings
-from convcheck.judge.jobs import Jobs
+from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.machine import Machine
+from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, SuiteFile
+from convcheck.trace.merge import merged
 from convcheck.trace.signals import signals_of
 
 WATCH_SECONDS = 120.0
@@ -47,10 +49,10 @@ def draft(command: list[str], path: Path, steps: int, machine: Machine, folder: 
         steps = taken
         seen.append(f"It ended by itself after {taken} steps, so the suite has that many.")
     declared = precision.declarable(run.ranks[0].records)
-    forced, ready = declared in ("fp16", "bf16"), True
+    forced, ready = FORMATS[declared].is_half, True
     if forced:
-        ranks = jobs.rerun("fp32", case, steps=2, fp32=True, tf32="never", probe_steps=[]).ranks
-        ready = bool(ranks and ranks[0].records) and precision.declarable(ranks[0].records) == "fp32"
+        ranks = jobs.rerun("fp32", case, replace(UNPROBED, steps=2, force_fp32=True)).ranks
+        ready = bool(ranks and ranks[0].records) and precision.is_really_fp32(ranks)
         seen.append(
             "The reference is the same command, with autocast and GradScaler switched off."
             if ready
@@ -62,7 +64,7 @@ def draft(command: list[str], path: Path, steps: int, machine: Machine, folder: 
 
 
 def _seen(run: Run, taken: int) -> list[str]:
-    trace = run.ranks[0]
+    trace = merged(run.ranks)
     held = [tensor for _, tensor in trace.tensors.values() if tensor.group is not None]
     optimizers = " and ".join(model.optimizer_class for model in trace.models if not model.rebuilt) or "An optimizer"
     place = trace.environment.get("gpu") or "the CPU"
@@ -73,10 +75,12 @@ def _seen(run: Run, taken: int) -> list[str]:
         f"Its arithmetic ran as {precision.what_ran(trace.records) or 'nothing that could be seen'}.",
     ]
     first = trace.steps[0]
-    lines += [f"Each step accumulates {first.backwards} backward passes."] * (first.backwards > 1)
+    if first.backwards > 1:
+        lines.append(f"Each step accumulates {first.backwards} backward passes.")
     lines += [f"The loss scale starts at {scale_text(first.scale)}."] if first.scale else []
     lines += [f"Gradients are clipped at a {clip.kind} of {clip.limit:g}." for clip in first.clips[:1]]
-    lines += [f"It logs {', '.join(trace.metrics)}."] * bool(trace.metrics)
+    if trace.metrics:
+        lines.append(f"It logs {', '.join(trace.metrics)}.")
     for fall in learning.falls(signals_of(run.ranks, taken)).values():
         doubt = "" if fall.is_clear else ", which is no clear fall: raise `steps:` or shorten the warm-up"
         lines.append(f"The loss goes {fall}{doubt}.")
@@ -94,7 +98,7 @@ def _text(name: str, command: str, cwd: str, steps: int, declared: str, forced: 
         *(f"#   {line if line.isprintable() else ascii(line)}" for line in seen),
         f"name: {_quoted(name)}",
         f"steps: {steps}  # optimizer steps, skipped ones included; then the program is stopped",
-        *[f"cwd: {_quoted(cwd)}  # relative to this file"] * (cwd != "."),
+        None if cwd == "." else f"cwd: {_quoted(cwd)}  # relative to this file",
         "# timeout: 30 min",
         "# env: {NAME: value}",
         "",
@@ -102,11 +106,13 @@ def _text(name: str, command: str, cwd: str, steps: int, declared: str, forced: 
         "# {scratch} in a command stands for a folder that starts empty in every run.",
         "reference:",
         f"  command: {_quoted(command)}",
-        *["  force_fp32: true  # switches autocast and GradScaler off; an fp32 flag of your own is better"] * forced,
+        "  force_fp32: true  # switches autocast and GradScaler off; an fp32 flag of your own is better"
+        if forced
+        else None,
         "",
         "cases:",
         f"  - name: {declared}",
-        f"    precision: {declared}  # what must be seen to run: fp32, tf32, fp16 or bf16",
+        f"    precision: {declared}  # what must be seen to run: {', '.join(PRECISIONS)}",
         f"    command: {_quoted(command)}",
     ]
     if declared == "fp32":
@@ -116,4 +122,4 @@ def _text(name: str, command: str, cwd: str, steps: int, declared: str, forced: 
             "  #   precision: fp16",
             f"  #   command: {_quoted(command + ' --amp')}",
         ]
-    return "\n".join(lines) + "\n"
+    return "".join(f"{line}\n" for line in lines if line is not None)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.baseline.model import Baseline, Spread
-from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, RATIO, UPDATE, Series, Signals, split
-from convcheck.trace.watch import ROUNDOFF
+from convcheck.formats import FORMATS, band_format
+from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, RATIO, UPDATE, Series, Signal, Signals
 
 ALARM = 12.0
 """The largest |z| that a healthy run may reach."""
@@ -22,11 +22,6 @@ _FIRST_UPDATE_MARGIN = 3
 _LEAST_IN_A_TENSOR = 1e-3
 
 
-def band_format(precision: str) -> str:
-    # Twins of fp32's own size would be narrower than the differences between two CPUs.
-    return "bf16" if precision == "bf16" else "fp16"
-
-
 def knees(reference: Signals) -> Signals:
     """Signals are compared as asinh(value / knee): a logarithm above the knee, and linear below it.
 
@@ -36,7 +31,7 @@ def knees(reference: Signals) -> Signals:
     sizes = {name: np.nan_to_num(np.abs(series)) for name, series in reference.items()}
     found = {}
     for name, size in sizes.items():
-        family, subject = split(name)
+        family, subject = name.family, name.subject
         knee = 0.02 * np.maximum.accumulate(size)
         if family in (LOSS, METRIC) and (reference[name] <= 0).any():  # it may cross zero at any step
             knee = np.full_like(size, size.max())
@@ -48,7 +43,7 @@ def knees(reference: Signals) -> Signals:
     return found
 
 
-def spreads(reference: Signals, twins: list[Signals]) -> dict[str, Spread]:
+def spreads(reference: Signals, twins: list[Signals]) -> dict[Signal, Spread]:
     found = {}
     for name, knee in knees(reference).items():
         runs = np.array([run.get(name, np.full_like(knee, np.nan)) for run in (reference, *twins)])
@@ -56,7 +51,7 @@ def spreads(reference: Signals, twins: list[Signals]) -> dict[str, Spread]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # steps at which the signal has no value
             offset, deviation = np.nanmean(bent, 0) - bent[0], np.nanstd(bent, 0, ddof=1)
-        if split(name)[0] == METRIC:
+        if name.family == METRIC:
             deviation = np.maximum(deviation, _grain(runs) / np.hypot(runs[0], knee))
         found[name] = Spread(offset, deviation)
     return found
@@ -104,13 +99,13 @@ class Band:
         return values
 
 
-def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) -> dict[str, Band]:
+def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) -> dict[Signal, Band]:
     """With a replay, the bands are centred on it instead, and keep the twins' spread."""
     number_format = band_format(precision)
     spreads = baseline.spreads[number_format]
     signals = baseline.signals if replay is None else replay
     sigmas = {name: _pooled(spread.deviation) for name, spread in spreads.items()}
-    floors = _floors(baseline, sigmas, ROUNDOFF[number_format])
+    floors = _floors(baseline, sigmas, FORMATS[number_format].roundoff)
     found = {}
     for name, knee in knees(signals).items():
         if name not in spreads:
@@ -128,24 +123,24 @@ def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) 
     return found
 
 
-def _floors(baseline: Baseline, sigmas: Signals, roundoff: float) -> dict[str, Series | float]:
+def _floors(baseline: Baseline, sigmas: Signals, roundoff: float) -> dict[Signal, Series | float]:
     """The least spread of each signal. Among a thousand tensors, some have twins that agree by luck."""
-    floors: dict[str, Series | float] = dict.fromkeys(sigmas, roundoff)
+    floors: dict[Signal, Series | float] = dict.fromkeys(sigmas, roundoff)
     sizes = {name: max(math.prod(tensor.shape), 1) for name, (_, tensor) in baseline.reference.tensors.items()}
     for family in (GRADIENT, UPDATE, BUFFER):
-        names = [name for name in sigmas if name.startswith(f"{family}:")]
+        names = [name for name in sigmas if name.family == family and name.subject]
         if not names:
             continue
         typical = np.median(np.nan_to_num([sigmas[name] for name in names]), 0) if family != BUFFER else 0.0
         for name in names:
             # Adam moves an element whose gradient is near zero by a whole step either way. That is too rare for
             # the twins to show, and in a small tensor it is a large share of the update.
-            one_element = 0.1 / sizes.get(name.partition(":")[2], math.inf) if family == UPDATE else 0.0
+            one_element = 0.1 / sizes.get(str(name.subject), math.inf) if family == UPDATE else 0.0
             floors[name] = np.maximum(typical / 2, max(roundoff, _LEAST_IN_A_TENSOR, one_element))
     return floors
 
 
-def _for_replay(sigma: Series, name: str, replay: Signals) -> Series:
+def _for_replay(sigma: Series, name: Signal, replay: Signals) -> Series:
     # After skipped steps a run is as far along as the reference was earlier, yet it sees the later batches.
     behind = np.cumsum(np.isnan(replay.get(GRADIENT, np.zeros_like(sigma))))
     earlier = sigma[np.maximum(np.arange(len(sigma)) - behind, 0)]

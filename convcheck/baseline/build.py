@@ -12,23 +12,20 @@ from convcheck.baseline import bands
 from convcheck.baseline.model import Baseline
 from convcheck.suite.model import Suite
 from convcheck.trace.events import Modules
-from convcheck.trace.reader import Trace, data_over_ranks
+from convcheck.trace.merge import merged
+from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Signals, signals_of
 
-_AMONG_THE_SIGNALS: dict[str, object] = {"gradients": {}, "updates": {}, "weights": {}, "buffers": {}}
+_NOTABLE_SLOPE = 1e-3
+"""Only modules whose backward is this far from finite differences are kept: they are wrong on purpose."""
 
 
 def build(suite: Suite, reference: list[Trace], twins: dict[str, list[Signals]]) -> Baseline:
     signals = signals_of(reference, suite.steps)
-    lead = reference[0]
-    records = [
-        record.model_copy(update={**_AMONG_THE_SIGNALS, "data": data})
-        for record, data in zip(lead.records, data_over_ranks(reference), strict=True)
-    ]
-    probes = [
-        probe.model_copy(update={"modules": [x for x in probe.modules if x.slope > 1e-3]})
-        for probe in lead.probed(Modules)
-    ]
+    lead = merged(reference)
+    # Per-tensor norms are among the signals.
+    records = [replace(record, gradients={}, updates={}, weights={}, buffers={}) for record in lead.records]
+    probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
     provenance = {
         "recorded": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "commit": commit_of(suite.folder),
@@ -52,6 +49,6 @@ def commit_of(folder: Path) -> str:
     try:
         # Baselines do not count, or refreshing one would make the next look as if it came from edited code.
         edited = git("diff", "--name-only", "HEAD", "--", ":/", ":(top,exclude,glob)**/baselines/**")
-        return git("rev-parse", "--short=12", "HEAD").strip() + "-dirty" * bool(edited)
+        return git("rev-parse", "--short=12", "HEAD").strip() + ("-dirty" if edited else "")
     except (OSError, subprocess.CalledProcessError):
         return "unknown"

@@ -11,16 +11,16 @@ from convcheck.baseline.bands import ALARM, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import differences
-from convcheck.trace.signals import LOSS, METRIC, Series, describe, split
+from convcheck.trace.signals import LOSS, METRIC, Series
 
 
 def facts(baseline: Baseline) -> dict[str, str]:
     found = {"steps": str(baseline.steps)}
     for name, fall in learning.falls(baseline.signals).items():
-        found[f"{describe(name).removeprefix('the ')}, first fifth to last"] = str(fall)
+        found[f"{name.in_words.removeprefix('the ')}, first fifth to last"] = str(fall)
     for name, series in baseline.signals.items():
-        if split(name)[0] == METRIC and (values := series[~np.isnan(series)]).size:
-            found[f"last {describe(name)}"] = f"{values[-1]:.4g}"
+        if name.family == METRIC and (values := series[~np.isnan(series)]).size:
+            found[f"last {name.in_words}"] = f"{values[-1]:.4g}"
     for number_format in baseline.spreads:
         if band := bands_of(baseline, number_format).get(LOSS):
             low, high = (_ending(band.at(edge)) for edge in (-ALARM, ALARM))
@@ -56,12 +56,12 @@ class Change:
     @property
     def remarks(self) -> list[str]:
         if self.old is None:
-            return [f"{self.unreadable} So nothing shows whether the new one learns worse."] * bool(self.unreadable)
+            return [f"{self.unreadable} So nothing shows whether the new one learns worse."] if self.unreadable else []
         remarks = [f"{change}." for change in differences(self.old.definition, self.new.definition)]
         if self.old.steps == self.new.steps:
             if first := Comparison(self.new.signals, bands_of(self.old, "fp32")).first:
                 remarks.append(
-                    f"The new reference leaves the old bands at step {first.step}, in {describe(first.signal)}."
+                    f"The new reference leaves the old bands at step {first.step}, in {first.signal.in_words}."
                 )
             else:
                 remarks.append("The new reference stays within the old bands.")
@@ -74,12 +74,12 @@ class Change:
             return None
         shared = min(self.old.steps, self.new.steps)
         for name, band in bands_of(self.old, "fp32").items():
-            if name in self.new.signals and "loss" in name.lower() and split(name)[0] in (LOSS, METRIC):
+            if name in self.new.signals and "loss" in name.lower() and name.family in (LOSS, METRIC):
                 new, limit = self.new.signals[name], band.at(ALARM)
                 # Another number of steps is no loss in itself: it must be behind both at its end and step for step.
                 if _ending(new) > _ending(limit) and not _ending(new[:shared]) <= _ending(limit[:shared]):
                     return (
-                        f"The new reference learns worse: {describe(name)} ends at {_ending(new):.4g}, and the old "
+                        f"The new reference learns worse: {name.in_words} ends at {_ending(new):.4g}, and the old "
                         f"band allows up to {_ending(limit):.4g}."
                     )
         return None

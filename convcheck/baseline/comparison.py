@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from convcheck.baseline.bands import ALARM, DRIFT_ALARM, DRIFT_STEPS, Band
-from convcheck.trace.signals import LOSS, Series, Signals, split
+from convcheck.trace.signals import LOSS, Series, Signal, Signals
 
 
 @dataclass(frozen=True)
 class Departure:
-    signal: str
+    signal: Signal
     step: int
     z: float
     value: float
@@ -24,12 +24,12 @@ class Departure:
     drift: bool = False
 
     @property
-    def family(self) -> str:
-        return split(self.signal)[0]
+    def family(self) -> Signal:
+        return self.signal.family
 
     @property
     def subject(self) -> str | None:
-        return split(self.signal)[1]
+        return self.signal.subject
 
     def prominence(self) -> tuple[int, bool, bool]:
         """Sorts the earliest first, and within a step the whole network's signals, which are the easier to read."""
@@ -40,17 +40,17 @@ class Comparison:
     def __init__(
         self,
         signals: Signals,
-        bands: dict[str, Band],
-        witnesses: Sequence[Comparison] = (),
+        bands: dict[Signal, Band],
+        confirming: Sequence[Comparison] = (),
         confirmed: Sequence[tuple[str, int, bool]] | None = None,
     ) -> None:
-        """Witnesses are the same run under other rounding. A departure counts only where all go half as far its way.
+        """`confirming` holds reruns under other rounding. A departure counts only where all go half as far its way.
 
         Rounding has heavy tails: a ReLU that flips, or a tie in a saturated softmax, can throw one run in twenty far
         beyond all twins. Other rounding undoes that, and it does not undo a fault. A report, which has no
-        witnesses, is told the departures that they `confirmed`.
+        such reruns, is told the departures that they `confirmed`.
         """
-        self.signals, self.witnesses, self._confirmed = signals, witnesses, confirmed
+        self.signals, self.confirming, self._confirmed = signals, confirming, confirmed
         self.bands = {name: band for name, band in bands.items() if name in signals}
         self.z = {name: band.z(signals[name]) for name, band in self.bands.items()}
 
@@ -60,7 +60,7 @@ class Comparison:
         found = {}
         for name, z in self.z.items():
             present = ~np.isnan(z)
-            if split(name)[1] is None and present.sum() >= DRIFT_STEPS:
+            if name.subject is None and present.sum() >= DRIFT_STEPS:
                 found[name] = np.full_like(z, np.nan)
                 means = np.convolve(z[present], np.ones(DRIFT_STEPS) / DRIFT_STEPS, "valid")
                 found[name][np.flatnonzero(present)[DRIFT_STEPS - 1 :]] = means
@@ -70,13 +70,17 @@ class Comparison:
     def departures(self) -> list[Departure]:
         """Where each signal first leaves its band: the earliest first, and then the farthest."""
         if self._confirmed is not None:
-            return [self.departure(*x) for x in self._confirmed if x[0] in self._scores(x[2])]
+            return [
+                self.departure(Signal(name), step, drift)
+                for name, step, drift in self._confirmed
+                if name in self._scores(drift)
+            ]
         found = {}
         for limit, drift in ((DRIFT_ALARM, True), (ALARM, False)):
             for name, z in self._scores(drift).items():
                 outside = np.abs(z) > limit
-                for witness in self.witnesses:  # one that has no value there excuses nothing
-                    outside &= ~(witness._scores(drift).get(name, np.nan) * np.sign(z) < limit / 2)
+                for rerun in self.confirming:  # one that has no value there excuses nothing
+                    outside &= ~(rerun._scores(drift).get(name, np.nan) * np.sign(z) < limit / 2)
                 if outside.any():
                     found[name] = self.departure(name, int(outside.argmax()) + 1, drift)
         return sorted(found.values(), key=lambda departure: (departure.step, -abs(departure.z)))
@@ -88,7 +92,7 @@ class Comparison:
     def _scores(self, drift: bool) -> Signals:
         return self.drifts if drift else self.z
 
-    def departure(self, name: str, step: int, drift: bool = False) -> Departure:
+    def departure(self, name: Signal, step: int, drift: bool = False) -> Departure:
         band, at = self.bands[name], step - 1
         z = self._scores(drift)[name][at]
         expected, low, high = (float(band.at(score)[at]) for score in (0, -ALARM, ALARM))

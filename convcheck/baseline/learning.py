@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.trace.signals import LOSS, Series, Signals, split
+from convcheck.trace.signals import LOSS, Series, Signal, Signals
 
 LEAST_FALL = 0.02
 
@@ -37,7 +37,7 @@ def fall(loss: Series) -> Fall | None:
     return Fall(float(values[:count].mean()), float(values[-count:].mean()), float(jitter * np.sqrt(2 / count)))
 
 
-def falls(signals: Signals) -> dict[str, Fall]:
+def falls(signals: Signals) -> dict[Signal, Fall]:
     """One for each optimizer that has a loss."""
-    found = {name: fall(series) for name, series in signals.items() if split(name)[0] == LOSS}
+    found = {name: fall(series) for name, series in signals.items() if name.family == LOSS}
     return {name: value for name, value in found.items() if value}

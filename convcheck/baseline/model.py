@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import Series, Signals
-
-TWIN_FORMATS = ("fp16", "bf16")
+from convcheck.trace.signals import Series, Signal, Signals
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Baseline:
     reference: Trace
     """Without its per-tensor norms, which are among the signals."""
     signals: Signals
-    spreads: dict[str, dict[str, Spread]]
+    spreads: dict[str, dict[Signal, Spread]]
     """By twin format, then by signal."""
     twins: int
 

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from convcheck.baseline.model import TWIN_FORMATS, Baseline, Spread
+from convcheck.baseline.model import Baseline, Spread
 from convcheck.errors import BaselineError
+from convcheck.formats import TWIN_FORMATS
 from convcheck.suite.model import Suite, current_form, without_secrets
 from convcheck.trace.events import Model, Modules, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import Series
+from convcheck.trace.signals import Series, Signal
 
 FORMAT = 1
 MOST_BYTES = 512 * 2**20
@@ -52,7 +53,7 @@ def fingerprint(content: object) -> str:
 def dumps(baseline: Baseline) -> str:
     def table(part: str) -> dict[str, dict[str, _Numbers]]:
         return {
-            number_format: {name: _numbers(getattr(spread, part), 2) for name, spread in spreads.items()}
+            number_format: {str(name): _numbers(getattr(spread, part), 2) for name, spread in spreads.items()}
             for number_format, spreads in baseline.spreads.items()
         }
 
@@ -62,7 +63,7 @@ def dumps(baseline: Baseline) -> str:
         definition=baseline.definition,
         twins=baseline.twins,
         reference=_Reference.model_validate(baseline.reference, from_attributes=True),
-        signals={name: _numbers(series, 6) for name, series in baseline.signals.items()},
+        signals={str(name): _numbers(series, 6) for name, series in baseline.signals.items()},
         offsets=table("offset"),
         deviations=table("deviation"),
     )
@@ -122,12 +123,12 @@ def _baseline(file: _File) -> Baseline:
         raise ValueError("is damaged: it has no signals.")
     spreads = {
         kind: {
-            name: Spread(series(file.offsets.get(kind, {}), name), series(file.deviations.get(kind, {}), name))
+            Signal(name): Spread(series(file.offsets.get(kind, {}), name), series(file.deviations.get(kind, {}), name))
             for name in file.signals
         }
         for kind in TWIN_FORMATS
     }
-    signals = {name: series(file.signals, name) for name in file.signals}
+    signals = {Signal(name): series(file.signals, name) for name in file.signals}
     return Baseline(
         file.suite, without_secrets(file.definition), file.provenance, reference, signals, spreads, file.twins
     )

@@ -1,1 +1,1 @@
-"""Pure functions from a run's traces and a baseline to findings."""
+"""Pure functions from evidence to findings. None knows another; what two need is in `facts`."""

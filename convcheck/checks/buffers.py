@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, Verdicts, more
-from convcheck.checks.precision import NAMES
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import Verdicts, found, more
+from convcheck.formats import HALF_DTYPES, name_of
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -13,13 +13,10 @@ def check(evidence: Evidence) -> Verdicts:
     coarse = [
         name
         for name, dtype in evidence.reference.buffers.items()
-        if dtype == "float32" and ours.get(name) in ("float16", "bfloat16") and name in evidence.running_statistics
+        if name_of(dtype) == "fp32" and ours.get(name) in HALF_DTYPES and name in evidence.running_statistics
     ]
     if coarse:
-        yield Finding(
-            "buffers",
-            1,
-            coarse[0],
-            f"{coarse[0]} is kept in {NAMES[ours[coarse[0]]]}, where small corrections to a running statistic round "
-            f"away.{more(len(coarse) - 1, 'buffer')}\nKeep BatchNorm in fp32, or declare `intended: [buffers]`.",
-        )
+        kept = f"{coarse[0]} is kept in {name_of(ours[coarse[0]])}"
+        seen = f"{kept}, where small corrections to a running statistic round away.{more(len(coarse) - 1, 'buffer')}"
+        remedy = "Keep BatchNorm in fp32, or declare `intended: [buffers]`."
+        yield found("buffers", evidence.trace.models[0].step, coarse[0], seen, remedy, expected="fp32")

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, Verdicts
-from convcheck.checks.start import same_sketch
+from convcheck.facts.evidence import Evidence
+from convcheck.facts.sketches import same_sketch
+from convcheck.findings import NotChecked, Verdicts, found
 from convcheck.trace.events import Inputs
-from convcheck.trace.reader import data_over_ranks
+
+_INTEGERS = 1e-3
+"""Sketches of integers differ only by the order of their sums."""
+_FLOATS, _PER_ROOT_OF_ROWS = 0.03, 2**-8
+"""Inputs may have been rounded to half precision, and equal pixels of different samples then round alike."""
 
 
 def check(evidence: Evidence) -> Verdicts:
     expected = {(x.optimizer, x.step): x.data for x in reversed(evidence.reference.records)}
     compared = False
-    for record, seen in zip(evidence.trace.records, data_over_ranks(evidence.ranks), strict=True):
-        wanted = expected.pop((record.optimizer, record.step), {})
+    for record in evidence.trace.records:
+        seen, wanted = record.data, expected.pop((record.optimizer, record.step), {})
         # Where padding varies, the shapes themselves depend on how the batch is split.
         if record.optimizer or not (seen.keys() <= wanted.keys() or wanted.keys() <= seen.keys()):
             continue
@@ -25,7 +29,7 @@ def check(evidence: Evidence) -> Verdicts:
             compared = True
             if difference := _difference(seen[key], wanted[key], exact=key.startswith("int")):
                 remedy = "Use the reference's seed, sampler and global batch; ranks must split that batch between them."
-                yield Finding("data", record.step, None, f"{difference}\n{remedy}")
+                yield found("data", record.step, None, difference, remedy)
                 return
     if not compared:
         yield NotChecked("data", "the model's inputs were not seen, or have other shapes than the reference's")
@@ -40,7 +44,6 @@ def _difference(seen: Inputs, wanted: Inputs, exact: bool) -> str | None:
         return None
     if seen.rows != wanted.rows:
         return f"The step trains on {seen.rows} samples, and the reference's on {wanted.rows}."
-    # Inputs may have been rounded to half precision, and equal pixels of different samples then round alike.
-    tolerance = 1e-3 if exact else 0.03 + 2**-8 * math.sqrt(seen.rows)
+    tolerance = _INTEGERS if exact else _FLOATS + _PER_ROOT_OF_ROWS * math.sqrt(seen.rows)
     same = same_sketch(seen.sketch, wanted.sketch, tolerance)
     return None if same else "The model is given other samples than the reference's at this step."

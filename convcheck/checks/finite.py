@@ -3,122 +3,69 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, Verdicts, scale_text, some
-from convcheck.checks.underflow import safe_range
-from convcheck.trace.events import Headroom, Origin, Step, Unprobed
-from convcheck.trace.reader import Trace
+from convcheck.facts.evidence import Evidence, Purpose
+from convcheck.facts.headroom import safe_range
+from convcheck.facts.non_finite import NonFinite, non_finite, origin_of
+from convcheck.findings import NotChecked, Verdicts, found, scale_text, some
+from convcheck.trace.events import Headroom, Origin, Unprobed
+from convcheck.trace.signals import BUFFER
 
 _MOST_ABSORBED = 2
-
-
-@dataclass(frozen=True)
-class Spoilt:
-    step: int
-    kind: str
-    name: str | None
-    skipped: bool
-
-    def __str__(self) -> str:
-        return f"The {self.kind}" + (f" of {self.name}" if self.name else "")
-
-
-def _in_record(record: Step) -> Iterator[Spoilt]:
-    if record.loss is not None and not math.isfinite(record.loss):
-        yield Spoilt(record.step, "loss", None, record.skipped)
-    tables = {} if record.skipped else {"gradient": record.gradients, "update": record.updates}
-    for kind, table in (tables | {"buffer": record.buffers}).items():
-        # Backward runs from the last layer to the first, so the last spoilt gradient is the nearest to the cause.
-        names = [name for name, value in table.items() if not math.isfinite(value)]
-        if names:
-            yield Spoilt(record.step, kind, names[-1] if kind == "gradient" else names[0], record.skipped)
-
-
-def spoilt(ranks: list[Trace]) -> list[Spoilt]:
-    """In the order in which they happened."""
-    found = [x for trace in ranks for record in trace.records for x in _in_record(record)]
-    for trace in ranks:
-        for name, values in trace.metrics.items():
-            found += [Spoilt(step, f"metric {name}", None, False) for step, x in values.items() if not math.isfinite(x)]
-    return sorted(found, key=lambda x: x.step)
-
-
-def origin_of(evidence: Evidence) -> tuple[Origin | None, str]:
-    """What the close watch found, and a sentence about it."""
-    found = [(origin, trace) for trace in evidence.probe_reruns for origin in trace.probed(Origin)]
-    if not found:
-        return None, ""
-    # Other ranks inherit the value through the all-reduce.
-    origin, trace = min(found, key=lambda pair: (not pair[0].from_finite, pair[0].phase != "forward"))
-    place = f" in {origin.module}" if origin.module else " outside any module" if origin.phase != "optimizer" else ""
-    rank = f" on rank {trace.rank}" if trace.world > 1 else ""
-    if origin.module and origin.phase == "optimizer":
-        place = f" on {origin.module}"
-    value = f"{origin.value} ({origin.dtype})"
-    did = f"first made {value} from finite inputs" if origin.from_finite else f"passed on {value} that it was given"
-    made = f"{origin.operator}{place} {did}"
-    return origin, f" {made}, in the {origin.phase} of step {origin.step}{rank}."
+"""Forward overflows on skipped steps that are only a warning. An odd batch explains so many."""
 
 
 def check(evidence: Evidence) -> Verdicts:
     # A buffer that the reference cannot measure either is a mask, or a running minimum that starts at inf.
-    found = [x for x in spoilt(evidence.ranks) if x.kind != "buffer" or _is_finite_in_reference(x, evidence)]
-    if not found:
+    values = [x for x in non_finite(evidence.ranks) if x.kind != "buffer" or _is_finite_in_reference(x, evidence)]
+    if not values:
         return
     for unprobed in evidence.probed(Unprobed):
         if unprobed.probe == "origin":
             yield NotChecked("origin of the inf or NaN", unprobed.reason, due=True)
     origin, account = origin_of(evidence)
-    where = origin.module if origin else None
-    absorbed = sorted({x.step for x in found if x.kind == "loss" and x.skipped})
-    lasting = [x for x in found if not x.skipped and x.kind in ("loss", "gradient", "update")]
+    where, source = (origin.module, origin.source) if origin else (None, None)
+    absorbed = sorted({x.step for x in values if x.kind == "loss" and x.skipped})
+    lasting = [x for x in values if not x.skipped and x.in_training]
     no_overflow = origin is not None and origin.from_finite and not origin.overflow
     if lasting and _scale_is_to_blame(lasting[0], origin, evidence):
-        yield _scale_overflow(lasting[0], account, evidence)
+        scale = scale_text(evidence.scale_at(lasting[0].step) or 1)
+        seen = f"{lasting[0]} overflows at loss scale {scale}, and the step was taken all the same.{account}"
+        yield found("scale-overflow", lasting[0].step, lasting[0].name, seen, safe_range(evidence))
     elif lasting or len(absorbed) > _MOST_ABSORBED or (absorbed and no_overflow):
-        first = min([*lasting, *(x for x in found if x.kind == "loss")], key=lambda x: x.step)
-        message = f"{first} is not finite.{account}{_in_fp32(evidence)}\n{_remedy(origin)}"
-        yield Finding("non-finite", first.step, where or first.name, message)
-    elif poisoned := next((x for x in found if x.kind == "buffer"), None):
+        first = min([*lasting, *(x for x in values if x.kind == "loss")], key=lambda x: x.step)
+        seen = f"{first} is not finite.{account}{_in_fp32(evidence)}"
+        yield found("non-finite", first.step, where or first.name, seen, _remedy(origin), source=source)
+    elif poisoned := next((x for x in values if x.kind == "buffer"), None):
         why = " The scaler skipped that step, but its forward had already written there." if poisoned.skipped else ""
+        seen = f"{poisoned.name} is not finite, which ruins evaluation.{why}{account}"
         remedy = "Find the forward overflow, or restore the running statistics whenever a step is skipped."
-        message = f"{poisoned.name} is not finite, which ruins evaluation.{why}{account}\n{remedy}"
-        yield Finding("buffers", poisoned.step, poisoned.name, message)
-    elif metric := next((x for x in found if x.kind.startswith("metric")), None):
-        message = f"{metric} is not finite, though training is.\nLook for an overflow in evaluation."
-        yield Finding("non-finite", max(metric.step, 1), metric.kind.removeprefix("metric "), message)
+        yield found("buffers", poisoned.step, poisoned.name, seen, remedy, source=source)
+    elif metric := next((x for x in values if x.kind == "metric"), None):
+        seen = f"{metric} is not finite, though training is."
+        yield found("non-finite", metric.step or None, metric.name, seen, "Look for an overflow in evaluation.")
     else:
-        message = f"The loss is not finite at step {some(absorbed)}, and the scaler skipped there.{account}"
-        yield Finding(
-            "non-finite", absorbed[0], where, f"{message}\nNo loss scale cures a forward overflow.", "warning"
-        )
+        seen = f"The loss is not finite at step {some(absorbed)}, and the scaler skipped there.{account}"
+        remedy = "No loss scale cures a forward overflow."
+        yield found("non-finite", absorbed[0], where, seen, remedy, source=source, severity="warning")
 
 
-def _is_finite_in_reference(value: Spoilt, evidence: Evidence) -> bool:
-    series = evidence.baseline.signals.get(f"buffer:{value.name}")
+def _is_finite_in_reference(value: NonFinite, evidence: Evidence) -> bool:
+    series = evidence.baseline.signals.get(BUFFER.of(str(value.name)))
     return series is not None and math.isfinite(series[min(max(value.step, 1), len(series)) - 1])
 
 
-def _scale_is_to_blame(first: Spoilt, origin: Origin | None, evidence: Evidence) -> bool:
+def _scale_is_to_blame(first: NonFinite, origin: Origin | None, evidence: Evidence) -> bool:
     if first.kind != "gradient" or (evidence.scale_at(first.step) or 1) <= 1:
         return False
     probe = next((x for x in evidence.probed(Headroom) if x.step == first.step and x.overflows), None)
     return probe.highest is not None if probe else origin is not None and origin.overflow and origin.phase == "backward"
 
 
-def _scale_overflow(first: Spoilt, account: str, evidence: Evidence) -> Finding:
-    scale = scale_text(evidence.scale_at(first.step) or 1)
-    message = f"{first} overflows at loss scale {scale}, and the step was taken all the same.{account}"
-    return Finding("scale-overflow", first.step, first.name, f"{message}\n{safe_range(evidence)}")
-
-
 def _in_fp32(evidence: Evidence) -> str:
-    if evidence.in_fp32 is None:
+    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None:
         return ""
-    return " It fails in fp32 too." if spoilt(evidence.in_fp32) else " In fp32 the same case stays finite."
+    return " It fails in fp32 too." if non_finite(in_fp32.ranks) else " In fp32 the same case stays finite."
 
 
 def _remedy(origin: Origin | None) -> str:

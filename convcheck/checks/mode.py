@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, Verdicts, more
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import Verdicts, found, more
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -13,11 +13,7 @@ def check(evidence: Evidence) -> Verdicts:
         if not record.skipped and len(ours) != len(theirs):
             mode, other = ("eval", "train") if len(ours) > len(theirs) else ("train", "eval")
             names = [x for x in ours if x not in theirs] if mode == "eval" else [x for x in theirs if x not in ours]
-            yield Finding(
-                "mode",
-                record.step,
-                names[0],
-                f"{names[0]} trains in {mode} mode, and in {other} mode in the reference."
-                f"{more(len(names) - 1, 'module')}\nCall model.train() again after each evaluation.",
-            )
+            seen = f"{names[0]} trains in {mode} mode, and in {other} mode in the reference."
+            remedy = "Call model.train() again after each evaluation."
+            yield found("mode", record.step, names[0], seen + more(len(names) - 1, "module"), remedy, expected=other)
             return

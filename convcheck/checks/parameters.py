@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, Verdicts, more
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import Verdicts, found, more
 from convcheck.trace.signals import GRADIENT
 
 
 def check(evidence: Evidence) -> Verdicts:
-    yield from stale_optimizer(evidence)
     if evidence.trace.applied:
         yield from _ties(evidence)
         yield from _trained(evidence)
@@ -21,14 +20,14 @@ def stale_optimizer(evidence: Evidence) -> Verdicts:
         held = [x for x in model.tensors.values() if x.group is not None]
         orphans = [x for x in held if not x.in_model and not x.held_gradient]
         missed = [name for name, x in model.tensors.items() if x.group is None and x.gradient]
-        missed = [name for name in missed if f"{GRADIENT}:{name}" in evidence.baseline.signals]
+        missed = [name for name in missed if GRADIENT.of(name) in evidence.baseline.signals]
         if orphans and missed:
-            yield Finding(
+            yield found(
                 "stale-optimizer",
                 model.step,
                 missed[0],
                 f"The optimizer holds {len(orphans)} tensors that the model no longer uses, so {missed[0]} gets a "
-                f"gradient but is never updated.{more(len(missed) - 1, 'tensor')}\n"
+                f"gradient but is never updated.{more(len(missed) - 1, 'tensor')}",
                 "Build the optimizer after whatever replaces parameters: loading with assign=True, copying, resizing.",
             )
             return
@@ -42,26 +41,26 @@ def _ties(evidence: Evidence) -> Verdicts:
         joined = [alias for alias in tensor.tied if alias in theirs]
         if tensor.shape != expected.shape:
             message = f"{name} has shape {tensor.shape}, and {expected.shape} in the reference."
-            yield Finding("parameters", 1, name, f"{message}\nAnother model needs a suite of its own.")
+            yield found(
+                "parameters", 1, name, message, "Another model needs a suite of its own.", expected=str(expected.shape)
+            )
         elif split or joined:
             state = (
                 "is tied to {} in the reference, but not here" if split else "is tied to {}, but not in the reference"
             )
             message = f"{name} {state.format((split or joined)[0])}."
-            yield Finding(
-                "parameters", 1, name, f"{message}\nTie weights again after any step that replaces parameters."
-            )
+            yield found("parameters", 1, name, message, "Tie weights again after any step that replaces parameters.")
 
 
 def _trained(evidence: Evidence) -> Verdicts:
-    ours, prefix = evidence.trace.tensors, f"{GRADIENT}:"
+    ours = evidence.trace.tensors
     expected = evidence.replay or evidence.baseline.signals
     stepped = {(x.optimizer, x.step) for x in evidence.trace.records if not x.skipped}
     absent, unheld, missing = [], [], {}
     for name, (optimizer, _) in evidence.reference.tensors.items():
-        if prefix + name not in expected:
+        if GRADIENT.of(name) not in expected:
             continue
-        seen = evidence.signals.get(prefix + name)
+        seen = evidence.signals.get(GRADIENT.of(name))
         if name not in ours:
             absent.append(name)
         elif ours[name][1].group is None and ours[name][1].gradient:
@@ -69,20 +68,20 @@ def _trained(evidence: Evidence) -> Verdicts:
         elif seen is None and "parameters" in evidence.intended:
             continue  # frozen throughout, as meant. One that loses its gradient in mid-run is not.
         elif seen is None or np.isnan(seen).any():
-            due = {int(at) + 1 for at in np.flatnonzero(expected[prefix + name] > 0)}
+            due = {int(at) + 1 for at in np.flatnonzero(expected[GRADIENT.of(name)] > 0)}
             given = {x.step for x in evidence.trace.records if name in x.gradients}
             if lacking := [step for step in due - given if (optimizer, step) in stepped]:
                 missing[name] = min(lacking)
-    extra = [x.removeprefix(prefix) for x in evidence.signals if x.startswith(prefix) and x not in expected]
-    extra = [name for name in extra if prefix + name not in evidence.baseline.signals]
+    unexpected = (x for x in evidence.signals if x not in expected and x not in evidence.baseline.signals)
+    extra = [x.subject for x in unexpected if x.family == GRADIENT and x.subject]
 
     if missing:
         name = min(missing, key=missing.__getitem__)
-        yield Finding(
+        yield found(
             "missing-gradient",
             missing[name],
             name,
-            f"{name} gets no gradient, though it does in the reference.{more(len(missing) - 1, 'tensor')}\n"
+            f"{name} gets no gradient, though it does in the reference.{more(len(missing) - 1, 'tensor')}",
             "Look for requires_grad=False, a detach, or a no_grad forward earlier in the same autocast block.",
         )
     for names, what in (
@@ -92,4 +91,4 @@ def _trained(evidence: Evidence) -> Verdicts:
     ):
         if names:
             remedy = "Train the same tensors as the reference, or declare `intended: [parameters]`."
-            yield Finding("parameters", 1, names[0], f"{names[0]} {what}.{more(len(names) - 1, 'tensor')}\n{remedy}")
+            yield found("parameters", 1, names[0], f"{names[0]} {what}.{more(len(names) - 1, 'tensor')}", remedy)

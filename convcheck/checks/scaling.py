@@ -4,32 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, Verdicts, scale_text
-from convcheck.checks.finite import origin_of
-from convcheck.checks.underflow import safe_range
+from convcheck.facts.evidence import Evidence
+from convcheck.facts.headroom import safe_range
+from convcheck.facts.non_finite import origin_of
+from convcheck.facts.skips import hopeless_skips
+from convcheck.findings import Finding, NotChecked, Verdicts, found, scale_text
+from convcheck.formats import FORMATS
 from convcheck.trace.events import Headroom, Step
-from convcheck.trace.reader import Trace
 
-_COLLAPSE = 8
-"""Skips in a row, once training was under way. No healthy batch needs a scale that much lower than the last one."""
-
-
-def hopeless_skips(trace: Trace) -> list[Step]:
-    """The skipped steps, if they are too many for the run to count as training."""
-    steps = trace.steps
-    settling = len(list(itertools.takewhile(lambda step: step.skipped, steps)))
-    later = steps[settling:]
-    streaks = [list(streak) for skipped, streak in itertools.groupby(later, lambda step: step.skipped) if skipped]
-    skipped = [step for step in later if step.skipped]
-    if len(later) < len(steps) / 4:
-        return steps[:settling] + skipped
-    if streak := next((streak for streak in streaks if len(streak) >= _COLLAPSE), None):
-        return steps[:settling] + skipped if settling >= _COLLAPSE else streak
-    # Each time the scale grows, it may overflow once.
-    growths = sum((after.scale or 0) > (before.scale or 0) for before, after in itertools.pairwise(later))
-    return skipped if len(skipped) > growths + max(4, len(steps) / 5) else []
+_SAME_SCALE = 1e-5
+"""The scale is an fp32 number, and its factors need not be powers of two."""
+_FP32_RANGE = 1e-37, 3e38
+"""Beyond it, a scaler cannot follow its rule."""
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -47,22 +35,20 @@ def _too_many(skipped: list[Step], evidence: Evidence) -> Finding:
         origin, account = origin_of(evidence)
         fell = f"the scale falls from {scale_text(first.scale)} to {scale_text(last.scale)} without curing it"
         remedy = "This is no overflow of scaled gradients. Find the value that is not finite, and compute it in fp32."
-        where = origin.module if origin else None
+        where, source = (origin.module, origin.source) if origin else (None, None)
         cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
-        return Finding(cause, first.step, where, f"{count}, and {fell}.{account}\n{remedy}")
+        return found(cause, first.step, where, f"{count}, and {fell}.{account}", remedy, source=source)
     if first.scale and first.scale == last.scale and curable:
-        message = f"{count}: gradients overflow at loss scale {scale_text(first.scale)}, which never falls."
-        return Finding("scale-overflow", first.step, None, f"{message}\n{safe_range(evidence)}")
-    remedy = (
-        safe_range(evidence).replace(", or dynamic", " to start from") if curable else "Find out why they overflow."
-    )
-    return Finding("skipped-steps", first.step, None, f"{count}, which leaves too little training.\n{remedy}")
+        seen = f"{count}: gradients overflow at loss scale {scale_text(first.scale)}, which never falls."
+        return found("scale-overflow", first.step, None, seen, safe_range(evidence))
+    remedy = safe_range(evidence, or_dynamic=False) if curable else "Find out why they overflow."
+    return found("skipped-steps", first.step, None, f"{count}, which leaves too little training.", remedy)
 
 
 def _rule(evidence: Evidence) -> Verdicts:
     trace = evidence.trace
     if all(step.scale is None for step in trace.steps):
-        if evidence.precision == "fp16":
+        if FORMATS[evidence.precision].needs_scale:
             yield NotChecked("scale-rule", "no loss scale was seen; a hand-written scaler can call convcheck.log_scale")
         return
     first = {step.step: step for step in trace.steps}
@@ -75,13 +61,11 @@ def _rule(evidence: Evidence) -> Verdicts:
         yield NotChecked("scale-rule", "its optimizers do not share one scaler that is updated once a step")
         return
     overflowed = {record.step for record in trace.records if record.skipped}
-    steps = [step.model_copy(update={"skipped": step.step in overflowed}) for step in trace.steps]
+    steps = [replace(step, skipped=step.step in overflowed) for step in trace.steps]
     dynamic = len({step.scale for step in steps}) > 1
     for before, after in itertools.pairwise(steps):
         if before.scale and after.scale and (broken := _broken(before, after, dynamic)):
-            yield Finding(
-                "scale-rule", after.step, None, f"{broken}\nCall update() once a step, on one lasting scaler."
-            )
+            yield found("scale-rule", after.step, None, broken, "Call update() once a step, on one lasting scaler.")
             return
 
 
@@ -95,7 +79,7 @@ def _broken(before: Step, after: Step, dynamic: bool) -> str | None:
         return f"{went}." if dynamic and wrong else None
     grows = not before.skipped and rule.clean_steps + 1 == rule.interval
     due = before.scale * (rule.backoff if before.skipped else rule.growth if grows else 1)
-    if not math.isclose(after.scale, due, rel_tol=1e-5) and 1e-37 < due < 3e38:
+    if not math.isclose(after.scale, due, rel_tol=_SAME_SCALE) and _FP32_RANGE[0] < due < _FP32_RANGE[1]:
         # A program may hold the scale at a value of its own, by update(new_scale=...).
         held = after.scale == before.scale and after.scaler.clean_steps == rule.clean_steps
         return None if held else f"{went}; by the scaler's own rule it should be {scale_text(due)}."

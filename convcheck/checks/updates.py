@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, Suspect, Verdicts, more, percent
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import NotChecked, Suspect, Verdicts, found, more, percent
 from convcheck.trace.events import Masters, Unprobed, Updates
 
-_SUSPECT, _FAILURE = 0.05, 0.5
-_STALE = 0.01  # more than rounding to bf16 in any direction
+_SUSPECT = 0.05
+"""The share of an update that may round away without a word."""
+_FAILURE = 0.5
+"""Beyond it, the tensor mostly stands still."""
+_STALE = 0.01
+"""More than rounding to bf16 moves a tensor in any direction."""
 
 
 def check(evidence: Evidence) -> Verdicts:
     for unprobed in evidence.probed(Unprobed):
-        if unprobed.probe == "updates" and not unprobed.rerun:
+        if unprobed.probe in ("updates", "masters") and not unprobed.rerun:
             yield NotChecked("lost-updates", unprobed.reason, due=True)
     for probe in evidence.probed(Updates):
-        names = sorted((name for name, lost in probe.lost.items() if lost > _SUSPECT), key=lambda x: -probe.lost[x])
-        if names:
+        if names := sorted((x for x, lost in probe.lost.items() if lost > _SUSPECT), key=lambda x: -probe.lost[x]):
             worst = probe.lost[names[0]]
-            finding = Finding(
-                "lost-updates",
-                probe.step,
-                names[0],
-                f"{percent(worst)} of the update of {names[0]} is too small to move its half-precision weights."
-                f"{more(len(names) - 1, 'tensor')}\nKeep fp32 master weights (O2), or use autocast (O1).",
-            )
+            seen = f"{percent(worst)} of the update of {names[0]} is too small to move its half-precision weights."
+            remedy = "Keep fp32 master weights (O2), or use autocast (O1)."
+            finding = found("lost-updates", probe.step, names[0], seen + more(len(names) - 1, "tensor"), remedy)
             yield finding if worst > _FAILURE else Suspect(finding)
     for masters in evidence.probed(Masters):
         if stale := [name for name, apart in masters.apart.items() if apart > _STALE]:
-            message = (
-                f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."
-                f"{more(len(stale) - 1, 'tensor')}\nCopy the masters into the model after every step."
-            )
-            yield Suspect(Finding("stale-weights", min(masters.step, 2), stale[0], message))
+            seen = f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."
+            remedy = "Copy the masters into the model after every step."
+            # It began at some step before the probe's.
+            yield Suspect(found("stale-weights", None, stale[0], seen + more(len(stale) - 1, "tensor"), remedy))

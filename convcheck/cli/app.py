@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import convcheck
-from convcheck.cli import baseline, everyday, investigate, run
+from convcheck.cli import baseline, doctor, init, investigate, list_cases, run, schema, validate
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -34,14 +34,14 @@ def _top(
 
 
 app.command()(run.run)
-app.command(context_settings={"allow_interspersed_args": False})(everyday.init)
+app.command(context_settings={"allow_interspersed_args": False})(init.init)
 app.command()(investigate.explain)
 app.command()(investigate.audit)
 app.command()(run.report)
-app.command("list")(everyday.list_cases)
-app.command()(everyday.validate)
-app.command()(everyday.doctor)
-app.command()(everyday.schema)
+app.command("list")(list_cases.list_cases)
+app.command()(validate.validate)
+app.command()(doctor.doctor)
+app.command()(schema.schema)
 
 _baseline = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Record or print a suite's baseline.")
 _baseline.command()(baseline.refresh)

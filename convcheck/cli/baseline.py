@@ -97,7 +97,7 @@ def show(
             recorded = {"file": str(path), "fingerprint": store.fingerprint(baseline.definition), **facts(baseline)}
             screen.table(console, (baseline.suite, ""), recorded.items())
             screen.say(console, f"\nReference: {json.dumps(baseline.definition, ensure_ascii=False)}\n")
-            screen.table(console, ("step", "loss", "fp16 band", "bf16 band"), loss_table(baseline))
+            screen.table(console, ("step", "loss", *(f"{x} band" for x in baseline.spreads)), loss_table(baseline))
             if suite and (changed := store.differences(baseline.definition, suite.definition())):
                 screen.say(
                     console, f"\nIt is stale: {'; '.join(changed)}.\nRecord it with: {suite.refresh_command}", "red"

@@ -9,6 +9,7 @@ import typer
 
 from convcheck.cli import options
 from convcheck.errors import Exit, UsageError
+from convcheck.formats import FORMATS
 
 if TYPE_CHECKING:
     from convcheck.baseline.model import Baseline
@@ -59,7 +60,7 @@ def _the_only(cases: list["Case"]) -> "Case":
 def _healthy_in_half(cases: list["Case"]) -> "Case":
     if not (healthy := [case for case in cases if not case.expect]):
         raise UsageError("An audit plants faults in a case that passes, and every case here has `expect:`.")
-    return min(healthy, key=lambda x: (x.precision != "fp16", x.precision != "bf16"))
+    return min(healthy, key=lambda x: (not x.is_half, not FORMATS[x.precision].needs_scale))
 
 
 def explain(

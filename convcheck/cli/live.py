@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ class _Case:
                 stream.seek(self.read)
                 new = stream.read().rpartition(b"\n")[0]
             self.read += len(new)
-            self.taken += new.count(b',"optimizer":0,"backwards"')
+            self.taken += len(re.findall(rb'"kind":"step","step":\d+,"optimizer":0,', new))
 
 
 class Live(Progress):

@@ -1,6 +1,6 @@
 """Lays out a run's view: the folders down to its working folder, and the near part of what that holds.
 
-A stand-in is a link, which programs can tell from a folder or a file. So near folders are made anew, and their small
+A placeholder is a link, which programs can tell from a folder or a file. So near folders are made anew, and their small
 files copied. Where a folder gets an overlay, nothing below it needs either.
 """
 
@@ -12,7 +12,7 @@ import os
 from collections import deque
 
 from convcheck.observe.file_guard import NO_SPACE
-from convcheck.observe.view import View, original, stand_in_for
+from convcheck.observe.view import View, original, placeholder_for
 
 _MOST_ENTRIES = 3000
 _MOST_IN_ONE_FOLDER = 500
@@ -22,7 +22,7 @@ _MARKS_OF_LINKED_WHOLE = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convchec
 
 
 def lay_out(view: View, cwd: str) -> None:
-    os.symlink(stand_in_for("/"), view.root)
+    os.symlink(placeholder_for("/"), view.root)
     view.prepare("enter", view.root + cwd)
     budget = _MOST_ENTRIES
     waiting = deque([view.root + cwd])

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from convcheck.execute import namespace
 from convcheck.observe.file_guard import NO_SPACE, stamp
-from convcheck.observe.view import Action, View, is_within, original, stand_in_for, swap
+from convcheck.observe.view import Action, View, is_within, original, placeholder_for, swap
 
 _MOST_SCANNED = 5000
 _MOST_NEIGHBOURS = 40
@@ -46,7 +46,7 @@ class OverlayView(View):
             self._mount(folder, real)
         except OSError as error:
             os.rmdir(folder)
-            os.symlink(stand_in_for(real), folder)
+            os.symlink(placeholder_for(real), folder)
             if error.errno in NO_SPACE:
                 raise
             super().expand(folder, real, known)  # a file system that overlays reject
@@ -110,7 +110,7 @@ class OverlayView(View):
         draft = self._draft(target)
         try:
             if self.holds(target) and self._is_unchanged(source):
-                os.symlink(stand_in_for(source.removeprefix(self.root)), draft)
+                os.symlink(placeholder_for(source.removeprefix(self.root)), draft)
             else:
                 shutil.copy2(source, draft, follow_symlinks=False)
             os.replace(draft, target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from convcheck.checks.finding import Finding, more, some
+from convcheck.findings import Finding, found, more, some
 from convcheck.judge.runs import Run
 
 _REMEDY = "Point its output at {scratch}, or use a relative path."
@@ -36,7 +36,7 @@ def file_warnings(run: Run) -> Iterator[Finding]:
     ):
         if paths:
             message = text.format(paths[0]) + more(len(paths) - 1, "file")
-            yield Finding("files", None, paths[0], f"{message}\n{_REMEDY}", "warning")
+            yield found("files", None, paths[0], message, _REMEDY, severity="warning")
 
 
 def file_notes(run: Run) -> Iterator[str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from convcheck.errors import RunError
 from convcheck.execute.job import Job
@@ -18,10 +18,30 @@ from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.training import Training
 from convcheck.trace.folder import holds_a_run, own_names
-from convcheck.trace.watch import Watch
+from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, TwinId, Watch
 
 _TRAINER_FAULTS = {"forget", "miscompile"}
 _LIGHT_MODELS = ("convnet", "transformer")
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How a rerun differs from the case's own run."""
+
+    steps: int | None = None
+    seed: int = 0
+    attempt: int = 0
+    """Sets apart a run that is repeated on purpose."""
+    twin: TwinId | None = None
+    probes: ProbePlan | None = None
+    """The default is at the first step and the last."""
+    replay: list[ReplayedStep] = field(default_factory=list)
+    eager: bool = False
+    force_fp32: bool = False
+
+
+AS_IT_IS = Variation()
+UNPROBED = Variation(probes=ProbePlan())
 
 
 @dataclass(frozen=True)
@@ -48,8 +68,8 @@ class Jobs:
                 shutil.copy(path, folder)
         return replace(run, folder=folder)
 
-    def rerun(self, purpose: str, case: Case, attempt: int = 0, **watch: Any) -> Run:
-        job = self.of(case, attempt, **watch)
+    def rerun(self, purpose: str, case: Case, variation: Variation = AS_IT_IS) -> Run:
+        job = self.of(case, variation)
         # No case's folder can have this name: `file_name` drops the plus.
         return self._get(case, job, self.folder / "+reruns" / f"{purpose}-{job.key}")
 
@@ -67,23 +87,10 @@ class Jobs:
     def reference(self) -> Run:
         return self.rerun("reference", self.suite.reference)
 
-    def of(self, case: Case, attempt: int = 0, **watch: Any) -> Job:
-        """`watch` overrides what the observer is asked to do."""
+    def of(self, case: Case, variation: Variation = AS_IT_IS) -> Job:
         suite, ranks = self.suite, ranks_of(case, self.machine.hardware)
-        # The reference is fp32 whatever it switches on. In a case of the user's, that switch is what is being tested.
-        guarded = case is suite.reference or case.recipe is not None
         gpus = ranks if self.machine.hardware.device == "cuda" else 0
-        usual = Watch(
-            steps=suite.steps,
-            tf32="on" if case.precision == "tf32" else "never" if guarded else "off",
-            native_half=case.half_kernels == "native",
-            deterministic=suite.file.deterministic,
-            probe_steps=[1, suite.steps],
-            fp32=case is suite.reference and suite.forces_fp32,
-            measure_gpu_memory=gpus == 1,
-            plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
-        )
-        watching = replace(usual, **watch)
+        watching = self._watch(case, variation, gpus)
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         return Job(
             stages=[case.command] if case.command else self._trainer_stages(case),
@@ -96,9 +103,31 @@ class Jobs:
             threads=self.machine.threads,
             timeout=case.timeout or DEFAULT_TIMEOUT,
             may_fork=case.command is None or suite.file.preload,
-            attempt=attempt,
+            attempt=variation.attempt,
             group=str(suite.path),
             cost=watching.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
+        )
+
+    def _watch(self, case: Case, variation: Variation, gpus: int) -> Watch:
+        suite, is_reference = self.suite, case is self.suite.reference
+        tf32: Literal["on", "off", "never"] = "off"  # in a case of the user's, that switch is what is being tested
+        if case.precision == "tf32" and not variation.force_fp32:
+            tf32 = "on"
+        elif is_reference or case.recipe is not None or variation.force_fp32:
+            tf32 = "never"
+        return Watch(
+            steps=variation.steps or suite.steps,
+            numerics=Numerics(
+                variation.seed, tf32, case.half_kernels == "native", suite.file.deterministic, variation.twin
+            ),
+            probes=variation.probes or ProbePlan([1, suite.steps]),
+            interventions=Interventions(
+                replay=variation.replay,
+                eager=variation.eager,
+                force_fp32=variation.force_fp32 or (is_reference and suite.forces_fp32),
+                plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
+            ),
+            measure_gpu_memory=gpus == 1,
         )
 
     def _trainer_stages(self, case: Case) -> list[list[str]]:

@@ -4,47 +4,54 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import scale_text, some
-from convcheck.checks.identity import final_weights
-from convcheck.checks.underflow import safe_scales
-from convcheck.results import NOT_JUDGED_LATER
+from convcheck.facts.difference import final_weights
+from convcheck.facts.evidence import Evidence, Purpose
+from convcheck.facts.headroom import safe_scales
+from convcheck.findings import scale_text, some
+from convcheck.results import Note
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
+from convcheck.trace.reader import Trace
 
 
-def notes_on(case: Case, evidence: Evidence) -> Iterator[str]:
-    trace, said = evidence.trace, evidence.trace.notes
-    if final_weights(evidence.ranks) == final_weights([evidence.reference]) != []:
-        yield "Bit-identical to the baseline."
-    other = evidence.same_as[1] if evidence.same_as else []
-    if other and final_weights(evidence.ranks) == final_weights(other) != []:
-        yield f"Ends in the same weights as {case.same_as}."
-    if case.is_half and trace.environment.get("device") == "cpu":
-        native = case.half_kernels == "native"
-        yield "The CPU's native half-precision kernels ran." if native else "Half-precision kernels summed in fp32."
-    if "xla_platform" in said:
-        yield f"XLA compiled {said.get('xla_graphs')} graphs for {said['xla_platform']}."
-    elif said.get("graphs"):
-        yield f"Graphs compiled: {said['graphs']}."
-    if said.get("tf32_overridden"):
-        yield "The program switched TF32 on, and convcheck kept it off."
-    if said.get("benchmark_overridden") and trace.environment.get("device") == "cuda":
-        yield "The program switched cuDNN's benchmark mode on, and convcheck kept it off to be deterministic."
-    if "attention_replaced" in said:
-        yield (
-            f"Determinism replaced the {said['attention_replaced']} attention kernel, which torch would have chosen. "
-            "With `deterministic: false`, that one is tested."
-        )
+def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
+    trace, weights = evidence.trace, final_weights(evidence.ranks)
+    if weights and weights == final_weights([evidence.reference]):
+        yield Note("identical", "Bit-identical to the baseline.")
+    if (partner := evidence.rerun(Purpose.PARTNER)) and weights and weights == final_weights(partner.ranks):
+        yield Note("same-as", f"Ends in the same weights as {partner.case}.")
+    yield from _on_kernels(case, trace)
     for cause in sorted(set(case.intended) - evidence.intended):
-        yield f"`intended: [{cause}]` excuses nothing: no such difference was seen."
+        yield Note("intent", f"`intended: [{cause}]` excuses nothing: no such difference was seen.")
     if case.command and trace.stop == "done":
-        yield f"The program was stopped after step {len(trace.steps)}. {NOT_JUDGED_LATER}"
+        later = "Any second model or stage that it would have trained later was never judged."
+        yield Note("stopped", f"The program was stopped after step {len(trace.steps)}. {later}")
     if skipped := [step.step for step in trace.steps if step.skipped]:
         scales = [scale_text(step.scale) for step in trace.steps if step.scale]
-        yield f"Skipped steps: {some(skipped)}." + (
-            f" The scale went from {scales[0]} to {scales[-1]}." if scales else ""
-        )
+        went = f" The scale went from {scales[0]} to {scales[-1]}." if scales else ""
+        yield Note("scale", f"Skipped steps: {some(skipped)}.{went}")
     probe = next((x for x in evidence.probed(Headroom) if not x.overflows), None)
     if probe and (safe := safe_scales(evidence, probe)):
-        yield f"At step {probe.step}, loss scales up to {scale_text(safe[1])} are safe."
+        yield Note("scale", f"At step {probe.step}, loss scales up to {scale_text(safe[1])} are safe.")
+
+
+def _on_kernels(case: Case, trace: Trace) -> Iterator[Note]:
+    said, device = trace.notes, trace.environment.get("device")
+    if case.is_half and device == "cpu" and case.half_kernels == "native":
+        yield Note("kernels", "The CPU's native half-precision kernels ran.")
+    elif case.is_half and device == "cpu":
+        yield Note("kernels", "Half-precision kernels summed in fp32.")
+    if "xla_platform" in said:
+        yield Note("xla", f"XLA compiled {said.get('xla_graphs')} graphs for {said['xla_platform']}.")
+    elif said.get("graphs"):
+        yield Note("compiled", f"Graphs compiled: {said['graphs']}.")
+    if said.get("tf32_overridden"):
+        yield Note("tf32", "The program switched TF32 on, and convcheck kept it off.")
+    if said.get("benchmark_overridden") and device == "cuda":
+        kept = "The program switched cuDNN's benchmark mode on, and convcheck kept it off to be deterministic."
+        yield Note("kernels", kept)
+    if "attention_replaced" in said:
+        replaced = (
+            f"Determinism replaced the {said['attention_replaced']} attention kernel, which torch would have chosen."
+        )
+        yield Note("kernels", f"{replaced} With `deterministic: false`, that one is tested.")

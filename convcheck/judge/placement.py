@@ -6,6 +6,7 @@ import os
 import re
 
 from convcheck.execute.hardware import Hardware
+from convcheck.formats import FORMATS
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 
@@ -52,14 +53,16 @@ def _why_not(suite: Suite, case: Case, hardware: Hardware) -> str | None:
         return "the XLA back end has no TF32: it computes fp32 in full."
     if case.compile == "xla" and hardware.no_xla:
         return hardware.no_xla
+    declared = FORMATS[case.precision]
     if hardware.device == "cpu":
         if suite.file.needs_gpu:
             return "the suite needs a GPU."
-        return "TF32 needs a GPU of compute capability 8.0 or later." if case.precision == "tf32" else None
+        needs = f"{declared.name.upper()} needs a GPU of compute capability {declared.gpu_major}.0 or later."
+        return None if declared.on_cpu else needs
     if (ranks := ranks_of(case, hardware)) > len(hardware.gpus):
         return f"it needs {ranks} GPUs, and {len(hardware.gpus)} can be seen."
     oldest = min(hardware.gpus, key=lambda gpu: gpu.major)
-    if case.precision in ("bf16", "tf32") and oldest.major < 8:
+    if oldest.major < declared.gpu_major:
         return f"the {oldest.name} has no native {case.precision}."
     order = case.resolved_order
     if "ddp" in order and order.index("ddp") < order.index("device"):

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from convcheck.baseline import learning
 from convcheck.baseline.bands import bands_of
 from convcheck.baseline.build import build
 from convcheck.baseline.comparison import Comparison
-from convcheck.baseline.model import TWIN_FORMATS, Baseline
+from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import dumps, loads
-from convcheck.checks import finite, precision, ranks, stability
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding
-from convcheck.checks.identity import first_difference
+from convcheck.checks import ranks
 from convcheck.errors import RefreshRefused, RunError
-from convcheck.judge.endings import end_of_log, problem
-from convcheck.judge.jobs import Jobs
+from convcheck.facts import precision
+from convcheck.facts.difference import first_difference
+from convcheck.facts.divergence import blow_up_step
+from convcheck.facts.evidence import Evidence
+from convcheck.facts.non_finite import non_finite
+from convcheck.findings import Finding
+from convcheck.formats import TWIN_FORMATS
+from convcheck.judge.jobs import UNPROBED, Jobs, Variation
+from convcheck.judge.run_errors import end_of_log, problem
 from convcheck.judge.runs import Run
 from convcheck.trace.events import Unprobed
+from convcheck.trace.merge import merged
 from convcheck.trace.signals import Signals, signals_of
+from convcheck.trace.watch import TwinId
 
 TWINS = 8
 RUNS = 2 + TWINS * len(TWIN_FORMATS)
@@ -32,12 +39,12 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
 
     def reference(attempt: int) -> Run:
         # The repeat has no probes, so it also proves that they change no bit.
-        run = jobs.rerun("repeat", suite.reference, attempt, probe_steps=[]) if attempt else jobs.reference()
+        run = jobs.rerun("repeat", suite.reference, replace(UNPROBED, attempt=attempt)) if attempt else jobs.reference()
         advance()
         return run
 
     def twin(which: tuple[str, int]) -> Signals:
-        run = jobs.rerun("twin", suite.reference, twin_format=which[0], twin_index=which[1], probe_steps=[])
+        run = jobs.rerun("twin", suite.reference, replace(UNPROBED, twin=TwinId(*which)))
         _require_whole(run, f"A twin of the reference, with {which[0]} rounding noise,")
         advance()
         return signals_of(run.ranks, suite.steps)
@@ -50,7 +57,7 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
         raise _refused(_not_repeatable(*differs), repeat)
     if any(probe.rerun for probe in first.ranks[0].probed(Unprobed)):
         # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only so.
-        for trace in jobs.rerun("probe", suite.reference, plain=True).ranks[:1]:
+        for trace in jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks[:1]:
             first.ranks[0].probes += trace.probes
     twins = iter(jobs.machine.map(twin, itertools.product(TWIN_FORMATS, range(TWINS))))
     # Through its stored form, so that a fresh baseline judges exactly as it would once saved.
@@ -75,16 +82,16 @@ def _not_repeatable(step: int, what: str) -> str:
 
 
 def _require_whole(run: Run, subject: str) -> None:
-    if spoilt := next((x for x in finite.spoilt(run.ranks) if x.kind != "buffer"), None):
-        fault = f"{subject} is non-finite (recipe-unstable). {spoilt} is inf or NaN at step {spoilt.step}, in fp32."
+    if value := next((x for x in non_finite(run.ranks) if x.kind != "buffer"), None):
+        fault = f"{subject} is non-finite (recipe-unstable). {value} is inf or NaN at step {value.step}, in fp32."
         raise _refused(f"{fault}\nFix its learning rate, warm-up or clipping first.", run)
     if reason := problem(run):
         raise RunError(f"{subject} did not finish. {reason}")
 
 
 def _require_fit(run: Run, must_learn: bool) -> None:
-    trace = run.ranks[0]
-    if set(precision.shares(trace.records)) - {"fp32", "fp64"}:
+    trace = merged(run.ranks)
+    if not precision.is_really_fp32(run.ranks):
         raise _refused(
             f"The reference is not really fp32: it ran as {precision.what_ran(trace.records)}."
             "\nSwitch mixed precision off in its command, or set `force_fp32: true` under `reference:`.",
@@ -92,7 +99,7 @@ def _require_fit(run: Run, must_learn: bool) -> None:
         )
     if skipped := [record.step for record in trace.records if record.skipped]:
         raise _refused(f"The reference skips step {skipped[0]}.\nSwitch its loss scaler off.", run)
-    if step := stability.blow_up_step(run.ranks):
+    if step := blow_up_step(run.ranks):
         raise _refused(f"The reference diverges at step {step} (recipe-unstable).\nLower its learning rate.", run)
     if not any(any(record.updates.values()) for record in trace.records):
         raise _refused("The reference does not learn: no step changes a weight.\nCheck its learning rate.", run)

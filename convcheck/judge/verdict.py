@@ -2,45 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from convcheck.baseline.model import Baseline
-from convcheck.checks import precision, stability
-from convcheck.checks.diagnosis import EXACT, INVARIANTS, diagnose, ordered
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked, some
+from convcheck.causes import traits
 from convcheck.errors import RunError
-from convcheck.judge.endings import problem
+from convcheck.facts import precision
+from convcheck.facts.evidence import Evidence, Purpose
+from convcheck.findings import Finding, NotChecked, found, some
+from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.files import file_notes, file_warnings
-from convcheck.judge.inquiry import Inquiry
-from convcheck.judge.jobs import Jobs
+from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, followed_up
+from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.notes import notes_on
 from convcheck.judge.placement import launched
 from convcheck.judge.reference import held_to_stored
+from convcheck.judge.reruns import Reruns
+from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
-from convcheck.results import CaseResult
+from convcheck.results import CaseResult, Note
 from convcheck.secrets import Secrets
 from convcheck.suite.schema import Case
 from convcheck.trace.folder import FAULT
+from convcheck.trace.merge import merged
 
 
 def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, strict: bool = False) -> CaseResult:
     """Unless `explained`, no rerun is spent on tracing a NaN or a compiler. Its folders are absolute paths."""
     result = CaseResult(case.name, "error", precision=case.precision, expect=case.expect)
-    inquiry = Inquiry(jobs, baseline, case)
+    reruns = Reruns(jobs, baseline, case)
     on_files: list[Finding] = []
     try:
         run = jobs.run(case)
         on_files += file_warnings(run)
-        inquiry.seconds[run.folder] = run.ending.seconds
+        reruns.seconds[run.folder] = run.ending.seconds
         result = _described(result, run)
-        result = _examined(result, run, inquiry, explained)
+        result = _examined(result, run, reruns, explained)
         if case.seeds > 1:
-            result = _over_seeds(result, inquiry)
+            result = _over_seeds(result, reruns)
         result = _proven(_decided(result), strict)
     except RunError as error:
         result = replace(result, outcome="error", reason=str(error))
-    result = replace(result, findings=result.findings + on_files, seconds=round(sum(inquiry.seconds.values()), 3))
+    result = replace(result, findings=result.findings + on_files, seconds=round(sum(reruns.seconds.values()), 3))
     return _without_secrets(result, jobs.suite.secrets)
 
 
@@ -50,7 +54,7 @@ def _without_secrets(result: CaseResult, secrets: Secrets) -> CaseResult:
     return replace(
         result,
         reason=result.reason and hidden(result.reason),
-        findings=[replace(x, message=hidden(x.message), where=x.where and hidden(x.where)) for x in result.findings],
+        findings=[x.with_text(hidden) for x in result.findings],
         not_checked=[replace(x, check=hidden(x.check), reason=hidden(x.reason)) for x in result.not_checked],
         notes=list(map(hidden, result.notes)),
     )
@@ -60,7 +64,7 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
     result = replace(result, folder=str(run.folder) if run.folder.exists() else None)
     if not run.ranks:
         return result
-    trace = run.ranks[0]
+    trace = merged(run.ranks)
     skipped = [step.step for step in trace.steps if step.skipped]
     return replace(
         result,
@@ -70,61 +74,57 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
     )
 
 
-def _examined(result: CaseResult, run: Run, inquiry: Inquiry, explained: bool) -> CaseResult:
+def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> CaseResult:
     if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
-        return replace(result, findings=[Finding(refusal.cause, None, None, refusal.message)])
+        return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
     if reason := problem(run):
-        return _cut_short(result, run, inquiry, reason)
-    if inquiry.jobs.machine.gpus_demanded and run.ranks[0].environment.get("device") == "cpu":
+        return _cut_short(result, run, reruns, reason)
+    if reruns.jobs.machine.gpus_demanded and run.ranks[0].environment.get("device") == "cpu":
         raise RunError("--device cuda was asked for, but the program trained on the CPU. Give it its own GPU flag.")
-    evidence = inquiry.routine(inquiry.evidence(run.ranks))
-    if explained:
-        evidence = inquiry.about_instability(evidence)
-    diagnosis = diagnose(evidence)
-    if diagnosis.failures:
-        evidence = inquiry.about_chance(evidence, diagnosis.failures[0])
-        if not diagnose(evidence, EXACT).failures:
-            evidence = inquiry.witnessed(evidence)
-        diagnosis = diagnose(evidence)
-    if explained and diagnosis.failures:
-        evidence = inquiry.about_compiler(evidence)
-        diagnosis = diagnose(evidence)
-    findings = held_to_stored(inquiry, evidence, diagnosis.findings)
+    follow_ups = [x for x in FOLLOW_UPS if explained or not x.only_explains]
+    standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
+    evidence, diagnosis = standing.evidence, standing.diagnosis
+    findings = held_to_stored(reruns, evidence, diagnosis.findings)
     comparison, shown = evidence.comparison, next(iter(precision.shown_by(evidence)), evidence.trace).records
     ran_as = precision.what_ran(shown)
-    unjudged = [NotChecked(name, "it trains only after the last judged step") for name in evidence.trace.unjudged]
+    replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
+    result = result.with_notes([*notes_on(reruns.case, evidence), *(Note("files", x) for x in file_notes(run))])
     return replace(
         result,
         findings=findings,
-        not_checked=[*diagnosis.not_checked, *inquiry.not_checked, *_on_one_rank(inquiry.case, evidence), *unjudged],
+        not_checked=[*diagnosis.not_checked, *_beyond_checks(reruns.case, evidence)],
         ran_as=f"{ran_as} of what was seen" if ran_as and precision.unseen_work(evidence) else ran_as,
         has_matmuls=precision.has_matmuls(shown),
         intended=sorted(evidence.intended),
         banded_steps=evidence.banded_steps,
-        confirmed=[(x.signal, x.step, x.drift) for x in comparison.departures] if evidence.witnesses else None,
-        notes=[*notes_on(inquiry.case, evidence), *file_notes(run)],
+        confirmed=[(str(x.signal), x.step, x.drift) for x in comparison.departures] if confirming else None,
         band_used=round(comparison.band_used, 3) if comparison.bands else None,
-        replay_folder=str(inquiry.replay_folder) if inquiry.replay_folder else None,
-        probe_folders=[str(folder) for folder in inquiry.probe_folders],
+        replay_folder=str(replay.folder) if replay else None,
+        probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
     )
 
 
-def _on_one_rank(case: Case, evidence: Evidence) -> list[NotChecked]:
-    """A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP."""
+def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
+    """What no check could know that it lacks."""
+    for rerun in evidence.reruns:
+        if rerun.due and rerun.problem:
+            yield NotChecked("probes", f"their rerun did not finish: {rerun.problem.splitlines()[0]}", due=True)
+    # A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP.
     if evidence.trace.world == 1 and launched(case) not in (None, "1"):
-        return [NotChecked("rank-divergence", "its launcher started a single rank")]
-    return []
+        yield NotChecked("rank-divergence", "its launcher started a single rank")
+    for name in evidence.trace.unjudged:
+        yield NotChecked(name, "it trains only after the last judged step")
 
 
-def _cut_short(result: CaseResult, run: Run, inquiry: Inquiry, reason: str) -> CaseResult:
-    """A program may stop itself on a NaN, or hang because its ranks disagree. What it left can still convict it."""
+def _cut_short(result: CaseResult, run: Run, reruns: Reruns, reason: str) -> CaseResult:
+    """A program may stop itself on a NaN, or hang because its ranks disagree. What it left can still show the fault."""
     if not run.ranks or not (run.ranks[0].models or run.ranks[0].records):
         raise RunError(reason)
-    findings = _without_bands(inquiry, inquiry.evidence(run.ranks), ended_early=True)
+    findings = _without_bands(reruns, reruns.evidence(run.ranks), ended_early=True)
     failures = [finding for finding in findings if finding.severity == "failure"]
-    if not failures or (inquiry.case.expect and not _ends_with(failures[0], run)):
+    if not failures or (reruns.case.expect and not _ends_with(failures[0], run)):
         raise RunError(reason)
-    ending = Finding("ended-early", None, None, reason, "warning")
+    ending = found("ended-early", None, None, reason, None, severity="warning")
     return replace(result, findings=[*findings, ending], not_checked=[NotChecked("curve", reason.splitlines()[0])])
 
 
@@ -134,50 +134,46 @@ def _ends_with(failure: Finding, run: Run) -> bool:
     return not own and (failure.step or 0) >= len(run.ranks[0].steps)
 
 
-def _without_bands(inquiry: Inquiry, evidence: Evidence, ended_early: bool = False) -> list[Finding]:
+def _without_bands(reruns: Reruns, evidence: Evidence, ended_early: bool = False) -> list[Finding]:
     if ended_early and not evidence.trace.applied:  # a scale that is still settling when the run ends is no fault
         evidence = replace(evidence, ranks=[replace(trace, records=[]) for trace in evidence.ranks])
-    return diagnose(inquiry.about_instability(evidence), (*INVARIANTS, stability.blow_up)).findings
+    return diagnose(followed_up(reruns, evidence, OF_INSTABILITY).evidence, WITHOUT_BANDS).findings
 
 
-def _over_seeds(result: CaseResult, first: Inquiry) -> CaseResult:
+def _over_seeds(result: CaseResult, first: Reruns) -> CaseResult:
     """Other seeds start from other weights, so the bands do not hold for them. The invariants do."""
 
     def failures(seed: int) -> list[Finding]:
-        inquiry = Inquiry(first.jobs, first.baseline, first.case, seed)
-        run = inquiry.rerun("seed", probe_steps=[])
+        reruns = Reruns(first.jobs, first.baseline, first.case, seed)
+        run = reruns.run("seed", UNPROBED)
         if (reason := problem(run)) and not (run.ranks and run.ranks[0].applied):
             raise RunError(f"With seed {seed}: {reason}")
-        found = [x for x in _without_bands(inquiry, inquiry.evidence(run.ranks)) if x.severity == "failure"]
-        first.seconds.update(inquiry.seconds)
-        if reason and (not found or (first.case.expect and not _ends_with(found[0], run))):
+        failing = [x for x in _without_bands(reruns, reruns.evidence(run.ranks)) if x.severity == "failure"]
+        first.seconds.update(reruns.seconds)
+        if reason and (not failing or (first.case.expect and not _ends_with(failing[0], run))):
             raise RunError(f"With seed {seed}: {reason}")
-        return found
+        return failing
 
     seeds = first.case.seeds
     by_seed = [result.failures, *first.jobs.machine.map(failures, range(1, seeds))]
-    failed = [seed for seed, found in enumerate(by_seed) if found]
-    findings = ordered([*result.findings, *(x for found in by_seed[1:] for x in found)])
+    failed = [seed for seed, failing in enumerate(by_seed) if failing]
+    findings = ordered([*result.findings, *(x for failing in by_seed[1:] for x in failing)])
     tally = f"{len(failed)} of {seeds} seeds fail" + (f" (seed {some(failed)})." if failed else ".")
     if failed:
-        findings[0] = replace(findings[0], message=f"{findings[0].message}\n{tally} Only seed 0 has bands.")
+        findings[0] = findings[0].with_remarks(f"{tally} Only seed 0 has bands.")
     unbanded = NotChecked(
         "curve on further seeds", "the baseline holds one seed, so the others meet the invariants only"
     )
     not_checked = [*result.not_checked, unbanded]
-    notes = [*result.notes, tally]
-    return replace(
-        result, findings=findings, seeds=seeds, seeds_failed=len(failed), notes=notes, not_checked=not_checked
-    )
+    result = result.with_notes([Note("seeds", tally)])
+    return replace(result, findings=findings, seeds=seeds, seeds_failed=len(failed), not_checked=not_checked)
 
 
 def _decided(result: CaseResult) -> CaseResult:
     if result.expect and result.cause is None:
-        message = (
-            f"It was expected to fail with {result.expect}, and nothing failed.\nIf it is fixed, remove `expect:`."
-        )
-        result = replace(result, findings=[Finding("unexpected-pass", None, None, message), *result.findings])
-        return replace(result, outcome="failed")
+        seen = f"It was expected to fail with {result.expect}, and nothing failed."
+        passes = found("unexpected-pass", None, None, seen, "If it is fixed, remove `expect:`.", expected=result.expect)
+        return replace(result, findings=[passes, *result.findings], outcome="failed")
     return replace(result, outcome="passed" if result.cause == result.expect else "failed")
 
 
@@ -185,10 +181,11 @@ def _proven(result: CaseResult, strict: bool) -> CaseResult:
     """A pass must rest on every check that could apply."""
     if due := [x for x in result.not_checked if x.due]:
         listed = "; ".join(f"{x.check} ({x.reason})" for x in due)
-        message = f"A check that should have run did not: {listed}.\nMend that, or the pass says nothing of it."
-        result = replace(result, findings=[*result.findings, Finding("not-checked", None, None, message, "warning")])
-    gaps = [x for x in result.warnings if x.cause in ("no-bands", "not-checked")]
+        seen, remedy = f"A check that should have run did not: {listed}.", "Mend that, or the pass says nothing of it."
+        result = replace(
+            result, findings=[*result.findings, found("not-checked", None, None, seen, remedy, severity="warning")]
+        )
+    gaps = [x for x in result.warnings if traits(x.cause).unproven]
     if strict and gaps and result.outcome == "passed":
-        first, _, remedy = gaps[0].message.rpartition("\n")
-        return replace(result, outcome="error", reason=f"{first} --strict forbids that.\n{remedy}")
+        return replace(result, outcome="error", reason=f"{gaps[0].seen} --strict forbids that.\n{gaps[0].remedy}")
     return result

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from convcheck.formats import HALF_DTYPES
 from convcheck.numerics import private, tf32
 from convcheck.numerics.attention import replaced_kernel
 from convcheck.numerics.blame import ours, theirs
@@ -22,8 +23,9 @@ from convcheck.numerics.operators import Arguments, Operator, tensor_core_operat
 from convcheck.numerics.twins import Twin
 from convcheck.numerics.uncompiled import uncompiled
 
-HALF = (torch.float16, torch.bfloat16)
-WorkListener = Callable[[str, float, list[torch.Tensor]], None]
+HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
+WorkListener = Callable[[str, float], None]
+"""Hears the operands' dtype, and the multiply-adds."""
 AttentionListener = Callable[[str, str | None], None]
 """Hears the kernel that ran, and the one that deterministic mode kept from running."""
 
@@ -118,18 +120,15 @@ class Kernels:
                     result = target.copy_(result)
             else:
                 result = theirs(overload.redispatch, keys, *args, **kwargs)
-            self._report(overload, operator, args, operands, result)
+            self._report(overload, operator, args, lead, result)
             return result
 
         return run
 
-    def _report(
-        self, overload: Any, operator: Operator, args: Arguments, operands: list[torch.Tensor], result: Any
-    ) -> None:
-        lead = operands[0]
+    def _report(self, overload: Any, operator: Operator, args: Arguments, lead: torch.Tensor, result: Any) -> None:
         if self.on_work:
             as_tf32 = lead.dtype == torch.float32 and tf32.runs_as_tf32(lead.device, operator.family)
-            self.on_work("tf32" if as_tf32 else dtype_name(lead.dtype), operator.multiply_adds(args, result), operands)
+            self.on_work("tf32" if as_tf32 else dtype_name(lead.dtype), operator.multiply_adds(args, result))
         if self.on_attention and operator.kernel and len(operator.results) == 1:  # a forward
             call = (overload, lead.dtype, lead.shape[-1])
             if call not in self._replaced:

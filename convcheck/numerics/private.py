@@ -23,7 +23,7 @@ NEEDS = {
         "precision and underflow are not checked, and no baseline can be recorded",
     ),
     "twins": Need(("torch._C:_current_graph_task_id",), "no baseline can be recorded"),
-    "modules": Need((f"{_MODES}:_disable_current_modes",), "module replay is not run"),
+    "modules": Need((f"{_MODES}:_disable_current_modes",), "modules are not compared with their fp32 copies"),
     "origin": Need(
         (
             f"{_MODES}:TorchDispatchMode",

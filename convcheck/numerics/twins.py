@@ -7,7 +7,9 @@ import random
 
 import torch
 
-_DROPPED_BITS = {"fp16": 13, "bf16": 16}
+from convcheck.formats import FORMATS, HALF_DTYPES
+
+_HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
 
 
 class Twin:
@@ -15,11 +17,11 @@ class Twin:
 
     def __init__(self, number_format: str, index: int) -> None:
         self._name = f"{number_format}/{index}"
-        self._dropped = _DROPPED_BITS[number_format]
+        self._dropped = FORMATS["fp32"].mantissa_bits - FORMATS[number_format].mantissa_bits
         self._shifts: dict[int, float] = {}
 
     def round(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype in (torch.float16, torch.bfloat16):  # moves some values to a neighbour: other rounding
+        if tensor.dtype in _HALF:  # moves some values to a neighbour: other rounding
             return self.round(tensor.float()).to(tensor.dtype)
         if tensor.dtype != torch.float32:
             return tensor

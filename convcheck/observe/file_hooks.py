@@ -84,7 +84,7 @@ class FileHooks:
 
 def _announce(event: str, args: tuple[Any, ...]) -> None:
     """Makes a call that the keeper sees, ahead of one that it would see too late to redirect, or not at all."""
-    if event == "shutil.rmtree":  # it rejects a stand-in
+    if event == "shutil.rmtree":  # it rejects a placeholder
         _open_and_close(args[0], os.O_DIRECTORY, args[1])
     elif event == "sqlite3.connect":  # it resolves links before it opens the file
         with contextlib.suppress(OSError):

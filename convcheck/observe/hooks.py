@@ -7,7 +7,7 @@ import importlib
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,11 +15,15 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from convcheck.numerics import private
-from convcheck.numerics.blame import ours, theirs
+from convcheck.numerics.blame import Probing, ours, theirs
 from convcheck.numerics.uncompiled import uncompiled
-from convcheck.observe import process
+from convcheck.observe import process, tracker
 from convcheck.observe.inventory import held_tensors
+from convcheck.observe.listener import Listener
+from convcheck.observe.measure import norms
 from convcheck.observe.observer import Observer
+from convcheck.observe.wrapping import around
+from convcheck.trace.events import Clip
 
 
 def install(observer: Observer) -> None:
@@ -31,27 +35,8 @@ def install(observer: Observer) -> None:
     _watch_checkpoint_files()
     _watch_compile(observer)
     _watch_cuda_graphs(observer)
-    if observer.watch.fp32:
-        _switch_off_mixed_precision()
-
-
-def _around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
-    """Replaces the owners' function of that name by the decorated one, which gets the original as first argument."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owners[0], name)
-
-        guarded, passed_on = ours(wrapper), functools.partial(theirs, original)
-
-        @uncompiled
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return guarded(passed_on, *args, **kwargs)
-
-        for owner in owners:
-            setattr(owner, name, wrapped)
-
-    return replace
+    for intervention in observer.interventions:
+        intervention.install()
 
 
 def _watch_modules(observer: Observer) -> None:
@@ -75,10 +60,15 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
+def _overflowed(tensors: Iterable[torch.Tensor]) -> bool:
+    sizes = norms({str(at): x.grad for at, x in enumerate(tensors) if x.grad is not None})
+    return not sizes.values.isfinite().all()
+
+
 def _watch_backward(observer: Observer) -> None:
-    @_around("backward", torch.autograd)
+    @around("backward", torch.autograd)
     def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if observer.in_backward or observer.probes.busy:  # reentrant checkpointing nests backwards
+        if observer.in_backward or Probing.active:  # reentrant checkpointing nests backwards
             return original(tensors, grad_tensors, *args, **kwargs)
         roots = _listed(tensors)
         with observer.backward(roots, [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)):
@@ -86,43 +76,40 @@ def _watch_backward(observer: Observer) -> None:
 
     for name in ("register_hook", "retain_grad"):
 
-        @_around(name, torch.Tensor)
+        @around(name, torch.Tensor)
         def hook(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            observer.probes.graph_has_hooks |= tensor.grad_fn is not None and not observer.probes.busy
+            if not Probing.active:
+                observer.tell(Listener.tensor_hooked, tensor)
             return original(tensor, *args, **kwargs)
 
-    @_around("zero_grad", Optimizer)
+    @around("zero_grad", Optimizer)
     def optimizer_zero_grad(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        observer.discarding(held_tensors(optimizer))
+        observer.track(tracker.GradientsCleared(lambda: _overflowed(held_tensors(optimizer))))
         return original(optimizer, *args, **kwargs)
 
-    @_around("zero_grad", nn.Module)
+    @around("zero_grad", nn.Module)
     def module_zero_grad(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        observer.discarding(module.parameters())
+        observer.track(tracker.GradientsCleared(lambda: _overflowed(module.parameters())))
         return original(module, *args, **kwargs)
 
 
 def _watch_optimizers(observer: Observer) -> None:
-    depth = 0  # a subclass or a wrapper steps an optimizer from within its own step; the outermost counts
-
-    @_around("__init__", Optimizer)
+    @around("__init__", Optimizer)
     def built(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        observer.idle_optimizers[id(optimizer)] = optimizer
+        observer.optimizers.idle[id(optimizer)] = optimizer
 
     @uncompiled
     @ours
     def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal depth
-        if observer.probes.busy:  # its step may raise, and then no hook would bring the depth back
+        if Probing.active:  # its step may raise, and then no hook would bring the depth back
             return None
-        depth += 1
-        observer.idle_optimizers.pop(id(optimizer), None)
-        if depth > 1:
+        observer.track(tracker.OptimizerCalled())
+        observer.optimizers.idle.pop(id(optimizer), None)
+        if observer.tracker.depth > 1:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         observer.refuse_capture()
-        observer.in_optimizer = True
         if not callable(closure):
             observer.before_update(optimizer)
             return None
@@ -140,13 +127,11 @@ def _watch_optimizers(observer: Observer) -> None:
     @uncompiled
     @ours
     def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        nonlocal depth
-        if observer.probes.busy:
+        if Probing.active:
             return
-        depth -= 1
-        if depth == 0:
+        observer.track(tracker.OptimizerReturned())
+        if observer.tracker.depth == 0:
             observer.after_update(optimizer)
-            observer.in_optimizer = False
 
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)
@@ -155,46 +140,43 @@ def _watch_optimizers(observer: Observer) -> None:
 def _watch_scalers(observer: Observer) -> None:
     scaler_class = torch.amp.GradScaler
 
-    @_around("scale", scaler_class)
+    def see(scaler: Any) -> None:
+        if observer.pending.see_scaler(scaler):
+            observer.track(tracker.ScalerSeen())
+
+    @around("scale", scaler_class)
     def scale(original: Any, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
-            observer.pending.see_scaler(scaler)
+            see(scaler)
             observer.pending.scaled_loss = True
         return scaled
 
-    @_around("unscale_", scaler_class)
+    @around("unscale_", scaler_class)
     def unscale(original: Any, scaler: Any, optimizer: Optimizer) -> Any:
         observer.pending.unscaled = True
         return original(scaler, optimizer)
 
-    @_around("step", scaler_class)
+    @around("step", scaler_class)
     def step(original: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
         observer.refuse_capture()
-        observer.pending.see_scaler(scaler)
+        see(scaler)
         inner = optimizer
         while isinstance(getattr(inner, "optimizer", None), Optimizer):  # a framework's proxy reaches no hook
             inner = inner.optimizer  # type: ignore[attr-defined]
-        observer.describe(observer.arrive(inner))  # first, because the scaler raises on a stale optimizer
-        records = observer.records
+        observer.arrive(inner)  # first, because the scaler raises on a stale optimizer
+        observer.track(tracker.ScalerStepBegins())
         result = original(scaler, optimizer, *args, **kwargs)
-        if observer.records == records:
-            observer.skipped(inner)
+        observer.track(tracker.ScalerStepEnds(), inner)
         return result
 
-    @_around("update", scaler_class)
+    @around("update", scaler_class)
     def update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(scaler, *args, **kwargs)
-        pending = observer.pending
-        if (
-            pending.backwards
-            and pending.scaler
-            and scaler.is_enabled()
-            and scaler.get_scale() < float(pending.scale or 0)
-        ):
-            observer.skipped(None)  # the program saw the overflow by itself, and never called step
+        if scaler.is_enabled():
+            observer.track(tracker.ScalerUpdated(lambda: scaler.get_scale() < float(observer.pending.scale or 0)))
         return result
 
 
@@ -202,21 +184,18 @@ def _watch_clipping(observer: Observer) -> None:
     def watch(name: str, kind: str, limit_name: str) -> None:
         signature = inspect.signature(getattr(nn.utils, name))
 
-        @_around(name, nn.utils, nn.utils.clip_grad)
+        @around(name, nn.utils, nn.utils.clip_grad)
         def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
             arguments, pending = theirs(signature.bind, *args, **kwargs).arguments, observer.pending
-            if observer.replay.replaces_clipping:
-                arguments[limit_name] = math.inf
+            for intervention in observer.interventions:
+                arguments[limit_name] = intervention.clip_limit(arguments[limit_name])
             result = original(**arguments)
             limit = float(arguments[limit_name])
             if math.isfinite(limit):  # frameworks clip at infinity just to read the norm
+                which = kind if kind == "value" else f"{float(arguments.get('norm_type', 2)):g}-norm"
+                scaled = pending.scaler is not None and not pending.unscaled
                 pending.clips.append(
-                    {
-                        "kind": kind if kind == "value" else f"{float(arguments.get('norm_type', 2)):g}-norm",
-                        "limit": limit,
-                        "norm": arguments.get("total_norm", result),
-                        "scaled": pending.scaler is not None and not pending.unscaled,
-                    }
+                    Clip(kind=which, limit=limit, norm=arguments.get("total_norm", result), scaled=scaled)
                 )
             return result
 
@@ -226,24 +205,24 @@ def _watch_clipping(observer: Observer) -> None:
 
 
 def _watch_checkpoint_files() -> None:
-    @_around("save", torch)
+    @around("save", torch)
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         process.writing(f)  # torch opens the file in C++, out of sight of Python's audit hooks
         return original(obj, f, *args, **kwargs)
 
-    @_around("save", torch.jit.RecursiveScriptModule)
+    @around("save", torch.jit.RecursiveScriptModule)
     def save_script(original: Any, module: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         process.writing(f)
         return original(module, f, *args, **kwargs)
 
-    @_around("load", torch)
+    @around("load", torch)
     def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         process.loading(f)
         return original(f, *args, **kwargs)
 
 
 def _watch_compile(observer: Observer) -> None:
-    @_around("compile", torch)
+    @around("compile", torch)
     def compile_(original: Any, model: Any = None, **options: Any) -> Any:
         if model is None:
             return lambda later: torch.compile(later, **options)
@@ -251,44 +230,21 @@ def _watch_compile(observer: Observer) -> None:
         source = getattr(getattr(model, "__code__", None), "co_filename", "")
         if "site-packages" not in source or isinstance(getattr(model, "__self__", None), nn.Module):
             observer.note({"compile_requested": 1})
+            observer.tell(Listener.compile_requested, functools.partial(original, **options))
         if options.get("backend", "inductor") == "inductor" and not private.gone("inductor"):
             # Dropout then draws as in eager mode, so that a compiled case is comparable with its reference.
             importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
-        if not observer.watch.plain:
-            return original(model, **options)
-        if observer.watch.compile_modules:
-            observer.probes.compile = functools.partial(original, **options)
-        return model
-
-    if observer.watch.plain:
-        import torch.utils.checkpoint as checkpointing
-
-        own_options = set(inspect.signature(checkpointing.checkpoint).parameters) | {"preserve_rng_state"}
-
-        @_around("checkpoint", checkpointing)
-        def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            return theirs(function, *args, **{name: value for name, value in kwargs.items() if name not in own_options})
+        allowed = all(intervention.allows_compiling for intervention in observer.interventions)
+        return original(model, **options) if allowed else model
 
 
 def _watch_cuda_graphs(observer: Observer) -> None:
-    @_around("capture_begin", torch.cuda.CUDAGraph)
+    @around("capture_begin", torch.cuda.CUDAGraph)
     def begin(original: Any, *args: Any, **kwargs: Any) -> Any:
         observer.capturing = True
         return original(*args, **kwargs)
 
-    @_around("capture_end", torch.cuda.CUDAGraph)
+    @around("capture_end", torch.cuda.CUDAGraph)
     def end(original: Any, *args: Any, **kwargs: Any) -> Any:
         observer.capturing = False
         return original(*args, **kwargs)
-
-
-def _switch_off_mixed_precision() -> None:
-    def switch_off(kind: type) -> None:
-        signature = inspect.signature(kind.__init__)  # type: ignore[misc]
-
-        @_around("__init__", kind)
-        def disabled(original: Any, *args: Any, **kwargs: Any) -> None:
-            original(**{**theirs(signature.bind, *args, **kwargs).arguments, "enabled": False})
-
-    switch_off(torch.autocast)
-    switch_off(torch.amp.GradScaler)

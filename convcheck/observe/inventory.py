@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.numerics.kernels import HALF, dtype_name
+from convcheck.observe.measure import later
 from convcheck.observe.models import depends_on_mode, dotted, find_roots, named_modules
 from convcheck.observe.sketch import sketch
+from convcheck.trace.events import Tensor
 
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}
 
@@ -54,14 +56,14 @@ class Inventory:
     def __init__(self, optimizer: Optimizer, prefixes: dict[int, str], last_run: nn.Module | None) -> None:
         """`prefixes` maps the models that have been named so far to their prefixes; new models are added to it."""
         self.identity = [id(tensor) for tensor in held_tensors(optimizer)]
-        self._kind = type(optimizer).__name__
+        self.kind = type(optimizer).__name__
         entries, roots = _match(optimizer, last_run)
         self.roots = roots
         self.modules: dict[str, nn.Module] = {}
         for root in roots:
             prefix = prefixes.setdefault(id(root), f"{type(root).__name__}#{len(prefixes) + 1}" if prefixes else "")
             self.modules.update(named_modules(root, prefix))
-        self._moody = {name: module for name, module in self.modules.items() if depends_on_mode(module)}
+        self._mode_dependent = {name: module for name, module in self.modules.items() if depends_on_mode(module)}
 
         self._parameters: dict[int, tuple[torch.Tensor, list[str]]] = {}
         for path, module in self.modules.items():
@@ -73,7 +75,7 @@ class Inventory:
             if identity in by_parameter:
                 self.trained[names[0]] = by_parameter[identity]
         for at, entry in enumerate(entry for entry in entries if entry.parameter is None):
-            self.trained[f"{self._kind}.tensor{at}"] = entry
+            self.trained[f"{self.kind}.tensor{at}"] = entry
 
     def buffers(self) -> dict[str, torch.Tensor]:
         # Looked up each time, since casting a model replaces its buffers.
@@ -85,29 +87,30 @@ class Inventory:
         }
 
     def in_eval_mode(self) -> list[str]:
-        return [name or type(module).__name__ for name, module in self._moody.items() if not module.training]
+        return [name or type(module).__name__ for name, module in self._mode_dependent.items() if not module.training]
 
-    def describe(self) -> dict[str, Any]:
+    def describe_tensors(self) -> dict[str, Tensor]:
         tensors = {names[0]: _describe(tensor, names[1:]) for tensor, names in self._parameters.values()}
         for name, entry in self.trained.items():
-            described = tensors.setdefault(name, {**_describe(entry.held, []), "in_model": False})
-            described["group"] = entry.group
+            described = tensors.setdefault(name, replace(_describe(entry.held, []), in_model=False))
+            described.group, described.held_gradient = entry.group, entry.held.grad is not None
+            described.start = later(sketch(entry.value.reshape(1, -1)))
             if entry.parameter is not None and entry.held is not entry.parameter:
                 rounded = entry.value.to(entry.parameter.dtype)
-                described.update(master=True, master_is_rounded=(rounded == entry.value).all())
-            described.update(held_gradient=entry.held.grad is not None, start=sketch(entry.value.reshape(1, -1)))
-        buffers = {name: dtype_name(buffer.dtype) for name, buffer in self.buffers().items()}
-        return {"optimizer_class": self._kind, "tensors": tensors, "buffers": buffers}
+                described.master, described.master_is_rounded = True, later((rounded == entry.value).all())
+        return tensors
 
 
-def _describe(tensor: torch.Tensor, aliases: list[str]) -> dict[str, Any]:
-    return {
-        "shape": list(tensor.shape),
-        "dtype": dtype_name(tensor.dtype),
-        "tied": aliases,
-        "gradient": tensor.grad is not None,
-        "start": sketch(tensor.reshape(1, -1)) if not tensor.is_meta else [],
-    }
+def _describe(tensor: torch.Tensor, aliases: list[str]) -> Tensor:
+    is_sharded = any(placement.is_shard() for placement in getattr(tensor, "placements", ()))
+    return Tensor(
+        shape=list(tensor.shape),
+        dtype=dtype_name(tensor.dtype),
+        tied=aliases,
+        gradient=tensor.grad is not None,
+        start=[] if tensor.is_meta else later(sketch(tensor.reshape(1, -1))),
+        placement="sharded" if is_sharded else "replicated",
+    )
 
 
 def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Trained], list[nn.Module]]:

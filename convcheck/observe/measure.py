@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
@@ -22,6 +22,11 @@ class Named:
 
     names: list[str]
     values: torch.Tensor
+
+
+def later(value: torch.Tensor | Named) -> Any:
+    """Stands in an event for the number, the list or the mapping that it becomes when the event is written."""
+    return value
 
 
 def norm(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,7 +101,8 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def fetch(record: Any) -> Any:
-    """The same nested lists and mappings with numbers in place of tensors, by one transfer from each device."""
+    """Nested events, lists and mappings as plain data, with numbers in place of tensors: one transfer a device."""
+    record = _as_data(record)
     waiting: dict[torch.device, list[torch.Tensor]] = {}
     for leaf in leaves(record):
         tensor = leaf.values if isinstance(leaf, Named) else leaf
@@ -113,6 +119,13 @@ def fetch(record: Any) -> Any:
         return values[0] if len(values) == 1 else values
 
     return map_leaves(fetched, record)
+
+
+def _as_data(value: Any) -> Any:
+    def fields(leaf: Any) -> Any:
+        return _as_data(dict(vars(leaf))) if is_dataclass(leaf) and not isinstance(leaf, Named) else leaf
+
+    return map_leaves(fields, value)
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:

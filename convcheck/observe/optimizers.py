@@ -1,20 +1,25 @@
-"""Numbers a program's optimizers by their first step, and follows each through a resume that rebuilds it."""
+"""Numbers a program's optimizers by their first step, measures each step, and follows each through a resume."""
 
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe.inventory import Inventory, held_tensors
-from convcheck.observe.measure import relative_error
+from convcheck.numerics.kernels import dtype_name
+from convcheck.observe import environment
+from convcheck.observe.inventory import Inventory, group_settings, held_tensors
+from convcheck.observe.measure import digest, distances, keep, later, norms, relative_error
+from convcheck.observe.nested import leaves
+from convcheck.trace.events import Model, Step
 
 
 @dataclass
-class Known:
+class TrackedOptimizer:
     index: int
     optimizer: weakref.ref[Optimizer]
     inventory: Inventory
@@ -23,33 +28,86 @@ class Known:
     before: dict[str, torch.Tensor] = field(default_factory=dict)
     """The weights before the step. The memory is kept from step to step."""
 
+    def describe(self, step: int) -> Model:
+        self.described = True
+        device = next((entry.held.device for entry in self.inventory.trained.values()), torch.device("cpu"))
+        return Model(
+            optimizer=self.index,
+            optimizer_class=self.inventory.kind,
+            step=step,
+            rebuilt=self.rebuilt,
+            environment=environment.describe(device),
+            tensors=self.inventory.describe_tensors(),
+            buffers={name: dtype_name(buffer.dtype) for name, buffer in self.inventory.buffers().items()},
+        )
+
+    def measure_before(self, optimizer: Optimizer, step: int) -> Step:
+        trained = self.inventory.trained
+        gradients = norms({name: x.gradient for name, x in trained.items() if x.gradient is not None})
+        # A fused optimizer is handed scaled gradients, and skips by itself.
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            gradients.values = gradients.values / scale.to(gradients.values.device)
+        record = Step(
+            step=step,
+            optimizer=self.index,
+            skipped=getattr(optimizer, "found_inf", False),
+            groups=group_settings(optimizer),
+            in_autocast=any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")),
+            gradients=later(gradients),
+        )
+        if environment.rank_and_world()[1] > 1:
+            record.weights = later(
+                norms({n: x.value if x.parameter is None else x.parameter for n, x in trained.items()})
+            )
+        keep(self.before, {name: entry.value for name, entry in trained.items()})
+        return record
+
+    def measure_updates(self) -> Any:
+        return later(distances(self.before, {name: entry.value for name, entry in self.inventory.trained.items()}))
+
+    def with_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
+        """`eval_modules` are those of the step's first backward, if the models were known by then."""
+        record = replace(
+            record,
+            eval_modules=self.inventory.in_eval_mode() if eval_modules is None else eval_modules,
+            buffers=later(norms(self.inventory.buffers())),
+        )
+        if with_digests and (optimizer := self.optimizer()):
+            state = [x for x in leaves(list(optimizer.state.values())) if isinstance(x, torch.Tensor)]
+            record.digests = {"weights": digest(held_tensors(optimizer)), "optimizer state": digest(state)}
+        return record
+
 
 class Optimizers:
     def __init__(self) -> None:
-        self.known: list[Known] = []
+        self.tracked: list[TrackedOptimizer] = []
+        self.idle: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        """Those that have been built, and have never stepped."""
         self._prefixes: dict[int, str] = {}
 
-    def find(self, optimizer: Optimizer, step: int, last_run: nn.Module | None) -> Known:
-        known = next((known for known in self.known if known.optimizer() is optimizer), None)
-        if known and known.inventory.identity == [id(tensor) for tensor in held_tensors(optimizer)]:
-            return known
-        if known is None and step > 0:
-            known = next((old for old in self.known if _succeeds(optimizer, old)), None)
-        if known is None:
-            self.known.append(
-                Known(len(self.known), weakref.ref(optimizer), Inventory(optimizer, self._prefixes, last_run))
-            )
-            return self.known[-1]
+    def first(self) -> Optimizer | None:
+        return self.tracked[0].optimizer() if self.tracked else None
+
+    def find(self, optimizer: Optimizer, steps_done: int, last_run: nn.Module | None) -> TrackedOptimizer:
+        old = next((x for x in self.tracked if x.optimizer() is optimizer), None)
+        if old and old.inventory.identity == [id(tensor) for tensor in held_tensors(optimizer)]:
+            return old
+        if old is None and steps_done > 0:
+            old = next((x for x in self.tracked if _succeeds(optimizer, x)), None)
+        if old is None:
+            inventory = Inventory(optimizer, self._prefixes, last_run)
+            self.tracked.append(TrackedOptimizer(len(self.tracked), weakref.ref(optimizer), inventory))
+            return self.tracked[-1]
         # The rebuilt models take the names of the ones they replace.
-        old_prefixes = [self._prefixes[id(root)] for root in known.inventory.roots]
+        old_prefixes = [self._prefixes[id(root)] for root in old.inventory.roots]
         new_roots = Inventory(optimizer, {}, last_run).roots
         self._prefixes.update((id(root), prefix) for root, prefix in zip(new_roots, old_prefixes, strict=False))
-        inventory, rebuilt = Inventory(optimizer, self._prefixes, last_run), known.optimizer() is not optimizer
-        self.known[known.index] = Known(known.index, weakref.ref(optimizer), inventory, rebuilt)
-        return self.known[known.index]
+        inventory, rebuilt = Inventory(optimizer, self._prefixes, last_run), old.optimizer() is not optimizer
+        self.tracked[old.index] = TrackedOptimizer(old.index, weakref.ref(optimizer), inventory, rebuilt)
+        return self.tracked[old.index]
 
 
-def _succeeds(optimizer: Optimizer, old: Known) -> bool:
+def _succeeds(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
     """Whether the optimizer carries on from the old one, rather than training another model of the same shape."""
     new = held_tensors(optimizer)
     previous = {id(entry.held): entry.held for entry in old.inventory.trained.values()}

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from convcheck.observe.measure import later
 from convcheck.observe.nested import leaves
 from convcheck.observe.sketch import sketch
+from convcheck.trace.events import Clip, Inputs, Scaler, Step
+
+Batch = dict[str, Inputs]
 
 
 @dataclass
@@ -18,52 +22,65 @@ class Pending:
     losses: list[torch.Tensor] = field(default_factory=list)
     loss_factor: torch.Tensor | None = None
     scale: torch.Tensor | float | None = None
-    scaler: dict[str, Any] | None = None
+    scaler: Scaler | None = None
     scaled_loss: bool = False
     """Whether a GradScaler has scaled a loss since the last backward."""
     unscaled: bool = False
-    clips: list[dict[str, Any]] = field(default_factory=list)
+    clips: list[Clip] = field(default_factory=list)
     compute: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     elements: Counter[str] = field(default_factory=Counter)
-    batches: list[dict[str, dict[str, Any]]] = field(default_factory=list)
+    data: Batch = field(default_factory=dict)
     eval_modules: list[str] | None = None
+    update: Step | None = None
+    """What was measured as the optimizer began to step."""
 
-    def add_loss(self, loss: torch.Tensor, weight: torch.Tensor | None) -> None:
+    def add_backward(self, roots: list[Any], seeds: list[Any], batch: Batch) -> None:
+        self.backwards += 1
+        if self.update is None:  # a line search evaluates its closure again; the first evaluation is the step's
+            for root, seed in zip(roots, seeds, strict=False):
+                if isinstance(root, torch.Tensor) and root.numel() == 1:
+                    self._add_loss(root, seed)
+            for key, part in batch.items():
+                if so_far := self.data.get(key):
+                    part = Inputs(rows=so_far.rows + part.rows, sketch=so_far.sketch + part.sketch)  # still tensors
+                self.data[key] = part
+        self.scaled_loss = False
+
+    def _add_loss(self, loss: torch.Tensor, seed: torch.Tensor | None) -> None:
         value = loss.detach().float().reshape(()).clone()
-        if weight is not None:
-            value = value * weight.detach().reshape(())
+        if seed is not None:
+            value = value * seed.detach().reshape(())
         if self.scaled_loss and self.scale is not None:
             value = value / (self.scale.to(value.device) if isinstance(self.scale, torch.Tensor) else self.scale)
         self.losses.append(value.to(self.losses[0].device) if self.losses else value)
         if not self.scaled_loss and (factor := _last_factor(loss)) is not None:
-            self.loss_factor = factor.detach().reshape(()).clone()  # fetched with the step, so the host need not wait
+            self.loss_factor = factor.detach().reshape(()).clone()
 
-    def see_scaler(self, scaler: Any) -> None:
-        if state := scaler_state(scaler):
+    def see_scaler(self, scaler: Any) -> bool:
+        """Returns whether it has a scale yet."""
+        if state := _scaler_state(scaler):
             self.scale = state[0].clone().reshape(())
-            self.scaler = {
-                "growth": scaler.get_growth_factor(),
-                "backoff": scaler.get_backoff_factor(),
-                "interval": scaler.get_growth_interval(),
-                "clean_steps": state[1].clone(),
-            }
+            self.scaler = Scaler(
+                growth=scaler.get_growth_factor(),
+                backoff=scaler.get_backoff_factor(),
+                interval=scaler.get_growth_interval(),
+                clean_steps=later(state[1].clone()),
+            )
+        return state is not None
 
-    def record(self) -> dict[str, Any]:
-        data: dict[str, dict[str, Any]] = {}
-        for batch in self.batches:
-            for key, part in batch.items():
-                data[key] = {name: data[key][name] + value for name, value in part.items()} if key in data else part
-        return {
-            "backwards": self.backwards,
-            "loss": sum(self.losses[1:], self.losses[0]) if self.losses else None,
-            "loss_factor": self.loss_factor,
-            "scale": self.scale,
-            "scaler": self.scaler,
-            "clips": self.clips,
-            "compute": dict(self.compute),
-            "elements": {} if self.compute else dict(self.elements),
-            "data": data,
-        }
+    def added_to(self, record: Step) -> Step:
+        return replace(
+            record,
+            backwards=self.backwards,
+            loss=later(sum(self.losses[1:], self.losses[0])) if self.losses else None,
+            loss_factor=None if self.loss_factor is None else later(self.loss_factor),
+            scale=later(self.scale) if isinstance(self.scale, torch.Tensor) else self.scale,
+            scaler=self.scaler,
+            clips=self.clips,
+            compute=dict(self.compute),
+            elements={} if self.compute else dict(self.elements),
+            data=self.data,
+        )
 
 
 def _last_factor(loss: torch.Tensor) -> torch.Tensor | None:
@@ -75,7 +92,7 @@ def _last_factor(loss: torch.Tensor) -> torch.Tensor | None:
     return saved[0] if len(saved) == 1 else None
 
 
-def scaler_state(scaler: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _scaler_state(scaler: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     """A GradScaler's scale, and its count of clean steps. None before it has scaled anything."""
     if hasattr(scaler, "_scale") and hasattr(scaler, "_growth_tracker"):
         return None if scaler._scale is None else (scaler._scale, scaler._growth_tracker)
@@ -83,12 +100,12 @@ def scaler_state(scaler: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     return torch.tensor(state["scale"], device="cpu"), torch.tensor(state["_growth_tracker"], device="cpu")
 
 
-def sketch_batch(inputs: Any) -> dict[str, dict[str, Any]]:
+def sketch_batch(inputs: Any) -> Batch:
     """Sketches of the first input of each shape, keyed so that any split of the same samples gives the same sums."""
-    batch: dict[str, dict[str, Any]] = {}
+    batch: Batch = {}
     for x in leaves(inputs):
         if type(x) is torch.Tensor and x.ndim and x.numel() and x.grad_fn is None and x.layout == torch.strided:
             key = f"{'float' if x.is_floating_point() else 'int'}{list(x.shape[1:])}"
             if key not in batch and not x.is_complex():
-                batch[key] = {"rows": len(x), "sketch": sketch(x)}
+                batch[key] = Inputs(rows=len(x), sketch=later(sketch(x)))
     return batch

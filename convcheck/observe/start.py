@@ -18,16 +18,16 @@ from convcheck.numerics.twins import Twin
 from convcheck.observe import hooks
 from convcheck.observe.observer import Observer
 from convcheck.trace import calls
-from convcheck.trace.watch import RUN_VARIABLE, Watch
+from convcheck.trace.watch import RUN_VARIABLE, Numerics, Watch
 
 
-def apply_numerics(watch: Watch) -> Kernels:
+def apply_numerics(numerics: Numerics) -> Kernels:
     reuse_freed_memory()
-    make_repeatable(watch.seed, watch.deterministic)
+    make_repeatable(numerics.seed, numerics.deterministic)
     tf32.keep_cudnn_flag_readable()
-    tf32.set_tf32(watch.tf32 == "on")
-    twin = Twin(watch.twin_format, watch.twin_index) if watch.twin_format else None
-    return Kernels(watch.native_half, twin, forbid_tf32=watch.tf32 == "never")
+    tf32.set_tf32(numerics.tf32 == "on")
+    twin = Twin(numerics.twin.format, numerics.twin.index) if numerics.twin else None
+    return Kernels(numerics.native_half, twin, forbid_tf32=numerics.tf32 == "never")
 
 
 @ours
@@ -36,10 +36,10 @@ def start() -> None:
         sys.exit(f"convcheck needs torch 2.11 or later, and {sys.executable} has torch {torch.__version__}.")
     folder = Path(os.environ[RUN_VARIABLE])
     watch = Watch.load(folder)
-    for need in ("kernels", "twins") if watch.twin_format else ():
+    for need in ("kernels", "twins") if watch.numerics.twin else ():
         if reason := private.why_not(need):
             sys.exit(f"convcheck cannot make twins under torch {torch.__version__}: {reason}. Use an earlier torch.")
-    observer = Observer(watch, folder, apply_numerics(watch))
+    observer = Observer(watch, folder, apply_numerics(watch.numerics))
     hooks.install(observer)
     calls.listen(observer)
     atexit.register(observer.save_gpu_memory)

@@ -1,6 +1,6 @@
 """A run's private view of the file system, in which its working folder lies: `ROOT/home/me` shows `/home/me`.
 
-What the view has not made its own yet is a stand-in: a link to the real file or folder. Before a call changes
+What the view has not made its own yet is a placeholder: a link to the real file or folder. Before a call changes
 anything, `prepare` follows its path and replaces each link that would lead the call out of the view.
 """
 
@@ -18,7 +18,7 @@ from typing import Literal
 Action = Literal["write", "truncate", "create", "unlink", "rmdir", "enter", "peek"]
 """What a call does to its path. "enter" makes a folder the start of later paths; "peek" reads a link or a listing."""
 
-_STAND_IN = "/./"  # how a stand-in's target begins. No one else spells a path so, and the mark survives a rename.
+_PLACEHOLDER = "/./"  # how a placeholder's target begins. No one else spells a path so, and the mark survives a rename.
 _KEEPS_LAST_LINK = ("create", "unlink", "rmdir")
 _MOST_LINKS = 40  # as in Linux
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -55,8 +55,8 @@ class View:
             if target is None:
                 at = entry
                 continue
-            if is_within(entry, self.scratch) and target.startswith(_STAND_IN):  # `cp -a` takes them to TMPDIR
-                if self._replace_stand_in(entry, original(entry), action, names):
+            if is_within(entry, self.scratch) and target.startswith(_PLACEHOLDER):  # `cp -a` takes them to TMPDIR
+                if self._replace_placeholder(entry, original(entry), action, names):
                     at = entry
                     continue
             elif last and action in _KEEPS_LAST_LINK:
@@ -70,7 +70,7 @@ class View:
         return at, climbed
 
     def expand(self, folder: str, real: str, known: Iterable[str] = ()) -> None:
-        """Turns a stand-in into a folder of stand-ins. `known` names are tried in a folder that cannot be listed."""
+        """Turns a placeholder into a folder of placeholders. `known` names are tried where it cannot be listed."""
         try:
             names = os.listdir(real)
         except PermissionError:
@@ -79,7 +79,7 @@ class View:
         os.mkdir(draft)
         for name in set(names):
             source = os.path.join(real, name)
-            os.symlink(_link_target(source) or stand_in_for(source), os.path.join(draft, name))
+            os.symlink(_link_target(source) or placeholder_for(source), os.path.join(draft, name))
         if original(f"{draft}/HEAD") and os.path.isfile(f"{real}/HEAD"):  # git takes no link for it
             self.copy(f"{draft}/HEAD", f"{real}/HEAD")
         swap(draft, folder)
@@ -101,17 +101,17 @@ class View:
                 os.unlink(draft)
 
     def copy_all(self, path: str) -> None:
-        """For what is about to be moved out of the view, where a stand-in would be a link to the user's file."""
+        """For what is about to be moved out of the view, where a placeholder would be a link to the user's file."""
         if real := original(path):
-            self._replace_stand_in(path, real, "write", deque())
+            self._replace_placeholder(path, real, "write", deque())
         if os.path.isdir(path) and not os.path.islink(path):
             for name in os.listdir(path):
                 self.copy_all(os.path.join(path, name))
 
     def make_changeable(self, path: str, action: Action) -> None:
-        """Called for a path in the view that is about to change. Folders of stand-ins need nothing."""
+        """Called for a path in the view that is about to change. Folders of placeholders need nothing."""
 
-    def _replace_stand_in(self, entry: str, real: str, action: Action, rest: deque[str]) -> bool:
+    def _replace_placeholder(self, entry: str, real: str, action: Action, rest: deque[str]) -> bool:
         """Whether the call now stays in the view at this entry."""
         if not rest and action in ("create", "unlink", "peek"):
             return True
@@ -143,14 +143,14 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-def stand_in_for(real: str) -> str:
-    return _STAND_IN + real.lstrip("/")
+def placeholder_for(real: str) -> str:
+    return _PLACEHOLDER + real.lstrip("/")
 
 
 def original(path: str) -> str:
-    """What a stand-in stands for. Empty for anything else."""
+    """What a placeholder stands for. Empty for anything else."""
     target = _link_target(path) or ""
-    return "/" + target.removeprefix(_STAND_IN) if target.startswith(_STAND_IN) else ""
+    return "/" + target.removeprefix(_PLACEHOLDER) if target.startswith(_PLACEHOLDER) else ""
 
 
 def swap(folder: str, link: str) -> None:

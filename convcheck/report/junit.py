@@ -41,7 +41,9 @@ def _suite(suite: SuiteResult, results: Results, out: Path) -> TestSuite:
 def _case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
     element = TestCase(text.one_line(case.name), classname=text.one_line(suite.name))
     element._elem.set("time", f"{case.seconds:.3f}")
-    lines = text.remarks(case) + [text.FRESH] * suite.fresh_baseline
+    lines = text.remarks(case)
+    if suite.fresh_baseline:
+        lines.append(text.FRESH)
     if case.outcome in _VERDICTS:
         first = text.details(case)[:1] if case.outcome == "failed" else []
         verdict = _VERDICTS[case.outcome](

@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from convcheck.checks.evidence import Evidence
+from convcheck.facts.evidence import Evidence
 from convcheck.report.charts import shares, title
 from convcheck.report.thinning import starts
-from convcheck.trace.signals import BUFFER, GRADIENT, UPDATE, split
+from convcheck.trace.signals import BUFFER, GRADIENT, UPDATE
 
 MOST_ROWS, MOST_COLUMNS, MOST_NAMED = 120, 50, 5
 LIMITS = (0.25, 0.5, 1.0, 10.0)
@@ -42,10 +42,9 @@ class LayerMap:
 def layer_map(evidence: Evidence) -> LayerMap | None:
     steps, reference = evidence.baseline.steps, evidence.reference
     found = {
-        name: (family, _layer(tensor), share)
+        name: (name.family, _layer(name.subject), share)
         for name, share in shares(evidence.comparison).items()
-        for family, tensor in [split(name)]
-        if tensor and family in _FAMILIES and not np.isnan(share).all()
+        if name.subject and name.family in _FAMILIES and not np.isnan(share).all()
     }
     if not found:
         return None

@@ -6,7 +6,7 @@ import numpy as np
 
 from convcheck.report import axes, text
 from convcheck.report.charts import Chart
-from convcheck.trace.signals import Series, describe
+from convcheck.trace.signals import Series
 
 _BARS = "▁▂▃▄▅▆▇█"
 WIDEST = 50
@@ -30,7 +30,7 @@ def lines(chart: Chart) -> list[str]:
         outside[chart.departs - 1] = True  # a drift departs within the band
     marks = "".join("^" if outside[stretch].any() else " " for stretch in stretches)
     found = [
-        f"    reference   {bars(chart.theirs)}  {text.one_line(describe(chart.signal))}",
+        f"    reference   {bars(chart.theirs)}  {text.one_line(chart.signal.in_words)}",
         f"    this case   {bars(chart.ours)}".rstrip(),
     ]
-    return found + [f"    out of band {marks}".rstrip()] * ("^" in marks)
+    return [*found, f"    out of band {marks}".rstrip()] if "^" in marks else found

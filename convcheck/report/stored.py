@@ -6,12 +6,11 @@ from pathlib import Path
 
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
-from convcheck.checks.alignment import aligned
-from convcheck.checks.evidence import Evidence
 from convcheck.errors import ConvcheckError
+from convcheck.facts.alignment import aligned
+from convcheck.facts.evidence import Evidence, Purpose, Rerun
 from convcheck.results import CaseResult, SuiteResult
 from convcheck.trace.reader import read_run
-from convcheck.trace.signals import signals_of
 
 
 class Stored:
@@ -43,15 +42,15 @@ class Stored:
         if case.replay_folder and not replayed:  # bands that are not centred on it would show false departures
             self.unreadable.append(f"The traces in {self._out / case.replay_folder} are missing.")
             return None
-        replay = signals_of(aligned(replayed, baseline), baseline.steps) if replayed else None
-        intended = frozenset(case.intended)
+        reruns = [Rerun(Purpose.PROBES, probes)]
+        if replayed:
+            reruns.append(Rerun(Purpose.REPLAY, aligned(replayed, baseline)))
         return Evidence(
             aligned(ranks, baseline),
             baseline,
             case.precision,
-            intended,
+            frozenset(case.intended),
             banded_steps=case.banded_steps,
-            replay=replay,
-            probe_reruns=probes,
+            reruns=tuple(reruns),
             confirmed=case.confirmed,
         )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from convcheck.checks.finding import Finding, some
-from convcheck.results import NOT_JUDGED_LATER, OUTCOMES, CaseResult, Results, SuiteResult
+from convcheck.causes import traits
+from convcheck.findings import Finding, some
+from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 # What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -48,7 +49,7 @@ def headline(case: CaseResult) -> str:
     lead = title(case.failures[0])
     if case.outcome == "passed":
         behind = [f"also {', '.join(map(title, case.failures[1:]))}"] if case.failures[1:] else []
-        gaps = [_warning(x) for x in case.warnings if x.cause in ("ended-early", "no-bands", "not-checked")]
+        gaps = [_warning(x) for x in case.warnings if x.cause == "ended-early" or traits(x.cause).unproven]
         return "; ".join([f"{lead}, as expected", *behind, *gaps])
     if case.expect and case.cause != "unexpected-pass":
         return f"{lead}, where {one_line(case.expect)} was expected"
@@ -122,23 +123,20 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
         return "no usable baseline"
     lead, skips = headline(case), len(case.skipped_steps)
     parts = [lead if len(lead) <= 120 or case.outcome == "skipped" else f"{lead[:117]}..."]
-    parts += [
-        note.rstrip(".") for note in case.notes if note.startswith(("Bit-identical", "XLA")) or "seeds fail" in note
-    ]
-    parts += [f"{skips} skipped step{'s' * (skips > 1)}"] * bool(skips)
-    parts += [f"not checked: {', '.join(x.check for x in case.not_checked)}"] * bool(case.not_checked)
+    parts += [note.rstrip(".") for note in case.notes_of("identical", "xla", "seeds")]
+    if skips:
+        parts.append(f"{skips} skipped steps" if skips > 1 else "1 skipped step")
+    if case.not_checked:
+        parts.append(f"not checked: {', '.join(x.check for x in case.not_checked)}")
     return "; ".join(filter(None, parts))
 
 
 def footnotes(suite: SuiteResult) -> list[str]:
-    kernels = (note for case in suite.cases for note in case.notes if "half-precision kernels" in note.lower())
-    replaced = (
-        note for case in suite.cases for note in case.notes if "determinis" in note.lower() or NOT_JUDGED_LATER in note
-    )
-    return [
-        *dict.fromkeys([*filter(None, map(ran_on, suite.cases)), *kernels, *replaced]),
-        *[FRESH] * suite.fresh_baseline,
-    ]
+    """What many of its cases say alike, once."""
+    lines = [*map(ran_on, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
+    if suite.fresh_baseline:
+        lines.append(FRESH)
+    return list(dict.fromkeys(filter(None, lines)))
 
 
 def left_out(results: Results) -> str:

@@ -15,7 +15,7 @@ from convcheck.errors import UsageError
 from convcheck.files import write_whole
 from convcheck.report import html, junit, markdown, names, plots
 from convcheck.report.stored import Stored
-from convcheck.results import FORMAT, CaseResult, Results, SuiteResult
+from convcheck.results import FORMAT, CaseResult, NoteKind, Results, SuiteResult
 
 
 def write_reports(results: Results, out: Path, final: bool = True) -> Results:
@@ -94,4 +94,17 @@ def read_results(out: Path) -> Results:
         for part in filter(None, named):
             if "\0" in part or not (out / part).resolve().is_relative_to(out.resolve()):
                 raise UsageError(f"{path} is damaged: it points to {part}, which is outside {out}.")
-    return results
+    return replace(results, suites=[replace(x, cases=list(map(_with_note_kinds, x.cases))) for x in results.suites])
+
+
+def _with_note_kinds(case: CaseResult) -> CaseResult:
+    """Release 0.1.0 stored notes without their kinds. These are its words for those that reports pick out."""
+    if case.note_kinds:
+        return case
+    words: dict[str, NoteKind] = {
+        "Bit-identical": "identical",
+        "XLA compiled": "xla",
+        "seeds fail": "seeds",
+        "precision kernels": "kernels",
+    }
+    return replace(case, note_kinds=[next((words[x] for x in words if x in note), "other") for note in case.notes])

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from convcheck.causes import CAUSES, INTENDABLE
+from convcheck.formats import FORMATS, PRECISIONS
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.values import (
     NOTHING,
@@ -29,7 +30,6 @@ from convcheck.suite.values import (
 MOST_STEPS = 100_000
 MOST_CASES = 1000
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 LEVELS = ("O0", "O1", "O2", "O3")
 SET_UP_STEPS = ("device", "optimizer", "precision", "scheduler", "ddp", "compile", "load", "half")
 RESUMED_STATE = ("scaler", "master_weights", "optimizer", "scheduler", "data_position")
@@ -58,7 +58,7 @@ def _some_of(*words: str) -> tuple[Any, ...]:
 
 
 Precision = Annotated[
-    str, *one_of(*PRECISIONS, float32="fp32", float="fp32", float16="fp16", half="fp16", bfloat16="bf16")
+    str, *one_of(*PRECISIONS, **{spelling: name for name in PRECISIONS for spelling in FORMATS[name].spellings})
 ]
 LossScale = Annotated[
     float | Literal["dynamic"],
@@ -123,7 +123,7 @@ class Options(Section):
 
     @property
     def is_half(self) -> bool:
-        return self.precision in ("fp16", "bf16")
+        return FORMATS[self.precision].is_half
 
     @property
     def resolved_level(self) -> str:
@@ -131,14 +131,17 @@ class Options(Section):
 
     @property
     def resolved_scale(self) -> float | str:
-        # bf16 has fp32's range, so it needs no scale.
-        default = "dynamic" if self.precision == "fp16" and self.resolved_level != "O3" else 1.0
+        default = "dynamic" if FORMATS[self.precision].needs_scale and self.resolved_level != "O3" else 1.0
         return self.loss_scale or default
 
     @property
     def resolved_order(self) -> list[str]:
         usual = ["device", "optimizer", "precision", "scheduler"]
-        return self.order or usual + ["ddp"] * (self.ranks > 1) + ["compile"] * bool(self.compile)
+        if self.ranks > 1:
+            usual.append("ddp")
+        if self.compile:
+            usual.append("compile")
+        return self.order or usual
 
 
 class Case(Options, Process):

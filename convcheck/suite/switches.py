@@ -46,7 +46,9 @@ def switches(case: Case, reference: Case) -> list[Switch]:
         found += [Switch("recipe", key, f"{key}: {_shown(x)}") for key, x in ours_.items() if x != theirs_[key]]
     names = [name for name in case.env | reference.env if case.env.get(name) != reference.env.get(name)]
     found += [Switch("env", name, f"env: {name}") for name in names]
-    return found + [Switch("cwd", "cwd", f"cwd: {case.cwd or '.'}")] * (case.cwd != reference.cwd)
+    if case.cwd != reference.cwd:
+        found.append(Switch("cwd", "cwd", f"cwd: {case.cwd or '.'}"))
+    return found
 
 
 def without(case: Case, reference: Case, off: list[Switch]) -> Case:

@@ -113,7 +113,7 @@ def _hint(key: str, given: Any) -> str:
 @functools.lru_cache(maxsize=256)  # a matrix repeats a slip in each of its cases
 def _meant(key: str, section: type[BaseModel]) -> tuple[str, str]:
     """The key that an unknown one may stand for, and the advice to give."""
-    known = [*section.model_fields, *["matrix"] * (section is Case)]
+    known = [*section.model_fields, "matrix"] if section is Case else list(section.model_fields)
     plain = key.strip().lower().replace("-", "_")
     names = (plain, _SYNONYMS.get(plain, plain))
     if plain == "exclude" or key == "matrix":

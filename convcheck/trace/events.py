@@ -1,38 +1,47 @@
-"""The events of a trace, as they are validated when it is read."""
+"""The events of a trace. The observer builds them, and the reader validates them.
+
+A new field needs a default, so that stored traces and baselines still open.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
-
-from pydantic import BaseModel, Field
+from dataclasses import dataclass, field
+from typing import Literal
 
 Setting = bool | float | list[float]
 
 
-class Start(BaseModel):
+@dataclass(kw_only=True)
+class Start:
     kind: Literal["start"] = "start"
     format: int
     rank: int
     world: int
     step: int
+    data_group: int | None = None
+    """Ranks of one group train on the same batch. None stands for a group of its own."""
 
 
-class Tensor(BaseModel):
+@dataclass(kw_only=True)
+class Tensor:
     shape: list[int]
     dtype: str
-    tied: list[str] = []
+    tied: list[str] = field(default_factory=list)
     gradient: bool = False
     """Whether the model's parameter had a gradient when the optimizer first stepped."""
-    start: list[float] = []
+    start: list[float] = field(default_factory=list)
     in_model: bool = True
     group: int | None = None
     """None for a tensor that the optimizer does not hold."""
     held_gradient: bool = False
     master: bool = False
     master_is_rounded: bool = False
+    placement: Literal["replicated", "sharded"] = "replicated"
+    """Whether every rank holds all of it, or each a part."""
 
 
-class Model(BaseModel):
+@dataclass(kw_only=True)
+class Model:
     kind: Literal["model"] = "model"
     optimizer: int
     optimizer_class: str
@@ -43,28 +52,32 @@ class Model(BaseModel):
     buffers: dict[str, str]
 
 
-class Scaler(BaseModel):
+@dataclass(kw_only=True)
+class Scaler:
     growth: float
     backoff: float
     interval: int
     clean_steps: int
 
 
-class Clip(BaseModel):
+@dataclass(kw_only=True)
+class Clip:
     kind: str
     limit: float
     norm: float | None = None
     scaled: bool = False
 
 
-class Inputs(BaseModel):
+@dataclass(kw_only=True)
+class Inputs:
     rows: int
     sketch: list[float]
 
 
-class Step(BaseModel):
+@dataclass(kw_only=True)
+class Step:
     kind: Literal["step"] = "step"
-    step: int = Field(ge=0)
+    step: int
     optimizer: int = 0
     skipped: bool = False
     backwards: int = 0
@@ -73,56 +86,64 @@ class Step(BaseModel):
     scale: float | None = None
     scaler: Scaler | None = None
     """None where there is no scaler, or a hand-written one."""
-    groups: list[dict[str, Setting]] = []
-    clips: list[Clip] = []
-    compute: dict[str, float] = {}
-    elements: dict[str, float] = {}
+    groups: list[dict[str, Setting]] = field(default_factory=list)
+    clips: list[Clip] = field(default_factory=list)
+    compute: dict[str, float] = field(default_factory=dict)
+    """Multiply-adds of one rank, by dtype."""
+    elements: dict[str, float] = field(default_factory=dict)
     """By dtype, of the tensors that were computed. Counted only where no matmul is."""
-    data: dict[str, Inputs] = {}
-    eval_modules: list[str] = []
+    data: dict[str, Inputs] = field(default_factory=dict)
+    eval_modules: list[str] = field(default_factory=list)
     in_autocast: bool = False
-    gradients: dict[str, float] = {}
-    updates: dict[str, float] = {}
-    weights: dict[str, float] = {}
-    buffers: dict[str, float] = {}
-    digests: dict[str, str] = {}
-    notes: dict[str, int | str] = {}
+    gradients: dict[str, float] = field(default_factory=dict)
+    updates: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    buffers: dict[str, float] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, int | str] = field(default_factory=dict)
 
 
-class Scale(BaseModel):
-    kind: Literal["scale"]
+@dataclass(kw_only=True)
+class Scale:
+    kind: Literal["scale"] = "scale"
     scale: float
 
 
-class Metrics(BaseModel):
-    kind: Literal["metrics"]
-    step: int = Field(ge=0)
+@dataclass(kw_only=True)
+class Metrics:
+    kind: Literal["metrics"] = "metrics"
+    step: int
     values: dict[str, float]
 
 
-class Random(BaseModel):
-    kind: Literal["random"]
+@dataclass(kw_only=True)
+class Random:
+    kind: Literal["random"] = "random"
     drew: bool
 
 
-class Backward(BaseModel):
-    kind: Literal["backward"]
+@dataclass(kw_only=True)
+class Backward:
+    kind: Literal["backward"] = "backward"
 
 
-class Stop(BaseModel):
-    kind: Literal["stop"]
+@dataclass(kw_only=True)
+class Stop:
+    kind: Literal["stop"] = "stop"
     reason: Literal["done", "lost", "no-optimizer", "captured"]
-    unjudged: list[str] = []
+    unjudged: list[str] = field(default_factory=list)
 
 
-class Refusal(BaseModel):
-    kind: Literal["refusal"]
+@dataclass(kw_only=True)
+class Refusal:
+    kind: Literal["refusal"] = "refusal"
     cause: str
     message: str
 
 
-class Headroom(BaseModel):
-    kind: Literal["headroom"]
+@dataclass(kw_only=True)
+class Headroom:
+    kind: Literal["headroom"] = "headroom"
     step: int
     overflows: bool
     highest: int | None
@@ -132,7 +153,8 @@ class Headroom(BaseModel):
     """The share of each gradient that is lost, and the share that rounding alone changes."""
 
 
-class Replayed(BaseModel):
+@dataclass(kw_only=True)
+class Compared:
     name: str
     type: str
     compiled: bool
@@ -142,30 +164,35 @@ class Replayed(BaseModel):
     slope: float = 0.0
 
 
-class Modules(BaseModel):
-    kind: Literal["modules"]
+@dataclass(kw_only=True)
+class Modules:
+    kind: Literal["modules"] = "modules"
     step: int
-    modules: list[Replayed]
-    coarse_share: float
-    raised: dict[str, str] = {}
-    """The modules whose replay raised an exception, with its type."""
+    modules: list[Compared]
+    coarse_share: float | None = None
+    """Only in stored files. Nothing reads it."""
+    raised: dict[str, str] = field(default_factory=dict)
+    """The modules whose fp32 copy raised an exception, with its type."""
 
 
-class Updates(BaseModel):
-    kind: Literal["updates"]
+@dataclass(kw_only=True)
+class Updates:
+    kind: Literal["updates"] = "updates"
     step: int
     lost: dict[str, float]
 
 
-class Masters(BaseModel):
-    kind: Literal["masters"]
+@dataclass(kw_only=True)
+class Masters:
+    kind: Literal["masters"] = "masters"
     step: int
     apart: dict[str, float]
     """How far each half-precision parameter is from its master, relative to its size."""
 
 
-class Origin(BaseModel):
-    kind: Literal["origin"]
+@dataclass(kw_only=True)
+class Origin:
+    kind: Literal["origin"] = "origin"
     step: int
     phase: Literal["forward", "backward", "optimizer"]
     module: str | None
@@ -174,27 +201,30 @@ class Origin(BaseModel):
     dtype: str
     from_finite: bool
     overflow: bool
+    source: str | None = None
+    caller: str | None = None
+    """The user's own line, where `source` is a library's."""
 
 
-class Opaque(BaseModel):
+@dataclass(kw_only=True)
+class Opaque:
     """An autograd function that seems to multiply matrices, yet ran no kernel that the observer knows."""
 
-    kind: Literal["opaque"]
+    kind: Literal["opaque"] = "opaque"
     name: str
     dtypes: list[str]
     reshapes: bool
     """Whether an input has another shape than its outputs, as in a linear layer and unlike in attention."""
 
 
-class Unprobed(BaseModel):
-    kind: Literal["unprobed"]
+@dataclass(kw_only=True)
+class Unprobed:
+    kind: Literal["unprobed"] = "unprobed"
     probe: str
     step: int
     reason: str
     rerun: bool
 
 
-Probe = Headroom | Modules | Updates | Masters | Origin | Opaque | Unprobed
-Event = Annotated[
-    Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | Probe, Field(discriminator="kind")
-]
+ProbeEvent = Headroom | Modules | Updates | Masters | Origin | Opaque | Unprobed
+Event = Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | ProbeEvent

@@ -20,7 +20,9 @@ def own_names(folder: Path) -> list[Path]:
 def holds_a_run(folder: Path) -> bool:
     try:
         content = (folder / WATCH).read_bytes()
-        return not content or {"steps", "probe_steps", "twin_format"} <= set(json.loads(content))  # empty: a full disk
+        keys = set(json.loads(content or "{}"))
+        # The first form is that of release 0.1. A full disk leaves the file empty.
+        return not content or {"probe_steps", "twin_format"} <= keys or {"numerics", "interventions"} <= keys
     except (OSError, ValueError, TypeError):
         return False
 

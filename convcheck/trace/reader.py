@@ -5,31 +5,32 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from convcheck.errors import RunError
 from convcheck.trace import events
-from convcheck.trace.events import Event, Inputs, Model, Probe, Refusal, Step, Tensor
+from convcheck.trace.events import Event, Model, ProbeEvent, Refusal, Step, Tensor
 from convcheck.trace.writer import FORMAT
 
-_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.")
 Kind = TypeVar("Kind")
 
 
 @dataclass
 class Trace:
-    """What one rank did."""
+    """What one rank did; or all of them, once merged."""
 
     rank: int = 0
     world: int = 1
+    data_group: int = 0
     models: list[Model] = field(default_factory=list)
     records: list[Step] = field(default_factory=list)
     """The steps of every optimizer."""
     metrics: dict[str, dict[int, float]] = field(default_factory=dict)
-    probes: list[Probe] = field(default_factory=list)
+    probes: list[ProbeEvent] = field(default_factory=list)
     drew_random: bool = False
     resumed_after: list[int] = field(default_factory=list)
     events: int = 0
@@ -115,6 +116,7 @@ def _add(trace: Trace, event: Event, path: Path) -> None:
                 raise RunError(f"{path} has trace format {event.format}. Upgrade convcheck to read it.")
             if not trace.records:
                 trace.rank, trace.world = event.rank, event.world
+                trace.data_group = event.rank if event.data_group is None else event.data_group
             elif trace.stop is None:
                 trace.resumed_after.append(event.step)
         case events.Model():
@@ -140,15 +142,3 @@ def _add(trace: Trace, event: Event, path: Path) -> None:
             pass
         case _:
             trace.probes.append(event)
-
-
-def data_over_ranks(ranks: list[Trace]) -> list[dict[str, Inputs]]:
-    """For each record, the sketches of the global batch: those of the ranks, added up."""
-    totals: list[dict[str, Inputs]] = [{} for _ in ranks[0].records]
-    for trace in ranks:
-        for total, record in zip(totals, trace.records, strict=False):
-            for key, part in record.data.items():
-                so_far = total.get(key, Inputs(rows=0, sketch=[0.0] * len(part.sketch)))
-                sketch = [a + b for a, b in zip(so_far.sketch, part.sketch, strict=True)]
-                total[key] = Inputs(rows=so_far.rows + part.rows, sketch=sketch)
-    return totals

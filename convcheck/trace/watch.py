@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from convcheck.trace.folder import WATCH
 
 RUN_VARIABLE = "CONVCHECK_RUN"
 SCRATCH_VARIABLE = "CONVCHECK_SCRATCH"
@@ -13,43 +15,79 @@ VIEW_VARIABLE = "CONVCHECK_VIEW"
 INTERCEPTED_VARIABLE = "CONVCHECK_INTERCEPTED"
 FILES_LOG = "files.jsonl"
 
-# Half the gap between neighbouring numbers, relative to their size.
-ROUNDOFF = {"fp32": 2.0**-24, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
-
 # A gradient underflows when it loses more than this share, and this many times what rounding alone changes.
 UNDERFLOW_LIMIT = 0.01
 UNDERFLOW_OVER_ROUNDING = 4.0
 
 
 @dataclass(frozen=True)
-class Watch:
-    steps: int
+class TwinId:
+    format: str
+    index: int
+    """Each index rounds on a grid of its own."""
+
+
+@dataclass(frozen=True)
+class Numerics:
     seed: int = 0
     """Added to every seed that the program sets."""
-    tf32: str = "off"
-    """At start-up TF32 is switched "on" or "off". With "never", the program cannot switch it back on."""
+    tf32: Literal["on", "off", "never"] = "off"
+    """How TF32 starts. With "never", the program cannot switch it back on."""
     native_half: bool = False
     deterministic: bool = True
-    twin_format: str | None = None
-    twin_index: int = 0
-    probe_steps: list[int] = field(default_factory=list)
-    replay: list[dict[str, Any]] = field(default_factory=list)
-    """For each step to imitate: its `optimizer` and `step`, and any of `skipped`, `groups`, `clips`, `frozen`."""
-    plain: bool = False
-    """A disposable rerun, with torch.compile and activation checkpointing off so that every probe can run."""
-    compile_modules: bool = False
-    """In a plain rerun, module replay compiles single modules as the program would have compiled the whole."""
-    fp32: bool = False
-    """A disposable rerun, with autocast and GradScaler switched off."""
+    twin: TwinId | None = None
+
+
+@dataclass(frozen=True)
+class ProbePlan:
+    steps: list[int] = field(default_factory=list)
     origin_step: int | None = None
     """The step at which every operator is watched for the first inf or NaN."""
-    measure_gpu_memory: bool = False
-    """So that later runs can share the GPU."""
+    compile_modules: bool = False
+    """In an eager rerun, single modules are compiled as the program would have compiled the whole."""
+
+
+@dataclass
+class ReplayedStep:
+    """What the reference is made to do at one step of one optimizer."""
+
+    optimizer: int
+    step: int
+    skipped: bool = False
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    """For each group, the settings to force."""
+    clips: list[tuple[str, float]] | None = None
+    """The kind and limit of each clipping, in place of the program's own."""
+    frozen: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Interventions:
+    replay: list[ReplayedStep] = field(default_factory=list)
+    eager: bool = False
+    """torch.compile and activation checkpointing are off. Such a rerun is disposable, so every probe can run."""
+    force_fp32: bool = False
+    """Autocast and GradScaler are off."""
     plant: dict[str, Any] = field(default_factory=dict)
 
+
+@dataclass(frozen=True)
+class Watch:
+    steps: int
+    numerics: Numerics = field(default_factory=Numerics)
+    probes: ProbePlan = field(default_factory=ProbePlan)
+    interventions: Interventions = field(default_factory=Interventions)
+    measure_gpu_memory: bool = False
+    """So that later runs can share the GPU."""
+
     def save(self, folder: Path) -> None:
-        (folder / "watch.json").write_text(json.dumps(asdict(self)), encoding="utf-8")
+        (folder / WATCH).write_text(json.dumps(asdict(self)), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> Watch:
-        return cls(**json.loads((folder / "watch.json").read_text(encoding="utf-8")))
+        saved = json.loads((folder / WATCH).read_text(encoding="utf-8"))
+        numerics, interventions = saved["numerics"], saved["interventions"]
+        numerics["twin"] = numerics["twin"] and TwinId(**numerics["twin"])
+        interventions["replay"] = [ReplayedStep(**step) for step in interventions["replay"]]
+        parts = Numerics(**numerics), ProbePlan(**saved["probes"]), Interventions(**interventions)
+        return cls(saved["steps"], *parts, saved["measure_gpu_memory"])

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from convcheck.formats import HALF_DTYPES
 from convcheck.suite.schema import Options
 from convcheck.suite.values import suggestion
 from convcheck.train import xla
@@ -41,7 +42,7 @@ def _miscompiled(name: str) -> dict[Any, Any]:
     def wrong(lowering: Any) -> Any:
         def lowered(*args: Any, **kwargs: Any) -> Any:
             result = lowering(*args, **kwargs)
-            if not any(str(getattr(x, "dtype", "")) in ("float16", "bfloat16") for x in args):
+            if not any(str(getattr(x, "dtype", "")) in HALF_DTYPES for x in args):
                 return result
             return tree_map(lambda x: None if x is None else x * 2.0**12, result)
 

@@ -8,7 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+from convcheck.formats import FORMATS, PRECISIONS
+
+# TF32 is no dtype: its tensors are fp32.
+DTYPES = {name: getattr(torch, FORMATS[name].dtype, torch.float32) for name in PRECISIONS}
 
 
 class Level:

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from convcheck.baseline import bands
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
+from convcheck.formats import FORMATS
 from convcheck.trace.reader import Trace
-from convcheck.trace.watch import ROUNDOFF
 
 STEPS = 30
 sizes = st.floats(1e-8, 1e8)
@@ -59,7 +59,7 @@ def test_the_drawn_edge_scores_its_own_z(size, noise, z):
 
 def test_twins_that_agree_exactly_still_allow_a_roundoff():
     band = bands_around(falling(1), 0)["loss"]
-    assert band.z(falling(1) * (1 + ROUNDOFF["fp16"])) == pytest.approx(1, abs=0.01)
+    assert band.z(falling(1) * (1 + FORMATS["fp16"].roundoff)) == pytest.approx(1, abs=0.01)
 
 
 def test_a_slow_one_sided_drift_alarms_where_single_steps_do_not():

@@ -36,7 +36,7 @@ def test_a_module_with_no_fp32_form_is_named(lab):
     result = lab.mlp("fp16 once_only", strict=True)
     assert (result.outcome, result.findings) == ("passed", [])
     assert [(x.check, x.reason) for x in result.not_checked] == [
-        ("kernel-mismatch in gate", "its fp32 replay raised KeyError")
+        ("kernel-mismatch in gate", "its fp32 copy raised KeyError")
     ]
 
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import convcheck
-from convcheck.checks.identity import first_difference
-from convcheck.judge.endings import problem
+from convcheck.facts.difference import first_difference
+from convcheck.judge.run_errors import problem
 from convcheck.report import text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]

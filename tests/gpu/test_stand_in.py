@@ -7,14 +7,16 @@ import sys
 
 import pytest
 
-from convcheck.checks.identity import first_difference
 from convcheck.errors import UsageError
 from convcheck.execute.hardware import detect
-from convcheck.judge.endings import problem
+from convcheck.facts.difference import first_difference
+from convcheck.judge.jobs import Variation
 from convcheck.judge.placement import why_it_cannot_run
+from convcheck.judge.run_errors import problem
 from convcheck.suite.locate import load_all
 from convcheck.trace.events import Modules, Unprobed
 from convcheck.trace.gpu_memory import GpuMemory
+from convcheck.trace.watch import ProbePlan
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 PROGRAM = "python on_cuda.py"
@@ -63,7 +65,7 @@ def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab):
     case = {"name": "case", "command": f"{PROGRAM} fp16 device=cuda:1"}
     env = {"STAND_IN_GPUS": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
     jobs = cuda_lab.jobs(steps=4, reference={"command": "x"}, cases=[case], env=env)
-    probed, plain = (jobs.rerun("run", jobs.suite.cases[0], probe_steps=x).ranks for x in ([1, 2], []))
+    probed, plain = (jobs.rerun("run", jobs.suite.cases[0], Variation(probes=ProbePlan(x))).ranks for x in ([1, 2], []))
     assert (len(probed[0].probed(Modules)), probed[0].probed(Unprobed), probed[0].drew_random) == (2, [], True)
     assert first_difference(probed, plain) is None
 
@@ -111,7 +113,9 @@ def test_runs_share_the_gpu_and_one_that_meets_a_neighbour_is_retried_alone(cuda
     if cuda_lab.machine.slots < 2:
         pytest.skip("needs two cores")
     jobs = cuda_lab.jobs(steps=2, reference={"command": ["python", "on_cuda.py", "at=1", f"do={crowd}"]}, timeout=300)
-    runs = cuda_lab.machine.map(lambda attempt: jobs.rerun("run", jobs.suite.reference, attempt), range(3))
+    runs = cuda_lab.machine.map(
+        lambda attempt: jobs.rerun("run", jobs.suite.reference, Variation(attempt=attempt)), range(3)
+    )
     assert [problem(run) for run in runs] == [None] * 3
     assert len(list(tmp_path.iterdir())) == 5
     assert [first_difference(runs[0].ranks, run.ranks) for run in runs[1:]] == [None, None]

@@ -4,8 +4,8 @@ import pytest
 
 from convcheck.execute.changes import Changes
 from convcheck.execute.job import Ending, Job
-from convcheck.judge.endings import problem
 from convcheck.judge.files import unguarded
+from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
 from convcheck.trace.watch import Watch
 

@@ -119,7 +119,7 @@ def test_same_as_hides_no_crash(project, tmp_path):
     ("code", "check"),
     [
         ("convcheck.log = lambda **_: None", "held_out_loss"),
-        ("sys.modules['convcheck.observe.probes.headroom'].probe = None", "gradient-underflow"),
+        ("sys.modules['convcheck.observe.probes.headroom'].measure = None", "gradient-underflow"),
     ],
 )
 def test_a_check_that_should_have_run_is_a_warning_and_under_strict_an_error(lab, code, check):
@@ -149,11 +149,11 @@ def test_what_trains_only_after_the_last_step_is_named(lab):
 
 def test_an_exception_of_convchecks_own_is_not_the_programs(lab):
     """Even where the program would have caught it."""
-    code = "sys.modules['convcheck.observe.observer'].distances = None; sys.excepthook = lambda *_: os._exit(0)"
+    code = "sys.modules['convcheck.observe.optimizers'].distances = None; sys.excepthook = lambda *_: os._exit(0)"
     result = lab.mlp(f'at=3 "do={code}"', expect="curve")
     assert result.outcome == "error"
     assert result.reason.startswith(
-        "convcheck itself broke while watching the program, at convcheck/observe/observer.py:"
+        "convcheck itself broke while watching the program, at convcheck/observe/optimizers.py:"
     )
     assert "mlp.py" not in result.reason
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from convcheck.formats import FORMATS
 from convcheck.numerics.kernels import Kernels
 from convcheck.numerics.twins import Twin
-from convcheck.trace.watch import ROUNDOFF
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def test_a_result_beyond_fp16_overflows(kernels):
 def test_twins_round_by_their_formats_roundoff_each_on_its_own_grid(number_format):
     values = torch.randn(10_000, generator=torch.Generator().manual_seed(0)) * 1e-12
     errors = [(Twin(number_format, index).round(values) - values) / values for index in (0, 1)]
-    assert 0.9 * ROUNDOFF[number_format] < errors[0].abs().max() < 1.01 * ROUNDOFF[number_format]
-    assert abs(errors[0].mean()) < 0.02 * ROUNDOFF[number_format]
+    assert 0.9 * FORMATS[number_format].roundoff < errors[0].abs().max() < 1.01 * FORMATS[number_format].roundoff
+    assert abs(errors[0].mean()) < 0.02 * FORMATS[number_format].roundoff
     assert abs(torch.corrcoef(torch.stack(errors))[0, 1]) < 0.1
 
 

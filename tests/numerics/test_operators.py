@@ -100,7 +100,7 @@ def test_a_call_is_counted_once_and_gives_torchs_result(name, twin):
     call, multiply_adds = CALLS[name]
     expected, seen = call(), []
     kernels = Kernels(native_half=False, twin=twin, forbid_tf32=False)
-    kernels.on_work = lambda dtype, work, _: seen.append((dtype, work))
+    kernels.on_work = lambda dtype, work: seen.append((dtype, work))
     try:
         result = call()
     finally:

@@ -6,15 +6,17 @@ import sys
 
 import pytest
 
+from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Headroom, Modules
+from convcheck.trace.watch import ProbePlan
 
 DIGEST = (
     "import hashlib; print('digest', rank, hashlib.sha256(b''.join(x.float().numpy().tobytes() "
     "for x in [*bare.state_dict().values(), torch.get_rng_state()])).hexdigest(), flush=True); sys.exit()"
 )
 UNWATCHED = (
-    "import runpy; from convcheck.observe.start import apply_numerics; from convcheck.trace.watch import Watch; "
-    "kernels = apply_numerics(Watch(steps=20)); runpy.run_path('mlp.py')"
+    "import runpy; from convcheck.observe.start import apply_numerics; from convcheck.trace.watch import Numerics; "
+    "kernels = apply_numerics(Numerics()); runpy.run_path('mlp.py')"
 )
 
 
@@ -28,7 +30,7 @@ def digests(log):
 def test_weights_buffers_and_generators_are_those_of_an_unwatched_run(lab, words):
     arguments = [*words.split(), "at=12", f"do={DIGEST}"]
     jobs = lab.jobs(reference={"command": ["python", "mlp.py", *arguments]})
-    watched = jobs.rerun("watched", jobs.suite.reference, probe_steps=list(range(1, 12)))
+    watched = jobs.rerun("watched", jobs.suite.reference, Variation(probes=ProbePlan(list(range(1, 12)))))
     bare = subprocess.run(
         [sys.executable, "-c", UNWATCHED, *arguments],
         cwd=lab.programs,
@@ -42,7 +44,9 @@ def test_weights_buffers_and_generators_are_those_of_an_unwatched_run(lab, words
 
 def test_probes_leave_ddps_reducer_alone(lab):
     jobs = lab.jobs(reference={"command": "python mlp.py bn fp16 forked_ranks"})
-    probed, plain = (jobs.rerun("run", jobs.suite.reference, probe_steps=x).ranks for x in ([1, 2, 3], []))
+    probed, plain = (
+        jobs.rerun("run", jobs.suite.reference, Variation(probes=ProbePlan(x))).ranks for x in ([1, 2, 3], [])
+    )
     assert len(probed[1].probed(Headroom)) == 3
     assert [x.records for x in probed] == [x.records for x in plain]
 
@@ -54,7 +58,7 @@ def test_two_runs_give_the_same_trace(lab):
         cases=[{"name": "x", "precision": "fp16"}],
     )
     first, second = (
-        (jobs.rerun("run", jobs.suite.cases[0], attempt).folder / "trace-rank0.jsonl").read_bytes()
+        (jobs.rerun("run", jobs.suite.cases[0], Variation(attempt=attempt)).folder / "trace-rank0.jsonl").read_bytes()
         for attempt in (0, 1)
     )
     assert first == second

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from convcheck.observe.probes.purity import is_pure
+from convcheck.observe.purity import is_pure
 from convcheck.trace.reader import read_run
 
 SEEN, SETTINGS, TOTAL, calls = [], {"gain": 2}, torch.zeros(()), 0

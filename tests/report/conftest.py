@@ -12,10 +12,11 @@ import pytest
 from hypothesis import strategies as st
 
 import convcheck
-from convcheck.baseline.model import TWIN_FORMATS, Baseline, Spread
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, NotChecked
+from convcheck.baseline.model import Baseline, Spread
+from convcheck.facts.evidence import Evidence
 from convcheck.files import locked
+from convcheck.findings import Finding, NotChecked
+from convcheck.formats import TWIN_FORMATS
 from convcheck.report.writing import read_results
 from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 from convcheck.suite.locate import load_all

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 
 from convcheck.baseline.change import Change
-from convcheck.checks.finding import Finding
+from convcheck.findings import Finding
 from convcheck.report import charts
 from convcheck.results import CaseResult
 from convcheck.trace.events import Headroom

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.checks.finding import NotChecked
+from convcheck.findings import NotChecked
 from convcheck.report import html, text
 from convcheck.report.stored import Stored
 from convcheck.results import CaseResult, Results, SuiteResult

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.checks.finding import Finding
+from convcheck.findings import Finding
 from convcheck.report import text
 from convcheck.results import CaseResult, SuiteResult
 

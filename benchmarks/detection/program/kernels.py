@@ -12,23 +12,6 @@ from torch import Tensor, fx, nn
 aten = torch.ops.aten
 
 
-def to_tf32(x: Tensor) -> Tensor:
-    """Rounds to TF32's 10 bits of mantissa, and lets the gradient through."""
-    rounded = ((x.detach().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-    return x + (rounded - x.detach())
-
-
-# A CPU has no TF32 to switch on, so these two round their operands as tensor cores would.
-class TF32Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(to_tf32(x), to_tf32(self.weight), self.bias)
-
-
-class TF32Conv2d(nn.Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        return self._conv_forward(to_tf32(x), to_tf32(self.weight), self.bias)
-
-
 class BF16Linear(nn.Linear):
     """A library's layer that picks its own precision."""
 
@@ -77,10 +60,7 @@ class ShortLinear(nn.Linear):
 
 
 def swap_kernels(model: nn.Module, fault: str) -> None:
-    if fault == "tf32_kernels":
-        for module in model.modules():
-            module.__class__ = {nn.Linear: TF32Linear, nn.Conv2d: TF32Conv2d}.get(type(module), type(module))
-    elif fault == "bf16_layer":
+    if fault == "bf16_layer":
         model.head.__class__ = BF16Linear
     elif fault == "no_grad_fills_layer_cache":
         model.head.__class__ = CachingLinear

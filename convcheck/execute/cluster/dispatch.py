@@ -14,7 +14,7 @@ from ray import exceptions
 
 from convcheck import __version__
 from convcheck.execute.changes import output_disk_is_full
-from convcheck.execute.cluster import parcel
+from convcheck.execute.cluster import transfer
 from convcheck.execute.cluster.nodes import cores_to_ask, wrong_version
 from convcheck.execute.cluster.survey import living_nodes
 from convcheck.execute.job import Ending, Job
@@ -73,7 +73,7 @@ class Dispatcher:
             except _Lost:
                 continue
             with on_full_disk(output_disk_is_full(folder)):
-                parcel.deliver(files, folder)
+                transfer.deliver(files, folder)
             return ending
         return Ending("lost", detail=f" on a Ray node {MOST_LOSSES} times in a row")
 
@@ -116,5 +116,5 @@ class Dispatcher:
     def _shipment(self, cwd: str) -> ray.ObjectRef[Any]:
         with self._packing:
             if cwd not in self._shipments:
-                self._shipments[cwd] = ray.put(parcel.pack(Path(cwd)))
+                self._shipments[cwd] = ray.put(transfer.pack(Path(cwd)))
             return self._shipments[cwd]

@@ -18,7 +18,7 @@ from typing import Any
 import ray
 
 from convcheck.execute.changes import scratch_disk_is_full
-from convcheck.execute.cluster import parcel
+from convcheck.execute.cluster import transfer
 from convcheck.execute.job import Ending, Job
 from convcheck.execute.launch import CannotStart, on_full_disk
 from convcheck.execute.local import LocalExecutor
@@ -46,7 +46,7 @@ def run(job: Job, shipment: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes
             # A node that is going down may kill the job just before this worker. That must not pass for a crash.
             time.sleep(_SHUTDOWN_SECONDS)
         detail = ending.detail.replace(str(cwd), f"the node's copy of {job.cwd}")
-        return replace(ending, detail=detail), parcel.collect(Path(folder))
+        return replace(ending, detail=detail), transfer.collect(Path(folder))
 
 
 def _until_cancelled(executor: LocalExecutor, job: Job, folder: Path) -> Ending:
@@ -84,7 +84,7 @@ def _unpacked(shipment: ray.ObjectRef[Any], name: str) -> Path:
     folder = _home() / shipment.hex() / name
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=_home()) as draft:
-            parcel.unpack(ray.get(shipment), Path(draft, "whole"))
+            transfer.unpack(ray.get(shipment), Path(draft, "whole"))
             folder.parent.mkdir(exist_ok=True)
             Path(draft, "whole").rename(folder)
     return folder

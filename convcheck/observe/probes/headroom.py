@@ -10,22 +10,66 @@ import math
 from typing import Any
 
 import torch
+from torch import nn
 
+from convcheck.formats import SCALED, Format
+from convcheck.observe.graph import nodes_of
+from convcheck.observe.listener import Backward
 from convcheck.observe.measure import norm, stacked
 from convcheck.observe.models import parameter_names
-from convcheck.observe.probes.graph import nodes_of
+from convcheck.observe.probes.base import NeedsRerun, Probe
+from convcheck.trace.events import Headroom
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
-_LARGEST_FP16 = 65504.0
 Gradients = list[torch.Tensor]
 
 
-class NeedsRerun(Exception):
-    """A second backward could disturb this run, so the probe belongs in a disposable one."""
+class ScaleHeadroom(Probe):
+    name = "headroom"
+    _hooked = _in_second_backward = _saw_narrow_format = False
+
+    def tensor_hooked(self, tensor: torch.Tensor) -> None:
+        self._hooked |= tensor.grad_fn is not None
+
+    def module_entered(self, module: nn.Module) -> None:
+        if self._in_second_backward and not self.disposable:
+            raise NeedsRerun("activation checkpointing would run modules once more")
+
+    def backward_begins(self, backward: Backward) -> None:
+        narrow = _narrow_format(backward)
+        self._saw_narrow_format = narrow is not None
+        if narrow and backward.pending.backwards == 1 and self.is_due(backward.step):
+            with self.running(backward.step):
+                self._probe(backward, narrow)
+        self._hooked = False
+
+    def _probe(self, backward: Backward, narrow: Format) -> None:
+        if self._hooked and not self.disposable:
+            raise NeedsRerun("a second backward would call the program's hooks again")
+        self._in_second_backward = True
+        try:
+            found = measure(backward.step, _Graph(backward.roots, backward.seeds, narrow, self.disposable))
+        finally:
+            self._in_second_backward = False
+        self.emit(found)
+        self.done(backward.step)
+        if found.overflows and found.highest is not None:
+            # A dynamic scale will have come down by then, and the scale that it settles on remains to be probed.
+            self.again_at(backward.step + max(-found.highest, 1))
+
+    def backward_ends(self, backward: Backward) -> None:
+        # Compiled and checkpointed code runs its forward without grad mode, so its dtypes show only now.
+        if not self._saw_narrow_format and _narrow_format(backward) and self.is_due(backward.step):
+            self.give_up(backward.step, "the graph is compiled", rerun=True)
+
+
+def _narrow_format(backward: Backward) -> Format | None:
+    return next((each for dtype, each in SCALED.items() if backward.pending.compute.get(dtype)), None)
 
 
 class _Graph:
-    def __init__(self, roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> None:
+    def __init__(self, roots: list[torch.Tensor], weights: list[Any], narrow: Format, disposable: bool) -> None:
+        self.largest, self._dtype = narrow.largest or math.inf, getattr(torch, narrow.dtype)
         self._roots = roots
         self._weights = [torch.ones_like(x) if w is None else w for x, w in zip(roots, weights, strict=True)]
         self._nodes = nodes_of(roots)
@@ -48,7 +92,7 @@ class _Graph:
         peaks: list[torch.Tensor] = []
 
         def look(gradients: Any, _: Any) -> None:
-            halves = [x for x in gradients if x is not None and x.dtype == torch.float16 and x.numel()]
+            halves = [x for x in gradients if x is not None and x.dtype == self._dtype and x.numel()]
             peaks.extend(torch.stack(x.to_dense().aminmax()).abs().max().float() for x in halves)
 
         handles = [node.register_hook(look) for node in self._nodes if not hasattr(node, "variable")]
@@ -59,15 +103,14 @@ class _Graph:
                 handle.remove()
 
 
-def probe(roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> dict[str, Any]:
-    graph = _Graph(roots, weights, disposable)
+def measure(step: int, graph: _Graph) -> Headroom:
     in_use, peak = graph.gradients_and_peak(0)
     top = _highest_safe(graph, in_use, peak)
-    found: dict[str, Any] = {"overflows": in_use is None, "highest": None, "lowest": None, "tensors": {}}
+    found = Headroom(step=step, overflows=in_use is None, highest=None, lowest=None, tensors={})
     if top is None:
         return found
     highest, best = top
-    found["highest"] = highest
+    found.highest = highest
     if in_use is None or highest <= 0:
         return found
 
@@ -79,8 +122,8 @@ def probe(roots: list[torch.Tensor], weights: list[Any], disposable: bool) -> di
         rounding = _errors(graph.gradients(highest - 0.4) or best, best)
         allowed = (UNDERFLOW_OVER_ROUNDING * rounding).clamp_min(UNDERFLOW_LIMIT)
         if (lost > allowed).any():
-            found["lowest"] = _lowest_safe(graph, best, allowed, highest)
-    found["tensors"] = dict(zip(graph.leaves, torch.stack([lost, rounding], 1).tolist(), strict=True))
+            found.lowest = _lowest_safe(graph, best, allowed, highest)
+    found.tensors = dict(zip(graph.leaves, torch.stack([lost, rounding], 1).tolist(), strict=True))
     return found
 
 
@@ -98,7 +141,7 @@ def _highest_safe(graph: _Graph, gradients: Gradients | None, peak: float) -> tu
     if gradients is None or not 0 < peak < math.inf:
         return None
     # One power of two is kept in hand, since other batches have larger gradients.
-    guess = exponent + math.floor(math.log2(_LARGEST_FP16 / peak)) - 1
+    guess = exponent + math.floor(math.log2(graph.largest / peak)) - 1
     if guess <= exponent:
         return guess, gradients
     for highest in range(guess, exponent, -2):

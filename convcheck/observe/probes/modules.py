@@ -1,209 +1,103 @@
-"""Module replay: one module at a time runs again in fp32, on the input that it has just had."""
+"""Module comparison: one module at a time is held to an fp32 copy of itself, on the input that it has just had."""
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _python_dispatch
 
 from convcheck.numerics.generators import Generators
 from convcheck.numerics.memory import is_out_of_memory
-from convcheck.numerics.tf32 import exact_fp32
-from convcheck.observe.measure import relative_error
-from convcheck.observe.models import wrapped_attribute
-from convcheck.observe.nested import leaves, map_tensors
-from convcheck.observe.probes.purity import is_pure
-
-_NUDGE = 1e-3
-
-
-def replayable(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """Small modules only, since errors compound through large ones; and only those that are safe to run twice."""
-    children = list(module.children())
-    small = not children or (bool(module._parameters) and len(children) == 1 and not list(children[0].children()))
-    plain = all(x is None or isinstance(x, (torch.Tensor, bool, int, float, str)) for x in leaves((args, kwargs)))
-    special = "forward" in vars(module) or wrapped_attribute(module) or isinstance(module, torch.fx.GraphModule)
-    special = special or any(_is_bound(value, module) for value in vars(module).values())
-    compilers_own = type(module).__module__.startswith("torch._")
-    return small and plain and not special and not compilers_own and not getattr(module, "inplace", False)
+from convcheck.observe import module_copy
+from convcheck.observe.listener import Backward
+from convcheck.observe.models import module_names
+from convcheck.observe.nested import leaves
+from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.purity import is_pure
+from convcheck.trace.events import Compared, Modules, Unprobed
+from convcheck.trace.watch import Watch
 
 
-def _is_bound(value: Any, module: nn.Module) -> bool:
-    """A copy of the module would call the original through it, as a torchmetrics object does through `update`."""
-    return inspect.isroutine(value) and getattr(inspect.unwrap(value), "__self__", None) is module
+@dataclass
+class _Forward:
+    """What one probed forward has shown."""
+
+    step: int
+    generators: dict[int, Generators] = field(default_factory=dict)
+    """As each module that is running found them."""
+    tried: set[object] = field(default_factory=set)
+    compared: dict[int, Compared] = field(default_factory=dict)
+    raised: dict[int, str] = field(default_factory=dict)
+    needs_rerun: bool = False
 
 
-def _is_stock(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.")
+class ModuleComparison(Probe):
+    name = "modules"
 
+    def __init__(self, watch: Watch, emit: Emit) -> None:
+        super().__init__(watch, emit)
+        self._forward: _Forward | None = None
+        self._compile: Callable[..., Any] | None = None
+        self._kernels_tried: set[object] = set()
 
-def kernel_of(module: nn.Module, args: Any) -> object:
-    """Equal for two of torch's own modules that run the same backward kernel. Any other module is like no other."""
-    if not _is_stock(module):
-        return object()
-    tensors = [*module.parameters(), *(x for x in leaves(args) if isinstance(x, torch.Tensor))]
-    layouts = tuple((x.shape, x.dtype, x.requires_grad) for x in tensors)
-    return (
-        type(module),
-        module.extra_repr(),
-        layouts,
-        torch.is_autocast_enabled("cpu"),
-        torch.is_autocast_enabled("cuda"),
-    )
+    def compile_requested(self, compile_: Callable[..., Any]) -> None:
+        if self.plan.compile_modules:
+            self._compile = compile_
 
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        if self._forward is None and self.is_due(step):
+            self._forward = _Forward(step)
 
-def is_coarse(tensor: torch.Tensor) -> bool:
-    """Whether an fp32 tensor holds numbers of TF32's precision or less, going by a sample."""
-    if tensor.dtype != torch.float32:
-        return False
-    sample = tensor.reshape(-1)[:: max(tensor.numel() // 251, 1)].contiguous()
-    return bool(sample.any()) and not (sample.view(torch.int32) & 0x1FFF).any()
+    def forward_abandoned(self) -> None:
+        self._forward = None
 
+    def module_begins(self, module: nn.Module) -> None:
+        if self._forward and id(module) not in self._forward.tried:
+            self._forward.generators[id(module)] = Generators.now()
 
-class _Run:
-    """A forward of a copy of the module on copies of its inputs. Nothing of the original is touched."""
+    def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if (forward := self._forward) is None or not self.is_due(forward.step):
+            return
+        before = forward.generators.pop(id(module), None)
+        # Drawing again would give another output, and cuDNN's dropout could not be put back.
+        if before is None or not module_copy.can_compare(module, args, kwargs) or before.drawn_from():
+            return
+        # Compiling is slow, so then one module stands for its class.
+        key = type(module) if self._compile else id(module)
+        if key not in forward.tried:
+            forward.tried.add(key)
+            with self.running(forward.step):
+                self._compare(forward, module, (args, kwargs), output)
 
-    def __init__(self, module: nn.Module, inputs: Any, dtype: torch.dtype | None) -> None:
-        self.leaves: list[torch.Tensor] = []
-        self._dtype = dtype
-        self._module = self._copy(module)
-        self._inputs = map_tensors(self._leaf, inputs)
+    def _compare(self, forward: _Forward, module: nn.Module, inputs: Any, output: Any) -> None:
+        if not self.disposable and not is_pure(module):
+            # One that no gradient passes through, such as a metric, is not worth a rerun.
+            forward.needs_rerun |= any(torch.is_tensor(x) and x.requires_grad for x in leaves(output))
+            return
+        kernel = module_copy.kernel_of(module, inputs[0])
+        with_gradients = kernel not in self._kernels_tried
+        self._kernels_tried.add(kernel)
+        try:
+            if compared := module_copy.compare(module, inputs, output, self._compile, with_gradients):
+                forward.compared[id(module)] = compared
+        except Exception as error:  # such as a module that has no fp32 form; the others can still be compared
+            if is_out_of_memory(error):
+                raise
+            forward.raised[id(module)] = type(error).__name__
 
-    def _leaf(self, tensor: torch.Tensor) -> torch.Tensor:
-        fresh = tensor.detach().to(
-            self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype, copy=True
-        )
-        if tensor.requires_grad:
-            self.leaves.append(fresh.requires_grad_())
-        return fresh
-
-    def _copy(self, module: nn.Module) -> nn.Module:
-        twin = object.__new__(type(module))
-        for key, value in vars(module).items():
-            if key.endswith(("_hooks", "_hooks_with_kwargs", "_hooks_always_called")) and isinstance(value, dict):
-                value = type(value)()  # the program's hooks are not to hear of this
-            elif key in ("_parameters", "_buffers", "_modules", "_flat_weights"):
-                value = copy.copy(value)
-            else:
-                value = map_tensors(torch.clone, value)
-            vars(twin)[key] = value
-        for store in (twin._parameters, twin._buffers):
-            store.update({key: self._leaf(x) for key, x in store.items() if x is not None})  # type: ignore[misc]
-        twin._modules.update({key: self._copy(child) for key, child in module._modules.items() if child is not None})
-        return twin
-
-    def forward(self, compile_: Callable[..., Any] | None = None) -> torch.Tensor | None:
-        args, kwargs = map_tensors(torch.clone, self._inputs)
-        forward = compile_(self._module.forward) if compile_ else self._module.forward
-        return _first_float(forward(*args, **kwargs))
-
-    def backward(self, output: torch.Tensor, seed: torch.Tensor) -> list[torch.Tensor]:
-        if not output.requires_grad:
-            return []
-        return [x.to_dense() for x in torch.autograd.grad(output, self.leaves, seed.to(output), materialize_grads=True)]
-
-
-def _first_float(output: Any) -> torch.Tensor | None:
-    return next((x for x in leaves(output) if isinstance(x, torch.Tensor) and x.is_floating_point()), None)
-
-
-@contextmanager
-def _autocast(device: str, enabled: bool) -> Iterator[None]:
-    # Set directly: torch.autocast's exit can clear the program's cache of casts, and so hide a fault.
-    before = torch.is_autocast_enabled(device), torch.is_autocast_cache_enabled()
-    torch.set_autocast_enabled(device, enabled and before[0])
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled(device, before[0])
-        torch.set_autocast_cache_enabled(before[1])
-
-
-def replay(
-    module: nn.Module, args: Any, kwargs: Any, output: Any, compile_: Callable[..., Any] | None, gradients: bool
-) -> dict[str, Any] | None:
-    """Relative errors of the module's output and gradients. None for a module that cannot be replayed."""
-    actual = _first_float(output)
-    if actual is None or not actual.numel():
-        return None
-    # Activation checkpointing counts the tensors that are saved and the operators that run inside it.
-    with (
-        _python_dispatch._disable_current_modes(),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
-        torch.set_grad_enabled(gradients),
-    ):
-        return _compare(module, (args, kwargs), actual.detach(), compile_)
-
-
-def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any) -> dict[str, Any] | None:
-    device, generators = actual.device.type, Generators.now()
-    same, exact = _Run(module, inputs, None), _Run(module, inputs, torch.float32)
-    with _autocast(device, True):
-        again = same.forward(compile_)
-    if again is None or again.shape != actual.shape or generators.drawn_from():
-        return None  # a module that draws random numbers gives another output each time
-    if compile_ is None and not is_pure(module) and not _repeats(module, inputs, again):
-        return None
-    with _autocast(device, False):
-        # Signs are exact in every format. The size keeps fp16 gradients clear of both ends of its range.
-        shape = actual.shape if again.requires_grad else ()
-        signs = torch.randint(2, shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
-        seed = signs.to(actual.device) * 2.0**-4
-        gradients = same.backward(again, seed)
-        with exact_fp32():
-            expected = exact.forward()
-            assert expected is not None
-            expected_gradients = exact.backward(expected, seed)
-        pairs = list(zip(gradients, expected_gradients, strict=True))
-        errors: dict[str, Any] = {"output": relative_error(again, expected), "compiled": compile_ is not None}
-        if pairs:
-            # Taken together, so that a tensor whose true gradient is zero counts for nothing.
-            got, wanted = (torch.cat([x.float().reshape(-1) for x in side]) for side in zip(*pairs, strict=True))
-            errors["gradient"] = relative_error(got, wanted)
-        if module._parameters and not list(module.buffers()) and compile_ is None:
-            errors["stale"] = relative_error(actual, again)
-        if pairs and not _is_stock(module):
-            errors["slope"] = _slope_error(module, inputs, seed)
-    return errors
-
-
-def _repeats(module: nn.Module, inputs: Any, output: torch.Tensor) -> bool:
-    """One that counts its calls, or draws from a generator of its own, has no single right output."""
-    with _autocast(output.device.type, True):
-        once_more = _Run(module, inputs, None).forward()
-    return once_more is not None and torch.equal(once_more.nan_to_num(), output.nan_to_num())
-
-
-def _slope_error(module: nn.Module, inputs: Any, seed: torch.Tensor) -> float:
-    """Backward against finite differences in fp64: a hand-written backward is just as wrong in an fp32 replay."""
-    try:
-        run = _Run(module, inputs, torch.float64)
-        output = run.forward()
-        assert output is not None
-        worst = 0.0
-        for leaf, gradient in zip(run.leaves, run.backward(output, seed), strict=True):
-            size = leaf.detach().square().mean().sqrt().clamp_min(1e-2)
-            nudge = gradient * (_NUDGE * size / gradient.square().mean().sqrt().clamp_min(1e-30))
-            ends = []
-            for move in (1, -2):
-                leaf.data.add_(nudge, alpha=move)
-                with torch.no_grad():
-                    moved = run.forward()
-                assert moved is not None
-                ends.append((moved * seed).sum())
-            leaf.data.add_(nudge)
-            predicted, measured = float((gradient * nudge).sum()), float(ends[0] - ends[1]) / 2
-            if max(abs(predicted), abs(measured)) > 1e-6 * float(output.detach().norm()):
-                worst = max(worst, abs(predicted - measured) / max(abs(measured), 1e-30))
-        return worst
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        return 0.0  # it has no fp64 form
+    def backward_begins(self, backward: Backward) -> None:
+        step, forward, self._forward = backward.step, self._forward or _Forward(backward.step), None
+        if forward.needs_rerun:
+            self.emit(Unprobed(probe=self.name, step=step, reason="a module has state of its own", rerun=True))
+        if forward.compared or forward.raised:
+            names = module_names()
+            compared = [replace(x, name=names.get(key, "")) for key, x in forward.compared.items()]
+            raised = {names.get(key, ""): kind for key, kind in forward.raised.items()}
+            self.emit(Modules(step=step, modules=compared, raised=raised))
+        elif self.is_due(step):
+            reason = "no module could be compared" if forward.tried else "no module ran outside compiled code"
+            self.give_up(step, reason, rerun=True)
+        self.done(step)

@@ -11,49 +11,54 @@ from typing import Any
 import torch
 
 from convcheck.numerics.kernels import dtype_name
-from convcheck.observe.probes.graph import nodes_of
+from convcheck.observe.graph import nodes_of
+from convcheck.observe.listener import Backward
+from convcheck.observe.probes.base import Emit, Probe
+from convcheck.trace.events import Opaque
+from convcheck.trace.watch import Watch
 
 
-class OpaqueKernels:
-    def __init__(self) -> None:
+class OpaqueKernels(Probe):
+    name = "opaque"
+
+    def __init__(self, watch: Watch, emit: Emit) -> None:
+        super().__init__(watch, emit)
         self._kernels = 0
-        self._kernels_before: dict[int, int] = {}
         self._handles: list[Any] = []
-        self._found: dict[str, dict[str, Any]] = {}
-        self._told = 0
+        self._found: dict[str, Opaque] = {}
 
     def kernel_ran(self) -> None:
         self._kernels += 1
 
-    def watch(self, roots: list[Any]) -> None:
-        """Call before backward."""
-        for at, node in enumerate(nodes_of(roots)):
+    def backward_begins(self, backward: Backward) -> None:
+        for node in nodes_of(backward.roots) if backward.step in self.plan.steps[:1] else ():
             custom = isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
             # A compiled graph need hold no matmul. Its eager rerun shows what it does hold.
             if custom and not node.name().startswith("CompiledFunction"):
-                self._watch_node(at, node)
+                self._watch_node(node)
 
-    def newly_found(self) -> list[dict[str, Any]]:
-        """Call after backward."""
+    def backward_ends(self, backward: Backward) -> None:
         while self._handles:
             self._handles.pop().remove()
-        new, self._told = list(self._found.values())[self._told :], len(self._found)
-        return new
+        while self._found:
+            self.emit(self._found.popitem()[1])
 
-    def _watch_node(self, key: int, node: Any) -> None:
+    def _watch_node(self, node: Any) -> None:
         name = node.name().removeprefix("GeneratedBackwardFor_").removesuffix("Backward")
+        kernels_before = 0
 
         def before(_: Any) -> None:
-            self._kernels_before[key] = self._kernels
+            nonlocal kernels_before
+            kernels_before = self._kernels
 
         def after(of_inputs: Any, of_outputs: Any) -> None:
-            if self._kernels == self._kernels_before[key] and (kernel := _as_matmul(of_inputs, of_outputs)):
-                self._found.setdefault(name, {"name": name, **kernel})
+            if self._kernels == kernels_before and (kernel := _as_matmul(name, of_inputs, of_outputs)):
+                self._found.setdefault(name, kernel)
 
         self._handles += [node.register_prehook(before), node.register_hook(after)]
 
 
-def _as_matmul(of_inputs: Any, of_outputs: Any) -> dict[str, Any] | None:
+def _as_matmul(name: str, of_inputs: Any, of_outputs: Any) -> Opaque | None:
     given = [x for x in of_outputs if x is not None]
     # A function that only hooks into backward hands on the gradients that it was given.
     made = [x for x in of_inputs if x is not None and all(x is not y for y in given)]
@@ -62,4 +67,4 @@ def _as_matmul(of_inputs: Any, of_outputs: Any) -> dict[str, Any] | None:
     # Two inputs of the output's shape are a gated activation. Three are attention.
     if len(matrices) < (2 if reshapes else 3):
         return None
-    return {"dtypes": sorted({dtype_name(x.dtype) for x in [*matrices, *given]}), "reshapes": reshapes}
+    return Opaque(name=name, dtypes=sorted({dtype_name(x.dtype) for x in [*matrices, *given]}), reshapes=reshapes)

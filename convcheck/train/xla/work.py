@@ -2,40 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import Graph
 from torch.fx.node import map_arg
 
-aten = torch.ops.aten
+from convcheck.numerics.operators import operator_of
 
 
-def multiply_adds(graph: Graph) -> dict[str, int]:
-    """Multiply-adds in one execution, by the operands' dtype ("float16")."""
-    totals: Counter[str] = Counter()
+def multiply_adds(graph: Graph) -> dict[str, float]:
+    """Multiply-adds in one execution, by the operands' dtype ("float16"), counted as in eager mode."""
+    totals: defaultdict[str, float] = defaultdict(float)
     for node in graph.nodes:
-        if node.op == "call_function":
-            args = map_arg(node.args, lambda source: source.meta.get("val"))
-            if work := _work(node.target, args, node.meta.get("val")):
-                operand, count = work
-                totals[str(operand.dtype).removeprefix("torch.")] += count
+        if isinstance(node.target, torch._ops.OpOverload) and (operator := operator_of(node.target)):
+            args: Any = map_arg(node.args, lambda source: source.meta.get("val"))
+            dtype = str(args[operator.operands[0]].dtype).removeprefix("torch.")
+            totals[dtype] += operator.multiply_adds(args, node.meta.get("val"))
     return dict(totals)
-
-
-def _work(op: Any, args: Any, result: Any) -> tuple[torch.Tensor, int] | None:
-    if op in (aten.mm.default, aten.bmm.default):
-        return args[0], result.numel() * args[0].shape[-1]
-    if op is aten.addmm.default:
-        return args[1], result.numel() * args[1].shape[-1]
-    if op is aten.convolution.default:
-        return args[1], result.numel() * args[1].shape[1:].numel()
-    if op is aten.convolution_backward.default:
-        grad, _, weight, *_, wanted = args
-        return weight, grad.numel() * weight.shape[1:].numel() * sum(wanted[:2])
-    if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
-        return args[0], 2 * args[0].numel() * args[1].shape[-2]
-    if op is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
-        return args[1], 5 * args[1].numel() * args[2].shape[-2]  # four gradients, and the scores again
-    return None

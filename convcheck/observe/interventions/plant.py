@@ -6,30 +6,31 @@ import sys
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from convcheck.observe.environment import rank_and_world
-from convcheck.observe.inventory import Trained
+from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.listener import Update
 from convcheck.observe.models import parameter_names
 
 
-class Plant:
+class Plant(Intervention):
     def __init__(self, faults: dict[str, Any]) -> None:
         self._faults = faults
         self._rates: list[Any] = []
         self._frozen: dict[str, torch.Tensor] = {}
 
-    def before_measuring(self, trained: dict[str, Trained]) -> None:
+    def prepare(self, update: Update) -> None:
         factor = self._faults.get("gradient", 1.0)
         rank, world = rank_and_world()
         if rank == world - 1 and world > 1:
             factor *= self._faults.get("rank_gradient", 1.0)
         if factor != 1.0:
-            for entry in trained.values():
+            for entry in update.trained.values():
                 if entry.gradient is not None:
                     entry.gradient.mul_(factor)
 
-    def before_update(self, optimizer: Optimizer, trained: dict[str, Trained], step: int) -> None:
+    def update_begins(self, update: Update) -> None:
+        optimizer, trained, step = update.optimizer, update.trained, update.step
         if "learning_rate" in self._faults:
             self._rates = [group["lr"] for group in optimizer.param_groups]
             for group in optimizer.param_groups:
@@ -48,8 +49,8 @@ class Plant:
         if step == self._faults.get("lose_state_at"):
             optimizer.state.clear()
 
-    def after_update(self, optimizer: Optimizer, trained: dict[str, Trained]) -> None:
-        for group, rate in zip(optimizer.param_groups, self._rates, strict=False):
+    def update_ends(self, update: Update) -> None:
+        for group, rate in zip(update.optimizer.param_groups, self._rates, strict=False):
             group["lr"] = rate
         for name, value in self._frozen.items():
-            trained[name].value.copy_(value)
+            update.trained[name].value.copy_(value)

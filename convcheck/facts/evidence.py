@@ -2,18 +2,49 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.trace.events import Step
+from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import BUFFER, METRIC, Signals, signals_of, split
+from convcheck.trace.signals import BUFFER, METRIC, Signal, Signals, signals_of
 
 Kind = TypeVar("Kind")
+
+
+class Purpose(Enum):
+    """Why a further run was made. Its folder is named so."""
+
+    REPLAY = "replay"
+    PROBES = "probe"
+    UNBROKEN = "unbroken"
+    REPEAT = "repeat"
+    PARTNER = "partner"
+    FP32 = "fp32"
+    EAGER = "eager"
+    CONFIRMING = "confirming"
+
+
+@dataclass(frozen=True)
+class Rerun:
+    purpose: Purpose
+    ranks: list[Trace]
+    replay: Rerun | None = None
+    """Its own, where it has bands of its own."""
+    case: str | None = None
+    """Its name, where it is another case."""
+    folder: Path | None = None
+    problem: str | None = None
+    """Why it did not finish."""
+    due: bool = False
+    """Whether a pass rests on it."""
 
 
 @dataclass(frozen=True)
@@ -27,24 +58,30 @@ class Evidence:
     """Whether equal runs must agree in every bit."""
     banded_steps: int = 0
     """With other data, starting weights or modes intended: the steps before that first acts."""
-    replay: Signals | None = None
-    """The reference, with the case's skipped steps and learning rates."""
-    probe_reruns: list[Trace] = field(default_factory=list)
-    """Disposable reruns, for probes that could not run in place."""
-    witnesses: list[Comparison] = field(default_factory=list)
-    """The same case under other rounding, each against its own bands."""
+    reruns: tuple[Rerun, ...] = ()
     confirmed: list[tuple[str, int, bool]] | None = None
-    """In place of witnesses, what they confirmed: each departure's signal and step, and whether it is a drift."""
-    repeat: list[Trace] | None = None
-    in_fp32: list[Trace] | None = None
-    eager: list[Trace] | None = None
-    eager_replay: Signals | None = None
-    uninterrupted: list[Trace] | None = None
-    same_as: tuple[str, list[Trace]] | None = None
+    """In place of confirming reruns, what they confirmed: each departure's signal and step, and if it is a drift."""
+
+    def with_reruns(self, reruns: list[Rerun]) -> Evidence:
+        return replace(self, reruns=(*self.reruns, *reruns))
+
+    def rerun(self, purpose: Purpose) -> Rerun | None:
+        return next((rerun for rerun in self.reruns if rerun.purpose is purpose), None)
+
+    @cached_property
+    def trace(self) -> Trace:
+        """All ranks as one."""
+        return merged(self.ranks)
+
+    @cached_property
+    def replay(self) -> Signals | None:
+        """Of the reference, with the case's skipped steps and intended differences."""
+        replay = self.rerun(Purpose.REPLAY)
+        return signals_of(replay.ranks, self.baseline.steps) if replay else None
 
     @property
-    def trace(self) -> Trace:
-        return self.ranks[0]
+    def probe_reruns(self) -> list[Trace]:
+        return [trace for rerun in self.reruns if rerun.purpose is Purpose.PROBES for trace in rerun.ranks]
 
     @property
     def reference(self) -> Trace:
@@ -52,12 +89,12 @@ class Evidence:
 
     @cached_property
     def signals(self) -> Signals:
-        return signals_of(self.ranks, self.baseline.steps)
+        return signals_of([self.trace], self.baseline.steps)
 
     @cached_property
     def running_statistics(self) -> list[str]:
         """The reference's buffers that change as it trains. The others are constants, such as masks."""
-        series = {name: self.baseline.signals.get(f"{BUFFER}:{name}") for name in self.reference.buffers}
+        series = {name: self.baseline.signals.get(BUFFER.of(name)) for name in self.reference.buffers}
         return [name for name, x in series.items() if x is not None and x.max() > x.min()]
 
     @property
@@ -77,18 +114,27 @@ class Evidence:
         """Running statistics depend on how a batch is split, and so do the metrics of an evaluation."""
         return bool(self.running_statistics) and self.other_layout
 
-    def bands(self, centre: Signals | None) -> dict[str, Band]:
+    def bands(self, centre: Signals | None) -> dict[Signal, Band]:
         """Those that hold for this case."""
         if self.meant_to_differ and not self.banded_steps:
             return {}
         left_out = {BUFFER, METRIC} if self.statistics_differ else {BUFFER} if "buffers" in self.intended else set()
         bands = bands_of(self.baseline, self.precision, centre)
-        bands = {name: band for name, band in bands.items() if split(name)[0] not in left_out}
+        bands = {name: band for name, band in bands.items() if name.family not in left_out}
         return {name: band.until(self.banded_steps) for name, band in bands.items()} if self.meant_to_differ else bands
 
     @cached_property
     def comparison(self) -> Comparison:
-        return Comparison(self.signals, self.bands(self.replay), self.witnesses, self.confirmed)
+        confirming = [self.comparison_of(x) for x in self.reruns if x.purpose is Purpose.CONFIRMING]
+        return Comparison(self.signals, self.bands(self.replay), confirming, self.confirmed)
+
+    def comparison_of(self, rerun: Rerun) -> Comparison:
+        """A rerun of this case against the same bands, centred on its own replay."""
+        if not rerun.ranks:
+            return Comparison({}, {})
+        steps = self.baseline.steps
+        centre = signals_of(rerun.replay.ranks, steps) if rerun.replay else None
+        return Comparison(signals_of(rerun.ranks, steps), self.bands(centre))
 
     @cached_property
     def paired(self) -> list[tuple[Step, Step]]:

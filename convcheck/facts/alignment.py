@@ -7,11 +7,16 @@ from dataclasses import replace
 from typing import TypeVar
 
 from convcheck.baseline.model import Baseline
-from convcheck.checks.start import same_values
+from convcheck.facts.sketches import same_values
+from convcheck.trace.events import Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import GRADIENT, LOSS, signals_of
+from convcheck.trace.signals import GRADIENT, LOSS, Signal, signals_of
 
 Value = TypeVar("Value")
+_NEAR = 1.5
+"""Within this factor, two losses are in one unit: the least change of unit is a factor of 2."""
+_LEAST_SCALE = 8
+"""A smaller factor on the loss is more likely a weight than a loss scale."""
 
 
 def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
@@ -39,10 +44,9 @@ def _reordered(trace: Trace, order: dict[int, int]) -> Trace:
     own = ("skipped", "groups", "gradients", "updates", "weights", "digests")
     sources = {(order.get(x.optimizer, x.optimizer), x.step): x for x in trace.records}
     records = [
-        x.model_copy(update={key: getattr(sources.get((x.optimizer, x.step), x), key) for key in own})
-        for x in trace.records
+        replace(x, **{key: getattr(sources.get((x.optimizer, x.step), x), key) for key in own}) for x in trace.records
     ]
-    models = [x.model_copy(update={"optimizer": order.get(x.optimizer, x.optimizer)}) for x in trace.models]
+    models = [replace(x, optimizer=order.get(x.optimizer, x.optimizer)) for x in trace.models]
     return replace(trace, records=records, models=sorted(models, key=lambda x: (x.step, x.optimizer)))
 
 
@@ -67,11 +71,15 @@ def _renamed(trace: Trace, names: dict[str, str]) -> Trace:
     def keys(table: dict[str, Value]) -> dict[str, Value]:
         return {names.get(name, name): value for name, value in table.items()}
 
-    tables = ("gradients", "updates", "weights", "buffers")
+    def renamed(x: Step) -> Step:
+        return replace(
+            x, gradients=keys(x.gradients), updates=keys(x.updates), weights=keys(x.weights), buffers=keys(x.buffers)
+        )
+
     return replace(
         trace,
-        models=[x.model_copy(update={"tensors": keys(x.tensors), "buffers": keys(x.buffers)}) for x in trace.models],
-        records=[x.model_copy(update={table: keys(getattr(x, table)) for table in tables}) for x in trace.records],
+        models=[replace(x, tensors=keys(x.tensors), buffers=keys(x.buffers)) for x in trace.models],
+        records=[renamed(x) for x in trace.records],
     )
 
 
@@ -84,18 +92,22 @@ def _in_the_references_unit(ranks: list[Trace], baseline: Baseline) -> list[Trac
     if first is None or first.scale is not None or any(LOSS not in x for x in (signals, baseline.signals)):
         return ranks
 
-    def ratio(name: str) -> float:
+    def ratio(name: Signal) -> float:
         expected = baseline.signals[name][0]
         return float(signals[name][first.step - 1] / expected) if expected else math.nan
 
     def near(a: float, b: float) -> bool:
-        return 2 / 3 < a / b < 3 / 2
+        return 1 / _NEAR < a / b < _NEAR
 
     if near(ratio(LOSS), 1):
         return ranks
     own_factor = baseline.reference.records[0].loss_factor or 1.0
     for known in (own_factor, 1.0):
-        if first.loss_factor and first.loss_factor / known > 8 and near(ratio(LOSS), first.loss_factor / known):
+        if (
+            first.loss_factor
+            and first.loss_factor / known > _LEAST_SCALE
+            and near(ratio(LOSS), first.loss_factor / known)
+        ):
             return [_with_scales(trace, known) for trace in ranks]
     for unit in (first.backwards, 1 / max(baseline.reference.records[0].backwards, 1)):
         if unit and near(ratio(LOSS), unit) and near(ratio(GRADIENT), 1):
@@ -108,11 +120,11 @@ def _with_scales(trace: Trace, known: float) -> Trace:
     for record in trace.records:
         if record.loss is not None and record.loss_factor:
             scale = record.loss_factor / known
-            record = record.model_copy(update={"scale": scale, "loss": record.loss / scale})
+            record = replace(record, scale=scale, loss=record.loss / scale)
         records.append(record)
     return replace(trace, records=records)
 
 
 def _divided(trace: Trace, unit: float) -> Trace:
-    records = [x if x.loss is None else x.model_copy(update={"loss": x.loss / unit}) for x in trace.records]
+    records = [x if x.loss is None else replace(x, loss=x.loss / unit) for x in trace.records]
     return replace(trace, records=records)

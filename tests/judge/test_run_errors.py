@@ -45,7 +45,7 @@ def test_a_program_that_swallows_the_stop_is_still_stopped(lab):
 
 @pytest.mark.parametrize("how", ["os._exit(3)", "time.sleep(1000)"])
 def test_a_built_in_rank_that_dies_or_hangs_gives_its_own_log(lab, how):
-    from convcheck.judge.endings import problem
+    from convcheck.judge.run_errors import problem
 
     (lab.programs / f"fails{len(how)}.py").write_text(
         "import os, time, torch\n"

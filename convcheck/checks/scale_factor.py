@@ -7,10 +7,20 @@ import math
 import numpy as np
 
 from convcheck.baseline.comparison import Comparison, Departure
-from convcheck.checks.curve import UNCLEARED
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding, Verdicts, more, scale_text
-from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE, split
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import Finding, Verdicts, found, more, scale_text
+from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE
+
+_SAME_FACTOR = 0.05
+"""A factor within this of the loss scale, or of a count of ranks, is read as that."""
+_AGREEING, _SPREAD, _MOST_SPREAD = 0.75, 1 / 4, 0.2
+"""One factor is common if this share of the tensors are within that share of its logarithm, and within 0.2."""
+_LEAST_FACTOR = 0.005
+"""As a logarithm. Less than this is no factor at all."""
+_EXPLAINED = 0.5
+"""The share of an update's factor, as a logarithm, from which the gradients are its cause."""
+_IN_BAND = 3
+"""A tensor within so many standard deviations is surely spared."""
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -40,7 +50,7 @@ def _gradients_explain(factor: float, step: int, comparison: Comparison) -> bool
     if not factor or GRADIENT not in comparison.bands:
         return False
     ratio = _ratio(comparison.departure(GRADIENT, step))
-    return ratio > 0 and math.log(ratio) / math.log(factor) > 0.5
+    return ratio > 0 and math.log(ratio) / math.log(factor) > _EXPLAINED
 
 
 def _gradients(comparison: Comparison, before_clipping: bool) -> Comparison:
@@ -50,15 +60,15 @@ def _gradients(comparison: Comparison, before_clipping: bool) -> Comparison:
         with np.errstate(all="ignore"):
             undo = signals[UNCLIPPED] / signals[GRADIENT] / (bands[UNCLIPPED].at(0) / bands[GRADIENT].at(0))
         undo = np.where(np.isfinite(undo), undo, 1.0)
-    return Comparison({name: x * undo for name, x in signals.items() if split(name)[0] == GRADIENT}, bands)
+    return Comparison({name: x * undo for name, x in signals.items() if name.family == GRADIENT}, bands)
 
 
 def _ratio(departure: Departure) -> float:
     return departure.value / departure.expected if departure.expected else math.inf
 
 
-def _near(a: float, b: float, tolerance: float = 0.05) -> bool:
-    return math.isclose(a, b, rel_tol=tolerance)
+def _near(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=_SAME_FACTOR)
 
 
 def _common_factor(departures: list[Departure]) -> float | None:
@@ -68,8 +78,8 @@ def _common_factor(departures: list[Departure]) -> float | None:
         return 0.0
     logs = np.log(np.clip(ratios, 1e-30, 1e30))
     middle = float(np.median(logs))
-    agreeing = np.abs(logs - middle) <= min(abs(middle) / 4, 0.2)
-    return math.exp(middle) if agreeing.mean() >= 0.75 and abs(middle) > 0.005 else None
+    agreeing = np.abs(logs - middle) <= min(_SPREAD * abs(middle), _MOST_SPREAD)
+    return math.exp(middle) if agreeing.mean() >= _AGREEING and abs(middle) > _LEAST_FACTOR else None
 
 
 def _subject(departures: list[Departure], noun: str, comparison: Comparison) -> tuple[str | None, str, str]:
@@ -77,8 +87,8 @@ def _subject(departures: list[Departure], noun: str, comparison: Comparison) -> 
     step, family = departures[0].step, GRADIENT if noun == "gradient" else UPDATE
     tensors = [x for x in departures if x.subject]
     factor = _ratio((tensors or departures)[0])
-    everyone = [comparison.departure(x, step) for x in comparison.bands if x.startswith(f"{family}:")]
-    spared = [x for x in everyone if abs(x.z) < 3 and not x.low <= x.expected * factor <= x.high]
+    everyone = [comparison.departure(x, step) for x in comparison.bands if x.family == family and x.subject]
+    spared = [x for x in everyone if abs(x.z) < _IN_BAND and not x.low <= x.expected * factor <= x.high]
     if not tensors or not spared:
         return tensors[0].subject if tensors else None, f"Every {noun}", ""
     return tensors[0].subject, f"The {noun} of {tensors[0].subject}", more(len(tensors) - 1, "tensor")
@@ -100,18 +110,17 @@ def _gradient_scale(departures: list[Departure], factor: float, comparison: Comp
     unexplained = "Look for a factor between backward and the step, or in the loss."
     if factor > 1 and step > evidence.trace.applied[0].step:
         readings = readings[:1]  # ranks and micro-batches would have shown from the start
-        unexplained = UNCLEARED
     remedy = next((text for value, text in readings if value != 1 and _near(factor, value)), unexplained)
-    return Finding("gradient-scale", step, where, f"{subject} is {factor:.3g} times the reference's.{rest}\n{remedy}")
+    return found("gradient-scale", step, where, f"{subject} is {factor:.3g} times the reference's.{rest}", remedy)
 
 
 def _update_scale(departures: list[Departure], factor: float, comparison: Comparison) -> Finding:
     where, subject, rest = _subject(departures, "update", comparison)
     size = f"is {factor:.3g} times the reference's" if factor else "is zero"
-    return Finding(
+    return found(
         "update-scale",
         departures[0].step,
         where,
-        f"{subject} {size}, though the gradients agree.{rest}\n"
+        f"{subject} {size}, though the gradients agree.{rest}",
         "Check the learning rate that is really applied, the optimizer's state, and anything that writes to weights.",
     )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from convcheck.checks import data, mode, start
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import Finding
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import Finding
 from convcheck.trace.signals import LOSS
 
 # The reference cannot be replayed with these, so they cost the bands.

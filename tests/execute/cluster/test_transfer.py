@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from convcheck.execute.cluster import parcel
+from convcheck.execute.cluster import transfer
 from convcheck.execute.launch import CannotStart
 
 
@@ -18,7 +18,7 @@ def test_scripts_travel_and_environments_and_results_do_not(tmp_path):
     (here / "run.sh").chmod(0o755)
     (here / "empty").mkdir()
     os.mkfifo(here / "pipe")
-    parcel.unpack(parcel.pack(here), there)
+    transfer.unpack(transfer.pack(here), there)
     assert {str(path.relative_to(there)) for path in there.rglob("*")} == {"run.sh", "lib", "lib/model.py", "empty"}
     assert (there / "lib/model.py").read_text() == "lib/model.py"
     assert os.access(there / "run.sh", os.X_OK)
@@ -30,21 +30,21 @@ def test_links_stay_links(tmp_path):
     (here / "alias.py").symlink_to(here / "model.py")
     (here / "data").symlink_to("../data")
     (here / "loop").symlink_to(".")
-    parcel.unpack(parcel.pack(here), there)
+    transfer.unpack(transfer.pack(here), there)
     links = {name: os.readlink(there / name) for name in ("alias.py", "data", "loop")}
     assert links == {"alias.py": "model.py", "data": str(tmp_path / "data"), "loop": "."}
 
 
 def test_a_folder_over_the_limit_names_its_largest_part(tmp_path):
     make(tmp_path, "a.py", "data/images")
-    os.truncate(tmp_path / "data/images", parcel.LARGEST_FOLDER)
+    os.truncate(tmp_path / "data/images", transfer.LARGEST_FOLDER)
     with pytest.raises(CannotStart, match=r"100 MiB.*`data` is the largest"):
-        parcel.pack(tmp_path)
+        transfer.pack(tmp_path)
 
 
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(CannotStart, match="absent does not exist"):
-        parcel.pack(tmp_path / "absent")
+        transfer.pack(tmp_path / "absent")
 
 
 @pytest.mark.parametrize("name", ["../outside", "{root}/outside", "up/outside", "link"])
@@ -54,15 +54,15 @@ def test_nothing_lands_outside_the_folder(tmp_path, name):
     (folder / "up").symlink_to(tmp_path)
     (folder / "link").symlink_to(tmp_path / "outside")
     with pytest.raises(CannotStart, match="would land outside"):
-        parcel.deliver({name.format(root=tmp_path): b"x"}, folder)
+        transfer.deliver({name.format(root=tmp_path): b"x"}, folder)
     assert not (tmp_path / "outside").exists()
 
 
 def test_long_logs_keep_their_end_and_traces_stay_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(parcel, "LONGEST_LOG", 4)
+    monkeypatch.setattr(transfer, "LONGEST_LOG", 4)
     make(tmp_path, "rank0.log", "trace-rank0.jsonl")
     (tmp_path / "link").symlink_to("rank0.log")
-    assert parcel.collect(tmp_path) == {
+    assert transfer.collect(tmp_path) == {
         "rank0.log": b"[The first 5 bytes were not brought back from the node.]\n.log",
         "trace-rank0.jsonl": b"trace-rank0.jsonl",
     }

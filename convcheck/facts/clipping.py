@@ -1,0 +1,75 @@
+"""How a run's clipping differs from the reference's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import scale_text
+from convcheck.trace.events import Step
+from convcheck.trace.signals import GRADIENT
+
+_LEAST_SCALE = 8
+"""A smaller scale cannot be told from the spread of gradient norms."""
+_NEAR_SCALE = 1 / 3
+"""Of the scale's logarithm: how near the norm that clipping met must be to the scaled one."""
+_OUTLIERS = 0.15
+"""The share of tensors at each end whose gradients may be mostly rounding."""
+
+
+@dataclass(frozen=True)
+class ClippingDifference:
+    step: int
+    ours: str
+    expected: str
+    scale: float | None
+    """That of the gradients that clipping saw, if they were still scaled."""
+
+    def __str__(self) -> str:
+        if self.scale:
+            too_large = f"that are still {scale_text(self.scale)} times too large"
+            return f"Clipping sees gradients {too_large}, so it cuts them to almost nothing."
+        return f"Gradients are clipped {self.ours}, and {self.expected} in the reference."
+
+
+def _limits(record: Step, divisor: float = 1.0) -> list[tuple[str, float]]:
+    return sorted({(clip.kind, float(f"{clip.limit / divisor:.5g}")) for clip in record.clips})
+
+
+def _shown(record: Step) -> str:
+    return " and ".join(f"at a {kind} of {limit:g}" for kind, limit in _limits(record)) or "not at all"
+
+
+def _sees_scaled(record: Step, expected: Step, evidence: Evidence) -> bool:
+    if record.scale in (None, 1.0) or not record.clips:
+        return False
+    if record.scaler:
+        return any(clip.scaled for clip in record.clips)
+    # A hand-written scaler does not say when it unscales. The norm that clipping met gives it away.
+    seen, scale = record.clips[0].norm, record.scale or 1.0
+    usual = expected.clips[0].norm if expected.clips else None
+    if not (
+        seen and usual and scale >= _LEAST_SCALE and abs(math.log(seen / usual / scale)) < _NEAR_SCALE * math.log(scale)
+    ):
+        return False
+    # If only some tensors are too large, clipping is in its place and their unscaling was forgotten.
+    theirs = {name: evidence.baseline.signals.get(GRADIENT.of(name)) for name in record.gradients}
+    ratios = [
+        record.gradients[name] / x[record.step - 1]
+        for name, x in theirs.items()
+        if x is not None and x[record.step - 1] > 0
+    ]
+    return not ratios or bool(np.quantile(ratios, 1 - _OUTLIERS) <= np.quantile(ratios, _OUTLIERS) * math.sqrt(scale))
+
+
+def clipping_difference(evidence: Evidence) -> ClippingDifference | None:
+    for record, expected in evidence.paired:
+        if record.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
+            continue
+        scale = record.scale if _sees_scaled(record, expected, evidence) else None
+        if _limits(record, scale or 1.0) != _limits(expected):  # a limit may be scaled with the gradients
+            return ClippingDifference(record.step, _shown(record), _shown(expected), scale)
+    return None

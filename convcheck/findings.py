@@ -1,0 +1,92 @@
+"""What a check can say."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Severity = Literal["failure", "warning"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    step: int | None
+    where: str | None
+    message: str
+    """The whole text: what was seen; then, on a line of its own, the remedy; then any remarks."""
+    severity: Severity = "failure"
+    source: str | None = None
+    """FILE:LINE, where a line of the program was measured to be the place."""
+    remedy: str | None = None
+    seen: str | None = None
+    """What went wrong, and how far from normal."""
+    expected: str | None = None
+    """The value or the range that a healthy run has there, where there is one."""
+
+    def with_remarks(self, *remarks: str) -> Finding:
+        return replace(self, message="\n".join([self.message, *remarks]))
+
+    def with_text(self, change: Callable[[str], str]) -> Finding:
+        where, source, remedy, seen, expected = (
+            part and change(part) for part in (self.where, self.source, self.remedy, self.seen, self.expected)
+        )
+        return Finding(
+            self.cause, self.step, where, change(self.message), self.severity, source, remedy, seen, expected
+        )
+
+
+def found(
+    cause: str,
+    step: int | None,
+    where: str | None,
+    seen: str,
+    remedy: str | None,
+    *,
+    expected: str | None = None,
+    source: str | None = None,
+    severity: Severity = "failure",
+) -> Finding:
+    message = f"{seen}\n{remedy}" if remedy else seen
+    return Finding(cause, step, where, message, severity, source, remedy, seen, expected)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Too mild to fail a case, but the likely cause if a signal leaves its band. Else a warning, or nothing."""
+
+    finding: Finding
+    warn: bool = True
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    check: str
+    reason: str
+    due: bool = False
+    """Whether it should have run. That is a warning, and an error under --strict. Otherwise it cannot apply."""
+
+
+Verdicts = Iterator[Finding | Suspect | NotChecked]
+
+
+def more(count: int, noun: str, verb: str = "affected") -> str:
+    """For the rest of a list whose first item has been named."""
+    if count < 1:
+        return ""
+    return f" 1 more {noun} is {verb}." if count == 1 else f" {count} more {noun}s are {verb}."
+
+
+def some(items: Sequence[object], most: int = 6) -> str:
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def percent(share: float) -> str:
+    return f"{share:,.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
+
+
+def scale_text(scale: float) -> str:
+    exponent = math.log2(scale) if 0 < scale < math.inf else 0.5
+    return f"2^{exponent:.0f}" if exponent.is_integer() and not 0 <= exponent <= 10 else f"{scale:g}"

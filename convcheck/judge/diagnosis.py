@@ -1,0 +1,145 @@
+"""Runs every check, and puts the most likely root cause first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from convcheck.causes import rank, traits
+from convcheck.checks import (
+    buffers,
+    clipping,
+    curve,
+    data,
+    finite,
+    kernels,
+    mode,
+    parameters,
+    precision,
+    ranks,
+    reproducibility,
+    scale_factor,
+    scaling,
+    settings,
+    stability,
+    start,
+    underflow,
+    updates,
+)
+from convcheck.facts.compiler import miscompiled_step
+from convcheck.facts.environment import changes
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found
+
+_RESUME_SHOWS_WITHIN = 5
+"""Steps. Lost state shows at once in what is checked exactly, and within a few steps in the bands."""
+
+
+class Tier(Enum):
+    INVARIANT = "holds for any seed and any length of run, and is never intended"
+    EXACT = "compares with the reference, or rests on a probe"
+    BANDS = "needs the bands"
+    NO_BANDS = "stands in for the bands where they do not hold"
+
+
+# Of two findings with one cause, that of the earlier row is kept.
+CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
+    (finite.check, Tier.INVARIANT),
+    (stability.check, Tier.INVARIANT),
+    (scaling.check, Tier.INVARIANT),
+    (ranks.check, Tier.INVARIANT),
+    (parameters.stale_optimizer, Tier.INVARIANT),
+    (precision.check, Tier.EXACT),
+    (parameters.check, Tier.EXACT),
+    (start.check, Tier.EXACT),
+    (data.check, Tier.EXACT),
+    (mode.check, Tier.EXACT),
+    (settings.check, Tier.EXACT),
+    (clipping.check, Tier.EXACT),
+    (buffers.check, Tier.EXACT),
+    (reproducibility.check, Tier.EXACT),
+    (underflow.check, Tier.EXACT),
+    (updates.check, Tier.EXACT),
+    (kernels.check, Tier.EXACT),
+    (scale_factor.check, Tier.BANDS),
+    (curve.check, Tier.BANDS),
+    (stability.blow_up, Tier.NO_BANDS),
+)
+WHOLE_RUN = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS)
+WITHOUT_BANDS = (Tier.INVARIANT, Tier.NO_BANDS)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: list[Finding]
+    not_checked: list[NotChecked]
+    fails_exactly: bool
+    """Whether a failure stands without the bands."""
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "failure"]
+
+
+def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] = WHOLE_RUN) -> Diagnosis:
+    said = [(verdict, tier) for check, tier in CHECKS if tier in tiers for verdict in check(evidence)]
+    certain = [
+        (x, tier)
+        for x, tier in said
+        if isinstance(x, Finding) and (tier is Tier.INVARIANT or x.cause not in evidence.intended)
+    ]
+    findings = [finding for finding, _ in certain]
+    departed = any(traits(x.cause).from_bands and x.severity == "failure" for x in findings)
+    for suspect in (x for x, _ in said if isinstance(x, Suspect) and x.finding.cause not in evidence.intended):
+        if departed:
+            findings.append(suspect.finding)
+        elif suspect.warn:
+            findings.append(replace(suspect.finding, severity="warning"))
+    findings = ordered(findings + _after_resume(findings, evidence))
+    if miscompiled_step(evidence):  # shown by experiment, which outranks any symptom
+        findings.sort(key=lambda x: not traits(x.cause).by_experiment)
+    if findings and findings[0].severity == "failure":
+        findings[0] = findings[0].with_remarks(*_remarks(findings[0], evidence))
+    return Diagnosis(
+        findings,
+        list(dict.fromkeys(x for x, _ in said if isinstance(x, NotChecked))),
+        any(x.severity == "failure" and tier is not Tier.BANDS for x, tier in certain),
+    )
+
+
+def ordered(findings: list[Finding]) -> list[Finding]:
+    """One finding for each cause: failures before warnings, and roots before their echoes."""
+    by_cause: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda x: (x.severity != "failure", rank(x.cause))):
+        by_cause.setdefault(finding.cause, finding)
+    unique = list(by_cause.values())
+    if unique and traits(unique[0].cause).ending and (end := unique[0].step):
+        exact = [x for x in unique if x.severity == "failure" and not traits(x.cause).vague]
+        if earlier := next((x for x in exact if x.step and x.step < end), None):
+            unique.insert(0, unique.pop(unique.index(earlier)))
+    return unique
+
+
+def _after_resume(findings: list[Finding], evidence: Evidence) -> list[Finding]:
+    failures = [x for x in findings if x.severity == "failure" and x.step]
+    first = min(failures, key=lambda x: (x.step, rank(x.cause)), default=None)
+    if first is None or first.step is None:
+        return []
+    if resumed := [x for x in evidence.trace.resumed_after if 0 < first.step - x <= _RESUME_SHOWS_WITHIN]:
+        seen = f"All was well until the program resumed after step {resumed[-1]}. {first.seen}"
+        return [found("resume", first.step, first.where, seen, reproducibility.RESUME)]
+    return []
+
+
+def _remarks(lead: Finding, evidence: Evidence) -> list[str]:
+    remarks = []
+    if changed := changes(evidence.baseline.provenance, evidence.trace.environment):
+        remarks.append(f"Changed since the baseline: {', '.join(f'{x.name} {x.then} to {x.now}' for x in changed)}.")
+    split_matters = evidence.running_statistics or evidence.reference.drew_random
+    if traits(lead.cause).from_bands and evidence.other_layout and split_matters:
+        remarks.append(
+            "The batch is split otherwise than in the reference. If that changes BatchNorm's batch or dropout's "
+            "draws, this layout needs a suite of its own."
+        )
+    return remarks

@@ -1,0 +1,34 @@
+"""Follows the training forward whose backward comes next: its model and its batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from convcheck.observe.models import wrapped_attribute
+from convcheck.observe.pending import Batch, sketch_batch
+
+
+class Forward:
+    def __init__(self) -> None:
+        self.model: nn.Module | None = None
+        """The outermost module."""
+        self.last_model: nn.Module | None = None
+        self.batch: Batch = {}
+
+    def begins_with(self, module: nn.Module) -> bool:
+        """Whether this module, which is about to run, is the outermost of a new training forward."""
+        # An evaluation that forgot no_grad gives way to the training forward after it.
+        first = self.model is None or (not self.model.training and module.training and bool(self.batch))
+        if not first or wrapped_attribute(module) == "module" or not any(p.requires_grad for p in module.parameters()):
+            return False
+        self.model, self.last_model, self.batch = module, module, {}
+        return True
+
+    def module_ends(self, module: nn.Module, inputs: Any) -> None:
+        if module is self.model and not self.batch:
+            self.batch = sketch_batch(inputs)
+
+    def end(self) -> None:
+        self.model, self.batch = None, {}

@@ -1,0 +1,23 @@
+"""Switches torch.compile and activation checkpointing off, so that every probe can run."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from typing import Any
+
+from convcheck.numerics.blame import theirs
+from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.wrapping import around
+
+
+class Eager(Intervention):
+    allows_compiling = False
+
+    def install(self) -> None:
+        checkpointing = importlib.import_module("torch.utils.checkpoint")
+        own_options = set(inspect.signature(checkpointing.checkpoint).parameters) | {"preserve_rng_state"}
+
+        @around("checkpoint", checkpointing)
+        def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+            return theirs(function, *args, **{name: value for name, value in kwargs.items() if name not in own_options})

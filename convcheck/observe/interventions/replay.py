@@ -1,0 +1,56 @@
+"""Makes the reference follow a case's skipped steps and intended differences, so that the two can be compared."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+
+from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.inventory import held_tensors
+from convcheck.observe.listener import Update
+from convcheck.observe.models import dotted, named_modules
+from convcheck.trace.watch import ReplayedStep
+
+
+class Replay(Intervention):
+    def __init__(self, plan: list[ReplayedStep]) -> None:
+        self._plan = {(entry.optimizer, entry.step): entry for entry in plan}
+        self._to_freeze = {name for entry in plan for name in entry.frozen}
+        self._replaces_clipping = any(entry.clips is not None for entry in plan)
+
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        for path, module in named_modules(model) if self._to_freeze else ():
+            for key, parameter in module.named_parameters(recurse=False):
+                if dotted(path, key) in self._to_freeze:
+                    parameter.requires_grad_(False)
+
+    def clip_limit(self, limit: float) -> float:
+        return math.inf if self._replaces_clipping else limit
+
+    def prepare(self, update: Update) -> None:
+        if (planned := self._plan.get((update.index, update.step))) is None:
+            return
+        for group, settings in zip(update.optimizer.param_groups, planned.groups, strict=False):
+            for name, value in settings.items():
+                if isinstance(group[name], torch.Tensor):
+                    group[name].fill_(value)
+                else:
+                    group[name] = tuple(value) if isinstance(value, list) else value
+        replacing, self._replaces_clipping = self._replaces_clipping, False  # these calls are our own
+        for kind, limit in planned.clips or []:
+            if kind == "value":
+                nn.utils.clip_grad_value_(held_tensors(update.optimizer), limit)
+            else:
+                nn.utils.clip_grad_norm_(held_tensors(update.optimizer), limit, float(kind.removesuffix("-norm")))
+        self._replaces_clipping = replacing
+
+    def suppresses(self, update: Update) -> bool:
+        planned = self._plan.get((update.index, update.step))
+        if planned is None or not planned.skipped:
+            return False
+        # A hook cannot cancel a step, but optimizers leave alone any tensor without a gradient, and its state too.
+        for tensor in held_tensors(update.optimizer):
+            tensor.grad = None
+        return True

@@ -1,0 +1,31 @@
+"""The line of the program that is running."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+from convcheck.trace.watch import VIEW_VARIABLE
+
+_PACKAGE = Path(__file__).parent.parent
+# The built-in trainer is a program like any other.
+_NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "numerics")), "<frozen")
+
+
+def running_lines() -> tuple[str | None, str | None]:
+    """The innermost line outside torch, as FILE:LINE; and if that is a library's, the user's line that called it."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    outside = [(file, line) for file, line in frames if not file.startswith(_NOT_PROGRAMS)]
+    if not outside:
+        return None, None
+    own = next((place for place in outside if "-packages" not in place[0]), outside[0])
+    return _shown(*outside[0]), None if own == outside[0] else _shown(*own)
+
+
+def _shown(file: str, line: int) -> str:
+    inside = file.removeprefix(os.getcwd() + os.sep)
+    return f"{inside.removeprefix(os.environ.get(VIEW_VARIABLE, ''))}:{line}"

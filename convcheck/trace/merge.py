@@ -1,0 +1,76 @@
+"""Makes one trace of a run's ranks: what a single process would have recorded of the same training."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from convcheck.trace.events import Inputs, Step
+from convcheck.trace.reader import Trace
+
+
+def merged(ranks: list[Trace]) -> Trace:
+    """Ranks of one data-parallel group share a batch, and a replicated tensor is the same on all ranks.
+
+    Whether that is so is a check's business. Here the first rank speaks for what must be equal.
+    """
+    first = ranks[0]
+    if len(ranks) == 1:
+        return first
+    one_of_each_group = list({trace.data_group: trace for trace in reversed(ranks)}.values())[::-1]
+    sharded = {name for name, (_, tensor) in first.tensors.items() if tensor.placement == "sharded"}
+
+    def at(index: int, traces: list[Trace]) -> list[Step]:
+        return [trace.records[index] for trace in traces if index < len(trace.records)]
+
+    records = [_step(at(index, ranks), at(index, one_of_each_group), sharded) for index in range(len(first.records))]
+    logged: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for trace in ranks:
+        for name, values in trace.metrics.items():
+            for step, value in values.items():
+                logged[name][step].append(value)
+    return replace(
+        first,
+        records=records,
+        metrics={name: {step: _mean(x) for step, x in sorted(steps.items())} for name, steps in logged.items()},
+        probes=[probe for trace in ranks for probe in trace.probes],
+        drew_random=any(trace.drew_random for trace in ranks),
+    )
+
+
+def _step(on_ranks: list[Step], on_groups: list[Step], sharded: set[str]) -> Step:
+    def whole(tables: list[dict[str, float]]) -> dict[str, float]:
+        """A sharded tensor's norm is that of all its shards."""
+        return {
+            name: math.hypot(*(table.get(name, 0.0) for table in tables)) if name in sharded else norm
+            for name, norm in tables[0].items()
+        }
+
+    losses = [step.loss for step in on_groups if step.loss is not None]
+    dtypes = dict.fromkeys(dtype for step in on_ranks for dtype in step.compute)
+    return replace(
+        on_ranks[0],
+        loss=_mean(losses) if losses else None,
+        data=_global_batch(step.data for step in on_groups),
+        compute={dtype: _mean([step.compute.get(dtype, 0.0) for step in on_ranks]) for dtype in dtypes},
+        gradients=whole([step.gradients for step in on_ranks]),
+        updates=whole([step.updates for step in on_ranks]),
+        weights=whole([step.weights for step in on_ranks]),
+    )
+
+
+def _global_batch(batches: Iterable[dict[str, Inputs]]) -> dict[str, Inputs]:
+    total: dict[str, Inputs] = {}
+    for batch in batches:
+        for key, part in batch.items():
+            if so_far := total.get(key):
+                sketch = [a + b for a, b in zip(so_far.sketch, part.sketch, strict=True)]
+                part = Inputs(rows=so_far.rows + part.rows, sketch=sketch)
+            total[key] = part
+    return total
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)
