@@ -11,15 +11,16 @@ import numpy as np
 from convcheck.baseline.bands import ALARM, DRIFT_ALARM, DRIFT_STEPS, Band, bands_of
 from convcheck.baseline.change import Change
 from convcheck.baseline.comparison import Comparison, Departure
-from convcheck.checks.evidence import Evidence
-from convcheck.checks.finding import scale_text, some
-from convcheck.checks.underflow import safe_scales
+from convcheck.facts.evidence import Evidence
+from convcheck.facts.headroom import safe_scales
+from convcheck.findings import scale_text, some
 from convcheck.report import text
 from convcheck.results import CaseResult
 from convcheck.trace.events import Headroom
-from convcheck.trace.signals import GRADIENT, LOSS, METRIC, UPDATE, Series, Signals, describe, split
+from convcheck.trace.signals import GRADIENT, LOSS, METRIC, UPDATE, Series, Signal, Signals
 
 MOST_METRICS = 6
+_NO_SIGNAL = Signal("")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Chart:
     used: Series
     """Signed, as a share of the band: beyond ±1 is out of it."""
     kind: Literal["signal", "scale", "margin"] = "signal"
-    signal: str = ""
+    signal: Signal = _NO_SIGNAL
     departs: int | None = None
     """The step at which this signal leaves its band."""
     cursor: tuple[int, str] | None = None
@@ -68,7 +69,7 @@ def of_case(case: CaseResult, evidence: Evidence) -> list[Chart]:
         UPDATE: [x.step for x in taken if not x.skipped and not all(map(math.isfinite, x.updates.values()))],
     }
     for name, values in evidence.trace.metrics.items():
-        not_finite[f"{METRIC}:{name}"] = [step for step, value in values.items() if not math.isfinite(value)]
+        not_finite[METRIC.of(name)] = [step for step, value in values.items() if not math.isfinite(value)]
     return [
         _with_breaks(
             replace(
@@ -87,7 +88,7 @@ def left_out(evidence: Evidence) -> list[str]:
     """The metrics that have no chart."""
     first = evidence.comparison.first
     rest = _further(evidence.comparison, evidence.baseline.signals)[MOST_METRICS:]
-    return [describe(name) for name in rest if not first or name != first.signal]
+    return [name.in_words for name in rest if not first or name != first.signal]
 
 
 def of_change(change: Change) -> list[Chart]:
@@ -109,12 +110,12 @@ def of_change(change: Change) -> list[Chart]:
     return [replace(chart, cursor=_labelled(cursor, chart, first)) for chart in found]
 
 
-def title(signal: str) -> str:
-    words = describe(signal)
-    return words if split(signal)[0] == METRIC else words[4].upper() + words[5:]
+def title(signal: Signal) -> str:
+    words = signal.in_words
+    return words if signal.family == METRIC else words[4].upper() + words[5:]
 
 
-def of_signal(name: str, comparison: Comparison, reference: Signals, steps: int) -> Chart:
+def of_signal(name: Signal, comparison: Comparison, reference: Signals, steps: int) -> Chart:
     nothing = np.full(steps, np.nan)
     ours, theirs = comparison.signals.get(name, nothing), reference.get(name, nothing)
     chart = Chart(title(name), "", ours, theirs, nothing, nothing, nothing, signal=name)
@@ -149,9 +150,9 @@ def shares(comparison: Comparison) -> Signals:
     return found | {name: np.fmax(found[name], np.abs(z) / DRIFT_ALARM) for name, z in comparison.drifts.items()}
 
 
-def _further(comparison: Comparison, reference: Signals) -> list[str]:
+def _further(comparison: Comparison, reference: Signals) -> list[Signal]:
     """Metrics, and further optimizers' losses. Those that depart come first."""
-    names = [x for x in comparison.signals | reference if split(x)[0] in (LOSS, METRIC) and x != LOSS]
+    names = [x for x in comparison.signals | reference if x.family in (LOSS, METRIC) and x != LOSS]
     departs = {x.signal: x.step for x in comparison.departures}
     return sorted(names, key=lambda name: departs.get(name, math.inf))
 
@@ -165,7 +166,9 @@ def _labelled(cursor: tuple[int, str] | None, chart: Chart, first: Departure | N
 def _with_breaks(chart: Chart, not_finite: list[int]) -> Chart:
     if not not_finite:
         return chart
-    caption = f"First not finite at step {min(not_finite)}." + f" {chart.caption}" * bool(chart.departs)
+    caption = f"First not finite at step {min(not_finite)}."
+    if chart.departs:
+        caption += f" {chart.caption}"
     return replace(chart, not_finite=not_finite, caption=caption)
 
 
@@ -184,12 +187,12 @@ def _scale(evidence: Evidence) -> Chart | None:
     # Only a few steps are probed, so each range is drawn until the next. With no known floor it is open below.
     for step, (lowest, highest) in measured:
         low[step - 1 :], high[step - 1 :] = lowest or 0, highest
-    words = ["No loss scaling was seen."] * unseen
+    words = ["No loss scaling was seen."] if unseen else []
     if measured:
         step, (lowest, highest) = measured[0]
         span = f"from {scale_text(lowest)} to" if lowest else "up to"
         # The probe looks for a floor only where gradients underflow. Otherwise the floor is the scale in use.
-        untried = "; lower was not tried" * bool(lowest and all(x.lowest is None for x in probes))
+        untried = "; lower was not tried" if lowest and all(x.lowest is None for x in probes) else ""
         words.append(f"Safe {span} {scale_text(highest)} at step {step}{untried}.")
     else:
         words.append("The safe range was not measured.")
@@ -203,7 +206,7 @@ def _margin(comparison: Comparison, steps: int) -> Chart | None:
     for name, share in shares(comparison).items():
         np.fmax(peak, share, out=peak)
         if (own := np.fmax.reduce(share)) > farthest:
-            farthest, nearest_alarm = own, f"{describe(name)}, at step {np.nanargmax(share) + 1}"
+            farthest, nearest_alarm = own, f"{name.in_words}, at step {np.nanargmax(share) + 1}"
     if not nearest_alarm:
         return None
     first = comparison.first

@@ -10,17 +10,17 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from convcheck.checks.finding import some
 from convcheck.errors import Exit
-from convcheck.report import charts, svg, text
-from convcheck.report.drawing import draw
+from convcheck.facts.environment import PROVENANCE, changes
+from convcheck.facts.evidence import Evidence
+from convcheck.findings import some
+from convcheck.report import charts, matplotlib_import, svg, text
 from convcheck.report.layers import layer_map
 from convcheck.report.stored import Stored
 from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 MOST_PLOTTED = 200
 MOST_PLOT_BYTES = 8 * 2**20
-_PROVENANCE = ("recorded", "commit", "convcheck")
 _VERDICTS = {
     Exit.PASSED: ("passed", "Passed"),
     Exit.FAILED: ("failed", "Failed"),
@@ -46,12 +46,12 @@ class _Card:
         """Rows of a name, the case's value and the baseline's."""
         ours, theirs = self.case.environment, self.suite.baseline
         # A baseline need not name its attention kernel. The case's is told with its run.
-        names = [x for x in ours | theirs if x not in _PROVENANCE and (x != "attention" or x in theirs)]
+        names = [x for x in ours | theirs if x not in PROVENANCE and (x != "attention" or x in theirs)]
         return [(x, ours.get(x, ""), theirs.get(x, "")) for x in names if ours]
 
     @property
     def differences(self) -> list[str]:
-        return [name for name, ours, theirs in self.environment if ours != theirs]
+        return [change.name for change in changes(self.suite.baseline, self.case.environment)]
 
 
 def render(results: Results, stored: Stored) -> str:
@@ -92,17 +92,24 @@ def _plot(cards: list[_Card], stored: Stored) -> None:
         if plotted >= MOST_PLOTTED or size >= MOST_PLOT_BYTES:
             card.left_out = bool(card.case.folder and card.suite.baseline_copy)
         elif evidence := stored.evidence(card.suite, card.case):
-            plots = _templates().get_template("plots.html")
-            card.plots = Markup(
-                plots.render(
-                    drawings=[draw(chart) for chart in charts.of_case(card.case, evidence)],
-                    first=evidence.comparison.first,
-                    replayed=evidence.replay is not None,
-                    uncharted=charts.left_out(evidence),
-                    map=layer_map(evidence),
-                )
-            )
+            card.plots = _plots(card.case, evidence)
             plotted, size = plotted + 1, size + len(card.plots)
+
+
+def _plots(case: CaseResult, evidence: Evidence) -> Markup:
+    matplotlib_import.load()
+    from convcheck.report.drawing import draw
+
+    template = _templates().get_template("plots.html")
+    return Markup(
+        template.render(
+            drawings=[draw(chart) for chart in charts.of_case(case, evidence)],
+            first=evidence.comparison.first,
+            replayed=evidence.replay is not None,
+            uncharted=charts.left_out(evidence),
+            map=layer_map(evidence),
+        )
+    )
 
 
 def _printable(value: Any) -> Any:
@@ -121,6 +128,5 @@ def _templates() -> Environment:
         auto_reload=False,
     )
     templates.globals.update(text=text, svg=svg, some=some, title=charts.title)
-    # Path data is numbers only, and must not be clipped as text is.
-    templates.filters.update(percent=svg.percent, path=lambda points: Markup(svg.path(points)))
+    templates.filters.update(percent=svg.percent)
     return templates

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from convcheck.baseline.change import Change
-from convcheck.checks.evidence import Evidence
-from convcheck.report import charts, text
-from convcheck.report.drawing import draw
+from convcheck.facts.evidence import Evidence
+from convcheck.report import charts, matplotlib_import, text
 from convcheck.results import CaseResult, SuiteResult
 from convcheck.trace.signals import GRADIENT, LOSS, UPDATE
 
 
 def case_png(suite: SuiteResult, case: CaseResult, evidence: Evidence) -> bytes:
     """The loss, the signal that departs first and the loss scale. Norms take the places that these leave."""
-    from convcheck.report.painting import png  # matplotlib is slow to import, and a run that passes has no use for it
+    matplotlib_import.load()
+    from convcheck.report.painting import png
 
     every = charts.of_case(case, evidence)
     first = evidence.comparison.first
@@ -22,14 +22,15 @@ def case_png(suite: SuiteResult, case: CaseResult, evidence: Evidence) -> bytes:
     heading = f"{case.outcome.upper()} {text.label(suite.name, case.name)}   {text.headline(case)}"
     theirs = "fp32" if evidence.replay is None else "fp32, replayed"
     band = "band, or safe range" if any(chart.kind == "scale" for chart in shown) else "band"
-    return png(heading, " ".join(text.details(case)[:1]), ("this case", theirs, band), [draw(x) for x in shown])
+    return png(heading, " ".join(text.details(case)[:1]), ("this case", theirs, band), shown)
 
 
 def change_png(suite: str, change: Change) -> bytes:
+    matplotlib_import.load()
     from convcheck.report.painting import png
 
-    drawings = [draw(chart) for chart in charts.of_change(change)]
+    shown = charts.of_change(change)
     if change.old is None:
-        return png(f"{suite}: a new baseline", "There is no old one.", ("reference", "centre", "band"), drawings)
+        return png(f"{suite}: a new baseline", "There is no old one.", ("reference", "centre", "band"), shown)
     remarks = " ".join(reversed(change.remarks))  # the gravest is last, and the line may be cut
-    return png(f"{suite}: the new baseline against the old", remarks, ("new", "old", "old band"), drawings)
+    return png(f"{suite}: the new baseline against the old", remarks, ("new", "old", "old band"), shown)

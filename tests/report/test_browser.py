@@ -36,7 +36,9 @@ def load(tmp_path, parse_html):
     assert chromium, "CI must install Chromium"
 
     def dom(page):
-        own = [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+        own = [f"--user-data-dir={tmp_path / 'profile'}"]
+        if os.geteuid() == 0:
+            own.append("--no-sandbox")
         done = subprocess.run([chromium, *FLAGS, *own, "--dump-dom", page.as_uri()], capture_output=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return parse_html(done.stdout.decode())

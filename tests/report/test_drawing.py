@@ -1,10 +1,12 @@
+import matplotlib
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convcheck.baseline.bands import Band
 from convcheck.baseline.comparison import Comparison
-from convcheck.report import charts, thinning
+from convcheck.report import charts, thinning, ticks
 from convcheck.report.drawing import draw
 
 
@@ -20,10 +22,10 @@ def test_thinning_100_000_steps_keeps_a_departure_that_is_no_extreme():
     assert len(drawing.values.ours) < 9 * thinning.STRETCHES
     for panel in (drawing.values, drawing.strip):
         x, y = panel.departure
-        assert x == (at + 0.5) / steps
+        assert x == at + 1
         assert (x, y) in panel.ours
-        assert y > max(edge for across, edge in panel.band if across in (x, 0))
-    assert max(drawing.values.ours, key=lambda point: point[1])[0] == (at + 5.5) / steps
+        assert y > max(edge for across, edge in panel.band if across in (x, 0.5))
+    assert max(drawing.values.ours, key=lambda point: point[1])[0] == at + 6
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
@@ -33,6 +35,37 @@ def test_any_numbers_stay_in_the_frame(any_series, data, kind):
     with np.errstate(all="raise", under="ignore"):
         drawing = draw(charts.Chart("", "", *series, kind))
     for panel in filter(None, (drawing.values, drawing.strip)):
-        heights = [y for y, _ in panel.ticks]
-        assert all(0 <= x <= 1 for x in [*np.round(panel.band + panel.ours + panel.theirs, 9).flat, *heights])
-        assert len({label for _, label in panel.ticks}) == len(panel.ticks) <= 8
+        points = panel.band + panel.ours + panel.theirs
+        values = [*(value for _, value in points), *panel.ticks]
+        bottom, top = panel.axis.limits
+        assert all(0.5 <= step <= 6.5 for step, _ in points)
+        assert all(bottom < value < top for value in values)
+        assert all(0 < height < 1 for height in panel.axis.place(values))
+        assert len(set(panel.ticks.values())) == len(panel.ticks) <= 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "labels"),
+    [
+        ("signal", [1.55, 2.45], "1.6 1.8 2 2.2 2.4"),
+        ("signal", [-0.25, 0.25], "-0.2 -0.1 0 0.1 0.2"),
+        ("signal", [0.9e6, 3.1e6], "1e6 1.5e6 2e6 2.5e6 3e6"),
+        ("signal", [5e-5, 0.2], "1e-4 0.001 0.01 0.1"),
+        ("signal", [np.nan, np.nan], ""),
+        ("scale", [1, 4], "2^-1 1 2^1 2^2 2^3"),
+        ("scale", [np.nan, np.nan], ""),
+        ("margin", [0.1, 0.4], "0 50% alarm"),
+        ("margin", [0.1, 300], "10% alarm 10x 100x"),
+    ],
+)
+def test_ticks_are_round_and_plain_whatever_the_matplotlibrc(kind, values, labels):
+    with matplotlib.rc_context({"text.usetex": True, "axes.formatter.use_mathtext": True}):
+        found = draw(charts.Chart("", "", np.array(values, float), *np.full((4, 2), np.nan), kind)).values.ticks
+    assert " ".join(found[value] for value in sorted(found)).replace("\N{MINUS SIGN}", "-") == labels
+
+
+@pytest.mark.parametrize(
+    ("steps", "labels"), [(2, "1 2"), (24, "1 5 10 15 20"), (2500, "1 500 1k 1.5k 2k 2.5k"), (30_000, "1 10k 20k 30k")]
+)
+def test_steps_are_counted_from_one(steps, labels):
+    assert " ".join(ticks.for_steps(steps).values()) == labels

@@ -1,10 +1,15 @@
 import io
 import math
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from PIL import Image
 
 from convcheck.baseline.change import Change
@@ -40,6 +45,33 @@ def test_a_refresh_marks_where_the_new_reference_leaves_the_old_band(made_up):
     assert [(shows(png, BLUE), shows(png, RED)) for png in pngs] == [(True, False), (True, False), (True, True)]
 
 
+def test_the_users_matplotlibrc_changes_nothing_and_is_kept(made_up):
+    plain = plots.case_png(SUITE, CASE, made_up())
+    with matplotlib.rc_context({"axes.facecolor": "black", "font.family": "serif", "figure.dpi": 300}):
+        assert plots.case_png(SUITE, CASE, made_up()) == plain
+        assert matplotlib.rcParams["figure.dpi"] == 300
+
+
 def test_lettering_spells_out_what_the_font_lacks_and_keeps_to_its_width():
-    assert lettering.outline("模", 99)[1] == lettering.outline("\\u6a21", 99)[1]
-    assert 9 < lettering.outline("long" * 99, 10)[1] <= 10
+    figure = FigureCanvasAgg(Figure()).figure
+    foreign, long = figure.text(0, 0, "é模"), figure.text(0, 0, "long" * 99)
+    for label in (foreign, long):
+        lettering.fit(label, 200)
+    assert foreign.get_text() == "é\\u6a21"
+    assert long.get_text().endswith("…")
+    assert 180 < long.get_window_extent().width <= 200
+
+
+@pytest.mark.parametrize(
+    ("backend", "afterwards"), [("not_installed", "True"), ("pdf", "matplotlib.get_backend() == 'pdf'")]
+)
+def test_plots_need_no_backend_and_leave_the_users_choice(out, backend, afterwards):
+    code = f"""
+import os, pathlib, sys
+from convcheck.report.writing import read_results, write_reports
+out = pathlib.Path(sys.argv[1])
+assert write_reports(read_results(out), out).problems == []
+import matplotlib
+assert os.environ["MPLBACKEND"] == {backend!r} and {afterwards}
+"""
+    subprocess.run([sys.executable, "-c", code, out], env=os.environ | {"MPLBACKEND": backend}, check=True)
