@@ -70,6 +70,8 @@ def dumps(baseline: Baseline) -> str:
     content = {"format": FORMAT, "fingerprint": fingerprint(baseline.definition)} | file.model_dump(
         exclude_defaults=True
     )
+    # Format 1 names each probe's kind, although that is a default here.
+    content["reference"]["probes"] = [{"kind": "modules", **probe} for probe in content["reference"]["probes"]]
     return _layout(content | {"checksum": fingerprint(content)}) + "\n"
 
 

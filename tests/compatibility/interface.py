@@ -1,0 +1,44 @@
+"""Prints every name that a program may rely on, one to a line. Run at a release, it makes that one's interface.txt."""
+
+import dataclasses
+import inspect
+
+import typer.main
+
+import convcheck
+from convcheck.causes import CAUSES
+from convcheck.cli.app import app
+from convcheck.errors import Exit
+from convcheck.suite.schema import SuiteFile
+
+
+def flags(command, path):
+    yield f"command {path}"
+    for parameter in command.params:
+        if parameter.param_type_name == "option":
+            yield from (f"flag {path} {flag}" for flag in [*parameter.opts, *parameter.secondary_opts])
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flags(inner, f"{path} {name}")
+
+
+def api():
+    for name in convcheck.__all__:
+        yield f"name {name}"
+        value = getattr(convcheck, name)
+        if inspect.isfunction(value):
+            yield from (f"argument {name} {x}" for x in inspect.signature(value).parameters)
+        elif dataclasses.is_dataclass(value):
+            yield from (f"field {name} {at} {x.name}" for at, x in enumerate(dataclasses.fields(value)))
+            yield from (f"member {name} {x}" for x in vars(value) if not x.startswith("_"))
+
+
+def suite_keys():
+    schema = SuiteFile.model_json_schema()
+    for part, definition in {"suite": schema, **schema["$defs"]}.items():
+        yield from (f"key {part} {key}" for key in definition.get("properties", ()))
+
+
+if __name__ == "__main__":
+    codes = [f"exit {code.name} {code.value}" for code in Exit]
+    causes = [f"cause {cause}" for cause in CAUSES]
+    print(*sorted([*flags(typer.main.get_command(app), "convcheck"), *api(), *suite_keys(), *codes, *causes]), sep="\n")

@@ -1,0 +1,80 @@
+"""What a release stored, and what was written against it, works today. README.md says how the files were made."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from junitparser import JUnitXml
+
+from convcheck.baseline import store
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/interface.txt")))
+def release(request, tmp_path):
+    shutil.copytree(HERE / request.param, tmp_path, dirs_exist_ok=True)
+    with tarfile.open(tmp_path / "out.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def python(program, folder):
+    done = subprocess.run([sys.executable, program], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {place: leaf for key, inner in items for place, leaf in leaves(inner, (*path, key)).items()}
+
+
+def test_no_name_has_gone(release):
+    today = python(HERE / "interface.py", release).splitlines()
+    assert set((release / "interface.txt").read_text().splitlines()) - set(today) == set()
+
+
+def test_its_baseline_opens_whole(release):
+    stored = json.loads((release / "baseline.json").read_text())
+    assert json.loads(store.dumps(store.read(release / "baseline.json"))) == stored
+
+
+def test_its_output_folder_renders_and_loses_nothing(release, cli):
+    out = release / "out"
+    stored = leaves(json.loads((out / "results.json").read_text()))
+    for path in ("report.html", "junit.xml", "summary.md", "runs/released/halved/plot.png"):
+        (out / path).unlink()
+    rendered = cli("report", "out")
+    assert "FAILED released::halved  gradient-scale at step 1" in rendered.stdout
+    assert "Half-precision kernels summed in fp32." in rendered.stdout
+    assert stored.items() <= leaves(json.loads((out / "results.json").read_text())).items()
+    page = (out / "report.html").read_text()
+    assert ("first departure, step 1" in page, "fp32, replayed" in page) == (True, True)
+    assert (out / "runs/released/halved/plot.png").read_bytes().startswith(b"\x89PNG")
+    (suite,) = JUnitXml.fromfile(str(out / "junit.xml"))
+    assert (suite.tests, suite.failures, suite.errors) == (3, 1, 1)
+
+
+def test_its_command_judges_alike_against_its_baseline_and_over_its_output(release, cli):
+    then = cli.results("out")
+    assert cli("run", "suite.yaml", "--device", "cpu", "--out", "out").returncode == 1
+    for name, now in cli.results("out").items():
+        old = then.pop(name)
+        assert old.keys() <= now.keys()
+        for key in ("outcome", "precision", "ran_as", "skipped_steps", "reproduce", "folder"):
+            assert now[key] == old[key]
+        for old_finding, finding in zip(old["findings"], now["findings"], strict=True):
+            assert old_finding.keys() <= finding.keys()
+            assert (finding["cause"], finding["step"]) == (old_finding["cause"], old_finding["step"])
+    assert not then
+
+
+def test_its_program_prints_the_same(release):
+    assert python("program.py", release) == (release / "program.txt").read_text()
