@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from convcheck import nvidia_smi
 from convcheck.execute.hardware import detect
@@ -22,7 +22,10 @@ from convcheck.judge.verdict import judge
 from convcheck.suite.load import load
 
 pytest_plugins = ["pytester"]
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+# Shrinking a failure of the reports' examples takes minutes.
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, database=None, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("quick")
 
 REPOSITORY = Path(__file__).parent.parent

@@ -20,7 +20,7 @@ def scripts(folder: Path) -> Iterator[Ratio]:
     for preload in (False, True):
         (folder / "scripts.yaml").write_text(json.dumps(suite | {"preload": preload}))
         ours = convcheck("run", "scripts.yaml", "--device", "cpu", cwd=folder).seconds
-        yield Ratio("8 short scripts ÷ one after another" + ", with `preload`" * preload, ours, plain, 0.75)
+        yield Ratio("8 short scripts ÷ one after another" + (", with `preload`" if preload else ""), ours, plain, 0.75)
 
 
 def growth(folder: Path) -> Iterator[Ratio]:

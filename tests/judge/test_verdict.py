@@ -35,7 +35,7 @@ def test_seeds_count_the_failures(lab):
     assert "2 of 4 seeds fail (seed 1, 3)." in result.findings[0].message
 
 
-def test_a_program_that_stops_itself_on_a_nan_is_convicted(lab):
+def test_a_program_that_stops_itself_on_a_nan_fails(lab):
     result = lab.mlp("fp16 bad_log at=12 do=sys.exit(1)")
     assert (result.outcome, result.cause) == ("failed", "non-finite")
 

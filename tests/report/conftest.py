@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from html.parser import HTMLParser
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from convcheck.files import locked
 from convcheck.findings import Finding, NotChecked
 from convcheck.formats import TWIN_FORMATS
 from convcheck.report.writing import read_results
-from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
+from convcheck.results import OUTCOMES, CaseResult, Note, NoteKind, Results, SuiteResult
 from convcheck.suite.locate import load_all
 from convcheck.trace.events import Step
 from convcheck.trace.reader import Trace
@@ -73,7 +74,7 @@ def out(real_run, tmp_path):
 def _trace(steps, tensors):
     norms = dict.fromkeys(tensors, 1.0)
     first = Step(step=1, gradients=norms, updates=norms)
-    return Trace(records=[first.model_copy(update={"step": x, "loss": 1 + 1 / x}) for x in range(1, steps + 1)])
+    return Trace(records=[replace(first, step=x, loss=1 + 1 / x) for x in range(1, steps + 1)])
 
 
 @pytest.fixture(scope="session")
@@ -86,7 +87,7 @@ def made_up():
         spreads = {name: Spread(0 * series, 0 * series + 0.005) for name, series in signals.items()}
         baseline = Baseline("made_up", {}, {}, reference, signals, dict.fromkeys(TWIN_FORMATS, spreads), 5)
         changes = changes or {}
-        records = [x.model_copy(update=changes[x.step]) if x.step in changes else x for x in reference.records[:taken]]
+        records = [replace(x, **changes[x.step]) if x.step in changes else x for x in reference.records[:taken]]
         return Evidence([replace(reference, records=records, probes=list(probes))], baseline, "fp16")
 
     return make
@@ -121,11 +122,11 @@ def any_results(any_text):
         not_checked=few(st.builds(NotChecked, any_text, any_text)),
         expect=maybe,
         ran_as=any_text,
-        notes=few(any_text),
         band_used=st.none() | st.floats(0, allow_infinity=True),
         environment=facts,
         reproduce=any_text,
     )
+    cases = st.builds(CaseResult.with_notes, cases, few(st.builds(Note, st.sampled_from(get_args(NoteKind)), any_text)))
     suites = st.builds(
         SuiteResult, any_text, any_text, few(cases), facts, baseline_problem=maybe, fresh_baseline=st.booleans()
     )

@@ -8,6 +8,7 @@ from convcheck.baseline.bands import Band
 from convcheck.baseline.comparison import Comparison
 from convcheck.report import charts, thinning, ticks
 from convcheck.report.drawing import draw
+from convcheck.trace.signals import LOSS
 
 
 def test_thinning_100_000_steps_keeps_a_departure_that_is_no_extreme():
@@ -17,7 +18,7 @@ def test_thinning_100_000_steps_keeps_a_departure_that_is_no_extreme():
     ours = reference.copy()
     ours[at], ours[at + 5] = 2.3, 9
     band = Band(np.arcsinh(reference), np.full(steps, 0.001), np.ones(steps))
-    drawing = draw(charts.of_signal("loss", Comparison({"loss": ours}, {"loss": band}), {}, steps))
+    drawing = draw(charts.of_signal(LOSS, Comparison({LOSS: ours}, {LOSS: band}), {}, steps))
     assert drawing.thinned
     assert len(drawing.values.ours) < 9 * thinning.STRETCHES
     for panel in (drawing.values, drawing.strip):

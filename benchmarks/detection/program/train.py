@@ -21,7 +21,7 @@ def train(trainer: Trainer, steps: range) -> None:
     with trainer.autocast() if trainer.fault == "loop_inside_autocast" else nullcontext():
         for step in steps:
             loss, skipped = trainer.step()
-            print(f"rank {trainer.rank} step {step} loss {loss:.6f}" + " skipped" * skipped)
+            print(f"rank {trainer.rank} step {step} loss {loss:.6f}" + (" skipped" if skipped else ""))
             if step % EVALUATE_EVERY == 0:
                 log(held_out_loss=trainer.evaluate())
             elif trainer.options.extra_evaluation and step % 5 == 0:
