@@ -12,7 +12,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 WIDEST = 50
 
 
-def lines(chart: Chart) -> list[str]:
+def lines(chart: Chart, replayed: bool = False) -> list[str]:
     if np.isnan(chart.ours).all():
         return []
     steps, used = len(chart.ours), np.abs(chart.used)
@@ -30,7 +30,7 @@ def lines(chart: Chart) -> list[str]:
         outside[chart.departs - 1] = True  # a drift departs within the band
     marks = "".join("^" if outside[stretch].any() else " " for stretch in stretches)
     found = [
-        f"    reference   {bars(chart.theirs)}  {text.one_line(chart.signal.in_words)}",
+        f"    {'replay' if replayed else 'reference':<12}{bars(chart.theirs)}  {text.one_line(chart.signal.in_words)}",
         f"    this case   {bars(chart.ours)}".rstrip(),
     ]
     return [*found, f"    out of band {marks}".rstrip()] if "^" in marks else found
