@@ -10,6 +10,8 @@ class Cause:
     name: str
     intendable: bool = False
     """A difference from the reference that a suite can declare."""
+    costs_bands: bool = False
+    """The reference cannot be replayed with it, so where it is intended no band holds once it acts."""
     from_bands: bool = False
     """What a band shows is an effect. It waits for a more exact cause, and vouches for suspects."""
     vague: bool = False
@@ -43,9 +45,9 @@ _TABLE = (
     Cause("stale-weights"),
     Cause("missing-gradient", may_be_chance=True),
     Cause("parameters", intendable=True),
-    Cause("starting-weights", intendable=True, may_be_chance=True, other_start=True),
-    Cause("data", intendable=True, may_be_chance=True, other_start=True),
-    Cause("mode", intendable=True),
+    Cause("starting-weights", intendable=True, costs_bands=True, may_be_chance=True, other_start=True),
+    Cause("data", intendable=True, costs_bands=True, may_be_chance=True, other_start=True),
+    Cause("mode", intendable=True, costs_bands=True),
     Cause("clip-before-unscale"),
     Cause("stale-scheduler"),
     Cause("schedule", intendable=True, may_be_chance=True),

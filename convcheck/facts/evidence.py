@@ -11,6 +11,7 @@ from typing import TypeVar
 from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
+from convcheck.causes import traits
 from convcheck.trace.events import Step
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -105,7 +106,7 @@ class Evidence:
     @property
     def meant_to_differ(self) -> str | None:
         """Why no band holds after `banded_steps`, if none does."""
-        if other := self.intended & {"data", "starting-weights", "mode"}:
+        if other := [cause for cause in self.intended if traits(cause).costs_bands]:
             return f"the case is meant to differ from the reference in its {min(other).replace('-', ' ')}"
         return None
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from convcheck.causes import traits
 from convcheck.checks import data, mode, start
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import Finding
 from convcheck.trace.signals import LOSS
 
-# The reference cannot be replayed with these, so they cost the bands.
+# For each cause that costs the bands, the check that finds its first step.
 _CHECKS = {"starting-weights": start.check, "data": data.check, "mode": mode.check}
 
 
 def with_intent_checked(evidence: Evidence) -> Evidence:
-    declared = evidence.intended & _CHECKS.keys()
+    declared = {cause for cause in evidence.intended if traits(cause).costs_bands}
     if not declared or not evidence.trace.records:
         return evidence
     plain = replace(evidence, intended=evidence.intended - declared)
