@@ -164,11 +164,13 @@ class Session:
             )
 
     def _write(self, interrupted: bool, final: bool) -> Results:
+        suites = [replace(suite, cases=list(self._cases[name].values())) for name, suite in self._suites.items()]
+        used = {x.environment["device"] for suite in suites for x in suite.cases if "device" in x.environment}
         results = Results(
-            suites=[replace(suite, cases=list(self._cases[name].values())) for name, suite in self._suites.items()],
+            suites=suites,
             started=self._started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round(time.monotonic() - self._clock, 3),
-            device=self._machine.hardware.device,
+            device="cpu" if used == {"cpu"} else self._machine.hardware.device,
             convcheck=convcheck.__version__,
             interrupted=interrupted,
             left_out=self._left_out,

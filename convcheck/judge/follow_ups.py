@@ -19,6 +19,7 @@ from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
 from convcheck.trace.events import Headroom, Unprobed
+from convcheck.trace.reader import Trace
 from convcheck.trace.watch import ProbePlan, TwinId
 
 _CONFIRMING_RERUNS = 3
@@ -67,8 +68,20 @@ class DeferredProbes(FollowUp):
     def run(self, standing: Standing) -> list[Rerun]:
         trace = standing.evidence.trace
         settled, last = trace.applied[0].step if trace.applied else 1, max(len(trace.steps), 1)
-        variation = Variation(steps=last, eager=True, probes=ProbePlan(sorted({1, settled, last})))
-        return [replace(standing.reruns.rerun(Purpose.PROBES, variation), due=True)]
+        steps = sorted({1, settled, last})
+        whole = self._up_to(standing, steps)
+        if not whole.problem:
+            return [whole]
+        # A program can notice that its code ran twice, and stop. A rerun for each step needs nothing after its probes.
+        return [self._finished_enough(self._up_to(standing, [step]), step, trace) for step in steps]
+
+    def _up_to(self, standing: Standing, steps: list[int]) -> Rerun:
+        variation = Variation(steps=steps[-1], eager=True, probes=ProbePlan(steps))
+        return replace(standing.reruns.rerun(Purpose.PROBES, variation), due=True)
+
+    def _finished_enough(self, rerun: Rerun, step: int, own: Trace) -> Rerun:
+        is_recorded = len(rerun.ranks) == own.world and all(len(trace.steps) >= step for trace in rerun.ranks)
+        return replace(rerun, problem=None) if is_recorded else rerun
 
 
 class Unbroken(FollowUp):

@@ -79,8 +79,8 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
     if reason := problem(run):
         return _cut_short(result, run, reruns, reason)
-    if reruns.jobs.machine.gpus_demanded and run.ranks[0].environment.get("device") == "cpu":
-        raise RunError("--device cuda was asked for, but the program trained on the CPU. Give it its own GPU flag.")
+    if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
+        _passed_over_gpu(reruns.jobs)
     follow_ups = [x for x in FOLLOW_UPS if explained or not x.only_explains]
     standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
     evidence, diagnosis = standing.evidence, standing.diagnosis
@@ -104,11 +104,22 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     )
 
 
+def _passed_over_gpu(jobs: Jobs) -> None:
+    remedy = "Give it its own GPU flag."
+    if jobs.machine.gpus_demanded:
+        raise RunError(f"--device cuda was asked for, but the program trained on the CPU. {remedy}")
+    seen = f"A program of {jobs.suite.name} trained on the CPU, so its verdict says nothing of the GPU."
+    jobs.machine.notice(f"{seen} {remedy}")
+
+
 def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
     """What no check could know that it lacks."""
     for rerun in evidence.reruns:
         if rerun.due and rerun.problem:
-            yield NotChecked("probes", f"their rerun did not finish: {rerun.problem.splitlines()[0]}", due=True)
+            # The case's own run did finish, so the program is not to blame.
+            reason = "they run parts of the program more than once, and their own rerun did not finish"
+            yield NotChecked("probes", f"{reason}. {rerun.problem.splitlines()[0]} See {rerun.folder}", due=True)
+            break
     # A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP.
     if evidence.trace.world == 1 and launched(case) not in (None, "1"):
         yield NotChecked("rank-divergence", "its launcher started a single rank")
@@ -181,7 +192,8 @@ def _proven(result: CaseResult, strict: bool) -> CaseResult:
     """A pass must rest on every check that could apply."""
     if due := [x for x in result.not_checked if x.due]:
         listed = "; ".join(f"{x.check} ({x.reason})" for x in due)
-        seen, remedy = f"A check that should have run did not: {listed}.", "Mend that, or the pass says nothing of it."
+        seen = f"A check that should have run did not: {listed}."
+        remedy = "Until it runs, a fault of its kind can go unseen."
         result = replace(
             result, findings=[*result.findings, found("not-checked", None, None, seen, remedy, severity="warning")]
         )

@@ -1,5 +1,6 @@
 """Green means proven."""
 
+import shlex
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,24 @@ def test_a_check_that_should_have_run_is_a_warning_and_under_strict_an_error(lab
 def test_compiled_and_checkpointed_cases_keep_their_last_probes(lab, words):
     (rerun,) = read_run(Path(lab.mlp(f"fp16 {words}").probe_folders[0]))
     assert [[x.step for x in rerun.probed(kind)] for kind in (Headroom, Modules)] == [[1, 20], [1, 20]]
+
+
+@pytest.mark.parametrize(("asked_in", "warnings"), [("schedule.step", []), ("scaler.scale", ["not-checked"])])
+def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings):
+    """It counts its forwards, and stops at a wrong count: after the step, or before the probes have reported."""
+    counting = (
+        f"calls, original = [], {asked_in}\n"
+        "def forward(self, x): calls.append(self.training); return x * 1\n"
+        "def checked(*args): assert sum(calls) == step, 'miscounted'; return original(*args)\n"
+        f"Gate.forward, {asked_in} = forward, checked"
+    )
+    result = lab.judge(shlex.join(["python", "mlp.py", "bf16", "at=1", f"do={counting}"]))
+    assert (result.outcome, causes(result.findings)) == ("passed", warnings)
+    if warnings:
+        assert "their own rerun did not finish" in result.warnings[0].message
+        assert "miscounted" in (Path(result.probe_folders[0]) / "rank0.log").read_text()
+    else:
+        assert [x.step for folder in result.probe_folders for x in read_run(Path(folder))[0].probed(Modules)] == [1, 20]
 
 
 def test_what_trains_only_after_the_last_step_is_named(lab):
