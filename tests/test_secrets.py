@@ -1,4 +1,6 @@
+import hashlib
 import json
+import shlex
 import string
 
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from convcheck.baseline import store
 from convcheck.secrets import Secrets, masked, masked_arguments, masked_command
+from convcheck.suite.model import without_secrets
 
 VALUE = "Zq8vW3xLk9Tt"
 
@@ -65,6 +68,167 @@ def test_a_command_without_one_stays_as_it_is():
     words = "python t.py --max-tokens 4096 --tokenizer gpt2 --eos-token </s> --label-key labels --use-auth-token --amp"
     assert masked_command(words.split()) == words.split()
     assert masked_command(["sh", "-c", words]) == ["sh", "-c", words]
+
+
+def digest(text):
+    return f"sha256:{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def stale(stored, current):
+    return store.differences(without_secrets(stored), without_secrets(current))
+
+
+ARGUMENTS = [
+    """--cfg '{"token":"@@"}'""",
+    """--cfg='{"wandb": {"api_key": "@@"}, "lr": 3}'""",
+    """--cfg '{"credentials": {"id": "}", "value": "@@"}}'""",
+    r"""--cfg '{"inner": "{\"password\": \"@@\"}"}'""",
+    """--cfg '{"args": ["--hf-token", "@@"]}'""",
+    """--cfg "{'hfToken': '@@'}" """,
+    "--cfg '{lr: 3, password: @@}'",
+    "--db mysql://bob:@@/b#c@db.invalid/x",
+    "--db mysql://bob:1/a@b/@@@db.invalid/x",
+    "--header 'Authorization: Bearer @@'",
+    "-H 'authorization:Basic @@'",
+    "-H 'X-Api-Key: @@'",
+    "-H PRIVATE-TOKEN:@@",
+    "--db-pass @@",
+    "--opts SOLVER.LR 0.1 WANDB.API_KEY @@",
+    "+db.password='a;@@'",
+    "--user bob:@@",
+    "--proxy-user=bob:@@",
+    "-u bob:@@",
+]
+
+
+@pytest.mark.parametrize("value", [VALUE, "sunshine", "q7Z"])
+@pytest.mark.parametrize("arguments", ARGUMENTS)
+def test_an_argument_reaches_neither_a_baseline_nor_a_log(arguments, value):
+    words = ["python", "t.py", *shlex.split(arguments.replace("@@", value, 1))]
+    hashed = masked_command(words)
+    assert value not in " ".join(hashed)
+    assert masked_command(hashed) == hashed
+    assert value not in Secrets([], [words]).hidden(f"{words!r}\n{' '.join(words)}")
+    assert not stale({"command": words}, {"command": words})
+    assert stale({"command": words}, {"command": [word.replace(value, "other") for word in words]})
+
+
+@pytest.mark.parametrize("arguments", ARGUMENTS)
+def test_the_same_in_a_script_or_a_variable(arguments):
+    script = f"python t.py {arguments.replace('@@', VALUE, 1)}"
+    assert VALUE not in masked_command(["sh", "-c", script])[2] + masked("EXTRA", script)
+    assert VALUE not in Secrets([{"EXTRA": script}]).hidden(script)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("CREDENTIALS", json.dumps({"id": "abc", "anything": f'{VALUE}"é'})),
+        ("CONFIG", json.dumps({"wandb": {"api_key": f'{VALUE}"é'}})),
+        ("BASIC_AUTH", f'bob:{VALUE}"é'),
+    ],
+)
+def test_a_field_is_hidden_when_it_is_printed_alone(name, value):
+    assert Secrets([{name: value}]).hidden(f'got {VALUE}"é.') == f"got [{name}]."
+
+
+def test_the_rest_of_a_config_stays():
+    config = json.dumps({"model": "resnet50", "token": VALUE})
+    assert Secrets([{"CONFIG": config}]).hidden(config) == config.replace(VALUE, "[CONFIG]")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "PGPASSWORD",
+        "SSHPASS",
+        "HFTOKEN",
+        "OPENAI_APIKEY",
+        "API_KEY_PROD",
+        "SECRET_KEY_BASE",
+        "HF_TOKEN_2",
+        "MY_KEY",
+        "MY_PASS",
+        "npm_config__auth",
+        "AWS_ACCESS_KEY_ID",
+        "DB_CONNECTION_STRING",
+    ],
+)
+def test_these_names_mark_any_value(name):
+    assert masked(name, "sunshine") == digest("sunshine")
+
+
+@pytest.mark.parametrize("name", ["TOKEN_GITHUB", "KEY_PROD", "DATA_KEY", "SECRET_JSON"])
+def test_these_names_mark_a_random_value(name):
+    assert (masked(name, VALUE), masked(name, "val_loss")) == (digest(VALUE), "val_loss")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "tokenizer=bert-base-uncased",
+        "max_tokens=1000000",
+        "num_keypoints=133133",
+        "keypoints=program",
+        "passes=100000",
+        "bypass=encoder",
+        "key_dim=128",
+        "author=someone",
+        "sort_key=length",
+        "metric_key=eval_rougeLsum",
+        "eos_token=<|endoftext|>",
+        "pad_token_id=128001",
+        "token_mixer=MultiHeadAttention",
+        "forward_pass=fused",
+        "keys=image,label",
+        "monkey=banana",
+        "pass_through=identity",
+        "tokens_per_batch=524288",
+        "use_auth_token=true",
+        "token_file=/run/a1b2c3d4e5f6g7",
+        "compass=north",
+        "hotkey=escape",
+        "key_padding_mask=causal",
+        "pw_act=silu",
+        "user=someone",
+        "url=http://localhost:8080/model@v2",
+    ],
+)
+def test_an_ordinary_setting_is_no_secret(setting):
+    name, value = setting.split("=")
+    words = [
+        "t.py",
+        f"--{name}",
+        value,
+        setting,
+        f"A.{name.upper()}",
+        value,
+        json.dumps({name: value}),
+        setting.upper(),
+    ]
+    assert masked(name.upper(), value) == value
+    assert masked_command(words) == words
+    assert masked_arguments({name: value}) == {name: value}
+    assert Secrets([{name.upper(): value}], [words]).hidden(repr(words)) == repr(words)
+
+
+def test_a_stored_hash_of_an_ordinary_setting_is_stale_only_once_that_changes():
+    def definition(value):
+        return {"env": {"KEYPOINTS": value}, "command": ["sh", "-c", f"KEYPOINTS={value} t.py --token {VALUE}"]}
+
+    assert not stale(definition(digest("coco")), definition("coco"))
+    assert len(stale(definition(digest("coco")), definition("coco2"))) == 2
+
+
+def test_a_password_that_is_a_word_spoils_no_sentence_and_no_longer_word():
+    secrets = Secrets([{"DB_PASSWORD": "program"}])
+    assert secrets.hidden("programs use program") == "programs use [DB_PASSWORD]"
+    assert secrets.hidden_in_prose("The program wrote /a/program.") == "The program wrote /a/[DB_PASSWORD]."
+
+
+def test_a_traceback_keeps_its_code():
+    line = 'login(token=args.token, headers={"Authorization": f"Bearer {token}"})'
+    assert Secrets([]).hidden(line) == line
 
 
 def test_a_factorys_arguments():

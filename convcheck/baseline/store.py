@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from convcheck.baseline.model import Baseline, Spread
 from convcheck.errors import BaselineError
 from convcheck.formats import TWIN_FORMATS
+from convcheck.secrets import same_value
 from convcheck.suite.model import Suite, current_form, without_secrets
 from convcheck.trace.events import Model, Modules, Step
 from convcheck.trace.reader import Trace
@@ -176,7 +177,7 @@ def differences(stored: dict[str, Any], definition: dict[str, Any]) -> list[str]
     return [
         f"{key} changed from {_shown(old.get(key))} to {_shown(new.get(key))}"
         for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key)
+        if not same_value(old.get(key), new.get(key))
     ]
 
 

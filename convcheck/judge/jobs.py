@@ -79,7 +79,7 @@ class Jobs:
             self.machine.notice(limits)
         if case is self.suite.reference:  # it has no verdict to carry these
             for warning in file_warnings(run):
-                words = self.suite.secrets.hidden(warning.message.replace("\n", " "))
+                words = self.suite.secrets.hidden_in_prose(warning.message.replace("\n", " "))
                 topic = (self.suite.name, *words.split()[:2])  # what it did, to whichever file
                 self.machine.notice(f"Warning, files, of {self.suite.name}'s reference: {words}", topic)
         return run

@@ -48,7 +48,7 @@ def problem(run: Run) -> str | None:
     headline, rank = _headline(run)
     if headline is None:
         return None
-    headline = _secrets(run).hidden(headline)
+    headline = _secrets(run).hidden_in_prose(headline)
     rank = rank if run.job.ranks > 1 else 0
     whole = _read_end(run, rank)
     if run.ending.status == "crashed" and not run.job.gpus and (said := _demand_for_cuda(whole)):

@@ -50,7 +50,7 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, st
 
 def _without_secrets(result: CaseResult, secrets: Secrets) -> CaseResult:
     """Paths, names and exceptions are the program's words too. A log has had its secrets taken out already."""
-    hidden = secrets.hidden
+    hidden = secrets.hidden_in_prose
     return replace(
         result,
         reason=result.reason and hidden(result.reason),
