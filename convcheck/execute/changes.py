@@ -53,12 +53,16 @@ def measure(folder: Path, scratch: Path, cwd: str, overlaid: bool, intercepted: 
         full_disk = scratch_disk_is_full(scratch.parent)
     elif _is_full(folder):
         full_disk = output_disk_is_full(folder)
+    elif other := _full_folder(entries):
+        full_disk = f"The disk that holds {other} is full. Free some space there, or have the program write elsewhere."
     refused = {entry["path"]: entry["reason"] for entry in entries if entry["kind"] == "refused"}
     changes = Changes(refused=refused, full_disk=full_disk, overlaid=overlaid, intercepted=intercepted)
     first = {entry["path"]: entry for entry in reversed(entries) if "before" in entry}
+    exact = {entry["path"]: entry["before"] for entry in reversed(entries) if entry.get("exact")}
     for path, entry in sorted(first.items()):
         before, after = entry["before"], stamp(path)
-        if before == after:
+        # A new mode or name moves the ctime too, so that counts only after a call that could replace the content.
+        if before == after or (before and after and before[:2] == after[:2] and exact.get(path, after) == after):
             continue
         if entry["kind"] == "discarded":
             changes.discarded.append(os.path.relpath(path, cwd))
@@ -87,3 +91,18 @@ def _is_full(folder: Path) -> bool:
     except OSError as error:
         return error.errno in NO_SPACE
     return False
+
+
+def _full_folder(entries: list[dict[str, Any]]) -> str | None:
+    """A real one that the job wrote to. It is the user's, so no trial file goes there."""
+    folders = [os.path.dirname(entry["path"]) for entry in entries if entry["kind"] == "wrote"]
+    for folder in dict.fromkeys(folders + [entry["path"] for entry in entries if entry["kind"] == "used"]):
+        try:
+            disk = os.statvfs(folder)
+        except OSError:
+            continue
+        blocks = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
+        is_full = (disk.f_blocks and blocks * disk.f_frsize < _ROOM) or (disk.f_files and not disk.f_ffree)
+        if is_full and not disk.f_flag & os.ST_RDONLY:
+            return folder
+    return None

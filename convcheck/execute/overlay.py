@@ -15,7 +15,7 @@ from pathlib import Path
 
 from convcheck.execute import namespace
 from convcheck.observe.file_guard import NO_SPACE, stamp
-from convcheck.observe.view import Action, View, is_within, original, placeholder_for, swap
+from convcheck.observe.view import CHANGES_A_FILE, Action, View, is_within, original, placeholder_for, swap
 
 _MOST_SCANNED = 5000
 _MOST_NEIGHBOURS = 40
@@ -74,7 +74,8 @@ class OverlayView(View):
         if os.geteuid() != 0:
             self._adopt(path, action)
         # The kernel would find this out too, but would leave no sign of which disk it was.
-        if action == "write" and self._is_unchanged(path) and os.path.getsize(path) > shutil.disk_usage(self.root).free:
+        is_copied = action in ("write", "touch") and self._is_unchanged(path)
+        if is_copied and os.path.getsize(path) > shutil.disk_usage(self.root).free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def move(self, source: str, target: str) -> None:
@@ -132,10 +133,10 @@ class OverlayView(View):
         for step in map(str, reversed([Path(folder), *Path(folder).parents])):
             if self.holds(step) and os.path.isdir(step) and not _copies_up(step):
                 self._mount(step, step.removeprefix(self.root))
-        if action in ("write", "truncate") and self._is_unchanged(path):
+        if action in CHANGES_A_FILE and self._is_unchanged(path):
             status = os.stat(path)
             if _UNMAPPED in (status.st_uid, status.st_gid):
-                self.copy(path, path.removeprefix(self.root), content=action == "write")
+                self.copy(path, path.removeprefix(self.root), content=action != "truncate")
 
     def _is_unchanged(self, path: str) -> bool:
         """Whether it is a file that the view still shows as it really is."""

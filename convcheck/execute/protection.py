@@ -84,6 +84,7 @@ class Protection:
         try:
             places = [self._before(call, action, *path) for action, path in zip(actions, paths, strict=True)]
             done = call.syscall.name.startswith("rename") and self._moved(call, *places)
+            done = done or (call.syscall.name.startswith("link") and self._guard.linked(*places))
         except OSError as error:
             call.finish(error.errno or errno.EACCES)
             return

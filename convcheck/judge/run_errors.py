@@ -28,7 +28,7 @@ _ADVICE = {
     "out of memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "can't allocate memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "MemoryError": "It ran out of memory. Lower --jobs, or the micro-batch.",
-    "No space left on device": "The disk is full.",
+    "No space left on device": "A write found no space, though TMPDIR, --out and its other folders have some now.",
     "No module named 'torch'": "That interpreter has no torch. Name the right one in the command.",
 }
 # How torch, Lightning, Transformers and scripts themselves say that they need CUDA.

@@ -27,11 +27,12 @@ class FileGuard:
         self._log = Path(env[RUN_VARIABLE], FILES_LOG)
         self._noted: set[tuple[str, str]] = set()
         self._made: set[str] = set()
+        self._exact: set[str] = set()
         self._loads = 0
         home = env.get("HOME") or os.path.expanduser("~")
         caches = [env.get("XDG_CACHE_HOME") or f"{home}/.cache", f"{home}/.triton", f"{home}/.nv"]
         named = [env.get(name) for name in (RUN_VARIABLE, "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")]
-        disposable = ["/dev", "/proc", "/sys", view.scratch, *caches, *named]
+        disposable = ["/dev/shm", "/dev", "/proc", "/sys", view.scratch, *caches, *named]
         self._disposable = [os.path.realpath(path) for path in disposable if path]
 
     def before(self, action: Action, path: str, doubt: str = "") -> str:
@@ -50,7 +51,8 @@ class FileGuard:
         if action == "unlink" and is_within(place, self.view.scratch) and not shutil.disk_usage(self.view.scratch).free:
             self._note("full", place)  # a program that tidies up after a failed write would leave no sign of it
         if self.view.holds(place):
-            self._note_change("discarded", place)
+            # An overlay copies a file as it is opened for writing, which moves its ctime though nothing is written.
+            self._note_change("discarded", place, exact=action not in ("write", "touch"))
         elif self.view.shows(place):
             doubt = "its path has more `..` than there are folders above" if climbed else doubt
             if not os.path.lexists(place):
@@ -59,8 +61,10 @@ class FileGuard:
             elif doubt and place not in self._made:
                 self._note("refused", place, reason=doubt)
                 raise _refusal(path)
-            if not self._is_disposable(place):
-                self._note_change("wrote", place)
+            if not (folder := self._disposable_folder(place)):
+                self._note_change("wrote", place, exact=action != "touch")
+            elif ("used", folder) not in self._noted:
+                self._note("used", folder)  # its disk may turn out to be full
         return place
 
     def before_move(self, source: str, target: str) -> None:
@@ -69,9 +73,31 @@ class FileGuard:
             with self._redirecting(source):
                 self.view.copy_all(source)
 
+    def linked(self, source: str, target: str) -> bool:
+        """Whether it has made the hard link on the caller's behalf. Takes the places that `before` gave.
+
+        One into or out of the view is a copy, or a relative path would lead to a real file. So is one between mounts.
+        """
+        view = self.view
+        if not (view.holds(source) or view.holds(target)) or is_within(source, "/proc") or is_within(target, "/proc"):
+            return False
+        if not os.path.isfile(source) or os.path.lexists(target) or not os.path.isdir(os.path.dirname(target)):
+            return False  # the call will fail by itself
+        if not view.shows(source) and not view.shows(target):
+            try:
+                os.link(source, target)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+            else:
+                return True
+        with self._redirecting(target) if view.holds(target) else contextlib.nullcontext():
+            view.copy(target, source)
+        return True
+
     def loading(self, path: str) -> None:
         place = os.path.realpath(path)
-        if not self._is_disposable(place) and self._loads < _MOST_LOADS and ("loaded", place) not in self._noted:
+        if not self._disposable_folder(place) and self._loads < _MOST_LOADS and ("loaded", place) not in self._noted:
             self._loads += 1
             self._note("loaded", place)
 
@@ -92,13 +118,18 @@ class FileGuard:
                 )
             raise _refusal(path) from None
 
-    def _is_disposable(self, place: str) -> bool:
-        return any(is_within(place, folder) for folder in self._disposable)
+    def _disposable_folder(self, place: str) -> str | None:
+        return next((folder for folder in self._disposable if is_within(place, folder)), None)
 
-    def _note_change(self, kind: str, place: str) -> None:
-        """Whether the call did change the file is measured against this stamp, once the job has ended."""
-        if (kind, place) not in self._noted:
-            self._note(kind, place, before=stamp(place))
+    def _note_change(self, kind: str, place: str, exact: bool) -> None:
+        """Whether the call did change the file is measured against this stamp, once the job has ended.
+
+        `exact` is for a call that may replace the content, after which a program can put the old mtime back.
+        """
+        if (kind, place) not in self._noted or (exact and place not in self._exact):
+            self._note(kind, place, before=stamp(place), exact=exact)
+        if exact:
+            self._exact.add(place)
 
     def _note(self, kind: str, path: str, **fields: object) -> None:
         self._noted.add((kind, path))
@@ -107,12 +138,12 @@ class FileGuard:
 
 
 def stamp(path: str) -> list[int] | None:
-    """Differs once a file has been written. Empty for a folder, and None where there is nothing."""
+    """A file's size, mtime and ctime, the last of which no program can set. Empty for a folder, and None where there is nothing."""
     try:
         status = os.stat(path)
     except OSError:
         return [0, 0] if os.path.islink(path) else None
-    return [] if stat.S_ISDIR(status.st_mode) else [status.st_size, status.st_mtime_ns]
+    return [] if stat.S_ISDIR(status.st_mode) else [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def open_action(flags: int) -> Action | None:

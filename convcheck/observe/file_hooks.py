@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import sys
 import threading
@@ -16,17 +17,17 @@ from convcheck.observe.view import Action, View
 # For each audit event: what it does, the position of the path, and that of the folder's descriptor.
 _EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
     "os.chdir": [("enter", 0, None)],
-    "os.chmod": [("write", 0, 2)],
-    "os.chown": [("write", 0, 3)],
-    "os.link": [("write", 0, 2), ("create", 1, 3)],
+    "os.chmod": [("touch", 0, 2)],
+    "os.chown": [("touch", 0, 3)],
+    "os.link": [("touch", 0, 2), ("create", 1, 3)],
     "os.mkdir": [("create", 0, 2)],
     "os.remove": [("unlink", 0, 1)],
-    "os.removexattr": [("write", 0, None)],
+    "os.removexattr": [("touch", 0, None)],
     "os.rmdir": [("rmdir", 0, 1)],
-    "os.setxattr": [("write", 0, None)],
+    "os.setxattr": [("touch", 0, None)],
     "os.symlink": [("create", 1, 2)],
     "os.truncate": [("write", 0, None)],
-    "os.utime": [("write", 0, 3)],
+    "os.utime": [("touch", 0, 3)],
     "shutil.rmtree": [("enter", 0, 1)],
     "sqlite3.connect": [("write", 0, None)],
     "subprocess.Popen": [("enter", 2, None)],
@@ -41,6 +42,8 @@ class FileHooks:
     def install(self) -> None:
         sys.addaudithook(_announce if self._intercepted else self._audit)
         _keep_realpath_in(self._guard.view)
+        if not self._intercepted:
+            self._wrap_link()
 
     def before(self, action: Action, file: Any, folder: int | None = None) -> None:
         if not self._intercepted and (path := _absolute(file, folder)):
@@ -50,6 +53,24 @@ class FileHooks:
     def loading(self, file: Any) -> None:
         if path := _absolute(file, None):
             self._guard.loading(path)
+
+    def _wrap_link(self) -> None:
+        """An audit hook can refuse a call, but cannot make it on the caller's behalf."""
+        original = os.link
+
+        @functools.wraps(original)
+        def link(src: Any, dst: Any, **options: Any) -> None:
+            source, target = _absolute(src, options.get("src_dir_fd")), _absolute(dst, options.get("dst_dir_fd"))
+            if source and target:
+                with self._alone():
+                    if self._guard.linked(self._guard.before("touch", source), self._guard.before("create", target)):
+                        return
+            original(src, dst, **options)
+
+        os.link = link
+        for functions in (os.supports_dir_fd, os.supports_follow_symlinks):
+            if original in functions:
+                functions.add(link)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if (event not in _EVENTS and event not in ("open", "os.rename")) or getattr(self._thread, "busy", False):

@@ -15,9 +15,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Literal
 
-Action = Literal["write", "truncate", "create", "unlink", "rmdir", "enter", "peek"]
-"""What a call does to its path. "enter" makes a folder the start of later paths; "peek" reads a link or a listing."""
+Action = Literal["write", "truncate", "touch", "create", "unlink", "rmdir", "enter", "peek"]
+"""What a call does to its path. "enter" makes a folder the start of later paths; "peek" reads a link or a listing;
+"touch" changes what is recorded of a file, such as its mode or its names, and not its content."""
 
+CHANGES_A_FILE = ("write", "truncate", "touch")
 _PLACEHOLDER = "/./"  # how a placeholder's target begins. No one else spells a path so, and the mark survives a rename.
 _KEEPS_LAST_LINK = ("create", "unlink", "rmdir")
 _MOST_LINKS = 40  # as in Linux
@@ -123,8 +125,8 @@ class View:
             os.unlink(entry)
         elif not os.path.isfile(real):
             return False  # a pipe or a device
-        elif not rest and action in ("write", "truncate"):
-            self.copy(entry, real, content=action == "write")
+        elif not rest and action in CHANGES_A_FILE:
+            self.copy(entry, real, content=action != "truncate")
         return True
 
     def _bend(self, link: str, target: str) -> str:

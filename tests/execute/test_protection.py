@@ -297,6 +297,59 @@ def test_a_child_process_is_held_to_account_for_absolute_paths(site):
     assert (changes["overwritten"], changes["refused"]) == ([f"{site.cwd}/big.log"], {})
 
 
+@on()
+def test_hard_links_work_and_lead_to_no_real_file(site):
+    script = """
+import os
+from pathlib import Path
+for source, name in [(os.environ["REAL"] + "/small/best.pt", "mine"), ("absolute/best.pt", "../sibling/mine")]:
+    os.link(source, name)
+    assert Path(name).read_text() == "precious"
+    Path(name).write_text("new")
+os.link("mine", "twin")
+assert os.path.samefile("mine", "twin")
+Path(os.environ["TMPDIR"], "mine").hardlink_to("mine")
+try:
+    os.link(os.environ["REAL"] + "/big.log", "mine")
+except FileExistsError:
+    pass
+assert Path("mine").read_text() == "new"
+"""
+    site.run_harmlessly(script)
+
+
+@on("everything", "no_mounts")
+def test_a_child_process_can_link_into_and_out_of_the_view(site):
+    changes = site.run('set -e; ln "$REAL/big.log" in; echo new > in; ln in "$REAL/out"; echo > in', "sh")["changes"]
+    assert (changes["created"], changes["overwritten"]) == ([f"{site.cwd}/out"], []), site.log
+    assert (site.cwd / "out").read_text() == "new\n"
+
+
+@on("everything", "python_only")
+def test_an_overwrite_counts_though_size_and_mtime_are_the_same(site):
+    script = """
+import os
+real = os.environ["REAL"]
+for path, mode in [(real + "/small/best.pt", "w"), (real + "/small/epoch1.pt", "r+"), ("trees/a/best.pt", "w")]:
+    old = os.stat(path)
+    os.chmod(path, old.st_mode)
+    with open(path, mode) as file:
+        file.write("PRECIOUS")
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+os.chmod(real + "/small/epoch2.pt", 0o600)
+"""
+    changes = site.run(script)["changes"]
+    assert changes["overwritten"] == [f"{site.cwd}/small/{name}" for name in ("best.pt", "epoch1.pt")], site.log
+    assert changes["discarded"] == ["trees/a/best.pt"]
+
+
+@on("everything", "python_only")
+def test_any_other_full_disk_is_named(site):
+    wrapper = mounting(site, f'mount -t tmpfs -o size=64k tmpfs "{site.files}/sibling"')
+    ending = site.run(f"open('{site.files}/sibling/new.bin', 'wb').write(bytes(2**20))", wrapper=wrapper)
+    assert ending["changes"]["full_disk"].startswith(f"The disk that holds {site.files}/sibling is full.")
+
+
 @on("everything", "python_only")
 def test_a_path_that_climbs_out_of_the_view_is_refused(site):
     ending = site.run("import os; os.remove('../' * 60 + os.environ['REAL'] + '/big.log')")
