@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from convcheck.observe.file_guard import FileGuard, open_action
+from convcheck.observe.shell_writes import changed_by
 from convcheck.observe.view import Action, View
 
 # For each audit event: what it does, the position of the path, and that of the folder's descriptor.
@@ -30,8 +31,8 @@ _EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
     "os.utime": [("touch", 0, 3)],
     "shutil.rmtree": [("enter", 0, 1)],
     "sqlite3.connect": [("write", 0, None)],
-    "subprocess.Popen": [("enter", 2, None)],
 }
+_AUDITED = {*_EVENTS, "open", "os.rename", "os.system", "subprocess.Popen"}
 
 
 class FileHooks:
@@ -73,7 +74,7 @@ class FileHooks:
                 functions.add(link)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if (event not in _EVENTS and event not in ("open", "os.rename")) or getattr(self._thread, "busy", False):
+        if event not in _AUDITED or getattr(self._thread, "busy", False):
             return
         if event == "open":
             action = "enter" if _opens_folder(*args) else open_action(args[2])
@@ -83,9 +84,18 @@ class FileHooks:
             if (source := _absolute(args[0], args[2])) and (target := _absolute(args[1], args[3])):
                 with self._alone():
                     self._guard.before_move(self._guard.before("unlink", source), self._guard.before("unlink", target))
+        elif event == "os.system":
+            self._before_child(["sh", "-c", args[0]], None)
+        elif event == "subprocess.Popen":
+            self.before("enter", args[2])
+            self._before_child(args[1], args[2])
         else:
             for action, path, folder in _EVENTS[event]:
                 self.before(action, args[path], None if folder is None else args[folder])
+
+    def _before_child(self, words: list[Any], cwd: Any) -> None:
+        for action, path in changed_by([os.fsdecode(word) for word in words]):
+            self.before(action, os.path.join(os.fsdecode(cwd or ""), path))
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:

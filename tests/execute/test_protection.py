@@ -246,6 +246,19 @@ def test_overlays_alone_guard_against_child_processes(site):
     site.run_harmlessly("set -e; rm -r many ../sibling absolute/best.pt; echo new > big.log; echo > file_link", "sh")
 
 
+@on("python_only")
+def test_what_a_command_line_shows_is_guarded_without_the_kernel(site):
+    script = """
+import os, subprocess
+assert not os.system("echo new>big.log && rm -r many/* absolute/*\\necho new | tee file_link 2>&1 >> 'relative/best.pt'")
+assert not os.listdir("many") and open("big.log").read() == "new\\n"
+subprocess.run(["mv", "best.pt", "old.pt"], cwd="crowd", check=True)
+subprocess.run("cat big2.log > /dev/null", shell=True, check=True)
+assert os.path.islink("big2.log")
+"""
+    site.run_harmlessly(script)
+
+
 @on("everything")
 def test_a_path_that_a_child_process_resolves_stays_in_the_view(site):
     site.run_harmlessly('set -e; rm "$(realpath many/deep)/best.pt" "$(readlink -f absolute)/best.pt"', "sh")
