@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from itertools import zip_longest
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -40,13 +42,27 @@ def say(screen: Console, words: str, style: str = "") -> None:
     screen.print(Text(_shown(screen, text.printable(words)), style), soft_wrap=True)
 
 
+def _widths(columns: list[tuple[str, ...]], room: int) -> list[int]:
+    """Narrows the widest first, as rich does, but not below a column's longest word unless that takes half the room."""
+    widths = [max(1, *map(cell_len, column)) for column in columns]
+    longest = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
+    least = [min(word, max(room // 2, 10)) for word in longest]
+    widths = [min(width, max(room, floor)) for width, floor in zip(widths, least, strict=True)]
+    while sum(widths) > room and (loose := [at for at, width in enumerate(widths) if width > least[at]]):
+        widths[max(loose, key=widths.__getitem__)] -= 1
+    return widths
+
+
 def table(screen: Console, head: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     grid = Table(box=box.SIMPLE_HEAD if screen.is_interactive else None, pad_edge=False, show_edge=False)
-    for title in head:
-        grid.add_column(Text(_shown(screen, text.one_line(title))), overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text(_shown(screen, text.one_line(cell)), STYLES.get(cell, "")) for cell in row))
-    for line in screen.render_lines(grid, pad=False):
+    cells = [[_shown(screen, text.one_line(cell)) for cell in row] for row in [head, *rows]]
+    gaps = (3 if grid.box else 2) * (len(cells[0]) - 1)
+    widths = _widths(list(zip_longest(*cells, fillvalue="")), screen.width - gaps)
+    for title, width in zip(cells[0], widths, strict=True):
+        grid.add_column(Text(title), overflow="fold", width=width)
+    for row in cells[1:]:
+        grid.add_row(*(Text(cell, STYLES.get(cell, "")) for cell in row))
+    for line in screen.render_lines(grid, screen.options.update_width(sum(widths) + gaps), pad=False):
         joined = Text.assemble(*((part.text, part.style or "") for part in line))
         joined.rstrip()
         if (safe := _shown(screen, joined.plain)) != joined.plain:  # a folded cell has put a command at a line's start

@@ -45,7 +45,8 @@ def headline(case: CaseResult) -> str:
     if case.reason:
         return one_line(case.reason.partition("\n")[0])
     if not case.failures:
-        return "; ".join(_warning(x) for x in sorted(case.warnings, key=lambda x: x.cause != "no-bands"))
+        warnings = sorted(case.warnings, key=lambda x: x.cause != "no-bands")
+        return "; ".join(dict.fromkeys(map(_warning, warnings)))
     lead = title(case.failures[0])
     if case.outcome == "passed":
         behind = [f"also {', '.join(map(title, case.failures[1:]))}"] if case.failures[1:] else []
@@ -56,13 +57,26 @@ def headline(case: CaseResult) -> str:
     return lead
 
 
+def further_warnings(case: CaseResult) -> list[Finding]:
+    """Without the one that --strict has made the reason for an error."""
+    return [x for x in case.warnings if not (x.seen and case.reason and case.reason.startswith(x.seen))]
+
+
+def _together(findings: list[Finding]) -> str:
+    """What each saw, and then their remedy, once."""
+    messages = [x.message.split("\n") for x in findings]
+    return " ".join(dict.fromkeys([*(lines[0] for lines in messages), *(x for lines in messages for x in lines[1:])]))
+
+
 def details(case: CaseResult) -> list[str]:
     """The lines under the headline: one cause in full, with its echoes folded under it."""
     lines = case.reason.split("\n")[1:] if case.reason else []
     if case.failures:
         lines += case.failures[0].message.split("\n")
     lines += [f"Also {title(x)}: {x.message.partition(chr(10))[0]}" for x in case.failures[1:]]
-    lines += [f"Warning, {title(x)}: {x.message.replace(chr(10), ' ')}" for x in case.warnings]
+    warnings = further_warnings(case)
+    for name in dict.fromkeys(map(title, warnings)):
+        lines.append(f"Warning, {name}: {_together([x for x in warnings if title(x) == name])}")
     if case.outcome in ("failed", "error") and case.reproduce:
         lines.append(f"Reproduce: {one_line(case.reproduce)}")
     return [printable(line) for line in lines]
@@ -117,12 +131,18 @@ def band_used(case: CaseResult) -> str:
     return "" if case.band_used is None else share(case.band_used)
 
 
+def _shortened(line: str, most: int) -> str:
+    if len(line) <= most:
+        return line
+    return f"{line[: most - 3].rpartition(' ')[0] or line[: most - 4]} ..."
+
+
 def in_brief(suite: SuiteResult, case: CaseResult) -> str:
     """For its row in a table."""
     if case.reason and case.reason == suite.baseline_problem:
         return "no usable baseline"
     lead, skips = headline(case), len(case.skipped_steps)
-    parts = [lead if len(lead) <= 120 or case.outcome == "skipped" else f"{lead[:117]}..."]
+    parts = [lead if case.outcome == "skipped" else _shortened(lead, 120)]
     parts += [note.rstrip(".") for note in case.notes_of("identical", "xla", "seeds")]
     if skips:
         parts.append(f"{skips} skipped steps" if skips > 1 else "1 skipped step")
@@ -134,6 +154,8 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
 def footnotes(suite: SuiteResult) -> list[str]:
     """What many of its cases say alike, once."""
     lines = [*map(ran_on, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
+    if writers := [case.name for case in suite.cases if case.notes_of("files")]:
+        lines.append(one_line(f"Changes to files by relative paths were discarded, in: {some(writers, 3)}."))
     if suite.fresh_baseline:
         lines.append(FRESH)
     return list(dict.fromkeys(filter(None, lines)))

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.findings import Finding
+from convcheck.findings import Finding, found
 from convcheck.report import text
-from convcheck.results import CaseResult, SuiteResult
+from convcheck.results import CaseResult, Note, SuiteResult
 
 
 @settings(derandomize=True, deadline=None)
@@ -66,3 +66,26 @@ def test_every_part_of_a_verdict_is_made_printable(any_text, data, outcome, seve
     told = "\n".join([text.account(words, case), *text.remarks(case)])
     assert text.printable(told) == told
     assert "\n" not in text.headline(case)
+
+
+def test_a_warning_that_strict_made_the_reason_is_told_once():
+    gap = found("not-checked", None, None, "It did not run.", "Mend it.", severity="warning")
+    case = CaseResult("c", "error", findings=[gap], reason="It did not run. --strict forbids that.\nMend it.")
+    assert text.account("s", case) == "ERROR s::c  It did not run. --strict forbids that.\n  Mend it."
+
+
+def test_warnings_of_one_cause_are_told_together():
+    findings = [found("files", None, None, seen, "Move it.", severity="warning") for seen in ("Gone.", "New.")]
+    told = text.account("s", CaseResult("c", "passed", findings=findings))
+    assert told == "PASSED s::c  warning: files\n  Warning, files: Gone. New. Move it."
+
+
+def test_discarded_writes_are_one_footnote():
+    cases = [CaseResult(name, "passed").with_notes([Note("files", f"It wrote {name}.pt.")]) for name in "ab"]
+    suite = SuiteResult("s", "s.yaml", [*cases, CaseResult("c", "passed")])
+    assert text.footnotes(suite) == ["Changes to files by relative paths were discarded, in: a, b."]
+
+
+def test_a_long_remark_ends_between_words():
+    case = CaseResult("c", "error", reason="lengthiest " * 30)
+    assert set(text.in_brief(SuiteResult("s", "s.yaml", [case]), case).split()) == {"lengthiest", "..."}
