@@ -39,7 +39,7 @@ def summary(results: Results, most_bytes: int = MOST_BYTES) -> str:
     for part in _parts(results):
         room -= len(part.encode())
         if room < 0:
-            return "".join(kept) + _CUT * (most_bytes >= len(_CUT))
+            return "".join(kept) + _CUT if most_bytes >= len(_CUT) else ""
         kept.append(part)
     return "".join(kept)
 
