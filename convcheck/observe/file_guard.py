@@ -138,7 +138,7 @@ class FileGuard:
 
 
 def stamp(path: str) -> list[int] | None:
-    """A file's size, mtime and ctime, the last of which no program can set. Empty for a folder, and None where there is nothing."""
+    """Size, mtime, and ctime, which no program can set. Empty for a folder, and None where there is nothing."""
     try:
         status = os.stat(path)
     except OSError:

@@ -62,7 +62,7 @@ class FileHooks:
         @functools.wraps(original)
         def link(src: Any, dst: Any, **options: Any) -> None:
             source, target = _absolute(src, options.get("src_dir_fd")), _absolute(dst, options.get("dst_dir_fd"))
-            if source and target:
+            if source and target and not getattr(self._thread, "busy", False):  # the guard links too
                 with self._alone():
                     if self._guard.linked(self._guard.before("touch", source), self._guard.before("create", target)):
                         return

@@ -250,7 +250,7 @@ def test_overlays_alone_guard_against_child_processes(site):
 def test_what_a_command_line_shows_is_guarded_without_the_kernel(site):
     script = """
 import os, subprocess
-assert not os.system("echo new>big.log && rm -r many/* absolute/*\\necho new | tee file_link 2>&1 >> 'relative/best.pt'")
+assert not os.system("echo new>big.log && rm -r many/* absolute/*\\necho | tee file_link 2>&1 >> 'relative/best.pt'")
 assert not os.listdir("many") and open("big.log").read() == "new\\n"
 subprocess.run(["mv", "best.pt", "old.pt"], cwd="crowd", check=True)
 subprocess.run("cat big2.log > /dev/null", shell=True, check=True)
