@@ -27,7 +27,8 @@ def load(path: Path, argument: str | None = None) -> Suite:
     head, doubtful = validated(SuiteFile, given, {"steps": MOST_STEPS}, document.complain)
     if (given.get("recipe") is not None) == own_program and not doubtful & {"recipe", "reference"}:
         either = "either `recipe:` (the built-in trainer) or `reference:` (your own program)"
-        document.complain(("reference",), f"a suite needs {either}{', not both' * own_program}.")
+        ending = ", not both." if own_program else "."
+        document.complain(("reference",), f"a suite needs {either}{ending}")
     if head.recipe:
         for key, message in rules.certain(rules.recipe_problems(head.recipe.resolved()), doubtful):
             document.complain(("recipe", key), message)

@@ -47,7 +47,9 @@ def shown(value: Any) -> str:
     if isinstance(value, (list, dict)):
         return "a list" if isinstance(value, list) else "a mapping"
     text = "" if value is None else str(value)
-    return f"`{text[:60]}{'...' * (len(text) > 60)}`" if text else "empty"
+    if len(text) > 60:
+        return f"`{text[:60]}...`"
+    return f"`{text}`" if text else "empty"
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
