@@ -95,7 +95,7 @@ def _is_full(folder: Path) -> bool:
 
 def _full_folder(entries: list[dict[str, Any]]) -> str | None:
     """A real one that the job wrote to. It is the user's, so no trial file goes there."""
-    folders = [os.path.dirname(entry["path"]) for entry in entries if entry["kind"] == "wrote"]
+    folders: list[str] = [os.path.dirname(entry["path"]) for entry in entries if entry["kind"] == "wrote"]
     for folder in dict.fromkeys(folders + [entry["path"] for entry in entries if entry["kind"] == "used"]):
         try:
             disk = os.statvfs(folder)
