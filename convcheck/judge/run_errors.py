@@ -28,7 +28,7 @@ _ADVICE = {
     "out of memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "can't allocate memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "MemoryError": "It ran out of memory. Lower --jobs, or the micro-batch.",
-    "No space left on device": "The disk is full.",
+    "No space left on device": "A write found no space, though TMPDIR, --out and its other folders have some now.",
     "No module named 'torch'": "That interpreter has no torch. Name the right one in the command.",
 }
 # How torch, Lightning, Transformers and scripts themselves say that they need CUDA.
@@ -48,7 +48,7 @@ def problem(run: Run) -> str | None:
     headline, rank = _headline(run)
     if headline is None:
         return None
-    headline = _secrets(run).hidden(headline)
+    headline = _secrets(run).hidden_in_prose(headline)
     rank = rank if run.job.ranks > 1 else 0
     whole = _read_end(run, rank)
     if run.ending.status == "crashed" and not run.job.gpus and (said := _demand_for_cuda(whole)):
