@@ -8,7 +8,7 @@ def test_run_returns_typed_results(smoke_suite, tmp_path):
         return {"name": next(iter(fault)), "precision": "fp16", "loss_scale": 128, "plant": fault}
 
     suite = smoke_suite(
-        {"name": "inductor", "precision": "bf16", "compile": "inductor"},
+        {"name": "healthy", "precision": "bf16"},
         planted(learning_rate=1.05),
         planted(gradient=1.25),
         planted(freeze="features.3"),
@@ -19,6 +19,13 @@ def test_run_returns_typed_results(smoke_suite, tmp_path):
     assert results.cases[0].outcome == "passed"
     assert results.cases[3].findings[0].where == "features.3.weight"
     assert (results.passed, results.exit_code) == (False, 1)
+
+
+@pytest.mark.slow
+def test_a_case_compiled_by_inductor_passes(smoke_suite, tmp_path):
+    suite = smoke_suite({"name": "inductor", "precision": "bf16", "compile": "inductor"})
+    (case,) = convcheck.run(suite, device="cpu", out=tmp_path / "out").cases
+    assert (case.outcome, case.findings, len(case.notes_of("compiled"))) == ("passed", [], 1)
 
 
 def test_a_bad_suite_raises(tmp_path):

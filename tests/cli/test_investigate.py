@@ -1,3 +1,6 @@
+import pytest
+
+
 def smallest_set(done):
     return [line.strip() for line in done.stdout.partition("still fails:\n")[2].splitlines()]
 
@@ -13,6 +16,7 @@ def test_explain_drops_the_innocent_flags_of_a_command(cli, project):
     assert smallest_set(cli("explain", "mlp.yaml")) == ["fp16", "scale=0.001953125"]
 
 
+@pytest.mark.slow
 def test_audit_reports_the_smallest_dose_caught(cli, project):
     project(
         {

@@ -22,7 +22,10 @@ def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp
     results = cli.results()
     assert done.returncode == 1
     assert [case["outcome"] for case in results.values()] == ["passed", "failed", "error", "skipped"]
-    assert results["bad"]["findings"][0].keys() == {"cause", "severity", "step", "where", "message"}
+    assert results["bad"]["findings"][0].keys() == {
+        *("cause", "severity", "step", "where", "message"),
+        *("source", "remedy", "seen", "expected"),
+    }
     assert "FAILED mlp::bad  gradient-scale at step 1\n" in done.stdout
     assert "  Reproduce: convcheck run mlp.yaml -k bad\n" in done.stdout
     out = tmp_path / "convcheck-out"

@@ -48,7 +48,7 @@ def test_another_environment_without_convcheck_keeps_its_own_sitecustomize(lab, 
             (packages / entry.name).symlink_to(entry)
     (packages / "sitecustomize.py").write_text("import sys\nsys.chained = True\n")
     python = tmp_path / "other" / "bin" / "python"
-    assert subprocess.run([python, "-c", "import convcheck"], cwd=tmp_path, capture_output=True).returncode
+    assert subprocess.run([python, "-E", "-c", "import convcheck"], cwd=tmp_path, capture_output=True).returncode
     result = lab.judge(f"{python} mlp.py fp16 held_out=1.2 at=1 do=sys.chained")
     assert result.cause == "held-out", result.reason
 
@@ -59,6 +59,7 @@ def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
     assert (done.stdout, done.stderr, os.listdir(tmp_path)) == ("False\n", "", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "fp32", "bf16", "fp16"),
     [

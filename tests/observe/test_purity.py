@@ -118,6 +118,7 @@ for step in range(1, 21):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "cause"), [("fp16", None), ("bf16", "lost-updates")])
 def test_metrics_counters_hooks_and_optimizers_hear_of_each_step_once(lab, precision, cause):
     (lab.programs / "stateful.py").write_text(STATEFUL)

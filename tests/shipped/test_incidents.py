@@ -4,6 +4,7 @@ import pytest
 
 import convcheck
 
+pytestmark = pytest.mark.slow
 SLOW_REPEATS = {"no_loss_scaling": "not dynamic", "xla_nan": "not one_rank"}
 INCIDENTS = [
     ("no_loss_scaling", "unscaled", r"loses .* of its gradient.*\nScales from \S+ to \S+ are safe"),
@@ -15,7 +16,7 @@ INCIDENTS = [
 
 
 @pytest.mark.parametrize(("suite", "case", "message"), INCIDENTS, ids=[incident[0] for incident in INCIDENTS])
-def test_the_incident_is_caught_and_its_fixed_twin_passes(suite, case, message, tmp_path):
+def test_the_incident_is_caught_and_its_mended_case_passes(suite, case, message, tmp_path):
     results = convcheck.run(
         f"incidents/{suite}",
         k=SLOW_REPEATS.get(suite),

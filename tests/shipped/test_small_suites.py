@@ -1,16 +1,35 @@
+from collections import Counter
+
 import pytest
 
 import convcheck
 
 
-@pytest.mark.parametrize("suite", ["smoke", "lm_short", "init_order", "ddp"])
-def test_passes_against_its_committed_baseline(suite, tmp_path):
-    results = convcheck.run(suite, device="cpu", out=tmp_path, strict=True)
+def passing_cases(suite, out):
+    results = convcheck.run(suite, device="cpu", out=out, strict=True)
     assert [(case.name, case.findings, case.reason) for case in results.cases if case.outcome != "passed"] == []
-    assert all(case.skipped_steps for case in results.cases if "overflow" in case.name)
     assert results.passed
+    return results.cases
 
 
+@pytest.mark.parametrize(
+    ("suite", "overflowing"),
+    [("smoke", 1), pytest.param("lm_short", 1, marks=pytest.mark.slow), pytest.param("ddp", 2, marks=pytest.mark.slow)],
+)
+def test_passes_against_its_committed_baseline_and_its_overflows_happen(suite, overflowing, tmp_path):
+    cases = [case for case in passing_cases(suite, tmp_path) if "overflow" in case.name]
+    assert [bool(case.skipped_steps) for case in cases] == [True] * overflowing
+
+
+@pytest.mark.slow
+def test_safe_orders_of_set_up_end_in_the_same_weights_and_the_others_are_caught(tmp_path):
+    cases = passing_cases("init_order", tmp_path)
+    caught = {"init-order": 6, "stale-optimizer": 2, "stale-scheduler": 2, "rank-divergence": 3}
+    assert Counter(case.cause for case in cases) == {None: 12, **caught}
+    assert sum(len(case.notes_of("same-as")) for case in cases) == 10
+
+
+@pytest.mark.slow
 def test_smoke_passes_with_another_instruction_set_and_thread_count(cli):
     older = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41"}
     assert cli("run", "smoke", "-k", "fp32 or overflow", "--threads", 2, env=older).returncode == 0
@@ -18,6 +37,7 @@ def test_smoke_passes_with_another_instruction_set_and_thread_count(cli):
     assert (environment["cpu"].split()[1], environment["threads"]) == ("DEFAULT", "2")
 
 
+@pytest.mark.slow
 def test_the_example(repository, fewer_twins, tmp_path):
     results = convcheck.run(repository / "examples" / "digits", fresh_baseline=True, device="cpu", out=tmp_path)
     assert [(case.outcome, case.cause) for case in results.cases] == [("passed", None)] * 3 + [

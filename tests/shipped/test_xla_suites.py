@@ -4,6 +4,8 @@ import pytest
 
 import convcheck
 
+pytestmark = pytest.mark.slow
+
 # Compiling is slow, so the cases are spread over the two models. rn50_short adds ResNet with a static scale.
 CHOSEN = {
     "xla/resnet": ["bf16_ranks1", "fp16_dynamic_ranks2"],

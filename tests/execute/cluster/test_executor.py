@@ -25,6 +25,7 @@ from convcheck.trace.watch import Watch
 
 pytest.importorskip("ray")
 
+pytestmark = pytest.mark.slow
 TRAIN = """
 import os, torch
 from shapes.width import WIDTH

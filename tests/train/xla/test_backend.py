@@ -91,15 +91,18 @@ def reports(monkeypatch):
     return calls._listener
 
 
+@pytest.mark.slow
 def test_resnet_trains_as_eager_in_channels_last():
     model = small_resnet().double().to(memory_format=torch.channels_last)
     assert_trains_as_eager(model, torch.randn(4, 3, 8, 8).double().to(memory_format=torch.channels_last))
 
 
+@pytest.mark.slow
 def test_transformer_trains_as_eager():
     assert_trains_as_eager(Transformer().double(), torch.randint(11, (3, 6)), torch.randint(4, (3, 6)))
 
 
+@pytest.mark.slow
 def test_ddp_trains_as_eager(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
@@ -152,6 +155,7 @@ def test_precision_levels(level, dtype, reports):
         assert not backward(2.0**-30).any()
 
 
+@pytest.mark.slow
 def test_transformer_under_autocast(reports):
     exact, inputs = Transformer(), (torch.randint(11, (3, 6)), torch.randint(11, (3, 6)))
     model = copy.deepcopy(exact)
