@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,9 +58,7 @@ def detect(device: str) -> Hardware:
             raise UsageError(f"--device cuda was asked for, but {why}. Use --device cpu or auto.")
         return Hardware("cpu", cores, no_xla=on_cpu)
 
-    with ThreadPoolExecutor() as pool:
-        asked_jax = pool.submit(_ask, "jax") if has_jax else None
-        torch = _ask("torch")
+    torch = _ask("torch")
     gpus, unusable = _sorted_out(torch)
     if not gpus:
         if device == "cuda":
@@ -69,7 +66,8 @@ def detect(device: str) -> Hardware:
             raise UsageError(f"--device cuda was asked for, but no GPU can be used. {why} Use --device cpu or auto.")
         return Hardware("cpu", cores, no_xla=on_cpu, unusable=unusable)
     no_xla = None
-    if jax_error := asked_jax.result().get("error") if asked_jax else "it is not installed":
+    # Only after torch has left: a GPU in exclusive-process mode admits one process at a time.
+    if jax_error := _ask("jax").get("error") if has_jax else "it is not installed":
         plugin = _install(f"jax[cuda{torch['cuda'].partition('.')[0]}]")
         no_xla = f"XLA needs a jax that can reach the GPU, which is convcheck's `cuda` extra: {jax_error}. {plugin}"
     no_nccl = (
