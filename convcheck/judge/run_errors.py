@@ -18,13 +18,21 @@ _LOG_LINES, _LOG_BYTES = 15, 65536
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _TRAINER = f"{_PACKAGE}train{os.sep}"
 """In a built-in case it is the program, so its frames stay."""
+_RANK = re.compile(r"^\[rank\d+\]: ")
 _VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w{8}/cwd(?=/)""")
 """What the private view puts before a real path."""
+_EXCEPTION_CONTEXT, _LAST_WORDS = 6, 3
+"""Lines that are kept before the first line of a long exception, and at the very end of its log."""
+_GPU_IS_FULL = "It ran out of GPU memory, with no other run of convcheck's on the card. Lower the micro-batch."
+"""A run that fails while it shares a card is run again alone, so fewer jobs would not help."""
 _ADVICE = {
     "does not have a deterministic implementation": "Set `deterministic: false` in the suite to allow that operator.",
     "cuDNN SDPA is not deterministic": "Set `deterministic: false` in the suite to allow cuDNN's attention.",
     "invalid device ordinal": "It wants more GPUs than it was given. Set `gpus:` in the case.",
     "Duplicate GPU detected": "It wants more GPUs than it was given. Set `gpus:` in the case.",
+    "CUDA out of memory": _GPU_IS_FULL,
+    "CUDA error: out of memory": _GPU_IS_FULL,
+    "_STATUS_ALLOC_FAILED": _GPU_IS_FULL,
     "out of memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "can't allocate memory": "It ran out of memory. Lower --jobs, or the micro-batch.",
     "MemoryError": "It ran out of memory. Lower --jobs, or the micro-batch.",
@@ -176,14 +184,39 @@ def _tail(text: str) -> str:
     # A stack dump has the innermost call first.
     if dumps := [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]:
         lines = lines[max(dumps[-1] - 7, 0) : dumps[-1] + 8]
-    return "\n".join(f"  {line[:300]}" for line in lines[-_LOG_LINES:])
+    return "\n".join(f"  {line[:300]}" for line in _shortened(lines))
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    """The last lines. Where an exception's message would fill them, its start and the place that raised it too."""
+    at = _last_exception(lines)
+    if at is None or max(at - 2, 0) >= len(lines) - _LOG_LINES:
+        return lines[-_LOG_LINES:]
+    start = max(at - _EXCEPTION_CONTEXT, 0)
+    end = start + _LOG_LINES - _LAST_WORDS - 1
+    if len(lines) - start <= _LOG_LINES:
+        return lines[start:]
+    return [*lines[start:end], f"[{len(lines) - end - _LAST_WORDS} lines left out]", *lines[-_LAST_WORDS:]]
+
+
+def _last_exception(lines: list[str]) -> int | None:
+    """The first line of its message. Those that Python ignores, as in an exit hook, are no cause of death."""
+    found, in_traceback, previous = None, False, ""
+    for at, line in enumerate(lines):
+        body = _RANK.sub("", line)
+        if body == "Traceback (most recent call last):":
+            in_traceback = not previous.startswith("Exception ignored")
+        elif in_traceback and not body.startswith(" "):
+            found, in_traceback = at, False
+        previous = body
+    return found
 
 
 def _without_library_frames(lines: list[str]) -> list[str]:
     """Those of torch and of convcheck's hooks would push the program's own line out of sight."""
     kept, hiding = [], False
     for line in lines:
-        body = re.sub(r"^\[rank\d+\]: ", "", line)
+        body = _RANK.sub("", line)
         if frame := re.match(r'  File "(.*)", line \d+, in ', body):
             hiding = "-packages/" in frame[1] or frame[1].startswith(("<frozen", _PACKAGE))
             hiding = hiding and not frame[1].startswith(_TRAINER)

@@ -1,6 +1,13 @@
 """A run that cannot be judged never passes, and says why."""
 
+import textwrap
+
 import pytest
+
+from convcheck.execute.job import Ending, Job, log_file
+from convcheck.judge.run_errors import problem
+from convcheck.judge.runs import Run
+from convcheck.trace.watch import Watch
 
 ENDINGS = [
     ("python mlp.py at=4 do=1/0", ["exited with code 1 after 3 of 20 steps", "ZeroDivisionError"]),
@@ -45,8 +52,6 @@ def test_a_program_that_swallows_the_stop_is_still_stopped(lab):
 
 @pytest.mark.parametrize("how", ["os._exit(3)", "time.sleep(1000)"])
 def test_a_built_in_rank_that_dies_or_hangs_gives_its_own_log(lab, how):
-    from convcheck.judge.run_errors import problem
-
     (lab.programs / f"fails{len(how)}.py").write_text(
         "import os, time, torch\n"
         "class Model(torch.nn.Linear):\n"
@@ -77,3 +82,30 @@ def test_a_demand_for_cuda_where_there_is_none_takes_one_line(lab, code):
 def test_a_program_that_only_mentions_a_missing_gpu_keeps_its_own_error(lab):
     reason = lab.mlp("""at=1 "do=print('CUDA is not available'); 1/0" """).reason
     assert "ZeroDivisionError" in reason
+
+
+def reason_for(log, folder):
+    log_file(folder, 0).write_text(log)
+    return problem(Run(Job([["python"]], ".", Watch(steps=2), gpus=1), folder, Ending("crashed", code=1), []))
+
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
+DETAILS = "".join(f"detail {at}\n" for at in range(40))
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank1]: "])
+@pytest.mark.parametrize("after", [DETAILS, f"Exception ignored in atexit callback\n{TRACEBACK}OSError\n{DETAILS}"])
+def test_a_long_exception_keeps_its_first_line_its_place_and_its_end(tmp_path, prefix, after):
+    log = textwrap.indent(f"{DETAILS}{TRACEBACK}ValueError: the gist\n{after}", prefix)
+    reason = reason_for(log, tmp_path)
+    for phrase in ('train.py", line 9', "ValueError: the gist", "lines left out]", "detail 39"):
+        assert phrase in reason
+    assert len(reason.splitlines()) == 2 + 15
+
+
+@pytest.mark.parametrize(
+    ("error", "fewer_jobs"), [("torch.OutOfMemoryError: CUDA out of memory.", False), ("MemoryError", True)]
+)
+def test_fewer_jobs_are_advised_only_for_the_hosts_memory(tmp_path, error, fewer_jobs):
+    reason = reason_for(f"{TRACEBACK}{error}\n", tmp_path)
+    assert ("micro-batch" in reason, "--jobs" in reason) == (True, fewer_jobs)
