@@ -1,12 +1,13 @@
 """A stand-in for a CUDA device. Call install() right after `import torch`, in a process of its own."""
 
 import ctypes
+import functools
 import os
 import warnings
 
 import torch
 
-from stand_in import api, attention, kernels, rnn
+from stand_in import api, attention, dropout, kernels, rnn
 
 _kept = []
 
@@ -19,9 +20,10 @@ def install():
     _spare_autograd_the_driver()
     _kept.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings(action="ignore"):  # of each kernel that is replaced
-        kernels.register(library, attention.KERNELS | rnn.KERNELS)
-        library.impl("scaled_dot_product_attention", attention.choose_and_run, "AutogradCUDA")
-        library.impl("lstm.input", rnn.lstm, "AutogradCUDA")
+        kernels.register(library, attention.KERNELS | dropout.KERNELS | rnn.KERNELS)
+        attention.register(library)
+        for name in rnn.MODES:
+            library.impl(f"{name}.input", functools.partial(rnn.by_cudnn, name), "AutogradCUDA")
     api.replace()
 
 

@@ -5,6 +5,7 @@ import types
 
 import torch
 
+from stand_in.attention import can_use_efficient
 from stand_in.card import MEMORY, Host, card, cards, current, index, storage_on_device
 
 _PROPERTIES = types.SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=MEMORY, multi_processor_count=132)
@@ -16,6 +17,9 @@ class CUDAGraph:
 
     def capture_end(self):
         Host.capturing = False
+
+    def replay(self):
+        """Computes nothing: the kernels ran as they were captured."""
 
 
 @contextlib.contextmanager
@@ -94,6 +98,7 @@ def replace():
     )
     torch.cuda.device.__enter__, torch.cuda.device.__exit__ = _enter_device, _leave_device
     torch.backends.cudnn.enabled = False
+    torch.backends.cuda.can_use_efficient_attention = can_use_efficient
     torch.distributed.is_nccl_available = lambda: False
     torch.Tensor.__deepcopy__ = _copying_by_clone(torch.Tensor.__deepcopy__)
     torch.Tensor.pin_memory = lambda tensor, device=None: tensor
