@@ -50,6 +50,9 @@ def _on_kernels(case: Case, trace: Trace) -> Iterator[Note]:
     if said.get("benchmark_overridden") and device == "cuda":
         kept = "The program switched cuDNN's benchmark mode on, and convcheck kept it off to be deterministic."
         yield Note("kernels", kept)
+    if case.is_half and (kernel := said.get("attention_dropout")):
+        kept = f"Attention with dropout was kept to the {kernel} kernel, which draws the same masks as in fp32."
+        yield Note("kernels", f"{kept} To test the kernel that torch would choose, set that dropout to 0.")
     if "attention_replaced" in said:
         replaced = (
             f"Determinism replaced the {said['attention_replaced']} attention kernel, which torch would have chosen."

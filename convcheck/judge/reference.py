@@ -7,16 +7,22 @@ from convcheck.errors import RunError
 from convcheck.facts.environment import changes
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import Finding
-from convcheck.judge.diagnosis import ordered
+from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.follow_ups import Confirming, followed_up
 from convcheck.judge.jobs import AS_IT_IS
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
+from convcheck.trace.events import Opaque
 from convcheck.trace.signals import LOSS
 
 
 def held_to_stored(reruns: Reruns, evidence: Evidence, findings: list[Finding]) -> list[Finding]:
     """The case's findings in the light of today's reference. Raises RunError if the two days are not comparable."""
+    if reason := _other_attention_masks(evidence):
+        broken = diagnose(evidence, WITHOUT_BANDS)  # what holds for any seed holds for any masks
+        if broken.failures:
+            return broken.findings
+        raise RunError(reason)
     failures = [x for x in findings if x.severity == "failure"]
     doubtful = bool(failures) and (traits(failures[0].cause).from_bands or traits(failures[0].cause).other_start)
     if not doubtful and evidence.replay is None:
@@ -41,11 +47,32 @@ def held_to_stored(reruns: Reruns, evidence: Evidence, findings: list[Finding]) 
                 f"{how}.\nRecord a baseline in that environment, or draw weights and data from integers on the CPU."
             )
     if not drifted:
+        if doubtful and (remark := _own_attention_masks(evidence)):
+            return [findings[0].with_remarks(remark), *findings[1:]]
         return findings
     blame = "The fp32 reference itself no longer matches the baseline, so precision is not to blame."
     if failures:
         return [findings[0].with_remarks(blame), *findings[1:]]
     return ordered([*(x.with_remarks(blame) for x in drifted), *findings])
+
+
+def _other_attention_masks(evidence: Evidence) -> str | None:
+    """convcheck keeps both to one kernel, unless the program has left it no kernel in common."""
+    ours, theirs = (trace.notes.get("attention_dropout") for trace in (evidence.trace, evidence.reference))
+    if not ours or not theirs or ours == theirs or evidence.meant_to_differ:
+        return None
+    return (
+        f"It is not comparable with the baseline. Its attention has dropout in the {ours} kernel, and the reference's "
+        f"in the {theirs} kernel, which draws other masks.\nSet attention's dropout to 0 in both, or let both choose "
+        "among the same kernels, the memory-efficient or the math kernel included."
+    )
+
+
+def _own_attention_masks(evidence: Evidence) -> str | None:
+    kernel = next((x for x in evidence.probed(Opaque) if not x.reshapes), None)
+    if kernel is None or not evidence.trace.drew_random:
+        return None
+    return f"If {kernel.name} has dropout, it may draw other masks than the reference. Set that dropout to 0 in both."
 
 
 def _changed(then: dict[str, str], now: dict[str, str]) -> str:

@@ -1,11 +1,14 @@
-"""Whether deterministic mode is why torch chose an attention kernel. It rules out cuDNN's, a default on an H100."""
+"""The choice among CUDA's attention kernels: what dropout demands of it, and what deterministic mode rules out."""
 
 from __future__ import annotations
 
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from convcheck.numerics import private
 from convcheck.numerics.operators import Arguments
@@ -16,21 +19,66 @@ _NAMES = {
     SDPBackend.EFFICIENT_ATTENTION.value: "memory-efficient",
     SDPBackend.CUDNN_ATTENTION.value: "cuDNN",
 }
+_HALF_ALIGNMENT = 8
+"""The memory-efficient kernel takes head sizes that are multiples of this in half precision, and of 4 in fp32."""
+_switches = threading.RLock()
+"""Those that enable each kernel belong to the process, and DataParallel attends in several threads."""
 
 
-def replaced_kernel(overload: Any, kernel: str, args: Arguments) -> str | None:
-    """The kernel that torch chooses for the same call without deterministic mode, if that is another."""
-    chosen_by_torch = overload.__name__.startswith("_scaled_dot_product")
-    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
-    if not chosen_by_torch or not strict or not args[0].is_cuda or private.gone("attention"):
-        return None
-    given = {argument.name: value for argument, value in zip(overload._schema.arguments, args, strict=False)}
+class Call(NamedTuple):
+    """The arguments of `scaled_dot_product_attention`."""
 
-    def choice() -> str | None:
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_mask: torch.Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    @classmethod
+    def of_kernel(cls, overload: Any, args: Arguments) -> Call:
+        """The call that would have led to a fused kernel's forward."""
+        given = {argument.name: value for argument, value in zip(overload._schema.arguments, args, strict=False)}
         query, key, value = args[:3]
         mask, dropout, causal = given.get("attn_bias"), given.get("dropout_p", 0.0), given.get("is_causal", False)
-        grouped = query.shape[-3] != key.shape[-3]
-        return _NAMES.get(torch._fused_sdp_choice(query, key, value, mask, dropout, causal, enable_gqa=grouped))
+        return cls(query, key, value, mask, dropout, causal, enable_gqa=query.shape[-3] != key.shape[-3])
+
+
+class Attended(NamedTuple):
+    kernel: str
+    replaced: str | None
+    """The kernel that deterministic mode kept from running."""
+    drew: bool
+    """Whether it drew a dropout mask on a GPU, where each kernel does so in its own way."""
+
+
+@contextmanager
+def same_masks_in_any_precision(call: Call) -> Iterator[None]:
+    """With dropout, leaves torch only a kernel that fp32 and half precision both have, of those that are enabled."""
+    with _switches:
+        kernel = _common_kernel(call) if call.dropout_p else None
+        with nullcontext() if kernel is None else sdpa_kernel(kernel):
+            yield
+
+
+def _common_kernel(call: Call) -> SDPBackend | None:
+    cuda = torch.backends.cuda
+    asked = cuda.SDPAParams(*call[:6], call.enable_gqa)
+    if cuda.can_use_efficient_attention(asked) and all(x.shape[-1] % _HALF_ALIGNMENT == 0 for x in call[:3]):
+        return SDPBackend.EFFICIENT_ATTENTION
+    return SDPBackend.MATH if cuda.math_sdp_enabled() else None
+
+
+def replaced_kernel(kernel: str, call: Call) -> str | None:
+    """The kernel that torch chooses for the same call without deterministic mode, if that is another."""
+    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    if not strict or not call.query.is_cuda or private.gone("attention"):
+        return None
+
+    def choice() -> str | None:
+        return _NAMES.get(torch._fused_sdp_choice(*call[:6], enable_gqa=call.enable_gqa))
 
     try:
         if choice() != kernel:  # the kernel was settled elsewhere, as in a compiled graph

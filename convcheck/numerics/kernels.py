@@ -1,4 +1,4 @@
-"""Intercepts every matmul, convolution and attention kernel in the process.
+"""Intercepts every matmul, convolution and attention kernel in the process, and the draws that depend on precision.
 
 The interceptors are registered with torch's dispatcher just above the devices' own kernels. Unlike a dispatch mode,
 that costs other operators nothing, holds in every thread, and is invisible to torch.compile.
@@ -15,19 +15,18 @@ import torch
 
 from convcheck.formats import HALF_DTYPES
 from convcheck.numerics import private, tf32
-from convcheck.numerics.attention import replaced_kernel
+from convcheck.numerics.attention import Attended, Call, replaced_kernel, same_masks_in_any_precision
 from convcheck.numerics.blame import ours, theirs
+from convcheck.numerics.draws import dtype_dependent_draws
 from convcheck.numerics.generators import count_rnn_dropout
 from convcheck.numerics.memory import overwritten_at_once
-from convcheck.numerics.operators import Arguments, Operator, tensor_core_operators
+from convcheck.numerics.operators import Arguments, Operator, is_dense, tensor_core_operators
 from convcheck.numerics.twins import Twin
 from convcheck.numerics.uncompiled import uncompiled
 
 HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
 WorkListener = Callable[[str, float], None]
 """Hears the operands' dtype, and the multiply-adds."""
-AttentionListener = Callable[[str, str | None], None]
-"""Hears the kernel that ran, and the one that deterministic mode kept from running."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -36,13 +35,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 class _Thread(threading.local):
     in_kernel = False
+    attention: Call | None = None
 
 
 class Kernels:
     def __init__(self, native_half: bool, twin: Twin | None, forbid_tf32: bool) -> None:
         self.on_work: WorkListener | None = None
-        self.on_attention: AttentionListener | None = None
+        self.on_attention: Callable[[Attended], None] | None = None
         self.overrode_tf32 = False
+        self.ran_rnn_in_fp16 = False
         self.twin = twin
         self._native_half = native_half
         self._forbid_tf32 = forbid_tf32
@@ -56,6 +57,10 @@ class Kernels:
             self._intercept(overload, self._tensor_core(overload, plain, operator))
         if hasattr(torch.ops.aten, "_safe_softmax"):
             self._intercept(torch.ops.aten._safe_softmax.default, self._math_attention)
+        if torch.backends.cuda.is_built():
+            self._intercept_attention("AutogradCUDA")
+        for overload, draw in dtype_dependent_draws():
+            self._intercept(overload, functools.partial(_drawn, overload, draw))
         if twin:
             self._intercept(torch.ops.aten.sum.dim_IntList, functools.partial(self._noisy_sum, twin))
 
@@ -75,6 +80,23 @@ class Kernels:
 
         self._library.impl(overload, kernel, "BackendSelect", with_keyset=True)
 
+    def _intercept_attention(self, key: str) -> None:
+        """torch chooses the kernel above autograd, which is also where torch.compile traces the choice."""
+        overload, thread = torch.ops.aten.scaled_dot_product_attention.default, self._thread
+        choose_and_run = torch.library.get_kernel(overload, key)
+
+        @uncompiled
+        @ours
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            thread.attention = Call(*args, **kwargs)
+            try:
+                with same_masks_in_any_precision(thread.attention):
+                    return theirs(choose_and_run.call_boxed, keys, *args, **kwargs)
+            finally:
+                thread.attention = None
+
+        self._library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+
     def _noisy_sum(self, twin: Twin, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """A linear layer's bias gets the sum of its output's gradient, which half precision has rounded.
 
@@ -87,8 +109,8 @@ class Kernels:
 
     def _math_attention(self, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """torch's unfused attention is known by its softmax, which nothing else uses."""
-        if self.on_attention and not args[0].is_meta:
-            self.on_attention("math", None)
+        if not args[0].is_meta:
+            self._attended("math", self._thread.attention)
         return theirs(torch.ops.aten._safe_softmax.default.redispatch, keys, *args, **kwargs)
 
     def _tensor_core(self, overload: Any, plain: Any, operator: Operator) -> Callable[..., Any]:
@@ -97,13 +119,15 @@ class Kernels:
         def run(keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
             operands = [x for at in operator.operands for x in _tensors(args[at])]
             lead = operands[0]
-            if lead.is_meta or not lead.is_floating_point() or any(x.layout != torch.strided for x in operands):
+            if not lead.is_floating_point() or not all(map(is_dense, operands)):
                 return theirs(overload.redispatch, keys, *args, **kwargs)
             if self._forbid_tf32 and tf32.coarse_fp32_allowed():
                 tf32.set_tf32(False)
                 self.overrode_tf32 = True
             if is_cudnn_rnn and args[11] and args[12]:  # it has dropout, and trains
                 count_rnn_dropout()
+            if is_cudnn_rnn and lead.dtype == torch.float16:
+                self.ran_rnn_in_fp16 = True
 
             # Operands of mixed dtypes go to torch untouched, so that the program gets the error it would get anyway.
             widened = lead.is_cpu and lead.dtype in HALF and not self._native_half
@@ -129,11 +153,24 @@ class Kernels:
         if self.on_work:
             as_tf32 = lead.dtype == torch.float32 and tf32.runs_as_tf32(lead.device, operator.family)
             self.on_work("tf32" if as_tf32 else dtype_name(lead.dtype), operator.multiply_adds(args, result))
-        if self.on_attention and operator.kernel and len(operator.results) == 1:  # a forward
-            call = (overload, lead.dtype, lead.shape[-1])
-            if call not in self._replaced:
-                self._replaced[call] = replaced_kernel(overload, operator.kernel, args)
-            self.on_attention(operator.kernel, self._replaced[call])
+        if operator.kernel and len(operator.results) == 1:  # a forward
+            chosen_by_torch = overload.__name__.startswith("_scaled_dot_product")
+            self._attended(operator.kernel, Call.of_kernel(overload, args), chosen_by_torch)
+
+    def _attended(self, kernel: str, call: Call | None, chosen_by_torch: bool = True) -> None:
+        if not self.on_attention:
+            return
+        if call is None or not call.query.is_cuda:
+            self.on_attention(Attended(kernel, None, drew=False))
+            return
+        kind = (kernel, call.query.dtype, call.query.shape[-1], call.attn_mask is None, bool(call.dropout_p))
+        if chosen_by_torch and kind not in self._replaced:
+            self._replaced[kind] = replaced_kernel(kernel, call)
+        self.on_attention(Attended(kernel, self._replaced.get(kind), drew=bool(call.dropout_p)))
+
+
+def _drawn(overload: Any, draw: Callable[..., Any], keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    return draw(functools.partial(theirs, overload.redispatch, keys), *args, **kwargs)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -105,6 +105,11 @@ OPERATORS = {
 }
 
 
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether it has values, a shape and strides. A nested tensor may call its layout strided, and has no shape."""
+    return x.layout == torch.strided and not x.is_nested and not x.is_meta
+
+
 def operator_of(overload: Any) -> Operator | None:
     return OPERATORS.get(overload.overloadpacket.__name__.removesuffix("_"))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from convcheck.numerics import private
+from convcheck.numerics.attention import Attended
 from convcheck.numerics.blame import Probing
 from convcheck.numerics.determinism import pin_convolution_algorithms
 from convcheck.numerics.kernels import Kernels
@@ -13,7 +14,7 @@ class Notes:
     def __init__(self, kernels: Kernels) -> None:
         self.facts: dict[str, str | int] = {}
         self._kernels = kernels
-        self._attention: set[str] = set()
+        self._attention: dict[str, set[str]] = {"attention": set(), "attention_dropout": set()}
         kernels.on_attention = self._attended
         if reason := private.why_not("kernels"):
             self.facts["kernels_unseen"] = reason
@@ -26,11 +27,19 @@ class Notes:
         self.facts.update(compiled_graphs())
         if self._kernels.overrode_tf32:
             self.facts["tf32_overridden"] = 1
+        if self._kernels.ran_rnn_in_fp16:
+            self.facts["rnn_in_fp16"] = 1
         return self.facts
 
-    def _attended(self, kernel: str, replaced: str | None) -> None:
-        if not Probing.active:
-            self._attention.add(kernel)
-            self.facts["attention"] = " and ".join(sorted(self._attention))
-            if replaced:
-                self.facts["attention_replaced"] = replaced
+    def _attended(self, attended: Attended) -> None:
+        if Probing.active:
+            return
+        self._list("attention", attended.kernel)
+        if attended.drew:
+            self._list("attention_dropout", attended.kernel)
+        if attended.replaced:
+            self.facts["attention_replaced"] = attended.replaced
+
+    def _list(self, fact: str, kernel: str) -> None:
+        self._attention[fact].add(kernel)
+        self.facts[fact] = " and ".join(sorted(self._attention[fact]))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from convcheck.formats import FORMATS
 from convcheck.numerics.kernels import Kernels
@@ -51,3 +52,58 @@ def test_twins_round_by_their_formats_roundoff_each_on_its_own_grid(number_forma
 def test_twins_keep_every_nan_and_inf(number_format):
     bits = torch.tensor([0x7FFFFFFF, -1, 0x7FC00000, 0x7F800000, -0x800000], dtype=torch.int32)
     assert str(Twin(number_format, 0).round(bits.view(torch.float32)).tolist()) == "[nan, nan, nan, inf, -inf]"
+
+
+DRAWS = {
+    "rand": torch.rand_like,
+    "randn": torch.randn_like,
+    "uniform, with a generator": lambda x: x.uniform_(-2, 3, generator=torch.Generator().manual_seed(1)),
+    "normal, with gaps": lambda x: x[::2].normal_(1, 2),
+    "normal, around a tensor": lambda x: torch.normal(x, 2.0),
+    "normal, of two tensors": lambda x: torch.normal(x, x),
+    "bernoulli": torch.bernoulli,
+    "exponential": torch.Tensor.exponential_,
+    "dropout": functional.dropout,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", DRAWS)
+def test_half_precision_draws_what_fp32_draws(kernels, name, dtype):
+    def drawn(dtype):
+        torch.manual_seed(0)
+        return DRAWS[name](torch.full([400], 0.5, dtype=dtype)), torch.rand(())
+
+    (half, next_in_half), (full, next_in_full) = drawn(dtype), drawn(torch.float32)
+    torch.testing.assert_close(half, full.to(dtype))
+    assert next_in_half == next_in_full
+
+
+def test_a_uniform_draw_never_rounds_up_to_its_bound(kernels):
+    assert torch.rand(10_000, dtype=torch.bfloat16).max() == 1 - 2**-8
+
+
+def test_a_compiled_graph_is_kept_to_the_same_attention_kernel(kernels, monkeypatch):
+    """Under the CPU's key, with torch's own choice beneath: the math kernel takes the place of the CPU's fused one."""
+    seen = []
+    kernels.on_attention = lambda attended: seen.append(attended.kernel)
+    monkeypatch.setattr(
+        "convcheck.numerics.kernels.same_masks_in_any_precision", lambda _: sdpa_kernel(SDPBackend.MATH)
+    )
+    query = torch.randn(1, 2, 4, 8, requires_grad=True)
+
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.3)
+
+    expected = attend(query)
+    kernels._intercept_attention("AutogradCPU")
+    for function in (attend, torch.compile(attend, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(function(query), expected)
+    assert seen == ["flash", "math", "math"]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_passes_through(kernels):
+    kernels.on_work = lambda *_: None
+    nested = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)])
+    assert [x.shape for x in torch.bmm(nested, nested.transpose(1, 2)).unbind()] == [(2, 2), (3, 3)]

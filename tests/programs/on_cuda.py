@@ -11,6 +11,10 @@ given = dict(word.partition("=")[::2] for word in sys.argv[1:])
 device = given.get("device", "cuda")
 dtype = torch.bfloat16 if "bf16" in given else torch.float16
 torch.backends.cudnn.benchmark = True
+if "flash_only" in given:
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_math_sdp(False)
 
 
 class Net(nn.Module):
@@ -24,8 +28,12 @@ class Net(nn.Module):
     def forward(self, x):
         x = self.first(x)
         query, key, value = self.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
-        visible = torch.ones(len(x), 2, 8, 8, dtype=torch.bool, device=x.device)
-        x = x + functional.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
+        options = {"dropout_p": 0.1}
+        if "masked" in given:
+            options = {"attn_mask": torch.ones(len(x), 2, 8, 8, dtype=torch.bool, device=x.device)}
+        if "grouped" in given:
+            key, value, options["enable_gqa"] = key[:, :1], value[:, :1], True
+        x = x + functional.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2).flatten(2)
         x = self.deep(x + self.lstm(x)[0]).mean(1)
         if "bad_log" in given and step >= 3:
             x = x + 0 * (x * 0).log()
