@@ -11,6 +11,11 @@ _LEAST_SHARE = 0.1
 """Programs keep some work in fp32 on purpose. With less than this in the declared precision, it was not tested."""
 _USUAL_SHARE = 0.5
 """Autocast puts nearly all of the work in its precision. Attention that torch computes in fp32 can take a third."""
+_RNN_IN_FP16 = "Autocast runs cuDNN's RNNs in fp16 whatever its dtype, and there gradients need a loss scale."
+_RNN_REMEDY = (
+    "Call the RNN outside autocast, with its weights and inputs cast to bf16. Or train in fp16 with a GradScaler, "
+    "and declare `precision: fp16`."
+)
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -26,6 +31,7 @@ def check(evidence: Evidence) -> Verdicts:
         yield NotChecked("precision of some kernels", unseen, due=declared != "fp32" and overall < _LEAST_SHARE)
     must_show = declared != "fp32" and not may_be_unseen(evidence)
     coarser = coarser_than(declared)
+    rnn_in_fp16 = declared == "bf16" and any(trace.notes.get("rnn_in_fp16") for trace in ranks)
     for trace in ranks:
         multiplies = has_matmuls(trace.records)
         subject = "the matmuls and convolutions" if multiplies else "it has no matmul, and its other operators"
@@ -34,13 +40,19 @@ def check(evidence: Evidence) -> Verdicts:
             seen = f"{declared} was declared, but {subject} ran as {what_ran(records)}"
             seen += f" on rank {trace.rank}." if trace.world > 1 else "."
             if ran and must_show and ran.get(declared, 0) < _LEAST_SHARE:
-                yield found("precision-not-applied", step, None, seen, _remedy(declared, multiplies), expected=declared)
+                remedy = _remedy(declared, multiplies)
+                if rnn_in_fp16:
+                    seen, remedy = f"{seen} {_RNN_IN_FP16}", _RNN_REMEDY
+                yield found("precision-not-applied", step, None, seen, remedy, expected=declared)
                 return
             if coarse := next((name for name in coarser if name in ran), None):
                 declare = f", or declare `precision: {coarse}`" if coarse in PRECISIONS else ""
                 yield found("kernel-mismatch", step, None, seen, f"Switch {coarse} off{declare}.", expected=declared)
                 return
-    if must_show and overall < _USUAL_SHARE:
+    if rnn_in_fp16:
+        seen = f"bf16 was declared, but its work ran as {what_ran(ranks[0].records)}. {_RNN_IN_FP16}"
+        yield found("precision-not-applied", None, None, seen, _RNN_REMEDY, severity="warning")
+    elif must_show and overall < _USUAL_SHARE:
         seen = f"Only {percent(overall)} of its work ran in {declared}, so the rest was not tested in it."
         remedy = "Look for parts that run outside autocast, or in operators that it leaves alone, such as grouped ones."
         yield found("precision-not-applied", None, None, seen, remedy, severity="warning")

@@ -42,8 +42,89 @@ def test_a_script_that_says_cuda_passes_with_every_probe_run(judge):
     assert (result.outcome, result.failures, result.not_checked) == ("passed", [], []), result.reason
     assert result.ran_as == "100% fp16"
     remarks = " ".join(text.remarks(result))
-    for phrase in ("Attention kernel: memory-efficient.", "benchmark mode", "loss scales up to"):
+    for phrase in (
+        "Attention kernel: memory-efficient.",
+        "benchmark mode",
+        "loss scales up to",
+        "with dropout was kept",
+    ):
         assert phrase in remarks
+
+
+def test_attention_dropout_in_a_kernel_that_fp32_lacks_is_not_comparable(judge):
+    result = judge("fp16 flash_only")
+    assert result.outcome == "error", result.findings
+    assert "dropout in the flash kernel, and the reference's in the memory-efficient kernel" in result.reason
+
+
+def test_an_rnn_under_bf16_autocast_is_said_to_run_in_fp16(judge):
+    result = judge("bf16")
+    assert (result.outcome, [x.cause for x in result.warnings]) == ("passed", ["precision-not-applied"]), result.reason
+    assert "Autocast runs cuDNN's RNNs in fp16" in result.warnings[0].seen
+
+
+MASKS = """
+import torch
+from torch.nn import functional
+from convcheck.numerics.kernels import Kernels
+
+def drawn(operator, inputs):
+    torch.manual_seed(0)
+    return str((operator(inputs) == 0).tolist()), torch.rand((), device="cuda").item()
+
+def dropouts(dtype):
+    def ones(*shape):
+        return torch.ones(shape, dtype=dtype, device="cuda")
+    for x in (ones(8, 16), ones(16, 8).T, ones(8, 32)[:, :16], ones(129)[1:].view(8, 16)):
+        output, mask = torch.native_dropout(x, 0.5, True)
+        assert output.stride() == mask.stride() == torch.empty_like(x).stride()
+        assert output.dtype == dtype and torch.equal(output, 2 * x * mask)
+        yield drawn(functional.dropout, x)
+
+def attention(dtype, size, heads):
+    def attend(x):  # with these values, the output is the attention matrix
+        shared = x[:, :heads]
+        return functional.scaled_dot_product_attention(x, shared, shared, dropout_p=0.5, enable_gqa=heads < 2)
+    return drawn(attend, torch.eye(size, dtype=dtype, device="cuda").repeat(1, 2, 1, 1))
+
+def kinds_of_mask():
+    dtypes = torch.float32, torch.float16
+    print(len({x for dtype in dtypes for x in dropouts(dtype)}))
+    for size, heads in ((16, 2), (12, 2), (16, 1)):
+        print(len({attention(dtype, size, heads) for dtype in dtypes}))
+
+plain = next(dropouts(torch.float32))
+kinds_of_mask()
+kernels = Kernels(native_half=False, twin=None, forbid_tf32=False)
+kinds_of_mask()
+assert next(dropouts(torch.float32)) == plain and torch.backends.cuda.flash_sdp_enabled()
+"""
+
+
+def test_dropout_draws_one_mask_whatever_the_precision_and_layout():
+    """Unwatched it does not. The attention has heads of a usual size, of a size that only fp32 fuses, and shared."""
+    kinds = list(map(int, python(MASKS)))
+    assert min(kinds[:4]) > 1
+    assert kinds[4:] == [1] * 4
+
+
+def test_rnns_and_their_cells_agree_with_the_cpus():
+    assert python(
+        "import copy, torch\n"
+        "from torch import nn\n"
+        "from convcheck.numerics.kernels import Kernels\n"
+        "kernels = Kernels(native_half=False, twin=None, forbid_tf32=True)\n"
+        "def results(module, x):\n"
+        "    output = module(x)\n"
+        "    output = output[0] if isinstance(output, tuple) else output\n"
+        "    return [output, *torch.autograd.grad(output.square().sum(), list(module.parameters()))]\n"
+        "for kind in (nn.RNN, nn.GRU, nn.LSTM, nn.GRUCell, nn.LSTMCell):\n"
+        "    module, x = kind(4, 8), torch.randn(3, 4)\n"
+        "    found = results(copy.deepcopy(module).cuda(), x.cuda())\n"
+        "    torch.testing.assert_close([y.cpu() for y in found], results(module, x), atol=1e-4, rtol=1e-4)\n"
+        "with torch.autocast('cuda', torch.bfloat16):\n"
+        "    print(nn.GRU(4, 8).cuda()(x.cuda())[0].dtype, kernels.ran_rnn_in_fp16)\n"
+    ) == ["torch.float16", "True"]
 
 
 def test_the_headroom_probe_sees_through_a_scale_in_a_cuda_tensor(judge):
