@@ -43,6 +43,12 @@ def set_tf32(allowed: bool) -> None:
         _cleared()  # not "ieee", which would hide a later `torch.backends.fp32_precision = "tf32"`
 
 
+def switch_off_in_triton(overrule: bool) -> None:
+    """`tl.dot` multiplies fp32 as TF32 by default, whatever torch's switches say."""
+    if overrule or "TRITON_F32_DEFAULT" not in os.environ:
+        os.environ["TRITON_F32_DEFAULT"] = "ieee"
+
+
 def keep_cudnn_flag_readable() -> None:
     """cuDNN's older flag starts on, so a program may switch TF32 on by the newer ones and still read it.
 

@@ -9,6 +9,7 @@ import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -239,12 +240,21 @@ def _watch_compile(observer: Observer) -> None:
 
 
 def _watch_cuda_graphs(observer: Observer) -> None:
+    """A replay runs no Python for its kernels, so it is credited with the work that was seen in the capture."""
+    work: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
+
     @around("capture_begin", torch.cuda.CUDAGraph)
-    def begin(original: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.capturing = True
-        return original(*args, **kwargs)
+    def begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.captured = work[graph] = {}
+        return original(graph, *args, **kwargs)
 
     @around("capture_end", torch.cuda.CUDAGraph)
     def end(original: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.capturing = False
+        observer.captured = None
         return original(*args, **kwargs)
+
+    @around("replay", torch.cuda.CUDAGraph)
+    def replay(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        for dtype, multiply_adds in work.get(graph, {}).items():
+            observer.compute(dtype, multiply_adds)
+        return original(graph, *args, **kwargs)

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, SupportsFloat
@@ -45,8 +45,8 @@ class Observer:
         self.pending = Pending()
         self.interventions = interventions.wanted(watch, kernels)
         self.in_backward = False
-        self.capturing = False
-        """While a CUDA graph is captured, nothing really runs, and the host may not wait for the GPU."""
+        self.captured: dict[str, float] | None = None
+        """While a CUDA graph is captured, the multiply-adds that each of its replays will do."""
         self._trace = TraceFile(folder)
         self._forward = Forward()
         self._notes = Notes(kernels)
@@ -59,6 +59,11 @@ class Observer:
             if not name.startswith("_")
         }
         kernels.on_work = self.compute
+
+    @property
+    def capturing(self) -> bool:
+        """Meanwhile nothing really runs, and the host may not wait for the GPU."""
+        return self.captured is not None
 
     def tell(self, moment: Callable[..., None], *details: Any) -> None:
         for hear in self._hearers[moment]:
@@ -104,6 +109,11 @@ class Observer:
     def save_gpu_memory(self) -> None:
         if self.watch.measure_gpu_memory and self._trace.is_ours:
             environment.gpu_memory().save(self._trace.folder)
+
+    def at_exit(self) -> None:
+        # After an error such as a device-side assert every CUDA call raises, and would bury the program's traceback.
+        with suppress(RuntimeError, OSError):
+            self.save_gpu_memory()
 
     # Forward and backward
 
@@ -227,7 +237,9 @@ class Observer:
             self.emit(events.Scale(scale=scale))
 
     def compute(self, dtype: str, multiply_adds: float) -> None:
-        if not Probing.active and not self.capturing and (self.in_backward or torch.is_grad_enabled()):
+        if self.captured is not None:
+            self.captured[dtype] = self.captured.get(dtype, 0.0) + multiply_adds
+        elif not Probing.active and (self.in_backward or torch.is_grad_enabled()):
             self.pending.compute[dtype] += multiply_adds
             self.tell(Listener.kernel_ran)
 

@@ -26,6 +26,8 @@ def apply_numerics(numerics: Numerics) -> Kernels:
     make_repeatable(numerics.seed, numerics.deterministic)
     tf32.keep_cudnn_flag_readable()
     tf32.set_tf32(numerics.tf32 == "on")
+    if numerics.tf32 != "on":
+        tf32.switch_off_in_triton(overrule=numerics.tf32 == "never")
     twin = Twin(numerics.twin.format, numerics.twin.index) if numerics.twin else None
     return Kernels(numerics.native_half, twin, forbid_tf32=numerics.tf32 == "never")
 
@@ -42,4 +44,4 @@ def start() -> None:
     observer = Observer(watch, folder, apply_numerics(watch.numerics))
     hooks.install(observer)
     calls.listen(observer)
-    atexit.register(observer.save_gpu_memory)
+    atexit.register(observer.at_exit)

@@ -55,9 +55,17 @@ def test_a_driver_that_is_too_old_is_never_passed_over_in_silence(cli, monkeypat
     assert (strict.returncode, reason in strict.stdout) == (2, True), strict.stdout
 
 
-@pytest.mark.parametrize(("deterministic", "notes"), [(True, ["memory-efficient", "cuDNN"]), (False, ["cuDNN", None])])
-def test_the_attention_kernel_that_determinism_replaces(cuda_lab, deterministic, notes):
-    said = cuda_lab.watch(f"{PROGRAM} bf16", deterministic=deterministic).ranks[0].notes
+@pytest.mark.parametrize(
+    ("words", "deterministic", "notes"),
+    [
+        ("masked", True, ["memory-efficient", "cuDNN"]),
+        ("masked grouped", True, ["math", "cuDNN"]),
+        ("masked", False, ["cuDNN", None]),
+        ("", True, ["memory-efficient", None]),  # dropout chose it, and would without determinism too
+    ],
+)
+def test_the_attention_kernel_that_determinism_replaces(cuda_lab, words, deterministic, notes):
+    said = cuda_lab.watch(f"{PROGRAM} bf16 {words}", 2, deterministic=deterministic).ranks[0].notes
     assert [said["attention"], said.get("attention_replaced")] == notes
 
 
@@ -131,6 +139,23 @@ def test_a_whole_step_in_a_cuda_graph_cannot_be_judged_and_a_captured_forward_ca
     assert problem(forward) is None
     first, second = forward.ranks[0].steps[:2]
     assert (first.compute, first.data["float[8, 8]"].sketch[0] > 0) == (second.compute, True)
+
+
+def test_each_replay_of_a_graph_counts_the_work_that_was_captured(cuda_lab):
+    code = "graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph): x @ x\ngraph.replay(); graph.replay()"
+    first, second = cuda_lab.watch(["python", "on_cuda.py", "at=2", f"do={code}"], 2).ranks[0].steps
+    assert second.compute["float32"] - first.compute["float32"] == 2 * 32 * 8**3
+
+
+def test_an_error_that_leaves_cuda_unusable_is_reported_as_the_programs(cuda_lab):
+    code = (
+        "def fail(*args): raise torch.AcceleratorError('CUDA error: device-side assert triggered')\n"
+        "torch.cuda.mem_get_info = fail; fail()"
+    )
+    run = cuda_lab.watch(["python", "on_cuda.py", "at=2", f"do={code}"])
+    assert run.job.watch.measure_gpu_memory
+    assert 'on_cuda.py", line' in problem(run)
+    assert (run.folder / "rank0.log").read_text().count("Traceback") == 1
 
 
 def test_the_gpu_benchmark_goes_on_after_a_failure_and_keeps_earlier_parts(repository, tmp_path):

@@ -5,6 +5,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
+from convcheck.observe.start import apply_numerics
+from convcheck.trace.watch import Numerics
+
 SETTINGS = [
     "pass",
     "b.fp32_precision = 'tf32'",
@@ -72,3 +77,16 @@ def test_any_two_settings_act_as_they_do_unwatched():
         assert not forbidden["coarse"] and "raises" not in forbidden.values(), pair
         if pair == ("pass", "pass"):
             assert (plain["coarse"], watched["coarse"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("tf32", "given", "expected"),
+    [("off", None, "ieee"), ("on", None, None), ("off", "tf32", "tf32"), ("never", "tf32", "ieee")],
+)
+def test_triton_starts_without_tf32_and_only_a_case_may_say_otherwise(monkeypatch, tf32, given, expected):
+    for name in ("reuse_freed_memory", "make_repeatable", "Kernels", "tf32.set_tf32", "tf32.keep_cudnn_flag_readable"):
+        monkeypatch.setattr(f"convcheck.observe.start.{name}", lambda *args, **kwargs: None)
+    variables = {"TRITON_F32_DEFAULT": given} if given else {}
+    monkeypatch.setattr("os.environ", variables)
+    apply_numerics(Numerics(tf32=tf32))
+    assert variables.get("TRITON_F32_DEFAULT") == expected
