@@ -19,4 +19,5 @@ def check(evidence: Evidence) -> Verdicts:
         kept = f"{coarse[0]} is kept in {name_of(ours[coarse[0]])}"
         seen = f"{kept}, where small corrections to a running statistic round away.{more(len(coarse) - 1, 'buffer')}"
         remedy = "Keep BatchNorm in fp32, or declare `intended: [buffers]`."
-        yield found("buffers", evidence.trace.models[0].step, coarse[0], seen, remedy, expected="fp32")
+        step = next(model.step for model in evidence.trace.models if coarse[0] in model.buffers)
+        yield found("buffers", step, coarse[0], seen, remedy, expected="fp32")

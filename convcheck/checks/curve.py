@@ -57,7 +57,7 @@ def _unchecked(evidence: Evidence) -> Verdicts:
             yield NotChecked(name.in_words, "the baseline has no value of it at the same steps; refresh to band it")
     for name, series in evidence.baseline.signals.items():
         if name.family == METRIC:
-            logged = {step for trace in evidence.ranks for step in trace.metrics.get(name.in_words, ())}
+            logged = {step for trace in evidence.ranks for step in trace.metrics.get(str(name.subject), ())}
             expected = {int(at) + 1 for at in np.flatnonzero(~np.isnan(series[: len(evidence.trace.steps)]))}
             if steps := sorted(expected - logged):
                 reason = f"the reference logs it at step {some(steps)}, and this case does not"

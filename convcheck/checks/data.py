@@ -6,13 +6,14 @@ import math
 
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.sketches import same_sketch
-from convcheck.findings import NotChecked, Verdicts, found
+from convcheck.findings import Finding, NotChecked, Verdicts, found
 from convcheck.trace.events import Inputs
 
 _INTEGERS = 1e-3
 """Sketches of integers differ only by the order of their sums."""
 _FLOATS, _PER_ROOT_OF_ROWS = 0.03, 2**-8
 """Inputs may have been rounded to half precision, and equal pixels of different samples then round alike."""
+_REMEDY = "Use the reference's seed, sampler and global batch; ranks must split that batch between them."
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -27,9 +28,8 @@ def check(evidence: Evidence) -> Verdicts:
             continue
         for key in sorted(seen.keys() & wanted.keys()):
             compared = True
-            if difference := _difference(seen[key], wanted[key], exact=key.startswith("int")):
-                remedy = "Use the reference's seed, sampler and global batch; ranks must split that batch between them."
-                yield found("data", record.step, None, difference, remedy)
+            if finding := _difference(record.step, seen[key], wanted[key], exact=key.startswith("int")):
+                yield finding
                 return
     if not compared:
         yield NotChecked("data", "the model's inputs were not seen, or have other shapes than the reference's")
@@ -39,11 +39,13 @@ def _rows(data: dict[str, Inputs]) -> list[int]:
     return [inputs.rows for inputs in data.values()]
 
 
-def _difference(seen: Inputs, wanted: Inputs, exact: bool) -> str | None:
+def _difference(step: int, seen: Inputs, wanted: Inputs, exact: bool) -> Finding | None:
     if not all(map(math.isfinite, seen.sketch)):
         return None
     if seen.rows != wanted.rows:
-        return f"The step trains on {seen.rows} samples, and the reference's on {wanted.rows}."
+        counts = f"The step trains on {seen.rows} samples, and the reference's on {wanted.rows}."
+        return found("data", step, None, counts, _REMEDY, expected=f"{wanted.rows} samples")
     tolerance = _INTEGERS if exact else _FLOATS + _PER_ROOT_OF_ROWS * math.sqrt(seen.rows)
-    same = same_sketch(seen.sketch, wanted.sketch, tolerance)
-    return None if same else "The model is given other samples than the reference's at this step."
+    if same_sketch(seen.sketch, wanted.sketch, tolerance):
+        return None
+    return found("data", step, None, "The model is given other samples than the reference's at this step.", _REMEDY)

@@ -8,11 +8,12 @@ from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.headroom import safe_range
 from convcheck.facts.non_finite import NonFinite, non_finite, origin_of
 from convcheck.findings import NotChecked, Verdicts, found, scale_text, some
+from convcheck.formats import HALF_DTYPES
 from convcheck.trace.events import Headroom, Origin, Unprobed
 from convcheck.trace.signals import BUFFER
 
 _MOST_ABSORBED = 2
-"""Forward overflows on skipped steps that are only a warning. An odd batch explains so many."""
+"""Up to this many forward overflows on skipped steps are only a warning, since odd batches explain them."""
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -69,13 +70,12 @@ def _in_fp32(evidence: Evidence) -> str:
 
 
 def _remedy(origin: Origin | None) -> str:
+    if origin and origin.phase == "optimizer":
+        if origin.from_finite and origin.dtype in HALF_DTYPES:
+            return "Keep weights and optimizer state in fp32 (master weights): a small epsilon rounds to 0 in fp16."
+        return "Check the optimizer's state and settings; try its unfused form."
     if origin is None or not origin.from_finite:
-        state = origin is not None and origin.phase == "optimizer"
-        return (
-            "Check the optimizer's state; try its unfused form." if state else "Check the inputs and constants there."
-        )
-    if origin.phase == "optimizer":
-        return "Keep weights and optimizer state in fp32 (master weights): Adam's epsilon rounds to 0 in fp16."
+        return "Check the inputs and constants there."
     if origin.overflow:
         return "The result is beyond the format's range. Compute it in fp32, or use a constant that fits."
     return (

@@ -20,6 +20,8 @@ _GROSS = 0.25
 gradient in half precision, with an error that grows with the batch."""
 _SLOPE = 0.005
 """Finite differences in fp64 are this good, even across a kink."""
+_SLOPE_AS_MEANT = _SLOPE / 2
+"""A module this far off in the reference is excused. Half the limit, so that one near it does not fail by chance."""
 _STALE = 1 / 4
 """Of the limit on outputs. The same kernel runs twice here, so nothing but the weights can differ."""
 
@@ -31,7 +33,8 @@ def check(evidence: Evidence) -> Verdicts:
     in_fp32 = evidence.precision == "fp32"
     limit = _IN_FP32 if in_fp32 else _ROUNDOFFS * FORMATS[band_format(evidence.precision)].roundoff
     # A detach or a straight-through estimator is wrong on purpose, in the reference too.
-    as_meant = {x.name for probe in evidence.reference.probed(Modules) for x in probe.modules if x.slope > _SLOPE / 2}
+    in_reference = (module for probe in evidence.reference.probed(Modules) for module in probe.modules)
+    as_meant = {module.name for module in in_reference if module.slope > _SLOPE_AS_MEANT}
     for probe in probes:
         yield from _stale(probe, _STALE * limit, evidence)
         for kind, threshold in (("output", limit), ("gradient", limit), ("slope", _SLOPE)):
@@ -73,7 +76,8 @@ def _stale(probe: Modules, limit: float, evidence: Evidence) -> Verdicts:
             f"{percent(stale[0].stale)} away from what they give.{more(len(stale) - 1, 'module')}"
         )
         remedy = "Autocast keeps its casts until its outermost block ends. Wrap only the forward in it, not the loop."
-        finding = found("stale-weights", None, stale[0].name, seen, remedy)  # it began at some step before the probe's
+        # It began at some step before the probe's.
+        finding = found("stale-weights", None, stale[0].name, seen, remedy, expected=f"up to {percent(limit)}")
         in_autocast = any(step.in_autocast for step in evidence.trace.steps)
         yield finding if in_autocast else Suspect(finding, warn=False)
 
@@ -85,7 +89,8 @@ def _compiled(evidence: Evidence) -> Verdicts:
     elif notes.get("compile_requested") and not notes.get("graphs"):
         seen = "torch.compile was called, but no graph was compiled, so everything ran eagerly."
         remedy = "Call the model that torch.compile returns, and check that dynamo is not off or suppressing errors."
-        yield found("compile-not-applied", 1, None, seen, remedy)
+        step = next(record.step for record in evidence.trace.records if record.notes.get("compile_requested"))
+        yield found("compile-not-applied", step, None, seen, remedy)
 
 
 def _miscompiled(evidence: Evidence) -> Verdicts:

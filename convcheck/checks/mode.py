@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import Verdicts, found, more
 
@@ -11,8 +13,10 @@ def check(evidence: Evidence) -> Verdicts:
         ours, theirs = record.eval_modules, expected.eval_modules
         # Counted, because a wrapper around the model changes the names.
         if not record.skipped and len(ours) != len(theirs):
-            mode, other = ("eval", "train") if len(ours) > len(theirs) else ("train", "eval")
-            names = [x for x in ours if x not in theirs] if mode == "eval" else [x for x in theirs if x not in ours]
+            if len(ours) > len(theirs):
+                mode, other, names = "eval", "train", list(Counter(ours) - Counter(theirs))
+            else:
+                mode, other, names = "train", "eval", list(Counter(theirs) - Counter(ours))
             seen = f"{names[0]} trains in {mode} mode, and in {other} mode in the reference."
             remedy = "Call model.train() again after each evaluation."
             yield found("mode", record.step, names[0], seen + more(len(names) - 1, "module"), remedy, expected=other)

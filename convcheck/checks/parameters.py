@@ -6,7 +6,7 @@ import numpy as np
 
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import Verdicts, found, more
-from convcheck.trace.signals import GRADIENT
+from convcheck.trace.signals import GRADIENT, Signals
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -33,38 +33,47 @@ def stale_optimizer(evidence: Evidence) -> Verdicts:
             return
 
 
+def _first_seen(name: str, evidence: Evidence) -> int:
+    return next(model.step for model in evidence.trace.models if name in model.tensors)
+
+
+def _first_trained(name: str, signals: Signals) -> int | None:
+    steps = np.flatnonzero(~np.isnan(signals[GRADIENT.of(name)]))
+    return int(steps[0]) + 1 if steps.size else None
+
+
 def _ties(evidence: Evidence) -> Verdicts:
     ours, theirs = evidence.trace.tensors, evidence.reference.tensors
     for name in (name for name in theirs if name in ours):
         tensor, expected = ours[name][1], theirs[name][1]
+        step = _first_seen(name, evidence)
         split = [alias for alias in expected.tied if alias in ours]
         joined = [alias for alias in tensor.tied if alias in theirs]
         if tensor.shape != expected.shape:
             message = f"{name} has shape {tensor.shape}, and {expected.shape} in the reference."
-            yield found(
-                "parameters", 1, name, message, "Another model needs a suite of its own.", expected=str(expected.shape)
-            )
+            remedy = "Another model needs a suite of its own."
+            yield found("parameters", step, name, message, remedy, expected=str(expected.shape))
         elif split or joined:
             state = (
                 "is tied to {} in the reference, but not here" if split else "is tied to {}, but not in the reference"
             )
             message = f"{name} {state.format((split or joined)[0])}."
-            yield found("parameters", 1, name, message, "Tie weights again after any step that replaces parameters.")
+            yield found("parameters", step, name, message, "Tie weights again after any step that replaces parameters.")
 
 
 def _trained(evidence: Evidence) -> Verdicts:
     ours = evidence.trace.tensors
     expected = evidence.replay or evidence.baseline.signals
     stepped = {(x.optimizer, x.step) for x in evidence.trace.records if not x.skipped}
-    absent, unheld, missing = [], [], {}
+    absent, unheld, missing = {}, {}, {}
     for name, (optimizer, _) in evidence.reference.tensors.items():
         if GRADIENT.of(name) not in expected:
             continue
         seen = evidence.signals.get(GRADIENT.of(name))
         if name not in ours:
-            absent.append(name)
+            absent[name] = _first_trained(name, expected)
         elif ours[name][1].group is None and ours[name][1].gradient:
-            unheld.append(name)
+            unheld[name] = _first_seen(name, evidence)
         elif seen is None and "parameters" in evidence.intended:
             continue  # frozen throughout, as meant. One that loses its gradient in mid-run is not.
         elif seen is None or np.isnan(seen).any():
@@ -73,7 +82,8 @@ def _trained(evidence: Evidence) -> Verdicts:
             if lacking := [step for step in due - given if (optimizer, step) in stepped]:
                 missing[name] = min(lacking)
     unexpected = (x for x in evidence.signals if x not in expected and x not in evidence.baseline.signals)
-    extra = [x.subject for x in unexpected if x.family == GRADIENT and x.subject]
+    trained = (x.subject for x in unexpected if x.family == GRADIENT and x.subject)
+    extra = {name: _first_trained(name, evidence.signals) for name in trained}
 
     if missing:
         name = min(missing, key=missing.__getitem__)
@@ -84,11 +94,12 @@ def _trained(evidence: Evidence) -> Verdicts:
             f"{name} gets no gradient, though it does in the reference.{more(len(missing) - 1, 'tensor')}",
             "Look for requires_grad=False, a detach, or a no_grad forward earlier in the same autocast block.",
         )
-    for names, what in (
+    for steps, what in (
         (unheld, "gets a gradient, but no optimizer steps it"),
         (absent, "is trained in the reference, and not here"),
         (extra, "is trained here, but not in the reference"),
     ):
-        if names:
+        if steps:
+            name, step = next(iter(steps.items()))
             remedy = "Train the same tensors as the reference, or declare `intended: [parameters]`."
-            yield found("parameters", 1, names[0], f"{names[0]} {what}.{more(len(names) - 1, 'tensor')}", remedy)
+            yield found("parameters", step, name, f"{name} {what}.{more(len(steps) - 1, 'tensor')}", remedy)

@@ -19,13 +19,11 @@ RESUME = "Save and restore the scaler, master weights, optimizer, scheduler, gen
 def check(evidence: Evidence) -> Verdicts:
     if (repeat := evidence.rerun(Purpose.REPEAT)) and (differs := _difference(evidence, repeat.ranks)):
         remedy = "Seed every generator, and let nothing depend on the time, on thread timing or on files left behind."
-        yield found(
-            "nondeterministic", differs[0], None, f"Two identical runs of this case differ in {differs[1]}.", remedy
-        )
+        seen = f"Two identical runs of this case differ in {differs[1]}."
+        yield found("nondeterministic", differs[0] or None, None, seen, remedy)
     if (unbroken := evidence.rerun(Purpose.UNBROKEN)) and (differs := _difference(evidence, unbroken.ranks)):
-        yield found(
-            "resume", differs[0], None, f"The resumed run differs from an unbroken one in {differs[1]}.", RESUME
-        )
+        seen = f"The resumed run differs from an unbroken one in {differs[1]}."
+        yield found("resume", differs[0] or None, None, seen, RESUME)
     for model in evidence.trace.models:
         masters = {name: tensor for name, tensor in model.tensors.items() if tensor.master}
         trained = any(step.step < model.step for step in evidence.trace.applied)
@@ -44,23 +42,23 @@ def _same_as(evidence: Evidence, partner: Rerun) -> Verdicts:
         if differs or evidence.deterministic:
             step, what = differs or (None, "the final weights")
             seen = f"It does not end in the same weights as `{partner.case}`. The two first differ in {what}."
-            yield found("weights-differ", step, None, seen, "Compare how the two cases are set up.")
+            yield found("weights-differ", step or None, None, seen, "Compare how the two cases are set up.")
 
 
 def _beyond_rounding(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
     """The first step at which two runs differ in what unordered sums cannot change, or by more than they explain."""
     steps = evidence.baseline.steps
-    found = []
+    differences = []
     for ours, theirs in zip(evidence.trace.records, merged(other).records, strict=False):
         if what := differing_part(ours, theirs, ("scale", "scaler", "groups")):
-            found.append((max(ours.step, 1), what))
+            differences.append((ours.step, what))
             break
         if ours.skipped != theirs.skipped:  # at the edge of overflow, rounding decides; then the two part for good
             steps = ours.step - 1
             break
     departures = Comparison(evidence.signals, evidence.bands(signals_of(other, evidence.baseline.steps))).departures
-    found += [(x.step, f"{x.signal.in_words}, by more than rounding explains") for x in departures if x.step <= steps]
-    return min(found, key=lambda pair: pair[0], default=None)
+    beyond = [(x.step, f"{x.signal.in_words}, by more than rounding explains") for x in departures if x.step <= steps]
+    return min(differences + beyond, key=lambda pair: pair[0], default=None)
 
 
 def _difference(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:

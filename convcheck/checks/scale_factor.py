@@ -9,14 +9,18 @@ import numpy as np
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import Finding, Verdicts, found, more, scale_text
-from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE
+from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE, Signal
 
 _SAME_FACTOR = 0.05
 """A factor within this of the loss scale, or of a count of ranks, is read as that."""
-_AGREEING, _SPREAD, _MOST_SPREAD = 0.75, 1 / 4, 0.2
-"""One factor is common if this share of the tensors are within that share of its logarithm, and within 0.2."""
-_LEAST_FACTOR = 0.005
-"""As a logarithm. Less than this is no factor at all."""
+_AGREEING = 0.75
+"""The share of the departed tensors that must agree on a factor. The others may be mostly rounding."""
+_SPREAD = 1 / 4
+"""A tensor agrees within this share of the factor's logarithm, so that a small factor is not read into noise."""
+_MOST_SPREAD = 0.2
+"""As a logarithm. However large the factor, tensors that lie farther apart have no common one."""
+_LEAST_RATIO = 1e-30
+"""Keeps the logarithms of zero and of infinity finite."""
 _EXPLAINED = 0.5
 """The share of an update's factor, as a logarithm, from which the gradients are its cause."""
 _IN_BAND = 3
@@ -46,7 +50,7 @@ def check(evidence: Evidence) -> Verdicts:
 
 
 def _gradients_explain(factor: float, step: int, comparison: Comparison) -> bool:
-    """Their bands may be too wide to show what the updates' bands do."""
+    """Whether the gradients carry the updates' factor, though their own bands are too wide to show it."""
     if not factor or GRADIENT not in comparison.bands:
         return False
     ratio = _ratio(comparison.departure(GRADIENT, step))
@@ -54,7 +58,7 @@ def _gradients_explain(factor: float, step: int, comparison: Comparison) -> bool
 
 
 def _gradients(comparison: Comparison, before_clipping: bool) -> Comparison:
-    """Before clipping, since there one tensor that is too large makes all others seem too small."""
+    """Compares gradients as they were before clipping, which makes all seem too small where one is too large."""
     signals, bands, undo = comparison.signals, comparison.bands, np.ones(1)
     if before_clipping and UNCLIPPED in bands and GRADIENT in bands:
         with np.errstate(all="ignore"):
@@ -76,46 +80,55 @@ def _common_factor(departures: list[Departure]) -> float | None:
     ratios = np.array([_ratio(x) for x in tensors])
     if np.median(ratios) == 0:
         return 0.0
-    logs = np.log(np.clip(ratios, 1e-30, 1e30))
+    logs = np.log(np.clip(ratios, _LEAST_RATIO, 1 / _LEAST_RATIO))
     middle = float(np.median(logs))
     agreeing = np.abs(logs - middle) <= min(_SPREAD * abs(middle), _MOST_SPREAD)
-    return math.exp(middle) if agreeing.mean() >= _AGREEING and abs(middle) > _LEAST_FACTOR else None
+    return math.exp(middle) if agreeing.mean() >= _AGREEING else None
 
 
-def _subject(departures: list[Departure], noun: str, comparison: Comparison) -> tuple[str | None, str, str]:
-    """Where it is, the start of a sentence, and a sentence about the other tensors."""
-    step, family = departures[0].step, GRADIENT if noun == "gradient" else UPDATE
+def _subject(departures: list[Departure], family: Signal, comparison: Comparison) -> tuple[str | None, str, str]:
+    """Returns the place, the start of a sentence, and a sentence about the other tensors."""
+    step = departures[0].step
     tensors = [x for x in departures if x.subject]
     factor = _ratio((tensors or departures)[0])
     everyone = [comparison.departure(x, step) for x in comparison.bands if x.family == family and x.subject]
     spared = [x for x in everyone if abs(x.z) < _IN_BAND and not x.low <= x.expected * factor <= x.high]
     if not tensors or not spared:
-        return tensors[0].subject if tensors else None, f"Every {noun}", ""
-    return tensors[0].subject, f"The {noun} of {tensors[0].subject}", more(len(tensors) - 1, "tensor")
+        return tensors[0].subject if tensors else None, f"Every {family}", ""
+    return tensors[0].subject, f"The {family} of {tensors[0].subject}", more(len(tensors) - 1, "tensor")
+
+
+def _expected(departures: list[Departure]) -> str:
+    named = next((x for x in departures if x.subject), departures[0])
+    return f"{named.expected:.4g}"
 
 
 def _gradient_scale(departures: list[Departure], factor: float, comparison: Comparison, evidence: Evidence) -> Finding:
     step = departures[0].step
-    where, subject, rest = _subject(departures, "gradient", comparison)
+    where, subject, rest = _subject(departures, GRADIENT, comparison)
     scale, world = evidence.scale_at(step) or 1.0, evidence.trace.world
     backwards = evidence.trace.steps[step - 1].backwards
     readings = [
         (scale, f"That is the loss scale, {scale_text(scale)}: unscale every parameter group before the step."),
         (1 / scale, f"That is one over the loss scale, {scale_text(scale)}: it is unscaled twice."),
+    ]
+    of_layout = [
         (world, f"That is the number of ranks, {world}: gradients are summed over them, not averaged."),
         (1 / world, f"That is one over the number of ranks, {world}: DDP already averages, so do not divide again."),
         (backwards, f"That is the number of micro-batches, {backwards}: divide the loss by it."),
         (1 / max(backwards, 1), f"That is one over the number of micro-batches, {backwards}: it is divided out twice."),
     ]
     unexplained = "Look for a factor between backward and the step, or in the loss."
-    if factor > 1 and step > evidence.trace.applied[0].step:
-        readings = readings[:1]  # ranks and micro-batches would have shown from the start
+    # Ranks and micro-batches would have shown from the start.
+    if not any(earlier.step < step for earlier in evidence.trace.applied):
+        readings += of_layout
     remedy = next((text for value, text in readings if value != 1 and _near(factor, value)), unexplained)
-    return found("gradient-scale", step, where, f"{subject} is {factor:.3g} times the reference's.{rest}", remedy)
+    seen = f"{subject} is {factor:.3g} times the reference's.{rest}"
+    return found("gradient-scale", step, where, seen, remedy, expected=_expected(departures))
 
 
 def _update_scale(departures: list[Departure], factor: float, comparison: Comparison) -> Finding:
-    where, subject, rest = _subject(departures, "update", comparison)
+    where, subject, rest = _subject(departures, UPDATE, comparison)
     size = f"is {factor:.3g} times the reference's" if factor else "is zero"
     return found(
         "update-scale",
@@ -123,4 +136,5 @@ def _update_scale(departures: list[Departure], factor: float, comparison: Compar
         where,
         f"{subject} {size}, though the gradients agree.{rest}",
         "Check the learning rate that is really applied, the optimizer's state, and anything that writes to weights.",
+        expected=_expected(departures),
     )

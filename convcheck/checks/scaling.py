@@ -17,7 +17,7 @@ from convcheck.trace.events import Headroom, Step
 _SAME_SCALE = 1e-5
 """The scale is an fp32 number, and its factors need not be powers of two."""
 _FP32_RANGE = 1e-37, 3e38
-"""Beyond it, a scaler cannot follow its rule."""
+"""Beyond this range a scaler cannot follow its rule."""
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -64,26 +64,32 @@ def _rule(evidence: Evidence) -> Verdicts:
     steps = [replace(step, skipped=step.step in overflowed) for step in trace.steps]
     dynamic = len({step.scale for step in steps}) > 1
     for before, after in itertools.pairwise(steps):
-        if before.scale and after.scale and (broken := _broken(before, after, dynamic)):
-            yield found("scale-rule", after.step, None, broken, "Call update() once a step, on one lasting scaler.")
+        if before.scale and after.scale and (finding := _broken(before, after, dynamic)):
+            yield finding
             return
 
 
-def _broken(before: Step, after: Step, dynamic: bool) -> str | None:
+def _broken(before: Step, after: Step, dynamic: bool) -> Finding | None:
+    def broken(seen: str, expected: str | None = None) -> Finding:
+        remedy = "Call update() once a step, on one lasting scaler."
+        return found("scale-rule", after.step, None, seen, remedy, expected=expected)
+
     assert before.scale and after.scale
     what = "a skipped step" if before.skipped else "a clean step"
     went = f"After {what} the scale goes from {scale_text(before.scale)} to {scale_text(after.scale)}"
     if not (rule := before.scaler) or not after.scaler:
         # All that is known of a hand-written rule: it backs off only on a skip, and never grows on one.
         wrong = after.scale > before.scale if before.skipped else after.scale < before.scale
-        return f"{went}." if dynamic and wrong else None
+        return broken(f"{went}.") if dynamic and wrong else None
     grows = not before.skipped and rule.clean_steps + 1 == rule.interval
     due = before.scale * (rule.backoff if before.skipped else rule.growth if grows else 1)
     if not math.isclose(after.scale, due, rel_tol=_SAME_SCALE) and _FP32_RANGE[0] < due < _FP32_RANGE[1]:
         # A program may hold the scale at a value of its own, by update(new_scale=...).
         held = after.scale == before.scale and after.scaler.clean_steps == rule.clean_steps
-        return None if held else f"{went}; by the scaler's own rule it should be {scale_text(due)}."
+        shown = scale_text(due)
+        return None if held else broken(f"{went}; by the scaler's own rule it should be {shown}.", shown)
     count = 0 if before.skipped or grows else rule.clean_steps + 1
     if after.scaler.clean_steps not in (count, rule.clean_steps):
-        return f"The scaler counts {after.scaler.clean_steps} clean steps in a row, where there were {count}."
+        seen = f"The scaler counts {after.scaler.clean_steps} clean steps in a row, where there were {count}."
+        return broken(seen, str(count))
     return None

@@ -13,9 +13,8 @@ def check(evidence: Evidence) -> Verdicts:
     in_fp32 = evidence.rerun(Purpose.FP32)
     if in_fp32 is None or (step := failing_step(in_fp32.ranks)) is None:
         return
-    changed = next((x for x in setting_differences(evidence) if not x.only_ahead), None) or clipping_difference(
-        evidence
-    )
+    setting = next((x for x in setting_differences(evidence) if not x.only_ahead), None)
+    changed = setting or clipping_difference(evidence)
     # Otherwise the fault is one operator's, and `non-finite` names it.
     if changed or blow_up_step(in_fp32.ranks):
         seen = f"Training diverges in fp32 too, at step {step}, so precision is not to blame."
@@ -24,7 +23,7 @@ def check(evidence: Evidence) -> Verdicts:
 
 
 def blow_up(evidence: Evidence) -> Verdicts:
-    """For runs that have no bands to leave."""
+    """Finds a loss that explodes, in a run that has no bands to leave."""
     if (step := blow_up_step(evidence.ranks)) and not blow_up_step([evidence.reference]):
         seen = f"The loss climbs to over {BLOW_UP:g} times its first value, and does not come back."
         yield found("curve", step, None, seen, "Lower the learning rate, warm up for longer, or clip.")

@@ -13,4 +13,5 @@ def check(evidence: Evidence) -> Verdicts:
     if differing:
         seen = f"{differing[0]} starts from other values than in the reference.{more(len(differing) - 1, 'tensor')}"
         remedy = "Use the same seed and initialisation, draw nothing extra before building it, and load no checkpoint."
+        # A tensor is sketched before its first update, so these are its values at step 1 too.
         yield found("starting-weights", 1, differing[0], seen, remedy)

@@ -46,7 +46,7 @@ def _unchecked(evidence: Evidence, measured: list[Headroom]) -> Verdicts:
 
 
 def _hit(probe: Headroom) -> list[str]:
-    """The tensors that underflow, the worst first."""
+    """Returns the tensors that underflow, the worst first."""
     over = {
         name: lost
         for name, (lost, rounding) in probe.tensors.items()

@@ -7,9 +7,9 @@ from convcheck.findings import NotChecked, Suspect, Verdicts, found, more, perce
 from convcheck.trace.events import Masters, Unprobed, Updates
 
 _SUSPECT = 0.05
-"""The share of an update that may round away without a word."""
+"""The share of an update that may round away without a word: some elements of any update are tiny."""
 _FAILURE = 0.5
-"""Beyond it, the tensor mostly stands still."""
+"""A tensor that loses more than this share of its update mostly stands still."""
 _STALE = 0.01
 """More than rounding to bf16 moves a tensor in any direction."""
 
@@ -23,11 +23,13 @@ def check(evidence: Evidence) -> Verdicts:
             worst = probe.lost[names[0]]
             seen = f"{percent(worst)} of the update of {names[0]} is too small to move its half-precision weights."
             remedy = "Keep fp32 master weights (O2), or use autocast (O1)."
-            finding = found("lost-updates", probe.step, names[0], seen + more(len(names) - 1, "tensor"), remedy)
+            seen += more(len(names) - 1, "tensor")
+            finding = found("lost-updates", probe.step, names[0], seen, remedy, expected=f"up to {percent(_SUSPECT)}")
             yield finding if worst > _FAILURE else Suspect(finding)
     for masters in evidence.probed(Masters):
         if stale := [name for name, apart in masters.apart.items() if apart > _STALE]:
             seen = f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."
             remedy = "Copy the masters into the model after every step."
+            seen += more(len(stale) - 1, "tensor")
             # It began at some step before the probe's.
-            yield Suspect(found("stale-weights", None, stale[0], seen + more(len(stale) - 1, "tensor"), remedy))
+            yield Suspect(found("stale-weights", None, stale[0], seen, remedy, expected=f"up to {percent(_STALE)}"))

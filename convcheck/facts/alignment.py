@@ -29,7 +29,7 @@ def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
 
 
 def _other_order(trace: Trace, reference: Trace) -> dict[int, int]:
-    """Optimizers are numbered as they first step. If that is in another order here: ours to the reference's."""
+    """Maps the case's optimizers to the reference's, where they first step in another order."""
     theirs = {name: index for name, (index, tensor) in reference.tensors.items() if tensor.group is not None}
     pairs = {
         (index, theirs[name]) for name, (index, x) in trace.tensors.items() if x.group is not None and name in theirs

@@ -18,6 +18,8 @@ _NEAR_SCALE = 1 / 3
 """Of the scale's logarithm: how near the norm that clipping met must be to the scaled one."""
 _OUTLIERS = 0.15
 """The share of tensors at each end whose gradients may be mostly rounding."""
+_DIGITS = 5
+"""Of a limit that are compared. One that was multiplied by the scale may have been rounded to fp32."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class ClippingDifference:
     ours: str
     expected: str
     scale: float | None
-    """That of the gradients that clipping saw, if they were still scaled."""
+    """The loss scale, if the gradients that clipping saw still had it."""
 
     def __str__(self) -> str:
         if self.scale:
@@ -36,7 +38,7 @@ class ClippingDifference:
 
 
 def _limits(record: Step, divisor: float = 1.0) -> list[tuple[str, float]]:
-    return sorted({(clip.kind, float(f"{clip.limit / divisor:.5g}")) for clip in record.clips})
+    return sorted({(clip.kind, float(f"{clip.limit / divisor:.{_DIGITS}g}")) for clip in record.clips})
 
 
 def _shown(record: Step) -> str:

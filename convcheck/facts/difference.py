@@ -22,15 +22,18 @@ _PARTS = {
 
 
 def first_difference(ours: list[Trace], theirs: list[Trace]) -> tuple[int, str] | None:
-    """The first step at which two runs differ in any bit that was recorded, and in what."""
+    """The first step at which two runs differ in any bit that was recorded, and in what.
+
+    It is 0 for a metric that was logged before the first step.
+    """
     found = []
     for a, b in zip(ours, theirs, strict=False):
         steps = ((x.step, differing_part(x, y)) for x, y in zip(a.records, b.records, strict=False))
-        found += [next(((max(step, 1), what) for step, what in steps if what), None)]
+        found += [next(((step, what) for step, what in steps if what), None)]
         for name, values in a.metrics.items():
             other = b.metrics.get(name, {})
             differing = [step for step in values if step in other and repr(values[step]) != repr(other[step])]
-            found += [(max(step, 1), name) for step in differing[:1]]
+            found += [(step, name) for step in differing[:1]]
     return min(filter(None, found), key=lambda pair: pair[0], default=None)
 
 
@@ -46,5 +49,5 @@ def differing_part(ours: Step, theirs: Step, parts: Iterable[str] = _PARTS) -> s
 
 
 def final_weights(ranks: list[Trace]) -> list[str]:
-    """A digest for each optimizer. Empty for a run that did not reach its last step."""
+    """Returns a digest for each optimizer, or none for a run that did not reach its last step."""
     return [record.digests["weights"] for record in ranks[0].records if record.digests]

@@ -21,6 +21,6 @@ def blow_up_step(ranks: list[Trace]) -> int | None:
 
 
 def failing_step(ranks: list[Trace]) -> int | None:
-    """The first at which the run blows up, or takes a step that is not finite."""
+    """The first step at which the run blows up, or applies a value that is not finite."""
     lasting = [x.step for x in non_finite(ranks) if not x.skipped and x.kind != "buffer"]
     return min(filter(None, [blow_up_step(ranks), *lasting[:1]]), default=None)

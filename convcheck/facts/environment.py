@@ -23,6 +23,6 @@ class Change:
 
 
 def changes(then: dict[str, str], now: dict[str, str]) -> list[Change]:
-    """What only one of them names, such as a library that only one run imported, is no change."""
+    """Lists what differs. What only one side names, such as a library that only one run imported, is no change."""
     both = (name for name in now if name in then and name not in PROVENANCE)
     return [Change(name, then[name], now[name]) for name in both if then[name] != now[name]]

@@ -22,7 +22,7 @@ def safe_scales(evidence: Evidence, probe: Headroom) -> tuple[float | None, floa
 
 
 def safe_range(evidence: Evidence, probe: Headroom | None = None, or_dynamic: bool = True) -> str:
-    """A remedy. Without a probe, it goes by the first that overflowed."""
+    """Advises a loss scale, from this probe or else from the first one that overflowed."""
     probe = probe or next((x for x in evidence.probed(Headroom) if x.overflows), None)
     if probe is None or (scales := safe_scales(evidence, probe)) is None:
         return "Use a lower loss scale, or dynamic scaling."

@@ -43,7 +43,7 @@ def _in_record(record: Step) -> Iterator[NonFinite]:
 
 
 def non_finite(ranks: list[Trace]) -> list[NonFinite]:
-    """In the order in which they happened."""
+    """Lists a run's infs and NaNs, in the order in which they happened."""
     values = [x for trace in ranks for record in trace.records for x in _in_record(record)]
     for trace in ranks:
         for name, logged in trace.metrics.items():
@@ -52,7 +52,7 @@ def non_finite(ranks: list[Trace]) -> list[NonFinite]:
 
 
 def origin_of(evidence: Evidence) -> tuple[Origin | None, str]:
-    """What the tracer found, and a sentence about it."""
+    """Returns the operator that first made an inf or NaN, if a rerun traced it, and a sentence about it."""
     traced = [(origin, trace) for trace in evidence.probe_reruns for origin in trace.probed(Origin)]
     if not traced:
         return None, ""

@@ -9,7 +9,7 @@ from convcheck.trace.watch import ReplayedStep
 
 
 def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
-    """Empty where the two are comparable already."""
+    """The plan is empty where the case and the reference are comparable already."""
     plan: dict[tuple[int, int], ReplayedStep] = {}
 
     def at(optimizer: int, step: int) -> ReplayedStep:

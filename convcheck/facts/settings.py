@@ -11,6 +11,8 @@ from convcheck.trace.events import Setting, Step
 
 _SAME, _NEGLIGIBLE = 1e-5, 1e-15
 """A rate may be held in an fp32 tensor, and a schedule may end a rounding error away from zero."""
+_LEAST_STUCK = 3
+"""Steps with one value. Two equal ones may be a schedule that lags by a step."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def setting_values(evidence: Evidence) -> Iterator[SettingValue]:
 
 
 def setting_differences(evidence: Evidence) -> Iterator[SettingDifference]:
-    """The first of each setting that differs, with the learning rate's before all others."""
+    """Yields the first difference in each setting, the learning rate's before all others."""
     everything = list(setting_values(evidence))
     for key in dict.fromkeys(["lr", *(value.key for value in everything)]):
         values = [value for value in everything if value.key == key]
@@ -95,5 +97,5 @@ def setting_differences(evidence: Evidence) -> Iterator[SettingDifference]:
         expected = first.at_same_step if first is wrong else first.after_same_updates
         since = [x for x in values if x.tensor == first.tensor and x.record.step >= first.record.step - 1]
         ours, theirs = {repr(x.ours) for x in since}, {repr(x.after_same_updates) for x in since}
-        stuck = len(ours) == 1 and len(theirs) > 1 and len(since) > 2
+        stuck = len(ours) == 1 and len(theirs) > 1 and len(since) >= _LEAST_STUCK
         yield SettingDifference(first, _shown(expected), only_ahead=wrong is None, stuck=stuck)

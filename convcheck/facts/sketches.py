@@ -9,7 +9,7 @@ from convcheck.trace.events import Tensor
 _TOLERANCE = 0.03
 """Of a tensor's norm. Rounding to bf16 moves a projection by less than 1% of it, and other values by about 140%."""
 _NEGLIGIBLE = 1e-6
-"""For a tensor of zeros."""
+"""A tensor of zeros has no norm to take a share of."""
 
 
 def same_sketch(ours: list[float], theirs: list[float], tolerance: float = _TOLERANCE) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 MOST_BACKWARDS_PER_STEP = 4096
 """No one accumulates more. A program that gets there steps no optimizer that can be seen."""
@@ -17,7 +17,7 @@ class BackwardBegins:
 
 @dataclass(frozen=True)
 class OptimizerArrives:
-    """It is about to step, or a scaler is about to decide whether it does."""
+    """An optimizer is about to step, or a scaler is about to decide whether it does."""
 
     index: int
 
@@ -60,7 +60,7 @@ class GradientsCleared:
 
 @dataclass(frozen=True)
 class ScaleReported:
-    """By a hand-written scaler."""
+    """A hand-written scaler has called `convcheck.log_scale`."""
 
     skipped: bool
 
@@ -69,7 +69,7 @@ class ScaleReported:
 class StepRecorded:
     index: int
     finite: bool
-    """Whether its updates were."""
+    """Whether all of its updates were finite."""
 
 
 Event = (
@@ -98,6 +98,11 @@ class Decision(Enum):
     NO_OPTIMIZER = "no-optimizer"
 
 
+class _Scaler(Enum):
+    GRAD_SCALER = auto()
+    HAND_WRITTEN = auto()
+
+
 class StepTracker:
     def __init__(self, last_step: int) -> None:
         self.done = 0
@@ -110,7 +115,7 @@ class StepTracker:
         self._last_step = last_step
         self._optimizers = 0
         self._lost = False
-        self._scaled_by: str | None = None
+        self._scaled_by: _Scaler | None = None
         self._last_lacks_scale = False
         self._records_before_scaler = 0
 
@@ -136,7 +141,7 @@ class StepTracker:
             case OptimizerReturned():
                 self.depth -= 1
             case ScalerSeen():
-                self._scaled_by = "GradScaler"
+                self._scaled_by = _Scaler.GRAD_SCALER
             case ScalerStepBegins():
                 self._records_before_scaler = self.records
             case ScaleReported(skipped):
@@ -148,7 +153,7 @@ class StepTracker:
         return Decision.GO_ON
 
     def _backward(self) -> Decision:
-        # A further optimizer may still have its turn in the last step.
+        # A further optimizer may still have its turn in the last step. After one step it may not have shown itself.
         if self.step > self._last_step and self._optimizers < 2 and self.done > 1:
             return Decision.DONE
         if self._lost:  # weights never recover from inf or NaN
@@ -157,7 +162,7 @@ class StepTracker:
         return Decision.NO_OPTIMIZER if self.backwards > MOST_BACKWARDS_PER_STEP else Decision.GO_ON
 
     def _shows_skip(self, event: Event) -> bool:
-        has_grad_scaler = self._scaled_by == "GradScaler"
+        has_grad_scaler = self._scaled_by is _Scaler.GRAD_SCALER
         match event:
             case ScalerStepEnds():  # it never called the optimizer
                 return self.records == self._records_before_scaler
@@ -173,7 +178,7 @@ class StepTracker:
         if not self.backwards and self._last_lacks_scale:
             self._last_lacks_scale = False
             return Decision.OF_LAST_STEP
-        self._scaled_by = "hand"
+        self._scaled_by = _Scaler.HAND_WRITTEN
         return Decision.SKIPPED if skipped and self.backwards else Decision.GO_ON
 
     def _end_step(self, index: int, finite: bool) -> None:
