@@ -1,0 +1,34 @@
+import pytest
+from made_up import evidence, healthy, summary
+
+from convcheck.checks.start import check
+
+FAILS = [("starting-weights", 1, "head.bias", "failure")]
+
+
+def starting_from(sketch):
+    run = healthy()
+    run.tensor("head.bias").start = sketch
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        ([100.0, 0.29], [100.0, 0.0], []),  # a projection may move by 3% of the norm
+        ([100.0, 0.31], [100.0, 0.0], FAILS),
+        ([9.71**2, 0.0], [100.0, 0.0], []),  # and so may the norm
+        ([9.69**2, 0.0], [100.0, 0.0], FAILS),
+        ([0.0, 0.9e-6], [0.0, 0.0], []),
+        ([0.0, 1.1e-6], [0.0, 0.0], FAILS),
+        ([], [100.0, 0.0], []),  # a tensor on the meta device has no values
+    ],
+)
+def test_starting_weights_may_differ_by_their_rounding(ours, theirs, expected):
+    assert summary(check(evidence(starting_from(ours), reference=starting_from(theirs)))) == expected
+
+
+def test_a_tensor_that_only_one_side_has_is_left_to_another_check():
+    run = healthy()
+    del run.models[0].tensors["head.bias"]
+    assert summary(check(evidence(run))) == summary(check(evidence(healthy(), reference=run))) == []

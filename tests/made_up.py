@@ -1,0 +1,204 @@
+"""Made-up runs, for testing checks with no training and no torch.
+
+Take a healthy run, change what the fault would change, and see what the check says:
+
+    from made_up import evidence, healthy, summary
+
+    def test_a_loss_that_is_not_finite():
+        run = healthy()
+        run.at(7).loss = math.inf
+        assert summary(finite.check(evidence(run))) == [("non-finite", 7, None, "failure")]
+
+A run is a plain `Trace`, so every field in convcheck/trace/events.py can be set. `evidence` holds it to the baseline
+of a healthy fp32 run, or of the `reference` that it is given.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from convcheck.baseline.bands import spreads
+from convcheck.baseline.model import Baseline
+from convcheck.causes import CAUSES
+from convcheck.facts.evidence import Evidence, Rerun
+from convcheck.findings import NotChecked, Suspect
+from convcheck.formats import FORMATS, TWIN_FORMATS
+from convcheck.trace import events
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import signals_of
+
+SHAPES = {"first.weight": [256, 16], "first.bias": [256], "head.weight": [256, 256], "head.bias": [256]}
+TENSORS = list(SHAPES)
+RUNNING_MEAN = "norm.running_mean"
+INPUTS = "float[16]"
+ENVIRONMENT = {"torch": "2.11.0", "device": "cpu"}
+SPREAD = 0.005
+"""The twins' standard deviation in every signal, as a share of it."""
+
+
+@dataclass
+class Run(Trace):
+    """A trace, with shortcuts for changing it."""
+
+    precision: str = "fp32"
+
+    def at(self, step):
+        return self.steps[step - 1]
+
+    def since(self, step):
+        return self.steps[step - 1 :]
+
+    def tensor(self, name):
+        return self.tensors[name][1]
+
+    def multiply(self, part, factor, since=1, until=math.inf, only=None):
+        """Multiplies the "loss", or the norms of the "gradients", "updates", "weights" or "buffers" named in `only`."""
+        for record in (x for x in self.records if since <= x.step <= until):
+            if part == "loss":
+                record.loss *= factor
+            else:
+                norms = getattr(record, part)
+                norms.update({name: norm * factor for name, norm in norms.items() if only is None or name in only})
+        return self
+
+    def with_probes(self, *probes):
+        """Puts these in place of the healthy probe events of the same kinds."""
+        self.probes = [x for x in self.probes if type(x) not in map(type, probes)] + list(probes)
+        return self
+
+
+def healthy(precision="fp32", steps=20, skipped=(), batch_norm=False):
+    """A run whose loss falls from 2, at a rate of 0.01, on 64 samples a step. It logs `held_out_loss` every 5 steps.
+
+    In fp16 it has a GradScaler, which starts at 1024 and halves the scale after each step in `skipped`.
+    """
+    tensors = {
+        name: events.Tensor(shape=list(shape), dtype="float32", gradient=True, group=0, start=[100.0, 3.0 * index])
+        for index, (name, shape) in enumerate(SHAPES.items())
+    }
+    buffers = {RUNNING_MEAN: "float32"} if batch_norm else {}
+    model = events.Model(
+        optimizer=0, optimizer_class="AdamW", step=1, environment=dict(ENVIRONMENT), tensors=tensors, buffers=buffers
+    )
+    run = Run(precision=precision, models=[model], stop="done")
+    run.records = [_step(step, precision, step in skipped, buffers) for step in range(1, steps + 1)]
+    run.records[-1].digests = {"weights": "healthy"}
+    run.metrics = {"held_out_loss": {step: 2.2 * 0.95**step for step in range(5, steps + 1, 5)}}
+    run.probes = [events.Modules(step=1, modules=[compared()])]
+    if FORMATS[precision].needs_scale:
+        run.probes.append(headroom())
+        scale, clean = 1024.0, 0
+        for record in run.records:
+            record.scale = scale
+            record.scaler = events.Scaler(growth=2.0, backoff=0.5, interval=2000, clean_steps=clean)
+            scale, clean = (scale / 2, 0) if record.skipped else (scale, clean + 1)
+    return run
+
+
+def _step(step, precision, skipped, buffers):
+    return events.Step(
+        step=step,
+        skipped=skipped,
+        backwards=1,
+        loss=2 * 0.95 ** (step - 1),
+        groups=[{"lr": 0.01, "weight_decay": 0.1, "betas": [0.9, 0.999]}],
+        compute={FORMATS[precision].dtype: 1e6},
+        data={INPUTS: events.Inputs(rows=64, sketch=[1024.0, float(step)])},
+        gradients=dict.fromkeys(TENSORS, math.inf if skipped else 0.5),
+        updates=dict.fromkeys(TENSORS, 0.0 if skipped else 0.05),
+        weights=dict.fromkeys(TENSORS, 10.0),
+        buffers=dict.fromkeys(buffers, 1 + step / 10),
+    )
+
+
+def healthy_ranks(world=2, **options):
+    """The ranks of a data-parallel run that, once merged, is `healthy(**options)`."""
+    ranks = [replace(healthy(**options), rank=rank, world=world, data_group=rank) for rank in range(world)]
+    for run in ranks:
+        off_centre = run.rank - (world - 1) / 2
+        for record in run.records:
+            record.loss += off_centre / 100
+            record.data = {
+                INPUTS: events.Inputs(rows=64 // world, sketch=[1024 / world, record.step / world + off_centre])
+            }
+            record.compute = {dtype: work / world for dtype, work in record.compute.items()}
+    return ranks
+
+
+def compared(name="head", **errors):
+    """One module's result in the module probe. It agrees with its fp32 copy but for `errors`."""
+    return events.Compared(**{"name": name, "type": "Linear", "compiled": False, "output": 0.0, **errors})
+
+
+def headroom(step=1, tensors=None, **fields):
+    """A result of the headroom probe. Unless `fields` say otherwise, scales from 1/16 to 16 times its own are safe."""
+    safe = {"overflows": False, "lowest": -4, "highest": 4}
+    return events.Headroom(step=step, tensors=tensors or {}, **safe | fields)
+
+
+def origin(step, **fields):
+    """What the tracer finds. Unless `fields` say otherwise, an overflow in the forward of `head`."""
+    place = {"phase": "forward", "module": "head", "operator": "aten.exp", "source": "train.py:12"}
+    value = {"value": "inf", "dtype": "float16", "from_finite": True, "overflow": True}
+    return events.Origin(step=step, **place | value | fields)
+
+
+def away(deviations):
+    """The factor that moves a signal by so many of the twins' standard deviations."""
+    return math.exp(deviations * SPREAD)
+
+
+def baseline(reference=None, spread=SPREAD):
+    """Its two twins lie `spread` above and below the reference, which makes that their standard deviation."""
+    reference = reference or healthy()
+    signals = signals_of([reference], len(reference.steps))
+    twins = [{name: x * math.exp(side * spread) for name, x in signals.items()} for side in (1, -1)]
+    records = [replace(x, gradients={}, updates={}, weights={}, buffers={}) for x in reference.records]
+    return Baseline(
+        suite="made_up",
+        definition={},
+        provenance={"commit": "unknown", **reference.environment},
+        reference=replace(reference, records=records, metrics={}),
+        signals=signals,
+        spreads=dict.fromkeys(TWIN_FORMATS, spreads(signals, twins)),
+        twins=len(twins),
+    )
+
+
+def rerun(purpose, *ranks, **fields):
+    """A further run, for `evidence(run, reruns=[...])`."""
+    return Rerun(purpose, list(ranks), **fields)
+
+
+def evidence(*ranks, reference=None, intended=(), reruns=(), **fields):
+    """What a check is given for a run, or for its ranks. `fields` are further fields of `Evidence`."""
+    first = ranks[0]
+    reference = reference or healthy(steps=len(first.steps), batch_norm=bool(first.buffers))
+    fields = {"baseline": baseline(reference), "precision": first.precision} | fields
+    return Evidence(list(ranks), intended=frozenset(intended), reruns=tuple(reruns), **fields)
+
+
+def summary(verdicts):
+    """Gives (cause, step, place, severity) for each finding, and asserts that it has a known cause and a remedy.
+
+    A suspect's severity is "suspect", or "silent suspect" if it would not even warn. What was not checked is
+    (check, "not checked"), or (check, "due") if it should have been.
+    """
+    rows = []
+    for verdict in verdicts:
+        if isinstance(verdict, NotChecked):
+            rows.append((verdict.check, "due" if verdict.due else "not checked"))
+            continue
+        if isinstance(verdict, Suspect):
+            finding, severity = verdict.finding, "suspect" if verdict.warn else "silent suspect"
+        else:
+            finding, severity = verdict, verdict.severity
+        assert finding.cause in CAUSES, f"{finding.cause} has no row in convcheck/causes.py"
+        assert finding.remedy, f"{finding.cause} gives no remedy"
+        rows.append((finding.cause, finding.step, finding.where, severity))
+    return rows
+
+
+def the_finding(verdicts):
+    """The only finding among them, for a look at its words."""
+    (finding,) = (x.finding if isinstance(x, Suspect) else x for x in verdicts if not isinstance(x, NotChecked))
+    return finding
