@@ -42,11 +42,9 @@ def merged(ranks: list[Trace]) -> Trace:
 
 def _step(on_ranks: list[Step], on_groups: list[Step], sharded: set[str]) -> Step:
     def whole(tables: list[dict[str, float]]) -> dict[str, float]:
-        """A sharded tensor's norm is that of all its shards."""
-        return {
-            name: math.hypot(*(table.get(name, 0.0) for table in tables)) if name in sharded else norm
-            for name, norm in tables[0].items()
-        }
+        """A sharded tensor's norm is that of all its shards, of which a rank may hold none."""
+        shards = dict.fromkeys(name for table in tables for name in table if name in sharded)
+        return tables[0] | {name: math.hypot(*(table.get(name, 0.0) for table in tables)) for name in shards}
 
     losses = [step.loss for step in on_groups if step.loss is not None]
     dtypes = dict.fromkeys(dtype for step in on_ranks for dtype in step.compute)

@@ -1,0 +1,160 @@
+import math
+import pkgutil
+
+import pytest
+from made_up import RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
+
+from convcheck import checks
+from convcheck.facts.evidence import Purpose
+from convcheck.findings import found
+from convcheck.judge.diagnosis import CHECKS, WITHOUT_BANDS, diagnose, ordered
+from convcheck.trace.events import Modules, Updates
+
+
+def diagnosed(*ranks, **options):
+    return diagnose(evidence(*ranks, **options))
+
+
+def causes(*ranks, **options):
+    return [(x.cause, x.severity) for x in diagnosed(*ranks, **options).findings]
+
+
+def departing(run=None, since=8):
+    return (run or healthy()).multiply("loss", away(20), since)
+
+
+def at_another_rate(run, since=1):
+    for record in run.since(since):
+        record.groups[0]["lr"] = 0.02
+    return run
+
+
+def test_every_check_is_listed_and_has_a_test_file(repository):
+    names = {module.name for module in pkgutil.iter_modules(checks.__path__)}
+    assert {check.__module__.rpartition(".")[2] for check, _ in CHECKS} == names
+    untested = {name for name in names if not (repository / "tests" / "checks" / f"test_{name}.py").exists()}
+    assert untested <= {"precision"}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_healthy_run_has_no_finding_and_no_gap(precision, world):
+    diagnosis = diagnosed(*healthy_ranks(world, precision=precision))
+    assert (diagnosis.findings, diagnosis.not_checked, diagnosis.fails_exactly) == ([], [], False)
+
+
+def order(*findings):
+    made = [found(cause, step, None, "Seen.", "Mend.", severity=severity) for cause, step, severity in findings]
+    return [(x.cause, x.step) for x in ordered(made)]
+
+
+def test_roots_go_before_echoes_and_failures_before_warnings():
+    findings = ("curve", 1, "failure"), ("non-finite", 1, "warning"), ("data", 9, "failure")
+    assert order(*findings) == [("data", 9), ("curve", 1), ("non-finite", 1)]
+
+
+def test_of_one_cause_the_first_failure_is_kept():
+    assert order(("curve", 1, "warning"), ("curve", 9, "failure"), ("curve", 3, "failure")) == [("curve", 9)]
+
+
+@pytest.mark.parametrize(
+    ("other", "leads"),
+    [
+        (("schedule", 6, "failure"), True),
+        (("schedule", 7, "failure"), False),
+        (("schedule", None, "failure"), False),
+        (("schedule", 6, "warning"), False),
+        (("curve", 6, "failure"), False),
+    ],
+)
+def test_an_exact_cause_at_an_earlier_step_goes_before_an_ending(other, leads):
+    assert order(("non-finite", 7, "failure"), other)[0][0] == (other[0] if leads else "non-finite")
+
+
+def test_only_a_failure_that_needs_no_band_is_exact():
+    assert not diagnosed(departing()).fails_exactly
+    assert not diagnosed(healthy(batch_norm=True).multiply("buffers", 2)).fails_exactly
+    assert diagnosed(at_another_rate(healthy())).fails_exactly
+
+
+def test_a_suspect_is_a_warning_until_a_signal_leaves_its_band():
+    run = healthy().with_probes(Updates(step=1, lost={"head.bias": 0.2}))
+    assert causes(run) == [("lost-updates", "warning")]
+    diagnosis = diagnosed(departing(run))
+    assert ([x.cause for x in diagnosis.failures], diagnosis.fails_exactly) == (["lost-updates", "curve"], False)
+
+
+def test_a_silent_suspect_is_nothing_until_then():
+    run = healthy().with_probes(Modules(step=1, modules=[compared(slope=0.3)]))
+    assert causes(run) == []
+    assert causes(departing(run)) == [("kernel-mismatch", "failure"), ("curve", "failure")]
+
+
+def test_a_departure_by_chance_vouches_for_no_suspect():
+    run = departing(healthy().with_probes(Updates(step=1, lost={"head.bias": 0.2})))
+    reruns = [rerun(Purpose.CONFIRMING, healthy())]
+    assert causes(run, reruns=reruns) == [("lost-updates", "warning"), ("curve", "warning")]
+
+
+def test_an_intended_difference_is_no_finding_and_hides_no_other():
+    run = at_another_rate(healthy())
+    assert causes(run) == [("schedule", "failure")]
+    assert causes(run, intended=["schedule"]) == []
+    assert causes(departing(run), intended=["schedule"]) == [("curve", "failure")]
+
+
+def test_an_intended_difference_is_no_suspect():
+    run = healthy()
+    run.models[0].optimizer_class = "Adam"
+    assert (causes(run), causes(run, intended=["settings"])) == ([("settings", "warning")], [])
+
+
+def test_statistics_that_are_not_finite_are_never_intended():
+    run = healthy(batch_norm=True)
+    run.models[0].buffers[RUNNING_MEAN] = "float16"
+    assert causes(run, intended=["buffers"]) == []
+    assert causes(run.multiply("buffers", math.inf, since=7), intended=["buffers"]) == [("buffers", "failure")]
+
+
+@pytest.mark.parametrize(("step", "cause"), [(10, "schedule"), (11, "resume"), (15, "resume"), (16, "schedule")])
+def test_a_first_failure_within_five_steps_of_a_resume_is_the_resumes(step, cause):
+    run = at_another_rate(healthy(), since=step)
+    run.resumed_after = [10]
+    assert summary(diagnosed(run).findings)[0] == (cause, step, "first.weight", "failure")
+
+
+def test_a_resume_gives_its_symptom_and_is_not_blamed_for_an_earlier_failure():
+    run = at_another_rate(healthy(), since=11)
+    run.resumed_after = [10]
+    assert "resumed after step 10. The learning rate of first.weight is 0.02" in diagnosed(run).findings[0].seen
+    assert [cause for cause, _ in causes(departing(run, since=8))] == ["schedule", "curve"]
+
+
+def test_the_compiler_leads_where_an_eager_rerun_is_healthy():
+    run = healthy().multiply("loss", math.nan, since=7)
+    assert causes(run, reruns=[rerun(Purpose.EAGER, run)])[0][0] == "non-finite"
+    assert causes(run, reruns=[rerun(Purpose.EAGER, healthy())])[0][0] == "kernel-mismatch"
+    unrepeated = [rerun(Purpose.EAGER, healthy()), rerun(Purpose.REPEAT, healthy())]
+    assert causes(run, reruns=unrepeated)[0][0] == "nondeterministic"
+
+
+def test_without_bands_only_invariants_and_an_exploding_loss_count():
+    run = departing(at_another_rate(healthy()))
+    assert diagnose(evidence(run), WITHOUT_BANDS).findings == []
+    exploding = evidence(run.multiply("loss", 100, since=9))
+    assert summary(diagnose(exploding, WITHOUT_BANDS).findings) == [("curve", 9, None, "failure")]
+
+
+def test_a_changed_environment_is_a_remark_on_a_leading_failure_only():
+    run = healthy().with_probes(Updates(step=1, lost={"head.bias": 0.2}))
+    run.models[0].environment["torch"] = "2.12.0"
+    (warning,) = diagnosed(run).findings
+    lead, echo = diagnosed(departing(run)).findings
+    assert lead.message.splitlines()[2:] == ["Changed since the baseline: torch 2.11.0 to 2.12.0."]
+    assert warning.message.splitlines()[2:] == echo.message.splitlines()[2:] == []
+
+
+@pytest.mark.parametrize(("world", "batch_norm", "remarked"), [(2, True, True), (2, False, False), (1, True, False)])
+def test_another_layout_is_a_remark_where_the_split_matters(world, batch_norm, remarked):
+    lead = diagnosed(*map(departing, healthy_ranks(world, batch_norm=batch_norm))).findings[0]
+    assert (lead.cause, "needs a suite of its own" in lead.message) == ("curve", remarked)
