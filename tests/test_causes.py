@@ -18,6 +18,11 @@ def test_what_a_suite_can_declare():
     assert set(INTENDABLE) == declared
 
 
+def test_only_what_can_be_intended_can_cost_the_bands():
+    costly = {name for name in CAUSES if traits(name).costs_bands}
+    assert costly == {"starting-weights", "data", "mode"} <= set(INTENDABLE)
+
+
 def test_whatever_rests_on_bands_or_on_a_start_may_be_chance():
     doubtful = [cause for cause in map(traits, CAUSES) if cause.from_bands or cause.other_start]
     assert {cause.may_be_chance for cause in doubtful} == {True}

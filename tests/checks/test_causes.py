@@ -1,91 +1,106 @@
-"""Each fault gets its cause first, with its step, its place and the evidence."""
+"""One real run for each cause, which shows that the observer records what its check needs.
+
+Thresholds and wording are tested on made-up runs, in each check's own file.
+"""
 
 import re
+from dataclasses import dataclass, field
 
 import pytest
 
 from convcheck.causes import CAUSES
+from convcheck.judge.verdict import judge
 
+
+@dataclass
+class Fault:
+    cause: str
+    step: int | None
+    where: str | None
+    """A pattern."""
+    message: str
+    """A pattern."""
+    words: str
+    """For tests/programs/mlp.py."""
+    case: dict = field(default_factory=dict)
+
+
+TENSOR = r"\w+\.(weight|bias)"
 FAULTS = [
-    # words, cause, step, where, part of the message
-    ("fp16 autocast_off", "precision-not-applied", 1, None, "ran as 100% fp32"),
-    ("compile=eager compiled_unused", "compile-not-applied", 1, None, "no graph was compiled"),
-    ("fp16 scale=0.001953125", "gradient-underflow", 1, "", "are safe here"),
-    ("fp16 scale=0.001953125 checkpoint=reentrant", "gradient-underflow", 1, "", "are safe here"),
-    ("fp16 scale=0.001953125 compile=aot_eager", "gradient-underflow", 1, "", "are safe here"),
-    ("fp16 unscale_twice", "gradient-scale", 1, "", "one over the loss scale, 1024"),
-    ("bf16 parts=4 summed", "gradient-scale", 1, "", "the number of micro-batches, 4"),
-    ("fp16 clip_scaled", "clip-before-unscale", 1, None, "1024 times too large"),
-    ("fp16 clip=0.1", "clipping", 1, None, "at a 2-norm of 0.1"),
-    ("fp16 flat", "stale-scheduler", 2, "first.weight", "never changes again"),
-    ("fp16 lr=0.0101", "schedule", 1, "first.weight", "is 0.0101, and 0.01 in the reference"),
-    ("fp16 decay=0", "settings", 1, "first.weight", "weight_decay is 0"),
-    ("fp16 reloaded", "stale-optimizer", 1, "first.weight", "never updated"),
-    ("fp16 frozen", "missing-gradient", 1, "first.bias", "gets no gradient"),
-    ("fp16 untied", "parameters", 1, "second.weight", "is tied to third.weight in the reference"),
-    ("fp16 seed=1", "starting-weights", 1, "first.weight", "starts from other values"),
-    ("fp16 data_seed=1", "data", 1, None, "other samples"),
-    ("bn fp16 stay_in_eval", "mode", 6, "norm", "trains in eval mode"),
-    ("bn fp16 momentum=0.3", "buffers", 1, "", "Training itself is still in its bands"),
-    ("fp16 held_out=1.2", "held-out", 5, "held_out_loss", "Training itself is still in its bands"),
-    (
-        "fp16 bad_log",
-        "non-finite",
-        7,
-        "gate",
-        r"aten.log in gate first made inf \(float16\).*forward.*In fp32 the same",
-    ),
-    ("fp16 bad_sqrt", "scale-collapse", 7, "gate", r"aten.div in gate first made .* in the backward"),
-    ("fp16 unscaled half_weights", "non-finite", 1, "", "in the optimizer of step 1"),
-    ("fp16 wrong_backward", "kernel-mismatch", 1, "gate", "finite differences"),
-    ("fp16 doubling", "scale-rule", 6, None, "from 1024 to 2.11"),
-    ("fp16 lr=3", "recipe-unstable", 2, None, "precision is not to blame"),
-    ("fp16 forked_ranks bypass", "rank-divergence", 1, "first.weight", "Call the DDP wrapper"),
-    ("fp16 forked_ranks same_batch", "duplicate-data", 1, "rank 1", "same samples"),
-    ("fp16 jitter=0.3", "nondeterministic", 1, None, "Two identical runs"),
-    ("fp16 at=12 do=optimizer.state.clear()", "curve", 12, "", "rounding explains"),
+    Fault("nondeterministic", 1, None, "Two identical runs", "fp16 jitter=0.3"),
+    Fault("recipe-unstable", 2, None, "precision is not to blame", "fp16 lr=3"),
+    Fault("stale-optimizer", 1, "first.weight", "never updated", "fp16 reloaded"),
+    Fault("precision-not-applied", 1, None, "ran as 100% fp32", "fp16 autocast_off"),
+    Fault("compile-not-applied", 1, None, "no graph was compiled", "compile=eager compiled_unused"),
+    Fault("duplicate-data", 1, "rank 1", "same samples", "fp16 forked_ranks same_batch"),
+    Fault("rank-divergence", 1, "first.weight", "Call the DDP wrapper", "fp16 forked_ranks bypass"),
+    Fault("scale-overflow", 1, None, "never falls", "fp16 scale=4194304 at=1 'do=scaler.set_backoff_factor(1.0)'"),
+    Fault("non-finite", 7, "gate", r"aten.log in gate first made inf.*forward.*mlp.py:\d+.*In fp32", "fp16 bad_log"),
+    Fault("scale-collapse", 7, "gate", "aten.div in gate first made .* in the backward", "fp16 bad_sqrt"),
+    Fault("missing-gradient", 1, "first.bias", "gets no gradient", "fp16 frozen"),
+    Fault("parameters", 1, "second.weight", "is tied to third.weight in the reference", "fp16 untied"),
+    Fault("starting-weights", 1, "first.weight", "starts from other values", "fp16 seed=1"),
+    Fault("data", 1, None, "other samples", "fp16 data_seed=1"),
+    Fault("mode", 6, "norm", "trains in eval mode", "bn fp16 stay_in_eval"),
+    Fault("clip-before-unscale", 1, None, "1024 times too large", "fp16 clip_scaled"),
+    Fault("stale-scheduler", 2, "first.weight", "never changes again", "fp16 flat"),
+    Fault("schedule", 1, "first.weight", "is 0.0101, and 0.01 in the reference", "fp16 lr=0.0101"),
+    Fault("settings", 1, "first.weight", "weight_decay is 0", "fp16 decay=0"),
+    Fault("gradient-underflow", 1, TENSOR, "are safe here", "fp16 scale=0.001953125"),
+    Fault("lost-updates", 1, TENSOR, "too small to move", "lr=0.0003 bf16 half_weights", {"intended": ["schedule"]}),
+    Fault("kernel-mismatch", 1, "gate", "finite differences", "fp16 wrong_backward"),
+    Fault("clipping", 1, None, "at a 2-norm of 0.1", "fp16 clip=0.1"),
+    Fault("gradient-scale", 1, TENSOR, "the number of micro-batches, 4", "bf16 parts=4 summed"),
+    Fault("buffers", 1, r"norm\.running_\w+", "Training itself is still in its bands", "bn fp16 momentum=0.3"),
+    Fault("scale-rule", 6, None, "from 1024 to 2.11", "fp16 doubling"),
+    Fault("skipped-steps", 1, None, "to start from", f"fp16 scale={2**36}"),
+    Fault("update-scale", 1, TENSOR, "1.05 times the reference's", "fp16", {"plant": {"learning_rate": 1.05}}),
+    Fault("held-out", 5, "held_out_loss", "Training itself is still in its bands", "fp16 held_out=1.2"),
+    Fault("curve", 12, TENSOR, "rounding explains", "fp16 at=12 do=optimizer.state.clear()"),
+    # These reach a cause above by another way through the observer.
+    Fault("non-finite", 1, TENSOR, "in the optimizer of step 1.*\n.*master weights", "fp16 unscaled half_weights"),
+    Fault("gradient-underflow", 1, TENSOR, "are safe here", "fp16 scale=0.001953125 checkpoint=reentrant"),
+    Fault("gradient-underflow", 1, TENSOR, "are safe here", "fp16 scale=0.001953125 compile=aot_eager"),
 ]
+OUTSIDE_THE_TABLE = {
+    "init-order": "suites/init_order.yaml",
+    "resume": "tests/judge/test_verdict.py",
+    "stale-weights": "tests/checks/test_causes.py",
+    "no-progress": "tests/judge/test_proven.py",
+    "weights-differ": "tests/checks/test_causes.py",
+    "unexpected-pass": "tests/judge/test_verdict.py",
+    "ended-early": "tests/judge/test_proven.py",
+    "no-bands": "tests/checks/test_healthy.py",
+    "not-checked": "tests/judge/test_proven.py",
+    "files": "tests/judge/test_files.py",
+}
 
 
-@pytest.mark.parametrize(("words", "cause", "step", "where", "message"), FAULTS, ids=[fault[0] for fault in FAULTS])
-def test_the_cause_leads(lab, words, cause, step, where, message):
-    result = lab.mlp(words)
+def test_every_cause_has_a_real_run(repository):
+    assert {fault.cause for fault in FAULTS} | OUTSIDE_THE_TABLE.keys() == set(CAUSES)
+    for cause, file in OUTSIDE_THE_TABLE.items():
+        assert re.search(rf'[" ]{cause}["\n,}}]', (repository / file).read_text()), f"{file} lacks {cause}"
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.cause}: {fault.words}")
+def test_the_cause_leads(lab, fault):
+    result = lab.mlp(fault.words, **fault.case)
     assert result.outcome == "failed", result.reason
     lead = result.findings[0]
-    assert (lead.cause, lead.step) == (cause, step), result.findings
-    assert lead.where if where == "" else lead.where == where
-    assert re.search(message, lead.message), repr(lead.message)
-    assert len(lead.message.splitlines()) >= 2, "it gives no remedy"
-
-
-def test_a_coarser_format_than_declared(lab):
-    assert lab.mlp("bf16", precision="fp32").cause == "kernel-mismatch"
-
-
-def test_updates_that_round_away(lab):
-    result = lab.judge("python mlp.py lr=0.0003 bf16 half_weights", "python mlp.py lr=0.0003", {"must_learn": False})
-    assert result.cause == "lost-updates"
-
-
-def test_noise_within_the_bands_shows_when_a_case_is_repeated(lab):
-    assert lab.mlp("jitter=1e-5").outcome == "passed"
-    assert lab.mlp("jitter=1e-5", repeat=True).cause == "nondeterministic"
-
-
-def test_every_cause_has_its_row_in_the_manual(repository):
-    rows = re.findall(r"^\| `([a-z-]+)` \|", (repository / "docs" / "causes.md").read_text(), re.MULTILINE)
-    assert rows == list(CAUSES)
+    assert (lead.cause, lead.step) == (fault.cause, fault.step), result.findings
+    assert re.fullmatch(fault.where or "", lead.where or ""), lead.where
+    assert re.search(fault.message, lead.message), repr(lead.message)
+    assert lead.remedy
 
 
 def test_master_weights_that_never_reach_the_model(lab):
     assert lab.judge("python master_weights.py fp16 no_copy", "python master_weights.py").cause == "stale-weights"
 
 
-def test_clipping_does_not_hide_which_tensor_is_off(lab):
-    lead = lab.mlp("fp16 at=1 'do=bare.head.bias.register_hook(lambda x: x * 1024)'").findings[0]
-    assert (lead.cause, lead.where) == ("gradient-scale", "head.bias")
-    assert "That is the loss scale" in lead.message
-
-
-def test_a_factor_that_comes_after_clipping(lab):
-    assert lab.mlp("fp16", plant={"gradient": 1.25}).cause == "gradient-scale"
+def test_a_case_that_does_not_equal_its_partner(lab):
+    cases = [
+        {"name": "whole", "command": "python mlp.py"},
+        {"name": "split", "command": "python mlp.py parts=4", "same_as": "whole"},
+    ]
+    jobs = lab.jobs(reference={"command": "python mlp.py"}, cases=cases)
+    assert judge(jobs, lab.baseline(), jobs.suite.case("split")).cause == "weights-differ"

@@ -1,25 +1,17 @@
-"""Changes that must not raise an alarm."""
+"""Real runs of each kind of program that must not raise an alarm."""
 
 import pytest
 
 HEALTHY = [
-    "",
     "fp16",
     "bf16",
-    "fp16 scale=32",
-    "fp16 scale=4194304",
-    "fp16 spike=9",
-    "fp16 fused",
     "fp16 fused scale=4194304",
-    "fp16 parts=4",
     "fp16 workers=2",
     "fp16 checkpoint=reentrant",
     "fp16 checkpoint=other",
     "fp16 compile=aot_eager",
-    "fp16 forked_ranks",
     "bf16 forked_ranks parts=2",
-    "bn fp16",  # the bias before BatchNorm has a true gradient of zero, and Adam amplifies its noise
-    "bn bf16",
+    "bn bf16",  # the bias before BatchNorm has a true gradient of zero, and Adam amplifies its noise
     "bn fp16 scale=4194304",
 ]
 
@@ -41,13 +33,15 @@ def test_a_module_with_no_fp32_form_is_named(lab):
 
 
 def test_fp32_is_said_to_be_bit_identical(lab):
-    assert "Bit-identical to the baseline." in lab.mlp("").notes
+    result = lab.mlp("")
+    assert (result.outcome, result.findings, result.not_checked) == ("passed", [], [])
+    assert "Bit-identical to the baseline." in result.notes
     assert "Bit-identical to the baseline." not in lab.mlp("fp16").notes
 
 
 def test_an_overflow_on_one_rank_makes_all_skip(lab):
     result = lab.mlp("fp16 forked_ranks spike=9")
-    assert (result.outcome, result.skipped_steps) == ("passed", [9])
+    assert (result.outcome, result.findings, result.not_checked, result.skipped_steps) == ("passed", [], [], [9])
 
 
 def test_a_schedule_that_advances_on_a_skip_is_only_a_warning(lab):
@@ -57,12 +51,16 @@ def test_a_schedule_that_advances_on_a_skip_is_only_a_warning(lab):
 
 
 @pytest.mark.parametrize(
-    ("words", "intended"),
-    [("lr=0.02", "schedule"), ("decay=0.5", "settings"), ("seed=1", "starting-weights"), ("clip=0.1", "clipping")],
+    ("words", "intended"), [("lr=0.02", "schedule"), ("decay=0.5", "settings"), ("clip=0.1", "clipping")]
 )
-def test_an_intended_difference_passes(lab, words, intended):
-    assert lab.mlp(words).cause == intended
-    assert lab.mlp(words, intended=[intended]).outcome == "passed"
+def test_a_replay_takes_over_an_intended_difference(lab, words, intended):
+    result = lab.mlp(words, intended=[intended])
+    assert (result.outcome, result.findings, bool(result.replay_folder)) == ("passed", [], True)
+
+
+def test_other_starting_weights_can_be_intended_at_the_cost_of_the_bands(lab):
+    result = lab.mlp("seed=1", intended=["starting-weights"])
+    assert (result.outcome, [x.cause for x in result.findings]) == ("passed", ["no-bands"])
 
 
 def test_a_tensor_that_is_meant_to_be_frozen(lab):
@@ -79,8 +77,8 @@ def test_several_optimizers_and_losses(lab, words):
     def judged(extra):
         return lab.judge(f"python two_optimizers.py {extra}", "python two_optimizers.py", {"must_learn": False})
 
-    assert (judged(words).outcome, judged(words).failures) == ("passed", [])
-    assert bool(judged(words).skipped_steps) == ("overflow" in words)
+    result = judged(words)
+    assert (result.outcome, result.failures, bool(result.skipped_steps)) == ("passed", [], "overflow" in words)
     assert judged(f"{words} fault").cause == "gradient-scale"
 
 

@@ -11,7 +11,7 @@ torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
 optimizers = [torch.optim.AdamW(model[0].parameters(), 0.01), torch.optim.SGD(model[2].parameters(), 0.05, 0.9)]
 scaler = torch.amp.GradScaler("cpu", 2.0**20, growth_interval=5, enabled="fp16" in sys.argv)
-for step in range(1, 100):
+for _ in range(1, 100):
     inputs = torch.randn(64, 16)
     for optimizer in optimizers[: 1 if "no_zero_grad" in sys.argv else 2]:
         optimizer.zero_grad()
@@ -24,5 +24,4 @@ for step in range(1, 100):
         for optimizer in reversed(optimizers) if "reversed" in sys.argv else optimizers:
             scaler.step(optimizer)
     scaler.update()
-    if step < 10 or "stops_logging" not in sys.argv:
-        convcheck.log(rate=optimizers[0].param_groups[0]["lr"])
+    convcheck.log(rate=optimizers[0].param_groups[0]["lr"])
