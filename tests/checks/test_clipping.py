@@ -77,3 +77,8 @@ def test_a_small_hand_written_scale_cannot_be_told(scale, said):
 def test_tensors_that_were_never_unscaled_are_not_clippings_fault(factor, said):
     run = hand_scaled(1024.0, 1024).multiply("gradients", factor, only=["head.weight", "head.bias"])
     assert summary(checked(run)) == said
+
+
+@pytest.mark.parametrize(("factor", "said"), [(57, SCALED), (58, [])])
+def test_a_tensor_at_the_far_end_counts_for_less(factor, said):
+    assert summary(checked(hand_scaled(1024.0, 1024).multiply("gradients", factor, only=["head.bias"]))) == said

@@ -46,7 +46,7 @@ def test_a_tensor_is_surely_spared_within_three_deviations(deviations, start):
     ("factors", "common"),
     [
         ((2, 2, 2, 50), True),  # three quarters agree
-        ((0.1, 2, 2, 50), False),
+        ((1, 2, 2, 50), False),  # two of the three that depart
         ((1.5**0.76, 1.5, 1.5, 1.5**1.24), True),  # within a quarter of the logarithm
         ((1.5**0.74, 1.5, 1.5, 1.5**1.26), False),
         ((100 / 1.21, 100, 100, 100 * 1.21), True),  # and within 0.2 of it
