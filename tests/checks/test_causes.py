@@ -93,7 +93,7 @@ def test_the_cause_leads(lab, fault):
     assert lead.remedy
 
 
-def test_master_weights_that_never_reach_the_model(lab):
+def test_master_weights_that_never_reach_the_model(lab, fewer_twins):
     assert lab.judge("python master_weights.py fp16 no_copy", "python master_weights.py").cause == "stale-weights"
 
 

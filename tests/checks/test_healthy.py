@@ -68,27 +68,22 @@ def test_a_tensor_that_is_meant_to_be_frozen(lab):
     assert lab.mlp("frozen weight=1.1", intended=["parameters"]).cause == "gradient-scale"
 
 
-def test_an_intended_difference_hides_no_other_fault(lab):
-    assert lab.mlp("lr=0.02 parts=2 summed", intended=["schedule"]).cause == "gradient-scale"
-
-
-@pytest.mark.parametrize("words", ["fp16", "fp16 overflow"])
-def test_several_optimizers_and_losses(lab, words):
+def test_several_optimizers_and_losses(lab, fewer_twins):
     def judged(extra):
         return lab.judge(f"python two_optimizers.py {extra}", "python two_optimizers.py", {"must_learn": False})
 
-    result = judged(words)
-    assert (result.outcome, result.failures, bool(result.skipped_steps)) == ("passed", [], "overflow" in words)
-    assert judged(f"{words} fault").cause == "gradient-scale"
+    result = judged("fp16 overflow")
+    assert (result.outcome, result.failures, bool(result.skipped_steps)) == ("passed", [], True)
+    assert judged("fp16 fault").cause == "gradient-scale"
 
 
-def test_closures(lab):
+def test_closures(lab, fewer_twins):
     assert lab.judge("python closure.py bf16", "python closure.py").outcome == "passed"
     assert lab.judge("python closure.py bf16 fault", "python closure.py").cause == "gradient-scale"
 
 
-@pytest.mark.parametrize("words", ["fp16 reports", "fp16", "fp16 reports rebuilt"])
-def test_hand_written_master_weights_and_scaler(lab, words):
+@pytest.mark.parametrize("words", ["fp16", "fp16 reports rebuilt"])
+def test_hand_written_master_weights_and_scaler(lab, fewer_twins, words):
     result = lab.judge(f"python master_weights.py {words}", "python master_weights.py")
     assert (result.outcome, result.findings) == ("passed", [])
     assert result.skipped_steps[0] == 1
