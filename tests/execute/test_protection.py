@@ -246,6 +246,19 @@ def test_overlays_alone_guard_against_child_processes(site):
     site.run_harmlessly("set -e; rm -r many ../sibling absolute/best.pt; echo new > big.log; echo > file_link", "sh")
 
 
+@on("python_only")
+def test_what_a_command_line_shows_is_guarded_without_the_kernel(site):
+    script = """
+import os, subprocess
+assert not os.system("echo new>big.log && rm -r many/* absolute/*\\necho | tee file_link 2>&1 >> 'relative/best.pt'")
+assert not os.listdir("many") and open("big.log").read() == "new\\n"
+subprocess.run(["mv", "best.pt", "old.pt"], cwd="crowd", check=True)
+subprocess.run("cat big2.log > /dev/null", shell=True, check=True)
+assert os.path.islink("big2.log")
+"""
+    site.run_harmlessly(script)
+
+
 @on("everything")
 def test_a_path_that_a_child_process_resolves_stays_in_the_view(site):
     site.run_harmlessly('set -e; rm "$(realpath many/deep)/best.pt" "$(readlink -f absolute)/best.pt"', "sh")
@@ -295,6 +308,59 @@ def test_a_child_process_is_held_to_account_for_absolute_paths(site):
     changes = site.run('rm -r "$REAL/small"; cd "$REAL"; echo new >> big.log', "sh")["changes"]
     assert (changes["deleted"][0], len(changes["deleted"])) == (f"{site.cwd}/small", 5)
     assert (changes["overwritten"], changes["refused"]) == ([f"{site.cwd}/big.log"], {})
+
+
+@on()
+def test_hard_links_work_and_lead_to_no_real_file(site):
+    script = """
+import os
+from pathlib import Path
+for source, name in [(os.environ["REAL"] + "/small/best.pt", "mine"), ("absolute/best.pt", "../sibling/mine")]:
+    os.link(source, name)
+    assert Path(name).read_text() == "precious"
+    Path(name).write_text("new")
+os.link("mine", "twin")
+assert os.path.samefile("mine", "twin")
+Path(os.environ["TMPDIR"], "mine").hardlink_to("mine")
+try:
+    os.link(os.environ["REAL"] + "/big.log", "mine")
+except FileExistsError:
+    pass
+assert Path("mine").read_text() == "new"
+"""
+    site.run_harmlessly(script)
+
+
+@on("everything", "no_mounts")
+def test_a_child_process_can_link_into_and_out_of_the_view(site):
+    changes = site.run('set -e; ln "$REAL/big.log" in; echo new > in; ln in "$REAL/out"; echo > in', "sh")["changes"]
+    assert (changes["created"], changes["overwritten"]) == ([f"{site.cwd}/out"], []), site.log
+    assert (site.cwd / "out").read_text() == "new\n"
+
+
+@on("everything", "python_only")
+def test_an_overwrite_counts_though_size_and_mtime_are_the_same(site):
+    script = """
+import os
+real = os.environ["REAL"]
+for path, mode in [(real + "/small/best.pt", "w"), (real + "/small/epoch1.pt", "r+"), ("trees/a/best.pt", "w")]:
+    old = os.stat(path)
+    os.chmod(path, old.st_mode)
+    with open(path, mode) as file:
+        file.write("PRECIOUS")
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+os.chmod(real + "/small/epoch2.pt", 0o600)
+"""
+    changes = site.run(script)["changes"]
+    assert changes["overwritten"] == [f"{site.cwd}/small/{name}" for name in ("best.pt", "epoch1.pt")], site.log
+    assert changes["discarded"] == ["trees/a/best.pt"]
+
+
+@on("everything", "python_only")
+def test_any_other_full_disk_is_named(site):
+    wrapper = mounting(site, f'mount -t tmpfs -o size=64k tmpfs "{site.files}/sibling"')
+    ending = site.run(f"open('{site.files}/sibling/new.bin', 'wb').write(bytes(2**20))", wrapper=wrapper)
+    assert ending["changes"]["full_disk"].startswith(f"The disk that holds {site.files}/sibling is full.")
 
 
 @on("everything", "python_only")
