@@ -57,5 +57,5 @@ def _declaring_what_ran(jobs: Jobs, trial: Case, case: Case) -> Case:
     """A command does not say which of its words sets the precision. Without that word, fp32 is no fault."""
     if not trial.command or not (ranks := jobs.run(trial).ranks):
         return trial
-    ran, before = precision.declarable(ranks[0].records), precision.declarable(jobs.run(case).ranks[0].records)
+    ran, before = precision.declarable(ranks), precision.declarable(jobs.run(case).ranks)
     return trial if ran == before else trial.model_copy(update={"precision": ran})

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck.baseline import learning
@@ -15,8 +15,9 @@ from convcheck.facts import precision
 from convcheck.findings import scale_text
 from convcheck.formats import FORMATS, PRECISIONS
 from convcheck.judge.files import file_notes, file_warnings
-from convcheck.judge.jobs import UNPROBED, Jobs
+from convcheck.judge.jobs import Jobs, Variation
 from convcheck.judge.machine import Machine
+from convcheck.judge.notes import overridden
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
 from convcheck.suite.model import Suite
@@ -48,10 +49,10 @@ def draft(command: list[str], path: Path, steps: int, machine: Machine, folder: 
     if run.ending.status == "finished" and taken < steps:
         steps = taken
         seen.append(f"It ended by itself after {taken} steps, so the suite has that many.")
-    declared = precision.declarable(run.ranks[0].records)
+    declared = precision.declarable(run.ranks)
     forced, ready = FORMATS[declared].is_half, True
     if forced:
-        ranks = jobs.rerun("fp32", case, replace(UNPROBED, steps=2, force_fp32=True)).ranks
+        ranks = jobs.rerun("fp32", case, Variation(steps=2, force_fp32=True)).ranks
         ready = bool(ranks and ranks[0].records) and precision.is_really_fp32(ranks)
         seen.append(
             "The reference is the same command, with autocast and GradScaler switched off."
@@ -72,8 +73,9 @@ def _seen(run: Run, taken: int) -> list[str]:
         f"{optimizers} took {taken} steps in {run.ending.seconds:.0f} s on {place}, with torch "
         f"{trace.environment.get('torch')}" + (f", on {trace.world} ranks." if trace.world > 1 else "."),
         f"It trains {len(held)} tensors, with {sum(math.prod(tensor.shape) for tensor in held):,} values.",
-        f"Its arithmetic ran as {precision.what_ran(trace.records) or 'nothing that could be seen'}.",
+        f"Its arithmetic ran as {precision.what_was_seen(trace)}.",
     ]
+    lines += [note.text for note in overridden(trace)]
     first = trace.steps[0]
     if first.backwards > 1:
         lines.append(f"Each step accumulates {first.backwards} backward passes.")

@@ -68,9 +68,8 @@ def dumps(baseline: Baseline) -> str:
         offsets=table("offset"),
         deviations=table("deviation"),
     )
-    content = {"format": FORMAT, "fingerprint": fingerprint(baseline.definition)} | file.model_dump(
-        exclude_defaults=True
-    )
+    content: dict[str, Any] = {"format": FORMAT, "fingerprint": fingerprint(baseline.definition)}
+    content |= file.model_dump(exclude_defaults=True)
     # Format 1 names each probe's kind, although that is a default here.
     content["reference"]["probes"] = [{"kind": "modules", **probe} for probe in content["reference"]["probes"]]
     return _layout(content | {"checksum": fingerprint(content)}) + "\n"

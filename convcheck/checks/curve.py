@@ -11,6 +11,8 @@ from convcheck.facts.evidence import Evidence
 from convcheck.findings import NotChecked, Verdicts, found, more, some
 from convcheck.trace.signals import BUFFER, LOSS, METRIC
 
+_LEAST_BANDED = 1 / 2
+"""Of the steps. With bands on fewer, a pass says nothing of most of the run."""
 _LEAST_FALL = 1 / 4
 """Of the reference's. A loss that falls that far learns, even where noise keeps the fall from being clear."""
 
@@ -42,8 +44,9 @@ def check(evidence: Evidence) -> Verdicts:
 def _unchecked(evidence: Evidence) -> Verdicts:
     if why := evidence.meant_to_differ:
         yield NotChecked(f"curve after step {evidence.banded_steps}" if evidence.banded_steps else "curve", why)
-        if not evidence.banded_steps:
-            message = f"No band is left, since {why}: only invariants and probes judged it."
+        if evidence.banded_steps < _LEAST_BANDED * evidence.baseline.steps:
+            after = f" after step {evidence.banded_steps}" if evidence.banded_steps else ""
+            message = f"No band is left{after}, since {why}: only invariants and probes judged that."
             yield found("no-bands", None, None, message, "Give it a suite of its own.", severity="warning")
     elif evidence.statistics_differ:
         reason = "running statistics depend on how a batch is split over ranks and micro-batches"

@@ -7,9 +7,9 @@ import math
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.headroom import safe_range
 from convcheck.facts.non_finite import NonFinite, non_finite, origin_of
-from convcheck.findings import NotChecked, Verdicts, found, scale_text, some
+from convcheck.findings import Verdicts, found, scale_text, some
 from convcheck.formats import HALF_DTYPES
-from convcheck.trace.events import Headroom, Origin, Unprobed
+from convcheck.trace.events import Headroom, Origin
 from convcheck.trace.signals import BUFFER
 
 _MOST_ABSORBED = 2
@@ -21,9 +21,7 @@ def check(evidence: Evidence) -> Verdicts:
     values = [x for x in non_finite(evidence.ranks) if x.kind != "buffer" or _is_finite_in_reference(x, evidence)]
     if not values:
         return
-    for unprobed in evidence.probed(Unprobed):
-        if unprobed.probe == "origin":
-            yield NotChecked("origin of the inf or NaN", unprobed.reason, due=True)
+    yield from evidence.unprobed("origin", check="origin of the inf or NaN")
     origin, account = origin_of(evidence)
     where, source = (origin.module, origin.source) if origin else (None, None)
     absorbed = sorted({x.step for x in values if x.kind == "loss" and x.skipped})

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import NotChecked, Suspect, Verdicts, found, more, percent
-from convcheck.trace.events import Masters, Unprobed, Updates
+from convcheck.findings import Suspect, Verdicts, found, more, percent
+from convcheck.trace.events import Masters, Updates
 
 _SUSPECT = 0.05
 """The share of an update that may round away without a word: some elements of any update are tiny."""
@@ -15,9 +15,7 @@ _STALE = 0.01
 
 
 def check(evidence: Evidence) -> Verdicts:
-    for unprobed in evidence.probed(Unprobed):
-        if unprobed.probe in ("updates", "masters") and not unprobed.rerun:
-            yield NotChecked("lost-updates", unprobed.reason, due=True)
+    yield from evidence.unprobed("updates", "masters", check="lost-updates")
     for probe in evidence.probed(Updates):
         if names := sorted((x for x, lost in probe.lost.items() if lost > _SUSPECT), key=lambda x: -probe.lost[x]):
             worst = probe.lost[names[0]]

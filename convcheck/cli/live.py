@@ -101,7 +101,7 @@ class Live(Progress):
                 self._bars.remove_task(case.bar)
             line = f"{result.outcome:<7} {text.label(suite, result.name)}  {result.seconds:.1f} s"
             if any(finding.cause == "no-bands" for finding in result.warnings):
-                line += "  no bands are left"
+                line += f"  {text.no_bands(result)}"
             say(self._screen, line, STYLES[result.outcome])
 
     def tick(self) -> None:

@@ -12,7 +12,8 @@ from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
-from convcheck.trace.events import Step
+from convcheck.findings import NotChecked
+from convcheck.trace.events import Step, Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import BUFFER, METRIC, Signal, Signals, signals_of
@@ -145,6 +146,11 @@ class Evidence:
 
     def probed(self, kind: type[Kind]) -> list[Kind]:
         return [probe for trace in (self.trace, *self.probe_reruns) for probe in trace.probed(kind)]
+
+    def unprobed(self, *probes: str, check: str) -> list[NotChecked]:
+        """For the probes among these that broke. One that only moved to a rerun did not."""
+        broken = (x for x in self.probed(Unprobed) if x.probe in probes and not x.rerun)
+        return [NotChecked(check, x.reason, due=True) for x in broken]
 
     def scale_at(self, step: int) -> float | None:
         return next((record.scale for record in self.trace.steps if record.step == step), None)

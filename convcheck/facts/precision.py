@@ -35,15 +35,31 @@ def what_ran(records: list[Step]) -> str:
     return ", ".join(f"{percent(share)} {name}" for name, share in shares(records).items())
 
 
-def declarable(records: list[Step]) -> str:
-    """The precision that a case with these records would declare."""
-    ran = shares(records)
-    return next((name for name in reversed(PRECISIONS) if name in ran), "fp32")
+def declarable(ranks: list[Trace]) -> str:
+    """The precision that a case with this run would declare."""
+    used = _used(merged(ranks))
+    return next((name for name in reversed(PRECISIONS) if name in used), "fp32")
 
 
 def is_really_fp32(ranks: list[Trace]) -> bool:
     """Whether nothing coarser was seen to run."""
-    return not shares(merged(ranks).records).keys() & set(coarser_than("fp32"))
+    return not _used(merged(ranks)) & set(coarser_than("fp32"))
+
+
+def _used(trace: Trace) -> set[str]:
+    """Of a kernel that cannot be seen into, only its tensors tell."""
+    return shares(trace.records).keys() | {name_of(dtype) for x in trace.probed(Opaque) for dtype in x.dtypes}
+
+
+def what_was_seen(trace: Trace) -> str:
+    """`what_ran`, with the kernels that it leaves out."""
+    ran, unseen = what_ran(trace.records) or "nothing that could be seen", _unseen_kernels(trace.probed(Opaque))
+    return f"{ran}, and {unseen}" if unseen else ran
+
+
+def _unseen_kernels(kernels: list[Opaque]) -> str | None:
+    named = {x.name: f"{x.name} on {' and '.join(map(name_of, x.dtypes))} tensors" for x in kernels}
+    return f"convcheck cannot see inside {some(list(named.values()), 3)}" if named else None
 
 
 def _work(records: list[Step]) -> float:
@@ -68,9 +84,8 @@ def by_step(records: list[Step]) -> dict[int, list[Step]]:
 
 def unseen_work(evidence: Evidence) -> str | None:
     """What shows that matmuls ran outside torch's kernels, if anything does."""
-    if kernels := {x.name: x for x in evidence.probed(Opaque)}:
-        named = [f"{x.name} on {' and '.join(map(name_of, x.dtypes))} tensors" for x in kernels.values()]
-        return f"convcheck cannot see inside {some(named, 3)}"
+    if kernels := _unseen_kernels(evidence.probed(Opaque)):
+        return kernels
     if (share := _seen_share(evidence)) < _LEAST_SEEN:
         return f"torch's kernels did only {percent(share)} of the reference's multiply-adds"
     return None

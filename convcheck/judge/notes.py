@@ -45,14 +45,20 @@ def _on_kernels(case: Case, trace: Trace) -> Iterator[Note]:
         yield Note("xla", f"XLA compiled {said.get('xla_graphs')} graphs for {said['xla_platform']}.")
     elif said.get("graphs"):
         yield Note("compiled", f"Graphs compiled: {said['graphs']}.")
+    if case.is_half and (kernel := said.get("attention_dropout")):
+        kept = f"Attention with dropout was kept to the {kernel} kernel, which draws the same masks as in fp32."
+        yield Note("kernels", f"{kept} To test the kernel that torch would choose, set that dropout to 0.")
+    yield from overridden(trace)
+
+
+def overridden(trace: Trace) -> Iterator[Note]:
+    """What the program would have done otherwise, had it not been watched."""
+    said, device = trace.notes, trace.environment.get("device")
     if said.get("tf32_overridden"):
         yield Note("tf32", "The program switched TF32 on, and convcheck kept it off.")
     if said.get("benchmark_overridden") and device == "cuda":
         kept = "The program switched cuDNN's benchmark mode on, and convcheck kept it off to be deterministic."
         yield Note("kernels", kept)
-    if case.is_half and (kernel := said.get("attention_dropout")):
-        kept = f"Attention with dropout was kept to the {kernel} kernel, which draws the same masks as in fp32."
-        yield Note("kernels", f"{kept} To test the kernel that torch would choose, set that dropout to 0.")
     if "attention_replaced" in said:
         replaced = (
             f"Determinism replaced the {said['attention_replaced']} attention kernel, which torch would have chosen."

@@ -93,7 +93,7 @@ def _require_fit(run: Run, must_learn: bool) -> None:
     trace = merged(run.ranks)
     if not precision.is_really_fp32(run.ranks):
         raise _refused(
-            f"The reference is not really fp32: it ran as {precision.what_ran(trace.records)}."
+            f"The reference is not really fp32: it ran as {precision.what_was_seen(trace)}."
             "\nSwitch mixed precision off in its command, or set `force_fp32: true` under `reference:`.",
             run,
         )

@@ -60,9 +60,10 @@ def _filled(kernel: Kernel, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _uniform(kernel: Kernel, x: torch.Tensor, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> Any:
     result = _filled(kernel, x, low, high, **kwargs)
-    if _is_half(x):  # rounding may have reached the upper bound, which is excluded
-        bounds = torch.tensor([high, low], dtype=x.dtype, device="cpu")
-        x.clamp_(max=torch.nextafter(bounds[0], bounds[1]).item())
+    if _is_half(x):
+        # As torch does, what rounds up to the excluded bound becomes the lower one. Those zeros break logarithms in
+        # real training, so they must stay.
+        x.masked_fill_(x == torch.tensor(high, dtype=x.dtype, device="cpu").item(), low)
     return result
 
 

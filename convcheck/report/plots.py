@@ -16,8 +16,8 @@ def case_png(suite: SuiteResult, case: CaseResult, evidence: Evidence) -> bytes:
 
     every = charts.of_case(case, evidence)
     first = evidence.comparison.first
-    by_name = {chart.signal or chart.kind: chart for chart in every}
-    wanted: dict[str, None] = dict.fromkeys([LOSS, first.signal if first else GRADIENT, "scale", GRADIENT, UPDATE])
+    by_name: dict[str, charts.Chart] = {chart.signal or chart.kind: chart for chart in every}
+    wanted = dict.fromkeys([LOSS, first.signal if first else GRADIENT, "scale", GRADIENT, UPDATE])
     shown = [by_name[name] for name in wanted if name in by_name][:3]
     heading = f"{case.outcome.upper()} {text.label(suite.name, case.name)}   {text.headline(case)}"
     theirs = "fp32" if evidence.replay is None else "fp32, replayed"

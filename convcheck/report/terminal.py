@@ -66,4 +66,5 @@ def _curve(stored: Stored, suite: SuiteResult, case: CaseResult) -> list[str]:
         return []
     first = evidence.comparison.first
     name, baseline = first.signal if first else LOSS, evidence.baseline
-    return sparkline.lines(charts.of_signal(name, evidence.comparison, baseline.signals, baseline.steps))
+    chart = charts.of_signal(name, evidence.comparison, baseline.signals, baseline.steps)
+    return sparkline.lines(chart, replayed=evidence.replay is not None)

@@ -36,8 +36,12 @@ def title(finding: Finding) -> str:
     return one_line(finding.cause) + (f" at step {finding.step}" if finding.step else "")
 
 
-def _warning(finding: Finding) -> str:
-    return "warning: no bands are left" if finding.cause == "no-bands" else f"warning: {title(finding)}"
+def no_bands(case: CaseResult) -> str:
+    return "no bands are left" + (f" after step {case.banded_steps}" if case.banded_steps else "")
+
+
+def _warning(case: CaseResult, finding: Finding) -> str:
+    return f"warning: {no_bands(case) if finding.cause == 'no-bands' else title(finding)}"
 
 
 def headline(case: CaseResult) -> str:
@@ -46,11 +50,11 @@ def headline(case: CaseResult) -> str:
         return one_line(case.reason.partition("\n")[0])
     if not case.failures:
         warnings = sorted(case.warnings, key=lambda x: x.cause != "no-bands")
-        return "; ".join(dict.fromkeys(map(_warning, warnings)))
+        return "; ".join(dict.fromkeys(_warning(case, x) for x in warnings))
     lead = title(case.failures[0])
     if case.outcome == "passed":
         behind = [f"also {', '.join(map(title, case.failures[1:]))}"] if case.failures[1:] else []
-        gaps = [_warning(x) for x in case.warnings if x.cause == "ended-early" or traits(x.cause).unproven]
+        gaps = [_warning(case, x) for x in case.warnings if x.cause == "ended-early" or traits(x.cause).unproven]
         return "; ".join([f"{lead}, as expected", *behind, *gaps])
     if case.expect and case.cause != "unexpected-pass":
         return f"{lead}, where {one_line(case.expect)} was expected"

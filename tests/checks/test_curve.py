@@ -124,8 +124,13 @@ def test_other_data_from_the_start_leaves_no_band():
 
 
 def test_bands_hold_until_an_intended_difference_acts():
-    assert said(loss_off(20), intended=["data"], banded_steps=7) == [("curve after step 7", "not checked")]
-    assert said(loss_off(20), intended=["data"], banded_steps=8)[1:] == [("curve", 8, None, "failure")]
+    assert said(loss_off(20), intended=["data"], banded_steps=7)[2:] == []
+    assert said(loss_off(20), intended=["data"], banded_steps=8)[2:] == [("curve", 8, None, "failure")]
+
+
+def test_bands_on_under_half_of_the_steps_prove_too_little():
+    assert said(healthy(), intended=["data"], banded_steps=10) == [("curve after step 10", "not checked")]
+    assert said(healthy(), intended=["data"], banded_steps=9)[1:] == [("no-bands", None, None, "warning")]
 
 
 def test_statistics_are_not_judged_under_another_layout():

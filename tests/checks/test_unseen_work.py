@@ -1,5 +1,13 @@
 """Matmuls that bypass torch's kernels are not counted as fp32. numpy stands in for Triton."""
 
+import contextlib
+from pathlib import Path
+
+import pytest
+
+from convcheck.api.starting import draft
+from convcheck.errors import RefreshRefused
+
 OWN_KERNEL = """
 import runpy, sys, torch
 class Matmul(torch.autograd.Function):
@@ -46,3 +54,13 @@ def test_a_kernel_of_the_programs_own_is_named_and_not_checked(lab):
 def test_an_elementwise_function_of_its_own_excuses_nothing(lab):
     result = judged(lab, "gated")
     assert (result.cause, result.ran_as) == ("precision-not-applied", "100% fp32")
+
+
+def test_init_declares_the_precision_of_its_tensors_and_a_refresh_refuses_it(lab):
+    (lab.programs / "own_kernel.py").write_text(OWN_KERNEL)
+    with contextlib.chdir(lab.programs):
+        drafted = draft(["python", "own_kernel.py"], Path("convcheck.yaml"), 3, lab.machine, lab.folder / "init")
+    unseen = "100% fp32, and convcheck cannot see inside Matmul on bf16 tensors"
+    assert ("precision: bf16" in drafted.suite, unseen in drafted.suite, drafted.ready) == (True, True, False)
+    with pytest.raises(RefreshRefused, match=f"not really fp32: it ran as {unseen}"):
+        lab.baseline("python own_kernel.py")

@@ -11,7 +11,7 @@ from convcheck.facts.difference import first_difference
 from convcheck.judge.run_errors import problem
 from convcheck.report import text
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 PROGRAM = "python on_cuda.py"
 
 

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from convcheck.errors import UsageError
+import convcheck
+from convcheck.errors import ConvcheckWarning, UsageError
 from convcheck.execute.hardware import detect
 from convcheck.facts.difference import first_difference
 from convcheck.judge.jobs import Variation
@@ -18,7 +19,7 @@ from convcheck.trace.events import Modules, Unprobed
 from convcheck.trace.gpu_memory import GpuMemory
 from convcheck.trace.watch import ProbePlan
 
-pytestmark = pytest.mark.usefixtures("stand_in")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
 PROGRAM = "python on_cuda.py"
 
 
@@ -168,3 +169,11 @@ def test_the_gpu_benchmark_goes_on_after_a_failure_and_keeps_earlier_parts(repos
     verdicts = re.findall(r"## (\w+)\n\n\*\*(\w+)\*\*.* 1 x stand-in", (tmp_path / "results.md").read_text())
     assert verdicts == [("suites", "failed"), ("xla", "skipped")]
     assert json.loads((tmp_path / "xla" / "results.json").read_text())["device"] == "cuda"
+
+
+def test_a_program_that_passes_over_the_gpu_is_not_said_to_have_run_there(project, tmp_path):
+    suite = project({"fp32": "python mlp.py"})
+    with pytest.warns(ConvcheckWarning, match="trained on the CPU"):
+        results = convcheck.run(suite, out=tmp_path / "out")
+    assert (results.passed, results.device, len(results.notices)) == (True, "cpu", 1)
+    assert "trained on the CPU" in convcheck.run(suite, device="cuda", out=tmp_path / "out").cases[0].reason

@@ -33,7 +33,7 @@ def test_every_check_is_listed_and_has_a_test_file(repository):
     names = {module.name for module in pkgutil.iter_modules(checks.__path__)}
     assert {check.__module__.rpartition(".")[2] for check, _ in CHECKS} == names
     untested = {name for name in names if not (repository / "tests" / "checks" / f"test_{name}.py").exists()}
-    assert untested <= {"precision"}
+    assert untested == set()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])

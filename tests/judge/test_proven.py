@@ -67,8 +67,9 @@ def test_intended_excuses_no_difference_that_is_not_there(lab, intended):
 
 
 def test_the_bands_hold_until_an_intended_difference_acts(lab):
-    healthy = lab.mlp("bn stay_in_eval", intended=["mode"], strict=True)
+    healthy = lab.mlp("bn stay_in_eval", intended=["mode"])
     assert (healthy.outcome, [x.check for x in healthy.not_checked]) == ("passed", ["curve after step 5"])
+    assert headline(healthy) == "PASSED suite::case  warning: no bands are left after step 5"
     assert lab.mlp("bn stay_in_eval weight=3", intended=["mode"]).outcome == "failed"
 
 

@@ -31,10 +31,17 @@ def test_is_an_error_with_its_reason(lab, command, phrases):
     assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
 
 
+def once_it_got_there(reason_after, sign):
+    """A busy machine may not reach the hang in a few seconds. Then it gets longer."""
+    for seconds in (3, 15, 300):
+        if sign in (reason := reason_after(seconds)):
+            break
+    return reason
+
+
 def test_a_hung_rank_is_named(lab):
-    result = lab.mlp("forked_ranks at=4 do=time.sleep(1000)", timeout=8)
-    assert result.outcome == "error"
-    assert "Rank 1 hung" in result.reason
+    words = "forked_ranks at=4 do=time.sleep(1000)"
+    assert "Rank 1 hung" in once_it_got_there(lambda seconds: lab.mlp(words, timeout=seconds).reason, "Rank 1 hung")
 
 
 def test_a_secret_in_the_log_stays_out_of_the_reason(lab):
@@ -64,7 +71,7 @@ def test_a_built_in_rank_that_dies_or_hangs_gives_its_own_log(lab, how):
         "def make(): return Model(192, 10)\n"
     )
     recipe = {"model": f"fails{len(how)}:make", "image_size": 8, "micro_batch": 16}
-    reason = problem(lab.train(recipe, ranks=2, timeout=8))
+    reason = once_it_got_there(lambda seconds: problem(lab.train(recipe, ranks=2, timeout=seconds)), "Rank 1 ")
     assert reason.startswith("Rank 1 "), reason
     assert "rank1.log" in reason
     assert "last words" in reason

@@ -79,8 +79,11 @@ def test_half_precision_draws_what_fp32_draws(kernels, name, dtype):
     assert next_in_half == next_in_full
 
 
-def test_a_uniform_draw_never_rounds_up_to_its_bound(kernels):
-    assert torch.rand(10_000, dtype=torch.bfloat16).max() == 1 - 2**-8
+def test_a_uniform_draw_that_rounds_up_to_1_becomes_0_as_in_torch(kernels):
+    """To lose those zeros would pass a program that takes their logarithm."""
+    half, exact = (torch.rand(10_000, dtype=x, generator=torch.manual_seed(0)) for x in (torch.bfloat16, torch.float32))
+    assert half.max() == 1 - 2**-8
+    assert (half == 0).sum() == (exact >= 1 - 2**-9).sum() > 0
 
 
 def test_a_compiled_graph_is_kept_to_the_same_attention_kernel(kernels, monkeypatch):
