@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Format:
     name: str
     dtype: str
-    """What torch calls it, and a trace with it. The variants of fp8 and fp4 begin so."""
+    """What torch calls it, and a trace with it. A variant with no row of its own begins so."""
     mantissa_bits: int
     band: str | None = None
     """The format whose twins judge a case in this one. None where a case cannot declare it."""
@@ -51,7 +51,8 @@ SCALED = {each.dtype: each for each in _TABLE if each.needs_scale}
 
 def name_of(dtype: str) -> str:
     """A dtype that is none of these, such as int8, keeps its own."""
-    return next((each.name for each in _TABLE if dtype.partition("_")[0] == each.dtype), dtype)
+    names = {each.dtype: each.name for each in _TABLE}
+    return names.get(dtype) or names.get(dtype.partition("_")[0], dtype)
 
 
 def band_format(precision: str) -> str:

@@ -56,7 +56,8 @@ def main() -> int:
             outcome = PARTS[name](Setting(folder, began + 60 * options.minutes, options.small))
         except Exception:  # the other parts are still worth their time on the GPU
             outcome = Outcome("failed", [f"It broke: {traceback.format_exc().splitlines()[-1]}"])
-        summary = f"**{outcome.verdict}** in {time.monotonic() - began:.0f} s{', small' * options.small}. {machine}"
+        size = ", small" if options.small else ""
+        summary = f"**{outcome.verdict}** in {time.monotonic() - began:.0f} s{size}. {machine}"
         section = "\n".join([summary, "", *outcome.lines]).strip()
         results.record(options.results, name, section, list(PARTS))
         print(f"{section}\n", flush=True)

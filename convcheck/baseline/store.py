@@ -9,17 +9,16 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from convcheck.baseline.model import Baseline, Spread
 from convcheck.errors import BaselineError
-from convcheck.formats import TWIN_FORMATS
 from convcheck.secrets import same_value
 from convcheck.suite.model import Suite, current_form, without_secrets
-from convcheck.trace.events import Model, Modules, Step
+from convcheck.trace.events import Model, ProbeEvent, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal
 
@@ -33,7 +32,7 @@ class _Reference(BaseModel):
     drew_random: bool
     models: list[Model]
     records: list[Step]
-    probes: list[Modules]
+    probes: list[Annotated[ProbeEvent, Field(discriminator="kind")]]
 
 
 class _File(BaseModel):
@@ -70,8 +69,9 @@ def dumps(baseline: Baseline) -> str:
     )
     content: dict[str, Any] = {"format": FORMAT, "fingerprint": fingerprint(baseline.definition)}
     content |= file.model_dump(exclude_defaults=True)
-    # Format 1 names each probe's kind, although that is a default here.
-    content["reference"]["probes"] = [{"kind": "modules", **probe} for probe in content["reference"]["probes"]]
+    # A probe's kind is a default, but the reader needs it.
+    probes = zip(file.reference.probes, content["reference"]["probes"], strict=True)
+    content["reference"]["probes"] = [{"kind": probe.kind, **fields} for probe, fields in probes]
     return _layout(content | {"checksum": fingerprint(content)}) + "\n"
 
 
@@ -121,14 +121,14 @@ def _baseline(file: _File) -> Baseline:
             raise ValueError(f"is damaged: `{name}` does not have one value for each step.")
         return np.array(table[name], dtype=np.float64)
 
-    if not file.signals:
-        raise ValueError("is damaged: it has no signals.")
+    if not file.signals or not file.offsets:
+        raise ValueError("is damaged: it has no signals, or no twins.")
     spreads = {
         kind: {
-            Signal(name): Spread(series(file.offsets.get(kind, {}), name), series(file.deviations.get(kind, {}), name))
+            Signal(name): Spread(series(file.offsets[kind], name), series(file.deviations.get(kind, {}), name))
             for name in file.signals
         }
-        for kind in TWIN_FORMATS
+        for kind in file.offsets
     }
     signals = {Signal(name): series(file.signals, name) for name in file.signals}
     return Baseline(

@@ -152,7 +152,8 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
         parts.append(f"{skips} skipped steps" if skips > 1 else "1 skipped step")
     if case.not_checked:
         parts.append(f"not checked: {', '.join(x.check for x in case.not_checked)}")
-    return "; ".join(filter(None, parts))
+    said = list(filter(None, parts))
+    return "; ".join([*(part.removesuffix(".") for part in said[:-1]), *said[-1:]])
 
 
 def footnotes(suite: SuiteResult) -> list[str]:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convcheck.baseline import store
-from convcheck.errors import BaselineError
+from convcheck.baseline.bands import bands_of
+from convcheck.errors import BaselineError, RunError
 from convcheck.suite.locate import bundled_names, load_all
 from convcheck.trace.reader import read_run
 from convcheck.trace.signals import signals_of
@@ -65,3 +67,11 @@ def test_a_checksum_does_not_vouch_for_a_missing_part(part):
     content = {key: value for key, value in json.loads(TEXT).items() if key != "checksum"} | {part: {}}
     with pytest.raises(ValueError, match="damaged"):
         store.loads(json.dumps(content | {"checksum": store.fingerprint(content)}))
+
+
+def test_a_baseline_without_a_formats_twins_opens_and_judges_the_others():
+    whole = store.loads(TEXT)
+    baseline = store.loads(store.dumps(replace(whole, spreads={"fp16": whole.spreads["fp16"]})))
+    assert bands_of(baseline, "fp16").keys() == bands_of(whole, "fp16").keys()
+    with pytest.raises(RunError, match="has no bf16 twins"):
+        bands_of(baseline, "bf16")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections.abc import Iterator
 
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.trace.watch import Watch
@@ -13,4 +14,12 @@ for _module in pkgutil.iter_modules(__path__):
 
 
 def all_of(watch: Watch, emit: Emit) -> list[Probe]:
-    return [kind(watch, emit) for kind in Probe.__subclasses__()]
+    return [kind(watch, emit) for kind in _named_below(Probe)]
+
+
+def _named_below(base: type[Probe]) -> Iterator[type[Probe]]:
+    """A class with no name of its own is only a base of others."""
+    for kind in base.__subclasses__():
+        if "name" in vars(kind):
+            yield kind
+        yield from _named_below(kind)

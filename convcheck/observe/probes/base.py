@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
@@ -60,9 +62,10 @@ class Probe(Listener):
             with generators_kept():
                 yield
         except NeedsRerun as why:
-            self.give_up(step, str(why), rerun=True)
+            self.give_up(step, str(why), rerun=not self.disposable)
         except Exception as error:
-            broke = f"{type(error).__name__}: {error}"
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            broke = f"{type(error).__name__}: {error}, at {os.path.basename(place.filename)}:{place.lineno}"
             self.give_up(step, "the probe ran out of memory" if is_out_of_memory(error) else broke)
         finally:
             Probing.active = False
