@@ -65,6 +65,7 @@ DRAWS = {
     "exponential": torch.Tensor.exponential_,
     "dropout": functional.dropout,
 }
+RANGES = {"rand": (0, 1), "uniform, with a generator": (-2, 3)}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -75,7 +76,11 @@ def test_half_precision_draws_what_fp32_draws(kernels, name, dtype):
         return DRAWS[name](torch.full([400], 0.5, dtype=dtype)), torch.rand(())
 
     (half, next_in_half), (full, next_in_full) = drawn(dtype), drawn(torch.float32)
-    torch.testing.assert_close(half, full.to(dtype))
+    expected = full.to(dtype)
+    if name in RANGES:
+        low, high = RANGES[name]
+        expected[expected == high] = low
+    torch.testing.assert_close(half, expected)
     assert next_in_half == next_in_full
 
 

@@ -54,7 +54,8 @@ def test_any_results_make_valid_xml_with_the_same_names_and_counts(any_results, 
         assert [x.tag for x in verdicts] == TAGS[case.outcome]
         for verdict in verdicts:
             assert verdict.get("message", "").startswith(defused(text.headline(case)))
-            assert defused(text.headline(case)).strip() in verdict.text
+            # It follows the case's name, and `::` is a command only at the start of a line.
+            assert defused(f"name {text.headline(case)}").removeprefix("name").strip() in verdict.text
     assert "[[ATTACHMENT|" not in "".join(x.text for x in root.iter("system-out"))
 
 
