@@ -1,3 +1,4 @@
+import compileall
 import importlib.metadata
 import json
 import os
@@ -30,6 +31,11 @@ settings.load_profile("quick")
 
 REPOSITORY = Path(__file__).parent.parent
 SMOKE_RECIPE = load(REPOSITORY / "suites" / "smoke.yaml").definition()["recipe"]
+
+
+def pytest_configure():
+    # Tests start hundreds of interpreters. Under PYTHONDONTWRITEBYTECODE each would compile the package anew.
+    compileall.compile_dir(REPOSITORY / "convcheck", quiet=2)
 
 
 @pytest.fixture(autouse=True, scope="session")
