@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 PROVENANCE = ("recorded", "commit", "convcheck")
 """What a baseline holds beside its environment."""
+_CHOSEN = ("attention",)
+"""torch chooses these by the precision, so they differ in one environment."""
 # An instruction set, a thread count or a kernel library moves only the last bit.
 _AFFECTS_DRAWS = ("torch", "torchvision", "numpy", "transformers", "lightning", "pytorch_lightning", "device", "gpu")
 
@@ -24,5 +26,5 @@ class Change:
 
 def changes(then: dict[str, str], now: dict[str, str]) -> list[Change]:
     """Lists what differs. What only one side names, such as a library that only one run imported, is no change."""
-    both = (name for name in now if name in then and name not in PROVENANCE)
+    both = (name for name in now if name in then and name not in PROVENANCE + _CHOSEN)
     return [Change(name, then[name], now[name]) for name in both if then[name] != now[name]]

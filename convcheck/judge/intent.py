@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from convcheck.causes import traits
-from convcheck.checks import data, mode, start
+from convcheck.checks import data, mode, scale_factor, start
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import Finding
 from convcheck.trace.signals import LOSS
@@ -31,4 +31,8 @@ def _first_step(cause: str, evidence: Evidence) -> int | None:
         return None
     # Targets never pass through the model, so other ones show only in the loss, and no later than anywhere else.
     first = evidence.comparison.first
-    return first.step if first and first.family == LOSS and not first.drift else None
+    if first is None or first.family != LOSS or first.drift:
+        return None
+    # They would not multiply the loss and every gradient by one factor.
+    scaled = any(isinstance(x, Finding) and x.step == first.step for x in scale_factor.check(evidence))
+    return None if scaled else first.step

@@ -16,7 +16,7 @@ from convcheck.trace.reader import Trace
 
 def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
     trace, weights = evidence.trace, final_weights(evidence.ranks)
-    if weights and weights == final_weights([evidence.reference]):
+    if weights and weights == final_weights([evidence.reference]) and not evidence.comparison.departures:
         yield Note("identical", "Bit-identical to the baseline.")
     if (partner := evidence.rerun(Purpose.PARTNER)) and weights and weights == final_weights(partner.ranks):
         yield Note("same-as", f"Ends in the same weights as {partner.case}.")

@@ -32,3 +32,7 @@ def test_a_baselines_provenance_is_no_environment(name):
 )
 def test_only_some_changes_can_alter_random_draws(name, affects):
     assert Change(name, "then", "now").affects_draws == affects
+
+
+def test_another_attention_kernel_is_no_change_of_environment():
+    assert changes({"attention": "memory-efficient"}, {"attention": "flash"}) == []

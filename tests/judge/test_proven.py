@@ -77,6 +77,10 @@ def test_other_targets_count_as_other_data(lab):
     assert lab.mlp("at=3 'do=targets.copy_((targets + 1) % 4)'", intended=["data"]).outcome == "passed"
 
 
+def test_a_loss_that_is_not_divided_is_not_other_data(lab):
+    assert lab.mlp("parts=2 summed", intended=["data"]).cause == "gradient-scale"
+
+
 def test_a_frozen_tensor_excuses_no_other_that_loses_its_gradient(lab):
     result = lab.mlp("frozen at=9 'do=bare.head.bias.requires_grad_(False)'", intended=["parameters"])
     assert (result.cause, result.failures[0].step) == ("missing-gradient", 9)

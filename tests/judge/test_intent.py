@@ -1,0 +1,27 @@
+"""`intended:` excuses only a difference that is there."""
+
+from made_up import evidence, healthy
+
+from convcheck.causes import CAUSES, traits
+from convcheck.judge import intent
+
+
+def checked(run):
+    result = intent.with_intent_checked(evidence(run, intended=["data"]))
+    return set(result.intended), result.banded_steps
+
+
+def test_each_cause_that_costs_the_bands_has_a_check():
+    assert intent._CHECKS.keys() == {cause for cause in CAUSES if traits(cause).costs_bands}
+
+
+def test_equal_data_excuse_nothing():
+    assert checked(healthy()) == (set(), 0)
+
+
+def test_other_targets_show_in_the_loss():
+    assert checked(healthy().multiply("loss", 2, since=5).multiply("gradients", 1.3, since=5)) == ({"data"}, 4)
+
+
+def test_one_factor_in_the_loss_and_the_gradients_is_not_other_targets():
+    assert checked(healthy().multiply("loss", 2, since=5).multiply("gradients", 2, since=5)) == (set(), 0)
