@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.slow
 def test_each_case_is_a_test_under_xdist(pytester, project):
     suite = project(
         {

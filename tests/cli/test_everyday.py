@@ -8,6 +8,7 @@ import convcheck
 from convcheck.suite.load import load
 
 
+@pytest.mark.slow
 def test_from_init_a_verdict_takes_two_commands(cli, lab, tmp_path):
     shutil.copy(lab.programs / "mlp.py", tmp_path)
     done = cli("init", "--", "python", "mlp.py", "fp16", "parts=2")

@@ -128,6 +128,7 @@ def test_help_and_refusals_import_nothing_heavy(tmp_path, arguments):
     assert not imported & {"torch", "numpy", "matplotlib", "jinja2"}
 
 
+@pytest.mark.slow
 def test_git_bisect_finds_the_commit_past_one_that_crashes(project, tmp_path):
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]

@@ -76,6 +76,7 @@ def test_a_full_disk(cli, project, tmp_path):
             subprocess.run(["umount", "--lazy", str(small)], check=True)
 
 
+@pytest.mark.slow
 def test_a_refresh_killed_as_it_writes_leaves_the_old_baseline(cli, project, tmp_path):
     project({"fp32": "python mlp.py"})
     path = tmp_path / "baselines" / "mlp.json"

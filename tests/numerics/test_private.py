@@ -45,7 +45,10 @@ def test_every_private_name_that_the_observer_uses_is_listed(repository):
 @pytest.mark.parametrize(
     ("name", "words", "cause", "unchecked"),
     [
-        ("torch._C._current_autograd_node", "fp16 bad_log", "non-finite", ["origin of the inf or NaN"]),
+        pytest.param(
+            *("torch._C._current_autograd_node", "fp16 bad_log", "non-finite", ["origin of the inf or NaN"]),
+            marks=pytest.mark.slow,
+        ),
         ("torch.utils._python_dispatch._disable_current_modes", "bf16", None, ["kernel-mismatch"]),
         ("torch._C._dispatch_keyset_full_after", "fp16", None, ["precision", "gradient-underflow"]),
     ],

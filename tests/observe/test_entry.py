@@ -30,6 +30,7 @@ def test_a_module_in_a_shell_script_with_its_own_folder_and_variables(lab):
     assert (result.outcome, result.ran_as) == ("passed", "100% bf16"), result.reason
 
 
+@pytest.mark.slow
 def test_torchrun(lab):
     result = lab.judge("torchrun --nproc-per-node 2 mlp.py fp16 workers=1")
     assert (result.outcome, result.findings) == ("passed", []), result.reason
@@ -49,8 +50,9 @@ def test_another_environment_without_convcheck_keeps_its_own_sitecustomize(lab, 
     (packages / "sitecustomize.py").write_text("import sys\nsys.chained = True\n")
     python = tmp_path / "other" / "bin" / "python"
     assert subprocess.run([python, "-E", "-c", "import convcheck"], cwd=tmp_path, capture_output=True).returncode
-    result = lab.judge(f"{python} mlp.py fp16 held_out=1.2 at=1 do=sys.chained")
-    assert result.cause == "held-out", result.reason
+    result = lab.judge(f"{python} mlp.py fp16 at=1 do=sys.chained")
+    # Had `convcheck.log` not worked there, the metric would be among what was not checked.
+    assert (result.outcome, result.ran_as, result.not_checked) == ("passed", "100% fp16", []), result.reason
 
 
 def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
