@@ -42,7 +42,7 @@ def _same_data(a: Trace, b: Trace) -> bool:
 
 
 def _divergence(lead: Trace, other: Trace) -> Finding | None:
-    sharded = {name for name, (_, tensor) in lead.tensors.items() if tensor.placement == "sharded"}
+    sharded = lead.sharded
     pairs = zip(lead.records, other.records, strict=False)
     return next(
         filter(None, (_difference(ours, theirs, f"rank {other.rank}", sharded) for ours, theirs in pairs)), None

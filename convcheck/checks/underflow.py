@@ -6,7 +6,7 @@ from convcheck.facts.evidence import Evidence
 from convcheck.facts.headroom import safe_range
 from convcheck.findings import NotChecked, Suspect, Verdicts, found, more, percent, scale_text
 from convcheck.formats import FORMATS
-from convcheck.trace.events import Headroom, Unprobed
+from convcheck.trace.events import Headroom
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
 _LATE_LIMIT = 0.05
@@ -34,7 +34,7 @@ def check(evidence: Evidence) -> Verdicts:
 
 
 def _unchecked(evidence: Evidence, measured: list[Headroom]) -> Verdicts:
-    broken = [x.reason for x in evidence.probed(Unprobed) if x.probe == "headroom" and not x.rerun]
+    broken = [x.reason for x in evidence.unprobed("headroom", check="gradient-underflow")]
     if reason := next(iter(broken), evidence.trace.notes.get("kernels_unseen")):
         yield NotChecked("gradient-underflow", str(reason), due=True)
     elif not measured:

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-from convcheck.formats import HALF_DTYPES
 from convcheck.numerics.memory import overwritten_at_once
-from convcheck.numerics.operators import is_dense
+from convcheck.numerics.operators import HALF, is_dense
 
 Kernel = Callable[..., Any]
-_HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
 _VECTOR_BYTES = 16
 
 
@@ -30,7 +28,7 @@ def dtype_dependent_draws() -> Iterator[tuple[Any, Callable[..., Any]]]:
 
 
 def _is_half(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.dtype in _HALF and is_dense(x)
+    return isinstance(x, torch.Tensor) and x.dtype in HALF and is_dense(x)
 
 
 def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
@@ -39,7 +37,7 @@ def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
     Autocast changes all of that, so every mask is drawn as for a fresh, contiguous fp32 tensor. The values are those
     of the half-precision kernel, which also scales in fp32 and rounds once.
     """
-    if not x.is_cuda or not is_dense(x) or x.dtype not in (torch.float32, *_HALF):
+    if not x.is_cuda or not is_dense(x) or x.dtype not in (torch.float32, *HALF):
         return kernel(x, *args)
     if x.dtype == torch.float32 and x.is_contiguous() and x.data_ptr() % _VECTOR_BYTES == 0:
         return kernel(x, *args)

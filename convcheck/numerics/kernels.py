@@ -13,18 +13,16 @@ from typing import Any
 
 import torch
 
-from convcheck.formats import HALF_DTYPES
 from convcheck.numerics import private, tf32
 from convcheck.numerics.attention import Attended, Call, replaced_kernel, same_masks_in_any_precision
 from convcheck.numerics.blame import ours, theirs
 from convcheck.numerics.draws import dtype_dependent_draws
 from convcheck.numerics.generators import count_rnn_dropout
 from convcheck.numerics.memory import overwritten_at_once
-from convcheck.numerics.operators import Arguments, Operator, is_dense, tensor_core_operators
+from convcheck.numerics.operators import HALF, Arguments, Operator, is_dense, tensor_core_operators
 from convcheck.numerics.twins import Twin
 from convcheck.numerics.uncompiled import uncompiled
 
-HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
 WorkListener = Callable[[str, float], None]
 """Hears the operands' dtype, and the multiply-adds."""
 

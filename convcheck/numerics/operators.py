@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from convcheck.formats import HALF_DTYPES
+
+HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
 Arguments = tuple[Any, ...]
 
 

@@ -7,9 +7,8 @@ import random
 
 import torch
 
-from convcheck.formats import FORMATS, HALF_DTYPES
-
-_HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
+from convcheck.formats import FORMATS
+from convcheck.numerics.operators import HALF
 
 
 class Twin:
@@ -21,7 +20,7 @@ class Twin:
         self._shifts: dict[int, float] = {}
 
     def round(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype in _HALF:  # moves some values to a neighbour: other rounding
+        if tensor.dtype in HALF:  # moves some values to a neighbour: other rounding
             return self.round(tensor.float()).to(tensor.dtype)
         if tensor.dtype != torch.float32:
             return tensor

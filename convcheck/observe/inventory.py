@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.numerics.kernels import HALF, dtype_name
+from convcheck.numerics.kernels import dtype_name
+from convcheck.numerics.operators import HALF
 from convcheck.observe.measure import later
 from convcheck.observe.models import depends_on_mode, dotted, find_roots, named_modules
 from convcheck.observe.sketch import sketch

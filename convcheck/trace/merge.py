@@ -20,7 +20,7 @@ def merged(ranks: list[Trace]) -> Trace:
     if len(ranks) == 1:
         return first
     one_of_each_group = list({trace.data_group: trace for trace in reversed(ranks)}.values())[::-1]
-    sharded = {name for name, (_, tensor) in first.tensors.items() if tensor.placement == "sharded"}
+    sharded = first.sharded
 
     def at(index: int, traces: list[Trace]) -> list[Step]:
         return [trace.records[index] for trace in traces if index < len(trace.records)]

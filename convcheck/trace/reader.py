@@ -72,6 +72,10 @@ class Trace:
         return found
 
     @property
+    def sharded(self) -> set[str]:
+        return {name for name, (_, tensor) in self.tensors.items() if tensor.placement == "sharded"}
+
+    @property
     def buffers(self) -> dict[str, str]:
         return {name: dtype for model in reversed(self.models) for name, dtype in model.buffers.items()}
 

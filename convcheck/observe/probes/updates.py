@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from convcheck.numerics.kernels import HALF
+from convcheck.numerics.operators import HALF
 from convcheck.observe.inventory import Trained, held_tensors
 from convcheck.observe.listener import Update
 from convcheck.observe.measure import later, norm
