@@ -9,7 +9,6 @@ import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -18,13 +17,12 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from convcheck.numerics import private
 from convcheck.numerics.blame import Probing, ours, theirs
 from convcheck.numerics.uncompiled import uncompiled
-from convcheck.observe import process, tracker
+from convcheck.observe import process, sightings, tracker
 from convcheck.observe.inventory import held_tensors
 from convcheck.observe.listener import Listener
 from convcheck.observe.measure import norms
 from convcheck.observe.observer import Observer
 from convcheck.observe.wrapping import around
-from convcheck.trace.events import Clip
 
 
 def install(observer: Observer) -> None:
@@ -98,7 +96,7 @@ def _watch_optimizers(observer: Observer) -> None:
     @around("__init__", Optimizer)
     def built(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        observer.optimizers.idle[id(optimizer)] = optimizer
+        observer.see(sightings.OptimizerBuilt(optimizer))
 
     @uncompiled
     @ours
@@ -106,7 +104,7 @@ def _watch_optimizers(observer: Observer) -> None:
         if Probing.active:  # its step may raise, and then no hook would bring the depth back
             return None
         observer.track(tracker.OptimizerCalled())
-        observer.optimizers.idle.pop(id(optimizer), None)
+        observer.see(sightings.OptimizerUsed(optimizer))
         if observer.tracker.depth > 1:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -141,21 +139,17 @@ def _watch_optimizers(observer: Observer) -> None:
 def _watch_scalers(observer: Observer) -> None:
     scaler_class = torch.amp.GradScaler
 
-    def see(scaler: Any) -> None:
-        if observer.pending.see_scaler(scaler):
-            observer.track(tracker.ScalerSeen())
-
     @around("scale", scaler_class)
     def scale(original: Any, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
-            see(scaler)
-            observer.pending.scaled_loss = True
+            observer.see(sightings.ScalerUsed(scaler))
+            observer.see(sightings.LossScaled())
         return scaled
 
     @around("unscale_", scaler_class)
     def unscale(original: Any, scaler: Any, optimizer: Optimizer) -> Any:
-        observer.pending.unscaled = True
+        observer.see(sightings.GradientsUnscaled())
         return original(scaler, optimizer)
 
     @around("step", scaler_class)
@@ -163,7 +157,7 @@ def _watch_scalers(observer: Observer) -> None:
         if not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
         observer.refuse_capture()
-        see(scaler)
+        observer.see(sightings.ScalerUsed(scaler))
         inner = optimizer
         while isinstance(getattr(inner, "optimizer", None), Optimizer):  # a framework's proxy reaches no hook
             inner = inner.optimizer  # type: ignore[attr-defined]
@@ -187,17 +181,14 @@ def _watch_clipping(observer: Observer) -> None:
 
         @around(name, nn.utils, nn.utils.clip_grad)
         def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
-            arguments, pending = theirs(signature.bind, *args, **kwargs).arguments, observer.pending
+            arguments = theirs(signature.bind, *args, **kwargs).arguments
             for intervention in observer.interventions:
                 arguments[limit_name] = intervention.clip_limit(arguments[limit_name])
             result = original(**arguments)
             limit = float(arguments[limit_name])
             if math.isfinite(limit):  # frameworks clip at infinity just to read the norm
                 which = kind if kind == "value" else f"{float(arguments.get('norm_type', 2)):g}-norm"
-                scaled = pending.scaler is not None and not pending.unscaled
-                pending.clips.append(
-                    Clip(kind=which, limit=limit, norm=arguments.get("total_norm", result), scaled=scaled)
-                )
+                observer.see(sightings.GradientsClipped(which, limit, arguments.get("total_norm", result)))
             return result
 
     watch("clip_grad_norm_", "norm", "max_norm")
@@ -240,21 +231,17 @@ def _watch_compile(observer: Observer) -> None:
 
 
 def _watch_cuda_graphs(observer: Observer) -> None:
-    """A replay runs no Python for its kernels, so it is credited with the work that was seen in the capture."""
-    work: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
-
     @around("capture_begin", torch.cuda.CUDAGraph)
     def begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.captured = work[graph] = {}
+        observer.see(sightings.CaptureBegins(graph))
         return original(graph, *args, **kwargs)
 
     @around("capture_end", torch.cuda.CUDAGraph)
     def end(original: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.captured = None
+        observer.see(sightings.CaptureEnds())
         return original(*args, **kwargs)
 
     @around("replay", torch.cuda.CUDAGraph)
     def replay(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        for dtype, multiply_adds in work.get(graph, {}).items():
-            observer.compute(dtype, multiply_adds)
+        observer.see(sightings.GraphReplayed(graph))
         return original(graph, *args, **kwargs)

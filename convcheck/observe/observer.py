@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, SupportsFloat
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ from torch.optim import Optimizer
 
 from convcheck.numerics.blame import Probing, ours
 from convcheck.numerics.kernels import Kernels
-from convcheck.observe import environment, interventions, probes, tracker
+from convcheck.observe import environment, interventions, probes, sightings, tracker
 from convcheck.observe.forward import Forward
 from convcheck.observe.inventory import group_settings
 from convcheck.observe.listener import Backward, Listener, Update
@@ -45,8 +46,9 @@ class Observer:
         self.pending = Pending()
         self.interventions = interventions.wanted(watch, kernels)
         self.in_backward = False
-        self.captured: dict[str, float] | None = None
+        self._captured: dict[str, float] | None = None
         """While a CUDA graph is captured, the multiply-adds that each of its replays will do."""
+        self._work_of_graphs: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
         self._trace = TraceFile(folder)
         self._forward = Forward()
         self._notes = Notes(kernels)
@@ -63,7 +65,7 @@ class Observer:
     @property
     def capturing(self) -> bool:
         """Meanwhile nothing really runs, and the host may not wait for the GPU."""
-        return self.captured is not None
+        return self._captured is not None
 
     def tell(self, moment: Callable[..., None], *details: Any) -> None:
         for hear in self._hearers[moment]:
@@ -85,6 +87,29 @@ class Observer:
         elif decision in (Decision.DONE, Decision.LOST, Decision.NO_OPTIMIZER):
             self._stop(decision.value)
         return decision
+
+    def see(self, sighting: sightings.Sighting) -> None:
+        match sighting:
+            case sightings.OptimizerBuilt(optimizer):
+                self.optimizers.idle[id(optimizer)] = optimizer
+            case sightings.OptimizerUsed(optimizer):
+                self.optimizers.idle.pop(id(optimizer), None)
+            case sightings.ScalerUsed(scaler):
+                if self.pending.see_scaler(scaler):
+                    self.track(tracker.ScalerSeen())
+            case sightings.LossScaled():
+                self.pending.scaled_loss = True
+            case sightings.GradientsUnscaled():
+                self.pending.unscaled = True
+            case sightings.GradientsClipped(kind, limit, norm):
+                self.pending.add_clip(kind, limit, norm)
+            case sightings.CaptureBegins(graph):
+                self._captured = self._work_of_graphs[graph] = {}
+            case sightings.CaptureEnds():
+                self._captured = None
+            case sightings.GraphReplayed(graph):  # it runs no Python, so it is credited with the work of its capture
+                for dtype, multiply_adds in self._work_of_graphs.get(graph, {}).items():
+                    self.compute(dtype, multiply_adds)
 
     def refuse_capture(self) -> None:
         """A captured backward or optimizer step is replayed with no Python, and so out of the observer's sight."""
@@ -190,7 +215,7 @@ class Observer:
         tracked = self.arrive(optimizer)
         self.tell(Listener.update_ends, self._update(tracked, optimizer))
         assert self.pending.update is not None
-        self._record(tracked, replace(self.pending.update, updates=tracked.measure_updates()))
+        self._record(tracked, tracked.measure_after(self.pending.update))
 
     def _record_skip(self, optimizer: Optimizer | None) -> None:
         if optimizer is None:  # none has stepped yet
@@ -237,8 +262,8 @@ class Observer:
             self.emit(events.Scale(scale=scale))
 
     def compute(self, dtype: str, multiply_adds: float) -> None:
-        if self.captured is not None:
-            self.captured[dtype] = self.captured.get(dtype, 0.0) + multiply_adds
+        if self._captured is not None:
+            self._captured[dtype] = self._captured.get(dtype, 0.0) + multiply_adds
         elif not Probing.active and (self.in_backward or torch.is_grad_enabled()):
             self.pending.compute[dtype] += multiply_adds
             self.tell(Listener.kernel_ran)

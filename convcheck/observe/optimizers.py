@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -62,8 +61,9 @@ class TrackedOptimizer:
         keep(self.before, {name: entry.value for name, entry in trained.items()})
         return record
 
-    def measure_updates(self) -> Any:
-        return later(distances(self.before, {name: entry.value for name, entry in self.inventory.trained.items()}))
+    def measure_after(self, record: Step) -> Step:
+        weights = {name: entry.value for name, entry in self.inventory.trained.items()}
+        return replace(record, updates=later(distances(self.before, weights)))
 
     def with_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
         """`eval_modules` are those of the step's first backward, if the models were known by then."""

@@ -56,6 +56,9 @@ class Pending:
         if not self.scaled_loss and (factor := _last_factor(loss)) is not None:
             self.loss_factor = factor.detach().reshape(()).clone()
 
+    def add_clip(self, kind: str, limit: float, norm: Any) -> None:
+        self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=self.scaler is not None and not self.unscaled))
+
     def see_scaler(self, scaler: Any) -> bool:
         """Returns whether it has a scale yet."""
         if state := _scaler_state(scaler):
