@@ -9,23 +9,28 @@ from pathlib import Path
 
 import convcheck
 from convcheck.baseline import bands
+from convcheck.baseline.calibration import calibrated
 from convcheck.baseline.model import Baseline
 from convcheck.suite.model import Suite
 from convcheck.trace.events import Modules
+from convcheck.trace.flaw_events import FlawEvent
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import Signals, signals_of
+from convcheck.trace.shadow_events import Lasting
+from convcheck.trace.signals import signals_of
 
 _NOTABLE_SLOPE = 1e-3
 """Only modules whose backward is this far from finite differences are kept: they are wrong on purpose."""
 
 
-def build(suite: Suite, reference: list[Trace], twins: dict[str, list[Signals]]) -> Baseline:
+def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace]]]) -> Baseline:
+    """`twins` has, for each format, the ranks of each twin."""
     signals = signals_of(reference, suite.steps)
-    lead = merged(reference)
+    lead = calibrated(merged(reference), [merged(ranks) for runs in twins.values() for ranks in runs])
     # Per-tensor norms are among the signals.
     records = [replace(record, gradients={}, updates={}, weights={}, buffers={}) for record in lead.records]
     probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
+    kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting)]
     provenance = {
         "recorded": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "commit": commit_of(suite.folder),
@@ -35,9 +40,12 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[Signals]])
         suite=suite.name,
         definition=suite.definition(),
         provenance=provenance | lead.environment | lead.kernels,
-        reference=replace(lead, records=records, probes=list(probes), metrics={}),
+        reference=replace(lead, records=records, probes=[*probes, *kept], metrics={}),
         signals=signals,
-        spreads={number_format: bands.spreads(signals, runs) for number_format, runs in twins.items()},
+        spreads={
+            number_format: bands.spreads(signals, [signals_of(ranks, suite.steps) for ranks in runs])
+            for number_format, runs in twins.items()
+        },
         twins=min(map(len, twins.values())),
     )
 

@@ -26,7 +26,8 @@ from convcheck.judge.run_errors import end_of_log, problem
 from convcheck.judge.runs import Run
 from convcheck.trace.events import Unprobed
 from convcheck.trace.merge import merged
-from convcheck.trace.signals import Signals, signals_of
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import signals_of
 from convcheck.trace.watch import TwinId
 
 TWINS = 8
@@ -43,11 +44,11 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
         advance()
         return run
 
-    def twin(which: tuple[str, int]) -> Signals:
+    def twin(which: tuple[str, int]) -> list[Trace]:
         run = jobs.rerun("twin", suite.reference, replace(UNPROBED, twin=TwinId(*which)))
         _require_whole(run, f"A twin of the reference, with {which[0]} rounding noise,")
         advance()
-        return signals_of(run.ranks, suite.steps)
+        return run.ranks
 
     first, repeat = jobs.machine.map(reference, range(2))
     _require_whole(first, "The reference")

@@ -8,6 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from convcheck.trace.flaw_events import FlawEvent
+from convcheck.trace.shadow_events import ShadowEvent
+
 Setting = bool | float | list[float]
 
 
@@ -72,6 +75,8 @@ class Clip:
 class Inputs:
     rows: int
     sketch: list[float]
+    exact: bool = True
+    """False in a baseline whose twins were given other values, as with a carried state or sampled actions."""
 
 
 @dataclass(kw_only=True)
@@ -93,6 +98,12 @@ class Step:
     elements: dict[str, float] = field(default_factory=dict)
     """By dtype, of the tensors that were computed. Counted only where no matmul is."""
     data: dict[str, Inputs] = field(default_factory=dict)
+    targets: dict[str, Inputs] = field(default_factory=dict)
+    """What torch's standard losses were given as the truth."""
+    recomputed: list[str] = field(default_factory=list)
+    """Modules that updated their running statistics once more, in backward."""
+    sporadic: list[str] = field(default_factory=list)
+    """In a baseline, tensors that get a gradient at this step in only some of the reference and its twins."""
     eval_modules: list[str] = field(default_factory=list)
     in_autocast: bool = False
     gradients: dict[str, float] = field(default_factory=dict)
@@ -226,5 +237,5 @@ class Unprobed:
     rerun: bool
 
 
-ProbeEvent = Headroom | Modules | Updates | Masters | Origin | Opaque | Unprobed
+ProbeEvent = Headroom | Modules | Updates | Masters | Origin | Opaque | Unprobed | FlawEvent | ShadowEvent
 Event = Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | ProbeEvent

@@ -52,6 +52,7 @@ def _step(on_ranks: list[Step], on_groups: list[Step], sharded: set[str]) -> Ste
         on_ranks[0],
         loss=_mean(losses) if losses else None,
         data=_global_batch(step.data for step in on_groups),
+        targets=_global_batch(step.targets for step in on_groups),
         compute={dtype: _mean([step.compute.get(dtype, 0.0) for step in on_ranks]) for dtype in dtypes},
         gradients=whole([step.gradients for step in on_ranks]),
         updates=whole([step.updates for step in on_ranks]),
