@@ -1,29 +1,37 @@
-"""Updates are not lost to the rounding of half-precision weights, nor left behind in their masters."""
+"""Changes to lasting half-precision tensors do not round away, and updates are not left behind in masters."""
 
 from __future__ import annotations
 
+import math
+
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import Suspect, Verdicts, found, more, percent
-from convcheck.trace.events import Masters, Updates
+from convcheck.facts.shadow import place_text
+from convcheck.findings import Finding, Suspect, Verdicts, found, more, percent
+from convcheck.formats import name_of
+from convcheck.trace.events import Masters
+from convcheck.trace.shadow_events import LostChange
 
 _SUSPECT = 0.05
-"""The share of an update that may round away without a word: some elements of any update are tiny."""
+"""The share of a change that may round away without a word: some elements of any change are tiny."""
 _FAILURE = 0.5
-"""A tensor that loses more than this share of its update mostly stands still."""
+"""A tensor that loses more than this share of a change mostly stands still."""
 _STALE = 0.01
 """More than rounding to bf16 moves a tensor in any direction."""
+_REMEDIES = {
+    "weights": "Keep fp32 master weights (O2), use autocast (O1), or round stochastically.",
+    "state": "Keep optimizer state in fp32.",
+    "other": "Keep that tensor in fp32, and cast it only where it is used.",
+}
 
 
 def check(evidence: Evidence) -> Verdicts:
-    yield from evidence.unprobed("updates", "masters", check="lost-updates")
-    for probe in evidence.probed(Updates):
-        if names := sorted((x for x, lost in probe.lost.items() if lost > _SUSPECT), key=lambda x: -probe.lost[x]):
-            worst = probe.lost[names[0]]
-            seen = f"{percent(worst)} of the update of {names[0]} is too small to move its half-precision weights."
-            remedy = "Keep fp32 master weights (O2), or use autocast (O1)."
-            seen += more(len(names) - 1, "tensor")
-            finding = found("lost-updates", probe.step, names[0], seen, remedy, expected=f"up to {percent(_SUSPECT)}")
-            yield finding if worst > _FAILURE else Suspect(finding)
+    yield from evidence.unprobed("masters", check="lost-updates")
+    # Running statistics have a cause of their own.
+    changes = [x for x in evidence.probed(LostChange) if x.tensor not in evidence.running_statistics]
+    if gross := [x for x in changes if _harm(x) > _FAILURE]:
+        yield _lost(gross)
+    elif mild := [x for x in changes if _harm(x) > _SUSPECT or x.lost > _FAILURE]:
+        yield Suspect(_lost(mild))
     for masters in evidence.probed(Masters):
         if stale := [name for name, apart in masters.apart.items() if apart > _STALE]:
             seen = f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."
@@ -31,3 +39,22 @@ def check(evidence: Evidence) -> Verdicts:
             seen += more(len(stale) - 1, "tensor")
             # It began at some step before the probe's.
             yield Suspect(found("stale-weights", None, stale[0], seen, remedy, expected=f"up to {percent(_STALE)}"))
+
+
+def _harm(change: LostChange) -> float:
+    """Weight decay is a small part of an update. The decay of a running average is what makes it one."""
+    return change.lost * change.share if change.role == "weights" else change.lost
+
+
+def _lost(changes: list[LostChange]) -> Finding:
+    # Where the weights stand still, that comes first.
+    worst = max(changes, key=lambda x: (x.role == "weights" and _harm(x) > _SUSPECT, math.floor(100 * _harm(x))))
+    tensor, place = worst.tensor or "a tensor that lasts from step to step", worst.place
+    if worst.tensor and worst.role == "other":  # an average of the weights has their names
+        tensor += ", which no optimizer trains,"
+    seen = (
+        f"{percent(worst.lost)} of a change to {tensor} is too small to move its {name_of(worst.dtype)} values. "
+        f"It is made by {place_text(place)}.{more(len({x.tensor for x in changes}) - 1, 'tensor')}"
+    )
+    remedy, expected = _REMEDIES[worst.role], f"up to {percent(_SUSPECT)}"
+    return found("lost-updates", worst.step, worst.tensor, seen, remedy, expected=expected, source=place.source)

@@ -33,6 +33,10 @@ NEEDS = {
         ),
         "the operator that made an inf or NaN is not named",
     ),
+    "shadow": Need(
+        (f"{_MODES}:TorchDispatchMode", "torch._C:_current_autograd_node", "torch.autograd:_get_sequence_nr"),
+        "low-precision operators are not held to an fp32 shadow",
+    ),
     "graphs": Need(("torch._dynamo.utils:counters",), "whether torch.compile compiled a graph is not checked"),
     "inductor": Need(
         ("torch._inductor.config:fallback_random",), "inductor may draw other random numbers than eager mode"

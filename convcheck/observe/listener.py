@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Update:
     optimizer: Optimizer
     trained: dict[str, Trained]
     """By the model's own names."""
+    modules: dict[str, nn.Module] = field(default_factory=dict)
+    """Of the models that hold them."""
 
 
 class Listener:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import traceback
@@ -14,16 +15,33 @@ from convcheck.trace.watch import VIEW_VARIABLE
 _PACKAGE = Path(__file__).parent.parent
 # The built-in trainer is a program like any other.
 _NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "numerics")), "<frozen")
+_ENGINE = torch.autograd.graph.__file__
+_TORCH, _OBSERVER, _SHADOW = (
+    f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "observe/shadow")
+)
 
 
-def running_lines() -> tuple[str | None, str | None]:
-    """The innermost line outside torch, as FILE:LINE; and if that is a library's, the user's line that called it."""
+def running_lines(within_backward: bool = False) -> tuple[str | None, str | None]:
+    """The innermost line outside torch, as FILE:LINE; and if that is a library's, the user's line that called it.
+
+    `within_backward` leaves out the line that called backward, which says nothing of the node that is running.
+    """
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    if within_backward:
+        frames = list(itertools.takewhile(lambda place: place[0] != _ENGINE, frames))
     outside = [(file, line) for file, line in frames if not file.startswith(_NOT_PROGRAMS)]
     if not outside:
         return None, None
     own = next((place for place in outside if "-packages" not in place[0]), outside[0])
     return _shown(*outside[0]), None if own == outside[0] else _shown(*own)
+
+
+def called_by_observer() -> bool:
+    """Whether the running operator is one of the observer's measurements, which a dispatch mode sees too."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if not (file := frame.f_code.co_filename).startswith((_TORCH, _SHADOW)):
+            return file.startswith(_OBSERVER)  # the observer passes the program's calls on through numerics/blame.py
+    return False
 
 
 def _shown(file: str, line: int) -> str:

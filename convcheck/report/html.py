@@ -16,6 +16,7 @@ from convcheck.facts.evidence import Evidence
 from convcheck.findings import some
 from convcheck.report import charts, matplotlib_import, svg, text
 from convcheck.report.layers import layer_map
+from convcheck.report.lines import lines_that_lose_most
 from convcheck.report.stored import Stored
 from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
@@ -108,6 +109,7 @@ def _plots(case: CaseResult, evidence: Evidence) -> Markup:
             replayed=evidence.replay is not None,
             uncharted=charts.left_out(evidence),
             map=layer_map(evidence),
+            lines=lines_that_lose_most(evidence),
         )
     )
 

@@ -1,15 +1,102 @@
-"""The events of the shadow step."""
+"""The events of the shadow step, and of the probes that plan it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+Phase = Literal["set-up", "forward", "backward", "optimizer", "after the step", "evaluation"]
+Sink = Literal["operand", "loss", "gradient", "update", "integer", "choice", "read"]
+"""Where an error starts to matter: a matmul's operand, the loss, a parameter's gradient, an operand of its update,
+a whole number, an argmax or the like, or a value that the program reads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    operator: str
+    phase: Phase
+    module: str | None = None
+    source: str | None = None
+    """In backward, the line of the forward that it belongs to."""
+    caller: str | None = None
+    """The user's own line, where `source` is a library's."""
+
+
+@dataclass(kw_only=True)
+class Deviation:
+    """How far a value was from its fp32 shadow where it came to matter. Errors are relative to the shadow's norm."""
+
+    kind: Literal["deviation"] = "deviation"
+    step: int
+    phase: Phase
+    sink: Sink
+    subject: str | None = None
+    """The operator, or the tensor, at the sink."""
+    dtype: str
+    error: float
+    """Infinite where the value is not finite and its shadow is. For integers, the share that differs."""
+    explained: float
+    """What the rounding of matmuls' results, which mixed precision cannot avoid, does to the same value."""
+    rounded: Place
+    magnified: Place | None = None
+    peak: float = 0.0
+    """The error where it was magnified."""
+
+
+@dataclass(kw_only=True)
+class LostChange:
+    """What one operator's changes to a lasting half-precision tensor have come to, over all steps so far."""
+
+    kind: Literal["lost change"] = "lost change"
+    step: int
+    """The first at which the operator changed it."""
+    tensor: str | None
+    role: Literal["weights", "state", "other"]
+    dtype: str
+    place: Place
+    lost: float
+    """The share of the exact changes, by norm, that fell on elements which did not move."""
+    share: float
+    """This operator's share of all exact changes to the tensor, by norm."""
+
+
+@dataclass(kw_only=True)
+class Shadowed:
+    kind: Literal["shadowed"] = "shadowed"
+    step: int
+    operators: int
+    raised: list[str] = field(default_factory=list)
+    """The operators that could not be run in fp32."""
+
+
+@dataclass(kw_only=True)
+class Evaluation:
+    """Between two steps, a model ran in a way in which it had not run between earlier ones."""
+
+    kind: Literal["evaluation"] = "evaluation"
+    step: int
+
+
+@dataclass(kw_only=True)
+class Kept:
+    dtype: str
+    holds: str
+    """The coarsest dtype that holds all of its values exactly."""
 
 
 @dataclass(kw_only=True)
 class Lasting:
+    """How precisely the tensors that outlive a step are kept, apart from weights."""
+
     kind: Literal["lasting"] = "lasting"
     step: int
+    optimizer: int
+    state: dict[str, Kept]
+    """By the optimizer's own keys, such as exp_avg_sq."""
+    constants: dict[str, Kept]
+    """Buffers, persistent or not, and tensors that are plain attributes of modules."""
+    half_copies: bool
+    """Whether a half-precision tensor has the shape of a trained one, and is not a copy of a master."""
 
 
-ShadowEvent = Lasting
+ShadowEvent = Deviation | LostChange | Shadowed | Evaluation | Lasting

@@ -18,6 +18,10 @@ FILES_LOG = "files.jsonl"
 # A gradient underflows when it loses more than this share, and this many times what rounding alone changes.
 UNDERFLOW_LIMIT = 0.01
 UNDERFLOW_OVER_ROUNDING = 4.0
+# A value has lost precision when it is this many roundoffs from its fp32 shadow, and this many times farther than the
+# rounding of matmuls' results moves it.
+SHADOW_ROUNDOFFS = 8
+SHADOW_OVER_MATMULS = 4.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class ProbePlan:
     """The step at which every operator is watched for the first inf or NaN."""
     compile_modules: bool = False
     """In an eager rerun, single modules are compiled as the program would have compiled the whole."""
+    shadow_steps: list[int] = field(default_factory=list)
+    """The steps in which every value has an fp32 shadow. With any, lasting tensors are followed in all steps."""
+    shadow_evaluations: list[int] = field(default_factory=list)
+    """The steps after which an evaluation has one too."""
 
 
 @dataclass

@@ -34,4 +34,4 @@ def test_a_probe_that_cannot_run_in_its_rerun_either_has_broken(eager, rerun):
 def test_every_probe_is_found():
     found = [probe.name for probe in probes.all_of(Watch(1), print)]
     assert len(found) == len(set(found))
-    assert {"draws", "headroom", "masters", "modules", "opaque", "origin", "updates"} <= set(found)
+    assert {"draws", "headroom", "masters", "modules", "opaque", "origin", "shadow"} <= set(found)

@@ -129,8 +129,6 @@ def test_metrics_counters_hooks_and_optimizers_hear_of_each_step_once(lab, preci
 
 
 def test_a_probe_that_fails_inside_an_optimizers_step_leaves_the_observer_its_sight(lab):
-    register = "sys.modules['torch.optim.optimizer'].register_optimizer_step_pre_hook"
-    raises_on_copies = f"{register}(lambda x, *_: None if x is optimizer else 1 / 0)"
-    result = lab.mlp(f'bf16 half_weights at=1 "do={raises_on_copies}"')
+    result = lab.mlp("bf16 at=1 \"do=sys.modules['convcheck.observe.probes.lasting']._state = None\"")
     assert len(read_run(Path(result.folder))[0].steps) == 20
-    assert [(x.check, x.due) for x in result.not_checked] == [("lost-updates", True)]
+    assert [(x.check, x.due) for x in result.not_checked] == [("dtypes of state and constants", True)]

@@ -1,0 +1,101 @@
+"""Low-precision arithmetic outside matmuls loses no more than rounding explains."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from convcheck.facts.evidence import Evidence
+from convcheck.facts.shadow import deviations, effect_text, is_explained, place_text, roundoffs
+from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
+from convcheck.formats import name_of
+from convcheck.trace.shadow_events import Deviation, Shadowed
+from convcheck.trace.watch import SHADOW_ROUNDOFFS
+
+_GROSS = 0.1
+"""A value this far off has one good digit left, in any format."""
+_GROSS_IN_FORWARD = 0.02
+"""The model then computes another function. In fp16 this is 40 roundoffs, and healthy models stay within 3."""
+_HAZARD = 0.03
+"""For noise in backward, which training averages, and for what evaluation reports."""
+_REACHES = 1.5
+"""Roundoffs. An error that has been diluted to less is lost among the ordinary ones."""
+
+
+def check(evidence: Evidence) -> Verdicts:
+    yield from evidence.unprobed("shadow", check="precision-loss")
+    if raised := sorted({name for x in evidence.probed(Shadowed) for name in x.raised}):
+        yield NotChecked(f"precision-loss in {some(raised, 3)}", "it could not be run in fp32")
+    unexplained = [x for x in deviations(evidence) if not is_explained(x)]
+    # In training, a value that is not finite has checks of its own.
+    if overflow := next((x for x in unexplained if math.isinf(x.error) and x.phase == "evaluation"), None):
+        yield _as_it_ran(_overflow(overflow), evidence)
+    lost = [x for x in unexplained if math.isfinite(x.error) and _is_beyond_rounding(x)]
+    if gross := [x for x in lost if _is_gross(x)]:
+        yield _as_it_ran(_loss(gross), evidence)
+    elif lost:
+        hazards = [x for x in lost if _is_hazard(x)]
+        yield Suspect(_loss(hazards or lost), warn=bool(hazards))
+
+
+def _is_beyond_rounding(deviation: Deviation) -> bool:
+    """What was magnified was beyond it there, and counts while it can still be told from ordinary errors."""
+    limit = _REACHES if deviation.magnified else SHADOW_ROUNDOFFS
+    return deviation.sink == "integer" or roundoffs(deviation) > limit
+
+
+def _is_gross(deviation: Deviation) -> bool:
+    if deviation.sink == "integer":
+        return True
+    if _is_only_read(deviation):
+        return False
+    if not _changes_the_model(deviation):
+        return deviation.error > _GROSS
+    return deviation.error > _GROSS_IN_FORWARD or deviation.peak > _GROSS
+
+
+def _is_hazard(deviation: Deviation) -> bool:
+    if _is_only_read(deviation):
+        return deviation.error > _GROSS
+    return _changes_the_model(deviation) or deviation.error > _HAZARD
+
+
+def _is_only_read(deviation: Deviation) -> bool:
+    """A loss may be a small difference of large terms, as a critic's is. Any harm shows in its gradient."""
+    return deviation.sink == "loss" or (deviation.sink == "read" and deviation.phase != "evaluation")
+
+
+def _changes_the_model(deviation: Deviation) -> bool:
+    return deviation.sink == "operand" and (deviation.magnified or deviation.rounded).phase != "backward"
+
+
+def _as_it_ran(finding: Finding, evidence: Evidence) -> Finding | Suspect:
+    if not evidence.trace.notes.get("graphs"):
+        return finding
+    return Suspect(finding.with_remarks("That is in eager mode. A compiler may keep those values in fp32."))
+
+
+def _loss(found_at: list[Deviation]) -> Finding:
+    # An error in the forward is the easiest to read, and it also reaches backward and evaluation.
+    worst = min(found_at, key=lambda x: (x.phase != "forward", x.sink != "integer", x.magnified is None, x.step))
+    rounded, magnified = worst.rounded, worst.magnified
+    seen = f"{place_text(rounded)}, rounds to {name_of(worst.dtype)}."
+    remedy = "Compute that line in fp32, and cast only its result."
+    if magnified:
+        is_elsewhere = replace(magnified, operator="") != replace(rounded, operator="")
+        name = f"{place_text(magnified)}," if is_elsewhere else f"{magnified.operator} on that line"
+        seen += f" {name} magnifies the error to {percent(worst.peak)}."
+        remedy = f"Keep that value in fp32, up to and including {magnified.operator}."
+    if worst.sink == "integer":
+        remedy = "Keep whole numbers in an integer dtype, or in fp32."
+    lines = {x.rounded.source for x in found_at}
+    seen += f" {effect_text(worst)}{more(len(lines) - 1, 'line')}"
+    where = (magnified or rounded).module or rounded.module
+    return found("precision-loss", worst.step or None, where, seen, remedy, source=rounded.source)
+
+
+def _overflow(deviation: Deviation) -> Finding:
+    place = deviation.rounded
+    seen = f"{place_text(place)}, first made an inf or NaN in {name_of(deviation.dtype)}. {effect_text(deviation)}"
+    remedy = "Compute that line in fp32. No loss scale helps in evaluation."
+    return found("non-finite", deviation.step or None, place.module, seen, remedy, source=place.source)

@@ -1,0 +1,113 @@
+"""How precisely optimizer state and constants are kept. A coarser format may take thousands of steps to show."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections.abc import Iterator
+from weakref import ref
+
+import torch
+from torch import nn
+
+from convcheck.numerics.kernels import dtype_name
+from convcheck.numerics.operators import HALF
+from convcheck.observe.listener import Update
+from convcheck.observe.models import dotted
+from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.shadow.call import is_float
+from convcheck.trace.shadow_events import Kept, Lasting
+from convcheck.trace.watch import Watch
+
+_COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
+_SAMPLE = 1024
+"""Elements of each tensor. Far fewer tell values that were rounded from values that were not."""
+
+
+class LastingTensors(Probe):
+    name = "lasting"
+
+    def __init__(self, watch: Watch, emit: Emit) -> None:
+        super().__init__(watch, emit)
+        self._step = 0
+        """The last that was probed, in which further optimizers have their turn."""
+        self._holds: dict[str, str] = {}
+        self._built_with: dict[int, dict[str, ref[torch.Tensor]]] = {}
+
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        # What a forward leaves on a module is an activation or a cache, and rightly has the forward's dtype.
+        for module in model.modules() if self.plan.steps and not self._step else ():
+            if id(module) not in self._built_with:
+                own = vars(module) | module._buffers
+                self._built_with[id(module)] = {key: ref(x) for key, x in own.items() if x is not None and is_float(x)}
+
+    def update_begins(self, update: Update) -> None:
+        if self.is_due(update.step) or update.step == self._step:
+            self._step = update.step
+            with self.running(update.step):
+                # As the step finds it, since the program may have rounded it after the last.
+                self._holds = {key: _holds(tensors) for key, tensors in _state(update).items()}
+
+    def update_ends(self, update: Update) -> None:
+        if update.step != self._step:
+            return
+        with self.running(update.step):
+            state = {
+                key: Kept(dtype=_coarsest(tensors), holds=self._holds.get(key) or _holds(tensors))
+                for key, tensors in _state(update).items()
+                if not _is_last_gradient(key, update)
+            }
+            constants = {name: Kept(dtype=_coarsest([x]), holds=_holds([x])) for name, x in self._constants(update)}
+            copies = update.step >= max(self.plan.steps) and _has_half_copies(update)
+            self.emit(
+                Lasting(step=update.step, optimizer=update.index, state=state, constants=constants, half_copies=copies)
+            )
+        self.done(update.step)
+
+    def _constants(self, update: Update) -> Iterator[tuple[str, torch.Tensor]]:
+        for path, module in update.modules.items():
+            for key, first in self._built_with.get(id(module), {}).items():
+                if (tensor := first()) is not None and getattr(module, key, None) is tensor:
+                    yield dotted(path, key), tensor
+
+
+def _state(update: Update) -> dict[str, list[torch.Tensor]]:
+    by_key: dict[str, list[torch.Tensor]] = {}
+    for state in update.optimizer.state.values():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if is_float(value) and value.ndim:  # a count of steps is exact in any format, up to a point
+                by_key.setdefault(str(key), []).append(value)
+    return by_key
+
+
+def _is_last_gradient(key: str, update: Update) -> bool:
+    """Some optimizers keep it, and autocast has rounded it."""
+    for entry in update.trained.values():
+        value, gradient = update.optimizer.state.get(entry.held, {}).get(key), entry.held.grad
+        if value is not None and gradient is not None and is_float(value) and is_float(gradient):
+            return value.dtype not in HALF and torch.equal(value.abs(), gradient.abs().to(value))
+    return False
+
+
+def _coarsest(tensors: list[torch.Tensor]) -> str:
+    return dtype_name(max((x.dtype for x in tensors), key=lambda dtype: torch.finfo(dtype).eps))
+
+
+def _holds(tensors: list[torch.Tensor]) -> str:
+    device = tensors[0].device
+    flat = (x.detach().reshape(-1) for x in tensors)
+    sample = (
+        torch.cat([x[:: max(len(x) // _SAMPLE, 1)].to(device, torch.float32) for x in flat]).cpu().nan_to_num(0, 0, 0)
+    )
+    return dtype_name(next((dtype for dtype in _COARSEST_FIRST if (sample.to(dtype) == sample).all()), torch.float32))
+
+
+def _has_half_copies(update: Update) -> bool:
+    shapes = {entry.held.shape for entry in update.trained.values()}
+    with_masters = [
+        x.parameter for x in update.trained.values() if x.parameter is not None and x.parameter is not x.held
+    ]
+    spared = {id(x) for parameter in with_masters for x in (parameter, parameter.grad)}
+    everything = gc.get_objects()
+    tensors = itertools.compress(everything, map({torch.Tensor, nn.Parameter}.__contains__, map(type, everything)))
+    return any(x.dtype in HALF and is_float(x) and x.shape in shapes and id(x) not in spared for x in tensors)

@@ -1,0 +1,158 @@
+"""The shadow step. It sees every operator, which can change a bit of training, so it has a rerun of its own."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from convcheck.numerics.blame import Probing
+from convcheck.observe.graph import nodes_of
+from convcheck.observe.listener import Backward, Update
+from convcheck.observe.measure import norm, norms
+from convcheck.observe.models import parameter_names
+from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.shadow.call import is_plain
+from convcheck.observe.shadow.lost_changes import lost_changes
+from convcheck.observe.wrapping import around
+from convcheck.trace.shadow_events import Shadowed
+from convcheck.trace.watch import Watch
+
+if TYPE_CHECKING:
+    from convcheck.observe.shadow.mode import ShadowMode
+
+_LEAST_GRADIENT = 0.01
+"""Of the whole gradient's norm. A tensor with less may hold nothing but rounding, and its error counts against this."""
+_MOST_IN_EVALUATION = 200_000
+"""Operators. An evaluation that has more is shadowed in part, so that the rerun ends in time."""
+
+
+class ShadowStep(Probe):
+    name = "shadow"
+
+    def __init__(self, watch: Watch, emit: Emit) -> None:
+        super().__init__(watch, emit)
+        self._mode: ShadowMode | None = None
+        self._step, self._last_step = 1, watch.steps
+        self._trains_in: int | None = None
+        """The process. A launcher or a DataLoader's worker must not write to the trace."""
+        self._updates: dict[int, Update] = {}
+        self._leaves: dict[str, torch.Tensor] = {}
+        if self.plan.shadow_steps and self.is_possible(1):
+            self._start()
+
+    def _start(self) -> None:
+        # Imported only now, since it is built on names that a release of torch may drop.
+        from convcheck.observe.shadow.mode import ShadowMode
+
+        # From the very start, since constants are often rounded as the model is built.
+        mode = self._mode = ShadowMode(on_read=self._report)
+        mode.__enter__()
+        atexit.register(self._report)
+
+        for name in ("tolist", "numpy", "__repr__"):
+
+            @around(name, torch.Tensor)
+            def read(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                if not Probing.active and mode.sites.phase == "evaluation":
+                    with self._apart():
+                        mode.values.sinks.reach(tensor, "read")
+                    self._report()
+                return original(tensor, *args, **kwargs)
+
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
+        with self.running(self._step), torch.no_grad():
+            yield
+
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        if mode := self._mode:
+            self._trains_in, self._step, mode.changes.step = os.getpid(), step, step
+            self._report()
+            # It may be an evaluation that has no no_grad. A backward will tell.
+            evaluates = not model.training and step - 1 in self.plan.shadow_evaluations
+            mode.sites.phase, mode.sites.modules = "evaluation" if evaluates else "forward", []
+            self._carry(evaluates or step in self.plan.shadow_steps)
+
+    def module_entered(self, module: nn.Module) -> None:
+        if mode := self._mode:
+            mode.sites.modules.append(module)
+            if mode.sites.phase in ("set-up", "after the step") and next(module.parameters(), None) is not None:
+                mode.sites.phase = "evaluation"
+            if mode.sites.phase == "evaluation" and mode.operators > _MOST_IN_EVALUATION:
+                self._carry(False)
+
+    def module_left(self) -> None:
+        if self._mode:
+            del self._mode.sites.modules[-1:]
+
+    def backward_begins(self, backward: Backward) -> None:
+        if (mode := self._mode) is None:
+            return
+        self._trains_in, mode.sites.phase = os.getpid(), "forward"
+        self._carry(backward.step in self.plan.shadow_steps)
+        if mode.carries_values:
+            with self._apart():
+                for root in filter(torch.is_tensor, backward.roots):
+                    mode.values.sinks.reach(root, "loss")
+                found = {id(x.variable): x.variable for x in nodes_of(backward.roots) if hasattr(x, "variable")}
+                self._leaves = {name: found[key] for key, name in parameter_names().items() if key in found}
+        mode.sites.phase = "backward"
+
+    def backward_ends(self, backward: Backward) -> None:
+        if (mode := self._mode) is None:
+            return
+        gradients, self._leaves = {name: x.grad for name, x in self._leaves.items() if x.grad is not None}, {}
+        with self._apart():
+            least = _LEAST_GRADIENT * float(norm(norms(gradients).values))
+            for name, gradient in gradients.items():
+                mode.values.sinks.reach(gradient, "gradient", name, least)
+        mode.sites.phase = "forward"
+        mode.sites.forget_nodes()
+
+    def update_begins(self, update: Update) -> None:
+        if mode := self._mode:
+            self._updates[update.index] = update
+            mode.sites.phase = "optimizer"
+            held = {name: x.held for name, x in update.trained.items() if is_plain(x.held)}
+            mode.values.store.drop_all_but_constants()
+            mode.values.forget(list(held.values()))
+            mode.values.weights = {id(x.untyped_storage()): name for name, x in held.items()}
+
+    def step_ends(self, step: int) -> None:
+        if (mode := self._mode) is None:
+            return
+        self._report()
+        if mode.out_of_memory:
+            self.give_up(step, "the shadow step ran out of memory")
+        elif step in self.plan.shadow_steps:
+            self.emit(Shadowed(step=step, operators=mode.operators, raised=sorted(mode.raised)))
+        if step == self._last_step:
+            self._report_changes(mode)
+        self._step, mode.operators, mode.values.weights = step + 1, 0, {}
+        mode.sites.phase, mode.sites.modules = "after the step", []
+        mode.values.store.drop_all_but_constants()
+        mode.changes.end_step(step)
+        self._carry(step in self.plan.shadow_evaluations or step + 1 in self.plan.shadow_steps)
+
+    def _carry(self, carries: bool) -> None:
+        assert self._mode is not None
+        if self._mode.carries_values and not carries:
+            self._mode.values.store.drop_all_but_constants()
+        self._mode.carries_values = carries
+
+    def _report(self) -> None:
+        if self._mode and self._trains_in == os.getpid():
+            with self._apart():
+                for deviation in self._mode.values.sinks.taken(self._step):
+                    self.emit(deviation)
+
+    def _report_changes(self, mode: ShadowMode) -> None:
+        with self._apart():
+            for change in lost_changes(mode.changes, mode.sites, list(self._updates.values())):
+                self.emit(change)

@@ -1,0 +1,86 @@
+"""Sees every operator that the program runs, and hands it to the two halves of the shadow step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from convcheck.numerics.blame import Probing, theirs
+from convcheck.numerics.memory import is_out_of_memory, overwritten_at_once
+from convcheck.observe.shadow.call import Call
+from convcheck.observe.shadow.changes import Changes
+from convcheck.observe.shadow.sites import Sites
+from convcheck.observe.shadow.values import Finish, Values
+from convcheck.observe.source import called_by_observer
+
+
+class ShadowMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, on_read: Callable[[], None]) -> None:
+        super().__init__()
+        self.sites = Sites()
+        self.values, self.changes = Values(self.sites), Changes(self.sites)
+        self.carries_values = True
+        """Lasting tensors are followed in every step. Shadows of all values cost more."""
+        self.operators = 0
+        self.raised: set[str] = set()
+        self.out_of_memory = False
+        self._on_read = on_read
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
+            return NotImplemented  # a subclass comes back here with the plain tensors inside it
+        if not hasattr(func, "overloadpacket") or Probing.active or self.out_of_memory:
+            return theirs(func, *args, **kwargs)
+        if torch.is_inference_mode_enabled():  # autograd has not split operators such as linear into their parts
+            with self:
+                if (result := theirs(func.decompose, *args, **kwargs)) is not NotImplemented:
+                    return result
+        is_read = func is torch.ops.aten._local_scalar_dense.default
+        follows_changes = self.sites.phase not in ("set-up", "backward")
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        if is_view or not (self.carries_values or follows_changes) or (called_by_observer() and not is_read):
+            return theirs(func, *args, **kwargs)
+
+        call = Call(func, args, kwargs)
+        finishes: list[Finish] = []
+        with self._apart(call):
+            if self.carries_values and self.sites.phase == "forward":
+                self.sites.note_node(call.name)
+            if self.carries_values and self.values.concerns(call):
+                self.operators += 1
+                finishes.append(self.values.before(call))
+            if follows_changes:
+                finishes.append(self.changes.before(call))
+        result = theirs(func, *args, **kwargs)
+        with self._apart(call):
+            for finish in finishes:
+                finish(result)
+        if is_read:
+            self._on_read()
+        return result
+
+    @contextmanager
+    def _apart(self, call: Call) -> Iterator[None]:
+        """An operator that has no fp32 form costs only its own shadow."""
+        Probing.active = True
+        try:
+            with overwritten_at_once():
+                yield
+        except Exception as error:
+            self.out_of_memory |= is_out_of_memory(error)
+            self.raised.add(f"aten.{call.name}")
+            self.values.forget(call.written)
+        finally:
+            Probing.active = False

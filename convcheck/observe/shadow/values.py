@@ -1,0 +1,181 @@
+"""Carries an fp32 shadow beside each value that half precision has touched.
+
+A matmul's result is taken as it is, and masks and indices come from the real values. Errors then stay local, and the
+chaos of training never enters.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from convcheck.numerics.operators import HALF, Operator, operator_of
+from convcheck.observe.measure import norm
+from convcheck.observe.nested import leaves
+from convcheck.observe.shadow.call import Call, is_float, is_plain, widened
+from convcheck.observe.shadow.errors import blamed, distance, roundoff
+from convcheck.observe.shadow.sinks import Sinks
+from convcheck.observe.shadow.sites import Sites
+from convcheck.observe.shadow.store import Blame, Shadow, Store
+
+Finish = Callable[[Any], None]
+"""Is given the real result, once the real operator has run."""
+Shadows = dict[int, Shadow]
+"""Of a call's inputs, by their identity."""
+
+_STEPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod", "heaviside"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
+_CHOICES = {"argmax", "argmin", "topk", "sort", "multinomial"}
+_KINKED = ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "elu")
+_BY_A_MASK = {f"{name}_backward" for name in (*_KINKED, "_prelu_kernel", "rrelu_with_noise")}
+"""Their further arguments only say on which side of a kink each element lies."""
+_NO_ARITHMETIC = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_fused_")
+"""Fused optimizers compute in fp32 inside."""
+_NOISE_PERIOD = 8191
+_NOISE = 0.75
+"""Roundoffs. Noise that is uniform within this has the size of a rounding's."""
+
+
+class Values:
+    def __init__(self, sites: Sites) -> None:
+        self.store, self._sites = Store(), sites
+        self.sinks = Sinks(self.store, sites)
+        self.weights: dict[int, str] = {}
+        """While an optimizer steps, the names of its tensors by the identity of their storage."""
+
+    def concerns(self, call: Call) -> bool:
+        return call.has_half or any(map(self.store.holds, call.inputs))
+
+    def forget(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in filter(is_plain, tensors):
+            self.store.drop(tensor)
+
+    def before(self, call: Call) -> Finish:
+        if call.operator.namespace != "aten":  # a collective or a custom kernel, which may write when it likes
+            return lambda _: self.forget(call.inputs)
+        if operator := operator_of(call.operator):
+            return self._matmul(call, operator)
+        if call.name == "_local_scalar_dense":
+            self.sinks.reach(call.inputs[0], "read")
+        elif call.family in _CHOICES:
+            self.sinks.reach(call.inputs[0], "choice", f"aten.{call.name}")
+        elif self.weights:
+            self._update(call)
+
+        is_cast_of_weights = call.name == "_to_copy" and isinstance(call.inputs[0], nn.Parameter)
+        if call.name == "native_dropout":
+            return self._dropout(call)
+        if call.is_random or is_cast_of_weights or any(word in call.name for word in _NO_ARITHMETIC):
+            return lambda _: self.forget(call.written)
+        given = call.inputs[:1] if call.name in _BY_A_MASK else call.inputs
+        shadows = {id(x): shadow for x in given if (shadow := self.store.get(x))}
+        if _is_discontinuous(call):
+            return self._discontinuous(call, shadows)
+        exact = call.again(lambda x: shadows[id(x)].exact if id(x) in shadows else widened(x))
+        noisy = call.again(lambda x: shadows[id(x)].noisy if id(x) in shadows else widened(x)) if shadows else exact
+        return lambda result: self._keep(call, shadows, call.outputs(result), exact, noisy)
+
+    def _keep(self, call: Call, shadows: Shadows, real: list[torch.Tensor], *lanes: list[torch.Tensor]) -> None:
+        here = functools.cache(lambda: self._sites.here(call.name))
+        for at, (output, exact, noisy) in enumerate(zip(real, *lanes, strict=True)):
+            # A norm's further results are statistics for its own backward, or sums that cancel, for its parameters.
+            is_side_result = at > 0 and "_norm" in call.name and not call.name.startswith("_foreach_")
+            if not is_float(output) or output.shape != exact.shape or is_side_result:
+                self.forget([output])
+                continue
+            if call.name in ("sum", "mean"):
+                exact, noisy = _without_cancellation(call, output, exact, noisy)
+            if output.dtype == torch.float16 and self._sites.phase == "backward":
+                # Underflow and overflow there are the loss scale's business.
+                in_range = (exact.abs() >= torch.finfo(output.dtype).tiny) & output.isfinite()
+                exact, noisy = exact.where(in_range, output), noisy.where(in_range, output)
+            inputs = [shadows[id(x)] for x in call.inputs_of(at) if id(x) in shadows]
+            error = distance(output, exact)
+            blame = blamed(output.dtype, error, functools.partial(distance, noisy, exact), inputs, here)
+            if blame or inputs:
+                self.store.put(output, Shadow(exact, noisy, error, blame), self._sites.phase == "set-up")
+            else:
+                self.forget([output])
+
+    def _matmul(self, call: Call, operator: Operator) -> Finish:
+        for operand in leaves([call.args[at] for at in operator.operands]):
+            self.sinks.reach(operand, "operand", f"aten.{call.name}")
+
+        def finish(result: Any) -> None:
+            self.forget(call.written)
+            output = leaves(result)[0]
+            if not is_float(output) or output.dtype not in HALF:
+                return
+            exact, blame = output.float(), None
+            can_overflow = output.dtype == torch.float16 and self._sites.phase != "backward"
+            if can_overflow and not (call.written or call.is_random) and not output.isfinite().all():
+                exact, blame = call.again()[0], Blame(output.dtype, self._sites.here(call.name))
+            noisy = exact * _noise(output).mul_(roundoff(output.dtype)).add_(1)
+            self.store.put(output, Shadow(exact, noisy, distance(output, exact) if blame else 0.0, blame), False)
+
+        return finish
+
+    def _update(self, call: Call) -> None:
+        for at, written in enumerate(call.written):
+            if is_plain(written) and (name := self.weights.get(id(written.untyped_storage()))):
+                for operand in call.inputs_of(at):
+                    if operand is not written:
+                        self.sinks.reach(operand, "update", name)
+
+    def _dropout(self, call: Call) -> Finish:
+        x, rate, train = call.args
+        shadow = self.store.get(x)
+
+        def finish(result: Any) -> None:
+            if shadow and train is not False and rate < 1:
+                lanes = ([lane * result[1] / (1 - rate)] for lane in (shadow.exact, shadow.noisy))
+                self._keep(call, {id(x): shadow}, [result[0]], *lanes)
+
+        return finish
+
+    def _discontinuous(self, call: Call, shadows: Shadows) -> Finish:
+        """Near a step, rounding may rightly give either side. Only what was a whole number must stay that number."""
+        inputs = list(shadows.values())
+        wrong = next((x for x in inputs if x.blame and 0 < x.error < math.inf), None)
+        if wrong is None or not all(torch.equal(x.exact, x.exact.round()) for x in inputs):
+            return lambda _: self.forget(call.written)
+        exact = call.again(lambda x: shadows[id(x)].exact if id(x) in shadows else widened(x))[0]
+
+        def finish(result: Any) -> None:
+            self.forget(call.written)
+            share = float((call.outputs(result)[0] != exact).float().mean())
+            self.sinks.record(wrong, "integer", f"aten.{call.name}", share, 0.0)
+
+        return finish
+
+
+def _is_discontinuous(call: Call) -> bool:
+    if call.family in _STEPS or call.family in _COMPARISONS or call.kwargs.get("rounding_mode"):
+        return True
+    dtype = call.args[0].dtype if call.name == "copy_" else call.kwargs.get("dtype") if call.inputs else None
+    return call.name in ("copy_", "_to_copy") and dtype is not None and not dtype.is_floating_point
+
+
+def _without_cancellation(call: Call, output: torch.Tensor, *lanes: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Where a sum's terms cancel, as for a bias before BatchNorm, its error counts against the terms' size."""
+    terms = call.inputs[0]
+    size = float(norm(terms)) * (output.numel() / max(terms.numel(), 1) if call.name == "mean" else 1)
+    left = float(norm(lanes[0]))
+    if not left < size < math.inf or not output.isfinite().all():
+        return lanes
+    return tuple(torch.lerp(output.to(lane.dtype), lane, left / size) for lane in lanes)
+
+
+def _noise(like: torch.Tensor) -> torch.Tensor:
+    return _noise_period(like.device).repeat(-(-like.numel() // _NOISE_PERIOD))[: like.numel()].view(like.shape)
+
+
+@functools.cache
+def _noise_period(device: torch.device) -> torch.Tensor:
+    draws = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    return ((2 * draws - 1) * _NOISE).to(device)
