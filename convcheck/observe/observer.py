@@ -195,7 +195,13 @@ class Observer:
         return tracked
 
     def _update(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> Update:
-        return Update(self.tracker.step_of(tracked.index), tracked.index, optimizer, tracked.inventory.trained)
+        return Update(
+            self.tracker.step_of(tracked.index),
+            tracked.index,
+            optimizer,
+            tracked.inventory.trained,
+            tracked.inventory.modules,
+        )
 
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are final and the weights are about to change."""

@@ -67,7 +67,8 @@ class LastingTensors(Probe):
     def _constants(self, update: Update) -> Iterator[tuple[str, torch.Tensor]]:
         for path, module in update.modules.items():
             for key, first in self._built_with.get(id(module), {}).items():
-                if (tensor := first()) is not None and getattr(module, key, None) is tensor:
+                tensor = first()
+                if tensor is not None and id(getattr(module, key, None)) == id(tensor):
                     yield dotted(path, key), tensor
 
 
