@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from convcheck.numerics import private, tf32
+from convcheck.numerics.above_autograd import autograd_keys, intercept
 from convcheck.numerics.attention import Attended, Call, replaced_kernel, same_masks_in_any_precision
 from convcheck.numerics.blame import ours, theirs
 from convcheck.numerics.draws import dtype_dependent_draws
@@ -61,6 +62,8 @@ class Kernels:
             self._intercept(overload, functools.partial(_drawn, overload, draw))
         if twin:
             self._intercept(torch.ops.aten.sum.dim_IntList, functools.partial(self._noisy_sum, twin))
+            for key in autograd_keys():
+                intercept(self._library, torch.ops.aten.linear.default, key, functools.partial(_linear, twin))
 
     def _intercept(self, overload: Any, interceptor: Callable[..., Any]) -> None:
         below, thread = self._below, self._thread
@@ -80,20 +83,17 @@ class Kernels:
 
     def _intercept_attention(self, key: str) -> None:
         """torch chooses the kernel above autograd, which is also where torch.compile traces the choice."""
-        overload, thread = torch.ops.aten.scaled_dot_product_attention.default, self._thread
-        choose_and_run = torch.library.get_kernel(overload, key)
+        thread = self._thread
 
-        @uncompiled
-        @ours
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def attend(choose_and_run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             thread.attention = Call(*args, **kwargs)
             try:
                 with same_masks_in_any_precision(thread.attention):
-                    return theirs(choose_and_run.call_boxed, keys, *args, **kwargs)
+                    return choose_and_run(*args, **kwargs)
             finally:
                 thread.attention = None
 
-        self._library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+        intercept(self._library, torch.ops.aten.scaled_dot_product_attention.default, key, attend)
 
     def _noisy_sum(self, twin: Twin, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """A linear layer's bias gets the sum of its output's gradient, which half precision has rounded.
@@ -113,6 +113,7 @@ class Kernels:
 
     def _tensor_core(self, overload: Any, plain: Any, operator: Operator) -> Callable[..., Any]:
         is_cudnn_rnn = overload.__name__.startswith("_cudnn_rnn.")
+        added = [plain._schema.arguments[at].name for at in operator.added]
 
         def run(keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
             operands = [x for at in operator.operands for x in _tensors(args[at])]
@@ -135,7 +136,7 @@ class Kernels:
                 if widened:
                     compute = functools.partial(_accumulated_in_fp32, compute, operator, lead.dtype)
                 if self.twin:
-                    compute = functools.partial(_rounded, compute, operator, self.twin)
+                    compute = functools.partial(_rounded, compute, operator, added, self.twin)
                 result = compute(*args, **{name: value for name, value in kwargs.items() if name != "out"})
                 if overload is not plain:
                     target = kwargs["out"].resize_(result.shape) if "out" in kwargs else args[0]
@@ -198,9 +199,21 @@ def _accumulated_in_fp32(
         return _narrowed(result, operator, lambda x: x.to(dtype))
 
 
-def _rounded(compute: Callable[..., Any], operator: Operator, twin: Twin, /, *args: Any, **kwargs: Any) -> Any:
+def _rounded(
+    compute: Callable[..., Any], operator: Operator, added: list[str], twin: Twin, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`added` names the operator's added arguments, since some come only by keyword."""
     inputs = [_each(x, twin.round) if at in operator.operands else x for at, x in enumerate(args)]
-    return _narrowed(compute(*inputs, **kwargs), operator, twin.round)
+    inputs = [_each(x, twin.round_added) if at in operator.added else x for at, x in enumerate(inputs)]
+    options = {name: _each(x, twin.round_added) if name in added else x for name, x in kwargs.items()}
+    return _narrowed(compute(*inputs, **options), operator, twin.round)
+
+
+def _linear(twin: Twin, linear: Callable[..., Any], x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+    """Given a transposed batch of sequences, torch adds the bias after the matmul, where no tensor core sees it."""
+    if type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x) and x.ndim != 2:
+        bias = bias + (twin.round_added(bias.detach()) - bias.detach())
+    return linear(x, weight, bias)
 
 
 def _narrowed(result: Any, operator: Operator, narrow: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -25,10 +25,15 @@ class Operator:
     """From the arguments and the result."""
     kernel: str = ""
     """For attention, the name by which users know it."""
+    added: tuple[int, ...] = ()
+    """Positions of the further arguments that autocast puts in the low precision: biases, states and masks."""
 
 
 def _matmul(left: int, family: str = "matmul") -> Operator:
-    return Operator(family, (left, left + 1), (0,), lambda args, out: out.numel() * args[left].shape[-1])
+    def work(args: Arguments, out: torch.Tensor) -> float:
+        return float(out.numel() * args[left].shape[-1])
+
+    return Operator(family, (left, left + 1), (0,), work, added=tuple(range(left)))
 
 
 def _grouped_work(args: Arguments, out: torch.Tensor) -> float:
@@ -46,7 +51,7 @@ def _convolution_work(inputs: torch.Tensor, weight: torch.Tensor, outputs: torch
     return (inputs if transposed else outputs).numel() * weight.shape[1:].numel()
 
 
-def _attention(kernel: str, backward: bool, longest_key: int | None = None) -> Operator:
+def _attention(kernel: str, backward: bool, longest_key: int | None = None, mask: int | None = None) -> Operator:
     """The kernels that take sequences end to end are told the longest. The others have it in the keys' shape."""
     query = int(backward)
 
@@ -54,15 +59,26 @@ def _attention(kernel: str, backward: bool, longest_key: int | None = None) -> O
         keys = args[query + 1].shape[-2] if longest_key is None else args[longest_key] or args[query + 1].shape[1]
         return float((4 if backward else 2) * args[query].numel() * keys)  # as many as attention written by hand
 
-    return Operator("attention", tuple(range(query + 3)), (0, 1, 2) if backward else (0,), work, kernel)
+    added = () if mask is None else (mask,)
+    return Operator("attention", tuple(range(query + 3)), (0, 1, 2) if backward else (0,), work, kernel, added)
 
 
-def _rnn(operands: tuple[int, ...], results: tuple[int, ...], weights: Callable[[Arguments], Any], n: int) -> Operator:
+def _rnn(
+    operands: tuple[int, ...],
+    results: tuple[int, ...],
+    weights: Callable[[Arguments], Any],
+    n: int,
+    added: tuple[int, ...],
+) -> Operator:
     def work(args: Arguments, _: Any) -> float:
         return float(n * args[0].shape[:-1].numel() * sum(x.numel() for x in weights(args) if x.ndim == 2))
 
-    return Operator("rnn", operands, results, work)
+    return Operator("rnn", operands, results, work, added=added)
 
+
+_CONVOLUTION = Operator(
+    "conv", (0, 1), (0,), lambda args, out: _convolution_work(args[0], args[1], out, args[6]), added=(2,)
+)
 
 OPERATORS = {
     "mm": _matmul(0),
@@ -70,7 +86,7 @@ OPERATORS = {
     "addmm": _matmul(1),
     "_addmm_activation": _matmul(1),
     "baddbmm": _matmul(1),
-    "addbmm": Operator("matmul", (1, 2), (0,), lambda args, _: args[1].numel() * args[2].shape[-1]),
+    "addbmm": Operator("matmul", (1, 2), (0,), lambda args, _: args[1].numel() * args[2].shape[-1], added=(0,)),
     "mv": _matmul(0, "vector"),
     "addmv": _matmul(1, "vector"),
     "_scaled_mm": _matmul(0),
@@ -79,32 +95,32 @@ OPERATORS = {
     "_scaled_grouped_mm": Operator("matmul", (0, 1), (0,), _grouped_work),
     "_scaled_grouped_mm_v2": Operator("matmul", (0, 1), (0,), _grouped_work),
     "_foreach_mm": Operator("matmul", (0, 1), (0,), _foreach_work),
-    "convolution": Operator("conv", (0, 1), (0,), lambda args, out: _convolution_work(args[0], args[1], out, args[6])),
-    "_convolution": Operator("conv", (0, 1), (0,), lambda args, out: _convolution_work(args[0], args[1], out, args[6])),
+    "convolution": _CONVOLUTION,
+    "_convolution": _CONVOLUTION,
     "convolution_backward": Operator(
         "conv",
         (0, 1, 2),
         (0, 1, 2),
         lambda args, _: sum(args[10][:2]) * _convolution_work(args[1], args[2], args[0], args[7]),
     ),
-    "mkldnn_rnn_layer": _rnn((0, 1, 2), (0, 1, 2), lambda args: args[1:3], 1),
-    "mkldnn_rnn_layer_backward": _rnn((0, 1, 2, 10), tuple(range(7)), lambda args: args[1:3], 2),
-    "_cudnn_rnn": _rnn((0, 1, 3), (0, 1, 2), lambda args: args[1], 1),
-    "_cudnn_rnn_backward": _rnn((0, 1, 3, 7), (0, 1, 2, 3), lambda args: args[1], 2),
-    "_scaled_dot_product_flash_attention_for_cpu": _attention("flash", False),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention("flash", True),
+    "mkldnn_rnn_layer": _rnn((0, 1, 2), (0, 1, 2), lambda args: args[1:3], 1, (3, 4, 5, 6)),
+    "mkldnn_rnn_layer_backward": _rnn((0, 1, 2, 10), tuple(range(7)), lambda args: args[1:3], 2, (3, 4, 5, 6, 11, 12)),
+    "_cudnn_rnn": _rnn((0, 1, 3), (0, 1, 2), lambda args: args[1], 1, (4, 5)),
+    "_cudnn_rnn_backward": _rnn((0, 1, 3, 7), (0, 1, 2, 3), lambda args: args[1], 2, (4, 5, 8, 9)),
+    "_scaled_dot_product_flash_attention_for_cpu": _attention("flash", False, mask=5),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention("flash", True, mask=8),
     "_scaled_dot_product_flash_attention": _attention("flash", False),
     "_scaled_dot_product_flash_attention_backward": _attention("flash", True),
-    "_scaled_dot_product_efficient_attention": _attention("memory-efficient", False),
-    "_scaled_dot_product_efficient_attention_backward": _attention("memory-efficient", True),
-    "_scaled_dot_product_cudnn_attention": _attention("cuDNN", False),
-    "_scaled_dot_product_cudnn_attention_backward": _attention("cuDNN", True),
+    "_scaled_dot_product_efficient_attention": _attention("memory-efficient", False, mask=3),
+    "_scaled_dot_product_efficient_attention_backward": _attention("memory-efficient", True, mask=4),
+    "_scaled_dot_product_cudnn_attention": _attention("cuDNN", False, mask=3),
+    "_scaled_dot_product_cudnn_attention_backward": _attention("cuDNN", True, mask=8),
     "_flash_attention_forward": _attention("flash", False, 6),
     "_flash_attention_backward": _attention("flash", True, 9),
-    "_efficient_attention_forward": _attention("memory-efficient", False, 7),
-    "_efficient_attention_backward": _attention("memory-efficient", True, 9),
-    "_cudnn_attention_forward": _attention("cuDNN", False, 7),
-    "_cudnn_attention_backward": _attention("cuDNN", True, 12),
+    "_efficient_attention_forward": _attention("memory-efficient", False, 7, mask=3),
+    "_efficient_attention_backward": _attention("memory-efficient", True, 9, mask=4),
+    "_cudnn_attention_forward": _attention("cuDNN", False, 7, mask=3),
+    "_cudnn_attention_backward": _attention("cuDNN", True, 12, mask=8),
 }
 
 

@@ -8,7 +8,7 @@ import random
 import torch
 
 from convcheck.formats import FORMATS
-from convcheck.numerics.operators import HALF
+from convcheck.numerics.operators import HALF, is_dense
 
 
 class Twin:
@@ -29,6 +29,16 @@ class Twin:
         rounded = (tensor * shift).nan_to_num_(math.nan, math.inf, -math.inf)
         rounded.view(torch.int32).add_(1 << (self._dropped - 1)).bitwise_and_(-1 << self._dropped)
         return rounded.div_(shift)
+
+    def round_added(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a bias, a state or a mask. Attention kernels need a mask's strides as they are: padded, or broadcast."""
+        if not tensor.is_floating_point() or not is_dense(tensor) or not tensor.numel():
+            return tensor
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        memory = tensor.as_strided((span,), (1,))
+        rounded = self.round(memory)
+        # The lowest number masks a whole row to equal weights, where -inf would give NaN.
+        return torch.where(rounded.isinf(), memory, rounded).as_strided(tensor.shape, tensor.stride())
 
     def _shift(self, size: int) -> float:
         # A site is known by its size. A weight then rounds alike in forward and backward, and from one step to the

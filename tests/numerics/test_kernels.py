@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.nn import functional
@@ -115,3 +117,54 @@ def test_a_nested_tensor_passes_through(kernels):
     kernels.on_work = lambda *_: None
     nested = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)])
     assert [x.shape for x in torch.bmm(nested, nested.transpose(1, 2)).unbind()] == [(2, 2), (3, 3)]
+
+
+def lstm(added, part):
+    state, weights = [torch.zeros(1, 1, 500)] * 2, [torch.zeros(2000, 1), torch.zeros(2000, 500)]
+    biases = [torch.zeros(2000), torch.zeros(2000)]
+    if part == "state":
+        state[1] = added.view(1, 1, -1)
+    else:
+        biases[0] = added.repeat(4)
+    return torch.lstm(torch.zeros(1, 1, 1), state, weights + biases, True, 1, 0.0, True, False, False)[2]
+
+
+def masked_attention(added):
+    nothing, values = torch.zeros(1, 1, 500, 8), torch.linspace(-1, 1, 4000).view(1, 1, 500, 8).sin()
+    return functional.scaled_dot_product_attention(nothing, nothing, values, added.expand(1, 1, 500, 500))
+
+
+ADDING = {
+    "addmm": lambda x: torch.addmm(x, torch.ones(2, 1), -torch.ones(1, 500)),
+    "baddbmm": lambda x: torch.baddbmm(x, torch.ones(1, 2, 1), -torch.ones(1, 1, 500)),
+    "linear, transposed": lambda x: functional.linear(torch.zeros(2, 3, 4).transpose(0, 1), torch.ones(500, 4), x),
+    "convolution": lambda x: functional.conv1d(torch.ones(1, 1, 1), -torch.ones(500, 1, 1), x),
+    "LSTM bias": lambda x: lstm(x, "bias"),
+    "LSTM state": lambda x: lstm(x, "state"),
+    "attention mask": masked_attention,
+}
+
+
+@pytest.mark.parametrize("name", ADDING)
+def test_twins_round_what_autocast_rounds_besides_the_factors(name):
+    """A change too small for the format is lost on both. The twin's results stay as they are, or they would hide it."""
+    ones = torch.ones(500)
+    nudged = ones + 2**-20 * (torch.arange(500) < 250)
+    assert not torch.equal(ADDING[name](ones), ADDING[name](nudged))
+    with torch.autocast("cpu"):
+        if not name.startswith("LSTM"):  # few CPUs have that kernel
+            assert torch.equal(ADDING[name](ones), ADDING[name](nudged))
+    kernels = Kernels(native_half=False, twin=Twin("bf16", 0), forbid_tf32=False)
+    try:
+        with patch("convcheck.numerics.kernels._narrowed", lambda result, *_: result):
+            assert torch.equal(ADDING[name](ones), ADDING[name](nudged))
+    finally:
+        kernels._library._destroy()
+
+
+@pytest.mark.parametrize("index", range(8))
+def test_a_twin_keeps_a_masks_strides_and_its_lowest_number(index):
+    mask = torch.full([3, 16], torch.finfo().min)[:, :5].expand(2, 3, 5)
+    rounded = Twin("bf16", index).round_added(mask)
+    assert rounded.stride() == mask.stride()
+    torch.testing.assert_close(rounded, mask, rtol=2**-8, atol=0)
