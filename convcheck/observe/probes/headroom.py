@@ -2,6 +2,7 @@
 
 Backward runs again on the same graph at other scales. A power of two changes no rounding, so whatever differs
 between two such scales was lost to underflow. Scales here are relative to the one in use, which may be unknown.
+A side loss that the program injects in backward does not follow the seed's scale, and is measured by a seed of zero.
 """
 
 from __future__ import annotations
@@ -72,6 +73,7 @@ class _Graph:
         self.largest, self._dtype = narrow.largest or math.inf, getattr(torch, narrow.dtype)
         self._roots = roots
         self._weights = [torch.ones_like(x) if w is None else w for x, w in zip(roots, weights, strict=True)]
+        self._injected: dict[int, torch.Tensor] = {}
         self._nodes = nodes_of(roots)
         names = parameter_names()
         leaves = {id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")}
@@ -82,11 +84,22 @@ class _Graph:
 
     def gradients(self, exponent: float) -> Gradients | None:
         """At 2^exponent times the scale in use, brought back to that scale. None if any is not finite."""
-        factor, leaves = 2.0**exponent, list(self.leaves.values())
-        seeds = [weight * factor for weight in self._weights]
-        found = torch.autograd.grad(self._roots, leaves, seeds, retain_graph=True, materialize_grads=True)
-        result = [x.to_dense().float() / factor if exponent else x.to_dense().float() for x in found]
+        factor = 2.0**exponent
+        result = [x.to_dense().float() / factor if exponent else x.to_dense().float() for x in self._backward(factor)]
+        for at, injected in self._injected.items():  # it was divided by the factor, and never multiplied
+            result[at] = result[at] + injected * (1 - 1 / factor)
         return result if stacked([x.sum() for x in result]).isfinite().all() else None
+
+    def measure_injected(self) -> bool:
+        """Returns whether any gradient arises with no seed. From then on, `gradients` allows for that part."""
+        found = self._backward(0.0)
+        sizes = stacked([norm(x) for x in found]).tolist()
+        self._injected = {at: found[at].to_dense().float() for at, size in enumerate(sizes) if 0 < size < math.inf}
+        return bool(self._injected)
+
+    def _backward(self, factor: float) -> tuple[torch.Tensor, ...]:
+        leaves, seeds = list(self.leaves.values()), [weight * factor for weight in self._weights]
+        return torch.autograd.grad(self._roots, leaves, seeds, retain_graph=True, materialize_grads=True)
 
     def gradients_and_peak(self, exponent: float) -> tuple[Gradients | None, float]:
         peaks: list[torch.Tensor] = []
@@ -115,6 +128,9 @@ def measure(step: int, graph: _Graph) -> Headroom:
         return found
 
     lost = _errors(in_use, best)
+    if lost.max() > UNDERFLOW_LIMIT and graph.measure_injected():
+        best = graph.gradients(highest) or best
+        lost = _errors(in_use, best)
     rounding = torch.zeros_like(lost)
     if lost.max() > UNDERFLOW_LIMIT:
         # A scale that is no power of two rounds differently, which shows what rounding alone does. That also clears
