@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 
+from convcheck.observe.batch import Batch, given_tensors, sketch_inputs
 from convcheck.observe.models import wrapped_attribute
-from convcheck.observe.pending import Batch, sketch_batch
 
 
 class Forward:
@@ -16,6 +17,8 @@ class Forward:
         """The outermost module."""
         self.last_model: nn.Module | None = None
         self.batch: Batch = {}
+        self.samples: torch.Tensor | None = None
+        """The batch's first input."""
 
     def begins_with(self, module: nn.Module) -> bool:
         """Whether this module, which is about to run, is the outermost of a new training forward."""
@@ -28,7 +31,8 @@ class Forward:
 
     def module_ends(self, module: nn.Module, inputs: Any) -> None:
         if module is self.model and not self.batch:
-            self.batch = sketch_batch(inputs)
+            tensors = given_tensors(inputs)
+            self.batch, self.samples = sketch_inputs(tensors), next(iter(tensors), None)
 
     def end(self) -> None:
-        self.model, self.batch = None, {}
+        self.model, self.batch, self.samples = None, {}, None

@@ -27,6 +27,7 @@ from convcheck.observe.wrapping import around
 
 def install(observer: Observer) -> None:
     _watch_modules(observer)
+    observer.targets.install()
     _watch_backward(observer)
     _watch_optimizers(observer)
     _watch_scalers(observer)

@@ -23,11 +23,15 @@ from convcheck.numerics.blame import Probing, ours
 from convcheck.numerics.kernels import Kernels
 from convcheck.observe import environment, interventions, probes, sightings, tracker
 from convcheck.observe.forward import Forward
+from convcheck.observe.further_training import Place, further_training, places
 from convcheck.observe.inventory import group_settings
 from convcheck.observe.listener import Backward, Listener, Update
+from convcheck.observe.models import module_names
 from convcheck.observe.notes import Notes
 from convcheck.observe.optimizers import Optimizers, TrackedOptimizer
 from convcheck.observe.pending import Pending
+from convcheck.observe.recomputation import Recomputation
+from convcheck.observe.targets import Targets
 from convcheck.observe.trace_file import TraceFile
 from convcheck.observe.tracker import Decision, StepTracker
 from convcheck.observe.unjudged import unjudged_models
@@ -44,6 +48,7 @@ class Observer:
         self.tracker = StepTracker(watch.steps)
         self.optimizers = Optimizers()
         self.pending = Pending()
+        self.targets = Targets()
         self.interventions = interventions.wanted(watch, kernels)
         self.in_backward = False
         self._captured: dict[str, float] | None = None
@@ -51,6 +56,9 @@ class Observer:
         self._work_of_graphs: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
         self._trace = TraceFile(folder)
         self._forward = Forward()
+        self._recomputation = Recomputation()
+        self._built_at: dict[int, list[Place]] = {}
+        """By the optimizer's identity."""
         self._notes = Notes(kernels)
         self._stops = 0
         listeners = [*probes.all_of(watch, self.emit), *self.interventions]
@@ -92,6 +100,7 @@ class Observer:
         match sighting:
             case sightings.OptimizerBuilt(optimizer):
                 self.optimizers.idle[id(optimizer)] = optimizer
+                self._built_at[id(optimizer)] = places()
             case sightings.OptimizerUsed(optimizer):
                 self.optimizers.idle.pop(id(optimizer), None)
             case sightings.ScalerUsed(scaler):
@@ -129,7 +138,8 @@ class Observer:
             return [f"a further training process ({os.path.basename(sys.argv[0])})"]
         judged = [tracked.inventory for tracked in self.optimizers.tracked]
         models = unjudged_models(judged, list(self.optimizers.idle.values()), self._forward.model)
-        return [f"a further model, {name}" for name in models]
+        further = further_training(self._built_at.get(id(self.optimizers.first()), []))
+        return [*(f"a further model, {name}" for name in models), *further]
 
     def save_gpu_memory(self) -> None:
         if self.watch.measure_gpu_memory and self._trace.is_ours:
@@ -149,6 +159,8 @@ class Observer:
         if self.capturing:  # the forwards so far only warmed the graph up
             self._forward.end()
             self.tell(Listener.forward_abandoned)
+        if self.in_backward and not Probing.active:
+            self._recomputation.module_runs_again(module)
         training = self._is_training()
         if training and self._forward.begins_with(module):
             self._open_trace()
@@ -176,12 +188,16 @@ class Observer:
         if self.pending.eval_modules is None and self.optimizers.tracked:
             self.pending.eval_modules = [name for x in self.optimizers.tracked for name in x.inventory.in_eval_mode()]
         self.tell(Listener.backward_begins, backward)
+        samples = self._forward.samples
         self._forward.end()
+        used = self.targets.used = []
         self.in_backward = True
         try:
             yield
         finally:
-            self.in_backward = False
+            self.in_backward, self.targets.used = False, None
+        self.pending.add_targets(used, samples)
+        self.pending.recomputed += self._recomputation.changed()
         self.tell(Listener.backward_ends, backward)
 
     # Optimizer steps
@@ -237,6 +253,8 @@ class Observer:
     def _record(self, tracked: TrackedOptimizer | None, record: events.Step) -> None:
         is_last = record.step == self.watch.steps
         record = replace(self.pending.added_to(record), notes=self._notes.current())
+        if self.pending.recomputed:
+            record.recomputed = self._names_of(self.pending.recomputed)
         if tracked:
             record = tracked.with_state(record, self.pending.eval_modules, with_digests=is_last)
         written = self.emit(record)
@@ -245,6 +263,12 @@ class Observer:
             self.save_gpu_memory()
         self.pending = Pending()
         self.track(tracker.StepRecorded(record.optimizer, all(map(math.isfinite, written["updates"].values()))))
+
+    def _names_of(self, modules: list[nn.Module]) -> list[str]:
+        names = module_names()
+        for tracked in self.optimizers.tracked:  # as their buffers are named
+            names.update((id(module), name) for name, module in tracked.inventory.modules.items() if name)
+        return sorted({names.get(id(module), type(module).__name__) for module in modules})
 
     # The calls open to any program
 

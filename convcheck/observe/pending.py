@@ -7,13 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import nn
 
+from convcheck.observe.batch import Batch, add, sketch_targets
 from convcheck.observe.measure import later
-from convcheck.observe.nested import leaves
-from convcheck.observe.sketch import sketch
-from convcheck.trace.events import Clip, Inputs, Scaler, Step
-
-Batch = dict[str, Inputs]
+from convcheck.observe.targets import Target
+from convcheck.trace.events import Clip, Scaler, Step
 
 
 @dataclass
@@ -30,6 +29,8 @@ class Pending:
     compute: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     elements: Counter[str] = field(default_factory=Counter)
     data: Batch = field(default_factory=dict)
+    targets: Batch = field(default_factory=dict)
+    recomputed: list[nn.Module] = field(default_factory=list)
     eval_modules: list[str] | None = None
     update: Step | None = None
     """What was measured as the optimizer began to step."""
@@ -40,11 +41,13 @@ class Pending:
             for root, seed in zip(roots, seeds, strict=False):
                 if isinstance(root, torch.Tensor) and root.numel() == 1:
                     self._add_loss(root, seed)
-            for key, part in batch.items():
-                if so_far := self.data.get(key):
-                    part = Inputs(rows=so_far.rows + part.rows, sketch=so_far.sketch + part.sketch)  # still tensors
-                self.data[key] = part
+            add(self.data, batch)
         self.scaled_loss = False
+
+    def add_targets(self, targets: list[Target], samples: torch.Tensor | None) -> None:
+        if self.update is None:
+            for target in targets:
+                add(self.targets, sketch_targets(target, samples))
 
     def _add_loss(self, loss: torch.Tensor, seed: torch.Tensor | None) -> None:
         value = loss.detach().float().reshape(()).clone()
@@ -83,6 +86,7 @@ class Pending:
             compute=dict(self.compute),
             elements={} if self.compute else dict(self.elements),
             data=self.data,
+            targets=self.targets,
         )
 
 
@@ -101,14 +105,3 @@ def _scaler_state(scaler: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         return None if scaler._scale is None else (scaler._scale, scaler._growth_tracker)
     state = scaler.state_dict()  # the public way, which makes the host wait for the GPU
     return torch.tensor(state["scale"], device="cpu"), torch.tensor(state["_growth_tracker"], device="cpu")
-
-
-def sketch_batch(inputs: Any) -> Batch:
-    """Sketches of the first input of each shape, keyed so that any split of the same samples gives the same sums."""
-    batch: Batch = {}
-    for x in leaves(inputs):
-        if type(x) is torch.Tensor and x.ndim and x.numel() and x.grad_fn is None and x.layout == torch.strided:
-            key = f"{'float' if x.is_floating_point() else 'int'}{list(x.shape[1:])}"
-            if key not in batch and not x.is_complex():
-                batch[key] = Inputs(rows=len(x), sketch=later(sketch(x)))
-    return batch
