@@ -5,8 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.routing import routed_tensors
 from convcheck.findings import Verdicts, found, more
 from convcheck.trace.signals import GRADIENT, Signals
+
+_TOO_MANY_MISSES = 4
+"""Steps in a row. Rounding seldom takes an expert's last token at even one step at which every twin gave it one."""
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -65,6 +69,7 @@ def _trained(evidence: Evidence) -> Verdicts:
     ours = evidence.trace.tensors
     expected = evidence.replay or evidence.baseline.signals
     stepped = {(x.optimizer, x.step) for x in evidence.trace.records if not x.skipped}
+    routed = routed_tensors(evidence.baseline)
     absent, unheld, missing = {}, {}, {}
     for name, (optimizer, _) in evidence.reference.tensors.items():
         if GRADIENT.of(name) not in expected:
@@ -79,11 +84,13 @@ def _trained(evidence: Evidence) -> Verdicts:
         elif seen is None or np.isnan(seen).any():
             due = {int(at) + 1 for at in np.flatnonzero(expected[GRADIENT.of(name)] > 0)}
             given = {x.step for x in evidence.trace.records if name in x.gradients}
-            if lacking := [step for step in due - given if (optimizer, step) in stepped]:
+            due = {step for step in due if (optimizer, step) in stepped}
+            lacking = _beyond_routing(name, routed[name], due, evidence) if name in routed else due - given
+            if lacking:
                 missing[name] = min(lacking)
     unexpected = (x for x in evidence.signals if x not in expected and x not in evidence.baseline.signals)
     trained = (x.subject for x in unexpected if x.family == GRADIENT and x.subject)
-    extra = {name: _first_trained(name, evidence.signals) for name in trained}
+    extra = {name: _first_trained(name, evidence.signals) for name in trained if name not in routed}
 
     if missing:
         name = min(missing, key=missing.__getitem__)
@@ -103,3 +110,21 @@ def _trained(evidence: Evidence) -> Verdicts:
             name, step = next(iter(steps.items()))
             remedy = "Train the same tensors as the reference, or declare `intended: [parameters]`."
             yield found("parameters", step, name, f"{name} {what}.{more(len(steps) - 1, 'tensor')}", remedy)
+
+
+def _beyond_routing(name: str, like: list[str], due: set[int], evidence: Evidence) -> set[int]:
+    """The steps from which it lacks a gradient for longer than chance explains, or at which all of its like do."""
+    sure = sorted(due - {x.step for x in evidence.reference.records if name in x.sporadic})
+    given = {x.step for x in evidence.trace.records if name in x.gradients}
+    stretches = (sure[at : at + _TOO_MANY_MISSES] for at in range(len(sure) - _TOO_MANY_MISSES + 1))
+    lacking = {stretch[0] for stretch in stretches if given.isdisjoint(stretch)}
+    for step in set(sure) - given:
+        records = [x for x in evidence.trace.records if x.step == step]
+        others = (evidence.baseline.signals.get(GRADIENT.of(x)) for x in like if x != name)
+        is_one_of_several = any(x is not None and x[step - 1] > 0 for x in others)
+        if is_one_of_several and all(x.gradients.keys().isdisjoint(like) for x in records):
+            lacking.add(step)
+    # A run that has left its bands for another reason routes its samples in its own way.
+    first = evidence.comparison.first if lacking else None
+    last_given = max((step for step in given if step < min(lacking, default=0)), default=0)
+    return set() if first and first.step <= last_given else lacking

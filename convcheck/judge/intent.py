@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from convcheck.causes import traits
 from convcheck.checks import data, mode, scale_factor, start
+from convcheck.facts.batches import compare
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import Finding
+from convcheck.findings import Finding, Suspect
 from convcheck.trace.signals import LOSS
 
 # For each cause that costs the bands, the check that finds its first step.
@@ -25,14 +26,24 @@ def with_intent_checked(evidence: Evidence) -> Evidence:
 
 def _first_step(cause: str, evidence: Evidence) -> int | None:
     said = next(_CHECKS[cause](evidence), None)
-    if said is not None:  # if it could not be checked, the suite's word stands
-        return max(said.step or 1, 1) if isinstance(said, Finding) else 1
+    if isinstance(said, Suspect):
+        said = said.finding
+    if isinstance(said, Finding):
+        return max(said.step or 1, 1)
+    if said is not None and said.check == cause:  # if it could not be checked, the suite's word stands
+        return 1
     if cause != "data":
         return None
-    # Targets never pass through the model, so other ones show only in the loss, and no later than anywhere else.
+    # Data that were not compared show only in the loss, and no later than anywhere else.
     first = evidence.comparison.first
     if first is None or first.family != LOSS or first.drift:
+        return None
+    if said is None and first.step not in steps_with_unseen_targets(evidence):
         return None
     # They would not multiply the loss and every gradient by one factor.
     scaled = any(isinstance(x, Finding) and x.step == first.step for x in scale_factor.check(evidence))
     return None if scaled else first.step
+
+
+def steps_with_unseen_targets(evidence: Evidence) -> list[int]:
+    return [x.step for x, expected in evidence.paired if not x.optimizer and not compare(x, expected).targets]

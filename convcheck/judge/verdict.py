@@ -14,9 +14,11 @@ from convcheck.findings import Finding, NotChecked, found, some
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, followed_up
+from convcheck.judge.intent import steps_with_unseen_targets
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.notes import notes_on
 from convcheck.judge.placement import launched
+from convcheck.judge.recalibration import recalibrated
 from convcheck.judge.reference import held_to_stored
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
@@ -82,6 +84,7 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
         _passed_over_gpu(reruns.jobs)
     follow_ups = [x for x in FOLLOW_UPS if explained or not x.only_explains]
+    reruns.baseline = recalibrated(reruns, reruns.evidence(run.ranks))
     standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
     evidence, diagnosis = standing.evidence, standing.diagnosis
     findings = held_to_stored(reruns, evidence, diagnosis.findings)
@@ -123,6 +126,8 @@ def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
     # A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP.
     if evidence.trace.world == 1 and launched(case) not in (None, "1"):
         yield NotChecked("rank-divergence", "its launcher started a single rank")
+    if "data" in case.intended and len(steps_with_unseen_targets(evidence)) == len(evidence.trace.steps):
+        yield NotChecked("targets", "they could not be compared, so a loss that differs is taken for other targets")
     for name in evidence.trace.unjudged:
         yield NotChecked(name, "it trains only after the last judged step")
 

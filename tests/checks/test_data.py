@@ -54,3 +54,93 @@ def test_a_further_input_hides_nothing():
 @pytest.mark.parametrize("inputs", [{}, {"float[17]": 64}, {INPUTS: 32, "float[17]": 32}])
 def test_inputs_of_other_shapes_are_not_checked(inputs):
     assert said(given(inputs), given({INPUTS: 64})) == [("data", "not checked")]
+
+
+def batch(**projections):
+    """Each input's projection at step 5, by a key such as `int_2` for the second of integers. It is 0 elsewhere."""
+    run = healthy()
+    for record in run.records:
+        record.data = {}
+        for name, moved in projections.items():
+            kind, _, nth = name.partition("_")
+            size = moved * (record.step == 5)
+            record.data[f"{kind}[16]" + f"#{nth}" * bool(nth)] = Inputs(rows=64, sketch=[100.0**2, size])
+    return run
+
+
+def leaving_its_band(run, step=5):
+    return run.multiply("loss", 2, since=step)
+
+
+SUSPECT_AT_5 = [("data", 5, None, "silent suspect")]
+
+
+def test_every_input_of_one_shape_counts_in_any_order():
+    assert said(batch(int=10, int_2=30), batch(int=10, int_2=20)) == AT_5
+    assert said(batch(int=20, int_2=10), batch(int=10, int_2=20)) == []
+
+
+def test_one_run_may_pass_fewer_inputs_as_older_baselines_seem_to():
+    assert said(batch(int=20, int_2=10), batch(int=10)) == said(batch(int=20), batch(int=10, int_2=20)) == []
+    assert said(batch(int=20, int_2=30), batch(int=10)) == AT_5
+
+
+def test_an_input_of_another_dtype_is_compared_and_may_be_rounded():
+    assert said(leaving_its_band(batch(float=12)), batch(int=10)) == []
+    assert said(leaving_its_band(batch(float=90)), batch(int=10)) == SUSPECT_AT_5
+
+
+@pytest.mark.parametrize(("departs", "expected"), [(4, []), (7, SUSPECT_AT_5), (8, []), (99, [])])
+def test_what_may_be_the_same_data_in_other_units_is_blamed_only_for_what_follows_at_once(departs, expected):
+    assert said(leaving_its_band(batch(int=90), departs), batch(float=10)) == expected
+
+
+def test_a_mask_that_is_infinite_in_the_reference_is_no_difference():
+    assert said(batch(float=10), batch(float=math.inf)) == []
+
+
+def not_exact(run, *keys):
+    for record in run.records:
+        for key in keys:
+            (record.data | record.targets)[key].exact = False
+    return run
+
+
+def test_an_input_that_depends_on_the_weights_is_left_out_alone():
+    reference = not_exact(batch(float=10, float_2=50), "float[16]#2")
+    assert said(batch(float=10, float_2=90), reference) == [("some of the data", "not checked")]
+    assert said(batch(float=70, float_2=90), reference) == AT_5
+
+
+def test_it_may_have_any_shape():
+    reference = not_exact(given({INPUTS: 64, "int[7]": 3}), "int[7]")
+    assert said(given({INPUTS: 64, "int[9]": 2}, 1.0), reference) == AT_5
+
+
+def test_all_inputs_may_depend_on_the_weights():
+    assert said(given({INPUTS: 60}), not_exact(healthy(), INPUTS)) == [("data", "not checked")]
+
+
+def labelled(rows=64, counted=64, hashes=1e9, paired=0.0):
+    run = healthy()
+    run.at(5).targets = {
+        "class labels": Inputs(rows=rows, sketch=[counted, hashes]),
+        "class labels by sample": Inputs(rows=64, sketch=[100.0**2, paired]),
+    }
+    return run
+
+
+def test_one_other_label_fails():
+    assert said(labelled(), labelled()) == []
+    assert said(labelled(hashes=1e9 + 1), labelled()) == AT_5
+
+
+def test_targets_are_compared_only_where_both_runs_have_as_many():
+    for run in (healthy(), labelled(rows=128, counted=128, hashes=2e9)):
+        assert said(leaving_its_band(run), labelled()) == []
+
+
+@pytest.mark.parametrize("change", [{"counted": 60, "hashes": 5.0}, {"paired": 100.0}, {"rows": 80, "paired": 100.0}])
+def test_labels_that_are_masked_or_ordered_otherwise_count_if_the_run_departs(change):
+    assert said(labelled(**change), labelled()) == []
+    assert said(leaving_its_band(labelled(**change)), labelled()) == SUSPECT_AT_5

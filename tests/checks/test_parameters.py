@@ -101,3 +101,55 @@ def test_tensors_outside_the_model_that_get_gradients_are_not_stale():
 def test_a_tensor_that_the_reference_does_not_train_either_is_not_missed():
     run = unheld(in_model=False)
     assert summary(stale_optimizer(evidence(run, reference=run))) == []
+
+
+EXPERTS = [f"experts.{index}.weight" for index in range(3)]
+
+
+def with_experts(sporadic=(), **idle):
+    """`first=[3]` gives the first expert no token at step 3. The twins disagree on the last at the `sporadic` steps."""
+    run = healthy()
+    for name, nth in zip(EXPERTS, ("first", "second", "last"), strict=True):
+        run.models[0].tensors[name] = Tensor(shape=[4, 4], dtype="float32", group=0)
+        for record in (x for x in run.records if x.step not in idle.get(nth, ())):
+            record.gradients[name] = 1e-3
+    for step in sporadic:
+        run.at(step).sporadic = EXPERTS[-1:]
+    return run
+
+
+def missing(step, name=EXPERTS[0]):
+    return [("missing-gradient", step, name, "failure")]
+
+
+@pytest.mark.parametrize("shown", [{"sporadic": [15]}, {"last": [15]}], ids=["by a twin", "by the reference"])
+def test_an_expert_may_go_without_a_token_once_its_like_has(shown):
+    reference = with_experts(**shown)
+    assert said(with_experts(first=[3, 4, 5, 9]), reference=reference) == []
+    assert said(with_experts(first=[3, 4, 5, 6]), reference=reference) == missing(3)
+    assert said(with_experts(first=[3], second=[3], last=[3]), reference=reference) == missing(3)
+
+
+@pytest.mark.parametrize("idle", [{}, {"last": range(1, 9)}, {"first": [9], "second": [9], "last": [9]}])
+def test_tensors_that_are_steady_or_thawed_or_rest_together_are_no_experts(idle):
+    run = with_experts(**idle | {"first": [3, *idle.get("first", [])]})
+    assert said(run, reference=with_experts(**idle)) == missing(3)
+
+
+def test_steps_at_which_the_twins_disagree_do_not_count():
+    assert said(with_experts(last=range(3, 9)), reference=with_experts(sporadic=[4, 5, 6])) == []
+
+
+def test_an_expert_that_the_reference_never_uses_may_get_a_token():
+    assert said(with_experts(), reference=with_experts(first=range(1, 21), sporadic=[15])) == []
+
+
+def test_experts_excuse_no_other_tensor():
+    run = with_experts()
+    del run.at(3).gradients["head.bias"]
+    assert said(run, reference=with_experts(sporadic=[15])) == missing(3, "head.bias")
+
+
+def test_a_run_that_has_already_departed_routes_in_its_own_way():
+    run = with_experts(first=range(9, 21)).multiply("loss", 2, since=3)
+    assert said(run, reference=with_experts(sporadic=[15])) == []

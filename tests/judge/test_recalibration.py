@@ -1,0 +1,76 @@
+"""Real runs of programs that are not exact, and of faults in their data."""
+
+from dataclasses import replace
+
+import pytest
+
+from convcheck.baseline.store import dumps, loads
+from convcheck.judge.jobs import Variation
+from convcheck.trace.events import Headroom
+from convcheck.trace.watch import UNDERFLOW_LIMIT
+
+
+def judged(lab, kind, words, **options):
+    return lab.judge(f"python feedback.py {kind} {words}", f"python feedback.py {kind}", **options)
+
+
+def uncalibrated(baseline):
+    old = loads(dumps(baseline))
+    for record in old.reference.records:
+        record.data = {key: replace(x, exact=True) for key, x in record.data.items()}
+        record.targets, record.sporadic = {}, []
+    return old
+
+
+def test_a_carried_state_is_left_out_and_the_samples_are_still_compared(lab):
+    old = uncalibrated(lab.baseline("python feedback.py carried"))
+    for baseline in (None, old):
+        healthy = judged(lab, "carried", "fp16 skips", baseline=baseline)
+        assert (healthy.outcome, [x.check for x in healthy.not_checked]) == ("passed", ["some of the data"])
+        assert judged(lab, "carried", "other_data", baseline=baseline).cause == "data"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sampled", "experts"])
+@pytest.mark.parametrize("words", ["bf16", "fp16 skips"])
+def test_sampled_actions_and_idle_experts_pass(lab, kind, words):
+    for baseline in (None, uncalibrated(lab.baseline(f"python feedback.py {kind}"))):
+        assert judged(lab, kind, words, baseline=baseline).failures == []
+
+
+@pytest.mark.slow
+def test_frozen_experts_fail(lab):
+    assert judged(lab, "experts", "bf16 frozen_experts").cause == "missing-gradient"
+
+
+def test_a_side_loss_is_no_underflow_and_hides_none(lab):
+    def most_lost(words):
+        jobs = lab.jobs(steps=2, reference={"command": f"python feedback.py side_loss fp16 {words}"})
+        (trace,) = jobs.rerun("probe", jobs.suite.reference, Variation(eager=True)).ranks
+        return max(lost for lost, _ in trace.probed(Headroom)[0].tensors.values())
+
+    assert most_lost("") < UNDERFLOW_LIMIT < most_lost("no_scale")
+
+
+@pytest.mark.slow
+def test_a_side_loss_at_the_wrong_scale_fails(lab):
+    assert judged(lab, "side_loss", "fp16").findings == []
+    assert judged(lab, "side_loss", "fp16 unscaled_side_loss").failures[0].where.startswith("gate.")
+
+
+def test_labels_of_other_samples_fail(lab):
+    result = lab.mlp("at=3 'do=y = y.roll(1)'")
+    assert (result.cause, result.failures[0].step) == ("data", 3)
+
+
+def test_intended_data_excuse_no_label_smoothing(lab):
+    code = "plain = functional.cross_entropy; functional.cross_entropy = lambda *x: plain(*x, label_smoothing=0.2)"
+    result = lab.mlp(f"at=3 'do={code}'", intended=["data"])
+    assert (result.outcome, result.intended, result.not_checked) == ("failed", [], [])
+
+
+def test_targets_of_a_hand_written_loss_are_not_checked_only_where_data_are_intended(lab):
+    words = "at=1 'do=functional.cross_entropy = lambda x, y: -x.log_softmax(1).gather(1, y[:, None]).mean()'"
+    for intended, listed in (([], []), (["data"], ["targets"])):
+        result = lab.mlp(words, intended=intended)
+        assert (result.outcome, [x.check for x in result.not_checked]) == ("passed", listed)
