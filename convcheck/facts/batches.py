@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from convcheck.trace.events import Inputs, Step
-from convcheck.trace.sketches import BY_SAMPLE, LABELS, is_integer, same_data, shape_of
+from convcheck.trace.sketches import BY_SAMPLE, LABELS, SEVERAL_FORWARDS, is_integer, same_data, shape_of
 
 Batch = dict[str, Inputs]
 
@@ -30,10 +30,12 @@ class Compared:
 
 def compare(record: Step, expected: Step) -> Compared:
     compared = Compared()
+    # Of several forwards one is sketched, which may be an evaluation or a part of the batch.
+    same_forward = record.notes.get(SEVERAL_FORWARDS) == expected.notes.get(SEVERAL_FORWARDS)
     for ours, theirs in _of_each_shape(record.data, expected.data):
         compared.inputs = True
         if difference := _of_inputs(ours, theirs):
-            compared.differences.append(difference)
+            compared.differences.append(replace(difference, certain=difference.certain and same_forward))
     same_inputs = compared.inputs and not compared.differences
 
     kinds = [key for key in record.targets | expected.targets if not key.endswith(BY_SAMPLE)]

@@ -36,6 +36,7 @@ from convcheck.observe.trace_file import TraceFile
 from convcheck.observe.tracker import Decision, StepTracker
 from convcheck.observe.unjudged import unjudged_models
 from convcheck.trace import events
+from convcheck.trace.sketches import SEVERAL_FORWARDS
 from convcheck.trace.watch import Watch
 
 _MOST_STOPS = 2
@@ -188,6 +189,8 @@ class Observer:
         if self.pending.eval_modules is None and self.optimizers.tracked:
             self.pending.eval_modules = [name for x in self.optimizers.tracked for name in x.inventory.in_eval_mode()]
         self.tell(Listener.backward_begins, backward)
+        if self._forward.has_repeated:
+            self.note({SEVERAL_FORWARDS: 1})
         samples = self._forward.samples
         self._forward.end()
         used = self.targets.used = []

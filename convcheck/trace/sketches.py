@@ -19,6 +19,8 @@ LABELS = "labels"
 """Ends the key of whole-number targets. Their sketch is exact: how many count, and the sum of their hashes."""
 BY_SAMPLE = " by sample"
 """After the key of some targets, names the sketch that ties each of them to its own sample of the input."""
+SEVERAL_FORWARDS = "several_forwards"
+"""Among a step's notes, once the model has run twice before one backward."""
 
 
 def input_key(is_float: bool, sample_shape: list[int], earlier: int) -> str:

@@ -5,6 +5,7 @@ from made_up import INPUTS, evidence, healthy, healthy_ranks, summary, the_findi
 
 from convcheck.checks.data import check
 from convcheck.trace.events import Inputs
+from convcheck.trace.sketches import SEVERAL_FORWARDS
 
 AT_5 = [("data", 5, None, "failure")]
 
@@ -144,3 +145,11 @@ def test_targets_are_compared_only_where_both_runs_have_as_many():
 def test_labels_that_are_masked_or_ordered_otherwise_count_if_the_run_departs(change):
     assert said(labelled(**change), labelled()) == []
     assert said(leaving_its_band(labelled(**change)), labelled()) == SUSPECT_AT_5
+
+
+def test_one_of_several_forwards_need_not_be_the_references():
+    run, reference = given({INPUTS: 64}, 1.0), given({INPUTS: 64})
+    run.at(5).notes[SEVERAL_FORWARDS] = 1
+    assert said(run, reference) == []
+    reference.at(5).notes[SEVERAL_FORWARDS] = 1
+    assert said(run, reference) == AT_5

@@ -22,6 +22,7 @@ def uncalibrated(baseline):
     return old
 
 
+@pytest.mark.slow
 def test_a_carried_state_is_left_out_and_the_samples_are_still_compared(lab):
     old = uncalibrated(lab.baseline("python feedback.py carried"))
     for baseline in (None, old):
@@ -74,3 +75,19 @@ def test_targets_of_a_hand_written_loss_are_not_checked_only_where_data_are_inte
     for intended, listed in (([], []), (["data"], ["targets"])):
         result = lab.mlp(words, intended=intended)
         assert (result.outcome, [x.check for x in result.not_checked]) == ("passed", listed)
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_an_evaluation_that_forgets_no_grad_is_not_other_data(lab, mode):
+    result = lab.mlp(f"at=3 'do=bare.{mode}(); loss_of(inputs[:9], targets[:9]); bare.train()'")
+    assert (result.outcome, result.findings) == ("passed", [])
+
+
+def test_data_that_move_with_the_weights_are_found_out_though_no_twin_moved_them(lab):
+    """Every twin agrees that the first bias has moved, and so on the data. After skipped steps it has not."""
+    code = "'do=start = bare.first.bias.detach().clone(); plain = loss_of; "
+    code += "loss_of = lambda x, y: plain(x + (bare.first.bias != start).any(), y)'"
+    result = lab.judge(
+        f"python mlp.py fp16 scale=1048576 at=1 {code}", f"python mlp.py at=1 {code}", suite={"steps": 12}
+    )
+    assert (result.failures, [x.check for x in result.not_checked]) == ([], ["data"])

@@ -104,6 +104,7 @@ def test_every_loss_of_the_table_exists_and_takes_its_target_there():
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_compiler_is_given_the_same_graphs(dynamic):
+    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
     def graphs():
@@ -111,7 +112,7 @@ def test_the_compiler_is_given_the_same_graphs(dynamic):
 
         def keep(graph, _):
             seen.append([str(node.target) for node in graph.graph.nodes])
-            return graph
+            return make_boxed_func(graph)
 
         def losses(x):
             return sum(loss(x, EVERY) for pair in ALIKE[:-1] for loss in pair)
