@@ -17,6 +17,8 @@ import math
 from dataclasses import dataclass, replace
 
 from convcheck.baseline.bands import spreads
+from convcheck.baseline.build import without_tensors
+from convcheck.baseline.early import sampled
 from convcheck.baseline.model import Baseline
 from convcheck.causes import CAUSES
 from convcheck.facts.evidence import Evidence, Rerun
@@ -60,6 +62,13 @@ class Run(Trace):
                 norms.update({name: norm * factor for name, norm in norms.items() if only is None or name in only})
         return self
 
+    def turn(self, part, distance, since=1, only=None, way=1):
+        """Moves the directions of the "gradient" or "update" of the tensors in `only`. Opposite ways are 1 and -1."""
+        for record in (x for x in self.records if x.step >= since):
+            table = getattr(record, f"{part}_directions")
+            table.update({k: [x + way * distance for x in v] for k, v in table.items() if only is None or k in only})
+        return self
+
     def with_probes(self, *probes):
         """Puts these in place of the healthy probe events of the same kinds."""
         self.probes = [x for x in self.probes if type(x) not in map(type, probes)] + list(probes)
@@ -81,6 +90,14 @@ def healthy(precision="fp32", steps=20, skipped=(), batch_norm=False):
     )
     run = Run(precision=precision, models=[model], stop="done")
     run.records = [_step(step, precision, step in skipped, buffers) for step in range(1, steps + 1)]
+    for count, record in enumerate(run.applied):
+        sizes = {"step": float(count), "exp_avg": 0.1} if count else {}
+        record.state = events.OptimizerState(tensors=len(TENSORS) if count else 0, sizes=sizes)
+        if count < events.DIRECTION_STEPS:
+            record.gradient_directions = {name: [1.0, -1.0] * 8 for name in TENSORS}
+            record.update_directions = {name: [1.0, -1.0] * 8 for name in TENSORS}
+        if count < events.TRAVEL_STEPS:
+            record.travel = {name: 0.05 * math.sqrt(math.prod(shape)) for name, shape in SHAPES.items()}
     run.records[-1].digests = {"weights": "healthy"}
     run.metrics = {"held_out_loss": {step: 2.2 * 0.95**step for step in range(5, steps + 1, 5)}}
     run.probes = [events.Modules(step=1, modules=[compared()])]
@@ -152,7 +169,11 @@ def baseline(reference=None, spread=SPREAD):
     reference = reference or healthy()
     signals = signals_of([reference], len(reference.steps))
     twins = [{name: x * math.exp(side * spread) for name, x in signals.items()} for side in (1, -1)]
-    records = [replace(x, gradients={}, updates={}, weights={}, buffers={}) for x in reference.records]
+    records = list(map(without_tensors, reference.records))
+    early = {
+        name: replace(x, spreads={kind: [spread] * len(x.steps) for kind in TWIN_FORMATS})
+        for name, x in sampled(reference, {}).items()
+    }
     return Baseline(
         suite="made_up",
         definition={},
@@ -161,6 +182,7 @@ def baseline(reference=None, spread=SPREAD):
         signals=signals,
         spreads=dict.fromkeys(TWIN_FORMATS, spreads(signals, twins)),
         twins=len(twins),
+        early=early,
     )
 
 

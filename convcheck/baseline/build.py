@@ -6,13 +6,14 @@ import subprocess
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import convcheck
-from convcheck.baseline import bands
+from convcheck.baseline import bands, early
 from convcheck.baseline.calibration import calibrated
 from convcheck.baseline.model import Baseline
 from convcheck.suite.model import Suite
-from convcheck.trace.events import Modules
+from convcheck.trace.events import PER_TENSOR, Modules, Step
 from convcheck.trace.flaw_events import FlawEvent
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -26,9 +27,9 @@ _NOTABLE_SLOPE = 1e-3
 def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace]]]) -> Baseline:
     """`twins` has, for each format, the ranks of each twin."""
     signals = signals_of(reference, suite.steps)
-    lead = calibrated(merged(reference), [merged(ranks) for runs in twins.values() for ranks in runs])
-    # Per-tensor norms are among the signals.
-    records = [replace(record, gradients={}, updates={}, weights={}, buffers={}) for record in lead.records]
+    whole, whole_twins = merged(reference), {kind: list(map(merged, runs)) for kind, runs in twins.items()}
+    lead = calibrated(whole, [twin for runs in whole_twins.values() for twin in runs])
+    records = list(map(without_tensors, lead.records))
     probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
     kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting)]
     provenance = {
@@ -47,7 +48,14 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
             for number_format, runs in twins.items()
         },
         twins=min(map(len, twins.values())),
+        early=early.sampled(whole, whole_twins),
     )
+
+
+def without_tensors(record: Step) -> Step:
+    """What it says of each tensor is among the signals."""
+    emptied: dict[str, Any] = {part: {} for part in (*PER_TENSOR, "buffers")}
+    return replace(record, **emptied)
 
 
 def commit_of(folder: Path) -> str:

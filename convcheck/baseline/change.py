@@ -9,9 +9,10 @@ import numpy as np
 from convcheck.baseline import learning
 from convcheck.baseline.bands import ALARM, bands_of
 from convcheck.baseline.comparison import Comparison
+from convcheck.baseline.early import early_bands, early_signals, stored_samples
 from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import differences
-from convcheck.trace.signals import LOSS, METRIC, Series
+from convcheck.trace.signals import LOSS, METRIC, TURNS, Series
 
 
 def facts(baseline: Baseline) -> dict[str, str]:
@@ -59,7 +60,9 @@ class Change:
             return [f"{self.unreadable} So nothing shows whether the new one learns worse."] if self.unreadable else []
         remarks = [f"{change}." for change in differences(self.old.definition, self.new.definition)]
         if self.old.steps == self.new.steps:
-            if first := Comparison(self.new.signals, bands_of(self.old, "fp32")).first:
+            turns = early_signals(stored_samples(self.new), stored_samples(self.old), self.old.steps)
+            turn_bands = {name: x for name, x in early_bands(self.old, "fp32").items() if name.family in TURNS}
+            if first := Comparison(self.new.signals | turns, bands_of(self.old, "fp32") | turn_bands).first:
                 remarks.append(
                     f"The new reference leaves the old bands at step {first.step}, in {first.signal.in_words}."
                 )

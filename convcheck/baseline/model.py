@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal, Signals
@@ -17,6 +17,16 @@ class Spread:
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """A signal that only a few early steps have."""
+
+    steps: list[int]
+    values: list[list[float]]
+    spreads: dict[str, list[float]]
+    """By twin format, how far the twins are from the reference at each of these steps, as a share."""
+
+
+@dataclass(frozen=True)
 class Baseline:
     suite: str
     definition: dict[str, object]
@@ -27,6 +37,7 @@ class Baseline:
     spreads: dict[str, dict[Signal, Spread]]
     """By twin format, then by signal."""
     twins: int
+    early: dict[Signal, Sampled] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:

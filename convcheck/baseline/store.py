@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from convcheck.baseline.model import Baseline, Spread
+from convcheck.baseline.model import Baseline, Sampled, Spread
 from convcheck.errors import BaselineError
 from convcheck.secrets import same_value
 from convcheck.suite.model import Suite, current_form, without_secrets
@@ -44,6 +44,7 @@ class _File(BaseModel):
     signals: dict[str, _Numbers]
     offsets: dict[str, dict[str, _Numbers]]
     deviations: dict[str, dict[str, _Numbers]]
+    early: dict[str, Sampled] = {}
 
 
 def fingerprint(content: object) -> str:
@@ -66,6 +67,7 @@ def dumps(baseline: Baseline) -> str:
         signals={str(name): _numbers(series, 6) for name, series in baseline.signals.items()},
         offsets=table("offset"),
         deviations=table("deviation"),
+        early={str(name): sampled for name, sampled in baseline.early.items()},
     )
     content: dict[str, Any] = {"format": FORMAT, "fingerprint": fingerprint(baseline.definition)}
     content |= file.model_dump(exclude_defaults=True)
@@ -81,7 +83,7 @@ def _numbers(series: Series, digits: int) -> _Numbers:
 
 def _layout(value: Any, indent: str = "", key: str = "") -> str:
     inner = indent + " "
-    if isinstance(value, dict) and value and key != "records" and "shape" not in value:
+    if isinstance(value, dict) and value and key != "records" and not {"shape", "spreads"} & value.keys():
         lines = [f"{inner}{json.dumps(name)}: {_layout(item, inner, name)}" for name, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -131,8 +133,12 @@ def _baseline(file: _File) -> Baseline:
         for kind in file.offsets
     }
     signals = {Signal(name): series(file.signals, name) for name in file.signals}
+    for name, sampled in file.early.items():
+        if any(len(part) != len(sampled.steps) for part in (sampled.values, *sampled.spreads.values())):
+            raise ValueError(f"is damaged: `{name}` does not have one value for each of its steps.")
+    early = {Signal(name): sampled for name, sampled in file.early.items()}
     return Baseline(
-        file.suite, without_secrets(file.definition), file.provenance, reference, signals, spreads, file.twins
+        file.suite, without_secrets(file.definition), file.provenance, reference, signals, spreads, file.twins, early
     )
 
 

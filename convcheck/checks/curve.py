@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convcheck.baseline import learning
-from convcheck.baseline.bands import DRIFT_STEPS
+from convcheck.baseline.bands import ALARM, DRIFT_STEPS
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import NotChecked, Verdicts, found, more, some
-from convcheck.trace.signals import BUFFER, LOSS, METRIC
+from convcheck.facts.parting import Parting, Phase, parting
+from convcheck.findings import NotChecked, Verdicts, found, more, percent, some
+from convcheck.trace.signals import BUFFER, LOSS, METRIC, TURNS
 
 _LEAST_BANDED = 1 / 2
 """Of the steps. With bands on fewer, a pass says nothing of most of the run."""
 _LEAST_FALL = 1 / 4
 """Of the reference's. A loss that falls that far learns, even where noise keeps the fall from being clear."""
+_WIDE_RATIO, _WIDE_SHARE = 3.0, 1 / 2
+"""A band means nothing if its top is so many times its bottom, and it spans this share of the signal's peak."""
+_LEAST_WIDE = 1 / 10
+"""Of a signal's steps. Fewer leave the rest of the curve to show a fault."""
 
 
 def _range(departure: Departure) -> str:
+    if departure.family in TURNS:
+        return f"up to {percent(departure.high)}"
     low = max(departure.low, 0) if departure.expected > 0 else departure.low
     return f"{low:.4g} to {departure.high:.4g}"
 
@@ -25,6 +33,8 @@ def _range(departure: Departure) -> str:
 def _account(departure: Departure) -> str:
     subject = departure.signal.in_words
     subject = subject if departure.family == METRIC else subject[0].upper() + subject[1:]
+    if departure.family in TURNS:
+        return f"{subject} is {percent(departure.value)}; rounding explains {_range(departure)}."
     if departure.drift:
         side = "above" if departure.z > 0 else "below"
         return (
@@ -36,7 +46,8 @@ def _account(departure: Departure) -> str:
 
 def check(evidence: Evidence) -> Verdicts:
     yield from _unchecked(evidence)
-    yield from _departures(evidence.comparison.departures)
+    yield from _too_wide(evidence.comparison)
+    yield from _departures(evidence)
     yield from _progress(evidence)
     yield from _chance(evidence.comparison)
 
@@ -67,30 +78,69 @@ def _unchecked(evidence: Evidence) -> Verdicts:
                 yield NotChecked(name.in_words, reason, due=True)
 
 
+def _too_wide(comparison: Comparison) -> Verdicts:
+    for name, band in comparison.bands.items():
+        banded = ~np.isnan(comparison.z[name])
+        if name.family not in (LOSS, METRIC) or not banded.any():
+            continue
+        low, high, peak = band.at(-ALARM), band.at(ALARM), np.nanmax(np.abs(band.at(0)))
+        if np.nanmin(band.at(0)) >= 0:
+            low = np.maximum(low, 0)
+        wide = np.flatnonzero(banded & (np.abs(high) > _WIDE_RATIO * low) & (high - low > _WIDE_SHARE * peak))
+        wide = wide[np.abs(low[wide]) > _WIDE_RATIO * -high[wide]]  # the same, for a signal below zero
+        if peak and len(wide) >= _LEAST_WIDE * banded.sum():
+            widest = wide[np.argmax((high - low)[wide])]
+            reason = (
+                f"its band is too wide to mean anything, {low[widest]:.2g} to {high[widest]:.2g} at step {widest + 1}; "
+                "a lower learning rate, a warm-up or a larger batch narrows it"
+            )
+            yield NotChecked(f"{name.in_words.removeprefix('the ')} at {_stretch(wide + 1)}", reason)
+
+
+def _stretch(steps: NDArray[np.intp]) -> str:
+    if len(steps) == 1:
+        return f"step {steps[0]}"
+    span = f"steps {steps[0]} to {steps[-1]}"
+    return span if len(steps) == steps[-1] - steps[0] + 1 else f"{len(steps)} of {span}"
+
+
 def _chance(comparison: Comparison) -> Verdicts:
     if not comparison.confirming or comparison.departures:
         return
-    if chance := Comparison(comparison.signals, comparison.bands).first:
+    # One ReLU that flips turns a small model's gradient. That says nothing of how calm the suite is.
+    bands = {name: band for name, band in comparison.bands.items() if name.family not in TURNS}
+    if chance := Comparison(comparison.signals, bands).first:
         verdict = f"That is chance: under other rounding, not all of {len(comparison.confirming)} reruns do the same."
         remedy = "A larger batch or a lower learning rate makes the suite calmer."
         seen = f"{_account(chance)} {verdict}"
         yield found("curve", chance.step, chance.subject, seen, remedy, expected=_range(chance), severity="warning")
 
 
-def _departures(departures: list[Departure]) -> Verdicts:
-    training = [x for x in departures if x.family not in (BUFFER, METRIC)]
-    if training:
-        first = min(training, key=Departure.prominence)
-        tensor = next((x.subject for x in training if x.step == first.step and x.subject), None)
-        seen = _account(first) + more(len(departures) - 1, "signal", "out of band")
+def _place(parted: Parting) -> str:
+    if parted.phase is Phase.FORWARD:
+        return "The runs first part in the forward."
+    if parted.phase is Phase.UPDATE:
+        return f"The runs first part in the update{f' of {parted.tensor}' if parted.tensor else ''}."
+    if parted.tensor is None:
+        return "The runs first part in backward."
+    return f"The runs first part in backward, at the gradient of {parted.tensor}."
+
+
+def _departures(evidence: Evidence) -> Verdicts:
+    departures, parted = evidence.comparison.departures, parting(evidence)
+    if parted:
+        there = (x for x in parted.departures if x.subject == parted.tensor)
+        first = min(there, key=lambda x: x.family in TURNS)
+        place = "" if first.drift else f" {_place(parted)}"  # a drift began at no one place
+        seen = _account(first) + place + more(len(departures) - 1, "signal", "out of band")
         remedy = "`convcheck explain` finds the difference that causes it. If it is wanted, refresh the baseline."
-        yield found("curve", first.step, tensor, seen, remedy, expected=_range(first))
+        yield found("curve", first.step, parted.tensor, seen, remedy, expected=_range(first))
     for family, cause, remedy in (
         (BUFFER, "buffers", "Check the momentum of running statistics, and that evaluation runs in eval mode."),
         (METRIC, "held-out", "Check evaluation: its mode, its precision, and the weights and statistics that it uses."),
     ):
         own = next((x for x in departures if x.family == family), None)
-        if own and not any(x.step <= own.step for x in training):
+        if own and not (parted and parted.step <= own.step):
             seen = f"{_account(own)} Training itself is still in its bands."
             yield found(cause, own.step, own.subject, seen, remedy, expected=_range(own))
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
+from convcheck.baseline.bands import ALARM
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import Finding, Verdicts, found, more, scale_text
-from convcheck.trace.signals import GRADIENT, LOSS, RATIO, UNCLIPPED, UPDATE, Signal
+from convcheck.findings import Finding, Verdicts, found, scale_text
+from convcheck.trace.signals import GRADIENT, GRADIENT_TURN, LOSS, RATIO, TRAVEL, UNCLIPPED, UPDATE, UPDATE_TURN, Signal
 
 _SAME_FACTOR = 0.05
 """A factor within this of the loss scale, or of a count of ranks, is read as that."""
@@ -24,7 +26,24 @@ _LEAST_RATIO = 1e-30
 _EXPLAINED = 0.5
 """The share of an update's factor, as a logarithm, from which the gradients are its cause."""
 _IN_BAND = 3
-"""A tensor within so many standard deviations is surely spared."""
+"""Standard deviations, within which a tensor fits a factor."""
+_TURNED, _MOST_TURN = 1 / 2, 0.5
+"""A factor turns nothing. Tensors that are turned by this share of its logarithm, or by this much, differ otherwise."""
+_LEAST_SCALE = 8
+"""A smaller loss scale could equal a factor by chance."""
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """A factor, and what the tensors of the optimizers that it shows in say to it. The rest are too noisy to tell."""
+
+    factor: float
+    first: Departure
+    sharing: list[str]
+    against: list[str]
+    far_off: list[str]
+    """Those that would be out of band even with the factor taken out."""
+    tensors: int
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -38,15 +57,70 @@ def check(evidence: Evidence) -> Verdicts:
         before_clipping = any(x.family == UNCLIPPED for x in first)
         unclipped = _gradients(evidence.comparison, before_clipping)
         judged = [x for x in unclipped.departures if x.step == step and not x.drift]
-        factor = _common_factor(judged) if judged else None
+        shared = _shared(judged, GRADIENT, unclipped, evidence)
+        if shared is None or _are_turned(shared, GRADIENT_TURN, first):
+            return
         # A loss that is off by something else means that the forward differs, not the scale.
-        if factor is not None and (loss is None or _near(_ratio(loss), factor)):
-            yield _gradient_scale(judged, factor, unclipped, evidence)
+        if loss and (shared.far_off or not _near(_ratio(loss), shared.factor)):
+            return
+        if _is_of_most(shared) or _is_the_loss_scale(shared.factor, evidence.scale_at(step)):
+            yield _gradient_scale(shared, evidence)
         return
     updates = [x for x in first if x.family in (UPDATE, RATIO)]
-    factor = _common_factor(updates) if loss is None and updates else None
-    if factor is not None and not _gradients_explain(factor, step, evidence.comparison):
-        yield _update_scale(updates, factor, evidence.comparison)
+    family = UPDATE if updates else TRAVEL
+    shared = _shared(updates or [x for x in first if x.family == TRAVEL], family, evidence.comparison, evidence)
+    if loss or shared is None or _gradients_explain(shared.factor, step, evidence.comparison):
+        return
+    if any(x.family == GRADIENT_TURN for x in first) or _are_turned(shared, UPDATE_TURN, first):
+        return
+    if _is_of_most(shared) or not shared.factor or _is_a_group(shared.sharing, evidence):
+        yield _update_scale(shared, evidence)
+
+
+def _shared(departures: list[Departure], family: Signal, comparison: Comparison, evidence: Evidence) -> _Shared | None:
+    factor = _common_factor(departures) if departures else None
+    if factor is None:
+        return None
+    first, tensors = next((x for x in departures if x.subject), departures[0]), evidence.reference.tensors
+    optimizers = {tensors[x.subject][0] for x in departures if x.subject in tensors}
+    names = [name for name, (optimizer, _) in tensors.items() if optimizer in optimizers or not optimizers]
+    everyone = [comparison.departure(family.of(x), first.step) for x in names if family.of(x) in comparison.bands]
+    everyone = [x for x in everyone if not math.isnan(x.z)]
+    sharing, against, far_off = [], [], []
+    for own in everyone:
+        name, band = str(own.subject), comparison.bands[own.signal]
+        rest = abs(band.z(comparison.signals[own.signal] / factor)[own.step - 1]) if factor else math.inf
+        if _agrees(_ratio(own), factor) or rest <= _IN_BAND < abs(own.z):
+            sharing.append(name)
+        elif rest > _IN_BAND:
+            against.append(name)
+            if rest > ALARM:
+                far_off.append(name)
+    first = next((x for x in departures if x.subject in sharing), first)
+    return _Shared(factor, first, sharing, against, far_off, len(everyone))
+
+
+def _is_of_most(shared: _Shared) -> bool:
+    return len(shared.sharing) > len(shared.against) or not shared.against
+
+
+def _is_the_loss_scale(factor: float, scale: float | None) -> bool:
+    return scale is not None and scale >= _LEAST_SCALE and (_near(factor, scale) or _near(factor, 1 / scale))
+
+
+def _is_a_group(names: list[str], evidence: Evidence) -> bool:
+    """Whether they are most of each parameter group that they are in. A group has a rate of its own."""
+    groups = {name: (optimizer, tensor.group) for name, (optimizer, tensor) in evidence.trace.tensors.items()}
+    touched = {groups[name] for name in names if name in groups}
+    return len(names) > 1 and len(names) >= _AGREEING * sum(group in touched for group in groups.values())
+
+
+def _are_turned(shared: _Shared, family: Signal, departures: list[Departure]) -> bool:
+    if not shared.factor:
+        return False
+    least = min(_TURNED * abs(math.log(shared.factor)), _MOST_TURN)
+    turned = {x.subject for x in departures if x.family == family and x.value > least}
+    return 2 * len(turned.intersection(shared.sharing)) > len(shared.sharing)
 
 
 def _gradients_explain(factor: float, step: int, comparison: Comparison) -> bool:
@@ -80,32 +154,31 @@ def _common_factor(departures: list[Departure]) -> float | None:
     ratios = np.array([_ratio(x) for x in tensors])
     if np.median(ratios) == 0:
         return 0.0
-    logs = np.log(np.clip(ratios, _LEAST_RATIO, 1 / _LEAST_RATIO))
-    middle = float(np.median(logs))
-    agreeing = np.abs(logs - middle) <= min(_SPREAD * abs(middle), _MOST_SPREAD)
-    return math.exp(middle) if agreeing.mean() >= _AGREEING else None
+    factor = math.exp(np.median(np.log(np.clip(ratios, _LEAST_RATIO, 1 / _LEAST_RATIO))))
+    return factor if np.mean([_agrees(ratio, factor) for ratio in ratios]) >= _AGREEING else None
 
 
-def _subject(departures: list[Departure], family: Signal, comparison: Comparison) -> tuple[str | None, str, str]:
-    """Returns the place, the start of a sentence, and a sentence about the other tensors."""
-    step = departures[0].step
-    tensors = [x for x in departures if x.subject]
-    factor = _ratio((tensors or departures)[0])
-    everyone = [comparison.departure(x, step) for x in comparison.bands if x.family == family and x.subject]
-    spared = [x for x in everyone if abs(x.z) < _IN_BAND and not x.low <= x.expected * factor <= x.high]
-    if not tensors or not spared:
-        return tensors[0].subject if tensors else None, f"Every {family}", ""
-    return tensors[0].subject, f"The {family} of {tensors[0].subject}", more(len(tensors) - 1, "tensor")
+def _agrees(ratio: float, factor: float) -> bool:
+    if not factor:
+        return not ratio
+    apart = math.log(min(max(ratio, _LEAST_RATIO), 1 / _LEAST_RATIO) / factor)
+    return abs(apart) <= min(_SPREAD * abs(math.log(factor)), _MOST_SPREAD)
 
 
-def _expected(departures: list[Departure]) -> str:
-    named = next((x for x in departures if x.subject), departures[0])
-    return f"{named.expected:.4g}"
+def _subject(shared: _Shared, noun: str, evidence: Evidence) -> tuple[str, str]:
+    """Returns the start of a sentence, and a sentence about the other tensors."""
+    count = len(shared.sharing)
+    if count == shared.tensors == sum(GRADIENT.of(name) in evidence.signals for name in evidence.reference.tensors):
+        return f"Every {noun}", ""
+    if shared.first.subject is None:
+        return f"The whole {noun}", ""
+    others = f" {count} of {shared.tensors} tensors share that." if count > 1 else ""
+    return f"The {noun} of {shared.first.subject}", others
 
 
-def _gradient_scale(departures: list[Departure], factor: float, comparison: Comparison, evidence: Evidence) -> Finding:
-    step = departures[0].step
-    where, subject, rest = _subject(departures, GRADIENT, comparison)
+def _gradient_scale(shared: _Shared, evidence: Evidence) -> Finding:
+    step, factor = shared.first.step, shared.factor
+    subject, rest = _subject(shared, "gradient", evidence)
     scale, world = evidence.scale_at(step) or 1.0, evidence.trace.world
     backwards = evidence.trace.steps[step - 1].backwards
     readings = [
@@ -124,17 +197,17 @@ def _gradient_scale(departures: list[Departure], factor: float, comparison: Comp
         readings += of_layout
     remedy = next((text for value, text in readings if value != 1 and _near(factor, value)), unexplained)
     seen = f"{subject} is {factor:.3g} times the reference's.{rest}"
-    return found("gradient-scale", step, where, seen, remedy, expected=_expected(departures))
+    return found("gradient-scale", step, shared.first.subject, seen, remedy, expected=f"{shared.first.expected:.4g}")
 
 
-def _update_scale(departures: list[Departure], factor: float, comparison: Comparison) -> Finding:
-    where, subject, rest = _subject(departures, UPDATE, comparison)
-    size = f"is {factor:.3g} times the reference's" if factor else "is zero"
+def _update_scale(shared: _Shared, evidence: Evidence) -> Finding:
+    subject, rest = _subject(shared, "summed update" if shared.first.family == TRAVEL else "update", evidence)
+    size = f"is {shared.factor:.3g} times the reference's" if shared.factor else "is zero"
     return found(
         "update-scale",
-        departures[0].step,
-        where,
+        shared.first.step,
+        shared.first.subject,
         f"{subject} {size}, though the gradients agree.{rest}",
         "Check the learning rate that is really applied, the optimizer's state, and anything that writes to weights.",
-        expected=_expected(departures),
+        expected=f"{shared.first.expected:.4g}",
     )

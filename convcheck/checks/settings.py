@@ -9,7 +9,9 @@ from convcheck.findings import Finding, Suspect, Verdicts, found
 
 def check(evidence: Evidence) -> Verdicts:
     for difference in setting_differences(evidence):
-        if not difference.only_ahead:
+        if difference.first.is_a_choice and not difference.only_ahead:
+            yield Suspect(_differs(difference, evidence))
+        elif not difference.only_ahead:
             yield _differs(difference, evidence)
         elif difference.first.key == "lr":
             seen = "The schedule advances on steps that the scaler skips, so those rates are never applied."

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from convcheck.baseline.model import Baseline
 from convcheck.facts.sketches import same_values
-from convcheck.trace.events import Step
+from convcheck.trace.events import PER_TENSOR, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, LOSS, Signal, signals_of
 
@@ -41,7 +41,7 @@ def _other_order(trace: Trace, reference: Trace) -> dict[int, int]:
 
 def _reordered(trace: Trace, order: dict[int, int]) -> Trace:
     # The loss and the data stay with whichever steps first. What belongs to an optimizer moves.
-    own = ("skipped", "groups", "gradients", "updates", "weights", "digests")
+    own = ("skipped", "groups", "state", "digests", *PER_TENSOR)
     sources = {(order.get(x.optimizer, x.optimizer), x.step): x for x in trace.records}
     records = [
         replace(x, **{key: getattr(sources.get((x.optimizer, x.step), x), key) for key in own}) for x in trace.records
@@ -72,9 +72,8 @@ def _renamed(trace: Trace, names: dict[str, str]) -> Trace:
         return {names.get(name, name): value for name, value in table.items()}
 
     def renamed(x: Step) -> Step:
-        return replace(
-            x, gradients=keys(x.gradients), updates=keys(x.updates), weights=keys(x.weights), buffers=keys(x.buffers)
-        )
+        tables: dict[str, Any] = {part: keys(getattr(x, part)) for part in (*PER_TENSOR, "buffers")}
+        return replace(x, **tables)
 
     return replace(
         trace,

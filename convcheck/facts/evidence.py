@@ -10,15 +10,35 @@ from typing import TypeVar
 
 from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
+from convcheck.baseline.early import early_bands, early_signals, gaps, stored_samples
 from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
+from convcheck.facts.half_weights import on_its_grid
 from convcheck.findings import NotChecked
+from convcheck.trace.early import Samples, samples_of
 from convcheck.trace.events import Step, Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import BUFFER, METRIC, Signal, Signals, signals_of
+from convcheck.trace.signals import (
+    BUFFER,
+    GRADIENT_TURN,
+    METRIC,
+    TRAVEL,
+    TURNS,
+    UPDATE_TURN,
+    Signal,
+    Signals,
+    signals_of,
+)
 
 Kind = TypeVar("Kind")
+_EXCUSED = {
+    "gradient-direction": TURNS,
+    "update-direction": (UPDATE_TURN,),
+    "precision-loss": TURNS,
+    "lost-updates": (*TURNS, TRAVEL),
+}
+"""For a difference that is intended and that no replay can take over, the signals that would only show it again."""
 
 
 class Purpose(Enum):
@@ -116,27 +136,42 @@ class Evidence:
         """Running statistics depend on how a batch is split, and so do the metrics of an evaluation."""
         return bool(self.running_statistics) and self.other_layout
 
-    def bands(self, centre: Signals | None) -> dict[Signal, Band]:
+    def bands(self, centre: Signals | None, early: dict[Signal, Band] | None = None) -> dict[Signal, Band]:
         """Those that hold for this case."""
         if self.meant_to_differ and not self.banded_steps:
             return {}
         left_out = {BUFFER, METRIC} if self.statistics_differ else {BUFFER} if "buffers" in self.intended else set()
-        bands = bands_of(self.baseline, self.precision, centre)
+        left_out |= {family for cause in self.intended for family in _EXCUSED.get(cause, ())}
+        bands = bands_of(self.baseline, self.precision, centre) | (early or {})
+        bands = on_its_grid(bands, self.trace, self.baseline.steps)
+        if "update-direction" in self.intended and self.trace.applied:  # other weights give other gradients
+            first = self.trace.applied[0].step
+            bands |= {name: band.until(first) for name, band in bands.items() if name.family == GRADIENT_TURN}
         bands = {name: band for name, band in bands.items() if name.family not in left_out}
         return {name: band.until(self.banded_steps) for name, band in bands.items()} if self.meant_to_differ else bands
 
     @cached_property
     def comparison(self) -> Comparison:
-        confirming = [self.comparison_of(x) for x in self.reruns if x.purpose is Purpose.CONFIRMING]
-        return Comparison(self.signals, self.bands(self.replay), confirming, self.confirmed)
+        replay = self.rerun(Purpose.REPLAY)
+        samples, centre = samples_of(self.trace), self._early_centre(replay)
+        along = gaps(samples, centre)
+        confirming = [self.comparison_of(x, along) for x in self.reruns if x.purpose is Purpose.CONFIRMING]
+        bands = self.bands(self.replay, early_bands(self.baseline, self.precision, centre if replay else None))
+        signals = self.signals | early_signals(samples, centre, self.baseline.steps)
+        return Comparison(signals, bands, confirming, self.confirmed)
 
-    def comparison_of(self, rerun: Rerun) -> Comparison:
+    def _early_centre(self, replay: Rerun | None) -> Samples:
+        return samples_of(merged(replay.ranks)) if replay else stored_samples(self.baseline)
+
+    def comparison_of(self, rerun: Rerun, along: Samples | None = None) -> Comparison:
         """A rerun of this case against the same bands, centred on its own replay."""
         if not rerun.ranks:
             return Comparison({}, {})
         steps = self.baseline.steps
         centre = signals_of(rerun.replay.ranks, steps) if rerun.replay else None
-        return Comparison(signals_of(rerun.ranks, steps), self.bands(centre))
+        trace, early = merged(rerun.ranks), self._early_centre(rerun.replay)
+        bands = self.bands(centre, early_bands(self.baseline, self.precision, early if rerun.replay else None))
+        return Comparison(signals_of([trace], steps) | early_signals(samples_of(trace), early, steps, along), bands)
 
     @cached_property
     def paired(self) -> list[tuple[Step, Step]]:

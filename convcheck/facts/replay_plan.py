@@ -25,6 +25,8 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
             at(record.optimizer, record.step).skipped = True
     if plan or evidence.intended & {"schedule", "settings"}:
         for value in setting_values(evidence):
+            if value.is_a_choice and "settings" not in evidence.intended:
+                continue  # only the bands can show whether it matters
             # Either may apply, since the reference's own scheduler may or may not wait on a suppressed step.
             if not value.as_at_same_step or not value.as_after_same_updates:
                 groups = at(value.record.optimizer, value.record.step).groups

@@ -29,6 +29,11 @@ class SettingValue:
     after_same_updates: Setting
 
     @property
+    def is_a_choice(self) -> bool:
+        """A string or None may pick another rule, or only another implementation of the same one."""
+        return any(x is None or isinstance(x, str) for x in (self.ours, self.at_same_step))
+
+    @property
     def as_at_same_step(self) -> bool:
         return _equal(self.ours, self.at_same_step)
 
@@ -54,13 +59,15 @@ class SettingDifference:
 
 
 def _equal(a: Setting, b: Setting) -> bool:
+    if a is None or b is None or isinstance(a, str) or isinstance(b, str):
+        return a == b or not (a or b)  # None, False and 0 all switch an option off
     if isinstance(a, list) or isinstance(b, list):
         return isinstance(a, list) and isinstance(b, list) and len(a) == len(b) and all(map(_equal, a, b))
     return math.isclose(a, b, rel_tol=_SAME, abs_tol=_NEGLIGIBLE)
 
 
 def _shown(value: Setting) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
 
 def setting_values(evidence: Evidence) -> Iterator[SettingValue]:

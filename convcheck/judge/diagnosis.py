@@ -13,10 +13,12 @@ from convcheck.checks import (
     coarser,
     curve,
     data,
+    directions,
     finite,
     flaws,
     kernels,
     mode,
+    optimizer_steps,
     parameters,
     precision,
     ranks,
@@ -33,10 +35,14 @@ from convcheck.checks import (
 from convcheck.facts.compiler import miscompiled_step
 from convcheck.facts.environment import changes
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.parting import Phase, parting
 from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found
 
 _RESUME_SHOWS_WITHIN = 5
 """Steps. Lost state shows at once in what is checked exactly, and within a few steps in the bands."""
+_EXPLAIN_ALL = ("init-order", "nondeterministic", "recipe-unstable")
+"""Their step is where they became plain. They hold of the whole run."""
+_OF_THE_FORWARD = {"starting-weights": "the starting weights", "data": "the inputs", "mode": "the modules' modes"}
 
 
 class Tier(Enum):
@@ -62,6 +68,7 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (settings.check, Tier.EXACT),
     (clipping.check, Tier.EXACT),
     (buffers.check, Tier.EXACT),
+    (optimizer_steps.check, Tier.EXACT),
     (reproducibility.check, Tier.EXACT),
     (underflow.check, Tier.EXACT),
     (updates.check, Tier.EXACT),
@@ -69,6 +76,7 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (coarser.check, Tier.EXACT),
     (kernels.check, Tier.EXACT),
     (scale_factor.check, Tier.BANDS),
+    (directions.check, Tier.BANDS),
     (curve.check, Tier.BANDS),
     (stability.blow_up, Tier.NO_BANDS),
 )
@@ -103,13 +111,17 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] = WHOLE_RUN) -> Diagnos
         elif suspect.warn:
             findings.append(replace(suspect.finding, severity="warning"))
     findings = ordered(findings + _after_resume(findings, evidence))
+    findings = _earliest_first(findings, [x for x, tier in certain if tier is not Tier.BANDS])
+    not_checked = list(dict.fromkeys(x for x, _ in said if isinstance(x, NotChecked)))
     if miscompiled_step(evidence):  # shown by experiment, which outranks any symptom
         findings.sort(key=lambda x: not traits(x.cause).by_experiment)
     if findings and findings[0].severity == "failure":
-        findings[0] = findings[0].with_remarks(*_remarks(findings[0], evidence))
+        findings[0] = findings[0].with_remarks(
+            *_agreeing(findings[0], evidence, not_checked), *_remarks(findings[0], evidence)
+        )
     return Diagnosis(
         findings,
-        list(dict.fromkeys(x for x, _ in said if isinstance(x, NotChecked))),
+        not_checked,
         any(x.severity == "failure" and tier is not Tier.BANDS for x, tier in certain),
     )
 
@@ -125,6 +137,30 @@ def ordered(findings: list[Finding]) -> list[Finding]:
         if earlier := next((x for x in exact if x.step and x.step < end), None):
             unique.insert(0, unique.pop(unique.index(earlier)))
     return unique
+
+
+def _earliest_first(findings: list[Finding], exact: list[Finding]) -> list[Finding]:
+    """Nothing causes what came before it, so an exact failure at an earlier step than the leader's takes the lead."""
+    if not findings or findings[0].cause in _EXPLAIN_ALL or not (step := findings[0].step):
+        return findings
+    failures = (x for x in findings if x in exact and x.severity == "failure" and not traits(x.cause).vague)
+    earlier = [x for x in failures if x.step and x.step < step]
+    lead = min(earlier, key=lambda x: x.step or 0, default=findings[0])
+    return [lead, *(x for x in findings if x is not lead)]
+
+
+def _agreeing(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -> list[str]:
+    """For a loss that differs at step 1, what was ruled out. Any of these would have led."""
+    if lead.cause != "curve" or lead.step != 1:
+        return []
+    first = parting(evidence)
+    if first is None or (first.step, first.phase) != (1, Phase.FORWARD):
+        return []
+    unknown = evidence.intended | {x.check for x in not_checked}
+    same = [words for cause, words in _OF_THE_FORWARD.items() if cause not in unknown]
+    if not same:
+        return []
+    return [f"These agree with the reference's: {', '.join(same)}. Compare the code of the model and of the loss."]
 
 
 def _after_resume(findings: list[Finding], evidence: Evidence) -> list[Finding]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +19,10 @@ from convcheck.observe.sketch import sketch
 from convcheck.trace.events import Tensor
 
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}
+_NOT_ARITHMETIC = re.compile("name|label|kahan|stochastic_round")
+"""What a group is called, and how its update is rounded into half precision, are no hyperparameters either."""
+_LONGEST_CHOICE = 64
+"""Characters. A longer string is no choice among a few options."""
 
 
 @dataclass
@@ -48,9 +54,16 @@ def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     def plain(value: Any) -> bool:
         if isinstance(value, (tuple, list)):
             return len(value) <= 4 and all(isinstance(x, (int, float, torch.Tensor)) and plain(x) for x in value)
+        if value is None or isinstance(value, str):
+            return len(value or "") <= _LONGEST_CHOICE
         return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (bool, int, float))
 
-    return [{k: v for k, v in group.items() if k not in _NOT_SETTINGS and plain(v)} for group in optimizer.param_groups]
+    return [{k: v for k, v in group.items() if _is_setting(k) and plain(v)} for group in optimizer.param_groups]
+
+
+@functools.cache
+def _is_setting(key: object) -> bool:
+    return key not in _NOT_SETTINGS and not _NOT_ARITHMETIC.search(str(key))
 
 
 class Inventory:

@@ -24,7 +24,15 @@ class Named:
     values: torch.Tensor
 
 
-def later(value: torch.Tensor | Named) -> Any:
+class Noted:
+    """One number that the observer needs too. It gets its value when its event is written, with no further wait."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self.values = values
+        self.value: float | None = None
+
+
+def later(value: torch.Tensor | Named | Noted) -> Any:
     """Stands in an event for the number, the list or the mapping that it becomes when the event is written."""
     return value
 
@@ -95,6 +103,24 @@ def distances(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -
     return norms({name: before[name] for name in after})
 
 
+@torch.no_grad()
+def absolute_sums(tensors: dict[str, torch.Tensor]) -> Named:
+    if not tensors:
+        return norms({})
+    if _in_one_launch(tensors.values()) and len(list(_by_dtype(tensors))) == 1:
+        return Named(list(tensors), stacked(torch._foreach_norm(list(tensors.values()), 1)))
+    return Named(list(tensors), stacked([x.abs().sum().float() for x in tensors.values()]))
+
+
+def spacings(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """At least the norm of the gaps between each tensor's elements and the next numbers of its dtype."""
+    found: dict[str, torch.Tensor] = {}
+    for names in _by_dtype(tensors):
+        sizes = norms({name: tensors[name] for name in names}).values * torch.finfo(tensors[names[0]].dtype).eps
+        found.update(zip(names, sizes.unbind(), strict=True))
+    return found
+
+
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     size = expected.detach().abs().max().float().clamp_min(1e-30) if expected.numel() else 1.0
     return norm((got.float() - expected.float()) / size) / norm(expected.float() / size).clamp_min(1e-30)
@@ -105,7 +131,7 @@ def fetch(record: Any) -> Any:
     record = _as_data(record)
     waiting: dict[torch.device, list[torch.Tensor]] = {}
     for leaf in leaves(record):
-        tensor = leaf.values if isinstance(leaf, Named) else leaf
+        tensor = leaf.values if isinstance(leaf, (Named, Noted)) else leaf
         if isinstance(tensor, torch.Tensor):
             waiting.setdefault(tensor.device, []).append(tensor.detach().reshape(-1).double())
     numbers = {device: iter(torch.cat(tensors).tolist()) for device, tensors in waiting.items()}
@@ -113,6 +139,9 @@ def fetch(record: Any) -> Any:
     def fetched(leaf: Any) -> Any:
         if isinstance(leaf, Named):
             return {name: next(numbers[leaf.values.device]) for name in leaf.names}
+        if isinstance(leaf, Noted):
+            leaf.value = next(numbers[leaf.values.device])
+            return leaf.value
         if not isinstance(leaf, torch.Tensor):
             return leaf
         values = [next(numbers[leaf.device]) for _ in range(leaf.numel())]

@@ -10,11 +10,24 @@ from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.numerics.kernels import dtype_name
+from convcheck.numerics.operators import HALF
 from convcheck.observe import environment
 from convcheck.observe.inventory import Inventory, group_settings, held_tensors
-from convcheck.observe.measure import digest, distances, keep, later, norms, relative_error
+from convcheck.observe.measure import (
+    Noted,
+    absolute_sums,
+    digest,
+    distances,
+    keep,
+    later,
+    norm,
+    norms,
+    relative_error,
+    spacings,
+)
 from convcheck.observe.nested import leaves
-from convcheck.trace.events import Model, Step
+from convcheck.observe.sketch import direction
+from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Model, OptimizerState, Step
 
 
 @dataclass
@@ -26,6 +39,9 @@ class TrackedOptimizer:
     described: bool = False
     before: dict[str, torch.Tensor] = field(default_factory=dict)
     """The weights before the step. The memory is kept from step to step."""
+    applied: int = 0
+    _skipped: Noted | None = None
+    """Whether a fused optimizer skipped its last step. The host learns that only when the step is written."""
 
     def describe(self, step: int) -> Model:
         self.described = True
@@ -41,8 +57,12 @@ class TrackedOptimizer:
         )
 
     def measure_before(self, optimizer: Optimizer, step: int) -> Step:
+        if self._skipped is not None:
+            self.applied += not self._skipped.value
+            self._skipped = None
         trained = self.inventory.trained
-        gradients = norms({name: x.gradient for name, x in trained.items() if x.gradient is not None})
+        given = {name: gradient for name, x in trained.items() if (gradient := x.gradient) is not None}
+        gradients = norms(given)
         # A fused optimizer is handed scaled gradients, and skips by itself.
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
             gradients.values = gradients.values / scale.to(gradients.values.device)
@@ -53,6 +73,8 @@ class TrackedOptimizer:
             groups=group_settings(optimizer),
             in_autocast=any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")),
             gradients=later(gradients),
+            gradient_directions=self._directions(given),
+            state=_state(optimizer),
         )
         if environment.rank_and_world()[1] > 1:
             record.weights = later(
@@ -63,7 +85,25 @@ class TrackedOptimizer:
 
     def measure_after(self, record: Step) -> Step:
         weights = {name: entry.value for name, entry in self.inventory.trained.items()}
-        return replace(record, updates=later(distances(self.before, weights)))
+        record = replace(record, updates=later(distances(self.before, weights)))
+        changes = {name: self.before[name] for name, x in weights.items() if _is_plain(x)}
+        record.update_directions = self._directions(changes)
+        if self.applied < TRAVEL_STEPS:
+            record.travel = later(absolute_sums(changes))
+        coarse = (x for x in changes if weights[x].dtype in HALF or self.applied < DIRECTION_STEPS)
+        record.spacing = {name: later(x) for name, x in spacings({name: weights[name] for name in coarse}).items()}
+        skipped: object = record.skipped
+        if isinstance(skipped, torch.Tensor):
+            self._skipped = Noted(skipped)
+            record.skipped = later(self._skipped)
+        else:
+            self.applied += not skipped
+        return record
+
+    def _directions(self, tensors: dict[str, torch.Tensor]) -> dict[str, list[float]]:
+        if self.applied >= DIRECTION_STEPS:
+            return {}
+        return {name: later(direction(x)) for name, x in tensors.items() if _is_plain(x)}
 
     def with_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
         """`eval_modules` are those of the step's first backward, if the models were known by then."""
@@ -76,6 +116,23 @@ class TrackedOptimizer:
             state = [x for x in leaves(list(optimizer.state.values())) if isinstance(x, torch.Tensor)]
             record.digests = {"weights": digest(held_tensors(optimizer)), "optimizer state": digest(state)}
         return record
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A subclass, such as a sharded or a quantised tensor, may not hold its elements, or not in their order."""
+    return type(tensor) in (torch.Tensor, nn.Parameter)
+
+
+def _state(optimizer: Optimizer) -> OptimizerState:
+    kept = [(x, state) for x in held_tensors(optimizer) if isinstance(state := optimizer.state.get(x), dict) and state]
+    sizes: dict[str, float] = {}
+    if kept:
+        for key, value in min(kept, key=lambda pair: pair[0].numel())[1].items():
+            if isinstance(value, (int, float)):
+                sizes[str(key)] = abs(value)
+            elif isinstance(value, torch.Tensor) and _is_plain(value):
+                sizes[str(key)] = later(norm(value) if value.ndim else value.clone())
+    return OptimizerState(tensors=len(kept), sizes=sizes)
 
 
 class Optimizers:

@@ -6,8 +6,13 @@ import functools
 
 import torch
 
+from convcheck.observe.measure import norm
+
 _PERIOD = 8191  # a prime, so that the signs line up with no tensor's rows
 _DIRECTIONS = 4
+_COLUMNS = 1021  # a prime too
+_PROJECTIONS = 16
+"""With so many, a distance between two directions is known to a fifth."""
 
 
 @functools.cache
@@ -23,3 +28,28 @@ def sketch(rows: torch.Tensor) -> torch.Tensor:
     total = rows.sum(0)
     folded = torch.nn.functional.pad(total, (0, -len(total) % _PERIOD)).view(-1, _PERIOD).sum(0)
     return torch.cat([rows.square().sum().view(1), (_signs(rows.device) * folded).sum(1)])
+
+
+@functools.cache
+def _column_signs(device: torch.device) -> torch.Tensor:
+    draws = torch.randint(2, (_PROJECTIONS, _COLUMNS), generator=torch.Generator().manual_seed(2), device="cpu")
+    return (draws * 2 - 1).float().to(device)
+
+
+@torch.no_grad()
+def direction(tensor: torch.Tensor) -> torch.Tensor:
+    """Projections of the elements in their logical order on fixed signs, over the norm. All zero for a zero tensor.
+
+    An element's sign is its row's times its column's, so one pass serves all projections. There is no matmul, which
+    autocast, TF32 or a twin would round.
+    """
+    dense = tensor.to_dense() if tensor.is_sparse else tensor
+    flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1).float()
+    rows, rest = divmod(len(flat), _COLUMNS)
+    folded = flat
+    if rows:
+        row_signs = _signs(flat.device)[0].repeat(rows // _PERIOD + 1)[:rows, None]
+        folded = (flat[: rows * _COLUMNS].view(rows, _COLUMNS) * row_signs).sum(0)
+        folded[:rest] += flat[rows * _COLUMNS :]
+    size = norm(flat)
+    return torch.where(size > 0, (_column_signs(flat.device)[:, : len(folded)] * folded).sum(1) / size, 0.0)

@@ -11,7 +11,12 @@ from typing import Literal
 from convcheck.trace.flaw_events import FlawEvent
 from convcheck.trace.shadow_events import ShadowEvent
 
-Setting = bool | float | list[float]
+Setting = bool | float | list[float] | str | None
+
+DIRECTION_STEPS = 3
+"""An optimizer's first applied steps, at which directions are measured. The third is the first with real momentum."""
+TRAVEL_STEPS = 16
+"""Those at which travel is measured: enough for an update of a tenth of the weights' spacing to show."""
 
 
 @dataclass(kw_only=True)
@@ -80,6 +85,16 @@ class Inputs:
 
 
 @dataclass(kw_only=True)
+class OptimizerState:
+    """What an optimizer remembers as it begins a step."""
+
+    tensors: int
+    """How many have any state."""
+    sizes: dict[str, float] = field(default_factory=dict)
+    """For the smallest of them, the norm of each part of its state."""
+
+
+@dataclass(kw_only=True)
 class Step:
     kind: Literal["step"] = "step"
     step: int
@@ -110,8 +125,20 @@ class Step:
     updates: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     buffers: dict[str, float] = field(default_factory=dict)
+    gradient_directions: dict[str, list[float]] = field(default_factory=dict)
+    """Fixed projections of each gradient, over its norm."""
+    update_directions: dict[str, list[float]] = field(default_factory=dict)
+    travel: dict[str, float] = field(default_factory=dict)
+    """The sum of the absolute changes of each tensor's elements."""
+    spacing: dict[str, float] = field(default_factory=dict)
+    """At least the norm of the gaps from each tensor's elements to the next numbers of its dtype."""
+    state: OptimizerState | None = None
     digests: dict[str, str] = field(default_factory=dict)
     notes: dict[str, int | str] = field(default_factory=dict)
+
+
+PER_TENSOR = ("gradients", "updates", "weights", "gradient_directions", "update_directions", "travel", "spacing")
+"""The fields of a step that have an entry for each trained tensor."""
 
 
 @dataclass(kw_only=True)

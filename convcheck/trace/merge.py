@@ -6,9 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from convcheck.trace.events import Inputs, Step
 from convcheck.trace.reader import Trace
+
+Value = TypeVar("Value")
 
 
 def merged(ranks: list[Trace]) -> Trace:
@@ -46,6 +49,11 @@ def _step(on_ranks: list[Step], on_groups: list[Step], sharded: set[str]) -> Ste
         shards = dict.fromkeys(name for table in tables for name in table if name in sharded)
         return tables[0] | {name: math.hypot(*(table.get(name, 0.0) for table in tables)) for name in shards}
 
+    def replicated(table: dict[str, Value]) -> dict[str, Value]:
+        """A shard's projections do not say where in the whole tensor it lies."""
+        return {name: value for name, value in table.items() if name not in sharded}
+
+    travel = {name: sum(step.travel.get(name, 0.0) for step in on_ranks) for name in sharded if on_ranks[0].travel}
     losses = [step.loss for step in on_groups if step.loss is not None]
     dtypes = dict.fromkeys(dtype for step in on_ranks for dtype in step.compute)
     return replace(
@@ -57,6 +65,10 @@ def _step(on_ranks: list[Step], on_groups: list[Step], sharded: set[str]) -> Ste
         gradients=whole([step.gradients for step in on_ranks]),
         updates=whole([step.updates for step in on_ranks]),
         weights=whole([step.weights for step in on_ranks]),
+        gradient_directions=replicated(on_ranks[0].gradient_directions),
+        update_directions=replicated(on_ranks[0].update_directions),
+        travel=on_ranks[0].travel | travel,
+        spacing=whole([step.spacing for step in on_ranks]),
     )
 
 

@@ -50,7 +50,15 @@ Signals = dict[Signal, Series]
 
 LOSS, GRADIENT, UPDATE, METRIC, BUFFER = map(Signal, ("loss", "gradient", "update", "metric", "buffer"))
 RATIO, UNCLIPPED = Signal("update per gradient"), Signal("unclipped gradient")
-_WORDS = {LOSS: "the loss", RATIO: "the update's size relative to the gradient's"}
+TURNS = GRADIENT_TURN, UPDATE_TURN = Signal("gradient turn"), Signal("update turn")
+TRAVEL = Signal("travel")
+_WORDS = {
+    LOSS: "the loss",
+    RATIO: "the update's size relative to the gradient's",
+    GRADIENT_TURN: "the turn in the gradient",
+    UPDATE_TURN: "the turn in the update",
+    TRAVEL: "the summed update",
+}
 
 
 def signals_of(ranks: list[Trace], steps: int) -> Signals:
