@@ -134,7 +134,7 @@ def _baseline(file: _File) -> Baseline:
     }
     signals = {Signal(name): series(file.signals, name) for name in file.signals}
     for name, sampled in file.early.items():
-        if any(len(part) != len(sampled.steps) for part in (sampled.values, *sampled.spreads.values())):
+        if {len(sampled.values), *map(len, sampled.spreads.values())} != {len(sampled.steps)}:
             raise ValueError(f"is damaged: `{name}` does not have one value for each of its steps.")
     early = {Signal(name): sampled for name, sampled in file.early.items()}
     return Baseline(

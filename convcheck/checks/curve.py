@@ -86,8 +86,8 @@ def _too_wide(comparison: Comparison) -> Verdicts:
         low, high, peak = band.at(-ALARM), band.at(ALARM), np.nanmax(np.abs(band.at(0)))
         if np.nanmin(band.at(0)) >= 0:
             low = np.maximum(low, 0)
-        wide = np.flatnonzero(banded & (np.abs(high) > _WIDE_RATIO * low) & (high - low > _WIDE_SHARE * peak))
-        wide = wide[np.abs(low[wide]) > _WIDE_RATIO * -high[wide]]  # the same, for a signal below zero
+        nearest, farthest = np.abs(np.clip(0, low, high)), np.maximum(-low, high)
+        wide = np.flatnonzero(banded & (farthest > _WIDE_RATIO * nearest) & (high - low > _WIDE_SHARE * peak))
         if peak and len(wide) >= _LEAST_WIDE * banded.sum():
             widest = wide[np.argmax((high - low)[wide])]
             reason = (

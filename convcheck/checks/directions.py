@@ -13,10 +13,12 @@ from convcheck.findings import NotChecked, Verdicts, found, more, percent
 from convcheck.trace.signals import GRADIENT, GRADIENT_TURN, TRAVEL, UPDATE, UPDATE_TURN
 
 _BARELY = 0.05
-"""A norm that leaves a narrow band is still right, if it moves by less than this and than the direction does."""
+"""A norm that leaves a narrow band is still right, if it moves by less than this: few terms are quite orthogonal."""
 _BLIND = 1.41
 """The distance between unrelated directions. A band that holds it catches nothing."""
 _MOST = 1 / 2
+_BLUNT = 1 / 4
+"""A rate that may be off by more than this, and still stay in every band of travel, is hardly judged."""
 _CAUSES = {GRADIENT_TURN: "gradient-direction", UPDATE_TURN: "update-direction"}
 _OF_GRADIENT = "Look for a term that is missing from its gradient: a detach, a custom backward, a hook or a mask."
 _OF_UPDATE = "Check that each gradient and each state reaches its own elements: memory layout, flat buffers, order."
@@ -45,13 +47,20 @@ def _size_is_right(turned: Departure, evidence: Evidence) -> bool:
     if norm not in evidence.comparison.bands:
         return False
     size = evidence.comparison.departure(norm, turned.step)
-    return abs(size.z) <= ALARM or abs(size.value - size.expected) <= min(_BARELY, turned.value) * size.expected
+    return not abs(size.z) > ALARM or abs(size.value - size.expected) <= _BARELY * size.expected
 
 
 def _split_may_explain(first: Parting, evidence: Evidence) -> bool:
-    """Another split can weigh samples otherwise, or change BatchNorm's batch. That turns gradients all over."""
+    """The parts of a batch can be weighted wrongly, and they are BatchNorm's batches. Then the loss is another
+    function though its value may agree, and gradients turn all over, from the last layer on.
+    """
+    is_split = any(x.world > 1 or x.records[0].backwards > 1 for x in (evidence.trace, evidence.reference))
+    if not is_split or first.phase is not Phase.BACKWARD:
+        return False
+    last = next(name for name in reversed(evidence.reference.tensors) if GRADIENT.of(name) in evidence.baseline.signals)
+    from_the_end = str(first.tensor).rpartition(".")[0] == last.rpartition(".")[0]
     judged = _room(evidence, GRADIENT_TURN, first.step)
-    return evidence.other_layout and first.phase is Phase.BACKWARD and len(first.turned) > _MOST * len(judged)
+    return len(first.turned) > _MOST * len(judged) and (from_the_end or evidence.other_layout)
 
 
 def _room(evidence: Evidence, family: str, step: int) -> list[float]:
@@ -64,9 +73,8 @@ def _unchecked(evidence: Evidence) -> Verdicts:
     if not evidence.trace.applied or (evidence.meant_to_differ and not evidence.banded_steps):
         return
     families = {name.family for name in evidence.baseline.early}
-    if TRAVEL not in families and held_in_half(evidence.trace):
-        reason = "the baseline does not say how far weights travel; refresh it to judge half-precision weights' rate"
-        yield NotChecked("update-scale", reason)
+    if held_in_half(evidence.trace):
+        yield from _unchecked_rate(evidence, recorded=TRAVEL in families)
     if GRADIENT_TURN not in families:
         yield NotChecked("directions", "the baseline has none; refresh it to band them")
         return
@@ -78,3 +86,13 @@ def _unchecked(evidence: Evidence) -> Verdicts:
         blind = sum(room >= _BLIND for room in rooms)
         if blind > _MOST * len(rooms):
             yield NotChecked(cause, f"rounding alone could turn {blind} of {len(rooms)} tensors anywhere")
+
+
+def _unchecked_rate(evidence: Evidence, recorded: bool) -> Verdicts:
+    if not recorded:
+        yield NotChecked("update-scale", "half-precision weights are judged by their travel; refresh to band that")
+    bands = (band for name, band in evidence.comparison.bands.items() if name.family == TRAVEL)
+    shares = [top / mid - 1 for x in bands for top, mid in zip(x.at(ALARM), x.at(0), strict=True) if mid > 0]
+    if shares and min(shares) > _BLUNT:
+        reason = f"against the spacing of half-precision weights, a rate {percent(min(shares))} off would not show"
+        yield NotChecked("update-scale", reason)

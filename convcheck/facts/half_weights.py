@@ -14,7 +14,7 @@ from convcheck.baseline.bands import ALARM, DRIFT_ALARM, Band
 from convcheck.baseline.early import linear_band
 from convcheck.formats import HALF_DTYPES
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import RATIO, TRAVEL, UPDATE, UPDATE_TURN, Series, Signal
+from convcheck.trace.signals import RATIO, TRAVEL, TURNS, UPDATE, UPDATE_TURN, Series, Signal
 
 _HELD_BACK = 0.75
 """Grid spacings of travel that Kahan summation may keep in each element's remainder, if updates go to and fro."""
@@ -53,6 +53,8 @@ def on_its_grid(bands: dict[Signal, Band], trace: Trace, steps: int) -> dict[Sig
             if ratio in bands:
                 share = spacing / np.maximum(bands[update].at(0), 1e-30)
                 found[ratio] = _widened(bands[ratio], share * bands[ratio].at(0), DRIFT_ALARM)
+    if half and trace.applied:  # its first update leaves the weights elsewhere than the reference's, rounded or not
+        found |= {name: band.until(trace.applied[0].step) for name, band in found.items() if name.family in TURNS}
     return found
 
 
@@ -68,7 +70,9 @@ def _spacings(trace: Trace, steps: int) -> dict[str, Series]:
 def _widened(band: Band, room: Series, alarm: float) -> Band:
     """No way of rounding puts an element farther than one spacing from where the exact update would."""
     below, above = (np.arcsinh(np.maximum(band.at(0) + side * room, 0) / band.knee) for side in (-1, 1))
-    return Band(band.centre, band.sigma + np.maximum(band.centre - below, above - band.centre) / alarm, band.knee)
+    sigma = band.sigma + np.maximum(band.centre - below, above - band.centre) / alarm
+    # An update that is smaller than the spacing may come out as anything, down to nothing at all.
+    return Band(np.where(room > band.at(0), np.nan, band.centre), sigma, band.knee)
 
 
 def _for_travel(band: Band, spacing: Series, elements: int) -> Band:

@@ -40,16 +40,16 @@ def _column_signs(device: torch.device) -> torch.Tensor:
 def direction(tensor: torch.Tensor) -> torch.Tensor:
     """Projections of the elements in their logical order on fixed signs, over the norm. All zero for a zero tensor.
 
-    An element's sign is its row's times its column's, so one pass serves all projections. There is no matmul, which
-    autocast, TF32 or a twin would round.
+    A large tensor is first folded, under signs of another period, so that one pass serves all projections. There is
+    no matmul, which autocast, TF32 or a twin would round.
     """
     dense = tensor.to_dense() if tensor.is_sparse else tensor
     flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1).float()
     rows, rest = divmod(len(flat), _COLUMNS)
     folded = flat
     if rows:
-        row_signs = _signs(flat.device)[0].repeat(rows // _PERIOD + 1)[:rows, None]
-        folded = (flat[: rows * _COLUMNS].view(rows, _COLUMNS) * row_signs).sum(0)
-        folded[:rest] += flat[rows * _COLUMNS :]
+        signed = _signs(flat.device)[0].repeat(len(flat) // _PERIOD + 1)[: len(flat)].mul_(flat)
+        folded = signed[: rows * _COLUMNS].view(rows, _COLUMNS).sum(0)
+        folded[:rest] += signed[rows * _COLUMNS :]
     size = norm(flat)
     return torch.where(size > 0, (_column_signs(flat.device)[:, : len(folded)] * folded).sum(1) / size, 0.0)

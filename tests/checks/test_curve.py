@@ -27,7 +27,7 @@ def test_a_band_is_twelve_deviations_wide(side):
 def test_the_finding_gives_the_band():
     finding = the_finding(check(evidence(loss_off(20, 1, 1))))
     assert finding.expected == "1.884 to 2.124"
-    assert finding.seen == "The loss is 2.21; rounding explains 1.884 to 2.124 (z = +20)."
+    assert finding.seen.startswith("The loss is 2.21; rounding explains 1.884 to 2.124 (z = +20).")
 
 
 def test_a_drift_is_six_deviations_over_ten_steps():
@@ -89,7 +89,7 @@ def with_losses(fall):
 
 def progress(run, reference, **options):
     """With bands so wide that only the fall is judged."""
-    return said(run, baseline=baseline(reference, spread=1.0), **options)
+    return [x for x in said(run, baseline=baseline(reference, spread=1.0), **options) if x[0] == "no-progress"]
 
 
 NO_PROGRESS = [("no-progress", None, None, "failure")]
@@ -158,3 +158,40 @@ def test_a_metric_that_stops_is_due():
     (unchecked,) = check(evidence(run))
     assert (unchecked.check, unchecked.due) == ("held_out_loss", True)
     assert "at step 10, 15, 20" in unchecked.reason
+
+
+@pytest.mark.parametrize(
+    ("parts", "place", "words"),
+    [
+        (("loss", "gradients", "updates"), None, "in the forward."),
+        (("gradients", "updates"), "head.weight", "in backward, at the gradient of head.weight."),
+        (("updates",), "first.bias", "in the update of first.bias."),
+    ],
+)
+def test_it_says_where_the_runs_first_part(parts, place, words):
+    run = healthy()
+    for part in parts:
+        run.multiply(part, 1.5, since=4, only=["first.bias"]).multiply(part, 1.4, since=4, only=["head.weight"])
+    finding = the_finding(check(evidence(run)))
+    assert (finding.step, finding.where, f"The runs first part {words}" in finding.seen) == (4, place, True)
+
+
+def test_a_tensor_that_clipping_only_shrank_is_not_the_place():
+    run = healthy().multiply("gradients", 0.8).multiply("gradients", 3, only=["first.bias"])
+    assert said(run) == [("curve", 1, "first.bias", "failure")]
+
+
+@pytest.mark.parametrize(("spread", "expected"), [(0.044, []), (0.047, [("loss at steps 1 to 17", "not checked")])])
+def test_a_band_whose_top_is_three_times_its_bottom_means_nothing(spread, expected):
+    rows = said(healthy(), baseline=baseline(spread=spread))
+    assert [row for row in rows if row[0].startswith("loss")] == expected
+
+
+def test_a_band_around_a_loss_that_has_converged_is_not_too_wide():
+    run = healthy().multiply("loss", 1e-4, since=2)
+    assert not [row for row in said(run, baseline=baseline(run, spread=0.1)) if row[0].startswith("loss")]
+
+
+def test_a_wide_band_is_given_with_advice():
+    unchecked = next(check(evidence(healthy(), baseline=baseline(spread=0.09))))
+    assert ("0.68 to 5.9 at step 1; a lower learning rate" in unchecked.reason, unchecked.due) == (True, False)

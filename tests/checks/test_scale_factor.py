@@ -26,20 +26,52 @@ def with_factors(*factors):
 @pytest.mark.parametrize(("part", "cause"), [("gradients", "gradient-scale"), ("updates", "update-scale")])
 def test_a_factor_counts_once_it_leaves_the_bands(part, cause):
     assert causes(healthy().multiply(part, away(11.8), since=4)) == []
-    run = healthy().multiply(part, away(12.2), since=4, only=["head.bias"])
-    assert summary(check(evidence(run))) == [(cause, 4, "head.bias", "failure")]
+    run = healthy().multiply(part, away(12.2), since=4)
+    assert summary(check(evidence(run))) == [(cause, 4, "first.weight", "failure")]
 
 
 def test_it_says_whether_all_tensors_have_the_factor():
     every = the_finding(check(evidence(with_factors(3, 3, 3, 3))))
     assert (every.seen, every.expected) == ("Every gradient is 3 times the reference's.", "0.5")
-    some = the_finding(check(evidence(with_factors(1, 1, 3, 3))))
-    assert some.seen == "The gradient of head.weight is 3 times the reference's. 1 more tensor is affected."
+    some = the_finding(check(evidence(with_factors(1, 3, 3, 3))))
+    assert some.seen == "The gradient of first.bias is 3 times the reference's. 3 of 4 tensors share that."
 
 
-@pytest.mark.parametrize(("deviations", "start"), [(2.9, "The gradient of"), (3.1, "Every gradient")])
-def test_a_tensor_is_surely_spared_within_three_deviations(deviations, start):
-    assert the_finding(check(evidence(with_factors(3, 3, 3, away(deviations))))).seen.startswith(start)
+def test_half_of_the_tensors_make_no_common_factor():
+    assert causes(with_factors(1, 1, 3, 3)) == []
+    assert causes(healthy().multiply("updates", 3, only=TENSORS[2:])) == []
+
+
+@pytest.mark.parametrize(
+    ("factor", "expected"), [(1024, ["gradient-scale"]), (1 / 1024, ["gradient-scale"]), (900, [])]
+)
+def test_a_few_tensors_may_be_off_by_exactly_the_loss_scale(factor, expected):
+    assert causes(healthy("fp16").multiply("gradients", factor, only=["head.bias"])) == expected
+
+
+def test_a_whole_group_may_have_another_rate():
+    run = healthy().multiply("updates", 3, only=TENSORS[2:])
+    for name in TENSORS[2:]:
+        run.tensor(name).group = 1
+    assert causes(run) == ["update-scale"]
+
+
+def test_a_tensor_that_is_too_noisy_to_tell_does_not_count_against_a_factor():
+    narrow, wide = baseline(), baseline(spread=0.5).spreads["fp16"]
+    spreads = narrow.spreads["fp16"] | {name: x for name, x in wide.items() if name.subject == "first.weight"}
+    assert causes(with_factors(1, 1, 3, 3), baseline=replace(narrow, spreads={"fp16": spreads})) == ["gradient-scale"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "distance", "common"), [(1.2, 0.08, True), (1.2, 0.1, False), (100, 0.49, True), (100, 0.51, False)]
+)
+def test_gradients_that_are_turned_as_well_are_not_merely_scaled(factor, distance, common):
+    run = healthy().multiply("gradients", factor).turn("gradient", distance)
+    assert causes(run) == (["gradient-scale"] if common else [])
+
+
+def test_where_the_loss_has_the_factor_every_gradient_must():
+    assert causes(with_factors(3, 3, 3, 1).multiply("loss", 3)) == []
 
 
 @pytest.mark.parametrize(

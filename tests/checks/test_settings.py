@@ -83,3 +83,22 @@ def test_another_optimizer_class_is_a_suspect():
     run = healthy()
     run.models[0].optimizer_class = "Adam"
     assert said(run) == [("settings", 1, None, "suspect")]
+
+
+def with_option(value):
+    run = healthy()
+    for record in run.records:
+        record.groups[0]["rule"] = value
+    return run
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("rms", None), (None, "rms"), ("rms", "original"), (None, 1.0)])
+def test_a_string_or_none_is_a_suspect(ours, theirs):
+    verdicts = list(check(evidence(with_option(ours), reference=with_option(theirs))))
+    assert summary(verdicts) == [("settings", 1, "first.weight", "suspect")]
+    assert the_finding(verdicts).seen.startswith(f"rule is {ours!r} for first.weight")
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("rms", "rms"), (None, None), (None, False)])
+def test_the_same_choice_is_no_finding(ours, theirs):
+    assert list(check(evidence(with_option(ours), reference=with_option(theirs)))) == []

@@ -31,3 +31,11 @@ def test_a_tensor_that_is_meant_to_be_frozen():
     for record in run.records:
         del record.gradients["head.bias"]
     assert replay_plan(evidence(run, intended=["parameters"])) == [ReplayedStep(0, 1, frozen=["head.bias"])]
+
+
+def test_a_choice_is_taken_over_only_if_it_is_intended():
+    run, reference = healthy("fp16", skipped=(20,)), healthy()
+    for ours, theirs in zip(run.records, reference.records, strict=True):
+        ours.groups[0]["rule"], theirs.groups[0]["rule"] = "rms", None
+    assert not any(step.groups for step in replay_plan(evidence(run, reference=reference)))
+    assert replay_plan(evidence(run, reference=reference, intended=["settings"]))[0].groups == [{"rule": "rms"}]

@@ -2,7 +2,7 @@ import math
 import pkgutil
 
 import pytest
-from made_up import RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
+from made_up import INPUTS, RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
 
 from convcheck import checks
 from convcheck.facts.evidence import Purpose
@@ -158,3 +158,25 @@ def test_a_changed_environment_is_a_remark_on_a_leading_failure_only():
 def test_another_layout_is_a_remark_where_the_split_matters(world, batch_norm, remarked):
     lead = diagnosed(*map(departing, healthy_ranks(world, batch_norm=batch_norm))).findings[0]
     assert (lead.cause, "needs a suite of its own" in lead.message) == ("curve", remarked)
+
+
+@pytest.mark.parametrize(("step", "lead"), [(3, "schedule"), (4, "data")])
+def test_the_earliest_exact_cause_leads(step, lead):
+    run = at_another_rate(healthy(), since=step)
+    run.at(4).data[INPUTS].rows = 32
+    assert causes(run)[0][0] == lead
+
+
+def test_an_earlier_departure_from_a_band_is_no_exact_cause():
+    assert causes(at_another_rate(healthy().multiply("gradients", 2), since=9))[0][0] == "schedule"
+
+
+def test_a_loss_that_differs_at_step_1_says_what_agrees():
+    agree = "These agree with the reference's: the starting weights, the inputs, the modules' modes."
+    run = departing(since=1).multiply("gradients", 1.5)
+    (lead,) = diagnosed(run).findings
+    assert (lead.cause, agree in lead.message) == ("curve", True)
+    assert "These agree" not in diagnosed(departing(since=2)).findings[0].message
+    for record in run.records:
+        record.data = {}
+    assert "the starting weights, the modules' modes." in diagnosed(run).findings[0].message
