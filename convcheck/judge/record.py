@@ -18,6 +18,7 @@ from convcheck.facts import precision
 from convcheck.facts.difference import first_difference
 from convcheck.facts.divergence import blow_up_step
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.flaws import flaws_of
 from convcheck.facts.non_finite import non_finite
 from convcheck.findings import Finding
 from convcheck.formats import TWIN_FORMATS
@@ -25,6 +26,7 @@ from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.run_errors import end_of_log, problem
 from convcheck.judge.runs import Run
 from convcheck.trace.events import Unprobed
+from convcheck.trace.flaw_events import FlawEvent, Flaws
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import signals_of
@@ -52,23 +54,48 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
 
     first, repeat = jobs.machine.map(reference, range(2))
     _require_whole(first, "The reference")
-    _require_fit(first, suite.file.must_learn)
+    if any(probe.rerun for probe in first.ranks[0].probed(Unprobed)):
+        # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only so.
+        # So can a compiled loss, whose fault may be why the reference is refused.
+        for trace in jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks[:1]:
+            first.ranks[0].probes += trace.probes
+    flaws = flaws_of(first.ranks)
+    _require_fit(first, suite.file.must_learn, flaws)
     _require_whole(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
         raise _refused(_not_repeatable(*differs), repeat)
-    if any(probe.rerun for probe in first.ranks[0].probed(Unprobed)):
-        # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only so.
-        for trace in jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks[:1]:
-            first.ranks[0].probes += trace.probes
+    _warn_of(flaws, jobs)
     twins = iter(jobs.machine.map(twin, itertools.product(TWIN_FORMATS, range(TWINS))))
+    by_format = {x: list(itertools.islice(twins, TWINS)) for x in TWIN_FORMATS}
     # Through its stored form, so that a fresh baseline judges exactly as it would once saved.
-    baseline = loads(dumps(build(suite, first.ranks, {x: list(itertools.islice(twins, TWINS)) for x in TWIN_FORMATS})))
+    baseline = loads(dumps(build(suite, _with_flaws(first.ranks, flaws), by_format)))
     if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands_of(baseline, "fp32")).departures:
         raise _refused(_not_repeatable(departures[0].step, "more than rounding explains"), repeat)
     for fault in ranks.check(Evidence(first.ranks, baseline, "fp32")):
         if isinstance(fault, Finding):
             raise _refused(f"The reference has a fault of its own ({fault.cause}). {fault.message}", first)
     return baseline
+
+
+def _with_flaws(ranks: list[Trace], flaws: list[Finding]) -> list[Trace]:
+    """A baseline has no ranks to find them in again, so it keeps their causes in place of their events."""
+    kept = [replace(trace, probes=[x for x in trace.probes if not isinstance(x, FlawEvent)]) for trace in ranks]
+    kept[0].probes.append(Flaws(causes=[flaw.cause for flaw in flaws]))
+    return kept
+
+
+def _warn_of(flaws: list[Finding], jobs: Jobs) -> None:
+    suite = jobs.suite
+    for flaw in flaws:
+        if not all(flaw.cause in case.intended for case in suite.cases):
+            words = suite.secrets.hidden_in_prose(flaw.message.replace("\n", " "))
+            jobs.machine.notice(f"Warning, {flaw.cause}, of {suite.name}'s reference: {words}")
+
+
+def _advice(flaws: list[Finding], otherwise: str) -> str:
+    """A fault that was seen goes before a guess at the learning rate."""
+    said = [f"It has a fault of its own ({x.cause} at step {x.step}). {x.message}" for x in flaws]
+    return "\n".join(said) or otherwise
 
 
 def _refused(message: str, run: Run) -> RefreshRefused:
@@ -85,12 +112,13 @@ def _not_repeatable(step: int, what: str) -> str:
 def _require_whole(run: Run, subject: str) -> None:
     if value := next((x for x in non_finite(run.ranks) if x.kind != "buffer"), None):
         fault = f"{subject} is non-finite (recipe-unstable). {value} is inf or NaN at step {value.step}, in fp32."
-        raise _refused(f"{fault}\nFix its learning rate, warm-up or clipping first.", run)
+        advice = _advice(flaws_of(run.ranks), "Fix its learning rate, warm-up or clipping first.")
+        raise _refused(f"{fault}\n{advice}", run)
     if reason := problem(run):
         raise RunError(f"{subject} did not finish. {reason}")
 
 
-def _require_fit(run: Run, must_learn: bool) -> None:
+def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:
     trace = merged(run.ranks)
     if not precision.is_really_fp32(run.ranks):
         raise _refused(
@@ -101,14 +129,15 @@ def _require_fit(run: Run, must_learn: bool) -> None:
     if skipped := [record.step for record in trace.records if record.skipped]:
         raise _refused(f"The reference skips step {skipped[0]}.\nSwitch its loss scaler off.", run)
     if step := blow_up_step(run.ranks):
-        raise _refused(f"The reference diverges at step {step} (recipe-unstable).\nLower its learning rate.", run)
+        advice = _advice(flaws, "Lower its learning rate.")
+        raise _refused(f"The reference diverges at step {step} (recipe-unstable).\n{advice}", run)
     if not any(any(record.updates.values()) for record in trace.records):
         raise _refused("The reference does not learn: no step changes a weight.\nCheck its learning rate.", run)
     falls = list(learning.falls(signals_of(run.ranks, run.job.watch.steps)).values())
     if must_learn and falls and not any(fall.is_clear for fall in falls):
+        advice = _advice(flaws, "Raise `steps:` or the learning rate, or shorten the warm-up.")
         raise _refused(
             f"The reference does not learn: its loss goes {falls[0]}, which is no clear fall.\n"
-            "Raise `steps:` or the learning rate, or shorten the warm-up. If this loss is not meant to fall, set "
-            "`must_learn: false`.",
+            f"{advice} If this loss is not meant to fall, set `must_learn: false`.",
             run,
         )
