@@ -20,6 +20,7 @@ _FIRST_SIGN = {"uncleared-gradients": GRADIENT, "double-softmax": LOSS}
 def check(evidence: Evidence) -> Verdicts:
     yield from evidence.unprobed("uncleared gradients", check="uncleared-gradients")
     yield from evidence.unprobed("double softmax", check="double-softmax")
+    yield from evidence.unprobed("noise", check="duplicate-noise")
     flaws = flaws_of(evidence.ranks, evidence.probe_reruns)
     if repeated := repeats_unlike(evidence.trace, evidence.reference):
         # A shuffle that was seen to repeat says more.

@@ -18,7 +18,7 @@ def flaws_of(ranks: list[Trace], reruns: Sequence[Trace] = ()) -> list[Finding]:
     doubled = [x for each in (trace, *reruns) for x in each.probed(DoubleSoftmax)]
     findings = (
         repeated_shuffle(trace),
-        duplicate_noise(ranks),
+        duplicate_noise(ranks) or duplicate_noise(list(reruns)),
         _uncleared(trace.probed(Uncleared)),
         _double_softmax(doubled),
     )

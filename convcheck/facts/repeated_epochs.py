@@ -21,7 +21,8 @@ def repeated_shuffle(trace: Trace) -> Finding | None:
     for shuffle in trace.probed(RepeatedShuffle):
         epoch = [x for x in trace.steps if shuffle.first_step <= x.step < shuffle.step]
         again = [x for x in trace.steps if x.step >= shuffle.step]
-        if len(epoch) < _FEWEST_BATCHES or not again:
+        # A resume draws its epoch's order again, to skip what has been trained on.
+        if len(epoch) < _FEWEST_BATCHES or not again or shuffle.step - 1 in trace.resumed_after:
             continue
         shares = _shares(epoch, shuffle.size, trace.world)
         # Augmentation changes the batches, and so does new data. One Sampler keeps to its data set.
@@ -30,7 +31,7 @@ def repeated_shuffle(trace: Trace) -> Finding | None:
             drawer = f"{shuffle.sampler} draws" if shuffle.sampler else "The program draws"
             seen = (
                 f"{drawer} the same order of {shuffle.size} samples for step {shuffle.step} as for step "
-                f"{shuffle.first_step}, so the epoch repeats the batches of the last."
+                f"{shuffle.first_step}, so one epoch repeats another's batches."
             )
             if shuffle.caller:
                 seen += f" It is called from {shuffle.caller}."

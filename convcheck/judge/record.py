@@ -54,12 +54,12 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
 
     first, repeat = jobs.machine.map(reference, range(2))
     _require_whole(first, "The reference")
-    if any(probe.rerun for probe in first.ranks[0].probed(Unprobed)):
-        # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only so.
-        # So can a compiled loss, whose fault may be why the reference is refused.
-        for trace in jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks[:1]:
-            first.ranks[0].probes += trace.probes
-    flaws = flaws_of(first.ranks)
+    needs_eager = any(probe.rerun for probe in first.ranks[0].probed(Unprobed))
+    eager = jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks if needs_eager else []
+    flaws = flaws_of(first.ranks, eager)
+    # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only eagerly.
+    for trace in eager[:1]:
+        first.ranks[0].probes += trace.probes
     _require_fit(first, suite.file.must_learn, flaws)
     _require_whole(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):

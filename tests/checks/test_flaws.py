@@ -93,6 +93,7 @@ def test_epochs_that_repeat_are_a_fault_only_under_a_shuffle():
     assert is_repeated(in_epochs(4), shuffle(4, 256))
     assert not is_repeated(in_epochs(4))
     assert not is_repeated(healthy(), shuffle(4, 256))
+    assert not is_repeated(replace(healthy(), resumed_after=[4]), shuffle(4, 256, sampler="RandomSampler"))
 
 
 def test_an_epoch_needs_two_batches():

@@ -7,7 +7,7 @@ import pytest
 
 from convcheck.errors import ConvcheckWarning, RefreshRefused
 from convcheck.facts.flaws import flaws_of
-from convcheck.judge.jobs import UNPROBED
+from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.run_errors import problem
 from convcheck.trace.events import Unprobed
 
@@ -180,6 +180,16 @@ def test_a_form(lab, lines, expected):
 def test_a_critic_must_not_step_with_the_generators_gradients(lab, when, said, words):
     flaws = flaws_of(lab.watch(f"python adversaries.py {when} {words}", steps=4).ranks)
     assert [(x.cause, x.step, said in x.seen) for x in flaws] == ([(UNCLEARED, 2, True)] if said else [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("noised", "sources"), [("drop_path(x)", []), ("x + torch.randn_like(x)", ["setup.py:1"])])
+def test_what_compiled_code_draws_is_judged_in_an_eager_rerun(lab, noised, sources):
+    setup = f"noised = torch.compile(lambda x: {noised}, backend='aot_eager')"
+    jobs = lab.jobs(steps=4, reference={"command": command(ranks=2, setup=setup, forward="model(noised(x))")})
+    compiled, eager = jobs.reference().ranks, jobs.rerun("probe", jobs.suite.reference, Variation(eager=True)).ranks
+    assert {x.rerun for x in compiled[0].probed(Unprobed) if x.probe == "noise"} == {True}
+    assert [x.source for x in flaws_of(compiled, eager)] == sources
 
 
 def test_looking_changes_no_bit(lab):

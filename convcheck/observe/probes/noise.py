@@ -27,6 +27,8 @@ _STEPS = (2, 3)
 """What is drawn before step 1 has ended includes weights and data sets, which ranks should draw alike."""
 _DROPOUT = re.compile(r"drop_?(out|path|block|connect)|stochastic_?depth", re.IGNORECASE)
 """Hand-written dropout draws as masking does. Only the name of its function or class tells them apart."""
+_COMPILED = re.compile(r"<eval_with_key>|_aot_autograd")
+"""The files of the frames that run a compiled graph, which has lost the program's names and lines."""
 
 Key = tuple[object, ...]
 
@@ -59,11 +61,15 @@ class Noise(Probe):
         self._model: weakref.ref[nn.Module] | None = None
         self._evaluating = False
         self._ended = 0
+        self._drew_in_compiled_code = False
 
     def step_ends(self, step: int) -> None:
         if step <= self._ended or step > _STEPS[-1]:  # a further optimizer ends the same step
             return
         self._ended = step
+        if self._tap and self._drew_in_compiled_code:
+            self.give_up(step, "compiled code draws random numbers", rerun=not self.disposable)
+            self._drew_in_compiled_code = False
         if self._tap:
             draws = [draw for key, draw in self._draws.items() if key in self._for_training]
             self.emit(Draws(step=step, draws=draws, inputs=self._inputs))
@@ -78,7 +84,11 @@ class Noise(Probe):
         drawn = next(x for x in args if isinstance(x, torch.Tensor))
         if os.getpid() != self._pid or drawn.numel() < 2 or (self._evaluating and not torch.is_grad_enabled()):
             return
-        callers = [frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe())]
+        codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+        if any(_COMPILED.search(code.co_filename) for code in codes):
+            self._drew_in_compiled_code = True
+            return
+        callers = [code.co_qualname for code in codes]
         state = generator_state(kwargs.get("generator"), drawn.device)
         if state is None or any(map(_DROPOUT.search, callers)):
             return
