@@ -4,42 +4,26 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
-import platform
 import sys
-import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
-import convcheck
+from benchmarks import harness
 from benchmarks.detection import catalogue, report
 from benchmarks.detection.scoring import score
 from benchmarks.detection.suites import write_suites
-from convcheck.api.progress import Progress
 
 FIRST_SEED = 100
 """Seeds below 10 are for development. Nothing may be tuned on these."""
 QUICK_SEED = 0
 
 
-class Lines(Progress):
-    def recording(self, suite: str, runs: int) -> None:
-        print(f"{suite}: recording a baseline in {runs} runs", file=sys.stderr)
-
-    def finished(self, suite: str, result: convcheck.CaseResult) -> None:
-        print(f"{suite}::{result.name} {result.outcome} {result.cause or ''}".rstrip(), file=sys.stderr)
-
-
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.detection", description=__doc__)
     add = parser.add_argument
     add("--seeds", type=int, nargs="+", metavar="N", help=f"default: from {FIRST_SEED}, as many as the targets need")
-    add("-k", metavar="EXPR", help="only the cases that match, as in `convcheck run`")
     add("--quick", action="store_true", help="a subset for CI, which fails on any miss, wrong cause or alarm")
     add("--other-python", type=Path, metavar="PATH", help="an interpreter with another torch release")
-    add("--device", choices=("cpu", "cuda"), default="cpu", help="cases that it cannot run are left out")
-    add("--jobs", type=int, metavar="N", help="runs at a time")
-    add("--out", type=Path, metavar="DIR", help="keep the suites, traces and reports here")
+    harness.add_options(parser)
     return parser.parse_args()
 
 
@@ -57,9 +41,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
         trials = [trial for trial in trials if trial.variant.name in catalogue.QUICK.get(trial.model, ())]
 
     suites = write_suites(trials, out / "suites", other_python, options.device)
-    results = convcheck.run(
-        *suites, k=options.k, device=options.device, jobs=options.jobs, out=out, fresh_baseline=True, progress=Lines()
-    )
+    results = harness.run(suites, options, out)
     scores = score(trials, results, out)
     if not scores:
         print("No case matches.", file=sys.stderr)
@@ -67,7 +49,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
 
     goals = report.targets(scores, flawless=options.quick, whole=not (options.quick or options.k or options.seeds))
     provenance = (
-        f"convcheck {convcheck.__version__}, torch {version('torch')}, {os.cpu_count()} {platform.machine()} cores. "
+        f"{harness.machine()} "
         f"On {results.device}, with {results.count('skipped')} cases skipped. "
         f"Seeds: {', '.join(map(str, seeds))}. {len(scores)} cases in {results.seconds:.0f} s."
     )
@@ -77,19 +59,5 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
     return 0 if all(goal.met for goal in goals) else 1
 
 
-def main() -> int:
-    options = parse()
-    try:
-        if options.out:
-            return benchmark(options, options.out.absolute())
-        with tempfile.TemporaryDirectory(prefix="convcheck-detection-") as folder:
-            return benchmark(options, Path(folder))
-    except convcheck.ConvcheckError as error:
-        print(error, file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(harness.main(benchmark, parse()))

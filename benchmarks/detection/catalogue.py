@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 BATCH_NORM, GROUP_NORM, TRANSFORMER = MODELS = ("convnet_bn", "convnet_gn", "transformer")
+RECURRENT, EXPERTS = "recurrent", "experts"
+"""Models that only some variants use, since those need a reference with the same feature."""
 CONV_NETS = (BATCH_NORM, GROUP_NORM)
 ADAM = (BATCH_NORM, TRANSFORMER)
 CLIPPING = (GROUP_NORM, TRANSFORMER)
@@ -33,7 +35,7 @@ class Variant:
     every_precision: bool = False
     """Otherwise its precisions take turns, over models and seeds."""
     every_model: bool = True
-    """Otherwise its models take turns over seeds, because a run is slow: it compiles, say."""
+    """Otherwise its models take turns over seeds, to save time."""
     keys: dict[str, object] = field(default_factory=dict)
     """Further keys of its case."""
 
@@ -51,6 +53,11 @@ class Kind:
 def planted(name: str, precisions: tuple[str, ...] = ANY, models: tuple[str, ...] = MODELS, flags: str = "") -> Variant:
     """A variant that the program knows by its name."""
     return Variant(name, f"--fault {name} {flags}", precisions, models)
+
+
+def in_turn(name: str, precisions: tuple[str, ...] = ANY, flags: str = "") -> Variant:
+    """A planted fault that runs on one model for each seed."""
+    return Variant(name, f"--fault {name} {flags}", precisions, every_model=False)
 
 
 def miscompiled(name: str, precisions: tuple[str, ...]) -> Variant:
@@ -182,6 +189,37 @@ FAULTS = [
         # A difference of rounding's size shows only to a user who asks for a second run.
         [planted("unseeded_noise"), Variant("unordered_sums", "--fault unordered_sums", keys={"repeat": True})],
     ),
+    Kind(
+        "Position angles in half",
+        "precision-loss",
+        [everywhere("angles_in_half", "--fault angles_in_half", HALF, (RECURRENT,))],
+    ),
+    # In fp16 a sum of this length does not stall.
+    Kind("A sum that stalls", "precision-loss", [planted("sum_in_half", BF16, (RECURRENT,))]),
+    Kind("Adam's second moment in bf16", "lost-updates", [planted("second_moment_in_bf16", BF16, (RECURRENT,))]),
+    Kind(
+        "An average of the weights in half",
+        "lost-updates",
+        [Variant("average_in_half", "--average half", HALF, every_model=False)],
+    ),
+    Kind("A sum overflows in evaluation only", "non-finite", [planted("evaluation_sum_in_half", FP16, (RECURRENT,))]),
+    Kind(
+        "A term is missing from a gradient",
+        "gradient-direction",
+        [in_turn("branch_detached"), planted("side_loss_detached", ANY, (EXPERTS,))],
+    ),
+    Kind(
+        "An update lands on the wrong elements", "update-direction", [planted("update_transposed", ANY, (RECURRENT,))]
+    ),
+    # Under a scaler, what is left over has been unscaled, and is negligible beside the next scaled gradient.
+    Kind("Nothing clears the gradients", "uncleared-gradients", [in_turn("never_cleared", FP32 + BF16)]),
+    Kind("Probabilities go into cross-entropy", "double-softmax", [in_turn("softmax_twice")]),
+    Kind("Every epoch has the same batches", "repeated-epochs", [planted("set_epoch_forgotten", ANY, (EXPERTS,))]),
+    Kind("Ranks draw the same noise", "duplicate-noise", [planted("one_seed_for_all_ranks", ANY, (EXPERTS,), RANKS)]),
+    Kind("Another string in the optimizer's settings", "settings", [planted("coupled_decay", ANY, (RECURRENT,))]),
+    Kind("Resume without the optimizer's state", "resume", [in_turn("optimizer_state_forgotten", flags="--resume")]),
+    Kind("Checkpointing updates BatchNorm twice", "buffers", [planted("batch_norm_checkpointed", ANY, (BATCH_NORM,))]),
+    Kind("Other labels", "data", [in_turn("classes_renumbered"), in_turn("labels_misaligned")]),
 ]
 
 OLD_CPU = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41"}
@@ -266,6 +304,24 @@ HEALTHY = [
     Kind("Another thread count", None, [Variant("two_threads", "--threads 2", every_model=False)]),
     Kind("Another instruction set", None, [Variant("old_cpu", every_model=False, keys={"env": OLD_CPU})]),
     Kind("Another torch release", None, [Variant(OTHER_TORCH)]),
+    Kind("A carried hidden state", None, [everywhere("carried_state", "", HALF, (RECURRENT,))]),
+    Kind("Idle experts, and a loss that has converged", None, [everywhere("idle_experts", "", HALF, (EXPERTS,))]),
+    Kind("Ranks draw their own noise", None, [Variant("noise_by_rank", RANKS, ANY, (EXPERTS,))]),
+    Kind(
+        "A side loss injected in backward",
+        None,
+        [everywhere("side_loss_injected", "--inject-side-loss", HALF, (EXPERTS,))],
+    ),
+    Kind(
+        "Stochastic rounding or Kahan summation",
+        None,
+        [
+            Variant("stochastic_rounding", "--level O3 --rounding stochastic", BF16, (RECURRENT,)),
+            Variant("kahan_summation", "--level O3 --rounding kahan", BF16, (RECURRENT,)),
+        ],
+    ),
+    Kind("A metric object that is a module", None, [Variant("metric_module", "--metric-module", every_model=False)]),
+    Kind("An fp32 average of the weights", None, [Variant("average_in_fp32", "--average fp32", every_model=False)]),
 ]
 
 QUICK = {
@@ -290,6 +346,14 @@ QUICK = {
         "groups_replaced",
         "position_forgotten",
         "no_master_weights",
+    ),
+    RECURRENT: (
+        "carried_state",
+        "stochastic_rounding",
+        "angles_in_half",
+        "second_moment_in_bf16",
+        "evaluation_sum_in_half",
+        "update_transposed",
     ),
 }
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from benchmarks.detection.catalogue import FAULTS, HEALTHY
 from benchmarks.detection.scoring import PEERS, Score
 from benchmarks.detection.suites import STEPS
+from benchmarks.harness import cell, table
 
 CAUGHT_PERCENT, RIGHT_CAUSE_PERCENT, HEALTHY_RUNS = 97, 90, 300
 
 LIMITS = f"""\
 - A run is {STEPS} steps of a tiny model on a CPU. It cannot show a fault that needs thousands of steps, a large model
   or a GPU's kernels, nor that a run which passes will reach the same final accuracy.
-- The kinds of fault were known when convcheck was designed. The rates say little about other kinds.
+- The kinds of fault were known when their checks were written. The rates say little about other kinds.
 - Wrong kernels, unordered sums and a cache of casts are imitated in the program, and two overflows are provoked.
 - Runs of one seed and model share a baseline, so they are not independent trials.
 - The peers' rules are applied against the fp32 reference. Their own projects mostly compare like with like."""
@@ -50,7 +51,7 @@ def markdown(scores: list[Score], goals: list[Target], provenance: str) -> str:
     faults, healthy = _split(scores)
     verdicts = [(goal.wanted, goal.measured, "met" if goal.met else "**missed**") for goal in goals]
     sections = {
-        "Targets": _table(("Target", "Measured", "Verdict"), verdicts),
+        "Targets": table(("Target", "Measured", "Verdict"), verdicts),
         "convcheck and the peers' rules": _totals(faults, healthy),
         "Faults": _fault_kinds(faults),
         "Healthy changes": _healthy_kinds(healthy),
@@ -74,7 +75,7 @@ def _totals(faults: list[Score], healthy: list[Score]) -> str:
     for peer in PEERS:
         caught, alarms = (_share([x.peers_object[peer] for x in runs]) for runs in (faults, healthy))
         rows.append((peer, caught, "names none", alarms))
-    return _table(("Rule", "Faults caught", "Right cause first", "Alarms on healthy runs"), rows)
+    return table(("Rule", "Faults caught", "Right cause first", "Alarms on healthy runs"), rows)
 
 
 def _fault_kinds(faults: list[Score]) -> str:
@@ -83,7 +84,7 @@ def _fault_kinds(faults: list[Score]) -> str:
         if runs := [x for x in faults if x.trial.kind is kind]:
             counts = len(runs), sum(x.caught for x in runs), sum(x.right_cause for x in runs)
             rows.append((kind.name, f"`{kind.cause}`", *counts, *_peer_counts(runs)))
-    return _table(("Kind", "Cause", "Runs", "Caught", "Right cause", *PEERS), rows)
+    return table(("Kind", "Cause", "Runs", "Caught", "Right cause", *PEERS), rows)
 
 
 def _healthy_kinds(healthy: list[Score]) -> str:
@@ -92,12 +93,12 @@ def _healthy_kinds(healthy: list[Score]) -> str:
         if runs := [x for x in healthy if x.trial.kind is kind]:
             band = max(x.result.band_used or 0 for x in runs)
             rows.append((kind.name, len(runs), sum(x.alarm for x in runs), f"{band:.0%}", *_peer_counts(runs)))
-    table = _table(("Change", "Runs", "Alarms", "Band used", *PEERS), rows)
+    kinds = table(("Change", "Runs", "Alarms", "Band used", *PEERS), rows)
     if not healthy:
-        return table
+        return kinds
     worst = max(healthy, key=lambda x: x.result.band_used or 0)
     used = f"{worst.result.band_used or 0:.0%}"
-    return f"{table}\n\nThe most of its band that a healthy run used: {used}, in `{worst.trial.name}`."
+    return f"{kinds}\n\nThe most of its band that a healthy run used: {used}, in `{worst.trial.name}`."
 
 
 def _peer_counts(runs: list[Score]) -> list[int]:
@@ -106,20 +107,15 @@ def _peer_counts(runs: list[Score]) -> list[int]:
 
 def _listed(scores: Iterable[Score]) -> str:
     rows = [(f"`{x.trial.name}`", x.trial.kind.cause or "healthy", x.result.outcome, _said(x)) for x in scores]
-    return _table(("Case", "Truth", "Outcome", "convcheck said"), rows)
+    return table(("Case", "Truth", "Outcome", "convcheck said"), rows)
 
 
 def _said(score: Score) -> str:
     result = score.result
     leading = result.failures or result.warnings
     text = result.reason or (f"`{leading[0].cause}`: {leading[0].message}" if leading else "nothing")
-    return " ".join(text.split()).replace("|", "\\|")
+    return cell(text)
 
 
 def _share(hits: list[bool]) -> str:
     return f"{sum(hits)} of {len(hits)} ({sum(hits) / len(hits):.1%})" if hits else "none ran"
-
-
-def _table(header: tuple[str, ...], rows: list[tuple[object, ...]]) -> str:
-    lines = [header, ("---",) * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else "None."

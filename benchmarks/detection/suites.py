@@ -3,35 +3,22 @@
 from __future__ import annotations
 
 import shlex
-import shutil
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
 from benchmarks.detection.catalogue import OTHER_TORCH, TWO_PROCESSES, Trial
+from benchmarks.harness import copy_program, write_suite
 
 STEPS = 30
 PROGRAM = Path(__file__).parent / "program"
 
 
 def write_suites(trials: list[Trial], folder: Path, other_python: Path | None, device: str) -> list[Path]:
-    """The program is copied beside them, so that the folder alone reproduces any case."""
-    shutil.copytree(PROGRAM, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    copy_program(PROGRAM, folder)
     paths = []
     for name in dict.fromkeys(trial.suite for trial in trials):
         members = [trial for trial in trials if trial.suite == name]
-        suite = {
-            "name": name,
-            "steps": STEPS,
-            "preload": True,
-            "timeout": 300,
-            "reference": {"command": f"python {_reference(members[0], device)}"},
-            "cases": [_case(trial, other_python, device) for trial in members],
-        }
-        paths.append(folder / f"{name}.yaml")
-        yaml = YAML()
-        yaml.width = 1000
-        yaml.dump(suite, paths[-1])
+        cases = [_case(trial, other_python, device) for trial in members]
+        paths.append(write_suite(folder, name, STEPS, f"python {_reference(members[0], device)}", cases))
     return paths
 
 

@@ -55,6 +55,7 @@ class ConvNet(nn.Module):
             return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, padding=1), norm, activation(options))
 
         self.checkpointing = options.checkpointing
+        self.fault = options.fault
         self.stem = stage(3, 8, stride=1)
         self.down = stage(8, 16, stride=2)
         # No BatchNorm here: checkpointing would update its statistics twice, which is not a healthy change.
@@ -64,8 +65,9 @@ class ConvNet(nn.Module):
         self.auxiliary = nn.Linear(64, CLASSES)
 
     def forward(self, images: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        x = self.down(self.stem(images.to(self.head.weight.dtype)))
-        x = x + run_block(self.block, self.checkpointing, x)
+        x = self.stem(images.to(self.head.weight.dtype))
+        x = run_block(self.down, "non-reentrant" if self.fault == "batch_norm_checkpointed" else None, x)
+        x = x + run_block(self.block, self.checkpointing, x.detach() if self.fault == "branch_detached" else x)
         x = self.noise(F.avg_pool2d(x, 2), samples[:, :, None, None]).flatten(1)
         return self.head(x), self.auxiliary(x)
 
@@ -107,6 +109,7 @@ class Transformer(nn.Module):
     def __init__(self, options: Namespace) -> None:
         super().__init__()
         self.checkpointing = options.checkpointing
+        self.fault = options.fault
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)
         self.positions = nn.Parameter(torch.empty(LENGTH, WIDTH))
         # The key slice of the stock layer's packed bias has a true gradient of zero.
@@ -119,19 +122,23 @@ class Transformer(nn.Module):
     def forward(self, tokens: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
         padding = tokens == PAD
         x = self.stock(self.tokens(tokens) + self.positions, src_key_padding_mask=padding)
-        x = x + run_block(self.block, self.checkpointing, x, padding)
+        x = x + run_block(self.block, self.checkpointing, x.detach() if self.fault == "branch_detached" else x, padding)
         x = self.noise(x, samples[:, None, :])
         return self.head(x), self.auxiliary(x)
 
 
 def build(options: Namespace, rank: int) -> nn.Module:
     model = Transformer(options) if options.model == "transformer" else ConvNet(options)
-    draws = generator(options.seed, 2000 + rank * options.rank_seeds)
-    # torch's own initialisers draw floats, which differ between CPUs and releases.
+    initialise(model, generator(options.seed, 2000 + rank * options.rank_seeds))
+    return model.to(memory_format=torch.channels_last) if options.channels_last else model
+
+
+def initialise(model: nn.Module, draws: torch.Generator) -> nn.Module:
+    """torch's own initialisers draw floats, which differ between CPUs and releases."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
                 parameter.copy_(centred(parameter.shape, draws) * parameter[0].numel() ** -0.5)
-            elif name.endswith("bias"):
+            elif "bias" in name:
                 parameter.copy_(centred(parameter.shape, draws) * 0.05)
-    return model.to(memory_format=torch.channels_last) if options.channels_last else model
+    return model

@@ -19,6 +19,8 @@ RECIPES = {
     "convnet_bn": Recipe("adamw", rate=5e-3, weight_decay=0.05, clip=None),
     "convnet_gn": Recipe("sgd", rate=0.1, weight_decay=5e-4, clip=1.0),
     "transformer": Recipe("adamw", rate=5e-3, weight_decay=0.05, clip=0.5),
+    "recurrent": Recipe("adamw", rate=3e-3, weight_decay=0.05, clip=1.0),
+    "experts": Recipe("sgd", rate=0.5, weight_decay=5e-4, clip=None),
 }
 # What a launch script for a far larger batch would pass. It diverges in every precision.
 LEFTOVER_RECIPE = Recipe("sgd", rate=25.6, weight_decay=5e-4, clip=None)
@@ -51,6 +53,10 @@ def parse() -> argparse.Namespace:
     add("--compile", metavar="BACKEND")
     add("--threads", type=int)
     add("--extra-evaluation", action="store_true")
+    add("--metric-module", action="store_true")
+    add("--average", choices=("fp32", "half"), help="keep a moving average of the weights")
+    add("--rounding", choices=("stochastic", "kahan"), help="how the recurrent model updates bf16 weights")
+    add("--inject-side-loss", action="store_true", help="the experts' side loss starts its own backward")
 
     add("--resume", action="store_true", help="half-way, save, build everything anew and load")
     add("--half", choices=("first", "second"), help="train only that half, so that another process can resume")

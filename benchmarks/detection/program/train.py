@@ -10,19 +10,27 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from experts import ExpertsTrainer
 from options import parse
+from recurrent import RecurrentTrainer
 from reporting import log
 from trainer import Trainer
 
 EVALUATE_EVERY = 7
+PRINT_EVERY = 12
+TRAINERS = {"recurrent": RecurrentTrainer, "experts": ExpertsTrainer}
+"""Models with a loop of their own, which neither resumes nor logs."""
 
 
-def train(trainer: Trainer, steps: range) -> None:
+def train(trainer: Trainer | RecurrentTrainer | ExpertsTrainer, steps: range) -> None:
     with trainer.autocast() if trainer.fault == "loop_inside_autocast" else nullcontext():
         for step in steps:
             loss, skipped = trainer.step()
             print(f"rank {trainer.rank} step {step} loss {loss:.6f}" + (" skipped" if skipped else ""))
-            if step % EVALUATE_EVERY == 0:
+            if trainer.options.model in TRAINERS:  # as a program that has never heard of convcheck
+                if step % PRINT_EVERY == 0:
+                    print(f"evaluation loss {trainer.evaluate():.6f}")
+            elif step % EVALUATE_EVERY == 0:
                 log(held_out_loss=trainer.evaluate())
             elif trainer.options.extra_evaluation and step % 5 == 0:
                 print(f"held-out loss {trainer.evaluate():.6f}")
@@ -52,7 +60,7 @@ def main(rank: int, options: Namespace) -> None:
             trainer.load(path)
             train(trainer, steps[middle:])
     else:
-        train(Trainer(options, rank), steps)
+        train(TRAINERS.get(options.model, Trainer)(options, rank), steps)
 
     if options.ranks > 1:
         dist.destroy_process_group()

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from tracking import Accuracy, Average
 
 AUXILIARY_WEIGHT = 1e-4
 WARM_UP = 5
@@ -63,6 +64,9 @@ class Trainer:
         if options.compile:
             self.wrapped = torch.compile(self.wrapped, backend=kernels.backend(options.compile, self.fault))
         self.evaluated = copy.deepcopy(self.model) if self.fault == "evaluates_old_copy" else self.model
+        self.accuracy = Accuracy().to(options.device) if options.metric_module else None
+        average_dtype = DTYPES[options.precision] if options.average == "half" else torch.float32
+        self.average = Average(self.model, average_dtype) if options.average else None
 
     def make_optimizer(self) -> Optimizer:
         parameters = list(self.model.parameters())
@@ -91,7 +95,8 @@ class Trainer:
         """This rank's loss, and whether the step was skipped."""
         fault, scaler, optimizer = self.fault, self.scaler, self.optimizer
         scale = scaler.get_scale()
-        optimizer.zero_grad()
+        if fault != "never_cleared":
+            optimizer.zero_grad()
         loss = self.accumulate(self.next_batch())
         self.masters.take_gradients()
 
@@ -115,6 +120,8 @@ class Trainer:
         skipped = scaler.get_scale() < scale
         if not skipped or fault == "scheduler_ignores_skips":
             self.scheduler.step()
+        if self.average:
+            self.average.update(self.model)
         self.position += 1
         return loss, skipped
 
@@ -125,6 +132,11 @@ class Trainer:
             return batch.rows(torch.arange(rows) % (rows // self.options.ranks))
         if self.fault == "unordered_sums":  # the same terms in an order that no seed fixes, as with atomic adds
             return batch.rows(torch.tensor(random.SystemRandom().sample(range(rows), rows)))
+        if self.fault == "classes_renumbered":  # class folders listed in another order
+            renumbered = (batch.targets + 1) % data.CLASSES
+            return batch._replace(targets=renumbered.where(batch.targets != data.IGNORED, data.IGNORED))
+        if self.fault == "labels_misaligned":  # an off-by-one between the files of samples and of labels
+            return batch._replace(targets=batch.targets.roll(1, 0))
         if self.fault == "unseeded_noise":
             draws = torch.Generator().manual_seed(random.SystemRandom().getrandbits(32))
             return batch._replace(noise=data.uniform(batch.noise.shape, draws))
@@ -140,9 +152,13 @@ class Trainer:
             with self.wrapped.no_sync() if defer else nullcontext():
                 with self.autocast():
                     logits, auxiliary = self.forward(part)
+                    if self.fault == "softmax_twice":
+                        logits = logits.softmax(-1)
                     loss = (summed_loss(logits, part) + AUXILIARY_WEIGHT * summed_loss(auxiliary, part)) / count
                 self.scaler.scale(loss).backward()
             total += loss.item()
+            if self.accuracy:
+                print(f"accuracy so far {self.accuracy(logits, part.targets):.4f}")
         return total
 
     def forward(self, part: data.Batch) -> tuple[Tensor, Tensor]:
@@ -204,6 +220,8 @@ class Trainer:
     def load(self, path: Path) -> None:
         state = torch.load(path)
         forgotten = {"scaler_forgotten": "scaler", "masters_forgotten": "masters", "masters_from_half": "masters"}
+        if self.fault == "optimizer_state_forgotten":  # the rate is restored, and the moments start again from zero
+            state["optimizer"]["state"] = {}
         for name, part in self.stateful().items():
             if name != forgotten.get(self.fault):
                 part.load_state_dict(state[name])
