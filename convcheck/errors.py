@@ -1,6 +1,10 @@
-"""Errors that are the user's to fix. The command line prints them without a traceback."""
+"""Errors that the command line prints without a traceback, and the words for a fault of convcheck's own."""
 
+import os
+import traceback
 from enum import IntEnum
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Exit(IntEnum):
@@ -45,3 +49,9 @@ class RunError(ConvcheckError):
     """A run crashed, timed out or left too little to judge."""
 
     exit_code = Exit.UNJUDGED
+
+
+def own_fault(error: Exception) -> str:
+    """For an exception that convcheck has caught: its own last line on the way there, and what was raised."""
+    place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(_PACKAGE)][-1]
+    return f"convcheck/{place.filename.removeprefix(_PACKAGE)}:{place.lineno}: {type(error).__name__}: {error}"

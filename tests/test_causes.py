@@ -15,7 +15,9 @@ def test_a_programs_own_cause_leads_and_has_no_traits():
 
 def test_what_a_suite_can_declare():
     declared = {"parameters", "starting-weights", "data", "mode", "schedule", "settings", "clipping", "buffers"}
-    assert set(INTENDABLE) == declared
+    of_flaws = {"repeated-epochs", "duplicate-noise", "uncleared-gradients", "double-softmax"}
+    of_arithmetic = {"lost-updates", "precision-loss", "gradient-direction", "update-direction"}
+    assert set(INTENDABLE) == declared | of_flaws | of_arithmetic
 
 
 def test_only_what_can_be_intended_can_cost_the_bands():

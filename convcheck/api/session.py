@@ -6,7 +6,6 @@ import math
 import os
 import shlex
 import time
-import traceback
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from convcheck.api import output
 from convcheck.api.progress import Progress
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
-from convcheck.errors import BaselineError, ConvcheckError
+from convcheck.errors import BaselineError, ConvcheckError, own_fault
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine
@@ -157,11 +156,8 @@ class Session:
         except OSError as error:
             return self._unjudged(suite, task.case, f"{error.filename or self._out}: {error.strerror}.")
         except Exception as error:  # one case's odd trace must not cost the others their verdicts
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            fault = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
-            return self._unjudged(
-                suite, task.case, f"convcheck itself broke while judging it: {fault}. Please report this."
-            )
+            reason = f"convcheck itself broke while judging it, at {own_fault(error)}. Please report this."
+            return self._unjudged(suite, task.case, reason)
 
     def _write(self, interrupted: bool, final: bool) -> Results:
         suites = [replace(suite, cases=list(self._cases[name].values())) for name, suite in self._suites.items()]

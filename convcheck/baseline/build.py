@@ -17,7 +17,7 @@ from convcheck.trace.events import PER_TENSOR, Modules, Step
 from convcheck.trace.flaw_events import FlawEvent
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
-from convcheck.trace.shadow_events import Lasting
+from convcheck.trace.shadow_events import Deviation, Lasting, LostChange
 from convcheck.trace.signals import signals_of
 
 _NOTABLE_SLOPE = 1e-3
@@ -31,7 +31,7 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
     lead = calibrated(whole, [twin for runs in whole_twins.values() for twin in runs])
     records = list(map(without_tensors, lead.records))
     probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
-    kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting)]
+    kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
     provenance = {
         "recorded": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "commit": commit_of(suite.folder),

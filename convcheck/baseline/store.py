@@ -22,7 +22,8 @@ from convcheck.trace.events import Model, ProbeEvent, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no early signals, targets or flaws. Each has a default that says so."""
 MOST_BYTES = 512 * 2**20
 _Numbers = list[float | None]
 
@@ -162,9 +163,9 @@ def may_replace(path: Path) -> bool:
     if not path.is_file() or not os.access(path, os.R_OK) or path.stat().st_size > MOST_BYTES:
         return False
     content = path.read_bytes().replace(b"\0", b"")  # an editor may have saved it as UTF-16
-    opening = f'{{\n "format": {FORMAT},\n "fingerprint": "'.encode()
+    openings = (f'{{\n "format": {number},\n "fingerprint": "'.encode() for number in range(1, FORMAT + 1))
     is_marked = re.search(rb'"fingerprint": ?"[0-9a-f]{16}"', content) and re.search(rb'"format": ?\d', content)
-    return bool(is_marked) or content[: len(opening)] == opening[: len(content)]
+    return bool(is_marked) or any(content[: len(x)] == x[: len(content)] for x in openings)
 
 
 def load_for(suite: Suite) -> Baseline:

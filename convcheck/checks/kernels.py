@@ -47,11 +47,11 @@ def check(evidence: Evidence) -> Verdicts:
 
 
 def _unchecked(evidence: Evidence, probes: list[Modules]) -> Verdicts:
-    given_up = [x for x in evidence.probed(Unprobed) if x.probe == "modules"]
-    if broken := [x for x in given_up if not x.rerun]:
-        yield NotChecked("kernel-mismatch", broken[0].reason, due=True)
+    if broken := evidence.unprobed("modules", check="kernel-mismatch"):
+        yield broken[0]
     elif not probes:
-        yield NotChecked("kernel-mismatch", given_up[-1].reason if given_up else "no module could be compared")
+        deferred = [x.reason for x in evidence.probed(Unprobed) if x.probe == "modules"]
+        yield NotChecked("kernel-mismatch", deferred[-1] if deferred else "no module could be compared")
     if raised := {name: kind for probe in probes for name, kind in probe.raised.items()}:
         yield NotChecked(f"kernel-mismatch in {some(list(raised), 3)}", f"its fp32 copy raised {min(raised.values())}")
 

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from convcheck.facts.evidence import Evidence
-from convcheck.facts.shadow import deviations, effect_text, is_explained, place_text, roundoffs
+from convcheck.facts.shadow import (
+    as_shared,
+    deviations,
+    effect_text,
+    is_explained,
+    is_in_reference,
+    place_text,
+    roundoffs,
+)
 from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
 from convcheck.formats import name_of
 from convcheck.trace.shadow_events import Deviation, Shadowed
@@ -27,15 +36,25 @@ def check(evidence: Evidence) -> Verdicts:
     if raised := sorted({name for x in evidence.probed(Shadowed) for name in x.raised}):
         yield NotChecked(f"precision-loss in {some(raised, 3)}", "it could not be run in fp32")
     unexplained = [x for x in deviations(evidence) if not is_explained(x)]
-    # In training, a value that is not finite has checks of its own.
-    if overflow := next((x for x in unexplained if math.isinf(x.error) and x.phase == "evaluation"), None):
-        yield _as_it_ran(_overflow(overflow), evidence)
-    lost = [x for x in unexplained if math.isfinite(x.error) and _is_beyond_rounding(x)]
-    if gross := [x for x in lost if _is_gross(x)]:
-        yield _as_it_ran(_loss(gross), evidence)
-    elif lost:
+    own = [x for x in unexplained if not is_in_reference(x, evidence)]
+    for finding in _failures(own):
+        yield _as_it_ran(finding, evidence)
+    if (lost := _lost(own)) and not any(map(_is_gross, lost)):
         hazards = [x for x in lost if _is_hazard(x)]
         yield Suspect(_loss(hazards or lost), warn=bool(hazards))
+    yield from map(as_shared, _failures([x for x in unexplained if x not in own]))
+
+
+def _failures(unexplained: list[Deviation]) -> Iterator[Finding]:
+    # In training, a value that is not finite has checks of its own.
+    if overflow := next((x for x in unexplained if math.isinf(x.error) and x.phase == "evaluation"), None):
+        yield _overflow(overflow)
+    if gross := [x for x in _lost(unexplained) if _is_gross(x)]:
+        yield _loss(gross)
+
+
+def _lost(unexplained: list[Deviation]) -> list[Deviation]:
+    return [x for x in unexplained if math.isfinite(x.error) and _is_beyond_rounding(x)]
 
 
 def _is_beyond_rounding(deviation: Deviation) -> bool:

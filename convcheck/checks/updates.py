@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from convcheck.facts.evidence import Evidence
-from convcheck.facts.shadow import place_text
+from convcheck.facts.shadow import as_shared, is_in_reference, place_text
 from convcheck.findings import Finding, Suspect, Verdicts, found, more, percent
 from convcheck.formats import name_of
 from convcheck.trace.events import Masters
@@ -28,10 +28,13 @@ def check(evidence: Evidence) -> Verdicts:
     yield from evidence.unprobed("masters", check="lost-updates")
     # Running statistics have a cause of their own.
     changes = [x for x in evidence.probed(LostChange) if x.tensor not in evidence.running_statistics]
-    if gross := [x for x in changes if _harm(x) > _FAILURE]:
+    own = [x for x in changes if not is_in_reference(x, evidence)]
+    if gross := [x for x in own if _harm(x) > _FAILURE]:
         yield _lost(gross)
-    elif mild := [x for x in changes if _harm(x) > _SUSPECT or x.lost > _FAILURE]:
+    elif mild := [x for x in own if _harm(x) > _SUSPECT or x.lost > _FAILURE]:
         yield Suspect(_lost(mild))
+    if shared := [x for x in changes if x not in own and _harm(x) > _FAILURE]:
+        yield as_shared(_lost(shared))
     for masters in evidence.probed(Masters):
         if stale := [name for name, apart in masters.apart.items() if apart > _STALE]:
             seen = f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."

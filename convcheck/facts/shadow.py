@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import percent
+from convcheck.findings import Finding, percent
 from convcheck.formats import FORMATS, name_of
-from convcheck.trace.shadow_events import Deviation, Place
+from convcheck.trace.shadow_events import Deviation, LostChange, Place
 from convcheck.trace.watch import SHADOW_OVER_MATMULS
+
+_IN_REFERENCE_TOO = "The fp32 reference loses as much there, so the baseline holds it."
+_AS_MUCH = 2
+"""Times the reference's loss. The case's weights are not quite the reference's, and neither are its errors."""
 
 
 def deviations(evidence: Evidence) -> list[Deviation]:
@@ -18,6 +23,26 @@ def deviations(evidence: Evidence) -> list[Deviation]:
 
 def is_explained(deviation: Deviation) -> bool:
     return deviation.error <= SHADOW_OVER_MATMULS * deviation.explained
+
+
+def is_in_reference(loss: Deviation | LostChange, evidence: Evidence) -> bool:
+    """Lines move as a program is edited, so a place is known by its operator and its module."""
+    theirs = (x for x in evidence.reference.probes if isinstance(x, Deviation | LostChange))
+    return any(_kind(x) == _kind(loss) and _size(loss) <= _AS_MUCH * _size(x) for x in theirs)
+
+
+def _kind(loss: Deviation | LostChange) -> tuple[str | None, ...]:
+    if isinstance(loss, LostChange):
+        return loss.dtype, loss.place.operator, loss.tensor
+    return loss.dtype, loss.rounded.operator, loss.rounded.module, loss.rounded.phase, loss.sink
+
+
+def _size(loss: Deviation | LostChange) -> float:
+    return loss.lost if isinstance(loss, LostChange) else loss.error
+
+
+def as_shared(finding: Finding) -> Finding:
+    return replace(finding, severity="warning").with_remarks(_IN_REFERENCE_TOO)
 
 
 def roundoffs(deviation: Deviation) -> float:

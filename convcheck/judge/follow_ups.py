@@ -18,13 +18,12 @@ from convcheck.judge.diagnosis import Diagnosis, diagnose
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
+from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.trace.events import Headroom, Unprobed
 from convcheck.trace.reader import Trace
-from convcheck.trace.shadow_events import Evaluation, Lasting
 from convcheck.trace.watch import ProbePlan, TwinId
 
 _CONFIRMING_RERUNS = 3
-_SHADOWED_UPDATES = 3
 
 
 @dataclass(frozen=True)
@@ -96,19 +95,6 @@ class ShadowRerun(FollowUp):
     def run(self, standing: Standing) -> list[Rerun]:
         variation = shadow_variation(standing.evidence.trace, logs_all=standing.reruns.case.command is None)
         return [replace(standing.reruns.rerun(Purpose.PROBES, variation), due=True)]
-
-
-def shadow_variation(trace: Trace, logs_all: bool) -> Variation:
-    """With `logs_all`, all that an evaluation computes is logged, and so has bands."""
-    evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
-    # A change shows as lost only once the state that it changes exists, and has lasted.
-    last = trace.applied[:_SHADOWED_UPDATES][-1].step
-    if any(x.half_copies for x in trace.probed(Lasting)):  # an average may start late, and updates shrink
-        last = trace.applied[-1].step
-    steps = max([last, *evaluations])
-    last_applied = max(x.step for x in trace.applied if x.step <= steps)
-    plan = ProbePlan(shadow_steps=sorted({1, last_applied}), shadow_evaluations=[0, *evaluations])
-    return Variation(steps=steps, eager=True, probes=plan)
 
 
 class Unbroken(FollowUp):

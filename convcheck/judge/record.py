@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,15 +26,18 @@ from convcheck.formats import TWIN_FORMATS
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.run_errors import end_of_log, problem
 from convcheck.judge.runs import Run
+from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.trace.events import Unprobed
 from convcheck.trace.flaw_events import FlawEvent, Flaws
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.shadow_events import Deviation, LostChange
 from convcheck.trace.signals import signals_of
 from convcheck.trace.watch import TwinId
 
 TWINS = 8
-RUNS = 2 + TWINS * len(TWIN_FORMATS)
+RUNS = 3 + TWINS * len(TWIN_FORMATS)
+"""The reference, its repeat, its shadow step and its twins."""
 
 
 def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
@@ -52,6 +56,12 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
         advance()
         return run.ranks
 
+    def shadowed() -> list[Trace]:
+        variation = shadow_variation(merged(first.ranks), logs_all=suite.reference.command is None)
+        run = jobs.rerun("probe", suite.reference, variation)
+        advance()
+        return run.ranks
+
     first, repeat = jobs.machine.map(reference, range(2))
     _require_whole(first, "The reference")
     needs_eager = any(probe.rerun for probe in first.ranks[0].probed(Unprobed))
@@ -65,7 +75,13 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
         raise _refused(_not_repeatable(*differs), repeat)
     _warn_of(flaws, jobs)
-    twins = iter(jobs.machine.map(twin, itertools.product(TWIN_FORMATS, range(TWINS))))
+    runs: list[Callable[[], list[Trace]]] = [shadowed]
+    runs += (functools.partial(twin, x) for x in itertools.product(TWIN_FORMATS, range(TWINS)))
+    shadow, *of_twins = jobs.machine.map(lambda run: run(), runs)
+    # An fp32 program may have half-precision parts of its own, such as Muon's iteration or a frozen teacher.
+    for trace in shadow[:1]:
+        first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Deviation | LostChange)]
+    twins = iter(of_twins)
     by_format = {x: list(itertools.islice(twins, TWINS)) for x in TWIN_FORMATS}
     # Through its stored form, so that a fresh baseline judges exactly as it would once saved.
     baseline = loads(dumps(build(suite, _with_flaws(first.ranks, flaws), by_format)))

@@ -120,7 +120,7 @@ def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
     for rerun in evidence.reruns:
         if rerun.due and rerun.problem:
             # The case's own run did finish, so the program is not to blame.
-            reason = "they run parts of the program more than once, and their own rerun did not finish"
+            reason = "they could disturb the program, and their own rerun did not finish"
             yield NotChecked("probes", f"{reason}. {rerun.problem.splitlines()[0]} See {rerun.folder}", due=True)
             break
     # A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP.

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
+from convcheck.errors import own_fault
 from convcheck.trace.folder import FAULT
 from convcheck.trace.watch import RUN_VARIABLE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _THEIRS = "_convcheck_passes_it_on"
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 
 class Probing:
@@ -52,9 +52,6 @@ def ours(function: Function) -> Function:
 def _give_up(error: Exception) -> NoReturn:
     """The process ends at once: a program that caught the exception would train on, with a trace that has holes."""
     traceback.print_exception(error)
-    place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(_PACKAGE)][-1]
-    where = f"convcheck/{place.filename.removeprefix(_PACKAGE)}:{place.lineno}"
-    account = f"{where}: {type(error).__name__}: {error}"
-    (Path(os.environ[RUN_VARIABLE]) / FAULT).write_text(account, encoding="utf-8", errors="backslashreplace")
+    (Path(os.environ[RUN_VARIABLE]) / FAULT).write_text(own_fault(error), encoding="utf-8", errors="backslashreplace")
     sys.stdout.flush()
     os._exit(70)

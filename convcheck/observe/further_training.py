@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 
-from convcheck.observe.source import _shown
+from convcheck.observe.source import file_and_line
 
 _NOT_PROGRAMS = (f"{Path(__file__).parent.parent}{os.sep}", sysconfig.get_path("stdlib") + os.sep, "<")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -57,9 +57,9 @@ def further_training(built_at: list[Place]) -> list[str]:
         if _is_built_on_demand([x for path in builds[depth:] for x in path if x not in trains]):
             continue
         for loop in (x for x in built if x in trains and _has_more_rounds(x, frame)):
-            found.append(f"any further round of the loop at {_shown(file, _line(loop))}")
+            found.append(f"any further round of the loop at {file_and_line(file, _line(loop))}")
         for call in _repeats(built, trains):
-            found.append(f"a further call of {ast.unparse(call.func)} at {_shown(file, call.lineno)}")
+            found.append(f"a further call of {ast.unparse(call.func)} at {file_and_line(file, call.lineno)}")
     return found
 
 

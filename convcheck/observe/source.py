@@ -33,7 +33,7 @@ def running_lines(within_backward: bool = False) -> tuple[str | None, str | None
     if not outside:
         return None, None
     own = next((place for place in outside if "-packages" not in place[0]), outside[0])
-    return _shown(*outside[0]), None if own == outside[0] else _shown(*own)
+    return file_and_line(*outside[0]), None if own == outside[0] else file_and_line(*own)
 
 
 def called_by_observer() -> bool:
@@ -44,6 +44,6 @@ def called_by_observer() -> bool:
     return False
 
 
-def _shown(file: str, line: int) -> str:
+def file_and_line(file: str, line: int) -> str:
     inside = file.removeprefix(os.getcwd() + os.sep)
     return f"{inside.removeprefix(os.environ.get(VIEW_VARIABLE, ''))}:{line}"

@@ -48,7 +48,7 @@ def test_a_cut_file_is_damaged(length):
     ("content", "why"),
     [
         (TEXT.replace('"twins": 8', '"twins": 9'), "checksum"),
-        (TEXT.replace('"format": 1', '"format": 2'), "Upgrade convcheck"),
+        (TEXT.replace(f'"format": {store.FORMAT}', '"format": 99'), "Upgrade convcheck"),
         (f"<<<<<<< HEAD\n{TEXT}", "merge conflict"),
         ("[]", "may not be a baseline"),
         ("[" * 10**5, "not JSON"),

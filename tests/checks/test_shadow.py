@@ -77,3 +77,17 @@ def test_what_could_not_be_shadowed_is_not_checked():
     assert summary(verdicts(Shadowed(step=1, operators=9, raised=["aten.odd"]))) == [
         ("precision-loss in aten.odd", "not checked")
     ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "severities"),
+    [
+        (deviation(0.2), deviation(0.11, rounded=place(40)), ["warning"]),  # its line has moved
+        (deviation(0.2), deviation(0.09), ["failure"]),
+        (deviation(0.2), deviation(0.2, rounded=place(module="body")), ["failure"]),
+        (deviation(0.05, **BACKWARD), deviation(0.05, **BACKWARD), []),
+    ],
+)
+def test_a_loss_that_the_reference_has_too_is_at_most_a_warning(ours, theirs, severities):
+    said = check(evidence(healthy("bf16").with_probes(ours), reference=healthy().with_probes(theirs)))
+    assert [x[3] for x in summary(said)] == severities

@@ -50,3 +50,9 @@ def test_weights_that_lag_their_masters_have_no_step_since_the_start_is_not_meas
 )
 def test_a_probe_that_broke_is_due(probe, rerun, expected):
     assert said(Unprobed(probe=probe, step=1, reason="why", rerun=rerun)) == expected
+
+
+@pytest.mark.parametrize(("ours", "theirs", "severities"), [(1, 1, ["warning"]), (1, 0.4, ["failure"]), (0.3, 0.3, [])])
+def test_what_the_reference_loses_too_is_at_most_a_warning(ours, theirs, severities):
+    run, reference = healthy("bf16").with_probes(lost_change(ours)), healthy().with_probes(lost_change(theirs))
+    assert [x[3] for x in summary(check(evidence(run, reference=reference)))] == severities

@@ -201,3 +201,13 @@ def test_a_steps_measurements_take_one_transfer():
         "print(len(waits), *(round(fetched['updates'][x]) for x in ('1', '2', '400')))\n"
     )
     assert said == ["1", "200", "400", "80000"]  # the last is beyond fp16's range
+
+
+@pytest.mark.parametrize(
+    ("words", "causes"), [("fp16", []), ("bf16 angles", ["precision-loss"]), ("bf16 state", ["lost-updates"])]
+)
+def test_the_shadow_step(cuda_lab, fewer_twins, words, causes):
+    program = "python half_arithmetic.py cuda"
+    result = cuda_lab.judge(f"{program} {words}", program, {"must_learn": False, "steps": 6})
+    assert [x.cause for x in result.findings[:1]] == causes, result.reason
+    assert not [x for x in result.not_checked if "precision-loss" in x.check]

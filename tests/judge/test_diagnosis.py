@@ -3,12 +3,13 @@ import pkgutil
 
 import pytest
 from made_up import INPUTS, RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
+from made_up_shadows import lost_change
 
 from convcheck import checks
 from convcheck.facts.evidence import Purpose
 from convcheck.findings import found
 from convcheck.judge.diagnosis import CHECKS, WITHOUT_BANDS, diagnose, ordered
-from convcheck.trace.events import Modules, Updates
+from convcheck.trace.events import Modules
 
 
 def diagnosed(*ranks, **options):
@@ -78,7 +79,7 @@ def test_only_a_failure_that_needs_no_band_is_exact():
 
 
 def test_a_suspect_is_a_warning_until_a_signal_leaves_its_band():
-    run = healthy().with_probes(Updates(step=1, lost={"head.bias": 0.2}))
+    run = healthy().with_probes(lost_change(0.2))
     assert causes(run) == [("lost-updates", "warning")]
     diagnosis = diagnosed(departing(run))
     assert ([x.cause for x in diagnosis.failures], diagnosis.fails_exactly) == (["lost-updates", "curve"], False)
@@ -91,7 +92,7 @@ def test_a_silent_suspect_is_nothing_until_then():
 
 
 def test_a_departure_by_chance_vouches_for_no_suspect():
-    run = departing(healthy().with_probes(Updates(step=1, lost={"head.bias": 0.2})))
+    run = departing(healthy().with_probes(lost_change(0.2)))
     reruns = [rerun(Purpose.CONFIRMING, healthy())]
     assert causes(run, reruns=reruns) == [("lost-updates", "warning"), ("curve", "warning")]
 
@@ -146,7 +147,7 @@ def test_without_bands_only_invariants_and_an_exploding_loss_count():
 
 
 def test_a_changed_environment_is_a_remark_on_a_leading_failure_only():
-    run = healthy().with_probes(Updates(step=1, lost={"head.bias": 0.2}))
+    run = healthy().with_probes(lost_change(0.2))
     run.models[0].environment["torch"] = "2.12.0"
     (warning,) = diagnosed(run).findings
     lead, echo = diagnosed(departing(run)).findings

@@ -22,7 +22,7 @@ def broken_by(error, eager=False):
 
 def test_an_exception_ends_the_probe_and_names_its_line():
     event = broken_by(KeyError("x"))
-    assert re.fullmatch(r"KeyError: 'x', at test_probe_base.py:\d+", event.reason)
+    assert re.fullmatch(r"convcheck/observe/probes/base.py:\d+: KeyError: 'x'", event.reason)
     assert not event.rerun
 
 

@@ -7,9 +7,9 @@ import pytest
 from made_up import evidence, healthy, summary, the_finding
 
 from convcheck.checks import shadow, updates
-from convcheck.judge.follow_ups import shadow_variation
 from convcheck.judge.jobs import Variation
 from convcheck.judge.run_errors import problem
+from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.trace.shadow_events import Deviation, Evaluation, Lasting, Shadowed
 from convcheck.trace.watch import ProbePlan
 
@@ -78,3 +78,10 @@ def test_a_verdict_and_a_coarser_constant(lab, fewer_twins):
     assert judged("angles").cause == "precision-loss"
     warned = [(x.cause, x.where, x.severity) for x in judged("constant").findings]
     assert warned == [("precision-loss", "offsets", "warning")]
+
+
+def test_half_precision_in_the_reference_itself_only_warns(lab, fewer_twins):
+    program = "python half_arithmetic.py average always"
+    result = lab.judge(program, program, {"must_learn": False, "steps": 6})
+    assert (result.outcome, [x.cause for x in result.warnings]) == ("passed", ["lost-updates"])
+    assert "The fp32 reference loses as much there" in result.warnings[0].message

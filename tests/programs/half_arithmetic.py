@@ -13,7 +13,9 @@ half_weights = any(map(on, ("kahan", "dither", "masters", "nearest")))
 
 
 def kind(word):
-    return half if on(word) else torch.float32
+    if not on(word):
+        return torch.float32
+    return torch.bfloat16 if on("always") else half
 
 
 class Net(nn.Module):

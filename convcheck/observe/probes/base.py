@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import os
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
+from convcheck.errors import own_fault
 from convcheck.numerics import private
 from convcheck.numerics.blame import Probing
 from convcheck.numerics.generators import generators_kept
@@ -64,8 +63,6 @@ class Probe(Listener):
         except NeedsRerun as why:
             self.give_up(step, str(why), rerun=not self.disposable)
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            broke = f"{type(error).__name__}: {error}, at {os.path.basename(place.filename)}:{place.lineno}"
-            self.give_up(step, "the probe ran out of memory" if is_out_of_memory(error) else broke)
+            self.give_up(step, "the probe ran out of memory" if is_out_of_memory(error) else own_fault(error))
         finally:
             Probing.active = False

@@ -1,0 +1,23 @@
+"""How far the shadow step's rerun goes, and which of its steps and evaluations are shadowed."""
+
+from __future__ import annotations
+
+from convcheck.judge.jobs import Variation
+from convcheck.trace.reader import Trace
+from convcheck.trace.shadow_events import Evaluation, Lasting
+from convcheck.trace.watch import ProbePlan
+
+_SHADOWED_UPDATES = 3
+"""A change shows as lost only once the state that it changes exists, and has lasted."""
+
+
+def shadow_variation(trace: Trace, logs_all: bool) -> Variation:
+    """With `logs_all`, all that an evaluation computes is logged, and so has bands."""
+    evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
+    last = trace.applied[:_SHADOWED_UPDATES][-1].step
+    if any(x.half_copies for x in trace.probed(Lasting)):  # an average may start late, and updates shrink
+        last = trace.applied[-1].step
+    steps = max([last, *evaluations])
+    last_applied = max(x.step for x in trace.applied if x.step <= steps)
+    plan = ProbePlan(shadow_steps=sorted({1, last_applied}), shadow_evaluations=[0, *evaluations])
+    return Variation(steps=steps, eager=True, probes=plan)
