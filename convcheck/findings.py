@@ -59,6 +59,8 @@ class Suspect:
 
     finding: Finding
     warn: bool = True
+    cannot_explain: tuple[str, ...] = ()
+    """Causes that the bands may show, and that it could not have led to."""
 
 
 @dataclass(frozen=True)

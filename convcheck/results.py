@@ -14,6 +14,7 @@ OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "error", "skipped")
 NoteKind = Literal[
     "identical",
     "same-as",
+    "chance",
     "kernels",
     "xla",
     "compiled",

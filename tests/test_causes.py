@@ -4,7 +4,8 @@ from convcheck.causes import CAUSES, INTENDABLE, Cause, rank, traits
 
 
 def test_every_cause_has_its_row_in_the_manual_in_order_of_rank(repository):
-    rows = re.findall(r"^\| `([a-z-]+)` \|", (repository / "docs" / "causes.md").read_text(), re.MULTILINE)
+    table = (repository / "docs" / "causes.md").read_text().partition("\n## ")[0]
+    rows = re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE)
     assert rows == list(CAUSES)
     assert [rank(name) for name in rows] == list(range(len(rows)))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import NotChecked, Suspect, Verdicts, found, more
+from convcheck.facts.parting import Phase
+from convcheck.facts.shadow import suspected
+from convcheck.findings import NotChecked, Verdicts, found, more
 from convcheck.formats import HALF_DTYPES, name_of
 from convcheck.trace.shadow_events import Kept, Lasting
 
@@ -20,14 +22,16 @@ def check(evidence: Evidence) -> Verdicts:
             seen = f"The optimizer's {keys[0]} {_how(case.state[keys[0]])}, so small changes to it round away."
             remedy = "Keep optimizer state in fp32. A slow decay, such as Adam's 0.999, takes many steps to matter."
             seen += more(len(keys) - 1, "kind of state")
-            yield Suspect(found("lost-updates", _since(evidence, keys[0]), keys[0], seen, remedy, expected="fp32"))
+            finding = found("lost-updates", _since(evidence, keys[0]), keys[0], seen, remedy, expected="fp32")
+            yield suspected(finding, evidence, Phase.UPDATE)
             break
     for case, reference in pairs:
         names = [x for x in _coarser(case.constants, reference.constants) if x not in evidence.running_statistics]
         if names:
             seen = f"The constant {names[0]} {_how(case.constants[names[0]])}.{more(len(names) - 1, 'constant')}"
             remedy = "Keep it in fp32 when the model is cast. Longer inputs than these can magnify its rounding."
-            yield Suspect(found("precision-loss", _since(evidence, names[0]), names[0], seen, remedy, expected="fp32"))
+            finding = found("precision-loss", _since(evidence, names[0]), names[0], seen, remedy, expected="fp32")
+            yield suspected(finding, evidence, Phase.FORWARD)
             break
 
 

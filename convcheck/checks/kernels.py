@@ -48,7 +48,7 @@ def check(evidence: Evidence) -> Verdicts:
 
 def _unchecked(evidence: Evidence, probes: list[Modules]) -> Verdicts:
     if broken := evidence.unprobed("modules", check="kernel-mismatch"):
-        yield broken[0]
+        yield from broken
     elif not probes:
         deferred = [x.reason for x in evidence.probed(Unprobed) if x.probe == "modules"]
         yield NotChecked("kernel-mismatch", deferred[-1] if deferred else "no module could be compared")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.parting import Phase, causes_beyond
 from convcheck.facts.settings import SettingDifference, setting_differences
 from convcheck.findings import Finding, Suspect, Verdicts, found
 
@@ -10,7 +11,7 @@ from convcheck.findings import Finding, Suspect, Verdicts, found
 def check(evidence: Evidence) -> Verdicts:
     for difference in setting_differences(evidence):
         if difference.first.is_a_choice and not difference.only_ahead:
-            yield Suspect(_differs(difference, evidence))
+            yield Suspect(_differs(difference, evidence), cannot_explain=causes_beyond(evidence, Phase.UPDATE))
         elif not difference.only_ahead:
             yield _differs(difference, evidence)
         elif difference.first.key == "lr":
@@ -21,7 +22,8 @@ def check(evidence: Evidence) -> Verdicts:
         if ours.optimizer == theirs.optimizer and ours.optimizer_class != theirs.optimizer_class:
             seen = f"The optimizer is {ours.optimizer_class}, and the reference's is {theirs.optimizer_class}."
             remedy = "Check that the two take the same step."
-            yield Suspect(found("settings", ours.step, None, seen, remedy, expected=theirs.optimizer_class))
+            finding = found("settings", ours.step, None, seen, remedy, expected=theirs.optimizer_class)
+            yield Suspect(finding, cannot_explain=causes_beyond(evidence, Phase.UPDATE))
 
 
 def _differs(difference: SettingDifference, evidence: Evidence) -> Finding:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.parting import Phase
 from convcheck.facts.shadow import (
     as_shared,
     deviations,
@@ -15,6 +16,7 @@ from convcheck.facts.shadow import (
     is_in_reference,
     place_text,
     roundoffs,
+    suspected,
 )
 from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
 from convcheck.formats import name_of
@@ -29,6 +31,7 @@ _HAZARD = 0.03
 """For noise in backward, which training averages, and for what evaluation reports."""
 _REACHES = 1.5
 """Roundoffs. An error that has been diluted to less is lost among the ordinary ones."""
+_PHASES = {"backward": Phase.BACKWARD, "optimizer": Phase.UPDATE}
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -41,7 +44,7 @@ def check(evidence: Evidence) -> Verdicts:
         yield _as_it_ran(finding, evidence)
     if (lost := _lost(own)) and not any(map(_is_gross, lost)):
         hazards = [x for x in lost if _is_hazard(x)]
-        yield Suspect(_loss(hazards or lost), warn=bool(hazards))
+        yield suspected(_loss(hazards or lost), evidence, _first_phase(hazards or lost), warn=bool(hazards))
     yield from map(as_shared, _failures([x for x in unexplained if x not in own]))
 
 
@@ -55,6 +58,10 @@ def _failures(unexplained: list[Deviation]) -> Iterator[Finding]:
 
 def _lost(unexplained: list[Deviation]) -> list[Deviation]:
     return [x for x in unexplained if math.isfinite(x.error) and _is_beyond_rounding(x)]
+
+
+def _first_phase(lost: list[Deviation]) -> Phase | None:
+    return min((_PHASES.get(x.phase, Phase.FORWARD) for x in lost if x.phase != "evaluation"), default=None)
 
 
 def _is_beyond_rounding(deviation: Deviation) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from convcheck.facts.evidence import Evidence
-from convcheck.facts.shadow import as_shared, is_in_reference, place_text
+from convcheck.facts.parting import Phase
+from convcheck.facts.shadow import as_shared, is_in_reference, place_text, suspected
 from convcheck.findings import Finding, Suspect, Verdicts, found, more, percent
 from convcheck.formats import name_of
 from convcheck.trace.events import Masters
@@ -32,7 +33,7 @@ def check(evidence: Evidence) -> Verdicts:
     if gross := [x for x in own if _harm(x) > _FAILURE]:
         yield _lost(gross)
     elif mild := [x for x in own if _harm(x) > _SUSPECT or x.lost > _FAILURE]:
-        yield Suspect(_lost(mild))
+        yield suspected(_lost(mild), evidence, Phase.UPDATE)
     if shared := [x for x in changes if x not in own and _harm(x) > _FAILURE]:
         yield as_shared(_lost(shared))
     for masters in evidence.probed(Masters):

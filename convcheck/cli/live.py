@@ -80,7 +80,8 @@ class Live(Progress):
     def recording(self, suite: str, runs: int) -> None:
         self.pause()
         say(
-            self._screen, f"Recording a baseline for {text.one_line(suite)}: the reference twice, and {runs - 2} twins."
+            self._screen,
+            f"Recording a baseline for {text.one_line(suite)}: {runs} runs of the reference and its twins.",
         )
         self._begin("recording")
         self._runs, self._recorded = runs, 0

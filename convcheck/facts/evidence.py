@@ -183,9 +183,9 @@ class Evidence:
         return [probe for trace in (self.trace, *self.probe_reruns) for probe in trace.probed(kind)]
 
     def unprobed(self, *probes: str, check: str) -> list[NotChecked]:
-        """For the probes among these that broke. One that only moved to a rerun did not."""
+        """For the first of these probes that broke. One that only moved to a rerun did not."""
         broken = (x for x in self.probed(Unprobed) if x.probe in probes and not x.rerun)
-        return [NotChecked(check, x.reason, due=True) for x in broken]
+        return [NotChecked(check, x.reason, due=True) for x in broken][:1]
 
     def scale_at(self, step: int) -> float | None:
         return next((record.scale for record in self.trace.steps if record.step == step), None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from convcheck.baseline.comparison import Departure
+from convcheck.causes import CAUSES, traits
 from convcheck.facts.evidence import Evidence
 from convcheck.trace.signals import BUFFER, GRADIENT, GRADIENT_TURN, LOSS, METRIC, TURNS, UNCLIPPED
 
@@ -63,3 +64,13 @@ def _tensor(departures: list[Departure], phase: Phase, evidence: Evidence) -> st
 def _change(departure: Departure) -> float:
     """Above 1 it grew, and clipping can only shrink the others, by less than 1."""
     return abs(departure.value / departure.expected - 1) if departure.expected else 1.0
+
+
+def causes_beyond(evidence: Evidence, phase: Phase | None, *others: str) -> tuple[str, ...]:
+    """What a fault cannot explain if it first acts in that phase of a step; or with None, outside training.
+
+    That is these other causes, and any departure that came before it could act.
+    """
+    first = parting(evidence)
+    came_before = first is not None and (phase is None or (first.step, first.phase) < (1, phase))
+    return tuple(name for name in CAUSES if traits(name).from_bands) if came_before else others

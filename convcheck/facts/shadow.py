@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import Finding, percent
+from convcheck.facts.parting import Phase, causes_beyond
+from convcheck.findings import Finding, Suspect, percent
 from convcheck.formats import FORMATS, name_of
 from convcheck.trace.shadow_events import Deviation, LostChange, Place
 from convcheck.trace.watch import SHADOW_OVER_MATMULS
@@ -43,6 +44,12 @@ def _size(loss: Deviation | LostChange) -> float:
 
 def as_shared(finding: Finding) -> Finding:
     return replace(finding, severity="warning").with_remarks(_IN_REFERENCE_TOO)
+
+
+def suspected(finding: Finding, evidence: Evidence, phase: Phase | None, warn: bool = True) -> Suspect:
+    """Rounding multiplies no gradients by a common factor, though updates that round away do come out smaller."""
+    factors = ["gradient-scale"] if finding.cause == "lost-updates" else ["gradient-scale", "update-scale"]
+    return Suspect(finding, warn, causes_beyond(evidence, phase, *factors))
 
 
 def roundoffs(deviation: Deviation) -> float:

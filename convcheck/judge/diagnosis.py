@@ -104,9 +104,9 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] = WHOLE_RUN) -> Diagnos
         if isinstance(x, Finding) and (tier is Tier.INVARIANT or x.cause not in evidence.intended)
     ]
     findings = [finding for finding, _ in certain]
-    departed = any(traits(x.cause).from_bands and x.severity == "failure" for x in findings)
+    shown = {x.cause for x in findings if traits(x.cause).from_bands and x.severity == "failure"}
     for suspect in (x for x, _ in said if isinstance(x, Suspect) and x.finding.cause not in evidence.intended):
-        if departed:
+        if shown and shown.isdisjoint(suspect.cannot_explain):
             findings.append(suspect.finding)
         elif suspect.warn:
             findings.append(replace(suspect.finding, severity="warning"))

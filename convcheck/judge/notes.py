@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from convcheck.baseline.comparison import Comparison
 from convcheck.facts.difference import final_weights
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.headroom import safe_scales
@@ -12,6 +13,7 @@ from convcheck.results import Note
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import Trace
+from convcheck.trace.signals import TURNS
 
 
 def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
@@ -20,6 +22,7 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
         yield Note("identical", "Bit-identical to the baseline.")
     if (partner := evidence.rerun(Purpose.PARTNER)) and weights and weights == final_weights(partner.ranks):
         yield Note("same-as", f"Ends in the same weights as {partner.case}.")
+    yield from _on_chance(evidence.comparison)
     yield from _on_kernels(case, trace)
     for cause in sorted(set(case.intended) - evidence.intended):
         yield Note("intent", f"`intended: [{cause}]` excuses nothing: no such difference was seen.")
@@ -33,6 +36,15 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
     probe = next((x for x in evidence.probed(Headroom) if not x.overflows), None)
     if probe and (safe := safe_scales(evidence, probe)):
         yield Note("scale", f"At step {probe.step}, loss scales up to {scale_text(safe[1])} are safe.")
+
+
+def _on_chance(comparison: Comparison) -> Iterator[Note]:
+    """A norm that does the same is a warning."""
+    if comparison.confirming and not comparison.departures:
+        turns = {name: band for name, band in comparison.bands.items() if name.family in TURNS}
+        if first := Comparison(comparison.signals, turns).first:
+            left = f"At step {first.step}, {first.signal.in_words} left its band"
+            yield Note("chance", f"{left}. Under other rounding it does not.")
 
 
 def _on_kernels(case: Case, trace: Trace) -> Iterator[Note]:

@@ -57,7 +57,8 @@ class Pending:
             value = value / (self.scale.to(value.device) if isinstance(self.scale, torch.Tensor) else self.scale)
         self.losses.append(value.to(self.losses[0].device) if self.losses else value)
         if not self.scaled_loss and (factor := _last_factor(loss)) is not None:
-            self.loss_factor = factor.detach().reshape(()).clone()
+            # A dispatch mode turns a constant that autograd saved back into a float, which only arithmetic accepts.
+            self.loss_factor = (torch.ones_like(value) * factor).detach().reshape(())
 
     def add_clip(self, kind: str, limit: float, norm: Any) -> None:
         self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=self.scaler is not None and not self.unscaled))

@@ -20,7 +20,7 @@ TEXT = (FORMAT_1 / "baseline.json").read_text()
 def test_format_1_opens_whole():
     """These files stand for those that users have stored. They are never recorded again."""
     baseline = store.loads(TEXT)
-    assert store.dumps(baseline) == TEXT
+    assert store.dumps(baseline).splitlines()[2:-2] == TEXT.splitlines()[2:-2]  # all but the format and the checksum
     traced = signals_of(read_run(FORMAT_1), baseline.steps)
     assert traced.keys() == baseline.signals.keys()
     assert traced["loss"] == pytest.approx(baseline.signals["loss"], rel=1e-5)
@@ -48,7 +48,7 @@ def test_a_cut_file_is_damaged(length):
     ("content", "why"),
     [
         (TEXT.replace('"twins": 8', '"twins": 9'), "checksum"),
-        (TEXT.replace(f'"format": {store.FORMAT}', '"format": 99'), "Upgrade convcheck"),
+        (TEXT.replace('"format": 1', '"format": 99'), "Upgrade convcheck"),
         (f"<<<<<<< HEAD\n{TEXT}", "merge conflict"),
         ("[]", "may not be a baseline"),
         ("[" * 10**5, "not JSON"),

@@ -56,7 +56,8 @@ FAULTS = [
     Fault("skipped-steps", 1, None, "to start from", f"fp16 scale={2**36}"),
     Fault("update-scale", 1, TENSOR, "1.05 times the reference's", "fp16", {"plant": {"learning_rate": 1.05}}),
     Fault("held-out", 5, "held_out_loss", "Training itself is still in its bands", "fp16 held_out=1.2"),
-    Fault("curve", 12, TENSOR, "rounding explains", "fp16 at=12 do=optimizer.state.clear()"),
+    Fault("curve", 12, None, "first part in the forward", "fp16 at=12 do=bare.head.weight.data.mul_(-1)"),
+    Fault("resume", 12, None, "has lost its state", "fp16 at=12 do=optimizer.state.clear()"),
     # These reach a cause above by another way through the observer.
     Fault("non-finite", 1, TENSOR, "in the optimizer of step 1.*\n.*master weights", "fp16 unscaled half_weights"),
     Fault("gradient-underflow", 1, TENSOR, "are safe here", "fp16 scale=0.001953125 checkpoint=reentrant"),
@@ -64,7 +65,6 @@ FAULTS = [
 ]
 OUTSIDE_THE_TABLE = {
     "init-order": "suites/init_order.yaml",
-    "resume": "tests/judge/test_verdict.py",
     "stale-weights": "tests/checks/test_causes.py",
     "repeated-epochs": "tests/observe/test_flaws.py",
     "duplicate-noise": "tests/observe/test_flaws.py",

@@ -11,6 +11,7 @@ HEALTHY = [
     "fp16 checkpoint=other",
     "fp16 compile=aot_eager",
     "bf16 forked_ranks parts=2",
+    "bf16 parts=4",  # the parts of a bias's gradient nearly cancel
     "bn bf16",  # the bias before BatchNorm has a true gradient of zero, and Adam amplifies its noise
     "bn fp16 scale=4194304",
 ]
@@ -78,7 +79,8 @@ def test_several_optimizers_and_losses(lab, fewer_twins):
 
 
 def test_closures(lab, fewer_twins):
-    assert lab.judge("python closure.py bf16", "python closure.py").outcome == "passed"
+    healthy = lab.judge("python closure.py bf16", "python closure.py")
+    assert (healthy.outcome, healthy.findings) == ("passed", [])
     assert lab.judge("python closure.py bf16 fault", "python closure.py").cause == "gradient-scale"
 
 

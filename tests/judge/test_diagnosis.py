@@ -3,7 +3,7 @@ import pkgutil
 
 import pytest
 from made_up import INPUTS, RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
-from made_up_shadows import lost_change
+from made_up_shadows import deviation, lost_change
 
 from convcheck import checks
 from convcheck.facts.evidence import Purpose
@@ -181,3 +181,19 @@ def test_a_loss_that_differs_at_step_1_says_what_agrees():
     for record in run.records:
         record.data = {}
     assert "the starting weights, the modules' modes." in diagnosed(run).findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("probe", "part", "since", "leader"),
+    [
+        (lost_change(0.2), "loss", 1, "curve"),  # no update has been made yet
+        (lost_change(0.2), "loss", 2, "lost-updates"),
+        (lost_change(0.2), "gradients", 2, "gradient-scale"),
+        (lost_change(0.2), "updates", 1, "lost-updates"),
+        (deviation(0.01, dtype="float16"), "loss", 1, "precision-loss"),
+        (deviation(0.01, dtype="float16"), "updates", 1, "update-scale"),
+        (deviation(0.05, phase="evaluation", sink="read"), "loss", 8, "curve"),
+    ],
+)
+def test_a_suspect_leads_only_what_it_could_have_caused(probe, part, since, leader):
+    assert causes(healthy().with_probes(probe).multiply(part, 0.5, since))[0] == (leader, "failure")

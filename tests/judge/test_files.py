@@ -55,7 +55,8 @@ def test_resuming_from_a_shared_checkpoint_is_an_error(lab, tmp_path):
 def test_an_overwrite_and_a_deletion_by_absolute_path_are_named(lab, tmp_path):
     for name in ("best.pt", "old.pt"):
         (tmp_path / name).write_text("mine")
-    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/best.pt'); os.remove('{tmp_path}/old.pt')" """)
+    tidy = f"os.path.exists('{tmp_path}/old.pt') and os.remove('{tmp_path}/old.pt')"
+    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/best.pt'); {tidy}" """)
     assert (result.outcome, causes(result)) == ("passed", [("files", "warning")] * 2)
     assert result.findings[0].message.startswith(f"It deleted {tmp_path}/old.pt")
     assert result.findings[1].message.startswith(f"It overwrote {tmp_path}/best.pt")

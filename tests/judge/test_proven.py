@@ -189,7 +189,7 @@ def test_one_that_only_passes_through_convcheck_still_is(lab, code):
 
 def test_a_plot_shows_the_departure_that_was_judged(lab, project, tmp_path):
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
-    chance = f"loss.item() == {loss!r} and optimizer.state.clear()"
+    chance = f"loss.item() == {loss!r} and bare.head.weight.data.mul_(2)"
     fault = "bare.head.bias.register_hook(lambda x: x * (9 if step > 14 else 1))"
     suite = project({"x": {"command": f"python mlp.py fp16 at=9 'do={chance}; {fault}'", "precision": "fp16"}})
     results = convcheck.run(suite, device="cpu", out=tmp_path / "out")

@@ -75,7 +75,7 @@ def test_a_layout_that_changes_the_arithmetic_is_named(lab):
 def test_a_departure_that_other_rounding_undoes_is_a_warning(lab):
     """Like a ReLU at its kink, this turns on one rounding: it acts only if the loss has exactly these bits."""
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
-    on_a_knife_edge = f"fp16 at=9 'do=loss.item() == {loss!r} and optimizer.state.clear()'"
+    on_a_knife_edge = f"fp16 at=9 'do=loss.item() == {loss!r} and bare.head.weight.data.mul_(2)'"
     result = lab.mlp(on_a_knife_edge)
     assert (result.outcome, result.band_used > 1) == ("passed", True)
     assert [(x.cause, x.severity, x.step) for x in result.findings] == [("curve", "warning", 9)]
@@ -83,7 +83,7 @@ def test_a_departure_that_other_rounding_undoes_is_a_warning(lab):
 
 def test_a_chance_departure_hides_no_later_fault(lab):
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
-    knife_edge = f"loss.item() == {loss!r} and optimizer.state.clear()"
+    knife_edge = f"loss.item() == {loss!r} and bare.head.weight.data.mul_(2)"
     late_fault = "bare.head.bias.register_hook(lambda x: x * (9 if step > 14 else 1))"
     result = lab.mlp(f"fp16 at=9 'do={knife_edge}; {late_fault}'")
     assert (result.outcome, result.findings[0].step) == ("failed", 15)
@@ -91,8 +91,8 @@ def test_a_chance_departure_hides_no_later_fault(lab):
 
 def test_a_fault_that_needs_an_overflow_is_not_excused_by_reruns_without_one(lab):
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
-    overflow_and_lose_state = "(given.update(spike=9), optimizer.state.clear())"
-    assert lab.mlp(f"fp16 at=9 'do=loss.item() == {loss!r} and {overflow_and_lose_state}'").outcome == "failed"
+    overflow_and_jump = "(given.update(spike=9), bare.head.weight.data.mul_(2))"
+    assert lab.mlp(f"fp16 at=9 'do=loss.item() == {loss!r} and {overflow_and_jump}'").outcome == "failed"
 
 
 def test_without_determinism_a_repeat_need_only_agree_within_rounding(lab):

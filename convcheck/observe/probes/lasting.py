@@ -10,6 +10,7 @@ from weakref import ref
 import torch
 from torch import nn
 
+from convcheck.formats import HALF_DTYPES
 from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import HALF
 from convcheck.observe.listener import Update
@@ -55,7 +56,7 @@ class LastingTensors(Probe):
             state = {
                 key: Kept(dtype=_coarsest(tensors), holds=self._holds.get(key) or _holds(tensors))
                 for key, tensors in _state(update).items()
-                if not _is_last_gradient(key, update)
+                if not _is_copied(tensors)
             }
             constants = {name: Kept(dtype=_coarsest([x]), holds=_holds([x])) for name, x in self._constants(update)}
             copies = update.step >= max(self.plan.steps) and _has_half_copies(update)
@@ -81,13 +82,9 @@ def _state(update: Update) -> dict[str, list[torch.Tensor]]:
     return by_key
 
 
-def _is_last_gradient(key: str, update: Update) -> bool:
-    """Some optimizers keep it, and autocast has rounded it."""
-    for entry in update.trained.values():
-        value, gradient = update.optimizer.state.get(entry.held, {}).get(key), entry.held.grad
-        if value is not None and gradient is not None and is_float(value) and is_float(gradient):
-            return value.dtype not in HALF and torch.equal(value.abs(), gradient.abs().to(value))
-    return False
+def _is_copied(fresh: list[torch.Tensor]) -> bool:
+    """What an fp32 update leaves in half-precision values is a copy, such as of a gradient that autocast rounded."""
+    return _coarsest(fresh) not in HALF_DTYPES and _holds(fresh) in HALF_DTYPES
 
 
 def _coarsest(tensors: list[torch.Tensor]) -> str:

@@ -78,9 +78,18 @@ class Values:
             return self._discontinuous(call, shadows)
         exact = call.again(lambda x: shadows[id(x)].exact if id(x) in shadows else widened(x))
         noisy = call.again(lambda x: shadows[id(x)].noisy if id(x) in shadows else widened(x)) if shadows else exact
-        return lambda result: self._keep(call, shadows, call.outputs(result), exact, noisy)
+        terms = self._size_of_terms(call)  # before an in-place operator overwrites one
+        return lambda result: self._keep(call, shadows, call.outputs(result), exact, noisy, terms=terms)
 
-    def _keep(self, call: Call, shadows: Shadows, real: list[torch.Tensor], *lanes: list[torch.Tensor]) -> None:
+    def _size_of_terms(self, call: Call) -> float:
+        """Of a sum whose terms may rightly cancel: a reduction, or gradients that are added up. Else 0."""
+        if call.name in ("sum", "mean") or (call.name in ("add", "add_") and self._sites.phase == "backward"):
+            return max(float(norm(x)) for x in call.inputs)
+        return 0.0
+
+    def _keep(
+        self, call: Call, shadows: Shadows, real: list[torch.Tensor], *lanes: list[torch.Tensor], terms: float = 0.0
+    ) -> None:
         here = functools.cache(lambda: self._sites.here(call.name))
         for at, (output, exact, noisy) in enumerate(zip(real, *lanes, strict=True)):
             # A norm's further results are statistics for its own backward, or sums that cancel, for its parameters.
@@ -88,8 +97,9 @@ class Values:
             if not is_float(output) or output.shape != exact.shape or is_side_result:
                 self.forget([output])
                 continue
-            if call.name in ("sum", "mean"):
-                exact, noisy = _without_cancellation(call, output, exact, noisy)
+            if terms:
+                share = output.numel() / call.inputs[0].numel() if call.name == "mean" else 1
+                exact, noisy = _without_cancellation(terms * share, output, exact, noisy)
             if output.dtype == torch.float16 and self._sites.phase == "backward":
                 # Underflow and overflow there are the loss scale's business.
                 in_range = (exact.abs() >= torch.finfo(output.dtype).tiny) & output.isfinite()
@@ -161,10 +171,8 @@ def _is_discontinuous(call: Call) -> bool:
     return call.name in ("copy_", "_to_copy") and dtype is not None and not dtype.is_floating_point
 
 
-def _without_cancellation(call: Call, output: torch.Tensor, *lanes: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _without_cancellation(size: float, output: torch.Tensor, *lanes: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Where a sum's terms cancel, as for a bias before BatchNorm, its error counts against the terms' size."""
-    terms = call.inputs[0]
-    size = float(norm(terms)) * (output.numel() / max(terms.numel(), 1) if call.name == "mean" else 1)
     left = float(norm(lanes[0]))
     if not left < size < math.inf or not output.isfinite().all():
         return lanes
