@@ -39,10 +39,22 @@ class Net(nn.Module):
         return self.head(x).float(), x.detach().float()
 
 
+class Signs(torch.optim.Optimizer):
+    """Like many that are written by hand, it takes each weight's gradient for granted."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight -= self.defaults["lr"] * weight.grad / (weight.grad.abs() + 0.01)
+
+
 net, state = Net(), torch.zeros(32, 16)
 if on("frozen_experts"):
     net.experts.requires_grad_(False)
 optimizer = torch.optim.Adam(net.parameters(), 0.03)
+if on("signs"):
+    net.gate.requires_grad_(False)
+    optimizer = Signs([*net.inlet.parameters(), *net.head.parameters()], {"lr": 0.01})
 scaler = torch.amp.GradScaler("cpu", 2.0**20 if on("skips") else 1 if on("no_scale") else 1024, enabled=on("fp16"))
 for _ in range(100):
     x = torch.randn(32, 8, generator=source)

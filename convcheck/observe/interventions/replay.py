@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from convcheck.numerics.blame import ours, theirs
+from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.inventory import held_tensors
 from convcheck.observe.listener import Update
@@ -19,6 +25,27 @@ class Replay(Intervention):
         self._plan = {(entry.optimizer, entry.step): entry for entry in plan}
         self._to_freeze = {name for entry in plan for name in entry.frozen}
         self._replaces_clipping = any(entry.clips is not None for entry in plan)
+        self._cancelled: Optimizer | None = None
+        self._in_step = False
+
+    def install(self) -> None:
+        """A hook cannot cancel a step, so each class's step is wrapped below the place where torch calls hooks."""
+        with_hooks = Optimizer.profile_hook_step
+
+        def cancellable(step: Callable[..., Any]) -> Callable[..., Any]:
+            wrapped = uncompiled(ours(functools.partial(self._unless_cancelled, step)))
+            return with_hooks(functools.wraps(step)(wrapped))
+
+        Optimizer.profile_hook_step = staticmethod(cancellable)  # type: ignore[assignment]
+
+    def _unless_cancelled(self, step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        if optimizer is self._cancelled:
+            return None
+        outer, self._in_step = self._in_step, True
+        try:
+            return theirs(step, optimizer, *args, **kwargs)
+        finally:
+            self._in_step = outer
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
         for path, module in named_modules(model) if self._to_freeze else ():
@@ -50,7 +77,12 @@ class Replay(Intervention):
         planned = self._plan.get((update.index, update.step))
         if planned is None or not planned.skipped:
             return False
-        # A hook cannot cancel a step, but optimizers leave alone any tensor without a gradient, and its state too.
-        for tensor in held_tensors(update.optimizer):
-            tensor.grad = None
+        if self._in_step:  # it has just run its closure, and will leave alone any tensor without a gradient
+            for tensor in held_tensors(update.optimizer):
+                tensor.grad = None
+        else:
+            self._cancelled = update.optimizer
         return True
+
+    def update_ends(self, update: Update) -> None:
+        self._cancelled = None
