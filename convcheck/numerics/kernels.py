@@ -26,6 +26,11 @@ from convcheck.numerics.uncompiled import uncompiled
 
 WorkListener = Callable[[str, float], None]
 """Hears the operands' dtype, and the multiply-adds."""
+_SUMMED_IN_HALF_ON_A_CPU = (
+    torch.ops.aten.native_layer_norm_backward.default,
+    torch.ops.aten.embedding_dense_backward.default,
+)
+"""They add up a half-precision weight's gradient sample by sample. CUDA's kernels keep those sums in fp32."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -60,6 +65,8 @@ class Kernels:
             self._intercept_attention("AutogradCUDA")
         for overload, draw in dtype_dependent_draws():
             self._intercept(overload, functools.partial(_drawn, overload, draw))
+        for overload in () if native_half else _SUMMED_IN_HALF_ON_A_CPU:
+            self._intercept(overload, functools.partial(_gradients_summed_in_fp32, overload))
         if twin:
             self._intercept(torch.ops.aten.sum.dim_IntList, functools.partial(self._noisy_sum, twin))
             for key in autograd_keys():
@@ -197,6 +204,18 @@ def _accumulated_in_fp32(
     result = compute(*inputs, **options)
     with overwritten_at_once():
         return _narrowed(result, operator, lambda x: x.to(dtype))
+
+
+def _gradients_summed_in_fp32(overload: Any, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    floats = [x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    dtype = floats[0].dtype
+    if dtype not in HALF or not all(x.is_cpu and is_dense(x) and x.dtype == dtype for x in floats):
+        return theirs(overload.redispatch, keys, *args, **kwargs)
+    with overwritten_at_once():
+        inputs = [_each(x, lambda x: x.float() if x.dtype == dtype else x) for x in args]
+    result = theirs(overload.redispatch, keys, *inputs, **kwargs)
+    with overwritten_at_once():
+        return tuple(_each(list(result), lambda x: x.to(dtype))) if isinstance(result, tuple) else result.to(dtype)
 
 
 def _rounded(

@@ -36,6 +36,17 @@ def test_half_operands_are_summed_in_fp32_and_rounded_once(kernels, dtype, opera
     assert torch.equal(halves[1].grad, wide[1].grad.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layer", [torch.nn.LayerNorm(8), torch.nn.Embedding(2, 8)], ids=["norm", "embedding"])
+def test_a_half_weights_gradient_is_summed_over_samples_in_fp32(kernels, dtype, layer):
+    torch.manual_seed(0)
+    x = torch.randint(2, (8192,)) if isinstance(layer, torch.nn.Embedding) else torch.randn(8192, 8).to(dtype)
+    output = layer.to(dtype)(x)
+    gradient = torch.autograd.grad(output.sum(), list(layer.parameters())[-1])[0]
+    assert gradient.dtype == dtype
+    assert gradient.double().sum().item() == pytest.approx(output.numel(), rel=0.01)
+
+
 def test_a_result_beyond_fp16_overflows(kernels):
     big = torch.full((2, 2), 300.0, dtype=torch.float16)
     assert (big @ big).isinf().all()
