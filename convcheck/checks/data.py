@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from convcheck.facts.batches import Difference, compare
+from convcheck.facts.batches import Compared, Difference, compare
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.parting import causes_beyond, parting
 from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found, some
 
 _SHOWS_WITHIN = 2
@@ -18,7 +19,11 @@ def check(evidence: Evidence) -> Verdicts:
     if differences and not differences[0][1].certain and _shows(evidence, differences[0][0]):
         yield Suspect(_finding(*differences[0]), warn=False)
     elif certain := next((x for x in differences if x[1].certain), None):
-        yield _finding(*certain)
+        finding = _finding(*certain)
+        if _parted_on_same_data(evidence, dict(steps), certain[0]):
+            yield Suspect(finding, cannot_explain=causes_beyond(evidence, None))
+        else:
+            yield finding
     elif any(compared.inputs for _, compared in steps):
         if inexact := _inexact(evidence):
             yield NotChecked("some of the data", f"these inputs depend on the weights or on rounding: {some(inexact)}")
@@ -30,6 +35,13 @@ def check(evidence: Evidence) -> Verdicts:
 
 def _inexact(evidence: Evidence) -> list[str]:
     return sorted({key for record in evidence.reference.steps for key, x in record.data.items() if not x.exact})
+
+
+def _parted_on_same_data(evidence: Evidence, steps: dict[int, Compared], before: int) -> bool:
+    """Then later data are not the cause, and may be an effect, as a carried state or a sampled action is."""
+    first = parting(evidence)
+    there = steps.get(first.step) if first and first.step < before else None
+    return there is not None and there.inputs and not there.differences
 
 
 def _shows(evidence: Evidence, step: int) -> bool:

@@ -28,26 +28,32 @@ def check(evidence: Evidence) -> Verdicts:
     yield from _unchecked(evidence)
     first = parting(evidence)
     named = next((x for x in first.turned if x.subject == first.tensor), None) if first else None
-    if first is None or named is None or not _size_is_right(named, evidence) or _split_may_explain(first, evidence):
+    if first is None or named is None or _split_may_explain(first, evidence):
         return
+    resized = _resized(named, evidence)
+    if resized > named.value:  # its size is the larger part of what is wrong
+        return
+    size = f"is {percent(resized)} off in size" if resized else "has the right size"
     if first.phase is Phase.BACKWARD:
         noun, agrees, remedy = "gradient", "the loss agrees", _OF_GRADIENT
     else:
         noun, agrees, remedy = "update", "the gradients agree", _OF_UPDATE
     expected = f"up to {percent(named.high)}"
     seen = (
-        f"The {noun} of {named.subject} has the right size and is turned by {percent(named.value)}, though {agrees}; "
+        f"The {noun} of {named.subject} {size} and is turned by {percent(named.value)}, though {agrees}; "
         f"rounding explains {expected}.{more(len(first.turned) - 1, 'tensor')}"
     )
     yield found(_CAUSES[named.family], first.step, named.subject, seen, remedy, expected=expected)
 
 
-def _size_is_right(turned: Departure, evidence: Evidence) -> bool:
+def _resized(turned: Departure, evidence: Evidence) -> float:
+    """The share by which its norm is off, or 0 if that is right."""
     norm = (GRADIENT if turned.family == GRADIENT_TURN else UPDATE).of(str(turned.subject))
     if norm not in evidence.comparison.bands:
-        return False
+        return np.inf
     size = evidence.comparison.departure(norm, turned.step)
-    return not abs(size.z) > ALARM or abs(size.value - size.expected) <= _BARELY * size.expected
+    share = abs(size.value / size.expected - 1) if size.expected else np.inf
+    return share if abs(size.z) > ALARM and share > _BARELY else 0.0
 
 
 def _split_may_explain(first: Parting, evidence: Evidence) -> bool:

@@ -52,10 +52,16 @@ def test_only_what_parts_first_is_a_cause():
     assert causes(healthy().turn("gradient", 0.3).multiply("gradients", 2, since=5)) == ["gradient-direction", "curve"]
 
 
-@pytest.mark.parametrize(("factor", "lead"), [(1.049, "gradient-direction"), (1.051, "curve")])
-def test_the_size_must_be_about_right(factor, lead):
+@pytest.mark.parametrize(("factor", "lead"), [(1.29, "gradient-direction"), (1.31, "curve")])
+def test_the_turn_must_outweigh_the_change_in_size(factor, lead):
     run = healthy().turn("gradient", 0.3, only=HEAD).multiply("gradients", factor, only=HEAD)
     assert causes(run, baseline=baseline(spread=0.001))[0] == lead
+
+
+@pytest.mark.parametrize(("factor", "words"), [(1.049, "has the right size"), (1.06, "is 6% off in size")])
+def test_a_size_is_called_right_only_within_a_twentieth(factor, words):
+    run = healthy().turn("gradient", 0.3, only=HEAD).multiply("gradients", factor, only=HEAD)
+    assert words in the_finding(check(evidence(run, baseline=baseline(spread=0.001)))).seen
 
 
 @pytest.mark.parametrize(("turned", "lead"), [(TENSORS, "curve"), (HEAD, "gradient-direction")])

@@ -168,6 +168,14 @@ def test_the_earliest_exact_cause_leads(step, lead):
     assert causes(run)[0][0] == lead
 
 
+@pytest.mark.parametrize(("since", "lead"), [(4, "curve"), (5, "data")])
+def test_data_that_differ_only_after_the_runs_have_parted_are_no_cause(since, lead):
+    run = departing(since=since)
+    run.at(5).data[INPUTS].rows = 63
+    assert causes(run)[0] == (lead, "failure")
+    assert "data" in dict(causes(run))
+
+
 def test_an_earlier_departure_from_a_band_is_no_exact_cause():
     assert causes(at_another_rate(healthy().multiply("gradients", 2), since=9))[0][0] == "schedule"
 
