@@ -14,7 +14,8 @@ _OF_TARGETS = "Check how targets are made, shifted, masked and shuffled: each mu
 
 
 def check(evidence: Evidence) -> Verdicts:
-    steps = [(record.step, compare(record, expected)) for record, expected in evidence.paired if not record.optimizer]
+    same_layout = not evidence.other_layout
+    steps = [(x.step, compare(x, expected, same_layout)) for x, expected in evidence.paired if not x.optimizer]
     differences = [(step, difference) for step, compared in steps for difference in compared.differences]
     if differences and not differences[0][1].certain and _shows(evidence, differences[0][0]):
         yield Suspect(_finding(*differences[0]), warn=False)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.parting import Phase
 from convcheck.facts.shadow import (
+    GROSS_LOSS,
     as_shared,
     deviations,
     effect_text,
@@ -23,8 +24,6 @@ from convcheck.formats import name_of
 from convcheck.trace.shadow_events import Deviation, Shadowed
 from convcheck.trace.watch import SHADOW_ROUNDOFFS
 
-_GROSS = 0.1
-"""A value this far off has one good digit left, in any format."""
 _GROSS_IN_FORWARD = 0.02
 """The model then computes another function. In fp16 this is 40 roundoffs, and healthy models stay within 3."""
 _HAZARD = 0.03
@@ -76,13 +75,13 @@ def _is_gross(deviation: Deviation) -> bool:
     if _is_only_read(deviation):
         return False
     if not _changes_the_model(deviation):
-        return deviation.error > _GROSS
-    return deviation.error > _GROSS_IN_FORWARD or deviation.peak > _GROSS
+        return deviation.error > GROSS_LOSS
+    return deviation.error > _GROSS_IN_FORWARD or deviation.peak > GROSS_LOSS
 
 
 def _is_hazard(deviation: Deviation) -> bool:
     if _is_only_read(deviation):
-        return deviation.error > _GROSS
+        return deviation.error > GROSS_LOSS
     return _changes_the_model(deviation) or deviation.error > _HAZARD
 
 

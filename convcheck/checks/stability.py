@@ -6,6 +6,7 @@ from convcheck.facts.clipping import clipping_difference
 from convcheck.facts.divergence import BLOW_UP, blow_up_step, failing_step
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.settings import setting_differences
+from convcheck.facts.shadow import GROSS_LOSS, deviations, is_explained
 from convcheck.findings import Verdicts, found
 
 
@@ -16,10 +17,15 @@ def check(evidence: Evidence) -> Verdicts:
     setting = next((x for x in setting_differences(evidence) if not x.only_ahead), None)
     changed = setting or clipping_difference(evidence)
     # Otherwise the fault is one operator's, and `non-finite` names it.
-    if changed or blow_up_step(in_fp32.ranks):
+    if changed or (blow_up_step(in_fp32.ranks) and not _still_rounds(evidence, step)):
         seen = f"Training diverges in fp32 too, at step {step}, so precision is not to blame."
         remedy = "Check the learning rate, warm-up and clipping that this case launches with."
         yield found("recipe-unstable", step, None, f"{seen} {changed}" if changed else seen, remedy)
+
+
+def _still_rounds(evidence: Evidence, step: int) -> bool:
+    """With autocast off, a cast that the program makes by hand is still there, and may be why it diverges."""
+    return any(x.step <= step and x.error > GROSS_LOSS and not is_explained(x) for x in deviations(evidence))
 
 
 def blow_up(evidence: Evidence) -> Verdicts:

@@ -28,7 +28,8 @@ class Compared:
     differences: list[Difference] = field(default_factory=list)
 
 
-def compare(record: Step, expected: Step) -> Compared:
+def compare(record: Step, expected: Step, same_layout: bool = False) -> Compared:
+    """In another layout, each rank may compute the loss of all ranks' samples, so labels need not add up."""
     compared = Compared()
     # Of several forwards one is sketched, which may be an evaluation or a part of the batch.
     same_forward = record.notes.get(SEVERAL_FORWARDS) == expected.notes.get(SEVERAL_FORWARDS)
@@ -43,6 +44,9 @@ def compare(record: Step, expected: Step) -> Compared:
     compared.targets = bool(kinds) and shared == kinds
     for key in shared:
         if difference := _of_targets(key, record.targets, expected.targets, same_inputs):
+            compared.differences.append(difference)
+    for key in kinds if same_layout else ():
+        if key not in shared and (difference := _of_label_counts(key, record.targets, expected.targets)):
             compared.differences.append(difference)
     return compared
 
@@ -110,13 +114,21 @@ def _comparable(key: str, ours: Batch, theirs: Batch) -> bool:
     return ours[key].rows == theirs[key].rows or (key.endswith(LABELS) and ours[key].sketch == theirs[key].sketch)
 
 
+def _of_label_counts(key: str, ours: Batch, theirs: Batch) -> Difference | None:
+    """It is never certain: a mask may be applied to the targets in one run, and to the loss in the other."""
+    if not key.endswith(LABELS) or key not in ours or key not in theirs or not theirs[key].exact:
+        return None
+    counted, wanted = ours[key].sketch[0], theirs[key].sketch[0]
+    if counted == wanted:
+        return None
+    seen = f"The loss counts {counted:.0f} {key} at this step, and the reference's {wanted:.0f}."
+    return Difference(seen, certain=False, expected=f"{wanted:.0f} {key}", of_targets=True)
+
+
 def _of_targets(key: str, ours: Batch, theirs: Batch, same_inputs: bool) -> Difference | None:
     if not same_data(key, ours[key], theirs[key]):
-        # A mask or a factor may be applied to the targets in one run, and to the loss in the other.
-        counted, wanted = ours[key].sketch[0], theirs[key].sketch[0]
-        if key.endswith(LABELS) and counted != wanted:
-            seen = f"The loss counts {counted:.0f} {key} at this step, and the reference's {wanted:.0f}."
-            return Difference(seen, certain=False, expected=f"{wanted:.0f} {key}", of_targets=True)
+        if difference := _of_label_counts(key, ours, theirs):
+            return difference
         seen = f"The loss is given other {key} than the reference's at this step."
         return Difference(seen, certain=key.endswith(LABELS), of_targets=True)
     paired = key + BY_SAMPLE

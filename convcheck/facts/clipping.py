@@ -18,6 +18,7 @@ _NEAR_SCALE = 1 / 3
 """Of the scale's logarithm: how near the norm that clipping met must be to the scaled one."""
 _OUTLIERS = 0.15
 """The share of tensors at each end whose gradients may be mostly rounding."""
+_UNCLIPPED = "not at all"
 _DIGITS = 5
 """Of a limit that are compared. One that was multiplied by the scale may have been rounded to fp32."""
 
@@ -34,6 +35,8 @@ class ClippingDifference:
         if self.scale:
             too_large = f"that are still {scale_text(self.scale)} times too large"
             return f"Clipping sees gradients {too_large}, so it cuts them to almost nothing."
+        if self.ours == _UNCLIPPED:
+            return f"No clipping comes before this step. The reference clips {self.expected}."
         return f"Gradients are clipped {self.ours}, and {self.expected} in the reference."
 
 
@@ -42,7 +45,7 @@ def _limits(record: Step, divisor: float = 1.0) -> list[tuple[str, float]]:
 
 
 def _shown(record: Step) -> str:
-    return " and ".join(f"at a {kind} of {limit:g}" for kind, limit in _limits(record)) or "not at all"
+    return " and ".join(f"at a {kind} of {limit:g}" for kind, limit in _limits(record)) or _UNCLIPPED
 
 
 def _sees_scaled(record: Step, expected: Step, evidence: Evidence) -> bool:

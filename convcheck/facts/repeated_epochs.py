@@ -25,7 +25,7 @@ def repeated_shuffle(trace: Trace) -> Finding | None:
         if len(epoch) < _FEWEST_BATCHES or not again or shuffle.step - 1 in trace.resumed_after:
             continue
         shares = _shares(epoch, shuffle.size, trace.world)
-        # Augmentation changes the batches, and so does new data. One Sampler keeps to its data set.
+        # Augmentation changes the batches, and so does new data. A sampler is named only if its data set is the same.
         is_whole_pass = shuffle.sampler is not None and "all" in shares
         if is_whole_pass or (shares and _repeats(epoch, again)):
             drawer = f"{shuffle.sampler} draws" if shuffle.sampler else "The program draws"

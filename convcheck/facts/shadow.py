@@ -12,6 +12,8 @@ from convcheck.formats import FORMATS, name_of
 from convcheck.trace.shadow_events import Deviation, LostChange, Place
 from convcheck.trace.watch import SHADOW_OVER_MATMULS
 
+GROSS_LOSS = 0.1
+"""A value this far off has one good digit left, in any format."""
 _IN_REFERENCE_TOO = "The fp32 reference loses as much there, so the baseline holds it."
 _AS_MUCH = 2
 """Times the reference's loss. The case's weights are not quite the reference's, and neither are its errors."""
@@ -59,7 +61,7 @@ def roundoffs(deviation: Deviation) -> float:
 def place_text(place: Place) -> str:
     text = place.operator
     if place.module:
-        text += f" in {place.module}"
+        text += f" in module {place.module}" if place.module[0].isdigit() else f" in {place.module}"
     if place.phase == "backward":
         text += " (in backward)"
     if place.source:

@@ -32,6 +32,7 @@ from convcheck.checks import (
     underflow,
     updates,
 )
+from convcheck.facts.batches import compare
 from convcheck.facts.compiler import miscompiled_step
 from convcheck.facts.environment import changes
 from convcheck.facts.evidence import Evidence
@@ -42,7 +43,11 @@ _RESUME_SHOWS_WITHIN = 5
 """Steps. Lost state shows at once in what is checked exactly, and within a few steps in the bands."""
 _EXPLAIN_ALL = ("init-order", "nondeterministic", "recipe-unstable")
 """Their step is where they became plain. They hold of the whole run."""
-_OF_THE_FORWARD = {"starting-weights": "the starting weights", "data": "the inputs", "mode": "the modules' modes"}
+_OF_THE_FORWARD = {
+    "starting-weights": "the starting weights",
+    "data": "the inputs of the first module that runs",
+    "mode": "the modules' modes",
+}
 
 
 class Tier(Enum):
@@ -117,7 +122,9 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] = WHOLE_RUN) -> Diagnos
         findings.sort(key=lambda x: not traits(x.cause).by_experiment)
     if findings and findings[0].severity == "failure":
         findings[0] = findings[0].with_remarks(
-            *_agreeing(findings[0], evidence, not_checked), *_remarks(findings[0], evidence)
+            *_agreeing(findings[0], evidence, not_checked),
+            *_not_ruled_out(findings[0], evidence),
+            *_remarks(findings[0], evidence),
         )
     return Diagnosis(
         findings,
@@ -160,7 +167,28 @@ def _agreeing(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) 
     same = [words for cause, words in _OF_THE_FORWARD.items() if cause not in unknown]
     if not same:
         return []
-    return [f"These agree with the reference's: {', '.join(same)}. Compare the code of the model and of the loss."]
+    return [f"These agree with the reference's: {', '.join(same)}."]
+
+
+def _not_ruled_out(lead: Finding, evidence: Evidence) -> list[str]:
+    """Where the loss or a gradient differs for no known reason, what else would look like that."""
+    first = parting(evidence)
+    if lead.cause not in ("curve", "gradient-direction") or first is None or first.phase is Phase.UPDATE:
+        return []
+    remarks = []
+    for record, expected in evidence.paired:
+        if record.optimizer or record.step != first.step or first.step > _first_applied(evidence):
+            continue
+        if record.backwards != expected.backwards:
+            counts = f"{record.backwards} against the reference's {expected.backwards}"
+            remarks.append(f"The number of backward passes in this step is {counts}, and its loss is from them all.")
+        if not compare(record, expected).targets:
+            remarks.append("The loss's targets could not be compared, and other targets would look like this too.")
+    return remarks
+
+
+def _first_applied(evidence: Evidence) -> int:
+    return min((x.step for x in evidence.trace.applied), default=1)
 
 
 def _after_resume(findings: list[Finding], evidence: Evidence) -> list[Finding]:

@@ -44,7 +44,7 @@ def _on_chance(comparison: Comparison) -> Iterator[Note]:
         turns = {name: band for name, band in comparison.bands.items() if name.family in TURNS}
         if first := Comparison(comparison.signals, turns).first:
             left = f"At step {first.step}, {first.signal.in_words} left its band"
-            yield Note("chance", f"{left}. Under other rounding it does not.")
+            yield Note("chance", f"{left} by chance: under other rounding it does not.")
 
 
 def _on_kernels(case: Case, trace: Trace) -> Iterator[Note]:

@@ -40,7 +40,7 @@ class RepeatedShuffle:
     """The steps that followed the second draw and the first."""
     size: int
     sampler: str | None = None
-    """Its class, if one and the same Sampler drew both."""
+    """Its class, if Samplers drew both from one and the same data set."""
     has_set_epoch: bool = False
     source: str | None = None
     caller: str | None = None

@@ -39,7 +39,7 @@ def test_another_kind_of_clipping():
 def test_no_clipping_where_the_reference_has_it():
     finding = the_finding(checked(healthy()))
     assert (finding.cause, finding.expected) == ("clipping", "at a 2-norm of 2")
-    assert "clipped not at all" in finding.seen
+    assert "No clipping comes before this step." in finding.seen
 
 
 def test_the_first_step_that_differs_is_named():

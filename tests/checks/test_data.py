@@ -136,9 +136,16 @@ def test_one_other_label_fails():
     assert said(labelled(hashes=1e9 + 1), labelled()) == AT_5
 
 
-def test_targets_are_compared_only_where_both_runs_have_as_many():
-    for run in (healthy(), labelled(rows=128, counted=128, hashes=2e9)):
-        assert said(leaving_its_band(run), labelled()) == []
+def test_a_loss_that_is_written_by_hand_has_no_targets_to_differ():
+    assert said(leaving_its_band(healthy()), labelled()) == []
+
+
+@pytest.mark.parametrize(("backwards", "expected"), [(1, SUSPECT_AT_5), (2, [])])
+def test_another_number_of_labels_counts_only_in_the_references_layout(backwards, expected):
+    run = labelled(rows=128, counted=128, hashes=2e9)
+    run.at(1).backwards = backwards
+    assert said(run, labelled()) == []
+    assert said(leaving_its_band(run), labelled()) == expected
 
 
 @pytest.mark.parametrize("change", [{"counted": 60, "hashes": 5.0}, {"paired": 100.0}, {"rows": 80, "paired": 100.0}])

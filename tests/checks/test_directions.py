@@ -8,6 +8,8 @@ from convcheck.baseline.change import Change
 from convcheck.checks.directions import check
 from convcheck.facts.evidence import Purpose
 from convcheck.judge.diagnosis import diagnose
+from convcheck.judge.notes import notes_on
+from convcheck.suite.schema import Case
 
 HEAD = ["head.weight"]
 
@@ -67,6 +69,12 @@ def test_a_size_is_called_right_only_within_a_twentieth(factor, words):
 @pytest.mark.parametrize(("turned", "lead"), [(TENSORS, "curve"), (HEAD, "gradient-direction")])
 def test_where_a_batch_is_split_a_turn_all_over_may_be_of_the_parts_weights(turned, lead):
     assert causes(*(run.turn("gradient", 0.3, only=turned) for run in healthy_ranks()))[0] == lead
+
+
+def test_a_turn_by_chance_is_a_note():
+    seen = evidence(healthy().turn("gradient", 0.3), reruns=[rerun(Purpose.CONFIRMING, healthy())])
+    assert diagnose(seen).findings == []
+    assert [x.kind for x in notes_on(Case(name="x"), seen)].count("chance") == 1
 
 
 @pytest.mark.parametrize(("distance", "way", "fails"), [(0.013, 1, True), (0.012, 1, False), (0.3, -1, False)])

@@ -2,6 +2,7 @@ import math
 
 import pytest
 from made_up import evidence, healthy, rerun, summary, the_finding
+from made_up_shadows import deviation
 
 from convcheck.checks.stability import blow_up, check
 from convcheck.facts.evidence import Purpose
@@ -36,6 +37,13 @@ def test_a_loss_diverges_if_it_climbs_tenfold_and_does_not_come_back(peak, end, 
     run = climbing(peak, end)
     assert summary(checked(run, run)) == (UNSTABLE if diverges else [])
     assert summary(blow_up(evidence(run))) == ([("curve", 6, None, "failure")] if diverges else [])
+
+
+@pytest.mark.parametrize(("error", "step", "expected"), [(0.11, 6, []), (0.09, 6, UNSTABLE), (0.11, 7, UNSTABLE)])
+def test_precision_is_not_cleared_where_a_line_lost_it_before(error, step, expected):
+    run = climbing(20, 20)
+    run.probes.append(deviation(error, step=step))
+    assert summary(checked(run, run)) == expected
 
 
 def test_a_loss_may_climb_where_the_references_does():

@@ -9,7 +9,7 @@ from convcheck import checks
 from convcheck.facts.evidence import Purpose
 from convcheck.findings import found
 from convcheck.judge.diagnosis import CHECKS, WITHOUT_BANDS, diagnose, ordered
-from convcheck.trace.events import Modules
+from convcheck.trace.events import Inputs, Modules
 
 
 def diagnosed(*ranks, **options):
@@ -181,7 +181,7 @@ def test_an_earlier_departure_from_a_band_is_no_exact_cause():
 
 
 def test_a_loss_that_differs_at_step_1_says_what_agrees():
-    agree = "These agree with the reference's: the starting weights, the inputs, the modules' modes."
+    agree = "These agree with the reference's: the starting weights, the inputs of the first module that runs,"
     run = departing(since=1).multiply("gradients", 1.5)
     (lead,) = diagnosed(run).findings
     assert (lead.cause, agree in lead.message) == ("curve", True)
@@ -189,6 +189,17 @@ def test_a_loss_that_differs_at_step_1_says_what_agrees():
     for record in run.records:
         record.data = {}
     assert "the starting weights, the modules' modes." in diagnosed(run).findings[0].message
+
+
+def test_what_could_not_be_ruled_out_is_said_with_a_vague_cause_at_the_first_step():
+    run, reference = departing(since=1).multiply("gradients", 1.5), healthy()
+    assert "other targets would look like this" in diagnosed(run).findings[0].message
+    assert "targets" not in diagnosed(departing(since=2)).findings[0].message
+    for trace in (run, reference):
+        trace.at(1).targets = {"class labels": Inputs(rows=64, sketch=[64, 1e9])}
+    run.at(1).backwards = 2
+    message = diagnosed(run, reference=reference).findings[0].message
+    assert "targets" not in message and "backward passes in this step is 2 against the reference's 1" in message
 
 
 @pytest.mark.parametrize(

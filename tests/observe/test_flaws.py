@@ -131,6 +131,12 @@ FORMS = [
         loader="data.DataLoader(samples, 16, sampler=sampler, num_workers=1)",
     ),
     repeated("reseeded loader", LOOP, epoch="torch.manual_seed(1)", loader=SHUFFLED),
+    repeated(
+        "a new loader and generator for each epoch, augmented",
+        "batches.py:1",
+        setup="samples = Augmented(points, labels)",
+        batches="list(data.DataLoader(samples, 16, True, generator=torch.Generator().manual_seed(0)))",
+    ),
     repeated("reseeded randperm", "batches.py:1", epoch="torch.manual_seed(1)", batches=PERMUTED),
     repeated(
         "reseeded weighted sampler",
@@ -145,7 +151,13 @@ FORMS = [
     healthy("only validation shuffles", loader="data.DataLoader(samples, 16)", epoch="validate(held_out)", fast=True),
     healthy(
         "new data in the same order",
-        epoch="points.normal_(generator=torch.Generator().manual_seed(epoch)); torch.manual_seed(1)",
+        epoch="torch.manual_seed(epoch); points.normal_(); labels.random_(4); torch.manual_seed(1)",
+        batches=PERMUTED,
+    ),
+    repeated(
+        "augmented, so that only the labels repeat",
+        "batches.py:1",
+        epoch="torch.manual_seed(epoch); points.normal_(); torch.manual_seed(1)",
         batches=PERMUTED,
     ),
     noisy("normal noise", forward="model(x + torch.randn_like(x))", fast=True),

@@ -41,6 +41,7 @@ def line_of(lab, finding):
         ("fp16 overflow", "non-finite", 5, "total", "aten.sum, .* In evaluation"),
         ("bf16 state", "lost-updates", 2, "square.mul_", "100% of a change to square of "),
         ("bf16 average", "lost-updates", 1, r"average[name] = ", r"\w+\.\w+, which no optimizer trains"),
+        ("bf16 average in_two_parts", "lost-updates", 1, "mul_(0.99)", "made by aten.add_"),
         ("bf16 nearest", "lost-updates", 1, "p.add_(change)", r"a change to \w+\.\w+ is too small"),
     ],
 )

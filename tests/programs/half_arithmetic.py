@@ -90,7 +90,10 @@ for step in range(1, 21):
     scaler.step(optimizer)
     scaler.update()
     for name, x in model.state_dict().items():
-        average[name] = (0.999 * average[name].float() + 0.001 * x).to(kind("average"))
+        if on("in_two_parts"):
+            average[name].mul_(0.99).add_(x, alpha=0.01)
+        else:
+            average[name] = (0.999 * average[name].float() + 0.001 * x).to(kind("average"))
     if step == 5:
         with torch.inference_mode(), autocast:
             scores = model.eval()(inputs).to(kind("overflow"))

@@ -39,8 +39,8 @@ class Shuffles(Probe):
         super().__init__(watch, emit)
         self._latest: dict[int, _Shuffle] = {}
         """Since the last backward, by size. An earlier one was a validation loader's, or was never used."""
-        self._first: dict[tuple[int, str], tuple[int, weakref.ref[Sampler[Any]] | None]] = {}
-        """By size and state: the step that followed, and the sampler."""
+        self._first: dict[tuple[int, str], tuple[int, weakref.ref[Any] | None]] = {}
+        """By size and state: the step that followed, and what was sampled."""
         self._reported: set[int] = set()
         self._model: weakref.ref[nn.Module] | None = None
         self._may_be_for_evaluation: int | None = None
@@ -74,10 +74,10 @@ class Shuffles(Probe):
         latest, self._latest, self._may_be_for_evaluation = self._latest, {}, None
         for size, shuffle in latest.items():
             sampler = shuffle.sampler
-            now = backward.step, None if sampler is None else weakref.ref(sampler)
-            first_step, first_sampler = self._first.setdefault((size, shuffle.state), now)
+            now = backward.step, None if sampler is None else _data_set_of(sampler)
+            first_step, first_data = self._first.setdefault((size, shuffle.state), now)
             if first_step < backward.step:
-                is_same = sampler is not None and first_sampler is not None and first_sampler() is sampler
+                is_same = first_data is not None and now[1] is not None and first_data() is now[1]()
                 self._reported.add(size)
                 self.emit(
                     RepeatedShuffle(
@@ -90,6 +90,13 @@ class Shuffles(Probe):
                         caller=shuffle.lines[1],
                     )
                 )
+
+
+def _data_set_of(sampler: Sampler[Any]) -> weakref.ref[Any]:
+    """A loader that is built anew for each epoch has a new sampler of the same data set."""
+    data_set = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
+    # A list allows no weak reference, and a strong one could keep a finished shard in memory.
+    return weakref.ref(data_set if type(data_set).__weakrefoffset__ else sampler)
 
 
 def _running_sampler() -> Sampler[Any] | None:

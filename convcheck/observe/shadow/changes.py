@@ -22,6 +22,8 @@ _NEAR = 0.5
 """Of a tensor's norm. A result that is farther from it is another quantity, not its next value."""
 _NO_CHANGE = 1e-6
 """Of a tensor's norm. fp32 would lose much of so small a change too."""
+_CANCELS = 0.5
+"""Of the largest of a step's changes. If they add up to less, their sum is judged too."""
 _SAMPLE, _SAME = 512, 0.05
 """A tensor holds a remainder if so many of their elements agree to within this."""
 _LEAST_STEPS = 2
@@ -39,6 +41,32 @@ class Account:
     lost: float = 0.0
     """The same over the elements that did not move."""
 
+    def plus(self, step: int, exact: float, lost: float) -> Account:
+        return Account(self.steps | {step}, self.exact + exact**2, self.lost + lost**2)
+
+
+@dataclass(frozen=True)
+class _Net:
+    """What one step's changes to a tensor come to, on a sample of its elements.
+
+    In `average.mul_(0.99).add_(x, alpha=0.01)` each operator moves the tensor, and the second moves it back.
+    """
+
+    step: int
+    site: Site
+    start: torch.Tensor
+    now: torch.Tensor
+    exact: torch.Tensor
+    largest: float
+    """The norm of the largest single change."""
+
+    def added_to(self, accounts: dict[Site, Account]) -> dict[Site, Account]:
+        size = float(norm(self.exact))
+        if not _NO_CHANGE * float(norm(self.start)) < size < _CANCELS * self.largest:
+            return accounts
+        lost = float(norm(self.exact * (self.now == self.start)))
+        return accounts | {self.site: accounts.get(self.site, Account()).plus(self.step, size, lost)}
+
 
 @dataclass
 class _Lineage:
@@ -48,6 +76,28 @@ class _Lineage:
     """For an fp32 tensor, the half-precision one of which it is the next value."""
     compensated: set[Site] = field(default_factory=set)
     """The operators whose remainder the program keeps, as Kahan summation does. Its descendants share the set."""
+    net: _Net | None = None
+    net_accounts: dict[Site, Account] = field(default_factory=dict)
+    """Of earlier steps whose changes mostly cancelled, by the last operator."""
+
+    def add_to_net(self, step: int, site: Site, old: torch.Tensor, exact: torch.Tensor, new: torch.Tensor) -> None:
+        start, change = _sample(old), _sample(exact) - _sample(old)
+        largest, net = float(norm(change)), self.net
+        # One storage may hold many tensors, so the next change must start where the last one ended.
+        if net and net.step == step and torch.equal(net.now, start):
+            start, change, largest = net.start, net.exact + change, max(net.largest, largest)
+        elif net:
+            self.net_accounts = net.added_to(self.net_accounts)
+        self.net = _Net(step, site, start, _sample(new), change, largest)
+
+    def judged(self) -> dict[Site, Account]:
+        accounts = {site: replace(x, lost=0.0) if site in self.compensated else x for site, x in self.accounts.items()}
+        if self.net and not self.compensated:
+            for site, net in self.net.added_to(self.net_accounts).items():
+                own = accounts[site]
+                if len(net.steps) >= _LEAST_STEPS and net.lost / net.exact > own.lost / own.exact:
+                    accounts[site] = net
+        return {site: x for site, x in accounts.items() if len(x.steps) >= _LEAST_STEPS}
 
 
 class Changes:
@@ -69,12 +119,7 @@ class Changes:
 
     def lasting(self) -> Iterator[tuple[torch.UntypedStorage, torch.dtype, dict[Site, Account]]]:
         for storage, lineage in list(self._lineages.items()):
-            accounts = {
-                site: replace(account, lost=0.0) if site in lineage.compensated else account
-                for site, account in lineage.accounts.items()
-                if len(account.steps) >= _LEAST_STEPS
-            }
-            if accounts and lineage.dtype and lineage.last_half is None:
+            if lineage.dtype and lineage.last_half is None and (accounts := lineage.judged()):
                 yield storage, lineage.dtype, accounts
 
     def before(self, call: Call) -> Callable[[Any], None]:
@@ -127,14 +172,15 @@ class Changes:
                 self._lineages.pop(output.untyped_storage(), None)
             return
         old, lineage = olds[id(parent)], self._lineages.get(parent.untyped_storage(), _Lineage())
-        lineage = _Lineage(dict(lineage.accounts), old.dtype, None, lineage.compensated)
+        lineage = replace(lineage, accounts=dict(lineage.accounts), dtype=old.dtype, last_half=None)
         self._lineages[output.untyped_storage()] = lineage
         if output.dtype not in HALF:
             lineage.last_half = old
         elif gap > _NO_CHANGE * size:
             site = self._sites.here(call.name)
-            so_far, lost = lineage.accounts.get(site, Account()), float(norm((exact - old) * (output == old)))
-            lineage.accounts[site] = Account(so_far.steps | {self.step}, so_far.exact + gap**2, so_far.lost + lost**2)
+            lost = float(norm((exact - old) * (output == old)))
+            lineage.accounts[site] = lineage.accounts.get(site, Account()).plus(self.step, gap, lost)
+            lineage.add_to_net(self.step, site, old, exact, output)
             if lost and site not in lineage.compensated:
                 remainder = _sample(exact) - _sample(output)
                 self._remainders.setdefault(output.numel(), []).append((remainder, lineage, site))
