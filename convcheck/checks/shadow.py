@@ -106,7 +106,9 @@ def _loss(found_at: list[Deviation]) -> Finding:
     rounded, magnified = worst.rounded, worst.magnified
     seen = f"{place_text(rounded)}, rounds to {name_of(worst.dtype)}."
     remedy = "Compute that line in fp32, and cast only its result."
-    if magnified:
+    if magnified == rounded:  # as where a cast underflows
+        seen += f" That loses {percent(worst.peak)} of the value."
+    elif magnified:
         is_elsewhere = replace(magnified, operator="") != replace(rounded, operator="")
         name = f"{place_text(magnified)}," if is_elsewhere else f"{magnified.operator} on that line"
         seen += f" {name} magnifies the error to {percent(worst.peak)}."

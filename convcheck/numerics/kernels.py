@@ -30,7 +30,7 @@ _SUMMED_IN_HALF_ON_A_CPU = (
     torch.ops.aten.native_layer_norm_backward.default,
     torch.ops.aten.embedding_dense_backward.default,
 )
-"""They add up a half-precision weight's gradient sample by sample. CUDA's kernels keep those sums in fp32."""
+"""They add up a weight's gradient sample by sample, in the activations' dtype. CUDA's kernels keep those sums in fp32."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -209,13 +209,16 @@ def _accumulated_in_fp32(
 def _gradients_summed_in_fp32(overload: Any, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     floats = [x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point()]
     dtype = floats[0].dtype
-    if dtype not in HALF or not all(x.is_cpu and is_dense(x) and x.dtype == dtype for x in floats):
+    if dtype not in HALF or not all(x.is_cpu and is_dense(x) for x in floats):
         return theirs(overload.redispatch, keys, *args, **kwargs)
     with overwritten_at_once():
         inputs = [_each(x, lambda x: x.float() if x.dtype == dtype else x) for x in args]
     result = theirs(overload.redispatch, keys, *inputs, **kwargs)
     with overwritten_at_once():
-        return tuple(_each(list(result), lambda x: x.to(dtype))) if isinstance(result, tuple) else result.to(dtype)
+        if not isinstance(result, tuple):
+            return result.to(dtype)
+        # Under autocast a norm's weights, which are its last arguments, stay in fp32.
+        return _each(result[0], lambda x: x.to(dtype)), *_each(list(result[1:]), lambda x: x.to(floats[-1].dtype))
 
 
 def _rounded(

@@ -47,6 +47,21 @@ def test_a_half_weights_gradient_is_summed_over_samples_in_fp32(kernels, dtype, 
     assert gradient.double().sum().item() == pytest.approx(output.numel(), rel=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("name", ["LayerNorm", "GroupNorm", "BatchNorm1d", "RMSNorm", "InstanceNorm1d"])
+def test_so_is_that_of_a_norms_fp32_weights_under_autocast(kernels, name):
+    torch.manual_seed(0)
+    arguments = {"GroupNorm": (2, 8), "InstanceNorm1d": (8, 1e-5, 0.1, True)}.get(name, (8,))
+    layer, x = getattr(torch.nn, name)(*arguments), torch.randn(2048, 8, 8).bfloat16().requires_grad_()
+    seed = (x.detach() + 1).bfloat16()
+    with torch.autocast("cpu"):
+        output = layer(x)
+    gradients = torch.autograd.grad(output, [x, *layer.parameters()], seed.to(output.dtype))
+    exact = torch.autograd.grad(layer(x.float()), list(layer.parameters()), seed.float())
+    assert gradients[0].dtype == torch.bfloat16
+    torch.testing.assert_close(gradients[1:], exact, rtol=0.004, atol=0)
+
+
 def test_a_result_beyond_fp16_overflows(kernels):
     big = torch.full((2, 2), 300.0, dtype=torch.float16)
     assert (big @ big).isinf().all()
