@@ -30,6 +30,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-k", metavar="EXPR", help="only the cases that match, as in `convcheck run`")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="cases that it cannot run are left out")
+    add_run_options(parser)
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--jobs", type=int, metavar="N", help="runs at a time")
     add("--out", type=Path, metavar="DIR", help="keep the suites, traces and reports here")
 
