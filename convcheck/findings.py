@@ -89,6 +89,11 @@ def percent(share: float) -> str:
     return f"{share:,.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
 
 
+def module_text(name: str) -> str:
+    """A Sequential's children have numbers for names, which would read as quantities."""
+    return f"module {name}" if name[:1].isdigit() else name
+
+
 def scale_text(scale: float) -> str:
     exponent = math.log2(scale) if 0 < scale < math.inf else 0.5
     return f"2^{exponent:.0f}" if exponent.is_integer() and not 0 <= exponent <= 10 else f"{scale:g}"

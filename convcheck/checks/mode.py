@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from convcheck.facts.evidence import Evidence
-from convcheck.findings import Verdicts, found, more
+from convcheck.findings import Verdicts, found, module_text, more
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -17,7 +17,7 @@ def check(evidence: Evidence) -> Verdicts:
                 mode, other, names = "eval", "train", list(Counter(ours) - Counter(theirs))
             else:
                 mode, other, names = "train", "eval", list(Counter(theirs) - Counter(ours))
-            seen = f"{names[0]} trains in {mode} mode, and in {other} mode in the reference."
+            seen = f"{module_text(names[0])} trains in {mode} mode, and in {other} mode in the reference."
             remedy = "Call model.train() again after each evaluation."
             yield found("mode", record.step, names[0], seen + more(len(names) - 1, "module"), remedy, expected=other)
             return

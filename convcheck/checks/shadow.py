@@ -109,10 +109,11 @@ def _loss(found_at: list[Deviation]) -> Finding:
     if magnified == rounded:  # as where a cast underflows
         seen += f" That loses {percent(worst.peak)} of the value."
     elif magnified:
-        is_elsewhere = replace(magnified, operator="") != replace(rounded, operator="")
+        is_elsewhere = replace(magnified, operator="", phase=rounded.phase) != replace(rounded, operator="")
         name = f"{place_text(magnified)}," if is_elsewhere else f"{magnified.operator} on that line"
         seen += f" {name} magnifies the error to {percent(worst.peak)}."
-        remedy = f"Keep that value in fp32, up to and including {magnified.operator}."
+        if is_elsewhere or magnified.phase != "backward":
+            remedy = f"Keep that value in fp32, up to and including {magnified.operator}."
     if worst.sink == "integer":
         remedy = "Keep whole numbers in an integer dtype, or in fp32."
     lines = {x.rounded.source for x in found_at}

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from convcheck.facts.evidence import Evidence
-from convcheck.facts.sketches import same_values
-from convcheck.findings import Verdicts, found, more
+from convcheck.facts.start import STALE, is_before_any_update, other_start
+from convcheck.findings import Verdicts, found, more, percent
+from convcheck.trace.events import Masters
 
 
 def check(evidence: Evidence) -> Verdicts:
-    ours, theirs = evidence.trace.tensors, evidence.reference.tensors
-    differing = [name for name in theirs if name in ours and not same_values(ours[name][1], theirs[name][1])]
-    if differing:
-        seen = f"{differing[0]} starts from other values than in the reference.{more(len(differing) - 1, 'tensor')}"
-        remedy = "Use the same seed and initialisation, draw nothing extra before building it, and load no checkpoint."
-        # A tensor is sketched before its first update, so these are its values at step 1 too.
-        yield found("starting-weights", 1, differing[0], seen, remedy)
+    if not (differing := other_start(evidence)):
+        return
+    name = differing[0]
+    seen = f"{name} starts from other values than in the reference."
+    remedy = "Use the same seed and initialisation, draw nothing extra before building it, and load no checkpoint."
+    first = next((x for x in evidence.probed(Masters) if is_before_any_update(x, evidence)), None)
+    if first and first.apart.get(name, 0.0) > STALE:
+        seen = f"The master of {seen} The model's own copy is {percent(first.apart[name])} away from it."
+        remedy = "Copy the model into its masters after anything that loads or sets its weights."
+    # A tensor is sketched before its first update, so these are its values at step 1 too.
+    yield found("starting-weights", 1, name, seen + more(len(differing) - 1, "tensor"), remedy)

@@ -7,6 +7,7 @@ import math
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.parting import Phase
 from convcheck.facts.shadow import as_shared, is_in_reference, place_text, suspected
+from convcheck.facts.start import STALE, is_before_any_update, other_start
 from convcheck.findings import Finding, Suspect, Verdicts, found, more, percent
 from convcheck.formats import name_of
 from convcheck.trace.events import Masters
@@ -16,8 +17,6 @@ _SUSPECT = 0.05
 """The share of a change that may round away without a word: some elements of any change are tiny."""
 _FAILURE = 0.5
 """A tensor that loses more than this share of a change mostly stands still."""
-_STALE = 0.01
-"""More than rounding to bf16 moves a tensor in any direction."""
 _REMEDIES = {
     "weights": "Keep fp32 master weights (O2), use autocast (O1), or round stochastically.",
     "state": "Keep optimizer state in fp32.",
@@ -36,13 +35,16 @@ def check(evidence: Evidence) -> Verdicts:
         yield suspected(_lost(mild), evidence, Phase.UPDATE)
     if shared := [x for x in changes if x not in own and _harm(x) > _FAILURE]:
         yield as_shared(_lost(shared))
+    start_explains = "starting-weights" not in evidence.intended and bool(other_start(evidence))
     for masters in evidence.probed(Masters):
-        if stale := [name for name, apart in masters.apart.items() if apart > _STALE]:
+        if start_explains and is_before_any_update(masters, evidence):
+            continue
+        if stale := [name for name, apart in masters.apart.items() if apart > STALE]:
             seen = f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."
-            remedy = "Copy the masters into the model after every step."
+            remedy = "Copy the masters into the model after every step, and the model into them after loading weights."
             seen += more(len(stale) - 1, "tensor")
             # It began at some step before the probe's.
-            yield Suspect(found("stale-weights", None, stale[0], seen, remedy, expected=f"up to {percent(_STALE)}"))
+            yield Suspect(found("stale-weights", None, stale[0], seen, remedy, expected=f"up to {percent(STALE)}"))
 
 
 def _harm(change: LostChange) -> float:

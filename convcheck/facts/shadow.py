@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.parting import Phase, causes_beyond
-from convcheck.findings import Finding, Suspect, percent
+from convcheck.findings import Finding, Suspect, module_text, percent
 from convcheck.formats import FORMATS, name_of
 from convcheck.trace.shadow_events import Deviation, LostChange, Place
 from convcheck.trace.watch import SHADOW_OVER_MATMULS
@@ -61,7 +61,7 @@ def roundoffs(deviation: Deviation) -> float:
 def place_text(place: Place) -> str:
     text = place.operator
     if place.module:
-        text += f" in module {place.module}" if place.module[0].isdigit() else f" in {place.module}"
+        text += f" in {module_text(place.module)}"
     if place.phase == "backward":
         text += " (in backward)"
     if place.source:

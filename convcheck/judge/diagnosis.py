@@ -8,6 +8,7 @@ from enum import Enum
 
 from convcheck.causes import rank, traits
 from convcheck.checks import (
+    accumulation,
     buffers,
     clipping,
     coarser,
@@ -80,6 +81,7 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (shadow.check, Tier.EXACT),
     (coarser.check, Tier.EXACT),
     (kernels.check, Tier.EXACT),
+    (accumulation.check, Tier.BANDS),
     (scale_factor.check, Tier.BANDS),
     (directions.check, Tier.BANDS),
     (curve.check, Tier.BANDS),

@@ -30,7 +30,7 @@ _SUMMED_IN_HALF_ON_A_CPU = (
     torch.ops.aten.native_layer_norm_backward.default,
     torch.ops.aten.embedding_dense_backward.default,
 )
-"""They add up a weight's gradient sample by sample, in the activations' dtype. CUDA's kernels keep those sums in fp32."""
+"""They add up a weight's gradient sample by sample, in the activations' dtype. CUDA's kernels sum in fp32."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -85,11 +85,13 @@ def _watch_backward(observer: Observer) -> None:
     @around("zero_grad", Optimizer)
     def optimizer_zero_grad(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         observer.track(tracker.GradientsCleared(lambda: _overflowed(held_tensors(optimizer))))
+        observer.see(sightings.ZeroGradCalled(optimizer))
         return original(optimizer, *args, **kwargs)
 
     @around("zero_grad", nn.Module)
     def module_zero_grad(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         observer.track(tracker.GradientsCleared(lambda: _overflowed(module.parameters())))
+        observer.see(sightings.ZeroGradCalled(module))
         return original(module, *args, **kwargs)
 
 

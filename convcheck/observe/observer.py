@@ -109,6 +109,8 @@ class Observer:
                     self.track(tracker.ScalerSeen())
             case sightings.LossScaled():
                 self.pending.scaled_loss = True
+            case sightings.ZeroGradCalled(owner) if self.pending.backwards and not Probing.active:
+                self.pending.cleared.append((owner, self.pending.backwards))
             case sightings.GradientsUnscaled():
                 self.pending.unscaled = True
             case sightings.GradientsClipped(kind, limit, norm):
@@ -231,6 +233,7 @@ class Observer:
         for intervention in self.interventions:
             intervention.prepare(update)
         self.pending.update = tracked.measure_before(optimizer, update.step)
+        self.pending.update.cleared_backwards = self.pending.cleared_backwards(optimizer, update.trained)
         if any(intervention.suppresses(update) for intervention in self.interventions):
             self.pending.update.skipped = True
         self.tell(Listener.update_begins, update)

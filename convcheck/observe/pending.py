@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from convcheck.observe.batch import Batch, add, sketch_targets
+from convcheck.observe.inventory import Trained
 from convcheck.observe.measure import later
 from convcheck.observe.targets import Target
 from convcheck.trace.events import Clip, Scaler, Step
@@ -18,6 +20,8 @@ from convcheck.trace.events import Clip, Scaler, Step
 @dataclass
 class Pending:
     backwards: int = 0
+    cleared: list[tuple[Optimizer | nn.Module, int]] = field(default_factory=list)
+    """Whose zero_grad was called, and after how many backward passes."""
     losses: list[torch.Tensor] = field(default_factory=list)
     loss_factor: torch.Tensor | None = None
     scale: torch.Tensor | float | None = None
@@ -43,6 +47,13 @@ class Pending:
                     self._add_loss(root, seed)
             add(self.data, batch)
         self.scaled_loss = False
+
+    def cleared_backwards(self, optimizer: Optimizer, trained: dict[str, Trained]) -> int:
+        """A zero_grad after the last backward does not count: the program then sets the gradients itself."""
+        for owner, backwards in reversed(self.cleared):
+            if backwards < self.backwards and _clears(owner, optimizer, trained):
+                return backwards
+        return 0
 
     def add_targets(self, targets: list[Target], samples: torch.Tensor | None) -> None:
         if self.update is None:
@@ -89,6 +100,13 @@ class Pending:
             data=self.data,
             targets=self.targets,
         )
+
+
+def _clears(owner: Optimizer | nn.Module, optimizer: Optimizer, trained: dict[str, Trained]) -> bool:
+    if isinstance(owner, Optimizer):
+        return owner is optimizer
+    own = {id(x.parameter) for x in trained.values()}
+    return any(id(x) in own for x in owner.parameters())
 
 
 def _last_factor(loss: torch.Tensor) -> torch.Tensor | None:

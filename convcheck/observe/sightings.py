@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 
@@ -26,6 +27,11 @@ class ScalerUsed:
 @dataclass(frozen=True)
 class LossScaled:
     pass
+
+
+@dataclass(frozen=True)
+class ZeroGradCalled:
+    owner: Optimizer | nn.Module
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ Sighting = (
     | OptimizerUsed
     | ScalerUsed
     | LossScaled
+    | ZeroGradCalled
     | GradientsUnscaled
     | GradientsClipped
     | CaptureBegins

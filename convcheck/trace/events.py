@@ -101,6 +101,8 @@ class Step:
     optimizer: int = 0
     skipped: bool = False
     backwards: int = 0
+    cleared_backwards: int | None = None
+    """How many of them came before a zero_grad of this optimizer's tensors. None where that was not recorded."""
     loss: float | None = None
     loss_factor: float | None = None
     scale: float | None = None

@@ -2,6 +2,8 @@ import pytest
 from made_up import evidence, healthy, summary
 
 from convcheck.checks.start import check
+from convcheck.judge.diagnosis import diagnose
+from convcheck.trace.events import Masters
 
 FAILS = [("starting-weights", 1, "head.bias", "failure")]
 
@@ -32,3 +34,11 @@ def test_a_tensor_that_only_one_side_has_is_left_to_another_check():
     run = healthy()
     del run.models[0].tensors["head.bias"]
     assert summary(check(evidence(run))) == summary(check(evidence(healthy(), reference=run))) == []
+
+
+@pytest.mark.parametrize(("step", "of_masters"), [(1, True), (20, False)])
+def test_masters_that_were_copied_before_the_weights_were_loaded(step, of_masters):
+    run = starting_from([100.0, 9.0]).with_probes(Masters(step=step, apart={"head.bias": 1.4}))
+    findings = diagnose(evidence(run, reference=starting_from([100.0, 0.0]))).findings
+    assert ("Copy the model into its masters" in findings[0].message) == of_masters
+    assert ("stale-weights" in [x.cause for x in findings]) != of_masters

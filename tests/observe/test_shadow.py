@@ -38,6 +38,7 @@ def line_of(lab, finding):
         ("bf16 indices", "precision-loss", 1, "positions.to", r"differs from fp32's in \d+%"),
         ("bf16 stall", "precision-loss", 1, "total += ", "aten.add_ in Net"),
         ("fp16 squares", "precision-loss", 1, "rsqrt", "aten.mul .* aten.rsqrt on that line magnifies"),
+        ("fp16 clipped", "precision-loss", 1, "total = sum", r"The gradient of \S+ is 100% away"),
         ("fp16 overflow", "non-finite", 5, "total", "aten.sum, .* In evaluation"),
         ("bf16 state", "lost-updates", 2, "square.mul_", "100% of a change to square of "),
         ("bf16 average", "lost-updates", 1, r"average[name] = ", r"\w+\.\w+, which no optimizer trains"),

@@ -87,6 +87,11 @@ for step in range(1, 21):
         loss = functional.cross_entropy(model(inputs), inputs[:, :4].argmax(1))
     optimizer.zero_grad()
     scaler.scale(loss).backward()
+    if on("clipped"):
+        scaler.unscale_(optimizer)
+        total = sum((1000 * p.grad.norm()).to(half) ** 2 for p in model.parameters()) ** 0.5
+        for p in model.parameters():
+            p.grad.mul_((100 / total).clamp(max=1))
     scaler.step(optimizer)
     scaler.update()
     for name, x in model.state_dict().items():

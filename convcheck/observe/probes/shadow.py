@@ -108,15 +108,21 @@ class ShadowStep(Probe):
         if (mode := self._mode) is None:
             return
         gradients, self._leaves = {name: x.grad for name, x in self._leaves.items() if x.grad is not None}, {}
+        self._judge_gradients(mode, gradients)
+        mode.sites.phase = "forward"
+        mode.sites.forget_nodes()
+
+    def _judge_gradients(self, mode: ShadowMode, gradients: dict[str, torch.Tensor]) -> None:
         with self._apart():
             least = _LEAST_GRADIENT * float(norm(norms(gradients).values))
             for name, gradient in gradients.items():
                 mode.values.sinks.reach(gradient, "gradient", name, least)
-        mode.sites.phase = "forward"
-        mode.sites.forget_nodes()
 
     def update_begins(self, update: Update) -> None:
         if mode := self._mode:
+            if mode.carries_values:  # again, since they may have been unscaled, clipped or reduced since backward
+                given = {name: x.gradient for name, x in update.trained.items()}
+                self._judge_gradients(mode, {name: x for name, x in given.items() if x is not None and is_plain(x)})
             self._updates[update.index] = update
             mode.sites.phase = "optimizer"
             held = {name: x.held for name, x in update.trained.items() if is_plain(x.held)}
