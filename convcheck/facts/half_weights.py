@@ -53,7 +53,8 @@ def on_its_grid(bands: dict[Signal, Band], trace: Trace, steps: int) -> dict[Sig
             if ratio in bands:
                 share = spacing / np.maximum(bands[update].at(0), 1e-30)
                 found[ratio] = _widened(bands[ratio], share * bands[ratio].at(0), DRIFT_ALARM)
-    if half and trace.applied:  # its first update leaves the weights elsewhere than the reference's, rounded or not
+    # Masters do not help here: a small update leaves a half-precision copy where it was, as with a norm's weights of 1.
+    if trace.applied and any(x.group is not None and x.dtype in HALF_DTYPES for _, x in tensors.values()):
         found |= {name: band.until(trace.applied[0].step) for name, band in found.items() if name.family in TURNS}
     return found
 

@@ -42,7 +42,7 @@ from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found
 
 _RESUME_SHOWS_WITHIN = 5
 """Steps. Lost state shows at once in what is checked exactly, and within a few steps in the bands."""
-_EXPLAIN_ALL = ("init-order", "nondeterministic", "recipe-unstable")
+_EXPLAIN_ALL = ("init-order", "nondeterministic", "recipe-unstable", "duplicate-noise")
 """Their step is where they became plain. They hold of the whole run."""
 _OF_THE_FORWARD = {
     "starting-weights": "the starting weights",

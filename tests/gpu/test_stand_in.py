@@ -80,7 +80,7 @@ def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab):
 
 
 def test_the_observers_kernel_launches_do_not_grow_with_the_model(cuda_lab):
-    """A launch for each tensor would cost a small model more than its own step."""
+    """A launch for each tensor would cost a small model more than its own step. Only the first three have one."""
     count = (
         "import convcheck.observe.observer as o, stand_in.card as c\n"
         "def counted(f):\n"
@@ -89,7 +89,7 @@ def test_the_observers_kernel_launches_do_not_grow_with_the_model(cuda_lab):
         "    return call\n"
         "for name in ('before_update', 'after_update'): setattr(o.Observer, name, counted(getattr(o.Observer, name)))"
     )
-    runs = [cuda_lab.watch(["python", "on_cuda.py", f"depth={x}", "at=2", f"do={count}"], 3) for x in (1, 20)]
+    runs = [cuda_lab.watch(["python", "on_cuda.py", f"depth={x}", "at=5", f"do={count}"], 6) for x in (1, 20)]
     small, large = (re.findall(r"launches (\d+)", (run.folder / "rank0.log").read_text())[:3] for run in runs)
     assert small == large
     assert 0 < sum(map(int, small)) < 30

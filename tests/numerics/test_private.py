@@ -46,7 +46,8 @@ def test_every_private_name_that_the_observer_uses_is_listed(repository):
     ("name", "words", "cause", "unchecked"),
     [
         pytest.param(
-            *("torch._C._current_autograd_node", "fp16 bad_log", "non-finite", ["origin of the inf or NaN"]),
+            *("torch._C._current_autograd_node", "fp16 bad_log", "non-finite"),
+            ["origin of the inf or NaN", "precision-loss"],
             marks=pytest.mark.slow,
         ),
         ("torch.utils._python_dispatch._disable_current_modes", "bf16", None, ["kernel-mismatch"]),

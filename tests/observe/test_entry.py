@@ -77,4 +77,6 @@ def test_a_frameworks_trainer(lab, fewer_twins, command, fp32, bf16, fp16):
     healthy = judged(bf16, "bf16")
     assert (healthy.outcome, healthy.failures, healthy.not_checked) == ("passed", [], [])
     assert judged(fp16, "fp16").cause == "precision-not-applied"
-    assert judged(f"{bf16} --fault", "bf16").cause == "gradient-scale"
+    lead = judged(f"{bf16} --fault", "bf16").failures[0]
+    assert (lead.cause, lead.step) == ("curve", 1)
+    assert lead.where in ("net.0.weight", "transformer.h.1.mlp.c_fc.weight")

@@ -119,11 +119,11 @@ for step in range(1, 21):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "cause"), [("fp16", None), ("bf16", "lost-updates")])
-def test_metrics_counters_hooks_and_optimizers_hear_of_each_step_once(lab, precision, cause):
+@pytest.mark.parametrize(("precision", "causes"), [("fp16", []), ("bf16", ["lost-updates"])])
+def test_metrics_counters_hooks_and_optimizers_hear_of_each_step_once(lab, precision, causes):
     (lab.programs / "stateful.py").write_text(STATEFUL)
     result = lab.judge(f"python stateful.py {precision}", "python stateful.py")
-    assert (result.cause, result.reason, [x for x in result.not_checked if x.due]) == (cause, None, [])
+    assert ([x.cause for x in result.findings], result.reason) == (causes, None)
     log = (Path(result.folder) / "rank0.log").read_text()
     assert log.splitlines()[-1] == "counts 20 20 20 20 20"
 
