@@ -115,5 +115,5 @@ def _like(flat: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def _checksum(flat: torch.Tensor) -> str:
-    """As text, in which NaN equals NaN."""
-    return repr(float(flat.sum(dtype=torch.float32)))
+    """As text, in which NaN equals NaN. A sum alone misses a factor on a softmax's gradient, which sums to zero."""
+    return repr(torch.stack([flat.sum(dtype=torch.float32), flat.abs().sum(dtype=torch.float32)]).tolist())
