@@ -69,6 +69,7 @@ def test_a_tensor_that_is_meant_to_be_frozen(lab):
     assert lab.mlp("frozen weight=1.1", intended=["parameters"]).cause == "gradient-scale"
 
 
+@pytest.mark.slow
 def test_several_optimizers_and_losses(lab, fewer_twins):
     def judged(extra):
         return lab.judge(f"python two_optimizers.py {extra}", "python two_optimizers.py", {"must_learn": False})
@@ -78,6 +79,7 @@ def test_several_optimizers_and_losses(lab, fewer_twins):
     assert judged("fp16 fault").cause == "gradient-scale"
 
 
+@pytest.mark.slow
 def test_closures(lab, fewer_twins):
     healthy = lab.judge("python closure.py bf16", "python closure.py")
     assert (healthy.outcome, healthy.findings) == ("passed", [])

@@ -31,6 +31,7 @@ def test_a_carried_state_is_left_out_and_the_samples_are_still_compared(lab):
         assert judged(lab, "carried", "other_data", baseline=baseline).cause == "data"
 
 
+@pytest.mark.slow
 def test_skipped_steps_are_replayed_on_an_optimizer_that_needs_every_gradient(lab):
     result = judged(lab, "plain signs", "fp16 skips")
     assert result.skipped_steps and result.replay_folder

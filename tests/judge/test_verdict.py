@@ -104,6 +104,7 @@ def test_without_determinism_a_repeat_need_only_agree_within_rounding(lab):
 
 
 @pytest.mark.parametrize(("forget", "cause"), [(None, None), ("optimizer", "resume"), ("scaler", "resume")])
+@pytest.mark.slow
 def test_without_determinism_a_resume_is_still_judged(smoke_suite, tmp_path, forget, cause):
     case = {"name": "x", "precision": "fp16", "initial_scale": 1024, "resume_at": 9, "plant": {"forget": forget}}
     suite = smoke_suite(case)

@@ -234,6 +234,7 @@ def test_ranks_that_lose_their_own_seeds_fail(lab, fewer_twins):
     assert lab.judge(command(**lines), command(setup="torch.manual_seed(rank)", **lines)).cause == NOISE
 
 
+@pytest.mark.slow
 def test_one_that_the_reference_shares_warns_at_refresh_and_in_every_run(lab, fewer_twins):
     shared = command(epoch="pass")
     with pytest.warns(ConvcheckWarning, match="repeated-epochs, of suite's reference: DistributedSampler draws"):

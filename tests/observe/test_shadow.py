@@ -73,6 +73,7 @@ def test_the_rerun_goes_as_far_as_the_first_evaluation_or_with_half_copies_to_th
     assert planned("bf16 average") == (8, [1, 8], 8)
 
 
+@pytest.mark.slow
 def test_a_verdict_and_a_coarser_constant(lab, fewer_twins):
     def judged(words):
         return lab.judge(f"python half_arithmetic.py bf16 {words}", "python half_arithmetic.py", {"must_learn": False})
@@ -82,6 +83,7 @@ def test_a_verdict_and_a_coarser_constant(lab, fewer_twins):
     assert warned == [("precision-loss", "offsets", "warning")]
 
 
+@pytest.mark.slow
 def test_half_precision_in_the_reference_itself_only_warns(lab, fewer_twins):
     program = "python half_arithmetic.py average always"
     result = lab.judge(program, program, {"must_learn": False, "steps": 6})
