@@ -18,7 +18,6 @@ _NEAR_SCALE = 1 / 3
 """Of the scale's logarithm: how near the norm that clipping met must be to the scaled one."""
 _OUTLIERS = 0.15
 """The share of tensors at each end whose gradients may be mostly rounding."""
-_UNCLIPPED = "not at all"
 _DIGITS = 5
 """Of a limit that are compared. One that was multiplied by the scale may have been rounded to fp32."""
 
@@ -27,6 +26,7 @@ _DIGITS = 5
 class ClippingDifference:
     step: int
     ours: str
+    """Empty if nothing is clipped."""
     expected: str
     scale: float | None
     """The loss scale, if the gradients that clipping saw still had it."""
@@ -35,7 +35,7 @@ class ClippingDifference:
         if self.scale:
             too_large = f"that are still {scale_text(self.scale)} times too large"
             return f"Clipping sees gradients {too_large}, so it cuts them to almost nothing."
-        if self.ours == _UNCLIPPED:
+        if not self.ours:
             return f"No clipping comes before this step. The reference clips {self.expected}."
         return f"Gradients are clipped {self.ours}, and {self.expected} in the reference."
 
@@ -45,7 +45,7 @@ def _limits(record: Step, divisor: float = 1.0) -> list[tuple[str, float]]:
 
 
 def _shown(record: Step) -> str:
-    return " and ".join(f"at a {kind} of {limit:g}" for kind, limit in _limits(record)) or _UNCLIPPED
+    return " and ".join(f"at a {kind} of {limit:g}" for kind, limit in _limits(record))
 
 
 def _sees_scaled(record: Step, expected: Step, evidence: Evidence) -> bool:
@@ -76,5 +76,5 @@ def clipping_difference(evidence: Evidence) -> ClippingDifference | None:
             continue
         scale = record.scale if _sees_scaled(record, expected, evidence) else None
         if _limits(record, scale or 1.0) != _limits(expected):  # a limit may be scaled with the gradients
-            return ClippingDifference(record.step, _shown(record), _shown(expected), scale)
+            return ClippingDifference(record.step, _shown(record), _shown(expected) or "not at all", scale)
     return None

@@ -177,9 +177,11 @@ def _not_ruled_out(lead: Finding, evidence: Evidence) -> list[str]:
     first = parting(evidence)
     if lead.cause not in ("curve", "gradient-direction") or first is None or first.phase is Phase.UPDATE:
         return []
+    if first.step > min((x.step for x in evidence.trace.applied), default=1):
+        return []
     remarks = []
     for record, expected in evidence.paired:
-        if record.optimizer or record.step != first.step or first.step > _first_applied(evidence):
+        if record.optimizer or record.step != first.step:
             continue
         if record.backwards != expected.backwards:
             counts = f"{record.backwards} against the reference's {expected.backwards}"
@@ -187,10 +189,6 @@ def _not_ruled_out(lead: Finding, evidence: Evidence) -> list[str]:
         if not compare(record, expected).targets:
             remarks.append("The loss's targets could not be compared, and other targets would look like this too.")
     return remarks
-
-
-def _first_applied(evidence: Evidence) -> int:
-    return min((x.step for x in evidence.trace.applied), default=1)
 
 
 def _after_resume(findings: list[Finding], evidence: Evidence) -> list[Finding]:
