@@ -15,6 +15,7 @@ NoteKind = Literal[
     "identical",
     "same-as",
     "chance",
+    "twins",
     "kernels",
     "xla",
     "compiled",
@@ -72,6 +73,8 @@ class CaseResult:
     """The departures that reruns under other rounding confirmed: signal, step, and whether it is a drift."""
     note_kinds: list[NoteKind] = field(default_factory=list)
     """One for each of `notes`."""
+    twin_folders: list[str] = field(default_factory=list)
+    """Where its bands are not the baseline's: the folder of today's reference, and then those of its own twins."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]

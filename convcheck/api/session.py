@@ -81,9 +81,13 @@ class Session:
 
     def _placed(self, suite: Suite, result: CaseResult) -> CaseResult:
         folder, replay = (x and os.path.relpath(x, self._out) for x in (result.folder, result.replay_folder))
-        probes = [os.path.relpath(x, self._out) for x in result.probe_folders]
+        probes, twins = (
+            [os.path.relpath(x, self._out) for x in y] for y in (result.probe_folders, result.twin_folders)
+        )
         command = shlex.join(["convcheck", "run", suite.argument, "-k", result.name, *self.flags])
-        return replace(result, folder=folder, replay_folder=replay, probe_folders=probes, reproduce=command)
+        return replace(
+            result, folder=folder, replay_folder=replay, probe_folders=probes, twin_folders=twins, reproduce=command
+        )
 
     def _finish(self, suite: Suite, result: CaseResult) -> None:
         self._cases[suite.name][result.name] = result

@@ -52,6 +52,23 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
     )
 
 
+def with_twins(baseline: Baseline, kind: str, reference: list[Trace], twins: list[list[Trace]]) -> Baseline:
+    """Takes that format's spreads from other twins. They are measured from the reference of their own day, and the
+    bands stay around the stored one, so that they do not follow a change that has reached every run.
+    """
+    steps = baseline.steps
+    spreads = bands.spreads(signals_of(reference, steps), [signals_of(ranks, steps) for ranks in twins])
+    sampled = early.sampled(merged(reference), {kind: list(map(merged, twins))})
+    return replace(
+        baseline,
+        spreads=baseline.spreads | {kind: baseline.spreads.get(kind, {}) | spreads},
+        early={
+            name: replace(x, spreads=x.spreads | sampled[name].spreads) if name in sampled else x
+            for name, x in baseline.early.items()
+        },
+    )
+
+
 def without_tensors(record: Step) -> Step:
     """What it says of each tensor is among the signals."""
     emptied: dict[str, Any] = {part: {} for part in (*PER_TENSOR, "buffers")}

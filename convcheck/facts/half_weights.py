@@ -12,9 +12,9 @@ import numpy as np
 
 from convcheck.baseline.bands import ALARM, DRIFT_ALARM, Band
 from convcheck.baseline.early import linear_band
-from convcheck.formats import HALF_DTYPES
+from convcheck.formats import FORMATS, HALF_DTYPES, coarser_than, name_of
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import RATIO, TRAVEL, TURNS, UPDATE, UPDATE_TURN, Series, Signal
+from convcheck.trace.signals import RATIO, TRAVEL, UPDATE, UPDATE_TURN, Series, Signal
 
 _HELD_BACK = 0.75
 """Grid spacings of travel that Kahan summation may keep in each element's remainder, if updates go to and fro."""
@@ -29,6 +29,14 @@ def held_in_half(trace: Trace) -> dict[str, int]:
         for name, (optimizer, tensor) in trace.tensors.items()
         if tensor.group is not None and tensor.dtype in HALF_DTYPES and not tensor.master
     }
+
+
+def starts_on_grid(trace: Trace, precision: str) -> bool:
+    """Whether most trained elements start as numbers of that precision: cast to it, or loaded from such a file."""
+    grids = [precision, *coarser_than(precision)] if FORMATS[precision].is_half else []
+    trained = [x for _, x in trace.tensors.values() if x.start_holds and any(x.start)]  # zeros lie on any grid
+    on_grid = sum(math.prod(x.shape) for x in trained if name_of(str(x.start_holds)) in grids)
+    return 2 * on_grid > sum(math.prod(x.shape) for x in trained)
 
 
 def on_its_grid(bands: dict[Signal, Band], trace: Trace, steps: int) -> dict[Signal, Band]:
@@ -53,9 +61,6 @@ def on_its_grid(bands: dict[Signal, Band], trace: Trace, steps: int) -> dict[Sig
             if ratio in bands:
                 share = spacing / np.maximum(bands[update].at(0), 1e-30)
                 found[ratio] = _widened(bands[ratio], share * bands[ratio].at(0), DRIFT_ALARM)
-    # Masters do not help here: a small update leaves a half-precision copy where it was, as with a norm's weights of 1.
-    if trace.applied and any(x.group is not None and x.dtype in HALF_DTYPES for _, x in tensors.values()):
-        found |= {name: band.until(trace.applied[0].step) for name, band in found.items() if name.family in TURNS}
     return found
 
 

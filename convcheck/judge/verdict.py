@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
@@ -17,6 +18,7 @@ from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, followed_up
 from convcheck.judge.intent import steps_with_unseen_targets
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.notes import notes_on
+from convcheck.judge.own_twins import grid_may_explain, use_own_twins
 from convcheck.judge.placement import launched
 from convcheck.judge.recalibration import recalibrated
 from convcheck.judge.reference import held_to_stored
@@ -86,6 +88,9 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     follow_ups = [x for x in FOLLOW_UPS if explained or not x.only_explains]
     reruns.baseline = recalibrated(reruns, reruns.evidence(run.ranks))
     standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
+    if grid_may_explain(standing):
+        result = _with_own_twins(result, use_own_twins(reruns, on_grid=True), "with weights in its precision")
+        standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
     evidence, diagnosis = standing.evidence, standing.diagnosis
     findings = held_to_stored(reruns, evidence, diagnosis.findings)
     comparison, shown = evidence.comparison, next(iter(precision.shown_by(evidence)), evidence.trace).records
@@ -105,6 +110,11 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
         replay_folder=str(replay.folder) if replay else None,
         probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
     )
+
+
+def _with_own_twins(result: CaseResult, folders: list[Path], which: str) -> CaseResult:
+    note = Note("twins", f"Judged by twins of its own, {which}.")
+    return replace(result, twin_folders=list(map(str, folders))).with_notes([note])
 
 
 def _passed_over_gpu(jobs: Jobs) -> None:

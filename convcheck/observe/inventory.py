@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import HALF
-from convcheck.observe.measure import later
+from convcheck.observe.measure import coarsest_holding, later
 from convcheck.observe.models import depends_on_mode, dotted, find_roots, named_modules
 from convcheck.observe.sketch import sketch
 from convcheck.trace.events import Tensor
@@ -109,6 +109,7 @@ class Inventory:
             described = tensors.setdefault(name, replace(_describe(entry.held, []), in_model=False))
             described.group, described.held_gradient = entry.group, entry.held.grad is not None
             described.start = later(sketch(entry.value.reshape(1, -1)))
+            described.start_holds = coarsest_holding([entry.value])
             if entry.parameter is not None and entry.held is not entry.parameter:
                 rounded = entry.value.to(entry.parameter.dtype)
                 described.master, described.master_is_rounded = True, later((rounded == entry.value).all())

@@ -11,9 +11,14 @@ from typing import Any
 import torch
 
 from convcheck.numerics import private
+from convcheck.numerics.kernels import dtype_name
+from convcheck.numerics.operators import HALF
 from convcheck.observe.nested import leaves, map_leaves
 
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
+_SAMPLE = 1024
+"""Elements of each tensor. Far fewer tell values that were rounded from values that were not."""
 
 
 @dataclass
@@ -119,6 +124,15 @@ def spacings(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         sizes = norms({name: tensors[name] for name in names}).values * torch.finfo(tensors[names[0]].dtype).eps
         found.update(zip(names, sizes.unbind(), strict=True))
     return found
+
+
+def coarsest_holding(tensors: list[torch.Tensor]) -> str:
+    """The coarsest dtype that holds all of their values exactly."""
+    device = tensors[0].device
+    flat = (x.detach().reshape(-1).real for x in tensors)
+    samples = [x[:: max(len(x) // _SAMPLE, 1)].to(device, torch.float32) for x in flat]
+    sample = torch.cat(samples).cpu().nan_to_num(0, 0, 0)
+    return dtype_name(next((dtype for dtype in _COARSEST_FIRST if (sample.to(dtype) == sample).all()), torch.float32))
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

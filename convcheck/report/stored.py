@@ -5,10 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from convcheck.baseline import store
+from convcheck.baseline.build import with_twins
 from convcheck.baseline.model import Baseline
 from convcheck.errors import ConvcheckError
 from convcheck.facts.alignment import aligned
 from convcheck.facts.evidence import Evidence, Purpose, Rerun
+from convcheck.formats import band_format
 from convcheck.results import CaseResult, SuiteResult
 from convcheck.trace.reader import read_run
 
@@ -31,6 +33,7 @@ class Stored:
             ranks = read_run(self._out / case.folder)
             replayed = read_run(self._out / case.replay_folder) if case.replay_folder else []
             probes = [trace for folder in case.probe_folders for trace in read_run(self._out / folder)]
+            twins = [read_run(self._out / folder) for folder in case.twin_folders]
         except ConvcheckError as error:
             self.unreadable.append(str(error))
             return None
@@ -42,6 +45,11 @@ class Stored:
         if case.replay_folder and not replayed:  # bands that are not centred on it would show false departures
             self.unreadable.append(f"The traces in {self._out / case.replay_folder} are missing.")
             return None
+        if not all(twins):
+            self.unreadable.append(f"The traces in {self._out / case.twin_folders[twins.index([])]} are missing.")
+            return None
+        if twins:
+            baseline = with_twins(baseline, band_format(case.precision), twins[0], twins[1:])
         reruns = [Rerun(Purpose.PROBES, probes)]
         if replayed:
             reruns.append(Rerun(Purpose.REPLAY, aligned(replayed, baseline)))

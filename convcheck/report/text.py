@@ -147,7 +147,7 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
         return "no usable baseline"
     lead, skips = headline(case), len(case.skipped_steps)
     parts = [lead if case.outcome == "skipped" else _shortened(lead, 120)]
-    parts += [note.rstrip(".") for note in case.notes_of("identical", "chance", "xla", "seeds")]
+    parts += [note.rstrip(".") for note in case.notes_of("identical", "chance", "twins", "xla", "seeds")]
     if skips:
         parts.append(f"{skips} skipped steps" if skips > 1 else "1 skipped step")
     if case.not_checked:

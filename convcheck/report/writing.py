@@ -90,6 +90,7 @@ def read_results(out: Path) -> Results:
         named = [
             suite.baseline_copy,
             *(x for case in suite.cases for x in (case.folder, case.replay_folder, *case.probe_folders)),
+            *(x for case in suite.cases for x in case.twin_folders),
         ]
         for part in filter(None, named):
             if "\0" in part or not (out / part).resolve().is_relative_to(out.resolve()):

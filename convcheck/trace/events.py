@@ -44,6 +44,8 @@ class Tensor:
     held_gradient: bool = False
     master: bool = False
     master_is_rounded: bool = False
+    start_holds: str | None = None
+    """For a trained tensor, the coarsest dtype that holds its starting values exactly."""
     placement: Literal["replicated", "sharded"] = "replicated"
     """Whether every rank holds all of it, or each a part."""
 

@@ -29,6 +29,8 @@ class TwinId:
     format: str
     index: int
     """Each index rounds on a grid of its own."""
+    on_grid: bool = False
+    """Whether the weights are held in the format itself, with masters that start from those values."""
 
 
 @dataclass(frozen=True)

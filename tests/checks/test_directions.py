@@ -83,13 +83,6 @@ def test_confirming_reruns_must_turn_half_as_far_the_same_way(distance, way, fai
     assert causes(healthy().turn("gradient", 0.3), reruns=reruns) == (["gradient-direction", "curve"] if fails else [])
 
 
-@pytest.mark.parametrize(("since", "fails"), [(1, True), (2, False)])
-def test_half_precision_weights_are_judged_at_their_first_step_only_though_they_have_masters(since, fails):
-    run = healthy().turn("gradient", 0.3, since=since)
-    run.tensor("head.weight").dtype, run.tensor("head.weight").master = "bfloat16", True
-    assert bool(said(run)) == fails
-
-
 def test_after_skipped_steps_the_replay_gives_the_directions():
     def skipping():
         return healthy("fp16", skipped=(1, 2, 3, 4))

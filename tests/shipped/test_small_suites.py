@@ -17,8 +17,10 @@ def passing_cases(suite, out):
     [("smoke", 1), pytest.param("lm_short", 1, marks=pytest.mark.slow), pytest.param("ddp", 2, marks=pytest.mark.slow)],
 )
 def test_passes_against_its_committed_baseline_and_its_overflows_happen(suite, overflowing, tmp_path):
-    cases = [case for case in passing_cases(suite, tmp_path) if "overflow" in case.name]
-    assert [bool(case.skipped_steps) for case in cases] == [True] * overflowing
+    cases = passing_cases(suite, tmp_path)
+    assert [bool(case.skipped_steps) for case in cases if "overflow" in case.name] == [True] * overflowing
+    # Its warm-up gives updates of about one spacing of bf16 weights.
+    assert [case.name for case in cases if case.twin_folders] == ["bf16_O2"] * (suite == "lm_short")
 
 
 @pytest.mark.slow

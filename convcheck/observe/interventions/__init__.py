@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from convcheck.numerics.kernels import Kernels
 from convcheck.observe.interventions.base import Intervention
-from convcheck.observe.interventions.compiled_twin import CompiledTwin
 from convcheck.observe.interventions.eager import Eager
 from convcheck.observe.interventions.forced_fp32 import ForcedFp32
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
+from convcheck.observe.interventions.twin_weights import CompiledTwin, WeightsOnGrid
 from convcheck.trace.watch import Watch
 
 
 def wanted(watch: Watch, kernels: Kernels) -> list[Intervention]:
-    asked = watch.interventions
+    asked, twin = watch.interventions, watch.numerics.twin
     candidates = [
         Plant(asked.plant) if asked.plant else None,
         Replay(asked.replay) if asked.replay else None,
         Eager() if asked.eager else None,
         ForcedFp32() if asked.force_fp32 else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
+        WeightsOnGrid(twin.format) if twin and twin.on_grid else None,
     ]
     return [intervention for intervention in candidates if intervention]

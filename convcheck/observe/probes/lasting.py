@@ -14,15 +14,12 @@ from convcheck.formats import HALF_DTYPES
 from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import HALF
 from convcheck.observe.listener import Update
+from convcheck.observe.measure import coarsest_holding
 from convcheck.observe.models import dotted
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shadow.call import is_float
 from convcheck.trace.shadow_events import Kept, Lasting
 from convcheck.trace.watch import Watch
-
-_COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
-_SAMPLE = 1024
-"""Elements of each tensor. Far fewer tell values that were rounded from values that were not."""
 
 
 class LastingTensors(Probe):
@@ -47,18 +44,20 @@ class LastingTensors(Probe):
             self._step = update.step
             with self.running(update.step):
                 # As the step finds it, since the program may have rounded it after the last.
-                self._holds = {key: _holds(tensors) for key, tensors in _state(update).items()}
+                self._holds = {key: coarsest_holding(tensors) for key, tensors in _state(update).items()}
 
     def update_ends(self, update: Update) -> None:
         if update.step != self._step:
             return
         with self.running(update.step):
             state = {
-                key: Kept(dtype=_coarsest(tensors), holds=self._holds.get(key) or _holds(tensors))
+                key: Kept(dtype=_coarsest(tensors), holds=self._holds.get(key) or coarsest_holding(tensors))
                 for key, tensors in _state(update).items()
                 if not _is_copied(tensors)
             }
-            constants = {name: Kept(dtype=_coarsest([x]), holds=_holds([x])) for name, x in self._constants(update)}
+            constants = {
+                name: Kept(dtype=_coarsest([x]), holds=coarsest_holding([x])) for name, x in self._constants(update)
+            }
             copies = update.step >= max(self.plan.steps) and _has_half_copies(update)
             self.emit(
                 Lasting(step=update.step, optimizer=update.index, state=state, constants=constants, half_copies=copies)
@@ -84,20 +83,11 @@ def _state(update: Update) -> dict[str, list[torch.Tensor]]:
 
 def _is_copied(fresh: list[torch.Tensor]) -> bool:
     """What an fp32 update leaves in half-precision values is a copy, such as of a gradient that autocast rounded."""
-    return _coarsest(fresh) not in HALF_DTYPES and _holds(fresh) in HALF_DTYPES
+    return _coarsest(fresh) not in HALF_DTYPES and coarsest_holding(fresh) in HALF_DTYPES
 
 
 def _coarsest(tensors: list[torch.Tensor]) -> str:
     return dtype_name(max((x.dtype for x in tensors), key=lambda dtype: torch.finfo(dtype).eps))
-
-
-def _holds(tensors: list[torch.Tensor]) -> str:
-    device = tensors[0].device
-    flat = (x.detach().reshape(-1) for x in tensors)
-    sample = (
-        torch.cat([x[:: max(len(x) // _SAMPLE, 1)].to(device, torch.float32) for x in flat]).cpu().nan_to_num(0, 0, 0)
-    )
-    return dtype_name(next((dtype for dtype in _COARSEST_FIRST if (sample.to(dtype) == sample).all()), torch.float32))
 
 
 def _has_half_copies(update: Update) -> bool:

@@ -1,0 +1,76 @@
+"""Rounds a twin's weights, where rounding in its matmuls does not show all that the format does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+from convcheck.formats import FORMATS
+from convcheck.numerics.twins import Twin
+from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.listener import Update
+
+
+class CompiledTwin(Intervention):
+    """A twin's noise does not reach a compiler's own kernels. Starting weights that are rounded otherwise do."""
+
+    def __init__(self, twin: Twin) -> None:
+        self._twin = twin
+        self._compiled = self._started = False
+
+    def compile_requested(self, compile_: Callable[..., Any]) -> None:
+        self._compiled = True
+
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        if self._compiled and step == 1 and not self._started:
+            _round_start(model, self._twin.round)
+        self._started = True
+
+
+class WeightsOnGrid(Intervention):
+    """The model computes with weights on the format's own grid, and the optimizer steps masters that started there.
+
+    From such a start, equal updates round alike. Adam's first then all come out too large, too small, or as nothing.
+    """
+
+    def __init__(self, number_format: str) -> None:
+        self._dtype = getattr(torch, FORMATS[number_format].dtype)
+        self._started: WeakSet[nn.Module] = WeakSet()
+        self._remainders: dict[tuple[int, str], torch.Tensor] = {}
+        """What each master has more than the model's copy."""
+        self._stepped: Update | None = None
+
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        if step == 1 and model not in self._started:
+            self._started.add(model)
+            _round_start(model, self._round)
+
+    def prepare(self, update: Update) -> None:
+        for name, entry in update.trained.items():
+            if (remainder := self._remainders.pop((update.index, name), None)) is not None:
+                entry.value.data.add_(remainder)
+
+    def update_ends(self, update: Update) -> None:
+        self._stepped = update
+
+    def step_ends(self, step: int) -> None:
+        update, self._stepped = self._stepped, None
+        if update is None:
+            return
+        for name, entry in update.trained.items():
+            rounded = self._round(entry.value)
+            self._remainders[update.index, name] = entry.value - rounded
+            entry.value.data.copy_(rounded)
+
+    def _round(self, weights: torch.Tensor) -> torch.Tensor:
+        return weights.to(self._dtype).to(weights.dtype) if weights.dtype == torch.float32 else weights
+
+
+def _round_start(model: nn.Module, rounded: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter:
+            parameter.data.copy_(rounded(parameter.detach()))

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from made_up import TENSORS, away, baseline, evidence, healthy
+
+from convcheck.baseline.build import with_twins
+from convcheck.facts.half_weights import starts_on_grid
+from convcheck.judge.follow_ups import Standing
+from convcheck.judge.own_twins import grid_may_explain
+from convcheck.trace.signals import LOSS
+
+
+def holding(dtype, precision="bf16", only=TENSORS):
+    run = healthy(precision)
+    for name in TENSORS:
+        run.tensor(name).start_holds = dtype if name in only else "float32"
+    return run
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "on_grid"),
+    [("bfloat16", "bf16", True), ("bfloat16", "fp16", True), ("float16", "bf16", False), ("bfloat16", "fp32", False)],
+)
+def test_a_start_lies_on_the_grid_of_its_own_format_and_of_finer_halves(dtype, precision, on_grid):
+    assert starts_on_grid(holding(dtype, precision), precision) == on_grid
+
+
+def test_a_few_rounded_tensors_or_zeros_are_no_such_start():
+    assert not starts_on_grid(holding("bfloat16", only=["first.weight", "head.bias"]), "bf16")
+    run = holding("bfloat16", only=["head.weight"])
+    assert starts_on_grid(run, "bf16")
+    run.tensor("head.weight").start = [0.0, 0.0]
+    assert not starts_on_grid(run, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "since", "may"), [("bfloat16", 2, True), ("bfloat16", 1, False), ("float32", 2, False)]
+)
+def test_the_grid_can_explain_only_what_follows_an_update(dtype, since, may):
+    assert grid_may_explain(Standing(None, evidence(holding(dtype).turn("gradient", 0.3, since=since)))) == may
+
+
+def test_own_twins_give_the_spread_and_do_not_follow_a_reference_that_has_moved():
+    moved = [healthy().multiply("loss", 2 * factor) for factor in (1, away(4), away(-4))]
+    own = with_twins(baseline(), "bf16", moved[:1], [[run] for run in moved[1:]])
+    assert np.allclose(own.spreads["bf16"][LOSS].deviation, 4 * own.spreads["fp16"][LOSS].deviation, rtol=0.01)
+    assert not evidence(healthy("bf16").multiply("loss", away(20), since=19), baseline=own).comparison.departures
+    assert evidence(healthy("bf16").multiply("loss", 2), baseline=own).comparison.departures
