@@ -20,6 +20,8 @@ class Format:
     gpu_major: int = 0
     """The compute capability from which GPUs have it."""
     on_cpu: bool = True
+    within: str | None = None
+    """For a format that only some matmuls use, that of the rest. Its cases have twins of their own."""
 
     @property
     def roundoff(self) -> float:
@@ -38,7 +40,7 @@ _TABLE = (
     Format("tf32", "tf32", 10, band="fp16", gpu_major=8, on_cpu=False),
     Format("fp16", "float16", 10, band="fp16", spellings=("float16", "half"), is_half=True, largest=65504.0),
     Format("bf16", "bfloat16", 7, band="bf16", spellings=("bfloat16",), is_half=True, gpu_major=8),
-    Format("fp8", "float8", 3),
+    Format("fp8", "float8", 3, band="bf16", spellings=("float8",), gpu_major=8, within="bf16"),
     Format("fp4", "float4", 1),
 )
 FORMATS = {each.name: each for each in _TABLE}
@@ -47,6 +49,7 @@ PRECISIONS = tuple(each.name for each in _TABLE if each.band)
 TWIN_FORMATS = tuple(dict.fromkeys(each.band for each in _TABLE if each.band))
 HALF_DTYPES = tuple(each.dtype for each in _TABLE if each.is_half)
 SCALED = {each.dtype: each for each in _TABLE if each.needs_scale}
+FP8_MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e4m3fnuz": 3, "float8_e5m2": 2, "float8_e5m2fnuz": 2}
 
 
 def name_of(dtype: str) -> str:

@@ -141,6 +141,12 @@ def healthy_ranks(world=2, **options):
     return ranks
 
 
+def shard(run, name, part):
+    """Has this rank hold only those elements of the tensor. Ranks with the same `part` hold the same."""
+    run.tensor(name).placement, run.tensor(name).part = "sharded", part
+    return run
+
+
 def compared(name="head", **errors):
     """One module's result in the module probe. It agrees with its fp32 copy but for `errors`."""
     return events.Compared(**{"name": name, "type": "Linear", "compiled": False, "output": 0.0, **errors})

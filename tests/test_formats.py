@@ -22,7 +22,7 @@ def test_the_finest_format_comes_first():
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_precision_is_judged_by_twins_that_round_no_finer(precision):
     assert band_format(precision) in TWIN_FORMATS
-    assert FORMATS[band_format(precision)].roundoff >= FORMATS[precision].roundoff
+    assert FORMATS[band_format(precision)].roundoff >= FORMATS[FORMATS[precision].within or precision].roundoff
 
 
 def test_the_half_precisions():

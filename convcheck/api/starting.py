@@ -50,14 +50,14 @@ def draft(command: list[str], path: Path, steps: int, machine: Machine, folder: 
         steps = taken
         seen.append(f"It ended by itself after {taken} steps, so the suite has that many.")
     declared = precision.declarable(run.ranks)
-    forced, ready = FORMATS[declared].is_half, True
+    forced, ready = FORMATS[declared].is_half or declared == "fp8", True
     if forced:
         ranks = jobs.rerun("fp32", case, Variation(steps=2, force_fp32=True)).ranks
         ready = bool(ranks and ranks[0].records) and precision.is_really_fp32(ranks)
         seen.append(
-            "The reference is the same command, with autocast and GradScaler switched off."
+            "The reference is the same command, with mixed precision switched off from outside."
             if ready
-            else "It casts to half precision by hand, so the reference needs a command of your own that trains in fp32."
+            else "It cannot be switched to fp32 from outside, so the reference needs a command that trains in fp32."
         )
     name = (path.absolute().parent.name if path.stem == "convcheck" else "") or path.stem
     cwd = os.path.relpath(Path.cwd(), path.absolute().parent)
@@ -108,7 +108,7 @@ def _text(name: str, command: str, cwd: str, steps: int, declared: str, forced: 
         "# {scratch} in a command stands for a folder that starts empty in every run.",
         "reference:",
         f"  command: {_quoted(command)}",
-        "  force_fp32: true  # switches autocast and GradScaler off; an fp32 flag of your own is better"
+        "  force_fp32: true  # switches mixed precision off from outside; an fp32 flag of your own is better"
         if forced
         else None,
         "",

@@ -85,7 +85,7 @@ def _unchecked(evidence: Evidence) -> Verdicts:
         yield NotChecked("directions", "the baseline has none; refresh it to band them")
         return
     if not any(record.gradient_directions for record in evidence.trace.records):
-        yield NotChecked("directions", "this case has no gradient that one rank holds whole")
+        yield NotChecked("directions", "this case's trace has none")
         return
     for family, cause in _CAUSES.items():
         rooms = [x for step in evidence.trace.applied[:1] for x in _room(evidence, family, step.step)]

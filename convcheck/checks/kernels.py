@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from convcheck.facts.compiler import miscompiled_step
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.float8 import fp8_modules
 from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
 from convcheck.formats import FORMATS, band_format
 from convcheck.trace.events import Compared, Modules, Unprobed
+from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.signals import GRADIENT, LOSS
 
 _ROUNDOFFS = 16
@@ -28,7 +31,9 @@ _STALE = 1 / 4
 
 def check(evidence: Evidence) -> Verdicts:
     yield from _compiled(evidence)
-    probes = evidence.probed(Modules)
+    # fp8 rounds the copy's operands too, and makes a whole step of some of the smallest differences between them.
+    in_fp8 = {module.name for module in fp8_modules(evidence.probed(Fp8))}
+    probes = [replace(x, modules=[y for y in x.modules if y.name not in in_fp8]) for x in evidence.probed(Modules)]
     yield from _unchecked(evidence, probes)
     in_fp32 = evidence.precision == "fp32"
     limit = _IN_FP32 if in_fp32 else _ROUNDOFFS * FORMATS[band_format(evidence.precision)].roundoff

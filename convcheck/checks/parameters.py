@@ -32,7 +32,7 @@ def stale_optimizer(evidence: Evidence) -> Verdicts:
                 missed[0],
                 f"The optimizer holds {len(orphans)} tensors that the model no longer uses, so {missed[0]} gets a "
                 f"gradient but is never updated.{more(len(missed) - 1, 'tensor')}",
-                "Build the optimizer after whatever replaces parameters: loading with assign=True, copying, resizing.",
+                "Build the optimizer after whatever replaces parameters: sharding, loading with assign=True, a copy.",
             )
             return
 
@@ -89,7 +89,8 @@ def _trained(evidence: Evidence) -> Verdicts:
             if lacking:
                 missing[name] = min(lacking)
     unexpected = (x for x in evidence.signals if x not in expected and x not in evidence.baseline.signals)
-    trained = (x.subject for x in unexpected if x.family == GRADIENT and x.subject)
+    # A flat buffer of gradients, such as DeepSpeed's, has zeros for a tensor that the model does not use.
+    trained = (x.subject for x in unexpected if x.family == GRADIENT and x.subject and np.any(evidence.signals[x] > 0))
     extra = {name: _first_trained(name, evidence.signals) for name in trained if name not in routed}
 
     if missing:

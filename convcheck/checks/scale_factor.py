@@ -179,7 +179,7 @@ def _subject(shared: _Shared, noun: str, evidence: Evidence) -> tuple[str, str]:
 def _gradient_scale(shared: _Shared, evidence: Evidence) -> Finding:
     step, factor = shared.first.step, shared.factor
     subject, rest = _subject(shared, "gradient", evidence)
-    scale, world = evidence.scale_at(step) or 1.0, evidence.trace.world
+    scale, world = evidence.scale_at(step) or 1.0, len({trace.data_group for trace in evidence.ranks})
     backwards = evidence.trace.steps[step - 1].backwards
     readings = [
         (scale, f"That is the loss scale, {scale_text(scale)}: unscale every parameter group before the step."),
@@ -187,7 +187,10 @@ def _gradient_scale(shared: _Shared, evidence: Evidence) -> Finding:
     ]
     of_layout = [
         (world, f"That is the number of ranks, {world}: gradients are summed over them, not averaged."),
-        (1 / world, f"That is one over the number of ranks, {world}: DDP already averages, so do not divide again."),
+        (
+            1 / world,
+            f"That is one over the number of ranks, {world}: DDP and FSDP already average, so do not divide again.",
+        ),
         (backwards, f"That is the number of micro-batches, {backwards}: divide the loss by it."),
         (1 / max(backwards, 1), f"That is one over the number of micro-batches, {backwards}: it is divided out twice."),
     ]
@@ -203,6 +206,9 @@ def _gradient_scale(shared: _Shared, evidence: Evidence) -> Finding:
 def _update_scale(shared: _Shared, evidence: Evidence) -> Finding:
     subject, rest = _subject(shared, "summed update" if shared.first.family == TRAVEL else "update", evidence)
     size = f"is {shared.factor:.3g} times the reference's" if shared.factor else "is zero"
+    ours, theirs = (next((x.state for x in y.applied), None) for y in (evidence.trace, evidence.reference))
+    if ours and theirs and ours.sizes.get("step") and not theirs.tensors:
+        rest += f" The optimizer's `step` is {ours.sizes['step']:g} before its first update, and the reference's is 0."
     return found(
         "update-scale",
         shared.first.step,

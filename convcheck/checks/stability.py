@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Verdicts:
 
 
 def _still_rounds(evidence: Evidence, step: int) -> bool:
-    """With autocast off, a cast that the program makes by hand is still there, and may be why it diverges."""
+    """Forced fp32 leaves an optimizer's own casts, and tensors that are made in half precision. They may be why."""
     return any(x.step <= step and x.error > GROSS_LOSS and not is_explained(x) for x in deviations(evidence))
 
 

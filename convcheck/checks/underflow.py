@@ -34,8 +34,9 @@ def check(evidence: Evidence) -> Verdicts:
 
 
 def _unchecked(evidence: Evidence, measured: list[Headroom]) -> Verdicts:
-    broken = [x.reason for x in evidence.unprobed("headroom", check="gradient-underflow")]
-    if reason := next(iter(broken), evidence.trace.notes.get("kernels_unseen")):
+    if broken := evidence.unprobed("headroom", check="gradient-underflow"):
+        yield from broken
+    elif reason := evidence.trace.notes.get("kernels_unseen"):
         yield NotChecked("gradient-underflow", str(reason), due=True)
     elif not measured:
         declared = FORMATS[evidence.precision]

@@ -26,6 +26,8 @@ class Job:
     gpus: int = 0
     threads: int = 1
     timeout: float = 1800.0
+    spans_nodes: bool = False
+    """Its command starts ranks on other machines, which see its folder at the same path, and has its own rendezvous."""
     may_fork: bool = False
     attempt: int = 0
     """Sets apart a run that is repeated on purpose."""

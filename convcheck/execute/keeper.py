@@ -74,7 +74,9 @@ def remove_scratch(scratch: Path) -> None:
 
 def _run_protected(order: dict[str, Any], connection: socket.socket, become: Become) -> dict[str, Any]:
     first = order["stages"][0][0]
-    with contextlib.closing(Protection(order["cwd"], first["env"], **order["proven"])) as protection:
+    with contextlib.closing(
+        Protection(order["cwd"], first["env"], shared=order["shared"], **order["proven"])
+    ) as protection:
         protection.lay_out()
         try:
             ending = _run(order, connection, become, protection)

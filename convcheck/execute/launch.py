@@ -19,13 +19,14 @@ from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE, VIEW_VARIABLE
 _BOOT = Path(__file__).parent.parent / "observe" / "boot"
 _OWN_BIN = os.path.dirname(sys.executable)
 
-_DEFAULTS = {
-    "PYTHONHASHSEED": "0",
-    "PYTHONUNBUFFERED": "1",
-    # Ranks talk over loopback only.
+_LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "NCCL_SOCKET_IFNAME": "lo",
     "PET_LOCAL_ADDR": "127.0.0.1",
+}
+_DEFAULTS = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",
     # A dozen short reruns are no experiment to track, and no library's business.
     "WANDB_MODE": "disabled",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -66,9 +67,11 @@ def stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: int) ->
     env = base_environment()
     env["PATH"] = _search_path(env.get("PATH", os.defpath))
     env |= {name: str(job.threads) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
-    # Runs side by side must not meet at torchrun's default port.
-    env |= {"PET_MASTER_PORT": str(port), "MASTER_PORT": str(port), "MASTER_ADDR": "127.0.0.1"}
-    env |= {"TMPDIR": str(scratch / "tmp"), "PWD": str(cwd), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    env["PWD"] = str(cwd)
+    if not job.spans_nodes:
+        # Runs side by side must not meet at torchrun's default port.
+        env = _LOOPBACK | env | {"PET_MASTER_PORT": str(port), "MASTER_PORT": str(port), "MASTER_ADDR": "127.0.0.1"}
+        env |= {"TMPDIR": str(scratch / "tmp"), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     env |= {name: filled(value) for name, value in job.env.items()}
     env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), VIEW_VARIABLE: str(view)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))

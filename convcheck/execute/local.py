@@ -31,6 +31,8 @@ class LocalExecutor:
         self.slots = slots
         self._slots = Slots(slots, gpus)
         self._lock = threading.Lock()
+        self._rendezvous = threading.Lock()
+        """Jobs that span nodes run one at a time: their commands fix a port, and take the same nodes."""
         self._closed = False
         self._proven = {"overlaid": False, "intercepted": False}
         self._connections: set[socket.socket] = set()
@@ -38,9 +40,15 @@ class LocalExecutor:
 
     def run(self, job: Job, folder: Path) -> Ending:
         try:
-            with self._slots.take(job.cores, job.gpus, job.cost, job.gpu_share) as gpus:
-                with launch.on_full_disk(scratch_disk_is_full(tempfile.gettempdir())):
-                    scratch = Path(tempfile.mkdtemp(prefix="convcheck-")).resolve()
+            with (
+                self._rendezvous if job.spans_nodes else contextlib.nullcontext(),
+                self._slots.take(job.cores, job.gpus, job.cost, job.gpu_share) as gpus,
+            ):
+                # Other machines see the output disk, and not this one's temporary folder.
+                place = folder.parent if job.spans_nodes else Path(tempfile.gettempdir())
+                with launch.on_full_disk(scratch_disk_is_full(place)):
+                    place.mkdir(parents=True, exist_ok=True)
+                    scratch = Path(tempfile.mkdtemp(prefix="convcheck-", dir=place)).resolve()
                 try:
                     return self._run(job, folder.absolute(), scratch, gpus)
                 finally:
@@ -76,15 +84,17 @@ class LocalExecutor:
             stages = launch.stages(job, folder, scratch, gpus, _free_port())
         places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
         # Variables and CUDA are read at start-up, so only a job that needs neither can begin as a fork.
-        fork = job.may_fork and not job.env and not gpus and all(launch.is_own_python(x[0]["argv"]) for x in stages)
+        fork = job.may_fork and not (job.env or gpus or job.spans_nodes)
+        fork = fork and all(launch.is_own_python(x[0]["argv"]) for x in stages)
         ours, keeper = self._connect(fork and sys.platform == "linux")
         started = time.monotonic()
         try:
-            answer = _ask(ours, {"stages": stages, "timeout": job.timeout, "proven": self._proven, **places})
+            order = {"stages": stages, "timeout": job.timeout, "proven": self._proven, "shared": job.spans_nodes}
+            answer = _ask(ours, order | places)
             if answer is None:
                 _kill_strays(folder)
                 answer = {"status": "cancelled" if self._closed else "lost"}
-            if changes := answer.pop("changes", {}):
+            if (changes := answer.pop("changes", {})) and not job.spans_nodes:
                 self._proven = {feature: changes[feature] for feature in self._proven}
             return Ending(**answer, seconds=time.monotonic() - started, changes=Changes(**changes))
         finally:

@@ -21,10 +21,17 @@ _AT_REMOVEDIR, _RENAME_NOREPLACE = 0x200, 1
 
 
 class Protection:
-    def __init__(self, cwd: str, env: Mapping[str, str], overlaid: bool, intercepted: bool) -> None:
-        """The last two are true if an earlier job has proved that they work, which saves a trial."""
+    def __init__(
+        self, cwd: str, env: Mapping[str, str], overlaid: bool, intercepted: bool, shared: bool = False
+    ) -> None:
+        """`overlaid` and `intercepted` are true if an earlier job has proved that they work, which saves a trial.
+
+        A `shared` view is seen from other machines too, which neither a mount nor this keeper reaches.
+        """
         self._cwd, root = cwd, env[VIEW_VARIABLE]
-        self.overlay = OverlayView(root, cwd) if overlaid or namespace.overlays_work(os.path.dirname(root)) else None
+        overlaid = not shared and (overlaid or namespace.overlays_work(os.path.dirname(root)))
+        self.overlay = OverlayView(root, cwd) if overlaid else None
+        self._shared = shared
         self.intercepts = intercepted or seccomp.works()
         self._guard = FileGuard(self.overlay or View(root), env)
         self._provenance = Provenance(self._guard.view)
@@ -50,6 +57,7 @@ class Protection:
             namespace.drop_privileges()
         if self.intercepts:
             seccomp.hold_calls(keeper)
+        if self.intercepts and not self._shared:  # a launcher would pass it on to other machines
             env[INTERCEPTED_VARIABLE] = "1"
 
     def attend(self, child: socket.socket) -> None:

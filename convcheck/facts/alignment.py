@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from convcheck.baseline.model import Baseline
 from convcheck.facts.sketches import same_values
 from convcheck.trace.events import PER_TENSOR, Step
+from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, LOSS, Signal, signals_of
 
@@ -20,7 +21,7 @@ _LEAST_SCALE = 8
 
 
 def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
-    names = _other_names(ranks[0], baseline.reference)
+    names = _other_names(merged([replace(trace, records=[]) for trace in ranks]), baseline.reference)
     if names:
         ranks = [_renamed(trace, names) for trace in ranks]
     if order := _other_order(ranks[0], baseline.reference):

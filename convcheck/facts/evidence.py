@@ -185,7 +185,7 @@ class Evidence:
     def unprobed(self, *probes: str, check: str) -> list[NotChecked]:
         """For the first of these probes that broke. One that only moved to a rerun did not."""
         broken = (x for x in self.probed(Unprobed) if x.probe in probes and not x.rerun)
-        return [NotChecked(check, x.reason, due=True) for x in broken][:1]
+        return [NotChecked(check, x.reason, due=x.due) for x in broken][:1]
 
     def scale_at(self, step: int) -> float | None:
         return next((record.scale for record in self.trace.steps if record.step == step), None)

@@ -33,6 +33,7 @@ def held_in_half(trace: Trace) -> dict[str, int]:
 
 def starts_on_grid(trace: Trace, precision: str) -> bool:
     """Whether most trained elements start as numbers of that precision: cast to it, or loaded from such a file."""
+    precision = FORMATS[precision].within or precision
     grids = [precision, *coarser_than(precision)] if FORMATS[precision].is_half else []
     trained = [x for _, x in trace.tensors.values() if x.start_holds and any(x.start)]  # zeros lie on any grid
     on_grid = sum(math.prod(x.shape) for x in trained if name_of(str(x.start_holds)) in grids)

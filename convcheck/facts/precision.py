@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from convcheck.facts.evidence import Evidence
+from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.findings import percent, some
 from convcheck.formats import PRECISIONS, coarser_than, name_of
 from convcheck.trace.events import Opaque, Step
@@ -100,5 +100,11 @@ def may_be_unseen(evidence: Evidence) -> bool:
 
 
 def shown_by(evidence: Evidence) -> list[Trace]:
-    """The runs that show what ran. A compiled graph with no matmul shows nothing, and its eager rerun does."""
+    """The runs that show what ran. A compiled graph with no matmul shows nothing, and its eager rerun does.
+
+    So does emulated fp8, which only the shadow step's rerun can tell from the dtype that it is widened to.
+    """
+    for rerun in evidence.reruns if "fp8" not in shares(evidence.trace.records) else ():
+        if rerun.purpose is Purpose.PROBES and rerun.ranks and "fp8" in shares(rerun.ranks[0].records):
+            return rerun.ranks
     return evidence.ranks if shares(evidence.trace.records) else evidence.probe_reruns[: len(evidence.ranks)]

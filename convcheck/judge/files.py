@@ -47,6 +47,11 @@ def file_notes(run: Run) -> Iterator[str]:
 def unguarded(run: Run) -> str | None:
     """What the machine that ran it leaves unguarded."""
     changes = run.ending.changes
+    if run.job.spans_nodes:
+        return (
+            "A command spans nodes. On the others, and under srun on this one, real files are guarded against Python's "
+            "own calls and torch.save, and unguarded against other C code and child processes."
+        )
     if changes.overlaid and changes.intercepted:
         return None
     if changes.intercepted:

@@ -93,7 +93,8 @@ class ShadowRerun(FollowUp):
         return bool(standing.evidence.trace.applied) and (case.command is not None or case.is_half)
 
     def run(self, standing: Standing) -> list[Rerun]:
-        variation = shadow_variation(standing.evidence.trace, logs_all=standing.reruns.case.command is None)
+        case = standing.reruns.case
+        variation = shadow_variation(standing.evidence.trace, case.command is None, in_fp8=case.precision == "fp8")
         return [replace(standing.reruns.rerun(Purpose.PROBES, variation), due=True)]
 
 
@@ -180,7 +181,7 @@ class InFp32(FollowUp):
             order = [step for step in case.resolved_order if step != "half"]
             in_fp32 = case.model_copy(update={"precision": "fp32", "level": None, "loss_scale": None, "order": order})
             rerun = standing.reruns.rerun(Purpose.FP32, UNPROBED, in_fp32)
-        # A program that casts its model by hand cannot be switched to fp32 from outside.
+        # A program that has kernels or fp8 layers of its own cannot be switched to fp32 from outside.
         return [rerun] if not rerun.problem and is_really_fp32(rerun.ranks) else []
 
 

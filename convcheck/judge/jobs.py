@@ -12,7 +12,7 @@ from convcheck.errors import RunError
 from convcheck.execute.job import Job
 from convcheck.judge.files import file_warnings, unguarded
 from convcheck.judge.machine import Machine
-from convcheck.judge.placement import ranks_of, why_it_cannot_run
+from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
 from convcheck.judge.runs import Run
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
@@ -20,7 +20,7 @@ from convcheck.suite.training import Training
 from convcheck.trace.folder import holds_a_run, own_names
 from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, TwinId, Watch
 
-_TRAINER_FAULTS = {"forget", "miscompile"}
+_TRAINER_FAULTS = {"forget", "miscompile", "fp8_scale"}
 _LIGHT_MODELS = ("convnet", "transformer")
 
 
@@ -89,7 +89,10 @@ class Jobs:
 
     def of(self, case: Case, variation: Variation = AS_IT_IS) -> Job:
         suite, ranks = self.suite, ranks_of(case, self.machine.hardware)
+        spans = spans_nodes(case)
         gpus = ranks if self.machine.hardware.device == "cuda" else 0
+        if spans:  # its launcher chooses among all of them
+            gpus = len(self.machine.hardware.gpus)
         watching = self._watch(case, variation, gpus)
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         return Job(
@@ -102,6 +105,7 @@ class Jobs:
             gpus=gpus,
             threads=self.machine.threads,
             timeout=case.timeout or DEFAULT_TIMEOUT,
+            spans_nodes=spans,
             may_fork=case.command is None or suite.file.preload,
             attempt=variation.attempt,
             group=str(suite.path),
@@ -127,7 +131,7 @@ class Jobs:
                 force_fp32=variation.force_fp32 or (is_reference and suite.forces_fp32),
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),
-            measure_gpu_memory=gpus == 1,
+            measure_gpu_memory=gpus == 1 and not spans_nodes(case),
         )
 
     def _trainer_stages(self, case: Case) -> list[list[str]]:

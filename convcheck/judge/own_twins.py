@@ -8,14 +8,21 @@ from pathlib import Path
 from convcheck.baseline.build import with_twins
 from convcheck.causes import traits
 from convcheck.errors import RunError
+from convcheck.facts.evidence import Evidence
+from convcheck.facts.float8 import fp8_modules
 from convcheck.facts.half_weights import starts_on_grid
+from convcheck.facts.precision import declarable, shares, unseen_work
+from convcheck.findings import some
 from convcheck.formats import band_format
 from convcheck.judge import record
-from convcheck.judge.follow_ups import Standing
+from convcheck.judge.follow_ups import ShadowRerun, Standing, followed_up
 from convcheck.judge.jobs import AS_IT_IS, UNPROBED
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
-from convcheck.trace.watch import TwinId
+from convcheck.trace.shadow_events import Fp8
+from convcheck.trace.watch import Fp8Module, TwinId
+
+_IN_NO_MODULE = "that is in no module"
 
 
 def grid_may_explain(standing: Standing) -> bool:
@@ -28,14 +35,34 @@ def grid_may_explain(standing: Standing) -> bool:
     return by_bands and is_late and starts_on_grid(evidence.trace, evidence.precision)
 
 
-def use_own_twins(reruns: Reruns, on_grid: bool) -> list[Path]:
+def modules_in_fp8(reruns: Reruns, evidence: Evidence) -> list[Fp8Module]:
+    """Of a case that declares fp8. Its shadow step tells."""
+    if evidence.precision != "fp8" or not evidence.trace.applied:
+        return []
+    shadowed = followed_up(reruns, evidence, [ShadowRerun()]).evidence
+    if reason := next((x.problem for x in shadowed.reruns if x.problem), None):
+        raise RunError(f"Its eager rerun, which shows where it multiplies in fp8, did not finish. {reason}")
+    modules = fp8_modules(shadowed.probed(Fp8))
+    if not modules and (hidden := unseen_work(shadowed) or ("fp8" in declarable(evidence.ranks) and _IN_NO_MODULE)):
+        raise RunError(f"convcheck cannot judge it: its twins must round where it multiplies in fp8, and {hidden}.")
+    return modules
+
+
+def use_own_twins(reruns: Reruns, fp8: list[Fp8Module], on_grid: bool) -> list[Path]:
     """From now on the case's bands are theirs. Returns the folder of today's reference, and then those of the twins."""
     kind, reference = band_format(reruns.case.precision), reruns.jobs.suite.reference
-    twins = [replace(UNPROBED, twin=TwinId(kind, index, on_grid)) for index in range(record.TWINS)]
+    twins = [
+        replace(UNPROBED, twin=TwinId(kind, index, on_grid, fp8), eager=bool(fp8)) for index in range(record.TWINS)
+    ]
     runs = reruns.jobs.machine.map(
         lambda x: reruns.run("twin" if x.twin else "reference", x, reference), [AS_IT_IS, *twins]
     )
     if reason := next(filter(None, map(problem, runs)), None):
         raise RunError(f"It needs twins that round as it does, and a run of the reference did not finish. {reason}")
+    if fp8 and "fp8" not in shares(runs[-1].ranks[0].records):
+        raise RunError(
+            f"convcheck cannot judge it: it multiplies in fp8 in {some([x.name for x in fp8], 3)}, and the reference "
+            "has no matmul in a module of such a name for its twins to round."
+        )
     reruns.baseline = with_twins(reruns.baseline, kind, runs[0].ranks, [run.ranks for run in runs[1:]])
     return [run.folder for run in runs]

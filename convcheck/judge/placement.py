@@ -18,6 +18,17 @@ _LAUNCHERS = (
     (r"fabric run", r"--devices", False),
     (r"mpirun|mpiexec", r"-np?", False),
 )
+_ACROSS_NODES = re.compile(
+    rf"(?:^|[;&|] ?|-c |exec )(?:\S*{os.sep})?srun "
+    r"| --(?:nnodes|num[-_]machines|num[-_]nodes)[= ](?!1(?::1)?(?: |$))\S"
+    r"| --hostfile[= ]|mpi(?:run|exec)(?: \S+)*? -(?:H|-?hosts?|hostfile|-?machinefile) "
+)
+
+
+def spans_nodes(case: Case) -> bool:
+    if case.spans_nodes is None:
+        return bool(_ACROSS_NODES.search(" ".join(case.command or ())))
+    return case.spans_nodes
 
 
 def launched(case: Case) -> str | None:
@@ -53,6 +64,8 @@ def _why_not(suite: Suite, case: Case, hardware: Hardware) -> str | None:
         return "the XLA back end has no TF32: it computes fp32 in full."
     if case.compile == "xla" and hardware.no_xla:
         return hardware.no_xla
+    if spans_nodes(case):  # this machine may be a login node
+        return None
     declared = FORMATS[case.precision]
     if hardware.device == "cpu":
         if suite.file.needs_gpu:
@@ -67,4 +80,4 @@ def _why_not(suite: Suite, case: Case, hardware: Hardware) -> str | None:
     order = case.resolved_order
     if "ddp" in order and order.index("ddp") < order.index("device"):
         return "`ddp` comes before `device`, and NCCL cannot broadcast a model that is still on the CPU."
-    return hardware.no_nccl if "ddp" in order else None
+    return hardware.no_nccl if "ddp" in order or case.shard else None

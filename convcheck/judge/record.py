@@ -20,6 +20,7 @@ from convcheck.facts.difference import first_difference
 from convcheck.facts.divergence import blow_up_step
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.flaws import flaws_of
+from convcheck.facts.layout import unreadable_layout
 from convcheck.facts.non_finite import non_finite
 from convcheck.findings import Finding
 from convcheck.formats import TWIN_FORMATS
@@ -64,6 +65,8 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
 
     first, repeat = jobs.machine.map(reference, range(2))
     _require_whole(first, "The reference")
+    if reason := unreadable_layout(first.ranks):
+        raise RunError(f"The reference is split over its ranks, and {reason}")
     needs_eager = any(probe.rerun for probe in first.ranks[0].probed(Unprobed))
     eager = jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks if needs_eager else []
     flaws = flaws_of(first.ranks, eager)
@@ -78,6 +81,8 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
     runs: list[Callable[[], list[Trace]]] = [shadowed]
     runs += (functools.partial(twin, x) for x in itertools.product(TWIN_FORMATS, range(TWINS)))
     shadow, *of_twins = jobs.machine.map(lambda run: run(), runs)
+    if shadow and "fp8" in precision.shares(shadow[0].records):  # emulated, which its first run could not show
+        raise _not_fp32(merged(shadow), first)
     # An fp32 program may have half-precision parts of its own, such as Muon's iteration or a frozen teacher.
     for trace in shadow[:1]:
         first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Deviation | LostChange)]
@@ -134,14 +139,17 @@ def _require_whole(run: Run, subject: str) -> None:
         raise RunError(f"{subject} did not finish. {reason}")
 
 
+def _not_fp32(trace: Trace, run: Run) -> RefreshRefused:
+    remedy = "Switch mixed precision off in its command, or set `force_fp32: true` under `reference:`."
+    if run.job.watch.interventions.force_fp32 or "fp8" in precision.shares(trace.records):
+        remedy = "Switch that off in its command: `force_fp32` reaches autocast, casts and weights, and no further."
+    return _refused(f"The reference is not really fp32: it ran as {precision.what_was_seen(trace)}.\n{remedy}", run)
+
+
 def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:
     trace = merged(run.ranks)
     if not precision.is_really_fp32(run.ranks):
-        raise _refused(
-            f"The reference is not really fp32: it ran as {precision.what_was_seen(trace)}."
-            "\nSwitch mixed precision off in its command, or set `force_fp32: true` under `reference:`.",
-            run,
-        )
+        raise _not_fp32(trace, run)
     if skipped := [record.step for record in trace.records if record.skipped]:
         raise _refused(f"The reference skips step {skipped[0]}.\nSwitch its loss scaler off.", run)
     if step := blow_up_step(run.ranks):

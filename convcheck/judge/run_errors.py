@@ -9,6 +9,7 @@ from pathlib import Path
 
 from convcheck.ci_commands import defused
 from convcheck.execute.job import log_file
+from convcheck.findings import some
 from convcheck.judge.files import file_problem
 from convcheck.judge.runs import Run
 from convcheck.secrets import Secrets
@@ -108,6 +109,8 @@ def _headline(run: Run) -> tuple[str | None, int]:
     if ending.status == "lost":
         advice = "" if ending.detail else " If the system did that, it ran out of memory: lower --jobs."
         return f"Its worker was killed{ending.detail}.{advice}", 0
+    if why := next((trace.unreadable for trace in ranks if trace.unreadable), None):
+        return f"convcheck cannot judge it: {why}.", 0
     if any(trace.stop == "captured" for trace in ranks):
         return (
             "It captures its backward or its optimizer's step in a CUDA graph, whose replays convcheck cannot watch. "
@@ -116,6 +119,12 @@ def _headline(run: Run) -> tuple[str | None, int]:
     complete = len(taken) == world and min(taken.values()) >= wanted
     if any(x.refusal or x.stop == "lost" for x in ranks) or (complete and all(x.stop == "done" for x in ranks)):
         return _repeated(run), 0  # how a program behaves once it has been stopped is of no concern
+    # Ranks that step together have all stepped, so one that has written nothing was not watched.
+    if run.job.spans_nodes and any(taken.values()) and (unseen := [x for x in range(world) if x not in taken]):
+        return (
+            f"Of {world} ranks, {some(unseen)} left no trace in {run.folder}. Every node must see --out and convcheck "
+            "at the same paths, and be given PYTHONPATH and the CONVCHECK_ variables."
+        ), 0
     if ending.status == "timeout":
         progress = {trace.rank: trace.events for trace in ranks}
         slowest = min(range(world), key=lambda rank: progress.get(rank, -1))
@@ -131,9 +140,11 @@ def _headline(run: Run) -> tuple[str | None, int]:
         death = f"{who} {_death(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps."
         return " ".join(filter(None, [death, file_problem(run)])), ending.rank
     if not any(taken.values()):
+        nodes = " Its nodes must see --out and convcheck at the same paths." if run.job.spans_nodes else ""
         return (
-            "The program took no optimizer step that convcheck could see. It must step a torch.optim.Optimizer, "
-            "under a Python that reads PYTHONPATH (so not `python -I` or `-E`, and not in a container)."
+            "The program took no optimizer step that convcheck could see. It must step a torch.optim.Optimizer, or "
+            "build none and write to its weights after `backward()`, "
+            f"under a Python that reads PYTHONPATH (so not `python -I` or `-E`, and not in a container).{nodes}"
         ), 0
     if not complete:
         rank = min(range(world), key=lambda rank: taken.get(rank, 0))

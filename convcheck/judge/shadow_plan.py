@@ -11,11 +11,12 @@ _SHADOWED_UPDATES = 3
 """A change shows as lost only once the state that it changes exists, and has lasted."""
 
 
-def shadow_variation(trace: Trace, logs_all: bool) -> Variation:
+def shadow_variation(trace: Trace, logs_all: bool, in_fp8: bool = False) -> Variation:
     """With `logs_all`, all that an evaluation computes is logged, and so has bands."""
     evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
     last = trace.applied[:_SHADOWED_UPDATES][-1].step
-    if any(x.half_copies for x in trace.probed(Lasting)):  # an average may start late, and updates shrink
+    # An average may start late, updates shrink, and a scale of fp8's goes stale.
+    if in_fp8 or any(x.half_copies for x in trace.probed(Lasting)):
         last = trace.applied[-1].step
     steps = max([last, *evaluations])
     last_applied = max(x.step for x in trace.applied if x.step <= steps)

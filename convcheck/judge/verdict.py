@@ -11,6 +11,7 @@ from convcheck.causes import traits
 from convcheck.errors import RunError
 from convcheck.facts import precision
 from convcheck.facts.evidence import Evidence, Purpose
+from convcheck.facts.layout import unreadable_layout
 from convcheck.findings import Finding, NotChecked, found, some
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.files import file_notes, file_warnings
@@ -18,7 +19,7 @@ from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, followed_up
 from convcheck.judge.intent import steps_with_unseen_targets
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.notes import notes_on
-from convcheck.judge.own_twins import grid_may_explain, use_own_twins
+from convcheck.judge.own_twins import grid_may_explain, modules_in_fp8, use_own_twins
 from convcheck.judge.placement import launched
 from convcheck.judge.recalibration import recalibrated
 from convcheck.judge.reference import held_to_stored
@@ -81,15 +82,20 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
 def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> CaseResult:
     if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
+    if reason := unreadable_layout(run.ranks, reruns.baseline.reference):
+        raise RunError(reason)
     if reason := problem(run):
         return _cut_short(result, run, reruns, reason)
     if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
         _passed_over_gpu(reruns.jobs)
     follow_ups = [x for x in FOLLOW_UPS if explained or not x.only_explains]
     reruns.baseline = recalibrated(reruns, reruns.evidence(run.ranks))
+    if fp8 := modules_in_fp8(reruns, reruns.evidence(run.ranks)):
+        which = f"with fp8 rounding in {some([x.name for x in fp8], 3)}"
+        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=False), which)
     standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
     if grid_may_explain(standing):
-        result = _with_own_twins(result, use_own_twins(reruns, on_grid=True), "with weights in its precision")
+        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=True), "with weights in its precision")
         standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
     evidence, diagnosis = standing.evidence, standing.diagnosis
     findings = held_to_stored(reruns, evidence, diagnosis.findings)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,6 +41,20 @@ def dtype_name(dtype: torch.dtype) -> str:
 class _Thread(threading.local):
     in_kernel = False
     attention: Call | None = None
+    emulated: str | None = None
+
+
+_THREAD = _Thread()
+
+
+@contextmanager
+def counted_as(dtype: str | None) -> Iterator[None]:
+    """For a matmul whose operands have been widened from that dtype."""
+    _THREAD.emulated = dtype
+    try:
+        yield
+    finally:
+        _THREAD.emulated = None
 
 
 class Kernels:
@@ -51,7 +66,7 @@ class Kernels:
         self.twin = twin
         self._native_half = native_half
         self._forbid_tf32 = forbid_tf32
-        self._thread = _Thread()
+        self._thread = _THREAD
         self._replaced: dict[object, str | None] = {}
         self._library = torch.library.Library("aten", "IMPL")  # the registrations last as long as this object
         if private.gone("kernels"):
@@ -138,27 +153,32 @@ class Kernels:
             # Operands of mixed dtypes go to torch untouched, so that the program gets the error it would get anyway.
             widened = lead.is_cpu and lead.dtype in HALF and not self._native_half
             widened = widened and all(x.dtype == lead.dtype for x in operands)
+            fp8 = self.twin.in_fp8(operands) if self.twin else None
             if widened or self.twin:
                 compute = functools.partial(theirs, plain.redispatch, keys)
                 if widened:
                     compute = functools.partial(_accumulated_in_fp32, compute, operator, lead.dtype)
                 if self.twin:
-                    compute = functools.partial(_rounded, compute, operator, added, self.twin)
+                    compute = functools.partial(_rounded, compute, operator, added, self.twin, fp8)
                 result = compute(*args, **{name: value for name, value in kwargs.items() if name != "out"})
                 if overload is not plain:
                     target = kwargs["out"].resize_(result.shape) if "out" in kwargs else args[0]
                     result = target.copy_(result)
             else:
                 result = theirs(overload.redispatch, keys, *args, **kwargs)
-            self._report(overload, operator, args, lead, result)
+            self._report(overload, operator, args, lead, result, fp8[0] if fp8 else self._thread.emulated)
             return result
 
         return run
 
-    def _report(self, overload: Any, operator: Operator, args: Arguments, lead: torch.Tensor, result: Any) -> None:
+    def _report(
+        self, overload: Any, operator: Operator, args: Arguments, lead: torch.Tensor, result: Any, emulated: str | None
+    ) -> None:
         if self.on_work:
             as_tf32 = lead.dtype == torch.float32 and tf32.runs_as_tf32(lead.device, operator.family)
-            self.on_work("tf32" if as_tf32 else dtype_name(lead.dtype), operator.multiply_adds(args, result))
+            self.on_work(
+                emulated or ("tf32" if as_tf32 else dtype_name(lead.dtype)), operator.multiply_adds(args, result)
+            )
         if operator.kernel and len(operator.results) == 1:  # a forward
             chosen_by_torch = overload.__name__.startswith("_scaled_dot_product")
             self._attended(operator.kernel, Call.of_kernel(overload, args), chosen_by_torch)
@@ -222,10 +242,21 @@ def _gradients_summed_in_fp32(overload: Any, keys: Any, args: Arguments, kwargs:
 
 
 def _rounded(
-    compute: Callable[..., Any], operator: Operator, added: list[str], twin: Twin, /, *args: Any, **kwargs: Any
+    compute: Callable[..., Any],
+    operator: Operator,
+    added: list[str],
+    twin: Twin,
+    fp8: list[str] | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """`added` names the operator's added arguments, since some come only by keyword."""
-    inputs = [_each(x, twin.round) if at in operator.operands else x for at, x in enumerate(args)]
+    dtypes = iter(fp8 or ())
+    inputs = [
+        _each(x, lambda x: twin.round(x, next(dtypes, None))) if at in operator.operands else x
+        for at, x in enumerate(args)
+    ]
     inputs = [_each(x, twin.round_added) if at in operator.added else x for at, x in enumerate(inputs)]
     options = {name: _each(x, twin.round_added) if name in added else x for name, x in kwargs.items()}
     return _narrowed(compute(*inputs, **options), operator, twin.round)

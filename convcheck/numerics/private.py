@@ -16,25 +16,35 @@ class Need:
 
 _MODES = "torch.utils._python_dispatch"
 _FRAMES = "torch._C._dynamo.eval_frame"
+_FAKE_MODE = ("torch._C:_get_dispatch_mode", "torch._C:_TorchDispatchModeKey.FAKE")
 
 NEEDS = {
     "kernels": Need(
         ("torch._C:_dispatch_keyset_full_after", "torch._C:DispatchKey.BackendSelect"),
         "precision and underflow are not checked, and no baseline can be recorded",
     ),
-    "twins": Need(("torch._C:_current_graph_task_id",), "no baseline can be recorded"),
+    "twins": Need(
+        ("torch._C:_current_graph_task_id", "torch._C:_current_autograd_node", "torch.autograd:_get_sequence_nr"),
+        "no baseline can be recorded",
+    ),
     "modules": Need((f"{_MODES}:_disable_current_modes",), "modules are not compared with their fp32 copies"),
     "origin": Need(
         (
             f"{_MODES}:TorchDispatchMode",
             f"{_MODES}:_disable_current_modes",
+            *_FAKE_MODE,
             "torch._C:_current_autograd_node",
             "torch.autograd:_get_sequence_nr",
         ),
         "the operator that made an inf or NaN is not named",
     ),
     "shadow": Need(
-        (f"{_MODES}:TorchDispatchMode", "torch._C:_current_autograd_node", "torch.autograd:_get_sequence_nr"),
+        (
+            f"{_MODES}:TorchDispatchMode",
+            *_FAKE_MODE,
+            "torch._C:_current_autograd_node",
+            "torch.autograd:_get_sequence_nr",
+        ),
         "low-precision operators are not held to an fp32 shadow",
     ),
     "graphs": Need(("torch._dynamo.utils:counters",), "whether torch.compile compiled a graph is not checked"),

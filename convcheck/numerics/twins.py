@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Callable
 
 import torch
 
-from convcheck.formats import FORMATS
+from convcheck.formats import FORMATS, FP8_MANTISSA_BITS
 from convcheck.numerics.operators import HALF, is_dense
 
 
@@ -16,18 +17,21 @@ class Twin:
 
     def __init__(self, number_format: str, index: int) -> None:
         self._name = f"{number_format}/{index}"
-        self._dropped = FORMATS["fp32"].mantissa_bits - FORMATS[number_format].mantissa_bits
+        self._bits = FORMATS[number_format].mantissa_bits
         self._shifts: dict[int, float] = {}
+        self.in_fp8: Callable[[list[torch.Tensor]], list[str] | None] = lambda operands: None
+        """For a matmul that is to be rounded as fp8 would, the dtype of each operand."""
 
-    def round(self, tensor: torch.Tensor) -> torch.Tensor:
+    def round(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
         if tensor.dtype in HALF:  # moves some values to a neighbour: other rounding
-            return self.round(tensor.float()).to(tensor.dtype)
+            return self.round(tensor.float(), fp8).to(tensor.dtype)
         if tensor.dtype != torch.float32:
             return tensor
         shift = self._shift(tensor.numel())
+        dropped = FORMATS["fp32"].mantissa_bits - (FP8_MANTISSA_BITS[fp8] if fp8 else self._bits)
         # A NaN's bits may all be set, as CUDA's are. Rounding would carry into its sign, and leave a zero.
         rounded = (tensor * shift).nan_to_num_(math.nan, math.inf, -math.inf)
-        rounded.view(torch.int32).add_(1 << (self._dropped - 1)).bitwise_and_(-1 << self._dropped)
+        rounded.view(torch.int32).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
         return rounded.div_(shift)
 
     def round_added(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,13 @@ from convcheck import nvidia_smi
 from convcheck.numerics import private
 from convcheck.trace.gpu_memory import GpuMemory
 
-_LIBRARIES = ("torchvision", "numpy", "jax", "triton", "transformers", "accelerate", "lightning", "pytorch_lightning")
+_LIBRARIES = (
+    *("torchvision", "torchaudio", "numpy", "jax", "triton"),
+    *("transformers", "accelerate", "peft", "trl", "diffusers", "timm", "datasets", "lightning", "pytorch_lightning"),
+    *("deepspeed", "torchtitan", "torchtune", "megatron.core", "unsloth"),
+    *("torchao", "bitsandbytes", "transformer_engine", "flash_attn", "xformers", "liger_kernel"),
+)
+"""Those that shape training. Each is recorded only if the program has imported it."""
 
 
 def describe(device: torch.device) -> dict[str, str]:

@@ -18,18 +18,21 @@ from convcheck.numerics import private
 from convcheck.numerics.blame import Probing, ours, theirs
 from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe import process, sightings, tracker
-from convcheck.observe.inventory import held_tensors
+from convcheck.observe.deepspeed import Engines
 from convcheck.observe.listener import Listener
 from convcheck.observe.measure import norms
 from convcheck.observe.observer import Observer
+from convcheck.observe.shards import local
+from convcheck.observe.trained import held_tensors
 from convcheck.observe.wrapping import around
 
 
 def install(observer: Observer) -> None:
     _watch_modules(observer)
     observer.targets.install()
-    _watch_backward(observer)
-    _watch_optimizers(observer)
+    engines = Engines(observer)
+    _watch_backward(observer, engines)
+    _watch_optimizers(observer, engines)
     _watch_scalers(observer)
     _watch_clipping(observer)
     _watch_checkpoint_files()
@@ -61,15 +64,16 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _overflowed(tensors: Iterable[torch.Tensor]) -> bool:
-    sizes = norms({str(at): x.grad for at, x in enumerate(tensors) if x.grad is not None})
+    sizes = norms({str(at): local(x.grad) for at, x in enumerate(tensors) if x.grad is not None})
     return not sizes.values.isfinite().all()
 
 
-def _watch_backward(observer: Observer) -> None:
+def _watch_backward(observer: Observer, engines: Engines) -> None:
     @around("backward", torch.autograd)
     def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
         if observer.in_backward or Probing.active:  # reentrant checkpointing nests backwards
             return original(tensors, grad_tensors, *args, **kwargs)
+        engines.watch()
         roots = _listed(tensors)
         with observer.backward(roots, [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)):
             return original(tensors, grad_tensors, *args, **kwargs)
@@ -90,12 +94,13 @@ def _watch_backward(observer: Observer) -> None:
 
     @around("zero_grad", nn.Module)
     def module_zero_grad(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        observer.by_hand.finish()
         observer.track(tracker.GradientsCleared(lambda: _overflowed(module.parameters())))
         observer.see(sightings.ZeroGradCalled(module))
         return original(module, *args, **kwargs)
 
 
-def _watch_optimizers(observer: Observer) -> None:
+def _watch_optimizers(observer: Observer, engines: Engines) -> None:
     @around("__init__", Optimizer)
     def built(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -104,7 +109,8 @@ def _watch_optimizers(observer: Observer) -> None:
     @uncompiled
     @ours
     def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if Probing.active:  # its step may raise, and then no hook would bring the depth back
+        # A probe's step may raise, and then no hook would bring the depth back.
+        if Probing.active or engines.are_setting_up():
             return None
         observer.track(tracker.OptimizerCalled())
         observer.see(sightings.OptimizerUsed(optimizer))
@@ -129,7 +135,7 @@ def _watch_optimizers(observer: Observer) -> None:
     @uncompiled
     @ours
     def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if Probing.active:
+        if Probing.active or engines.are_setting_up():
             return
         observer.track(tracker.OptimizerReturned())
         if observer.tracker.depth == 0:

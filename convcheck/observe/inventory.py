@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ from torch.optim import Optimizer
 
 from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import HALF
+from convcheck.observe import environment
 from convcheck.observe.measure import coarsest_holding, later
 from convcheck.observe.models import depends_on_mode, dotted, find_roots, named_modules
-from convcheck.observe.sketch import sketch
+from convcheck.observe.shards import Unreadable, local, part_of, whole_shape
+from convcheck.observe.sketch import sketch_of_part
+from convcheck.observe.subclasses import quantised_as, values_of
+from convcheck.observe.trained import Adapter, Trained, held_tensors, unwrapped
 from convcheck.trace.events import Tensor
 
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}
@@ -23,31 +27,6 @@ _NOT_ARITHMETIC = re.compile("name|label|kahan|stochastic_round")
 """What a group is called, and how its update is rounded into half precision, are no hyperparameters either."""
 _LONGEST_CHOICE = 64
 """Characters. A longer string is no choice among a few options."""
-
-
-@dataclass
-class Trained:
-    """One tensor of an optimizer. `held` is the optimizer's own: the parameter, its master, or a flat buffer."""
-
-    held: torch.Tensor
-    group: int
-    parameter: torch.Tensor | None = None
-    span: slice | None = None
-
-    @property
-    def value(self) -> torch.Tensor:
-        return self._part(self.held.detach())
-
-    @property
-    def gradient(self) -> torch.Tensor | None:
-        return None if self.held.grad is None else self._part(self.held.grad)
-
-    def _part(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole if self.span is None else whole.reshape(-1)[self.span]
-
-
-def held_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -70,7 +49,7 @@ class Inventory:
     def __init__(self, optimizer: Optimizer, prefixes: dict[int, str], last_run: nn.Module | None) -> None:
         """`prefixes` maps the models that have been named so far to their prefixes; new models are added to it."""
         self.identity = [id(tensor) for tensor in held_tensors(optimizer)]
-        self.kind = type(optimizer).__name__
+        self.kind = optimizer.kind if isinstance(optimizer, Adapter) else type(unwrapped(optimizer)).__name__
         entries, roots = _match(optimizer, last_run)
         self.roots = roots
         self.modules: dict[str, nn.Module] = {}
@@ -94,7 +73,7 @@ class Inventory:
     def buffers(self) -> dict[str, torch.Tensor]:
         # Looked up each time, since casting a model replaces its buffers.
         return {
-            dotted(path, key): buffer
+            dotted(path, key): local(buffer)
             for path, module in self.modules.items()
             for key, buffer in module._buffers.items()
             if buffer is not None and buffer.is_floating_point() and key not in module._non_persistent_buffers_set
@@ -108,7 +87,8 @@ class Inventory:
         for name, entry in self.trained.items():
             described = tensors.setdefault(name, replace(_describe(entry.held, []), in_model=False))
             described.group, described.held_gradient = entry.group, entry.held.grad is not None
-            described.start = later(sketch(entry.value.reshape(1, -1)))
+            described.start = later(sketch_of_part(entry.value, entry.part))
+            described.part = entry.part.name if entry.part else None
             described.start_holds = coarsest_holding([entry.value])
             if entry.parameter is not None and entry.held is not entry.parameter:
                 rounded = entry.value.to(entry.parameter.dtype)
@@ -117,25 +97,37 @@ class Inventory:
 
 
 def _describe(tensor: torch.Tensor, aliases: list[str]) -> Tensor:
-    is_sharded = any(placement.is_shard() for placement in getattr(tensor, "placements", ()))
+    part, values = part_of(tensor), None if tensor.is_meta else values_of(local(tensor))
     return Tensor(
-        shape=list(tensor.shape),
+        shape=whole_shape(tensor),
         dtype=dtype_name(tensor.dtype),
         tied=aliases,
         gradient=tensor.grad is not None,
-        start=[] if tensor.is_meta else later(sketch(tensor.reshape(1, -1))),
-        placement="sharded" if is_sharded else "replicated",
+        start=[] if values is None else later(sketch_of_part(values, part)),
+        placement="sharded" if part else "replicated",
+        part=part.name if part else None,
+        quantised=quantised_as(local(tensor)),
     )
 
 
+def _entries(optimizer: Optimizer) -> list[Trained]:
+    if isinstance(optimizer, Adapter):
+        return list(map(replace, optimizer.entries))
+    held = [(at, tensor) for at, group in enumerate(optimizer.param_groups) for tensor in group["params"]]
+    is_flattened = any(hasattr(x, "_is_flat_param") or hasattr(x, "_fsdp_flattened") for _, x in held)
+    if is_flattened and (environment.rank_and_world()[1] > 1 or any(hasattr(x, "_fqns") for _, x in held)):
+        raise Unreadable("it is sharded with FullyShardedDataParallel (FSDP1). `fully_shard` (FSDP2) can be judged")
+    return [Trained(tensor, at, part=part_of(tensor)) for at, tensor in held]
+
+
 def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Trained], list[nn.Module]]:
-    entries = [Trained(tensor, at) for at, group in enumerate(optimizer.param_groups) for tensor in group["params"]]
+    entries = _entries(optimizer)
     everything = find_roots()
     owned = {id(root): {id(p): p for p in root.parameters()} for root in everything}
     live = [root for root in everything if any(p.grad is not None for p in owned[id(root)].values())]
     # An optimizer with no gradient at all, while some model has them, is left over from a copy of that model.
     left_over = bool(live) and all(entry.held.grad is None for entry in entries)
-    held = {id(entry.held) for entry in entries}
+    held = {id(entry.held if entry.parameter is None else entry.parameter) for entry in entries}
     candidates = sorted(
         live if left_over else everything,
         key=lambda root: (
@@ -155,7 +147,7 @@ def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Train
         return None if owner is None else parameter
 
     for entry in entries:
-        entry.parameter = adopt(entry.held)
+        entry.parameter = adopt(entry.held if entry.parameter is None else entry.parameter)
     halves = {
         key: p
         for root in candidates
@@ -176,16 +168,16 @@ def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Train
 
 def _masters(entry: Trained, halves: dict[int, nn.Parameter]) -> list[Trained]:
     """The half-precision parameters of which this fp32 tensor is the master. They are taken out of `halves`."""
-    master = entry.held.detach()
+    master = entry.value
 
     def equal(values: torch.Tensor, parameter: torch.Tensor) -> bool:
-        return torch.equal(values.to(parameter).reshape(-1), parameter.detach().reshape(-1))
+        return torch.equal(values.to(local(parameter)).reshape(-1), local(parameter).detach().reshape(-1))
 
-    alike = [p for p in halves.values() if p.shape == master.shape]
+    alike = [p for p in halves.values() if p.shape == entry.held.shape and local(p).shape == master.shape]
     if alike:
         # A master that equals none has already parted from its parameter. Order is then the best guide.
         parameter = next((p for p in alike if equal(master, p)), alike[0])
-        return [Trained(entry.held, entry.group, halves.pop(id(parameter)))]
+        return [replace(entry, parameter=halves.pop(id(parameter)))]
     flat, parts, start = master.reshape(-1), [], 0
     while start < len(flat):
         found = next((p for p in halves.values() if p.numel() and equal(flat[start : start + p.numel()], p)), None)

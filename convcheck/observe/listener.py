@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe.inventory import Trained
 from convcheck.observe.pending import Pending
+from convcheck.observe.trained import Trained
 
 
 @dataclass(frozen=True)

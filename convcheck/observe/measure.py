@@ -14,6 +14,8 @@ from convcheck.numerics import private
 from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import HALF
 from convcheck.observe.nested import leaves, map_leaves
+from convcheck.observe.shards import local
+from convcheck.observe.subclasses import inner_tensors
 
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
@@ -27,6 +29,11 @@ class Named:
 
     names: list[str]
     values: torch.Tensor
+
+    def extend(self, other: Named) -> None:
+        if other.names:
+            self.names += other.names
+            self.values = torch.cat([self.values.to(other.values), other.values])
 
 
 class Noted:
@@ -147,7 +154,7 @@ def fetch(record: Any) -> Any:
     for leaf in leaves(record):
         tensor = leaf.values if isinstance(leaf, (Named, Noted)) else leaf
         if isinstance(tensor, torch.Tensor):
-            waiting.setdefault(tensor.device, []).append(tensor.detach().reshape(-1).double())
+            waiting.setdefault(tensor.device, []).append(local(tensor).detach().reshape(-1).double())
     numbers = {device: iter(torch.cat(tensors).tolist()) for device, tensors in waiting.items()}
 
     def fetched(leaf: Any) -> Any:
@@ -158,7 +165,7 @@ def fetch(record: Any) -> Any:
             return leaf.value
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        values = [next(numbers[leaf.device]) for _ in range(leaf.numel())]
+        values = [next(numbers[leaf.device]) for _ in range(local(leaf).numel())]
         return values[0] if len(values) == 1 else values
 
     return map_leaves(fetched, record)
@@ -173,7 +180,7 @@ def _as_data(value: Any) -> Any:
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:
     """Equal only for bit-identical tensors, in any order."""
-    return f"{sum(map(_checksum, tensors)):x}"
+    return f"{sum(_checksum(x) for tensor in tensors for x in inner_tensors(local(tensor))):x}"
 
 
 def _checksum(tensor: torch.Tensor) -> int:

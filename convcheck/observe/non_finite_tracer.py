@@ -15,9 +15,11 @@ from convcheck.numerics.operators import HALF
 from convcheck.observe.models import module_names
 from convcheck.observe.nested import leaves, map_leaves, map_tensors
 from convcheck.observe.source import running_lines
+from convcheck.observe.subclasses import is_tracing
 from convcheck.trace.events import Origin
 
 _FINITE, _INF, _NAN = range(3)
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "fsdp")
 _OVERWRITERS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_")
 
 
@@ -26,6 +28,8 @@ def _state(value: Any) -> int:
         value = torch.tensor(value, dtype=torch.float64)
     if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.layout != torch.strided:
         return _FINITE
+    if value.element_size() == 1:  # fp8 has no isfinite
+        value = value.float()
     return _FINITE if value.is_meta or value.isfinite().all() else _NAN if value.isnan().any() else _INF
 
 
@@ -64,9 +68,15 @@ class NonFiniteTracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_tracing():
+            return func(*args, **kwargs)
+        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
+            return NotImplemented  # a subclass comes back here with the plain tensors inside it
         name = func.overloadpacket.__name__
         # Fresh memory is filled with NaN under deterministic algorithms, which is nobody's fault.
         if self._finished or "made" in self._found or "empty" in name or "resize" in name or func.is_view:
+            return func(*args, **kwargs)
+        if func.namespace in _COLLECTIVES:  # their results are not there yet
             return func(*args, **kwargs)
         read = leaves((args[name in _OVERWRITERS :], {k: v for k, v in kwargs.items() if k != "out"}))
         before = max((_state(x) for x in read if not self._is_auxiliary(x)), default=_FINITE)

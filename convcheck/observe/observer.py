@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from convcheck.numerics.blame import Probing, ours
 from convcheck.numerics.kernels import Kernels
 from convcheck.observe import environment, interventions, probes, sightings, tracker
+from convcheck.observe.by_hand import ByHand
 from convcheck.observe.forward import Forward
 from convcheck.observe.further_training import Place, further_training, places
 from convcheck.observe.inventory import group_settings
@@ -31,6 +32,7 @@ from convcheck.observe.notes import Notes
 from convcheck.observe.optimizers import Optimizers, TrackedOptimizer
 from convcheck.observe.pending import Pending
 from convcheck.observe.recomputation import Recomputation
+from convcheck.observe.shards import Unreadable
 from convcheck.observe.targets import Targets
 from convcheck.observe.trace_file import TraceFile
 from convcheck.observe.tracker import Decision, StepTracker
@@ -62,7 +64,8 @@ class Observer:
         """By the optimizer's identity."""
         self._notes = Notes(kernels)
         self._stops = 0
-        listeners = [*probes.all_of(watch, self.emit), *self.interventions]
+        self.by_hand = ByHand(self)
+        listeners = [*probes.all_of(watch, self.emit), *self.interventions, self.by_hand]
         # Only those that override a moment hear of it, since some moments come thousands of times in a step.
         self._hearers = {
             moment: [getattr(x, name) for x in listeners if getattr(type(x), name) is not moment]
@@ -100,6 +103,7 @@ class Observer:
     def see(self, sighting: sightings.Sighting) -> None:
         match sighting:
             case sightings.OptimizerBuilt(optimizer):
+                self.by_hand.retire()
                 self.optimizers.idle[id(optimizer)] = optimizer
                 self._built_at[id(optimizer)] = places()
             case sightings.OptimizerUsed(optimizer):
@@ -128,8 +132,8 @@ class Observer:
         if self.capturing:
             self._stop("captured")
 
-    def _stop(self, reason: Any) -> NoReturn:
-        self.emit(events.Stop(reason=reason, unjudged=self._unjudged() if reason == "done" else []))
+    def _stop(self, reason: Any, detail: str | None = None) -> NoReturn:
+        self.emit(events.Stop(reason=reason, detail=detail, unjudged=self._unjudged() if reason == "done" else []))
         self._stops += 1
         if self._stops > _MOST_STOPS:
             sys.stdout.flush()
@@ -151,6 +155,8 @@ class Observer:
     def at_exit(self) -> None:
         # After an error such as a device-side assert every CUDA call raises, and would bury the program's traceback.
         with suppress(RuntimeError, OSError):
+            if self._trace.is_ours:
+                self.by_hand.finish()
             self.save_gpu_memory()
 
     # Forward and backward
@@ -159,6 +165,7 @@ class Observer:
         return torch.is_grad_enabled() and not (self.in_backward or self.capturing or Probing.active)
 
     def before_forward(self, module: nn.Module) -> None:
+        self.by_hand.finish()
         if self.capturing:  # the forwards so far only warmed the graph up
             self._forward.end()
             self.tell(Listener.forward_abandoned)
@@ -182,6 +189,7 @@ class Observer:
     @contextmanager
     def backward(self, roots: list[Any], seeds: list[Any]) -> Iterator[None]:
         self.refuse_capture()
+        self.by_hand.finish()
         self._open_trace()
         self.track(tracker.BackwardBegins())
         if environment.rank_and_world()[1] > 1:
@@ -209,10 +217,11 @@ class Observer:
 
     def arrive(self, optimizer: Optimizer, describe: bool = True) -> TrackedOptimizer:
         self._open_trace()
-        tracked = self.optimizers.find(optimizer, self.tracker.done, self._forward.last_model)
-        self.track(tracker.OptimizerArrives(tracked.index))
-        if describe and not tracked.described:
-            self.emit(tracked.describe(self.tracker.step_of(tracked.index)))
+        with self.reading():
+            tracked = self.optimizers.find(optimizer, self.tracker.done, self._forward.last_model)
+            self.track(tracker.OptimizerArrives(tracked.index))
+            if describe and not tracked.described:
+                self.emit(tracked.describe(self.tracker.step_of(tracked.index)))
         return tracked
 
     def _update(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> Update:
@@ -224,15 +233,27 @@ class Observer:
             tracked.inventory.modules,
         )
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        """The gradients are final and the weights are about to change."""
-        if self.pending.update is not None:
+    def before_update(self, optimizer: Optimizer, only: set[int] | None = None, factor: float | None = None) -> None:
+        """The gradients are final and the weights are about to change.
+
+        Where that is so of a few tensors at a time, each call has their identities as `only`. `factor` is one that
+        the optimizer is told to apply to their gradients.
+        """
+        record = self.pending.update
+        if record is not None and only is None:
             return
-        tracked = self.arrive(optimizer)
-        update = self._update(tracked, optimizer)
-        for intervention in self.interventions:
-            intervention.prepare(update)
-        self.pending.update = tracked.measure_before(optimizer, update.step)
+        with self.reading():
+            tracked = self.arrive(optimizer)
+            update = self._update(tracked, optimizer)
+            due = {name: x for name, x in update.trained.items() if only is None or id(x.held) in only}
+            for intervention in self.interventions:
+                intervention.prepare(replace(update, trained=due))
+            self.pending.update = record or tracked.measure_before(optimizer, update.step)
+            # A fused optimizer is handed scaled gradients, and skips by itself.
+            scale = getattr(optimizer, "grad_scale", None)
+            tracked.measure_gradients(self.pending.update, due, factor if scale is None else 1 / scale)
+        if record is not None:
+            return
         self.pending.update.cleared_backwards = self.pending.cleared_backwards(optimizer, update.trained)
         if any(intervention.suppresses(update) for intervention in self.interventions):
             self.pending.update.skipped = True
@@ -244,6 +265,23 @@ class Observer:
         self.tell(Listener.update_ends, self._update(tracked, optimizer))
         assert self.pending.update is not None
         self._record(tracked, tracked.measure_after(self.pending.update))
+
+    @contextmanager
+    def inside_optimizer(self) -> Iterator[None]:
+        """For a step that is no torch optimizer's. Those that it calls are then not steps of their own."""
+        self.track(tracker.OptimizerCalled())
+        try:
+            yield
+        finally:
+            self.track(tracker.OptimizerReturned())
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Ends the run, as one that cannot be judged, on a layout that cannot be read."""
+        try:
+            yield
+        except Unreadable as why:
+            self._stop("unreadable", str(why))
 
     def _record_skip(self, optimizer: Optimizer | None) -> None:
         if optimizer is None:  # none has stepped yet
@@ -286,6 +324,7 @@ class Observer:
                 numbers[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
             except (TypeError, ValueError, RuntimeError):
                 sys.exit(f"convcheck.log({name}=...) needs one number, and was given a {type(value).__name__}.")
+        self.by_hand.finish()
         self._open_trace()
         self.emit(events.Metrics(step=self.tracker.done, values=numbers))
 

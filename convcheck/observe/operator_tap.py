@@ -37,11 +37,26 @@ class OperatorTap:
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if not Probing.active:
                 hear(overload, args, kwargs)
+            args = _with_tensors_for_numbers(overload, args)
             if earlier is None:
                 return theirs(overload.redispatch, keys & below, *args, **kwargs)
             return theirs(earlier.call_boxed, keys, *args, **kwargs)
 
         self._library.impl(overload, kernel, "BackendSelect", with_keyset=True, allow_override=earlier is not None)
+
+
+def _with_tensors_for_numbers(overload: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In `x.mul_(0.5)` torch wraps the number in a tensor. A Python kernel gets it bare, and cannot pass that on."""
+    lead = next(filter(torch.is_tensor, args), None)
+
+    def wrapped(value: Any, argument: Any) -> Any:
+        if lead is None or not isinstance(value, (int, float)) or not isinstance(argument.type, torch.TensorType):
+            return value
+        # A tensor with no dimensions takes part as the number would, unless the others have none either.
+        is_exact = lead.ndim and lead.is_floating_point()
+        return torch.tensor(value, dtype=torch.float64 if is_exact else torch.result_type(lead, value), device="cpu")
+
+    return tuple(map(wrapped, args, overload._schema.arguments))
 
 
 def generator_state(generator: torch.Generator | None, device: torch.device) -> str | None:

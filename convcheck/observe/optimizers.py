@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,8 +14,9 @@ from torch.optim import Optimizer
 from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import HALF
 from convcheck.observe import environment
-from convcheck.observe.inventory import Inventory, group_settings, held_tensors
+from convcheck.observe.inventory import Inventory, group_settings
 from convcheck.observe.measure import (
+    Named,
     Noted,
     absolute_sums,
     digest,
@@ -26,7 +29,10 @@ from convcheck.observe.measure import (
     spacings,
 )
 from convcheck.observe.nested import leaves
+from convcheck.observe.shards import local, model_parallel_ranks
 from convcheck.observe.sketch import direction
+from convcheck.observe.subclasses import holds_its_values
+from convcheck.observe.trained import Trained, held_tensors, unwrapped
 from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Model, OptimizerState, Step
 
 
@@ -40,12 +46,13 @@ class TrackedOptimizer:
     before: dict[str, torch.Tensor] = field(default_factory=dict)
     """The weights before the step. The memory is kept from step to step."""
     applied: int = 0
+    _gradients: Named = field(default_factory=lambda: norms({}))
     _skipped: Noted | None = None
     """Whether a fused optimizer skipped its last step. The host learns that only when the step is written."""
 
     def describe(self, step: int) -> Model:
         self.described = True
-        device = next((entry.held.device for entry in self.inventory.trained.values()), torch.device("cpu"))
+        device = next((local(entry.held).device for entry in self.inventory.trained.values()), torch.device("cpu"))
         return Model(
             optimizer=self.index,
             optimizer_class=self.inventory.kind,
@@ -54,6 +61,7 @@ class TrackedOptimizer:
             environment=environment.describe(device),
             tensors=self.inventory.describe_tensors(),
             buffers={name: dtype_name(buffer.dtype) for name, buffer in self.inventory.buffers().items()},
+            model_parallel=model_parallel_ranks(self.inventory.roots),
         )
 
     def measure_before(self, optimizer: Optimizer, step: int) -> Step:
@@ -61,32 +69,39 @@ class TrackedOptimizer:
             self.applied += not self._skipped.value
             self._skipped = None
         trained = self.inventory.trained
-        given = {name: gradient for name, x in trained.items() if (gradient := x.gradient) is not None}
-        gradients = norms(given)
-        # A fused optimizer is handed scaled gradients, and skips by itself.
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            gradients.values = gradients.values / scale.to(gradients.values.device)
+        self._gradients = norms({})
         record = Step(
             step=step,
             optimizer=self.index,
             skipped=getattr(optimizer, "found_inf", False),
             groups=group_settings(optimizer),
             in_autocast=any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")),
-            gradients=later(gradients),
-            gradient_directions=self._directions(given),
-            state=_state(optimizer),
+            gradients=later(self._gradients),
+            state=_state(unwrapped(optimizer)),
         )
         if environment.rank_and_world()[1] > 1:
-            record.weights = later(
-                norms({n: x.value if x.parameter is None else x.parameter for n, x in trained.items()})
-            )
+            record.weights = later(norms({name: x.in_model for name, x in trained.items()}))
         keep(self.before, {name: entry.value for name, entry in trained.items()})
         return record
+
+    def measure_gradients(self, record: Step, due: dict[str, Trained], factor: torch.Tensor | float | None) -> None:
+        """Adds these tensors' to the record. `factor` is one that the optimizer has yet to apply to them."""
+        given = {name: gradient for name, x in due.items() if (gradient := x.gradient) is not None}
+        addends = {name: addend for name in given if (addend := due[name].addend) is not None}
+        gradients = norms(given | addends)
+        if factor is not None:
+            factor = torch.as_tensor(factor).reshape(())
+            gradients.values = gradients.values * factor.to(gradients.values.device)
+            addends = {name: x * factor.to(x.device) for name, x in addends.items()}
+        self._gradients.extend(gradients)
+        # Padded, since a tensor of one element would be fetched as a number.
+        record.addends |= {name: later(nn.functional.pad(x, (0, 1))) for name, x in addends.items()}
+        record.gradient_directions |= self._directions(given | addends, whole=addends)
 
     def measure_after(self, record: Step) -> Step:
         weights = {name: entry.value for name, entry in self.inventory.trained.items()}
         record = replace(record, updates=later(distances(self.before, weights)))
-        changes = {name: self.before[name] for name, x in weights.items() if _is_plain(x)}
+        changes = {name: self.before[name] for name in weights}
         record.update_directions = self._directions(changes)
         if self.applied < TRAVEL_STEPS:
             record.travel = later(absolute_sums(changes))
@@ -100,10 +115,11 @@ class TrackedOptimizer:
             self.applied += not skipped
         return record
 
-    def _directions(self, tensors: dict[str, torch.Tensor]) -> dict[str, list[float]]:
+    def _directions(self, tensors: dict[str, torch.Tensor], whole: Container[str] = ()) -> dict[str, list[float]]:
         if self.applied >= DIRECTION_STEPS:
             return {}
-        return {name: later(direction(x)) for name, x in tensors.items() if _is_plain(x)}
+        trained = self.inventory.trained
+        return {name: later(direction(x, None if name in whole else trained[name].part)) for name, x in tensors.items()}
 
     def with_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
         """`eval_modules` are those of the step's first backward, if the models were known by then."""
@@ -113,14 +129,9 @@ class TrackedOptimizer:
             buffers=later(norms(self.inventory.buffers())),
         )
         if with_digests and (optimizer := self.optimizer()):
-            state = [x for x in leaves(list(optimizer.state.values())) if isinstance(x, torch.Tensor)]
+            state = [x for x in leaves(list(unwrapped(optimizer).state.values())) if isinstance(x, torch.Tensor)]
             record.digests = {"weights": digest(held_tensors(optimizer)), "optimizer state": digest(state)}
         return record
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """A subclass, such as a sharded or a quantised tensor, may not hold its elements, or not in their order."""
-    return type(tensor) in (torch.Tensor, nn.Parameter)
 
 
 def _state(optimizer: Optimizer) -> OptimizerState:
@@ -130,7 +141,7 @@ def _state(optimizer: Optimizer) -> OptimizerState:
         for key, value in min(kept, key=lambda pair: pair[0].numel())[1].items():
             if isinstance(value, (int, float)):
                 sizes[str(key)] = abs(value)
-            elif isinstance(value, torch.Tensor) and _is_plain(value):
+            elif isinstance(value, torch.Tensor) and holds_its_values(value):  # a shard of it may be empty
                 sizes[str(key)] = later(norm(value) if value.ndim else value.clone())
     return OptimizerState(tensors=len(kept), sizes=sizes)
 
@@ -172,4 +183,9 @@ def _succeeds(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
     if [x.shape for x in new] != [x.shape for x in before]:
         return False
     largest = max(range(len(new)), key=lambda at: new[at].numel())
-    return old.optimizer() is None or bool(relative_error(new[largest].cpu(), before[largest].cpu()) < 0.5)
+    return old.optimizer() is None or bool(_distance(new[largest], before[largest]) < 0.5)
+
+
+def _distance(new: torch.Tensor, old: torch.Tensor) -> float:
+    new, old = local(new).detach().cpu(), local(old).detach().cpu()
+    return float(relative_error(new, old)) if new.shape == old.shape else math.inf

@@ -11,9 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.observe.batch import Batch, add, sketch_targets
-from convcheck.observe.inventory import Trained
 from convcheck.observe.measure import later
+from convcheck.observe.shards import is_dtensor, local, loss_of_rank
 from convcheck.observe.targets import Target
+from convcheck.observe.trained import Trained
 from convcheck.trace.events import Clip, Scaler, Step
 
 
@@ -61,17 +62,19 @@ class Pending:
                 add(self.targets, sketch_targets(target, samples))
 
     def _add_loss(self, loss: torch.Tensor, seed: torch.Tensor | None) -> None:
-        value = loss.detach().float().reshape(()).clone()
+        value = loss_of_rank(loss).detach().float().reshape(()).clone()
         if seed is not None:
-            value = value * seed.detach().reshape(())
+            value = value * local(seed).detach().reshape(())
         if self.scaled_loss and self.scale is not None:
             value = value / (self.scale.to(value.device) if isinstance(self.scale, torch.Tensor) else self.scale)
         self.losses.append(value.to(self.losses[0].device) if self.losses else value)
-        if not self.scaled_loss and (factor := _last_factor(loss)) is not None:
+        if not self.scaled_loss and not is_dtensor(loss) and (factor := _last_factor(loss)) is not None:
             # A dispatch mode turns a constant that autograd saved back into a float, which only arithmetic accepts.
             self.loss_factor = (torch.ones_like(value) * factor).detach().reshape(())
 
     def add_clip(self, kind: str, limit: float, norm: Any) -> None:
+        if is_dtensor(norm):  # it may still be this rank's share of the whole
+            norm = local(norm) if all(x.is_replicate() for x in norm.placements) else None
         self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=self.scaler is not None and not self.unscaled))
 
     def see_scaler(self, scaler: Any) -> bool:

@@ -7,15 +7,18 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import FrameType
 
 import torch
 
+from convcheck.numerics.blame import theirs
 from convcheck.trace.watch import VIEW_VARIABLE
 
 _PACKAGE = Path(__file__).parent.parent
 # The built-in trainer is a program like any other.
 _NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "numerics")), "<frozen")
 _ENGINE = torch.autograd.graph.__file__
+_NUMERICS = f"{_PACKAGE / 'numerics'}{os.sep}"
 _TORCH, _OBSERVER, _SHADOW = (
     f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "observe/shadow")
 )
@@ -42,6 +45,11 @@ def called_by_observer() -> bool:
         if not (file := frame.f_code.co_filename).startswith((_TORCH, _SHADOW)):
             return file.startswith(_OBSERVER)  # the observer passes the program's calls on through numerics/blame.py
     return False
+
+
+def is_observers(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file.startswith((_OBSERVER, _NUMERICS)) and frame.f_code is not theirs.__code__
 
 
 def file_and_line(file: str, line: int) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe.inventory import Inventory, held_tensors
+from convcheck.observe.inventory import Inventory
 from convcheck.observe.models import find_roots
+from convcheck.observe.trained import held_tensors
 
 
 def unjudged_models(judged: list[Inventory], idle: Iterable[Optimizer], running: nn.Module | None) -> list[str]:

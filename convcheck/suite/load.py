@@ -142,6 +142,7 @@ def _merged(case: Case, head: SuiteFile) -> Case:
     merged: dict[str, Any] = {
         "env": head.env | case.env,
         "cwd": case.cwd or head.cwd,
+        "spans_nodes": head.spans_nodes if case.spans_nodes is None else case.spans_nodes,
         "timeout": case.timeout or head.timeout or DEFAULT_TIMEOUT,
     }
     if head.recipe:

@@ -23,8 +23,9 @@ _ALSO_READ = {
     "initial_scale": {"precision", "level", "loss_scale"},
     "growth_interval": {"precision", "level", "loss_scale"},
     "ranks": {"batch_size", "micro_batch", "recipe"},
-    "plant": {"resume_at", "compile", "ranks"},
-    "order": {"precision", "level", "loss_scale", "compile", "warmup_steps", "decay"},
+    "plant": {"resume_at", "compile", "ranks", "precision"},
+    "shard": {"level", "compile"},
+    "order": {"precision", "level", "loss_scale", "compile", "shard", "warmup_steps", "decay"},
 }
 
 
@@ -63,12 +64,12 @@ def command_case_problems(case: Case) -> Problems:
         yield "command", "this suite has a `reference:`, so each case needs a `command:`."
     for key in sorted(case.model_fields_set & {*Options.model_fields, "recipe"} - {"precision", "plant"}):
         yield key, f"`{key}` is for the built-in trainer. With a `command:`, the program's own flags decide that."
-    if case.plant.forget or case.plant.miscompile:
-        yield "plant", "`forget` and `miscompile` are faults of the built-in trainer, and cannot be planted here."
+    if case.plant.forget or case.plant.miscompile or case.plant.fp8_scale:
+        yield "plant", "`forget`, `miscompile` and `fp8_scale` are faults of the built-in trainer only."
 
 
 def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
-    for key in ("command", "gpus"):
+    for key in ("command", "gpus", "spans_nodes"):
         if getattr(case, key):
             yield key, f"`{key}` needs a suite with `reference:`, and this one has `recipe:`."
     level = case.resolved_level
@@ -86,14 +87,20 @@ def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
         yield "resume_at", f"`resume_at: {case.resume_at}` must be less than `steps: {steps}`."
     if case.plant.forget and not case.resume_at:
         yield "plant", "`forget` needs `resume_at`."
-    elif case.plant.forget == "master_weights" and level != "O2":
-        yield "plant", "only `level: O2` has master weights to forget."
+    elif case.plant.forget == "master_weights" and (level != "O2" or case.shard):
+        yield "plant", "only `level: O2` without `shard` has master weights to forget."
     elif case.plant.forget == "scaler" and case.resolved_scale != "dynamic":
         yield "plant", "only `loss_scale: dynamic` has a scaler's state to forget."
     if case.plant.rank_gradient is not None and case.ranks == 1:
         yield "plant", "`rank_gradient` needs `ranks: 2` or more."
     if case.plant.miscompile and case.compile != "xla":
         yield "plant", "`miscompile` needs `compile: xla`."
+    if case.plant.fp8_scale and case.precision != "fp8":
+        yield "plant", "`fp8_scale` needs `precision: fp8`."
+    if case.shard and level == "O3":
+        yield "shard", "FSDP2 keeps its shards in fp32, so it has no `level: O3`. Use O1 or O2."
+    if case.compile == "xla" and (case.shard or case.precision == "fp8"):
+        yield "compile", "the XLA back end runs neither `shard` nor fp8."
     yield from _order_problems(case, recipe)
 
 
@@ -104,7 +111,8 @@ def _order_problems(case: Case, recipe: Recipe) -> Problems:
         "optimizer": True,
         "precision": case.is_half or case.resolved_scale != 1,
         "scheduler": recipe.warmup_steps > 0 or recipe.decay != "none",
-        "ddp": case.ranks > 1,
+        "ddp": case.ranks > 1 and not case.shard,
+        "shard": case.shard is not None,
         "compile": case.compile is not None,
     }
     if missing := [step for step, wanted in needed.items() if wanted and step not in order]:
@@ -115,5 +123,9 @@ def _order_problems(case: Case, recipe: Recipe) -> Problems:
         yield "order", "`order` has `compile`, but no back end is named. Add `compile: inductor` or `compile: xla`."
     if "half" in order and not case.is_half:
         yield "order", "`half` casts the model to the case's precision, which must be fp16 or bf16."
-    if order.count("ddp") > 1 or order.count("compile") > 1:
-        yield "order", "`ddp` and `compile` may each appear once."
+    if "shard" in order and not case.shard:
+        yield "order", "`order` has `shard`, but no way to shard is named. Add `shard: fsdp2`."
+    elif "shard" in order and "ddp" in order:
+        yield "order", "FSDP2 averages gradients itself, so `shard` takes the place of `ddp`."
+    if any(order.count(step) > 1 for step in ("ddp", "shard", "compile")):
+        yield "order", "`ddp`, `shard` and `compile` may each appear once."

@@ -31,7 +31,7 @@ MOST_STEPS = 100_000
 MOST_CASES = 1000
 
 LEVELS = ("O0", "O1", "O2", "O3")
-SET_UP_STEPS = ("device", "optimizer", "precision", "scheduler", "ddp", "compile", "load", "half")
+SET_UP_STEPS = ("device", "optimizer", "precision", "scheduler", "ddp", "shard", "compile", "load", "half")
 RESUMED_STATE = ("scaler", "master_weights", "optimizer", "scheduler", "data_position")
 
 
@@ -84,6 +84,8 @@ class Plant(Section):
     """What the built-in trainer does not restore at `resume_at`."""
     miscompile: Name | None = None
     """An ATen operator that the XLA back end gets wrong in half precision."""
+    fp8_scale: Positive | None = None
+    """Multiplies the scale of each of the built-in trainer's casts to fp8."""
 
 
 class Process(Section):
@@ -92,13 +94,15 @@ class Process(Section):
     env: Environment = Field(default_factory=dict)
     cwd: Text | None = None
     timeout: Seconds | None = None
+    spans_nodes: Flag | None = None
+    """Whether the command starts ranks on other machines. The default goes by its launcher."""
 
 
 class Reference(Process):
     command: Command
     """Trains in fp32."""
     force_fp32: Flag = False
-    """Switch autocast and GradScaler off, for a program that has no fp32 flag."""
+    """Switch mixed precision off from outside, for a program that has no fp32 flag."""
 
 
 class Options(Section):
@@ -111,6 +115,7 @@ class Options(Section):
     initial_scale: Positive = 2.0**16
     growth_interval: Count = 2000
     ranks: Annotated[Count, Field(le=1024)] = 1
+    shard: Annotated[str, *one_of("fsdp2")] | None = None
     order: Annotated[list[Annotated[str, *one_of(*SET_UP_STEPS)]], *_some_of(*SET_UP_STEPS)] | None = None
     apex_rules: Flag = False
     compile: Annotated[
@@ -123,11 +128,14 @@ class Options(Section):
 
     @property
     def is_half(self) -> bool:
-        return FORMATS[self.precision].is_half
+        """fp8 counts, since all but its matmuls is in bf16."""
+        return FORMATS[FORMATS[self.precision].within or self.precision].is_half
 
     @property
     def resolved_level(self) -> str:
-        return self.level or ("O1" if self.is_half else "O0")
+        if self.level or not self.is_half:
+            return self.level or "O0"
+        return "O2" if self.shard else "O1"
 
     @property
     def resolved_scale(self) -> float | str:
@@ -137,7 +145,9 @@ class Options(Section):
     @property
     def resolved_order(self) -> list[str]:
         usual = ["device", "optimizer", "precision", "scheduler"]
-        if self.ranks > 1:
+        if self.shard:
+            usual.insert(1, "shard")
+        elif self.ranks > 1:
             usual.append("ddp")
         if self.compile:
             usual.append("compile")

@@ -12,6 +12,7 @@ from convcheck.suite.schema import Case
 # The costly ones come first, so that later trials are cheap if they turn out to be innocent.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "compile": {"compile": None},
+    "shard": {"shard": None},
     "ranks": {"ranks": 1},
     "resume_at": {"resume_at": None},
     "order": {"order": None, "apex_rules": False},
@@ -73,6 +74,8 @@ def without(case: Case, reference: Case, off: list[Switch]) -> Case:
         gone = {"compile": "compile" in keys("option"), "half": "precision" in keys("option")}
         if order := changes.get("order", case.order):
             changes["order"] = [step for step in order if not gone.get(step)]
+        if order and "shard" in keys("option"):  # DDP averages in its place
+            changes["order"] = ["ddp" if step == "shard" else step for step in changes["order"]]
         if "resume_at" in keys("option"):
             changes["plant"] = case.plant.model_copy(update={"forget": None})
     return case.model_copy(update=changes)

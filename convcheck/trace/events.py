@@ -13,6 +13,8 @@ from convcheck.trace.shadow_events import ShadowEvent
 
 Setting = bool | float | list[float] | str | None
 
+BY_HAND = "by hand"
+"""Stands for the class of the optimizer, in a program that writes to its weights itself."""
 DIRECTION_STEPS = 3
 """An optimizer's first applied steps, at which directions are measured. The third is the first with real momentum."""
 TRAVEL_STEPS = 16
@@ -47,7 +49,11 @@ class Tensor:
     start_holds: str | None = None
     """For a trained tensor, the coarsest dtype that holds its starting values exactly."""
     placement: Literal["replicated", "sharded"] = "replicated"
-    """Whether every rank holds all of it, or each a part."""
+    """Whether every rank's model holds all of it, or each a part."""
+    part: str | None = None
+    """Names the elements that this rank has measured, if not all. Ranks with the same name have the same elements."""
+    quantised: str | None = None
+    """Its class or its dtype, if it has at most a byte for each value."""
 
 
 @dataclass(kw_only=True)
@@ -60,6 +66,8 @@ class Model:
     environment: dict[str, str]
     tensors: dict[str, Tensor]
     buffers: dict[str, str]
+    model_parallel: list[int] = field(default_factory=list)
+    """The ranks that compute one model with this one, as under tensor parallelism, and so may share its batch."""
 
 
 @dataclass(kw_only=True)
@@ -126,6 +134,8 @@ class Step:
     eval_modules: list[str] = field(default_factory=list)
     in_autocast: bool = False
     gradients: dict[str, float] = field(default_factory=dict)
+    addends: dict[str, list[float]] = field(default_factory=dict)
+    """For a gradient that the optimizer has yet to sum over ranks, this rank's term. `gradients` has its norm."""
     updates: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     buffers: dict[str, float] = field(default_factory=dict)
@@ -141,7 +151,16 @@ class Step:
     notes: dict[str, int | str] = field(default_factory=dict)
 
 
-PER_TENSOR = ("gradients", "updates", "weights", "gradient_directions", "update_directions", "travel", "spacing")
+PER_TENSOR = (
+    "gradients",
+    "addends",
+    "updates",
+    "weights",
+    "gradient_directions",
+    "update_directions",
+    "travel",
+    "spacing",
+)
 """The fields of a step that have an entry for each trained tensor."""
 
 
@@ -172,7 +191,9 @@ class Backward:
 @dataclass(kw_only=True)
 class Stop:
     kind: Literal["stop"] = "stop"
-    reason: Literal["done", "lost", "no-optimizer", "captured"]
+    reason: Literal["done", "lost", "no-optimizer", "captured", "unreadable"]
+    detail: str | None = None
+    """What could not be read."""
     unjudged: list[str] = field(default_factory=list)
 
 
@@ -266,6 +287,8 @@ class Unprobed:
     step: int
     reason: str
     rerun: bool
+    due: bool = True
+    """False where it cannot apply to such a program."""
 
 
 ProbeEvent = Headroom | Modules | Updates | Masters | Origin | Opaque | Unprobed | FlawEvent | ShadowEvent

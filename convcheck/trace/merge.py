@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
-from typing import TypeVar
 
-from convcheck.trace.events import Inputs, Step
+from convcheck.trace.events import Inputs, Model, Step
 from convcheck.trace.reader import Trace
 
-Value = TypeVar("Value")
+Batch = dict[str, Inputs]
+Holders = dict[str, list[int]]
+"""For each tensor that is measured in parts, the first rank that holds each."""
 
 
 def merged(ranks: list[Trace]) -> Trace:
-    """Ranks of one data-parallel group share a batch, and a replicated tensor is the same on all ranks.
+    """Ranks of one data-parallel group share a batch, and ranks that hold the same part of a tensor agree on it.
 
     Whether that is so is a check's business. Here the first rank speaks for what must be equal.
     """
     first = ranks[0]
     if len(ranks) == 1:
         return first
-    one_of_each_group = list({trace.data_group: trace for trace in reversed(ranks)}.values())[::-1]
-    sharded = first.sharded
-
-    def at(index: int, traces: list[Trace]) -> list[Step]:
-        return [trace.records[index] for trace in traces if index < len(trace.records)]
-
-    records = [_step(at(index, ranks), at(index, one_of_each_group), sharded) for index in range(len(first.records))]
+    holders, sharded = _holders(ranks), first.sharded
+    by_rank = (
+        {x: trace.records[at] for x, trace in enumerate(ranks) if at < len(trace.records)}
+        for at in range(len(first.records))
+    )
+    records = [_step(steps, [trace.data_group for trace in ranks], holders, sharded) for steps in by_rank]
     logged: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trace in ranks:
         for name, values in trace.metrics.items():
@@ -36,6 +36,7 @@ def merged(ranks: list[Trace]) -> Trace:
                 logged[name][step].append(value)
     return replace(
         first,
+        models=[_model(at, ranks, holders) for at in range(len(first.models))],
         records=records,
         metrics={name: {step: _mean(x) for step, x in sorted(steps.items())} for name, steps in logged.items()},
         probes=[probe for trace in ranks for probe in trace.probes],
@@ -43,37 +44,94 @@ def merged(ranks: list[Trace]) -> Trace:
     )
 
 
-def _step(on_ranks: list[Step], on_groups: list[Step], sharded: set[str]) -> Step:
-    def whole(tables: list[dict[str, float]]) -> dict[str, float]:
-        """A sharded tensor's norm is that of all its shards, of which a rank may hold none."""
-        shards = dict.fromkeys(name for table in tables for name in table if name in sharded)
-        return tables[0] | {name: math.hypot(*(table.get(name, 0.0) for table in tables)) for name in shards}
+def _norm(values: list[float]) -> float:
+    return math.hypot(*values)
 
-    def replicated(table: dict[str, Value]) -> dict[str, Value]:
-        """A shard's projections do not say where in the whole tensor it lies."""
-        return {name: value for name, value in table.items() if name not in sharded}
 
-    travel = {name: sum(step.travel.get(name, 0.0) for step in on_ranks) for name in sharded if on_ranks[0].travel}
-    losses = [step.loss for step in on_groups if step.loss is not None]
-    dtypes = dict.fromkeys(dtype for step in on_ranks for dtype in step.compute)
+def _holders(ranks: list[Trace]) -> Holders:
+    by_part: dict[str, dict[str, int]] = defaultdict(dict)
+    for at, trace in enumerate(ranks):
+        for name, part in trace.parts.items():
+            by_part[name].setdefault(part, at)
+    return {name: list(parts.values()) for name, parts in by_part.items()}
+
+
+def _model(at: int, ranks: list[Trace], holders: Holders) -> Model:
+    tensors = dict(ranks[0].models[at].tensors)
+    for name in (name for name in tensors if name in holders):
+        described = [ranks[x].models[at].tensors for x in holders[name] if at < len(ranks[x].models)]
+        parts = [x[name] for x in described if name in x]
+        is_whole = len(parts) == len(holders[name])
+        fullest = max(parts, key=lambda x: x.start[:1])
+        start = _summed([x.start for x in parts]) if is_whole else []
+        tensors[name] = replace(tensors[name], start=start, start_holds=fullest.start_holds, part=None)
+    return replace(ranks[0].models[at], tensors=tensors)
+
+
+def _step(steps: dict[int, Step], groups: list[int], holders: Holders, sharded: set[str]) -> Step:
+    """`steps` has the ranks that got so far."""
+    first = steps[0]
+
+    def whole(
+        field: str, add: Callable[[list[float]], float] = _norm, among: Container[str] = holders
+    ) -> dict[str, float]:
+        """A rank may have no entry for a tensor of which it holds nothing."""
+        names = dict.fromkeys(name for step in steps.values() for name in getattr(step, field) if name in among)
+        added = {name: add([getattr(x, field).get(name, 0.0) for x in holding(name)]) for name in names}
+        return {**getattr(first, field), **added}
+
+    def holding(name: str) -> list[Step]:
+        return [steps[at] for at in holders[name] if at in steps]
+
+    gradients, updates = whole("gradients"), whole("updates")
+    gradients |= {name: _norm(_summed([x.addends.get(name, []) for x in steps.values()])) for name in first.addends}
+    gradient_directions, update_directions = dict(first.gradient_directions), dict(first.update_directions)
+    for name in (name for name in gradient_directions if name in holders or name in first.addends):
+        terms = steps.values() if name in first.addends else holding(name)
+        parts = [(x.gradient_directions.get(name, []), x.gradients.get(name, 0.0)) for x in terms]
+        gradient_directions[name] = _direction(parts, gradients[name])
+    for name in (name for name in update_directions if name in holders):
+        parts = [(x.update_directions.get(name, []), x.updates.get(name, 0.0)) for x in holding(name)]
+        update_directions[name] = _direction(parts, updates[name])
+
+    losses: dict[int, list[float]] = defaultdict(list)
+    for at, step in steps.items():
+        if step.loss is not None:
+            losses[groups[at]].append(step.loss)
+    dtypes = dict.fromkeys(dtype for step in steps.values() for dtype in step.compute)
     return replace(
-        on_ranks[0],
-        loss=_mean(losses) if losses else None,
-        data=_global_batch(step.data for step in on_groups),
-        targets=_global_batch(step.targets for step in on_groups),
-        compute={dtype: _mean([step.compute.get(dtype, 0.0) for step in on_ranks]) for dtype in dtypes},
-        gradients=whole([step.gradients for step in on_ranks]),
-        updates=whole([step.updates for step in on_ranks]),
-        weights=whole([step.weights for step in on_ranks]),
-        gradient_directions=replicated(on_ranks[0].gradient_directions),
-        update_directions=replicated(on_ranks[0].update_directions),
-        travel=on_ranks[0].travel | travel,
-        spacing=whole([step.spacing for step in on_ranks]),
+        first,
+        loss=_mean(list(map(_mean, losses.values()))) if losses else None,
+        data=_global_batch(_once_in_a_group((groups[at], x.data) for at, x in steps.items())),
+        targets=_global_batch(_once_in_a_group((groups[at], x.targets) for at, x in steps.items())),
+        compute={dtype: _mean([step.compute.get(dtype, 0.0) for step in steps.values()]) for dtype in dtypes},
+        gradients=gradients,
+        addends={},
+        updates=updates,
+        weights=whole("weights", among=sharded & holders.keys()),
+        gradient_directions=gradient_directions,
+        update_directions=update_directions,
+        travel=whole("travel", sum),
+        spacing=whole("spacing"),
     )
 
 
-def _global_batch(batches: Iterable[dict[str, Inputs]]) -> dict[str, Inputs]:
-    total: dict[str, Inputs] = {}
+def _direction(parts: list[tuple[list[float], float]], size: float) -> list[float]:
+    """From each part's projections and norm, and the norm of the whole."""
+    return _summed([[x * norm / size if size else 0.0 for x in projections] for projections, norm in parts])
+
+
+def _once_in_a_group(batches: Iterable[tuple[int, Batch]]) -> Iterable[Batch]:
+    """Ranks that split experts or a sequence between them compute one model, and yet each has its own samples."""
+    return {(group, repr(batch)): batch for group, batch in batches}.values()
+
+
+def _summed(vectors: list[list[float]]) -> list[float]:
+    return [sum(column) for column in zip(*filter(None, vectors), strict=False)]
+
+
+def _global_batch(batches: Iterable[Batch]) -> Batch:
+    total: Batch = {}
     for batch in batches:
         for key, part in batch.items():
             if so_far := total.get(key):

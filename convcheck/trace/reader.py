@@ -35,6 +35,8 @@ class Trace:
     resumed_after: list[int] = field(default_factory=list)
     events: int = 0
     stop: str | None = None
+    unreadable: str | None = None
+    """What the observer could not read, where it stopped for that."""
     unjudged: list[str] = field(default_factory=list)
     """Models and processes that were to train after the last judged step."""
     refusal: Refusal | None = None
@@ -72,7 +74,13 @@ class Trace:
         return found
 
     @property
+    def parts(self) -> dict[str, str]:
+        """For each tensor of which this rank has measured only some elements, a name for those."""
+        return {name: tensor.part for name, (_, tensor) in self.tensors.items() if tensor.part}
+
+    @property
     def sharded(self) -> set[str]:
+        """The tensors of which the model itself, and not only its optimizer, holds a part."""
         return {name for name, (_, tensor) in self.tensors.items() if tensor.placement == "sharded"}
 
     @property
@@ -125,6 +133,7 @@ def _add(trace: Trace, event: Event, path: Path) -> None:
                 trace.resumed_after.append(event.step)
         case events.Model():
             trace.models.append(event)
+            trace.data_group = min(event.model_parallel, default=trace.data_group)
             if event.rebuilt and event.optimizer == 0:
                 trace.resumed_after.append(event.step - 1)
         case events.Step():
@@ -138,7 +147,7 @@ def _add(trace: Trace, event: Event, path: Path) -> None:
         case events.Random():
             trace.drew_random |= event.drew
         case events.Stop():
-            trace.stop = trace.stop or event.reason
+            trace.stop, trace.unreadable = trace.stop or event.reason, trace.unreadable or event.detail
             trace.unjudged += [name for name in event.unjudged if name not in trace.unjudged]
         case events.Refusal():
             trace.refusal = event

@@ -99,4 +99,24 @@ class Lasting:
     """Whether a half-precision tensor has the shape of a trained one, and is not a copy of a master."""
 
 
-ShadowEvent = Deviation | LostChange | Shadowed | Evaluation | Lasting
+@dataclass(kw_only=True)
+class Fp8Operand:
+    matmul: Place
+    dtype: str
+    cast: Place | None
+    """None where its cast to fp8 was not seen, and so nothing was measured."""
+    underflow: float
+    """The share of its norm that is lost below the format's normal range."""
+    saturation: float
+
+
+@dataclass(kw_only=True)
+class Fp8:
+    """A step's fp8 matmuls: for each module, direction and dtype, the operand that loses most."""
+
+    kind: Literal["fp8"] = "fp8"
+    step: int
+    operands: list[Fp8Operand]
+
+
+ShadowEvent = Deviation | LostChange | Shadowed | Evaluation | Lasting | Fp8

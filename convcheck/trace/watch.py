@@ -25,12 +25,21 @@ SHADOW_OVER_MATMULS = 4.0
 
 
 @dataclass(frozen=True)
+class Fp8Module:
+    name: str
+    forward: str | None
+    """The dtype of its forward's operands, if that is fp8."""
+    gradient: str | None
+
+
+@dataclass(frozen=True)
 class TwinId:
     format: str
     index: int
     """Each index rounds on a grid of its own."""
     on_grid: bool = False
     """Whether the weights are held in the format itself, with masters that start from those values."""
+    fp8: list[Fp8Module] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ class Interventions:
     eager: bool = False
     """torch.compile and activation checkpointing are off. Such a rerun is disposable, so every probe can run."""
     force_fp32: bool = False
-    """Autocast and GradScaler are off."""
+    """Autocast and GradScaler are off, and casts to half precision give fp32."""
     plant: dict[str, Any] = field(default_factory=dict)
 
 
@@ -97,7 +106,8 @@ class Watch:
     def load(cls, folder: Path) -> Watch:
         saved = json.loads((folder / WATCH).read_text(encoding="utf-8"))
         numerics, interventions = saved["numerics"], saved["interventions"]
-        numerics["twin"] = numerics["twin"] and TwinId(**numerics["twin"])
+        if twin := numerics["twin"]:
+            numerics["twin"] = TwinId(**twin | {"fp8": [Fp8Module(**module) for module in twin["fp8"]]})
         interventions["replay"] = [ReplayedStep(**step) for step in interventions["replay"]]
         parts = Numerics(**numerics), ProbePlan(**saved["probes"]), Interventions(**interventions)
         return cls(saved["steps"], *parts, saved["measure_gpu_memory"])

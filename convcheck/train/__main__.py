@@ -28,7 +28,7 @@ def main(argument: str) -> None:
     device = torch.device("cuda", rank) if training.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if "ddp" in training.options.resolved_order:
+    if {"ddp", "shard"} & set(training.options.resolved_order):
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             init_method=(scratch / f"rendezvous-{training.resume}").as_uri(),  # a file: no port to open or to clash

@@ -21,7 +21,7 @@ def save(parts: SetUp, path: Path) -> None:
 
 
 def restore(parts: SetUp, path: Path, forget: str | None) -> None:
-    state = torch.load(path, map_location="cpu", weights_only=True)
+    state = torch.load(path, weights_only=True)
     parts.bare.load_state_dict(state["model"])
     # The masters come before the optimizer, which casts its state to the dtype of the tensors that it holds.
     for master, saved in zip(parts.level.masters(), state["master_weights"], strict=True):

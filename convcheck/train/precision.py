@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from convcheck.formats import FORMATS, PRECISIONS
 
 # TF32 is no dtype: its tensors are fp32.
-DTYPES = {name: getattr(torch, FORMATS[name].dtype, torch.float32) for name in PRECISIONS}
+DTYPES = {name: getattr(torch, FORMATS[FORMATS[name].within or name].dtype, torch.float32) for name in PRECISIONS}
 
 
 class Level:

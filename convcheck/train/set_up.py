@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from convcheck.suite.training import Training
-from convcheck.train import compilers, optimizers, scaling
-from convcheck.train.precision import DTYPES, LEVELS
+from convcheck.train import compilers, float8, optimizers, scaling, sharding
+from convcheck.train.precision import DTYPES, LEVELS, Level
 
 APEX_ORDER = "device, optimizer, precision, scheduler, ddp"
 
@@ -26,7 +26,9 @@ class SetUp:
         self.bare = model
         self.model = model
         """The model as it is called: wrapped by DDP and the compiler."""
-        self.level = LEVELS[self._options.resolved_level](DTYPES[self._options.precision])
+        self._has_policy = bool(self._options.shard) and self._options.resolved_level == "O2"
+        level = Level if self._has_policy else LEVELS[self._options.resolved_level]
+        self.level = level(DTYPES[self._options.precision])
         self.scaler = scaling.build(self._options, device.type)
         self.scheduler: torch.optim.lr_scheduler.LRScheduler | None = None
         self._optimizer: torch.optim.Optimizer | None = None
@@ -44,6 +46,8 @@ class SetUp:
         return self._optimizer
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
+        if self._options.shard:
+            self.bare.set_requires_gradient_sync(not more_to_come)  # type: ignore[operator]
         return self._ddp.no_sync() if self._ddp and more_to_come else nullcontext()
 
     def _device_step(self) -> None:
@@ -55,12 +59,18 @@ class SetUp:
 
     def _precision_step(self) -> None:
         self.level.initialize(self.model, self._optimizer)
+        if self._options.precision == "fp8":
+            float8.convert(self.model, self._options.plant.fp8_scale)
 
     def _scheduler_step(self) -> None:
         self.scheduler = optimizers.schedule(self._training.recipe, self._training.steps, self.optimizer)
 
     def _ddp_step(self) -> None:
         self.model = self._ddp = DistributedDataParallel(self.model)
+
+    def _shard_step(self) -> None:
+        """At O2 its policy casts what it gathers, and the fp32 shards are the masters."""
+        sharding.shard(self.bare, self._device, self.level.dtype if self._has_policy else None)
 
     def _compile_step(self) -> None:
         self.model = compilers.compiled(self.model, self._options, self._device)

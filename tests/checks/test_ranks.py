@@ -2,7 +2,7 @@ import math
 from dataclasses import replace
 
 import pytest
-from made_up import evidence, healthy_ranks, summary, the_finding
+from made_up import evidence, healthy_ranks, shard, summary, the_finding
 
 from convcheck.checks.ranks import check
 from convcheck.trace.events import Clip
@@ -62,11 +62,28 @@ def test_skipped_steps_and_values_that_are_not_finite_say_nothing():
 def test_shards_may_differ_while_replicated_tensors_may_not():
     ranks = healthy_ranks()
     for run in ranks:
-        run.tensor("head.weight").placement = "sharded"
+        shard(run, "head.weight", f"half {run.rank}")
     ranks[1].multiply("weights", 2, only=["head.weight"]).at(20).digests = {"weights": "other"}
     assert said(ranks) == []
     ranks[1].multiply("weights", 2, only=["head.bias"])
     assert said(ranks) == [("rank-divergence", 1, "head.bias", "failure")]
+
+
+def test_ranks_that_hold_the_same_shard_must_agree_on_it():
+    ranks = [shard(run, "head.weight", f"half {run.rank % 2}") for run in healthy_ranks(4)]
+    for run in ranks[1::2]:
+        run.multiply("weights", 2, only=["head.weight"])
+    assert said(ranks) == []
+    ranks[3].multiply("weights", 2, since=5, only=["head.weight"])
+    assert said(ranks) == [("rank-divergence", 5, "head.weight", "failure")]
+
+
+@pytest.mark.parametrize(("norm", "findings"), [(1.005, []), (1.02, [("clipping", 3, None, "failure")])])
+def test_shards_must_be_clipped_by_one_norm(norm, findings):
+    ranks = [shard(run, "head.weight", f"half {run.rank}") for run in healthy_ranks()]
+    for run, met in zip(ranks, (1.0, norm), strict=True):
+        run.at(3).clips = [Clip(kind="2-norm", limit=0.5, norm=met)]
+    assert said(ranks) == findings
 
 
 def sharing(field, steps=20, until=20):

@@ -48,9 +48,9 @@ def test_a_wrong_rate_shows_in_the_travel(side):
     assert causes(in_half(2, 1 + side * room * 1.02)) == ["update-scale", "curve"]
 
 
-def test_gradients_are_judged_by_direction_until_the_first_update():
-    assert causes(in_half(2).turn("gradient", 0.1))[0] == "gradient-direction"
-    assert causes(in_half(2).turn("gradient", 0.1, since=2)) == []
+@pytest.mark.parametrize("since", [1, 2])
+def test_gradients_are_judged_by_direction_after_an_update_too(since):
+    assert causes(in_half(2).turn("gradient", 0.1, since=since))[0] == "gradient-direction"
 
 
 def test_a_rate_that_cannot_show_is_not_checked():

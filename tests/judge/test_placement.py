@@ -1,7 +1,7 @@
 import pytest
 
 from convcheck.execute.hardware import Gpu, Hardware
-from convcheck.judge.placement import ranks_of, why_it_cannot_run
+from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
 
 V100, H100 = Gpu("0", "V100", 7), Gpu("0", "H100", 9)
 
@@ -56,3 +56,25 @@ def test_a_launcher_that_starts_one_rank_is_no_test_of_ddp(lab):
     assert [(x.check, x.reason) for x in result.not_checked] == [
         ("rank-divergence", "its launcher started a single rank")
     ]
+
+
+@pytest.mark.parametrize(
+    ("command", "keys", "spans"),
+    [
+        ("srun -N 2 python train.py", {}, True),
+        ("bash -c 'cd a && /usr/bin/srun ./node.sh'", {}, True),
+        ("torchrun --nnodes=2 train.py", {}, True),
+        ("torchrun --nnodes 1:4 train.py", {}, True),
+        ("accelerate launch --num_machines 12 train.py", {}, True),
+        ("deepspeed --hostfile hosts train.py", {}, True),
+        ("mpirun -np 4 -H a,b python train.py", {}, True),
+        ("./launch.sh", {"spans_nodes": True}, True),
+        ("torchrun --nnodes=1 --nproc-per-node 2 train.py", {}, False),
+        ("torchrun --nnodes 1:1 train.py", {}, False),
+        ("python train.py --name srun -H 64", {}, False),
+        ("srun python train.py", {"spans_nodes": False}, False),
+    ],
+)
+def test_which_commands_span_nodes(lab, command, keys, spans):
+    case = lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "command": command, **keys}]).suite.cases[0]
+    assert spans_nodes(case) == spans

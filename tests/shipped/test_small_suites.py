@@ -24,6 +24,12 @@ def test_passes_against_its_committed_baseline_and_its_overflows_happen(suite, o
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("suite", ["fsdp2", "fp8"])
+def test_passes_with_no_warning(suite, tmp_path):
+    assert [case.warnings for case in passing_cases(suite, tmp_path) if case.warnings] == []
+
+
+@pytest.mark.slow
 def test_safe_orders_of_set_up_end_in_the_same_weights_and_the_others_are_caught(tmp_path):
     cases = passing_cases("init_order", tmp_path)
     caught = {"init-order": 6, "stale-optimizer": 2, "stale-scheduler": 2, "rank-divergence": 3}

@@ -58,7 +58,7 @@ def test_an_impossible_case_of_the_trainer(refused, keys, cause):
         ("precision: fp16", "needs a `command:`"),
         ("command: b, ranks: 2", "`ranks` is for the built-in trainer"),
         ("command: b, recipe: {lr: 1}", "`recipe` is for the built-in trainer"),
-        ("command: b, plant: {forget: scaler}", "cannot be planted here"),
+        ("command: b, plant: {forget: scaler}", "faults of the built-in trainer only"),
     ],
 )
 def test_an_impossible_case_of_a_command(refused, keys, cause):

@@ -3,7 +3,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 import pytest
-from made_up import INPUTS, headroom, healthy, healthy_ranks
+from made_up import INPUTS, headroom, healthy, healthy_ranks, shard
 
 from convcheck.trace.events import Headroom
 from convcheck.trace.merge import merged
@@ -28,7 +28,7 @@ def test_data_parallel_ranks_give_what_one_process_would(world):
 def test_shards_add_up_and_the_first_rank_speaks_for_a_replicated_tensor(part):
     ranks = healthy_ranks()
     for run, norm in zip(ranks, (3.0, 4.0), strict=True):
-        run.tensor("head.weight").placement = "sharded"
+        shard(run, "head.weight", f"half {run.rank}")
         setattr(run.at(1), part, {"head.weight": norm, "head.bias": norm})
     assert getattr(merged(ranks).steps[0], part) == {"head.weight": 5.0, "head.bias": 3.0}
 
@@ -36,9 +36,32 @@ def test_shards_add_up_and_the_first_rank_speaks_for_a_replicated_tensor(part):
 @pytest.mark.parametrize("empty", [0, 1])
 def test_any_rank_may_hold_none_of_a_sharded_tensor(empty):
     ranks = healthy_ranks()
-    ranks[0].tensor("head.bias").placement = "sharded"
+    for run in ranks:
+        shard(run, "head.bias", "none" if run.rank == empty else "all")
     del ranks[empty].at(1).gradients["head.bias"]
     assert merged(ranks).steps[0].gradients["head.bias"] == 0.5
+
+
+def test_a_shard_that_several_ranks_hold_counts_once():
+    ranks = healthy_ranks(4)
+    for run in ranks:
+        shard(run, "head.bias", f"half {run.rank % 2}").at(1).gradients["head.bias"] = 3.0 + run.rank % 2
+    assert merged(ranks).steps[0].gradients["head.bias"] == 5.0
+
+
+def test_the_directions_of_shards_are_weighed_by_their_norms():
+    ranks = healthy_ranks()
+    for run, norm, direction in zip(ranks, (3.0, 4.0), ([1.0, 0.0], [0.5, 1.0]), strict=True):
+        step = shard(run, "head.bias", f"half {run.rank}").at(1)
+        step.gradients["head.bias"], step.gradient_directions["head.bias"] = norm, direction
+    assert merged(ranks).steps[0].gradient_directions["head.bias"] == pytest.approx([1.0, 0.8])
+
+
+def test_a_gradient_that_is_still_to_be_summed_over_ranks_has_the_norm_of_the_sum():
+    ranks = healthy_ranks()
+    for run, addend in zip(ranks, ([5.0, 1.0], [-2.0, 3.0]), strict=True):
+        run.at(1).addends = {"head.bias": addend}
+    assert merged(ranks).steps[0].gradients["head.bias"] == 5.0
 
 
 def test_ranks_of_one_data_group_count_once():

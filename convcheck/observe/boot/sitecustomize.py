@@ -49,7 +49,8 @@ def _run_the_environments_own() -> None:
         spec.loader.exec_module(module)
 
 
-if os.environ.get("CONVCHECK_RUN"):
+# A node that does not share the run's folder trains unwatched, and convcheck names the ranks that left no trace.
+if os.path.isdir(os.environ.get("CONVCHECK_RUN", "")):
     sys.meta_path.insert(0, _Finder())
     importlib.import_module("convcheck.observe.process").prepare()
 _run_the_environments_own()

@@ -6,6 +6,7 @@ from convcheck.numerics.kernels import Kernels
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.interventions.eager import Eager
 from convcheck.observe.interventions.forced_fp32 import ForcedFp32
+from convcheck.observe.interventions.fp8_twin import Fp8Twin
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
 from convcheck.observe.interventions.twin_weights import CompiledTwin, WeightsOnGrid
@@ -21,5 +22,6 @@ def wanted(watch: Watch, kernels: Kernels) -> list[Intervention]:
         ForcedFp32() if asked.force_fp32 else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         WeightsOnGrid(twin.format) if twin and twin.on_grid else None,
+        Fp8Twin(kernels.twin, twin.fp8) if twin and twin.fp8 and kernels.twin else None,
     ]
     return [intervention for intervention in candidates if intervention]

@@ -1,21 +1,94 @@
-"""Switches autocast and GradScaler off."""
+"""Makes a program train in fp32: no autocast, no GradScaler, and fp32 wherever it casts or loads half precision."""
 
 from __future__ import annotations
 
 import inspect
+import sys
 from typing import Any
 
 import torch
+from torch import nn
 
 from convcheck.numerics.blame import theirs
+from convcheck.numerics.operators import HALF
 from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.listener import Update
+from convcheck.observe.nested import leaves, map_tensors
+from convcheck.observe.source import is_observers
 from convcheck.observe.wrapping import around
+
+_TO = torch.Tensor.to
+_OF_A_POLICY = ("param_dtype", "reduce_dtype", "output_dtype")
 
 
 class ForcedFp32(Intervention):
+    def __init__(self) -> None:
+        self._in_optimizer = False
+        """An optimizer's own casts, such as Muon's to bf16, are part of its rule."""
+        self._policy_is_widened = False
+
     def install(self) -> None:
         _switch_off(torch.autocast)
         _switch_off(torch.amp.GradScaler)
+        for name in ("to", "half", "bfloat16", "type"):
+            self._widen_cast(name)
+
+        @around("set_default_dtype", torch)
+        def set_default_dtype(original: Any, dtype: torch.dtype) -> None:
+            original(_wide(dtype))
+
+        hooks = nn.modules.module
+        hooks.register_module_parameter_registration_hook(lambda module, name, x: _widen_in_place(x))
+        hooks.register_module_buffer_registration_hook(lambda module, name, x: _widen_in_place(x))
+        hooks.register_module_forward_pre_hook(_widened_inputs)  # type: ignore[arg-type]
+
+    def module_entered(self, module: nn.Module) -> None:
+        for tensor in (*module._parameters.values(), *module._buffers.values()):  # a loader may register none
+            _widen_in_place(tensor)
+        # FSDP2 reads its policy in its first forward, and the program has imported it by then.
+        policy = getattr(sys.modules.get("torch.distributed.fsdp"), "MixedPrecisionPolicy", None)
+        if policy and not self._policy_is_widened:
+            self._policy_is_widened = True
+            for name in _OF_A_POLICY:
+                setattr(policy, name, _widened_field(name))
+
+    def update_begins(self, update: Update) -> None:
+        self._in_optimizer = True
+
+    def step_ends(self, step: int) -> None:
+        self._in_optimizer = False
+
+    def _widen_cast(self, name: str) -> None:
+        original = getattr(torch.Tensor, name)
+
+        def cast(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = original(tensor, *args, **kwargs)
+            if getattr(result, "dtype", None) not in HALF or self._in_optimizer or is_observers(sys._getframe(1)):
+                return result
+            layout = kwargs.get("memory_format", torch.preserve_format)
+            return _TO(tensor, result.device, torch.float32, copy=True, memory_format=layout)  # type: ignore[call-overload]
+
+        setattr(torch.Tensor, name, cast)
+
+
+def _wide(dtype: torch.dtype | None) -> torch.dtype | None:
+    return torch.float32 if dtype in HALF else dtype
+
+
+def _widened_field(name: str) -> property:
+    return property(lambda policy: _wide(vars(policy)[name]), lambda policy, value: vars(policy).update({name: value}))
+
+
+def _widen_in_place(tensor: torch.Tensor | None) -> None:
+    """An optimizer or a tied module may hold it already. A subclass, such as a quantised weight, stays as it is."""
+    if tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in HALF:
+        tensor.data = tensor.data.float()
+
+
+def _widened_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if torch.compiler.is_compiling() or not any(torch.is_tensor(x) and x.dtype in HALF for x in leaves(args)):
+        return None
+    return tuple(map_tensors(lambda x: x.float() if x.dtype in HALF else x, args))
 
 
 def _switch_off(kind: type) -> None:

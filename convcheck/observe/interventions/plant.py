@@ -11,6 +11,7 @@ from convcheck.observe.environment import rank_and_world
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
 from convcheck.observe.models import parameter_names
+from convcheck.observe.trained import unwrapped
 
 
 class Plant(Intervention):
@@ -18,6 +19,7 @@ class Plant(Intervention):
         self._faults = faults
         self._rates: list[Any] = []
         self._frozen: dict[str, torch.Tensor] = {}
+        self._before: dict[str, torch.Tensor] = {}
 
     def prepare(self, update: Update) -> None:
         factor = self._faults.get("gradient", 1.0)
@@ -31,7 +33,9 @@ class Plant(Intervention):
 
     def update_begins(self, update: Update) -> None:
         optimizer, trained, step = update.optimizer, update.trained, update.step
-        if "learning_rate" in self._faults:
+        if "learning_rate" in self._faults and "lr" not in optimizer.param_groups[0]:  # as in an update by hand
+            self._before = {name: x.value.clone() for name, x in trained.items()}
+        elif "learning_rate" in self._faults:
             self._rates = [group["lr"] for group in optimizer.param_groups]
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] * self._faults["learning_rate"]
@@ -47,10 +51,12 @@ class Plant(Intervention):
             ):
                 sys.exit(f"plant: no trained tensor is called {part!r}. The first are {', '.join(list(trained)[:5])}.")
         if step == self._faults.get("lose_state_at"):
-            optimizer.state.clear()
+            unwrapped(optimizer).state.clear()
 
     def update_ends(self, update: Update) -> None:
         for group, rate in zip(update.optimizer.param_groups, self._rates, strict=False):
             group["lr"] = rate
+        for name, before in self._before.items():
+            update.trained[name].value.lerp_(before, 1 - self._faults["learning_rate"])
         for name, value in self._frozen.items():
             update.trained[name].value.copy_(value)

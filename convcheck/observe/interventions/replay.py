@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from convcheck.numerics.blame import ours, theirs
 from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe.interventions.base import Intervention
-from convcheck.observe.inventory import held_tensors
 from convcheck.observe.listener import Update
 from convcheck.observe.models import dotted, named_modules
+from convcheck.observe.trained import Adapter, held_tensors
 from convcheck.trace.watch import ReplayedStep
 
 
@@ -25,7 +25,8 @@ class Replay(Intervention):
         self._plan = {(entry.optimizer, entry.step): entry for entry in plan}
         self._to_freeze = {name for entry in plan for name in entry.frozen}
         self._replaces_clipping = any(entry.clips is not None for entry in plan)
-        self._cancelled: Optimizer | None = None
+        self._cancelled = False
+        self._to_restore: dict[str, torch.Tensor] = {}
         self._in_step = False
 
     def install(self) -> None:
@@ -39,7 +40,7 @@ class Replay(Intervention):
         Optimizer.profile_hook_step = staticmethod(cancellable)  # type: ignore[assignment]
 
     def _unless_cancelled(self, step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        if optimizer is self._cancelled:
+        if self._cancelled:
             return None
         outer, self._in_step = self._in_step, True
         try:
@@ -81,8 +82,12 @@ class Replay(Intervention):
             for tensor in held_tensors(update.optimizer):
                 tensor.grad = None
         else:
-            self._cancelled = update.optimizer
+            self._cancelled = True
+        if isinstance(update.optimizer, Adapter):  # an update by hand cannot be cancelled, only undone
+            self._to_restore = {name: entry.value.clone() for name, entry in update.trained.items()}
         return True
 
     def update_ends(self, update: Update) -> None:
-        self._cancelled = None
+        for name, value in self._to_restore.items():
+            update.trained[name].value.copy_(value)
+        self._cancelled, self._to_restore = False, {}

@@ -49,8 +49,8 @@ class Probe(Listener):
     def again_at(self, step: int) -> None:
         bisect.insort(self._due, step)
 
-    def give_up(self, step: int, reason: str, rerun: bool = False) -> None:
-        self.emit(Unprobed(probe=self.name, step=step, reason=reason, rerun=rerun))
+    def give_up(self, step: int, reason: str, rerun: bool = False, due: bool = True) -> None:
+        self.emit(Unprobed(probe=self.name, step=step, reason=reason, rerun=rerun, due=due))
         self._due = []
 
     @contextmanager

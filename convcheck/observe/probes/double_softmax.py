@@ -43,8 +43,8 @@ class DoubleSoftmaxes(Probe):
         """By the sequence number of the autograd node."""
         self._found = False
 
-    def give_up(self, step: int, reason: str, rerun: bool = False) -> None:
-        super().give_up(step, reason, rerun)
+    def give_up(self, step: int, reason: str, rerun: bool = False, due: bool = True) -> None:
+        super().give_up(step, reason, rerun, due)
         self._steps, self._tap = set(), None
 
     def backward_begins(self, backward: Backward) -> None:

@@ -19,6 +19,7 @@ from convcheck.observe.listener import Backward
 from convcheck.observe.measure import norm, stacked
 from convcheck.observe.models import parameter_names
 from convcheck.observe.probes.base import NeedsRerun, Probe
+from convcheck.observe.shards import communicates_in_backward
 from convcheck.trace.events import Headroom
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
@@ -27,19 +28,23 @@ Gradients = list[torch.Tensor]
 
 class ScaleHeadroom(Probe):
     name = "headroom"
-    _hooked = _in_second_backward = _saw_narrow_format = False
+    _hooked = _in_second_backward = _saw_narrow_format = _is_sharded = False
 
     def tensor_hooked(self, tensor: torch.Tensor) -> None:
         self._hooked |= tensor.grad_fn is not None
 
     def module_entered(self, module: nn.Module) -> None:
+        self._is_sharded = self._is_sharded or (bool(self._due) and communicates_in_backward(module))
         if self._in_second_backward and not self.disposable:
             raise NeedsRerun("activation checkpointing would run modules once more")
 
     def backward_begins(self, backward: Backward) -> None:
         narrow = _narrow_format(backward)
         self._saw_narrow_format = narrow is not None
-        if narrow and backward.pending.backwards == 1 and self.is_due(backward.step):
+        if narrow and self._is_sharded and self.is_due(backward.step):
+            # Each rank would search for its own scale, and so run another number of them.
+            self.give_up(backward.step, "a second backward of a sharded model would run collectives", due=False)
+        elif narrow and backward.pending.backwards == 1 and self.is_due(backward.step):
             with self.running(backward.step):
                 self._probe(backward, narrow)
         self._hooked = False

@@ -18,6 +18,8 @@ from convcheck.observe.measure import coarsest_holding
 from convcheck.observe.models import dotted
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shadow.call import is_float
+from convcheck.observe.shards import local
+from convcheck.observe.trained import unwrapped
 from convcheck.trace.shadow_events import Kept, Lasting
 from convcheck.trace.watch import Watch
 
@@ -74,9 +76,9 @@ class LastingTensors(Probe):
 
 def _state(update: Update) -> dict[str, list[torch.Tensor]]:
     by_key: dict[str, list[torch.Tensor]] = {}
-    for state in update.optimizer.state.values():
+    for state in unwrapped(update.optimizer).state.values():
         for key, value in state.items() if isinstance(state, dict) else ():
-            if is_float(value) and value.ndim:  # a count of steps is exact in any format, up to a point
+            if is_float(value := local(value)) and value.ndim:  # a count of steps is exact in any format, up to a point
                 by_key.setdefault(str(key), []).append(value)
     return by_key
 
@@ -91,7 +93,7 @@ def _coarsest(tensors: list[torch.Tensor]) -> str:
 
 
 def _has_half_copies(update: Update) -> bool:
-    shapes = {entry.held.shape for entry in update.trained.values()}
+    shapes = {local(entry.held).shape for entry in update.trained.values()}
     with_masters = [
         x.parameter for x in update.trained.values() if x.parameter is not None and x.parameter is not x.held
     ]

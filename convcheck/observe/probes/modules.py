@@ -17,6 +17,7 @@ from convcheck.observe.models import module_names
 from convcheck.observe.nested import leaves
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.purity import is_pure
+from convcheck.observe.shards import is_distributed
 from convcheck.trace.events import Compared, Modules, Unprobed
 from convcheck.trace.watch import Watch
 
@@ -32,6 +33,7 @@ class _Forward:
     compared: dict[int, Compared] = field(default_factory=dict)
     raised: dict[int, str] = field(default_factory=dict)
     needs_rerun: bool = False
+    has_shards: bool = False
 
 
 class ModuleComparison(Probe):
@@ -62,6 +64,9 @@ class ModuleComparison(Probe):
         if (forward := self._forward) is None or not self.is_due(forward.step):
             return
         before = forward.generators.pop(id(module), None)
+        if any(map(is_distributed, [*module.parameters(), *leaves((args, kwargs))])):
+            forward.has_shards = True  # its copy would communicate
+            return
         # Drawing again would give another output, and cuDNN's dropout could not be put back.
         if before is None or not module_copy.can_compare(module, args, kwargs) or before.drawn_from():
             return
@@ -97,6 +102,8 @@ class ModuleComparison(Probe):
             compared = [replace(x, name=names.get(key, "")) for key, x in forward.compared.items()]
             raised = {names.get(key, ""): kind for key, kind in forward.raised.items()}
             self.emit(Modules(step=step, modules=compared, raised=raised))
+        elif forward.has_shards:
+            self.give_up(step, "a copy of a sharded module would run collectives", due=False)
         elif self.is_due(step):
             reason = "no module could be compared" if forward.tried else "no module ran outside compiled code"
             self.give_up(step, reason, rerun=True)

@@ -19,6 +19,7 @@ from convcheck.observe.models import parameter_names
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shadow.call import is_plain
 from convcheck.observe.shadow.lost_changes import lost_changes
+from convcheck.observe.shards import local
 from convcheck.observe.wrapping import around
 from convcheck.trace.shadow_events import Shadowed
 from convcheck.trace.watch import Watch
@@ -74,6 +75,8 @@ class ShadowStep(Probe):
         if mode := self._mode:
             self._trains_in, self._step, mode.changes.step = os.getpid(), step, step
             self._report()
+            # Weights are taken as they are, however they were cast, flattened or gathered.
+            mode.values.forget(list(model.parameters()))
             # It may be an evaluation that has no no_grad. A backward will tell.
             evaluates = not model.training and step - 1 in self.plan.shadow_evaluations
             mode.sites.phase, mode.sites.modules = "evaluation" if evaluates else "forward", []
@@ -107,7 +110,7 @@ class ShadowStep(Probe):
     def backward_ends(self, backward: Backward) -> None:
         if (mode := self._mode) is None:
             return
-        gradients, self._leaves = {name: x.grad for name, x in self._leaves.items() if x.grad is not None}, {}
+        gradients, self._leaves = {name: local(x.grad) for name, x in self._leaves.items() if x.grad is not None}, {}
         self._judge_gradients(mode, gradients)
         mode.sites.phase = "forward"
         mode.sites.forget_nodes()
@@ -125,7 +128,7 @@ class ShadowStep(Probe):
                 self._judge_gradients(mode, {name: x for name, x in given.items() if x is not None and is_plain(x)})
             self._updates[update.index] = update
             mode.sites.phase = "optimizer"
-            held = {name: x.held for name, x in update.trained.items() if is_plain(x.held)}
+            held = {name: local(x.held) for name, x in update.trained.items() if is_plain(local(x.held))}
             mode.values.store.drop_all_but_constants()
             mode.values.forget(list(held.values()))
             mode.values.weights = {id(x.untyped_storage()): name for name, x in held.items()}
@@ -134,6 +137,9 @@ class ShadowStep(Probe):
         if (mode := self._mode) is None:
             return
         self._report()
+        with self._apart():
+            for matmuls in mode.float8.taken(step):
+                self.emit(matmuls)
         if mode.out_of_memory:
             self.give_up(step, "the shadow step ran out of memory")
         elif step in self.plan.shadow_steps:

@@ -14,12 +14,13 @@ import torch
 from torch.optim import Optimizer
 
 from convcheck.numerics.blame import Probing
-from convcheck.observe.inventory import held_tensors
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.measure import fetch, stacked
 from convcheck.observe.models import parameter_names
 from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.shards import local
 from convcheck.observe.source import running_lines
+from convcheck.observe.trained import held_tensors
 from convcheck.observe.wrapping import around
 from convcheck.trace.flaw_events import Uncleared
 from convcheck.trace.watch import Watch
@@ -70,8 +71,8 @@ class UnclearedGradients(Probe):
             self._watch_skips()
             self._watch_lines()
 
-    def give_up(self, step: int, reason: str, rerun: bool = False) -> None:
-        super().give_up(step, reason, rerun)
+    def give_up(self, step: int, reason: str, rerun: bool = False, due: bool = True) -> None:
+        super().give_up(step, reason, rerun, due)
         self._on, self._left = False, {}
 
     def _watch_lines(self) -> None:
@@ -182,21 +183,16 @@ def _receivers(update: Update) -> list[torch.Tensor]:
     return [x.held if x.parameter is None else x.parameter for x in update.trained.values()]
 
 
-def _local(gradient: torch.Tensor) -> torch.Tensor:
-    """Arithmetic on a whole DTensor would communicate."""
-    return getattr(gradient, "_local_tensor", gradient)
-
-
 def _memory(gradient: torch.Tensor) -> object:
     """Tells a gradient from one that replaces it. torch refuses to swap a tensor that is itself weakly referenced."""
-    local = _local(gradient)
-    return local.untyped_storage() if type(local) is torch.Tensor and local.layout == torch.strided else local
+    own = local(gradient)
+    return own.untyped_storage() if type(own) is torch.Tensor and own.layout == torch.strided else own
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.grad is None:
         return torch.zeros(0, device="cpu")
-    gradient = _local(tensor.grad).detach()
+    gradient = local(tensor.grad).detach()
     if gradient.is_sparse:
         gradient = gradient.coalesce().values().sum(0)
     flat = (gradient.real if gradient.is_complex() else gradient).reshape(-1)

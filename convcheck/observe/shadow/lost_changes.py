@@ -16,6 +16,8 @@ from convcheck.observe.models import dotted, find_roots, named_modules
 from convcheck.observe.shadow.call import is_plain
 from convcheck.observe.shadow.changes import Changes
 from convcheck.observe.shadow.sites import Sites
+from convcheck.observe.shards import local
+from convcheck.observe.trained import unwrapped
 from convcheck.trace.shadow_events import LostChange
 
 Role = Literal["weights", "state", "other"]
@@ -56,6 +58,6 @@ def _known(updates: list[Update]) -> Iterator[tuple[Any, str, Role]]:
                 yield tensor, dotted(path, key), "other"
     for update in updates:
         for name, entry in update.trained.items():
-            yield entry.held, name, "weights"
-            for key, tensor in update.optimizer.state.get(entry.held, {}).items():
-                yield tensor, f"{key} of {name}", "state"
+            yield local(entry.held), name, "weights"
+            for key, tensor in unwrapped(update.optimizer).state.get(entry.held, {}).items():
+                yield local(tensor), f"{key} of {name}", "state"

@@ -1,7 +1,8 @@
-"""Sees every operator that the program runs, and hands it to the two halves of the shadow step."""
+"""Sees every operator that the program runs, and hands it to the parts of the shadow step."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,12 +12,21 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from convcheck.numerics.blame import Probing, theirs
+from convcheck.numerics.kernels import counted_as
 from convcheck.numerics.memory import is_out_of_memory, overwritten_at_once
 from convcheck.observe.shadow.call import Call
 from convcheck.observe.shadow.changes import Changes
+from convcheck.observe.shadow.float8 import Float8
 from convcheck.observe.shadow.sites import Sites
 from convcheck.observe.shadow.values import Finish, Values
 from convcheck.observe.source import called_by_observer
+from convcheck.observe.subclasses import is_tracing
+
+
+@functools.cache
+def _is_only_composite(operator: Any) -> bool:
+    keys, has = torch._C.DispatchKey, operator.has_kernel_for_dispatch_key
+    return operator.namespace == "aten" and has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
 
 
 class ShadowMode(TorchDispatchMode):
@@ -26,6 +36,7 @@ class ShadowMode(TorchDispatchMode):
         super().__init__()
         self.sites = Sites()
         self.values, self.changes = Values(self.sites), Changes(self.sites)
+        self.float8 = Float8(self.sites)
         self.carries_values = True
         """Lasting tensors are followed in every step. Shadows of all values cost more."""
         self.operators = 0
@@ -39,31 +50,40 @@ class ShadowMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_tracing():
+            return theirs(func, *args, **kwargs)
         if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # a subclass comes back here with the plain tensors inside it
         if not hasattr(func, "overloadpacket") or Probing.active or self.out_of_memory:
             return theirs(func, *args, **kwargs)
-        if torch.is_inference_mode_enabled():  # autograd has not split operators such as linear into their parts
+        # In inference mode and inside a subclass, autograd has not split operators such as linear into their parts.
+        if torch.is_inference_mode_enabled() or _is_only_composite(func):
             with self:
                 if (result := theirs(func.decompose, *args, **kwargs)) is not NotImplemented:
                     return result
         is_read = func is torch.ops.aten._local_scalar_dense.default
         follows_changes = self.sites.phase not in ("set-up", "backward")
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
-        if is_view or not (self.carries_values or follows_changes) or (called_by_observer() and not is_read):
+        if is_view or (called_by_observer() and not is_read):
             return theirs(func, *args, **kwargs)
 
         call = Call(func, args, kwargs)
         finishes: list[Finish] = []
+        emulated = None
         with self._apart(call):
-            if self.carries_values and self.sites.phase == "forward":
+            has_fp8 = self.float8.concerns(call)
+            if (self.carries_values or has_fp8) and self.sites.phase == "forward":
                 self.sites.note_node(call.name)
+            if has_fp8:
+                emulated = self.float8.matmul(call)
+                finishes.append(self.float8.before(call))
             if self.carries_values and self.values.concerns(call):
                 self.operators += 1
                 finishes.append(self.values.before(call))
             if follows_changes:
                 finishes.append(self.changes.before(call))
-        result = theirs(func, *args, **kwargs)
+        with counted_as(emulated):
+            result = theirs(func, *args, **kwargs)
         with self._apart(call):
             for finish in finishes:
                 finish(result)
