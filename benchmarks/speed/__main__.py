@@ -5,9 +5,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import resnet, small
+from benchmarks.speed import resnet, sharded, small
 
-PARTS = {"resnet": resnet.ratios, "scripts": small.scripts, "growth": small.growth, "start-up": small.start_up}
+PARTS = {
+    "resnet": resnet.ratios,
+    "scripts": small.scripts,
+    "growth": small.growth,
+    "start-up": small.start_up,
+    "sharded": sharded.ratios,
+}
 
 
 def main() -> int:

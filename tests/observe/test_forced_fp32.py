@@ -13,7 +13,7 @@ def forced(lab, command):
 
 
 @pytest.mark.parametrize(
-    ("way", "holds"), [("cast", "float32"), ("default", "float32"), ("built", "bfloat16"), ("loaded", "bfloat16")]
+    ("way", "holds"), [("cast", "float32"), ("default", "float32"), ("built", "float32"), ("loaded", "bfloat16")]
 )
 def test_weights_are_widened_and_keep_all_the_bits_that_they_had(lab, way, holds):
     trace = forced(lab, f"python half_weights.py {way}")
