@@ -35,6 +35,8 @@ def check(evidence: Evidence) -> Verdicts:
     in_fp8 = {module.name for module in fp8_modules(evidence.probed(Fp8))}
     probes = [replace(x, modules=[y for y in x.modules if y.name not in in_fp8]) for x in evidence.probed(Modules)]
     yield from _unchecked(evidence, probes)
+    if in_fp8:
+        yield NotChecked(f"kernel-mismatch in {some(sorted(in_fp8), 3)}", "an fp32 copy would multiply in fp8 too")
     in_fp32 = evidence.precision == "fp32"
     limit = _IN_FP32 if in_fp32 else _ROUNDOFFS * FORMATS[band_format(evidence.precision)].roundoff
     # A detach or a straight-through estimator is wrong on purpose, in the reference too.

@@ -189,7 +189,7 @@ def _gradient_scale(shared: _Shared, evidence: Evidence) -> Finding:
         (world, f"That is the number of ranks, {world}: gradients are summed over them, not averaged."),
         (
             1 / world,
-            f"That is one over the number of ranks, {world}: DDP and FSDP already average, so do not divide again.",
+            f"That is one over the number of ranks, {world}: they are averaged already, so do not divide again.",
         ),
         (backwards, f"That is the number of micro-batches, {backwards}: divide the loss by it."),
         (1 / max(backwards, 1), f"That is one over the number of micro-batches, {backwards}: it is divided out twice."),
@@ -198,7 +198,8 @@ def _gradient_scale(shared: _Shared, evidence: Evidence) -> Finding:
     # Ranks and micro-batches would have shown from the start.
     if not any(earlier.step < step for earlier in evidence.trace.applied):
         readings += of_layout
-    remedy = next((text for value, text in readings if value != 1 and _near(factor, value)), unexplained)
+    fitting = [text for value, text in readings if value != 1 and _near(factor, value)]
+    remedy = " ".join([*fitting[:1], *(x.replace("That is", "It is also", 1) for x in fitting[1:])]) or unexplained
     seen = f"{subject} is {factor:.3g} times the reference's.{rest}"
     return found("gradient-scale", step, shared.first.subject, seen, remedy, expected=f"{shared.first.expected:.4g}")
 

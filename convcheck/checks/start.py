@@ -18,6 +18,9 @@ def check(evidence: Evidence) -> Verdicts:
     if ours != theirs:
         seen = f"{name} is {_form(ours)} here, and {_form(theirs)} in the reference."
         remedy = "A quantised base is part of the model. Quantise the reference's alike, and let it compute in fp32."
+    elif ours:
+        seen = f"{name} is {_form(ours)} to other values than in the reference."
+        remedy = "Quantise both from the same values, in the same dtype, and with the same settings."
     first = next((x for x in evidence.probed(Masters) if is_before_any_update(x, evidence)), None)
     if first and first.apart.get(name, 0.0) > STALE:
         seen = f"The master of {seen} The model's own copy is {percent(first.apart[name])} away from it."

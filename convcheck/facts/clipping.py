@@ -10,7 +10,8 @@ import numpy as np
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import scale_text
 from convcheck.trace.events import Step
-from convcheck.trace.signals import GRADIENT
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import GRADIENT, Signals
 
 _LEAST_SCALE = 8
 """A smaller scale cannot be told from the spread of gradient norms."""
@@ -20,6 +21,8 @@ _OUTLIERS = 0.15
 """The share of tensors at each end whose gradients may be mostly rounding."""
 _DIGITS = 5
 """Of a limit that are compared. One that was multiplied by the scale may have been rounded to fp32."""
+_AT_THE_LIMIT = 0.01
+"""Gradients may have been clipped in half precision."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class ClippingDifference:
             too_large = f"that are still {scale_text(self.scale)} times too large"
             return f"Clipping sees gradients {too_large}, so it cuts them to almost nothing."
         if not self.ours:
-            return f"No clipping comes before this step. The reference clips {self.expected}."
+            return f"No call of torch's clipping functions comes before this step. The reference clips {self.expected}."
         return f"Gradients are clipped {self.ours}, and {self.expected} in the reference."
 
 
@@ -70,11 +73,25 @@ def _sees_scaled(record: Step, expected: Step, evidence: Evidence) -> bool:
     return not ratios or bool(np.quantile(ratios, 1 - _OUTLIERS) <= np.quantile(ratios, _OUTLIERS) * math.sqrt(scale))
 
 
+def _clips_by_hand(trace: Trace, signals: Signals, other: Trace) -> bool:
+    """With no call to show it, the norm of its gradients reaches the other's limit and never passes it."""
+    limits = {limit for record in other.applied for limit in _limits(record)}
+    if any(record.clips for record in trace.records) or len(limits) != 1 or GRADIENT not in signals:
+        return False
+    ((kind, limit),) = limits
+    return kind == "2-norm" and math.isclose(np.nan_to_num(signals[GRADIENT]).max(), limit, rel_tol=_AT_THE_LIMIT)
+
+
 def clipping_difference(evidence: Evidence) -> ClippingDifference | None:
+    ours, theirs = evidence.trace, evidence.reference
+    if _clips_by_hand(ours, evidence.signals, theirs):
+        return None
+    is_alike = _clips_by_hand(theirs, evidence.baseline.signals, ours)
     for record, expected in evidence.paired:
         if record.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
             continue
         scale = record.scale if _sees_scaled(record, expected, evidence) else None
-        if _limits(record, scale or 1.0) != _limits(expected):  # a limit may be scaled with the gradients
+        # A limit may be scaled with the gradients.
+        if _limits(record, scale or 1.0) != _limits(expected) and (scale or not is_alike):
             return ClippingDifference(record.step, _shown(record), _shown(expected) or "not at all", scale)
     return None

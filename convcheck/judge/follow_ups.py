@@ -176,7 +176,8 @@ class InFp32(FollowUp):
         if case.precision == "fp32":
             return [Rerun(Purpose.FP32, standing.evidence.ranks)]
         if case.command:
-            rerun = standing.reruns.rerun(Purpose.FP32, replace(UNPROBED, force_fp32=True))
+            is_quantised = any(tensor.quantised for _, tensor in standing.evidence.trace.tensors.values())
+            rerun = standing.reruns.rerun(Purpose.FP32, replace(UNPROBED, force_fp32=True, after_set_up=is_quantised))
         else:
             order = [step for step in case.resolved_order if step != "half"]
             in_fp32 = case.model_copy(update={"precision": "fp32", "level": None, "loss_scale": None, "order": order})

@@ -38,6 +38,8 @@ class Variation:
     replay: list[ReplayedStep] = field(default_factory=list)
     eager: bool = False
     force_fp32: bool = False
+    after_set_up: bool | None = None
+    """Whether forced fp32 begins only with the first forward. The default is that it does for a quantised model."""
 
 
 AS_IT_IS = Variation()
@@ -87,6 +89,13 @@ class Jobs:
     def reference(self) -> Run:
         return self.rerun("reference", self.suite.reference)
 
+    def _is_quantised(self, case: Case) -> bool:
+        """A quantiser gives other codes for weights in fp32, so it must get them as the program gives them."""
+        trial = replace(UNPROBED, steps=1, force_fp32=True, after_set_up=False)
+        ranks = self.rerun("set-up", case, trial).ranks
+        # With no trace, it may have refused them.
+        return not ranks or any(tensor.quantised for _, tensor in ranks[0].tensors.values())
+
     def of(self, case: Case, variation: Variation = AS_IT_IS) -> Job:
         suite, ranks = self.suite, ranks_of(case, self.machine.hardware)
         spans = spans_nodes(case)
@@ -119,6 +128,8 @@ class Jobs:
             tf32 = "on"
         elif is_reference or case.recipe is not None or variation.force_fp32:
             tf32 = "never"
+        is_forced = variation.force_fp32 or (is_reference and suite.forces_fp32)
+        waits = variation.after_set_up
         return Watch(
             steps=variation.steps or suite.steps,
             numerics=Numerics(
@@ -128,7 +139,8 @@ class Jobs:
             interventions=Interventions(
                 replay=variation.replay,
                 eager=variation.eager,
-                force_fp32=variation.force_fp32 or (is_reference and suite.forces_fp32),
+                force_fp32=is_forced,
+                after_set_up=is_forced and (self._is_quantised(case) if waits is None else waits),
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),

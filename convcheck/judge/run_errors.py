@@ -139,6 +139,11 @@ def _headline(run: Run) -> tuple[str | None, int]:
         who = f"Rank {ending.rank}" if run.job.ranks > 1 else "The program"
         death = f"{who} {_death(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps."
         return " ".join(filter(None, [death, file_problem(run)])), ending.rank
+    if ranks and not any(taken.values()):
+        return (
+            "The program ran a model, but took no optimizer step that convcheck could see. It must step a "
+            "torch.optim.Optimizer, or build none and change its weights in place after `backward()`."
+        ), 0
     if not any(taken.values()):
         nodes = " Its nodes must see --out and convcheck at the same paths." if run.job.spans_nodes else ""
         return (

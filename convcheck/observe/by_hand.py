@@ -79,7 +79,9 @@ class ByHand(Listener):
     def finish(self) -> None:
         """Ends the step in progress, if there is one."""
         if self._is_stepping and not Probing.active:
+            passed_over = {identity for waiting in self._unwritten.values() for identity in waiting}
             self._is_stepping, self._unwritten = False, {}
+            self._observer.before_update(self._adapter, passed_over)
             self._observer.after_update(self._adapter)
 
     def retire(self) -> None:

@@ -44,4 +44,6 @@ def start() -> None:
     observer = Observer(watch, folder, apply_numerics(watch.numerics))
     hooks.install(observer)
     calls.listen(observer)
+    # A forked rank must make torch's thread pool anew. Left to itself, two of its threads race to, and one aborts.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
     atexit.register(observer.at_exit)

@@ -87,6 +87,8 @@ class Interventions:
     """torch.compile and activation checkpointing are off. Such a rerun is disposable, so every probe can run."""
     force_fp32: bool = False
     """Autocast and GradScaler are off, and casts to half precision give fp32."""
+    after_set_up: bool = False
+    """With `force_fp32`, the model is first built as the program would build it, and is then widened."""
     plant: dict[str, Any] = field(default_factory=dict)
 
 

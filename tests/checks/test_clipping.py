@@ -39,7 +39,14 @@ def test_another_kind_of_clipping():
 def test_no_clipping_where_the_reference_has_it():
     finding = the_finding(checked(healthy()))
     assert (finding.cause, finding.expected) == ("clipping", "at a 2-norm of 2")
-    assert "No clipping comes before this step." in finding.seen
+    assert "No call of torch's clipping functions comes before this step." in finding.seen
+
+
+@pytest.mark.parametrize(("largest", "said"), [(1.97, OTHERWISE), (1.99, []), (2.01, []), (2.03, OTHERWISE)])
+def test_clipping_by_hand_shows_in_a_norm_that_stops_at_the_limit(largest, said):
+    by_hand = healthy().multiply("gradients", largest, since=4, until=6)
+    assert summary(checked(by_hand)) == said
+    assert summary(check(evidence(clipped(healthy()), reference=by_hand))) == said
 
 
 def test_the_first_step_that_differs_is_named():

@@ -1,9 +1,11 @@
 import pytest
-from made_up import evidence, healthy, summary, the_finding
+from made_up import compared, evidence, healthy, summary, the_finding
 from made_up_shadows import place
 
+from convcheck.checks import kernels
 from convcheck.checks.float8 import check
 from convcheck.facts.float8 import fp8_modules
+from convcheck.trace.events import Modules
 from convcheck.trace.shadow_events import Fp8, Fp8Operand
 from convcheck.trace.watch import Fp8Module
 
@@ -51,6 +53,15 @@ def test_the_finding_names_the_cast_and_the_way_in_which_its_scale_is_wrong(phas
 
 def test_casts_that_were_not_seen_are_not_checked():
     assert summary(at([1], cast=None)) == [("scales of fp8 operands", "not checked")]
+
+
+def test_a_module_that_multiplies_in_fp8_is_not_held_to_its_copy():
+    modules = Modules(step=1, modules=[compared("head", output=0.5), compared("first", output=0.5)])
+    run = healthy("fp8").with_probes(modules, Fp8(step=1, operands=[operand()]))
+    assert summary(kernels.check(evidence(run))) == [
+        ("kernel-mismatch in head", "not checked"),
+        ("kernel-mismatch", 1, "first", "failure"),
+    ]
 
 
 def test_twins_round_each_module_by_the_coarsest_dtype_of_each_direction():

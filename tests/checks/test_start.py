@@ -42,3 +42,14 @@ def test_masters_that_were_copied_before_the_weights_were_loaded(step, of_master
     findings = diagnose(evidence(run, reference=starting_from([100.0, 0.0]))).findings
     assert ("Copy the model into its masters" in findings[0].message) == of_masters
     assert ("stale-weights" in [x.cause for x in findings]) != of_masters
+
+
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [(None, "here, and not quantised in the reference"), ("NF4Tensor", "to other values than in the reference")],
+)
+def test_a_quantised_base_is_part_of_the_model(theirs, words):
+    run, reference = starting_from([100.0, 1.0]), starting_from([100.0, 0.0])
+    run.tensor("head.bias").quantised, reference.tensor("head.bias").quantised = "NF4Tensor", theirs
+    (finding,) = check(evidence(run, reference=reference))
+    assert finding.seen == f"head.bias is quantised (NF4Tensor) {words}."

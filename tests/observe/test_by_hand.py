@@ -19,3 +19,8 @@ def test_every_way_to_write_to_the_weights_gives_the_same_steps(lab, way):
         # Scaled in place, a gradient is measured as the write finds it.
         factor = 0.3 if way == "in_place" else 1
         assert step.gradients == pytest.approx({name: factor * x for name, x in expected.gradients.items()}, rel=1e-4)
+
+
+def test_a_weight_that_is_never_written_has_a_gradient_and_no_update(lab):
+    step = lab.watch("python by_hand.py skip_first").ranks[0].steps[0]
+    assert (step.gradients["0.weight"] > 0, step.updates["0.weight"]) == (True, 0)

@@ -19,7 +19,7 @@ for _ in range(30):
     with torch.no_grad():
         if on("foreach"):
             torch._foreach_add_(weights, [x.grad for x in weights], alpha=-rate)
-        for x in weights:
+        for x in weights[on("skip_first") :]:
             if on("data"):
                 x.data.add_(x.grad, alpha=-rate)
             elif on("replace"):

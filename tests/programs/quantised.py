@@ -24,7 +24,7 @@ if on("nf4"):
     from torchao.quantization import to_nf4
     from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4 as linear
 
-    model.base = nn.Parameter(to_nf4(model.base.data, 64, 16), requires_grad=False)
+    model.base = nn.Parameter(to_nf4(model.base.data.bfloat16(), 64, 16), requires_grad=False)
 if on("adam8"):
     from torchao.optim import AdamW8bit as adam
 optimizer = adam([x for x in model.parameters() if x.requires_grad], lr=0.01, weight_decay=0.01)

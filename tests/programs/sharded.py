@@ -26,7 +26,6 @@ if on("ranks"):  # forked, which is much quicker to start than torchrun
     rank = next((child for child in range(1, ranks) if os.fork() == 0), 0)
     for _ in range(ranks - 1) if rank == 0 else ():
         atexit.register(os.wait)
-    torch.set_num_threads(1)  # which makes the thread pool anew, before several threads race to
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     meeting = f"file://{os.environ['CONVCHECK_SCRATCH']}/meet"
     distributed.init_process_group("gloo", meeting, rank=rank, world_size=ranks)

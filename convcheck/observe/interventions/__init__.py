@@ -19,7 +19,7 @@ def wanted(watch: Watch, kernels: Kernels) -> list[Intervention]:
         Plant(asked.plant) if asked.plant else None,
         Replay(asked.replay) if asked.replay else None,
         Eager() if asked.eager else None,
-        ForcedFp32() if asked.force_fp32 else None,
+        ForcedFp32(asked.after_set_up) if asked.force_fp32 else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         WeightsOnGrid(twin.format) if twin and twin.on_grid else None,
         Fp8Twin(kernels.twin, twin.fp8) if twin and twin.fp8 and kernels.twin else None,

@@ -13,6 +13,7 @@ from convcheck.numerics.blame import theirs
 from convcheck.numerics.operators import HALF
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
+from convcheck.observe.models import find_roots
 from convcheck.observe.nested import leaves, map_tensors
 from convcheck.observe.source import is_observers
 from convcheck.observe.wrapping import around
@@ -22,7 +23,8 @@ _OF_A_POLICY = ("param_dtype", "reduce_dtype", "output_dtype")
 
 
 class ForcedFp32(Intervention):
-    def __init__(self) -> None:
+    def __init__(self, after_set_up: bool) -> None:
+        self._is_waiting = after_set_up
         self._in_optimizer = False
         """An optimizer's own casts, such as Muon's to bf16, are part of its rule."""
         self._policy_is_widened = False
@@ -30,6 +32,11 @@ class ForcedFp32(Intervention):
     def install(self) -> None:
         _switch_off(torch.autocast)
         _switch_off(torch.amp.GradScaler)
+        nn.modules.module.register_module_forward_pre_hook(_widened_inputs)  # type: ignore[arg-type]
+        if not self._is_waiting:
+            self._widen_from_now_on()
+
+    def _widen_from_now_on(self) -> None:
         for name in ("to", "half", "bfloat16", "type"):
             self._widen_cast(name)
 
@@ -37,12 +44,17 @@ class ForcedFp32(Intervention):
         def set_default_dtype(original: Any, dtype: torch.dtype) -> None:
             original(_wide(dtype))
 
+        torch.set_default_dtype(torch.get_default_dtype())
         hooks = nn.modules.module
         hooks.register_module_parameter_registration_hook(lambda module, name, x: _widen_in_place(x))
         hooks.register_module_buffer_registration_hook(lambda module, name, x: _widen_in_place(x))
-        hooks.register_module_forward_pre_hook(_widened_inputs)  # type: ignore[arg-type]
 
     def module_entered(self, module: nn.Module) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            self._widen_from_now_on()
+            for held in (x for root in find_roots() for x in (*root.parameters(), *root.buffers())):
+                _widen_in_place(held)
         for tensor in (*module._parameters.values(), *module._buffers.values()):  # a loader may register none
             _widen_in_place(tensor)
         # FSDP2 reads its policy in its first forward, and the program has imported it by then.

@@ -32,7 +32,7 @@ class Sites:
         source, caller = running_lines(within_backward=self.phase == "backward")
         module = self.modules[-1] if self.modules else None
         node = torch._C._current_autograd_node()
-        if node is not None and (forward := self._of_nodes.get(node._sequence_nr())):
+        if node is not None and (forward := self._of_node(node._sequence_nr())):
             module = module or forward.module
             if source is None:
                 source, caller = forward.place.source, forward.place.caller
@@ -42,6 +42,10 @@ class Sites:
         """Autograd has just made the node of the operator that is running. Its backward has no line of its own."""
         if (number := torch.autograd._get_sequence_nr() - 1) not in self._of_nodes:
             self._of_nodes[number] = self.here(name)
+
+    def _of_node(self, number: int) -> Site | None:
+        """A custom function may make further nodes before it runs any operator. The first of them is noted."""
+        return self._of_nodes.get(number) or next((x for later, x in self._of_nodes.items() if later > number), None)
 
     def forget_nodes(self) -> None:
         self._of_nodes.clear()
