@@ -26,5 +26,6 @@ def test_the_incident_is_caught_and_its_mended_case_passes(suite, case, message,
     )
     assert [(x.name, x.findings, x.reason) for x in results.cases if x.outcome != "passed"] == []
     assert any(not x.expect for x in results.cases)
+    assert [(x.name, x.warnings) for x in results.cases if x.warnings and not x.expect] == []
     incident = next(x for x in results.cases if x.name == case)
     assert re.search(message, incident.findings[0].message), incident.findings[0]

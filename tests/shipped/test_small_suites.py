@@ -8,6 +8,7 @@ import convcheck
 def passing_cases(suite, out):
     results = convcheck.run(suite, device="cpu", out=out, strict=True)
     assert [(case.name, case.findings, case.reason) for case in results.cases if case.outcome != "passed"] == []
+    assert [(case.name, case.warnings) for case in results.cases if case.warnings and not case.expect] == []
     assert results.passed
     return results.cases
 
@@ -25,8 +26,9 @@ def test_passes_against_its_committed_baseline_and_its_overflows_happen(suite, o
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", ["fsdp2", "fp8"])
-def test_passes_with_no_warning(suite, tmp_path):
-    assert [case.warnings for case in passing_cases(suite, tmp_path) if case.warnings] == []
+def test_sharding_and_fp8(suite, tmp_path):
+    causes = {"fsdp2": [None, None, None, "stale-optimizer"], "fp8": [None, "precision-loss", "update-scale"]}
+    assert [case.cause for case in passing_cases(suite, tmp_path)] == causes[suite]
 
 
 @pytest.mark.slow
