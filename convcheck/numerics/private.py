@@ -23,6 +23,7 @@ NEEDS = {
         ("torch._C:_dispatch_keyset_full_after", "torch._C:DispatchKey.BackendSelect"),
         "precision and underflow are not checked, and no baseline can be recorded",
     ),
+    "by hand": Need(("torch._C:_dispatch_has_kernel",), "a program with no optimizer cannot be judged"),
     "twins": Need(
         ("torch._C:_current_graph_task_id", "torch._C:_current_autograd_node", "torch.autograd:_get_sequence_nr"),
         "no baseline can be recorded",

@@ -94,7 +94,7 @@ class ByHand(Listener):
     def _is_possible(self) -> bool:
         optimizers = self._observer.optimizers
         others = any(x.optimizer() is not self._adapter for x in optimizers.tracked)
-        return not (others or optimizers.idle or private.gone("kernels"))
+        return not (others or optimizers.idle or private.gone("kernels") or private.gone("by hand"))
 
     def _listen(self) -> None:
         if self._tap:
