@@ -15,7 +15,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 import convcheck
-from convcheck.api.progress import Progress
+from convcheck.judge.progress import Progress
 
 
 class Lines(Progress):

@@ -24,6 +24,8 @@ class Cause:
     """Another environment can give it all by itself."""
     by_experiment: bool = False
     """It leads where an eager rerun shows that the compiler is to blame."""
+    settles: bool = False
+    """Found at the first step, it is the cause whatever comes later, so the run need not go on."""
     unproven: bool = False
     """A warning that a pass rests on too little, which --strict makes an error."""
 
@@ -33,11 +35,11 @@ _TABLE = (
     Cause("init-order"),
     Cause("nondeterministic", by_experiment=True),
     Cause("recipe-unstable"),
-    Cause("stale-optimizer"),
-    Cause("precision-not-applied"),
+    Cause("stale-optimizer", settles=True),
+    Cause("precision-not-applied", settles=True),
     Cause("compile-not-applied"),
     Cause("duplicate-data"),
-    Cause("rank-divergence"),
+    Cause("rank-divergence", settles=True),
     Cause("resume", may_be_chance=True),
     Cause("scale-overflow", ending=True),
     Cause("non-finite", ending=True),
@@ -80,6 +82,7 @@ _TABLE = (
 )
 CAUSES = tuple(cause.name for cause in _TABLE)
 INTENDABLE = tuple(cause.name for cause in _TABLE if cause.intendable)
+FIRST_FROM_BANDS = next(cause.name for cause in _TABLE if cause.from_bands)
 
 
 def traits(name: str) -> Cause:

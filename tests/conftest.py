@@ -16,6 +16,7 @@ from hypothesis import Phase, settings
 
 from convcheck import nvidia_smi
 from convcheck.execute.hardware import detect
+from convcheck.formats import TWIN_FORMATS, band_format
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Placement, opened
 from convcheck.judge.record import record
@@ -69,16 +70,16 @@ class Lab:
         path.write_text(json.dumps({"steps": 20, "preload": True, "cases": [{"name": "x", "command": "x"}], **keys}))
         return Jobs(load(path), self.machine, self.folder / f"runs{self._count}")
 
-    def baseline(self, reference="python mlp.py", **keys):
-        key = json.dumps([reference, keys])
+    def baseline(self, reference="python mlp.py", formats=("fp16",), **keys):
+        key = json.dumps([reference, formats, keys])
         if key not in self._baselines:
-            self._baselines[key] = record(self.jobs(reference={"command": reference}, **keys))
+            self._baselines[key] = record(self.jobs(reference={"command": reference}, **keys), list(formats))
         return self._baselines[key]
 
     def judge(self, command, reference="python mlp.py", suite=None, baseline=None, strict=False, **case):
         precision = next((word for word in shlex.split(command) if word in ("fp16", "bf16")), "fp32")
         case = {"name": "case", "command": command, "precision": precision, **case}
-        baseline = baseline or self.baseline(reference, **suite or {})
+        baseline = baseline or self.baseline(reference, [band_format(case["precision"])], **suite or {})
         jobs = self.jobs(reference={"command": reference}, cases=[case], **suite or {})
         return judge(jobs, baseline, jobs.suite.cases[0], strict=strict)
 
@@ -137,7 +138,7 @@ def project(tmp_path, lab):
 
     shutil.copy(lab.programs / "mlp.py", tmp_path)
     (tmp_path / "baselines").mkdir()
-    (tmp_path / "baselines" / "mlp.json").write_text(store.dumps(lab.baseline()))
+    (tmp_path / "baselines" / "mlp.json").write_text(store.dumps(lab.baseline(formats=TWIN_FORMATS)))
 
     def write(cases, **keys):
         listed = [{"name": name, **({"command": x} if isinstance(x, str) else x)} for name, x in cases.items()]

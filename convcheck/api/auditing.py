@@ -12,6 +12,7 @@ from convcheck.errors import RunError
 from convcheck.formats import band_format
 from convcheck.judge.follow_ups import Confirming, Standing
 from convcheck.judge.jobs import UNPROBED, Jobs
+from convcheck.judge.own_twins import use_own_twins
 from convcheck.judge.placement import ranks_of
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
@@ -67,6 +68,10 @@ def audit(jobs: Jobs, baseline: Baseline, case: Case, healthy_runs: int, done: C
     result = judge(jobs, baseline, case)
     if result.outcome != "passed":  # it would seem to catch everything
         return Audit(result, [], [], 0)
+    if not baseline.has_bands(case.precision):
+        reruns = Reruns(jobs, baseline, case)
+        use_own_twins(reruns, [], on_grid=False)
+        baseline = reruns.baseline
 
     def descend(ladder: Ladder) -> Sensitivity:
         found = _descend(jobs, baseline, ladder)

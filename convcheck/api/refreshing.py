@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convcheck.api import output
-from convcheck.api.progress import Progress
 from convcheck.baseline import store
 from convcheck.baseline.change import Change
 from convcheck.baseline.model import Baseline
@@ -16,8 +15,9 @@ from convcheck.errors import BaselineError, ConvcheckError, Exit, RefreshRefused
 from convcheck.files import locked, write_whole
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Machine, Placement, opened
+from convcheck.judge.machine import Placement, opened
 from convcheck.judge.placement import why_it_cannot_run
+from convcheck.judge.progress import Progress
 from convcheck.report import markdown, plots
 from convcheck.suite.locate import load_all
 from convcheck.suite.model import Suite, file_name
@@ -59,7 +59,7 @@ def refresh(
             try:
                 _refuse_strangers(suite.baseline_path)
                 with output.claimed(Path(out) / "refresh" / file_name(suite.name), wait=True) as folder:
-                    new = _recorded(suite, machine, folder, progress or Progress())
+                    new = record.record(Jobs(suite, machine, folder, progress or Progress()))
                     _replace(suite, new, folder, allow_worse, review)
             except ConvcheckError as error:
                 outcome = Refreshed(suite.name, suite.baseline_path, error.exit_code, str(error))
@@ -70,11 +70,6 @@ def refresh(
 def _refuse_strangers(path: Path) -> None:
     if not store.may_replace(path):
         raise RefreshRefused(f"{path} is no baseline, and stays as it is. Name another file under `baseline:`.")
-
-
-def _recorded(suite: Suite, machine: Machine, folder: Path, progress: Progress) -> Baseline:
-    progress.recording(suite.name, record.RUNS)
-    return record.record(Jobs(suite, machine, folder), lambda: progress.recorded_one(suite.name))
 
 
 def _replace(suite: Suite, new: Baseline, folder: Path, allow_worse: bool, review: Review | None) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convcheck.api import output
-from convcheck.api.progress import Progress
 from convcheck.errors import UsageError
+from convcheck.judge.progress import Progress
 from convcheck.report.names import refuse_strangers, remove_stale_reports
 from convcheck.suite.locate import load_all
 from convcheck.suite.select import select

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import convcheck
 from convcheck.api import output
-from convcheck.api.progress import Progress
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
 from convcheck.errors import BaselineError, ConvcheckError, own_fault
@@ -22,6 +21,7 @@ from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine
 from convcheck.judge.placement import ranks_of, why_it_cannot_run
+from convcheck.judge.progress import Progress
 from convcheck.judge.runs import Cancelled
 from convcheck.judge.verdict import judge
 from convcheck.report.writing import write_reports
@@ -107,7 +107,7 @@ class Session:
                     )
             else:
                 runnable.append(case)
-        jobs = Jobs(suite, self._machine, self._folder / file_name(suite.name))
+        jobs = Jobs(suite, self._machine, self._folder / file_name(suite.name), self._progress)
         try:
             baseline = self._baseline(jobs) if runnable else None
         except ConvcheckError as error:
@@ -120,11 +120,7 @@ class Session:
 
     def _baseline(self, jobs: Jobs) -> Baseline:
         name = jobs.suite.name
-        if self._fresh:
-            self._progress.recording(name, record.RUNS)
-            baseline = record.record(jobs, lambda: self._progress.recorded_one(name))
-        else:
-            baseline = store.load_for(jobs.suite)
+        baseline = record.record(jobs) if self._fresh else store.load_for(jobs.suite)
         self._suites[name] = replace(self._suites[name], baseline=baseline.provenance)
         with suppress(OSError):  # on a full disk the cases will say so
             copy = jobs.folder / output.BASELINE_COPY

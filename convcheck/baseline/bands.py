@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.baseline.model import Baseline, Spread
-from convcheck.errors import RunError
 from convcheck.formats import FORMATS, band_format
 from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, RATIO, UPDATE, Series, Signal, Signals
 
@@ -101,10 +100,18 @@ class Band:
 
 
 def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) -> dict[Signal, Band]:
-    """With a replay, the bands are centred on it instead, and keep the twins' spread."""
+    """None without twins of that format. With a replay they are centred on it instead, and keep the twins' spread."""
     number_format = band_format(precision)
     if number_format not in baseline.spreads:
-        raise RunError(f"The baseline has no {number_format} twins, and so no bands for this case. Refresh it.")
+        return {}
+    if replay is not None:
+        return _bands(baseline, number_format, replay)
+    if number_format not in baseline.derived:
+        baseline.derived[number_format] = _bands(baseline, number_format, None)
+    return dict(baseline.derived[number_format])
+
+
+def _bands(baseline: Baseline, number_format: str, replay: Signals | None) -> dict[Signal, Band]:
     spreads = baseline.spreads[number_format]
     signals = baseline.signals if replay is None else replay
     sigmas = {name: _pooled(spread.deviation) for name, spread in spreads.items()}

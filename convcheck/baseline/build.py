@@ -28,7 +28,7 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
     """`twins` has, for each format, the ranks of each twin."""
     signals = signals_of(reference, suite.steps)
     whole, whole_twins = merged(reference), {kind: list(map(merged, runs)) for kind, runs in twins.items()}
-    lead = calibrated(whole, [twin for runs in whole_twins.values() for twin in runs])
+    lead = calibrated(whole, whole, [twin for runs in whole_twins.values() for twin in runs])
     records = list(map(without_tensors, lead.records))
     probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
     kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
@@ -47,7 +47,7 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
             number_format: bands.spreads(signals, [signals_of(ranks, suite.steps) for ranks in runs])
             for number_format, runs in twins.items()
         },
-        twins=min(map(len, twins.values())),
+        twins=min(map(len, twins.values()), default=0),
         early=early.sampled(whole, whole_twins),
     )
 
@@ -58,9 +58,11 @@ def with_twins(baseline: Baseline, kind: str, reference: list[Trace], twins: lis
     """
     steps = baseline.steps
     spreads = bands.spreads(signals_of(reference, steps), [signals_of(ranks, steps) for ranks in twins])
-    sampled = early.sampled(merged(reference), {kind: list(map(merged, twins))})
+    whole, whole_twins = merged(reference), list(map(merged, twins))
+    sampled = early.sampled(whole, {kind: whole_twins})
     return replace(
         baseline,
+        reference=calibrated(baseline.reference, whole, whole_twins),
         spreads=baseline.spreads | {kind: baseline.spreads.get(kind, {}) | spreads},
         early={
             name: replace(x, spreads=x.spreads | sampled[name].spreads) if name in sampled else x

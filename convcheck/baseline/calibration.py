@@ -15,12 +15,13 @@ _TWINS_SHARE = 1 / 3
 """Of an input's tolerance. Where a twin uses more, a healthy case could use it all."""
 
 
-def calibrated(reference: Trace, twins: list[Trace]) -> Trace:
-    sporadic: dict[tuple[int, int], set[str]] = {}
-    for ours, theirs in _pairs(reference, twins):
+def calibrated(reference: Trace, of_their_day: Trace, twins: list[Trace]) -> Trace:
+    """Adds to the reference what the twins show against the run of it that was made with them."""
+    sporadic = {(x.optimizer, x.step): set(x.sporadic) for x in reference.records}
+    for ours, theirs in _pairs(of_their_day, twins):
         sporadic.setdefault((ours.optimizer, ours.step), set()).update(_trained(ours) ^ _trained(theirs))
     records = [replace(x, sporadic=sorted(sporadic.get((x.optimizer, x.step), ()))) for x in reference.records]
-    return with_inexact(replace(reference, records=records), moved_inputs(reference, twins))
+    return with_inexact(replace(reference, records=records), moved_inputs(of_their_day, twins))
 
 
 def moved_inputs(reference: Trace, others: list[Trace]) -> set[str]:

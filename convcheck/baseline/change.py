@@ -26,7 +26,7 @@ def facts(baseline: Baseline) -> dict[str, str]:
         if band := bands_of(baseline, number_format).get(LOSS):
             low, high = (_ending(band.at(edge)) for edge in (-ALARM, ALARM))
             found[f"{number_format} band of the last fifth"] = f"{low:.4g} to {high:.4g}"
-    found["signals"] = f"{len(baseline.signals)}, from {baseline.twins} twins of each format"
+    found["signals"] = f"{len(baseline.signals)}, from {baseline.twins} twins for {' and for '.join(baseline.spreads)}"
     return found | baseline.provenance
 
 
@@ -61,8 +61,9 @@ class Change:
         remarks = [f"{change}." for change in differences(self.old.definition, self.new.definition)]
         if self.old.steps == self.new.steps:
             turns = early_signals(stored_samples(self.new), stored_samples(self.old), self.old.steps)
-            turn_bands = {name: x for name, x in early_bands(self.old, "fp32").items() if name.family in TURNS}
-            if first := Comparison(self.new.signals | turns, bands_of(self.old, "fp32") | turn_bands).first:
+            old = self.old.for_reference()
+            turn_bands = {name: x for name, x in early_bands(old, "fp32").items() if name.family in TURNS}
+            if first := Comparison(self.new.signals | turns, bands_of(old, "fp32") | turn_bands).first:
                 remarks.append(
                     f"The new reference leaves the old bands at step {first.step}, in {first.signal.in_words}."
                 )
@@ -76,7 +77,7 @@ class Change:
         if self.old is None:
             return None
         shared = min(self.old.steps, self.new.steps)
-        for name, band in bands_of(self.old, "fp32").items():
+        for name, band in bands_of(self.old.for_reference(), "fp32").items():
             if name in self.new.signals and "loss" in name.lower() and name.family in (LOSS, METRIC):
                 new, limit = self.new.signals[name], band.at(ALARM)
                 # Another number of steps is no loss in itself: it must be behind both at its end and step for step.

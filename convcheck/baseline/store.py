@@ -124,7 +124,7 @@ def _baseline(file: _File) -> Baseline:
             raise ValueError(f"is damaged: `{name}` does not have one value for each step.")
         return np.array(table[name], dtype=np.float64)
 
-    if not file.signals or not file.offsets:
+    if not file.signals or (file.twins and not file.offsets):
         raise ValueError("is damaged: it has no signals, or no twins.")
     spreads = {
         kind: {

@@ -48,7 +48,7 @@ def check(evidence: Evidence) -> Verdicts:
     yield from _unchecked(evidence)
     yield from _too_wide(evidence.comparison)
     yield from _departures(evidence)
-    yield from _progress(evidence)
+    yield from progress(evidence)
     yield from _chance(evidence.comparison)
 
 
@@ -145,7 +145,7 @@ def _departures(evidence: Evidence) -> Verdicts:
             yield found(cause, own.step, own.subject, seen, remedy, expected=_range(own))
 
 
-def _progress(evidence: Evidence) -> Verdicts:
+def progress(evidence: Evidence) -> Verdicts:
     applied = [record for record in evidence.trace.records if not record.skipped]
     if applied and not any(any(record.updates.values()) for record in applied):
         yield found("no-progress", None, None, "No step changes a weight.", "Check the learning rate.")

@@ -85,7 +85,9 @@ def _trained(evidence: Evidence) -> Verdicts:
             due = {int(at) + 1 for at in np.flatnonzero(expected[GRADIENT.of(name)] > 0)}
             given = {x.step for x in evidence.trace.records if name in x.gradients}
             due = {step for step in due if (optimizer, step) in stepped}
-            lacking = _beyond_routing(name, routed[name], due, evidence) if name in routed else due - given
+            # Without twins, nothing shows which tensors rounding can leave without a sample.
+            like = routed.get(name, None if evidence.has_twins or seen is None else [name])
+            lacking = _beyond_routing(name, like, due, evidence) if like else due - given
             if lacking:
                 missing[name] = min(lacking)
     unexpected = (x for x in evidence.signals if x not in expected and x not in evidence.baseline.signals)

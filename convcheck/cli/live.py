@@ -3,19 +3,38 @@
 from __future__ import annotations
 
 import re
+import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 
 from rich import progress as bars
 from rich.console import Console
 
-from convcheck.api.progress import Progress
+from convcheck.findings import Finding
+from convcheck.judge.progress import Progress
 from convcheck.report import text
 from convcheck.report.screen import STYLES, say
 from convcheck.results import CaseResult
 from convcheck.trace.writer import trace_file
+
+_QUIET_SECONDS = 15
+"""In a pipe, the least time between two lines of progress."""
+
+
+def _time_left(spent: float, share: float) -> str:
+    left = spent * (1 - min(share, 1)) / share
+    return f"about {left / 60:.0f} min left" if left > 100 else f"about {left:.0f} s left"
+
+
+@dataclass
+class _Runs:
+    """Those of a reference and its twins."""
+
+    due: int = 0
+    done: int = 0
+    since: float = field(default_factory=time.monotonic)
 
 
 @dataclass
@@ -48,7 +67,8 @@ class Live(Progress):
         self._cases: dict[tuple[str, str], _Case] = {}
         self._overall: bars.TaskID | None = None
         self._cost, self._since = 0.0, time.monotonic()
-        self._runs = self._recorded = 0
+        self._runs, self._lock = _Runs(), threading.Lock()
+        self._said = time.monotonic()
 
     def __enter__(self) -> Live:
         return self
@@ -73,22 +93,43 @@ class Live(Progress):
 
     def _show(self, share: float) -> None:
         if self._overall is not None and share > 0.02:
-            left = (time.monotonic() - self._since) * (1 - min(share, 1)) / share
-            note = f"about {left / 60:.0f} min left" if left > 100 else f"about {left:.0f} s left"
-            self._bars.update(self._overall, completed=share, note=note)
+            self._bars.update(self._overall, completed=share, note=_time_left(time.monotonic() - self._since, share))
+
+    def _say(self, line: str, style: str = "") -> None:
+        self._said = time.monotonic()
+        say(self._screen, line, style)
+
+    def _is_due(self) -> bool:
+        return not self._screen.is_interactive and time.monotonic() - self._said >= _QUIET_SECONDS
 
     def recording(self, suite: str, runs: int) -> None:
         self.pause()
-        say(
-            self._screen,
-            f"Recording a baseline for {text.one_line(suite)}: {runs} runs of the reference and its twins.",
-        )
+        self._say(f"Recording a baseline for {text.one_line(suite)}: {runs} runs of the reference and its twins.")
         self._begin("recording")
-        self._runs, self._recorded = runs, 0
+        self._runs = _Runs(runs)
+
+    def making_twins(self, suite: str, number_format: str, runs: int) -> None:
+        with self._lock:
+            if self._runs.done >= self._runs.due:
+                self._runs = _Runs()
+            self._runs.due += runs
+            self._say(f"Making {runs} {number_format} twins of {text.one_line(suite)}'s reference, for the bands.")
 
     def recorded_one(self, suite: str) -> None:
-        self._recorded += 1
-        self._show(self._recorded / self._runs)
+        with self._lock:
+            runs = self._runs
+            runs.done += 1
+            if not self._cases:
+                self._show(runs.done / runs.due)
+            if self._is_due() and runs.done < runs.due:
+                left = _time_left(time.monotonic() - runs.since, runs.done / runs.due)
+                self._say(f"{runs.done} of {runs.due} runs done, {left}.")
+
+    def found(self, suite: str, case: str, findings: list[Finding]) -> None:
+        for finding in findings:
+            self._say(
+                f"{finding.severity} {text.label(suite, case)}  {finding.cause}: {text.one_line(finding.seen or finding.message)}"
+            )
 
     def planned(self, suite: str, case: str, steps: int, cost: float, folder: Path) -> None:
         if not self._cases:
@@ -103,10 +144,12 @@ class Live(Progress):
             line = f"{result.outcome:<7} {text.label(suite, result.name)}  {result.seconds:.1f} s"
             if any(finding.cause == "no-bands" for finding in result.warnings):
                 line += f"  {text.no_bands(result)}"
-            say(self._screen, line, STYLES[result.outcome])
+            self._say(line, STYLES[result.outcome])
 
     def tick(self) -> None:
         if not self._screen.is_interactive:
+            if self._is_due() and self._runs.done >= self._runs.due:
+                self._say_steps()
             return
         for (suite, name), case in self._cases.items():
             case.follow()
@@ -117,3 +160,10 @@ class Live(Progress):
                 self._bars.update(case.bar, completed=case.taken, note=note)
         left = sum(case.cost * (1 - 0.9 * min(case.taken / case.steps, 1)) for case in self._cases.values())
         self._show(1 - left / (self._cost or 1))
+
+    def _say_steps(self) -> None:
+        for case in self._cases.values():
+            case.follow()
+        running = [(key, x) for key, x in self._cases.items() if 0 < x.taken < x.steps]
+        if running:
+            self._say("; ".join(f"{text.label(*key)} is at step {x.taken} of {x.steps}" for key, x in running) + ".")

@@ -29,6 +29,8 @@ class Job:
     spans_nodes: bool = False
     """Its command starts ranks on other machines, which see its folder at the same path, and has its own rendezvous."""
     may_fork: bool = False
+    preload: list[str] = field(default_factory=list)
+    """What is imported before the fork, besides torch."""
     attempt: int = 0
     """Sets apart a run that is repeated on purpose."""
     cost: float = 1.0
@@ -47,12 +49,14 @@ class Job:
 
 @dataclass(frozen=True)
 class Ending:
-    status: Literal["finished", "crashed", "timeout", "unstarted", "lost", "cancelled"]
+    status: Literal["finished", "stopped", "crashed", "timeout", "unstarted", "lost", "cancelled"]
     seconds: float = 0.0
     code: int = 0
     rank: int = 0
     detail: str = ""
     changes: Changes = field(default_factory=Changes)
+    not_preloaded: str = ""
+    """Why it had to import by itself what it was meant to find imported."""
 
 
 class Executor(Protocol):

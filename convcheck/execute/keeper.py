@@ -25,6 +25,7 @@ import psutil
 from convcheck.execute import changes, libc
 from convcheck.execute.protection import Protection
 from convcheck.observe.file_guard import NO_SPACE
+from convcheck.trace.folder import STOP
 
 Become = Callable[[dict[str, Any]], NoReturn]
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -41,7 +42,8 @@ def execute(process: dict[str, Any]) -> NoReturn:
     os.execve(process["argv"][0], process["argv"], process["env"])
 
 
-def keep(connection: socket.socket, become: Become) -> None:
+def keep(connection: socket.socket, become: Become, **more: str) -> None:
+    """`more` is added to its answer."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans, daemons included, become our children and can still be found
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     order = json.loads(connection.makefile("rb").readline() or "null")
@@ -59,7 +61,7 @@ def keep(connection: socket.socket, become: Become) -> None:
     finally:
         remove_scratch(scratch)
     with contextlib.suppress(OSError):
-        connection.sendall(json.dumps(ending).encode() + b"\n")
+        connection.sendall(json.dumps(ending | more).encode() + b"\n")
 
 
 def remove_scratch(scratch: Path) -> None:
@@ -98,6 +100,8 @@ def _run(order: dict[str, Any], connection: socket.socket, become: Become, prote
             running.pop(pid, None)
             if not pid and not protection.serve(connection, 0.02):
                 return {"status": "cancelled"}
+            if not pid and os.path.exists(os.path.join(order["folder"], STOP)):
+                return {"status": "stopped"}
             if time.monotonic() > deadline:
                 _ask_for_stacks(list(running))
                 return {"status": "timeout"}

@@ -18,12 +18,11 @@ import psutil
 
 from convcheck.execute import launch
 from convcheck.execute.changes import Changes, output_disk_is_full, scratch_disk_is_full
+from convcheck.execute.fork_servers import ForkServers, spawn, why_not_forked
 from convcheck.execute.job import Ending, Job
 from convcheck.execute.keeper import remove_scratch
 from convcheck.execute.slots import Closed, Slots
 from convcheck.trace.watch import RUN_VARIABLE
-
-_HOME = str(Path(__file__).parent.parent.parent)
 
 
 class LocalExecutor:
@@ -36,7 +35,7 @@ class LocalExecutor:
         self._closed = False
         self._proven = {"overlaid": False, "intercepted": False}
         self._connections: set[socket.socket] = set()
-        self._preloaded: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._servers = ForkServers()
 
     def run(self, job: Job, folder: Path) -> Ending:
         try:
@@ -68,11 +67,7 @@ class LocalExecutor:
                 # Half closed: the keeper can still answer, which it does once the job's processes are gone.
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_WR)
-            if self._preloaded:
-                self._preloaded[0].kill()
-                self._preloaded[0].wait()
-                self._preloaded[1].close()
-                self._preloaded = None
+            self._servers.close()
 
     def _run(self, job: Job, folder: Path, scratch: Path, gpus: list[str]) -> Ending:
         if not Path(job.cwd).is_dir():
@@ -83,10 +78,10 @@ class LocalExecutor:
         with launch.on_full_disk(scratch_disk_is_full(scratch.parent)):
             stages = launch.stages(job, folder, scratch, gpus, _free_port())
         places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
-        # Variables and CUDA are read at start-up, so only a job that needs neither can begin as a fork.
-        fork = job.may_fork and not (job.env or gpus or job.spans_nodes)
-        fork = fork and all(launch.is_own_python(x[0]["argv"]) for x in stages)
-        ours, keeper = self._connect(fork and sys.platform == "linux")
+        # CUDA is read at start-up, so only a job that needs none can begin as a fork.
+        fork = job.may_fork and not (gpus or job.spans_nodes) and sys.platform == "linux"
+        afresh = why_not_forked(job, [x[0]["argv"] for x in stages]) if fork else None
+        ours, keeper = self._connect(job if fork and not afresh else None)
         started = time.monotonic()
         try:
             order = {"stages": stages, "timeout": job.timeout, "proven": self._proven, "shared": job.spans_nodes}
@@ -96,6 +91,8 @@ class LocalExecutor:
                 answer = {"status": "cancelled" if self._closed else "lost"}
             if (changes := answer.pop("changes", {})) and not job.spans_nodes:
                 self._proven = {feature: changes[feature] for feature in self._proven}
+            if afresh:
+                answer["not_preloaded"] = afresh
             return Ending(**answer, seconds=time.monotonic() - started, changes=Changes(**changes))
         finally:
             with self._lock:
@@ -104,40 +101,13 @@ class LocalExecutor:
             if keeper:
                 keeper.wait()
 
-    def _connect(self, fork: bool) -> tuple[socket.socket, subprocess.Popen[bytes] | None]:
+    def _connect(self, forked: Job | None) -> tuple[socket.socket, subprocess.Popen[bytes] | None]:
         with self._lock:
             if self._closed:
                 raise Closed
-            keeper = None
-            if fork:
-                if self._preloaded is None or self._preloaded[0].poll() is not None:
-                    self._preloaded = _spawn("preloaded")
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    socket.send_fds(self._preloaded[1], [b"j"], [theirs.fileno()])
-            else:
-                keeper, ours = _spawn("keeper")
+            keeper, ours = (None, self._servers.connect(forked)) if forked else spawn("keeper", [], {})
             self._connections.add(ours)
             return ours, keeper
-
-
-def _spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    ours, theirs = socket.socketpair()
-    # Thread pools do not survive a fork, so none may start before it.
-    quiet = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    target = f"convcheck.execute.{module}"
-    code = f"import runpy, sys; sys.path.append({_HOME!r}); runpy.run_module({target!r}, None, '__main__')"
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", code, str(theirs.fileno())],
-            env=launch.base_environment() | quiet,
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for convcheck, which then ends the jobs in good order
-        )
-    return process, ours
 
 
 def _ask(connection: socket.socket, order: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,9 +1,9 @@
-"""A process that has imported torch but not used it. It forks a keeper for each job, which saves seconds a run."""
+"""A process that has imported torch and other libraries, but not used them. It forks a keeper for each job."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -14,18 +14,50 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
+from types import FunctionType
 from typing import Any, NoReturn
 
-from convcheck.execute.keeper import keep
+from convcheck.execute.keeper import execute, keep
 
-_MODULES = ("torch", "torch._dynamo", "torchvision", "convcheck.train.loop", "convcheck.observe.start")
+_ALWAYS = ("torch", "torch._dynamo", "convcheck.observe.start")
+_Namespace = dict[str, Any]
+_Borrowed = list[tuple[_Namespace, str, _Namespace, str]]
 
 
-def serve(control: socket.socket) -> None:
-    gc.disable()
-    for name in _MODULES:
-        with contextlib.suppress(Exception):  # the job that needs it will fail with the reason in its own log
+def _load(modules: Iterable[str]) -> str:
+    """Returns what went wrong first. A job that needs that module will fail with the whole story in its own log."""
+    problems = []
+    for name in modules:
+        try:
             importlib.import_module(name)
+        except (Exception, SystemExit) as error:
+            problems.append(f"importing {name} outside the program's folder raised {type(error).__name__}: {error}")
+    return next(iter(problems), "")
+
+
+def _functions(modules: Iterable[str]) -> Iterator[tuple[_Namespace, str, int]]:
+    for namespace in (getattr(sys.modules[name], "__dict__", {}) for name in modules):
+        yield from ((namespace, key, id(x)) for key, x in list(namespace.items()) if type(x) is FunctionType)
+
+
+def _borrowed(libraries: set[str]) -> _Borrowed:
+    """Where they hold a function of torch's, as after `from torch.nn.utils import clip_grad_norm_`, and its homes."""
+    of_torch = {name for name in sys.modules if name.partition(".")[0] == "torch"}
+    homes = defaultdict(list)
+    for namespace, key, identity in _functions(of_torch):
+        homes[identity].append((namespace, key))
+    return [(held, key, *home) for held, key, identity in _functions(libraries - of_torch) for home in homes[identity]]
+
+
+def serve(control: socket.socket, modules: list[str]) -> None:
+    gc.disable()
+    _load(_ALWAYS)
+    before = set(sys.modules)
+    problem = _load(modules)
+    become = functools.partial(_interpret, _borrowed(set(sys.modules) - before))
     gc.freeze()  # or the first collection in each fork would copy every page
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -34,14 +66,22 @@ def serve(control: socket.socket) -> None:
             try:
                 control.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                keep(socket.socket(fileno=descriptors[0]), _interpret)
+                keep(socket.socket(fileno=descriptors[0]), become, not_preloaded=problem)
             finally:
                 os._exit(0)
         os.close(descriptors[0])
 
 
-def _interpret(process: dict[str, Any]) -> NoReturn:
+def _interpret(borrowed: _Borrowed, process: dict[str, Any]) -> NoReturn:
     """Does in this process what `python ARGUMENTS` would do in a new one."""
+    safe_path = process["argv"][1] == "-P"
+    arguments = process["argv"][1 + safe_path :]
+    first = os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0]))
+    listed = process["env"]["PYTHONPATH"].split(os.pathsep)[1:]  # after convcheck's own
+    own = [*([] if safe_path else [first]), *map(os.path.abspath, listed)]
+    if _hide_a_loaded_module([folder for folder in own if folder not in sys.path]):
+        execute(process)
+    sys.path[:] = [*own, *(folder for folder in sys.path if folder not in own)]
     os.environ.clear()
     os.environ.update(process["env"])
     tempfile.tempdir = None
@@ -50,8 +90,8 @@ def _interpret(process: dict[str, Any]) -> NoReturn:
     try:
         importlib.import_module("torch").set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         importlib.import_module("convcheck.observe.process").prepare()
-        importlib.import_module("convcheck.observe.start").start()
-        _run_main(process["argv"][1:])
+        _start_observer(borrowed)
+        _run_main(arguments)
     except SystemExit as stop:
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)
@@ -65,19 +105,30 @@ def _interpret(process: dict[str, Any]) -> NoReturn:
     os._exit(code)
 
 
+def _hide_a_loaded_module(folders: list[str]) -> bool:
+    """Such as a program's own `datasets.py`, which it must get in place of the library."""
+    specs = (PathFinder.find_spec(name, folders) for name in list(sys.modules) if "." not in name)
+    return any(spec and spec.origin and spec.name not in ("__main__", "convcheck") for spec in specs)
+
+
+def _start_observer(borrowed: _Borrowed) -> None:
+    """Had the libraries been imported after it, they would hold its wrappers."""
+    importlib.import_module("convcheck.observe.start").start()
+    for held, key, wrapper in [
+        (held, key, home[name]) for held, key, home, name in borrowed if home[name] is not held[key]
+    ]:
+        held[key] = wrapper
+
+
 def _run_main(arguments: list[str]) -> None:
-    safe_path = arguments[0] == "-P"
-    arguments = arguments[safe_path:]
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
-        sys.path[:0] = [] if safe_path else [os.getcwd()]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = arguments
-        sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
         runpy.run_path(arguments[0], run_name="__main__")
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
     os._exit(0)  # tearing torch down takes a second, for nothing

@@ -39,7 +39,7 @@ class SharingExecutor:
             return self._alone(job, folder)
         ending = self._executor.run(replace(job, gpu_share=share), folder)
         memory = GpuMemory.load(folder)
-        if ending.status in ("cancelled", "unstarted"):
+        if ending.status in ("cancelled", "stopped", "unstarted"):
             return ending
         # Libraries report a lack of memory in many words, and a neighbour can cause a time-out. A refused allocation
         # that the run survived counts too: a probe was lost to it, or cuDNN took another algorithm.

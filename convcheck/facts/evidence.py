@@ -85,7 +85,17 @@ class Evidence:
     """In place of confirming reruns, what they confirmed: each departure's signal and step, and if it is a drift."""
 
     def with_reruns(self, reruns: list[Rerun]) -> Evidence:
-        return replace(self, reruns=(*self.reruns, *reruns))
+        extended = replace(self, reruns=(*self.reruns, *reruns))
+        kept = ["trace", "signals", "paired", "running_statistics"]
+        if not any(x.purpose in (Purpose.REPLAY, Purpose.CONFIRMING) for x in reruns):
+            kept += ["replay", "comparison"]
+        vars(extended).update({name: vars(self)[name] for name in kept if name in vars(self)})
+        return extended
+
+    @property
+    def has_twins(self) -> bool:
+        """Of its format. Without them it has no bands."""
+        return self.baseline.has_bands(self.precision)
 
     def rerun(self, purpose: Purpose) -> Rerun | None:
         return next((rerun for rerun in self.reruns if rerun.purpose is purpose), None)

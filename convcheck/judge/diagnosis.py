@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from convcheck.causes import rank, traits
+from convcheck.causes import FIRST_FROM_BANDS, rank, traits
 from convcheck.checks import (
     accumulation,
     buffers,
@@ -57,6 +57,7 @@ class Tier(Enum):
     EXACT = "compares with the reference, or rests on a probe"
     BANDS = "needs the bands"
     NO_BANDS = "stands in for the bands where they do not hold"
+    NO_TWINS = "is otherwise a part of what needs the bands"
 
 
 # Of two findings with one cause, that of the earlier row is kept.
@@ -88,8 +89,10 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (directions.check, Tier.BANDS),
     (curve.check, Tier.BANDS),
     (stability.blow_up, Tier.NO_BANDS),
+    (curve.progress, Tier.NO_TWINS),
 )
 WHOLE_RUN = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS)
+WITHOUT_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.NO_BANDS, Tier.NO_TWINS)
 WITHOUT_BANDS = (Tier.INVARIANT, Tier.NO_BANDS)
 
 
@@ -104,8 +107,14 @@ class Diagnosis:
     def failures(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "failure"]
 
+    @property
+    def is_decided(self) -> bool:
+        """Whether it fails for a cause that goes before any that bands could add."""
+        return self.fails_exactly and rank(self.failures[0].cause) < rank(FIRST_FROM_BANDS)
 
-def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] = WHOLE_RUN) -> Diagnosis:
+
+def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagnosis:
+    tiers = tiers or (WHOLE_RUN if evidence.has_twins else WITHOUT_TWINS)
     said = [(verdict, tier) for check, tier in CHECKS if tier in tiers for verdict in check(evidence)]
     certain = [
         (x, tier)

@@ -13,6 +13,7 @@ from convcheck.execute.job import Job
 from convcheck.judge.files import file_warnings, unguarded
 from convcheck.judge.machine import Machine
 from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
+from convcheck.judge.progress import Progress
 from convcheck.judge.runs import Run
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
@@ -21,6 +22,8 @@ from convcheck.trace.folder import holds_a_run, own_names
 from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, TwinId, Watch
 
 _TRAINER_FAULTS = {"forget", "miscompile", "fp8_scale"}
+_PRELOADED = ["torchvision", "convcheck.train.loop"]
+"""For the built-in trainer, and for `preload: true`."""
 _LIGHT_MODELS = ("convnet", "transformer")
 
 
@@ -51,6 +54,9 @@ class Jobs:
     suite: Suite
     machine: Machine
     folder: Path
+    progress: Progress = field(default_factory=Progress)
+    quick: bool = False
+    """Whether a case goes without bands, where the baseline has none for it."""
 
     def can_run(self, case: Case) -> bool:
         return why_it_cannot_run(self.suite, case, self.machine.hardware) is None
@@ -79,6 +85,8 @@ class Jobs:
         run = self.machine.runs.get(job, folder)
         if limits := unguarded(run):
             self.machine.notice(limits)
+        if run.ending.not_preloaded and case.command:
+            self.machine.notice(f"`preload:` saves {self.suite.name} less than it could: {run.ending.not_preloaded}.")
         if case is self.suite.reference:  # it has no verdict to carry these
             for warning in file_warnings(run):
                 words = self.suite.secrets.hidden_in_prose(warning.message.replace("\n", " "))
@@ -103,6 +111,7 @@ class Jobs:
         if spans:  # its launcher chooses among all of them
             gpus = len(self.machine.hardware.gpus)
         watching = self._watch(case, variation, gpus)
+        preload = suite.file.preload
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         return Job(
             stages=[case.command] if case.command else self._trainer_stages(case),
@@ -115,7 +124,8 @@ class Jobs:
             threads=self.machine.threads,
             timeout=case.timeout or DEFAULT_TIMEOUT,
             spans_nodes=spans,
-            may_fork=case.command is None or suite.file.preload,
+            may_fork=case.command is None or preload is not False,
+            preload=preload if case.command and isinstance(preload, list) else _PRELOADED,
             attempt=variation.attempt,
             group=str(suite.path),
             cost=watching.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),

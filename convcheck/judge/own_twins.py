@@ -1,4 +1,4 @@
-"""Twins for one case, which round as it does where the baseline's twins do not."""
+"""Twins for one case, where the baseline has none that round as it does."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from convcheck.findings import some
 from convcheck.formats import band_format
 from convcheck.judge import record
 from convcheck.judge.follow_ups import ShadowRerun, Standing, followed_up
-from convcheck.judge.jobs import AS_IT_IS, UNPROBED
+from convcheck.judge.jobs import AS_IT_IS, UNPROBED, Variation
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
+from convcheck.judge.runs import Run
 from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.watch import Fp8Module, TwinId
 
@@ -54,9 +55,16 @@ def use_own_twins(reruns: Reruns, fp8: list[Fp8Module], on_grid: bool) -> list[P
     twins = [
         replace(UNPROBED, twin=TwinId(kind, index, on_grid, fp8), eager=bool(fp8)) for index in range(record.TWINS)
     ]
-    runs = reruns.jobs.machine.map(
-        lambda x: reruns.run("twin" if x.twin else "reference", x, reference), [AS_IT_IS, *twins]
-    )
+    progress, suite = reruns.jobs.progress, reruns.jobs.suite.name
+    progress.making_twins(suite, "fp8" if fp8 else kind, len(twins))
+
+    def run(variation: Variation) -> Run:
+        made = reruns.run("twin" if variation.twin else "reference", variation, reference)
+        if variation.twin:
+            progress.recorded_one(suite)
+        return made
+
+    runs = reruns.jobs.machine.map(run, [AS_IT_IS, *twins])
     if reason := next(filter(None, map(problem, runs)), None):
         raise RunError(f"It needs twins that round as it does, and a run of the reference did not finish. {reason}")
     if fp8 and "fp8" not in shares(runs[-1].ranks[0].records):
@@ -64,5 +72,5 @@ def use_own_twins(reruns: Reruns, fp8: list[Fp8Module], on_grid: bool) -> list[P
             f"convcheck cannot judge it: it multiplies in fp8 in {some([x.name for x in fp8], 3)}, and the reference "
             "has no matmul in a module of such a name for its twins to round."
         )
-    reruns.baseline = with_twins(reruns.baseline, kind, runs[0].ranks, [run.ranks for run in runs[1:]])
-    return [run.folder for run in runs]
+    reruns.baseline = with_twins(reruns.baseline, kind, runs[0].ranks, [x.ranks for x in runs[1:]])
+    return [x.folder for x in runs]

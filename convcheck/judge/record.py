@@ -23,11 +23,12 @@ from convcheck.facts.flaws import flaws_of
 from convcheck.facts.layout import unreadable_layout
 from convcheck.facts.non_finite import non_finite
 from convcheck.findings import Finding
-from convcheck.formats import TWIN_FORMATS
+from convcheck.formats import TWIN_FORMATS, band_format
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.run_errors import end_of_log, problem
 from convcheck.judge.runs import Run
 from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.suite.model import Suite
 from convcheck.trace.events import Unprobed
 from convcheck.trace.flaw_events import FlawEvent, Flaws
 from convcheck.trace.merge import merged
@@ -37,13 +38,25 @@ from convcheck.trace.signals import signals_of
 from convcheck.trace.watch import TwinId
 
 TWINS = 8
-RUNS = 3 + TWINS * len(TWIN_FORMATS)
-"""The reference, its repeat, its shadow step and its twins."""
 
 
-def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
-    """`advance` is called after each of the RUNS runs."""
+def formats_of(suite: Suite) -> list[str]:
+    """Those whose twins judge its cases."""
+    used = {band_format(case.precision) for case in suite.cases}
+    return [kind for kind in TWIN_FORMATS if kind in used]
+
+
+def runs_for(formats: list[str]) -> int:
+    """The reference, its repeat, its shadow step and its twins."""
+    return 3 + TWINS * len(formats)
+
+
+def record(jobs: Jobs, formats: list[str] | None = None) -> Baseline:
+    """With twins for these formats. The default is those that the suite's cases need."""
     suite = jobs.suite
+    formats = formats_of(suite) if formats is None else formats
+    jobs.progress.recording(suite.name, runs_for(formats))
+    advance = functools.partial(jobs.progress.recorded_one, suite.name)
 
     def reference(attempt: int) -> Run:
         # The repeat has no probes, so it also proves that they change no bit.
@@ -79,7 +92,7 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
         raise _refused(_not_repeatable(*differs), repeat)
     _warn_of(flaws, jobs)
     runs: list[Callable[[], list[Trace]]] = [shadowed]
-    runs += (functools.partial(twin, x) for x in itertools.product(TWIN_FORMATS, range(TWINS)))
+    runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
     shadow, *of_twins = jobs.machine.map(lambda run: run(), runs)
     if shadow and "fp8" in precision.shares(shadow[0].records):  # emulated, which its first run could not show
         raise _not_fp32(merged(shadow), first)
@@ -87,10 +100,11 @@ def record(jobs: Jobs, advance: Callable[[], None] = lambda: None) -> Baseline:
     for trace in shadow[:1]:
         first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Deviation | LostChange)]
     twins = iter(of_twins)
-    by_format = {x: list(itertools.islice(twins, TWINS)) for x in TWIN_FORMATS}
+    by_format = {x: list(itertools.islice(twins, TWINS)) for x in formats}
     # Through its stored form, so that a fresh baseline judges exactly as it would once saved.
     baseline = loads(dumps(build(suite, _with_flaws(first.ranks, flaws), by_format)))
-    if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands_of(baseline, "fp32")).departures:
+    bands = bands_of(baseline.for_reference(), "fp32")
+    if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands).departures:
         raise _refused(_not_repeatable(departures[0].step, "more than rounding explains"), repeat)
     for fault in ranks.check(Evidence(first.ranks, baseline, "fp32")):
         if isinstance(fault, Finding):

@@ -33,7 +33,7 @@ def held_to_stored(reruns: Reruns, evidence: Evidence, findings: list[Finding]) 
         if failures:
             return findings
         raise RunError(f"The reference, without which skipped steps cannot be judged, did not finish. {reason}")
-    own_reruns = Reruns(reruns.jobs, reruns.baseline, reference)
+    own_reruns = Reruns(reruns.jobs, reruns.baseline.for_reference(), reference)
     standing = followed_up(own_reruns, own_reruns.evidence(run.ranks), [Confirming()])
     today, drifted = standing.evidence, standing.diagnosis.failures
     # In another environment than the reference's, a case may draw other numbers all by itself.

@@ -34,6 +34,8 @@ class Runs:
         self._lock = threading.Lock()
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._finished: dict[str, tuple[Path, Ending]] = {}
+        self._stopped: dict[tuple[str, Path], Ending] = {}
+        """Runs that were ended for one case's verdict. Another case needs the whole."""
 
     def get(self, job: Job, folder: Path) -> Run:
         """The folder is used only if the job has not run yet."""
@@ -41,9 +43,14 @@ class Runs:
         with self._lock:
             lock = self._locks[key]
         with lock:
-            if key not in self._finished:
-                self._finished[key] = (folder, self._executor.run(job, folder))
-        folder, ending = self._finished[key]
+            if (key, folder) in self._stopped:
+                ending = self._stopped[key, folder]
+            elif key in self._finished:
+                folder, ending = self._finished[key]
+            elif (ending := self._executor.run(job, folder)).status == "stopped":
+                self._stopped[key, folder] = ending
+            else:
+                self._finished[key] = (folder, ending)
         if ending.status == "cancelled":
             raise Cancelled
         # Read anew each time: traces stay on disk, so memory does not grow with the number of cases.

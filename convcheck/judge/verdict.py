@@ -13,9 +13,10 @@ from convcheck.facts import precision
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.layout import unreadable_layout
 from convcheck.findings import Finding, NotChecked, found, some
+from convcheck.formats import band_format
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.files import file_notes, file_warnings
-from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, followed_up
+from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up
 from convcheck.judge.intent import steps_with_unseen_targets
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.notes import notes_on
@@ -26,6 +27,7 @@ from convcheck.judge.reference import held_to_stored
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
+from convcheck.judge.settling import SETTLING_STEPS, run_until_settled, settled
 from convcheck.results import CaseResult, Note
 from convcheck.secrets import Secrets
 from convcheck.suite.schema import Case
@@ -39,7 +41,7 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, st
     reruns = Reruns(jobs, baseline, case)
     on_files: list[Finding] = []
     try:
-        run = jobs.run(case)
+        run = run_until_settled(reruns)
         on_files += file_warnings(run)
         reruns.seconds[run.folder] = run.ending.seconds
         result = _described(result, run)
@@ -84,19 +86,14 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
     if reason := unreadable_layout(run.ranks, reruns.baseline.reference):
         raise RunError(reason)
+    if failures := settled(reruns, run.ranks):
+        rest = NotChecked(f"all after step {SETTLING_STEPS}", "its verdict and its cause were settled by then")
+        return replace(result, findings=failures, not_checked=[rest])
     if reason := problem(run):
         return _cut_short(result, run, reruns, reason)
     if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
         _passed_over_gpu(reruns.jobs)
-    follow_ups = [x for x in FOLLOW_UPS if explained or not x.only_explains]
-    reruns.baseline = recalibrated(reruns, reruns.evidence(run.ranks))
-    if fp8 := modules_in_fp8(reruns, reruns.evidence(run.ranks)):
-        which = f"with fp8 rounding in {some([x.name for x in fp8], 3)}"
-        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=False), which)
-    standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
-    if grid_may_explain(standing):
-        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=True), "with weights in its precision")
-        standing = followed_up(reruns, reruns.evidence(run.ranks), follow_ups)
+    result, standing = _followed_up(result, run, reruns, [x for x in FOLLOW_UPS if explained or not x.only_explains])
     evidence, diagnosis = standing.evidence, standing.diagnosis
     findings = held_to_stored(reruns, evidence, diagnosis.findings)
     comparison, shown = evidence.comparison, next(iter(precision.shown_by(evidence)), evidence.trace).records
@@ -118,6 +115,39 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     )
 
 
+def _followed_up(
+    result: CaseResult, run: Run, reruns: Reruns, follow_ups: list[FollowUp]
+) -> tuple[CaseResult, Standing]:
+    """Twins cost more than all else, so those that the baseline lacks are made only if they can change the verdict."""
+    jobs, evidence = reruns.jobs, reruns.evidence(run.ranks)
+    reruns.baseline = recalibrated(reruns, evidence)
+
+    def anew() -> Standing:
+        unchanged = reruns.baseline is evidence.baseline
+        return followed_up(reruns, evidence if unchanged else reruns.evidence(run.ranks), follow_ups)
+
+    if not evidence.has_twins:
+        standing = anew()
+        if jobs.quick or standing.diagnosis.is_decided:
+            return result, standing
+        known = [x.with_text(jobs.suite.secrets.hidden_in_prose) for x in standing.diagnosis.findings]
+        jobs.progress.found(jobs.suite.name, result.name, known)
+    if fp8 := modules_in_fp8(reruns, evidence):
+        which = f"with fp8 rounding in {some([x.name for x in fp8], 3)}"
+        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=False), which)
+    elif not evidence.has_twins:
+        result = replace(result, twin_folders=list(map(str, use_own_twins(reruns, fp8, on_grid=False))))
+        if reruns.baseline.twins:
+            made = f"The baseline has no {band_format(result.precision)} twins, so this run made them."
+            jobs.machine.notice(f"{made} To store them: {jobs.suite.refresh_command}")
+            result = result.with_notes([Note("twins", made)])
+    standing = anew()
+    if grid_may_explain(standing):
+        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=True), "with weights in its precision")
+        standing = anew()
+    return result, standing
+
+
 def _with_own_twins(result: CaseResult, folders: list[Path], which: str) -> CaseResult:
     note = Note("twins", f"Judged by twins of its own, {which}.")
     return replace(result, twin_folders=list(map(str, folders))).with_notes([note])
@@ -133,6 +163,8 @@ def _passed_over_gpu(jobs: Jobs) -> None:
 
 def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
     """What no check could know that it lacks."""
+    if not evidence.has_twins:
+        yield NotChecked("bands", "no twins were made, so the loss, gradients and updates were not held to fp32's")
     for rerun in evidence.reruns:
         if rerun.due and rerun.problem:
             # The case's own run did finish, so the program is not to blame.

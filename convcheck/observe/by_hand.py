@@ -93,7 +93,8 @@ class ByHand(Listener):
 
     def _is_possible(self) -> bool:
         optimizers = self._observer.optimizers
-        others = any(x.optimizer() is not self._adapter for x in optimizers.tracked)
+        # An optimizer that is running its first closure is no longer idle, and not yet tracked.
+        others = self._observer.tracker.depth or any(x.optimizer() is not self._adapter for x in optimizers.tracked)
         return not (others or optimizers.idle or private.gone("kernels") or private.gone("by hand"))
 
     def _listen(self) -> None:

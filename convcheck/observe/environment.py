@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
+import resource
+import statistics
 import sys
 
 import torch
 
 from convcheck import nvidia_smi
 from convcheck.numerics import private
+from convcheck.observe import process
 from convcheck.trace.gpu_memory import GpuMemory
+from convcheck.trace.usage import Usage
 
 _LIBRARIES = (
     *("torchvision", "torchaudio", "numpy", "jax", "triton"),
@@ -57,3 +62,10 @@ def gpu_memory() -> GpuMemory:
     (free, total), stats = torch.cuda.mem_get_info(0), torch.cuda.memory_stats(0)
     peak, now = (stats.get(f"reserved_bytes.all.{which}", 0) for which in ("peak", "current"))
     return GpuMemory(peak / total, max(total - free - now, 0) / total, stats.get("num_ooms", 0))
+
+
+def usage(step_ends: list[float]) -> Usage:
+    steps = [end - start for start, end in itertools.pairwise(step_ends)]
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated()
+    return Usage(statistics.median(steps) if steps else None, on_gpu or resident, process.imports.large())

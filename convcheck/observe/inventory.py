@@ -133,7 +133,7 @@ def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Train
         key=lambda root: (
             isinstance(root, (torch.fx.GraphModule, nn.ParameterList)),
             -len(held & owned[id(root)].keys()),
-            root not in live,
+            all(root is not x for x in live),  # by identity: torchmetrics makes a new module of `a == b`
             all(x is not last_run for x in root.modules()),  # after a resume, the old model may have the same values
             len(list(root.modules())),
         ),
@@ -142,7 +142,7 @@ def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Train
 
     def adopt(parameter: torch.Tensor) -> torch.Tensor | None:
         owner = next((root for root in [*roots, *candidates] if id(parameter) in owned[id(root)]), None)
-        if owner is not None and owner not in roots:
+        if owner is not None and all(owner is not x for x in roots):
             roots.append(owner)
         return None if owner is None else parameter
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -64,6 +65,7 @@ class Observer:
         """By the optimizer's identity."""
         self._notes = Notes(kernels)
         self._stops = 0
+        self._step_ends: list[float] = []
         self.by_hand = ByHand(self)
         listeners = [*probes.all_of(watch, self.emit), *self.interventions, self.by_hand]
         # Only those that override a moment hear of it, since some moments come thousands of times in a step.
@@ -148,16 +150,18 @@ class Observer:
         further = further_training(self._built_at.get(id(self.optimizers.first()), []))
         return [*(f"a further model, {name}" for name in models), *further]
 
-    def save_gpu_memory(self) -> None:
+    def _save_usage(self) -> None:
         if self.watch.measure_gpu_memory and self._trace.is_ours:
             environment.gpu_memory().save(self._trace.folder)
+        if self._trace.is_ours and self._trace.rank == 0:
+            environment.usage(self._step_ends).save(self._trace.folder)
 
     def at_exit(self) -> None:
         # After an error such as a device-side assert every CUDA call raises, and would bury the program's traceback.
         with suppress(RuntimeError, OSError):
             if self._trace.is_ours:
                 self.by_hand.finish()
-            self.save_gpu_memory()
+            self._save_usage()
 
     # Forward and backward
 
@@ -303,8 +307,10 @@ class Observer:
             record = tracked.with_state(record, self.pending.eval_modules, with_digests=is_last)
         written = self.emit(record)
         self.tell(Listener.step_ends, record.step)
+        if record.optimizer == 0:
+            self._step_ends.append(time.monotonic())
         if is_last:  # a run that ends earlier saves it on exit
-            self.save_gpu_memory()
+            self._save_usage()
         self.pending = Pending()
         self.track(tracker.StepRecorded(record.optimizer, all(map(math.isfinite, written["updates"].values()))))
 

@@ -16,7 +16,7 @@ class TraceFile:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._path: Path | None = None
-        self._pid = 0
+        self._pid = self.rank = 0
 
     @property
     def is_ours(self) -> bool:
@@ -31,6 +31,7 @@ class TraceFile:
         if self._path is not None:
             return None
         rank, world = rank_and_world()
+        self.rank = rank
         self._path, self._pid = writer.trace_file(self.folder, rank), os.getpid()
         done = writer.steps_written(self._path)
         self.write(Start(format=writer.FORMAT, rank=rank, world=world, step=done, data_group=rank))

@@ -99,7 +99,8 @@ def of_change(change: Change) -> list[Chart]:
     def padded(series: Series) -> Series:
         return np.pad(series, (0, steps - len(series)), constant_values=np.nan)
 
-    bands = {name: Band(*map(padded, (x.centre, x.sigma, x.knee))) for name, x in bands_of(old, "fp32").items()}
+    stored = bands_of(old.for_reference(), "fp32")
+    bands = {name: Band(*map(padded, (x.centre, x.sigma, x.knee))) for name, x in stored.items()}
     comparison = Comparison({name: padded(series) for name, series in new.signals.items()}, bands)
     reference = {name: padded(series) for name, series in old.signals.items()}
     first = comparison.first

@@ -18,6 +18,7 @@ from convcheck.suite.values import (
     Flag,
     Name,
     Positive,
+    Preload,
     Seconds,
     Section,
     Text,
@@ -190,7 +191,7 @@ class SuiteFile(Process):
     """Skip the suite on a CPU."""
     deterministic: Flag = True
     """False lets CUDA operators run that have no deterministic algorithm."""
-    preload: Flag = False
-    """Fork `python ...` commands from a process that has already imported torch."""
+    preload: Preload = False
+    """Fork `python ...` commands from a process that has already imported torch, and any modules listed here."""
     must_learn: Flag = True
     """False for a loss that is not meant to fall, such as a GAN's."""

@@ -11,7 +11,17 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 NOTHING = ("none", "off", "no", "false")
 
@@ -121,6 +131,16 @@ def listed(value: Any) -> Any:
     return re.findall(r"[^\s,]+", value.strip().strip("()[]")) if isinstance(value, str) else value
 
 
+def _flag_or_modules(value: Any) -> bool | list[str]:
+    with contextlib.suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(value)
+    names = listed(value)
+    for name in names if isinstance(names, list) else [None]:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError(f"{shown(name or value)} is no module's name. Use true, false, or a list like [timm].")
+    return list(names)
+
+
 def switched_off(value: Any) -> Any:
     return None if str(value).strip().lower() in NOTHING else value
 
@@ -212,6 +232,9 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(nu
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(number), _either("number", "string")]
 Seconds = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(_seconds), _either("number", "string")]
 Flag = Annotated[bool, _either("boolean", "string", "integer")]
+Preload = Annotated[
+    bool | list[str], BeforeValidator(_flag_or_modules), _either("boolean", "string", "integer", "array")
+]
 Text = Annotated[str, AfterValidator(_without_nul), _either("string", "number", "boolean")]
 Name = Annotated[
     str, Field(min_length=1, max_length=200), BeforeValidator(_name), _either("string", "number", "boolean")

@@ -8,13 +8,19 @@ from pathlib import Path
 
 WATCH = "watch.json"
 FAULT = "convcheck-fault.txt"
-_OWN = re.compile(r"trace-rank\d+\.jsonl|rank\d+\.log|files\.jsonl|gpu-memory\.json|plot\.png|\.plot\.png\.tmp")
+STOP = "convcheck-stop"
+"""Its presence ends the run."""
+_OWN = re.compile(
+    r"trace-rank\d+\.jsonl|rank\d+\.log|files\.jsonl|(?:gpu-memory|usage)\.json|plot\.png|\.plot\.png\.tmp"
+)
 
 
 def own_names(folder: Path) -> list[Path]:
     """The files that a run would write over. The one that proves the others comes last."""
     paths = list(folder.iterdir()) if folder.is_dir() else []
-    return [x for x in paths if _OWN.fullmatch(x.name) or x.name == FAULT] + [x for x in paths if x.name == WATCH]
+    return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP)] + [
+        x for x in paths if x.name == WATCH
+    ]
 
 
 def holds_a_run(folder: Path) -> bool:

@@ -23,21 +23,21 @@ def inexact(trace, step=1):
 
 
 def test_twins_that_agree_change_nothing():
-    assert calibrated(healthy(), [healthy()]).records == healthy().records
+    assert calibrated(healthy(), healthy(), [healthy()]).records == healthy().records
 
 
 @pytest.mark.parametrize(
     ("twin", "keys"), [({"moved": 0.011}, []), ({"moved": 0.012}, [STATE]), ({"rows": 2}, [STATE])]
 )
 def test_an_input_that_one_twin_moves_is_dropped_alone_at_every_step(twin, keys):
-    assert inexact(calibrated(with_state(), [with_state(), with_state(**twin)])) == keys
+    assert inexact(calibrated(with_state(), with_state(), [with_state(), with_state(**twin)])) == keys
 
 
 def test_an_input_whose_length_varies_is_dropped_at_every_length():
     reference, twin = healthy(), healthy()
     for run, length in ((reference, 7), (twin, 8)):
         run.at(1).data["float[3]"] = run.at(2).data[f"float[{length}]"] = Inputs(rows=4, sketch=[1.0, 1.0])
-    assert inexact(calibrated(reference, [twin])) == ["float[3]"]
+    assert inexact(calibrated(reference, reference, [twin])) == ["float[3]"]
     assert INPUTS in reference.at(1).data
 
 
@@ -45,7 +45,7 @@ def test_sampled_targets_are_dropped():
     reference, twin = healthy(), healthy()
     for run, hashes in ((reference, 1e9), (twin, 1e9 + 1)):
         run.at(1).targets = {"class labels": Inputs(rows=64, sketch=[64, hashes])}
-    assert inexact(calibrated(reference, [twin])) == ["class labels"]
+    assert inexact(calibrated(reference, reference, [twin])) == ["class labels"]
 
 
 def test_a_gradient_that_only_some_runs_have_is_sporadic():
@@ -53,5 +53,5 @@ def test_a_gradient_that_only_some_runs_have_is_sporadic():
     del reference.at(2).gradients["head.bias"], reference.at(3).gradients["head.bias"]
     del twin.at(3).gradients["head.bias"]
     twin.at(4).gradients["first.bias"] = 0.0
-    sporadic = {x.step: x.sporadic for x in calibrated(reference, [twin]).records if x.sporadic}
+    sporadic = {x.step: x.sporadic for x in calibrated(reference, reference, [twin]).records if x.sporadic}
     assert sporadic == {2: ["head.bias"], 4: ["first.bias"]}

@@ -42,7 +42,7 @@ def test_skipped_steps_are_replayed_on_an_optimizer_that_needs_every_gradient(la
 @pytest.mark.parametrize("kind", ["sampled", "experts"])
 @pytest.mark.parametrize("words", ["bf16", "fp16 skips"])
 def test_sampled_actions_and_idle_experts_pass(lab, kind, words):
-    for baseline in (None, uncalibrated(lab.baseline(f"python feedback.py {kind}"))):
+    for baseline in (None, uncalibrated(lab.baseline(f"python feedback.py {kind}", words.split()[:1]))):
         assert judged(lab, kind, words, baseline=baseline).failures == []
 
 
