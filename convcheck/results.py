@@ -16,6 +16,7 @@ NoteKind = Literal[
     "same-as",
     "chance",
     "twins",
+    "forced",
     "kernels",
     "xla",
     "compiled",

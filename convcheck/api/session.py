@@ -84,10 +84,22 @@ class Session:
         probes, twins = (
             [os.path.relpath(x, self._out) for x in y] for y in (result.probe_folders, result.twin_folders)
         )
-        command = shlex.join(["convcheck", "run", suite.argument, "-k", result.name, *self.flags])
+        command = self._reproduce(suite, suite.case(result.name))
         return replace(
             result, folder=folder, replay_folder=replay, probe_folders=probes, twin_folders=twins, reproduce=command
         )
+
+    def _reproduce(self, suite: Suite, case: Case) -> str:
+        return shlex.join(["convcheck", "run", suite.argument, "-k", case.name, *self.flags])
+
+    def _jobs(self, suite: Suite) -> Jobs:
+        return Jobs(suite, self._machine, self._folder / file_name(suite.name), self._progress)
+
+    def _load(self, jobs: Jobs) -> Baseline:
+        return record.record(jobs) if self._fresh else store.load_for(jobs.suite)
+
+    def _without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
+        return self._unjudged(jobs.suite, case, str(error))
 
     def _finish(self, suite: Suite, result: CaseResult) -> None:
         self._cases[suite.name][result.name] = result
@@ -107,20 +119,20 @@ class Session:
                     )
             else:
                 runnable.append(case)
-        jobs = Jobs(suite, self._machine, self._folder / file_name(suite.name), self._progress)
+        jobs = self._jobs(suite)
         try:
             baseline = self._baseline(jobs) if runnable else None
         except ConvcheckError as error:
             if isinstance(error, BaselineError):
                 self._suites[suite.name] = replace(self._suites[suite.name], baseline_problem=str(error))
             for case in runnable:
-                self._finish(suite, self._unjudged(suite, case, str(error)))
+                self._finish(suite, self._without_baseline(jobs, case, error))
             return []
         return [_Task(jobs, baseline, case) for case in runnable if baseline]
 
     def _baseline(self, jobs: Jobs) -> Baseline:
         name = jobs.suite.name
-        baseline = record.record(jobs) if self._fresh else store.load_for(jobs.suite)
+        baseline = self._load(jobs)
         self._suites[name] = replace(self._suites[name], baseline=baseline.provenance)
         with suppress(OSError):  # on a full disk the cases will say so
             copy = jobs.folder / output.BASELINE_COPY

@@ -6,24 +6,24 @@ import json
 import math
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from convcheck.api.sighting import sight
 from convcheck.baseline import learning
-from convcheck.errors import RunError
 from convcheck.facts import precision
 from convcheck.findings import scale_text
-from convcheck.formats import FORMATS, PRECISIONS
+from convcheck.formats import PRECISIONS, band_format
+from convcheck.judge import record
 from convcheck.judge.files import file_notes, file_warnings
-from convcheck.judge.jobs import Jobs, Variation
+from convcheck.judge.jobs import Variation
 from convcheck.judge.machine import Machine
 from convcheck.judge.notes import overridden
-from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
-from convcheck.suite.model import Suite
-from convcheck.suite.schema import Case, SuiteFile
+from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.signals import signals_of
+from convcheck.trace.usage import Usage
 
 WATCH_SECONDS = 120.0
 
@@ -35,25 +35,38 @@ class Draft:
     """The text of the suite file."""
     ready: bool
     """False if the reference's command needs an edit before it trains in fp32."""
+    cost: str
 
 
-def draft(command: list[str], path: Path, steps: int, machine: Machine, folder: Path) -> Draft:
-    case = Case(name="init", command=command, timeout=WATCH_SECONDS)
-    suite = Suite(Path("init.yaml"), "", "init", SuiteFile(steps=steps), Case(name="reference"), [case])
-    jobs = Jobs(suite, machine, folder)
-    run = jobs.run(case)
-    taken = len(run.ranks[0].steps) if run.ranks else 0
-    if (reason := problem(run)) and (taken < 2 or run.ending.status not in ("finished", "timeout") or taken == steps):
-        raise RunError(reason)
+@dataclass(frozen=True)
+class _Keys:
+    name: str
+    command: str
+    cwd: str
+    steps: int
+    precision: str
+    force_fp32: bool
+    force_amp: list[str]
+    preload: list[str] | None
+
+
+def draft(command: list[str], path: Path, steps: int, asked: list[str], machine: Machine, folder: Path) -> Draft:
+    sighting = sight(command, steps, machine, folder, WATCH_SECONDS)
+    jobs, run, taken = sighting.jobs, sighting.run, sighting.taken
+    forced = sighting.precisions_to_force(asked)
     seen = _seen(run, taken)
     if run.ending.status == "finished" and taken < steps:
         steps = taken
         seen.append(f"It ended by itself after {taken} steps, so the suite has that many.")
-    declared = precision.declarable(run.ranks)
-    forced, ready = FORMATS[declared].is_half or declared == "fp8", True
-    if forced:
-        ranks = jobs.rerun("fp32", case, Variation(steps=2, force_fp32=True)).ranks
-        ready = bool(ranks and ranks[0].records) and precision.is_really_fp32(ranks)
+    preload, ready = sighting.preload(), True
+    file = jobs.suite.file.model_copy(update={"preload": False if preload is None else preload})
+    jobs = replace(jobs, suite=replace(jobs.suite, file=file))
+    short = None
+    if sighting.needs_forced_fp32 or preload is not None:
+        variation = Variation(steps=2, force_fp32=sighting.needs_forced_fp32)
+        short = jobs.rerun("fp32", jobs.suite.cases[0], variation)
+    if short and sighting.needs_forced_fp32:
+        ready = bool(short.ranks and short.ranks[0].records) and precision.is_really_fp32(short.ranks)
         seen.append(
             "The reference is the same command, with mixed precision switched off from outside."
             if ready
@@ -61,7 +74,19 @@ def draft(command: list[str], path: Path, steps: int, machine: Machine, folder: 
         )
     name = (path.absolute().parent.name if path.stem == "convcheck" else "") or path.stem
     cwd = os.path.relpath(Path.cwd(), path.absolute().parent)
-    return Draft(seen, _text(name, shlex.join(command), cwd, steps, declared, forced and ready, seen), ready)
+    force_fp32 = sighting.needs_forced_fp32 and ready
+    keys = _Keys(name, shlex.join(command), cwd, steps, sighting.precision, force_fp32, forced, preload)
+    timed = short if short and ready else run
+    return Draft(seen, _text(keys, seen), ready, _cost(keys, timed, machine))
+
+
+def _cost(keys: _Keys, timed: Run, machine: Machine) -> str:
+    runs = record.runs_for(list({band_format(name) for name in (keys.precision, *keys.force_amp)}))
+    further = keys.steps - len(timed.ranks[0].steps)
+    one = timed.ending.seconds + further * (Usage.load(timed.folder).step_seconds or 0)
+    seconds = one * math.ceil(runs / max(machine.slots // timed.job.cores, 1))
+    length = f"{seconds / 60:.0f} min" if seconds > 100 else f"{math.ceil(seconds / 5) * 5} s"
+    return f"A refresh is {runs} runs, and will take about {length} here."
 
 
 def _seen(run: Run, taken: int) -> list[str]:
@@ -83,6 +108,8 @@ def _seen(run: Run, taken: int) -> list[str]:
     lines += [f"Gradients are clipped at a {clip.kind} of {clip.limit:g}." for clip in first.clips[:1]]
     if trace.metrics:
         lines.append(f"It logs {', '.join(trace.metrics)}.")
+    if unasked := sorted({name for name, _ in held_out(run.ranks)}):
+        lines.append(f"It evaluates, so these will have bands too: {', '.join(unasked)}.")
     for fall in learning.falls(signals_of(run.ranks, taken)).values():
         doubt = "" if fall.is_clear else ", which is no clear fall: raise `steps:` or shorten the warm-up"
         lines.append(f"The loss goes {fall}{doubt}.")
@@ -94,13 +121,16 @@ def _quoted(words: str) -> str:
     return words if plain else json.dumps(words)
 
 
-def _text(name: str, command: str, cwd: str, steps: int, declared: str, forced: bool, seen: list[str]) -> str:
+def _text(keys: _Keys, seen: list[str]) -> str:
+    name, command, cwd, steps, declared = keys.name, keys.command, keys.cwd, keys.steps, keys.precision
+    preload = f"[{', '.join(keys.preload or ())}]"
     lines = [
         "# A convcheck suite. When it was written, the program did this:",
         *(f"#   {line if line.isprintable() else ascii(line)}" for line in seen),
         f"name: {_quoted(name)}",
         f"steps: {steps}  # optimizer steps, skipped ones included; then the program is stopped",
         None if cwd == "." else f"cwd: {_quoted(cwd)}  # relative to this file",
+        None if keys.preload is None else f"preload: {preload}  # imported once for all runs",
         "# timeout: 30 min",
         "# env: {NAME: value}",
         "",
@@ -109,7 +139,7 @@ def _text(name: str, command: str, cwd: str, steps: int, declared: str, forced: 
         "reference:",
         f"  command: {_quoted(command)}",
         "  force_fp32: true  # switches mixed precision off from outside; an fp32 flag of your own is better"
-        if forced
+        if keys.force_fp32
         else None,
         "",
         "cases:",
@@ -117,11 +147,10 @@ def _text(name: str, command: str, cwd: str, steps: int, declared: str, forced: 
         f"    precision: {declared}  # what must be seen to run: {', '.join(PRECISIONS)}",
         f"    command: {_quoted(command)}",
     ]
-    if declared == "fp32":
+    if keys.force_amp:
         lines += [
-            "  # Add a case for each way in which you train, with your own flags:",
-            "  # - name: amp",
-            "  #   precision: fp16",
-            f"  #   command: {_quoted(command + ' --amp')}",
+            "  # Mixed precision, applied from outside. If your program has a flag for it, use that in a `command:`."
         ]
+    for forced in keys.force_amp:
+        lines += [f"  - name: {forced}", f"    precision: {forced}", "    force_amp: true"]
     return "".join(f"{line}\n" for line in lines if line is not None)

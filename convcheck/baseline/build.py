@@ -15,6 +15,7 @@ from convcheck.baseline.model import Baseline
 from convcheck.suite.model import Suite
 from convcheck.trace.events import PER_TENSOR, Modules, Step
 from convcheck.trace.flaw_events import FlawEvent
+from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, Lasting, LostChange
@@ -41,7 +42,7 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
         suite=suite.name,
         definition=suite.definition(),
         provenance=provenance | lead.environment | lead.kernels,
-        reference=replace(lead, records=records, probes=[*probes, *kept], metrics={}),
+        reference=replace(lead, records=records, probes=[*probes, *kept, *held_out(reference).values()], metrics={}),
         signals=signals,
         spreads={
             number_format: bands.spreads(signals, [signals_of(ranks, suite.steps) for ranks in runs])

@@ -11,6 +11,7 @@ from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.parting import Parting, Phase, parting
 from convcheck.findings import NotChecked, Verdicts, found, more, percent, some
+from convcheck.trace.events import HeldOut
 from convcheck.trace.signals import BUFFER, LOSS, METRIC, TURNS
 
 _LEAST_BANDED = 1 / 2
@@ -69,8 +70,9 @@ def _unchecked(evidence: Evidence) -> Verdicts:
         unscored = np.isnan(evidence.comparison.z.get(name, series * np.nan)).all()
         if name.family == METRIC and unscored and not (evidence.meant_to_differ or evidence.statistics_differ):
             yield NotChecked(name.in_words, "the baseline has no value of it at the same steps; refresh to band it")
+    unasked = {x.name for x in evidence.reference.probed(HeldOut)}  # `held_out` answers for those
     for name, series in evidence.baseline.signals.items():
-        if name.family == METRIC:
+        if name.family == METRIC and name.subject not in unasked:
             logged = {step for trace in evidence.ranks for step in trace.metrics.get(str(name.subject), ())}
             expected = {int(at) + 1 for at in np.flatnonzero(~np.isnan(series[: len(evidence.trace.steps)]))}
             if steps := sorted(expected - logged):

@@ -9,7 +9,7 @@ from convcheck.facts.precision import by_step, has_matmuls, may_be_unseen, share
 from convcheck.findings import NotChecked, Verdicts, found, percent
 from convcheck.formats import FORMATS, PRECISIONS, coarser_than
 
-_LEAST_SHARE = 0.1
+LEAST_SHARE = 0.1
 """Programs keep some work in fp32 on purpose. With less than this in the declared precision, it was not tested."""
 _USUAL_SHARE = 0.5
 """Autocast puts nearly all of the work in its precision. Attention that torch computes in fp32 can take a third."""
@@ -31,7 +31,7 @@ def check(evidence: Evidence) -> Verdicts:
     overall = shares(ranks[0].records).get(declared, 0)
     # fp8 is meant for some layers only, and the twins round just those.
     is_partial = bool(FORMATS[declared].within)
-    least = sys.float_info.min if is_partial else _LEAST_SHARE
+    least = sys.float_info.min if is_partial else LEAST_SHARE
     if unseen:
         yield NotChecked("precision of some kernels", unseen, due=declared != "fp32" and overall < least)
     must_show = declared != "fp32" and not may_be_unseen(evidence)

@@ -12,7 +12,7 @@ from convcheck.facts.non_finite import origin_of
 from convcheck.facts.skips import hopeless_skips
 from convcheck.findings import Finding, NotChecked, Verdicts, found, scale_text
 from convcheck.formats import FORMATS
-from convcheck.trace.events import Headroom, Step
+from convcheck.trace.events import FORCED_AMP, Headroom, Step
 
 _SAME_SCALE = 1e-5
 """The scale is an fp32 number, and its factors need not be powers of two."""
@@ -23,7 +23,8 @@ _FP32_RANGE = 1e-37, 3e38
 def check(evidence: Evidence) -> Verdicts:
     if skipped := hopeless_skips(evidence.trace):
         yield _too_many(skipped, evidence)
-    yield from _rule(evidence)
+    if FORCED_AMP not in evidence.trace.notes:  # that rule is convcheck's own
+        yield from _rule(evidence)
 
 
 def _too_many(skipped: list[Step], evidence: Evidence) -> Finding:

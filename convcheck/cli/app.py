@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import convcheck
-from convcheck.cli import baseline, doctor, init, investigate, list_cases, run, schema, validate
+from convcheck.cli import baseline, check, doctor, init, investigate, list_cases, run, schema, validate
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -29,10 +29,11 @@ def _top(
 ) -> None:
     """Does mixed-precision PyTorch training still converge as fp32 does? If not, where and why.
 
-    Try `convcheck run smoke`. For your own program, start with `convcheck init -- python train.py`.
+    Start with `convcheck check -- python train.py`, or try `convcheck run smoke`.
     """
 
 
+app.command(context_settings={"allow_interspersed_args": False})(check.check)
 app.command()(run.run)
 app.command(context_settings={"allow_interspersed_args": False})(init.init)
 app.command()(investigate.explain)

@@ -56,8 +56,10 @@ class _Case:
 
 
 class Live(Progress):
-    def __init__(self, screen: Console) -> None:
-        self._screen = screen
+    def __init__(self, screen: Console, tells_findings: bool = False) -> None:
+        """Findings that are known long before their verdict are told in any case."""
+        self._screen, self._tells_findings = screen, tells_findings
+        self._told: set[tuple[str, str, str]] = set()
         columns = (
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
@@ -102,9 +104,13 @@ class Live(Progress):
     def _is_due(self) -> bool:
         return not self._screen.is_interactive and time.monotonic() - self._said >= _QUIET_SECONDS
 
+    def remark(self, words: str) -> None:
+        self._say(words)
+
     def recording(self, suite: str, runs: int) -> None:
         self.pause()
-        self._say(f"Recording a baseline for {text.one_line(suite)}: {runs} runs of the reference and its twins.")
+        if not self._tells_findings:
+            self._say(f"Recording a baseline for {text.one_line(suite)}: {runs} runs of the reference and its twins.")
         self._begin("recording")
         self._runs = _Runs(runs)
 
@@ -126,10 +132,10 @@ class Live(Progress):
                 self._say(f"{runs.done} of {runs.due} runs done, {left}.")
 
     def found(self, suite: str, case: str, findings: list[Finding]) -> None:
-        for finding in findings:
-            self._say(
-                f"{finding.severity} {text.label(suite, case)}  {finding.cause}: {text.one_line(finding.seen or finding.message)}"
-            )
+        for finding in (x for x in findings if (suite, case, x.cause) not in self._told):
+            self._told.add((suite, case, finding.cause))
+            seen = text.one_line(finding.seen or finding.message)
+            self._say(f"{finding.severity} {text.label(suite, case)}  {finding.cause}: {seen}")
 
     def planned(self, suite: str, case: str, steps: int, cost: float, folder: Path) -> None:
         if not self._cases:
@@ -141,6 +147,8 @@ class Live(Progress):
         if case := self._cases.pop((suite, result.name), None):
             if case.bar is not None:
                 self._bars.remove_task(case.bar)
+            if self._tells_findings and self._cases:  # or else the full account comes next
+                self.found(suite, result.name, result.findings)
             line = f"{result.outcome:<7} {text.label(suite, result.name)}  {result.seconds:.1f} s"
             if any(finding.cause == "no-bands" for finding in result.warnings):
                 line += f"  {text.no_bands(result)}"

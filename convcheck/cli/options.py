@@ -1,11 +1,14 @@
 """Arguments and options that several commands share."""
 
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from convcheck.api import output
+from convcheck.errors import UsageError
 
 Suites = Annotated[
     list[str], Argument(metavar="SUITE...", help="Suite files, folders of them, or names of bundled suites.")
@@ -24,4 +27,29 @@ Threads = Annotated[
 Out = Annotated[Path, Option(metavar="DIR", help="Where reports, traces and logs go.")]
 Executor = Annotated[str, Option(metavar="local|ray", help="Run on this machine, or on a Ray cluster.")]
 Address = Annotated[str | None, Option(metavar="HOST:PORT", help="The Ray cluster. The default is RAY_ADDRESS.")]
+Strict = Annotated[
+    bool, Option("--strict", help="A case that cannot run here is an error, and so is a check that should have run.")
+]
+Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="Your training command.")]
+Precisions = Annotated[
+    list[str] | None,
+    Option(
+        "--precision", metavar="bf16|fp16", help="What to apply to a command that trains in fp32. The default is both."
+    ),
+]
 DEFAULT_OUT = Path(output.DEFAULT)
+
+
+def command_words(command: list[str], verb: str) -> tuple[list[str], str]:
+    """Its words, though it was quoted as one; and the line with its secrets hidden."""
+    from convcheck.secrets import Secrets
+    from convcheck.suite.values import split_command
+
+    is_quoted = len(command) == 1 and not os.path.exists(command[0])
+    try:
+        words = split_command(command[0] if is_quoted else shlex.join(command))
+    except ValueError as error:
+        raise UsageError(f"The command: {error}") from None
+    if not words or not words[0]:
+        raise UsageError(f"The command is empty. Try: convcheck {verb} -- python train.py")
+    return words, shlex.join(map(Secrets([os.environ], [words]).hidden, words))

@@ -23,12 +23,7 @@ def run(
     max_ranks: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Leave out the cases that need more ranks, and so more GPUs.")
     ] = None,
-    strict: Annotated[
-        bool,
-        typer.Option(
-            "--strict", help="A case that cannot run here is an error, and so is a check that should have run."
-        ),
-    ] = False,
+    strict: options.Strict = False,
     fresh_baseline: Annotated[
         bool, typer.Option("--fresh-baseline", help="Judge against a temporary baseline, recorded in this run.")
     ] = False,

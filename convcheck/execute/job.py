@@ -55,6 +55,8 @@ class Ending:
     rank: int = 0
     detail: str = ""
     changes: Changes = field(default_factory=Changes)
+    can_fork: bool = False
+    """Whether its command is one that a fork could run here."""
     not_preloaded: str = ""
     """Why it had to import by itself what it was meant to find imported."""
 

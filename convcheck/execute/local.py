@@ -79,9 +79,10 @@ class LocalExecutor:
             stages = launch.stages(job, folder, scratch, gpus, _free_port())
         places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
         # CUDA is read at start-up, so only a job that needs none can begin as a fork.
-        fork = job.may_fork and not (gpus or job.spans_nodes) and sys.platform == "linux"
-        afresh = why_not_forked(job, [x[0]["argv"] for x in stages]) if fork else None
-        ours, keeper = self._connect(job if fork and not afresh else None)
+        forks_here = not (gpus or job.spans_nodes) and sys.platform == "linux"
+        afresh = why_not_forked(job, [x[0]["argv"] for x in stages]) if forks_here else None
+        can_fork = forks_here and not afresh
+        ours, keeper = self._connect(job if job.may_fork and can_fork else None)
         started = time.monotonic()
         try:
             order = {"stages": stages, "timeout": job.timeout, "proven": self._proven, "shared": job.spans_nodes}
@@ -91,7 +92,8 @@ class LocalExecutor:
                 answer = {"status": "cancelled" if self._closed else "lost"}
             if (changes := answer.pop("changes", {})) and not job.spans_nodes:
                 self._proven = {feature: changes[feature] for feature in self._proven}
-            if afresh:
+            answer["can_fork"] = can_fork
+            if job.may_fork and afresh:
                 answer["not_preloaded"] = afresh
             return Ending(**answer, seconds=time.monotonic() - started, changes=Changes(**changes))
         finally:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from convcheck.baseline.model import Baseline
 from convcheck.facts.sketches import same_values
-from convcheck.trace.events import PER_TENSOR, Step
+from convcheck.trace.events import PER_TENSOR, HeldOut, ProbeEvent, Step
+from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, LOSS, Signal, signals_of
@@ -26,7 +27,20 @@ def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
         ranks = [_renamed(trace, names) for trace in ranks]
     if order := _other_order(ranks[0], baseline.reference):
         ranks = [_reordered(trace, order) for trace in ranks]
-    return _in_the_references_unit(ranks, baseline)
+    return _in_the_references_unit(_on_the_same_samples(ranks, baseline.reference), baseline)
+
+
+def _on_the_same_samples(ranks: list[Trace], reference: Trace) -> list[Trace]:
+    """A held-out loss on other samples is another number, and no fault."""
+    theirs = held_out([reference])
+    other = {key for key, x in held_out(ranks).items() if key in theirs and not same_samples(x, theirs[key])}
+    if not other:
+        return ranks
+
+    def is_kept(probe: ProbeEvent) -> bool:
+        return not isinstance(probe, HeldOut) or (probe.name, probe.step) not in other
+
+    return [replace(trace, probes=list(filter(is_kept, trace.probes))) for trace in ranks]
 
 
 def _other_order(trace: Trace, reference: Trace) -> dict[int, int]:

@@ -18,6 +18,7 @@ from convcheck.checks import (
     finite,
     flaws,
     float8,
+    held_out,
     kernels,
     mode,
     optimizer_steps,
@@ -88,6 +89,7 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (scale_factor.check, Tier.BANDS),
     (directions.check, Tier.BANDS),
     (curve.check, Tier.BANDS),
+    (held_out.check, Tier.EXACT),
     (stability.blow_up, Tier.NO_BANDS),
     (curve.progress, Tier.NO_TWINS),
 )

@@ -151,6 +151,7 @@ class Jobs:
                 eager=variation.eager,
                 force_fp32=is_forced,
                 after_set_up=is_forced and (self._is_quantised(case) if waits is None else waits),
+                force_amp=case.precision if case.force_amp and not is_forced else None,
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),

@@ -9,6 +9,7 @@ from convcheck.facts.difference import final_weights
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.headroom import safe_scales
 from convcheck.findings import scale_text, some
+from convcheck.formats import FORMATS
 from convcheck.results import Note
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
@@ -26,6 +27,9 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
     yield from _on_kernels(case, trace)
     for cause in sorted(set(case.intended) - evidence.intended):
         yield Note("intent", f"`intended: [{cause}]` excuses nothing: no such difference was seen.")
+    if case.force_amp:
+        scaling = ", with dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
+        yield Note("forced", f"convcheck ran each outermost forward under {case.precision} autocast{scaling}.")
     if case.command and trace.stop == "done":
         later = "Any second model or stage that it would have trained later was never judged."
         yield Note("stopped", f"The program was stopped after step {len(trace.steps)}. {later}")

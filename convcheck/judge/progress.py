@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 
 class Progress:
+    def remark(self, words: str) -> None:
+        """What has been decided so far."""
+
     def recording(self, suite: str, runs: int) -> None:
         """A baseline is about to be recorded, in that many runs."""
 

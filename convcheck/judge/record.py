@@ -51,7 +51,7 @@ def runs_for(formats: list[str]) -> int:
     return 3 + TWINS * len(formats)
 
 
-def record(jobs: Jobs, formats: list[str] | None = None) -> Baseline:
+def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
     """With twins for these formats. The default is those that the suite's cases need."""
     suite = jobs.suite
     formats = formats_of(suite) if formats is None else formats
@@ -59,8 +59,9 @@ def record(jobs: Jobs, formats: list[str] | None = None) -> Baseline:
     advance = functools.partial(jobs.progress.recorded_one, suite.name)
 
     def reference(attempt: int) -> Run:
-        # The repeat has no probes, so it also proves that they change no bit.
-        run = jobs.rerun("repeat", suite.reference, replace(UNPROBED, attempt=attempt)) if attempt else jobs.reference()
+        # The repeat has no probes, so it also proves that they change no bit. A quick check has no bands to protect.
+        repeats = attempt and not jobs.quick
+        run = jobs.rerun("repeat", suite.reference, replace(UNPROBED, attempt=attempt)) if repeats else jobs.reference()
         advance()
         return run
 
@@ -86,7 +87,7 @@ def record(jobs: Jobs, formats: list[str] | None = None) -> Baseline:
     # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only eagerly.
     for trace in eager[:1]:
         first.ranks[0].probes += trace.probes
-    _require_fit(first, suite.file.must_learn, flaws)
+    _require_fit(first, must_learn and suite.file.must_learn, flaws)
     _require_whole(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
         raise _refused(_not_repeatable(*differs), repeat)

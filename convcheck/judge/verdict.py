@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from convcheck.baseline.build import build
 from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
+from convcheck.checks.precision import LEAST_SHARE
 from convcheck.errors import RunError
 from convcheck.facts import precision
 from convcheck.facts.evidence import Evidence, Purpose
@@ -55,6 +57,22 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, st
     return _without_secrets(result, jobs.suite.secrets)
 
 
+def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None:
+    """By the invariants, for a case whose reference is unfit. None unless it breaks one."""
+    if not run.ranks or not (run.ranks[0].models or run.ranks[0].records) or unreadable_layout(run.ranks):
+        return None
+    reruns = Reruns(jobs, build(jobs.suite, run.ranks, {}), case)
+    try:
+        findings = _without_bands(reruns, reruns.evidence(run.ranks), ended_early=bool(problem(run)))
+    except RunError:
+        return None
+    if not any(x.severity == "failure" for x in findings):
+        return None
+    rest = NotChecked("all that needs a reference", why.splitlines()[0])
+    result = CaseResult(case.name, "failed", run.ending.seconds, findings, not_checked=[rest], precision=case.precision)
+    return _without_secrets(_described(result, run), jobs.suite.secrets)
+
+
 def _without_secrets(result: CaseResult, secrets: Secrets) -> CaseResult:
     """Paths, names and exceptions are the program's words too. A log has had its secrets taken out already."""
     hidden = secrets.hidden_in_prose
@@ -85,6 +103,8 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
     if reason := unreadable_layout(run.ranks, reruns.baseline.reference):
+        raise RunError(reason)
+    if reason := _not_forced(reruns.case, run):
         raise RunError(reason)
     if failures := settled(reruns, run.ranks):
         rest = NotChecked(f"all after step {SETTLING_STEPS}", "its verdict and its cause were settled by then")
@@ -146,6 +166,20 @@ def _followed_up(
         result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=True), "with weights in its precision")
         standing = anew()
     return result, standing
+
+
+def _not_forced(case: Case, run: Run) -> str | None:
+    """Where `force_amp` misses, the program is not to blame."""
+    if not case.force_amp or not run.ranks or not (records := run.ranks[0].records):
+        return None
+    trace = merged(run.ranks)
+    if precision.shares(records).get(case.precision, 0) >= LEAST_SHARE:
+        return None
+    return (
+        f"convcheck cannot judge it: under `force_amp` it ran as {precision.what_was_seen(trace)}.\n"
+        "That reaches the matmuls and convolutions of an nn.Module that is called from uncompiled code, outside any "
+        f"autocast of the program's own. Switch {case.precision} on in the program, and check that command."
+    )
 
 
 def _with_own_twins(result: CaseResult, folders: list[Path], which: str) -> CaseResult:

@@ -26,3 +26,15 @@ def intercept(library: torch.library.Library, overload: Any, key: str, wrapper: 
         return wrapper(functools.partial(theirs, original.call_boxed, keys), *args, **kwargs)
 
     library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+
+
+def intercept_in_inference(library: torch.library.Library, overload: Any, wrapper: Callable[..., Any]) -> None:
+    """At a key that every call passes, and that torch uses only for operators that make a tensor from nothing."""
+
+    @uncompiled
+    @ours
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        original = functools.partial(theirs, overload.redispatch, keys.remove(torch.DispatchKey.BackendSelect))
+        return wrapper(original, *args, **kwargs) if torch.is_inference_mode_enabled() else original(*args, **kwargs)
+
+    library.impl(overload, kernel, "BackendSelect", with_keyset=True)

@@ -75,8 +75,12 @@ def _watch_backward(observer: Observer, engines: Engines) -> None:
             return original(tensors, grad_tensors, *args, **kwargs)
         engines.watch()
         roots = _listed(tensors)
-        with observer.backward(roots, [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)):
-            return original(tensors, grad_tensors, *args, **kwargs)
+        seeds = given = [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)
+        observer.by_hand.finish()
+        for intervention in observer.interventions:
+            seeds = intervention.seeds(roots, seeds, observer.pending)
+        with observer.backward(roots, seeds):
+            return original(tensors, grad_tensors if seeds is given else seeds, *args, **kwargs)
 
     for name in ("register_hook", "retain_grad"):
 

@@ -32,8 +32,9 @@ class Named:
 
     def extend(self, other: Named) -> None:
         if other.names:
+            # Even an empty tensor makes the host wait, when it is sent to a GPU.
+            self.values = torch.cat([self.values.to(other.values), other.values]) if self.names else other.values
             self.names += other.names
-            self.values = torch.cat([self.values.to(other.values), other.values])
 
 
 class Noted:

@@ -26,6 +26,7 @@ from convcheck.observe import environment, interventions, probes, sightings, tra
 from convcheck.observe.by_hand import ByHand
 from convcheck.observe.forward import Forward
 from convcheck.observe.further_training import Place, further_training, places
+from convcheck.observe.held_out import HeldOutLoss
 from convcheck.observe.inventory import group_settings
 from convcheck.observe.listener import Backward, Listener, Update
 from convcheck.observe.models import module_names
@@ -67,7 +68,12 @@ class Observer:
         self._stops = 0
         self._step_ends: list[float] = []
         self.by_hand = ByHand(self)
-        listeners = [*probes.all_of(watch, self.emit), *self.interventions, self.by_hand]
+        listeners = [
+            *probes.all_of(watch, self.emit),
+            HeldOutLoss(self.targets, self._emit_evaluation),
+            *self.interventions,
+            self.by_hand,
+        ]
         # Only those that override a moment hear of it, since some moments come thousands of times in a step.
         self._hearers = {
             moment: [getattr(x, name) for x in listeners if getattr(type(x), name) is not moment]
@@ -75,6 +81,8 @@ class Observer:
             if not name.startswith("_")
         }
         kernels.on_work = self.compute
+        if watch.interventions.force_amp:
+            self.note({events.FORCED_AMP: watch.interventions.force_amp})
 
     @property
     def capturing(self) -> bool:
@@ -88,6 +96,10 @@ class Observer:
     def emit(self, event: events.Event) -> dict[str, Any]:
         self._open_trace()
         return self._trace.write(event)
+
+    def _emit_evaluation(self, event: events.Event) -> None:
+        if self._trace.is_ours and not self.capturing:  # a loader's worker may run a model too
+            self.emit(event)
 
     def _open_trace(self) -> None:
         if (done := self._trace.open()) is not None:
@@ -193,7 +205,6 @@ class Observer:
     @contextmanager
     def backward(self, roots: list[Any], seeds: list[Any]) -> Iterator[None]:
         self.refuse_capture()
-        self.by_hand.finish()
         self._open_trace()
         self.track(tracker.BackwardBegins())
         if environment.rank_and_world()[1] > 1:

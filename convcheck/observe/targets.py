@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from convcheck.numerics.above_autograd import autograd_keys, intercept
+from convcheck.numerics.above_autograd import autograd_keys, intercept, intercept_in_inference
 from convcheck.numerics.blame import Probing
 from convcheck.numerics.operators import is_dense
 from convcheck.trace.sketches import LABELS
@@ -58,24 +58,56 @@ class Target:
     is_logarithm: bool = False
 
 
+@dataclass(frozen=True)
+class LossCall:
+    target: Target
+    result: torch.Tensor
+    reduction: int
+    is_weighted: bool
+    again: Callable[[Callable[[Any], Any]], torch.Tensor]
+    """Calls it once more, with a change to its arguments."""
+
+
+def _overloads() -> Iterator[tuple[Any, Loss]]:
+    for name, loss in LOSSES.items():
+        packet, form = name.split(".")
+        if hasattr(torch.ops.aten, packet):
+            yield getattr(getattr(torch.ops.aten, packet), form), loss
+
+
 class Targets:
     def __init__(self) -> None:
         self.used: list[Target] | None = None
         """During the program's own backward, those of the losses that it has passed through."""
+        self.without_gradients: Callable[[LossCall], None] = lambda call: None
         self._library = torch.library.Library("aten", "IMPL")  # the registrations last as long as this object
+        self._hears_inference = False
 
     def install(self) -> None:
-        for name, loss in LOSSES.items():
-            packet, form = name.split(".")
-            if hasattr(torch.ops.aten, packet):
-                overload = getattr(getattr(torch.ops.aten, packet), form)
-                for key in autograd_keys():
-                    intercept(self._library, overload, key, functools.partial(self._call, packet, loss))
+        for overload, loss in _overloads():
+            for key in autograd_keys():
+                intercept(self._library, overload, key, functools.partial(self._call, overload, loss))
 
-    def _call(self, name: str, loss: Loss, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if type(result) is torch.Tensor and result.grad_fn and (target := _target(name, loss, args, kwargs)):
+    def install_for_inference(self) -> None:
+        """Inference mode passes autograd by."""
+        for overload, loss in () if self._hears_inference else _overloads():
+            intercept_in_inference(self._library, overload, functools.partial(self._call, overload, loss))
+        self._hears_inference = True
+
+    def _call(self, overload: Any, loss: Loss, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result, name = original(*args, **kwargs), overload.overloadpacket.__name__
+        if type(result) is not torch.Tensor or not (target := _target(name, loss, args, kwargs)):
+            return result
+        if result.grad_fn:
             result.grad_fn.register_prehook(functools.partial(self._passed, [target]))
+        elif not torch.is_grad_enabled():
+            given = dict(zip((x.name for x in overload._schema.arguments), args, strict=False)) | kwargs
+            is_weighted = given.get("weight") is not None or name == "ctc_loss"
+
+            def again(change: Callable[[Any], Any]) -> Any:
+                return original(*change(args), **kwargs)
+
+            self.without_gradients(LossCall(target, result, given.get("reduction", 1), is_weighted, again))
         return result
 
     def _passed(self, waiting: list[Target], _: Any) -> None:

@@ -145,6 +145,9 @@ def _merged(case: Case, head: SuiteFile) -> Case:
         "spans_nodes": head.spans_nodes if case.spans_nodes is None else case.spans_nodes,
         "timeout": case.timeout or head.timeout or DEFAULT_TIMEOUT,
     }
+    if case.force_amp and head.reference and case.command is None:
+        merged |= {"command": head.reference.command, "env": head.env | head.reference.env | case.env}
+        merged["cwd"] = case.cwd or head.reference.cwd or head.cwd
     if head.recipe:
         overrides = {key: getattr(case.recipe, key) for key in case.recipe.model_fields_set} if case.recipe else {}
         merged["recipe"] = head.recipe.model_copy(update=overrides).resolved()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from convcheck.formats import FORMATS
 from convcheck.suite.recipe import DATA, Recipe
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.values import suggestion
@@ -20,6 +21,8 @@ _ALSO_READ = {
     "residual_gain": {"model"},
     "micro_batch": {"batch_size"},
     "level": {"precision"},
+    "force_amp": {"precision"},
+    "command": {"force_amp"},
     "initial_scale": {"precision", "level", "loss_scale"},
     "growth_interval": {"precision", "level", "loss_scale"},
     "ranks": {"batch_size", "micro_batch", "recipe"},
@@ -60,8 +63,10 @@ def plant_problems(case: Case, steps: int) -> Problems:
 
 
 def command_case_problems(case: Case) -> Problems:
-    if case.command is None:
-        yield "command", "this suite has a `reference:`, so each case needs a `command:`."
+    if case.command is None and not case.force_amp:
+        yield "command", "this suite has a `reference:`, so each case needs a `command:`, or `force_amp: true`."
+    if case.force_amp and not FORMATS[case.precision].is_half:
+        yield "force_amp", f"`force_amp` needs `precision: bf16` or `precision: fp16`, and this is {case.precision}."
     for key in sorted(case.model_fields_set & {*Options.model_fields, "recipe"} - {"precision", "plant"}):
         yield key, f"`{key}` is for the built-in trainer. With a `command:`, the program's own flags decide that."
     if case.plant.forget or case.plant.miscompile or case.plant.fp8_scale:
@@ -69,7 +74,7 @@ def command_case_problems(case: Case) -> Problems:
 
 
 def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
-    for key in ("command", "gpus", "spans_nodes"):
+    for key in ("command", "force_amp", "gpus", "spans_nodes"):
         if getattr(case, key):
             yield key, f"`{key}` needs a suite with `reference:`, and this one has `recipe:`."
     level = case.resolved_level

@@ -158,6 +158,8 @@ class Options(Section):
 class Case(Options, Process):
     name: Name
     command: Command | None = None
+    force_amp: Flag = False
+    """Apply `precision` from outside, to a command that trains in fp32. The default command is the reference's."""
     recipe: Recipe | None = None
     """Keys that override the suite's recipe."""
     expect: Annotated[str, *one_of(*CAUSES)] | None = None

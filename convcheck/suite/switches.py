@@ -45,6 +45,8 @@ def switches(case: Case, reference: Case) -> list[Switch]:
                 found.append(Switch("option", key, f"{changed[0]}: {_shown(getattr(case, changed[0]))}"))
         ours_, theirs_ = dict(case.recipe), dict(reference.recipe)
         found += [Switch("recipe", key, f"{key}: {_shown(x)}") for key, x in ours_.items() if x != theirs_[key]]
+    if case.force_amp:
+        found.append(Switch("force_amp", "force_amp", f"force_amp in {case.precision}"))
     names = [name for name in case.env | reference.env if case.env.get(name) != reference.env.get(name)]
     found += [Switch("env", name, f"env: {name}") for name in names]
     if case.cwd != reference.cwd:
@@ -60,6 +62,8 @@ def without(case: Case, reference: Case, off: list[Switch]) -> Case:
     changes: dict[str, Any] = {
         "env": env | {name: reference.env[name] for name in keys("env") if name in reference.env}
     }
+    if keys("force_amp"):
+        changes |= {"force_amp": False, "precision": "fp32"}
     if keys("cwd"):
         changes["cwd"] = reference.cwd
     if case.command and reference.command:

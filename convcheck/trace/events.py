@@ -13,6 +13,8 @@ from convcheck.trace.shadow_events import ShadowEvent
 
 Setting = bool | float | list[float] | str | None
 
+FORCED_AMP = "forced_amp"
+"""The note of a run whose mixed precision is convcheck's doing."""
 BY_HAND = "by hand"
 """Stands for the class of the optimizer, in a program that writes to its weights itself."""
 DIRECTION_STEPS = 3
@@ -291,5 +293,18 @@ class Unprobed:
     """False where it cannot apply to such a program."""
 
 
-ProbeEvent = Headroom | Modules | Updates | Masters | Origin | Opaque | Unprobed | FlawEvent | ShadowEvent
+@dataclass(kw_only=True)
+class HeldOut:
+    """A loss on one batch of an evaluation, which the program computed or logged after that step."""
+
+    kind: Literal["held-out"] = "held-out"
+    step: int
+    name: str
+    total: float
+    count: float
+    samples: list[float]
+    """Sums that tell these samples from others."""
+
+
+ProbeEvent = Headroom | HeldOut | Modules | Updates | Masters | Origin | Opaque | Unprobed | FlawEvent | ShadowEvent
 Event = Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | ProbeEvent

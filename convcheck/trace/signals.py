@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convcheck.trace.events import Step
+from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 
@@ -66,6 +67,7 @@ def signals_of(ranks: list[Trace], steps: int) -> Signals:
     # Reversed, so that the first counts where an optimizer steps several times in one step.
     losses = [(LOSS.of_optimizer(x.optimizer), x.step, x.loss) for x in reversed(trace.records) if x.loss is not None]
     metrics = [(METRIC.of(name), step, x) for name, values in trace.metrics.items() for step, x in values.items()]
+    metrics += [(METRIC.of(x.name), x.step, x.total / x.count) for x in held_out(ranks).values()]
     norms = [(name, x.step, value) for x in reversed(trace.records) for name, value in _norms(x)]
     signals: Signals = defaultdict(lambda: np.full(steps, np.nan))
     for name, step, value in [*sorted(losses + metrics, key=lambda entry: entry[0]), *norms]:

@@ -89,6 +89,8 @@ class Interventions:
     """Autocast and GradScaler are off, and casts to half precision give fp32."""
     after_set_up: bool = False
     """With `force_fp32`, the model is first built as the program would build it, and is then widened."""
+    force_amp: str | None = None
+    """The precision of an autocast around each outermost forward. fp16 has dynamic loss scaling too."""
     plant: dict[str, Any] = field(default_factory=dict)
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from convcheck.formats import FORMATS
 from convcheck.numerics.kernels import Kernels
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.interventions.eager import Eager
+from convcheck.observe.interventions.forced_amp import ForcedAutocast
 from convcheck.observe.interventions.forced_fp32 import ForcedFp32
+from convcheck.observe.interventions.forced_scaling import ForcedScaling
 from convcheck.observe.interventions.fp8_twin import Fp8Twin
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
@@ -20,6 +23,8 @@ def wanted(watch: Watch, kernels: Kernels) -> list[Intervention]:
         Replay(asked.replay) if asked.replay else None,
         Eager() if asked.eager else None,
         ForcedFp32(asked.after_set_up) if asked.force_fp32 else None,
+        ForcedAutocast(asked.force_amp) if asked.force_amp else None,
+        ForcedScaling() if asked.force_amp and FORMATS[asked.force_amp].needs_scale else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         WeightsOnGrid(twin.format) if twin and twin.on_grid else None,
         Fp8Twin(kernels.twin, twin.fp8) if twin and twin.fp8 and kernels.twin else None,

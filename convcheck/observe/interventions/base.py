@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from convcheck.observe.listener import Listener, Update
+from convcheck.observe.pending import Pending
 
 
 class Intervention(Listener):
@@ -12,6 +15,10 @@ class Intervention(Listener):
 
     def install(self) -> None:
         """Before the program runs."""
+
+    def seeds(self, roots: list[Any], seeds: list[Any], pending: Pending) -> list[Any]:
+        """The gradients that the program's backward starts from. None stands for 1."""
+        return seeds
 
     def clip_limit(self, limit: float) -> float:
         """Of each call by which the program clips."""

@@ -24,6 +24,8 @@ from convcheck.trace.events import Headroom
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
 Gradients = list[torch.Tensor]
+_MOST_ELEMENTS, _LEAST_SAMPLE = 2**23, 2**16
+"""Three sets of gradients are kept at once. Of a larger model they are samples, with about so many of each tensor."""
 
 
 class ScaleHeadroom(Probe):
@@ -83,6 +85,7 @@ class _Graph:
         names = parameter_names()
         leaves = {id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")}
         self.leaves = {name: leaves[key] for key, name in names.items() if key in leaves}
+        self._stride = math.ceil(sum(x.numel() for x in self.leaves.values()) / _MOST_ELEMENTS) or 1
         custom = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in self._nodes)
         if not disposable and (custom or any(leaf._backward_hooks for leaf in self.leaves.values())):
             raise NeedsRerun("the graph is compiled or checkpointed, or runs the program's own code")
@@ -90,16 +93,26 @@ class _Graph:
     def gradients(self, exponent: float) -> Gradients | None:
         """At 2^exponent times the scale in use, brought back to that scale. None if any is not finite."""
         factor = 2.0**exponent
-        result = [x.to_dense().float() / factor if exponent else x.to_dense().float() for x in self._backward(factor)]
+        found = self._backward(factor)
+        if not stacked([x.sum(dtype=torch.float32) for x in found]).isfinite().all():
+            return None
+        result = [self._sample(x) / factor for x in found]
         for at, injected in self._injected.items():  # it was divided by the factor, and never multiplied
             result[at] = result[at] + injected * (1 - 1 / factor)
-        return result if stacked([x.sum() for x in result]).isfinite().all() else None
+        return result
+
+    def _sample(self, gradient: torch.Tensor) -> torch.Tensor:
+        dense = gradient.to_dense()
+        stride = min(self._stride, max(dense.numel() // _LEAST_SAMPLE, 1))
+        while stride > 1 and math.gcd(stride, dense.numel()) > 1:  # or it would meet only some of the columns
+            stride += 1
+        return dense.reshape(-1)[::stride].float()
 
     def measure_injected(self) -> bool:
         """Returns whether any gradient arises with no seed. From then on, `gradients` allows for that part."""
         found = self._backward(0.0)
         sizes = stacked([norm(x) for x in found]).tolist()
-        self._injected = {at: found[at].to_dense().float() for at, size in enumerate(sizes) if 0 < size < math.inf}
+        self._injected = {at: self._sample(found[at]) for at, size in enumerate(sizes) if 0 < size < math.inf}
         return bool(self._injected)
 
     def _backward(self, factor: float) -> tuple[torch.Tensor, ...]:

@@ -1,0 +1,68 @@
+"""Runs each outermost forward of an fp32 program under autocast, and hands the program its outputs in fp32."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+
+from convcheck.formats import FORMATS
+from convcheck.numerics.blame import ours
+from convcheck.numerics.operators import HALF
+from convcheck.numerics.uncompiled import uncompiled
+from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.nested import leaves, map_tensors
+
+
+class _Outermost(threading.local):
+    module: nn.Module | None = None
+    calls = 0
+    """A module may call itself."""
+    autocast: Any = None
+
+
+class ForcedAutocast(Intervention):
+    def __init__(self, precision: str) -> None:
+        self._dtype = getattr(torch, FORMATS[precision].dtype)
+        self._open = _Outermost()
+
+    def install(self) -> None:
+        enter, leave = uncompiled(ours(self._enter)), uncompiled(ours(self._leave))
+
+        # torch.compile traces through hooks. It must find them empty, or they would split its graph.
+        def before(module: nn.Module, args: Any) -> None:
+            if not torch.compiler.is_compiling():
+                enter(module)
+
+        def after(module: nn.Module, args: Any, output: Any) -> Any:
+            return None if torch.compiler.is_compiling() else leave(module, output)
+
+        nn.modules.module.register_module_forward_pre_hook(before)
+        nn.modules.module.register_module_forward_hook(after, always_call=True)
+
+    def _enter(self, module: nn.Module) -> None:
+        state = self._open
+        if state.module is not None:
+            state.calls += module is state.module
+        # A loss or a transform has no parameters, and stays in fp32. A checkpoint recomputes under autocast.
+        elif (first := next(module.parameters(), None)) is not None and _is_off(first.device.type):
+            state.module, state.calls = module, 1
+            state.autocast = torch.autocast(first.device.type, self._dtype)
+            state.autocast.__enter__()
+
+    def _leave(self, module: nn.Module, output: Any) -> Any:
+        state = self._open
+        state.calls -= module is state.module
+        if module is not state.module or state.calls:
+            return None
+        state.module = None
+        state.autocast.__exit__(None, None, None)
+        if not any(torch.is_tensor(x) and x.dtype in HALF for x in leaves(output)):
+            return None
+        return map_tensors(lambda x: x.float() if x.dtype in HALF else x, output)
+
+
+def _is_off(device: str) -> bool:
+    return torch.amp.autocast_mode.is_autocast_available(device) and not torch.is_autocast_enabled(device)

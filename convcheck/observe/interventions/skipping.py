@@ -1,0 +1,63 @@
+"""Keeps an optimizer from taking a step that the program has asked for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from convcheck.numerics.blame import ours, theirs
+from convcheck.numerics.uncompiled import uncompiled
+from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.listener import Update
+from convcheck.observe.trained import Adapter, held_tensors
+
+
+class Skipping(Intervention):
+    """A subclass says which steps to skip."""
+
+    def __init__(self) -> None:
+        self._cancelled = self._in_step = False
+        self._to_restore: dict[str, torch.Tensor] = {}
+
+    def skips(self, update: Update) -> bool:
+        raise NotImplementedError
+
+    def install(self) -> None:
+        """A hook cannot cancel a step, so each class's step is wrapped below the place where torch calls hooks."""
+        with_hooks = Optimizer.profile_hook_step
+
+        def cancellable(step: Callable[..., Any]) -> Callable[..., Any]:
+            wrapped = uncompiled(ours(functools.partial(self._unless_cancelled, step)))
+            return with_hooks(functools.wraps(step)(wrapped))
+
+        Optimizer.profile_hook_step = staticmethod(cancellable)  # type: ignore[assignment]
+
+    def _unless_cancelled(self, step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        if self._cancelled:
+            return None
+        outer, self._in_step = self._in_step, True
+        try:
+            return theirs(step, optimizer, *args, **kwargs)
+        finally:
+            self._in_step = outer
+
+    def suppresses(self, update: Update) -> bool:
+        if not self.skips(update):
+            return False
+        if self._in_step:  # it has just run its closure, and will leave alone any tensor without a gradient
+            for tensor in held_tensors(update.optimizer):
+                tensor.grad = None
+        else:
+            self._cancelled = True
+        if isinstance(update.optimizer, Adapter):  # an update by hand cannot be cancelled, only undone
+            self._to_restore = {name: entry.value.clone() for name, entry in update.trained.items()}
+        return True
+
+    def update_ends(self, update: Update) -> None:
+        for name, value in self._to_restore.items():
+            update.trained[name].value.copy_(value)
+        self._cancelled, self._to_restore = False, {}
