@@ -25,6 +25,7 @@ from convcheck.results import CaseResult, Results
 from convcheck.secrets import Secrets
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Reference, SuiteFile
+from convcheck.trace.folder import remove_run
 
 _STEPS = ((40, 0.5), (20, 2.0))
 """So many steps, if one takes no more than so many seconds."""
@@ -103,6 +104,8 @@ class _Check(Session):
         suite = self._suite(steps, cases, seen.needs_forced_fp32, seen.preload())
         if (taken := self._start_runs(suite)) < steps:
             self._progress.remark(f"It ends by itself after {taken} steps, so those are checked.")
+            for case in suite.cases:
+                remove_run(self._jobs(suite).folder_of(case))
             suite = replace(suite, file=suite.file.model_copy(update={"steps": taken}))
         if request.quick:
             self._machine.notice(_QUICK)

@@ -34,7 +34,7 @@ class _Runs:
 
     due: int = 0
     done: int = 0
-    since: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=lambda: time.monotonic())
 
 
 @dataclass

@@ -17,13 +17,10 @@ _MOST = 4
 """Each holds about half a gigabyte."""
 
 
-def why_not_forked(job: Job, commands: list[list[str]]) -> str | None:
-    """For a job that could be a fork but for what its suite says."""
+def why_not_forked(job: Job) -> str:
     if any("{scratch}" in value for value in job.env.values()):
         return "its `env:` names {scratch}, which is new in each run, and libraries read variables as they load"
-    if not all(map(launch.is_own_python, commands)):
-        return "only `python SCRIPT` and `python -m MODULE`, under convcheck's own interpreter, can be forked"
-    return None
+    return ""
 
 
 class ForkServers:

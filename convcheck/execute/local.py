@@ -79,10 +79,10 @@ class LocalExecutor:
             stages = launch.stages(job, folder, scratch, gpus, _free_port())
         places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
         # CUDA is read at start-up, so only a job that needs none can begin as a fork.
-        forks_here = not (gpus or job.spans_nodes) and sys.platform == "linux"
-        afresh = why_not_forked(job, [x[0]["argv"] for x in stages]) if forks_here else None
-        can_fork = forks_here and not afresh
-        ours, keeper = self._connect(job if job.may_fork and can_fork else None)
+        can_fork = not (gpus or job.spans_nodes) and sys.platform == "linux"
+        can_fork = can_fork and all(launch.is_own_python(x[0]["argv"]) for x in stages)
+        afresh = why_not_forked(job) if can_fork else ""
+        ours, keeper = self._connect(job if job.may_fork and can_fork and not afresh else None)
         started = time.monotonic()
         try:
             order = {"stages": stages, "timeout": job.timeout, "proven": self._proven, "shared": job.spans_nodes}

@@ -60,10 +60,13 @@ def settled(reruns: Reruns, ranks: list[Trace]) -> list[Finding]:
 
 
 def _may_stop(reruns: Reruns) -> bool:
-    """Not where its end is compared with another run's. And fp8 may show only in the shadow step."""
+    """Not where its end is compared with another run's, or an expected failure would hide any later one.
+
+    And fp8 may show only in the shadow step.
+    """
     case, others = reruns.case, reruns.jobs.suite.cases
     is_compared = case.repeat or case.resume_at or case.same_as or any(x.same_as == case.name for x in others)
-    return not is_compared and case.seeds == 1 and not FORMATS[case.precision].within
+    return not (is_compared or case.expect) and case.seeds == 1 and not FORMATS[case.precision].within
 
 
 def _has_begun(ranks: list[Trace]) -> bool:

@@ -94,6 +94,7 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
     return replace(
         result,
         ran_as=precision.what_ran(trace.records),
+        has_matmuls=precision.has_matmuls(trace.records),
         skipped_steps=skipped,
         environment=trace.environment | trace.kernels,
     )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from convcheck.baseline import store
 from convcheck.baseline.bands import bands_of
-from convcheck.errors import BaselineError, RunError
+from convcheck.errors import BaselineError
 from convcheck.suite.locate import bundled_names, load_all
 from convcheck.trace.reader import read_run
 from convcheck.trace.signals import signals_of
@@ -73,5 +73,4 @@ def test_a_baseline_without_a_formats_twins_opens_and_judges_the_others():
     whole = store.loads(TEXT)
     baseline = store.loads(store.dumps(replace(whole, spreads={"fp16": whole.spreads["fp16"]})))
     assert bands_of(baseline, "fp16").keys() == bands_of(whole, "fp16").keys()
-    with pytest.raises(RunError, match="has no bf16 twins"):
-        bands_of(baseline, "bf16")
+    assert (baseline.has_bands("bf16"), bands_of(baseline, "bf16")) == (False, {})

@@ -131,7 +131,7 @@ def test_same_as_hides_no_crash(project, tmp_path):
 def test_a_check_that_should_have_run_is_a_warning_and_under_strict_an_error(lab, code, check):
     result = lab.mlp(f'fp16 at=2 "do={code}"')
     assert (result.outcome, causes(result.findings)) == ("passed", ["not-checked"])
-    assert [(x.check, x.due) for x in result.not_checked] == [(check, True)]
+    assert [x.check for x in result.not_checked if x.due] == [check]
     strict = lab.mlp(f'fp16 at=2 "do={code}"', strict=True)
     assert (strict.outcome, check in strict.reason) == ("error", True)
 

@@ -1,0 +1,37 @@
+"""Progress in a pipe."""
+
+import io
+
+from rich.console import Console
+
+from convcheck.cli import live
+from convcheck.findings import found
+from convcheck.results import CaseResult
+
+
+def listening(monkeypatch, **options):
+    clock, pipe = [0.0], io.StringIO()
+    monkeypatch.setattr(live.time, "monotonic", lambda: clock[0])
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    return live.Live(Console(file=pipe, width=200), **options), clock, lambda: pipe.getvalue().splitlines()
+
+
+def test_a_long_refresh_tells_the_time_left_but_not_at_every_run(monkeypatch):
+    progress, clock, lines = listening(monkeypatch)
+    progress.recording("big", 11)
+    for clock[0] in (5, 60, 61):
+        progress.recorded_one("big")
+    assert lines()[1:] == ["2 of 11 runs done, about 4 min left."]
+
+
+def test_a_finding_is_told_once_and_before_the_twins(monkeypatch, tmp_path):
+    progress, _, lines = listening(monkeypatch, tells_findings=True)
+    finding = found("clipping", 1, None, "It clips.", "Do not.", severity="warning")
+    for name in ("bf16", "fp16"):
+        progress.planned("train", name, 10, 1.0, tmp_path)
+    progress.found("train", "bf16", [finding])
+    progress.making_twins("train", "bf16", 8)
+    progress.recorded_one("train")
+    progress.finished("train", CaseResult("bf16", "passed", findings=[finding]))
+    assert [line.split()[0] for line in lines()] == ["warning", "Making", "passed"]
+    assert lines()[0].endswith("clipping: It clips.")

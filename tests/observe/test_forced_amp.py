@@ -1,0 +1,85 @@
+"""`force_amp` trains as the same program does when it is edited by hand."""
+
+import re
+
+import pytest
+
+from convcheck.errors import SuiteError
+from convcheck.facts.difference import final_weights
+from convcheck.judge.run_errors import problem
+
+
+def run(lab, command, **case):
+    jobs = lab.jobs(steps=12, reference={"command": "x"}, cases=[{"name": "case", "command": command, **case}])
+    done = jobs.rerun("run", jobs.suite.cases[0])
+    assert problem(done) is None
+    return done
+
+
+def forced(lab, words, precision):
+    command = f"python plain.py {words}"
+    return lab.judge(command, command, precision=precision, force_amp=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "precision", "skips"),
+    [
+        ("", "bf16", False),
+        ("checkpoint", "bf16", False),
+        ("", "fp16", False),
+        ("weight=100", "fp16", True),
+        ("weight=100 by_value", "fp16", True),
+        ("checkpoint=reentrant", "fp16", False),
+    ],
+)
+def test_it_is_bit_for_bit_the_edit_by_hand(lab, words, precision, skips):
+    ours = run(lab, f"python plain.py {words}", precision=precision, force_amp=True).ranks
+    theirs = run(lab, f"python plain.py {words} {precision}", precision=precision).ranks
+    assert final_weights(ours) == final_weights(theirs) != []
+    steps = [[(x.skipped, x.scale, pytest.approx(x.loss)) for x in ranks[0].steps] for ranks in (ours, theirs)]
+    assert steps[0] == steps[1]
+    assert ours[0].steps[0].skipped == skips
+
+
+def test_a_program_that_has_a_scaler_is_not_scaled_twice(lab):
+    own = run(lab, "python mlp.py fp16 autocast_off", precision="fp16", force_amp=True).ranks[0]
+    assert {x.scale for x in own.steps} == {1024}
+    assert own.steps[0].gradients == pytest.approx(run(lab, "python mlp.py").ranks[0].steps[0].gradients, rel=0.01)
+
+
+def test_the_programs_hooks_see_unscaled_gradients(lab):
+    def seen(**case):
+        log = (run(lab, "python plain.py hook", **case).folder / "rank0.log").read_text()
+        return [float(x) for x in re.findall(r"hook (\S+)", log)]
+
+    assert seen(precision="fp16", force_amp=True) == pytest.approx(seen(), rel=0.02)
+
+
+def test_ranks_skip_together(lab):
+    ranks = run(lab, "python mlp.py forked_ranks spike=3", precision="fp16", force_amp=True).ranks
+    assert [[x.step for x in trace.steps if x.skipped] for trace in ranks] == [[3], [3]]
+
+
+@pytest.mark.parametrize("words", ["weight=100", "weight=100 no_optimizer"])
+def test_a_scale_that_has_to_come_down_passes(lab, fewer_twins, words):
+    result = forced(lab, words, "fp16")
+    assert (result.outcome, result.findings, result.ran_as) == ("passed", [], "100% fp16")
+    assert bool(result.skipped_steps) == ("no_optimizer" not in words)
+
+
+@pytest.mark.slow
+def test_a_forward_that_it_cannot_reach_is_not_judged(lab, fewer_twins):
+    result = lab.judge("python plain.py compiled", "python plain.py", precision="bf16", force_amp=True)
+    assert (result.outcome, result.findings) == ("error", [])
+    assert "under `force_amp` it ran as 100% fp32" in result.reason
+
+
+def test_the_default_command_is_the_references(lab):
+    reference = {"command": "python plain.py", "env": {"A": "1"}, "cwd": "sub"}
+    case = lab.jobs(reference=reference, cases=[{"name": "x", "precision": "bf16", "force_amp": True}]).suite.cases[0]
+    assert (case.command, case.env, case.cwd) == (["python", "plain.py"], {"A": "1"}, "sub")
+
+
+def test_it_needs_a_half_precision(lab):
+    with pytest.raises(SuiteError, match="needs `precision: bf16`"):
+        lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "force_amp": True}])
