@@ -5,9 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import resnet, sharded, small
+from benchmarks.speed import first_verdict, memory, resnet, sharded, small
 
 PARTS = {
+    "check": first_verdict.ratios,
+    "memory": memory.ratios,
+    "refresh": resnet.refresh,
     "resnet": resnet.ratios,
     "scripts": small.scripts,
     "growth": small.growth,

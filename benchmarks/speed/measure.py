@@ -1,6 +1,7 @@
 """Runs a command, and measures it from outside."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,20 @@ class Ratio:
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    cpu: float
+    """Seconds of the whole machine's, since no parent waits for a fork server's children."""
     own_mib: float
     """The peak resident memory of the command's own process."""
     largest_child_mib: float
+
+
+def median(rounds: list[Ratio]) -> Ratio:
+    return sorted(rounds, key=lambda ratio: ratio.value)[len(rounds) // 2]
+
+
+def _busy() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
 
 
 def convcheck(*arguments: object, cwd: Path, code: int = 0) -> Cost:
@@ -39,8 +53,10 @@ def convcheck(*arguments: object, cwd: Path, code: int = 0) -> Cost:
 def cost_of(command: list[str], cwd: Path, code: int = 0) -> Cost:
     own = child = 0
     with tempfile.TemporaryFile("w+") as log:
-        began = time.perf_counter()
-        process = psutil.Popen(command, cwd=cwd, stdout=log, stderr=subprocess.STDOUT)
+        began, busy = time.perf_counter(), _busy()
+        process = psutil.Popen(
+            command, cwd=cwd, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=log, stderr=subprocess.STDOUT
+        )
         ended = None
         while ended is None:
             with contextlib.suppress(psutil.Error):
@@ -48,8 +64,8 @@ def cost_of(command: list[str], cwd: Path, code: int = 0) -> Cost:
                 child = max([child, *(x.memory_info().rss for x in process.children(recursive=True))])
             with contextlib.suppress(psutil.TimeoutExpired):
                 ended = process.wait(0.2)
-        seconds = time.perf_counter() - began
+        seconds, busy = time.perf_counter() - began, _busy() - busy
         if ended != code:
             log.seek(0)
             sys.exit(f"{command} exited with {ended}:\n{log.read()}")
-    return Cost(seconds, own / 2**20, child / 2**20)
+    return Cost(seconds, busy, own / 2**20, child / 2**20)

@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.measure import Ratio, convcheck
+from benchmarks.speed.measure import ROUNDS, Ratio, convcheck, cost_of, median
 from convcheck.execute.hardware import detect
 from convcheck.execute.job import Job
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Placement, opened
+from convcheck.suite.load import load
 from convcheck.suite.locate import load_all
 from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE
 
@@ -76,3 +77,18 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     replays = len(list(folder.glob("convcheck-out/runs/*/+reruns/replay-*")))
     bare = sum(got[name, "bare"]["total"] for name in jobs) + replays * got["fp32", "bare"]["total"]
     yield Ratio("rn50_short ÷ (bare cases and replays ÷ cores)", wall, bare / cores, 1.4)
+
+
+def refresh(folder: Path) -> Iterator[Ratio]:
+    (shipped,) = load_all(["rn50_short"])
+    keys = {"steps": shipped.steps, "recipe": shipped.definition()["recipe"]}
+    (folder / "one.yaml").write_text(json.dumps(keys | {"cases": [{"name": "bf16", "precision": "bf16"}]}))
+    suite = load(folder / "one.yaml")
+    with opened(Placement("cpu", threads=1)) as machine:
+        training = Jobs(suite, machine, folder).of(suite.reference).stages[0][-1]
+    rounds = []
+    for _ in range(ROUNDS):
+        plain = cost_of([sys.executable, "-m", "convcheck.train", training], folder)
+        ours = convcheck("baseline", "refresh", "one.yaml", "--yes", "--device", "cpu", cwd=folder)
+        rounds.append(Ratio("A refresh of one format ÷ a plain run, in CPU time, ResNet-50", ours.cpu, plain.cpu, 12))
+    yield median(rounds)

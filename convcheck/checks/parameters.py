@@ -24,7 +24,8 @@ def stale_optimizer(evidence: Evidence) -> Verdicts:
         held = [x for x in model.tensors.values() if x.group is not None]
         orphans = [x for x in held if not x.in_model and not x.held_gradient]
         missed = [name for name, x in model.tensors.items() if x.group is None and x.gradient]
-        missed = [name for name in missed if GRADIENT.of(name) in evidence.baseline.signals]
+        if any(name.family == GRADIENT and name.subject for name in evidence.baseline.signals):  # or it trains none
+            missed = [name for name in missed if GRADIENT.of(name) in evidence.baseline.signals]
         if orphans and missed:
             yield found(
                 "stale-optimizer",

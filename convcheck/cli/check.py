@@ -37,7 +37,7 @@ def check(
         checked = checking.check(request, out, live)
     results = writing.append_job_summary(checked.results)
     terminal.show(console, results, out)
-    if checked.init and not results.interrupted:
+    if checked.init and all(case.outcome != "error" for case in results.cases):
         then = "convcheck baseline refresh convcheck.yaml\n  convcheck run convcheck.yaml"
         screen.say(console, f"\nTo keep this check as a suite, with a stored baseline:\n  {checked.init}\n  {then}")
     raise typer.Exit(results.exit_code)

@@ -14,7 +14,7 @@ from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import HALF
 from convcheck.observe.models import module_names
 from convcheck.observe.nested import leaves, map_leaves, map_tensors
-from convcheck.observe.source import running_lines
+from convcheck.observe.source import called_by_observer, running_lines
 from convcheck.observe.subclasses import is_tracing
 from convcheck.trace.events import Origin
 
@@ -76,7 +76,7 @@ class NonFiniteTracer(TorchDispatchMode):
         # Fresh memory is filled with NaN under deterministic algorithms, which is nobody's fault.
         if self._finished or "made" in self._found or "empty" in name or "resize" in name or func.is_view:
             return func(*args, **kwargs)
-        if func.namespace in _COLLECTIVES:  # their results are not there yet
+        if func.namespace in _COLLECTIVES or called_by_observer(own_frames=1):  # a collective's result comes later
             return func(*args, **kwargs)
         read = leaves((args[name in _OVERWRITERS :], {k: v for k, v in kwargs.items() if k != "out"}))
         before = max((_state(x) for x in read if not self._is_auxiliary(x)), default=_FINITE)
@@ -86,9 +86,11 @@ class NonFiniteTracer(TorchDispatchMode):
         outputs = [x for x in [*written, *leaves(self._main_part(result))] if isinstance(x, torch.Tensor)]
         overwritten = [x for x in clean if _state(x) != _FINITE]
         after = max(map(_state, outputs), default=_FINITE)
+        # Attention's scores hold -inf by design, and others among them can still overflow.
+        beside_mask = before == _INF and not written and _more_than_when_wider(func, args, kwargs, outputs)
         kind = (
             "made"
-            if before == _FINITE < after
+            if before == _FINITE < after or beside_mask
             else "worsened"
             if before < after
             else "passed on"
@@ -103,7 +105,7 @@ class NonFiniteTracer(TorchDispatchMode):
                 "value": "NaN" if after == _NAN else "inf",
                 "dtype": dtype_name(worst.dtype),
                 "from_finite": kind == "made",
-                "overflow": kind == "made" and (bool(written) or _finite_when_wider(func, args, kwargs)),
+                "overflow": kind == "made" and (bool(written) or beside_mask or _finite_when_wider(func, args, kwargs)),
             }
         return result
 
@@ -127,13 +129,27 @@ class NonFiniteTracer(TorchDispatchMode):
         return {"phase": "forward", "module": self._stack[-1] if self._stack else None, **lines}
 
 
-def _finite_when_wider(func: Any, args: Any, kwargs: Any) -> bool:
-    """True for an overflow; false for a value outside the operator's domain, such as the logarithm of 0."""
+def _widened(func: Any, args: Any, kwargs: Any) -> list[Any]:
     args, kwargs = map_tensors(lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
     args, kwargs = map_leaves(
         lambda x: torch.float64 if isinstance(x, torch.dtype) and x in HALF else x, (args, kwargs)
     )
+    return leaves(func(*args, **kwargs))
+
+
+def _finite_when_wider(func: Any, args: Any, kwargs: Any) -> bool:
+    """True for an overflow; false for a value outside the operator's domain, such as the logarithm of 0."""
     try:
-        return all(_state(x) == _FINITE for x in leaves(func(*args, **kwargs)))
+        return all(_state(x) == _FINITE for x in _widened(func, args, kwargs))
     except RuntimeError:
         return True
+
+
+def _more_than_when_wider(func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> bool:
+    """Whether its result has +inf where fp64 has a number. A -inf more is one more masked score."""
+    if not outputs or outputs[0].dtype not in HALF or _state(outputs[0]) != _INF or not outputs[0].isposinf().any():
+        return False
+    try:
+        return bool((outputs[0].isposinf() & _widened(func, args, kwargs)[0].isfinite()).any())
+    except RuntimeError:
+        return False

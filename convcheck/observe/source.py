@@ -39,9 +39,12 @@ def running_lines(within_backward: bool = False) -> tuple[str | None, str | None
     return file_and_line(*outside[0]), None if own == outside[0] else file_and_line(*own)
 
 
-def called_by_observer() -> bool:
-    """Whether the running operator is one of the observer's measurements, which a dispatch mode sees too."""
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+def called_by_observer(own_frames: int = 0) -> bool:
+    """Whether the running operator is one of the observer's measurements, which a dispatch mode sees too.
+
+    `own_frames` are those of a mode outside the shadow step's folder.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe(1 + own_frames)):
         if not (file := frame.f_code.co_filename).startswith((_TORCH, _SHADOW)):
             return file.startswith(_OBSERVER)  # the observer passes the program's calls on through numerics/blame.py
     return False

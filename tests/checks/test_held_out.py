@@ -9,6 +9,7 @@ from convcheck.trace.events import HeldOut
 
 def evaluating(*totals):
     run = healthy()
+    run.metrics = {}
     run.probes += [HeldOut(step=5, name="eval_loss", total=total, count=1, samples=[1]) for total in totals]
     return run
 

@@ -83,3 +83,9 @@ def test_the_default_command_is_the_references(lab):
 def test_it_needs_a_half_precision(lab):
     with pytest.raises(SuiteError, match="needs `precision: bf16`"):
         lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "force_amp": True}])
+
+
+def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab):
+    lead = forced(lab, "masked_exp", "fp16").failures[0]
+    assert (lead.cause, lead.step) == ("non-finite", 1)
+    assert re.search(r"aten\.exp .* first made inf \(float16\) from finite inputs, in the forward", lead.message)

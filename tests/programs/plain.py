@@ -22,6 +22,9 @@ class Net(nn.Module):
             x = checkpoint(self.middle, x, use_reentrant=given["checkpoint"] == "reentrant")
         else:
             x = self.middle(x)
+        if "masked_exp" in given:
+            weights = (x + 12).masked_fill(torch.arange(32) == 0, -torch.inf).exp()
+            x = x * weights / weights.sum(-1, keepdim=True)
         return {"logits": self.head(x) * (1 if self.training else float(given.get("eval_gain", 1)))}
 
 

@@ -1,0 +1,31 @@
+"""What `convcheck check` costs, against one plain run of the same steps."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.speed.measure import ROUNDS, Ratio, convcheck, cost_of, median
+
+_HERE = Path(__file__).parent
+# In fp32, since plain half precision on a CPU is so slow that it would flatter the ratio.
+_PROGRAMS = {
+    "a short script": (_HERE / "short_script.py", [], 40, 5),
+    "LoRA under the Trainer": (_HERE.parent / "adapter" / "train.py", ["out"], 48, 8),
+}
+
+
+def ratios(folder: Path) -> Iterator[Ratio]:
+    for name, (script, arguments, steps, target) in _PROGRAMS.items():
+        shutil.copy(script, folder)
+        command = [sys.executable, script.name, *arguments]
+        check = ["check", "--device", "cpu", "--precision", "bf16", "--steps", steps]
+        cost_of(command, folder)  # it may have a model to download
+        quick, whole = [], []
+        for _ in range(ROUNDS):
+            plain = cost_of(command, folder)
+            ours = convcheck(*check, "--quick", "--", *command, cwd=folder)
+            quick.append(Ratio(f"`check --quick` ÷ a plain run, {name}", ours.seconds, plain.seconds, 3))
+            ours = convcheck(*check, "--", *command, cwd=folder)
+            whole.append(Ratio(f"`check` ÷ a plain run, in CPU time, {name}", ours.cpu, plain.cpu, target))
+        yield from (median(quick), median(whole))
