@@ -25,6 +25,8 @@ class Finding:
     """What went wrong, and how far from normal."""
     expected: str | None = None
     """The value or the range that a healthy run has there, where there is one."""
+    unit: str = "step"
+    """What `step` counts. A finished run's log may have only epochs, or only entries."""
 
     def with_remarks(self, *remarks: str) -> Finding:
         return replace(self, message="\n".join([self.message, *remarks]))
@@ -33,9 +35,8 @@ class Finding:
         where, source, remedy, seen, expected = (
             part and change(part) for part in (self.where, self.source, self.remedy, self.seen, self.expected)
         )
-        return Finding(
-            self.cause, self.step, where, change(self.message), self.severity, source, remedy, seen, expected
-        )
+        message = change(self.message)
+        return replace(self, where=where, message=message, source=source, remedy=remedy, seen=seen, expected=expected)
 
 
 def found(

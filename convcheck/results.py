@@ -26,6 +26,8 @@ NoteKind = Literal[
     "scale",
     "seeds",
     "files",
+    "read",
+    "history",
     "other",
 ]
 
@@ -111,6 +113,8 @@ class SuiteResult:
     """Why its baseline could not be used: missing, stale or damaged."""
     fresh_baseline: bool = False
     """Whether the baseline was recorded in this run, so that a change since an earlier day cannot show."""
+    of_logs: bool = False
+    """Whether its cases are the logs of finished runs. They have no baseline, and `file` names their references."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def run(
     fresh_baseline: bool = False,
     executor: str = "local",
     address: str | None = None,
+    history: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Results:
     """As `convcheck run`. Bad usage or a bad suite raises ConvcheckError; all else is in the results."""
@@ -45,6 +46,7 @@ def run(
         raise UsageError("Name at least one suite.")
     selection = select(load_all(suites), k)
     # Imported only now, which keeps the refusal of a bad suite quick.
+    from convcheck.api.remembering import History
     from convcheck.api.session import Session
     from convcheck.judge.machine import Placement, opened
 
@@ -54,6 +56,7 @@ def run(
                 "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."
             )
         refuse_strangers(out)
+        nights = None if history is None else History(Path(history), [suite for suite, _ in selection], jobs)
         with output.claimed(out / "runs", keep=not selection) as folder:
             if selection:
                 remove_stale_reports(out)
@@ -62,6 +65,7 @@ def run(
                 session.flags += ["--device", device]
             if threads:
                 session.flags += ["--threads", str(threads)]
+            session.history = nights
             results = session.run(selection, max_ranks)
     if results.interrupted:
         raise Interrupted(results)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import convcheck
 from convcheck.api import output
+from convcheck.api.remembering import History
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
 from convcheck.errors import BaselineError, ConvcheckError, own_fault
@@ -43,6 +44,7 @@ class Session:
     def __init__(self, machine: Machine, folder: Path, progress: Progress, strict: bool, fresh: bool) -> None:
         self.flags = [flag for flag, given in (("--fresh-baseline", fresh), ("--strict", strict)) if given]
         """What a command needs to reproduce a case."""
+        self.history: History | None = None
         self._machine, self._folder, self._progress, self._strict, self._fresh = (
             machine,
             folder,
@@ -184,4 +186,6 @@ class Session:
             left_out=self._left_out,
             notices=self._machine.notices,
         )
-        return write_reports(results, self._out, final)
+        if self.history and not interrupted:
+            results = self.history.remember(results, self._started, self._out)
+        return write_reports(results, self._out, final, self.history.problems if self.history else ())

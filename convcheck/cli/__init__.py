@@ -60,7 +60,8 @@ def _exit_code() -> int:
         app(prog_name="convcheck")
     except SystemExit as stop:
         # A mistyped option ends the command before it has begun, while typer is handling its usage error.
-        if stop.code == Exit.USAGE and sys.argv[1:2] == ["run"] and not isinstance(stop.__context__, typer.Exit):
+        is_reporting = sys.argv[1:2] in (["run"], ["compare"])
+        if stop.code == Exit.USAGE and is_reporting and not isinstance(stop.__context__, typer.Exit):
             run.retire_old_reports(sys.argv[2:])
         return int(stop.code or 0)
     except KeyboardInterrupt:

@@ -5,7 +5,19 @@ from typing import Annotated
 import typer
 
 import convcheck
-from convcheck.cli import baseline, check, doctor, init, investigate, list_cases, run, schema, validate
+from convcheck.cli import (
+    baseline,
+    check,
+    compare,
+    doctor,
+    history,
+    init,
+    investigate,
+    list_cases,
+    run,
+    schema,
+    validate,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,6 +48,8 @@ def _top(
 app.command(context_settings={"allow_interspersed_args": False})(check.check)
 app.command()(run.run)
 app.command(context_settings={"allow_interspersed_args": False})(init.init)
+app.command()(compare.compare)
+app.command()(history.history)
 app.command()(investigate.explain)
 app.command()(investigate.audit)
 app.command()(run.report)

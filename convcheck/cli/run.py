@@ -32,6 +32,9 @@ def run(
     ] = False,
     executor: options.Executor = "local",
     address: options.Address = None,
+    history: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Add this run to the nights that are kept there.")
+    ] = None,
 ) -> None:
     """Run suites, and judge each case against its fp32 baseline."""
     from convcheck.api import running
@@ -53,6 +56,7 @@ def run(
                 fresh_baseline=fresh_baseline,
                 executor=executor,
                 address=address,
+                history=history,
                 progress=live,
             )
     except running.Interrupted as interrupted:

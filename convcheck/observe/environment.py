@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import os
 import platform
+import re
 import resource
 import statistics
 import sys
+from pathlib import Path
 
 import torch
 
@@ -68,4 +71,11 @@ def usage(step_ends: list[float]) -> Usage:
     steps = [end - start for start, end in itertools.pairwise(step_ends)]
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated()
-    return Usage(statistics.median(steps) if steps else None, on_gpu or resident, process.imports.large())
+    return Usage(statistics.median(steps) if steps else None, on_gpu or resident, process.imports.large(), _processor())
+
+
+def _processor() -> str:
+    """A CI service's runners have several models, which share their instruction set."""
+    listing = Path("/proc/cpuinfo").read_text() if os.access("/proc/cpuinfo", os.R_OK) else ""
+    model = re.search(r"model name\s*: (.*)", listing)
+    return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"

@@ -24,6 +24,20 @@ _NO_SIGNAL = Signal("")
 
 
 @dataclass(frozen=True)
+class Span:
+    """What a chart's places stand for, where they are not the steps 1, 2, 3."""
+
+    first: float
+    last: float
+    unit: str
+    places: int
+
+    def place(self, value: float) -> int:
+        share = (value - self.first) / (self.last - self.first)
+        return 1 + round(min(max(share, 0), 1) * (self.places - 1))
+
+
+@dataclass(frozen=True)
 class Chart:
     """Each series has a value for every step, which is NaN where there is none."""
 
@@ -44,6 +58,11 @@ class Chart:
     skipped: list[int] = field(default_factory=list)
     not_finite: list[int] = field(default_factory=list)
     stopped_after: int | None = None
+    span: Span | None = None
+
+    @property
+    def unit(self) -> str:
+        return self.span.unit if self.span else "step"
 
 
 def of_case(case: CaseResult, evidence: Evidence) -> list[Chart]:

@@ -52,7 +52,7 @@ def draw(chart: Chart) -> Drawing:
         steps,
         _values(chart, kept),
         None if np.isnan(chart.used).all() else _strip(chart, kept),
-        ticks.for_steps(steps),
+        ticks.for_span(chart.span) if chart.span else ticks.for_steps(steps),
         skipped=thinning.spaced(chart.skipped, steps),
         not_finite=thinning.spaced(chart.not_finite, steps),
         thinned=int(np.count_nonzero(~np.isnan(chart.ours))) > len(kept),

@@ -14,7 +14,7 @@ from convcheck.errors import Exit
 from convcheck.facts.environment import PROVENANCE, changes
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import some
-from convcheck.report import charts, matplotlib_import, svg, text
+from convcheck.report import charts, log_charts, matplotlib_import, svg, text
 from convcheck.report.layers import layer_map
 from convcheck.report.lines import lines_that_lose_most
 from convcheck.report.stored import Stored
@@ -70,7 +70,7 @@ def render(results: Results, stored: Stored) -> str:
     # A report that could not be written is told among the problems. It does not unsettle the cases' verdict.
     tone, verdict = _VERDICTS[replace(results, problems=[]).exit_code]
     return (
-        _templates()
+        templates()
         .get_template("report.html")
         .render(
             results=results,
@@ -91,27 +91,30 @@ def _plot(cards: list[_Card], stored: Stored) -> None:
     plotted, size = 0, 0
     for card in cards:
         if plotted >= MOST_PLOTTED or size >= MOST_PLOT_BYTES:
-            card.left_out = bool(card.case.folder and card.suite.baseline_copy)
+            card.left_out = bool(card.case.folder and (card.suite.baseline_copy or card.suite.of_logs))
+        elif of_log := stored.log(card.suite, card.case):
+            card.plots = plots_of(of_log, log_charts.key(of_log))
         elif evidence := stored.evidence(card.suite, card.case):
-            card.plots = _plots(card.case, evidence)
+            card.plots = _of_case(card.case, evidence)
+        if card.plots:
             plotted, size = plotted + 1, size + len(card.plots)
 
 
-def _plots(case: CaseResult, evidence: Evidence) -> Markup:
+def _of_case(case: CaseResult, evidence: Evidence) -> Markup:
+    shown = charts.of_case(case, evidence)
+    theirs = "fp32" if evidence.replay is None else "fp32, replayed with this case's skips and rates"
+    band = "band, or safe range" if any(chart.kind == "scale" for chart in shown) else "band"
+    more = {"uncharted": charts.left_out(evidence), "map": layer_map(evidence), "lines": lines_that_lose_most(evidence)}
+    return plots_of(shown, ("this case", theirs, band), **more)
+
+
+def plots_of(shown: list[charts.Chart], key: tuple[str, str, str], **more: Any) -> Markup:
+    """`key` names the solid line, the dashed line and the band."""
     matplotlib_import.load()
     from convcheck.report.drawing import draw
 
-    template = _templates().get_template("plots.html")
-    return Markup(
-        template.render(
-            drawings=[draw(chart) for chart in charts.of_case(case, evidence)],
-            first=evidence.comparison.first,
-            replayed=evidence.replay is not None,
-            uncharted=charts.left_out(evidence),
-            map=layer_map(evidence),
-            lines=lines_that_lose_most(evidence),
-        )
-    )
+    parts = {"uncharted": [], "map": None, "lines": []} | more
+    return Markup(templates().get_template("plots.html").render(drawings=list(map(draw, shown)), key=key, **parts))
 
 
 def _printable(value: Any) -> Any:
@@ -119,8 +122,8 @@ def _printable(value: Any) -> Any:
 
 
 @cache
-def _templates() -> Environment:
-    templates = Environment(
+def templates() -> Environment:
+    environment = Environment(
         loader=PackageLoader("convcheck.report"),
         autoescape=True,
         finalize=_printable,
@@ -129,6 +132,6 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.globals.update(text=text, svg=svg, some=some, title=charts.title)
-    templates.filters.update(percent=svg.percent)
-    return templates
+    environment.globals.update(text=text, svg=svg, some=some, title=charts.title)
+    environment.filters.update(percent=svg.percent)
+    return environment

@@ -7,13 +7,14 @@ from pathlib import Path
 from convcheck.errors import UsageError
 
 RESULTS, JUNIT, SUMMARY, PAGE = REPORTS = ("results.json", "junit.xml", "summary.md", "report.html")
-PLOT = "plot.png"
+PLOT, HISTORY = "plot.png", "history.html"
 _STALE = ".stale"
 _BEGINNINGS = {
     RESULTS: rb'\{\s*"format": \d+,\s*"exit_code": \d+,\s*"suites": \[',
     JUNIT: rb'<\?xml [^>]*>\s*<testsuites name="convcheck"',
     SUMMARY: rb"## convcheck: [^\n]*\n\nOn \w+, in \d+ s\.\n",
     PAGE: rb"(?s)\s*<!doctype html>.*<title>convcheck: ",
+    HISTORY: rb"(?s)\s*<!doctype html>.*<title>convcheck: history",
 }
 
 
@@ -24,8 +25,8 @@ def _is_report(path: Path, name: str) -> bool:
         return re.match(_BEGINNINGS[name], stream.read(1024)) is not None
 
 
-def refuse_strangers(out: Path) -> None:
-    if theirs := [name for name in REPORTS if os.path.lexists(out / name) and not _is_report(out / name, name)]:
+def refuse_strangers(out: Path, names: tuple[str, ...] = REPORTS) -> None:
+    if theirs := [name for name in names if os.path.lexists(out / name) and not _is_report(out / name, name)]:
         raise UsageError(f"{out} holds {', '.join(theirs)}, which convcheck did not write. Choose another --out.")
 
 

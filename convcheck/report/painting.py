@@ -50,7 +50,7 @@ _WIDTH, _HEIGHT, _HEAD, _MARGIN, _LABELS = 400, 350, 110, 20, 52
 def png(heading: str, summary: str, key: tuple[str, str, str], charts: list[Chart]) -> bytes:
     """`key` names the solid line, the dashed line and the band."""
     drawings = [draw(chart) for chart in charts]
-    columns = 4 if len(drawings) == 4 else 3
+    columns = 4 if len(drawings) == 4 else 2 if len(drawings) < 3 else 3
     width, height = columns * _WIDTH + _MARGIN, _HEAD + _HEIGHT * math.ceil(len(drawings) / columns)
     with matplotlib.style.context(["default", _STYLE]):  # whatever the user's matplotlibrc says
         figure = Figure((width / 72, height / 72))
@@ -75,6 +75,7 @@ def _write(figure: Figure, pixel: tuple[int, int], words: str, size: int, widest
 def _key(names: tuple[str, str, str], drawings: list[Drawing]) -> list[Artist]:
     ours, theirs, band = names
     entries = [Line2D([], [], label=ours, **_OURS), Line2D([], [], label=theirs, **_THEIRS), Patch(label=band, **_BAND)]
+    entries = [entry for entry, name in zip(entries, names, strict=True) if name]
     if any(x.values.departure for x in drawings):
         entries.append(Line2D([], [], label="leaves its band", **_RING))
     if any(x.skipped for x in drawings):
@@ -100,7 +101,7 @@ def _chart(figure: Figure, drawing: Drawing, left: int, top: int) -> None:
     values = panel(drawing.values, 40, 170 if drawing.strip else 238)
     lowest = panel(drawing.strip, 218, 60) if drawing.strip else values
     lowest.set_xticks(list(drawing.ticks), drawing.ticks.values())
-    lowest.annotate("step", (0, 0), (-8, -6), "axes fraction", "offset points", ha="right", va="top")
+    lowest.annotate(chart.unit, (0, 0), (-10, -6), "axes fraction", "offset points", ha="right", va="top")
 
     by_step = values.get_xaxis_transform()  # the height is a share of the frame
     _plot(values, [(step, 0.02) for step in drawing.skipped], transform=by_step, **_SKIP)

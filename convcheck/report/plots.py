@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from convcheck.baseline.change import Change
 from convcheck.facts.evidence import Evidence
-from convcheck.report import charts, matplotlib_import, text
+from convcheck.report import charts, log_charts, matplotlib_import, text
 from convcheck.results import CaseResult, SuiteResult
 from convcheck.trace.signals import GRADIENT, LOSS, UPDATE
 
@@ -23,6 +23,14 @@ def case_png(suite: SuiteResult, case: CaseResult, evidence: Evidence) -> bytes:
     theirs = "fp32" if evidence.replay is None else "fp32, replayed"
     band = "band, or safe range" if any(chart.kind == "scale" for chart in shown) else "band"
     return png(heading, " ".join(text.details(case)[:1]), ("this case", theirs, band), shown)
+
+
+def log_png(suite: SuiteResult, case: CaseResult, shown: list[charts.Chart]) -> bytes:
+    matplotlib_import.load()
+    from convcheck.report.painting import png
+
+    heading = f"{case.outcome.upper()} {text.label(suite.name, case.name)}   {text.headline(case)}"
+    return png(heading, " ".join(text.details(case)[:1]), log_charts.key(shown), shown)
 
 
 def change_png(suite: str, change: Change) -> bytes:

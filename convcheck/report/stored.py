@@ -11,6 +11,9 @@ from convcheck.errors import ConvcheckError
 from convcheck.facts.alignment import aligned
 from convcheck.facts.evidence import Evidence, Purpose, Rerun
 from convcheck.formats import band_format
+from convcheck.logs import plotted
+from convcheck.report import log_charts
+from convcheck.report.charts import Chart
 from convcheck.results import CaseResult, SuiteResult
 from convcheck.trace.reader import read_run
 
@@ -21,6 +24,16 @@ class Stored:
         self._baselines: dict[str, Baseline] = {}
         self.unreadable: list[str] = []
         """Why some case has no plots."""
+
+    def log(self, suite: SuiteResult, case: CaseResult) -> list[Chart]:
+        """Empty unless the case is a finished run's log."""
+        if not suite.of_logs or not case.folder:
+            return []
+        try:
+            return log_charts.of_log(case, plotted.load(self._out / case.folder))
+        except (OSError, ValueError):
+            self.unreadable.append(f"The curves in {self._out / case.folder} are missing or damaged.")
+            return []
 
     def evidence(self, suite: SuiteResult, case: CaseResult) -> Evidence | None:
         """None for a case that took no step, or whose files are gone."""

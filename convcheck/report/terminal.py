@@ -54,7 +54,9 @@ def _overview(screen: Console, suite: SuiteResult) -> None:
         )
         for case in suite.cases
     ]
-    table(screen, (suite.name, "outcome", "ran as", "band used", "time", ""), rows)
+    head = suite.name, "outcome", "ran as", "band used", "time", ""
+    shown = [0, 1, 3, 5] if suite.of_logs else range(len(head))
+    table(screen, [head[at] for at in shown], [[row[at] for at in shown] for row in rows])
     for note in text.footnotes(suite):
         say(screen, note, "dim")
 

@@ -33,7 +33,7 @@ def label(suite: str, case: str) -> str:
 
 
 def title(finding: Finding) -> str:
-    return one_line(finding.cause) + (f" at step {finding.step}" if finding.step else "")
+    return one_line(finding.cause + (f" at {finding.unit} {finding.step}" if finding.step else ""))
 
 
 def no_bands(case: CaseResult) -> str:
@@ -81,6 +81,7 @@ def details(case: CaseResult) -> list[str]:
     warnings = further_warnings(case)
     for name in dict.fromkeys(map(title, warnings)):
         lines.append(f"Warning, {name}: {_together([x for x in warnings if title(x) == name])}")
+    lines += case.notes_of("history")
     if case.outcome in ("failed", "error") and case.reproduce:
         lines.append(f"Reproduce: {one_line(case.reproduce)}")
     return [printable(line) for line in lines]
@@ -161,6 +162,7 @@ def footnotes(suite: SuiteResult) -> list[str]:
     lines = [*map(ran_on, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
         lines.append(one_line(f"Changes to files by relative paths were discarded, in: {some(writers, 3)}."))
+    lines += [one_line(f"{x.name}: {' '.join(x.notes_of('read'))}") for x in suite.cases if x.notes_of("read")]
     if suite.fresh_baseline:
         lines.append(FRESH)
     return list(dict.fromkeys(filter(None, lines)))

@@ -8,6 +8,7 @@ from matplotlib.ticker import EngFormatter, Locator, LogLocator, MaxNLocator, Sc
 
 from convcheck.report import text
 from convcheck.report.axes import NEAR_THE_BAND, Axis
+from convcheck.report.charts import Span
 
 Ticks = dict[float, str]
 _ROUND = (1, 2, 5, 10)
@@ -43,6 +44,11 @@ def for_distances(farthest: float) -> Ticks:
 def for_steps(steps: int) -> Ticks:
     later = _within(MaxNLocator(5, steps=_ROUND, integer=True), 0, steps)[1:]
     return {x: _THOUSANDS(x) for x in (1, *later)}
+
+
+def for_span(span: Span) -> Ticks:
+    values = _within(MaxNLocator(5, steps=_ROUND, integer=True), span.first, span.last)
+    return {span.place(x): _THOUSANDS(x) for x in values}
 
 
 def _within(locator: Locator, low: float, high: float) -> list[float]:

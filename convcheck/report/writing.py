@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,9 @@ from convcheck.report.stored import Stored
 from convcheck.results import FORMAT, CaseResult, NoteKind, Results, SuiteResult
 
 
-def write_reports(results: Results, out: Path, final: bool = True) -> Results:
+def write_reports(results: Results, out: Path, final: bool = True, unwritten: Sequence[str] = ()) -> Results:
     """Returns the results with whatever could not be written among their problems. Plots wait until `final`."""
-    problems: list[str] = []
+    problems = list(unwritten)
     stored = Stored(out)
     results = replace(results, problems=[])  # those of an earlier writing
 
@@ -35,6 +35,8 @@ def write_reports(results: Results, out: Path, final: bool = True) -> Results:
             problems.append(f"convcheck itself broke while writing {path}: {fault}. Please report this.")
 
     def plot(suite: SuiteResult, case: CaseResult) -> bytes | None:
+        if charts := stored.log(suite, case):
+            return plots.log_png(suite, case, charts)
         evidence = stored.evidence(suite, case)
         return plots.case_png(suite, case, evidence) if evidence else None
 

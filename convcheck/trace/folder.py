@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -10,6 +11,8 @@ WATCH = "watch.json"
 FAULT = "convcheck-fault.txt"
 STOP = "convcheck-stop"
 """Its presence ends the run."""
+CURVES = "+curves.json"
+"""Of a finished run's log."""
 _OWN = re.compile(
     r"trace-rank\d+\.jsonl|rank\d+\.log|files\.jsonl|(?:gpu-memory|usage)\.json|plot\.png|\.plot\.png\.tmp"
 )
@@ -19,11 +22,13 @@ def own_names(folder: Path) -> list[Path]:
     """The files that a run would write over. The one that proves the others comes last."""
     paths = list(folder.iterdir()) if folder.is_dir() else []
     return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP)] + [
-        x for x in paths if x.name == WATCH
+        x for x in paths if x.name in (WATCH, CURVES)
     ]
 
 
 def holds_a_run(folder: Path) -> bool:
+    if os.path.isfile(folder / CURVES):
+        return True
     try:
         content = (folder / WATCH).read_bytes()
         keys = set(json.loads(content or "{}"))

@@ -19,6 +19,7 @@ class Usage:
     """The peak in bytes: on the GPU if it used one, and otherwise resident."""
     imports: list[str] = field(default_factory=list)
     """The large libraries that it imported, in order."""
+    processor: str = ""
 
     def save(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")

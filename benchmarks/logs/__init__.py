@@ -1,0 +1,1 @@
+"""How often `convcheck compare` is right on real runs of a few thousand steps."""

@@ -1,0 +1,87 @@
+"""A history is a folder with one small file for each run. No file is ever rewritten, so jobs need no lock."""
+
+from __future__ import annotations
+
+import json
+import re
+import uuid
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import AwareDatetime, FiniteFloat, TypeAdapter, ValidationError
+
+from convcheck.errors import ConvcheckWarning, UsageError
+from convcheck.files import write_whole
+from convcheck.results import Outcome
+
+FORMAT = 1
+_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}\.json")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One case on one night."""
+
+    suite: str
+    case: str
+    outcome: Outcome
+    cause: str | None = None
+    band_used: FiniteFloat | None = None
+    step_seconds: FiniteFloat | None = None
+    memory: int | None = None
+    """The peak, in bytes."""
+    commit: str = "unknown"
+    definition: str = ""
+    """A digest of the case and its reference, as the suite has them."""
+    baseline: str = ""
+    """When it was recorded. Empty for a fresh one."""
+    hardware: str = ""
+    """All that its time and memory depend on, beside the code."""
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Record:
+    started: AwareDatetime
+    cases: list[Entry]
+    format: int = FORMAT
+
+
+_FILE = TypeAdapter(Record)
+
+
+def add(folder: Path, record: Record) -> None:
+    name = f"{record.started:%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:8]}.json"
+    write_whole(folder / name, json.dumps(_FILE.dump_python(record, mode="json"), indent=1) + "\n")
+
+
+def read_all(folder: Path) -> list[Record]:
+    """The oldest first. One that cannot be read is skipped, with a warning."""
+    try:
+        paths = sorted(path for path in folder.iterdir() if _NAME.fullmatch(path.name))
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be read: {error.strerror}. Name the folder of `run --history`.") from None
+    found = []
+    for path in paths:
+        try:
+            found.append(_read(path))
+        except (OSError, ValueError, RecursionError) as error:
+            warnings.warn(f"Skipped {path}: {_why(error)}.", ConvcheckWarning, stacklevel=1)
+    return sorted(found, key=lambda record: record.started)
+
+
+def _read(path: Path) -> Record:
+    content = json.loads(path.read_bytes())
+    if isinstance(content, dict) and isinstance(version := content.get("format"), int) and version > FORMAT:
+        raise ValueError(f"it has format {version}, which needs a newer convcheck")
+    return _FILE.validate_python(content)
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"it cannot be read ({error.strerror})"
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"it is damaged ({'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']})"
+    return str(error) if type(error) is ValueError else "it is damaged (not JSON)"

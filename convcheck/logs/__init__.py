@@ -1,0 +1,1 @@
+"""Reads the logs of finished runs, of any framework, and judges their curves."""
