@@ -112,6 +112,9 @@ def stand_in():
         for name in ("PYTHONPATH", "PATH"):
             patch.setenv(name, str(REPOSITORY / "tests" / "cuda_stand_in"), prepend=os.pathsep)
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        # Unlike CUDA, it can be set up after a fork. That spares each of a hundred runs the import of torch.
+        patch.setattr("convcheck.execute.local._survives_a_fork", lambda gpus: True)
+        patch.setattr("convcheck.judge.jobs._PRELOADED", ["after_fork", "torchvision", "convcheck.train.loop"])
         nvidia_smi.ask.cache_clear()
         yield
     nvidia_smi.ask.cache_clear()

@@ -14,6 +14,8 @@ on:
 permissions:
   contents: read
 
+concurrency: nightly  # each night must restore what the last one saved
+
 jobs:
   converge:
     runs-on: [self-hosted, linux, gpu]
@@ -35,11 +37,26 @@ jobs:
       - name: Install the newest torch
         run: python3 -m venv .venv && .venv/bin/pip install -e '.[dev]' "$JAX"
       - run: .venv/bin/convcheck doctor
+      - name: Restore the history
+        uses: actions/cache/restore@v4
+        with:
+          path: convcheck-history
+          key: convcheck-history-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: convcheck-history-
       - name: Run the suites, and write the job summary
         run: |
           suites=(suites suites/xla suites/incidents)
           if [ "$FULL" = true ]; then suites+=(suites/gpu); fi
-          .venv/bin/convcheck run "${suites[@]}" --device cuda --strict --max-ranks "$GPUS"
+          .venv/bin/convcheck run "${suites[@]}" --device cuda --strict --max-ranks "$GPUS" --history convcheck-history
+      - name: Show the trend
+        if: ${{ !cancelled() }}
+        run: .venv/bin/convcheck history convcheck-history --out convcheck-out
+      - name: Keep the history
+        if: always()  # a red night most of all
+        uses: actions/cache/save@v4
+        with:
+          path: convcheck-history
+          key: convcheck-history-${{ github.run_id }}-${{ github.run_attempt }}
       - name: Run the GPU tests
         if: ${{ !cancelled() }}
         run: .venv/bin/pytest -m gpu tests/gpu

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.detection.scoring import PEERS
 from benchmarks.logs.training import FAULTS, HEALTHY, TASKS, train
 from convcheck.logs import readers, verdict
 from convcheck.logs.curves import Choice, log_of
@@ -20,11 +21,7 @@ DRAWS = 5
 
 
 def _peers(ours: np.ndarray, theirs: np.ndarray) -> dict[str, bool]:
-    apart = ~(np.abs(ours - theirs) <= 0.05 * np.abs(theirs))
-    return {
-        "Megatron-LM": apart.sum() > max(len(ours) // 100, 1),
-        "DeepSpeed": not abs(ours[-1] - theirs[-1]) <= 0.01 * abs(theirs[-1]),
-    }
+    return {name: not passes(ours, theirs) for name, passes in PEERS.items() if name != "Exact match"}
 
 
 def _trials(logs: dict, task: str, variant: str, seed: int):

@@ -10,13 +10,14 @@ from convcheck.errors import RunError, UsageError
 from convcheck.facts import precision
 from convcheck.facts.difference import first_difference
 from convcheck.formats import FORMATS
-from convcheck.judge.jobs import UNPROBED, Jobs
+from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.machine import Machine
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, SuiteFile
 from convcheck.trace.usage import Usage
+from convcheck.trace.watch import ProbePlan
 
 LOOK = 3
 """Steps that are enough to time one, and to show whether a fork trains as a new process does."""
@@ -82,7 +83,7 @@ def sight(command: list[str], steps: int, machine: Machine, folder: Path, timeou
     case = Case(name="command", command=command, timeout=timeout)
     suite = Suite(Path("convcheck.yaml"), "", "", SuiteFile(steps=steps), Case(name="reference"), [case])
     jobs = Jobs(suite, machine, folder)
-    seen = Sighting(jobs, jobs.rerun("look", case, UNPROBED))
+    seen = Sighting(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))
     ended_sooner = 2 <= seen.taken < steps and seen.run.ending.status in ("finished", "timeout")
     if (reason := problem(seen.run)) and not ended_sooner:
         raise Unsighted(reason, seen)

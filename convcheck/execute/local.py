@@ -78,8 +78,7 @@ class LocalExecutor:
         with launch.on_full_disk(scratch_disk_is_full(scratch.parent)):
             stages = launch.stages(job, folder, scratch, gpus, _free_port())
         places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
-        # CUDA is read at start-up, so only a job that needs none can begin as a fork.
-        can_fork = not (gpus or job.spans_nodes) and sys.platform == "linux"
+        can_fork = _survives_a_fork(gpus) and not job.spans_nodes and sys.platform == "linux"
         can_fork = can_fork and all(launch.is_own_python(x[0]["argv"]) for x in stages)
         afresh = why_not_forked(job) if can_fork else ""
         ours, keeper = self._connect(job if job.may_fork and can_fork and not afresh else None)
@@ -140,3 +139,8 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def _survives_a_fork(gpus: list[str]) -> bool:
+    """CUDA is read at start-up, so only a job that needs none can begin as a fork."""
+    return not gpus

@@ -120,6 +120,15 @@ class _Rise:
         is_gross = count == 2 and self.levels.values[first:].min() > max(self.start, self.best + abs(self.best))
         return first if count >= _LASTING or is_gross else None
 
+    def has_jumped(self, threshold: float) -> bool:
+        """At once, for a tenth of the run or more, and with no sign of the fall that follows a warm restart."""
+        values, first = self.levels.values, self.lasts_from(threshold)
+        if first is None or len(values) - first < len(values) / 10:
+            return False
+        before = values[max(first - 1 - len(values) // 50, 0) : first].min(initial=np.inf)
+        stays = self.end - self.best > 0.7 * (np.median(values[first : (first + len(values)) // 2]) - self.best)
+        return bool(before < (self.best + threshold) / 2 and stays)
+
     def in_words(self) -> str:
         name, place = self.levels.curve.name, self.levels.place(self.best_at)
         return f"{name} rises from {self.best:.4g} at {place}, and ends at {self.end:.4g}"
@@ -131,6 +140,8 @@ def _rise_of_loss(levels: Levels) -> Iterator[Finding]:
     if rise.best > 0:
         early = float(levels.steady[rise.best_at // 10])
         threshold = min(threshold, max(rise.threshold(0, _MANY_TIMES), early))
+    if rise.has_jumped(doubled := rise.threshold(_GIVEN_BACK_TO_WARN, 1)):
+        threshold = min(threshold, doubled)
     if (first := rise.lasts_from(threshold)) is not None:
         seen = f"{rise.in_words()}. It started at {curve.values[0]:.4g}."
         yield at(curve, "blow-up", levels.first_above(first, threshold), seen, _FIND_IT)
@@ -168,7 +179,7 @@ def _collapse(curve: Curve, gradient: Curve | None) -> Iterator[Finding]:
     is_worse = first > 0 and Levels.of(curve.part(slice(first))).steady.min() < level - 0.05 * abs(level)
     is_sudden = len(before) >= 3 and (
         np.abs(before[-3:] - level).min() > 0.02 * abs(start)
-        or (np.ptp(values[first:]) == 0 and noise(before) > 0.005 * abs(start))
+        or (np.ptp(values[first:]) == 0 and noise(before) > 0.005 * abs(level) + 0.001 * abs(start))
     )
     if never_fell or is_worse or is_sudden:
         seen = f"{curve.name} stays at {level:.4g} from {curve.place(curve.steps[first])} to the end"

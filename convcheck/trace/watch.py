@@ -64,6 +64,8 @@ class ProbePlan:
     """The steps in which every value has an fp32 shadow. With any, lasting tensors are followed in all steps."""
     shadow_evaluations: list[int] = field(default_factory=list)
     """The steps after which an evaluation has one too."""
+    opaque_step: int | None = None
+    """In a run with no other probe, the step at which kernels that hide their arithmetic are looked for."""
 
 
 @dataclass

@@ -17,7 +17,7 @@ def test_from_init_a_verdict_takes_two_commands(cli, lab, tmp_path):
     path = tmp_path / "convcheck.yaml"
     suite = load(path)
     assert (suite.steps, suite.forces_fp32, suite.cases[0].precision) == (32, True, "fp16")
-    path.write_text(path.read_text() + "preload: true\n")
+    assert suite.file.preload
     assert cli("baseline", "refresh", path).returncode == 0
     assert cli("run", path).returncode == 0
     again = cli("init", "--", "python", "mlp.py")

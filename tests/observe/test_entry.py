@@ -63,16 +63,16 @@ def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("command", "fp32", "bf16", "fp16"),
+    ("library", "command", "fp32", "bf16", "fp16"),
     [
-        ("python with_lightning.py", "32-true", "bf16-mixed", "16-mixed"),
-        ("python with_transformers.py {scratch}", "", "--bf16", "--fp16"),
+        ("lightning", "python with_lightning.py", "32-true", "bf16-mixed", "16-mixed"),
+        ("transformers.trainer", "python with_transformers.py {scratch}", "", "--bf16", "--fp16"),
     ],
     ids=["lightning", "transformers"],
 )
-def test_a_frameworks_trainer(lab, fewer_twins, command, fp32, bf16, fp16):
+def test_a_frameworks_trainer(lab, fewer_twins, library, command, fp32, bf16, fp16):
     def judged(flags, precision):
-        return lab.judge(f"{command} {flags}", f"{command} {fp32}", precision=precision)
+        return lab.judge(f"{command} {flags}", f"{command} {fp32}", {"preload": [library]}, precision=precision)
 
     healthy = judged(bf16, "bf16")
     assert (healthy.outcome, healthy.failures, healthy.not_checked) == ("passed", [], [])

@@ -122,7 +122,7 @@ for step in range(1, 21):
 @pytest.mark.parametrize(("precision", "causes"), [("fp16", []), ("bf16", ["lost-updates"])])
 def test_metrics_counters_hooks_and_optimizers_hear_of_each_step_once(lab, precision, causes):
     (lab.programs / "stateful.py").write_text(STATEFUL)
-    result = lab.judge(f"python stateful.py {precision}", "python stateful.py")
+    result = lab.judge(f"python stateful.py {precision}", "python stateful.py", {"preload": ["torchmetrics"]})
     assert ([x.cause for x in result.findings], result.reason) == (causes, None)
     log = (Path(result.folder) / "rank0.log").read_text()
     assert log.splitlines()[-1] == "counts 20 20 20 20 20"

@@ -31,7 +31,8 @@ class OpaqueKernels(Probe):
         self._kernels += 1
 
     def backward_begins(self, backward: Backward) -> None:
-        for node in nodes_of(backward.roots) if backward.step in self.plan.steps[:1] else ():
+        is_due = backward.step in (*self.plan.steps[:1], self.plan.opaque_step)
+        for node in nodes_of(backward.roots) if is_due else ():
             custom = isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
             # A compiled graph need hold no matmul. Its eager rerun shows what it does hold.
             if custom and not node.name().startswith("CompiledFunction"):

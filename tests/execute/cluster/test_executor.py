@@ -176,7 +176,7 @@ def test_a_script_travels_once_and_its_trace_and_log_come_back(executor, cluster
     (project / "shapes").mkdir(parents=True)
     (project / "shapes" / "width.py").write_text("WIDTH = 4")
     (project / "train.py").write_text(TRAIN)
-    job = Job([["{python}", "train.py"]], str(project), Watch(steps=3), may_fork=True)
+    job = Job([["{python}", "train.py"]], str(project), Watch(steps=3), may_fork=True, preload=["torchvision"])
     for folder in (tmp_path / "first", tmp_path / "second"):
         ending = executor.run(job, folder)
         assert ending.status == "finished", log_file(folder, 0).read_text()

@@ -1,0 +1,17 @@
+"""Preloaded by a fork server. Each job then gets a stand-in of its own, without importing torch again."""
+
+import importlib
+import os
+
+from convcheck.observe import process
+
+_prepare = process.prepare
+
+
+def _install_and_prepare():
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        importlib.import_module("stand_in").install()
+    _prepare()
+
+
+process.prepare = _install_and_prepare

@@ -1,0 +1,115 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from convcheck.errors import ConvcheckWarning
+from convcheck.history import records
+from convcheck.history.course import courses
+from convcheck.history.records import Entry, Record
+from convcheck.history.trends import warnings_on
+from convcheck.report import nights
+
+GREEN = Entry("suite", "case", "passed", None, 0.3, 0.1, 2**30, "aaa", environment={"torch": "2.11", "driver": "570"})
+RED = replace(GREEN, outcome="failed", cause="curve", band_used=4.0, commit="bbb")
+
+
+def recorded(*entries):
+    return [Record(datetime(2026, 3, 1, tzinfo=UTC) + timedelta(days=at), [x]) for at, x in enumerate(entries)]
+
+
+def course(*entries):
+    return courses(recorded(*entries))[0]
+
+
+def warned(*entries):
+    return " ".join(warnings_on(course(*entries)))
+
+
+def test_a_red_case_has_its_first_red_night_and_what_changed_then():
+    first = replace(RED, environment={"torch": "2.12", "driver": "580"})
+    assert course(GREEN, GREEN, first, replace(GREEN, outcome="skipped"), replace(first, commit="ccc")).red_since == (
+        "Red since 2026-03-03 00:00 UTC (2 nights). Changed since the last green night, 2026-03-02 00:00 UTC: "
+        "commit aaa -> bbb; torch 2.11 -> 2.12; driver 570 -> 580."
+    )
+    assert "no green night" in course(RED).red_since
+    assert "Nothing that is recorded changed" in course(GREEN, replace(RED, commit="aaa")).red_since
+    assert course(RED, GREEN).red_since is None
+
+
+def test_flips_are_more_than_a_break_and_its_fix():
+    assert not warned(GREEN, RED, GREEN)
+    assert "3 times" in warned(GREEN, RED, GREEN, RED)
+    assert "no recorded change" in warned(GREEN, replace(RED, commit="aaa"), GREEN)
+
+
+def test_band_use_that_creeps_is_told_from_noise_and_from_a_new_baseline():
+    def using(*shares):
+        return [replace(GREEN, band_used=x) for x in shares]
+
+    assert "from 35% to 55%" in warned(*using(0.3, 0.35, 0.4, 0.5, 0.55, 0.6))
+    assert not warned(*using(0.3, 0.32, 0.34, 0.36, 0.38, 0.4))
+    assert not warned(*using(0.3, 0.6, 0.3, 0.6, 0.3, 0.6))
+    assert not warned(*using(0.3, 0.3, 0.3), *(replace(x, baseline="new") for x in using(0.6, 0.6, 0.6)))
+
+
+def test_time_and_memory_are_held_to_their_own_past_on_the_same_hardware():
+    def taking(*seconds):
+        return [replace(GREEN, step_seconds=x) for x in seconds]
+
+    calm = taking(0.1, 0.101, 0.099, 0.1, 0.102)
+    assert "Step time has left its past spread: 120 ms" in warned(*calm, *taking(0.12))
+    assert not warned(*calm, *taking(0.108))
+    assert not warned(*calm[1:], *taking(0.2))
+    assert not warned(*taking(0.1, 0.12, 0.09, 0.11, 0.08, 0.14))
+    assert not warned(*calm, replace(GREEN, step_seconds=0.2, hardware="other"))
+    assert "Step time" in warned(*calm, *taking(*(0.1 + 0.004 * x for x in range(12))))
+    assert "Peak memory" in warned(*calm, replace(GREEN, memory=1.1 * 2**30))
+
+
+def test_jobs_that_start_in_one_second_lose_no_record(tmp_path):
+    (record,) = recorded(GREEN)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: records.add(tmp_path, record), range(40)))
+    assert records.read_all(tmp_path) == [record] * 40
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ('{"started": "2026', "not JSON"),
+        ("[]", "damaged"),
+        ('{"format": 2}', "newer convcheck"),
+        ("\0\xff", "not JSON"),
+    ],
+)
+def test_a_damaged_record_is_skipped_with_a_warning(tmp_path, content, words):
+    records.add(tmp_path, *recorded(GREEN))
+    (tmp_path / "20260101T000000Z-00000000.json").write_text(content)
+    (tmp_path / ".20260101T000000Z-00000001.json.tmp").write_text("{")  # what a kill leaves
+    with pytest.warns(ConvcheckWarning, match=words) as caught:
+        assert records.read_all(tmp_path) == recorded(GREEN)
+    assert len(caught) == 1
+
+
+def test_the_page_plots_each_measure_and_keeps_names_as_text():
+    every = recorded(*(replace(x, case="<script>") for x in (GREEN, GREEN, RED)))
+    page = nights.page(nights.rows_of(courses(every)), every)
+    assert "<script>" not in page and page.count('class="ours"') == 3 and "commit aaa -&gt; bbb" in page
+
+
+def test_real_nights(cli, project, tmp_path):
+    assert cli("history", "nights").returncode == 2
+    for command, code in (("python mlp.py bf16", 0), ("python mlp.py", 1)):
+        suite = project({"half": {"command": command, "precision": "bf16"}})
+        done = cli("run", str(suite), "--history", "nights")
+        assert done.returncode == code
+    reports = [(tmp_path / "convcheck-out" / x).read_text() for x in ("junit.xml", "summary.md", "report.html")]
+    shown = cli("history", "nights")
+    assert shown.returncode == 0 and cli("history", "nights", "--strict").returncode == 1
+    for text in (done.stdout, shown.stdout, *reports, (tmp_path / "nights" / "history.html").read_text()):
+        assert "Changed since the last green night" in text and "s definition" in text
+    (entry,) = json.loads(min((tmp_path / "nights").glob("*.json")).read_text())["cases"]
+    assert entry["step_seconds"] > 0 and entry["memory"] > 2**26 and 0 < entry["band_used"] < 1

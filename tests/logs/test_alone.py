@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_up_logs import STEPS, after, falling, log
+
+from convcheck.logs import alone, verdict
+from convcheck.logs.model import Curve, Log
+
+LOSS = falling()
+
+
+def found(run):
+    return [(x.cause, x.severity) for x in verdict.judge(run, [])[0].findings]
+
+
+def lead(run):
+    first = verdict.judge(run, [])[0].failures[0]
+    return first.cause, first.step
+
+
+@given(st.integers(0, 1000), st.sampled_from([0, 0.01, 0.1, 0.3]), st.sampled_from([1, 10, 100]))
+def test_a_healthy_run_passes_at_any_noise_and_interval(seed, noise, every):
+    run = log(falling(seed, noise), every, held_out=falling(seed + 1, noise / 3) + 0.1)
+    assert verdict.judge(run, [])[0].outcome == "passed"
+
+
+@given(st.lists(st.floats(), min_size=1, max_size=40), st.lists(st.floats(), min_size=1, max_size=40))
+def test_any_numbers_get_a_verdict_and_a_late_nan_never_passes(one, other):
+    first, second = (Curve(name, STEPS[: len(x)], np.array(x)) for name, x in (("loss", one), ("val_loss", other)))
+    with np.errstate(all="ignore"):
+        references = [verdict.Reference(Log("reference", second), frozenset())]
+        result, _ = verdict.judge(Log("run", first, second, second, second), references)
+    assert result.outcome == "failed" or np.isfinite(one[1:]).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_the_first_value_that_is_not_finite_is_named(value):
+    assert lead(log(after(700, LOSS, value))) == ("non-finite", 700)
+    assert lead(log(np.where(STEPS == 700, value, LOSS))) == ("non-finite", 700)
+    assert found(log(np.where(STEPS == 1, value, LOSS))) == [("non-finite", "warning")]
+
+
+@pytest.mark.parametrize("every", [1, 10, 50])
+def test_a_blow_up_is_found_where_it_begins_at_any_interval(every):
+    assert lead(log(after(1200, LOSS, 4 * LOSS), every)) == ("blow-up", 1200)
+
+
+def test_a_blow_up_must_undo_a_third_of_the_fall():
+    ramp = ((STEPS - 1000) / 800).clip(0, 1)
+    assert found(log(LOSS + 1.5 * ramp)) == [("blow-up", "failure")]
+    assert found(log(LOSS + 1.1 * ramp)) == [("blow-up", "warning")]
+    assert found(log(LOSS + 0.2 * ramp)) == []
+
+
+def test_a_sudden_doubling_is_a_blow_up_unless_it_is_on_its_way_back():
+    loss = LOSS - 0.8
+    assert lead(log(after(1200, loss, loss + 0.8))) == ("blow-up", 1200)
+    assert found(log(after(1600, loss, loss + 1.2 - (STEPS - 1600) / 600))) == [("blow-up", "warning")]
+
+
+def test_a_loss_that_fell_by_orders_of_magnitude_can_blow_up_far_below_its_start():
+    loss = 1000 / STEPS**1.5
+    assert lead(log(after(1500, loss, 5 * falling(noise=0.1)))) == ("blow-up", 1500)
+
+
+def test_a_spike_that_recovers_or_may_yet_is_a_warning():
+    assert found(log(LOSS + after(1000, 0, 6 * np.exp((1000 - STEPS) / 40)))) == [("spike", "warning")]
+    assert found(log(after(2000, LOSS, 9), every=50)) == [("spike", "warning")]
+
+
+@pytest.mark.parametrize("constant", [0, 1.2, 1.0])
+def test_a_collapse_to_a_constant_fails(constant):
+    assert lead(log(after(1200, LOSS, constant)))[0] == "collapse"
+
+
+def test_a_loss_that_never_moves_fails_and_one_that_converges_does_not():
+    assert lead(log(np.full(2000, 0.6931))) == ("collapse", 1)
+    assert found(log(np.round(2 * np.exp(-STEPS / 100), 4))) == []
+    assert found(log(np.round(falling(noise=0), 3), every=20)) == []
+
+
+def test_a_loss_of_zero_with_gradients_is_only_a_warning():
+    assert found(log(np.zeros(2000), gradient=LOSS)) == [("collapse", "warning")]
+
+
+def test_gradients_that_stay_non_finite_fail_and_skipped_steps_do_not():
+    assert lead(log(LOSS, gradient=after(1500, LOSS, np.nan))) == ("non-finite", 1500)
+    assert found(log(LOSS, gradient=np.where((STEPS % 500 == 0) | (STEPS < 15), np.inf, LOSS))) == []
+
+
+def test_a_loss_scale_that_collapses_fails_and_one_that_settles_does_not():
+    cause, step = lead(log(LOSS, scale=np.clip(2.0 ** (16 - (STEPS - 1500).clip(0)), 1, None)))
+    assert cause == "scale-collapse" and 1500 < step < 1505
+    assert found(log(LOSS, scale=2.0 ** (32 - STEPS).clip(7))) == []
+    assert found(log(LOSS, scale=np.ones(2000))) == []
+
+
+def test_a_held_out_loss_that_parts_from_training_fails():
+    assert lead(log(LOSS, 100, held_out=after(1200, LOSS, 4 * LOSS))) == ("held-out", 1200)
+
+
+@pytest.mark.parametrize("end", [2, 8])
+def test_overfitting_is_a_warning_however_far_it_goes(end):
+    held_out = falling(noise=0.01) + (STEPS - 600).clip(0) / 1400 * (end - 1)
+    assert found(log(5 * np.exp(-STEPS / 400), 100, held_out=held_out)) == [("overfitting", "warning")]
+
+
+def test_a_held_out_loss_that_blows_up_with_training_is_not_blamed():
+    broken = after(1200, LOSS, 4 * LOSS)
+    assert found(log(broken, 100, held_out=broken)) == [("blow-up", "failure")]
+
+
+def test_an_accuracy_may_rise():
+    assert alone.findings(Log("run", Curve("train/accuracy", STEPS, 1 / LOSS))) == []
+
+
+def test_two_values_are_too_few_for_a_pass():
+    assert verdict.judge(log(LOSS, every=1000), [])[0].outcome == "error"

@@ -1,0 +1,160 @@
+import json
+import math
+
+import pytest
+
+from convcheck.logs import readers
+from convcheck.logs.curves import Choice, log_of
+from convcheck.logs.model import Unreadable
+from convcheck.logs.readers.matched import compiled
+
+POINTS = [(500, 2.5), (1000, 1.75), (1500, 1.25), (2000, 0.5)]
+CSV = "step,loss\n500,2.5\n1000,1.75\n1500,1.25\n2000,0.5\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def logs(content, pattern=None, **named):
+        path, choice = tmp_path / "log", Choice(**named)
+        if content is not None:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [log_of(x.run, x, choice) for x in readers.read(path, pattern and compiled(pattern), choice.named)]
+
+    return logs
+
+
+def points(curve):
+    return list(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
+
+
+def lines(form, head=""):
+    return head + "".join(form.format(*point) + "\n" for point in POINTS)
+
+
+FORMS = {
+    "clean": CSV,
+    "bom and crlf": b"\xef\xbb\xbf" + CSV.replace("\n", "\r\n").encode(),
+    "utf-16 tabs": CSV.replace(",", "\t").encode("utf-16"),
+    "decimal commas": CSV.replace(",", ";").replace(".", ","),
+    "quoted decimal commas": 'step,loss\n500,"2,5"\n1.000,"1,75"\n1.500,"1,25"\n2.000,"0,5"\n',
+    "thousands": lines('"{:,}",{}', "step,loss\n"),
+    "title, units and totals": "Training loss, run 7\n\n" + CSV.replace("loss\n", "loss\n-,nats\n") + ",\nMean,1.5\n",
+    "trailing delimiters": lines("{},{},", "step,loss\n"),
+    "padded": lines("{:>9}, {:>9}", "     Step,      Loss\n"),
+    "markdown": lines("| {} | {} |", "| step | loss |\n|---|---|\n"),
+    "restart": "step,loss\n500,2.5\n1000,9\n1500,nan\nstep,loss\n1000,1.75\n1500,1.25\n2000,0.5\n",
+    "newest first": "step,loss\n2000,0.5\n1500,1.25\n1000,1.75\n500,2.5\n",
+    "a line for each rank": lines("{0},{1}\n{0},{1}", "step,loss\n"),
+    "cut short": lines("{},{},1", "step,loss,lr\n") + "2500,0",
+    "tensors": lines("{},\"tensor({}, device='cuda:0')\"", "iteration,train/loss\n"),
+    "a row for each value": lines("{0},loss,{1}\n{0},lr,0.1", "step,tag,value\n"),
+    "torchtitan": lines("{} {}"),
+    "torchtitan, with comments": lines("{} {} 1.5", "# config: llama\n# ngpu: 8\n# step loss grad_norm\n"),
+    "json lines": lines('{{"step": {}, "train": {{"loss": {}}}}}', '{"seed": 1}\n') + '{"step": 25',
+    "lists": json.dumps({"step": [x for x, _ in POINTS], "loss": [x for _, x in POINTS]}),
+    "trainer": json.dumps(
+        {
+            "log_history": [
+                *({"step": x, "loss": y} for x, y in POINTS),
+                {"step": 2000, "train_loss": 9, "train_runtime": 1},
+            ]
+        }
+    ),
+    "megatron": json.dumps({"lm loss": {"values": {"1": "nan", **dict(POINTS)}}, "num-zeros": {"values": {"1": 5}}}),
+    "megatron, as lists": json.dumps(
+        {"lm loss": {"start_step": 500, "step_interval": 500, "values": [x for _, x in POINTS]}}
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_curve(read, form):
+    (log,) = read(FORMS[form])
+    assert points(log.loss) == POINTS
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "empty"),
+        (bytes(range(256)) * 9, "neither text"),
+        ("loss went down\nthen up\n", "--pattern"),
+        ("1,2,3\n2,3,4\n", "no names"),
+        ("step,d_loss,g_loss\n1,2,3\n", "any of d_loss, g_loss. Choose one with --metric"),
+        ("step,speed\n1,2\n", "No name is that of a loss: step, speed"),
+        ("step,loss,loss\n1,2,3\n", "Two columns"),
+        (CSV.replace("1.25", "oops"), "Line 4 has 'oops' under loss"),
+        (CSV.replace("1.25", "1,25"), "Line 4 has 3 cells"),
+        ("step\tloss\n1\t2,345\n2\t1,234\n", "decimal comma or a thousands separator"),
+        ("step,loss\n" + "1,3\n2,2\n" * 5, "goes back to its start 4 times"),
+        ('{"log_history": [{"step": 1,', "neither JSON nor JSON Lines"),
+    ],
+)
+def test_what_is_unclear_is_named(read, content, words):
+    with pytest.raises(Unreadable, match=words):
+        read(content)
+
+
+def test_lightnings_sparse_rows_and_the_choice_among_its_columns(read):
+    head = "epoch,step,train_loss_epoch,train_loss_step,val_acc,val_loss,loss_scale\n"
+    (log,) = read(lines("0,{},,{},,,1024", head) + "0,2000,,,0.9,0.75,\n0,2000,1.5,,,,\n")
+    assert points(log.loss) == POINTS and points(log.held_out) == [(2000, 0.75)] and log.scale.name == "loss_scale"
+    assert log.notes[0].startswith("Took train_loss_step as the training loss, step as the step, val_loss as the held")
+
+
+def test_a_wandb_export_has_a_run_for_each_name(read):
+    head = '"Step","a - b - train/loss","a - b - train/loss__MIN","c - train/loss","c - _step"\n'
+    first, second = read(lines('"{}","{}","0","",""', head) + '"2500","","","7","1"\n')
+    assert (first.name, points(first.loss), second.name, points(second.loss)) == ("a - b", POINTS, "c", [(2500, 7)])
+
+
+def test_columns_of_runs_and_of_splits(read):
+    first, second = read("run,split,step,loss\na,train,1,3\na,val,1,4\nb,train,1,5\n")
+    assert (points(first.loss), points(first.held_out), points(second.loss)) == ([(1, 3)], [(1, 4)], [(1, 5)])
+
+
+def test_named_columns_are_taken(read):
+    (log,) = read(lines("{},{},3,4", "seen,d_loss,g_loss,other\n"), metric="D loss", held_out="other", step="seen")
+    assert points(log.loss) == POINTS and log.held_out.name == "other"
+
+
+def test_a_step_that_counts_within_each_epoch_is_no_restart(read):
+    (log,) = read("epoch,batch,loss\n0,0,4\n0,1,3\n1,0,2\n1,1,1\n")
+    assert log.loss.unit == "epoch" and points(log.loss) == [(0, 4), (0.5, 3), (1, 2), (1.5, 1)]
+
+
+def test_nan_for_an_empty_cell_is_told_from_a_nan_of_the_run(read):
+    def held_out(until):
+        rows = (f"{x},1,{x if x % 5 == 0 and x <= until else 'NaN'}\n" for x in range(1, 34))
+        return read("step,loss,val_loss\n" + "".join(rows))[0].held_out
+
+    assert points(held_out(30)) == [(x, x) for x in range(5, 31, 5)]
+    assert points(held_out(20))[4][0] == 25 and math.isnan(held_out(20).values[4])
+
+
+def test_a_pattern_for_digits_still_finds_a_nan_and_a_held_out_loss_takes_the_last_step(read):
+    text = (
+        lines("\x1b[32miter {}\x1b[0m: loss {}, 3 ms", "starting inference\n") + "val 0.75\niter 2500: loss nan, 3 ms\n"
+    )
+    (log,) = read(text, r"iter (?<step>\d+): loss (?P<loss>[\d.]+)|val (?P<val_loss>\S+)")
+    assert points(log.loss)[:4] == POINTS and math.isnan(log.loss.values[4]) and points(log.held_out) == [(2000, 0.75)]
+
+
+def test_tensorboard_files_as_torch_writes_them(read, tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    for folder, new_style in (("a/train", False), ("a/validation", True), ("b", False)):
+        with SummaryWriter(tmp_path / "log" / folder) as writer:
+            writer.add_text("notes", "text")
+            for step, value in POINTS:
+                writer.add_scalar("loss", value, step, new_style=new_style)
+    first, second = read(None)
+    assert points(first.loss) == points(first.held_out) == points(second.loss) == POINTS
+
+    (events,) = (tmp_path / "log" / "b").iterdir()
+    whole = events.read_bytes()
+    events.write_bytes(whole[:-5])
+    assert points(read(None)[1].loss) == POINTS[:3]
+    events.write_bytes(whole[:-8] + b"\xff" + whole[-7:])
+    with pytest.raises(Unreadable, match="damaged at byte"):
+        read(None)
