@@ -13,14 +13,12 @@ def history(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where history.html goes. The default is DIR.")
     ] = None,
-    strict: Annotated[
-        bool, typer.Option("--strict", help="Exit 1 if a case of the latest run is red or has a warning.")
-    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if a case is red or has a warning.")] = False,
 ) -> None:
     """Show each case's outcome, band used, step time and peak memory over the nights."""
     from convcheck.files import locked, write_whole
     from convcheck.history.course import courses
-    from convcheck.history.records import read_all
+    from convcheck.history.records import has_later_than, read_all
     from convcheck.report import names, nights, screen
 
     console, records = screen.console(), read_all(folder)
@@ -36,6 +34,6 @@ def history(
     except OSError as error:
         raise UsageError(f"{page} cannot be written: {error.strerror}. Choose another --out.") from None
     screen.say(console, f"\n{nights.tally(rows, records)}. Page: {page}", "bold")
-    # A case that has left the suites would otherwise hold the gate shut for good.
-    current = [row for row in rows if row.nights[-1].started == records[-1].started]
-    raise typer.Exit(Exit.FAILED if strict and any(x.course.red_since or x.warnings for x in current) else Exit.PASSED)
+    if strict and any(row.red_since or row.warnings for row in rows):
+        raise typer.Exit(Exit.FAILED)
+    raise typer.Exit(Exit.UNJUDGED if strict and has_later_than(folder, records[-1]) else Exit.PASSED)

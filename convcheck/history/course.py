@@ -29,6 +29,12 @@ class Course:
     case: str
     nights: list[Night]
     """The oldest first."""
+    runs: list[datetime]
+    """When its suite ran, with or without it."""
+
+    @property
+    def is_current(self) -> bool:
+        return self.nights[-1].started == self.runs[-1]
 
     @property
     def ran(self) -> list[Night]:
@@ -48,16 +54,19 @@ class Course:
         green = ran[last_green]
         if changed := what_changed(green.entry, first.entry):
             return f"{line} Changed since the last green night, {green.when}: {'; '.join(changed)}."
-        caveat = "" if has_exact_commit(first.entry) else " Its code may have: it is not that of a commit."
+        caveat = "" if has_exact_commit(first.entry) else " The code may have, in uncommitted changes or outside git."
         return f"{line} Nothing that is recorded changed since the last green night, {green.when}.{caveat}"
 
 
 def courses(records: list[Record]) -> list[Course]:
     found: dict[tuple[str, str], list[Night]] = {}
+    runs: dict[str, list[datetime]] = {}
     for record in records:
+        for suite in {entry.suite for entry in record.cases}:
+            runs.setdefault(suite, []).append(record.started)
         for entry in record.cases:
             found.setdefault((entry.suite, entry.case), []).append(Night(record.started, entry))
-    return [Course(suite, case, nights) for (suite, case), nights in found.items()]
+    return [Course(suite, case, nights, runs[suite]) for (suite, case), nights in found.items()]
 
 
 def has_exact_commit(entry: Entry) -> bool:

@@ -71,6 +71,11 @@ def read_all(folder: Path) -> list[Record]:
     return sorted(found, key=lambda record: record.started)
 
 
+def has_later_than(folder: Path, record: Record) -> bool:
+    """Whether a file is named for a later run. If this is the last record that was read, that one was skipped."""
+    return any(_NAME.fullmatch(x.name) and x.name[:15] > f"{record.started:%Y%m%dT%H%M%S}" for x in folder.iterdir())
+
+
 def _read(path: Path) -> Record:
     content = json.loads(path.read_bytes())
     if isinstance(content, dict) and isinstance(version := content.get("format"), int) and version > FORMAT:

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from convcheck.findings import Finding, percent
-from convcheck.logs.alone import at
 from convcheck.logs.model import Curve, Unreadable
+from convcheck.logs.saying import at
 from convcheck.logs.shape import final_stretch, noise
 from convcheck.trace.signals import Series
 
@@ -130,7 +130,7 @@ def _shared_steps(curves: list[Curve]) -> Series:
         )
     if all(map(len, curves)):
         first, last = max(x.steps[0] for x in curves), min(x.steps[-1] for x in curves)
-        steps = min((x.steps[(x.steps >= first) & (x.steps <= last)] for x in curves), key=len)
+        steps: Series = min((x.steps[(x.steps >= first) & (x.steps <= last)] for x in curves), key=len)
         if len(steps) >= _FEWEST_POINTS:
             return steps
     raise Unreadable(f"{ours.name} has fewer than {_FEWEST_POINTS} values where the references have theirs.")

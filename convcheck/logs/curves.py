@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,8 +38,9 @@ def log_of(name: str, table: Table, choice: Choice) -> Log:
     counters = counters or table.counters
     curves: dict[str, Curve] = {}
     notes, taken = [], []
+    has_fillers = any(np.isnan(x).sum() >= len(x) / 2 > 0 for x in (table.columns[y]().values for y in picked.values()))
     for role, column in picked.items():
-        curve, counter, remarks = _curve(table, column, counters)
+        curve, counter, remarks = _curve(table, column, counters, has_fillers)
         if len(curve):
             curves[role] = curve
             taken.append(f"{column} as {_IN_WORDS[role]}")
@@ -49,7 +50,25 @@ def log_of(name: str, table: Table, choice: Choice) -> Log:
         raise Unreadable(f"There is no number under {some(list(picked.values()))}.")
     notes = list(dict.fromkeys([f"Took {', '.join(taken)}.", *notes, *table.notes]))
     loss, held_out, scale, gradient = map(curves.get, _IN_WORDS)
-    return Log(name, loss, held_out, scale, gradient, notes, is_paired=bool(choice.held_out))
+    unread = _unread(table, loss, counters[0]) if loss and counters and not table.shares_steps else None
+    return Log(name, loss, held_out, scale, gradient, notes, unread, is_paired=bool(choice.held_out))
+
+
+def _unread(table: Table, loss: Curve, counter: str) -> str | None:
+    """pandas and JavaScript write NaN as an empty cell or as null, so a loss that stops may have diverged."""
+    if (loss.unit == "epoch") != bool(names.best([counter], "epoch")):
+        return None
+    steps = table.columns[counter]()
+    interval = np.diff(loss.steps, prepend=loss.steps[0]).max()
+    later = steps.values[
+        (steps.rows > table.columns[loss.name]().rows[-1]) & (steps.values > loss.steps[-1] + interval)
+    ]
+    if len(loss) < 2 or len(np.unique(later)) < _FEWEST_FILLERS or later.max() < loss.steps[-1] + 3 * interval:
+        return None
+    return (
+        f"{loss.name} has no value after {loss.place(loss.steps[-1])}, though the log goes on to "
+        f"{loss.place(later.max())}. Some programs write NaN as an empty cell or as null."
+    )
 
 
 def _picked(table: Table, choice: Choice) -> dict[str, str]:
@@ -93,7 +112,7 @@ def _named(table: Table, name: str) -> str:
     return alike[0]
 
 
-def _curve(table: Table, name: str, counters: list[str]) -> tuple[Curve, str, list[str]]:
+def _curve(table: Table, name: str, counters: list[str], has_fillers: bool) -> tuple[Curve, str, list[str]]:
     """With what it was counted by, and what was done to it."""
     column = table.columns[name]()
     counts = {counter: _at(table.columns[counter](), column.rows) for counter in counters}
@@ -104,9 +123,11 @@ def _curve(table: Table, name: str, counters: list[str]) -> tuple[Curve, str, li
     if lost := np.count_nonzero(~counted):
         notes.append(f"Left out {lost:,} of the values of {name}, which have no {unit}.")
     curve = Curve(name, steps[counted], column.values[counted], unit)
-    curve, filled = _without_fillers(curve, has_no_gap=bool(np.all(np.diff(column.rows) == 1)))
+    if has_fillers and np.all(np.diff(column.rows) == 1):
+        curve, filled = _without_fillers(curve)
+        notes += filled
     curve, restarted = _in_order(curve)
-    return curve, counter, notes + filled + restarted
+    return curve, counter, notes + restarted
 
 
 def _at(column: Column, rows: Series) -> Series:
@@ -129,12 +150,12 @@ def _steps(counts: dict[str, Series], size: int) -> tuple[Series, str, str]:
     return steps, unit, f"{name} as the {unit}"
 
 
-def _without_fillers(curve: Curve, has_no_gap: bool) -> tuple[Curve, list[str]]:
+def _without_fillers(curve: Curve) -> tuple[Curve, list[str]]:
     """Some programs write NaN where others leave a cell empty. Such gaps come at fixed intervals."""
     is_nan = np.isnan(curve.values)
     last = np.flatnonzero(~is_nan).max(initial=0)
     ends = np.flatnonzero(is_nan[:last] & ~is_nan[1 : last + 1]) + 1
-    if not has_no_gap or len(ends) < _FEWEST_FILLERS:
+    if len(ends) < _FEWEST_FILLERS:
         return curve, []
     intervals = np.diff(curve.steps[ends])
     usual = np.median(intervals)
@@ -147,7 +168,7 @@ def _without_fillers(curve: Curve, has_no_gap: bool) -> tuple[Curve, list[str]]:
 
 
 def _in_order(curve: Curve) -> tuple[Curve, list[str]]:
-    steps, notes = curve.steps, []
+    steps, notes, abandoned_nan = curve.steps, [], None
     back = np.flatnonzero(np.diff(steps) < 0) + 1
     if len(back) and (len(np.unique(steps)) == len(steps) or not np.any(np.diff(steps) > 0)):
         curve = curve.part(np.argsort(steps, kind="stable"))  # sorted by something else, or the newest first
@@ -163,11 +184,10 @@ def _in_order(curve: Curve) -> tuple[Curve, list[str]]:
         kept = steps < np.minimum.accumulate(restarts[::-1])[::-1]
         places = some([curve.place(step) for step in np.unique(steps[back])])
         notes.append(f"{curve.name} goes back to {places}, as after a restart. The later values count.")
-        if not np.isfinite(curve.values[~kept]).all():
-            notes.append(f"What was abandoned of {curve.name} held a value that is not finite.")
+        abandoned_nan = min(steps[~kept & ~np.isfinite(curve.values)].tolist(), default=None)
         curve = curve.part(kept)
     unique, starts, counts = np.unique(curve.steps, return_index=True, return_counts=True)
     if len(unique) < len(curve):  # as when each rank, or each batch of an epoch, has a line
         curve = Curve(curve.name, unique, np.add.reduceat(curve.values, starts) / counts, curve.unit)
         notes.append(f"Took the mean where {curve.name} has several values for one {curve.unit}.")
-    return curve, notes
+    return replace(curve, abandoned_nan=abandoned_nan), notes

@@ -34,6 +34,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     counters: list[str] = field(default_factory=list)
     """Columns that count the steps, whatever their names."""
+    shares_steps: bool = False
+    """Whether its steps are also those of other runs, or of series that count in their own way."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Curve:
     """Strictly increasing."""
     values: Series
     unit: str = "step"
+    abandoned_nan: float | None = None
+    """The first step at which it was not finite, in a part that a restart has replaced."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -65,6 +69,8 @@ class Log:
     scale: Curve | None = None
     gradient: Curve | None = None
     notes: list[str] = field(default_factory=list)
+    unread: str | None = None
+    """Why a part of the run cannot be judged."""
     is_paired: bool = False
     """Whether the user named the held-out loss, and so vouches that it is the training loss's counterpart."""
 

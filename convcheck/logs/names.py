@@ -9,8 +9,24 @@ from typing import Literal
 Role = Literal["step", "epoch", "loss", "held_out", "scale", "gradient"]
 
 # Each list has the best first.
-_STEPS = ("global step", "num updates", "current steps", "step", "steps", "iteration", "iter", "iters", "iter num")
-_STEPS += ("it", "itr", "update", "updates", "num steps", "batch", "batch idx")
+_STEPS = (
+    "global step",
+    "num updates",
+    "current steps",
+    "step",
+    "steps",
+    "iteration",
+    "iter",
+    "iters",
+    "iter num",
+    "it",
+    "itr",
+    "update",
+    "updates",
+    "num steps",
+    "batch",
+    "batch idx",
+)
 _EPOCHS = ("epoch", "epochs", "ep")
 _LOSSES = ("loss", "losses", "nll", "cross entropy", "cost", "mse", "perplexity", "ppl")
 _HELD_OUT = ("val", "valid", "validation", "eval", "evaluation", "dev", "heldout", "held", "test", "testing")

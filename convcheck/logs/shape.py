@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,6 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from convcheck.logs.model import Curve
 from convcheck.trace.signals import Series
 
+LASTING = 3
+"""So many levels in a row are no spike."""
 _STRETCHES = 200
 _MAD_TO_SIGMA = 1.4826
 
@@ -40,7 +43,7 @@ class Levels:
         """Where the loss was before training had done much."""
         return float(max(np.median(self.curve.values[:3]), min(self.curve.values[0], 3 * abs(self.values[0]))))
 
-    @property
+    @cached_property
     def steady(self) -> Series:
         """Each level as the median with its neighbours, so that no lucky stretch counts as the best."""
         return np.asarray(np.median(sliding_window_view(np.pad(self.values, 1, "edge"), 3), axis=1))

@@ -10,10 +10,21 @@ from convcheck.findings import Finding, NotChecked
 from convcheck.logs import alone, names
 from convcheck.logs.against import Banded, banded
 from convcheck.logs.model import Curve, Log, Unreadable
+from convcheck.logs.saying import at
 from convcheck.results import CaseResult, Note
 
 # At one step, the more exact cause leads.
-_ORDER = ("non-finite", "scale-collapse", "blow-up", "collapse", "held-out", "curve", "spike", "overfitting")
+_ORDER = (
+    "non-finite",
+    "scale-collapse",
+    "blow-up",
+    "collapse",
+    "held-out",
+    "curve",
+    "spike",
+    "overfitting",
+    "no-progress",
+)
 _ENDED_EARLY = 0.9
 
 
@@ -28,13 +39,21 @@ class Reference:
         failures = [x for x in alone.findings(log) if x.severity == "failure"]
         if broken := next((x for x in failures if x.cause == "non-finite"), None):
             raise Unreadable(f"{broken.seen} Choose a healthy run.")
+        if log.unread:
+            raise Unreadable(log.unread)
         return cls(log, frozenset(x.cause for x in failures))
 
 
 def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[Banded]]:
     findings = [_unless_shared(x, references) for x in alone.findings(log)]
+    # One that fails by itself in a way of its own is no healthy run.
+    unfit = [x for x in references if x.causes - {finding.cause for finding in findings}]
+    references = [x for x in references if not any(x is other for other in unfit)]
     bands: list[Banded] = []
-    not_checked = []
+    not_checked = [
+        NotChecked(f"the run against {x.log.name}", f"that reference fails by itself, as {min(x.causes)}")
+        for x in unfit
+    ]
     for role in ("loss", "held_out") if references else ():
         if curve := getattr(log, role):
             try:
@@ -43,9 +62,9 @@ def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[Bande
                 not_checked.append(NotChecked(f"{curve.name} against the references", str(why).rstrip(".")))
     findings = _ordered(findings, [x for band in bands for x in band.findings()])
     findings += [x for band in bands[:1] for x in _ended_early(log, band, references)]
-    reason = None
-    if references and not bands:
-        reason = f"{not_checked[0].reason}."
+    reason = log.unread
+    if (references or unfit) and not bands:
+        reason = f"Cannot judge {not_checked[-1].check}: {not_checked[-1].reason}."
     elif max(map(len, log.losses)) < alone.FEWEST_POINTS:
         reason = f"It has fewer than {alone.FEWEST_POINTS} values of {log.losses[0].name}."
     rising = [x.name for x in log.losses if names.should_rise(x.name)]
@@ -93,4 +112,4 @@ def _ended_early(log: Log, band: Banded, references: list[Reference]) -> list[Fi
         seen = f"A reference ends at {curve.place(band.last)}. The rest was judged by its own shape only."
     else:
         return []
-    return [alone.at(curve, "ended-early", band.last, seen, None, "warning")]
+    return [at(curve, "ended-early", band.last, seen, None, "warning")]

@@ -113,7 +113,7 @@ def plots_of(shown: list[charts.Chart], key: tuple[str, str, str], **more: Any) 
     matplotlib_import.load()
     from convcheck.report.drawing import draw
 
-    parts = {"uncharted": [], "map": None, "lines": []} | more
+    parts: dict[str, Any] = {"uncharted": [], "map": None, "lines": []} | more
     return Markup(templates().get_template("plots.html").render(drawings=list(map(draw, shown)), key=key, **parts))
 
 

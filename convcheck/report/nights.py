@@ -55,9 +55,23 @@ class Row:
     def latest(self) -> Entry:
         return self.nights[-1].entry
 
+    @property
+    def red_since(self) -> str | None:
+        """A case that has left its suite would otherwise be red for good."""
+        return self.course.red_since if self.course.is_current else None
+
+    @property
+    def absence(self) -> str:
+        return "" if self.course.is_current else f"last ran {self.nights[-1].started:%Y-%m-%d}"
+
+    def outcomes(self, most: int) -> list[Night | None]:
+        """One for each of its suite's latest runs."""
+        own = {night.started: night for night in self.nights}
+        return [own.get(started) for started in self.course.runs[-most:]]
+
     @cached_property
     def warnings(self) -> list[str]:
-        return warnings_on(self.course)
+        return warnings_on(self.course) if self.course.is_current else []
 
     @property
     def figures(self) -> list[str]:
@@ -81,11 +95,11 @@ class Row:
 
 def rows_of(courses: list[Course]) -> list[Row]:
     """What needs attention first."""
-    return sorted(map(Row, courses), key=lambda row: (not row.course.red_since, not row.warnings))
+    return sorted(map(Row, courses), key=lambda row: (not row.red_since, not row.warnings))
 
 
 def tally(rows: list[Row], records: list[Record]) -> str:
-    red, warned = sum(bool(row.course.red_since) for row in rows), sum(bool(row.warnings) for row in rows)
+    red, warned = sum(bool(row.red_since) for row in rows), sum(bool(row.warnings) for row in rows)
     days = " to ".join(dict.fromkeys(f"{x.started:%Y-%m-%d}" for x in (records[0], records[-1])))
     nights = "1 night" if len(records) == 1 else f"{len(records)} nights"
     return f"{red} of {len(rows)} red, {warned} with a warning, over {nights} ({days})"
@@ -96,12 +110,13 @@ def show(screen: Console, rows: list[Row]) -> None:
         nights = row.nights[-_ON_A_TERMINAL:]
         bars = [_bars(nights, x) if screen.encoding.startswith("utf") else "" for x in _MEASURES]
         trends = [f"{line} {figure}".strip() for line, figure in zip(bars, row.figures, strict=True)]
-        return [row.name, row.latest.outcome, "".join(_MARKS[x.entry.outcome] for x in nights), *trends]
+        marks = "".join(_MARKS[x.entry.outcome] if x else "_" for x in row.outcomes(_ON_A_TERMINAL))
+        return [row.name, row.absence or row.latest.outcome, marks, *trends]
 
     table(screen, ["case", "latest", "nights", *(x.name.lower() for x in _MEASURES)], map(cells, rows))
-    say(screen, "The oldest night is on the left: . passed, F failed, E error, s skipped.", "dim")
+    say(screen, "The oldest night is on the left: . passed, F failed, E error, s skipped, _ not run.", "dim")
     for row in rows:
-        if line := row.course.red_since:
+        if line := row.red_since:
             say(screen, f"\nRED {row.name}  {text.one_line(row.course.ran[-1].entry.cause or 'error')}", "bold red")
             say(screen, f"  {text.one_line(line)}")
         if row.warnings:

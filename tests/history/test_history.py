@@ -113,3 +113,9 @@ def test_real_nights(cli, project, tmp_path):
         assert "Changed since the last green night" in text and "s definition" in text
     (entry,) = json.loads(min((tmp_path / "nights").glob("*.json")).read_text())["cases"]
     assert entry["step_seconds"] > 0 and entry["memory"] > 2**26 and 0 < entry["band_used"] < 1
+
+
+def test_a_case_that_has_left_its_suite_is_no_longer_red():
+    rows = {x.course.case: x for x in nights.rows_of(courses(recorded(RED, replace(GREEN, case="other"))))}
+    assert (rows["case"].red_since, rows["case"].absence) == (None, "last ran 2026-03-01")
+    assert [bool(x) for x in rows["other"].outcomes(5)] == [False, True]

@@ -75,6 +75,12 @@ def test_a_rise_that_the_references_share_is_a_warning():
     assert [(x.cause, x.severity) for x in against(*runs).findings] == [("blow-up", "warning")]
 
 
+def test_a_reference_that_blew_up_is_left_out():
+    broken = log(after(1200, falling(), 9 * falling()))
+    assert "fails by itself, as blow-up" in against(log(LOSS), broken).reason
+    assert against(log(LOSS), broken, log(falling())).outcome == "passed"
+
+
 def test_a_reference_that_is_not_finite_is_refused():
     with pytest.raises(Unreadable, match="nan at step 700"):
         Reference.of(log(after(700, LOSS, np.nan)))

@@ -80,6 +80,10 @@ def test_a_loss_that_never_moves_fails_and_one_that_converges_does_not():
     assert found(log(np.round(falling(noise=0), 3), every=20)) == []
 
 
+def test_a_noisy_loss_that_does_not_fall_is_a_warning():
+    assert found(log(2.3 + 0.01 * (-1) ** STEPS)) == [("no-progress", "warning")]
+
+
 def test_a_loss_of_zero_with_gradients_is_only_a_warning():
     assert found(log(np.zeros(2000), gradient=LOSS)) == [("collapse", "warning")]
 
@@ -109,6 +113,31 @@ def test_overfitting_is_a_warning_however_far_it_goes(end):
 def test_a_held_out_loss_that_blows_up_with_training_is_not_blamed():
     broken = after(1200, LOSS, 4 * LOSS)
     assert found(log(broken, 100, held_out=broken)) == [("blow-up", "failure")]
+
+
+@pytest.mark.parametrize("last", [3, 10, 20])
+def test_an_explosion_at_the_very_end_fails_with_its_size(last):
+    (failure,) = verdict.judge(log(after(2001 - last, LOSS, 5e5 * LOSS)), [])[0].failures
+    assert (failure.cause, failure.step) == ("blow-up", 2001 - last) and "e+05" in failure.seen
+
+
+def test_a_warm_restart_that_has_not_come_back_yet_is_a_warning():
+    assert found(log(LOSS + after(500, 0, 2.5 * (1 - (STEPS - 500) % 700 / 700)))) == [("blow-up", "warning")]
+
+
+def test_a_negative_loss_can_blow_up():
+    assert lead(log(after(1200, LOSS, 4 * LOSS) - 20)) == ("blow-up", 1200)
+    assert found(log(LOSS - 20)) == []
+
+
+def test_a_loss_that_barely_but_steadily_falls_is_a_warning():
+    assert found(log(1.8 - STEPS / 2e6)) == [("collapse", "warning")]
+
+
+def test_broken_evaluation_fails_and_a_value_that_is_carried_forward_does_not():
+    for held_out in (np.full(2000, 2.3), after(1000, LOSS, 0), 5 + STEPS / 40):
+        assert lead(log(LOSS, 50, held_out=held_out))[0] == "held-out"
+    assert found(log(LOSS, held_out=np.repeat(LOSS[:1000:100], 200))) == []
 
 
 def test_an_accuracy_may_rise():

@@ -158,3 +158,21 @@ def test_tensorboard_files_as_torch_writes_them(read, tmp_path):
     events.write_bytes(whole[:-8] + b"\xff" + whole[-7:])
     with pytest.raises(Unreadable, match="damaged at byte"):
         read(None)
+
+
+def test_a_few_nans_at_fixed_intervals_are_the_runs_own(read):
+    (log,) = read("step,loss\n" + "".join(f"{x},{'nan' if x % 10 == 0 else 1}\n" for x in range(1, 60)))
+    assert math.isnan(log.loss.values[9])
+
+
+def test_a_loss_that_stops_while_the_steps_go_on_is_not_judged_whole(read):
+    assert "no value after step 2000" in read(CSV + "2500,\n3000,\n3500,\n4000,\n")[0].unread
+    assert read(CSV + "2100,\n2200,\n2300,\n")[0].unread is None
+
+
+def test_a_pattern_does_not_cut_off_an_exponent(read):
+    assert read("loss 9.5e-05\n", r"loss (?P<loss>[\d.]+)")[0].loss.values[0] == 9.5e-05
+
+
+def test_a_nan_that_a_restart_replaced_is_remembered(read):
+    assert read(FORMS["restart"])[0].loss.abandoned_nan == 1500

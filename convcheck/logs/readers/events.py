@@ -50,7 +50,7 @@ def _table(points: list[Point], run: str, notes: list[str]) -> Table:
     # An event has its own step, so a tag that counts too, as Lightning's `epoch`, is of no use.
     tags = [tag for tag in rows if not names.best([tag], "step") and not names.best([tag], "epoch")]
     columns = {tag: cache(partial(column, rows[tag], 2)) for tag in tags}
-    return Table({"step": cache(partial(column, range(len(points)), 1)), **columns}, run, notes)
+    return Table({"step": cache(partial(column, range(len(points)), 1)), **columns}, run, notes, shares_steps=True)
 
 
 def _scalars(path: Path, prefix: str, notes: list[str]) -> Iterator[Point]:

@@ -12,7 +12,7 @@ from convcheck.logs import names
 from convcheck.logs.model import Column, Table
 from convcheck.trace.signals import Series
 
-_RUNS = ("run", "run name", "run id", "run uuid", "experiment", "dir name", "seed")
+_RUNS = ("run", "run name", "run id", "run uuid", "experiment", "dir name", "seed", "rank", "global rank")
 _NAMES = ("tag", "metric", "metric name", "key")
 _SPLITS = ("split", "phase", "mode", "stage")
 _OF_A_RUN = " - "
@@ -72,4 +72,7 @@ def _side_by_side(table: Table) -> list[Table]:
             runs.setdefault(run, {})[own] = column
     if not runs or any(names.best(shared, role) for role in ("loss", "held_out")):
         return [table]
-    return [replace(table, run=run, columns=shared | own, counters=list(shared)[:1]) for run, own in runs.items()]
+    return [
+        replace(table, run=run, columns=shared | own, counters=list(shared)[:1], shares_steps=True)
+        for run, own in runs.items()
+    ]

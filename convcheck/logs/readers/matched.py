@@ -11,6 +11,7 @@ from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_EXPONENT = re.compile(r"(?<=\d)[eE][-+]?\d+\b")
 _NOT_FINITE = re.compile(r"(?i)(?<![a-z])-?(nan|inf)(?![a-z])")
 
 
@@ -48,8 +49,10 @@ def _groups(line: str, pattern: re.Pattern[str]) -> dict[str, str]:
     shown = line
     if "nan" in line.lower() or "inf" in line.lower():
         shown = _NOT_FINITE.sub(lambda word: "0.0".ljust(len(word[0]), "0"), line)
-    groups = {}
+    groups: dict[str, str] = {}
     for text in dict.fromkeys((line, shown)):
         for match in pattern.finditer(text):
-            groups |= {name: line[slice(*match.span(name))] for name in pattern.groupindex if match[name]}
+            for name in filter(match.group, pattern.groupindex):
+                exponent = _EXPONENT.match(line, match.end(name))  # it would cut that off, too
+                groups[name] = line[match.start(name) : exponent.end() if exponent else match.end(name)]
     return groups

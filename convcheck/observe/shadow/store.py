@@ -10,7 +10,7 @@ import torch
 from convcheck.observe.shadow.call import is_float, widened
 from convcheck.observe.shadow.sites import Site
 
-_BUDGET = 2**30
+_BUDGET = 768 * 2**20
 """Bytes. Beyond it the large shadows that were used longest ago are dropped, and start afresh from the real values."""
 _AFTER_DROPPING = _BUDGET * 3 // 4
 """So that the next shadow need not look through them all again."""

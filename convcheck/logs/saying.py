@@ -1,0 +1,14 @@
+"""Findings about a curve."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from convcheck.findings import Finding, Severity, found
+from convcheck.logs.model import Curve
+
+FIND_IT = "To find the cause, run `convcheck check` on the training command, from a checkpoint before that."
+
+
+def at(curve: Curve, cause: str, step: float, seen: str, remedy: str | None, severity: Severity = "failure") -> Finding:
+    return replace(found(cause, int(step), curve.name, seen, remedy, severity=severity), unit=curve.unit)
