@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import first_verdict, memory, resnet, sharded, small
+from benchmarks.speed import first_verdict, logs, memory, resnet, sharded, small
 
 PARTS = {
     "check": first_verdict.ratios,
@@ -16,6 +16,7 @@ PARTS = {
     "growth": small.growth,
     "start-up": small.start_up,
     "sharded": sharded.ratios,
+    "logs": logs.ratios,
 }
 
 

@@ -39,7 +39,7 @@ _FILE = TypeAdapter(list[Plotted], config=ConfigDict(ser_json_inf_nan="constants
 
 def save(log: Log, bands: list[Banded], folder: Path) -> None:
     plots = [_of_curve(x, x is log.scale) for x in (log.loss, log.held_out, log.scale, log.gradient) if x]
-    plots[len(log.losses) : len(log.losses)] = map(_of_band, bands)
+    plots[:0] = map(_of_band, bands)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CURVES).write_bytes(_FILE.dump_json(plots))
 

@@ -176,3 +176,8 @@ def test_a_pattern_does_not_cut_off_an_exponent(read):
 
 def test_a_nan_that_a_restart_replaced_is_remembered(read):
     assert read(FORMS["restart"])[0].loss.abandoned_nan == 1500
+
+
+def test_json_lines_that_were_formatted_by_hand_keep_their_nan(read):
+    (log,) = read('# run 7\n{"step": 1, "loss": 2},\n{"step": 2, "loss": nan},\n{"step": 3, "loss": -inf},\n')
+    assert str(log.loss.values.tolist()) == "[2.0, nan, -inf]"

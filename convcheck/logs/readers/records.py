@@ -12,10 +12,12 @@ from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells, layouts
 
 Record = dict[str, Any]
+_NOT_FINITE = re.compile(r'(":\s*)(-?)(nan|inf)\b')
 
 
 def is_json(text: str) -> bool:
-    return re.match(r'\s*(\[\s*)?\{\s*["}]', text) is not None
+    """A few lines of something else may come first."""
+    return re.match(r'(.*\n){0,5}?\s*(\[\s*)?\{\s*["}]', text) is not None
 
 
 def read(text: str) -> list[Table]:
@@ -26,10 +28,11 @@ def read(text: str) -> list[Table]:
     except ValueError as error:
         damage = error
     records, skipped = {}, []
-    lines = text.split("\n")
-    for number, line in enumerate(lines, 1):
+    # A line that was formatted by hand spells these as Python prints them, and must not be passed over.
+    text = _NOT_FINITE.sub(lambda found: found[1] + ("NaN" if found[3] == "nan" else f"{found[2]}Infinity"), text)
+    for number, line in enumerate(text.splitlines(), 1):
         try:
-            if isinstance(record := json.loads(line), dict):
+            if isinstance(record := json.loads(line.rstrip(", ")), dict):
                 records[number] = record
         except (ValueError, RecursionError):
             skipped += [number] if line.strip() else []
