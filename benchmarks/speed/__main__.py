@@ -11,6 +11,7 @@ PARTS = {
     "check": first_verdict.ratios,
     "memory": memory.ratios,
     "refresh": resnet.refresh,
+    "watching": resnet.watching,
     "resnet": resnet.ratios,
     "scripts": small.scripts,
     "growth": small.growth,

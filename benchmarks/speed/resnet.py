@@ -16,8 +16,10 @@ from convcheck.execute.hardware import detect
 from convcheck.execute.job import Job
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Placement, opened
+from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.suite.load import load
 from convcheck.suite.locate import load_all
+from convcheck.trace.reader import read_run
 from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE
 
 _COMPARED = ("fp32", "fp16_O1_static128", "fp16_O2", "bf16")
@@ -38,7 +40,8 @@ def _train(job: Job, mode: str) -> dict[str, Any]:
             subprocess.Popen(command, env=env | {"RANK": str(x)}, stdout=subprocess.PIPE) for x in range(job.ranks)
         ]
         figures = [json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks]
-    return {**figures[0], "total": sum(each["total"] for each in figures)}
+        traces = read_run(Path(folder))
+    return {**figures[0], "total": sum(each["total"] for each in figures), "traces": traces}
 
 
 def _step(figures: dict[str, Any]) -> float:
@@ -63,8 +66,6 @@ def ratios(folder: Path) -> Iterator[Ratio]:
         )
         return max(each, key=lambda ratio: ratio.value)
 
-    yield worst("Observed step ÷ bare step, no probe", 1.10, _step)
-    yield worst("Observed case ÷ bare case, with probes", 1.30, lambda figures: figures["total"])
     yield worst("Observed ÷ bare peak memory", 1.6, lambda figures: figures["memory"] / 1024, "MiB")
     slowest = max(_COMPARED[1:], key=lambda name: _step(got[name, "bare"]))
     yield Ratio(
@@ -77,6 +78,21 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     replays = len(list(folder.glob("convcheck-out/runs/*/+reruns/replay-*")))
     bare = sum(got[name, "bare"]["total"] for name in jobs) + replays * got["fp32", "bare"]["total"]
     yield Ratio("rn50_short ÷ (bare cases and replays ÷ cores)", wall, bare / cores, 1.4)
+
+
+def watching(folder: Path) -> Iterator[Ratio]:
+    (suite,) = load_all(["rn50_short"])
+    case, steps, wholes = suite.case("fp16_O1_static128"), [], []
+    with opened(Placement("cpu", threads=1)) as machine:
+        jobs = Jobs(suite, machine, folder)
+        for _ in range(ROUNDS):
+            with ThreadPoolExecutor(2) as pool:  # at the same time, and so under the same load
+                bare, watched = pool.map(lambda mode: _train(jobs.of(case), mode), ("bare", "observed"))
+            shadow = _train(jobs.of(case, shadow_variation(watched["traces"][0], logs_all=True)), "observed")
+            steps.append(Ratio("An ordinary watched step ÷ a bare one, ResNet-50", _step(watched), _step(bare), 1.05))
+            name = "A watched case with all probes and the shadow step ÷ a bare one, ResNet-50"
+            wholes.append(Ratio(name, watched["total"] + shadow["total"], bare["total"], 1.5))
+    yield from (median(steps), median(wholes))
 
 
 def refresh(folder: Path) -> Iterator[Ratio]:

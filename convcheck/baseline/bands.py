@@ -36,7 +36,9 @@ def knees(reference: Signals) -> Signals:
         if family in (LOSS, METRIC) and (reference[name] <= 0).any():  # it may cross zero at any step
             knee = np.full_like(size, size.max())
         elif subject and family in (GRADIENT, UPDATE) and family in sizes:
-            knee = np.maximum(knee, 1e-4 * np.maximum.accumulate(sizes[family]))
+            whole = np.maximum.accumulate(sizes[family])
+            # In a replay, the first optimizer may skip its first steps while another takes them.
+            knee = np.maximum(knee, 1e-4 * np.maximum(whole, whole[np.argmax(whole > 0)]))
         elif family == BUFFER:
             knee = np.maximum(knee, 1e-4)
         found[name] = np.maximum(knee, 1e-20)

@@ -135,7 +135,7 @@ def _departures(evidence: Evidence) -> Verdicts:
         first = min(there, key=lambda x: x.family in TURNS)
         place = "" if first.drift else f" {_place(parted)}"  # a drift began at no one place
         seen = _account(first) + place + more(len(departures) - 1, "signal", "out of band")
-        remedy = "`convcheck explain` finds the difference that causes it. If it is wanted, refresh the baseline."
+        remedy = "In a suite, `convcheck explain` finds the difference that causes it, and a refresh accepts it."
         yield found("curve", first.step, parted.tensor, seen, remedy, expected=_range(first))
     for family, cause, remedy in (
         (BUFFER, "buffers", "Check the momentum of running statistics, and that evaluation runs in eval mode."),

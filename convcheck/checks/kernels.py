@@ -8,7 +8,7 @@ from dataclasses import replace
 from convcheck.facts.compiler import miscompiled_step
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.float8 import fp8_modules
-from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
+from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found, module_text, more, percent, some
 from convcheck.formats import FORMATS, band_format
 from convcheck.trace.events import Compared, Modules, Unprobed
 from convcheck.trace.shadow_events import Fp8
@@ -79,7 +79,8 @@ def _mismatch(wrong: list[Compared], kind: str, limit: float, step: int) -> Find
 def _stale(probe: Modules, limit: float, evidence: Evidence) -> Verdicts:
     if stale := [module for module in probe.modules if module.stale > limit]:
         seen = (
-            f"{stale[0].name} does not compute with its current weights: by step {probe.step} its output is "
+            f"{module_text(stale[0].name)} does not compute with its current weights: "
+            f"by step {probe.step} its output is "
             f"{percent(stale[0].stale)} away from what they give.{more(len(stale) - 1, 'module')}"
         )
         remedy = "Autocast keeps its casts until its outermost block ends. Wrap only the forward in it, not the loop."

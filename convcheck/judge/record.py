@@ -29,7 +29,7 @@ from convcheck.judge.run_errors import end_of_log, problem
 from convcheck.judge.runs import Run
 from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.suite.model import Suite
-from convcheck.trace.events import Unprobed
+from convcheck.trace.events import HeldOut, Unprobed
 from convcheck.trace.flaw_events import FlawEvent, Flaws
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -86,7 +86,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     flaws = flaws_of(first.ranks, eager)
     # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only eagerly.
     for trace in eager[:1]:
-        first.ranks[0].probes += trace.probes
+        first.ranks[0].probes += [x for x in trace.probes if not isinstance(x, HeldOut)]  # those would count twice
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
     _require_whole(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):

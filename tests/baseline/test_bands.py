@@ -8,7 +8,7 @@ from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.formats import FORMATS
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import LOSS, METRIC
+from convcheck.trace.signals import GRADIENT, LOSS, METRIC
 
 STEPS = 30
 sizes = st.floats(1e-8, 1e8)
@@ -93,3 +93,9 @@ def test_a_departure_counts_only_where_every_confirming_rerun_follows_it(scores,
 
     confirming = [Comparison(run(z), found) for z in scores]
     assert bool(Comparison(run(20), found, confirming).departures) == departs
+
+
+def test_a_gradient_of_pure_noise_keeps_its_knee_while_the_first_optimizer_skips():
+    bias = GRADIENT.of("bias")
+    replay = {GRADIENT: np.array([np.nan, np.nan, 2.0]), bias: np.full(3, 5e-9)}
+    assert bands.knees(replay)[bias].tolist() == [2e-4] * 3

@@ -59,3 +59,17 @@ def test_a_fault_that_only_evaluation_shows(lab, gain, words):
 def test_other_samples_are_not_compared(lab):
     result = judged(lab, "held_out=32")
     assert (result.outcome, result.findings, [x.check for x in result.not_checked]) == ("passed", [], [NAME])
+
+
+def test_it_counts_once_where_the_references_probes_need_a_rerun(lab):
+    (lab.programs / "impure.py").write_text(
+        "import runpy, torch\n"
+        "class Talking(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        print('a module with a side effect')\n"
+        "        return super().forward(x)\n"
+        "torch.nn.Linear = Talking\n"
+        "runpy.run_path('plain.py')\n"
+    )
+    baseline, run = lab.baseline("python impure.py", formats=()), lab.watch("python plain.py", steps=10)
+    assert held_out([baseline.reference])[NAME, 5].count == held_out(run.ranks)[NAME, 5].count

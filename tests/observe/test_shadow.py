@@ -35,6 +35,7 @@ def line_of(lab, finding):
     ("words", "cause", "step", "line", "message"),
     [
         ("bf16 angles", "precision-loss", 1, "angles = ", r"aten.sin in Net, .* magnifies"),
+        ("bf16 outer", "precision-loss", 1, " @ ", r"aten.sin in Net, .* magnifies"),
         ("bf16 indices", "precision-loss", 1, "positions.to", r"differs from fp32's in \d+%"),
         ("bf16 stall", "precision-loss", 1, "total += ", "aten.add_ in Net"),
         ("fp16 squares", "precision-loss", 1, "rsqrt", "aten.mul .* aten.rsqrt on that line magnifies"),

@@ -32,6 +32,8 @@ class Net(nn.Module):
         self.last_seen = x.detach()  # no constant
         positions = torch.arange(len(x), device=device) + 900
         angles = positions.to(kind("angles"))[:, None] / 8 * self.frequencies.to(kind("angles"))
+        if on("outer"):  # autocast takes it for a layer's matmul
+            angles = positions.float()[:, None] @ self.frequencies[None] / 8
         x = x + angles.sin().to(x.dtype) + self.table(positions.to(kind("indices")).long()).to(x.dtype) / 10
         if on("stall"):
             total = torch.zeros_like(x)

@@ -58,7 +58,7 @@ class Values:
     def before(self, call: Call) -> Finish:
         if call.operator.namespace != "aten":  # a collective or a custom kernel, which may write when it likes
             return lambda _: self.forget(call.inputs)
-        if operator := operator_of(call.operator):
+        if (operator := operator_of(call.operator)) and not self._is_outer_product(call):
             return self._matmul(call, operator)
         if call.name == "_local_scalar_dense":
             self.sinks.reach(call.inputs[0], "read")
@@ -80,6 +80,10 @@ class Values:
         noisy = call.again(lambda x: shadows[id(x)].noisy if id(x) in shadows else widened(x)) if shadows else exact
         terms = self._size_of_terms(call)  # before an in-place operator overwrites one
         return lambda result: self._keep(call, shadows, call.outputs(result), exact, noisy, terms=terms)
+
+    def _is_outer_product(self, call: Call) -> bool:
+        """It sums nothing, and is a multiplication like any other. Rotary angles are often written as one."""
+        return call.name in ("mm", "bmm") and call.args[0].shape[-1] == 1 and self._sites.phase != "backward"
 
     def _size_of_terms(self, call: Call) -> float:
         """Of a sum whose terms may rightly cancel: a reduction, or gradients that are added up. Else 0."""
