@@ -24,7 +24,7 @@ def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp
     assert [case["outcome"] for case in results.values()] == ["passed", "failed", "error", "skipped"]
     assert results["bad"]["findings"][0].keys() == {
         *("cause", "severity", "step", "where", "message"),
-        *("source", "remedy", "seen", "expected"),
+        *("source", "remedy", "seen", "expected", "unit"),
     }
     assert "FAILED mlp::bad  gradient-scale at step 1\n" in done.stdout
     assert "  Reproduce: convcheck run mlp.yaml -k bad\n" in done.stdout
@@ -114,7 +114,7 @@ def test_a_folder_of_the_users_is_not_cleared(cli, project, tmp_path):
 def test_a_fresh_baseline_is_said_to_be_one_and_is_not_kept(cli, project, tmp_path):
     project(CASES, baseline="absent/mlp.json")
     done = cli("run", "mlp.yaml", "-k", "good", "--fresh-baseline")
-    assert (done.returncode, "recorded in this run" in done.stdout) == (0, True)
+    assert (done.returncode, "No stored baseline" in done.stdout) == (0, True)
     assert not (tmp_path / "absent").exists()
 
 
