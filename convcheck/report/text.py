@@ -10,7 +10,7 @@ from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 # What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-FRESH = "The baseline was recorded in this run, so a change since an earlier day cannot show."
+FRESH = "No stored baseline is used, so a change since an earlier day cannot show."
 
 
 def printable(text: str) -> str:
