@@ -113,6 +113,7 @@ class Live(Progress):
             self._say(f"Recording a baseline for {text.one_line(suite)}: {runs} runs of the reference and its twins.")
         self._begin("recording")
         self._runs = _Runs(runs)
+        self._said = time.monotonic()  # a run that `check` has already made ends at once, and gives no estimate
 
     def making_twins(self, suite: str, number_format: str, runs: int) -> None:
         with self._lock:

@@ -24,6 +24,14 @@ def test_a_long_refresh_tells_the_time_left_but_not_at_every_run(monkeypatch):
     assert lines()[1:] == ["2 of 11 runs done, about 4 min left."]
 
 
+def test_a_run_that_was_made_earlier_gives_no_time_left(monkeypatch):
+    progress, clock, lines = listening(monkeypatch, tells_findings=True)
+    clock[0] = 60
+    progress.recording("train", 3)
+    progress.recorded_one("train")
+    assert lines() == []
+
+
 def test_a_finding_is_told_once_and_before_the_twins(monkeypatch, tmp_path):
     progress, _, lines = listening(monkeypatch, tells_findings=True)
     finding = found("clipping", 1, None, "It clips.", "Do not.", severity="warning")
