@@ -24,7 +24,11 @@ def timed(mode: str, training: str) -> None:
     Trainer.step = timed_step  # type: ignore[method-assign, assignment]
     began = time.process_time()  # after the imports, which would flatter the ratios
     kernels = start() if mode == "observed" else apply_numerics(Numerics(tf32="never"))
-    main(training)
+    try:
+        main(training)
+    except SystemExit as stop:  # the observer ends a shadow step's rerun early
+        if stop.code:
+            raise
     del kernels  # its replacement kernels last only as long as it does
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}), flush=True)
