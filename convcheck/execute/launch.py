@@ -110,7 +110,12 @@ def _search_path(path: str) -> str:
     return os.pathsep.join([path, _OWN_BIN] if has_torch else [_OWN_BIN, path])
 
 
-def is_own_python(argv: list[str]) -> bool:
-    """Whether a fork of convcheck's interpreter could run this command."""
-    ours = os.path.dirname(argv[0]) == _OWN_BIN and os.path.basename(argv[0]).startswith("python")
-    return ours and len(argv) > 1 and (argv[1] in ("-m", "-P") or not argv[1].startswith("-"))
+def python_arguments(argv: list[str]) -> list[str] | None:
+    """What a fork of convcheck's interpreter must run for this command. None if no fork could."""
+    folder, program = os.path.split(argv[0])
+    if folder == _OWN_BIN and program == "torchrun":
+        return ["-m", "torch.distributed.run", *argv[1:]]
+    arguments = argv[2:] if argv[1:2] == ["-u"] else argv[1:]  # output is unbuffered anyway
+    if folder != _OWN_BIN or not program.startswith("python") or not arguments:
+        return None
+    return arguments if arguments[0] in ("-m", "-P") or not arguments[0].startswith("-") else None

@@ -79,7 +79,7 @@ class LocalExecutor:
             stages = launch.stages(job, folder, scratch, gpus, _free_port())
         places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
         can_fork = _survives_a_fork(gpus) and not job.spans_nodes and sys.platform == "linux"
-        can_fork = can_fork and all(launch.is_own_python(x[0]["argv"]) for x in stages)
+        can_fork = can_fork and all(launch.python_arguments(x[0]["argv"]) for x in stages)
         afresh = why_not_forked(job) if can_fork else ""
         ours, keeper = self._connect(job if job.may_fork and can_fork and not afresh else None)
         started = time.monotonic()

@@ -20,7 +20,9 @@ from importlib.machinery import PathFinder
 from types import FunctionType
 from typing import Any, NoReturn
 
+from convcheck.execute.forked_ranks import forks_its_ranks, run_torchrun
 from convcheck.execute.keeper import execute, keep
+from convcheck.execute.launch import python_arguments
 
 _ALWAYS = ("torch", "torch._dynamo", "convcheck.observe.start")
 _Namespace = dict[str, Any]
@@ -72,15 +74,17 @@ def serve(control: socket.socket, modules: list[str]) -> None:
         os.close(descriptors[0])
 
 
-def _interpret(borrowed: _Borrowed, process: dict[str, Any]) -> NoReturn:
-    """Does in this process what `python ARGUMENTS` would do in a new one."""
-    safe_path = process["argv"][1] == "-P"
-    arguments = process["argv"][1 + safe_path :]
+def _interpret(borrowed: _Borrowed, process: dict[str, Any], is_rank: bool = False) -> NoReturn:
+    """Does in this process what `python ARGUMENTS` would do in a new one. A rank is a fork of its torchrun."""
+    arguments = python_arguments(process["argv"]) or execute(process)
+    safe_path = arguments[0] == "-P"
+    arguments = arguments[safe_path:]
     first = os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0]))
     listed = process["env"]["PYTHONPATH"].split(os.pathsep)[1:]  # after convcheck's own
     own = [*([] if safe_path else [first]), *map(os.path.abspath, listed)]
     if _hide_a_loaded_module([folder for folder in own if folder not in sys.path]):
         execute(process)
+    servers_path = list(sys.path)
     sys.path[:] = [*own, *(folder for folder in sys.path if folder not in own)]
     os.environ.clear()
     os.environ.update(process["env"])
@@ -89,9 +93,14 @@ def _interpret(borrowed: _Borrowed, process: dict[str, Any]) -> NoReturn:
     code = 0
     try:
         importlib.import_module("torch").set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-        importlib.import_module("convcheck.observe.process").prepare()
-        _start_observer(borrowed)
-        _run_main(arguments)
+        if not is_rank:
+            importlib.import_module("convcheck.observe.process").prepare()
+        if forks_its_ranks(arguments):
+            sys.path[:] = servers_path  # each rank adds its script's folder, and not this one
+            run_torchrun(arguments, functools.partial(_interpret, borrowed, is_rank=True))
+        else:
+            _start_observer(borrowed)
+            _run_main(arguments)
     except SystemExit as stop:
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)

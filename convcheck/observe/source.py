@@ -16,7 +16,8 @@ from convcheck.trace.watch import VIEW_VARIABLE
 
 _PACKAGE = Path(__file__).parent.parent
 # The built-in trainer is a program like any other.
-_NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "numerics")), "<frozen")
+_OURS = (_PACKAGE / "observe", _PACKAGE / "numerics", _PACKAGE / "execute")
+_NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], *_OURS)), "<frozen")
 _ENGINE = torch.autograd.graph.__file__
 _NUMERICS = f"{_PACKAGE / 'numerics'}{os.sep}"
 _TORCH, _OBSERVER, _SHADOW = (
@@ -44,10 +45,11 @@ def called_by_observer(own_frames: int = 0) -> bool:
 
     `own_frames` are those of a mode outside the shadow step's folder.
     """
-    for frame, _ in traceback.walk_stack(sys._getframe(1 + own_frames)):
-        if not (file := frame.f_code.co_filename).startswith((_TORCH, _SHADOW)):
-            return file.startswith(_OBSERVER)  # the observer passes the program's calls on through numerics/blame.py
-    return False
+    frame: FrameType | None = sys._getframe(1 + own_frames)
+    while frame and frame.f_code.co_filename.startswith((_TORCH, _SHADOW)):
+        frame = frame.f_back
+    # The observer passes the program's calls on through numerics/blame.py.
+    return frame is not None and frame.f_code.co_filename.startswith(_OBSERVER)
 
 
 def is_observers(frame: FrameType) -> bool:

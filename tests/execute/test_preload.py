@@ -1,10 +1,13 @@
 """A fork that has libraries loaded is the same to the program as a new process."""
 
+import os
+import re
 import sys
 
 import pytest
 
 from convcheck.errors import ConvcheckWarning, SuiteError
+from convcheck.execute.launch import python_arguments
 from convcheck.trace.usage import Usage
 
 TRAIN = """
@@ -81,3 +84,51 @@ def test_how_it_may_be_written(lab, written, meant):
 def test_what_is_no_module_is_refused(lab, written):
     with pytest.raises(SuiteError, match="no module's name"):
         lab.jobs(reference={"command": "x"}, preload=written)
+
+
+RANK = """
+import signal, sys
+print(os.environ["RANK"], big.PID != os.getpid(), os.path.basename(sys.path[0]), os.getcwd() in sys.path, sys.argv[1:])
+assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+torch.distributed.init_process_group("gloo")
+if "dies" in sys.argv and os.environ["RANK"] == "1":
+    os._exit(3)
+torch.distributed.barrier()
+"""
+
+
+def launched(lab, library, launcher, word):
+    (lab.programs / "ranks").mkdir(exist_ok=True)
+    (lab.programs / "ranks" / "train.py").write_text(f"import os, big, torch\nclip = big.clip\n{RANK}{TRAIN}")
+    env = {"MODE": "fast", "PYTHONPATH": f"{library}:nearby"}
+    run = lab.watch(f"{launcher} --nproc-per-node 2 ranks/train.py {word}", preload=["big"], env=env)
+    return run, (run.folder / "rank0.log").read_text()
+
+
+@pytest.mark.parametrize("launcher", ["torchrun --tee 1", "python -u -m torch.distributed.run --tee 1"])
+def test_the_ranks_of_torchrun_are_forks_too(lab, library, launcher):
+    run, log = launched(lab, library, launcher, "word")
+    assert [len(trace.steps) for trace in run.ranks] == [3, 3], log
+    assert all(f"[default{rank}]:{rank} True ranks False ['word']" in log for rank in (0, 1))
+
+
+def test_torchrun_learns_how_a_forked_rank_ended(lab, library):
+    run, log = launched(lab, library, "torchrun", "dies")
+    assert run.ending.status == "crashed"
+    assert re.search(r"exitcode *: 3 ", log)
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"),
+    [
+        ("{bin}/python -u train.py -u", "train.py -u"),
+        ("{bin}/torchrun train.py", "-m torch.distributed.run train.py"),
+        ("{bin}/python -O train.py", None),
+        ("{bin}/python -u", None),
+        ("/elsewhere/python train.py", None),
+        ("/elsewhere/torchrun train.py", None),
+    ],
+)
+def test_which_commands_a_fork_can_run(command, arguments):
+    argv = [word.format(bin=os.path.dirname(sys.executable)) for word in command.split()]
+    assert python_arguments(argv) == (arguments and arguments.split())

@@ -31,8 +31,10 @@ def test_a_module_in_a_shell_script_with_its_own_folder_and_variables(lab):
 
 
 @pytest.mark.slow
-def test_torchrun(lab):
-    result = lab.judge("torchrun --nproc-per-node 2 mlp.py fp16 workers=1")
+@pytest.mark.parametrize("preload", [False, True])
+def test_torchrun(lab, preload):
+    command = "torchrun --nproc-per-node 2 mlp.py fp16 workers=1"
+    result = lab.judge(command, suite={"preload": preload}, baseline=lab.baseline())
     assert (result.outcome, result.findings) == ("passed", []), result.reason
     assert sorted(path.name for path in Path(result.folder).glob("trace*")) == [
         "trace-rank0.jsonl",
