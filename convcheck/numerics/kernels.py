@@ -254,7 +254,7 @@ def _rounded(
     """`added` names the operator's added arguments, since some come only by keyword."""
     dtypes = iter(fp8 or ())
     inputs = [
-        _each(x, lambda x: twin.round(x, next(dtypes, None))) if at in operator.operands else x
+        _each(x, lambda x: twin.round_operand(x, next(dtypes, None))) if at in operator.operands else x
         for at, x in enumerate(args)
     ]
     inputs = [_each(x, twin.round_added) if at in operator.added else x for at, x in enumerate(inputs)]
@@ -264,7 +264,8 @@ def _rounded(
 
 def _linear(twin: Twin, linear: Callable[..., Any], x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
     """Given a transposed batch of sequences, torch adds the bias after the matmul, where no tensor core sees it."""
-    if type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x) and x.ndim != 2:
+    is_plain = type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x)
+    if is_plain and x.ndim != 2 and not (x.ndim == 3 and x.is_contiguous()):
         bias = bias + (twin.round_added(bias.detach()) - bias.detach())
     return linear(x, weight, bias)
 

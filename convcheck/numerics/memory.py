@@ -1,4 +1,4 @@
-"""Memory: how to tell that it ran out, and two savings on CPUs, where half precision copies every operand."""
+"""Memory: whole storages, how to tell that it ran out, and two savings on CPUs."""
 
 import contextlib
 import ctypes
@@ -33,3 +33,18 @@ def is_out_of_memory(error: Exception) -> bool:
     # Only torch's GPU allocator has an exception of its own.
     words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(word in str(error) for word in words)
+
+
+def bits_sum(flat: torch.Tensor) -> int:
+    """A checksum that costs one read. `flat` is a whole storage."""
+    widest = next(dtype for dtype in (torch.int64, torch.int32, torch.int16) if not flat.nbytes % dtype.itemsize)
+    return int(flat.view(widest).sum())
+
+
+def whole_storage(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+
+
+def laid_out_as(flat: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """What x would hold, if `flat` were its storage."""
+    return flat.as_strided(x.shape, x.stride(), x.storage_offset())

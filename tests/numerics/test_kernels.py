@@ -194,3 +194,26 @@ def test_a_twin_keeps_a_masks_strides_and_its_lowest_number(index):
     rounded = Twin("bf16", index).round_added(mask)
     assert rounded.stride() == mask.stride()
     torch.testing.assert_close(rounded, mask, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda w: w.data.mul_(2), lambda w: w.data.neg_(), lambda w: w.data[3, 5].add_(0.1), lambda w: w.copy_(w.flip(0))],
+    ids=["doubled", "negated", "one element", "reordered"],
+)
+def test_a_twin_rounds_weights_once_until_they_change(change):
+    twin, weight = Twin("bf16", 0), torch.nn.Parameter(torch.randn(64, 32), requires_grad=False)
+    first = twin.round_operand(weight)
+    assert torch.equal(first, twin.round(weight))
+    transposed = twin.round_operand(weight.t())
+    assert transposed.data_ptr() == first.data_ptr() and torch.equal(transposed, first.t())
+    assert torch.equal(twin.round_operand(weight[:8]), twin.round(weight[:8]))
+    change(weight)
+    assert torch.equal(twin.round_operand(weight), twin.round(weight))
+
+
+def test_a_twin_keeps_no_more_weights_than_its_budget(monkeypatch):
+    monkeypatch.setattr("convcheck.numerics.twins._MOST_KEPT", 4 * 150)
+    twin, weights = Twin("bf16", 0), [torch.nn.Parameter(torch.randn(10, 10), requires_grad=False) for _ in range(2)]
+    first, second = ([twin.round_operand(x) for x in weights] for _ in range(2))
+    assert [x.data_ptr() == y.data_ptr() for x, y in zip(first, second, strict=True)] == [True, False]
