@@ -14,7 +14,7 @@ from torch.utils import _python_dispatch
 
 from convcheck.numerics.generators import Generators
 from convcheck.numerics.memory import is_out_of_memory
-from convcheck.numerics.tf32 import exact_fp32
+from convcheck.numerics.tf32 import coarse_fp32_allowed, exact_fp32
 from convcheck.observe.measure import later, relative_error
 from convcheck.observe.models import wrapped_attribute
 from convcheck.observe.nested import leaves, map_tensors
@@ -22,6 +22,11 @@ from convcheck.observe.purity import is_pure
 from convcheck.trace.events import Compared
 
 _NUDGE = 1e-3
+_LARGE = 2**18
+"""Parameters. Finite differences of so large a module cost too much to take for each layer that is like it."""
+_OF_EVERY_MODULE = set(vars(nn.Module())) - {"training"}
+Slopes = dict[object, float]
+"""The slope errors of one forward's large modules, by their kind."""
 
 
 def can_compare(module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -44,6 +49,20 @@ def _is_stock(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.")
 
 
+def _only_reads_parameters(module: nn.Module) -> bool:
+    """These hold the largest tensors, whose copies would cost more than their forwards."""
+    return type(module) in (nn.Linear, nn.Conv2d, nn.Embedding) and getattr(module, "max_norm", None) is None
+
+
+def _kind_of(module: nn.Module) -> object:
+    """Equal for large modules that differ only in their tensors' values."""
+    shapes = tuple((x.shape, x.requires_grad) for x in module.parameters())
+    if sum(shape.numel() for shape, _ in shapes) < _LARGE or module._modules:
+        return object()
+    own = (x for key, x in vars(module).items() if key not in _OF_EVERY_MODULE)
+    return type(module), shapes, tuple(x if isinstance(x, (int, float, str)) else id(x) for x in own)
+
+
 def kernel_of(module: nn.Module, args: Any) -> object:
     """Equal for two of torch's own modules that run the same backward kernel. Any other module is like no other."""
     if not _is_stock(module):
@@ -60,18 +79,18 @@ def kernel_of(module: nn.Module, args: Any) -> object:
 
 
 class _Run:
-    """A forward of a copy of the module on copies of its inputs. Nothing of the original is touched."""
+    """A forward of a copy of the module on copies of its inputs. Nothing of the original is changed."""
 
     def __init__(self, module: nn.Module, inputs: Any, dtype: torch.dtype | None) -> None:
         self.leaves: list[torch.Tensor] = []
         self._dtype = dtype
+        self._shares = dtype != torch.float64  # finite differences move the weights
         self._module = self._copy(module)
         self._inputs = map_tensors(self._leaf, inputs)
 
-    def _leaf(self, tensor: torch.Tensor) -> torch.Tensor:
-        fresh = tensor.detach().to(
-            self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype, copy=True
-        )
+    def _leaf(self, tensor: torch.Tensor, shared: bool = False) -> torch.Tensor:
+        dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
+        fresh = tensor.detach().to(dtype, copy=not shared)
         if tensor.requires_grad:
             self.leaves.append(fresh.requires_grad_())
         return fresh
@@ -86,8 +105,9 @@ class _Run:
             else:
                 value = map_tensors(torch.clone, value)
             vars(duplicate)[key] = value
-        for store in (duplicate._parameters, duplicate._buffers):
-            store.update({key: self._leaf(x) for key, x in store.items() if x is not None})  # type: ignore[misc]
+        stores: list[Any] = [duplicate._parameters, duplicate._buffers]
+        for store, shared in zip(stores, (self._shares and _only_reads_parameters(module), False), strict=True):
+            store.update({key: self._leaf(x, shared) for key, x in store.items() if x is not None})
         duplicate._modules.update(
             {key: self._copy(child) for key, child in module._modules.items() if child is not None}
         )
@@ -122,7 +142,7 @@ def _autocast(device: str, enabled: bool) -> Iterator[None]:
 
 
 def compare(
-    module: nn.Module, inputs: Any, output: Any, compile_: Callable[..., Any] | None, gradients: bool
+    module: nn.Module, inputs: Any, output: Any, compile_: Callable[..., Any] | None, gradients: bool, slopes: Slopes
 ) -> Compared | None:
     """Relative errors of the module's output and gradients. None for a module that has no single right output."""
     actual = _first_float(output)
@@ -134,12 +154,12 @@ def compare(
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
         torch.set_grad_enabled(gradients),
     ):
-        return _compare(module, inputs, actual.detach(), compile_)
+        return _compare(module, inputs, actual.detach(), compile_, slopes)
 
 
-def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any) -> Compared | None:
+def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any, slopes: Slopes) -> Compared | None:
     device, generators = actual.device.type, Generators.now()
-    same, exact = _Run(module, inputs, None), _Run(module, inputs, torch.float32)
+    same, is_exact = _Run(module, inputs, None), compile_ is None and _runs_in_fp32(module, inputs, device)
     with _autocast(device, True):
         again = same.forward(compile_)
     if again is None or again.shape != actual.shape or generators.drawn_from():
@@ -152,10 +172,7 @@ def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any
         signs = torch.randint(2, shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
         seed = signs.to(actual.device) * 2.0**-4
         gradients = same.backward(again, seed)
-        with exact_fp32():
-            expected = exact.forward()
-            assert expected is not None
-            expected_gradients = exact.backward(expected, seed)
+        expected, expected_gradients = (again, gradients) if is_exact else _in_fp32(module, inputs, seed)
         pairs = list(zip(gradients, expected_gradients, strict=True))
         distance = later(relative_error(again, expected))
         errors = Compared(name="", type=type(module).__name__, compiled=compile_ is not None, output=distance)
@@ -166,8 +183,25 @@ def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any
         if module._parameters and not list(module.buffers()) and compile_ is None:
             errors.stale = later(relative_error(actual, again))
         if pairs and not _is_stock(module):
-            errors.slope = _slope_error(module, inputs, seed)
+            if (kind := _kind_of(module)) not in slopes:
+                slopes[kind] = _slope_error(module, inputs, seed)
+            errors.slope = slopes[kind]
     return errors
+
+
+def _runs_in_fp32(module: nn.Module, inputs: Any, device: str) -> bool:
+    """Then its fp32 copy would do the very same arithmetic."""
+    tensors = [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, leaves(inputs))]
+    is_wide = all(x.dtype == torch.float32 or not x.is_floating_point() for x in tensors)
+    return is_wide and not torch.is_autocast_enabled(device) and not coarse_fp32_allowed()
+
+
+def _in_fp32(module: nn.Module, inputs: Any, seed: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    exact = _Run(module, inputs, torch.float32)
+    with exact_fp32():
+        output = exact.forward()
+        assert output is not None
+        return output, exact.backward(output, seed)
 
 
 def _repeats(module: nn.Module, inputs: Any, output: torch.Tensor) -> bool:

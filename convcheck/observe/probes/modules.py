@@ -32,6 +32,7 @@ class _Forward:
     tried: set[object] = field(default_factory=set)
     compared: dict[int, Compared] = field(default_factory=dict)
     raised: dict[int, str] = field(default_factory=dict)
+    slopes: module_copy.Slopes = field(default_factory=dict)
     needs_rerun: bool = False
     has_shards: bool = False
 
@@ -86,7 +87,7 @@ class ModuleComparison(Probe):
         with_gradients = kernel not in self._kernels_tried
         self._kernels_tried.add(kernel)
         try:
-            if compared := module_copy.compare(module, inputs, output, self._compile, with_gradients):
+            if compared := module_copy.compare(module, inputs, output, self._compile, with_gradients, forward.slopes):
                 forward.compared[id(module)] = compared
         except Exception as error:  # such as a module that has no fp32 form; the others can still be compared
             if is_out_of_memory(error):
