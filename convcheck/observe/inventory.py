@@ -82,12 +82,15 @@ class Inventory:
     def in_eval_mode(self) -> list[str]:
         return [name or type(module).__name__ for name, module in self._mode_dependent.items() if not module.training]
 
-    def describe_tensors(self) -> dict[str, Tensor]:
+    def describe_tensors(self, with_starts: bool) -> dict[str, Tensor]:
         tensors = {names[0]: _describe(tensor, names[1:]) for tensor, names in self._parameters.values()}
+        for tensor, names in self._parameters.values() if with_starts else ():
+            if names[0] not in self.trained and not tensor.is_meta and (values := values_of(local(tensor))) is not None:
+                tensors[names[0]].start = later(sketch_of_part(values, part_of(tensor)))
         for name, entry in self.trained.items():
             described = tensors.setdefault(name, replace(_describe(entry.held, []), in_model=False))
             described.group, described.held_gradient = entry.group, entry.held.grad is not None
-            described.start = later(sketch_of_part(entry.value, entry.part))
+            described.start = later(sketch_of_part(entry.value, entry.part)) if with_starts else []
             described.part = entry.part.name if entry.part else None
             described.start_holds = coarsest_holding([entry.value])
             if entry.parameter is not None and entry.held is not entry.parameter:
@@ -97,13 +100,13 @@ class Inventory:
 
 
 def _describe(tensor: torch.Tensor, aliases: list[str]) -> Tensor:
-    part, values = part_of(tensor), None if tensor.is_meta else values_of(local(tensor))
+    part = part_of(tensor)
     return Tensor(
         shape=whole_shape(tensor),
         dtype=dtype_name(tensor.dtype),
         tied=aliases,
         gradient=tensor.grad is not None,
-        start=[] if values is None else later(sketch_of_part(values, part)),
+        start=[],
         placement="sharded" if part else "replicated",
         part=part.name if part else None,
         quantised=quantised_as(local(tensor)),

@@ -86,9 +86,13 @@ def norms(tensors: dict[str, torch.Tensor]) -> Named:
         return Named([], torch.zeros(0, device="cpu"))
     if not _in_one_launch(tensors.values()):
         return Named(list(tensors), stacked([norm(x) for x in tensors.values()]))
+    return _each_norm(tensors, 2)
+
+
+def _each_norm(tensors: dict[str, torch.Tensor], order: int) -> Named:
     sizes: dict[str, torch.Tensor] = {}
     for names in _by_dtype(tensors):
-        sizes.update(zip(names, torch._foreach_norm([tensors[x] for x in names], 2, torch.float32), strict=True))
+        sizes.update(zip(names, torch._foreach_norm([tensors[x] for x in names], order, torch.float32), strict=True))
     return Named(list(tensors), stacked([sizes[name] for name in tensors]))
 
 
@@ -105,24 +109,25 @@ def keep(kept: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> Non
             kept[name].copy_(tensor)
 
 
-def distances(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> Named:
-    """The norm of each difference. `before` is overwritten."""
-    if not _in_one_launch(after.values()) or not after:
-        # One tensor at a time, so that its difference is still in the cache when its norm is taken.
-        each = [norm(before[name].sub_(x)) for name, x in after.items()]
-        return Named(list(after), stacked(each)) if each else norms({})
-    for names in _by_dtype(after):
-        torch._foreach_sub_([before[x] for x in names], [after[x] for x in names])
-    return norms({name: before[name] for name in after})
-
-
 @torch.no_grad()
-def absolute_sums(tensors: dict[str, torch.Tensor]) -> Named:
-    if not tensors:
-        return norms({})
-    if _in_one_launch(tensors.values()) and len(list(_by_dtype(tensors))) == 1:
-        return Named(list(tensors), stacked(torch._foreach_norm(list(tensors.values()), 1)))
-    return Named(list(tensors), stacked([x.abs().sum().float() for x in tensors.values()]))
+def distances(
+    before: dict[str, torch.Tensor], after: dict[str, torch.Tensor], with_sums: bool, in_place: bool
+) -> tuple[Named, Named]:
+    """The norm of each difference, and its absolute sum. `before` is spent; if `in_place`, it holds the differences."""
+    if not after:
+        return norms({}), norms({})
+    if _in_one_launch(after.values()):
+        for names in _by_dtype(after):
+            torch._foreach_sub_([before[x] for x in names], [after[x] for x in names])
+        differences = {name: before[name] for name in after}
+        return norms(differences), _each_norm(differences, 1) if with_sums else norms({})
+    sizes, sums = [], []
+    for name, x in after.items():  # one at a time, so that each difference is measured while it is in the cache
+        difference = before[name].sub_(x) if in_place else before[name] - x
+        sizes.append(norm(difference))
+        if with_sums:
+            sums.append((difference.abs() if in_place or x.is_complex() else difference.abs_()).sum().float())
+    return Named(list(after), stacked(sizes)), Named(list(after), stacked(sums)) if sums else norms({})
 
 
 def spacings(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -144,8 +149,9 @@ def coarsest_holding(tensors: list[torch.Tensor]) -> str:
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    size = expected.detach().abs().max().float().clamp_min(1e-30) if expected.numel() else 1.0
-    return norm((got.float() - expected.float()) / size) / norm(expected.float() / size).clamp_min(1e-30)
+    wanted = expected.detach().float()
+    size = torch.stack(wanted.aminmax()).abs().max().clamp_min(1e-30) if wanted.numel() else 1.0
+    return norm((got.detach().float() - wanted).div_(size)) / norm(wanted / size).clamp_min(1e-30)
 
 
 def fetch(record: Any) -> Any:

@@ -51,7 +51,7 @@ class Observer:
     def __init__(self, watch: Watch, folder: Path, kernels: Kernels) -> None:
         self.watch = watch
         self.tracker = StepTracker(watch.steps)
-        self.optimizers = Optimizers()
+        self.optimizers = Optimizers(is_compared=not watch.probes.shadow_steps)
         self.pending = Pending()
         self.targets = Targets()
         self.interventions = interventions.wanted(watch, kernels)

@@ -18,7 +18,6 @@ from convcheck.observe.inventory import Inventory, group_settings
 from convcheck.observe.measure import (
     Named,
     Noted,
-    absolute_sums,
     digest,
     distances,
     keep,
@@ -41,6 +40,8 @@ class TrackedOptimizer:
     index: int
     optimizer: weakref.ref[Optimizer]
     inventory: Inventory
+    is_compared: bool
+    """False in a rerun for the shadow step, which is spared the dearer measurements."""
     rebuilt: bool = False
     described: bool = False
     before: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -59,7 +60,7 @@ class TrackedOptimizer:
             step=step,
             rebuilt=self.rebuilt,
             environment=environment.describe(device),
-            tensors=self.inventory.describe_tensors(),
+            tensors=self.inventory.describe_tensors(with_starts=self.is_compared),
             buffers={name: dtype_name(buffer.dtype) for name, buffer in self.inventory.buffers().items()},
             model_parallel=model_parallel_ranks(self.inventory.roots),
         )
@@ -100,12 +101,11 @@ class TrackedOptimizer:
 
     def measure_after(self, record: Step) -> Step:
         weights = {name: entry.value for name, entry in self.inventory.trained.items()}
-        record = replace(record, updates=later(distances(self.before, weights)))
-        changes = {name: self.before[name] for name in weights}
-        record.update_directions = self._directions(changes)
-        if self.applied < TRAVEL_STEPS:
-            record.travel = later(absolute_sums(changes))
-        coarse = (x for x in changes if weights[x].dtype in HALF or self.applied < DIRECTION_STEPS)
+        is_early, travels = (self.is_compared and self.applied < steps for steps in (DIRECTION_STEPS, TRAVEL_STEPS))
+        updates, travel = distances(self.before, weights, with_sums=travels, in_place=is_early)
+        record = replace(record, updates=later(updates), travel=later(travel))
+        record.update_directions = self._directions({name: self.before[name] for name in weights})
+        coarse = (x for x in weights if weights[x].dtype in HALF or is_early)
         record.spacing = {name: later(x) for name, x in spacings({name: weights[name] for name in coarse}).items()}
         skipped: object = record.skipped
         if isinstance(skipped, torch.Tensor):
@@ -116,7 +116,7 @@ class TrackedOptimizer:
         return record
 
     def _directions(self, tensors: dict[str, torch.Tensor], whole: Container[str] = ()) -> dict[str, list[float]]:
-        if self.applied >= DIRECTION_STEPS:
+        if not self.is_compared or self.applied >= DIRECTION_STEPS:
             return {}
         trained = self.inventory.trained
         return {name: later(direction(x, None if name in whole else trained[name].part)) for name, x in tensors.items()}
@@ -128,7 +128,7 @@ class TrackedOptimizer:
             eval_modules=self.inventory.in_eval_mode() if eval_modules is None else eval_modules,
             buffers=later(norms(self.inventory.buffers())),
         )
-        if with_digests and (optimizer := self.optimizer()):
+        if with_digests and self.is_compared and (optimizer := self.optimizer()):
             state = [x for x in leaves(list(unwrapped(optimizer).state.values())) if isinstance(x, torch.Tensor)]
             record.digests = {"weights": digest(held_tensors(optimizer)), "optimizer state": digest(state)}
         return record
@@ -147,7 +147,8 @@ def _state(optimizer: Optimizer) -> OptimizerState:
 
 
 class Optimizers:
-    def __init__(self) -> None:
+    def __init__(self, is_compared: bool) -> None:
+        self._is_compared = is_compared
         self.tracked: list[TrackedOptimizer] = []
         self.idle: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         """Those that have been built, and have never stepped."""
@@ -164,14 +165,17 @@ class Optimizers:
             old = next((x for x in self.tracked if _succeeds(optimizer, x)), None)
         if old is None:
             inventory = Inventory(optimizer, self._prefixes, last_run)
-            self.tracked.append(TrackedOptimizer(len(self.tracked), weakref.ref(optimizer), inventory))
+            index = len(self.tracked)
+            self.tracked.append(TrackedOptimizer(index, weakref.ref(optimizer), inventory, self._is_compared))
             return self.tracked[-1]
         # The rebuilt models take the names of the ones they replace.
         old_prefixes = [self._prefixes[id(root)] for root in old.inventory.roots]
         new_roots = Inventory(optimizer, {}, last_run).roots
         self._prefixes.update((id(root), prefix) for root, prefix in zip(new_roots, old_prefixes, strict=False))
         inventory, rebuilt = Inventory(optimizer, self._prefixes, last_run), old.optimizer() is not optimizer
-        self.tracked[old.index] = TrackedOptimizer(old.index, weakref.ref(optimizer), inventory, rebuilt)
+        self.tracked[old.index] = TrackedOptimizer(
+            old.index, weakref.ref(optimizer), inventory, self._is_compared, rebuilt
+        )
         return self.tracked[old.index]
 
 

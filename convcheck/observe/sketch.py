@@ -29,7 +29,7 @@ def _signs(device: torch.device) -> torch.Tensor:
 def sketch(rows: torch.Tensor) -> torch.Tensor:
     """The sum of squares, then projections on fixed signs. Each adds up over rows, whatever their order or split."""
     rows = rows.detach().float().reshape(len(rows), -1)
-    total = rows.sum(0)
+    total = rows[0] if len(rows) == 1 else rows.sum(0)
     folded = torch.nn.functional.pad(total, (0, -len(total) % _PERIOD)).view(-1, _PERIOD).sum(0)
     return torch.cat([rows.square().sum().view(1), (_signs(rows.device) * folded).sum(1)])
 
@@ -37,7 +37,8 @@ def sketch(rows: torch.Tensor) -> torch.Tensor:
 def sketch_of_part(values: torch.Tensor, part: Part | None) -> torch.Tensor:
     """The sketches of a tensor's parts add up to that of the whole."""
     if part is None:
-        return sketch(values.reshape(1, -1))
+        # In pieces, since a large embedding's temporaries would each be new memory.
+        return torch.stack([sketch(x[None]) for x in values.reshape(-1).split(512 * _PERIOD)]).sum(0)
     flat = values.reshape(-1).float()
     folded = _folded_part(flat, part, _PERIOD, signed=False)
     return torch.cat([flat.square().sum().view(1), (_signs(flat.device) * folded).sum(1)])

@@ -29,6 +29,11 @@ def _is_only_composite(operator: Any) -> bool:
     return operator.namespace == "aten" and has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
 
 
+@functools.cache
+def _is_view(operator: Any) -> bool:
+    return bool(operator.is_view) or torch.Tag.inplace_view in operator.tags
+
+
 class ShadowMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -63,8 +68,7 @@ class ShadowMode(TorchDispatchMode):
                     return result
         is_read = func is torch.ops.aten._local_scalar_dense.default
         follows_changes = self.sites.phase not in ("set-up", "backward")
-        is_view = func.is_view or torch.Tag.inplace_view in func.tags
-        if is_view or (called_by_observer() and not is_read):
+        if _is_view(func) or (called_by_observer() and not is_read):
             return theirs(func, *args, **kwargs)
 
         call = Call(func, args, kwargs)

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from convcheck.numerics.memory import bits_sum, laid_out_as, whole_storage
 from convcheck.observe.shadow.call import is_float, widened
 from convcheck.observe.shadow.sites import Site
 
@@ -45,7 +46,7 @@ class Shadow:
 class _Whole:
     shadow: Shadow
     dtype: torch.dtype
-    checksum: str
+    checksum: int
     from_set_up: bool
 
     @property
@@ -65,28 +66,31 @@ class Store:
     def get(self, x: torch.Tensor) -> Shadow | None:
         if not is_float(x) or (whole := self._wholes.pop(x.untyped_storage(), None)) is None:
             return None
-        flat, shadow = _flat(x), whole.shadow
+        flat, shadow = whole_storage(x), whole.shadow
         if whole.dtype != x.dtype or len(flat) != len(shadow.exact):
             return None
         # A Triton kernel or numpy writes to a tensor unseen, and that is no rounding error.
-        if x.numel() * _MOST_OF_IT >= len(flat) and _checksum(flat) != whole.checksum:
+        if x.numel() * _MOST_OF_IT >= len(flat) and bits_sum(flat) != whole.checksum:
             return None
         self._wholes[x.untyped_storage()] = whole
-        return Shadow(_like(shadow.exact, x), _like(shadow.noisy, x), shadow.error, shadow.blame)
+        return Shadow(laid_out_as(shadow.exact, x), laid_out_as(shadow.noisy, x), shadow.error, shadow.blame)
 
     def put(self, x: torch.Tensor, shadow: Shadow, from_set_up: bool) -> None:
-        flat, old = _flat(x), self._wholes.pop(x.untyped_storage(), None)
+        """The store may take the shadow's tensors for its own."""
+        flat, old = whole_storage(x), self._wholes.pop(x.untyped_storage(), None)
         if old and old.dtype == x.dtype and len(old.shadow.exact) == len(flat):
             lanes = old.shadow.exact, old.shadow.noisy
         elif x.numel() == len(flat):
-            lanes = shadow.exact.new_empty(len(flat)), shadow.exact.new_empty(len(flat))
+            exact = _memory_for(shadow.exact, x)
+            lanes = exact, torch.empty_like(exact) if shadow.noisy is shadow.exact else _memory_for(shadow.noisy, x)
         else:
             lanes = widened(flat).clone(), widened(flat).clone()
-        _like(lanes[0], x).copy_(shadow.exact)
-        _like(lanes[1], x).copy_(shadow.noisy)
+        for lane, values in zip(lanes, (shadow.exact, shadow.noisy), strict=True):
+            if (place := laid_out_as(lane, x)).data_ptr() != values.data_ptr():
+                place.copy_(values)
         # The rest of the storage keeps its error, which may be the larger.
         worst = old.shadow if old and x.numel() < len(flat) and old.shadow.error > shadow.error else shadow
-        whole = _Whole(Shadow(*lanes, worst.error, worst.blame), x.dtype, _checksum(flat), from_set_up)
+        whole = _Whole(Shadow(*lanes, worst.error, worst.blame), x.dtype, bits_sum(flat), from_set_up)
         self._make_room(whole.bytes)
         self._wholes[x.untyped_storage()] = whole
 
@@ -106,14 +110,7 @@ class Store:
                 self._bytes_at_most -= self._wholes.pop(storage).bytes
 
 
-def _flat(x: torch.Tensor) -> torch.Tensor:
-    return x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
-
-
-def _like(flat: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return flat.as_strided(x.shape, x.stride(), x.storage_offset())
-
-
-def _checksum(flat: torch.Tensor) -> str:
-    """As text, in which NaN equals NaN. A sum alone misses a factor on a softmax's gradient, which sums to zero."""
-    return repr(torch.stack([flat.sum(dtype=torch.float32), flat.abs().sum(dtype=torch.float32)]).tolist())
+def _memory_for(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Their own, if they lie in it as x lies in its."""
+    flat = whole_storage(values)
+    return flat if len(flat) == x.numel() and values.stride() == x.stride() else values.new_empty(x.numel())

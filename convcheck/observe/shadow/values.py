@@ -74,6 +74,8 @@ class Values:
             return lambda _: self.forget(call.written)
         given = call.inputs[:1] if call.name in _BY_A_MASK else call.inputs
         shadows = {id(x): shadow for x in given if (shadow := self.store.get(x))}
+        if not shadows and call.name == "_to_copy" and call.kwargs.get("dtype") == torch.float32:
+            return lambda _: None  # widening is exact, and every weight's gradient passes here
         if _is_discontinuous(call):
             return self._discontinuous(call, shadows)
         exact = call.again(lambda x: shadows[id(x)].exact if id(x) in shadows else widened(x))
@@ -105,9 +107,7 @@ class Values:
                 share = output.numel() / call.inputs[0].numel() if call.name == "mean" else 1
                 exact, noisy = _without_cancellation(terms * share, output, exact, noisy)
             if output.dtype == torch.float16 and self._sites.phase == "backward":
-                # Underflow and overflow there are the loss scale's business.
-                in_range = (exact.abs() >= torch.finfo(output.dtype).tiny) & output.isfinite()
-                exact, noisy = exact.where(in_range, output), noisy.where(in_range, output)
+                exact, noisy = _within_range(output, exact, noisy)
             inputs = [shadows[id(x)] for x in call.inputs_of(at) if id(x) in shadows]
             error = distance(output, exact)
             blame = blamed(output.dtype, error, functools.partial(distance, noisy, exact), inputs, here)
@@ -127,9 +127,9 @@ class Values:
                 return
             exact, blame = output.float(), None
             can_overflow = output.dtype == torch.float16 and self._sites.phase != "backward"
-            if can_overflow and not (call.written or call.is_random) and not output.isfinite().all():
+            if can_overflow and not (call.written or call.is_random) and not exact.sum().isfinite():
                 exact, blame = call.again()[0], Blame(output.dtype, self._sites.here(call.name))
-            noisy = exact * _noise(output).mul_(roundoff(output.dtype)).add_(1)
+            noisy = _noise(output).mul_(exact)
             self.store.put(output, Shadow(exact, noisy, distance(output, exact) if blame else 0.0, blame), False)
 
         return finish
@@ -183,11 +183,22 @@ def _without_cancellation(size: float, output: torch.Tensor, *lanes: torch.Tenso
     return tuple(torch.lerp(output.to(lane.dtype), lane, left / size) for lane in lanes)
 
 
+def _within_range(output: torch.Tensor, exact: torch.Tensor, noisy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """In backward, underflow and overflow are the loss scale's business. There the shadows take the real values."""
+    real, is_normal = output.to(exact.dtype), exact.abs().ge_(torch.finfo(output.dtype).tiny)
+    if (real.sum() + exact.sum() + noisy.sum()).isfinite():  # then lerp selects, many times faster than `where`
+        return real.lerp(exact, is_normal), real.lerp_(noisy, is_normal)
+    in_range = is_normal.bool() & output.isfinite()
+    return exact.where(in_range, output), noisy.where(in_range, output)
+
+
 def _noise(like: torch.Tensor) -> torch.Tensor:
-    return _noise_period(like.device).repeat(-(-like.numel() // _NOISE_PERIOD))[: like.numel()].view(like.shape)
+    """Factors that are as far from 1 as a rounding to its dtype would put them."""
+    period, (whole, rest) = _noise_period(like.device, like.dtype), divmod(like.numel(), _NOISE_PERIOD)
+    return torch.cat([*[period] * whole, period[:rest]]).view(like.shape)
 
 
 @functools.cache
-def _noise_period(device: torch.device) -> torch.Tensor:
+def _noise_period(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     draws = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
-    return ((2 * draws - 1) * _NOISE).to(device)
+    return ((2 * draws - 1) * _NOISE * roundoff(dtype) + 1).to(device)
