@@ -14,11 +14,13 @@ from convcheck.api.session import Session
 from convcheck.baseline import learning
 from convcheck.baseline.model import Baseline
 from convcheck.errors import ConvcheckError, RefreshRefused, RunError
+from convcheck.facts.layout import unreadable_layout
 from convcheck.formats import FORMATS
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine, Placement, opened
 from convcheck.judge.progress import Progress
+from convcheck.judge.run_errors import problem
 from convcheck.judge.verdict import judge_alone
 from convcheck.report.names import refuse_strangers, remove_stale_reports
 from convcheck.results import CaseResult, Results
@@ -122,7 +124,13 @@ class _Check(Session):
     def _start_runs(self, suite: Suite) -> int:
         """Returns how many steps the program has in it. All these runs are needed, and are kept for then."""
         jobs = self._jobs(suite)
-        runs: list[Callable[[], object]] = [jobs.reference]
+
+        def reference() -> None:
+            first = jobs.reference()
+            if not problem(first) and not unreadable_layout(first.ranks) and first.ranks[0].applied:
+                record.shadowed_reference(jobs, first)  # meanwhile the cases, which are slower, still run
+
+        runs: list[Callable[[], object]] = [reference]
         runs += [functools.partial(jobs.run, case) for case in suite.cases if jobs.can_run(case)]
         self._machine.map(lambda run: run(), runs)
         first = jobs.reference()

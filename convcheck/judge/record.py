@@ -51,6 +51,11 @@ def runs_for(formats: list[str]) -> int:
     return 3 + TWINS * len(formats)
 
 
+def shadowed_reference(jobs: Jobs, first: Run) -> Run:
+    reference = jobs.suite.reference
+    return jobs.rerun("probe", reference, shadow_variation(merged(first.ranks), logs_all=reference.command is None))
+
+
 def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
     """With twins for these formats. The default is those that the suite's cases need."""
     suite = jobs.suite
@@ -72,8 +77,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         return run.ranks
 
     def shadowed() -> list[Trace]:
-        variation = shadow_variation(merged(first.ranks), logs_all=suite.reference.command is None)
-        run = jobs.rerun("probe", suite.reference, variation)
+        run = shadowed_reference(jobs, first)
         advance()
         return run.ranks
 
