@@ -11,7 +11,8 @@ _HERE = Path(__file__).parent
 # In fp32, since plain half precision on a CPU is so slow that it would flatter the ratio.
 _PROGRAMS = {
     "a short script": (_HERE / "short_script.py", [], 40, 5),
-    "LoRA under the Trainer": (_HERE.parent / "adapter" / "train.py", ["out"], 48, 8),
+    "8 steps of LoRA on distilgpt2": (_HERE / "lora_script.py", ["out"], 8, 8),
+    "48 steps of LoRA on MiniLM": (_HERE.parent / "adapter" / "train.py", ["out"], 48, 8),
 }
 
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -80,13 +81,24 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     yield Ratio("rn50_short ÷ (bare cases and replays ÷ cores)", wall, bare / cores, 1.4)
 
 
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    """A virtual core's speed drifts by a tenth within seconds. Two runs that take turns on one meet the same drift."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def watching(folder: Path) -> Iterator[Ratio]:
     (suite,) = load_all(["rn50_short"])
     case, steps, wholes = suite.case("fp16_O1_static128"), [], []
-    with opened(Placement("cpu", threads=1)) as machine:
+    with opened(Placement("cpu", threads=1)) as machine, _on_one_core():
         jobs = Jobs(suite, machine, folder)
         for _ in range(ROUNDS):
-            with ThreadPoolExecutor(2) as pool:  # at the same time, and so under the same load
+            with ThreadPoolExecutor(2) as pool:
                 bare, watched = pool.map(lambda mode: _train(jobs.of(case), mode), ("bare", "observed"))
             shadow = _train(jobs.of(case, shadow_variation(watched["traces"][0], logs_all=True)), "observed")
             steps.append(Ratio("An ordinary watched step ÷ a bare one, ResNet-50", _step(watched), _step(bare), 1.05))

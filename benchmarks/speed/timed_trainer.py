@@ -1,5 +1,6 @@
 """One rank of the built-in trainer, bare or observed, under the same numerics. Prints its times and peak memory."""
 
+import gc
 import json
 import os
 import resource
@@ -22,6 +23,7 @@ def timed(mode: str, training: str) -> None:
         steps.append(time.process_time() - began)
 
     Trainer.step = timed_step  # type: ignore[method-assign, assignment]
+    gc.freeze()  # as in the server that the trainer is forked from
     began = time.process_time()  # after the imports, which would flatter the ratios
     kernels = start() if mode == "observed" else apply_numerics(Numerics(tf32="never"))
     try:
