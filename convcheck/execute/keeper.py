@@ -138,11 +138,13 @@ def _start(process: dict[str, Any], connection: socket.socket, become: Become, p
 
 
 def _ask_for_stacks(started: list[int]) -> None:
-    for process in psutil.Process().children(recursive=True):
+    processes = psutil.Process().children(recursive=True)
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             # Only Python answers this signal. A shell in between would die of it.
             if "python" in os.path.basename(process.exe()) or (process.pid in started and not process.children()):
                 process.send_signal(signal.SIGUSR1)
+                time.sleep(min(0.1, 3 / len(processes)))  # they may share one log, and would mix their lines
     time.sleep(0.3)
 
 

@@ -5,25 +5,17 @@ from __future__ import annotations
 import os
 import re
 import signal
-from pathlib import Path
 
 from convcheck.ci_commands import defused
 from convcheck.execute.job import log_file
 from convcheck.findings import some
 from convcheck.judge.files import file_problem
+from convcheck.judge.log_excerpt import excerpt
 from convcheck.judge.runs import Run
 from convcheck.secrets import Secrets
 from convcheck.trace.folder import FAULT
 
-_LOG_LINES, _LOG_BYTES = 15, 65536
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
-_TRAINER = f"{_PACKAGE}train{os.sep}"
-"""In a built-in case it is the program, so its frames stay."""
-_RANK = re.compile(r"^\[rank\d+\]: ")
-_VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w{8}/cwd(?=/)""")
-"""What the private view puts before a real path."""
-_EXCEPTION_CONTEXT, _LAST_WORDS = 6, 3
-"""Lines that are kept before the first line of a long exception, and at the very end of its log."""
+_LOG_BYTES = 65536
 _GPU_IS_FULL = "It ran out of GPU memory, with no other run of convcheck's on the card. Lower the micro-batch."
 """A run that fails while it shares a card is run again alone, so fewer jobs would not help."""
 _ADVICE = {
@@ -87,7 +79,7 @@ def _own_fault(run: Run) -> str:
 
 def _demand_for_cuda(log: str) -> str | None:
     """Looked for in its last words alone: many programs mention a missing GPU, and carry on."""
-    lines = _tail(log).splitlines()
+    lines = excerpt(log).splitlines()
     last = next((x for line in reversed(lines[-3:]) if (x := _WANTS_CUDA.search(line))), None)
     if last is None or (last.string != lines[-1] and not last[0].startswith("assert")):
         return None
@@ -96,7 +88,7 @@ def _demand_for_cuda(log: str) -> str | None:
 
 
 def end_of_log(run: Run, rank: int = 0) -> str:
-    tail = defused(_tail(_read_end(run, rank)))
+    tail = defused(excerpt(_read_end(run, rank)))
     return f"\nEnd of {log_file(run.folder, rank)}:\n{tail}" if tail else ""
 
 
@@ -189,55 +181,3 @@ def _read_end(run: Run, rank: int) -> str:
     except OSError:
         return ""
     return secrets.hidden(content.decode(errors="replace"), len(content[: cut - start].decode(errors="replace")))
-
-
-def _tail(text: str) -> str:
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n") if line.strip()]
-    # torchrun ends with a long summary of its own. The first rank to fail has the cause.
-    if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:(?= Traceback)", line))]:
-        lines = [line for line in lines if line.startswith(f"{tagged[0]} ")]
-    lines = _without_library_frames([_VIEW.sub("", line[:2000]) for line in lines])
-    # A stack dump has the innermost call first.
-    if dumps := [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]:
-        lines = lines[max(dumps[-1] - 7, 0) : dumps[-1] + 8]
-    return "\n".join(f"  {line[:300]}" for line in _shortened(lines))
-
-
-def _shortened(lines: list[str]) -> list[str]:
-    """The last lines. Where an exception's message would fill them, its start and the place that raised it too."""
-    at = _last_exception(lines)
-    if at is None or max(at - 2, 0) >= len(lines) - _LOG_LINES:
-        return lines[-_LOG_LINES:]
-    start = max(at - _EXCEPTION_CONTEXT, 0)
-    end = start + _LOG_LINES - _LAST_WORDS - 1
-    if len(lines) - start <= _LOG_LINES:
-        return lines[start:]
-    return [*lines[start:end], f"[{len(lines) - end - _LAST_WORDS} lines left out]", *lines[-_LAST_WORDS:]]
-
-
-def _last_exception(lines: list[str]) -> int | None:
-    """The first line of its message. Those that Python ignores, as in an exit hook, are no cause of death."""
-    found, in_traceback, previous = None, False, ""
-    for at, line in enumerate(lines):
-        body = _RANK.sub("", line)
-        if body == "Traceback (most recent call last):":
-            in_traceback = not previous.startswith("Exception ignored")
-        elif in_traceback and not body.startswith(" "):
-            found, in_traceback = at, False
-        previous = body
-    return found
-
-
-def _without_library_frames(lines: list[str]) -> list[str]:
-    """Those of torch and of convcheck's hooks would push the program's own line out of sight."""
-    kept, hiding = [], False
-    for line in lines:
-        body = _RANK.sub("", line)
-        if frame := re.match(r'  File "(.*)", line \d+, in ', body):
-            hiding = "-packages/" in frame[1] or frame[1].startswith(("<frozen", _PACKAGE))
-            hiding = hiding and not frame[1].startswith(_TRAINER)
-        elif not body.startswith("    "):
-            hiding = False
-        if not hiding:
-            kept.append(line)
-    return kept
