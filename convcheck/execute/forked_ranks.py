@@ -22,11 +22,13 @@ TORCHRUN = "torch.distributed.run"
 _STARTS_RANKS = "torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler"
 
 
+def is_torchrun(arguments: list[str]) -> bool:
+    return arguments[:2] == ["-m", TORCHRUN]
+
+
 def forks_its_ranks(arguments: list[str]) -> bool:
     """With --run-path, torchrun starts them by other means, which need the observer in torchrun itself."""
-    return (
-        arguments[:2] == ["-m", TORCHRUN] and not importlib.import_module(TORCHRUN).parse_args(arguments[2:]).run_path
-    )
+    return is_torchrun(arguments) and not importlib.import_module(TORCHRUN).parse_args(arguments[2:]).run_path
 
 
 def run_torchrun(arguments: list[str], become: Become) -> None:

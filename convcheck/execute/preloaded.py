@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import functools
 import gc
 import importlib
@@ -13,14 +14,13 @@ import socket
 import sys
 import tempfile
 import threading
-import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from importlib.machinery import PathFinder
-from types import FunctionType
+from importlib.machinery import PathFinder, SourceFileLoader
+from types import FunctionType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
-from convcheck.execute.forked_ranks import forks_its_ranks, run_torchrun
+from convcheck.execute.forked_ranks import forks_its_ranks, is_torchrun, run_torchrun
 from convcheck.execute.keeper import execute, keep
 from convcheck.execute.launch import python_arguments
 
@@ -88,7 +88,7 @@ def _interpret(borrowed: _Borrowed, process: dict[str, Any], is_rank: bool = Fal
     sys.path[:] = [*own, *(folder for folder in sys.path if folder not in own)]
     os.environ.clear()
     os.environ.update(process["env"])
-    tempfile.tempdir = None
+    tempfile.tempdir, sys.orig_argv = None, process["argv"]
     atexit._clear()
     code = 0
     try:
@@ -97,16 +97,19 @@ def _interpret(borrowed: _Borrowed, process: dict[str, Any], is_rank: bool = Fal
             importlib.import_module("convcheck.observe.process").prepare()
         if forks_its_ranks(arguments):
             sys.path[:] = servers_path  # each rank adds its script's folder, and not this one
-            run_torchrun(arguments, functools.partial(_interpret, borrowed, is_rank=True))
         else:
             _start_observer(borrowed)
+        if is_torchrun(arguments):
+            run_torchrun(arguments, functools.partial(_interpret, borrowed, is_rank=True))
+        else:
             _run_main(arguments)
     except SystemExit as stop:
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        # torch.distributed's hook marks each line with its rank.
+        sys.excepthook(type(error), error, _from_the_program(error))
         code = 1
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -133,9 +136,23 @@ def _run_main(arguments: list[str]) -> None:
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif os.path.isfile(arguments[0]) and arguments[0].endswith(".py"):
+        # runpy would give `__file__` and `sys.argv[0]` one value. Python makes only the first absolute.
+        sys.argv, path = arguments, os.path.join(os.getcwd(), arguments[0])
+        loader = SourceFileLoader("__main__", path)
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
+        exec(loader.source_to_code(loader.get_data(path), path), vars(main))
     else:
         sys.argv = arguments
         runpy.run_path(arguments[0], run_name="__main__")
+
+
+def _from_the_program(error: BaseException) -> TracebackType | None:
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_filename.startswith((__file__, "<frozen")):
+        entry = entry.tb_next
+    return error.with_traceback(entry).__traceback__
 
 
 if __name__ == "__main__":

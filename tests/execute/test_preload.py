@@ -8,6 +8,7 @@ import pytest
 
 from convcheck.errors import ConvcheckWarning, SuiteError
 from convcheck.execute.launch import python_arguments
+from convcheck.judge.run_errors import problem
 from convcheck.trace.usage import Usage
 
 TRAIN = """
@@ -93,6 +94,8 @@ assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 torch.distributed.init_process_group("gloo")
 if "dies" in sys.argv and os.environ["RANK"] == "1":
     os._exit(3)
+if "raises" in sys.argv and os.environ["RANK"] == "1":
+    raise ValueError("the cause")
 torch.distributed.barrier()
 """
 
@@ -110,6 +113,25 @@ def test_the_ranks_of_torchrun_are_forks_too(lab, library, launcher):
     run, log = launched(lab, library, launcher, "word")
     assert [len(trace.steps) for trace in run.ranks] == [3, 3], log
     assert all(f"[default{rank}]:{rank} True ranks False ['word']" in log for rank in (0, 1))
+
+
+def test_the_exception_of_a_forked_rank_is_shown_and_not_what_the_other_made_of_it(lab, library):
+    reason = problem(launched(lab, library, "torchrun", "raises")[0])
+    assert reason.endswith("[rank1]: ValueError: the cause")
+
+
+@pytest.mark.parametrize("command", ["python ./itself/../itself/main.py a", "python -u -m itself.main a"])
+def test_a_fork_tells_of_itself_what_a_new_process_does(lab, command):
+    (lab.programs / "itself").mkdir(exist_ok=True)
+    (lab.programs / "itself" / "main.py").write_text(
+        "import os, sys\n"
+        "told = [__file__, sys.argv, sys.orig_argv, sys.path[0], type(__loader__), __package__]\n"
+        "print(str(told).replace(os.getcwd(), 'CWD'), vars(sys.modules['__main__']) is globals())\n"
+        "sys.excepthook = lambda kind, error, entry: print('hooked', error)\n"
+        "raise ValueError('it')\n"
+    )
+    forked, new = ((lab.watch(command, preload=x).folder / "rank0.log").read_text() for x in (True, False))
+    assert forked == new and new.endswith("True\nhooked it\n")
 
 
 def test_torchrun_learns_how_a_forked_rank_ended(lab, library):
