@@ -9,8 +9,9 @@ from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.detection import catalogue, report
-from benchmarks.detection.scoring import score
+from benchmarks.detection.scoring import run_to_the_end, score
 from benchmarks.detection.suites import write_suites
+from convcheck.judge.machine import Placement
 
 FIRST_SEED = 100
 """Seeds below 10 are for development. Nothing may be tuned on these."""
@@ -42,7 +43,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
 
     suites = write_suites(trials, out / "suites", other_python, options.device)
     results = harness.run(suites, options, out)
-    scores = score(trials, results, out)
+    scores = score(trials, results, out, run_to_the_end(results, Placement(options.device, jobs=options.jobs), out))
     if not scores:
         print("No case matches.", file=sys.stderr)
         return 2

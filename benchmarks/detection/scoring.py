@@ -11,6 +11,11 @@ import numpy as np
 from benchmarks.detection.catalogue import Trial
 from benchmarks.detection.suites import STEPS
 from convcheck import CaseResult, Results
+from convcheck.judge.jobs import UNPROBED, Jobs
+from convcheck.judge.machine import Placement, opened
+from convcheck.judge.settling import SETTLING_STEPS
+from convcheck.suite.load import load
+from convcheck.suite.schema import Case
 from convcheck.trace.reader import read_run
 from convcheck.trace.signals import LOSS, Series, signals_of
 
@@ -62,7 +67,20 @@ class Score:
         return self.caught and leading[0].cause == self.trial.kind.cause
 
 
-def score(trials: list[Trial], results: Results, out: Path) -> list[Score]:
+def run_to_the_end(results: Results, placement: Placement, out: Path) -> dict[str, Path]:
+    """convcheck stops a case once its verdict is settled. The peers need all of its losses, so it runs again."""
+    stopped: dict[str, tuple[Jobs, Case]] = {}
+    with opened(placement) as machine:
+        for suite in results.suites:
+            jobs = Jobs(load(Path(suite.file)), machine, out / "whole" / suite.name)
+            for result in suite.cases:
+                if any(x.check == f"all after step {SETTLING_STEPS}" for x in result.not_checked):
+                    stopped[f"{suite.name}::{result.name}"] = jobs, jobs.suite.case(result.name)
+        runs = machine.map(lambda pair: pair[0].rerun("whole", pair[1], UNPROBED), list(stopped.values()))
+    return {name: run.folder for name, run in zip(stopped, runs, strict=True)}
+
+
+def score(trials: list[Trial], results: Results, out: Path, whole: dict[str, Path]) -> list[Score]:
     by_name = {trial.name: trial for trial in trials}
     scores = []
     for suite in results.suites:
@@ -70,9 +88,10 @@ def score(trials: list[Trial], results: Results, out: Path) -> list[Score]:
         reference = _losses(next(runs.glob("+reruns/reference-*"), None))
         for result in (case for case in suite.cases if case.outcome != "skipped"):
             # A case that convcheck could not judge may name no folder. The peers are still owed its losses.
-            losses = _losses(out / result.folder if result.folder else runs / result.name)
-            objections = {name: not passes(losses, reference) for name, passes in PEERS.items()}
-            scores.append(Score(by_name[f"{suite.name}::{result.name}"], result, objections))
+            name, own = f"{suite.name}::{result.name}", out / result.folder if result.folder else runs / result.name
+            losses = _losses(whole.get(name, own))
+            objections = {peer: not passes(losses, reference) for peer, passes in PEERS.items()}
+            scores.append(Score(by_name[name], result, objections))
     return scores
 
 
