@@ -1,7 +1,10 @@
+import pytest
+
 import convcheck
 from convcheck.baseline import store
 
 
+@pytest.mark.slow
 def test_a_refresh_shows_old_against_new_and_asks(cli, project, tmp_path):
     project({"fp32": "python mlp.py"}, reference={"command": "python mlp.py lr=0.011"})
     path = tmp_path / "baselines" / "mlp.json"
@@ -16,6 +19,7 @@ def test_a_refresh_shows_old_against_new_and_asks(cli, project, tmp_path):
     assert store.read(path).definition["command"][-1] == "lr=0.011"
 
 
+@pytest.mark.slow
 def test_a_reference_that_learns_worse_needs_a_further_flag(cli, project, tmp_path):
     project({"fp32": "python mlp.py"}, reference={"command": "python mlp.py lr=0.002"})
     path = tmp_path / "baselines" / "mlp.json"

@@ -35,6 +35,7 @@ def test_audit_reports_the_smallest_dose_caught(cli, project):
     assert "0 alarms in 3 healthy reruns" in done.stdout
 
 
+@pytest.mark.slow
 def test_audit_fails_a_suite_that_is_blind(cli, project):
     project({"blind": {"command": "python mlp.py fp16 data_seed=1", "precision": "fp16", "intended": "data"}})
     done = cli("audit", "mlp.yaml", "--healthy", 1)

@@ -15,6 +15,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp_path):
     project(CASES)
     baseline = (tmp_path / "baselines" / "mlp.json").read_bytes()

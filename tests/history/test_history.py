@@ -100,6 +100,7 @@ def test_the_page_plots_each_measure_and_keeps_names_as_text():
     assert "<script>" not in page and page.count('class="ours"') == 3 and "commit aaa -&gt; bbb" in page
 
 
+@pytest.mark.slow
 def test_real_nights(cli, project, tmp_path):
     assert cli("history", "nights").returncode == 2
     for command, code in (("python mlp.py bf16", 0), ("python mlp.py", 1)):

@@ -160,6 +160,7 @@ def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings
         assert [x.step for folder in result.probe_folders for x in read_run(Path(folder))[0].probed(Modules)] == [1, 20]
 
 
+@pytest.mark.slow
 def test_what_trains_only_after_the_last_step_is_named(lab):
     result = lab.mlp("at=2 'do=critic = nn.Linear(3, 2); later = torch.optim.SGD(critic.parameters())'")
     assert [x.check for x in result.not_checked] == ["a further model, Linear (8 parameters)"]

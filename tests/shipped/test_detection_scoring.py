@@ -1,11 +1,14 @@
 """The peers' rules are scored on whole runs."""
 
+import pytest
+
 import convcheck
 from benchmarks.detection.scoring import run_to_the_end
 from convcheck.judge.machine import Placement
 from convcheck.trace.reader import read_run
 
 
+@pytest.mark.slow
 def test_a_case_that_was_settled_early_runs_again_to_its_end(project, tmp_path):
     suite = project({"healthy": "python mlp.py", "not_applied": {"command": "python mlp.py", "precision": "fp16"}})
     results = convcheck.run(suite, device="cpu", out=tmp_path / "out")
