@@ -1,10 +1,12 @@
 """`python -m benchmarks.speed [PART...]`, on an idle machine. Exits 1 if a target is missed."""
 
 import argparse
+import compileall
 import sys
 import tempfile
 from pathlib import Path
 
+import convcheck
 from benchmarks.speed import first_verdict, logs, memory, resnet, sharded, small
 
 PARTS = {
@@ -27,6 +29,8 @@ def main() -> int:
     parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}")
+    # As pip does for an installed package. Under PYTHONDONTWRITEBYTECODE each process would compile it anew.
+    compileall.compile_dir(Path(convcheck.__file__).parent, quiet=2)
     print("| Ratio | Measured | Value | Target | |\n|---|---|---|---|---|")
     missed = False
     for part in parts:
