@@ -78,6 +78,14 @@ class CaseResult:
     """One for each of `notes`."""
     twin_folders: list[str] = field(default_factory=list)
     """Where its bands are not the baseline's: the folder of today's reference, and then those of its own twins."""
+    loss_gap: float | None = None
+    """The mean of its loss minus fp32's, at the same weights and batch. None if that was not measured."""
+    loss_gap_error: float | None = None
+    """The standard error of `loss_gap`. None if only one step was measured."""
+    loss_gap_share: float | None = None
+    """`loss_gap` as a share of the fp32 loss. None also where the loss is near zero or changes sign."""
+    loss_gap_steps: list[int] = field(default_factory=list)
+    """The steps at which `loss_gap` was measured."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]
