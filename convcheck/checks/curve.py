@@ -50,7 +50,6 @@ def check(evidence: Evidence) -> Verdicts:
     yield from _too_wide(evidence.comparison)
     yield from _departures(evidence)
     yield from progress(evidence)
-    yield from _chance(evidence.comparison)
 
 
 def _unchecked(evidence: Evidence) -> Verdicts:
@@ -104,18 +103,6 @@ def _stretch(steps: NDArray[np.intp]) -> str:
         return f"step {steps[0]}"
     span = f"steps {steps[0]} to {steps[-1]}"
     return span if len(steps) == steps[-1] - steps[0] + 1 else f"{len(steps)} of {span}"
-
-
-def _chance(comparison: Comparison) -> Verdicts:
-    if not comparison.confirming or comparison.departures:
-        return
-    # One ReLU that flips turns a small model's gradient. That says nothing of how calm the suite is.
-    bands = {name: band for name, band in comparison.bands.items() if name.family not in TURNS}
-    if chance := Comparison(comparison.signals, bands).first:
-        verdict = f"That is chance: under other rounding, not all of {len(comparison.confirming)} reruns do the same."
-        remedy = "A larger batch or a lower learning rate makes the suite calmer."
-        seen = f"{_account(chance)} {verdict}"
-        yield found("curve", chance.step, chance.subject, seen, remedy, expected=_range(chance), severity="warning")
 
 
 def _place(parted: Parting) -> str:

@@ -14,7 +14,6 @@ from convcheck.results import Note
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import TURNS
 
 
 def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
@@ -43,12 +42,11 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
 
 
 def _on_chance(comparison: Comparison) -> Iterator[Note]:
-    """A norm that does the same is a warning."""
-    if comparison.confirming and not comparison.departures:
-        turns = {name: band for name, band in comparison.bands.items() if name.family in TURNS}
-        if first := Comparison(comparison.signals, turns).first:
-            left = f"At step {first.step}, {first.signal.in_words} left its band"
-            yield Note("chance", f"{left} by chance: under other rounding it does not.")
+    if not comparison.confirming or comparison.departures:
+        return
+    if first := Comparison(comparison.signals, comparison.bands).first:
+        left = f"At step {first.step}, {first.signal.in_words} left its band"
+        yield Note("chance", f"{left} by chance: reruns with other rounding do not confirm it.")
 
 
 def _on_kernels(case: Case, trace: Trace) -> Iterator[Note]:

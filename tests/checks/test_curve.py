@@ -63,10 +63,10 @@ def test_a_metric_only_echoes_training_that_departed_no_later(step, causes):
     assert [row[0] for row in said(run)] == causes
 
 
-@pytest.mark.parametrize(("deviations", "severity"), [(5.8, "warning"), (6.2, "failure")])
-def test_a_departure_is_chance_unless_every_confirming_rerun_goes_half_as_far(deviations, severity):
+@pytest.mark.parametrize(("deviations", "expected"), [(5.8, []), (6.2, [("curve", 8, None, "failure")])])
+def test_a_departure_is_chance_unless_every_confirming_rerun_goes_half_as_far(deviations, expected):
     reruns = [rerun(Purpose.CONFIRMING, loss_off(x)) for x in (20, deviations, 20)]
-    assert said(loss_off(20), reruns=reruns) == [("curve", 8, None, severity)]
+    assert said(loss_off(20), reruns=reruns) == expected
 
 
 def test_a_replay_centres_the_bands():

@@ -94,7 +94,7 @@ def test_a_silent_suspect_is_nothing_until_then():
 def test_a_departure_by_chance_vouches_for_no_suspect():
     run = departing(healthy().with_probes(lost_change(0.2)))
     reruns = [rerun(Purpose.CONFIRMING, healthy())]
-    assert causes(run, reruns=reruns) == [("lost-updates", "warning"), ("curve", "warning")]
+    assert causes(run, reruns=reruns) == [("lost-updates", "warning")]
 
 
 def test_an_intended_difference_is_no_finding_and_hides_no_other():

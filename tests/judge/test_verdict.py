@@ -72,13 +72,14 @@ def test_a_layout_that_changes_the_arithmetic_is_named(lab):
     assert "needs a suite of its own" in result.findings[0].message
 
 
-def test_a_departure_that_other_rounding_undoes_is_a_warning(lab):
+def test_a_departure_that_other_rounding_undoes_is_a_note(lab):
     """Like a ReLU at its kink, this turns on one rounding: it acts only if the loss has exactly these bits."""
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
     on_a_knife_edge = f"fp16 at=9 'do=loss.item() == {loss!r} and bare.head.weight.data.mul_(2)'"
     result = lab.mlp(on_a_knife_edge)
     assert (result.outcome, result.band_used > 1) == ("passed", True)
-    assert [(x.cause, x.severity, x.step) for x in result.findings] == [("curve", "warning", 9)]
+    assert result.findings == []
+    assert [note.startswith("At step 9, the loss") for note in result.notes_of("chance")] == [True]
 
 
 def test_a_chance_departure_hides_no_later_fault(lab):
