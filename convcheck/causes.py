@@ -76,6 +76,7 @@ _TABLE = (
     Cause("weights-differ", may_be_chance=True),
     Cause("unexpected-pass"),
     Cause("ended-early"),
+    Cause("inconclusive", unproven=True),
     Cause("no-bands", unproven=True),
     Cause("not-checked", unproven=True),
     Cause("files"),

@@ -28,6 +28,7 @@ from convcheck.secrets import Secrets
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Reference, SuiteFile
 from convcheck.trace.folder import remove_run
+from convcheck.trace.reader import Trace
 
 _STEPS = ((40, 0.5), (20, 2.0))
 """So many steps, if one takes no more than so many seconds."""
@@ -84,10 +85,17 @@ def steps_for(step_seconds: float, precisions: list[str]) -> int:
     return max(steps, _FEWEST_WITH_A_SCALE) if any(FORMATS[x].needs_scale for x in precisions) else steps
 
 
+def _later_steps(trace: Trace) -> int:
+    """The steps of the optimizers that begin only once the first has taken its last."""
+    earlier = {0} | {x.optimizer for x in trace.records if x.step < len(trace.steps)}
+    return sum(x.optimizer not in earlier for x in trace.records)
+
+
 class _Check(Session):
     def __init__(self, request: Request, machine: Machine, folder: Path, progress: Progress) -> None:
         super().__init__(machine, folder, progress, request.strict, fresh=True)
         self._request = request
+        self._later_steps = 0
         self.unsighted: sighting.Unsighted | None = None
 
     def plan(self, asked: list[str]) -> Suite:
@@ -105,7 +113,9 @@ class _Check(Session):
         self._progress.remark(f"It trains in {seen.precision}, so {what}. Checking {steps} steps.")
         suite = self._suite(steps, cases, seen.needs_forced_fp32, seen.preload())
         if (taken := self._start_runs(suite)) < steps:
-            self._progress.remark(f"It ends by itself after {taken} steps, so those are checked.")
+            self._later_steps = _later_steps(self._jobs(suite).reference().ranks[0])
+            ends = "Its first stage ends" if self._later_steps else "It ends by itself"
+            self._progress.remark(f"{ends} after {taken} steps, so those are checked.")
             for case in suite.cases:
                 remove_run(self._jobs(suite).folder_of(case))
             suite = replace(suite, file=suite.file.model_copy(update={"steps": taken}))
@@ -139,7 +149,7 @@ class _Check(Session):
         return taken if is_whole and taken >= 2 else suite.steps
 
     def _jobs(self, suite: Suite) -> Jobs:
-        return replace(super()._jobs(suite), quick=self._request.quick)
+        return replace(super()._jobs(suite), quick=self._request.quick, later_steps=self._later_steps)
 
     def _load(self, jobs: Jobs) -> Baseline:
         if self.unsighted:

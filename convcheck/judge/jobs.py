@@ -57,6 +57,8 @@ class Jobs:
     progress: Progress = field(default_factory=Progress)
     quick: bool = False
     """Whether a case goes without bands, where the baseline has none for it."""
+    later_steps: int = 0
+    """Where the judged steps are only a first stage, those that other optimizers were seen to take after it."""
 
     def can_run(self, case: Case) -> bool:
         return why_it_cannot_run(self.suite, case, self.machine.hardware) is None

@@ -9,6 +9,7 @@ from pathlib import Path
 from convcheck.baseline.build import build
 from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
+from convcheck.checks import inconclusive
 from convcheck.checks.precision import LEAST_SHARE
 from convcheck.errors import RunError
 from convcheck.facts import precision
@@ -117,6 +118,8 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     result, standing = _followed_up(result, run, reruns, [x for x in FOLLOW_UPS if explained or not x.only_explains])
     evidence, diagnosis = standing.evidence, standing.diagnosis
     findings = held_to_stored(reruns, evidence, diagnosis.findings)
+    if not any(x.severity == "failure" for x in findings):
+        findings = [*findings, *inconclusive.check(evidence, reruns.jobs.later_steps)]
     comparison, shown = evidence.comparison, next(iter(precision.shown_by(evidence)), evidence.trace).records
     ran_as = precision.what_ran(shown)
     replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
