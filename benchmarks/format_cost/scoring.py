@@ -1,0 +1,84 @@
+"""Holds convcheck's verdicts, and the peers' loss rules, to the labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from benchmarks.detection.scoring import PEERS
+from benchmarks.format_cost.labels import Program
+from benchmarks.harness import cell, table
+from convcheck import CaseResult
+
+
+@dataclass(frozen=True)
+class Score:
+    program: Program
+    result: CaseResult
+    short_fp32: list[float]
+    short_mixed: list[float]
+    """The losses of the steps that convcheck judged, for the peers' rules."""
+
+    @property
+    def failed(self) -> bool:
+        """A harmless program that cannot be judged stops a user's CI too. A harmed one has not been found."""
+        return self.result.outcome == "failed" if self.program.harmed else self.result.outcome != "passed"
+
+    @property
+    def warned(self) -> bool:
+        """Any warning counts against a harmless program. Only one of lost precision finds a harmed one."""
+        causes = [warning.cause for warning in self.result.warnings]
+        return self.result.outcome == "passed" and ("precision-loss" in causes if self.program.harmed else bool(causes))
+
+    def fails_by(self, peer: str) -> bool:
+        return not PEERS[peer](np.array(self.short_mixed), np.array(self.short_fp32))
+
+
+def totals(scores: list[Score]) -> list[tuple[object, ...]]:
+    """For each rule: the harmed that it fails and that it only warns of, and then the same for the harmless."""
+
+    def count(harmed: bool, flags: Callable[[Score], bool]) -> str:
+        group = [score for score in scores if score.program.harmed == harmed]
+        return f"{sum(map(flags, group))} of {len(group)}"
+
+    ours = [count(harmed, flags) for harmed in (True, False) for flags in (lambda x: x.failed, lambda x: x.warned)]
+    rows: list[tuple[object, ...]] = [("convcheck", *ours)]
+    for peer in PEERS:
+        harmed, harmless = (count(label, lambda x, peer=peer: x.fails_by(peer)) for label in (True, False))
+        rows.append((peer, harmed, "", harmless, ""))
+    return rows
+
+
+def markdown(scores: list[Score], provenance: str) -> str:
+    sections = ["# The cost of the format", provenance]
+    for split in dict.fromkeys(score.program.split for score in scores):
+        group = [score for score in scores if score.program.split == split]
+        sections += [
+            f"## The {split} half",
+            table(("Rule", "Harmed: failed", "Harmed: warned", "Harmless: failed", "Harmless: warned"), totals(group)),
+            table(("Program", "Format", "Label", "Final loss: fp32, format", "Verdict"), list(map(_row, group))),
+        ]
+    return "\n\n".join(sections)
+
+
+def _row(score: Score) -> tuple[object, ...]:
+    program = score.program
+    return (
+        f"`{program.name}`",
+        program.precision,
+        "harmed" if program.harmed else "harmless",
+        f"{fmean(program.final_fp32):.4g}, {fmean(program.final_mixed):.4g}",
+        _verdict(score.result),
+    )
+
+
+def _verdict(case: CaseResult) -> str:
+    if case.outcome == "failed":
+        return f"fails: `{case.cause}`"
+    if case.outcome != "passed":
+        return cell(f"{case.outcome}: {case.reason}")
+    causes = dict.fromkeys(f"`{warning.cause}`" for warning in case.warnings)
+    return f"warns: {', '.join(causes)}" if causes else "passes"
