@@ -52,6 +52,8 @@ class Purpose(Enum):
     FP32 = "fp32"
     EAGER = "eager"
     CONFIRMING = "confirming"
+    TWIN = "twin"
+    FP32_TWIN = "fp32-twin"
 
 
 @dataclass(frozen=True)

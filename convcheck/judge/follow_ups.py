@@ -10,10 +10,13 @@ from convcheck.causes import traits
 from convcheck.errors import RunError
 from convcheck.facts.divergence import failing_step
 from convcheck.facts.evidence import Evidence, Purpose, Rerun
+from convcheck.facts.final_loss import Ending, losses_of, worse_endings
 from convcheck.facts.non_finite import non_finite, origin_of
 from convcheck.facts.precision import is_really_fp32
+from convcheck.facts.replay_plan import replay_plan
 from convcheck.facts.skips import hopeless_skips
 from convcheck.formats import FORMATS, band_format
+from convcheck.judge import record
 from convcheck.judge.diagnosis import Diagnosis, diagnose
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.reruns import Reruns
@@ -24,6 +27,7 @@ from convcheck.trace.reader import Trace
 from convcheck.trace.watch import ProbePlan, TwinId
 
 _CONFIRMING_RERUNS = 3
+_FP32_TWINS = 4
 
 
 @dataclass(frozen=True)
@@ -186,6 +190,41 @@ class InFp32(FollowUp):
         return [rerun] if not rerun.problem and is_really_fp32(rerun.ranks) else []
 
 
+def twin_variations(first: TwinId, count: int) -> list[Variation]:
+    return [replace(UNPROBED, twin=replace(first, index=index), eager=bool(first.fp8)) for index in range(count)]
+
+
+class FinalLoss(FollowUp):
+    """For a case that ends above fp32, runs the twins that tell the cost of the format from a lucky reference.
+
+    A change in fp32's last bit would not serve: in so few steps it does not grow to the size of the run's chaos. So an
+    fp32 twin has the format's rounding for the first quarter of the updates, and none after that.
+    """
+
+    def is_needed(self, standing: Standing) -> bool:
+        evidence = standing.evidence
+        is_open = "precision-loss" not in evidence.intended and bool(evidence.trace.applied and self._endings(evidence))
+        return is_open and not standing.diagnosis.fails_exactly
+
+    def run(self, standing: Standing) -> list[Rerun]:
+        evidence, twin = standing.evidence, standing.reruns.twin
+        until = evidence.trace.applied[max(len(evidence.trace.applied) // 4 - 1, 0)].step
+        exact = self._twins(standing, Purpose.FP32_TWIN, replace(twin, on_grid=False, until=until), _FP32_TWINS)
+        known = evidence.with_reruns(exact)
+        if not any(x.separates([], losses_of(known, Purpose.FP32_TWIN, x.signal)) for x in self._endings(evidence)):
+            return exact
+        # A baseline keeps only its twins' mean and spread. Twins that this session has made are not run again.
+        return exact + self._twins(standing, Purpose.TWIN, twin, record.TWINS)
+
+    def _endings(self, evidence: Evidence) -> list[Ending]:
+        return [x for x in worse_endings(evidence) if not x.has_converged]
+
+    def _twins(self, standing: Standing, purpose: Purpose, first: TwinId, count: int) -> list[Rerun]:
+        reruns, plan = standing.reruns, replay_plan(standing.evidence)
+        variations = [replace(x, replay=plan) for x in twin_variations(first, count)]
+        return reruns.jobs.machine.map(lambda x: reruns.rerun(purpose, x, reruns.jobs.suite.reference), variations)
+
+
 class RepeatAfterFailure(FollowUp):
     """Runs a failing case again up to its failure, to see whether it is deterministic."""
 
@@ -224,8 +263,8 @@ class Confirming(FollowUp):
         reruns = standing.reruns
         rerun = reruns.rerun(Purpose.CONFIRMING, rounded(index))
         # One that never overflows cannot speak for a run that did: the fault may lie in how a step is skipped.
-        skipped = any(record.skipped for record in standing.evidence.trace.records if record.step <= steps)
-        if not rerun.ranks or (skipped and not any(record.skipped for record in rerun.ranks[0].records)):
+        skipped = any(x.skipped for x in standing.evidence.trace.records if x.step <= steps)
+        if not rerun.ranks or (skipped and not any(x.skipped for x in rerun.ranks[0].records)):
             return replace(rerun, ranks=[])
         return replace(
             rerun, replay=reruns.replay_for(reruns.evidence(rerun.ranks), rounded(index + _CONFIRMING_RERUNS))
@@ -261,6 +300,7 @@ FOLLOW_UPS = (
     RequestedRepeat(),
     Partner(),
     *OF_INSTABILITY,
+    FinalLoss(),
     RepeatAfterFailure(),
     Confirming(),
     Eager(),

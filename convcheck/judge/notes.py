@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from convcheck.baseline.comparison import Comparison
 from convcheck.facts.difference import final_weights
 from convcheck.facts.evidence import Evidence, Purpose
+from convcheck.facts.final_loss import worse_endings
 from convcheck.facts.headroom import safe_scales
 from convcheck.findings import scale_text, some
 from convcheck.formats import FORMATS
@@ -23,6 +24,11 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
     if (partner := evidence.rerun(Purpose.PARTNER)) and weights and weights == final_weights(partner.ranks):
         yield Note("same-as", f"Ends in the same weights as {partner.case}.")
     yield from _on_chance(evidence.comparison)
+    for ending in (x for x in worse_endings(evidence) if x.has_converged):
+        levels = f"{ending.level(ending.case):.3g}, against {ending.level(ending.reference):.3g} in fp32"
+        yield Note(
+            "other", f"The loss ends at {levels}. It has fallen more than ten-thousandfold, so that is no failure."
+        )
     yield from _on_kernels(case, trace)
     for cause in sorted(set(case.intended) - evidence.intended):
         yield Note("intent", f"`intended: [{cause}]` excuses nothing: no such difference was seen.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 from convcheck.baseline.build import with_twins
@@ -15,8 +14,8 @@ from convcheck.facts.precision import declarable, shares, unseen_work
 from convcheck.findings import some
 from convcheck.formats import band_format
 from convcheck.judge import record
-from convcheck.judge.follow_ups import ShadowRerun, Standing, followed_up
-from convcheck.judge.jobs import AS_IT_IS, UNPROBED, Variation
+from convcheck.judge.follow_ups import ShadowRerun, Standing, followed_up, twin_variations
+from convcheck.judge.jobs import AS_IT_IS, Variation
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
@@ -52,9 +51,8 @@ def modules_in_fp8(reruns: Reruns, evidence: Evidence) -> list[Fp8Module]:
 def use_own_twins(reruns: Reruns, fp8: list[Fp8Module], on_grid: bool) -> list[Path]:
     """From now on the case's bands are theirs. Returns the folder of today's reference, and then those of the twins."""
     kind, reference = band_format(reruns.case.precision), reruns.jobs.suite.reference
-    twins = [
-        replace(UNPROBED, twin=TwinId(kind, index, on_grid, fp8), eager=bool(fp8)) for index in range(record.TWINS)
-    ]
+    reruns.twin = TwinId(kind, 0, on_grid, fp8)
+    twins = twin_variations(reruns.twin, record.TWINS)
     progress, suite = reruns.jobs.progress, reruns.jobs.suite.name
     progress.making_twins(suite, "fp8" if fp8 else kind, len(twins))
 

@@ -10,18 +10,22 @@ from convcheck.errors import RunError
 from convcheck.facts.alignment import aligned
 from convcheck.facts.evidence import Evidence, Purpose, Rerun
 from convcheck.facts.replay_plan import replay_plan
+from convcheck.formats import band_format
 from convcheck.judge.intent import with_intent_checked
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
 from convcheck.suite.schema import Case
 from convcheck.trace.reader import Trace
+from convcheck.trace.watch import TwinId
 
 
 class Reruns:
     def __init__(self, jobs: Jobs, baseline: Baseline, case: Case, seed: int = 0) -> None:
         self.jobs, self.baseline, self.case, self.seed = jobs, baseline, case, seed
         self.seconds: dict[Path, float] = {}
+        self.twin = TwinId(band_format(case.precision), 0)
+        """The first of the twins that its bands come from. The others differ only in their index."""
 
     def run(self, name: str, variation: Variation, case: Case | None = None) -> Run:
         run = self.jobs.rerun(name, case or self.case, replace(variation, seed=self.seed))

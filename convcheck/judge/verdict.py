@@ -9,7 +9,6 @@ from pathlib import Path
 from convcheck.baseline.build import build
 from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
-from convcheck.checks import inconclusive
 from convcheck.checks.precision import LEAST_SHARE
 from convcheck.errors import RunError
 from convcheck.facts import precision
@@ -17,6 +16,7 @@ from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.layout import unreadable_layout
 from convcheck.findings import Finding, NotChecked, found, some
 from convcheck.formats import band_format
+from convcheck.judge import inconclusive
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up

@@ -24,11 +24,19 @@ class Twin:
         self._name = f"{number_format}/{index}"
         self._bits = FORMATS[number_format].mantissa_bits
         self._shifts: dict[int, float] = {}
+        self._stopped = False
         self._kept: WeakKeyDictionary[torch.UntypedStorage, tuple[object, torch.Tensor]] = WeakKeyDictionary()
         self.in_fp8: Callable[[list[torch.Tensor]], list[str] | None] = lambda operands: None
         """For a matmul that is to be rounded as fp8 would, the dtype of each operand."""
 
+    def stop(self) -> None:
+        """From now on it rounds nothing."""
+        self._stopped = True
+        self._kept.clear()
+
     def round(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
+        if self._stopped:
+            return tensor
         if tensor.dtype in HALF:  # moves some values to a neighbour: other rounding
             return self.round(tensor.float(), fp8).to(tensor.dtype)
         if tensor.dtype != torch.float32:

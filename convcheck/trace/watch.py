@@ -40,6 +40,8 @@ class TwinId:
     on_grid: bool = False
     """Whether the weights are held in the format itself, with masters that start from those values."""
     fp8: list[Fp8Module] = field(default_factory=list)
+    until: int | None = None
+    """For an fp32 twin, the last step with rounding. It then goes on in plain fp32."""
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ OUTSIDE_THE_TABLE = {
     "weights-differ": "tests/checks/test_causes.py",
     "unexpected-pass": "tests/judge/test_verdict.py",
     "ended-early": "tests/judge/test_proven.py",
-    "inconclusive": "tests/checks/test_inconclusive.py",
+    "inconclusive": "tests/judge/test_inconclusive.py",
     "no-bands": "tests/checks/test_healthy.py",
     "not-checked": "tests/judge/test_proven.py",
     "files": "tests/judge/test_files.py",

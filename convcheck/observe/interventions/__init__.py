@@ -12,7 +12,7 @@ from convcheck.observe.interventions.forced_scaling import ForcedScaling
 from convcheck.observe.interventions.fp8_twin import Fp8Twin
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
-from convcheck.observe.interventions.twin_weights import CompiledTwin, WeightsOnGrid
+from convcheck.observe.interventions.twin_weights import CompiledTwin, Fp32Twin, WeightsOnGrid
 from convcheck.trace.watch import Watch
 
 
@@ -26,6 +26,7 @@ def wanted(watch: Watch, kernels: Kernels) -> list[Intervention]:
         ForcedAutocast(asked.force_amp) if asked.force_amp else None,
         ForcedScaling() if asked.force_amp and FORMATS[asked.force_amp].needs_scale else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
+        Fp32Twin(kernels.twin, twin.until) if twin and twin.until and kernels.twin else None,
         WeightsOnGrid(twin.format) if twin and twin.on_grid else None,
         Fp8Twin(kernels.twin, twin.fp8) if twin and twin.fp8 and kernels.twin else None,
     ]

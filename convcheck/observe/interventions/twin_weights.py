@@ -1,4 +1,4 @@
-"""Rounds a twin's weights, where rounding in its matmuls does not show all that the format does."""
+"""Variants of a twin: with rounded weights, where rounding in matmuls does not show all, or rounding only early."""
 
 from __future__ import annotations
 
@@ -29,6 +29,17 @@ class CompiledTwin(Intervention):
         if self._compiled and step == 1 and not self._started:
             _round_start(model, self._twin.round)
         self._started = True
+
+
+class Fp32Twin(Intervention):
+    """Rounds in the first steps only. That sets the run on a path of its own, which it then follows in fp32."""
+
+    def __init__(self, twin: Twin, until: int) -> None:
+        self._twin, self._until = twin, until
+
+    def step_ends(self, step: int) -> None:
+        if step >= self._until:
+            self._twin.stop()
 
 
 class WeightsOnGrid(Intervention):

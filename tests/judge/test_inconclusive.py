@@ -1,7 +1,7 @@
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.checks.inconclusive import check
+from convcheck.judge.inconclusive import check
 
 WARNING = [("inconclusive", None, None, "warning")]
 FURTHER = "a further model, Sequential (1,348 parameters)"
