@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 from scipy.special import stdtrit
@@ -17,6 +18,8 @@ from convcheck.trace.signals import Series
 _WINDOWS, _FEWEST_POINTS = 20, 4
 _LASTING = 0.15
 """The share of the run, at its end, through which a departure must last."""
+_FAR = 2
+"""A departure by this share of the band is a warning, however brief it is."""
 _SIGMAS, _CHANCE = 4, 0.001
 _LAG = 0.25
 """Runs of other seeds reach a level so much sooner or later."""
@@ -34,6 +37,7 @@ class Banded:
     references: int
     steps: Series
     """The first of each window."""
+    middles: Series
     last: float
     ours: Series
     theirs: Series
@@ -52,13 +56,14 @@ class Banded:
 
     @property
     def band_used(self) -> float:
-        """By the least of the last windows, since all of them must be out on one side."""
-        ending = self.used[-self._lasting :]
-        return float(min(max(ending.min(), -ending.max(), 0), 1e6))
+        """By the farthest window, as the plot shows it. Only a departure that lasts is a failure."""
+        return float(min(np.abs(self.used).max(), 1e6))
 
     @property
     def departs(self) -> int | None:
-        return final_stretch(self.used * np.sign(self.used[-1]) > 1) if self.band_used > 1 else None
+        """The window from which it is out of its band to the end, if that is long enough to fail."""
+        first = final_stretch(self.used * np.sign(self.used[-1]) > 1)
+        return first if len(self.steps) - first >= self._lasting else None
 
     @property
     def sensitivity(self) -> str:
@@ -79,11 +84,34 @@ class Banded:
             if self.references == 1:
                 remedy += " If the seed differs too, add references of other seeds."
             return [at(curve, "curve", self.steps[first], seen, remedy)]
-        for first in range(len(self.steps) - self._lasting):
-            if abs(np.trunc(np.clip(self.used[first : first + self._lasting + 1], -1, 1)).sum()) > self._lasting:
-                seen = f"{curve.name} leaves its band for a while at {curve.place(self.steps[first])}, and comes back."
-                return [at(curve, "curve", self.steps[first], seen, None, "warning")]
-        return []
+        return [self._warning(windows) for windows in self._excursions()[-1:]]
+
+    def _excursions(self) -> list[list[int]]:
+        """The stretches of windows outside the band that deserve a warning: long, far out, or above it at the end."""
+        sides = np.trunc(np.clip(self.used, -1, 1))
+        stretches = [list(windows) for side, windows in groupby(range(len(sides)), key=sides.__getitem__) if side]
+        # Runs of other seeds start from other weights, so the first window alone says nothing.
+        return [
+            windows
+            for windows in stretches
+            if len(windows) > self._lasting
+            or (windows[-1] == len(sides) - 1 and sides[-1] > 0)
+            or any(at and abs(self.used[at]) > _FAR for at in windows)
+        ]
+
+    def _warning(self, windows: list[int]) -> Finding:
+        curve, start = self.curve, self.steps[windows[0]]
+        worst = max(windows, key=lambda at: abs(self.used[at]))
+        out = f"{curve.name} is {'above' if self.used[worst] > 0 else 'below'} its band from {curve.place(start)}"
+        farthest = (
+            f"At its farthest, its mean is {self.ours[worst]:.4g}, against {self.low[worst]:.4g} to "
+            f"{self.high[worst]:.4g}."
+        )
+        if windows[-1] == len(self.steps) - 1:
+            remedy = "That is too short to tell whether it lasts. Train for longer, and compare again."
+            return at(curve, "curve", start, f"{out} to the end. {farthest}", remedy, "warning")
+        back = curve.place(self.steps[windows[-1] + 1])
+        return at(curve, "curve", start, f"{out}, and comes back at {back}. {farthest}", None, "warning")
 
 
 def banded(curve: Curve, references: list[Curve], least: Banded | None = None) -> Banded:
@@ -102,8 +130,11 @@ def banded(curve: Curve, references: list[Curve], least: Banded | None = None) -
     reach = max(len(steps) // count, 10)
     jitter = np.mean([[noise(x[max(at - reach, 0) : at + 2 * reach]) for at in starts] for x in theirs], axis=0) / size
     of_means = _SIGMAS * jitter * np.sqrt((1 + 1 / len(theirs)) / sizes)
-    middles = np.add.reduceat(steps, starts) / sizes - steps[0]
-    lag = np.abs(np.interp(middles * (1 - _LAG), middles, centre) - centre) / size
+    middles = np.add.reduceat(steps, starts) / sizes
+    elapsed = middles - steps[0]
+    # From the very first value on, or the first window, where a loss falls fastest, would allow for no lag.
+    earlier = np.interp(elapsed * (1 - _LAG), [0, *elapsed], [theirs[:, 0].mean(), *centre])
+    lag = np.abs(earlier - centre) / size
     width = np.sqrt(of_means**2 + jitter**2 + lag**2 + _SEEDS**2)
     if least:
         width = np.hypot(width, np.interp(steps[starts], least.steps, np.log1p(_relative(least))))
@@ -114,7 +145,7 @@ def banded(curve: Curve, references: list[Curve], least: Banded | None = None) -
         cautious = np.minimum(stdtrit(len(theirs) - 1, 1 - _CHANCE) * spread, width)
         width = np.max([_SIGMAS * spread, cautious, of_means], axis=0)
     low, high = centre - size * width / (1 + width), centre + size * width
-    return Banded(curve, len(theirs), steps[starts], float(steps[-1]), our_means, centre, low, high)
+    return Banded(curve, len(theirs), steps[starts], middles, float(steps[-1]), our_means, centre, low, high)
 
 
 def _relative(band: Banded) -> Series:

@@ -53,6 +53,21 @@ def test_a_departure_that_comes_back_is_a_warning():
     assert [(x.cause, x.severity) for x in result.findings] == [("curve", "warning")]
 
 
+@pytest.mark.parametrize(
+    ("first", "last", "factor", "step"),
+    [(1851, 2000, 1.15, 1801), (1901, 2000, 1.05, 1901), (1201, 1300, 1.15, 1201), (1201, 1300, 1.05, None)],
+)
+def test_a_brief_departure_is_a_warning_if_it_is_far_or_at_the_end(first, last, factor, step):
+    result = against(log(np.where((first <= STEPS) & (last >= STEPS), factor, 1) * LOSS), log(falling()))
+    assert (result.outcome, result.band_used > 1) == ("passed", True)
+    assert [(x.cause, x.step) for x in result.warnings] == ([("curve", step)] if step else [])
+
+
+def test_a_run_that_lags_a_little_is_in_its_band_from_the_first_window():
+    lagging = falling(1, steps=0.85 * STEPS)
+    assert against(log(lagging), log(falling())).band_used < 1
+
+
 def test_the_held_out_loss_is_held_to_the_references_too():
     result = against(log(LOSS, 50, held_out=1.3 * LOSS), log(falling(), 50, held_out=falling(1)))
     assert [x.where for x in result.failures] == ["val_loss"]
