@@ -13,7 +13,8 @@ Severity = Literal["failure", "warning"]
 @dataclass(frozen=True)
 class Finding:
     cause: str
-    step: int | None
+    step: int | float | None
+    """Whole, unless a log counts in fractions of an epoch."""
     where: str | None
     message: str
     """The whole text: what was seen; then, on a line of its own, the remedy; then any remarks."""
@@ -41,7 +42,7 @@ class Finding:
 
 def found(
     cause: str,
-    step: int | None,
+    step: float | None,
     where: str | None,
     seen: str,
     remedy: str | None,
@@ -88,6 +89,10 @@ def some(items: Sequence[object], most: int = 6) -> str:
 
 def percent(share: float) -> str:
     return f"{share:,.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
+
+
+def step_text(step: float) -> str:
+    return f"{step:.0f}" if step == int(step) else f"{step:.3g}" if step < 1 else f"{round(step, 2):.12g}"
 
 
 def module_text(name: str) -> str:

@@ -16,11 +16,13 @@ from convcheck.history import records
 from convcheck.history.course import Course, courses
 from convcheck.history.records import Entry, Record
 from convcheck.history.trends import warnings_on
+from convcheck.report import text
 from convcheck.results import CaseResult, Note, Results, SuiteResult
 from convcheck.suite.model import Suite
 from convcheck.trace.usage import Usage
 
 _HARDWARE = ("device", "gpu", "cpu", "threads")
+_MOST_OF_A_REASON = 600
 
 
 class History:
@@ -41,7 +43,9 @@ class History:
     def remember(self, results: Results, started: datetime, out: Path) -> Results:
         if not results.cases:
             return results
-        record = Record(started, [self._entry(suite, case, out) for suite in results.suites for case in suite.cases])
+        entries = [self._entry(suite, case, out) for suite in results.suites for case in suite.cases]
+        names = {name: [case.name for case in suite.cases] for name, suite in self._suites.items()}
+        record = Record(started, entries, suites=names)
         past = []
         try:
             past = [x for x in records.read_all(self._folder) if x.started <= started]
@@ -74,7 +78,19 @@ class History:
             "" if result.fresh_baseline else result.baseline.get("recorded", ""),
             ", ".join(filter(None, hardware)),
             case.environment | {"convcheck": convcheck.__version__},
+            _reason(case),
         )
+
+
+def _reason(case: CaseResult) -> str | None:
+    """The output folder is gone by the next night, so a crash keeps the last line of its log too."""
+    if case.reason:
+        first, *rest = case.reason.strip().split("\n")
+        last = rest[-1].strip() if rest else ""
+        return text.clipped(first if last in first else f"{first} {last}", _MOST_OF_A_REASON)
+    if case.outcome == "failed" and case.failures:
+        return text.clipped(case.failures[0].message.partition("\n")[0], _MOST_OF_A_REASON)
+    return None
 
 
 def _digest(suite: Suite, case: str) -> str:

@@ -13,27 +13,27 @@ def history(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where history.html goes. The default is DIR.")
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if a case is red or has a warning.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if a case is red or has a warning, or if the last night ran nothing.")
+    ] = False,
 ) -> None:
     """Show each case's outcome, band used, step time and peak memory over the nights."""
     from convcheck.files import locked, write_whole
-    from convcheck.history.course import courses
     from convcheck.history.records import has_later_than, read_all
     from convcheck.report import names, nights, screen
 
     console, records = screen.console(), read_all(folder)
-    if not (rows := nights.rows_of(courses(records))):
+    if not any(record.cases for record in records):
         screen.say(console, f"{folder} holds no record. `convcheck run --history` adds one for each run.", "yellow")
         raise typer.Exit(Exit.NOTHING_RAN)
-    nights.show(console, rows)
+    overview = nights.Overview(records, newest_is_unread=has_later_than(folder, records[-1]))
+    nights.show(console, overview.rows)
     page = (out or folder) / names.HISTORY
     names.refuse_strangers(page.parent, (names.HISTORY,))
     try:
         with locked(page.parent):
-            write_whole(page, nights.page(rows, records))
+            write_whole(page, nights.page(overview))
     except OSError as error:
         raise UsageError(f"{page} cannot be written: {error.strerror}. Choose another --out.") from None
-    screen.say(console, f"\n{nights.tally(rows, records)}. Page: {page}", "bold")
-    if strict and any(row.red_since or row.warnings for row in rows):
-        raise typer.Exit(Exit.FAILED)
-    raise typer.Exit(Exit.UNJUDGED if strict and has_later_than(folder, records[-1]) else Exit.PASSED)
+    screen.say(console, f"\n{overview.verdict.words}: {overview.tally}. Page: {page}", "bold")
+    raise typer.Exit(overview.verdict.strict_exit if strict else Exit.PASSED)

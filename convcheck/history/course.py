@@ -19,6 +19,10 @@ class Night:
         return self.entry.outcome == "passed"
 
     @property
+    def is_red(self) -> bool:
+        return self.entry.outcome in ("failed", "error")
+
+    @property
     def when(self) -> str:
         return f"{self.started.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
@@ -31,10 +35,8 @@ class Course:
     """The oldest first."""
     runs: list[datetime]
     """When its suite ran, with or without it."""
-
-    @property
-    def is_current(self) -> bool:
-        return self.nights[-1].started == self.runs[-1]
+    has_left: bool = False
+    """Whether a later run found it gone from its suite. A run that only did not select it does not count."""
 
     @property
     def ran(self) -> list[Night]:
@@ -61,12 +63,15 @@ class Course:
 def courses(records: list[Record]) -> list[Course]:
     found: dict[tuple[str, str], list[Night]] = {}
     runs: dict[str, list[datetime]] = {}
+    gone: set[tuple[str, str]] = set()
     for record in records:
+        gone |= {(suite, case) for suite, case in found if suite in record.suites and case not in record.suites[suite]}
         for suite in {entry.suite for entry in record.cases}:
             runs.setdefault(suite, []).append(record.started)
         for entry in record.cases:
             found.setdefault((entry.suite, entry.case), []).append(Night(record.started, entry))
-    return [Course(suite, case, nights, runs[suite]) for (suite, case), nights in found.items()]
+            gone.discard((entry.suite, entry.case))
+    return [Course(suite, case, nights, runs[suite], (suite, case) in gone) for (suite, case), nights in found.items()]
 
 
 def has_exact_commit(entry: Entry) -> bool:

@@ -39,6 +39,8 @@ class Entry:
     hardware: str = ""
     """All that its time and memory depend on, beside the code."""
     environment: dict[str, str] = field(default_factory=dict)
+    reason: str | None = None
+    """In one line, what its first failure saw, or why it was an error or was skipped."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Record:
     started: AwareDatetime
     cases: list[Entry]
     format: int = FORMAT
+    suites: dict[str, list[str]] = field(default_factory=dict)
+    """For each suite that ran, the names of all its cases, including those that -k or --max-ranks left out."""
 
 
 _FILE = TypeAdapter(Record)

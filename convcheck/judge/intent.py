@@ -29,7 +29,7 @@ def _first_step(cause: str, evidence: Evidence) -> int | None:
     if isinstance(said, Suspect):
         said = said.finding
     if isinstance(said, Finding):
-        return max(said.step or 1, 1)
+        return max(int(said.step or 1), 1)
     if said is not None and said.check == cause:  # if it could not be checked, the suite's word stands
         return 1
     if cause != "data":

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from convcheck.errors import UsageError
+from convcheck.findings import step_text
 from convcheck.trace.signals import Series
 
 
@@ -58,7 +59,7 @@ class Curve:
         return self.part(np.isfinite(self.values))
 
     def place(self, step: float) -> str:
-        return f"{self.unit} {step:.0f}" if step == int(step) else f"{self.unit} {step:.2f}"
+        return f"{self.unit} {step_text(step)}"
 
 
 @dataclass(frozen=True)

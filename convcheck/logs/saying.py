@@ -11,4 +11,5 @@ FIND_IT = "To find the cause, run `convcheck check` on the training command, fro
 
 
 def at(curve: Curve, cause: str, step: float, seen: str, remedy: str | None, severity: Severity = "failure") -> Finding:
-    return replace(found(cause, int(step), curve.name, seen, remedy, severity=severity), unit=curve.unit)
+    step = int(step) if step == int(step) else float(step)
+    return replace(found(cause, step, curve.name, seen, remedy, severity=severity), unit=curve.unit)

@@ -39,20 +39,29 @@ class Axis:
     @property
     def limits(self) -> Series:
         """The values at the frame's bottom and top, which leave room for a mark at either end of the range."""
-        return np.asarray(self.scale.get_transform().inverted().transform(self._scaled_limits))
+        return np.asarray(self.scale.get_transform().inverted().transform(self._padded(_PADDING)))
 
     def clip(self, values: ArrayLike) -> Series:
         return np.asarray(np.clip(values, self.low, self.high), float)
 
+    def clip_beyond_frame(self, values: ArrayLike) -> Series:
+        """For a band. If it were clipped inside the frame, it would seem to end there."""
+        return np.asarray(np.clip(values, *self._beyond_frame), float)
+
     def place(self, values: ArrayLike) -> Series:
-        """From 0 at the frame's bottom to 1 at its top. What lies beyond the range is held to its end."""
-        scaled: Series = self.scale.get_transform().transform(self.clip(values))
-        return np.interp(scaled, self._scaled_limits, [0, 1])
+        """From 0 at the frame's bottom to 1 at its top."""
+        bottom, top = self._padded(_PADDING)
+        return np.asarray(
+            (self.scale.get_transform().transform(self.clip_beyond_frame(values)) - bottom) / (top - bottom)
+        )
 
     @cached_property
-    def _scaled_limits(self) -> Series:
+    def _beyond_frame(self) -> Series:
+        return np.asarray(self.scale.get_transform().inverted().transform(self._padded(2 * _PADDING)))
+
+    def _padded(self, share: float) -> Series:
         low, high = self.scale.get_transform().transform([self.low, self.high])
-        return np.array([low - _PADDING * (high - low), high + _PADDING * (high - low)])
+        return np.array([low - share * (high - low), high + share * (high - low)])
 
 
 def for_values(values: Series, band: Series) -> Axis:

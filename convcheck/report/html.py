@@ -38,6 +38,8 @@ class _Card:
     suite: SuiteResult
     case: CaseResult
     plots: Markup | None = None
+    farthest: str = ""
+    """The signal that its band use is of."""
     left_out: bool = False
     alike: int = 0
     """How many more cases of its suite are errors for the same reason."""
@@ -93,27 +95,34 @@ def _plot(cards: list[_Card], stored: Stored) -> None:
         if plotted >= MOST_PLOTTED or size >= MOST_PLOT_BYTES:
             card.left_out = bool(card.case.folder and (card.suite.baseline_copy or card.suite.of_logs))
         elif of_log := stored.log(card.suite, card.case):
-            card.plots = plots_of(of_log, log_charts.key(of_log))
+            card.plots, card.farthest = plots_of(of_log, log_charts.key(of_log)), log_charts.farthest(of_log)
         elif evidence := stored.evidence(card.suite, card.case):
-            card.plots = _of_case(card.case, evidence)
+            peaks = charts.peaks(evidence.comparison)
+            card.plots = _of_case(card.case, evidence, peaks)
+            card.farthest = peaks[0].signal.in_words if peaks else ""
         if card.plots:
             plotted, size = plotted + 1, size + len(card.plots)
 
 
-def _of_case(case: CaseResult, evidence: Evidence) -> Markup:
-    shown = charts.of_case(case, evidence)
-    theirs = "fp32" if evidence.replay is None else "fp32, replayed with this case's skips and rates"
-    band = "band, or safe range" if any(chart.kind == "scale" for chart in shown) else "band"
-    more = {"uncharted": charts.left_out(evidence), "map": layer_map(evidence), "lines": lines_that_lose_most(evidence)}
-    return plots_of(shown, ("this case", theirs, band), **more)
+def _of_case(case: CaseResult, evidence: Evidence, peaks: list[charts.Peak]) -> Markup:
+    lines = lines_that_lose_most(evidence)
+    return plots_of(
+        charts.of_case(case, evidence),
+        charts.key_of(evidence),
+        uncharted=charts.left_out(evidence),
+        nearest=charts.nearest_to_alarm(peaks),
+        map=layer_map(evidence),
+        lines=lines,
+        lines_explain=any(x.source and x.source == line.place.source for x in case.findings for line in lines),
+    )
 
 
-def plots_of(shown: list[charts.Chart], key: tuple[str, str, str], **more: Any) -> Markup:
-    """`key` names the solid line, the dashed line and the band."""
+def plots_of(shown: list[charts.Chart], key: charts.Key, **more: Any) -> Markup:
     matplotlib_import.load()
     from convcheck.report.drawing import draw
+    from convcheck.report.ticks import for_steps
 
-    parts: dict[str, Any] = {"uncharted": [], "map": None, "lines": []} | more
+    parts: dict[str, Any] = {"uncharted": [], "nearest": [], "map": None, "lines": [], "step_ticks": for_steps} | more
     return Markup(templates().get_template("plots.html").render(drawings=list(map(draw, shown)), key=key, **parts))
 
 

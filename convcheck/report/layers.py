@@ -4,69 +4,116 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convcheck.facts.evidence import Evidence
-from convcheck.report.charts import shares, title
+from convcheck.report import text
+from convcheck.report.charts import reference_of, shares
 from convcheck.report.thinning import starts
-from convcheck.trace.signals import BUFFER, GRADIENT, UPDATE
+from convcheck.trace.signals import BUFFER, GRADIENT, UPDATE, Signal
 
-MOST_ROWS, MOST_COLUMNS, MOST_NAMED = 120, 50, 5
+MOST_ROWS, MOST_COLUMNS = 120, 50
 LIMITS = (0.25, 0.5, 1.0, 10.0)
-"""A cell's level is the number of these that its share is over."""
-NO_VALUE = -1
 _FAMILIES = {GRADIENT: "Gradients", UPDATE: "Updates", BUFFER: "Buffers"}
 
 
-@dataclass(frozen=True)
-class Named:
-    signal: str
+class Cell(NamedTuple):
+    """The norm that is farthest from its band's centre, among the tensors and steps that the cell covers."""
+
+    tensor: str
+    step: int
     share: float
-    departs: int | None
+    value: float
+    reference: float
+
+    @property
+    def level(self) -> int:
+        return sum(self.share > limit for limit in LIMITS)
+
+
+@dataclass(frozen=True)
+class Row:
+    layers: list[str]
+    cells: dict[str, list[Cell | None]]
+    """By family, one for each column. None where nothing was compared."""
+
+    @property
+    def name(self) -> str:
+        return self.layers[0] if len(self.layers) == 1 else f"{self.layers[0]} to {self.layers[-1]}"
+
+    @property
+    def filled(self) -> dict[str, list[Cell | None]]:
+        return {family: cells for family, cells in self.cells.items() if any(cells)}
+
+    def describe(self, cell: Cell | None, column: range) -> str:
+        """Leaves out the layer and the step where the row and the column already name them."""
+        if cell is None:
+            return ""
+        tensor = cell.tensor if len(self.layers) > 1 else cell.tensor.removeprefix(f"{self.name}.")
+        step = f" at step {cell.step}" if len(column) > 1 else ""
+        return f"{text.one_line(tensor)}{step}: {cell.value:.4g} ({cell.reference:.4g}), {text.share(cell.share)}"
+
+    @property
+    def is_out_of_band(self) -> bool:
+        return any(cell and cell.share > 1 for cells in self.cells.values() for cell in cells)
 
 
 @dataclass(frozen=True)
 class LayerMap:
-    rows: list[str]
-    """In the model's order. A row that holds several layers has the name of its first."""
-    levels: dict[str, NDArray[np.intp]]
-    """By family, a grid of rows and stretches of steps."""
-    steps: int
-    merged: bool
-    farthest: list[Named]
-    """The earliest to depart, and then the farthest."""
+    rows: list[Row]
+    """In the model's order."""
+    columns: list[range]
+    """The steps that each covers."""
+
+    @property
+    def families(self) -> list[str]:
+        return list(self.rows[0].cells)
+
+    @property
+    def steps(self) -> int:
+        return self.columns[-1][-1]
+
+    @property
+    def merged(self) -> bool:
+        return len(self.columns) < self.steps or any(len(row.layers) > 1 for row in self.rows)
 
 
 def layer_map(evidence: Evidence) -> LayerMap | None:
-    steps, reference = evidence.baseline.steps, evidence.reference
-    found = {
-        name: (name.family, _layer(name.subject), share)
-        for name, share in shares(evidence.comparison).items()
-        if name.subject and name.family in _FAMILIES and not np.isnan(share).all()
-    }
-    if not found:
+    steps, comparison, reference = evidence.baseline.steps, evidence.comparison, reference_of(evidence)
+    used = shares(comparison)
+    by_layer: dict[str, list[Signal]] = {}
+    for name, share in used.items():
+        if name.subject and name.family in _FAMILIES and not np.isnan(share).all():
+            by_layer.setdefault(_layer(name.subject), []).append(name)
+    if not by_layer:
         return None
-    seen = dict.fromkeys(layer for _, layer, _ in found.values())
-    in_order = dict.fromkeys(map(_layer, [*reference.tensors, *reference.buffers]))
-    layers = [layer for layer in in_order | seen if layer in seen]
-    firsts, columns = starts(len(layers), MOST_ROWS), starts(steps, MOST_COLUMNS)
-    row_of = {layer: row for row, (a, b) in enumerate(pairwise([*firsts, len(layers)])) for layer in layers[a:b]}
-    grids = {family: np.full((len(firsts), len(columns)), np.nan) for family in _FAMILIES}
-    for family, layer, share in found.values():
-        row = grids[family][row_of[layer]]
-        np.fmax(row, np.fmax.reduceat(share, columns), out=row)
-    levels = {
-        _FAMILIES[family]: np.where(np.isnan(grid), NO_VALUE, np.searchsorted(LIMITS, grid))
-        for family, grid in grids.items()
-        if not np.isnan(grid).all()
-    }
-    departs = {x.signal: x.step for x in evidence.comparison.departures}
-    named = [Named(title(name), float(np.fmax.reduce(x[2])), departs.get(name)) for name, x in found.items()]
-    named.sort(key=lambda x: (x.departs or steps + 1, -x.share))
-    merged = len(firsts) < len(layers) or len(columns) < steps
-    return LayerMap([layers[at] for at in firsts], levels, steps, merged, named[:MOST_NAMED])
+    in_order = dict.fromkeys([*map(_layer, [*evidence.reference.tensors, *evidence.reference.buffers]), *by_layer])
+    layers = [layer for layer in in_order if layer in by_layer]
+    families = [x for x in _FAMILIES if any(name.family == x for names in by_layer.values() for name in names)]
+    columns = [range(a + 1, b + 1) for a, b in pairwise([*starts(steps, MOST_COLUMNS), steps])]
+
+    def cells(names: list[Signal]) -> list[Cell | None]:
+        if not names:
+            return [None] * len(columns)
+        grid = np.array([used[name] for name in names])
+        grid[np.isnan(grid)] = -1
+        farthest, largest = grid.argmax(axis=0).tolist(), grid.max(axis=0).tolist()
+        found: list[Cell | None] = []
+        for column in columns:
+            at = max(column, key=lambda step: largest[step - 1]) - 1
+            name = names[farthest[at]]
+            ours, theirs = comparison.signals[name][at], reference[name][at]
+            found.append(Cell(str(name.subject), at + 1, largest[at], ours, theirs) if largest[at] >= 0 else None)
+        return found
+
+    rows = []
+    for first, end in pairwise([*starts(len(layers), MOST_ROWS), len(layers)]):
+        names = [name for layer in layers[first:end] for name in by_layer[layer]]
+        by_family = {_FAMILIES[family]: cells([x for x in names if x.family == family]) for family in families}
+        rows.append(Row(layers[first:end], by_family))
+    return LayerMap(rows, columns)
 
 
 def _layer(tensor: str) -> str:

@@ -1,4 +1,4 @@
-"""A finished run's log as charts. Its steps may be any numbers, so they are laid on a fine, even grid."""
+"""A finished run's log as charts. Its steps may be any numbers, such as fractions of an epoch."""
 
 from __future__ import annotations
 
@@ -8,44 +8,52 @@ import numpy as np
 
 from convcheck.logs.plotted import Plotted
 from convcheck.report import text
-from convcheck.report.charts import Chart, Span
+from convcheck.report.charts import Chart, Key, Span
 from convcheck.results import CaseResult
-from convcheck.trace.signals import Series
-
-_PLACES = 1000
+from convcheck.trace.signals import Signal
 
 
 def of_log(case: CaseResult, plots: list[Plotted]) -> list[Chart]:
-    spans = {}
+    """Charts that count in one unit cover the same range."""
+    ranges = {}
     for unit in {plot.unit for plot in plots}:
         steps = [step for plot in plots if plot.unit == unit for step in plot.steps + plot.not_finite]
-        spans[unit] = Span(min(steps), max(*steps, min(steps) + 1), unit, _PLACES)
-    return [_chart(case, plot, spans[plot.unit]) for plot in plots]
+        ranges[unit] = min(steps), max(steps) if max(steps) > min(steps) else min(steps) + max(abs(min(steps)), 1)
+    return [_chart(case, plot, Span(np.array(plot.steps), *ranges[plot.unit])) for plot in plots]
 
 
-def key(charts: list[Chart]) -> tuple[str, str, str]:
-    has_band = any(not np.isnan(chart.theirs).all() for chart in charts)
-    return ("this run", "references", "band") if has_band else ("this run", "", "")
+def key(charts: list[Chart]) -> Key:
+    if all(np.isnan(chart.theirs).all() for chart in charts):
+        return Key("this run", "", "")
+    return Key("this run", "mean of the references", "band: the range expected of a healthy run")
+
+
+def farthest(charts: list[Chart]) -> str:
+    """The curve that uses most of its band. Empty with no reference."""
+    banded = [chart for chart in charts if not np.isnan(chart.used).all()]
+    return max(banded, key=lambda chart: np.nanmax(np.abs(chart.used))).signal if banded else ""
 
 
 def _chart(case: CaseResult, plot: Plotted, span: Span) -> Chart:
-    def laid(values: list[float] | tuple[float, ...]) -> Series:
-        series = np.full(_PLACES, np.nan)
-        series[[span.place(step) - 1 for step in plot.steps]] = values
-        return series
-
-    nothing = np.full(_PLACES, np.nan)
-    caption = f"Each point is the mean of {plot.each:,} values." if plot.each > 1 else ""
-    broken = [span.place(step) for step in plot.not_finite]
-    chart = Chart(
-        plot.name, caption, laid(plot.values), nothing, nothing, nothing, nothing, span=span, not_finite=broken
-    )
+    values, nothing = np.array(plot.values), np.full(len(plot.values), np.nan)
+    chart = Chart(plot.name, _caption(plot), values, nothing, nothing, nothing, nothing, span=span, unit=plot.unit)
+    chart = replace(chart, signal=Signal(plot.name), not_finite=plot.not_finite, gaps=plot.gaps)
     own = [x for x in case.findings if x.where == plot.name and (x.cause == "curve") == bool(plot.band)]
     if own and own[0].step is not None and own[0].cause != "ended-early":
-        chart = replace(chart, cursor=(span.place(own[0].step), text.title(own[0])))
+        chart = replace(chart, cursor=(own[0].step, text.title(own[0])))
     if plot.band:
-        theirs, low, high, used = map(laid, zip(*plot.band, strict=True))
-        departs = None if plot.departs is None else span.place(plot.departs)
+        theirs, low, high, used = np.transpose(plot.band)
         title = f"{plot.name}, against the references"
-        return replace(chart, title=title, theirs=theirs, low=low, high=high, used=used, departs=departs)
+        return replace(chart, title=title, theirs=theirs, low=low, high=high, used=used, departs=plot.departs)
     return replace(chart, kind="scale") if plot.is_scale else chart
+
+
+def _caption(plot: Plotted) -> str:
+    words = [f"Each point is the mean of {plot.each:,} values."] if plot.each > 1 else []
+    used = [abs(share) for *_, share in plot.band or [] if not np.isnan(share)]
+    if used:
+        words.append(f"Band used, at most: {text.share(max(used))}.")
+    elif plot.values and plot.each == 1:
+        lowest, highest, last = min(plot.values), max(plot.values), plot.values[-1]
+        words.append(f"It lies between {lowest:.4g} and {highest:.4g}, and its last finite value is {last:.4g}.")
+    return " ".join(words)

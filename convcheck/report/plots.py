@@ -20,9 +20,7 @@ def case_png(suite: SuiteResult, case: CaseResult, evidence: Evidence) -> bytes:
     wanted = dict.fromkeys([LOSS, first.signal if first else GRADIENT, "scale", GRADIENT, UPDATE])
     shown = [by_name[name] for name in wanted if name in by_name][:3]
     heading = f"{case.outcome.upper()} {text.label(suite.name, case.name)}   {text.headline(case)}"
-    theirs = "fp32" if evidence.replay is None else "fp32, replayed"
-    band = "band, or safe range" if any(chart.kind == "scale" for chart in shown) else "band"
-    return png(heading, " ".join(text.details(case)[:1]), ("this case", theirs, band), shown)
+    return png(heading, " ".join(text.details(case)[:1]), charts.key_of(evidence), shown)
 
 
 def log_png(suite: SuiteResult, case: CaseResult, shown: list[charts.Chart]) -> bytes:
@@ -39,6 +37,8 @@ def change_png(suite: str, change: Change) -> bytes:
 
     shown = charts.of_change(change)
     if change.old is None:
-        return png(f"{suite}: a new baseline", "There is no old one.", ("reference", "centre", "band"), shown)
+        key = charts.Key("fp32", "", "band: the range that rounding alone explains")
+        return png(f"{suite}: a new baseline", "There is no old one.", key, shown)
     remarks = " ".join(reversed(change.remarks))  # the gravest is last, and the line may be cut
-    return png(f"{suite}: the new baseline against the old", remarks, ("new", "old", "old band"), shown)
+    key = charts.Key("new fp32", "old fp32", "old band: the range that rounding alone explains")
+    return png(f"{suite}: the new baseline against the old", remarks, key, shown)

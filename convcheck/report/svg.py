@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from markupsafe import Markup
-from numpy.typing import NDArray
 
 from convcheck.report.axes import Axis
-from convcheck.report.layers import NO_VALUE
+from convcheck.report.layers import Cell
 
 if TYPE_CHECKING:
-    from convcheck.report.drawing import Point
+    from convcheck.report.drawing import Drawing, Lines, Point
 
 SIDE = 1000
 
@@ -26,43 +25,43 @@ SIDE = 1000
 class Frame:
     """Places steps and values in a panel, whose origin is at the top left."""
 
-    steps: int
+    drawing: Drawing
     axis: Axis
 
     def x(self, step: float) -> str:
-        return percent((step - 0.5) / self.steps)
+        return percent(self.drawing.across(step))
 
     def y(self, value: float) -> str:
         return percent(1 - self.axis.place([value])[0])
 
-    def path(self, points: list[Point]) -> Markup:
+    def path(self, lines: Lines, closed: bool = False) -> Markup:
         """In a square of SIDE units. It is markup, so that it is not clipped as long text is."""
+        return Markup("".join(self._piece(line) + "z" * closed for line in lines))
+
+    def _piece(self, points: list[Point]) -> str:
         steps, values = np.transpose(points)
-        shares = np.column_stack([(steps - 0.5) / self.steps, 1 - self.axis.place(values)])
+        shares = np.column_stack([list(map(self.drawing.across, steps)), 1 - self.axis.place(values)])
         rounded = np.rint(shares * SIDE).astype(int).tolist()
         corners = [
             point
             for at, point in enumerate(rounded)
             if not (0 < at < len(rounded) - 1 and _on_the_level(rounded[at - 1], point, rounded[at + 1]))
         ]
-        return Markup("M" + " ".join(f"{x},{y}" for x, y in corners))
+        return "M" + " ".join(f"{x},{y}" for x, y in corners)
 
 
 def _on_the_level(before: list[int], point: list[int], after: list[int]) -> bool:
     return before[1] == point[1] == after[1] and min(before[0], after[0]) <= point[0] <= max(before[0], after[0])
 
 
-def cells(levels: NDArray[np.intp]) -> dict[int, str]:
-    """One path for each level, with a unit square for each cell. An element for each cell would be far larger."""
-    found: dict[int, list[str]] = {}
-    for y, row in enumerate(levels.tolist()):
-        x = 0
-        for level, run in groupby(row):
-            width = len(list(run))
-            if level != NO_VALUE:
-                found.setdefault(level, []).append(f"M{x},{y}h{width}v1h-{width}z")
-            x += width
-    return {level: "".join(parts) for level, parts in sorted(found.items())}
+def cells(row: list[Cell | None], columns: list[range]) -> dict[int, str]:
+    """One path for each level, in which a step is a unit square. An element for each cell would be far larger."""
+    found: dict[int, str] = {}
+    for level, run in groupby(zip(row, columns, strict=True), key=lambda pair: pair[0].level if pair[0] else None):
+        steps = [column for _, column in run]
+        if level is not None:
+            found[level] = found.get(level, "") + f"M{steps[0][0] - 1},0H{steps[-1][-1]}v1H{steps[0][0] - 1}z"
+    return found
 
 
 def percent(share: float) -> str:

@@ -67,6 +67,5 @@ def _curve(stored: Stored, suite: SuiteResult, case: CaseResult) -> list[str]:
     if evidence is None or evidence.baseline.steps < 4:  # too few for a curve
         return []
     first = evidence.comparison.first
-    name, baseline = first.signal if first else LOSS, evidence.baseline
-    chart = charts.of_signal(name, evidence.comparison, baseline.signals, baseline.steps)
-    return sparkline.lines(chart, replayed=evidence.replay is not None)
+    chart = next(x for x in charts.of_case(case, evidence) if x.signal == (first.signal if first else LOSS))
+    return sparkline.lines(chart, charts.key_of(evidence))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from convcheck.causes import traits
-from convcheck.findings import Finding, some
+from convcheck.findings import Finding, some, step_text
 from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 # What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
@@ -33,7 +33,7 @@ def label(suite: str, case: str) -> str:
 
 
 def title(finding: Finding) -> str:
-    return one_line(finding.cause + (f" at {finding.unit} {finding.step}" if finding.step else ""))
+    return one_line(finding.cause + (f" at {finding.unit} {step_text(finding.step)}" if finding.step else ""))
 
 
 def no_bands(case: CaseResult) -> str:

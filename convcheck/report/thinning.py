@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import groupby
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,7 +30,9 @@ def extremes(series: Series) -> Indices:
     return np.unique([present[0], *found, present[-1]])
 
 
-def spaced(steps: list[int], length: int) -> list[int]:
-    """The first of these steps in each stretch of the run."""
-    firsts = {(step - 1) * STRETCHES // length: step for step in sorted(steps, reverse=True) if 1 <= step <= length}
-    return sorted(firsts.values())
+def spaced(steps: Sequence[float], edges: tuple[float, float]) -> list[float]:
+    """The first and the last of these steps in each stretch of the frame."""
+    left, right = edges
+    inside = sorted(step for step in steps if left <= step <= right)
+    stretches = (list(x) for _, x in groupby(inside, key=lambda step: (step - left) * STRETCHES // (right - left)))
+    return sorted({step for stretch in stretches for step in (stretch[0], stretch[-1])})

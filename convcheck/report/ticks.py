@@ -8,7 +8,6 @@ from matplotlib.ticker import EngFormatter, Locator, LogLocator, MaxNLocator, Sc
 
 from convcheck.report import text
 from convcheck.report.axes import NEAR_THE_BAND, Axis
-from convcheck.report.charts import Span
 
 Ticks = dict[float, str]
 _ROUND = (1, 2, 5, 10)
@@ -31,7 +30,7 @@ def for_shares(axis: Axis) -> Ticks:
     if axis.kind == "linear":
         return {0: "0", 0.5: "50%", 1: "alarm"}
     beyond = {x: text.share(x) for x in _within(LogLocator(numticks=5), 1, axis.high)}
-    return beyond | {0.1: "10%", 1: "alarm"}
+    return beyond | {0.1: "≤10%", 1: "alarm"}
 
 
 def for_distances(farthest: float) -> Ticks:
@@ -46,9 +45,9 @@ def for_steps(steps: int) -> Ticks:
     return {x: _THOUSANDS(x) for x in (1, *later)}
 
 
-def for_span(span: Span) -> Ticks:
-    values = _within(MaxNLocator(5, steps=_ROUND, integer=True), span.first, span.last)
-    return {span.place(x): _THOUSANDS(x) for x in values}
+def for_span(first: float, last: float) -> Ticks:
+    values = _within(MaxNLocator(5, steps=_ROUND, integer=True), first, last)
+    return {x: _THOUSANDS(x) if abs(x) >= 1000 else f"{round(x, 12):g}" for x in values}
 
 
 def _within(locator: Locator, low: float, high: float) -> list[float]:

@@ -21,7 +21,7 @@ for (const width of [360, 1280]) {
     const root = frame.contentDocument.documentElement;
     root.querySelectorAll("details").forEach(card => card.open = true);
     const widths = query => [...root.querySelectorAll(query)].map(x => x.getBoundingClientRect().width);
-    found[width] = {overflow: root.scrollWidth - root.clientWidth, curves: widths(".ours"), maps: widths(".map svg")};
+    found[width] = {overflow: root.scrollWidth - root.clientWidth, curves: widths(".ours"), maps: widths(".layer svg")};
     document.querySelector("pre").textContent = JSON.stringify(found);
   };
   document.body.append(frame);
@@ -51,11 +51,11 @@ def test_the_charts_are_there_and_a_hostile_name_is_only_text(load, real_run, ho
     root = load(real_run / "report.html")
     assert not root.all("img")
     assert "planted" not in [x.attributes.get("id") for x in root.all()]
-    failure = root.all("details")[0]
+    failure = root.all("details", "case")[0]
     assert hostile in failure.all("summary")[0].text
     loss = failure.all("figure", "chart")[0]
     assert all(loss.all("path", shape) for shape in ("band", "theirs", "ours"))
-    assert loss.all("line", "cursor")
+    assert loss.all("circle", "departure") and failure.all("line", "cursor")
     assert failure.all("path", "level3")
 
 

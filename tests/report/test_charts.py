@@ -2,12 +2,18 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from convcheck.baseline.change import Change
+from convcheck.baseline.model import Spread
 from convcheck.findings import Finding
 from convcheck.report import charts
+from convcheck.report.stored import Stored
+from convcheck.report.writing import read_results
 from convcheck.results import CaseResult
 from convcheck.trace.events import Headroom
+from convcheck.trace.reader import read_run
+from convcheck.trace.signals import LOSS
 
 CASE = CaseResult("c", "passed")
 
@@ -22,11 +28,12 @@ def test_a_healthy_case_has_the_standard_charts_and_no_marks(made_up):
     assert not any(chart.cursor or chart.departs or chart.stopped_after for chart in found.values())
 
 
-def test_a_tensor_that_departs_first_gets_a_chart_and_marks_the_loss(made_up):
+def test_a_tensor_that_departs_first_gets_a_chart_and_marks_no_other(made_up):
     tensors = [f"layer{x}.weight" for x in range(100)]
     evidence = made_up({7: {"updates": dict.fromkeys(tensors, 1.0) | {"layer3.weight": 0.5}}}, tensors=tensors)
     loss, second, *_, margin = charts.of_case(CASE, evidence)
-    assert (loss.cursor, loss.departs) == ((7, "first departure, step 7"), None)
+    assert (loss.cursor, loss.departs) == (None, None)
+    assert second.cursor == (7, "first departure, step 7")
     assert (second.title, second.departs) == ("Update norm of layer3.weight", 7)
     assert second.ours[6] < second.low[6]
     assert math.isclose(np.nanmax(margin.ours), evidence.comparison.band_used)
@@ -42,13 +49,66 @@ def test_a_run_that_breaks_and_stops(made_up):
     assert (loss.not_finite, loss.stopped_after, loss.caption) == ([4, 5], 5, "First not finite at step 4.")
 
 
-def test_the_scale_with_its_skips_and_safe_range(made_up):
+def test_the_reference_is_fp32_itself_where_the_twins_lie_far_from_it(made_up):
+    evidence = made_up()
+    baseline, fp32 = evidence.baseline, evidence.baseline.signals[LOSS]
+    far = {kind: x | {LOSS: Spread(x[LOSS].offset + 1.5, x[LOSS].deviation)} for kind, x in baseline.spreads.items()}
+    baseline = replace(baseline, spreads=far)
+    loss = titled(replace(evidence, baseline=baseline))["Loss"]
+    assert loss.theirs.tolist() == fp32.tolist()
+    assert (loss.low > 3 * fp32).all()
+    assert charts.of_change(Change(baseline, baseline))[0].theirs.tolist() == fp32.tolist()
+
+
+def test_a_real_runs_charts_hold_its_traces_and_agree_with_its_result(real_run):
+    (suite,) = read_results(real_run).suites
+    for case in suite.cases[:3]:
+        evidence = Stored(real_run).evidence(suite, case)
+        found, (trace,) = titled(evidence, case), read_run(real_run / case.folder)
+        reference = read_run(real_run / case.replay_folder)[0] if case.replay_folder else evidence.reference
+        assert found["Loss"].ours.tolist() == [x.loss for x in trace.steps]
+        assert found["Loss"].theirs == pytest.approx([x.loss for x in reference.steps], rel=1e-5)
+        assert found["Loss scale"].ours.tolist() == [x.scale for x in trace.steps]
+        assert (np.flatnonzero(np.isnan(found["Gradient norm"].ours)) + 1).tolist() == case.skipped_steps
+        assert [x.step for x in found["Loss scale"].safe] == sorted({x.step for x in evidence.probed(Headroom)})
+        table = charts.nearest_to_alarm(charts.peaks(evidence.comparison))
+        for peak in (max(x.share for x in table), np.nanmax(found["Band used"].ours)):
+            assert peak == pytest.approx(case.band_used, abs=1e-3)
+
+
+def test_the_table_keeps_the_farthest_signal_when_others_depart_before_it(made_up):
+    tensors = [f"layer{x}.weight" for x in range(9)]
+    changes = {2: {"updates": dict.fromkeys(tensors, 1.2)}, 9: {"loss": 50.0}}
+    *earliest, farthest = charts.nearest_to_alarm(charts.peaks(made_up(changes, tensors=tensors).comparison))
+    assert {x.departs for x in earliest} == {2}
+    assert (farthest.signal, farthest.step) == (LOSS, 9)
+
+
+def test_a_caption_counts_drift_as_the_header_does(made_up):
+    evidence = made_up({x: {"loss": (1 + 1 / x) * 1.015} for x in range(1, 21)})
+    assert f"uses {evidence.comparison.band_used:.0%} of it" in titled(evidence)["Loss"].caption
+
+
+def safe_scales(made_up, *probes):
     changes = {x: {"scale": 2.0**16 if x == 1 else 2.0**15, "skipped": x == 1} for x in range(1, 21)}
-    probe = Headroom(kind="headroom", step=2, overflows=False, highest=3, lowest=1, tensors={})
-    scale = titled(made_up(changes, probes=[probe]))["Loss scale"]
-    assert scale.caption == "Safe from 2^16 to 2^18 at step 2. Skipped steps: 1."
-    assert (scale.skipped, scale.low[1], scale.high[1]) == ([1], 2**16, 2**18)
-    assert np.isnan(scale.high[0])
+    probes = [Headroom(step=at, overflows=top < 0, highest=top, lowest=low, tensors={}) for at, low, top in probes]
+    return titled(made_up(changes, probes=probes))["Loss scale"]
+
+
+def test_safe_scales_stand_only_at_probed_steps_and_an_untried_end_is_open(made_up):
+    scale = safe_scales(made_up, (1, None, -2), (2, 1, 3), (20, None, 2))
+    assert scale.safe == [
+        charts.SafeScales(1, 2**14, 2**14, is_open=True),
+        charts.SafeScales(2, 2**16, 2**18, is_open=False),
+        charts.SafeScales(20, 2**15, 2**17, is_open=True),
+    ]
+    assert np.isnan([scale.low, scale.high]).all()
+    assert scale.skipped == [1] and "from 2^16 to 2^18 at step 2" in scale.caption
+
+
+def test_a_scale_is_safe_only_if_it_is_on_every_rank(made_up):
+    assert safe_scales(made_up, (2, 1, 5), (2, None, 3)).safe == [charts.SafeScales(2, 2**16, 2**18, is_open=False)]
+    assert safe_scales(made_up, (2, 4, 5), (2, None, 3)).safe == []
 
 
 def test_without_bands_the_curves_remain_and_no_margin_is_claimed(made_up):

@@ -1,3 +1,5 @@
+from itertools import chain
+
 import matplotlib
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from convcheck.baseline.bands import Band
 from convcheck.baseline.comparison import Comparison
 from convcheck.report import charts, thinning, ticks
 from convcheck.report.drawing import draw
+from convcheck.results import CaseResult
 from convcheck.trace.signals import LOSS
 
 
@@ -20,13 +23,40 @@ def test_thinning_100_000_steps_keeps_a_departure_that_is_no_extreme():
     band = Band(np.arcsinh(reference), np.full(steps, 0.001), np.ones(steps))
     drawing = draw(charts.of_signal(LOSS, Comparison({LOSS: ours}, {LOSS: band}), {}, steps))
     assert drawing.thinned
-    assert len(drawing.values.ours) < 9 * thinning.STRETCHES
+    assert len(drawing.values.ours[0]) < 9 * thinning.STRETCHES
     for panel in (drawing.values, drawing.strip):
         x, y = panel.departure
         assert x == at + 1
-        assert (x, y) in panel.ours
-        assert y > max(edge for across, edge in panel.band if across in (x, 0.5))
-    assert max(drawing.values.ours, key=lambda point: point[1])[0] == at + 6
+        assert (x, y) in panel.ours[0]
+        assert y > max(edge for across, edge in panel.band[0] if across in (x, 0.5))
+    assert max(drawing.values.ours[0], key=lambda point: point[1])[0] == at + 6
+
+
+def steps_of(lines):
+    return [(line[0][0], line[-1][0]) for line in lines]
+
+
+def test_a_line_breaks_where_a_value_is_missing_but_not_between_evaluations(made_up):
+    changes = {4: {"loss": np.nan}, 6: {"loss": np.inf}, 9: {"skipped": True}}
+    evidence = made_up(changes, metrics={"accuracy": {5: 0.5, 10: 0.7, 20: 0.9}})
+    drawn = {x.title: draw(x) for x in charts.of_case(CaseResult("c", "failed"), evidence)}
+    loss = drawn["Loss"]
+    assert steps_of(loss.values.ours) == steps_of(loss.strip.ours) == [(1, 3), (5, 5), (7, 20)]
+    assert (loss.values.dots, steps_of(loss.values.theirs)) == ([(5, 1.2)], [(1, 20)])
+    assert steps_of(drawn["Gradient norm"].values.ours) == [(1, 8), (10, 20)]
+    assert steps_of(drawn["accuracy"].values.ours) == [(5, 20)]
+
+
+def test_thinning_keeps_the_edges_of_a_gap(made_up):
+    evidence = made_up({x: {"loss": np.nan} for x in range(3003, 3019)}, steps=5000)
+    loss = draw(charts.of_case(CaseResult("c", "failed"), evidence)[0])
+    assert steps_of(loss.values.ours) == [(1, 3002), (3019, 5000)]
+
+
+def test_a_band_that_is_wider_than_the_axis_runs_out_of_the_frame():
+    ours, nothing = np.array([1.0, 2.0]), np.full(2, np.nan)
+    panel = draw(charts.Chart("", "", ours, nothing, ours - 0.5, ours + 100, nothing)).values
+    assert max(value for _, value in panel.band[0]) > panel.axis.limits[1]
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
@@ -36,10 +66,11 @@ def test_any_numbers_stay_in_the_frame(any_series, data, kind):
     with np.errstate(all="raise", under="ignore"):
         drawing = draw(charts.Chart("", "", *series, kind))
     for panel in filter(None, (drawing.values, drawing.strip)):
-        points = panel.band + panel.ours + panel.theirs
+        points, band = list(chain(*panel.ours, *panel.theirs)), list(chain(*panel.band))
         values = [*(value for _, value in points), *panel.ticks]
         bottom, top = panel.axis.limits
-        assert all(0.5 <= step <= 6.5 for step, _ in points)
+        assert all(0.5 <= step <= 6.5 for step, _ in points + band)
+        assert all(-1 < height < 2 for height in panel.axis.place([value for _, value in band]))
         assert all(bottom < value < top for value in values)
         assert all(0 < height < 1 for height in panel.axis.place(values))
         assert len(set(panel.ticks.values())) == len(panel.ticks) <= 8
@@ -56,7 +87,7 @@ def test_any_numbers_stay_in_the_frame(any_series, data, kind):
         ("scale", [1, 4], "2^-1 1 2^1 2^2 2^3"),
         ("scale", [np.nan, np.nan], ""),
         ("margin", [0.1, 0.4], "0 50% alarm"),
-        ("margin", [0.1, 300], "10% alarm 10x 100x"),
+        ("margin", [0.1, 300], "≤10% alarm 10x 100x"),
     ],
 )
 def test_ticks_are_round_and_plain_whatever_the_matplotlibrc(kind, values, labels):

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_up_shadows import deviation
 
-from convcheck.findings import NotChecked
+from convcheck.findings import NotChecked, found
 from convcheck.report import html, text
 from convcheck.report.stored import Stored
 from convcheck.results import CaseResult, Results, SuiteResult
@@ -42,12 +43,12 @@ def real_page(real_run, parse_html):
 
 def test_it_opens_on_the_verdict_and_the_failure(real_page, hostile):
     assert real_page.all("h1")[0].text == "Failed"
-    cards = [(x.all(of_class="name")[0].text, "open" in x.attributes) for x in real_page.all("details")]
+    cards = [(x.all(of_class="name")[0].text, "open" in x.attributes) for x in real_page.all("details", "case")]
     assert cards == [(f"demo::{hostile}", True), ("healthy", False), ("known", False), ("tf32", False)]
 
 
 def test_each_case_that_ran_shows_everything(real_page):
-    failed, healthy, known, skipped = real_page.all("details")
+    failed, healthy, known, skipped = real_page.all("details", "case")
     for card in (failed, healthy, known):
         titles = {chart.all("h3")[0].text for chart in card.all(of_class="chart")}
         assert titles >= {"Loss", "Gradient norm", "Update norm", "held_out_loss", "Loss scale", "Band used"}
@@ -55,11 +56,39 @@ def test_each_case_that_ran_shows_everything(real_page):
         assert "torch" in card.all(of_class="environment")[0].text
         assert card.all(of_class="reproduce")[0].all("code")[0].text.startswith("convcheck run ")
     assert "first departure, step 12" in failed.text
-    assert "margin left" in healthy.text
+    assert "Band used: " in healthy.text
     assert healthy.all("text", "skip")
     assert not healthy.all(of_class="departure")
     assert "Expected failure" in known.text
     assert "It cannot run here" in skipped.text
+
+
+def test_each_row_of_the_map_has_its_own_name_and_its_values(page, made_up):
+    tensors = dict.fromkeys((f"layer{x}.weight" for x in range(60)), 1.0)
+    root = page(run_of(PASSED), made_up({7: {"updates": tensors | {"layer41.weight": 0.0}}}, tensors=tensors))
+    assert [x.all("bdi")[0].text for x in root.all("details", "layer")] == [f"layer{x}" for x in range(60)]
+    (red,) = (x for x in root.all("details", "layer") if x.all("path", "level4"))
+    (line,) = (x for x in red.all("tr") if x.all("td", "out"))
+    assert (red.all("bdi")[0].text, line.all("th")[0].text) == ("layer41", "7")
+    assert line.all("td", "out")[0].text.startswith("weight: 0 (1)")
+
+
+def test_the_header_names_the_signal_that_its_figure_is_of(page, made_up):
+    evidence = made_up({3: {"gradients": {"body.weight": 1.03, "head.weight": 1.0}}})
+    root = page(run_of(replace(PASSED, band_used=evidence.comparison.band_used)), evidence)
+    share, header = text.share(evidence.comparison.band_used), root.all(of_class="margin")[0].text
+    assert share in header and "gradient norm of body.weight" in header
+    assert [x.text for x in root.all(of_class="farthest")[0].all("td")[:2]] == [
+        "Gradient norm of body.weight",
+        f"{share} at step 3",
+    ]
+
+
+@pytest.mark.parametrize(("source", "is_open"), [("train.py:12", True), ("train.py:47", False)])
+def test_lines_that_no_finding_names_are_folded_away(page, made_up, source, is_open):
+    case = replace(PASSED, outcome="failed", findings=[found("x", 1, None, "Seen.", None, source=source)])
+    (lines,) = page(run_of(case), made_up(probes=[deviation(0.2)])).all("details", "lines")
+    assert "train.py:12" in lines.text and ("open" in lines.attributes) == is_open
 
 
 def test_it_fetches_nothing(real_run, real_page):
@@ -75,7 +104,7 @@ def test_any_results_stay_text(any_results, parse_html, data):
     root = parse_html(html.render(results, Given(None)))
     assert {x.tag for x in root.all()} <= set(TAGS.split())
     assert text.printable(root.text) == root.text
-    assert len(root.all("details")) == len(results.cases)
+    assert len(root.all("details", "case")) == len(results.cases)
     assert all(text.one_line(case.name) in root.text for case in results.cases)
 
 
@@ -129,7 +158,7 @@ def test_of_1000_cases_the_failure_gets_its_plots_first(made_up, monkeypatch, li
     cases = [replace(PASSED, name=f"c{x}", outcome="failed" if x == 999 else "passed") for x in range(1000)]
     source = html.render(run_of(*cases), Given(made_up()))
     assert "Plots were left out for 999 of the cases" in source
-    (plotted,) = [card for card in source.split("<details") if "<svg" in card]
+    (plotted,) = [card for card in source.split('<details class="case') if "<svg" in card]
     assert "s::c999" in plotted
     assert len(source) < 2**20
 

@@ -1,28 +1,38 @@
 from dataclasses import replace
 
-import numpy as np
-
 from convcheck.report import layers, svg
 
 
-def test_the_map_shows_where_and_when(made_up):
-    found = layers.layer_map(made_up({5: {"gradients": {"body.weight": 1.0, "head.weight": 1.2}}}))
-    assert (found.rows, list(found.levels), found.merged) == (["body", "head"], ["Gradients", "Updates"], False)
-    assert np.argwhere(found.levels["Gradients"] > 2).tolist() == [[1, 4]]
-    assert (found.farthest[0].signal, found.farthest[0].departs) == ("Gradient norm of head.weight", 5)
+def out_of_band(found):
+    return [
+        (row.name, family, row.describe(cell, column))
+        for row in found.rows
+        for family, cells in row.cells.items()
+        for cell, column in zip(cells, found.columns, strict=True)
+        if cell and cell.level > 2
+    ]
 
 
-def test_merged_cells_keep_the_farthest(made_up):
+def test_a_cell_has_its_tensor_its_step_and_its_value(made_up):
+    tensors = dict.fromkeys(["body.weight", "head.weight", "head.bias"], 1.0)
+    found = layers.layer_map(made_up({5: {"gradients": tensors | {"head.bias": 1.2}}}, tensors=tensors))
+    assert ([x.name for x in found.rows], found.families) == (["body", "head"], ["Gradients", "Updates"])
+    assert out_of_band(found) == [("head", "Gradients", "bias: 1.2 (1), 3.0x")]
+    assert found.rows[1].cells["Gradients"][4][:2] == ("head.bias", 5)
+    assert not found.merged
+
+
+def test_merged_cells_keep_the_farthest_and_name_it_in_full(made_up):
     tensors = [f"layer{x}.weight" for x in range(250)]
-    frozen = dict.fromkeys(tensors, 1.0) | {"layer249.weight": 0.0}
-    found = layers.layer_map(made_up({110: {"updates": frozen}}, steps=110, tensors=tensors))
-    assert found.merged
-    assert np.argwhere(found.levels["Updates"] > 2).tolist() == [[layers.MOST_ROWS - 1, layers.MOST_COLUMNS - 1]]
+    frozen = dict.fromkeys(tensors, 1.0) | {"layer248.weight": 0.0}
+    found = layers.layer_map(made_up({109: {"updates": frozen}}, steps=110, tensors=tensors))
+    assert found.merged and (len(found.rows), len(found.columns)) == (layers.MOST_ROWS, layers.MOST_COLUMNS)
+    assert out_of_band(found) == [("layer247 to layer249", "Updates", "layer248.weight at step 109: 0 (1), 77x")]
 
 
 def test_a_skipped_step_is_blank_and_not_healthy(made_up):
-    levels = layers.layer_map(made_up({2: {"skipped": True}}, steps=4)).levels["Updates"]
-    assert svg.cells(levels[:1]) == {0: "M0,0h1v1h-1zM2,0h2v1h-2z"}
+    found = layers.layer_map(made_up({2: {"skipped": True}}, steps=4))
+    assert svg.cells(found.rows[0].cells["Updates"], found.columns) == {0: "M0,0H1v1H0zM2,0H4v1H2z"}
 
 
 def test_no_map_without_bands(made_up):

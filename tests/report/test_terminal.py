@@ -33,9 +33,7 @@ def printed(real_run, monkeypatch):
 
 
 def test_a_failure_has_a_curve_above_its_command(printed):
-    curve = (
-        r"reference   [▁-█]{24}  the .*\n +this case   [▁-█]{24}\n +out of band {12}\^.*\n  Reproduce: convcheck run"
-    )
+    curve = r"fp32 +[▁-█]{24} .*\n +this case +[▁-█]{24} .*\n +out of band {12}\^.*\n  Reproduce: convcheck run"
     assert re.search(curve, printed(NO_COLOR="1"))
 
 
