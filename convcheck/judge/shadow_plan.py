@@ -9,9 +9,11 @@ from convcheck.trace.watch import ProbePlan
 
 _SHADOWED_UPDATES = 3
 """A change shows as lost only once the state that it changes exists, and has lasted."""
+_GAP_SAMPLES = 8
+"""Steps. Their batches give the loss gap its standard error."""
 
 
-def shadow_variation(trace: Trace, logs_all: bool, in_fp8: bool = False) -> Variation:
+def shadow_variation(trace: Trace, logs_all: bool, in_fp8: bool = False, with_gap: bool = False) -> Variation:
     """With `logs_all`, all that an evaluation computes is logged, and so has bands."""
     evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
     last = trace.applied[:_SHADOWED_UPDATES][-1].step
@@ -20,5 +22,12 @@ def shadow_variation(trace: Trace, logs_all: bool, in_fp8: bool = False) -> Vari
         last = trace.applied[-1].step
     steps = max([last, *evaluations])
     last_applied = max(x.step for x in trace.applied if x.step <= steps)
-    plan = ProbePlan(shadow_steps=sorted({1, last_applied}), shadow_evaluations=[0, *evaluations])
-    return Variation(steps=steps, eager=True, probes=plan)
+    gap_steps = _late_steps(trace) if with_gap else []
+    plan = ProbePlan(shadow_steps=sorted({1, last_applied}), shadow_evaluations=[0, *evaluations], gap_steps=gap_steps)
+    return Variation(steps=max([steps, *gap_steps]), eager=True, probes=plan)
+
+
+def _late_steps(trace: Trace) -> list[int]:
+    """At the start, the loss is too large for the format's rounding to show in it."""
+    later_half = trace.applied[len(trace.applied) // 2 :]
+    return [x.step for x in later_half[-_GAP_SAMPLES:] if x.step > 1]

@@ -37,7 +37,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def bits_sum(flat: torch.Tensor) -> int:
     """A checksum that costs one read. `flat` is a whole storage."""
-    widest = next(dtype for dtype in (torch.int64, torch.int32, torch.int16) if not flat.nbytes % dtype.itemsize)
+    widest = next(x for x in (torch.int64, torch.int32, torch.int16, torch.int8) if not flat.nbytes % x.itemsize)
     return int(flat.view(widest).sum())
 
 

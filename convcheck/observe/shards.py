@@ -145,10 +145,12 @@ def addend(gradient: Any) -> torch.Tensor:
 
 def loss_of_rank(loss: Any) -> torch.Tensor:
     """Its mean over the ranks of its mesh is the whole."""
-    if not is_dtensor(loss):
-        return torch.as_tensor(loss)
-    factor: float = (share_of_sum(loss) or math.nan) * loss.device_mesh.size()
-    return local(loss) * factor
+    return local(loss) * share_of_rank(loss) if is_dtensor(loss) else torch.as_tensor(loss)
+
+
+def share_of_rank(loss: Any) -> float:
+    """The factor on its local value that gives `loss_of_rank`."""
+    return float((share_of_sum(loss) or math.nan) * loss.device_mesh.size()) if is_dtensor(loss) else 1.0
 
 
 def model_parallel_ranks(roots: list[nn.Module]) -> list[int]:

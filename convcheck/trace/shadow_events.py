@@ -70,6 +70,35 @@ class Shadowed:
 
 
 @dataclass(kw_only=True)
+class RoundingCost:
+    """What the rounding at one line of one module adds to a step's loss."""
+
+    place: Place
+    dtype: str
+    gap: float
+    floor: float
+    """The part of `gap` that comes from the loss's curvature. The rest has a random sign."""
+
+
+@dataclass(kw_only=True)
+class LossInFp32:
+    """A step's loss, and the loss of the fp32 lane at the same weights and batch. All figures have the loss scale."""
+
+    kind: Literal["loss in fp32"] = "loss in fp32"
+    step: int
+    optimizer: int
+    loss: float
+    in_fp32: float
+    floor: float
+    """The sum over all places. `costs` has only the largest."""
+    costs: list[RoundingCost]
+    restarts: list[str] = field(default_factory=list)
+    """The operators after which the lane started afresh from the real values, so that earlier rounding is left out."""
+    evicted: bool = False
+    """Whether it also did so for lack of memory."""
+
+
+@dataclass(kw_only=True)
 class Evaluation:
     """Between two steps, a model ran in a way in which it had not run between earlier ones."""
 
@@ -119,4 +148,4 @@ class Fp8:
     operands: list[Fp8Operand]
 
 
-ShadowEvent = Deviation | LostChange | Shadowed | Evaluation | Lasting | Fp8
+ShadowEvent = Deviation | LostChange | Shadowed | LossInFp32 | Evaluation | Lasting | Fp8

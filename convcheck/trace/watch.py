@@ -63,9 +63,11 @@ class ProbePlan:
     compile_modules: bool = False
     """In an eager rerun, single modules are compiled as the program would have compiled the whole."""
     shadow_steps: list[int] = field(default_factory=list)
-    """The steps in which every value has an fp32 shadow. With any, lasting tensors are followed in all steps."""
+    """The steps in which every value has an fp32 shadow. Lasting tensors are followed up to the last of them."""
     shadow_evaluations: list[int] = field(default_factory=list)
     """The steps after which an evaluation has one too."""
+    gap_steps: list[int] = field(default_factory=list)
+    """The steps whose loss the shadow step also computes in fp32 throughout."""
     opaque_step: int | None = None
     """In a run with no other probe, the step at which kernels that hide their arithmetic are looked for."""
 

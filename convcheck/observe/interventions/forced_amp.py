@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from convcheck.formats import FORMATS
-from convcheck.numerics.blame import ours
+from convcheck.numerics.blame import ours, theirs
 from convcheck.numerics.operators import HALF
 from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe.interventions.base import Intervention
@@ -61,7 +61,8 @@ class ForcedAutocast(Intervention):
         state.autocast.__exit__(None, None, None)
         if not any(torch.is_tensor(x) and x.dtype in HALF for x in leaves(output)):
             return None
-        return map_tensors(lambda x: x.float() if x.dtype in HALF else x, output)
+        # As a cast of the program's own, so that the shadow step follows the values through it.
+        return map_tensors(lambda x: theirs(x.float) if x.dtype in HALF else x, output)
 
 
 def _is_off(device: str) -> bool:

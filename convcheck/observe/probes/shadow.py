@@ -19,9 +19,9 @@ from convcheck.observe.models import parameter_names
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shadow.call import is_plain
 from convcheck.observe.shadow.lost_changes import lost_changes
-from convcheck.observe.shards import local
+from convcheck.observe.shards import local, share_of_rank
 from convcheck.observe.wrapping import around
-from convcheck.trace.shadow_events import Shadowed
+from convcheck.trace.shadow_events import LossInFp32, Shadowed
 from convcheck.trace.watch import Watch
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ _LEAST_GRADIENT = 0.01
 """Of the whole gradient's norm. A tensor with less may hold nothing but rounding, and its error counts against this."""
 _MOST_IN_EVALUATION = 200_000
 """Operators. An evaluation that has more is shadowed in part, so that the rerun ends in time."""
+_MOST_COSTS = 12
+"""Places whose share of a step's loss gap is written to the trace."""
 
 
 class ShadowStep(Probe):
@@ -39,7 +41,13 @@ class ShadowStep(Probe):
     def __init__(self, watch: Watch, emit: Emit) -> None:
         super().__init__(watch, emit)
         self._mode: ShadowMode | None = None
-        self._step, self._last_step = 1, watch.steps
+        self._step = 1
+        self._last_step = max([*self.plan.shadow_steps, *self.plan.shadow_evaluations], default=0)
+        """Of the local lane. The rerun goes on beyond it only for the fp32 lane."""
+        self._losses: list[tuple[float, float | None]] = []
+        """Of this step's backward passes: the real loss, and the fp32 lane's."""
+        self._stepping: int | None = None
+        """The optimizer whose gradients are final. A line search evaluates the loss again after that."""
         self._trains_in: int | None = None
         """The process. A launcher or a DataLoader's worker must not write to the trace."""
         self._updates: dict[int, Update] = {}
@@ -77,10 +85,12 @@ class ShadowStep(Probe):
             self._report()
             # Weights are taken as they are, however they were cast, flattened or gathered.
             mode.values.forget(list(model.parameters()))
+            mode.fp32_lane.forget(list(model.parameters()))
             # It may be an evaluation that has no no_grad. A backward will tell.
             evaluates = not model.training and step - 1 in self.plan.shadow_evaluations
             mode.sites.phase, mode.sites.modules = "evaluation" if evaluates else "forward", []
             self._carry(evaluates or step in self.plan.shadow_steps)
+            mode.carries_fp32 = self._measures_gap(step)
 
     def module_entered(self, module: nn.Module) -> None:
         if mode := self._mode:
@@ -89,6 +99,7 @@ class ShadowStep(Probe):
                 mode.sites.phase = "evaluation"
             if mode.sites.phase == "evaluation" and mode.operators > _MOST_IN_EVALUATION:
                 self._carry(False)
+                mode.carries_fp32 = False
 
     def module_left(self) -> None:
         if self._mode:
@@ -105,7 +116,20 @@ class ShadowStep(Probe):
                     mode.values.sinks.reach(root, "loss")
                 found = {id(x.variable): x.variable for x in nodes_of(backward.roots) if hasattr(x, "variable")}
                 self._leaves = {name: found[key] for key, name in parameter_names().items() if key in found}
+        if mode.carries_fp32:
+            with self._apart():
+                self._add_losses(mode, backward)
         mode.sites.phase = "backward"
+
+    def _add_losses(self, mode: ShadowMode, backward: Backward) -> None:
+        """They add up to the step's loss as the trace has it."""
+        for root, seed in zip(backward.roots, backward.seeds, strict=False):
+            if torch.is_tensor(root) and root.numel() == 1:
+                mode.fp32_lane.attribution.settle(root)
+                weight = 1.0 if seed is None else float(local(seed))
+                weight *= share_of_rank(root)
+                shadow = mode.fp32_lane.shadow_of(local(root))
+                self._losses.append((weight * float(local(root)), None if shadow is None else weight * float(shadow)))
 
     def backward_ends(self, backward: Backward) -> None:
         if (mode := self._mode) is None:
@@ -127,6 +151,7 @@ class ShadowStep(Probe):
                 given = {name: x.gradient for name, x in update.trained.items()}
                 self._judge_gradients(mode, {name: x for name, x in given.items() if x is not None and is_plain(x)})
             self._updates[update.index] = update
+            self._stepping, mode.carries_fp32 = update.index, False
             mode.sites.phase = "optimizer"
             held = {name: local(x.held) for name, x in update.trained.items() if is_plain(local(x.held))}
             mode.values.store.drop_all_but_constants()
@@ -144,13 +169,23 @@ class ShadowStep(Probe):
             self.give_up(step, "the shadow step ran out of memory")
         elif step in self.plan.shadow_steps:
             self.emit(Shadowed(step=step, operators=mode.operators, raised=sorted(mode.raised)))
+        if step in self.plan.gap_steps and self._stepping is not None:
+            self._report_loss_in_fp32(mode, step, self._stepping)
+        self._losses, self._stepping = [], None
+        mode.fp32_lane.end_step()
+        mode.carries_fp32 = self._measures_gap(step + 1)
         if step == self._last_step:
             self._report_changes(mode)
+        mode.follows_changes = step <= self._last_step
         self._step, mode.operators, mode.values.weights = step + 1, 0, {}
         mode.sites.phase, mode.sites.modules = "after the step", []
         mode.values.store.drop_all_but_constants()
         mode.changes.end_step(step)
         self._carry(step in self.plan.shadow_evaluations or step + 1 in self.plan.shadow_steps)
+
+    def _measures_gap(self, step: int) -> bool:
+        """What follows the first optimizer's update may be another optimizer's part of the step before."""
+        return self._stepping is None and not {step - 1, step}.isdisjoint(self.plan.gap_steps)
 
     def _carry(self, carries: bool) -> None:
         assert self._mode is not None
@@ -163,6 +198,24 @@ class ShadowStep(Probe):
             with self._apart():
                 for deviation in self._mode.values.sinks.taken(self._step):
                     self.emit(deviation)
+
+    def _report_loss_in_fp32(self, mode: ShadowMode, step: int, optimizer: int) -> None:
+        if all(in_fp32 is None for _, in_fp32 in self._losses):  # it never got as far as a loss
+            return
+        with self._apart():
+            lane = mode.fp32_lane
+            costs = sorted(lane.attribution.taken(), key=lambda x: -max(abs(x.gap), x.floor))
+            event = LossInFp32(
+                step=step,
+                optimizer=optimizer,
+                loss=sum(loss for loss, _ in self._losses),
+                in_fp32=sum(loss if in_fp32 is None else in_fp32 for loss, in_fp32 in self._losses),
+                floor=sum(x.floor for x in costs),
+                costs=costs[:_MOST_COSTS],
+                restarts=sorted(lane.restarts),
+                evicted=lane.was_evicted,
+            )
+            self.emit(event)
 
     def _report_changes(self, mode: ShadowMode) -> None:
         with self._apart():

@@ -9,11 +9,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.numerics.operators import HALF, is_dense
+from convcheck.formats import FP8_MANTISSA_BITS
+from convcheck.numerics.operators import HALF, is_dense, operator_of
 from convcheck.observe.nested import leaves, map_leaves
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
+FP8 = tuple(getattr(torch, name) for name in FP8_MANTISSA_BITS)
+NARROW = (*HALF, *FP8)
+Dtypes = tuple[torch.dtype, ...]
 Pick = Callable[[torch.Tensor], torch.Tensor]
+Finish = Callable[[Any], None]
+"""Is given the real result, once the real operator has run."""
+
+_STEPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod", "heaviside"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
+_KINKED = ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "elu")
+_BY_A_MASK = {f"{name}_backward" for name in (*_KINKED, "_prelu_kernel", "rrelu_with_noise")}
 
 
 def is_plain(x: object) -> bool:
@@ -25,8 +36,13 @@ def is_float(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.dtype in _FLOATS and is_plain(x)
 
 
-def widened(x: torch.Tensor) -> torch.Tensor:
-    return x.float() if x.dtype in HALF else x
+def widened(x: torch.Tensor, narrow: Dtypes = HALF) -> torch.Tensor:
+    return x.float() if x.dtype in narrow else x
+
+
+def as_real(x: torch.Tensor) -> torch.Tensor:
+    """Rotary embeddings and Fourier layers view real tensors as complex ones."""
+    return torch.view_as_real(x) if x.is_complex() and not x.is_conj() else x
 
 
 @functools.cache
@@ -56,8 +72,27 @@ class Call:
         return torch.Tag.nondeterministic_seeded in self.operator.tags
 
     @property
-    def has_half(self) -> bool:
-        return any(x.dtype in HALF for x in self.inputs) or self.kwargs.get("dtype") in HALF
+    def is_matmul(self) -> bool:
+        return operator_of(self.operator) is not None
+
+    @property
+    def is_discontinuous(self) -> bool:
+        if self.family in _STEPS or self.family in _COMPARISONS or self.kwargs.get("rounding_mode"):
+            return True
+        dtype = self.args[0].dtype if self.name == "copy_" else self.kwargs.get("dtype") if self.inputs else None
+        return (
+            self.name in ("copy_", "_to_copy")
+            and dtype is not None
+            and not (dtype.is_floating_point or dtype.is_complex)
+        )
+
+    @property
+    def smooth_inputs(self) -> list[torch.Tensor]:
+        """Without those that only say on which side of a kink each element lies."""
+        return self.inputs[:1] if self.name in _BY_A_MASK else self.inputs
+
+    def has_any(self, dtypes: Dtypes) -> bool:
+        return any(x.dtype in dtypes for x in self.inputs) or self.kwargs.get("dtype") in dtypes
 
     def _written_in(self, named: dict[str, Any]) -> list[torch.Tensor]:
         return [x for name in named if name in self._written_names for x in leaves(named[name]) if torch.is_tensor(x)]
@@ -73,15 +108,15 @@ class Call:
         alone = [x for x in self.named.values() if torch.is_tensor(x)]
         return [each[output % len(each)] for each in lists] + alone
 
-    def again(self, pick: Pick = widened) -> list[torch.Tensor]:
-        """Its outputs in fp32, with `pick(x)` for each floating-point x. It writes to none of the program's tensors."""
+    def again(self, pick: Pick = widened, narrow: Dtypes = HALF) -> list[torch.Tensor]:
+        """Its outputs in fp32, with `pick(x)` for each tensor x. It writes to none of the program's tensors."""
 
         def wide(name: str, value: Any) -> Any:
             if isinstance(value, torch.dtype):
-                return torch.float32 if value in HALF else value
+                return torch.float32 if value in narrow else value
             if not isinstance(value, torch.Tensor):
                 return False if name == "half_to_float" else value
-            picked = pick(value) if is_float(value) else widened(value)
+            picked = pick(value)
             # BatchNorm's schema does not say that it writes to its running statistics.
             return picked.clone() if name in self._written_names or name.startswith("running_") else picked
 

@@ -13,18 +13,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from convcheck.formats import FP8_MANTISSA_BITS
 from convcheck.numerics.kernels import dtype_name
 from convcheck.numerics.operators import operator_of
 from convcheck.observe.measure import norm, relative_error
 from convcheck.observe.nested import leaves
-from convcheck.observe.shadow.call import Call, is_plain
+from convcheck.observe.shadow.call import FP8, Call, Finish, is_plain
 from convcheck.observe.shadow.sites import Site, Sites
-from convcheck.observe.shadow.values import Finish
 from convcheck.trace.shadow_events import Fp8, Fp8Operand
 
-_FP8 = {getattr(torch, name) for name in FP8_MANTISSA_BITS}
-_LARGEST = {torch.finfo(dtype).max for dtype in _FP8}
+_LARGEST = {torch.finfo(dtype).max for dtype in FP8}
 _CASTS = ("_to_copy", "copy")
 _KEEPS_VALUES = (*_CASTS, "mul", "div", "clone", "cat", "stack", "_unsafe_view", "constant_pad_nd", "index", "neg")
 """But for a scale, and for their order."""
@@ -52,9 +49,9 @@ class Float8:
         self._operands: dict[object, tuple[Site, _Cast]] = {}
 
     def concerns(self, call: Call) -> bool:
-        if self._casts or self._cut_off or call.kwargs.get("dtype") in _FP8 or _is_clamp_to_range(call):
+        if self._casts or self._cut_off or call.kwargs.get("dtype") in FP8 or _is_clamp_to_range(call):
             return True
-        return any(x.dtype in _FP8 for x in call.inputs)
+        return any(x.dtype in FP8 for x in call.inputs)
 
     def matmul(self, call: Call) -> str | None:
         """Notes a matmul whose operands have all been fp8, and returns the first one's dtype.
@@ -115,10 +112,10 @@ class Float8:
     def _cast_of(self, x: Any) -> _Cast | None:
         if not is_plain(x):
             return None
-        return self._casts.get(x.untyped_storage()) or (_Cast(x.dtype) if x.dtype in _FP8 else None)
+        return self._casts.get(x.untyped_storage()) or (_Cast(x.dtype) if x.dtype in FP8 else None)
 
     def _of_result(self, call: Call, sources: list[torch.Tensor], output: torch.Tensor) -> _Cast | None:
-        if call.family in _CASTS and output.dtype in _FP8 and sources[0].dtype not in _FP8:
+        if call.family in _CASTS and output.dtype in FP8 and sources[0].dtype not in FP8:
             return replace(self._measured(sources[0], output), site=self._sites.here(call.name))
         if call.family in ("add", "sub"):
             waiting = (self._differences.get(x.untyped_storage()) for x in sources)

@@ -14,11 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from convcheck.numerics.blame import Probing, theirs
 from convcheck.numerics.kernels import counted_as
 from convcheck.numerics.memory import is_out_of_memory, overwritten_at_once
-from convcheck.observe.shadow.call import Call
+from convcheck.observe.shadow.call import Call, Finish
 from convcheck.observe.shadow.changes import Changes
 from convcheck.observe.shadow.float8 import Float8
+from convcheck.observe.shadow.fp32_lane import Fp32Lane
 from convcheck.observe.shadow.sites import Sites
-from convcheck.observe.shadow.values import Finish, Values
+from convcheck.observe.shadow.store import Budget
+from convcheck.observe.shadow.values import Values
 from convcheck.observe.source import called_by_observer
 from convcheck.observe.subclasses import is_tracing
 
@@ -39,11 +41,12 @@ class ShadowMode(TorchDispatchMode):
 
     def __init__(self, on_read: Callable[[], None]) -> None:
         super().__init__()
-        self.sites = Sites()
-        self.values, self.changes = Values(self.sites), Changes(self.sites)
-        self.float8 = Float8(self.sites)
-        self.carries_values = True
-        """Lasting tensors are followed in every step. Shadows of all values cost more."""
+        self.sites, budget = Sites(), Budget()
+        self.values, self.fp32_lane = Values(self.sites, budget), Fp32Lane(self.sites, budget)
+        self.changes, self.float8 = Changes(self.sites), Float8(self.sites)
+        self.carries_values, self.carries_fp32 = True, False
+        """Whether the local lane is on, and the fp32 lane. Each costs several times the step itself."""
+        self.follows_changes = True
         self.operators = 0
         self.raised: set[str] = set()
         self.out_of_memory = False
@@ -67,16 +70,16 @@ class ShadowMode(TorchDispatchMode):
                 if (result := theirs(func.decompose, *args, **kwargs)) is not NotImplemented:
                     return result
         is_read = func is torch.ops.aten._local_scalar_dense.default
-        follows_changes = self.sites.phase not in ("set-up", "backward")
+        follows_changes = self.follows_changes and self.sites.phase not in ("set-up", "backward")
         if _is_view(func) or (called_by_observer() and not is_read):
             return theirs(func, *args, **kwargs)
 
         call = Call(func, args, kwargs)
         finishes: list[Finish] = []
         emulated = None
-        with self._apart(call):
+        with self._apart(call, self._lose_local_shadow):
             has_fp8 = self.float8.concerns(call)
-            if (self.carries_values or has_fp8) and self.sites.phase == "forward":
+            if (self.carries_values or self.carries_fp32 or has_fp8) and self.sites.phase == "forward":
                 self.sites.note_node(call.name)
             if has_fp8:
                 emulated = self.float8.matmul(call)
@@ -86,17 +89,28 @@ class ShadowMode(TorchDispatchMode):
                 finishes.append(self.values.before(call))
             if follows_changes:
                 finishes.append(self.changes.before(call))
+        finish_in_fp32 = None
+        if self.carries_fp32:
+            with self._apart(call, self.fp32_lane.cannot_follow):
+                finish_in_fp32 = self.fp32_lane.before(call) if self.fp32_lane.concerns(call) else None
         with counted_as(emulated):
             result = theirs(func, *args, **kwargs)
-        with self._apart(call):
+        with self._apart(call, self._lose_local_shadow):
             for finish in finishes:
                 finish(result)
+        if finish_in_fp32:
+            with self._apart(call, self.fp32_lane.cannot_follow):
+                finish_in_fp32(result)
         if is_read:
             self._on_read()
         return result
 
+    def _lose_local_shadow(self, call: Call) -> None:
+        self.raised.add(f"aten.{call.name}")
+        self.values.forget(call.written)
+
     @contextmanager
-    def _apart(self, call: Call) -> Iterator[None]:
+    def _apart(self, call: Call, on_error: Callable[[Call], None]) -> Iterator[None]:
         """An operator that has no fp32 form costs only its own shadow."""
         Probing.active = True
         try:
@@ -104,7 +118,6 @@ class ShadowMode(TorchDispatchMode):
                 yield
         except Exception as error:
             self.out_of_memory |= is_out_of_memory(error)
-            self.raised.add(f"aten.{call.name}")
-            self.values.forget(call.written)
+            on_error(call)
         finally:
             Probing.active = False

@@ -1,4 +1,4 @@
-"""Carries an fp32 shadow beside each value that half precision has touched.
+"""The local lane: it carries an fp32 shadow beside each value that half precision has touched.
 
 A matmul's result is taken as it is, and masks and indices come from the real values. Errors then stay local, and the
 chaos of training never enters.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,23 +16,16 @@ from torch import nn
 from convcheck.numerics.operators import HALF, Operator, operator_of
 from convcheck.observe.measure import norm
 from convcheck.observe.nested import leaves
-from convcheck.observe.shadow.call import Call, is_float, is_plain, widened
+from convcheck.observe.shadow.call import Call, Finish, is_float, is_plain, widened
 from convcheck.observe.shadow.errors import blamed, distance, roundoff
 from convcheck.observe.shadow.sinks import Sinks
 from convcheck.observe.shadow.sites import Sites
-from convcheck.observe.shadow.store import Blame, Shadow, Store
+from convcheck.observe.shadow.store import Blame, Budget, Shadow, Store
 
-Finish = Callable[[Any], None]
-"""Is given the real result, once the real operator has run."""
 Shadows = dict[int, Shadow]
 """Of a call's inputs, by their identity."""
 
-_STEPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod", "heaviside"}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
 _CHOICES = {"argmax", "argmin", "topk", "sort", "multinomial"}
-_KINKED = ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "elu")
-_BY_A_MASK = {f"{name}_backward" for name in (*_KINKED, "_prelu_kernel", "rrelu_with_noise")}
-"""Their further arguments only say on which side of a kink each element lies."""
 _NO_ARITHMETIC = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_fused_")
 """Fused optimizers compute in fp32 inside."""
 _NOISE_PERIOD = 8191
@@ -42,18 +34,17 @@ _NOISE = 0.75
 
 
 class Values:
-    def __init__(self, sites: Sites) -> None:
-        self.store, self._sites = Store(), sites
+    def __init__(self, sites: Sites, budget: Budget) -> None:
+        self.store, self._sites = Store(budget), sites
         self.sinks = Sinks(self.store, sites)
         self.weights: dict[int, str] = {}
         """While an optimizer steps, the names of its tensors by the identity of their storage."""
 
     def concerns(self, call: Call) -> bool:
-        return call.has_half or any(map(self.store.holds, call.inputs))
+        return call.has_any(HALF) or any(is_float(x) and self.store.holds(x) for x in call.inputs)
 
     def forget(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in filter(is_plain, tensors):
-            self.store.drop(tensor)
+        self.store.drop(*tensors)
 
     def before(self, call: Call) -> Finish:
         if call.operator.namespace != "aten":  # a collective or a custom kernel, which may write when it likes
@@ -72,11 +63,10 @@ class Values:
             return self._dropout(call)
         if call.is_random or is_cast_of_weights or any(word in call.name for word in _NO_ARITHMETIC):
             return lambda _: self.forget(call.written)
-        given = call.inputs[:1] if call.name in _BY_A_MASK else call.inputs
-        shadows = {id(x): shadow for x in given if (shadow := self.store.get(x))}
+        shadows = {id(x): shadow for x in call.smooth_inputs if (shadow := self.store.get(x))}
         if not shadows and call.name == "_to_copy" and call.kwargs.get("dtype") == torch.float32:
             return lambda _: None  # widening is exact, and every weight's gradient passes here
-        if _is_discontinuous(call):
+        if call.is_discontinuous:
             return self._discontinuous(call, shadows)
         exact = call.again(lambda x: shadows[id(x)].exact if id(x) in shadows else widened(x))
         noisy = call.again(lambda x: shadows[id(x)].noisy if id(x) in shadows else widened(x)) if shadows else exact
@@ -112,7 +102,7 @@ class Values:
             error = distance(output, exact)
             blame = blamed(output.dtype, error, functools.partial(distance, noisy, exact), inputs, here)
             if blame or inputs:
-                self.store.put(output, Shadow(exact, noisy, error, blame), self._sites.phase == "set-up")
+                self.store.put(output, Shadow((exact, noisy), error, blame), self._sites.phase == "set-up")
             else:
                 self.forget([output])
 
@@ -130,7 +120,7 @@ class Values:
             if can_overflow and not (call.written or call.is_random) and not exact.sum().isfinite():
                 exact, blame = call.again()[0], Blame(output.dtype, self._sites.here(call.name))
             noisy = _noise(output).mul_(exact)
-            self.store.put(output, Shadow(exact, noisy, distance(output, exact) if blame else 0.0, blame), False)
+            self.store.put(output, Shadow((exact, noisy), distance(output, exact) if blame else 0.0, blame))
 
         return finish
 
@@ -166,13 +156,6 @@ class Values:
             self.sinks.record(wrong, "integer", f"aten.{call.name}", share, 0.0)
 
         return finish
-
-
-def _is_discontinuous(call: Call) -> bool:
-    if call.family in _STEPS or call.family in _COMPARISONS or call.kwargs.get("rounding_mode"):
-        return True
-    dtype = call.args[0].dtype if call.name == "copy_" else call.kwargs.get("dtype") if call.inputs else None
-    return call.name in ("copy_", "_to_copy") and dtype is not None and not dtype.is_floating_point
 
 
 def _without_cancellation(size: float, output: torch.Tensor, *lanes: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -1,0 +1,87 @@
+"""Real runs of the shadow step's fp32 lane."""
+
+from dataclasses import replace
+
+import pytest
+from made_up import evidence, healthy, rerun
+
+from convcheck.facts.evidence import Purpose
+from convcheck.facts.loss_gap import loss_gaps
+from convcheck.judge.jobs import UNPROBED, Variation
+from convcheck.judge.run_errors import problem
+from convcheck.trace.events import Unprobed
+from convcheck.trace.shadow_events import LossInFp32
+from convcheck.trace.watch import ProbePlan
+
+LATE = Variation(steps=5, eager=True, probes=ProbePlan(shadow_steps=[1], gap_steps=[3, 4, 5]))
+
+
+def ranks_of(lab, variation=LATE, **keys):
+    jobs = lab.jobs(**keys)
+    run = jobs.rerun("shadow", jobs.suite.cases[0], variation)
+    assert problem(run) is None
+    assert run.ranks[0].probed(Unprobed) == []
+    return run.ranks
+
+
+def program(lab, command, variation=LATE, **case):
+    return ranks_of(lab, variation, reference={"command": "x"}, cases=[{"name": "x", "command": command, **case}])
+
+
+def gaps(ranks):
+    return loss_gaps(evidence(healthy(), reruns=[rerun(Purpose.PROBES, *ranks)]))
+
+
+@pytest.mark.parametrize("words", ["bf16", "fp16 accumulate", "bf16 half_weights"])
+def test_its_loss_is_that_of_an_fp32_copy_with_the_same_draws(lab, words):
+    (trace,) = program(lab, f"python coarse.py assorted {words} exact")
+    (gap,) = gaps([trace])
+    exact = sum(trace.metrics["exact"][step] for step in gap.steps) / 3
+    assert (gap.steps, gap.restarts, gap.evicted) == ([3, 4, 5], [], False)
+    assert gap.gap.mean + gap.in_fp32 == pytest.approx(sum(x.loss for x in trace.steps[2:]) / 3, rel=1e-6)
+    assert gap.in_fp32 == pytest.approx(exact, rel=1e-6)
+    assert gap.gap.error > 1e-5 * exact
+
+
+def test_it_changes_no_bit_of_the_run(lab):
+    def course(variation):
+        (trace,) = program(lab, "python coarse.py assorted bf16", variation)
+        return [(x.loss, x.gradients, x.weights, x.buffers) for x in trace.records]
+
+    assert course(LATE) == course(replace(UNPROBED, steps=5))
+
+
+@pytest.mark.parametrize("case", [{}, {"precision": "bf16", "force_amp": True}], ids=["autocast", "force_amp"])
+def test_the_places_add_up_to_the_gap(lab, case):
+    (gap,) = gaps(program(lab, "python coarse.py energy" + ("" if case else " bf16"), **case))
+    assert sum(x.gap for x in gap.costs) == pytest.approx(gap.gap.mean, rel=0.01)
+    # Rounding to a grid of 2 adds a variance of 2^2 / 12.
+    assert gap.costs[0].floor == pytest.approx(1 / 3, rel=0.4)
+    assert (gap.costs[0].place.module, gap.costs[0].place.operator) == ("2", "aten.addmm")
+
+
+def test_each_optimizer_has_a_gap_of_its_own(lab):
+    measured = gaps(program(lab, "python two_optimizers.py fp16"))
+    assert {x.optimizer: x.steps for x in measured} == {0: [3, 4, 5], 1: [3, 4, 5]}
+
+
+def test_it_follows_casts_to_fp8(lab):
+    def floor(precision):
+        keys = {"recipe": {"model": "transformer", "batch_size": 4}, "cases": [{"name": "x", "precision": precision}]}
+        return gaps(ranks_of(lab, steps=5, **keys))[0]
+
+    in_fp8 = floor("fp8")
+    assert in_fp8.costs[0].dtype == "float8_e4m3fn"
+    assert in_fp8.floor.mean > 10 * floor("bf16").floor.mean > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [None, "fsdp2"])
+def test_each_rank_measures_its_own_batch(lab, shard):
+    case = {"name": "x", "precision": "bf16", "ranks": 2, "shard": shard}
+    ranks = ranks_of(lab, steps=5, recipe={"model": "transformer", "batch_size": 8, "micro_batch": 4}, cases=[case])
+    for trace in ranks:
+        samples = trace.probed(LossInFp32)
+        assert [x.loss for x in samples] == pytest.approx([x.loss for x in trace.steps[2:]])
+        assert all(0 < abs(x.loss - x.in_fp32) < 0.01 for x in samples)
+    assert gaps(ranks)[0].restarts == (["fsdp.all_gather_copy_in"] if shard else [])
