@@ -235,7 +235,7 @@ class RepeatAfterFailure(FollowUp):
 
     def run(self, standing: Standing) -> list[Rerun]:
         last = standing.evidence.baseline.steps
-        steps = min((standing.diagnosis.failures[0].step or last) + 1, last)
+        steps = min(int(standing.diagnosis.failures[0].step or last) + 1, last)
         again = standing.reruns.rerun(Purpose.REPEAT, replace(UNPROBED, attempt=1, steps=steps))
         return [again] if again.ranks else []
 
