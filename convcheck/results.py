@@ -24,6 +24,7 @@ NoteKind = Literal[
     "intent",
     "stopped",
     "scale",
+    "range",
     "seeds",
     "files",
     "read",
@@ -86,6 +87,10 @@ class CaseResult:
     """`loss_gap` as a share of the fp32 loss. None also where the loss is near zero or changes sign."""
     loss_gap_steps: list[int] = field(default_factory=list)
     """The steps at which `loss_gap` was measured."""
+    largest_activation: float | None = None
+    """Of the fp16 values in the forward passes that were sampled. fp16 ends at 65,504. None if it had none."""
+    largest_gradient: float | None = None
+    """The same for backward, where values are multiplied by the loss scale."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]

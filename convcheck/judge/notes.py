@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from convcheck.baseline.comparison import Comparison
+from convcheck.facts import fp16_range
 from convcheck.facts.difference import final_weights
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.final_loss import worse_endings
 from convcheck.facts.headroom import safe_scales
-from convcheck.findings import scale_text, some
+from convcheck.facts.shadow import place_text
+from convcheck.findings import percent, scale_text, some
 from convcheck.formats import FORMATS
 from convcheck.results import Note
 from convcheck.suite.schema import Case
@@ -45,6 +47,18 @@ def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
     probe = next((x for x in evidence.probed(Headroom) if not x.overflows), None)
     if probe and (safe := safe_scales(evidence, probe)):
         yield Note("scale", f"At step {probe.step}, loss scales up to {scale_text(safe[1])} are safe.")
+    yield from _on_range(evidence)
+
+
+def _on_range(evidence: Evidence) -> Iterator[Note]:
+    for kind, sizes in (("activation", fp16_range.activations(evidence)), ("gradient", fp16_range.gradients(evidence))):
+        if sizes:
+            size, limit = sizes[0].largest, fp16_range.LARGEST
+            text = f"The largest fp16 {kind} was {float(f'{size:.3g}'):,g}, which is {percent(size / limit)} of"
+            text += f" {limit:,.0f} ({place_text(sizes[0].place)})."
+            if kind == "gradient" and fp16_range.is_scaled(evidence):
+                text += " That includes the loss scale, and a dynamic scale brings it near the limit on purpose."
+            yield Note("range", text)
 
 
 def _on_chance(comparison: Comparison) -> Iterator[Note]:

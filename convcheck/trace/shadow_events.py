@@ -148,4 +148,20 @@ class Fp8:
     operands: list[Fp8Operand]
 
 
-ShadowEvent = Deviation | LostChange | Shadowed | LossInFp32 | Evaluation | Lasting | Fp8
+@dataclass(kw_only=True)
+class Peak:
+    place: Place
+    size: float
+
+
+@dataclass(kw_only=True)
+class Peaks:
+    """The operators of a step that produced the largest fp16 values. Gradients still carry the loss scale."""
+
+    kind: Literal["peaks"] = "peaks"
+    step: int
+    activations: list[Peak]
+    gradients: list[Peak]
+
+
+ShadowEvent = Deviation | LostChange | Shadowed | LossInFp32 | Evaluation | Lasting | Fp8 | Peaks

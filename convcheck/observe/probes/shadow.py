@@ -31,6 +31,8 @@ _LEAST_GRADIENT = 0.01
 """Of the whole gradient's norm. A tensor with less may hold nothing but rounding, and its error counts against this."""
 _MOST_IN_EVALUATION = 200_000
 """Operators. An evaluation that has more is shadowed in part, so that the rerun ends in time."""
+_RANGE_SAMPLES = 20
+"""About so many steps, evenly spaced, have the sizes of their fp16 values measured."""
 _MOST_COSTS = 12
 """Places whose share of a step's loss gap is written to the trace."""
 
@@ -48,6 +50,7 @@ class ShadowStep(Probe):
         """Of this step's backward passes: the real loss, and the fp32 lane's."""
         self._stepping: int | None = None
         """The optimizer whose gradients are final. A line search evaluates the loss again after that."""
+        self._range_steps = range(watch.steps, 0, -max(round(watch.steps / _RANGE_SAMPLES), 1))
         self._trains_in: int | None = None
         """The process. A launcher or a DataLoader's worker must not write to the trace."""
         self._updates: dict[int, Update] = {}
@@ -163,8 +166,9 @@ class ShadowStep(Probe):
             return
         self._report()
         with self._apart():
-            for matmuls in mode.float8.taken(step):
-                self.emit(matmuls)
+            for event in (*mode.float8.taken(step), *mode.ranges.taken(step)):
+                self.emit(event)
+        mode.ranges.is_on = mode.ranges.has_seen_fp16 and step + 1 in self._range_steps
         if mode.out_of_memory:
             self.give_up(step, "the shadow step ran out of memory")
         elif step in self.plan.shadow_steps:

@@ -18,6 +18,7 @@ from convcheck.observe.shadow.call import Call, Finish
 from convcheck.observe.shadow.changes import Changes
 from convcheck.observe.shadow.float8 import Float8
 from convcheck.observe.shadow.fp32_lane import Fp32Lane
+from convcheck.observe.shadow.ranges import Ranges
 from convcheck.observe.shadow.sites import Sites
 from convcheck.observe.shadow.store import Budget
 from convcheck.observe.shadow.values import Values
@@ -43,7 +44,7 @@ class ShadowMode(TorchDispatchMode):
         super().__init__()
         self.sites, budget = Sites(), Budget()
         self.values, self.fp32_lane = Values(self.sites, budget), Fp32Lane(self.sites, budget)
-        self.changes, self.float8 = Changes(self.sites), Float8(self.sites)
+        self.changes, self.float8, self.ranges = Changes(self.sites), Float8(self.sites), Ranges(self.sites)
         self.carries_values, self.carries_fp32 = True, False
         """Whether the local lane is on, and the fp32 lane. Each costs several times the step itself."""
         self.follows_changes = True
@@ -79,8 +80,11 @@ class ShadowMode(TorchDispatchMode):
         emulated = None
         with self._apart(call, self._lose_local_shadow):
             has_fp8 = self.float8.concerns(call)
-            if (self.carries_values or self.carries_fp32 or has_fp8) and self.sites.phase == "forward":
+            needs_sites = self.carries_values or self.carries_fp32 or self.ranges.is_on or has_fp8
+            if needs_sites and self.sites.phase == "forward":
                 self.sites.note_node(call.name)
+            if self.ranges.concerns(call):
+                finishes.append(functools.partial(self.ranges.measure, call))
             if has_fp8:
                 emulated = self.float8.matmul(call)
                 finishes.append(self.float8.before(call))
