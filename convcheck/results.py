@@ -91,6 +91,14 @@ class CaseResult:
     """Of the fp16 values in the forward passes that were sampled. fp16 ends at 65,504. None if it had none."""
     largest_gradient: float | None = None
     """The same for backward, where values are multiplied by the loss scale."""
+    command: str = ""
+    """What it ran, with secrets hidden. Empty for a built-in recipe."""
+    force_amp: bool = False
+    """Whether convcheck applied `precision` from outside, to a program that trains in fp32."""
+    steps: int = 0
+    """The optimizer steps that were judged; for a log, its values."""
+    checks: list[str] = field(default_factory=list)
+    """In words, the checks that ran."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]

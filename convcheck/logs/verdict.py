@@ -78,8 +78,18 @@ def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[Bande
         not_checked=not_checked,
         precision="",
         band_used=round(max(x.band_used for x in bands), 3) if bands else None,
+        steps=len(log.losses[0]),
+        checks=_checks(log, bands),
     )
     return result.with_notes([Note("read", x) for x in (*log.notes, *(band.sensitivity for band in bands))]), bands
+
+
+def _checks(log: Log, bands: list[Banded]) -> list[str]:
+    return [
+        *(f"no inf or NaN in {x.name}" for x in (*log.losses, log.gradient) if x),
+        *(f"the shape of {x.name}" for x in (*log.losses, log.scale) if x and not names.should_rise(x.name)),
+        *(f"{x.curve.name} against the references" for x in bands),
+    ]
 
 
 def _banded(curve: Curve, theirs: list[Curve | None], earlier: list[Banded]) -> Banded:

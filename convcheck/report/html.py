@@ -14,7 +14,7 @@ from convcheck.errors import Exit
 from convcheck.facts.environment import PROVENANCE, changes
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import some
-from convcheck.report import charts, log_charts, matplotlib_import, svg, text
+from convcheck.report import charts, conclusion, log_charts, matplotlib_import, svg, text
 from convcheck.report.layers import layer_map
 from convcheck.report.lines import lines_that_lose_most
 from convcheck.report.stored import Stored
@@ -69,8 +69,7 @@ def render(results: Results, stored: Stored) -> str:
     urgent.sort(key=lambda card: card.case.outcome != "failed")
     rest = sorted((card for _, cards in suites for card in cards), key=lambda card: not card.case.findings)
     _plot([*urgent, *rest], stored)
-    # A report that could not be written is told among the problems. It does not unsettle the cases' verdict.
-    tone, verdict = _VERDICTS[replace(results, problems=[]).exit_code]
+    tone, verdict = _verdict(results)
     return (
         templates()
         .get_template("report.html")
@@ -82,10 +81,37 @@ def render(results: Results, stored: Stored) -> str:
             urgent=urgent,
             alone=len(results.cases) == 1,
             suites=suites,
+            scope=_scope,
             left_out=sum(card.left_out for card in [*urgent, *rest]),
             problems=list(dict.fromkeys([*results.problems, *stored.unreadable])),
         )
     )
+
+
+def _verdict(results: Results) -> tuple[str, str]:
+    # A report that could not be written is told among the problems. It does not unsettle the cases' verdict.
+    code = replace(results, problems=[]).exit_code
+    if code == Exit.PASSED and any(case.warnings for case in results.cases):
+        return "error", "Passed, with warnings"
+    if code == Exit.PASSED and any(map(conclusion.is_quick, results.cases)):
+        return "passed", "Passed a quick check"
+    return _VERDICTS[code]
+
+
+def _scope(suite: SuiteResult) -> dict[str, str]:
+    """What a suite's passes rest on, for the top of its section. Each card has the same for its own case."""
+    cases = [case for case in suite.cases if case.outcome == "passed" and case.checks]
+    commands = list(dict.fromkeys(case.command for case in cases if case.command))
+    counts = Counter(check for case in cases for check in text.checks(case))
+    rows = {
+        "Command" if len(commands) == 1 else "Commands": some(commands, 3),
+        "Values judged" if suite.of_logs else "Steps judged": some(
+            [f"{x:,}" for x in sorted({x.steps for x in cases})]
+        ),
+        "Checks that ran": ", ".join(check for check, count in counts.items() if count == len(cases)),
+        "In some cases also": ", ".join(check for check, count in counts.items() if count < len(cases)),
+    }
+    return {name: words for name, words in rows.items() if words}
 
 
 def _plot(cards: list[_Card], stored: Stored) -> None:
@@ -141,6 +167,6 @@ def templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(text=text, svg=svg, some=some, title=charts.title)
+    environment.globals.update(text=text, svg=svg, conclusion=conclusion, some=some, title=charts.title)
     environment.filters.update(percent=svg.percent)
     return environment

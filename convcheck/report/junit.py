@@ -51,8 +51,8 @@ def _case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
         )
         verdict.text = defused(text.account(suite.name, case))  # GitLab reads only the body
         element.result = [verdict]
-    elif case.findings:
-        lines.insert(0, text.account(suite.name, case))
+    else:
+        lines.insert(0, text.account(suite.name, case) if case.findings else text.sentence(case))
     lines = list(map(defused, lines))
     if case.outcome == "failed" and case.folder and (plot := out / case.folder / names.PLOT).exists():
         # CI servers resolve it against the workspace, which is where they run commands.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from convcheck.baseline.change import Change
-from convcheck.report import text
+from convcheck.report import conclusion, text
 from convcheck.results import Results
 
 MOST_BYTES = 1_000_000  # GitHub drops a job summary of over 1 MiB
@@ -53,15 +53,17 @@ def _parts(results: Results) -> Iterator[str]:
     for suite in results.suites:
         if suite.baseline_problem:
             yield _fenced(suite.baseline_problem)
-        for case in text.needing_attention(suite):
+        for case in [*text.needing_attention(suite), *text.passed_with_warnings(suite)]:
             yield _fenced(text.account(suite.name, case))
     for suite in results.suites:
         yield f"### {escaped(suite.name)}\n\n" + "".join(f"{escaped(note)}\n\n" for note in text.footnotes(suite))
-        yield _head("Case", "Outcome", "Ran as", "Band used", "Seconds", "Remarks")
+        yield _head("Case", "Outcome", "Ran as", "Band used", "Loss gap", "Seconds", "Remarks")
         for case in suite.cases:
-            remarks = text.in_brief(suite, case)
-            yield _row(case.name, case.outcome, case.ran_as, text.band_used(case), f"{case.seconds:.1f}", remarks)
+            figures = text.band_used(case), conclusion.gap(case), f"{case.seconds:.1f}"
+            yield _row(case.name, case.outcome, case.ran_as, *figures, text.in_brief(suite, case))
         yield "\n"
+        for case in (x for x in suite.cases if x.outcome == "passed" and not x.warnings):
+            yield f"Case {escaped(text.clipped(f'{case.name}: {text.sentence(case)}'))}\n\n"
 
 
 def change(suite: str, change: Change) -> str:

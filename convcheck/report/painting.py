@@ -130,7 +130,7 @@ def _panel(axes: Axes, drawing: Drawing, panel: Panel) -> None:
         axes.axvspan(chart.stopped_after + 0.5, drawing.edges[1], **_STOPPED)
     for outline in panel.band:
         axes.fill(*zip(*outline, strict=True), **_BAND)
-    for lines, style in ((panel.theirs, _THEIRS), (panel.ours, _OURS)):
+    for lines, style in ((panel.ours, _OURS), (panel.theirs, _THEIRS)):
         for line in lines:
             _plot(axes, line, **style)
     _plot(axes, panel.dots, marker="o", linestyle="", **_OURS)

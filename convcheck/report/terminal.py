@@ -1,4 +1,4 @@
-"""Results on a terminal: a table for each suite, then each failure in full."""
+"""Results on a terminal: a table for each suite, a sentence for each pass, then each failure in full."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from convcheck.report import charts, names, sparkline, text
+from convcheck.report import charts, conclusion, names, sparkline, text
 from convcheck.report.screen import STYLES, say, table
 from convcheck.report.stored import Stored
 from convcheck.results import CaseResult, Results, SuiteResult
@@ -19,9 +19,13 @@ def show(screen: Console, results: Results, out: Path) -> None:
         screen.print()
         _overview(screen, suite)
     for suite in results.suites:
+        for at, case in enumerate(x for x in suite.cases if x.outcome == "passed" and not x.warnings):
+            say(screen, "\n" * (at == 0) + f"PASSED {text.label(suite.name, case.name)}", f"bold {STYLES['passed']}")
+            say(screen, f"  {text.sentence(case)}")
+    for suite in results.suites:
         if suite.baseline_problem:
             say(screen, f"\n{suite.baseline_problem}", "red")
-        for case in [*(x for x in suite.cases if x.outcome == "passed" and x.warnings), *text.needing_attention(suite)]:
+        for case in [*text.passed_with_warnings(suite), *text.needing_attention(suite)]:
             first, *rest = text.account(suite.name, case).split("\n")
             say(screen, f"\n{first}", f"bold {STYLES[case.outcome]}")
             if case.outcome == "failed" and screen.encoding.startswith("utf"):
@@ -49,13 +53,16 @@ def _overview(screen: Console, suite: SuiteResult) -> None:
             case.outcome,
             case.ran_as,
             text.band_used(case),
+            conclusion.gap(case),
             f"{case.seconds:.1f} s",
             text.in_brief(suite, case),
         )
         for case in suite.cases
     ]
-    head = suite.name, "outcome", "ran as", "band used", "time", ""
-    shown = [0, 1, 3, 5] if suite.of_logs else range(len(head))
+    head = suite.name, "outcome", "ran as", "band used", "loss gap", "time", ""
+    has_gaps = any(case.loss_gap is not None for case in suite.cases)
+    left_out = {"ran as", "loss gap", "time"} if suite.of_logs else set() if has_gaps else {"loss gap"}
+    shown = [at for at, name in enumerate(head) if not at or name not in left_out]
     table(screen, [head[at] for at in shown], [[row[at] for at in shown] for row in rows])
     for note in text.footnotes(suite):
         say(screen, note, "dim")

@@ -6,6 +6,7 @@ import re
 
 from convcheck.causes import traits
 from convcheck.findings import Finding, some, step_text
+from convcheck.report import conclusion
 from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 # What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
@@ -61,6 +62,10 @@ def headline(case: CaseResult) -> str:
     return lead
 
 
+def sentence(case: CaseResult) -> str:
+    return one_line(conclusion.sentence(case))
+
+
 def further_warnings(case: CaseResult) -> list[Finding]:
     """Without the one that --strict has made the reason for an error."""
     return [x for x in case.warnings if not (x.seen and case.reason and case.reason.startswith(x.seen))]
@@ -75,12 +80,18 @@ def _together(findings: list[Finding]) -> str:
 def details(case: CaseResult) -> list[str]:
     """The lines under the headline: one cause in full, with its echoes folded under it."""
     lines = case.reason.split("\n")[1:] if case.reason else []
+    if case.outcome == "passed":
+        lines.append(sentence(case))
     if case.failures:
         lines += case.failures[0].message.split("\n")
     lines += [f"Also {title(x)}: {x.message.partition(chr(10))[0]}" for x in case.failures[1:]]
     warnings = further_warnings(case)
     for name in dict.fromkeys(map(title, warnings)):
         lines.append(f"Warning, {name}: {_together([x for x in warnings if title(x) == name])}")
+    if case.outcome != "passed" or case.failures:  # a pass has its gap in its sentence
+        lines += filter(None, [conclusion.gap_in_full(case)])
+    if case.outcome != "passed":
+        lines += filter(None, [sentence(case)])
     lines += case.notes_of("history")
     if case.outcome in ("failed", "error") and case.reproduce:
         lines.append(f"Reproduce: {one_line(case.reproduce)}")
@@ -108,9 +119,15 @@ def ran_on(case: CaseResult) -> str:
     return " ".join(parts)
 
 
+def checks(case: CaseResult) -> list[str]:
+    return case.checks + ["the loss gap"] * (case.loss_gap is not None)
+
+
 def remarks(case: CaseResult) -> list[str]:
     """What ran, and what was not checked."""
-    lines = list(filter(None, [ran_as(case), ran_on(case)]))
+    command = case.command and f"Command: {case.command}"
+    checked = f"Checked: {', '.join(checks(case))}." if checks(case) else ""
+    lines = list(filter(None, [command, checked, ran_as(case), ran_on(case)]))
     lines += [*case.notes, *(f"Not checked: {x.check} ({x.reason})." for x in case.not_checked)]
     return [one_line(line) for line in lines]
 
@@ -123,6 +140,10 @@ def needing_attention(suite: SuiteResult) -> list[CaseResult]:
             told.add(case.reason)
             errors.append(case)
     return [case for case in suite.cases if case.outcome == "failed"] + errors
+
+
+def passed_with_warnings(suite: SuiteResult) -> list[CaseResult]:
+    return [case for case in suite.cases if case.outcome == "passed" and case.warnings]
 
 
 def share(used: float) -> str:

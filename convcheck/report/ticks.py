@@ -17,7 +17,9 @@ _THOUSANDS = EngFormatter(sep="", usetex=False, useMathText=False)
 
 
 def for_values(axis: Axis) -> Ticks:
-    locator = LogLocator(numticks=5) if axis.kind == "log" else MaxNLocator(6, steps=_ROUND)
+    locator: Locator = MaxNLocator(6, steps=_ROUND)
+    if axis.kind == "log":  # under three decades, powers of ten alone may give a single label
+        locator = LogLocator(subs=(1, 3), numticks=9) if axis.high < 1e3 * axis.low else LogLocator(numticks=5)
     return {x: _number(x) for x in _within(locator, axis.low, axis.high)}
 
 

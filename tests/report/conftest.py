@@ -125,6 +125,11 @@ def any_results(any_text):
         band_used=st.none() | st.floats(0, allow_infinity=True),
         environment=facts,
         reproduce=any_text,
+        precision=st.sampled_from(["", "fp32", "bf16", "fp16"]),
+        force_amp=st.booleans(),
+        command=any_text,
+        checks=few(any_text),
+        loss_gap=st.none() | st.floats(),
     )
     cases = st.builds(CaseResult.with_notes, cases, few(st.builds(Note, st.sampled_from(get_args(NoteKind)), any_text)))
     suites = st.builds(

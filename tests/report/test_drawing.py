@@ -83,6 +83,7 @@ def test_any_numbers_stay_in_the_frame(any_series, data, kind):
         ("signal", [-0.25, 0.25], "-0.2 -0.1 0 0.1 0.2"),
         ("signal", [0.9e6, 3.1e6], "1e6 1.5e6 2e6 2.5e6 3e6"),
         ("signal", [5e-5, 0.2], "1e-4 0.001 0.01 0.1"),
+        ("signal", [0.15, 9], "0.3 1 3"),
         ("signal", [np.nan, np.nan], ""),
         ("scale", [1, 4], "2^-1 1 2^1 2^2 2^3"),
         ("scale", [np.nan, np.nan], ""),
