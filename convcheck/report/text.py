@@ -120,7 +120,8 @@ def ran_on(case: CaseResult) -> str:
 
 
 def checks(case: CaseResult) -> list[str]:
-    return case.checks + ["the loss gap"] * (case.loss_gap is not None)
+    measured = {"the loss gap": case.loss_gap, "fp16's range": case.largest_activation}
+    return case.checks + [name for name, figure in measured.items() if figure is not None]
 
 
 def remarks(case: CaseResult) -> list[str]:
@@ -179,11 +180,12 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
 
 
 def footnotes(suite: SuiteResult) -> list[str]:
-    """What many of its cases say alike, once."""
+    """The notes under its table. What many of its cases say alike is said once."""
     lines = [*map(ran_on, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
         lines.append(one_line(f"Changes to files by relative paths were discarded, in: {some(writers, 3)}."))
-    lines += [one_line(f"{x.name}: {' '.join(x.notes_of('read'))}") for x in suite.cases if x.notes_of("read")]
+    own = {case.name: case.notes_of("read", "range") for case in suite.cases}
+    lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in own.items() if notes]
     if suite.fresh_baseline:
         lines.append(FRESH)
     return list(dict.fromkeys(filter(None, lines)))

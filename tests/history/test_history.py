@@ -108,6 +108,14 @@ def test_a_damaged_record_is_skipped_with_a_warning(tmp_path, content, words):
     assert len(caught) == 1
 
 
+def test_a_record_with_no_reason_and_no_list_of_cases_opens(tmp_path):
+    case = {"suite": "suite", "case": "case", "outcome": "error"}
+    content = {"started": "2026-03-01T00:00:00Z", "cases": [case], "format": 1}
+    (tmp_path / "20260301T000000Z-00000000.json").write_text(json.dumps(content))
+    page = nights.page(nights.Overview(records.read_all(tmp_path)))
+    assert "<h1>Red" in page and "reason was not recorded" in page
+
+
 def test_the_page_plots_each_measure_and_keeps_names_as_text():
     every = recorded(*(replace(x, case="<script>") for x in (GREEN, GREEN, RED)))
     page = nights.page(nights.Overview(every))

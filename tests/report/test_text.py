@@ -86,6 +86,11 @@ def test_discarded_writes_are_one_footnote():
     assert text.footnotes(suite) == ["Changes to files by relative paths were discarded, in: a, b."]
 
 
+def test_fp16s_range_is_a_footnote_of_its_case():
+    cases = [CaseResult("a", "passed").with_notes([Note("range", "Near 65,504.")]), CaseResult("b", "passed")]
+    assert text.footnotes(SuiteResult("s", "s.yaml", cases)) == ["a: Near 65,504."]
+
+
 def test_a_long_remark_ends_between_words():
     case = CaseResult("c", "error", reason="lengthiest " * 30)
     assert set(text.in_brief(SuiteResult("s", "s.yaml", [case]), case).split()) == {"lengthiest", "..."}
