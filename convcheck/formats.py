@@ -50,6 +50,8 @@ TWIN_FORMATS = tuple(dict.fromkeys(each.band for each in _TABLE if each.band))
 HALF_DTYPES = tuple(each.dtype for each in _TABLE if each.is_half)
 SCALED = {each.dtype: each for each in _TABLE if each.needs_scale}
 FP8_MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e4m3fnuz": 3, "float8_e5m2": 2, "float8_e5m2fnuz": 2}
+MAX_LOSS_GAP = 0.02
+"""The share of the loss that a format may cost by default. docs/shadow-step.md says how it was chosen."""
 
 
 def name_of(dtype: str) -> str:

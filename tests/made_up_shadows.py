@@ -1,6 +1,9 @@
 """Made-up events of the shadow step."""
 
-from convcheck.trace.shadow_events import Deviation, LostChange, Place
+from made_up import evidence, healthy, rerun
+
+from convcheck.facts.evidence import Purpose
+from convcheck.trace.shadow_events import Deviation, LossInFp32, LostChange, Place, RoundingCost
 
 BF16 = 2.0**-8
 """Its roundoff."""
@@ -20,3 +23,25 @@ def lost_change(lost, **fields):
     """Unless `fields` say otherwise, the only change that the optimizer makes to bf16 weights."""
     usual = {"step": 1, "tensor": "head.bias", "role": "weights", "dtype": "bfloat16", "share": 1.0}
     return LostChange(lost=lost, **usual | {"place": place(30, "aten.add_", "optimizer", None)} | fields)
+
+
+def rounding_cost(gap, module="head", floor=None):
+    floor = gap if floor is None else floor
+    return RoundingCost(
+        place=place(12, "aten.addmm", module=module), dtype="bfloat16", gap=gap, floor=floor, has_matmul=True
+    )
+
+
+def loss_in_fp32(step, gap, floor=None, in_fp32=1.0, scale=1.0, **fields):
+    """Unless `fields` say otherwise, all of the gap is a floor, and comes from `head`."""
+    floor = (gap if floor is None else floor) * scale
+    usual = {"optimizer": 0, "floor": floor, "costs": [rounding_cost(gap * scale, floor=floor)]}
+    return LossInFp32(step=step, loss=(in_fp32 + gap) * scale, in_fp32=in_fp32 * scale, **usual | fields)
+
+
+def with_gap(gap, floor=None, noise=0.0, run=None, max_loss_gap=0.02, reruns=(), **fields):
+    """Evidence of a bf16 run whose last eight steps have that gap on average, and lie `noise` above and below it."""
+    floor = gap if floor is None else floor
+    samples = [loss_in_fp32(step, gap + noise * (-1) ** step, floor, **fields) for step in range(13, 21)]
+    shadowed = rerun(Purpose.PROBES, healthy("bf16").with_probes(*samples))
+    return evidence(run or healthy("bf16"), reruns=[shadowed, *reruns], max_loss_gap=max_loss_gap)

@@ -27,7 +27,9 @@ def ratios(folder: Path) -> Iterator[Ratio]:
         with opened(Placement("cpu", threads=1)) as machine:
             jobs = Jobs(load(folder / "large.yaml"), machine, folder / f"runs{at}")
             first = jobs.rerun("run", jobs.suite.cases[0], Variation())
-            again = jobs.rerun("probe", jobs.suite.cases[0], shadow_variation(first.ranks[0], logs_all=False))
+            again = jobs.rerun(
+                "probe", jobs.suite.cases[0], shadow_variation(first.ranks[0], False, jobs.suite.cases[0].precision)
+            )
         for rows, name, run in ((own, "with probes", first), (shadow, "in the shadow step's rerun", again)):
             if reason := problem(run):
                 sys.exit(reason)

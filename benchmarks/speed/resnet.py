@@ -100,7 +100,7 @@ def watching(folder: Path) -> Iterator[Ratio]:
         for _ in range(ROUNDS):
             with ThreadPoolExecutor(2) as pool:
                 bare, watched = pool.map(lambda mode: _train(jobs.of(case), mode), ("bare", "observed"))
-            shadow = _train(jobs.of(case, shadow_variation(watched["traces"][0], logs_all=True)), "observed")
+            shadow = _train(jobs.of(case, shadow_variation(watched["traces"][0], True, case.precision)), "observed")
             steps.append(Ratio("An ordinary watched step ÷ a bare one, ResNet-50", _step(watched), _step(bare), 1.05))
             name = "A watched case with all probes and the shadow step ÷ a bare one, ResNet-50"
             wholes.append(Ratio(name, watched["total"] + shadow["total"], bare["total"], 1.5))

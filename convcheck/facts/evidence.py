@@ -15,6 +15,7 @@ from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
 from convcheck.facts.half_weights import on_its_grid
 from convcheck.findings import NotChecked
+from convcheck.formats import MAX_LOSS_GAP
 from convcheck.trace.early import Samples, samples_of
 from convcheck.trace.events import Step, Unprobed
 from convcheck.trace.merge import merged
@@ -85,6 +86,7 @@ class Evidence:
     reruns: tuple[Rerun, ...] = ()
     confirmed: list[tuple[str, int, bool]] | None = None
     """In place of confirming reruns, what they confirmed: each departure's signal and step, and if it is a drift."""
+    max_loss_gap: float = MAX_LOSS_GAP
 
     def with_reruns(self, reruns: list[Rerun]) -> Evidence:
         extended = replace(self, reruns=(*self.reruns, *reruns))

@@ -7,12 +7,18 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from convcheck.facts.evidence import Evidence
+import numpy as np
+
+from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import LossInFp32, RoundingCost
+from convcheck.trace.signals import LOSS, signals_of
 
 _CONFIDENCE = 0.995
 """One-sided. Steps in a row have nearly the same weights, so their gaps are not quite independent."""
+_GOOD_PART = 0.25
+_SAME_LOSS = 1e-3
+"""Relative. Sums in another order move an fp32 loss by less."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class LossGap:
     """The case's own, at every step."""
     is_positive: bool
     """Whether the loss stays above zero. If not, its size may be no more than an arbitrary constant."""
+    is_cross_entropy: bool
     costs: list[RoundingCost]
     """The mean for each module and line, the largest first."""
     restarts: list[str]
@@ -64,6 +71,11 @@ class LossGap:
     @property
     def share(self) -> float | None:
         return self.gap.mean / self.in_fp32 if self.is_positive else None
+
+    @property
+    def has_floor(self) -> bool:
+        """Whether curvature accounts for a good part of the gap."""
+        return self.floor.exceeds(0) and self.floor.mean > _GOOD_PART * self.gap.mean
 
 
 def loss_gaps(evidence: Evidence) -> list[LossGap]:
@@ -74,6 +86,15 @@ def loss_gaps(evidence: Evidence) -> list[LossGap]:
             by_optimizer[sample.optimizer][sample.step].append(sample)
     gaps = [_over_steps(evidence, optimizer, steps) for optimizer, steps in by_optimizer.items()]
     return sorted(gaps, key=lambda x: (-(x.share or 0), x.optimizer))
+
+
+def differs_in_fp32(evidence: Evidence) -> bool:
+    """Whether the case, run in fp32, was seen to train otherwise than the reference. The format cannot explain that."""
+    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None:
+        return False
+    own, reference = signals_of(in_fp32.ranks, evidence.baseline.steps), evidence.baseline.signals
+    losses = (name for name in reference if name.family == LOSS and name in own)
+    return not all(np.allclose(own[name], reference[name], _SAME_LOSS, 0, equal_nan=True) for name in losses)
 
 
 def _unscaled(trace: Trace) -> list[LossInFp32]:
@@ -101,8 +122,9 @@ def _over_steps(evidence: Evidence, optimizer: int, steps: dict[int, list[LossIn
         gap=Estimate.of([statistics.fmean(x.loss - x.in_fp32 for x in ranks) for ranks in steps.values()]),
         floor=Estimate.of([statistics.fmean(x.floor for x in ranks) for ranks in steps.values()]),
         in_fp32=statistics.fmean(in_fp32),
-        losses=losses,
-        is_positive=min([*in_fp32, *losses]) > 0,
+        losses=losses or in_fp32,
+        is_positive=min([*in_fp32, *losses]) >= 0 and max(in_fp32) > 0,
+        is_cross_entropy=any(x.is_cross_entropy for x in samples),
         costs=_mean_costs(samples),
         restarts=sorted({name for x in samples for name in x.restarts}),
         evicted=any(x.evicted for x in samples),

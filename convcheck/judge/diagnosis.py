@@ -22,6 +22,7 @@ from convcheck.checks import (
     fp16_range,
     held_out,
     kernels,
+    loss_gap,
     mode,
     optimizer_steps,
     parameters,
@@ -41,6 +42,7 @@ from convcheck.facts.batches import compare
 from convcheck.facts.compiler import miscompiled_step
 from convcheck.facts.environment import changes
 from convcheck.facts.evidence import Evidence
+from convcheck.facts.loss_gap import differs_in_fp32
 from convcheck.facts.parting import Phase, parting
 from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found
 
@@ -48,6 +50,8 @@ _RESUME_SHOWS_WITHIN = 5
 """Steps. Lost state shows at once in what is checked exactly, and within a few steps in the bands."""
 _EXPLAIN_ALL = ("init-order", "nondeterministic", "recipe-unstable", "duplicate-noise")
 """Their step is where they became plain. They hold of the whole run."""
+FROM_ROUNDING = ("gradient-direction", "update-direction", "held-out", "curve", "no-progress")
+"""What rounding that costs too much can also cause. It multiplies no gradient or update by a common factor."""
 _OF_THE_FORWARD = {
     "starting-weights": "the starting weights",
     "data": "the inputs of the first module that runs",
@@ -59,6 +63,7 @@ class Tier(Enum):
     INVARIANT = "holds for any seed and any length of run, and is never intended"
     EXACT = "compares with the reference, or rests on a probe"
     BANDS = "needs the bands"
+    COST = "measures what the format costs, which says nothing of whether the program also has a bug"
     NO_BANDS = "stands in for the bands where they do not hold"
     NO_TWINS = "is otherwise a part of what needs the bands"
 
@@ -94,11 +99,12 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (directions.check, Tier.BANDS),
     (curve.check, Tier.BANDS),
     (held_out.check, Tier.EXACT),
+    (loss_gap.check, Tier.COST),
     (stability.blow_up, Tier.NO_BANDS),
     (curve.progress, Tier.NO_TWINS),
 )
-WHOLE_RUN = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS)
-WITHOUT_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.NO_BANDS, Tier.NO_TWINS)
+WHOLE_RUN = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS, Tier.COST)
+WITHOUT_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.NO_BANDS, Tier.NO_TWINS, Tier.COST)
 WITHOUT_BANDS = (Tier.INVARIANT, Tier.NO_BANDS)
 
 
@@ -107,7 +113,9 @@ class Diagnosis:
     findings: list[Finding]
     not_checked: list[NotChecked]
     fails_exactly: bool
-    """Whether a failure stands without the bands."""
+    """Whether a fault of the program stands without the bands."""
+    costs_too_much: bool = False
+    """Whether the loss gap fails it. The bands must still look for a bug."""
 
     @property
     def failures(self) -> list[Finding]:
@@ -127,6 +135,8 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
         for x, tier in said
         if isinstance(x, Finding) and (tier is Tier.INVARIANT or x.cause not in evidence.intended)
     ]
+    cost = next((x for x, tier in certain if tier is Tier.COST), None)
+    certain = [(x, tier) for x, tier in certain if tier is not Tier.COST]
     findings = [finding for finding, _ in certain]
     shown = {x.cause for x in findings if traits(x.cause).from_bands and x.severity == "failure"}
     for suspect in (x for x, _ in said if isinstance(x, Suspect) and x.finding.cause not in evidence.intended):
@@ -136,6 +146,8 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
             findings.append(replace(suspect.finding, severity="warning"))
     findings = ordered(findings + _after_resume(findings, evidence))
     findings = _earliest_first(findings, [x for x, tier in certain if tier is not Tier.BANDS])
+    if cost:
+        findings = _with_cost(findings, cost, [x for x, _ in certain], evidence)
     not_checked = list(dict.fromkeys(x for x, _ in said if isinstance(x, NotChecked)))
     if miscompiled_step(evidence):  # shown by experiment, which outranks any symptom
         findings.sort(key=lambda x: not traits(x.cause).by_experiment)
@@ -149,7 +161,25 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
         findings,
         not_checked,
         any(x.severity == "failure" and tier is not Tier.BANDS for x, tier in certain),
+        cost is not None and cost.severity == "failure",
     )
+
+
+def _with_cost(findings: list[Finding], cost: Finding, certain: list[Finding], evidence: Evidence) -> list[Finding]:
+    """The cost of the format goes after every bug, and before the symptoms that it explains."""
+    same = next((x for x in findings if x.cause == cost.cause), None)
+    is_placed = same is not None and bool(same.where or same.source)
+    if cost.severity == "warning":
+        if same is None:
+            return [*findings, cost]
+        placed = same if is_placed else replace(same, where=cost.where, source=cost.source).with_remarks(str(cost.seen))
+        return [placed if x is same else x for x in findings]
+    if same and is_placed and same.severity == "failure" and same in certain:  # a line that loses precision needlessly
+        return findings
+    others = [x for x in findings if x is not same]
+    symptoms = () if differs_in_fp32(evidence) else FROM_ROUNDING
+    bugs = [x for x in others if x.severity == "failure" and x.cause not in symptoms]
+    return [*bugs, cost, *(x for x in others if x not in bugs)]
 
 
 def ordered(findings: list[Finding]) -> list[Finding]:

@@ -17,7 +17,7 @@ from convcheck.facts.replay_plan import replay_plan
 from convcheck.facts.skips import hopeless_skips
 from convcheck.formats import FORMATS, band_format
 from convcheck.judge import record
-from convcheck.judge.diagnosis import Diagnosis, diagnose
+from convcheck.judge.diagnosis import FROM_ROUNDING, Diagnosis, diagnose
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
@@ -90,7 +90,10 @@ class DeferredProbes(FollowUp):
 
 
 class ShadowRerun(FollowUp):
-    """Holds the case's low-precision operators to fp32: in two steps, in its evaluations, and in lasting tensors."""
+    """Holds the case's low-precision operators to fp32: in two steps, in its evaluations, and in lasting tensors.
+
+    The same run goes on to the last steps, and measures the loss gap there.
+    """
 
     def is_needed(self, standing: Standing) -> bool:
         case = standing.reruns.case
@@ -98,7 +101,7 @@ class ShadowRerun(FollowUp):
 
     def run(self, standing: Standing) -> list[Rerun]:
         case = standing.reruns.case
-        variation = shadow_variation(standing.evidence.trace, case.command is None, in_fp8=case.precision == "fp8")
+        variation = shadow_variation(standing.evidence.trace, case.command is None, case.precision)
         return [replace(standing.reruns.rerun(Purpose.PROBES, variation), due=True)]
 
 
@@ -190,6 +193,17 @@ class InFp32(FollowUp):
         return [rerun] if not rerun.problem and is_really_fp32(rerun.ranks) else []
 
 
+class BesideLossGap(InFp32):
+    """Runs in fp32 a case that has too large a loss gap and also leaves its bands, to see whether it has a bug too."""
+
+    only_explains = False
+
+    def is_needed(self, standing: Standing) -> bool:
+        diagnosis = standing.diagnosis
+        has_both = diagnosis.costs_too_much and any(x.cause in FROM_ROUNDING for x in diagnosis.failures)
+        return has_both and standing.evidence.rerun(Purpose.FP32) is None
+
+
 def twin_variations(first: TwinId, count: int) -> list[Variation]:
     return [replace(UNPROBED, twin=replace(first, index=index), eager=bool(first.fp8)) for index in range(count)]
 
@@ -204,7 +218,7 @@ class FinalLoss(FollowUp):
     def is_needed(self, standing: Standing) -> bool:
         evidence = standing.evidence
         is_open = "precision-loss" not in evidence.intended and bool(evidence.trace.applied and self._endings(evidence))
-        return is_open and not standing.diagnosis.fails_exactly
+        return is_open and not (standing.diagnosis.fails_exactly or standing.diagnosis.costs_too_much)
 
     def run(self, standing: Standing) -> list[Rerun]:
         evidence, twin = standing.evidence, standing.reruns.twin
@@ -300,6 +314,7 @@ FOLLOW_UPS = (
     RequestedRepeat(),
     Partner(),
     *OF_INSTABILITY,
+    BesideLossGap(),
     FinalLoss(),
     RepeatAfterFailure(),
     Confirming(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from convcheck.formats import FORMATS
 from convcheck.judge.jobs import Variation
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Evaluation, Lasting
@@ -13,16 +14,16 @@ _GAP_SAMPLES = 8
 """Steps. Their batches give the loss gap its standard error."""
 
 
-def shadow_variation(trace: Trace, logs_all: bool, in_fp8: bool = False, with_gap: bool = False) -> Variation:
+def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> Variation:
     """With `logs_all`, all that an evaluation computes is logged, and so has bands."""
     evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
     last = trace.applied[:_SHADOWED_UPDATES][-1].step
     # An average may start late, updates shrink, and a scale of fp8's goes stale.
-    if in_fp8 or any(x.half_copies for x in trace.probed(Lasting)):
+    if precision == "fp8" or any(x.half_copies for x in trace.probed(Lasting)):
         last = trace.applied[-1].step
     steps = max([last, *evaluations])
     last_applied = max(x.step for x in trace.applied if x.step <= steps)
-    gap_steps = _late_steps(trace) if with_gap else []
+    gap_steps = _late_steps(trace) if FORMATS[FORMATS[precision].within or precision].is_half else []
     plan = ProbePlan(shadow_steps=sorted({1, last_applied}), shadow_evaluations=[0, *evaluations], gap_steps=gap_steps)
     return Variation(steps=max([steps, *gap_steps]), eager=True, probes=plan)
 

@@ -78,6 +78,7 @@ class RoundingCost:
     gap: float
     floor: float
     """The part of `gap` that comes from the loss's curvature. The rest has a random sign."""
+    has_matmul: bool
 
 
 @dataclass(kw_only=True)
@@ -92,6 +93,8 @@ class LossInFp32:
     floor: float
     """The sum over all places. `costs` has only the largest."""
     costs: list[RoundingCost]
+    is_cross_entropy: bool = False
+    """Whether the forward pass had the operators of one."""
     restarts: list[str] = field(default_factory=list)
     """The operators after which the lane started afresh from the real values, so that earlier rounding is left out."""
     evicted: bool = False

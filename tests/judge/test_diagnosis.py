@@ -3,7 +3,7 @@ import pkgutil
 
 import pytest
 from made_up import INPUTS, RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
-from made_up_shadows import deviation, lost_change
+from made_up_shadows import deviation, lost_change, with_gap
 
 from convcheck import checks
 from convcheck.facts.evidence import Purpose
@@ -216,3 +216,34 @@ def test_what_could_not_be_ruled_out_is_said_with_a_vague_cause_at_the_first_ste
 )
 def test_a_suspect_leads_only_what_it_could_have_caused(probe, part, since, leader):
     assert causes(healthy().with_probes(probe).multiply(part, 0.5, since))[0] == (leader, "failure")
+
+
+def beside_a_gap(run, gap=0.5, **options):
+    return [(x.cause, x.severity) for x in diagnose(with_gap(gap, run=run, **options)).findings]
+
+
+def test_a_loss_gap_fails_a_case_without_ending_the_search_for_a_bug():
+    diagnosis = diagnose(with_gap(0.5))
+    assert [x.cause for x in diagnosis.failures] == ["precision-loss"]
+    assert diagnosis.costs_too_much and not diagnosis.fails_exactly and not diagnosis.is_decided
+
+
+def test_a_loss_gap_goes_after_a_bug():
+    gap = ("precision-loss", "failure")
+    assert beside_a_gap(at_another_rate(healthy("bf16"), since=18)) == [("schedule", "failure"), gap]
+    assert beside_a_gap(healthy("bf16").multiply("gradients", 2))[:2] == [("gradient-scale", "failure"), gap]
+
+
+def test_a_loss_gap_goes_before_a_curve_unless_that_departs_in_fp32_too():
+    gap, curve = ("precision-loss", "failure"), ("curve", "failure")
+    assert beside_a_gap(departing(healthy("bf16")), reruns=[rerun(Purpose.FP32, healthy())]) == [gap, curve]
+    assert beside_a_gap(departing(healthy("bf16")), reruns=[rerun(Purpose.FP32, departing())]) == [curve, gap]
+    assert beside_a_gap(departing(healthy("bf16")), gap=0.01) == [curve, ("precision-loss", "warning")]
+
+
+def test_a_line_that_loses_precision_goes_before_the_gap_that_it_causes():
+    def lead(error):
+        return diagnose(with_gap(0.5, run=healthy("bf16").with_probes(deviation(error, sink="gradient")))).findings
+
+    assert [(x.step, x.severity) for x in lead(0.5)] == [(1, "failure")]
+    assert [(x.step, x.severity) for x in lead(0.05)] == [(13, "failure")]

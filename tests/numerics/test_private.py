@@ -47,7 +47,7 @@ def test_every_private_name_that_the_observer_uses_is_listed(repository):
     [
         pytest.param(
             *("torch._C._current_autograd_node", "fp16 bad_log", "non-finite"),
-            ["origin of the inf or NaN", "precision-loss"],
+            ["origin of the inf or NaN", "precision-loss", "loss-gap"],
             marks=pytest.mark.slow,
         ),
         ("torch.utils._python_dispatch._disable_current_modes", "bf16", None, ["kernel-mismatch"]),

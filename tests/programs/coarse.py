@@ -3,6 +3,7 @@
 With `exact`, each step also logs its loss in fp32, computed by a copy of the model with the same random draws.
 """
 
+import contextlib
 import copy
 import itertools
 import sys
@@ -59,10 +60,13 @@ def classes():
 class Bigrams(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(32, 32), nn.Linear(32, 32)
+        self.embedding, self.body, self.head = nn.Embedding(32, 32), mlp(32, 128, 32), nn.Linear(32, 32)
 
     def forward(self, tokens):
-        return self.head(self.embedding(tokens))
+        embedded = self.embedding(tokens)
+        embedded = embedded + self.body(embedded)
+        with torch.autocast("cpu", enabled=False) if "mended" in words else contextlib.nullcontext():
+            return self.head(embedded)
 
 
 def language():

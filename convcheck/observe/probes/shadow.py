@@ -216,6 +216,7 @@ class ShadowStep(Probe):
                 in_fp32=sum(loss if in_fp32 is None else in_fp32 for loss, in_fp32 in self._losses),
                 floor=sum(x.floor for x in costs),
                 costs=costs[:_MOST_COSTS],
+                is_cross_entropy=lane.is_cross_entropy,
                 restarts=sorted(lane.restarts),
                 evicted=lane.was_evicted,
             )

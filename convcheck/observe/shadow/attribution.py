@@ -19,6 +19,7 @@ import torch
 
 from convcheck.numerics.blame import Probing
 from convcheck.numerics.kernels import dtype_name
+from convcheck.numerics.operators import OPERATORS
 from convcheck.observe.shadow.call import NARROW, Call, Finish, Pick, as_real, is_plain
 from convcheck.observe.shadow.errors import distance
 from convcheck.observe.shadow.sites import Site, Sites
@@ -118,6 +119,7 @@ class Attribution:
                 dtype=dtype_name(worst.dtype),
                 gap=sum(cost[0] for cost in costs),
                 floor=sum(cost[1] for cost in costs),
+                has_matmul=any(cost[2].rounded.place.operator.removeprefix("aten.") in OPERATORS for cost in costs),
             )
 
 

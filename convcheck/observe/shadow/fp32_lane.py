@@ -22,6 +22,7 @@ from convcheck.observe.shadow.store import Budget, Shadow, Store
 _NO_ARITHMETIC = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_local_scalar")
 _CONTINUOUS_DRAWS = ("native_dropout", "normal")
 """Random operators whose result is a smooth function of their input. `numerics/draws.py` makes them draw alike."""
+_OF_CROSS_ENTROPY = {"_log_softmax", "logsumexp", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 
 
 class Fp32Lane:
@@ -32,6 +33,12 @@ class Fp32Lane:
         """The operators of the forward pass after which it had to start afresh from the real values."""
         self.was_evicted = False
         """Whether it had to do so for lack of memory."""
+        self._operators: set[str] = set()
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        """A KL divergence is not one: it subtracts the target's entropy, and so can reach zero as a distance does."""
+        return "xlogy" not in self._operators and not self._operators.isdisjoint(_OF_CROSS_ENTROPY)
 
     def shadow_of(self, x: torch.Tensor) -> torch.Tensor | None:
         """None if no rounding has reached x."""
@@ -41,6 +48,7 @@ class Fp32Lane:
 
     def concerns(self, call: Call) -> bool:
         if self._sites.phase == "forward":
+            self._operators.add(call.name)
             self.was_evicted |= any(is_plain(x) and x.untyped_storage() in self._store.evicted for x in call.inputs)
         return call.has_any(NARROW) or any(map(self._store.holds, call.inputs))
 
@@ -51,7 +59,7 @@ class Fp32Lane:
     def end_step(self) -> None:
         self._store.drop_all_but_constants()
         self.attribution.end_step()
-        self.restarts, self.was_evicted = set(), False
+        self.restarts, self.was_evicted, self._operators = set(), False, set()
 
     def cannot_follow(self, call: Call) -> None:
         # A loss that is gathered from all ranks only to be logged is no part of the forward pass.
