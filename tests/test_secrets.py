@@ -2,12 +2,15 @@ import hashlib
 import json
 import shlex
 import string
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from convcheck.baseline import store
+from convcheck.execute.stored_logs import KEPT_AT_EACH_END, masked_log
 from convcheck.secrets import Secrets, masked, masked_arguments, masked_command
 from convcheck.suite.model import without_secrets
 
@@ -30,7 +33,8 @@ VALUE = "Zq8vW3xLk9Tt"
     ],
 )
 def test_a_variable_is_known_by_its_name_or_its_form(name, value):
-    assert masked(name, value).startswith("sha256:")
+    assert masked(name, value).count("[secret]") == 1
+    assert VALUE not in masked(name, value)
     assert VALUE not in Secrets([{name: value}]).hidden(
         f"it is {value}" + (f", or {VALUE}" if "Password" in value else "")
     )
@@ -56,11 +60,11 @@ def test_other_variables_stay(name):
         ["bash", "-c", f"python train.py --lr 1 --hf-token '{VALUE}' --amp"],
     ],
 )
-def test_a_command_keeps_a_hash_that_shows_a_change(words):
-    hashed = masked_command(["python", *words])
-    assert VALUE not in " ".join(hashed)
-    assert masked_command(hashed) == hashed
-    assert masked_command(["python", *(word.replace(VALUE, VALUE.lower()) for word in words)]) != hashed
+def test_a_command_keeps_no_trace_of_a_secret(words):
+    stored = masked_command(["python", *words])
+    assert VALUE not in " ".join(stored)
+    assert masked_command(stored) == stored
+    assert masked_command(["python", *(word.replace(VALUE, VALUE.lower()) for word in words)]) == stored
     assert VALUE not in Secrets([], [words]).hidden(f"Namespace({words!r})")
 
 
@@ -105,12 +109,13 @@ ARGUMENTS = [
 @pytest.mark.parametrize("arguments", ARGUMENTS)
 def test_an_argument_reaches_neither_a_baseline_nor_a_log(arguments, value):
     words = ["python", "t.py", *shlex.split(arguments.replace("@@", value, 1))]
-    hashed = masked_command(words)
-    assert value not in " ".join(hashed)
-    assert masked_command(hashed) == hashed
+    stored = masked_command(words)
+    assert value not in " ".join(stored)
+    assert masked_command(stored) == stored
     assert value not in Secrets([], [words]).hidden(f"{words!r}\n{' '.join(words)}")
     assert not stale({"command": words}, {"command": words})
-    assert stale({"command": words}, {"command": [word.replace(value, "other") for word in words]})
+    assert not stale({"command": words}, {"command": [word.replace(value, "other") for word in words]})
+    assert stale({"command": words}, {"command": [word.replace("t.py", "u.py") for word in words]})
 
 
 @pytest.mark.parametrize("arguments", ARGUMENTS)
@@ -155,12 +160,12 @@ def test_the_rest_of_a_config_stays():
     ],
 )
 def test_these_names_mark_any_value(name):
-    assert masked(name, "sunshine") == digest("sunshine")
+    assert masked(name, "sunshine") == "[secret]"
 
 
 @pytest.mark.parametrize("name", ["TOKEN_GITHUB", "KEY_PROD", "DATA_KEY", "SECRET_JSON"])
 def test_these_names_mark_a_random_value(name):
-    assert (masked(name, VALUE), masked(name, "val_loss")) == (digest(VALUE), "val_loss")
+    assert (masked(name, VALUE), masked(name, "val_loss")) == ("[secret]", "val_loss")
 
 
 @pytest.mark.parametrize(
@@ -212,12 +217,47 @@ def test_an_ordinary_setting_is_no_secret(setting):
     assert Secrets([{name.upper(): value}], [words]).hidden(repr(words)) == repr(words)
 
 
-def test_a_stored_hash_of_an_ordinary_setting_is_stale_only_once_that_changes():
-    def definition(value):
-        return {"env": {"KEYPOINTS": value}, "command": ["sh", "-c", f"KEYPOINTS={value} t.py --token {VALUE}"]}
+def test_an_older_baselines_hash_is_dropped_and_equals_any_value():
+    def definition(value, script="t.py"):
+        return {"env": {"KEYPOINTS": value}, "command": ["sh", "-c", f"KEYPOINTS={value} {script} --token {value}"]}
 
+    assert "sha256" not in str(without_secrets(definition(digest("coco"))))
     assert not stale(definition(digest("coco")), definition("coco"))
-    assert len(stale(definition(digest("coco")), definition("coco2"))) == 2
+    assert len(stale(definition(digest("coco")), definition("coco", "u.py"))) == 1
+
+
+@pytest.mark.parametrize("value", ["--lr {} --token Zq8vW3xLk9Tt", "https://store/part{}.tar?grant=Zq8vW3xLk9Tt"])
+def test_a_change_beside_a_secret_still_makes_a_baseline_stale(value):
+    assert VALUE not in masked("EXTRA", value)
+    assert stale({"env": {"EXTRA": value.format(1)}}, {"env": {"EXTRA": value.format(2)}})
+
+
+def test_a_run_folders_name_is_no_hash_of_a_secret():
+    def key(word):
+        code = f"from convcheck.execute.job import *; print(Job([['t.py', {word!r}, 'hunter2']], '.', Watch(1)).key)"
+        return subprocess.check_output([sys.executable, "-c", code])
+
+    assert key("--name") == key("--name")
+    assert key("--password") != key("--password")
+
+
+def test_a_long_log_keeps_its_ends_and_no_part_of_a_secret_at_either_cut(tmp_path):
+    filler = "." * (KEPT_AT_EACH_END - 10)
+    (tmp_path / "rank0.log").write_text(f"first{filler}{VALUE}{filler * 3}{VALUE}{filler} last")
+    stored = masked_log(tmp_path / "rank0.log", Secrets([{"HF_TOKEN": VALUE}]))
+    assert (stored[:5], stored[-4:], stored.count("[HF_TOKEN]")) == ("first", "last", 2)
+    assert len(stored) < 2 * KEPT_AT_EACH_END + 100
+    assert VALUE[:3] not in stored and VALUE[-3:] not in stored
+
+
+def test_no_file_of_the_output_or_the_history_holds_one(cli, project, tmp_path):
+    prints = "print(sys.argv, dict(os.environ)); __import__('convcheck').log(**{os.environ['WANDB_API_KEY']: 1})"
+    command = f'python mlp.py at=1 "do={prints}" --hub_token {VALUE}1'
+    project({"prints": command, "crashes": command.replace("print(", "open(sys.argv[-1]); print(")})
+    assert cli("run", "mlp.yaml", "--history", "nights", env={"WANDB_API_KEY": f"{VALUE}2"}).returncode == 3
+    files = [x for folder in ("convcheck-out", "nights") for x in (tmp_path / folder).rglob("*") if x.is_file()]
+    assert [x for x in files if VALUE.encode() in x.read_bytes()] == []
+    assert "[WANDB_API_KEY]" in (tmp_path / "convcheck-out/runs/mlp/prints/rank0.log").read_text()
 
 
 def test_a_password_that_is_a_word_spoils_no_sentence_and_no_longer_word():
@@ -259,7 +299,7 @@ def test_a_baseline_that_holds_one_in_clear_opens_is_not_stale_and_shows_nothing
     assert [x for x in (tmp_path / "convcheck-out").rglob("*.*") if VALUE.encode() in x.read_bytes()] == []
     project({"same": "python mlp.py"}, reference=reference, env={"MYSQL_PWD": f"{VALUE}3"})
     runs.append(cli("run", "mlp.yaml"))
-    assert "env.MYSQL_PWD changed" in runs[-1].stdout
+    assert runs[-1].returncode == 0
     assert [run.stdout for run in runs if VALUE in run.stdout] == []
 
 

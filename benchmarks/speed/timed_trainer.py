@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 
+from convcheck.observe import process
 from convcheck.observe.start import apply_numerics, start
 from convcheck.trace.watch import Numerics
 from convcheck.train.__main__ import main
@@ -25,16 +26,17 @@ def timed(mode: str, training: str) -> None:
     Trainer.step = timed_step  # type: ignore[method-assign, assignment]
     gc.freeze()  # as in the server that the trainer is forked from
     began = time.process_time()  # after the imports, which would flatter the ratios
+
+    def report(*_: object) -> None:
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}), flush=True)
+        os._exit(0)  # as the trainer itself ends
+
+    process.end = report  # type: ignore[assignment]  # the observer ends a shadow step's rerun early
     kernels = start() if mode == "observed" else apply_numerics(Numerics(tf32="never"))
-    try:
-        main(training)
-    except SystemExit as stop:  # the observer ends a shadow step's rerun early
-        if stop.code:
-            raise
+    main(training)
     del kernels  # its replacement kernels last only as long as it does
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}), flush=True)
-    os._exit(0)  # as the trainer itself ends
+    report()
 
 
 if __name__ == "__main__":

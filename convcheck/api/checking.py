@@ -25,7 +25,7 @@ from convcheck.judge.verdict import judge_alone
 from convcheck.report.names import refuse_strangers, remove_stale_reports
 from convcheck.results import CaseResult, Results
 from convcheck.secrets import Secrets
-from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
+from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case, Reference, SuiteFile
 from convcheck.trace.folder import remove_run
 from convcheck.trace.reader import Trace
@@ -34,6 +34,8 @@ _STEPS = ((40, 0.5), (20, 2.0))
 """So many steps, if one takes no more than so many seconds."""
 _FEWEST_STEPS, _FEWEST_WITH_A_SCALE = 10, 20
 """A dynamic loss scale may skip a dozen steps before it has come down."""
+_LAUNCHES, _QUICK_LAUNCHES = 25, 7
+"""For a program in fp32, which gets two cases. One in mixed precision needs fewer."""
 _QUICK = "This was a quick check, by invariants, probes and the shadow step. No curve was held to fp32's bands."
 
 
@@ -45,6 +47,12 @@ class Request:
     quick: bool = False
     strict: bool = False
     placement: Placement = Placement()  # noqa: RUF009  # it is frozen
+    writable: Sequence[str] = ()
+    timeout: float | None = None
+
+    @property
+    def program(self) -> sighting.Program:
+        return sighting.Program(self.command, self.writable, self.timeout)
 
     @property
     def name(self) -> str:
@@ -55,8 +63,9 @@ class Request:
 
     def line(self, verb: str, flags: list[str]) -> str:
         secrets = Secrets([os.environ], [self.command])
+        flags = flags + self.program.flags
         flags = flags + (["--device", self.placement.device] if self.placement.device != "auto" else [])
-        return shlex.join(["convcheck", verb, *flags, "--", *map(secrets.hidden, self.command)])
+        return shlex.join(["convcheck", verb, *map(secrets.hidden, [*flags, "--", *self.command])])
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class Checked:
 def check(request: Request, out: Path, progress: Progress) -> Checked:
     output.retire_reports(out)
     asked = sighting.forceable(request.precisions)
-    with opened(request.placement) as machine:
+    with opened(request.placement, progress.remark) as machine:
         refuse_strangers(out)
         with output.claimed(out / "runs") as folder:
             remove_stale_reports(out)
@@ -100,8 +109,11 @@ class _Check(Session):
 
     def plan(self, asked: list[str]) -> Suite:
         request = self._request
+        folder = self._folder / file_name(request.name)
+        first_look = sighting.jobs_for(request.program, sighting.LOOK, self._machine, folder, self._progress)
+        first_look.announce(_QUICK_LAUNCHES if request.quick else _LAUNCHES)
         try:
-            seen = sighting.sight(request.command, sighting.LOOK, self._machine, self._folder / file_name(request.name))
+            seen = sighting.sight(first_look)
         except sighting.Unsighted as error:
             self.unsighted = error
             declared = error.sighting.precision if error.sighting.taken else "fp32"
@@ -124,10 +136,10 @@ class _Check(Session):
         return suite
 
     def _suite(self, steps: int, cases: list[Case], force_fp32: bool, preload: list[str] | None) -> Suite:
-        command = self._request.command
-        reference = Reference(command=command, force_fp32=force_fp32)
+        program = self._request.program
+        reference = Reference(command=program.command, force_fp32=force_fp32)
         file = SuiteFile(steps=steps, reference=reference, preload=False if preload is None else preload)
-        own = {"command": command, "timeout": DEFAULT_TIMEOUT}
+        own = program.keys
         first, *rest = (x.model_copy(update=own) for x in (Case(name="reference"), *cases))
         return Suite(Path("convcheck.yaml"), "", self._request.name, file, first, rest)
 
@@ -150,6 +162,9 @@ class _Check(Session):
 
     def _jobs(self, suite: Suite) -> Jobs:
         return replace(super()._jobs(suite), quick=self._request.quick, later_steps=self._later_steps)
+
+    def _announce(self, jobs: Jobs, cases: list[Case]) -> None:
+        """That was done before the first look."""
 
     def _load(self, jobs: Jobs) -> Baseline:
         if self.unsighted:

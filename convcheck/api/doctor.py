@@ -16,6 +16,7 @@ import convcheck
 from convcheck import nvidia_smi
 from convcheck.execute.hardware import Gpu, default_jobs, detect
 from convcheck.formats import FORMATS, PRECISIONS
+from convcheck.sandbox import level
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ print(torch.backends.cpu.get_cpu_capability())
 d = torch.distributed
 print(", ".join(name for name in ("gloo", "nccl") if d.is_available() and d.is_backend_available(name)) or "none")
 """
+
+
+_GUARDS = {
+    level.Level(overlays=True, interception=True): "overlay mounts, and interception of system calls",
+    level.Level(overlays=True): "overlay mounts",
+    level.Level(interception=True): "interception of system calls",
+    level.Level(): "Python's own calls only: C code and child processes can change your files",
+}
 
 
 def _ask(code: str) -> tuple[bool, list[str]]:
@@ -84,5 +93,6 @@ def examine() -> list[Item]:
         Item("DDP", back_ends),
         Item("XLA", xla),
         Item("inductor", f"C++ compiler {compiler}" if compiler else "missing: on a CPU it needs a C++ compiler"),
+        Item("file guard", _GUARDS[level.detect()]),
         Item("Ray", _installed("ray", "ray")),
     ]

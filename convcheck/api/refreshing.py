@@ -50,7 +50,8 @@ def refresh(
     """As `convcheck baseline refresh --yes`. One suite's refusal does not stop the others."""
     loaded = {os.path.realpath(suite.baseline_path): suite for suite in reversed(load_all(suites))}
     done = []
-    with opened(Placement(device, jobs, threads, executor, address)) as machine:
+    progress = progress or Progress()
+    with opened(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
         for suite in reversed(loaded.values()):
             outcome = Refreshed(suite.name, suite.baseline_path)
             if why := why_it_cannot_run(suite, suite.reference, machine.hardware):
@@ -59,7 +60,9 @@ def refresh(
             try:
                 _refuse_strangers(suite.baseline_path)
                 with output.claimed(Path(out) / "refresh" / file_name(suite.name), wait=True) as folder:
-                    new = record.record(Jobs(suite, machine, folder, progress or Progress()))
+                    suite_jobs = Jobs(suite, machine, folder, progress)
+                    suite_jobs.announce(record.runs_for(record.formats_of(suite)))
+                    new = record.record(suite_jobs)
                     _replace(suite, new, folder, allow_worse, review)
             except ConvcheckError as error:
                 outcome = Refreshed(suite.name, suite.baseline_path, error.exit_code, str(error))

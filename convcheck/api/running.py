@@ -50,7 +50,8 @@ def run(
     from convcheck.api.session import Session
     from convcheck.judge.machine import Placement, opened
 
-    with opened(Placement(device, jobs, threads, executor, address)) as machine:
+    progress = progress or Progress()
+    with opened(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
         if strict and machine.hardware.unusable and not machine.hardware.gpus:
             raise UsageError(
                 "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."
@@ -60,7 +61,7 @@ def run(
         with output.claimed(out / "runs", keep=not selection) as folder:
             if selection:
                 remove_stale_reports(out)
-            session = Session(machine, folder, progress or Progress(), strict, fresh_baseline)
+            session = Session(machine, folder, progress, strict, fresh_baseline)
             if device != "auto":
                 session.flags += ["--device", device]
             if threads:

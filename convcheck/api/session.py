@@ -97,6 +97,10 @@ class Session:
     def _jobs(self, suite: Suite) -> Jobs:
         return Jobs(suite, self._machine, self._folder / file_name(suite.name), self._progress)
 
+    def _announce(self, jobs: Jobs, cases: list[Case]) -> None:
+        recording = record.runs_for(record.formats_of(jobs.suite)) if self._fresh else 0
+        jobs.announce(recording + sum(case.seeds + 1 for case in cases))  # each has a rerun for the shadow step
+
     def _load(self, jobs: Jobs) -> Baseline:
         return record.record(jobs) if self._fresh else store.load_for(jobs.suite)
 
@@ -122,6 +126,8 @@ class Session:
             else:
                 runnable.append(case)
         jobs = self._jobs(suite)
+        if runnable:
+            self._announce(jobs, runnable)
         try:
             baseline = self._baseline(jobs) if runnable else None
         except ConvcheckError as error:

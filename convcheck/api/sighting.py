@@ -12,6 +12,7 @@ from convcheck.facts.difference import first_difference
 from convcheck.formats import FORMATS
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.machine import Machine
+from convcheck.judge.progress import Progress
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
 from convcheck.suite.model import Suite
@@ -22,6 +23,24 @@ from convcheck.trace.watch import ProbePlan
 LOOK = 3
 """Steps that are enough to time one, and to show whether a fork trains as a new process does."""
 _FORCEABLE = ("bf16", "fp16")
+
+
+@dataclass(frozen=True)
+class Program:
+    """A command, and the flags that say how it is run. Each has a suite key of the same name."""
+
+    command: list[str]
+    writable: Sequence[str] = ()
+    timeout: float | None = None
+
+    @property
+    def keys(self) -> dict[str, object]:
+        return {"command": self.command, "writable": list(self.writable), "timeout": self.timeout}
+
+    @property
+    def flags(self) -> list[str]:
+        flags = [word for path in self.writable for word in ("--writable", path)]
+        return flags + (["--timeout", f"{self.timeout:g}"] if self.timeout else [])
 
 
 @dataclass(frozen=True)
@@ -78,11 +97,16 @@ def forceable(given: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names[word] for word in words))
 
 
-def sight(command: list[str], steps: int, machine: Machine, folder: Path, timeout: float | None = None) -> Sighting:
-    """It runs as it is, in a new process. It may end sooner, by itself or by the time-out."""
-    case = Case(name="command", command=command, timeout=timeout)
+def jobs_for(program: Program, steps: int, machine: Machine, folder: Path, progress: Progress) -> Jobs:
+    """Those of a suite whose one case is the command."""
+    case = Case(name="command").model_copy(update=program.keys)
     suite = Suite(Path("convcheck.yaml"), "", "", SuiteFile(steps=steps), Case(name="reference"), [case])
-    jobs = Jobs(suite, machine, folder)
+    return Jobs(suite, machine, folder, progress)
+
+
+def sight(jobs: Jobs) -> Sighting:
+    """It runs as it is, in a new process. It may end sooner, by itself or by the time-out."""
+    (case,), steps = jobs.suite.cases, jobs.suite.steps
     seen = Sighting(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))
     ended_sooner = 2 <= seen.taken < steps and seen.run.ending.status in ("finished", "timeout")
     if (reason := problem(seen.run)) and not ended_sooner:

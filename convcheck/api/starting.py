@@ -9,7 +9,7 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from convcheck.api.sighting import sight
+from convcheck.api.sighting import Program, jobs_for, sight
 from convcheck.baseline import learning
 from convcheck.facts import precision
 from convcheck.findings import scale_text
@@ -19,6 +19,7 @@ from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.jobs import Variation
 from convcheck.judge.machine import Machine
 from convcheck.judge.notes import overridden
+from convcheck.judge.progress import Progress
 from convcheck.judge.runs import Run
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
@@ -26,6 +27,7 @@ from convcheck.trace.signals import signals_of
 from convcheck.trace.usage import Usage
 
 WATCH_SECONDS = 120.0
+_LAUNCHES = 3
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Draft:
 @dataclass(frozen=True)
 class _Keys:
     name: str
-    command: str
+    program: Program
     cwd: str
     steps: int
     precision: str
@@ -50,8 +52,12 @@ class _Keys:
     preload: list[str] | None
 
 
-def draft(command: list[str], path: Path, steps: int, asked: list[str], machine: Machine, folder: Path) -> Draft:
-    sighting = sight(command, steps, machine, folder, WATCH_SECONDS)
+def draft(
+    program: Program, path: Path, steps: int, asked: list[str], machine: Machine, folder: Path, progress: Progress
+) -> Draft:
+    first_look = jobs_for(replace(program, timeout=program.timeout or WATCH_SECONDS), steps, machine, folder, progress)
+    first_look.announce(_LAUNCHES)
+    sighting = sight(first_look)
     jobs, run, taken = sighting.jobs, sighting.run, sighting.taken
     forced = sighting.precisions_to_force(asked)
     seen = _seen(run, taken)
@@ -75,7 +81,7 @@ def draft(command: list[str], path: Path, steps: int, asked: list[str], machine:
     name = (path.absolute().parent.name if path.stem == "convcheck" else "") or path.stem
     cwd = os.path.relpath(Path.cwd(), path.absolute().parent)
     force_fp32 = sighting.needs_forced_fp32 and ready
-    keys = _Keys(name, shlex.join(command), cwd, steps, sighting.precision, force_fp32, forced, preload)
+    keys = _Keys(name, program, cwd, steps, sighting.precision, force_fp32, forced, preload)
     timed = short if short and ready else run
     return Draft(seen, _text(keys, seen), ready, _cost(keys, timed, machine))
 
@@ -122,7 +128,9 @@ def _quoted(words: str) -> str:
 
 
 def _text(keys: _Keys, seen: list[str]) -> str:
-    name, command, cwd, steps, declared = keys.name, keys.command, keys.cwd, keys.steps, keys.precision
+    name, cwd, steps, declared = keys.name, keys.cwd, keys.steps, keys.precision
+    command = shlex.join(keys.program.command)
+    timeout, writable = keys.program.timeout, ", ".join(map(_quoted, keys.program.writable))
     preload = f"[{', '.join(keys.preload or ())}]"
     lines = [
         "# A convcheck suite. When it was written, the program did this:",
@@ -131,7 +139,8 @@ def _text(keys: _Keys, seen: list[str]) -> str:
         f"steps: {steps}  # optimizer steps, skipped ones included; then the program is stopped",
         None if cwd == "." else f"cwd: {_quoted(cwd)}  # relative to this file",
         None if keys.preload is None else f"preload: {preload}  # imported once for all runs",
-        "# timeout: 30 min",
+        f"timeout: {timeout:g}  # seconds for one run" if timeout else "# timeout: 30 min",
+        f"writable: [{writable}]  # writes there are real, and all others are discarded" if writable else None,
         "# env: {NAME: value}",
         "",
         "# The reference trains in fp32. Commands are split into words, with no shell.",

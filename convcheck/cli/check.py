@@ -18,6 +18,8 @@ def check(
         bool, typer.Option("--quick", help="Only what needs no bands: invariants, probes and the shadow step.")
     ] = False,
     strict: options.Strict = False,
+    writable: options.Writable = None,
+    timeout: options.Timeout = None,
     device: options.Device = "auto",
     jobs: options.Jobs = None,
     threads: options.Threads = None,
@@ -29,10 +31,13 @@ def check(
     from convcheck.judge.machine import Placement
     from convcheck.report import screen, terminal, writing
 
-    words, shown = options.command_words(command, "check")
+    program, shown = options.program(command, "check", writable, timeout)
     console = screen.console()
     screen.say(console, f"Watching: {shown}")
-    request = checking.Request(words, precision or (), steps, quick, strict, Placement(device, jobs, threads))
+    placement = Placement(device, jobs, threads)
+    request = checking.Request(
+        program.command, precision or (), steps, quick, strict, placement, program.writable, program.timeout
+    )
     with Live(console, tells_findings=True) as live:
         checked = checking.check(request, out, live)
     results = writing.append_job_summary(checked.results)

@@ -17,21 +17,25 @@ def init(
     ),
     steps: Annotated[int, typer.Option(metavar="N", min=2, max=100_000, help="Optimizer steps in the suite.")] = 40,
     precision: options.Precisions = None,
+    writable: options.Writable = None,
+    timeout: options.Timeout = None,
     device: options.Device = "auto",
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
     """Watch your training command for a few steps, and write a suite for it."""
     from convcheck.api import output, sighting, starting
+    from convcheck.cli.live import Live
     from convcheck.judge.machine import Placement, opened
     from convcheck.report import screen
 
     if file.exists():
         raise UsageError(f"{file} exists, and stays as it is. Name another with --file.")
-    words, shown = options.command_words(command, "init")
+    program, shown = options.program(command, "init", writable, timeout)
     asked, console = sighting.forceable(precision or ()), screen.console()
     screen.say(console, f"Watching up to {steps} steps of: {shown}")
-    with opened(Placement(device)) as machine, output.claimed(out / "init") as folder:
-        draft = starting.draft(words, file, steps, asked, machine, folder)
+    progress = Live(console)
+    with opened(Placement(device), progress.remark) as machine, output.claimed(out / "init") as folder:
+        draft = starting.draft(program, file, steps, asked, machine, folder, progress)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:
@@ -39,7 +43,7 @@ def init(
     except OSError as error:
         raise UsageError(f"{file} cannot be written: {error.strerror}.") from None
     screen.say(console, "\n".join(f"  {line}" for line in draft.seen))
-    if shown != shlex.join(words):
+    if shown != shlex.join(program.command):
         screen.say(
             console, f"{file} holds a secret from the command. Pass it in a variable before you commit that.", "yellow"
         )

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from convcheck.suite.schema import Case
     from convcheck.suite.switches import Switch
 
+_LAUNCHES_FOR_A_VERDICT, _LAUNCHES_FOR_FAULTS = 3, 50
+
 
 @contextmanager
 def _one_case(
@@ -31,9 +33,11 @@ def _one_case(
 ) -> Iterator[tuple["Jobs", "Baseline", "Case"]]:
     from convcheck.api import output
     from convcheck.baseline import store
+    from convcheck.cli.live import Live
     from convcheck.judge.jobs import Jobs
     from convcheck.judge.machine import Placement, opened
     from convcheck.judge.placement import why_it_cannot_run
+    from convcheck.report import screen
     from convcheck.suite.locate import load_all
     from convcheck.suite.select import select
 
@@ -43,12 +47,13 @@ def _one_case(
         known = ", ".join(case.name for suite in suites for case in suite.cases)
         raise UsageError(f"{argument} holds several suites. Name one." if selection else f"-k {k} is none of {known}.")
     suite, cases = selection[0]
-    with opened(Placement(device, jobs, threads)) as machine:
+    progress = Live(screen.console())
+    with opened(Placement(device, jobs, threads), progress.remark) as machine:
         if not (runnable := [case for case in cases if not why_it_cannot_run(suite, case, machine.hardware)]):
             raise UsageError(f"{cases[0].name} cannot run here: {why_it_cannot_run(suite, cases[0], machine.hardware)}")
         case, baseline = pick(runnable), store.load_for(suite)
         with output.claimed(folder) as own:
-            yield Jobs(suite, machine, own), baseline, case
+            yield Jobs(suite, machine, own, progress), baseline, case
 
 
 def _the_only(cases: list["Case"]) -> "Case":
@@ -74,6 +79,7 @@ def explain(
     """Find the smallest set of a failing case's differences from the reference that still fails."""
     from convcheck.api import explaining
     from convcheck.report import screen, text
+    from convcheck.suite.switches import switches
 
     console = screen.console()
 
@@ -84,6 +90,7 @@ def explain(
 
     with _one_case(suite, k, out / "explain", device, jobs, threads, _the_only) as (runner, baseline, case):
         screen.say(console, f"Running {text.one_line(case.name)}, then again with its differences off one by one.")
+        runner.announce(_LAUNCHES_FOR_A_VERDICT * (1 + len(switches(case, runner.suite.reference))))
         found = explaining.explain(runner, baseline, case, tried)
     if found.result.outcome == "passed":
         screen.say(console, "It passes, so there is nothing to explain.", "green")
@@ -116,6 +123,7 @@ def audit(
     console = screen.console()
     with _one_case(suite, k, out / "audit", device, jobs, threads, _healthy_in_half) as (runner, baseline, case):
         screen.say(console, f"Auditing {text.label(runner.suite.name, case.name)}.")
+        runner.announce(_LAUNCHES_FOR_FAULTS + healthy)
         found = auditing.audit(
             runner, baseline, case, healthy, lambda x: screen.say(console, f"tried {x.fault}", "dim")
         )

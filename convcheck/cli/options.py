@@ -3,12 +3,15 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from convcheck.api import output
 from convcheck.errors import UsageError
+
+if TYPE_CHECKING:
+    from convcheck.api.sighting import Program
 
 Suites = Annotated[
     list[str], Argument(metavar="SUITE...", help="Suite files, folders of them, or names of bundled suites.")
@@ -37,10 +40,34 @@ Precisions = Annotated[
         "--precision", metavar="bf16|fp16", help="What to apply to a command that trains in fp32. The default is both."
     ),
 ]
+Writable = Annotated[
+    list[str] | None,
+    Option(metavar="PATH", help="A file or folder that the program may really change. Repeat it for several."),
+]
+Timeout = Annotated[
+    str | None, Option(metavar="S", help="The limit for one run, in seconds or as `10min`. The default is 30 minutes.")
+]
 DEFAULT_OUT = Path(output.DEFAULT)
 
 
-def command_words(command: list[str], verb: str) -> tuple[list[str], str]:
+def program(command: list[str], verb: str, writable: list[str] | None, timeout: str | None) -> tuple["Program", str]:
+    """The program to check, and its command line with secrets hidden."""
+    from pydantic import ValidationError
+
+    from convcheck.api.sighting import Program
+    from convcheck.suite.schema import Process
+
+    words, shown = _command_words(command, verb)
+    if "" in (writable or ()):
+        raise UsageError("--writable needs a path, and was given an empty one.")
+    try:
+        seconds = Process.model_validate({"timeout": timeout}).timeout
+    except ValidationError:
+        raise UsageError(f"--timeout takes a time such as 90 or 10min, and this is {timeout!r}.") from None
+    return Program(words, writable or (), seconds), shown
+
+
+def _command_words(command: list[str], verb: str) -> tuple[list[str], str]:
     """Its words, though it was quoted as one; and the line with its secrets hidden."""
     from convcheck.secrets import Secrets
     from convcheck.suite.values import split_command

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
 
-from convcheck.execute.changes import Changes
+from convcheck.sandbox.changes import Changes
+from convcheck.secrets import Secrets
 from convcheck.trace.watch import Watch
+
+_SALT = os.urandom(16)
 
 
 @dataclass(frozen=True)
@@ -17,9 +22,12 @@ class Job:
     stages: list[list[str]]
     """Commands that run one after another and add to one trace."""
     cwd: str
-    """It runs in a private view of this folder, so that what it changes by a relative path is its own."""
     watch: Watch
     env: dict[str, str] = field(default_factory=dict)
+    writable: list[str] = field(default_factory=list)
+    """Paths outside its private view, where its writes are real. They may be relative to `cwd`."""
+    is_command: bool = False
+    """Whether it is the user's own program, and not the built-in trainer."""
     ranks: int = 1
     """Processes that convcheck starts for each stage."""
     cores: int = 1
@@ -40,11 +48,18 @@ class Job:
     gpu_share: float = 1.0
     """How much of each of its GPUs is set aside for it."""
 
+    @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets([os.environ, self.env], self.stages)
+
     @property
     def key(self) -> str:
         """Equal for jobs that would give the same trace."""
-        identity = {**asdict(self), "cost": None, "group": None, "gpu_share": None}
-        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
+        identity = json.dumps({**asdict(self), "cost": None, "group": None, "gpu_share": None}, sort_keys=True)
+        # Folders are named by it, and a weak secret could be guessed from a plain hash.
+        given = json.dumps([self.stages, self.env])
+        salt = _SALT if self.secrets.hidden(given) != given else b""
+        return hashlib.sha256(salt + identity.encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)

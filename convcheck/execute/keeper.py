@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -22,13 +21,19 @@ from typing import Any, NoReturn
 
 import psutil
 
-from convcheck.execute import changes, libc
-from convcheck.execute.protection import Protection
-from convcheck.observe.file_guard import NO_SPACE
+from convcheck.execute.stored_logs import store_logs
+from convcheck.sandbox import changes, libc
+from convcheck.sandbox.actions import NO_SPACE
+from convcheck.sandbox.guard import Guard, policy_for, remove_scratch
+from convcheck.sandbox.level import Level
+from convcheck.sandbox.mailbox import Mailbox
+from convcheck.secrets import Secrets
 from convcheck.trace.folder import STOP
 
 Become = Callable[[dict[str, Any]], NoReturn]
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_CLEANERS = ("resource_tracker", "torch_shm_manager")
+"""Helpers that free a program's shared memory and semaphores once it has died."""
 
 
 def _prctl(option: int, value: int) -> None:
@@ -51,9 +56,9 @@ def keep(connection: socket.socket, become: Become, **more: str) -> None:
         return
     scratch = Path(order["scratch"])
     try:
-        ending = _run_protected(order, connection, become)
+        ending = _run_guarded(order, connection, become)
     except OSError as error:
-        unmade = f"its private view of {order['cwd']} could not be made: {error.strerror}."
+        unmade = f"its private view of your files could not be made: {error.strerror}."
         full = changes.scratch_disk_is_full(scratch.parent)
         ending = {"status": "unstarted", "detail": full if error.errno in NO_SPACE else unmade}
     except Exception as error:
@@ -64,42 +69,33 @@ def keep(connection: socket.socket, become: Become, **more: str) -> None:
         connection.sendall(json.dumps(ending | more).encode() + b"\n")
 
 
-def remove_scratch(scratch: Path) -> None:
-    """Folders without permissions too: an overlay leaves one, and a program may."""
-    for folder, inside, _ in os.walk(scratch):
-        for path in (os.path.join(folder, name) for name in inside):
-            if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-                with contextlib.suppress(OSError):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _run_protected(order: dict[str, Any], connection: socket.socket, become: Become) -> dict[str, Any]:
-    first = order["stages"][0][0]
-    with contextlib.closing(
-        Protection(order["cwd"], first["env"], shared=order["shared"], **order["proven"])
-    ) as protection:
-        protection.lay_out()
+def _run_guarded(order: dict[str, Any], connection: socket.socket, become: Become) -> dict[str, Any]:
+    env, folder, scratch = order["stages"][0][0]["env"], order["folder"], order["scratch"]
+    policy = policy_for(scratch, folder, order["cwd"], order["writable"], env, Level(*order["level"]))
+    with contextlib.closing(Guard(policy, order["cwd"])) as guard:
+        guard.build()
         try:
-            ending = _run(order, connection, become, protection)
+            ending = _run(order, connection, become, guard)
         finally:
-            _kill_descendants()
-        folder, scratch = Path(order["folder"]), Path(order["scratch"])
-        found = changes.measure(folder, scratch, first["cwd"], bool(protection.overlay), protection.intercepts)
-        return ending | {"changes": asdict(found)}
+            _kill_descendants(guard)
+            with contextlib.suppress(OSError):  # a full disk is found, and named, below
+                store_logs(Mailbox(scratch).folder, Path(folder), Secrets(*order["secrets"]))
+        return ending | {"changes": asdict(guard.measure(Path(folder)))}
 
 
-def _run(order: dict[str, Any], connection: socket.socket, become: Become, protection: Protection) -> dict[str, Any]:
-    deadline = time.monotonic() + order["timeout"]
+def _run(order: dict[str, Any], connection: socket.socket, become: Become, guard: Guard) -> dict[str, Any]:
+    deadline, ended = time.monotonic() + order["timeout"], Mailbox(order["scratch"]).ended
     for stage in order["stages"]:
-        running = {_start(process, connection, become, protection): rank for rank, process in enumerate(stage)}
+        running = {_start(process, connection, become, guard): rank for rank, process in enumerate(stage)}
         while running:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid in running and status:
                 return {"status": "crashed", "code": os.waitstatus_to_exitcode(status), "rank": running[pid]}
             running.pop(pid, None)
-            if not pid and not protection.serve(connection, 0.02):
+            if not pid and not guard.serve(connection, 0.02):
                 return {"status": "cancelled"}
+            if ended.exists():
+                return {"status": "finished"}
             if not pid and os.path.exists(os.path.join(order["folder"], STOP)):
                 return {"status": "stopped"}
             if time.monotonic() > deadline:
@@ -108,12 +104,12 @@ def _run(order: dict[str, Any], connection: socket.socket, become: Become, prote
     return {"status": "finished"}
 
 
-def _start(process: dict[str, Any], connection: socket.socket, become: Become, protection: Protection) -> int:
+def _start(process: dict[str, Any], connection: socket.socket, become: Become, guard: Guard) -> int:
     ours, theirs = socket.socketpair()
     if pid := os.fork():
         theirs.close()
         with ours:
-            protection.attend(ours)
+            guard.attend(ours)
         return pid
     try:
         connection.close()
@@ -125,9 +121,8 @@ def _start(process: dict[str, Any], connection: socket.socket, become: Become, p
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        os.chdir(process["cwd"])
         with theirs:
-            protection.confine(theirs, process["env"])
+            guard.confine(theirs, process["env"])
         become(process)
     except OSError as error:
         os.write(2, f"{process['argv'][0]} cannot be started: {error.strerror}.\n".encode())
@@ -148,7 +143,18 @@ def _ask_for_stacks(started: list[int]) -> None:
     time.sleep(0.3)
 
 
-def _kill_descendants() -> None:
+def _kill_descendants(guard: Guard) -> None:
+    processes = psutil.Process().children(recursive=True)
+    cleaners = [process for process in processes if _is_cleaner(process)]
+    # All are stopped first, or one would see another die, and run its closing code.
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                if process not in cleaners:
+                    process.send_signal(number)
+    deadline = time.monotonic() + 2
+    while psutil.wait_procs(cleaners, timeout=0)[1] and time.monotonic() < deadline:
+        guard.serve(None, 0.01)
     for _ in range(100):  # again and again, since a dying process may still have been forking
         descendants = psutil.Process().children(recursive=True)
         if not descendants:
@@ -157,6 +163,13 @@ def _kill_descendants() -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(descendants, timeout=0.2)
+
+
+def _is_cleaner(process: psutil.Process) -> bool:
+    try:
+        return any(name in word for word in process.cmdline() for name in _CLEANERS)
+    except psutil.Error:
+        return False
 
 
 if __name__ == "__main__":

@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from convcheck.execute.job import Job, log_file
-from convcheck.observe.file_guard import NO_SPACE
-from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE, VIEW_VARIABLE
+from convcheck.sandbox import uploads
+from convcheck.sandbox.actions import NO_SPACE
+from convcheck.sandbox.mailbox import Mailbox
+from convcheck.sandbox.policy import SANDBOX_VARIABLE, cache_home
+from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE
 
 _BOOT = Path(__file__).parent.parent / "observe" / "boot"
 _OWN_BIN = os.path.dirname(sys.executable)
@@ -27,10 +30,6 @@ _LOOPBACK = {
 _DEFAULTS = {
     "PYTHONHASHSEED": "0",
     "PYTHONUNBUFFERED": "1",
-    # A dozen short reruns are no experiment to track, and no library's business.
-    "WANDB_MODE": "disabled",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
 
@@ -50,15 +49,18 @@ def on_full_disk(reason: str) -> Iterator[None]:
 
 
 def base_environment() -> dict[str, str]:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "convcheck"
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("CONVCHECK_")}
-    return _DEFAULTS | {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")} | inherited
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("CONVCHECK_") and name not in uploads.OF_A_SERVER
+    }
+    inductor = {"TORCHINDUCTOR_CACHE_DIR": f"{cache_home(os.environ)}/convcheck/inductor"}
+    return _DEFAULTS | inductor | inherited | uploads.OFFLINE
 
 
 def stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: int) -> list[list[dict[str, Any]]]:
-    own, view = scratch / "scratch", scratch / "cwd"
-    cwd = view / os.path.realpath(job.cwd).lstrip("/")  # the keeper will make it
-    for made in (own, scratch / "tmp"):
+    own, mailbox = scratch / "scratch", Mailbox(str(scratch)).folder
+    for made in (own, scratch / "tmp", mailbox):
         made.mkdir()
 
     def filled(text: str) -> str:
@@ -67,36 +69,35 @@ def stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: int) ->
     env = base_environment()
     env["PATH"] = _search_path(env.get("PATH", os.defpath))
     env |= {name: str(job.threads) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
-    env["PWD"] = str(cwd)
     if not job.spans_nodes:
         # Runs side by side must not meet at torchrun's default port.
         env = _LOOPBACK | env | {"PET_MASTER_PORT": str(port), "MASTER_PORT": str(port), "MASTER_ADDR": "127.0.0.1"}
         env |= {"TMPDIR": str(scratch / "tmp"), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     env |= {name: filled(value) for name, value in job.env.items()}
-    env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), VIEW_VARIABLE: str(view)}
+    env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), SANDBOX_VARIABLE: str(scratch)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))
 
     def process(command: list[str], rank: int) -> dict[str, Any]:
         argv = [filled(word) for word in command]
         ranked = {"RANK": str(rank)} if job.ranks > 1 else {}
-        argv[0] = _program(argv[0], cwd, Path(job.cwd), env["PATH"])
-        return {"argv": argv, "env": env | ranked, "cwd": str(cwd), "log": str(log_file(folder, rank))}
+        argv[0] = _program(argv[0], Path(job.cwd), env["PATH"])
+        return {"argv": argv, "env": env | ranked, "log": str(log_file(mailbox, rank))}
 
     return [[process(command, rank) for rank in range(job.ranks)] for command in job.stages]
 
 
-def _program(name: str, cwd: Path, real_cwd: Path, path: str) -> str:
+def _program(name: str, cwd: Path, path: str) -> str:
     name = os.path.expanduser(name)
     if os.sep not in name:
         if found := shutil.which(name, path=path):
             return os.path.abspath(found)
-        hint = f" Write `python {name}` or `./{name}`." if (real_cwd / name).exists() else ""
+        hint = f" Write `python {name}` or `./{name}`." if (cwd / name).exists() else ""
         raise CannotStart(f"there is no program `{name}` on PATH.{hint}")
-    if not (real_cwd / name).is_file():
-        raise CannotStart(f"there is no file `{name}` in {real_cwd}.")
-    if not os.access(real_cwd / name, os.X_OK):
+    if not (cwd / name).is_file():
+        raise CannotStart(f"there is no file `{name}` in {cwd}.")
+    if not os.access(cwd / name, os.X_OK):
         raise CannotStart(f"`{name}` is not executable. Run `chmod +x` on it, or name its interpreter first.")
-    return str(cwd / name)
+    return name
 
 
 @functools.cache

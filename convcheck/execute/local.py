@@ -3,51 +3,60 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
+import selectors
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from convcheck.execute import launch
-from convcheck.execute.changes import Changes, output_disk_is_full, scratch_disk_is_full
+from convcheck.execute import launch, slow_start
 from convcheck.execute.fork_servers import ForkServers, spawn, why_not_forked
 from convcheck.execute.job import Ending, Job
-from convcheck.execute.keeper import remove_scratch
 from convcheck.execute.slots import Closed, Slots
+from convcheck.execute.stored_logs import store_logs
+from convcheck.sandbox import level
+from convcheck.sandbox.changes import Changes, output_disk_is_full, scratch_disk_is_full
+from convcheck.sandbox.guard import remove_scratch
+from convcheck.sandbox.mailbox import Mailbox
 from convcheck.trace.watch import RUN_VARIABLE
 
 
 class LocalExecutor:
-    def __init__(self, slots: int, gpus: list[str]) -> None:
-        self.slots = slots
+    def __init__(self, slots: int, gpus: list[str], tell: Callable[[str], None] | None = None) -> None:
+        """`tell` hears, once, of a program that is slow to take its first step."""
+        self.slots, self._tell = slots, tell
+        self.level = level.detect()
         self._slots = Slots(slots, gpus)
         self._lock = threading.Lock()
-        self._rendezvous = threading.Lock()
-        """Jobs that span nodes run one at a time: their commands fix a port, and take the same nodes."""
+        self._turn = threading.Lock()
+        """For jobs that run one at a time. Those that span nodes fix a port, and take the same nodes. In a view of
+        links, a program's working path is that of its scratch folder, which must be the same in every run."""
         self._closed = False
-        self._proven = {"overlaid": False, "intercepted": False}
         self._connections: set[socket.socket] = set()
         self._servers = ForkServers()
 
     def run(self, job: Job, folder: Path) -> Ending:
+        takes_turns = job.spans_nodes or (job.is_command and self.level.is_python_only)
         try:
             with (
-                self._rendezvous if job.spans_nodes else contextlib.nullcontext(),
+                self._turn if takes_turns else contextlib.nullcontext(),
                 self._slots.take(job.cores, job.gpus, job.cost, job.gpu_share) as gpus,
             ):
                 # Other machines see the output disk, and not this one's temporary folder.
                 place = folder.parent if job.spans_nodes else Path(tempfile.gettempdir())
                 with launch.on_full_disk(scratch_disk_is_full(place)):
                     place.mkdir(parents=True, exist_ok=True)
-                    scratch = Path(tempfile.mkdtemp(prefix="convcheck-", dir=place)).resolve()
+                    scratch = _make_scratch(place.resolve(), same_as_before=takes_turns)
                 try:
                     return self._run(job, folder.absolute(), scratch, gpus)
                 finally:
@@ -84,13 +93,16 @@ class LocalExecutor:
         ours, keeper = self._connect(job if job.may_fork and can_fork and not afresh else None)
         started = time.monotonic()
         try:
-            order = {"stages": stages, "timeout": job.timeout, "proven": self._proven, "shared": job.spans_nodes}
-            answer = _ask(ours, order | places)
+            # Neither a mount nor this machine's keeper reaches the other nodes.
+            guard = {"level": level.Level() if job.spans_nodes else self.level, "writable": job.writable}
+            order = {"stages": stages, "timeout": job.timeout, "secrets": [[dict(os.environ), job.env], job.stages]}
+            mailbox = Mailbox(str(scratch))
+            answer = _ask(ours, order | guard | places, lambda: self._tell_if_waiting(job, folder, mailbox))
             if answer is None:
                 _kill_strays(folder)
+                store_logs(mailbox.folder, folder, job.secrets)
                 answer = {"status": "cancelled" if self._closed else "lost"}
-            if (changes := answer.pop("changes", {})) and not job.spans_nodes:
-                self._proven = {feature: changes[feature] for feature in self._proven}
+            changes = answer.pop("changes", {})
             answer["can_fork"] = can_fork
             if job.may_fork and afresh:
                 answer["not_preloaded"] = afresh
@@ -102,6 +114,13 @@ class LocalExecutor:
             if keeper:
                 keeper.wait()
 
+    def _tell_if_waiting(self, job: Job, folder: Path, mailbox: Mailbox) -> None:
+        if job.is_command and (words := slow_start.account(job, folder, mailbox)):
+            with self._lock:
+                tell, self._tell = self._tell, None
+            if tell:
+                tell(words)
+
     def _connect(self, forked: Job | None) -> tuple[socket.socket, subprocess.Popen[bytes] | None]:
         with self._lock:
             if self._closed:
@@ -111,9 +130,23 @@ class LocalExecutor:
             return ours, keeper
 
 
-def _ask(connection: socket.socket, order: dict[str, Any]) -> dict[str, Any] | None:
+def _make_scratch(place: Path, same_as_before: bool) -> Path:
+    if not same_as_before:
+        return Path(tempfile.mkdtemp(prefix="convcheck-", dir=place))
+    for number in itertools.count():  # another convcheck may have the first
+        with contextlib.suppress(FileExistsError):
+            (scratch := place / f"convcheck-{number}").mkdir(0o700)
+            break
+    return scratch
+
+
+def _ask(connection: socket.socket, order: dict[str, Any], if_slow: Callable[[], None]) -> dict[str, Any] | None:
     try:
         connection.sendall(json.dumps(order).encode() + b"\n")
+        with selectors.DefaultSelector() as selector, contextlib.suppress(FileNotFoundError):  # it has just ended
+            selector.register(connection, selectors.EVENT_READ)
+            if not selector.select(slow_start.PATIENCE):
+                if_slow()
         with connection.makefile("rb") as stream:
             answer: dict[str, Any] | None = json.loads(stream.readline() or "null")
         return answer

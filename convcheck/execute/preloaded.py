@@ -23,6 +23,9 @@ from typing import Any, NoReturn
 from convcheck.execute.forked_ranks import forks_its_ranks, is_torchrun, run_torchrun
 from convcheck.execute.keeper import execute, keep
 from convcheck.execute.launch import python_arguments
+from convcheck.sandbox.audit import refusing_writes
+from convcheck.sandbox.policy import library_caches
+from convcheck.sandbox.uploads import block_hub_pushes
 
 _ALWAYS = ("torch", "torch._dynamo", "convcheck.observe.start")
 _Namespace = dict[str, Any]
@@ -56,9 +59,13 @@ def _borrowed(libraries: set[str]) -> _Borrowed:
 
 def serve(control: socket.socket, modules: list[str]) -> None:
     gc.disable()
+    block_hub_pushes()
     _load(_ALWAYS)
     before = set(sys.modules)
-    problem = _load(modules)
+    # Some libraries write settings or a cache as they load, and no view guards this process.
+    allowed = [tempfile.gettempdir(), "/dev", *library_caches(os.environ, os.getcwd())]
+    with refusing_writes([os.path.realpath(folder) for folder in allowed]):
+        problem = _load(modules)
     become = functools.partial(_interpret, _borrowed(set(sys.modules) - before))
     gc.freeze()  # or the first collection in each fork would copy every page
     gc.enable()

@@ -10,7 +10,7 @@ from typing import Literal
 
 from convcheck.errors import RunError
 from convcheck.execute.job import Job
-from convcheck.judge.files import file_warnings, unguarded
+from convcheck.judge.files import ACROSS_NODES, PYTHON_ONLY, file_warnings
 from convcheck.judge.machine import Machine
 from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
 from convcheck.judge.progress import Progress
@@ -66,6 +66,14 @@ class Jobs:
     def folder_of(self, case: Case) -> Path:
         return self.folder / file_name(case.name)
 
+    def announce(self, launches: int) -> None:
+        """Call this before the first launch. The built-in trainer has no effects to warn of."""
+        if self.suite.file.recipe is None:
+            self.progress.remark(
+                f"convcheck will start your program about {launches} times. Its writes to files are discarded, "
+                "trackers are offline and pushes to the Hugging Face Hub are skipped. Its other network calls are real."
+            )
+
     def run(self, case: Case) -> Run:
         """The case's own run, in a folder named after it."""
         folder = self.folder_of(case)
@@ -84,16 +92,17 @@ class Jobs:
         return self._get(case, job, self.folder / "+reruns" / f"{purpose}-{job.key}")
 
     def _get(self, case: Case, job: Job, folder: Path) -> Run:
+        if job.spans_nodes or self.machine.guards_python_only:
+            self.machine.notice(ACROSS_NODES if job.spans_nodes else PYTHON_ONLY)
         run = self.machine.runs.get(job, folder)
-        if limits := unguarded(run):
-            self.machine.notice(limits)
+        if run.ending.changes.python_only and not job.spans_nodes:  # on a Ray node
+            self.machine.notice(PYTHON_ONLY)
         if run.ending.not_preloaded and case.command:
             self.machine.notice(f"`preload:` saves {self.suite.name} less than it could: {run.ending.not_preloaded}.")
         if case is self.suite.reference:  # it has no verdict to carry these
             for warning in file_warnings(run):
                 words = self.suite.secrets.hidden_in_prose(warning.message.replace("\n", " "))
-                topic = (self.suite.name, *words.split()[:2])  # what it did, to whichever file
-                self.machine.notice(f"Warning, files, of {self.suite.name}'s reference: {words}", topic)
+                self.machine.notice(f"Warning, files, of {self.suite.name}'s reference: {words}", self.suite.name)
         return run
 
     def reference(self) -> Run:
@@ -120,6 +129,8 @@ class Jobs:
             cwd=os.path.normpath(suite.folder / os.path.expanduser(case.cwd or ".")),
             watch=watching,
             env=case.env,
+            writable=[os.path.expanduser(path) for path in case.writable],
+            is_command=case.command is not None,
             ranks=case.ranks,
             cores=ranks,
             gpus=gpus,

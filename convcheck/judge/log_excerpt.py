@@ -16,8 +16,8 @@ _TRAINER = f"{_PACKAGE}train{os.sep}"
 _FORK_SERVER = f"{_PACKAGE}execute{os.sep}"
 _LIBRARY = re.compile(rf"-packages/|/lib/python3|^<|^{re.escape(_PACKAGE)}")
 _RANK = re.compile(r"^\[rank\d+\]: ")
-_VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w{8}/cwd(?=/)""")
-"""What the private view puts before a real path."""
+_VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w+/view(?=/)""")
+"""What a view of links puts before a real path."""
 _EXCEPTION_CONTEXT, _LAST_WORDS = 6, 3
 """Lines that are kept before the first line of a long exception, and at the very end of its log."""
 

@@ -35,6 +35,8 @@ class Placement:
 class Machine:
     def __init__(self, hardware: Hardware, executor: Executor, threads: int, gpus_demanded: bool) -> None:
         self.gpus_demanded = gpus_demanded
+        self.guards_python_only = False
+        """Whether that is known before any run. Of a Ray node it is not."""
         self.hardware, self.threads, self.slots = hardware, threads, executor.slots
         self.runs = Runs(executor)
         self._notices: dict[object, str] = {}
@@ -73,12 +75,14 @@ class Machine:
 
 
 @contextmanager
-def opened(placement: Placement) -> Iterator[Machine]:
+def opened(placement: Placement, tell: Callable[[str], None] | None = None) -> Iterator[Machine]:
+    """`tell` hears what the user should know at once, and the reports need not keep."""
     if any(count is not None and count < 1 for count in (placement.jobs, placement.threads)):
         raise UsageError("--jobs and --threads must be at least 1.")
     inherited = os.environ.get("OMP_NUM_THREADS", "")
     threads = placement.threads or (max(int(inherited), 1) if inherited.isdecimal() else 1)
     executor: Executor
+    guards_python_only = False
     if placement.executor == "ray":
         from convcheck.execute.cluster import connect
 
@@ -86,12 +90,15 @@ def opened(placement: Placement) -> Iterator[Machine]:
         hardware = cluster.hardware
     elif placement.executor == "local":
         hardware = detect(placement.device)
-        executor = LocalExecutor(placement.jobs or default_jobs(hardware, threads), [gpu.id for gpu in hardware.gpus])
+        slots = placement.jobs or default_jobs(hardware, threads)
+        executor = local = LocalExecutor(slots, [gpu.id for gpu in hardware.gpus], tell)
+        guards_python_only = local.level.is_python_only
     else:
         raise UsageError(f"The executor must be local or ray, not {placement.executor!r}.")
     if hardware.gpus:
         executor = SharingExecutor(executor, len(hardware.gpus))
     machine = Machine(hardware, executor, threads, gpus_demanded=placement.device == "cuda")
+    machine.guards_python_only = guards_python_only
     try:
         if hardware.unusable:
             machine.notice(

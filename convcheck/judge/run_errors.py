@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import signal
 
@@ -12,7 +11,6 @@ from convcheck.findings import some
 from convcheck.judge.files import file_problem
 from convcheck.judge.log_excerpt import excerpt
 from convcheck.judge.runs import Run
-from convcheck.secrets import Secrets
 from convcheck.trace.folder import FAULT
 
 _LOG_BYTES = 65536
@@ -49,7 +47,7 @@ def problem(run: Run) -> str | None:
     headline, rank = _headline(run)
     if headline is None:
         return None
-    headline = _secrets(run).hidden_in_prose(headline)
+    headline = run.job.secrets.hidden_in_prose(headline)
     rank = rank if run.job.ranks > 1 else 0
     whole = _read_end(run, rank)
     if run.ending.status == "crashed" and not run.job.gpus and (said := _demand_for_cuda(whole)):
@@ -67,7 +65,7 @@ def problem(run: Run) -> str | None:
 
 
 def _own_fault(run: Run) -> str:
-    account = _secrets(run).hidden((run.folder / FAULT).read_text(encoding="utf-8"))
+    account = (run.folder / FAULT).read_text(encoding="utf-8")
     fault = defused(account.partition("\n")[0][:500].rstrip("."))
     if "out of memory" in fault:
         return f"convcheck's own measurements ran out of memory, at {fault}. Lower the micro-batch."
@@ -124,13 +122,16 @@ def _headline(run: Run) -> tuple[str | None, int]:
         who = f"Rank {slowest} hung, and the run" if hung else "It"
         done = f"{taken.get(slowest, 0)} of {wanted} steps"
         return (
-            f"{who} timed out after {run.job.timeout:g} s, with {done} taken. If it is slow, raise `timeout:`.",
+            f"{who} timed out after {run.job.timeout:g} s, with {done} taken. If it is only slow, raise "
+            "--timeout, or `timeout:` in a suite.",
             slowest,
         )
     if ending.status == "crashed":
         who = f"Rank {ending.rank}" if run.job.ranks > 1 else "The program"
         death = f"{who} {_death(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps."
-        return " ".join(filter(None, [death, file_problem(run)])), ending.rank
+        return " ".join(filter(None, [death, file_problem(run, is_whole=False)])), ending.rank
+    if not complete and (reason := file_problem(run, is_whole=False)):
+        return f"The program ended after {min(taken.values(), default=0)} of {wanted} steps. {reason}", 0
     if ranks and not any(taken.values()):
         return (
             "The program ran a model, but took no optimizer step that convcheck could see. It must step a "
@@ -156,7 +157,7 @@ def _headline(run: Run) -> tuple[str | None, int]:
 def _repeated(run: Run) -> str | None:
     if any([step.step for step in trace.steps] != list(range(1, len(trace.steps) + 1)) for trace in run.ranks):
         return "Several processes trained at once outside a torch.distributed group, so they cannot be told apart."
-    return file_problem(run)
+    return file_problem(run, is_whole=True)
 
 
 def _death(code: int) -> str:
@@ -166,18 +167,8 @@ def _death(code: int) -> str:
     return f"was killed by {name}" + (" (as when memory runs out)" if name == "SIGKILL" else "")
 
 
-def _secrets(run: Run) -> Secrets:
-    return Secrets([os.environ, run.job.env], run.job.stages)
-
-
 def _read_end(run: Run, rank: int) -> str:
-    """With its secrets taken out first. It is read from further back, for one that straddles the cut."""
-    secrets, log = _secrets(run), log_file(run.folder, rank)
     try:
-        with log.open("rb") as stream:
-            cut = max(log.stat().st_size - _LOG_BYTES, 0)
-            start = stream.seek(max(cut - secrets.longest - _LOG_BYTES, 0))
-            content = stream.read()
+        return log_file(run.folder, rank).read_bytes()[-_LOG_BYTES:].decode(errors="replace")
     except OSError:
         return ""
-    return secrets.hidden(content.decode(errors="replace"), len(content[: cut - start].decode(errors="replace")))

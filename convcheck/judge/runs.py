@@ -7,7 +7,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from convcheck.execute.changes import logged
 from convcheck.execute.job import Ending, Executor, Job
 from convcheck.trace.reader import Trace, read_run
 
@@ -22,10 +21,6 @@ class Run:
     folder: Path
     ending: Ending
     ranks: list[Trace]
-
-    def files(self) -> list[tuple[str, str]]:
-        """What it `wrote` and `loaded`, in order. Its view, and its scratch and temporary folders, are left out."""
-        return [(entry["kind"], entry["path"]) for entry in logged(self.folder) if entry["kind"] in ("wrote", "loaded")]
 
 
 class Runs:

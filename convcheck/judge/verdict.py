@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,8 @@ from convcheck.secrets import Secrets
 from convcheck.suite.schema import Case
 from convcheck.trace.folder import FAULT
 from convcheck.trace.merge import merged
+
+_SHELL = re.compile(r"(?:ba|da|z)?sh|.*\.sh")
 
 
 def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, strict: bool = False) -> CaseResult:
@@ -214,6 +217,8 @@ def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
         yield NotChecked("rank-divergence", "its launcher started a single rank")
     if "data" in case.intended and len(steps_with_unseen_targets(evidence)) == len(evidence.trace.steps):
         yield NotChecked("targets", "they could not be compared, so a loss that differs is taken for other targets")
+    if evidence.trace.stop == "done" and case.command and _SHELL.fullmatch(Path(case.command[0]).name):
+        yield NotChecked("the rest of the shell script", "it was stopped together with the program")
     for name in evidence.trace.unjudged:
         yield NotChecked(name, "it trains only after the last judged step")
 

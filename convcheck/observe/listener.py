@@ -81,3 +81,6 @@ class Listener:
 
     def step_ends(self, step: int) -> None:
         """Taken or skipped."""
+
+    def run_ends(self) -> None:
+        """The process is about to end. No exit handler runs if the observer has stopped it."""

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from convcheck.numerics.blame import Probing, ours
 from convcheck.numerics.kernels import Kernels
-from convcheck.observe import environment, interventions, probes, sightings, tracker
+from convcheck.observe import environment, interventions, probes, process, sightings, tracker
 from convcheck.observe.by_hand import ByHand
 from convcheck.observe.forward import Forward
 from convcheck.observe.further_training import Place, further_training, places
@@ -43,9 +43,6 @@ from convcheck.trace import events
 from convcheck.trace.sketches import SEVERAL_FORWARDS
 from convcheck.trace.watch import Watch
 
-_MOST_STOPS = 2
-"""A program that swallows SystemExit more often than this is ended outright."""
-
 
 class Observer:
     def __init__(self, watch: Watch, folder: Path, kernels: Kernels) -> None:
@@ -65,7 +62,6 @@ class Observer:
         self._built_at: dict[int, list[Place]] = {}
         """By the optimizer's identity."""
         self._notes = Notes(kernels)
-        self._stops = 0
         self._step_ends: list[float] = []
         self.by_hand = ByHand(self)
         listeners = [
@@ -148,11 +144,8 @@ class Observer:
 
     def _stop(self, reason: Any, detail: str | None = None) -> NoReturn:
         self.emit(events.Stop(reason=reason, detail=detail, unjudged=self._unjudged() if reason == "done" else []))
-        self._stops += 1
-        if self._stops > _MOST_STOPS:
-            sys.stdout.flush()
-            os._exit(0)
-        raise SystemExit(0)
+        self._finish()
+        process.end(*environment.rank_and_world())
 
     def _unjudged(self) -> list[str]:
         if not self.tracker.records:  # an earlier process has taken all the steps
@@ -168,12 +161,16 @@ class Observer:
         if self._trace.is_ours and self._trace.rank == 0:
             environment.usage(self._step_ends).save(self._trace.folder)
 
+    def _finish(self) -> None:
+        self.tell(Listener.run_ends)
+        self._save_usage()
+
     def at_exit(self) -> None:
         # After an error such as a device-side assert every CUDA call raises, and would bury the program's traceback.
         with suppress(RuntimeError, OSError):
             if self._trace.is_ours:
                 self.by_hand.finish()
-            self._save_usage()
+            self._finish()
 
     # Forward and backward
 

@@ -1,21 +1,31 @@
-"""What a watched process does before it imports torch: answer for a hang, and account for its files and imports."""
+"""What a watched process sets up before it imports torch, and how it ends once it has taken its steps."""
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import faulthandler
 import os
 import random
 import signal
 import sys
-from typing import Any
+import time
+import traceback
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from typing import Any, NoReturn
 
-from convcheck.observe.file_guard import FileGuard
-from convcheck.observe.file_hooks import FileHooks
 from convcheck.observe.imports import Imports
-from convcheck.observe.view import View
-from convcheck.trace.watch import INTERCEPTED_VARIABLE, VIEW_VARIABLE
+from convcheck.sandbox.audit import PythonGuard
+from convcheck.sandbox.mailbox import Mailbox
+from convcheck.sandbox.policy import SANDBOX_VARIABLE, Policy, cache_home
+from convcheck.sandbox.uploads import block_hub_pushes
 
-_files: FileHooks | None = None
+_REPORTS_PLACE_EVERY = 5.0
+_WAITS_FOR_RANKS, _WAITS_FOR_KEEPER = 30.0, 5.0
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+_files: PythonGuard | None = None
 imports = Imports()
 
 
@@ -23,19 +33,72 @@ def prepare() -> None:
     global _files
     random.seed(int(os.environ.get("RANK", "0")))  # for draws made before torch is imported
     sys.meta_path.insert(1, imports)  # behind the one that waits for torch
+    block_hub_pushes()
     # convcheck sends this signal at a time-out, so that the log ends with where each thread was.
     faulthandler.register(signal.SIGUSR1, file=2, all_threads=True)
-    if root := os.environ.get(VIEW_VARIABLE):
-        _files = FileHooks(FileGuard(View(root), os.environ), intercepted=INTERCEPTED_VARIABLE in os.environ)
+    if scratch := os.environ.get(SANDBOX_VARIABLE):
+        _files = PythonGuard(Policy.load(scratch))
         _files.install()
+        _place_bytecode()
+        # Not through `threading`, where the program would find it.
+        _thread.start_new_thread(_report_place, (Mailbox(scratch), _thread.get_ident()))
 
 
 def writing(file: Any) -> None:
     """Call before C++ writes a file anew."""
     if _files:
-        _files.before("truncate", file)
+        _files.writing(file)
 
 
 def loading(file: Any) -> None:
     if _files:
         _files.loading(file)
+
+
+def end(rank: int, world: int) -> NoReturn:
+    """Ends the run without the program's closing code, which might publish a model that has had only a few steps.
+
+    An exit would wake a launcher or a shell script, and fail the other ranks. So the keeper kills them all together.
+    """
+    try:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # the program may have replaced or closed it
+                stream.flush()
+        if scratch := os.environ.get(SANDBOX_VARIABLE):
+            mailbox = Mailbox(scratch)
+            mailbox.stopped(rank).touch()
+            _wait(lambda: all(mailbox.stopped(other).exists() for other in range(world)), _WAITS_FOR_RANKS)
+            mailbox.ended.touch()
+            time.sleep(_WAITS_FOR_KEEPER)  # on another machine there is none
+    finally:
+        os._exit(0)
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _place_bytecode() -> None:
+    """It would be discarded with the view. Where torch was installed without any, it goes to convcheck's cache."""
+    torch = None if "torch" in sys.modules else PathFinder.find_spec("torch")
+    if torch and torch.cached and not os.path.exists(torch.cached):
+        sys.pycache_prefix = f"{cache_home(os.environ)}/convcheck/bytecode"
+    else:
+        sys.dont_write_bytecode = True
+
+
+def _report_place(mailbox: Mailbox, main_thread: int) -> None:
+    """Lets convcheck say what a program is waiting for if it is slow to take its first step."""
+    for _ in range(6):
+        time.sleep(_REPORTS_PLACE_EVERY)
+        with contextlib.suppress(OSError, KeyError, IndexError):
+            stack = [(x.f_code, line) for x, line in traceback.walk_stack(sys._current_frames()[main_thread])]
+            stack = [x for x in stack if not x[0].co_filename.startswith((_PACKAGE, "<"))]
+            own = [x for x in stack if "-packages/" not in x[0].co_filename and "/lib/python3" not in x[0].co_filename]
+            (code, line), innermost = own[0], stack[0][0]
+            place = f"{os.path.relpath(code.co_filename)}:{line}"
+            if innermost is not code:
+                place += f", in {innermost.co_name}() of {os.path.basename(innermost.co_filename)}"
+            mailbox.place(os.getpid()).write_text(place, encoding="utf-8", errors="replace")

@@ -12,7 +12,7 @@ from types import FrameType
 import torch
 
 from convcheck.numerics.blame import theirs
-from convcheck.trace.watch import VIEW_VARIABLE
+from convcheck.sandbox.policy import SANDBOX_VARIABLE, view_in
 
 _PACKAGE = Path(__file__).parent.parent
 # The built-in trainer is a program like any other.
@@ -59,4 +59,4 @@ def is_observers(frame: FrameType) -> bool:
 
 def file_and_line(file: str, line: int) -> str:
     inside = file.removeprefix(os.getcwd() + os.sep)
-    return f"{inside.removeprefix(os.environ.get(VIEW_VARIABLE, ''))}:{line}"
+    return f"{inside.removeprefix(view_in(os.environ.get(SANDBOX_VARIABLE, '')))}:{line}"

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote, quote_plus, unquote
 
-from convcheck.secrets.spans import HASH, Span, by_form, fields, in_command, in_value, is_secret_whole, replaced
+from convcheck.secrets.spans import Span, by_form, fields, in_command, in_value, is_secret_whole, replaced
 
 _WORD = re.compile(r"[A-Za-z][a-z]{0,13}")
-_STAND_IN = re.compile(rf"\[[\w .-]+\]|{HASH.pattern}.*|sha256")
+_STAND_IN = re.compile(r"\[[\w .-]+\]")
 _BEFORE_DATA, _AFTER_DATA = tuple("/=:_'\""), tuple('/@_"')
 
 
@@ -31,9 +31,14 @@ class Secrets:
                 for begin, end, name in spans:
                     self._add(name, word[begin:end], f"{before} {word[:begin]}")
 
-    def hidden(self, text: str, start: int = 0) -> str:
-        """A program's text from `start` on. Call it before the text is cut or indented, or a secret is not found."""
-        return replaced(text, self._spans(text), start)
+    def hidden(self, text: str, start: int = 0, end: int | None = None) -> str:
+        """A part of a program's text. Call it before the text is cut or indented, or a secret is not found."""
+        return replaced(text[:end], (span for span in self._spans(text) if end is None or span[0] < end), start)
+
+    def hidden_in_names(self, text: str) -> str:
+        """For names that are compared with a baseline's. A short or wordlike secret could match one by chance."""
+        spans = ((a, b, name) for a, b, name in self._spans(text) if b - a >= 8 and not _WORD.fullmatch(text[a:b]))
+        return replaced(text, spans)
 
     def hidden_in_prose(self, text: str) -> str:
         """For convcheck's own sentences. A password such as `test` is hidden only in a path, a URL or quotes.

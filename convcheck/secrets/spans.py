@@ -10,7 +10,7 @@ from convcheck.secrets.names import names_a_secret
 Span = tuple[int, int, str]
 """Where a secret stands in a text, and what to call it."""
 
-HASH = re.compile(r"sha256:[0-9a-f]{8}")
+MARKER = "[secret]"
 _SCHEME = r"(?i:Bearer|Basic|Token) +"
 _FORMS = [
     ("password", r"(?<=://)[^\s/:@]{0,200}:(?P<secret>[^\s/]{1,500})@"),
@@ -81,8 +81,11 @@ def in_command(words: list[str]) -> Iterator[list[Span]]:
 
 def is_secret_whole(name: str, value: str) -> bool:
     """Of a variable. Any parameter of a URL may be what grants access."""
-    named = name not in ("PWD", "OLDPWD") and names_a_secret(name, value, variable=True)
-    return named or bool(re.search(r"://[^/]*@|://.*\?", value))
+    return is_named_secret(name, value) or bool(re.search(r"://[^/]*@|://.*\?", value))
+
+
+def is_named_secret(name: str, value: str) -> bool:
+    return name not in ("PWD", "OLDPWD") and names_a_secret(name, value, variable=True)
 
 
 def fields(value: str) -> Iterator[str]:

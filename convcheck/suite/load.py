@@ -142,11 +142,13 @@ def _merged(case: Case, head: SuiteFile) -> Case:
     merged: dict[str, Any] = {
         "env": head.env | case.env,
         "cwd": case.cwd or head.cwd,
+        "writable": head.writable + case.writable,
         "spans_nodes": head.spans_nodes if case.spans_nodes is None else case.spans_nodes,
         "timeout": case.timeout or head.timeout or DEFAULT_TIMEOUT,
     }
     if case.force_amp and head.reference and case.command is None:
         merged |= {"command": head.reference.command, "env": head.env | head.reference.env | case.env}
+        merged["writable"] += head.reference.writable
         merged["cwd"] = case.cwd or head.reference.cwd or head.cwd
     if head.recipe:
         overrides = {key: getattr(case.recipe, key) for key in case.recipe.model_fields_set} if case.recipe else {}

@@ -17,6 +17,7 @@ from convcheck.suite.values import (
     Environment,
     Flag,
     Name,
+    Paths,
     Positive,
     Preload,
     Seconds,
@@ -95,6 +96,8 @@ class Process(Section):
     env: Environment = Field(default_factory=dict)
     cwd: Text | None = None
     timeout: Seconds | None = None
+    writable: Paths = Field(default_factory=list)
+    """Files and folders that the program may really change. A relative one starts at its working folder."""
     spans_nodes: Flag | None = None
     """Whether the command starts ranks on other machines. The default goes by its launcher."""
 

@@ -246,5 +246,10 @@ Command = Annotated[
     AfterValidator(_has_program),
     _either("string", "array"),
 ]
+Paths = Annotated[
+    list[Annotated[Text, Field(min_length=1)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    _either("string", "array"),
+]
 Environment = dict[Annotated[str, AfterValidator(_variable)], Annotated[Text, BeforeValidator(_empty_is_text)]]
 Arguments = Annotated[dict[str, Any], BeforeValidator(typed)]

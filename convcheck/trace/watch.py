@@ -11,9 +11,6 @@ from convcheck.trace.folder import WATCH
 
 RUN_VARIABLE = "CONVCHECK_RUN"
 SCRATCH_VARIABLE = "CONVCHECK_SCRATCH"
-VIEW_VARIABLE = "CONVCHECK_VIEW"
-INTERCEPTED_VARIABLE = "CONVCHECK_INTERCEPTED"
-FILES_LOG = "files.jsonl"
 
 # A gradient underflows when it loses more than this share, and this many times what rounding alone changes.
 UNDERFLOW_LIMIT = 0.01

@@ -16,17 +16,18 @@ from convcheck.baseline import store
 # It leaves a daemon behind, says that it has started, and never ends.
 HANG = (
     """python mlp.py at=3 "do=os.system('setsid sleep 1000 &'); """
-    """open(os.environ['TEST_FOLDER'] + '/hung', 'w').write(str(os.getppid())); time.sleep(1000)" """
+    """open(os.environ['TEST_FOLDER'] + '/signs/hung', 'w').write(str(os.getppid())); time.sleep(1000)" """
 )
 
 
 @pytest.fixture
 def hung(cli, project, tmp_path):
     """A run in which one case has been reported and the other hangs."""
-    project({"quick": "python mlp.py", "stuck": HANG})
+    (tmp_path / "signs").mkdir()
+    project({"quick": "python mlp.py", "stuck": HANG}, writable="signs")
     process = cli.start("run", "mlp.yaml", "--jobs", 2)
     report = tmp_path / "convcheck-out" / "summary.md"  # the last to be written
-    cli.until(lambda: (tmp_path / "hung").exists() and report.exists() and "1 passed" in report.read_text())
+    cli.until(lambda: (tmp_path / "signs/hung").exists() and report.exists() and "1 passed" in report.read_text())
     return process
 
 
@@ -49,7 +50,7 @@ def test_a_killed_worker_is_an_error_and_a_second_run_cannot_share_the_folder(cl
     second = cli("run", "mlp.yaml")
     assert (second.returncode, "Another convcheck" in second.stdout) == (2, True)
     assert cli.results()["quick"]["outcome"] == "passed"
-    os.kill(int((tmp_path / "hung").read_text()), signal.SIGKILL)
+    os.kill(int((tmp_path / "signs/hung").read_text()), signal.SIGKILL)
     assert cli.finish(hung).returncode == 3
     assert "Its worker was killed" in cli.results()["stuck"]["reason"]
     cli.until(lambda: not cli.processes())

@@ -1,12 +1,12 @@
 """Runs do not disturb each other through files."""
 
-import pytest
+from containers import forbidding
 
-from convcheck.execute.changes import Changes
 from convcheck.execute.job import Ending, Job
-from convcheck.judge.files import unguarded
+from convcheck.judge.files import file_warnings
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
+from convcheck.sandbox.changes import Changes
 from convcheck.trace.watch import Watch
 
 
@@ -38,28 +38,22 @@ def test_the_scratch_folder_starts_empty_and_raises_no_warning(lab):
     assert (result.outcome, result.findings) == ("passed", [])
 
 
-def test_a_write_elsewhere_is_a_warning(lab, tmp_path):
-    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/last.pt')" """)
-    assert (result.outcome, result.findings[0].where) == ("passed", str(tmp_path / "last.pt"))
-
-
-def test_resuming_from_a_shared_checkpoint_is_an_error(lab, tmp_path):
-    path = f"'{tmp_path}/last.pt'"
-    resume = f"""at=1 "do=os.path.exists({path}) and torch.load({path}); torch.save(1, {path})" """
-    assert lab.mlp(resume).outcome == "passed"
-    second = lab.mlp(resume + "fp16")
-    assert second.outcome == "error"
-    assert "It resumed from" in second.reason
-
-
-def test_an_overwrite_and_a_deletion_by_absolute_path_are_named(lab, tmp_path):
+def test_an_overwrite_and_a_deletion_by_absolute_path_are_discarded(lab, tmp_path):
     for name in ("best.pt", "old.pt"):
         (tmp_path / name).write_text("mine")
-    tidy = f"os.path.exists('{tmp_path}/old.pt') and os.remove('{tmp_path}/old.pt')"
-    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/best.pt'); {tidy}" """)
-    assert (result.outcome, causes(result)) == ("passed", [("files", "warning")] * 2)
-    assert result.findings[0].message.startswith(f"It deleted {tmp_path}/old.pt")
-    assert result.findings[1].message.startswith(f"It overwrote {tmp_path}/best.pt")
+    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/best.pt'); os.remove('{tmp_path}/old.pt')" """)
+    assert (result.outcome, causes(result)) == ("passed", [])
+    assert any(f"{tmp_path}/old.pt" in note for note in result.notes_of("files"))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine", "mine"]
+
+
+def test_resuming_from_a_writable_checkpoint_is_an_error(lab, tmp_path):
+    path = f"'{tmp_path}/last.pt'"
+    resume = f"""at=1 "do=os.path.exists({path}) and torch.load({path}); torch.save(1, {path})" """
+    assert lab.mlp(resume, writable=str(tmp_path)).outcome == "passed"
+    second = lab.mlp(resume + "fp16", writable=str(tmp_path))
+    assert second.outcome == "error"
+    assert f"resumed from {tmp_path}/last.pt" in second.reason
 
 
 def test_the_factory_of_a_recipe_is_guarded_too(lab):
@@ -75,12 +69,12 @@ def test_the_factory_of_a_recipe_is_guarded_too(lab):
     assert (lab.programs / "kept.txt").exists()
 
 
-def test_a_refusal_is_an_error_though_the_program_swallows_it(lab, tmp_path):
-    (tmp_path / "best.pt").write_text("mine")
-    result = lab.mlp(f"""at=1 "do=__import__('shutil').rmtree('../' * 60 + '{tmp_path}', True)" """)
-    assert result.outcome == "error"
-    assert f"It was not allowed to change {tmp_path}" in result.reason
-    assert (tmp_path / "best.pt").exists()
+def test_a_refusal_is_the_reason_for_a_crash_and_otherwise_a_warning(tmp_path):
+    refused = {"/data/out": "it is so"}
+    reason = problem(ended(tmp_path, "crashed", refused=refused))
+    (warning,) = file_warnings(ended(tmp_path, refused=refused))
+    for text in (reason, warning.message):
+        assert "/data/out" in text and "--writable" in text
 
 
 def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):
@@ -88,23 +82,26 @@ def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):
     assert reason == "The program exited with code 2 after 0 of 1 steps. The scratch disk is full (/small)."
 
 
-@pytest.mark.parametrize("overlaid", [False, True])
-@pytest.mark.parametrize("intercepted", [False, True])
-def test_what_the_machine_lacks_is_said(tmp_path, overlaid, intercepted):
-    sentence = unguarded(ended(tmp_path, overlaid=overlaid, intercepted=intercepted)) or ""
-    assert ("No overlay" in sentence, "cannot be intercepted" in sentence) == (not overlaid, not intercepted)
-
-
-def test_a_refresh_warns_once_of_what_the_reference_overwrites(cli, project, tmp_path):
+def test_where_only_python_is_guarded_that_is_said_before_the_launch(cli, project, tmp_path):
     real = tmp_path / "best.pt"
-    real.write_text("old")
-    project({"same": "x"}, reference={"command": f"""python mlp.py at=1 "do=torch.save(1, '{real}')" """})
-    done = cli("baseline", "refresh", "mlp.yaml", "--yes")
-    assert (done.returncode, done.stdout.count(f"It overwrote {real}")) == (0, 1), done.stdout
+    real.write_text("mine")
+    project({"saves": f"""python mlp.py at=1 "do=torch.save(1, '{real}')" """})
+    done = cli("run", "mlp.yaml", preexec_fn=forbidding("unshare", "seccomp"))
+    assert (done.returncode, real.read_text()) == (3, "mine")
+    assert done.stdout.index("Python's own calls") < done.stdout.index("mlp::saves")
+    reason = cli.results()["saves"]["reason"]
+    assert str(real) in reason and "--writable" in reason
 
 
-def test_a_crash_names_the_real_file_and_keeps_its_warning(lab, tmp_path):
-    result = lab.mlp(f"""at=1 "do=torch.save(1, '{tmp_path}/last.pt'); 1/0" """)
-    assert (result.outcome, causes(result)) == ("error", [("files", "warning")])
+def test_a_preloaded_module_writes_nothing_as_it_loads(lab, repository, tmp_path):
+    (tmp_path / "eager_library.py").write_text(f"open('{tmp_path}/settings.json', 'w').close()")
+    env = {"PYTHONPATH": f"{repository}:{tmp_path}", "PYTHONDONTWRITEBYTECODE": ""}
+    run = lab.watch("python mlp.py at=1 'do=import eager_library'", preload=["eager_library"], env=env)
+    assert (problem(run), run.ending.changes.discarded) == (None, [f"{tmp_path}/settings.json"])
+    assert [path.name for path in tmp_path.iterdir()] == ["eager_library.py"]
+
+
+def test_a_crash_names_the_real_file(lab):
+    result = lab.mlp('at=1 "do=1/0"')
     named = next(part for part in result.reason.split('"') if part.endswith("mlp.py"))
     assert lab.programs / named == lab.programs / "mlp.py"  # whether Python names it in full or as it was typed

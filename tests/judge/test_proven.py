@@ -168,7 +168,7 @@ def test_what_trains_only_after_the_last_step_is_named(lab):
     staged = lab.judge("sh -c 'python mlp.py && python mlp.py fp16 bad_log'")
     assert (staged.outcome, [x.check for x in staged.not_checked]) == (
         "passed",
-        ["a further training process (mlp.py)"],
+        ["the rest of the shell script"],
     )
 
 

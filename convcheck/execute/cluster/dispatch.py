@@ -13,13 +13,13 @@ import ray
 from ray import exceptions
 
 from convcheck import __version__
-from convcheck.execute.changes import output_disk_is_full
 from convcheck.execute.cluster import transfer
 from convcheck.execute.cluster.nodes import cores_to_ask, wrong_version
 from convcheck.execute.cluster.survey import living_nodes
 from convcheck.execute.job import Ending, Job
 from convcheck.execute.launch import CannotStart, on_full_disk
 from convcheck.execute.slots import Closed
+from convcheck.sandbox.changes import output_disk_is_full
 
 MOST_LOSSES = 3
 _ROLL_CALL_SECONDS = 1

@@ -12,7 +12,6 @@ from pathlib import Path, PurePosixPath
 from convcheck.execute.launch import CannotStart
 
 LARGEST_FOLDER = 100 * 2**20
-LONGEST_LOG = 8 * 2**20
 _BLOCK = 4096  # the least that an entry counts for, which bounds their number too
 _LEFT_OUT = (".git", ".hg", "__pycache__", "node_modules")
 _MARKS_OF_LEFT_OUT = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
@@ -66,16 +65,7 @@ def unpack(entries: list[Entry], folder: Path) -> None:
 
 def collect(folder: Path) -> dict[str, bytes]:
     """A run's plain files. Links stay behind."""
-    files = {}
-    for path in folder.iterdir():
-        status = path.lstat()
-        if stat.S_ISREG(status.st_mode):
-            cut = max(status.st_size - LONGEST_LOG, 0) if path.suffix == ".log" else 0
-            with path.open("rb") as stream:
-                stream.seek(cut)
-                notice = f"[The first {cut} bytes were not brought back from the node.]\n" if cut else ""
-                files[path.name] = notice.encode() + stream.read()
-    return files
+    return {path.name: path.read_bytes() for path in folder.iterdir() if stat.S_ISREG(path.lstat().st_mode)}
 
 
 def deliver(files: dict[str, bytes], folder: Path) -> None:

@@ -17,11 +17,11 @@ from typing import Any
 
 import ray
 
-from convcheck.execute.changes import scratch_disk_is_full
 from convcheck.execute.cluster import transfer
 from convcheck.execute.job import Ending, Job
 from convcheck.execute.launch import CannotStart, on_full_disk
 from convcheck.execute.local import LocalExecutor
+from convcheck.sandbox.changes import scratch_disk_is_full
 
 ENVIRONMENT = {
     # Ray would SIGKILL the keepers when a worker exits, and only they can find all that a job has started.

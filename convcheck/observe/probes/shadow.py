@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,7 +64,6 @@ class ShadowStep(Probe):
         # From the very start, since constants are often rounded as the model is built.
         mode = self._mode = ShadowMode(on_read=self._report)
         mode.__enter__()
-        atexit.register(self._report)
 
         for name in ("tolist", "numpy", "__repr__"):
 
@@ -76,6 +74,9 @@ class ShadowStep(Probe):
                         mode.values.sinks.reach(tensor, "read")
                     self._report()
                 return original(tensor, *args, **kwargs)
+
+    def run_ends(self) -> None:
+        self._report()
 
     @contextmanager
     def _apart(self) -> Iterator[None]:

@@ -58,11 +58,10 @@ def test_nothing_lands_outside_the_folder(tmp_path, name):
     assert not (tmp_path / "outside").exists()
 
 
-def test_long_logs_keep_their_end_and_traces_stay_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "LONGEST_LOG", 4)
+def test_logs_and_traces_are_brought_back_and_links_are_not(tmp_path):
     make(tmp_path, "rank0.log", "trace-rank0.jsonl")
     (tmp_path / "link").symlink_to("rank0.log")
     assert transfer.collect(tmp_path) == {
-        "rank0.log": b"[The first 5 bytes were not brought back from the node.]\n.log",
+        "rank0.log": b"rank0.log",
         "trace-rank0.jsonl": b"trace-rank0.jsonl",
     }

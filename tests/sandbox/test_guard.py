@@ -1,8 +1,9 @@
-"""No relative path changes a real file: on each kind of machine, as root and as another user."""
+"""No path changes a real file: on each kind of machine, as root and as another user."""
 
 import json
 import os
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -12,8 +13,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from containers import forbidding
 
-from convcheck.execute.syscalls import BY_NUMBER
+from convcheck.sandbox.policy import library_caches
+from convcheck.sandbox.syscalls import BY_NUMBER
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not BY_NUMBER, reason="needs Linux on x86-64 or arm64")
 
@@ -26,24 +29,17 @@ MACHINES = {
     "no_interception": (["seccomp"], True, False),
     "python_only": (["unshare", "seccomp"], False, False),
 }
-# Runs one job. It forbids system calls in the way that a container does.
+KERNEL_GUARDED = ("everything", "no_mounts", "no_interception")
+# Runs one job.
 DRIVER = """
-import ctypes, dataclasses, json, os, platform, struct, sys
+import dataclasses, json, sys
 from pathlib import Path
-from convcheck.execute import libc
 from convcheck.execute.job import Job, Watch
 from convcheck.execute.local import LocalExecutor
-forbidden, command, cwd, out = json.loads(sys.argv[1])
-numbers = {"x86_64": {"unshare": 272, "seccomp": 317}, "aarch64": {"unshare": 97, "seccomp": 277}}[platform.machine()]
-code = [(0x20, 0, 0, 0)]
-for name in forbidden:
-    code += [(0x15, 0, 1, numbers[name]), (6, 0, 0, 0x50001)]
-code.append((6, 0, 0, 0x7FFF0000))
-program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
-libc.call("prctl", 38, 1, 0, 0, 0)
-libc.call("prctl", 22, 2, struct.pack("HP", len(code), ctypes.addressof(program)), 0, 0)
-ending = LocalExecutor(1, []).run(Job([command], cwd, Watch(steps=1), timeout=120), Path(out))
-print(json.dumps(dataclasses.asdict(ending)))
+command, cwd, out, writable = json.loads(sys.argv[1])
+executor = LocalExecutor(1, [])
+ending = executor.run(Job([command], cwd, Watch(steps=1), writable=writable, is_command=True, timeout=60), Path(out))
+print(json.dumps(dataclasses.asdict(ending) | {"level": executor.level}))
 """
 BY_PYTHON = """
 import glob, os, shutil, sqlite3, tempfile
@@ -118,6 +114,69 @@ Path(os.environ["CONVCHECK_SCRATCH"], "many/best.pt").write_text("new")
 """
 
 
+ABSOLUTE_BY_PYTHON = """
+import ctypes, os, shutil, sqlite3
+from pathlib import Path
+out, home = Path(os.environ["REAL"]).parent / "sibling", Path.home()
+shutil.rmtree(out)
+(out / "step-1/deep").mkdir(parents=True)
+(out / "step-1/deep/best.pt").write_text("new")
+(out / "step-1").rename(out / "step-2")
+assert [str(x.relative_to(out)) for x in sorted(out.rglob("*"))] == ["step-2", "step-2/deep", "step-2/deep/best.pt"]
+assert len(list(out.parent.rglob("cousin/a/*.pt"))) == 4
+os.chdir(out / "step-2")
+assert (os.getcwd(), open("deep/best.pt").read()) == (f"{out}/step-2", "new")
+for folder in (home / ".cache/mine", home / ".config/tool", home / ".cache/huggingface"):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "token").write_text("new")
+c = ctypes.CDLL(None)
+assert c.unlink(os.fsencode(out.parent / "disk/file")) == 0 and not (out.parent / "disk/file").exists()
+assert c.write(c.creat(os.fsencode(out.parent / "cousin/a/best.pt"), 0o600), b"new", 3) == 3
+assert (out.parent / "cousin/a/best.pt").read_text() == "new"
+database = sqlite3.connect(os.environ["REAL"] + "/runs.db")
+with database:
+    database.execute("delete from runs")
+assert not sqlite3.connect(os.environ["REAL"] + "/runs.db").execute("select * from runs").fetchall()
+"""
+ABSOLUTE_BY_CHILDREN = """
+set -ex
+test "$(pwd -P)" = "$REAL"
+rm -r "$REAL/small" "$(realpath many/deep)/best.pt" "$(readlink -f absolute)/best.pt"
+mkdir -p "$HOME/new/deep"; echo new > "$HOME/new/deep/log"; echo more >> "$HOME/new/deep/log"
+test "$(cat "$(find "$HOME/new" -type f)")" = "$(printf 'new\\nmore')"
+test "$(find "$REAL/trees" "$REAL/../cousin" -name '*.pt' | wc -l)" = 16
+ln "$REAL/big.log" in; echo new > in; ln -s in out; test "$(cat out)" = new
+mkfifo pipe; echo new > pipe & test "$(cat pipe)" = new
+echo new > /proc/self/cwd/big2.log; echo new > /dev/stderr
+cd /; rm ".$REAL/trees/a/best.pt"
+"""
+# Prints the outcome of each of some random calls, and then all that the folder holds.
+AT_RANDOM = """
+import os, random, shutil, sys
+from pathlib import Path
+top, draw = sys.argv[1] if sys.argv[1:] else os.environ["REAL"] + "/../maze", random.Random(0)
+def path(maze):
+    return "/".join([top, str(maze), *draw.choices("abc", k=draw.choice([1, 1, 2, 2, 3]))])
+calls = [
+    lambda x, _: Path(x).write_text("new"), lambda x, _: open(x, "a").write("+"), lambda x, _: Path(x).read_text(),
+    lambda x, _: os.mkdir(x), lambda x, _: os.rmdir(x), lambda x, _: os.unlink(x), lambda x, _: shutil.rmtree(x),
+    lambda x, _: sorted((y.name, y.is_dir(follow_symlinks=False)) for y in os.scandir(x)),
+    lambda x, _: os.chmod(x, 0o750), lambda x, _: os.lstat(x).st_mode, lambda x, _: os.truncate(x, 2),
+    lambda x, y: os.symlink(os.path.relpath(y, os.path.dirname(x)), x), os.rename, os.rename, os.rename,
+]
+for maze in range(40):
+    for _ in range(15):
+        at, source, target = draw.randrange(len(calls)), path(maze), path(maze)
+        try:
+            outcome = calls[at](source, target)
+        except OSError as error:
+            outcome = "fails"
+        print(at, source.removeprefix(top), target.removeprefix(top), outcome)
+for x in sorted(Path(top).rglob("*")):
+    print(x.relative_to(top), os.readlink(x) if x.is_symlink() else x.is_dir() or x.read_text())
+"""
+
+
 def checkpoints(folder, count=3):
     folder.mkdir(parents=True)
     for name in ["best.pt", *(f"epoch{number}.pt" for number in range(1, count + 1))]:
@@ -130,9 +189,11 @@ class Site:
     def __init__(self, top, machine, user):
         self.top, self.machine, self.user = top, machine, user
         self.files, self.tmp = top / "files", top / "tmp"
+        self.home = self.files / "home"
         self.cwd = self.files / "my, project: 1"
         self.python = python_for(user)
         self.tmp.mkdir()
+        self.home.mkdir(parents=True)
         for name in ("small", "trees/a", "trees/b", "trees/c", "../sibling", "../cousin/a"):
             checkpoints(Path(os.path.normpath(self.cwd / name)))
         for name in ("many", "crowd"):
@@ -147,9 +208,16 @@ class Site:
             (self.cwd / name).write_bytes(bytes(BIG))
         with closing(sqlite3.connect(self.cwd / "runs.db")) as database, database:
             database.execute("create table runs as select zeroblob(?)", [BIG])
-        for path in [top, *top.rglob("*")] if user else []:
-            os.lchown(path, user, user)
+        if machine == "no_interception":  # there convcheck makes them before the run
+            env = {"HOME": str(self.home), "TORCHINDUCTOR_CACHE_DIR": f"{self.home}/.cache/convcheck/inductor"}
+            for cache in library_caches(env, "/"):
+                os.makedirs(cache, exist_ok=True)
+        self.hand_over()
         self._runs = 0
+
+    def hand_over(self):
+        for path in [self.top, *self.top.rglob("*")] if self.user else []:
+            os.lchown(path, self.user, self.user)
 
     def state(self):
         found = {}
@@ -158,25 +226,33 @@ class Site:
             found[str(path)] = (status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         return found
 
-    def run(self, script, language="python", wrapper=()):
+    def run(self, script, language="python", wrapper=(), writable=()):
         (self.cwd / "job.py").write_text(script)
         self._runs += 1
         out, before = self.top / f"out{self._runs}", self.state()
         forbidden, overlaid, intercepted = MACHINES[self.machine]
-        order = [forbidden, [self.python if language == "python" else "sh", "job.py"], str(self.cwd), str(out)]
+        order = [[self.python if language == "python" else "sh", "job.py"], str(self.cwd), str(out)]
+        order.append(list(map(str, writable)))
         env = os.environ | {"PYTHONPATH": IMPORT_PATH, "TMPDIR": str(self.tmp), "REAL": str(self.cwd)}
-        env |= {"HOME": str(self.top), "PATH": f"{os.path.dirname(self.python)}:{os.defpath}"}
+        env |= {"HOME": str(self.home), "PATH": f"{os.path.dirname(self.python)}:{os.defpath}"}
         command = [*wrapper, self.python, "-c", DRIVER, json.dumps(order)]
-        done = subprocess.run(command, env=env, cwd="/", capture_output=True, text=True, **identity(self.user))
+        done = subprocess.run(
+            command,
+            env=env,
+            cwd="/",
+            capture_output=True,
+            text=True,
+            preexec_fn=forbidding(*forbidden),
+            **identity(self.user),
+        )
         assert done.returncode == 0, done.stderr
         ending = json.loads(done.stdout)
-        changes, after = ending["changes"], self.state()
+        after = self.state()
         self.log = (out / "rank0.log").read_text() if (out / "rank0.log").exists() else ending["detail"]
         self.harmed = sorted(path for path in before | after if before.get(path) != after.get(path))
-        if ending["status"] != "unstarted":
-            if overlaid > changes["overlaid"] or intercepted > changes["intercepted"]:
-                pytest.skip("this machine allows no overlay mount, or no interception of system calls")
-            assert (changes["overlaid"], changes["intercepted"]) == (overlaid, intercepted)
+        if overlaid > ending["level"][0] or intercepted > ending["level"][1]:
+            pytest.skip("this machine allows no overlay mount, or no interception of system calls")
+        assert ending["level"] == [overlaid, intercepted]
         assert not list(self.tmp.iterdir())
         return ending
 
@@ -184,7 +260,7 @@ class Site:
         ending = self.run(script, language, **options)
         assert (ending["status"], self.harmed) == ("finished", []), self.log
         changes = ending["changes"]
-        assert not any(changes[key] for key in ("created", "overwritten", "deleted", "refused", "full_disk"))
+        assert not any(changes[key] for key in ("refused", "full_disk"))
         return changes
 
 
@@ -225,12 +301,35 @@ def mounting(site, script):
 @on()
 def test_python_changes_no_real_file(site):
     changes = site.run_harmlessly(BY_PYTHON)
-    assert {"big.log", "many/epoch1.pt", "../sibling/best.pt"} <= set(changes["discarded"])
+    assert {"big.log", "many/epoch1.pt", f"{site.files}/sibling/best.pt"} <= set(changes["discarded"])
+
+
+@on(*KERNEL_GUARDED)
+def test_child_processes_change_no_real_file(site):
+    site.run_harmlessly(BY_CHILDREN, "sh")
+
+
+@on(*KERNEL_GUARDED)
+@pytest.mark.parametrize(
+    ("script", "language"), [(ABSOLUTE_BY_PYTHON, "python"), (ABSOLUTE_BY_CHILDREN, "sh")], ids=["python", "sh"]
+)
+def test_absolute_paths_work_and_change_no_real_file(site, script, language):
+    site.run_harmlessly(script, language)
 
 
 @on("everything", "no_mounts")
-def test_child_processes_change_no_real_file(site):
-    assert "big.log" in site.run_harmlessly(BY_CHILDREN, "sh")["discarded"]
+def test_random_calls_do_in_the_view_what_they_do_on_a_real_disk(site):
+    for folder in (top / str(maze) for top in (site.files / "maze", site.top / "maze") for maze in range(40)):
+        for name in ("a/a/a", "a/b", "b/a", "c"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(name)
+        (folder / "b/c").symlink_to("../a")
+    site.hand_over()
+    site.run_harmlessly(AT_RANDOM)
+    real = subprocess.run(
+        [sys.executable, "-c", AT_RANDOM, site.top / "maze"], capture_output=True, text=True, check=True
+    )
+    assert site.log.splitlines() == real.stdout.splitlines()
 
 
 @on("everything", "no_mounts")
@@ -239,11 +338,6 @@ def test_git_still_knows_its_repository_once_it_has_written_there(site):
         pytest.skip("needs git")
     subprocess.run(["git", "init", "-q"], cwd=site.cwd, env={"PATH": os.defpath}, check=True, **identity(site.user))
     site.run_harmlessly("git add small && git status --short small | grep best.pt", "sh")
-
-
-@on("no_interception")
-def test_overlays_alone_guard_against_child_processes(site):
-    site.run_harmlessly("set -e; rm -r many ../sibling absolute/best.pt; echo new > big.log; echo > file_link", "sh")
 
 
 @on("python_only")
@@ -259,24 +353,94 @@ assert os.path.islink("big2.log")
     site.run_harmlessly(script)
 
 
-@on("everything")
-def test_a_path_that_a_child_process_resolves_stays_in_the_view(site):
-    site.run_harmlessly('set -e; rm "$(realpath many/deep)/best.pt" "$(readlink -f absolute)/best.pt"', "sh")
+@on("python_only")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "shutil.rmtree(REAL + '/small')",
+        "open(REAL + '/small/new', 'w')",
+        "os.remove('../' * 60 + REAL + '/small/best.pt')",
+    ],
+)
+def test_a_write_that_cannot_be_redirected_is_refused(site, call):
+    ending = site.run(f"import os, shutil; REAL = os.environ['REAL']; os.makedirs(REAL, exist_ok=True); {call}")
+    assert (ending["status"], site.harmed) == ("crashed", [])
+    assert [os.path.dirname(path) for path in ending["changes"]["refused"]] == [f"{site.cwd}/small"]
+    assert "--writable" in site.log
 
 
 @on("no_mounts")
-def test_without_overlays_a_resolved_path_is_refused(site):
-    ending = site.run('real="$(realpath many/deep)"; echo > "$real/new"; rm "$real/new" "$real/best.pt"', "sh")
-    assert site.harmed == [f"{site.files}/disk/many/deep"]  # the folder's time stamp
-    assert list(ending["changes"]["refused"]) == [f"{site.files}/disk/many/deep/best.pt"]
+@pytest.mark.parametrize(
+    "call",
+    [
+        "socket.socket(socket.AF_UNIX).bind('it')",
+        "os.mkdir('it'); subprocess.run('true', cwd='it')",
+        "os.fchmod(os.open('big.log', os.O_RDONLY), 0)",
+    ],
+)
+def test_what_the_keeper_cannot_do_for_the_program_is_refused(site, call):
+    ending = site.run(f"import os, socket, subprocess; {call}")
+    assert (ending["status"], site.harmed) == ("crashed", [])
+    assert [os.path.dirname(path) for path in ending["changes"]["refused"]] == [str(site.cwd)]
+
+
+@on()
+def test_writable_paths_and_library_caches_are_real(site):
+    script = """
+import os, shutil
+from pathlib import Path
+Path("small/draft").write_text("new")
+os.replace("small/draft", "small/best.pt")
+Path("big2.log").write_text("discarded")
+shutil.move("trees/a", "small/a")
+for folder in (Path(os.environ["REAL"]).parent / "fresh/cache", Path.home() / ".cache/huggingface/hub/model"):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "file").write_text("new")
+open("big.log", "w").write("new")
+"""
+    ending = site.run(script, writable=["small", site.files / "fresh/cache", site.cwd / "big.log"])
+    assert ending["status"] == "finished", site.log
+    written = [site.cwd / "big.log", site.cwd / "small/best.pt", site.files / "fresh/cache/file"]
+    written.append(site.home / ".cache/huggingface/hub/model/file")
+    assert [path.read_text() for path in written] == ["new"] * 4
+    assert [path.read_text() for path in (site.cwd / "small/a").iterdir()] == ["precious"] * 4
+    assert [x for x in site.harmed if os.path.isfile(x) and "small/a" not in x] == sorted(map(str, written))
+    assert len(list((site.cwd / "trees/a").iterdir())) == 4
 
 
 @on("everything", "no_mounts")
-def test_a_folder_that_c_code_opened_unseen_is_spared(site):
-    script = "import ctypes; c = ctypes.CDLL(None); assert c.unlinkat(c.open(b'many/deep', 0), b'best.pt', 0) == -1"
-    ending = site.run(script)
-    assert (ending["status"], site.harmed) == ("finished", []), site.log
-    assert list(ending["changes"]["refused"]) == [f"{site.files}/disk/many/deep/best.pt"]
+def test_a_writable_folder_can_itself_be_cleared(site):
+    script = "import os, shutil; shutil.rmtree('small'); os.mkdir('small'); open('small/new', 'w').close()"
+    assert site.run(script, writable=["small"])["status"] == "finished", site.log
+    assert os.listdir(site.cwd / "small") == ["new"]
+
+
+@on()
+def test_every_run_sees_one_working_path(site):
+    seen = set()
+    for _ in range(2):
+        site.run_harmlessly("import os; open('new', 'w'); print(os.getcwd(), os.environ['PWD'], __file__, sep='\\n')")
+        seen.add(site.log)
+    (log,) = seen
+    assert site.machine == "python_only" or log.splitlines() == [str(site.cwd), str(site.cwd), f"{site.cwd}/job.py"]
+
+
+@on("everything", "no_mounts")
+def test_shared_memory_is_freed_and_what_was_there_is_spared(site):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        Path(folder, "data").write_text("precious")
+        os.chown(folder, site.user or -1, site.user or -1)
+        site.run_harmlessly(f"import os; os.remove('{folder}/data'); open('{folder}-new', 'w').write('new')")
+        assert (Path(folder, "data").exists(), Path(f"{folder}-new").exists()) == (True, False)
+
+
+@on("everything")
+def test_a_server_on_a_unix_socket_can_be_reached(site):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(site.files / "socket"))
+        server.listen()
+        site.hand_over()
+        site.run_harmlessly("import socket; socket.socket(socket.AF_UNIX).connect('../socket')")
 
 
 @on("everything", "no_mounts", "python_only")
@@ -284,33 +448,7 @@ def test_folders_can_be_renamed(site):
     site.run_harmlessly(RENAMES)
 
 
-@on()
-def test_absolute_paths_work_and_are_accounted_for(site):
-    script = """
-import os, shutil
-real = os.environ["REAL"]
-open(real + "/small/best.pt", "w").write("new")
-open(real + "/small/epoch1.pt", "r+").close()
-open(real + "/small/new.pt", "w").close()
-open(real + "/small/lock", "w").close()
-os.remove(real + "/small/lock")
-shutil.rmtree(real + "/trees/a")
-"""
-    changes = site.run(script)["changes"]
-    assert (site.cwd / "small/best.pt").read_text() == "new", site.log
-    assert changes["overwritten"] == [f"{site.cwd}/small/best.pt"]
-    assert changes["created"] == [f"{site.cwd}/small/new.pt"]
-    assert (changes["deleted"][0], len(changes["deleted"])) == (f"{site.cwd}/trees/a", 5)
-
-
 @on("everything", "no_mounts")
-def test_a_child_process_is_held_to_account_for_absolute_paths(site):
-    changes = site.run('rm -r "$REAL/small"; cd "$REAL"; echo new >> big.log', "sh")["changes"]
-    assert (changes["deleted"][0], len(changes["deleted"])) == (f"{site.cwd}/small", 5)
-    assert (changes["overwritten"], changes["refused"]) == ([f"{site.cwd}/big.log"], {})
-
-
-@on()
 def test_hard_links_work_and_lead_to_no_real_file(site):
     script = """
 import os
@@ -322,52 +460,17 @@ for source, name in [(os.environ["REAL"] + "/small/best.pt", "mine"), ("absolute
 os.link("mine", "twin")
 assert os.path.samefile("mine", "twin")
 Path(os.environ["TMPDIR"], "mine").hardlink_to("mine")
-try:
-    os.link(os.environ["REAL"] + "/big.log", "mine")
-except FileExistsError:
-    pass
-assert Path("mine").read_text() == "new"
 """
     site.run_harmlessly(script)
-
-
-@on("everything", "no_mounts")
-def test_a_child_process_can_link_into_and_out_of_the_view(site):
-    changes = site.run('set -e; ln "$REAL/big.log" in; echo new > in; ln in "$REAL/out"; echo > in', "sh")["changes"]
-    assert (changes["created"], changes["overwritten"]) == ([f"{site.cwd}/out"], []), site.log
-    assert (site.cwd / "out").read_text() == "new\n"
-
-
-@on("everything", "python_only")
-def test_an_overwrite_counts_though_size_and_mtime_are_the_same(site):
-    script = """
-import os
-real = os.environ["REAL"]
-for path, mode in [(real + "/small/best.pt", "w"), (real + "/small/epoch1.pt", "r+"), ("trees/a/best.pt", "w")]:
-    old = os.stat(path)
-    os.chmod(path, old.st_mode)
-    with open(path, mode) as file:
-        file.write("PRECIOUS")
-    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
-os.chmod(real + "/small/epoch2.pt", 0o600)
-"""
-    changes = site.run(script)["changes"]
-    assert changes["overwritten"] == [f"{site.cwd}/small/{name}" for name in ("best.pt", "epoch1.pt")], site.log
-    assert changes["discarded"] == ["trees/a/best.pt"]
 
 
 @on("everything", "python_only")
 def test_any_other_full_disk_is_named(site):
     wrapper = mounting(site, f'mount -t tmpfs -o size=64k tmpfs "{site.files}/sibling"')
-    ending = site.run(f"open('{site.files}/sibling/new.bin', 'wb').write(bytes(2**20))", wrapper=wrapper)
+    ending = site.run(
+        f"open('{site.files}/sibling/new.bin', 'wb').write(bytes(2**20))", wrapper=wrapper, writable=["../sibling"]
+    )
     assert ending["changes"]["full_disk"].startswith(f"The disk that holds {site.files}/sibling is full.")
-
-
-@on("everything", "python_only")
-def test_a_path_that_climbs_out_of_the_view_is_refused(site):
-    ending = site.run("import os; os.remove('../' * 60 + os.environ['REAL'] + '/big.log')")
-    assert (ending["status"], site.harmed) == ("crashed", [])
-    assert list(ending["changes"]["refused"]) == [f"{site.cwd}/big.log"]
 
 
 @on("everything")
@@ -386,7 +489,7 @@ def test_files_of_a_colleague_can_be_changed_as_they_really_could(site):
 def test_a_disk_mounted_in_the_working_folder_is_seen_and_spared(site):
     wrapper = mounting(site, f'mount --bind "{site.files}/disk/absolute" "{site.cwd}/trees/a"')
     (site.files / "disk/absolute/mounted").touch()
-    script = "import os, shutil; os.remove('trees/a/mounted'); os.rename('small', 'old'); shutil.rmtree('trees')"
+    script = "import os, shutil; os.remove('trees/a/mounted'); os.rename('small', 'old'); shutil.rmtree('trees/b')"
     site.run_harmlessly(script, wrapper=wrapper)
 
 
@@ -398,13 +501,15 @@ def test_data_costs_no_room_and_a_full_scratch_disk_is_named(site):
     site.run_harmlessly(reading, wrapper=wrapper)
     overflowing = "open('new.bin', 'wb').write(bytes(2**22))"
     tidying = f"import os\ntry: {overflowing}\nfinally: os.remove('new.bin')"
-    for script in ("open('many/data.bin', 'a').write('x')", overflowing, tidying):
+    appending = site.run("open('many/data.bin', 'a').write('x')", wrapper=wrapper)
+    assert (list(appending["changes"]["refused"]), site.harmed) == ([f"{site.cwd}/many/data.bin"], [])
+    for script in (overflowing, tidying):
         ending = site.run(script, wrapper=wrapper)
         assert (ending["status"], site.harmed) == ("crashed", [])
         assert ending["changes"]["full_disk"].startswith(f"The scratch disk is full ({site.tmp})")
 
 
-@on("no_mounts")
+@on("python_only")
 def test_a_scratch_disk_too_small_for_the_view_is_named(site):
     ending = site.run("", wrapper=mounting(site, f'mount -t tmpfs -o size=16k tmpfs "{site.tmp}"'))
     assert ending["status"] == "unstarted"

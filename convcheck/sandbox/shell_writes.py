@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from convcheck.observe.view import Action
+from convcheck.sandbox.actions import Action
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _REDIRECTIONS = (">", ">>", ">|", "&>", "&>>", "<>")

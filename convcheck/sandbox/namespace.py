@@ -1,4 +1,4 @@
-"""A mount namespace for the keeper and its job, and overlay mounts in it. No other process sees them."""
+"""A mount namespace for the keeper and its job, and the mounts in it. No other process sees them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
-from convcheck.execute import libc
+from convcheck.sandbox import libc
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_REC, _MS_SLAVE, _MNT_DETACH = 0x4000, 0x80000, 2
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE, _MNT_DETACH = 1, 0x20, 0x1000, 0x4000, 0x80000, 2
 _CAPABILITY_VERSION = 0x20080522
 
 
@@ -51,21 +50,44 @@ def mount_overlay(target: str, lower: str, layers: str) -> None:
         libc.call("mount", b"overlay", os.fsencode(target), b"overlay", 0, ",".join(options).encode())
 
 
+def bind(source: str, target: str, read_only: bool = False) -> None:
+    """Shows `source` at `target`, with the mounts below it. `read_only` does not reach those."""
+    libc.call("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND | _MS_REC, None)
+    if read_only:
+        try:
+            libc.call("mount", None, os.fsencode(target), None, _MS_REMOUNT | _MS_BIND | _MS_RDONLY, None)
+        except PermissionError:  # a user namespace may not drop these flags, which statvfs and mount number alike
+            locked = os.statvfs(target).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+            libc.call("mount", None, os.fsencode(target), None, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | locked, None)
+
+
 def unmount(target: str) -> None:
     libc.call("umount2", os.fsencode(target), _MNT_DETACH)
 
 
-def mount_points() -> list[str]:
-    fields = [line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
-    return [os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), x)) for x in fields]
+def mounts() -> dict[str, str]:
+    """The type of file system at each mount point."""
+    found = {}
+    for line in Path("/proc/self/mounts").read_bytes().splitlines():
+        _, point, kind, *_ = line.split(b" ")
+        found[os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point))] = kind.decode()
+    return found
+
+
+def socket_files() -> set[str]:
+    """The paths at which this machine's servers listen, such as those of Slurm, sssd or Ray."""
+    rows = (line.split(None, 7) for line in Path("/proc/net/unix").read_bytes().splitlines())
+    paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
+    return {path for path in paths if os.access(path, os.W_OK) and Path(path).is_socket()}
 
 
 def _try_overlay(scratch: str) -> None:
     enter()
-    trial = tempfile.mkdtemp(dir=scratch)
-    for name in ("lower/old/older", "upper", "work", "merged"):
-        os.makedirs(f"{trial}/{name}")
-    mount_overlay(f"{trial}/merged", f"{trial}/lower", trial)
+    for name in ("old/older", "layers/upper", "layers/work", "merged"):
+        os.makedirs(f"{scratch}/{name}")
+    # As in a real view, the upper layer lies inside the lower one, which older kernels forbid.
+    mount_overlay(f"{scratch}/merged", scratch, f"{scratch}/layers")
     # This needs extended attributes, without which the mount itself succeeds.
-    shutil.rmtree(f"{trial}/merged/old")
-    os.mkdir(f"{trial}/merged/old")
+    shutil.rmtree(f"{scratch}/merged/old")
+    os.mkdir(f"{scratch}/merged/old")
+    os.chroot(f"{scratch}/merged")

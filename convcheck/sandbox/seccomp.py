@@ -1,0 +1,176 @@
+"""Has the kernel hold a process's calls on files until the keeper has answered them (seccomp_unotify(2), Linux 5.9).
+
+It needs no privilege, and it binds C code and child processes too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import select
+import socket
+import struct
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from convcheck.sandbox import libc
+from convcheck.sandbox.syscalls import BY_NUMBER, MACHINE, PATH_MAX, UNSUPPORTED, PathArgument, Syscall
+
+_SECCOMP_CALL = {"x86_64": 317, "aarch64": 277}
+_ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
+_SET_MODE_FILTER, _PR_SET_NO_NEW_PRIVS = 1, 38
+_SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 4, 8, 32
+_RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
+_CONTINUE, _WAKE_ON_THIS_CORE = 1, 1
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+
+
+class HeldCall(NamedTuple):
+    listener: int
+    ticket: int
+    thread: int
+    number: int
+    arguments: list[int]
+
+    @property
+    def syscall(self) -> Syscall:
+        return BY_NUMBER[self.number]
+
+    def read(self, position: int, size: int) -> bytes:
+        """What an argument points to."""
+        with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), size, self.arguments[position])
+
+    def write(self, position: int, content: bytes) -> None:
+        with open(f"/proc/{self.thread}/mem", "wb", buffering=0) as memory:
+            os.pwrite(memory.fileno(), content, self.arguments[position])
+
+    def name(self, argument: PathArgument) -> str | None:
+        """The path as the caller spelt it. It is empty for a call on a descriptor, and None for a network address."""
+        if argument.path is None or not self.arguments[argument.path]:
+            return ""
+        text = self.read(argument.path, PATH_MAX)
+        if self.syscall.name == "bind":
+            if struct.unpack_from("H", text)[0] != socket.AF_UNIX or not text[2]:
+                return None
+            text = text[2 : self.arguments[2]]
+        return os.fsdecode(text.partition(b"\0")[0])
+
+    def start(self, position: int | None = None) -> str:
+        """The file of the descriptor at that position, or else the working folder."""
+        descriptor = _AT_FDCWD if position is None else ctypes.c_int(self.arguments[position]).value
+        link = f"/proc/{self.thread}/" + ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
+        target = os.readlink(link)
+        return target if os.path.isabs(target) and not target.endswith(" (deleted)") else link
+
+    def umask(self) -> int:
+        return int(re.findall(rb"Umask:\s*(\d+)", Path(f"/proc/{self.thread}/status").read_bytes())[0], 8)
+
+    def resume(self) -> None:
+        """Lets the kernel run the call as it is."""
+        self._send(0, 0, _CONTINUE)
+
+    def succeed(self, value: int = 0) -> None:
+        self._send(value, 0, 0)
+
+    def succeed_with_file(self, descriptor: int, close_on_exec: bool) -> None:
+        request = struct.pack("QIIII", self.ticket, 0, descriptor, 0, os.O_CLOEXEC if close_on_exec else 0)
+        self.succeed(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(request)))
+
+    def fail(self, error: int) -> None:
+        self._send(0, -error, 0)
+
+    def _send(self, value: int, error: int, flags: int) -> None:
+        with contextlib.suppress(FileNotFoundError):  # the caller has been killed meanwhile
+            fcntl.ioctl(self.listener, _SEND, struct.pack("QqiI", self.ticket, value, error, flags))
+
+
+def works() -> bool:
+    """Not under gVisor, under another such supervisor, or where no process may read its child's memory."""
+    if sys.platform != "linux" or not BY_NUMBER:
+        return False
+
+    def trial() -> None:
+        hold_calls(theirs, reads=False)
+        os.fstat(os.open(os.devnull, os.O_WRONLY))
+
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            pid = libc.start_trial(trial)
+        listener, seen = receive_listener(ours), None
+    if listener is not None:
+        with contextlib.suppress(OSError):
+            if select.select([listener], [], [])[0] and (call := next_call(listener)):
+                seen = call.name(call.syscall.paths[0])
+                call.succeed_with_file(listener, close_on_exec=True)
+                call = None
+        if seen is None or call:  # unanswered, and it may hold the listener that would tell it so
+            os.kill(pid, 9)
+        os.close(listener)
+    return os.waitpid(pid, 0)[1] == 0 and seen == os.devnull
+
+
+def hold_calls(keeper: socket.socket, reads: bool) -> None:
+    """From now on, in this process and all that it starts. Sends the keeper the listener."""
+    code = _filter(reads)
+    instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
+    program = struct.pack("HP", len(code), ctypes.addressof(instructions))
+    libc.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    flags = _NEW_LISTENER | _SPEC_ALLOW  # without the second, older kernels slow the process down against Spectre
+    try:
+        listener = libc.call("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags | _WAIT_KILLABLE, program)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        listener = libc.call("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags, program)  # before Linux 5.19
+    # Not socket.send_fds, whose import of `array` would be held with nobody yet to answer.
+    keeper.sendmsg([b"l"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
+    os.close(listener)
+
+
+def receive_listener(child: socket.socket) -> int | None:
+    listener: int | None = next(iter(socket.recv_fds(child, 1, 1)[1]), None)
+    if listener is not None:
+        with contextlib.suppress(OSError):  # from Linux 6.6 on, this makes each held call several times cheaper
+            fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_THIS_CORE)
+    return listener
+
+
+def next_call(listener: int) -> HeldCall | None:
+    """None if the caller has been killed meanwhile."""
+    notification = bytearray(_NOTIFICATION.size)
+    try:
+        fcntl.ioctl(listener, _RECEIVE, notification)
+    except (FileNotFoundError, InterruptedError):
+        return None
+    ticket, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
+    return HeldCall(listener, ticket, thread, number, arguments)
+
+
+def _filter(reads: bool) -> list[tuple[int, int, int, int]]:
+    """Classic BPF: the operation, the lines to skip if true and if false, and the operand."""
+    allow, notify = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)
+    code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE[MACHINE]), allow, (_LOAD, 0, 0, 0)]
+    for number, call in BY_NUMBER.items():
+        if call.only_reads and not reads:
+            continue
+        body = [notify]
+        if call.open_flags is not None and not reads:
+            body = [(_LOAD, 0, 0, 16 + 8 * call.open_flags), (_IF_ANY_BIT, 0, 1, _WRITING_FLAGS), notify, allow]
+        elif call.name in ("newfstatat", "statx"):  # with this flag it is glibc's fstat
+            at_flags = 3 if call.name == "newfstatat" else 2
+            body = [(_LOAD, 0, 0, 16 + 8 * at_flags), (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), allow, notify]
+        code += [(_IF_EQUAL, 0, len(body), number), *body]
+    for number in UNSUPPORTED.values() if reads else ():
+        code += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
+    return [*code, allow]

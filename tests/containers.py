@@ -1,0 +1,24 @@
+"""Makes this machine as strict as a container, which forbids system calls by a seccomp filter."""
+
+import ctypes
+import platform
+import struct
+
+from convcheck.sandbox import libc
+
+NUMBERS = {"x86_64": {"unshare": 272, "seccomp": 317}, "aarch64": {"unshare": 97, "seccomp": 277}}
+
+
+def forbidding(*calls):
+    """A `preexec_fn`. Docker forbids `unshare`. gVisor has no interception either, as if it forbade `seccomp`."""
+    code = [(0x20, 0, 0, 0)]
+    for name in calls:
+        code += [(0x15, 0, 1, NUMBERS[platform.machine()][name]), (6, 0, 0, 0x50001)]
+    code.append((6, 0, 0, 0x7FFF0000))
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
+
+    def forbid():
+        libc.call("prctl", 38, 1, 0, 0, 0)
+        libc.call("prctl", 22, 2, struct.pack("HP", len(code), ctypes.addressof(program)), 0, 0)
+
+    return forbid
