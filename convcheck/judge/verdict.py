@@ -12,7 +12,7 @@ from convcheck.baseline.model import Baseline
 from convcheck.causes import traits
 from convcheck.checks.precision import LEAST_SHARE
 from convcheck.errors import RunError
-from convcheck.facts import precision
+from convcheck.facts import fp16_range, precision
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.layout import unreadable_layout
 from convcheck.findings import Finding, NotChecked, found, some
@@ -139,6 +139,8 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
         band_used=round(comparison.band_used, 3) if comparison.bands else None,
         replay_folder=str(replay.folder) if replay else None,
         probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
+        largest_activation=fp16_range.largest(fp16_range.activations(evidence)),
+        largest_gradient=fp16_range.largest(fp16_range.gradients(evidence)),
     )
 
 
