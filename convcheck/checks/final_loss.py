@@ -24,7 +24,10 @@ def check(evidence: Evidence) -> Verdicts:
                 f"enough to do that: {len(twins)} fp32 runs with that rounding added end at {_span(ending, twins)}, "
                 f"and {len(exact)} that have it only in their first steps end at {_span(ending, exact)}."
             )
-            remedy = f"Keep the sensitive layers out of {name}, or train this model in fp32."
+            remedy = (
+                f"Keep the sensitive layers out of {name}, or train this model in fp32. To accept the cost, raise "
+                "max_loss_gap (--max-loss-gap)."
+            )
             expected = _span(ending, [ending.reference, *exact])
             yield found("precision-loss", None, None, seen, remedy, expected=expected)
 

@@ -15,8 +15,8 @@ from convcheck.baseline.bands import bands_of
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.trace.signals import LOSS, Series, Signal, signals_of
 
-CLEARLY_WORSE = 0.1
-"""A share of fp32's final loss; or of its fall, for a loss that can be negative."""
+_CLEARLY_WORSE = 0.1
+"""A share of fp32's final loss, or of its fall if it can be negative. A larger `max_loss_gap` replaces it."""
 _FEWEST_FINAL_STEPS = 3
 _CONSISTENT = 3 / 4
 """Of the final steps. One spike must not carry the mean."""
@@ -56,7 +56,7 @@ def worse_endings(evidence: Evidence) -> Iterator[Ending]:
     """The losses that end clearly above fp32's, and whose twins do so on average. Chaos alone can still do that."""
     if evidence.precision == "fp32" or evidence.meant_to_differ or not evidence.must_learn:
         return
-    stored = evidence.baseline.signals
+    stored, share = evidence.baseline.signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
     for name, band in bands_of(evidence.baseline, evidence.precision).items():
         case, reference = evidence.signals.get(name), (evidence.replay or stored).get(name)
         if name.family != LOSS or case is None or reference is None:
@@ -65,10 +65,10 @@ def worse_endings(evidence: Evidence) -> Iterator[Ending]:
         at = known[-max(len(known) // 4, _FEWEST_FINAL_STEPS) :]
         if len(known) < 2 * _FEWEST_FINAL_STEPS or not (size := _size(reference, at)):
             continue
-        ending = Ending(name, at, case, reference, CLEARLY_WORSE * size)
+        ending = Ending(name, at, case, reference, share * size)
         # The band's centre is a mean that includes the reference, and is stored to two digits.
         twins_excess = ending.level(band.at(0)) - ending.level(stored[name])
-        if twins_excess > CLEARLY_WORSE / 2 * _size(stored[name], at) and ending.separates([], []):
+        if twins_excess > share / 2 * _size(stored[name], at) and ending.separates([], []):
             yield ending
 
 

@@ -45,6 +45,11 @@ def test_a_tenth_above_fp32_is_clearly_worse(factor, expected):
     assert said(factor, [2, 2], [1]) == said(2, [factor, 2], [1]) == expected
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(0.49, FAILS), (0.51, [])])
+def test_a_user_may_accept_more(limit, expected):
+    assert said(1.5, [1.6, 2], [1], max_loss_gap=limit) == expected
+
+
 @pytest.mark.parametrize(("unlucky", "expected"), [(1.89, FAILS), (1.91, [])])
 def test_one_fp32_twin_that_ends_as_high_shows_a_lucky_reference(unlucky, expected):
     assert said(2, [2, 3], [1, unlucky]) == expected

@@ -81,3 +81,28 @@ def test_a_note_says_how_close_the_largest_value_came():
         x.text for x in notes_on(Case(name="x"), evidence(with_sizes(lambda step: 32752 / step))) if x.kind == "range"
     )
     assert all(x in note for x in ("activation was 32,800", "50%", "train.py:12"))
+
+
+GROWING = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+net, x = nn.Linear(4, 4), torch.randn(16, 4)
+optimizer, scaler = torch.optim.SGD(net.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled="fp16" in sys.argv)
+for step in range(1, 30):
+    with torch.autocast("cpu", torch.float16, enabled="fp16" in sys.argv):
+        y = net(x)
+        masked = y.masked_fill(x > 1, -65504.0).softmax(1)
+        large = y.tanh().abs() * (1000.0 * step if "grows" in sys.argv else 1000.0)
+    loss = (y.float() - x).square().mean() + 0.01 * masked[:, 0].float().mean() + 1e-6 * large.float().mean()
+    optimizer.zero_grad(); scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()
+"""
+
+
+@pytest.mark.parametrize(("word", "sources", "size"), [("grows", ["growing.py:11"], 20000), ("stays", [], 1000)])
+def test_a_real_run_is_measured_and_its_mask_is_not(lab, fewer_twins, word, sources, size):
+    (lab.programs / "growing.py").write_text(GROWING)
+    result = lab.judge(f"python growing.py {word} fp16", f"python growing.py {word}")
+    assert (result.outcome, [x.source for x in result.findings]) == ("passed", sources)
+    assert result.largest_activation == pytest.approx(size, rel=0.1)
+    assert 100 < result.largest_gradient < 65504
