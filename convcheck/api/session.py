@@ -24,7 +24,7 @@ from convcheck.judge.machine import Machine
 from convcheck.judge.placement import ranks_of, why_it_cannot_run
 from convcheck.judge.progress import Progress
 from convcheck.judge.runs import Cancelled
-from convcheck.judge.verdict import judge
+from convcheck.judge.verdict import judge, unjudged
 from convcheck.report.writing import write_reports
 from convcheck.results import CaseResult, Results, SuiteResult
 from convcheck.suite.model import Suite, file_name
@@ -79,7 +79,7 @@ class Session:
         return self._write(interrupted=False, final=True)
 
     def _unjudged(self, suite: Suite, case: Case, reason: str) -> CaseResult:
-        return self._placed(suite, CaseResult(case.name, "error", reason=reason, precision=case.precision))
+        return self._placed(suite, replace(unjudged(suite, case), reason=reason))
 
     def _placed(self, suite: Suite, result: CaseResult) -> CaseResult:
         folder, replay = (x and os.path.relpath(x, self._out) for x in (result.folder, result.replay_folder))

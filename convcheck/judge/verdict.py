@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from convcheck.facts.layout import unreadable_layout
 from convcheck.findings import Finding, NotChecked, found, some
 from convcheck.formats import band_format
 from convcheck.judge import inconclusive
+from convcheck.judge.coverage import checks_that_ran
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up
@@ -34,6 +36,7 @@ from convcheck.judge.runs import Run
 from convcheck.judge.settling import SETTLING_STEPS, run_until_settled, settled
 from convcheck.results import CaseResult, Note
 from convcheck.secrets import Secrets
+from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 from convcheck.trace.folder import FAULT
 from convcheck.trace.merge import merged
@@ -43,7 +46,7 @@ _SHELL = re.compile(r"(?:ba|da|z)?sh|.*\.sh")
 
 def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, strict: bool = False) -> CaseResult:
     """Unless `explained`, no rerun is spent on tracing a NaN or a compiler. Its folders are absolute paths."""
-    result = CaseResult(case.name, "error", precision=case.precision, expect=case.expect)
+    result = replace(unjudged(jobs.suite, case), expect=case.expect)
     reruns = Reruns(jobs, baseline, case)
     on_files: list[Finding] = []
     try:
@@ -73,8 +76,18 @@ def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None
     if not any(x.severity == "failure" for x in findings):
         return None
     rest = NotChecked("all that needs a reference", why.splitlines()[0])
-    result = CaseResult(case.name, "failed", run.ending.seconds, findings, not_checked=[rest], precision=case.precision)
+    result = replace(
+        unjudged(jobs.suite, case), outcome="failed", seconds=run.ending.seconds, findings=findings, not_checked=[rest]
+    )
     return _without_secrets(_described(result, run), jobs.suite.secrets)
+
+
+def unjudged(suite: Suite, case: Case) -> CaseResult:
+    """What is known of a case before it runs."""
+    hidden = suite.secrets.hidden
+    # Each word before it is quoted; and then the whole, since a short secret is known only by the flag before it.
+    command = hidden(shlex.join(map(hidden, case.command or [])))
+    return CaseResult(case.name, "error", precision=case.precision, command=command, force_amp=case.force_amp)
 
 
 def _without_secrets(result: CaseResult, secrets: Secrets) -> CaseResult:
@@ -100,6 +113,7 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
         ran_as=precision.what_ran(trace.records),
         has_matmuls=precision.has_matmuls(trace.records),
         skipped_steps=skipped,
+        steps=len(trace.steps),
         environment=trace.environment | trace.kernels,
     )
 
@@ -133,6 +147,7 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
         not_checked=[*diagnosis.not_checked, *_beyond_checks(reruns.case, evidence)],
         ran_as=f"{ran_as} of what was seen" if ran_as and precision.unseen_work(evidence) else ran_as,
         has_matmuls=precision.has_matmuls(shown),
+        checks=checks_that_ran(evidence, diagnosis.not_checked),
         intended=sorted(evidence.intended),
         banded_steps=evidence.banded_steps,
         confirmed=[(str(x.signal), x.step, x.drift) for x in comparison.departures] if confirming else None,

@@ -42,12 +42,16 @@ def test_a_secret_stays_out_of_the_line_that_reproduces_it():
 
 
 def test_an_fp32_command_is_tried_in_both_formats_and_leaves_only_reports(cli, plain, tmp_path):
-    done = cli("check", "--", "python", "plain.py", "steps=12")
+    done = cli("check", "--", "python", "plain.py", "steps=12", "--api-key=hunter2hunter2")
     assert done.returncode == 0, done.stdout
     assert "It ends by itself after 12 steps" in done.stdout
     said = {name: (x["outcome"], x["ran_as"], x["not_checked"]) for name, x in cli.results().items()}
     assert said == {"bf16": ("passed", "100% bf16", []), "fp16": ("passed", "100% fp16", [])}
     assert all(x["band_used"] for x in cli.results().values())
+    for name, x in cli.results().items():
+        assert f"{name} is safe to switch on" in done.stdout and (x["steps"], x["force_amp"]) == (12, True)
+        assert x["command"].startswith("python plain.py steps=12") and "hunter2" not in x["command"]
+        assert ("the loss curve" in x["checks"], "loss scaling" in x["checks"]) == (True, name == "fp16")
     assert sorted(x.name for x in tmp_path.iterdir()) == ["convcheck-out", "plain.py"]
     assert {"junit.xml", "report.html"} <= {x.name for x in (tmp_path / "convcheck-out").iterdir()}
 
