@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from convcheck.trace.events import Call
 
 Severity = Literal["failure", "warning"]
 
@@ -31,6 +34,13 @@ class Finding:
 
     def with_remarks(self, *remarks: str) -> Finding:
         return replace(self, message="\n".join([self.message, *remarks]))
+
+    def at_call(self, what: str, call: Call | None) -> Finding:
+        """For a finding about one call, where the observer saw it. `what` is as in "The optimizer was built"."""
+        if call is None or self.seen is None:
+            return self
+        seen = f"{self.seen} {what} at {call.source}{f', called from {call.caller}' if call.caller else ''}."
+        return replace(self, seen=seen, message=seen + self.message.removeprefix(self.seen), source=call.source)
 
     def with_text(self, change: Callable[[str], str]) -> Finding:
         where, source, remedy, seen, expected = (

@@ -30,7 +30,11 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
     signals = signals_of(reference, suite.steps)
     whole, whole_twins = merged(reference), {kind: list(map(merged, runs)) for kind, runs in twins.items()}
     lead = calibrated(whole, whole, [twin for runs in whole_twins.values() for twin in runs])
-    records = list(map(without_tensors, lead.records))
+    # No check reads the reference's lines, and a stored path or line number would only make noise in a diff.
+    records = [
+        replace(without_tensors(x), calls={}, clips=[replace(y, call=None) for y in x.clips]) for x in lead.records
+    ]
+    lead = replace(lead, models=[replace(x, built=None) for x in lead.models])
     probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
     kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
     provenance = {

@@ -19,5 +19,7 @@ def check(evidence: Evidence) -> Verdicts:
                 "passes, and the gradients then differ from the reference's."
             )
             remedy = "Clear gradients once for each update, not before each micro-batch."
-            yield found("gradient-scale", record.step, None, seen, remedy)
+            yield found("gradient-scale", record.step, None, seen, remedy).at_call(
+                "That call is", record.calls.get("zero_grad")
+            )
             return

@@ -12,7 +12,8 @@ def check(evidence: Evidence) -> Verdicts:
         return
     if difference.scale:
         remedy = "Call scaler.unscale_(optimizer) before clipping."
-        yield found("clip-before-unscale", difference.step, None, str(difference), remedy)
+        finding = found("clip-before-unscale", difference.step, None, str(difference), remedy)
     else:
         remedy = "Clip alike, or declare `intended: [clipping]`."
-        yield found("clipping", difference.step, None, str(difference), remedy, expected=difference.expected)
+        finding = found("clipping", difference.step, None, str(difference), remedy, expected=difference.expected)
+    yield finding.at_call("The call is", difference.call)

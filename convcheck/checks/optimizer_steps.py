@@ -15,24 +15,25 @@ _KEEP_STATE = "Keep one optimizer for the whole run. After a checkpoint or a reb
 def check(evidence: Evidence) -> Verdicts:
     classes = {(x.optimizer, x.optimizer_class) for x in evidence.reference.models}
     for optimizer in dict.fromkeys(x.optimizer for x in evidence.trace.models):
-        step = _second_step(evidence.trace, optimizer)
-        if step and not _second_step(evidence.reference, optimizer):
+        second = _second_step(evidence.trace, optimizer)
+        if second and not _second_step(evidence.reference, optimizer):
             seen = "The optimizer steps twice for one backward, and the reference's once."
             remedy = "Call step once: scaler.step(optimizer) calls it already, and so do most frameworks."
-            yield found("update-scale", step, None, seen, remedy, expected="one step")
+            finding = found("update-scale", second.step, None, seen, remedy, expected="one step")
+            yield finding.at_call("The second call is", second.calls.get("step"))
         # Another class may keep its state under other keys, or in an optimizer that it wraps.
         if all((optimizer, x.optimizer_class) in classes for x in evidence.trace.models if x.optimizer == optimizer):
             yield from _lost_state(evidence, optimizer)
 
 
-def _second_step(trace: Trace, optimizer: int) -> int | None:
+def _second_step(trace: Trace, optimizer: int) -> Step | None:
     """A program whose backward is never seen, as with autograd.grad, has none."""
     backwards, followed_backward = 0, False
     for record in trace.records:
         backwards += record.backwards
         if record.optimizer == optimizer:
             if followed_backward and not backwards and not record.skipped:
-                return record.step
+                return record
             backwards, followed_backward = 0, bool(backwards) and not record.skipped
     return None
 
@@ -50,7 +51,11 @@ def _lost_state(evidence: Evidence, optimizer: int) -> Verdicts:
             continue
         before = ours[count - 1][1] if count else None
         if all(theirs[at][1].tensors for at in places) and (loss := _loss(record, before, state, theirs[count][1])):
-            yield loss
+            rebuilt = (
+                x for x in evidence.trace.models if x.rebuilt and (x.optimizer, x.step) == (optimizer, record.step)
+            )
+            built = next((x.built for x in rebuilt), None)
+            yield loss.at_call("A new optimizer was built", built) if isinstance(loss, Finding) else loss
             return
 
 

@@ -34,7 +34,7 @@ def stale_optimizer(evidence: Evidence) -> Verdicts:
                 f"The optimizer holds {len(orphans)} tensors that the model no longer uses, so {missed[0]} gets a "
                 f"gradient but is never updated.{more(len(missed) - 1, 'tensor')}",
                 "Build the optimizer after whatever replaces parameters: sharding, loading with assign=True, a copy.",
-            )
+            ).at_call("The optimizer was built", model.built)
             return
 
 

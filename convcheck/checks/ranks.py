@@ -69,12 +69,13 @@ def _clipped_alone(ranks: list[Trace]) -> Iterator[Finding]:
     for ours, theirs in zip(lead.records, other.records, strict=False):
         if ours.skipped or theirs.skipped:
             continue
-        for a, b in ((x.norm, y.norm) for x, y in zip(ours.clips, theirs.clips, strict=False)):
+        for a, b, call in ((x.norm, y.norm, x.call) for x, y in zip(ours.clips, theirs.clips, strict=False)):
             if a is not None and b is not None and math.isfinite(a + b) and not math.isclose(a, b, rel_tol=_SAME_TOTAL):
                 seen = (
                     f"Each rank clips by the norm of its own shards: {a:.4g} on rank 0, {b:.4g} on rank {other.rank}."
                 )
-                yield found("clipping", ours.step, None, seen, _WHOLE_NORM, expected="one norm on all ranks")
+                finding = found("clipping", ours.step, None, seen, _WHOLE_NORM, expected="one norm on all ranks")
+                yield finding.at_call("The call is", call)
                 return
         own = math.hypot(*ours.gradients.values())
         if own and ours.gradients != theirs.gradients and _as_clipped(own, math.hypot(*theirs.gradients.values())):

@@ -73,7 +73,8 @@ def _rule(evidence: Evidence) -> Verdicts:
 def _broken(before: Step, after: Step, dynamic: bool) -> Finding | None:
     def broken(seen: str, expected: str | None = None) -> Finding:
         remedy = "Call update() once a step, on one lasting scaler."
-        return found("scale-rule", after.step, None, seen, remedy, expected=expected)
+        finding = found("scale-rule", after.step, None, seen, remedy, expected=expected)
+        return finding.at_call("update() was last called", after.calls.get("update"))
 
     assert before.scale and after.scale
     what = "a skipped step" if before.skipped else "a clean step"

@@ -23,6 +23,7 @@ def check(evidence: Evidence) -> Verdicts:
             seen = f"The optimizer is {ours.optimizer_class}, and the reference's is {theirs.optimizer_class}."
             remedy = "Check that the two take the same step."
             finding = found("settings", ours.step, None, seen, remedy, expected=theirs.optimizer_class)
+            finding = finding.at_call("It was built", ours.built)
             yield Suspect(finding, cannot_explain=causes_beyond(evidence, Phase.UPDATE))
 
 

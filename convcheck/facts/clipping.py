@@ -9,7 +9,7 @@ import numpy as np
 
 from convcheck.facts.evidence import Evidence
 from convcheck.findings import scale_text
-from convcheck.trace.events import Step
+from convcheck.trace.events import Call, Clip, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, Signals
 
@@ -33,6 +33,8 @@ class ClippingDifference:
     expected: str
     scale: float | None
     """The loss scale, if the gradients that clipping saw still had it."""
+    call: Call | None
+    """Of the clipping that differs."""
 
     def __str__(self) -> str:
         if self.scale:
@@ -43,8 +45,12 @@ class ClippingDifference:
         return f"Gradients are clipped {self.ours}, and {self.expected} in the reference."
 
 
+def _limit(clip: Clip, divisor: float = 1.0) -> tuple[str, float]:
+    return clip.kind, float(f"{clip.limit / divisor:.{_DIGITS}g}")
+
+
 def _limits(record: Step, divisor: float = 1.0) -> list[tuple[str, float]]:
-    return sorted({(clip.kind, float(f"{clip.limit / divisor:.{_DIGITS}g}")) for clip in record.clips})
+    return sorted({_limit(clip, divisor) for clip in record.clips})
 
 
 def _shown(record: Step) -> str:
@@ -82,6 +88,14 @@ def _clips_by_hand(trace: Trace, signals: Signals, other: Trace) -> bool:
     return kind == "2-norm" and math.isclose(np.nan_to_num(signals[GRADIENT]).max(), limit, rel_tol=_AT_THE_LIMIT)
 
 
+def _odd_call(record: Step, expected: Step, scale: float | None) -> Call | None:
+    """A step may clip several times. None if all that it does is right, and a call is missing."""
+    if scale:
+        return next((clip for clip in record.clips if clip.scaled), record.clips[0]).call
+    odd = (clip for clip in record.clips if _limit(clip) not in _limits(expected))
+    return next((clip.call for clip in odd), None)
+
+
 def clipping_difference(evidence: Evidence) -> ClippingDifference | None:
     ours, theirs = evidence.trace, evidence.reference
     if _clips_by_hand(ours, evidence.signals, theirs):
@@ -93,5 +107,6 @@ def clipping_difference(evidence: Evidence) -> ClippingDifference | None:
         scale = record.scale if _sees_scaled(record, expected, evidence) else None
         # A limit may be scaled with the gradients.
         if _limits(record, scale or 1.0) != _limits(expected) and (scale or not is_alike):
-            return ClippingDifference(record.step, _shown(record), _shown(expected) or "not at all", scale)
+            call = _odd_call(record, expected, scale)
+            return ClippingDifference(record.step, _shown(record), _shown(expected) or "not at all", scale, call)
     return None

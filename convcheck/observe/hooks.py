@@ -23,6 +23,7 @@ from convcheck.observe.listener import Listener
 from convcheck.observe.measure import norms
 from convcheck.observe.observer import Observer
 from convcheck.observe.shards import local
+from convcheck.observe.source import running_call
 from convcheck.observe.trained import held_tensors
 from convcheck.observe.wrapping import around
 
@@ -185,6 +186,7 @@ def _watch_scalers(observer: Observer) -> None:
         result = original(scaler, *args, **kwargs)
         if scaler.is_enabled():
             observer.track(tracker.ScalerUpdated(lambda: scaler.get_scale() < float(observer.pending.scale or 0)))
+            observer.pending.calls["update"] = running_call()
         return result
 
 

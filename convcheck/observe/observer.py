@@ -35,6 +35,7 @@ from convcheck.observe.optimizers import Optimizers, TrackedOptimizer
 from convcheck.observe.pending import Pending
 from convcheck.observe.recomputation import Recomputation
 from convcheck.observe.shards import Unreadable
+from convcheck.observe.source import running_call
 from convcheck.observe.targets import Targets
 from convcheck.observe.trace_file import TraceFile
 from convcheck.observe.tracker import Decision, StepTracker
@@ -115,16 +116,18 @@ class Observer:
             case sightings.OptimizerBuilt(optimizer):
                 self.by_hand.retire()
                 self.optimizers.idle[id(optimizer)] = optimizer
+                self.optimizers.built[id(optimizer)] = running_call()
                 self._built_at[id(optimizer)] = places()
             case sightings.OptimizerUsed(optimizer):
                 self.optimizers.idle.pop(id(optimizer), None)
+                self.pending.calls.setdefault("step", running_call())
             case sightings.ScalerUsed(scaler):
                 if self.pending.see_scaler(scaler):
                     self.track(tracker.ScalerSeen())
             case sightings.LossScaled():
                 self.pending.scaled_loss = True
             case sightings.ZeroGradCalled(owner) if self.pending.backwards and not Probing.active:
-                self.pending.cleared.append((owner, self.pending.backwards))
+                self.pending.cleared.append((owner, self.pending.backwards, running_call()))
             case sightings.GradientsUnscaled():
                 self.pending.unscaled = True
             case sightings.GradientsClipped(kind, limit, norm):
@@ -233,7 +236,9 @@ class Observer:
             tracked = self.optimizers.find(optimizer, self.tracker.done, self._forward.last_model)
             self.track(tracker.OptimizerArrives(tracked.index))
             if describe and not tracked.described:
-                self.emit(tracked.describe(self.tracker.step_of(tracked.index)))
+                self.emit(
+                    tracked.describe(self.tracker.step_of(tracked.index), self.optimizers.built.get(id(optimizer)))
+                )
         return tracked
 
     def _update(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> Update:

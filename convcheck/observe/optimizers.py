@@ -32,7 +32,7 @@ from convcheck.observe.shards import local, model_parallel_ranks
 from convcheck.observe.sketch import direction
 from convcheck.observe.subclasses import holds_its_values
 from convcheck.observe.trained import Trained, held_tensors, unwrapped
-from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Model, OptimizerState, Step
+from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Call, Model, OptimizerState, Step
 
 
 @dataclass
@@ -51,7 +51,7 @@ class TrackedOptimizer:
     _skipped: Noted | None = None
     """Whether a fused optimizer skipped its last step. The host learns that only when the step is written."""
 
-    def describe(self, step: int) -> Model:
+    def describe(self, step: int, built: Call | None) -> Model:
         self.described = True
         device = next((local(entry.held).device for entry in self.inventory.trained.values()), torch.device("cpu"))
         return Model(
@@ -63,6 +63,7 @@ class TrackedOptimizer:
             tensors=self.inventory.describe_tensors(with_starts=self.is_compared),
             buffers={name: dtype_name(buffer.dtype) for name, buffer in self.inventory.buffers().items()},
             model_parallel=model_parallel_ranks(self.inventory.roots),
+            built=built,
         )
 
     def measure_before(self, optimizer: Optimizer, step: int) -> Step:
@@ -152,6 +153,8 @@ class Optimizers:
         self.tracked: list[TrackedOptimizer] = []
         self.idle: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         """Those that have been built, and have never stepped."""
+        self.built: dict[int, Call | None] = {}
+        """Where each was constructed, by its identity."""
         self._prefixes: dict[int, str] = {}
 
     def first(self) -> Optimizer | None:

@@ -13,16 +13,18 @@ from torch.optim import Optimizer
 from convcheck.observe.batch import Batch, add, sketch_targets
 from convcheck.observe.measure import later
 from convcheck.observe.shards import is_dtensor, local, loss_of_rank
+from convcheck.observe.source import running_call
 from convcheck.observe.targets import Target
 from convcheck.observe.trained import Trained
-from convcheck.trace.events import Clip, Scaler, Step
+from convcheck.trace.events import Call, Clip, Scaler, Step
 
 
 @dataclass
 class Pending:
     backwards: int = 0
-    cleared: list[tuple[Optimizer | nn.Module, int]] = field(default_factory=list)
-    """Whose zero_grad was called, and after how many backward passes."""
+    cleared: list[tuple[Optimizer | nn.Module, int, Call | None]] = field(default_factory=list)
+    """Whose zero_grad was called, after how many backward passes, and where."""
+    calls: dict[str, Call | None] = field(default_factory=dict)
     losses: list[torch.Tensor] = field(default_factory=list)
     loss_factor: torch.Tensor | None = None
     scale: torch.Tensor | float | None = None
@@ -51,8 +53,9 @@ class Pending:
 
     def cleared_backwards(self, optimizer: Optimizer, trained: dict[str, Trained]) -> int:
         """A zero_grad after the last backward does not count: the program then sets the gradients itself."""
-        for owner, backwards in reversed(self.cleared):
+        for owner, backwards, call in reversed(self.cleared):
             if backwards < self.backwards and _clears(owner, optimizer, trained):
+                self.calls["zero_grad"] = call
                 return backwards
         return 0
 
@@ -75,7 +78,8 @@ class Pending:
     def add_clip(self, kind: str, limit: float, norm: Any) -> None:
         if is_dtensor(norm):  # it may still be this rank's share of the whole
             norm = local(norm) if all(x.is_replicate() for x in norm.placements) else None
-        self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=self.scaler is not None and not self.unscaled))
+        scaled = self.scaler is not None and not self.unscaled
+        self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=scaled, call=running_call()))
 
     def see_scaler(self, scaler: Any) -> bool:
         """Returns whether it has a scale yet."""
@@ -102,6 +106,7 @@ class Pending:
             elements={} if self.compute else dict(self.elements),
             data=self.data,
             targets=self.targets,
+            calls={name: call for name, call in self.calls.items() if call},
         )
 
 

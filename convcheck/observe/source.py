@@ -13,6 +13,7 @@ import torch
 
 from convcheck.numerics.blame import theirs
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, view_in
+from convcheck.trace.events import Call
 
 _PACKAGE = Path(__file__).parent.parent
 # The built-in trainer is a program like any other.
@@ -38,6 +39,11 @@ def running_lines(within_backward: bool = False) -> tuple[str | None, str | None
         return None, None
     own = next((place for place in outside if "-packages" not in place[0]), outside[0])
     return file_and_line(*outside[0]), None if own == outside[0] else file_and_line(*own)
+
+
+def running_call() -> Call | None:
+    source, caller = running_lines()
+    return Call(source=source, caller=caller) if source else None
 
 
 def called_by_observer(own_frames: int = 0) -> bool:

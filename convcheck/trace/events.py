@@ -34,6 +34,15 @@ class Start:
     """Ranks of one group train on the same batch. None stands for a group of its own."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """Where the program called one of torch's functions, as FILE:LINE."""
+
+    source: str
+    caller: str | None = None
+    """The user's own line, where `source` is a library's."""
+
+
 @dataclass(kw_only=True)
 class Tensor:
     shape: list[int]
@@ -70,6 +79,8 @@ class Model:
     buffers: dict[str, str]
     model_parallel: list[int] = field(default_factory=list)
     """The ranks that compute one model with this one, as under tensor parallelism, and so may share its batch."""
+    built: Call | None = None
+    """Where the optimizer was constructed."""
 
 
 @dataclass(kw_only=True)
@@ -86,6 +97,7 @@ class Clip:
     limit: float
     norm: float | None = None
     scaled: bool = False
+    call: Call | None = None
 
 
 @dataclass(kw_only=True)
@@ -151,6 +163,8 @@ class Step:
     state: OptimizerState | None = None
     digests: dict[str, str] = field(default_factory=dict)
     notes: dict[str, int | str] = field(default_factory=dict)
+    calls: dict[str, Call] = field(default_factory=dict)
+    """Of the optimizer's `step`, the `zero_grad` that `cleared_backwards` counts to, and the scaler's last `update`."""
 
 
 PER_TENSOR = (

@@ -3,6 +3,7 @@ from made_up import evidence, healthy, summary
 
 from convcheck.checks.accumulation import check
 from convcheck.judge.diagnosis import diagnose
+from convcheck.trace.events import Call
 
 
 def cleared(count, step=1):
@@ -41,3 +42,11 @@ def test_a_real_program_is_counted(lab, clear, count):
     backward = f"backward=loss.backward(); {clear}; criterion(model(-x), y).backward()"
     trace = lab.watch(f"python flawed.py '{backward}'", steps=2).ranks[0]
     assert [(x.backwards, x.cleared_backwards) for x in trace.records] == [(2, count)] * 2
+    assert ["zero_grad" in x.calls for x in trace.records] == [bool(count)] * 2
+
+
+def test_the_call_of_zero_grad_is_named():
+    run = cleared(3).multiply("gradients", 1 / 4)
+    run.at(1).calls = {"zero_grad": Call(source="train.py:9")}
+    (finding,) = check(evidence(run, reference=cleared(0)))
+    assert finding.source == "train.py:9"

@@ -63,6 +63,13 @@ FAULTS = [
     Fault("gradient-underflow", 1, TENSOR, "are safe here", "fp16 scale=0.001953125 checkpoint=reentrant"),
     Fault("gradient-underflow", 1, TENSOR, "are safe here", "fp16 scale=0.001953125 compile=aot_eager"),
 ]
+CALLS = {
+    "stale-optimizer": "torch.optim.AdamW(",
+    "clip-before-unscale": "clip_grad_norm_(",
+    "clipping": "clip_grad_norm_(",
+    "scale-rule": "scaler.update(",
+}
+"""For the findings that are about one call, what stands on the line that they name."""
 OUTSIDE_THE_TABLE = {
     "init-order": "suites/init_order.yaml",
     "stale-weights": "tests/checks/test_causes.py",
@@ -91,7 +98,7 @@ def test_every_cause_has_a_real_run(repository):
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.cause}: {fault.words}")
-def test_the_cause_leads(lab, fault):
+def test_the_cause_leads(lab, repository, fault):
     result = lab.mlp(fault.words, **fault.case)
     assert result.outcome == "failed", result.reason
     lead = result.findings[0]
@@ -99,6 +106,10 @@ def test_the_cause_leads(lab, fault):
     assert re.fullmatch(fault.where or "", lead.where or ""), lead.where
     assert re.search(fault.message, lead.message), repr(lead.message)
     assert lead.remedy
+    if call := CALLS.get(fault.cause):
+        file, _, line = lead.source.rpartition(":")
+        assert (file, lead.source in lead.seen) == ("mlp.py", True)
+        assert call in (repository / "tests" / "programs" / file).read_text().splitlines()[int(line) - 1]
 
 
 def test_master_weights_that_never_reach_the_model(lab, fewer_twins):

@@ -1,10 +1,11 @@
 import math
+from dataclasses import replace
 
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
 from convcheck.checks.clipping import check
-from convcheck.trace.events import Clip
+from convcheck.trace.events import Call, Clip
 
 OTHERWISE = [("clipping", 1, None, "failure")]
 SCALED = [("clip-before-unscale", 1, None, "failure")]
@@ -64,6 +65,16 @@ def test_clipping_before_unscale():
     said = checked(clipped(healthy("fp16"), scaled=True))
     assert summary(said) == SCALED
     assert "1024 times too large" in the_finding(said).seen
+
+
+@pytest.mark.parametrize("fault", [{"scaled": True}, {"limit": 9.0}])
+def test_of_several_calls_the_faulty_one_is_named_with_its_caller(fault):
+    run = clipped(healthy("fp16"), call=Call(source="train.py:5"))
+    call = Call(source="site-packages/lib.py:7", caller="train.py:6")
+    run.at(1).clips.append(replace(run.at(1).clips[0], call=call, **fault))
+    finding = the_finding(checked(run))
+    assert finding.source == call.source and call.caller in finding.seen
+    assert finding.message == f"{finding.seen}\n{finding.remedy}"
 
 
 def test_a_limit_that_is_scaled_with_the_gradients_passes():

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
 from convcheck.checks.optimizer_steps import check
-from convcheck.trace.events import OptimizerState
+from convcheck.trace.events import Call, OptimizerState
 
 
 def said(run, **options):
@@ -91,6 +93,15 @@ def test_two_steps_for_one_backward():
         ("rule=sign", "settings", 1, "rule is 'sign' for first.weight, and None in the reference"),
     ],
 )
-def test_a_real_run(lab, words, cause, step, seen):
+def test_a_real_run(lab, repository, words, cause, step, seen):
     lead = lab.judge(f"python own_optimizer.py {words}", "python own_optimizer.py").failures[0]
     assert (lead.cause, lead.step, seen in lead.seen) == (cause, step, True), lead
+    if words == "twice":
+        last_line = len((repository / "tests" / "programs" / "own_optimizer.py").read_text().splitlines())
+        assert lead.source == f"own_optimizer.py:{last_line}"
+
+
+def test_a_new_optimizer_that_lacks_the_state_is_named_by_its_line():
+    run = reset_at(12)
+    run.models.append(replace(run.models[0], step=12, rebuilt=True, built=Call(source="train.py:30")))
+    assert [x.source for x in check(evidence(run))] == ["train.py:30"]
