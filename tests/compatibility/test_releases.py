@@ -1,16 +1,19 @@
 """What a release stored, and what was written against it, works today. README.md says how the files were made."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 from junitparser import JUnitXml
 
 from convcheck.baseline import store
+from convcheck.history import records
 
 HERE = Path(__file__).parent
 
@@ -42,7 +45,9 @@ def test_no_name_has_gone(release):
 
 
 def test_its_baseline_opens_whole(release):
-    stored = json.loads((release / "baseline.json").read_text())
+    # A secret's hash is dropped on purpose, and the fingerprint follows.
+    stored = json.loads(re.sub(r"sha256:\w+", "[secret]", (release / "baseline.json").read_text()))
+    stored["fingerprint"] = store.fingerprint(stored["definition"])
     rewritten = json.loads(store.dumps(store.read(release / "baseline.json")))
     assert rewritten | {key: stored[key] for key in ("format", "checksum")} == stored
 
@@ -75,6 +80,17 @@ def test_its_command_judges_alike_against_its_baseline_and_over_its_output(relea
             assert old_finding.keys() <= finding.keys()
             assert (finding["cause"], finding["step"]) == (old_finding["cause"], old_finding["step"])
     assert not then
+
+
+@pytest.mark.parametrize("release", ["486845a"], indirect=True)
+def test_its_history_opens_whole_and_goes_on(release, cli):
+    stored = [json.loads(path.read_text()) for path in sorted((release / "nights").glob("*.json"))]
+    for old, record in zip(stored, records.read_all(release / "nights"), strict=True):
+        assert leaves(old["cases"]).items() <= leaves([asdict(entry) for entry in record.cases]).items()
+    cli("run", "suite.yaml", "--device", "cpu", "--history", "nights")
+    nights = records.read_all(release / "nights")
+    assert len({(entry.case, entry.definition, entry.outcome) for night in nights for entry in night.cases}) == 3
+    assert re.search(r"released::halved +failed +FFF", cli("history", "nights").stdout)
 
 
 def test_its_program_prints_the_same(release):
