@@ -39,9 +39,9 @@ def loss_in_fp32(step, gap, floor=None, in_fp32=1.0, scale=1.0, **fields):
     return LossInFp32(step=step, loss=(in_fp32 + gap) * scale, in_fp32=in_fp32 * scale, **usual | fields)
 
 
-def with_gap(gap, floor=None, noise=0.0, run=None, max_loss_gap=0.02, reruns=(), **fields):
+def with_gap(gap, floor=None, noise=0.0, run=None, reference=None, max_loss_gap=0.02, reruns=(), **fields):
     """Evidence of a bf16 run whose last eight steps have that gap on average, and lie `noise` above and below it."""
     floor = gap if floor is None else floor
     samples = [loss_in_fp32(step, gap + noise * (-1) ** step, floor, **fields) for step in range(13, 21)]
     shadowed = rerun(Purpose.PROBES, healthy("bf16").with_probes(*samples))
-    return evidence(run or healthy("bf16"), reruns=[shadowed, *reruns], max_loss_gap=max_loss_gap)
+    return evidence(run or healthy("bf16"), reference=reference, reruns=[shadowed, *reruns], max_loss_gap=max_loss_gap)

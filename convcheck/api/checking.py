@@ -49,6 +49,7 @@ class Request:
     placement: Placement = Placement()  # noqa: RUF009  # it is frozen
     writable: Sequence[str] = ()
     timeout: float | None = None
+    max_loss_gap: float | None = None
 
     @property
     def program(self) -> sighting.Program:
@@ -64,6 +65,7 @@ class Request:
     def line(self, verb: str, flags: list[str]) -> str:
         secrets = Secrets([os.environ], [self.command])
         flags = flags + self.program.flags
+        flags = flags + ([] if self.max_loss_gap is None else ["--max-loss-gap", f"{self.max_loss_gap:g}"])
         flags = flags + (["--device", self.placement.device] if self.placement.device != "auto" else [])
         return shlex.join(["convcheck", verb, *map(secrets.hidden, [*flags, "--", *self.command])])
 
@@ -139,7 +141,7 @@ class _Check(Session):
         program = self._request.program
         reference = Reference(command=program.command, force_fp32=force_fp32)
         file = SuiteFile(steps=steps, reference=reference, preload=False if preload is None else preload)
-        own = program.keys
+        own = program.keys | {"max_loss_gap": self._request.max_loss_gap}
         first, *rest = (x.model_copy(update=own) for x in (Case(name="reference"), *cases))
         return Suite(Path("convcheck.yaml"), "", self._request.name, file, first, rest)
 

@@ -50,10 +50,18 @@ class _Keys:
     force_fp32: bool
     force_amp: list[str]
     preload: list[str] | None
+    max_loss_gap: float | None
 
 
 def draft(
-    program: Program, path: Path, steps: int, asked: list[str], machine: Machine, folder: Path, progress: Progress
+    program: Program,
+    path: Path,
+    steps: int,
+    asked: list[str],
+    machine: Machine,
+    folder: Path,
+    progress: Progress,
+    max_loss_gap: float | None = None,
 ) -> Draft:
     first_look = jobs_for(replace(program, timeout=program.timeout or WATCH_SECONDS), steps, machine, folder, progress)
     first_look.announce(_LAUNCHES)
@@ -81,7 +89,7 @@ def draft(
     name = (path.absolute().parent.name if path.stem == "convcheck" else "") or path.stem
     cwd = os.path.relpath(Path.cwd(), path.absolute().parent)
     force_fp32 = sighting.needs_forced_fp32 and ready
-    keys = _Keys(name, program, cwd, steps, sighting.precision, force_fp32, forced, preload)
+    keys = _Keys(name, program, cwd, steps, sighting.precision, force_fp32, forced, preload, max_loss_gap)
     timed = short if short and ready else run
     return Draft(seen, _text(keys, seen), ready, _cost(keys, timed, machine))
 
@@ -131,7 +139,7 @@ def _text(keys: _Keys, seen: list[str]) -> str:
     name, cwd, steps, declared = keys.name, keys.cwd, keys.steps, keys.precision
     command = shlex.join(keys.program.command)
     timeout, writable = keys.program.timeout, ", ".join(map(_quoted, keys.program.writable))
-    preload = f"[{', '.join(keys.preload or ())}]"
+    preload, limit = f"[{', '.join(keys.preload or ())}]", keys.max_loss_gap
     lines = [
         "# A convcheck suite. When it was written, the program did this:",
         *(f"#   {line if line.isprintable() else ascii(line)}" for line in seen),
@@ -141,6 +149,7 @@ def _text(keys: _Keys, seen: list[str]) -> str:
         None if keys.preload is None else f"preload: {preload}  # imported once for all runs",
         f"timeout: {timeout:g}  # seconds for one run" if timeout else "# timeout: 30 min",
         f"writable: [{writable}]  # writes there are real, and all others are discarded" if writable else None,
+        None if limit is None else f"max_loss_gap: {limit:g}  # the share of the loss that a format may cost",
         "# env: {NAME: value}",
         "",
         "# The reference trains in fp32. Commands are split into words, with no shell.",

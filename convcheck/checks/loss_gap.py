@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-import numpy as np
-
 from convcheck.baseline import learning
 from convcheck.facts.evidence import Evidence
 from convcheck.facts.loss_gap import LossGap, loss_gaps
 from convcheck.facts.shadow import place_text
-from convcheck.findings import Finding, NotChecked, Severity, Verdicts, found, module_text, percent, some
+from convcheck.findings import Finding, NotChecked, Severity, Suspect, Verdicts, found, module_text, percent, some
 from convcheck.formats import FORMATS, name_of
 from convcheck.trace.events import FORCED_AMP
 from convcheck.trace.shadow_events import RoundingCost
+from convcheck.trace.signals import LOSS
 
 _FEWEST_STEPS = 3
 """Fewer give no useful standard error."""
@@ -32,8 +29,8 @@ _MOST_OF_IT, _MOST_PLACES = 0.8, 3
 def check(evidence: Evidence) -> Verdicts:
     gaps = loss_gaps(evidence)
     yield from _not_checked(evidence, gaps)
-    findings = [x for gap in gaps if len(gap.steps) >= _FEWEST_STEPS and (x := _judged(gap, evidence))]
-    yield from sorted(findings, key=lambda x: x.severity != "failure")[:1]
+    said = [x for gap in gaps if len(gap.steps) >= _FEWEST_STEPS and (x := _judged(gap, evidence))]
+    yield from sorted(said, key=lambda x: 1 if isinstance(x, Suspect) else 0 if x.severity == "failure" else 2)[:1]
 
 
 def _not_checked(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
@@ -52,28 +49,37 @@ def _not_checked(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
             yield NotChecked("part of loss-gap", "some values did not fit into the shadow step's memory budget")
 
 
-def _judged(gap: LossGap, evidence: Evidence) -> Finding | None:
+def _judged(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
     # A signed loss may be shifted by any constant, so it is measured by how far it moves.
     size = gap.in_fp32 if gap.is_positive else max(abs(gap.in_fp32), max(gap.losses) - min(gap.losses))
     allowed, negligible = evidence.max_loss_gap * size, _CONVERGED * abs(gap.losses[0])
-    is_falling = (fall := learning.fall(np.array(gap.losses))) is not None and fall.is_clear
-
+    if not size:
+        return None
+    is_falling = _is_falling(gap, evidence)
     is_certain = gap.floor.exceeds(allowed) or gap.gap.exceeds(_WITHOUT_FLOOR * allowed)
     if is_certain and gap.gap.mean > max(allowed, negligible) and (gap.is_positive or is_falling):
         return _as_it_ran(_finding(gap, evidence, size, "failure"), gap, evidence)
+    if gap.floor.exceeds(allowed) or gap.gap.exceeds(allowed):
+        warning = _finding(gap, evidence, size, "warning")
+        return Suspect(warning) if max(gap.floor.mean, gap.gap.mean) > negligible else warning
     further = _CROSS_ENTROPY_FALLS_FURTHER if gap.is_cross_entropy else _FALLS_FURTHER
-    will_matter = is_falling and gap.floor.exceeds(max(allowed / further, negligible))
-    if will_matter or gap.floor.exceeds(allowed) or gap.gap.exceeds(allowed):
+    if is_falling and gap.floor.exceeds(max(allowed / further, negligible)):
         return _finding(gap, evidence, size, "warning")
     return None
 
 
-def _as_it_ran(finding: Finding, gap: LossGap, evidence: Evidence) -> Finding:
+def _is_falling(gap: LossGap, evidence: Evidence) -> bool:
+    """In the case or in the reference, since the format may be what keeps it from falling."""
+    name = LOSS.of_optimizer(gap.optimizer)
+    falls = (learning.falls(signals).get(name) for signals in (evidence.signals, evidence.baseline.signals))
+    return any(fall and fall.is_clear for fall in falls)
+
+
+def _as_it_ran(finding: Finding, gap: LossGap, evidence: Evidence) -> Finding | Suspect:
     """Compiled code rounds a matmul's operands and result as eager mode does. It may keep other values in fp32."""
     if not evidence.trace.notes.get("graphs") or any(cost.has_matmul for cost, _ in _main_costs(gap)[:1]):
         return finding
-    remark = "That was measured in eager mode. A compiler may keep those values in fp32."
-    return replace(finding, severity="warning").with_remarks(remark)
+    return Suspect(finding.with_remarks("That was measured in eager mode. A compiler may keep those values in fp32."))
 
 
 def _finding(gap: LossGap, evidence: Evidence, size: float, severity: Severity) -> Finding:
@@ -97,11 +103,11 @@ def _finding(gap: LossGap, evidence: Evidence, size: float, severity: Severity) 
     return found(
         "precision-loss",
         gap.steps[0],
-        place and place.module,
+        place.module if place else None,
         seen,
         f"{_remedy([cost for cost, _ in costs], evidence)} To accept the cost, raise max_loss_gap (--max-loss-gap).",
         expected=f"a gap of up to {evidence.max_loss_gap * size:.2g}",
-        source=place and place.source,
+        source=place.source if place else None,
         severity=severity,
     )
 

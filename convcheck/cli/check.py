@@ -18,6 +18,7 @@ def check(
         bool, typer.Option("--quick", help="Only what needs no bands: invariants, probes and the shadow step.")
     ] = False,
     strict: options.Strict = False,
+    max_loss_gap: options.MaxLossGap = None,
     writable: options.Writable = None,
     timeout: options.Timeout = None,
     device: options.Device = "auto",
@@ -32,11 +33,11 @@ def check(
     from convcheck.report import screen, terminal, writing
 
     program, shown = options.program(command, "check", writable, timeout)
-    console = screen.console()
+    limit, console = options.max_loss_gap(max_loss_gap), screen.console()
     screen.say(console, f"Watching: {shown}")
     placement = Placement(device, jobs, threads)
     request = checking.Request(
-        program.command, precision or (), steps, quick, strict, placement, program.writable, program.timeout
+        program.command, precision or (), steps, quick, strict, placement, program.writable, program.timeout, limit
     )
     with Live(console, tells_findings=True) as live:
         checked = checking.check(request, out, live)

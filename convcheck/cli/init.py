@@ -17,6 +17,7 @@ def init(
     ),
     steps: Annotated[int, typer.Option(metavar="N", min=2, max=100_000, help="Optimizer steps in the suite.")] = 40,
     precision: options.Precisions = None,
+    max_loss_gap: options.MaxLossGap = None,
     writable: options.Writable = None,
     timeout: options.Timeout = None,
     device: options.Device = "auto",
@@ -31,11 +32,12 @@ def init(
     if file.exists():
         raise UsageError(f"{file} exists, and stays as it is. Name another with --file.")
     program, shown = options.program(command, "init", writable, timeout)
+    limit = options.max_loss_gap(max_loss_gap)
     asked, console = sighting.forceable(precision or ()), screen.console()
     screen.say(console, f"Watching up to {steps} steps of: {shown}")
     progress = Live(console)
     with opened(Placement(device), progress.remark) as machine, output.claimed(out / "init") as folder:
-        draft = starting.draft(program, file, steps, asked, machine, folder, progress)
+        draft = starting.draft(program, file, steps, asked, machine, folder, progress, limit)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from convcheck.api import output
 from convcheck.errors import UsageError
+from convcheck.formats import MAX_LOSS_GAP
 
 if TYPE_CHECKING:
     from convcheck.api.sighting import Program
@@ -47,6 +48,13 @@ Writable = Annotated[
 Timeout = Annotated[
     str | None, Option(metavar="S", help="The limit for one run, in seconds or as `10min`. The default is 30 minutes.")
 ]
+MaxLossGap = Annotated[
+    str | None,
+    Option(
+        metavar="SHARE",
+        help=f"How much higher than fp32's the format may make the loss, as 0.05 or 5%. The default is {MAX_LOSS_GAP}.",
+    ),
+]
 DEFAULT_OUT = Path(output.DEFAULT)
 
 
@@ -65,6 +73,19 @@ def program(command: list[str], verb: str, writable: list[str] | None, timeout: 
     except ValidationError:
         raise UsageError(f"--timeout takes a time such as 90 or 10min, and this is {timeout!r}.") from None
     return Program(words, writable or (), seconds), shown
+
+
+def max_loss_gap(text: str | None) -> float | None:
+    from pydantic import TypeAdapter, ValidationError
+
+    from convcheck.suite.values import ShareOfLoss
+
+    try:
+        return None if text is None else TypeAdapter[float](ShareOfLoss).validate_python(text)
+    except ValidationError:
+        raise UsageError(
+            f"--max-loss-gap takes a share of the loss such as 0.05 or 5%, and this is {text!r}."
+        ) from None
 
 
 def _command_words(command: list[str], verb: str) -> tuple[list[str], str]:

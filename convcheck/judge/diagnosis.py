@@ -130,13 +130,14 @@ class Diagnosis:
 def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagnosis:
     tiers = tiers or (WHOLE_RUN if evidence.has_twins else WITHOUT_TWINS)
     said = [(verdict, tier) for check, tier in CHECKS if tier in tiers for verdict in check(evidence)]
+    costs = [x for x, tier in said if tier is Tier.COST and not isinstance(x, NotChecked)]
+    not_checked = list(dict.fromkeys(x for x, _ in said if isinstance(x, NotChecked)))
+    said = [(x, tier) for x, tier in said if tier is not Tier.COST]
     certain = [
         (x, tier)
         for x, tier in said
         if isinstance(x, Finding) and (tier is Tier.INVARIANT or x.cause not in evidence.intended)
     ]
-    cost = next((x for x, tier in certain if tier is Tier.COST), None)
-    certain = [(x, tier) for x, tier in certain if tier is not Tier.COST]
     findings = [finding for finding, _ in certain]
     shown = {x.cause for x in findings if traits(x.cause).from_bands and x.severity == "failure"}
     for suspect in (x for x, _ in said if isinstance(x, Suspect) and x.finding.cause not in evidence.intended):
@@ -146,9 +147,11 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
             findings.append(replace(suspect.finding, severity="warning"))
     findings = ordered(findings + _after_resume(findings, evidence))
     findings = _earliest_first(findings, [x for x, tier in certain if tier is not Tier.BANDS])
-    if cost:
-        findings = _with_cost(findings, cost, [x for x, _ in certain], evidence)
-    not_checked = list(dict.fromkeys(x for x, _ in said if isinstance(x, NotChecked)))
+    cost = None
+    if costs and "precision-loss" not in evidence.intended:
+        symptoms = [] if differs_in_fp32(evidence) else [x for x in findings if x.cause in FROM_ROUNDING]
+        cost = _cost(costs[0], symptoms)
+        findings = _with_cost(findings, cost, symptoms, [x for x, _ in certain])
     if miscompiled_step(evidence):  # shown by experiment, which outranks any symptom
         findings.sort(key=lambda x: not traits(x.cause).by_experiment)
     if findings and findings[0].severity == "failure":
@@ -165,7 +168,15 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
     )
 
 
-def _with_cost(findings: list[Finding], cost: Finding, certain: list[Finding], evidence: Evidence) -> list[Finding]:
+def _cost(verdict: Finding | Suspect, symptoms: list[Finding]) -> Finding:
+    if isinstance(verdict, Finding):
+        return verdict
+    return replace(verdict.finding, severity="failure" if any(x.severity == "failure" for x in symptoms) else "warning")
+
+
+def _with_cost(
+    findings: list[Finding], cost: Finding, symptoms: list[Finding], certain: list[Finding]
+) -> list[Finding]:
     """The cost of the format goes after every bug, and before the symptoms that it explains."""
     same = next((x for x in findings if x.cause == cost.cause), None)
     is_placed = same is not None and bool(same.where or same.source)
@@ -177,8 +188,7 @@ def _with_cost(findings: list[Finding], cost: Finding, certain: list[Finding], e
     if same and is_placed and same.severity == "failure" and same in certain:  # a line that loses precision needlessly
         return findings
     others = [x for x in findings if x is not same]
-    symptoms = () if differs_in_fp32(evidence) else FROM_ROUNDING
-    bugs = [x for x in others if x.severity == "failure" and x.cause not in symptoms]
+    bugs = [x for x in others if x.severity == "failure" and x not in symptoms]
     return [*bugs, cost, *(x for x in others if x not in bugs)]
 
 

@@ -59,6 +59,6 @@ class Reruns:
         if case.level == "O3":  # which means BatchNorm in half precision
             intended.add("buffers")
         ranks = aligned(ranks, self.baseline)
-        return with_intent_checked(
-            Evidence(ranks, self.baseline, case.precision, frozenset(intended), file.must_learn, file.deterministic)
-        )
+        limit = file.max_loss_gap if case.max_loss_gap is None else case.max_loss_gap
+        settings = frozenset(intended), file.must_learn, file.deterministic
+        return with_intent_checked(Evidence(ranks, self.baseline, case.precision, *settings, max_loss_gap=limit))

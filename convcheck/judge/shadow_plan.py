@@ -10,8 +10,8 @@ from convcheck.trace.watch import ProbePlan
 
 _SHADOWED_UPDATES = 3
 """A change shows as lost only once the state that it changes exists, and has lasted."""
-_GAP_SAMPLES = 8
-"""Steps. Their batches give the loss gap its standard error."""
+_FEWEST_GAP_STEPS, _MOST_GAP_STEPS = 5, 8
+"""A quarter of the steps, within these limits. Each costs about five plain steps."""
 
 
 def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> Variation:
@@ -31,4 +31,5 @@ def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> V
 def _late_steps(trace: Trace) -> list[int]:
     """At the start, the loss is too large for the format's rounding to show in it."""
     later_half = trace.applied[len(trace.applied) // 2 :]
-    return [x.step for x in later_half[-_GAP_SAMPLES:] if x.step > 1]
+    count = min(max(len(trace.applied) // 4, _FEWEST_GAP_STEPS), _MOST_GAP_STEPS)
+    return [x.step for x in later_half[-count:] if x.step > 1]

@@ -16,6 +16,7 @@ from convcheck.errors import RunError
 from convcheck.facts import fp16_range, precision
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.layout import unreadable_layout
+from convcheck.facts.loss_gap import loss_gaps
 from convcheck.findings import Finding, NotChecked, found, some
 from convcheck.formats import band_format
 from convcheck.judge import inconclusive
@@ -142,7 +143,7 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
     result = result.with_notes([*notes_on(reruns.case, evidence), *(Note("files", x) for x in file_notes(run))])
     return replace(
-        result,
+        _with_loss_gap(result, evidence),
         findings=findings,
         not_checked=[*diagnosis.not_checked, *_beyond_checks(reruns.case, evidence)],
         ran_as=f"{ran_as} of what was seen" if ran_as and precision.unseen_work(evidence) else ran_as,
@@ -156,6 +157,15 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
         probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
         largest_activation=fp16_range.largest(fp16_range.activations(evidence)),
         largest_gradient=fp16_range.largest(fp16_range.gradients(evidence)),
+    )
+
+
+def _with_loss_gap(result: CaseResult, evidence: Evidence) -> CaseResult:
+    if (worst := next(iter(loss_gaps(evidence)), None)) is None:
+        return result
+    gap, share = worst.gap, worst.share
+    return replace(
+        result, loss_gap=gap.mean, loss_gap_error=gap.error, loss_gap_share=share, loss_gap_steps=worst.steps
     )
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from convcheck.causes import CAUSES, INTENDABLE
-from convcheck.formats import FORMATS, PRECISIONS
+from convcheck.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.values import (
     NOTHING,
@@ -22,6 +22,7 @@ from convcheck.suite.values import (
     Preload,
     Seconds,
     Section,
+    ShareOfLoss,
     Text,
     listed,
     number,
@@ -180,6 +181,8 @@ class Case(Options, Process):
     """How a CPU runs half-precision matmuls and convolutions."""
     gpus: Annotated[Count, Field(le=1024)] | None = None
     """GPUs for a command. The default is as many as its launcher starts processes, or 1."""
+    max_loss_gap: ShareOfLoss | None = None
+    """Overrides the suite's."""
 
 
 class SuiteFile(Process):
@@ -200,3 +203,5 @@ class SuiteFile(Process):
     """Fork `python ...` commands from a process that has already imported torch, and any modules listed here."""
     must_learn: Flag = True
     """False for a loss that is not meant to fall, such as a GAN's."""
+    max_loss_gap: ShareOfLoss = MAX_LOSS_GAP
+    """How far a case's loss may lie above fp32's at the same weights and batch, as a share of it: 0.02, or 2%."""

@@ -87,6 +87,11 @@ def number(value: Any) -> Any:
     return value
 
 
+def _share_or_percentage(value: Any) -> Any:
+    percentage = number(value.strip()[:-1]) if isinstance(value, str) and value.strip().endswith("%") else None
+    return percentage / 100 if isinstance(percentage, (int, float)) else number(value)
+
+
 def typed(value: Any) -> Any:
     """For values whose kind no key announces, such as a factory's arguments."""
     if isinstance(value, dict):
@@ -229,6 +234,9 @@ Whole = Annotated[int, BeforeValidator(number), _either("integer", "string")]
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(number), _either("integer", "string")]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(number), _either("number", "string")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(number), _either("number", "string")]
+ShareOfLoss = Annotated[
+    float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_share_or_percentage), _either("number", "string")
+]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(number), _either("number", "string")]
 Seconds = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(_seconds), _either("number", "string")]
 Flag = Annotated[bool, _either("boolean", "string", "integer")]

@@ -10,7 +10,7 @@ from convcheck.facts.loss_gap import loss_gaps
 from convcheck.judge.verdict import judge
 from convcheck.trace.events import FORCED_AMP
 
-FAILS, WARNS = ([("precision-loss", 13, "head", severity)] for severity in ("failure", "warning"))
+FAILS, SUSPECT, WARNS = ([("precision-loss", 13, "head", kind)] for kind in ("failure", "suspect", "warning"))
 
 
 def said(*arguments, **options):
@@ -46,20 +46,20 @@ def test_a_gap_that_is_chance_or_negative_is_no_finding():
 
 
 def test_a_gap_with_no_curvature_behind_it_fails_only_if_it_is_large():
-    assert said(0.05, floor=0) == WARNS
+    assert said(0.05, floor=0) == SUSPECT
     assert said(0.07, floor=0) == FAILS
 
 
 def test_a_floor_is_given_though_noise_hides_the_gap():
-    (finding,) = loss_gap.check(with_gap(-0.04, floor=0.28, noise=0.2))
-    assert finding.severity == "warning"
-    assert "floor of about 0.28" in finding.seen
+    assert said(-0.04, floor=0.28, noise=0.2) == SUSPECT
+    assert "floor of about 0.28" in the_finding(loss_gap.check(with_gap(-0.04, floor=0.28, noise=0.2))).seen
 
 
 def test_a_small_floor_warns_only_under_a_loss_that_can_fall_to_it():
     assert said(0.0011) == WARNS
     assert said(0.0009) == []
-    assert said(0.0011, run=with_losses(lambda _: 1.0)) == []
+    assert said(0.0011, run=with_losses(lambda _: 1.0)) == WARNS
+    assert said(0.0011, run=with_losses(lambda _: 1.0), reference=with_losses(lambda _: 1.0)) == []
     assert said(0.009, is_cross_entropy=True) == []
     assert said(0.011, is_cross_entropy=True) == WARNS
 
@@ -75,7 +75,7 @@ def test_a_signed_loss_has_no_share_and_is_measured_by_its_range():
     assert said(0.001, in_fp32=1e-4, run=through_zero) == []
     assert said(0.05, in_fp32=1e-4, run=through_zero) == FAILS
     of_a_policy = with_losses(lambda step: 0.01 * (-1) ** step)
-    assert said(0.05, in_fp32=1e-4, run=of_a_policy) == WARNS
+    assert said(0.05, in_fp32=1e-4, run=of_a_policy, reference=of_a_policy) == SUSPECT
 
 
 def test_the_gap_is_a_mean_over_ranks_without_the_loss_scale_or_overflows():
@@ -115,7 +115,7 @@ def test_a_compiled_case_fails_only_for_a_matmul():
     run = healthy("bf16")
     run.records[-1].notes["graphs"] = 1
     assert said(0.1, run=run) == FAILS
-    assert said(0.1, run=run, costs=[replace(rounding_cost(0.1), has_matmul=False)]) == WARNS
+    assert said(0.1, run=run, costs=[replace(rounding_cost(0.1), has_matmul=False)]) == SUSPECT
 
 
 def test_what_was_not_measured_is_not_checked():
@@ -152,6 +152,8 @@ def judged(lab, words, **case):
 def test_a_program_that_bf16_ruins_fails_at_the_layer_that_costs_most(lab, words, module, line):
     result = judged(lab, words, force_amp="bf16" not in words)
     assert [(x.cause, x.severity, x.where) for x in result.findings] == [("precision-loss", "failure", module)]
+    assert result.loss_gap_share > 0.02 and 0 < result.loss_gap_error < result.loss_gap / 2
+    assert result.loss_gap_steps == list(range(33, 41))
     file, number = result.findings[0].source.split(":")
     assert line in (lab.programs / file).read_text().splitlines()[int(number) - 1]
 
@@ -161,3 +163,10 @@ def test_a_program_that_bf16_costs_nothing_passes_without_a_warning(lab, words):
     result = judged(lab, words)
     assert result.outcome == "passed"
     assert "precision-loss" not in [x.cause for x in result.findings]
+    assert abs(result.loss_gap_share) < 0.001
+
+
+def test_a_case_may_accept_its_gap(lab):
+    result = judged(lab, "energy bf16", max_loss_gap="1000%")
+    assert (result.outcome, [x.cause for x in result.warnings]) == ("passed", ["precision-loss"])
+    assert result.loss_gap == pytest.approx(1 / 3, rel=0.2)

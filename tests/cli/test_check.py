@@ -7,7 +7,9 @@ import pytest
 
 from convcheck.api.checking import Request, steps_for
 from convcheck.api.sighting import forceable
+from convcheck.cli import options
 from convcheck.errors import UsageError
+from convcheck.suite.load import load
 
 
 @pytest.fixture
@@ -35,6 +37,26 @@ def test_precisions_in_any_spelling():
     for wrong in ("fp32", ""):
         with pytest.raises(UsageError, match="takes bf16 or fp16"):
             forceable([wrong])
+
+
+def test_the_limit_on_the_loss_gap_is_a_share_or_a_percentage():
+    assert [options.max_loss_gap(x) for x in ("0.05", "5%", "0", None)] == [0.05, 0.05, 0, None]
+    for wrong in ("-1", "nan", "%", "much"):
+        with pytest.raises(UsageError, match="--max-loss-gap takes"):
+            options.max_loss_gap(wrong)
+
+
+@pytest.mark.slow
+def test_the_limit_on_the_loss_gap_reaches_the_verdict_and_the_suite(cli, repository, tmp_path):
+    shutil.copy(repository / "tests" / "programs" / "coarse.py", tmp_path)
+    done = cli(
+        "check", "--quick", "--steps", 12, "--max-loss-gap", "2000%", "--", "python", "coarse.py", "energy", "bf16"
+    )
+    result = cli.results()["bf16"]
+    assert (done.returncode, result["loss_gap_share"] > 0.5) == (0, True), done.stdout
+    assert "--max-loss-gap 20 " in result["reproduce"]
+    assert cli(*shlex.split(done.stdout.splitlines()[-3])[1:]).returncode == 0
+    assert load(tmp_path / "convcheck.yaml").file.max_loss_gap == 20
 
 
 def test_a_secret_stays_out_of_the_line_that_reproduces_it():

@@ -241,6 +241,15 @@ def test_a_loss_gap_goes_before_a_curve_unless_that_departs_in_fp32_too():
     assert beside_a_gap(departing(healthy("bf16")), gap=0.01) == [curve, ("precision-loss", "warning")]
 
 
+def test_a_doubtful_gap_fails_only_with_a_symptom_that_fp32_lacks():
+    def doubtful(run, in_fp32):
+        return beside_a_gap(run, gap=0.01, floor=0.1, reruns=[rerun(Purpose.FP32, in_fp32)])
+
+    assert doubtful(healthy("bf16"), healthy()) == [("precision-loss", "warning")]
+    assert doubtful(departing(healthy("bf16")), healthy()) == [("precision-loss", "failure"), ("curve", "failure")]
+    assert doubtful(departing(healthy("bf16")), departing()) == [("curve", "failure"), ("precision-loss", "warning")]
+
+
 def test_a_line_that_loses_precision_goes_before_the_gap_that_it_causes():
     def lead(error):
         return diagnose(with_gap(0.5, run=healthy("bf16").with_probes(deviation(error, sink="gradient")))).findings

@@ -167,8 +167,10 @@ class ShadowStep(Probe):
             return
         self._report()
         with self._apart():
-            for event in (*mode.float8.taken(step), *mode.ranges.taken(step)):
-                self.emit(event)
+            for matmuls in mode.float8.taken(step):
+                self.emit(matmuls)
+            for peaks in mode.ranges.taken(step):
+                self.emit(peaks)
         mode.ranges.is_on = mode.ranges.has_seen_fp16 and step + 1 in self._range_steps
         if mode.out_of_memory:
             self.give_up(step, "the shadow step ran out of memory")
