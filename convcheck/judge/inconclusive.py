@@ -53,10 +53,11 @@ def _learns_nothing(evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def _typical_travel(trace: Trace) -> float:
-    """The sum of a tensor's update norms as a share of its own norm: the median over the tensors that change."""
+    """The sum of a tensor's update norms as a share of its starting norm: the median over the tensors that change."""
+    sizes = {name: math.sqrt(tensor.start[0]) for name, (_, tensor) in trace.tensors.items() if tensor.start}
     travel: dict[str, float] = defaultdict(float)
     for record in trace.records:
         for name, update in record.updates.items():
-            if update and (size := record.weights.get(name)):
+            if update and (size := sizes.get(name)):
                 travel[name] += update / size
     return median(travel.values()) if travel else math.inf

@@ -2,6 +2,7 @@ import pytest
 from made_up import evidence, healthy, summary, the_finding
 
 from convcheck.judge.inconclusive import check
+from convcheck.judge.record import record
 
 WARNING = [("inconclusive", None, None, "warning")]
 FURTHER = "a further model, Sequential (1,348 parameters)"
@@ -10,8 +11,8 @@ FURTHER = "a further model, Sequential (1,348 parameters)"
 def flat(travel=0.1):
     """Its loss stays at 2, and each tensor's 20 updates add up to `travel` of its norm."""
     run = healthy().multiply("updates", travel / 0.1)
-    for record in run.records:
-        record.loss = 2.0
+    for step in run.records:
+        step.loss = 2.0
     return run
 
 
@@ -40,8 +41,9 @@ def test_a_flat_loss_proves_little_only_if_the_weights_hardly_move(travel, expec
     assert said(flat(travel)) == expected
 
 
-def test_a_bias_that_starts_at_zero_does_not_speak_for_the_model():
-    run = flat(1e-5).multiply("weights", 1e-5, only=["head.bias"])
+def test_biases_that_start_at_or_near_zero_do_not_speak_for_the_model():
+    run = flat(1e-5)
+    run.tensor("first.bias").start, run.tensor("head.bias").start = [0.0, 0.0], [1e-10, 0.0]
     assert "0.001%" in the_finding(check(evidence(run, reference=run))).seen
 
 
@@ -52,6 +54,13 @@ def test_weight_decay_alone_is_no_learning():
 
 def test_a_suite_may_say_that_its_loss_need_not_fall():
     assert said(flat(1e-5), must_learn=False) == []
+
+
+def test_a_real_run_whose_rate_is_too_small_to_learn(lab, fewer_twins):
+    command = "python mlp.py lr=1e-7"
+    baseline = record(lab.jobs(reference={"command": command}), ["fp16"], must_learn=False)
+    result = lab.judge(command, command, baseline=baseline)
+    assert (result.outcome, summary(result.findings)) == ("passed", WARNING)
 
 
 STAGES = """
