@@ -19,13 +19,14 @@ from convcheck.trace.events import Headroom
 from convcheck.trace.reader import Trace
 
 
-def notes_on(case: Case, evidence: Evidence) -> Iterator[Note]:
+def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[Note]:
     trace, weights = evidence.trace, final_weights(evidence.ranks)
     if weights and weights == final_weights([evidence.reference]) and not evidence.comparison.departures:
         yield Note("identical", "Bit-identical to the baseline.")
     if (partner := evidence.rerun(Purpose.PARTNER)) and weights and weights == final_weights(partner.ranks):
         yield Note("same-as", f"Ends in the same weights as {partner.case}.")
-    yield from _on_chance(evidence.comparison)
+    if not fails:  # where the format costs too much, its rounding is no mere chance
+        yield from _on_chance(evidence.comparison)
     for ending in (x for x in worse_endings(evidence) if x.has_converged):
         levels = f"{ending.level(ending.case):.3g}, against {ending.level(ending.reference):.3g} in fp32"
         yield Note(

@@ -136,12 +136,13 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     result, standing = _followed_up(result, run, reruns, [x for x in FOLLOW_UPS if explained or not x.only_explains])
     evidence, diagnosis = standing.evidence, standing.diagnosis
     findings = held_to_stored(reruns, evidence, diagnosis.findings)
-    if not any(x.severity == "failure" for x in findings):
+    fails = any(x.severity == "failure" for x in findings)
+    if not fails:
         findings = [*findings, *inconclusive.check(evidence, reruns.jobs.later_steps)]
     comparison, shown = evidence.comparison, next(iter(precision.shown_by(evidence)), evidence.trace).records
     ran_as = precision.what_ran(shown)
     replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
-    result = result.with_notes([*notes_on(reruns.case, evidence), *(Note("files", x) for x in file_notes(run))])
+    result = result.with_notes([*notes_on(reruns.case, evidence, fails), *(Note("files", x) for x in file_notes(run))])
     return replace(
         _with_loss_gap(result, evidence),
         findings=findings,

@@ -75,6 +75,7 @@ def test_a_turn_by_chance_is_a_note():
     seen = evidence(healthy().turn("gradient", 0.3), reruns=[rerun(Purpose.CONFIRMING, healthy())])
     assert diagnose(seen).findings == []
     assert [x.kind for x in notes_on(Case(name="x"), seen)].count("chance") == 1
+    assert "chance" not in [x.kind for x in notes_on(Case(name="x"), seen, fails=True)]
 
 
 @pytest.mark.parametrize(("distance", "way", "fails"), [(0.013, 1, True), (0.012, 1, False), (0.3, -1, False)])
