@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import convcheck
-from benchmarks.speed import first_verdict, logs, memory, resnet, sharded, small
+from benchmarks.speed import first_verdict, guard, logs, memory, resnet, sharded, small
 
 PARTS = {
     "check": first_verdict.ratios,
@@ -19,6 +19,7 @@ PARTS = {
     "growth": small.growth,
     "start-up": small.start_up,
     "sharded": sharded.ratios,
+    "guard": guard.ratios,
     "logs": logs.ratios,
 }
 

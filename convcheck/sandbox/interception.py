@@ -46,13 +46,11 @@ class Interceptor:
         self._view, self._policy, self._journal = view, view.policy, journal
 
     def answer(self, call: HeldCall) -> None:
-        view, syscall = self._view, call.syscall
-        # Most calls are the reads of a program's imports, which come before any change.
-        if isinstance(view, UnionView) and not view.is_changed and _only_reads(call):
-            call.resume()
-            return
+        syscall = call.syscall
         try:
-            if syscall.name == "getcwd":
+            if self._is_plain_read(call):
+                call.resume()
+            elif syscall.name == "getcwd":
                 self._tell_working_folder(call)
             elif all(targets := [self._target(call, argument) for argument in syscall.paths]):
                 self._answer(call, [target for target in targets if target])
@@ -62,6 +60,16 @@ class Interceptor:
             call.fail(error.errno or errno.EACCES)
         except OverflowError:
             call.fail(errno.EFAULT)
+
+    def _is_plain_read(self, call: HeldCall) -> bool:
+        """Most held calls are the reads of a program's imports, so these are told apart cheaply."""
+        view, paths = self._view, call.syscall.paths
+        if not isinstance(view, UnionView) or any(_action(call, x) not in ("read", "enter") for x in paths):
+            return False
+        if not view.is_changed:
+            return True
+        name = call.name(paths[0]) if paths else None
+        return name is not None and os.path.isabs(name) and view.is_untouched(name)
 
     def _target(self, call: HeldCall, argument: PathArgument) -> _Target | None:
         """None where there is no file to look up."""
@@ -192,10 +200,6 @@ class Interceptor:
     def _refuse_unless_real(self, path: str, reason: str) -> None:
         if not self._policy.is_real(path):
             self._journal.refuse(path, reason)
-
-
-def _only_reads(call: HeldCall) -> bool:
-    return all(_action(call, argument) in ("read", "enter") for argument in call.syscall.paths)
 
 
 def _action(call: HeldCall, argument: PathArgument) -> Action:

@@ -27,6 +27,17 @@ class UnionView(View):
         self._partial = {"/"}
         self._stand_ins: dict[str, str] = {}
         """The real file or folder that each stands for, by its path."""
+        self._untouched: dict[str, bool] = {}
+        """What `is_untouched` has found for each folder since the last change."""
+
+    def is_untouched(self, spelt: str) -> bool:
+        """A quick test that the absolute path leads to a real file, or to none, in the view as on the disk."""
+        folder, name = os.path.split(spelt)
+        if folder not in self._untouched:
+            real = os.path.realpath(folder)
+            is_same = not folder.startswith("/proc") and self.resolve(folder, True, os.getpid()) == real
+            self._untouched[folder] = is_same and self.locate(real) == real and not self.policy.is_real(real)
+        return self._untouched[folder] and name != ".." and not os.path.islink(spelt)
 
     def locate(self, path: str) -> str:
         if self.policy.is_real(path):
@@ -40,6 +51,7 @@ class UnionView(View):
 
     def make_private(self, action: Action, path: str) -> None:
         self.is_changed = True
+        self._untouched.clear()
         folder = os.path.dirname(path)
         self._make_folder(folder)
         real = self.locate(path)

@@ -1,0 +1,61 @@
+"""What the file guard adds to a short watched run, at each of its levels that this machine allows."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.speed.measure import ROUNDS, Ratio, median
+from convcheck.execute import launch
+from convcheck.execute.job import Job
+from convcheck.execute.local import LocalExecutor
+from convcheck.sandbox.level import Level
+from convcheck.sandbox.policy import SANDBOX_VARIABLE
+from convcheck.trace.watch import ProbePlan, Watch
+
+LEVELS = {
+    "overlays": Level(overlays=True, interception=True),
+    "interception only": Level(interception=True),
+    "Python only": Level(),
+}
+
+
+def ratios(folder: Path) -> Iterator[Ratio]:
+    """The guarded time includes the keeper's start, the building of the view, and its removal."""
+    (project := folder / "project").mkdir()
+    script = Path(__file__).with_name("short_script.py").read_text()
+    (project / "train.py").write_text(f'{script}torch.save(model.state_dict(), "last.pt")\n')
+    job = Job([[sys.executable, "train.py"]], str(project), Watch(40, probes=ProbePlan([1, 40])), is_command=True)
+    executor, outputs = LocalExecutor(1, []), (folder / f"run{number}" for number in itertools.count())
+    allowed = executor.level
+    for name, level in LEVELS.items():
+        if level.overlays <= allowed.overlays and level.interception <= allowed.interception:
+            executor.level = level
+            pairs = (
+                (_guarded(executor, job, next(outputs)), _unguarded(job, next(outputs))) for _ in range(3 * ROUNDS)
+            )
+            yield median([Ratio(f"A short run under the file guard ÷ without it, {name}", *x, 1.05) for x in pairs])
+
+
+def _guarded(executor: LocalExecutor, job: Job, output: Path) -> float:
+    began = time.perf_counter()
+    if (ending := executor.run(job, output)).status != "finished":
+        sys.exit(f"The run did not finish: {ending}")
+    return time.perf_counter() - began
+
+
+def _unguarded(job: Job, output: Path) -> float:
+    output.mkdir()
+    job.watch.save(output)
+    with tempfile.TemporaryDirectory() as scratch:
+        ((process,),) = launch.stages(job, output, Path(scratch), gpus=[], port=0)
+        del process["env"][SANDBOX_VARIABLE]
+        began = time.perf_counter()
+        subprocess.run(process["argv"], cwd=job.cwd, env=process["env"], check=True, stdout=subprocess.DEVNULL)
+        seconds = time.perf_counter() - began
+    os.remove(f"{job.cwd}/last.pt")
+    return seconds
