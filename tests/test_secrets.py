@@ -113,6 +113,7 @@ def test_an_argument_reaches_neither_a_baseline_nor_a_log(arguments, value):
     assert value not in " ".join(stored)
     assert masked_command(stored) == stored
     assert value not in Secrets([], [words]).hidden(f"{words!r}\n{' '.join(words)}")
+    assert value not in Secrets([], [words]).command_line(words)
     assert not stale({"command": words}, {"command": words})
     assert not stale({"command": words}, {"command": [word.replace(value, "other") for word in words]})
     assert stale({"command": words}, {"command": [word.replace("t.py", "u.py") for word in words]})

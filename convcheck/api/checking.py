@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,7 +66,7 @@ class Request:
         flags = flags + self.program.flags
         flags = flags + ([] if self.max_loss_gap is None else ["--max-loss-gap", f"{self.max_loss_gap:g}"])
         flags = flags + (["--device", self.placement.device] if self.placement.device != "auto" else [])
-        return shlex.join(["convcheck", verb, *map(secrets.hidden, [*flags, "--", *self.command])])
+        return secrets.command_line(["convcheck", verb, *flags, "--", *self.command])
 
 
 @dataclass(frozen=True)

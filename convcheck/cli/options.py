@@ -100,4 +100,4 @@ def _command_words(command: list[str], verb: str) -> tuple[list[str], str]:
         raise UsageError(f"The command: {error}") from None
     if not words or not words[0]:
         raise UsageError(f"The command is empty. Try: convcheck {verb} -- python train.py")
-    return words, shlex.join(map(Secrets([os.environ], [words]).hidden, words))
+    return words, Secrets([os.environ], [words]).command_line(words)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -85,9 +84,7 @@ def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None
 
 def unjudged(suite: Suite, case: Case) -> CaseResult:
     """What is known of a case before it runs."""
-    hidden = suite.secrets.hidden
-    # Each word before it is quoted; and then the whole, since a short secret is known only by the flag before it.
-    command = hidden(shlex.join(map(hidden, case.command or [])))
+    command = suite.secrets.command_line(case.command or [])
     return CaseResult(case.name, "error", precision=case.precision, command=command, force_amp=case.force_amp)
 
 

@@ -55,6 +55,7 @@ class PythonGuard:
             sys.addaudithook(self._audit)
         elif not self._policy.overlays:
             _enter_folders_by_descriptor()
+            _cache_library_folders()
         if self._links:
             _keep_realpath_in(self._links)
 
@@ -177,6 +178,21 @@ def _enter_folders_by_descriptor() -> None:
             os.close(descriptor)
 
     os.chdir = chdir  # type: ignore[assignment]
+
+
+def _cache_library_folders() -> None:
+    """Importing torch resolves the path of every loaded module, which would be most of a run's intercepted calls."""
+    resolve = os.path.realpath
+    resolve_folder = functools.cache(resolve)
+
+    def realpath(filename: Any, **options: Any) -> Any:
+        is_module = isinstance(filename, str) and filename.endswith(".py") and "/lib/python3" in filename
+        if options or not is_module or not os.path.isabs(filename) or os.path.islink(filename):
+            return resolve(filename, **options)
+        folder, name = os.path.split(filename)
+        return os.path.join(resolve_folder(folder), name)
+
+    os.path.realpath = realpath  # type: ignore[assignment]
 
 
 def _keep_realpath_in(view: LinkView) -> None:

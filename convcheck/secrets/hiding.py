@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote, quote_plus, unquote
 
@@ -34,6 +35,10 @@ class Secrets:
     def hidden(self, text: str, start: int = 0, end: int | None = None) -> str:
         """A part of a program's text. Call it before the text is cut or indented, or a secret is not found."""
         return replaced(text[:end], (span for span in self._spans(text) if end is None or span[0] < end), start)
+
+    def command_line(self, words: Iterable[str]) -> str:
+        # Each word before it is quoted; and then the whole, since a short secret is known only by the flag before it.
+        return self.hidden(shlex.join(map(self.hidden, words)))
 
     def hidden_in_names(self, text: str) -> str:
         """For names that are compared with a baseline's. A short or wordlike secret could match one by chance."""
