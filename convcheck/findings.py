@@ -101,6 +101,11 @@ def percent(share: float) -> str:
     return f"{share:,.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
 
 
+def estimate_text(mean: float, error: float | None) -> str:
+    """With its standard error."""
+    return f"{mean:.2g}" + (f" ± {error:.1g}" if error else "")
+
+
 def step_text(step: float) -> str:
     return f"{step:.0f}" if step == int(step) else f"{step:.3g}" if step < 1 else f"{round(step, 2):.12g}"
 

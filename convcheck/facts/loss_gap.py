@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from convcheck.facts.evidence import Evidence, Purpose
+from convcheck.findings import estimate_text
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import LossInFp32, RoundingCost
 from convcheck.trace.signals import LOSS, signals_of
@@ -44,7 +45,7 @@ class Estimate:
         return bool(self.mean - stdtrit(self.count - 1, _CONFIDENCE) * self.error > limit)
 
     def __str__(self) -> str:
-        return f"{self.mean:.2g}" + (f" ± {self.error:.1g}" if self.error else "")
+        return estimate_text(self.mean, self.error)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from convcheck.causes import traits
-from convcheck.findings import percent, some
+from convcheck.findings import estimate_text, percent
 from convcheck.formats import FORMATS
 from convcheck.results import CaseResult
 
@@ -18,7 +18,8 @@ def sentence(case: CaseResult) -> str:
         unchecked = list(dict.fromkeys(x.check for x in case.not_checked))
         return _of_pass(case) + (f"; not checked: {', '.join(unchecked)}." if unchecked else ".")
     if case.force_amp and case.outcome == "failed" and case.cause != "unexpected-pass":
-        return f"{case.precision} is not safe to switch on as the program stands."
+        unsafe = f"{case.precision} is not safe to switch on"
+        return "" if _leads_with(case, unsafe) else f"{unsafe} as the program stands."
     if case.force_amp and case.outcome == "error":
         return f"This does not show whether {case.precision} is safe to switch on."
     return ""
@@ -26,19 +27,23 @@ def sentence(case: CaseResult) -> str:
 
 def gap(case: CaseResult) -> str:
     """The loss gap and its standard error. Empty if it was not measured."""
-    if case.loss_gap is None:
-        return ""
-    return f"{case.loss_gap:+.3g}" + ("" if case.loss_gap_error is None else f" ± {case.loss_gap_error:.2g}")
+    return "" if case.loss_gap is None else estimate_text(case.loss_gap, case.loss_gap_error)
 
 
 def gap_in_full(case: CaseResult) -> str:
-    if case.loss_gap is None:
+    if case.loss_gap is None or _leads_with(case, f" {gap(case)},"):
         return ""
-    steps = (
-        f", at step{'s' * (len(case.loss_gap_steps) > 1)} {some(case.loss_gap_steps)}" if case.loss_gap_steps else ""
-    )
-    error = "" if case.loss_gap_error is None else " The ± is its standard error."
-    return f"Loss gap: {_gap_and_share(case)}. That is its loss minus fp32's with the same weights{steps}.{error}"
+    steps, told = case.loss_gap_steps, "That is its loss minus fp32's at the same weights"
+    if len(steps) > 1:
+        told += f": the mean and standard error of {len(steps)} steps from step {steps[0]}"
+    elif steps:
+        told += f", at step {steps[0]}"
+    return f"Loss gap: {_gap_and_share(case)}. {told}."
+
+
+def _leads_with(case: CaseResult, words: str) -> bool:
+    """Whether its first failure, which every report gives in full, has said this already."""
+    return bool(case.failures) and words in case.failures[0].message
 
 
 def is_quick(case: CaseResult) -> bool:
@@ -65,7 +70,7 @@ def _of_pass(case: CaseResult) -> str:
     if case.force_amp:
         scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
         safe = f"{case.precision} is safe to switch on, judging by {_extent(case)}"
-        return f"{safe}: with autocast{scaling}, training tracked fp32{rest}"
+        return f"{safe}: under autocast{scaling} it tracked fp32{rest}"
     reference = "its baseline" if case.precision == "fp32" else "fp32"
     return f"{case.precision} training tracked {reference} over {_extent(case)}{rest}"
 

@@ -71,7 +71,7 @@ def test_an_fp32_command_is_tried_in_both_formats_and_leaves_only_reports(cli, p
     assert said == {"bf16": ("passed", "100% bf16", []), "fp16": ("passed", "100% fp16", [])}
     assert all(x["band_used"] for x in cli.results().values())
     for name, x in cli.results().items():
-        assert f"{name} is safe to switch on" in done.stdout and (x["steps"], x["force_amp"]) == (12, True)
+        assert f"{name} is safe to switch on, judging by 12 steps" in done.stdout
         assert x["command"].startswith("python plain.py steps=12") and "hunter2" not in x["command"]
         assert ("the loss curve" in x["checks"], "loss scaling" in x["checks"]) == (True, name == "fp16")
     assert sorted(x.name for x in tmp_path.iterdir()) == ["convcheck-out", "plain.py"]

@@ -17,7 +17,7 @@ PASSED = CaseResult(
     precision="bf16",
     band_used=0.2,
     loss_gap=0.00123,
-    loss_gap_error=0.00045,
+    loss_gap_error=0.00048,
     loss_gap_share=0.002,
     loss_gap_steps=[38, 39, 40],
     command="python train.py --lr 1",
@@ -26,7 +26,7 @@ PASSED = CaseResult(
 )
 FORCED = replace(PASSED, force_amp=True)
 FAILURE = found("precision-loss", 40, "head", "It loses much.", "Keep it in fp32.")
-GAP = "+0.00123 ± 0.00045"
+GAP = "0.0012 ± 0.0005"
 
 
 def warning(cause, seen="It grows."):
@@ -59,7 +59,13 @@ def test_every_report_has_the_same_sentence(reports, case):
 
 def test_every_report_gives_a_failures_gap_and_says_that_the_format_is_not_safe(reports):
     for report in reports(replace(FORCED, outcome="failed", findings=[FAILURE])):
-        assert GAP in report and "38, 39, 40" in report and "bf16 is not safe to switch on" in report
+        assert GAP in report and "3 steps from step 38" in report and "bf16 is not safe to switch on" in report
+
+
+def test_what_the_finding_has_said_is_not_repeated(reports):
+    seen = f"bf16 is not safe to switch on for the whole model. The gap is {GAP}, over 3 steps."
+    *_, page = reports(replace(FORCED, outcome="failed", findings=[replace(FAILURE, message=seen)]))
+    assert (page.count(GAP), page.count("not safe")) == (1, 1)
 
 
 def test_only_a_format_that_convcheck_applied_is_called_safe_or_unsafe():
