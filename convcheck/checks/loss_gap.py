@@ -24,6 +24,8 @@ _CROSS_ENTROPY_FALLS_FURTHER = 2
 """A cross-entropy's curvature falls with it, and so does the cost of rounding."""
 _MOST_OF_IT, _MOST_PLACES = 0.8, 3
 """Places are named until they account for this share of the cost."""
+_LEAST_SHARE = 0.03
+"""A place with less is no answer, even if none has more."""
 
 
 def check(evidence: Evidence) -> Verdicts:
@@ -118,7 +120,7 @@ def _main_costs(gap: LossGap) -> list[tuple[RoundingCost, float]]:
     shares = [(cost, (cost.floor if gap.has_floor else cost.gap) / whole) for cost in gap.costs]
     main: list[tuple[RoundingCost, float]] = []
     for cost, share in sorted(shares, key=lambda x: -x[1])[:_MOST_PLACES]:
-        if share > 0 and sum(x for _, x in main) < _MOST_OF_IT:
+        if share > _LEAST_SHARE and sum(x for _, x in main) < _MOST_OF_IT:
             main.append((cost, min(share, 1.0)))
     return main
 

@@ -3,12 +3,16 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from made_up import evidence, healthy, rerun
+from torch import nn
 
 from convcheck.facts.evidence import Purpose
 from convcheck.facts.loss_gap import loss_gaps
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.run_errors import problem
+from convcheck.observe.shadow import store
+from convcheck.observe.shadow.mode import ShadowMode
 from convcheck.trace.events import Unprobed
 from convcheck.trace.shadow_events import LossInFp32
 from convcheck.trace.watch import ProbePlan
@@ -32,9 +36,11 @@ def gaps(ranks):
     return loss_gaps(evidence(healthy(), reruns=[rerun(Purpose.PROBES, *ranks)]))
 
 
-@pytest.mark.parametrize("words", ["bf16", "fp16 accumulate", "bf16 half_weights"])
+@pytest.mark.parametrize(
+    "words", ["assorted bf16", "assorted fp16 accumulate", "assorted bf16 half_weights", "slope bf16"]
+)
 def test_its_loss_is_that_of_an_fp32_copy_with_the_same_draws(lab, words):
-    (trace,) = program(lab, f"python coarse.py assorted {words} exact")
+    (trace,) = program(lab, f"python coarse.py {words} exact")
     (gap,) = gaps([trace])
     exact = sum(trace.metrics["exact"][step] for step in gap.steps) / 3
     assert (gap.steps, gap.restarts, gap.evicted) == ([3, 4, 5], [], False)
@@ -85,3 +91,27 @@ def test_each_rank_measures_its_own_batch(lab, shard):
         assert [x.loss for x in samples] == pytest.approx([x.loss for x in trace.steps[2:]])
         assert all(0 < abs(x.loss - x.in_fp32) < 0.01 for x in samples)
     assert gaps(ranks)[0].restarts == (["fsdp.all_gather_copy_in"] if shard else [])
+
+
+def test_beyond_the_memory_budget_the_oldest_shadows_go_and_the_last_layer_is_still_blamed(monkeypatch):
+    monkeypatch.setattr(store, "_BUDGET", 16 * 2**20)
+    monkeypatch.setattr(store, "_AFTER_DROPPING", 12 * 2**20)
+    torch.manual_seed(0)
+    net = nn.Sequential(*(x for _ in range(12) for x in (nn.Linear(64, 64), nn.Tanh())), nn.Linear(64, 1))
+    nn.init.constant_(net[-1].bias, 500.0)
+    net[-1].weight.data *= 100
+    x = torch.randn(8192, 64)  # each layer's shadow has 2 MiB
+    with torch.no_grad():
+        target = net(x)
+    mode = ShadowMode(on_read=lambda: None)
+    mode.carries_values, mode.carries_fp32, mode.sites.phase = False, True, "forward"
+    with mode:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = (net(x).float() - target).square().mean()
+        lane, budget = mode.fp32_lane, mode.values.store._budget
+        held = budget.reserved + sum(whole.bytes for each in budget.stores for whole in each.wholes.values())
+        mode.sites.phase = "backward"
+        loss.backward()
+    assert 8 * 2**20 < held <= 16 * 2**20
+    assert float(lane.shadow_of(loss)) < 1e-6 and not lane.was_evicted
+    assert max(x.floor for x in lane.attribution.taken()) == pytest.approx(loss.item(), rel=0.05)

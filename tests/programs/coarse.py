@@ -49,6 +49,16 @@ def poisson():
     return mlp(1, 32, 32, 1), loss
 
 
+def slope():
+    """Fits a derivative that is taken in forward mode."""
+
+    def loss(net):
+        x = torch.rand(64, 1)
+        return functional.mse_loss(torch.func.jvp(net, (x,), (torch.ones_like(x),))[1].float(), (3 * x).sin())
+
+    return mlp(1, 32, 32, 1), loss
+
+
 def classes():
     def loss(net):
         x = torch.randn(256, 8)
@@ -123,7 +133,7 @@ def assorted():
 
 
 torch.manual_seed(0)
-net, loss_of = {each.__name__: each for each in (energy, poisson, classes, language, assorted)}[task]()
+net, loss_of = {each.__name__: each for each in (energy, poisson, slope, classes, language, assorted)}[task]()
 if "half_weights" in words:
     net.to(dtype)
 optimizer = torch.optim.Adam(net.parameters(), 1e-3 if task == "language" else 1e-2)

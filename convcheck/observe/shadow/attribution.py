@@ -14,6 +14,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -37,39 +38,49 @@ _ONE_ROUNDING = 1.0
 class Attribution:
     def __init__(self, sites: Sites, budget: Budget, shadow_of: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
         self._sites, self._budget, self._shadow_of = sites, budget, shadow_of
-        self._unsettled = Store(budget)
-        """What fp32 makes of the real values of the last tensors that autograd tracks."""
+        self._untracked = Store(budget)
+        """For a tensor that autograd does not track: what fp32 makes of the last real values that it does track."""
+        self._unsettled: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Blame]] = WeakKeyDictionary()
+        """Results that have no node yet, with the keys of their errors."""
         self._errors: dict[object, torch.Tensor] = {}
         """Each waits for its tensor's gradient."""
         self._costs: defaultdict[Blame, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
 
     def forget(self, tensors: list[torch.Tensor]) -> None:
-        self._unsettled.drop(*tensors)
+        self._untracked.drop(*tensors)
+        for x in filter(is_plain, tensors):
+            self._unsettled.pop(x.untyped_storage(), None)
 
     def end_step(self) -> None:
-        self._unsettled.drop_all_but_constants()
+        self._untracked.drop_all_but_constants()
+        self._unsettled.clear()
         self._errors.clear()
         self._costs.clear()
         self._budget.reserved = 0
 
-    def before(self, call: Call, in_fp32: Callable[[Call, Pick], list[torch.Tensor]]) -> Finish | None:
+    def before(self, call: Call, in_fp32: Callable[[Call, Pick], list[torch.Tensor]]) -> Finish:
         for x in call.inputs:
             self.settle(x)
-        carried = {id(x): shadow for x in call.inputs if not x.is_complex() and (shadow := self._unsettled.get(x))}
+        carried = {id(x): shadow for x in call.inputs if (shadow := self._untracked.get(x))}
         if not carried and not call.has_any(NARROW):
             return lambda _: self.forget(call.written)
         unrounded = in_fp32(call, lambda x: carried[id(x)].exact if id(x) in carried else x)
         inherited = max(carried.values(), key=lambda x: x.error).blame if carried else None
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
 
         def finish(result: Any) -> None:
             for output, values in zip(call.outputs(result), unrounded, strict=True):
                 if not (is_plain(output) and output.is_floating_point() and output.shape == values.shape):
                     continue
-                error, blame = distance(output.to(values.dtype), values), inherited
+                is_whole = is_tracked and output._base is None  # then a sample of its error is enough
+                error = distance(output.to(values.dtype), values) if inherited or not is_whole else 0.0
+                blame = inherited
                 if output.dtype in NARROW and (not blame or error < _ONE_ROUNDING * torch.finfo(output.dtype).eps):
                     blame = Blame(output.dtype, self._sites.here(call.name))
-                if blame and error:
-                    self._unsettled.put(output, Shadow((values,), error, blame))
+                if blame and is_whole:
+                    self._keep_error(output, values, blame)
+                elif blame and error:
+                    self._untracked.put(output, Shadow((values,), error, blame))
                 else:
                     self.forget([output])
 
@@ -78,23 +89,33 @@ class Attribution:
     def settle(self, x: torch.Tensor) -> None:
         """Autograd gives a result its node only after the operator has returned. So this waits for its first use."""
         base = x if x._base is None else x._base
-        if not self._unsettled.holds(base) or base.grad_fn is None or (shadow := self._unsettled.get(base)) is None:
+        if not is_plain(base) or base.grad_fn is None:
             return
-        self.forget([base])
-        assert shadow.blame is not None
-        key, error = object(), (_sample(base).to(shadow.exact.dtype) - _sample(shadow.exact)).bfloat16()
+        # The result of a custom autograd function was not tracked while it was computed.
+        if (shadow := self._untracked.get(base)) and shadow.blame:
+            self._keep_error(base, shadow.exact, shadow.blame)
+        if waiting := self._unsettled.pop(base.untyped_storage(), None):
+            base.grad_fn.register_prehook(functools.partial(self._weigh, *waiting, base.output_nr))
+
+    def _keep_error(self, x: torch.Tensor, unrounded: torch.Tensor, blame: Blame) -> None:
+        self._untracked.drop(x)
+        key, error = object(), (_sample(x).to(unrounded.dtype) - _sample(unrounded)).bfloat16()
         self._errors[key] = error.nan_to_num_(0, 0, 0)  # where a mask has put minus infinity
+        self._unsettled[x.untyped_storage()] = key, blame
         self._budget.reserved += error.nbytes
         while self._budget.reserved > _MOST_BYTES:
             self._budget.reserved -= self._errors.pop(next(iter(self._errors))).nbytes
-        base.grad_fn.register_prehook(functools.partial(self._weigh, key, shadow.blame, base.output_nr))
 
     def _weigh(self, key: object, blame: Blame, output: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
         gradient, error = gradients[output], self._errors.get(key)
         # A forward pass may take derivatives of its own, and those are not the loss's.
-        if self._sites.phase != "backward" or Probing.active or gradient is None or error is None:
-            return
-        if not is_plain(gradient):
+        if (
+            self._sites.phase != "backward"
+            or Probing.active
+            or error is None
+            or gradient is None
+            or not is_plain(gradient)
+        ):
             return
         Probing.active = True
         try:

@@ -28,8 +28,10 @@ _BY_A_MASK = {f"{name}_backward" for name in (*_KINKED, "_prelu_kernel", "rrelu_
 
 
 def is_plain(x: object) -> bool:
-    """A tensor whose storage holds its values."""
-    return isinstance(x, torch.Tensor) and type(x) in (torch.Tensor, nn.Parameter) and is_dense(x) and x.numel() > 0
+    """A tensor whose storage holds its values. Forward-mode AD makes zero tensors that have no memory."""
+    if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, nn.Parameter):
+        return False
+    return is_dense(x) and x.numel() > 0 and not x._is_zerotensor()
 
 
 def is_float(x: object) -> bool:
