@@ -10,8 +10,7 @@ from convcheck.facts.difference import final_weights
 from convcheck.facts.evidence import Evidence, Purpose
 from convcheck.facts.final_loss import worse_endings
 from convcheck.facts.headroom import safe_scales
-from convcheck.facts.shadow import place_text
-from convcheck.findings import percent, scale_text, some
+from convcheck.findings import module_text, percent, scale_text, some
 from convcheck.formats import FORMATS
 from convcheck.results import Note
 from convcheck.suite.schema import Case
@@ -52,14 +51,19 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
 
 
 def _on_range(evidence: Evidence) -> Iterator[Note]:
-    for kind, sizes in (("activation", fp16_range.activations(evidence)), ("gradient", fp16_range.gradients(evidence))):
-        if sizes:
-            size, limit = sizes[0].largest, fp16_range.LARGEST
-            text = f"The largest fp16 {kind} was {float(f'{size:.3g}'):,g}, which is {percent(size / limit)} of"
-            text += f" {limit:,.0f} ({place_text(sizes[0].place)})."
-            if kind == "gradient" and fp16_range.is_scaled(evidence):
-                text += " That includes the loss scale, and a dynamic scale brings it near the limit on purpose."
-            yield Note("range", text)
+    scaled = ", with the loss scale," if fp16_range.is_scaled(evidence) else ""
+    if activations := fp16_range.activations(evidence):
+        yield Note("range", f"The largest fp16 activation was {_near_limit(activations[0])}.")
+    if gradients := fp16_range.gradients(evidence):
+        is_meant = any(x.scaler for x in evidence.trace.records) and gradients[0].largest > fp16_range.LARGEST / 4
+        remark = " A dynamic scale keeps it near the limit on purpose." if is_meant else ""
+        yield Note("range", f"The largest fp16 gradient{scaled} was {_near_limit(gradients[0])}.{remark}")
+
+
+def _near_limit(sizes: fp16_range.Sizes) -> str:
+    size, limit, place = float(f"{sizes.largest:.3g}"), fp16_range.LARGEST, sizes.place
+    where = module_text(place.module) if place.module else place.source or place.operator
+    return f"{size:,g} ({percent(size / limit)} of {limit:,.0f}), in {where}"
 
 
 def _on_chance(comparison: Comparison) -> Iterator[Note]:

@@ -80,7 +80,7 @@ def test_a_note_says_how_close_the_largest_value_came():
     (note,) = (
         x.text for x in notes_on(Case(name="x"), evidence(with_sizes(lambda step: 32752 / step))) if x.kind == "range"
     )
-    assert all(x in note for x in ("activation was 32,800", "50%", "train.py:12"))
+    assert all(x in note for x in ("activation was 32,800", "50%", "in head"))
 
 
 GROWING = """
