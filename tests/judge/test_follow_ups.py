@@ -92,7 +92,7 @@ def test_only_a_compiled_run_that_fails_is_run_in_eager_mode(deviations, graphs,
 
 
 def test_every_follow_up_is_listed_once():
-    defined = [x for x in FollowUp.__subclasses__() if x.__module__ == follow_ups.__name__]
+    defined = [x for x in vars(follow_ups).values() if isinstance(x, type) and FollowUp in x.__mro__[1:]]
     assert [type(x) for x in FOLLOW_UPS] == defined
 
 
