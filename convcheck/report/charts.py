@@ -102,7 +102,7 @@ def of_case(case: CaseResult, evidence: Evidence) -> list[Chart]:
     if not first and case.failures and (step := case.failures[0].step) and 1 <= step <= steps:
         found[0] = replace(found[0], cursor=(step, text.title(case.failures[0])))
     if not first and case.cause == "precision-loss" and LOSS in comparison.bands:
-        why = "The band includes the format's own rounding, so a loss can be inside it and still be worse than fp32's."
+        why = "The band includes the format's rounding, so it hides that cost."
         found[0] = replace(found[0], caption=f"{found[0].caption} {why}")
 
     last = max((x.step for x in taken), default=0)

@@ -179,12 +179,19 @@ def in_brief(suite: SuiteResult, case: CaseResult) -> str:
     return "; ".join([*(part.removesuffix(".") for part in said[:-1]), *said[-1:]])
 
 
+def _fp16_range(case: CaseResult) -> list[str]:
+    """Its notes, on the page and in JUnit, also give the places."""
+    sizes = {"activation": case.largest_activation, "gradient": case.largest_gradient}
+    told = " and ".join(f"{kind} {float(f'{size:.3g}'):,g}" for kind, size in sizes.items() if size is not None)
+    return [f"Largest {told}, against fp16's limit of 65,504."] if told else []
+
+
 def footnotes(suite: SuiteResult) -> list[str]:
     """The notes under its table. What many of its cases say alike is said once."""
     lines = [*map(ran_on, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
         lines.append(one_line(f"Changes to files by relative paths were discarded, in: {some(writers, 3)}."))
-    own = {case.name: case.notes_of("read", "range") for case in suite.cases}
+    own = {case.name: [*case.notes_of("read"), *_fp16_range(case)] for case in suite.cases}
     lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in own.items() if notes]
     if suite.fresh_baseline:
         lines.append(FRESH)

@@ -87,8 +87,9 @@ def test_discarded_writes_are_one_footnote():
 
 
 def test_fp16s_range_is_a_footnote_of_its_case():
-    cases = [CaseResult("a", "passed").with_notes([Note("range", "Near 65,504.")]), CaseResult("b", "passed")]
-    assert text.footnotes(SuiteResult("s", "s.yaml", cases)) == ["a: Near 65,504."]
+    cases = [CaseResult("a", "passed", largest_activation=6.181, largest_gradient=38_612.0), CaseResult("b", "passed")]
+    (note,) = text.footnotes(SuiteResult("s", "s.yaml", cases))
+    assert note.startswith("a: ") and "activation 6.18 and gradient 38,600" in note
 
 
 def test_a_long_remark_ends_between_words():
