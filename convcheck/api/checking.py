@@ -158,7 +158,7 @@ class _Check(Session):
         self._machine.map(lambda run: run(), runs)
         first = jobs.reference()
         taken = min((len(trace.steps) for trace in first.ranks), default=0)
-        is_whole = first.ending.status == "finished" and not any(trace.stop for trace in first.ranks)
+        is_whole = first.ending.status == "finished" and all(trace.stop in (None, "done") for trace in first.ranks)
         return taken if is_whole and taken >= 2 else suite.steps
 
     def _jobs(self, suite: Suite) -> Jobs:

@@ -28,7 +28,7 @@ def check(evidence: Evidence, later_steps: int = 0) -> Iterator[Finding]:
 def _first_stage_only(trace: Trace, later_steps: int) -> Iterator[tuple[str, str]]:
     judged = len(trace.steps)
     if later_steps > judged:
-        rest = f"The program then takes {later_steps:,} steps with another optimizer, and those were never judged."
+        rest = f"The program then takes at least {later_steps:,} steps with another optimizer, which were never judged."
     elif trace.unjudged and judged < _SHORT_STAGE:
         rest = f"What the program trains after that was never judged: {some(trace.unjudged, 2)}."
     else:

@@ -8,6 +8,8 @@ from enum import Enum, auto
 
 MOST_BACKWARDS_PER_STEP = 4096
 """No one accumulates more. A program that gets there steps no optimizer that can be seen."""
+MOST_STEPS_OF_OTHERS = 1000
+"""Steps of other optimizers since the first one's last. A program that takes more has gone on to another stage."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class StepTracker:
         """A subclass or a wrapper steps an optimizer from within its own step. The outermost counts."""
         self._last_step = last_step
         self._optimizers = 0
+        self._steps_of_others = 0
         self._lost = False
         self._scaled_by: _Scaler | None = None
         self._last_lacks_scale = False
@@ -156,6 +159,8 @@ class StepTracker:
         # A further optimizer may still have its turn in the last step. After one step it may not have shown itself.
         if self.step > self._last_step and self._optimizers < 2 and self.done > 1:
             return Decision.DONE
+        if self._steps_of_others >= MOST_STEPS_OF_OTHERS:
+            return Decision.DONE
         if self._lost:  # weights never recover from inf or NaN
             return Decision.LOST
         self.backwards += 1
@@ -184,5 +189,6 @@ class StepTracker:
     def _end_step(self, index: int, finite: bool) -> None:
         self.done = max(self.done, self.step_of(index))
         self.records += 1
+        self._steps_of_others = self._steps_of_others + 1 if index else 0
         self._lost, self._last_lacks_scale = not finite, self._scaled_by is None
         self.backwards, self._scaled_by = 0, None

@@ -2,6 +2,7 @@ import pytest
 
 from convcheck.observe.tracker import (
     MOST_BACKWARDS_PER_STEP,
+    MOST_STEPS_OF_OTHERS,
     BackwardBegins,
     Decision,
     GradientsCleared,
@@ -45,6 +46,12 @@ def test_a_step_ends_when_it_is_recorded():
     assert (tracker.done, tracker.step, tracker.backwards) == (1, 2, 2)
     tracker.handle(StepRecorded(0, True))
     assert (tracker.done, tracker.step, tracker.backwards) == (2, 3, 0)
+
+
+def test_a_later_stage_is_not_trained_to_its_end():
+    others = [BACKWARD, *update(1)] * (MOST_STEPS_OF_OTHERS - 1)
+    tracker = after(*STEP, *others, *STEP, *others, BACKWARD, *update(1))
+    assert tracker.handle(BACKWARD) is Decision.DONE
 
 
 def test_further_optimizers_belong_to_the_first_ones_step():
