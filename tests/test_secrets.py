@@ -267,6 +267,18 @@ def test_a_password_that_is_a_word_spoils_no_sentence_and_no_longer_word():
     assert secrets.hidden_in_prose("The program wrote /a/program.") == "The program wrote /a/[DB_PASSWORD]."
 
 
+@pytest.mark.parametrize(
+    "printed", ["{'api_key': '@@', 'lr': 0.1}", "wandb_api_key: @@", "Config(password='@@')", '"hub_token": "@@"']
+)
+def test_a_printed_config_is_masked_by_its_names(printed):
+    assert VALUE not in Secrets([]).hidden(printed.replace("@@", VALUE))
+
+
+def test_a_printed_config_keeps_its_ordinary_settings():
+    config = "{'eos_token': '<|endoftext|>', 'sort_key': 'length'} tokens: 123456789 pad_token_id=128001 key='name'"
+    assert Secrets([]).hidden(config) == config
+
+
 def test_a_traceback_keeps_its_code():
     line = 'login(token=args.token, headers={"Authorization": f"Bearer {token}"})'
     assert Secrets([]).hidden(line) == line

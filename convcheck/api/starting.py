@@ -127,7 +127,8 @@ def _seen(run: Run, taken: int) -> list[str]:
     for fall in learning.falls(signals_of(run.ranks, taken)).values():
         doubt = "" if fall.is_clear else ", which is no clear fall: raise `steps:` or shorten the warm-up"
         lines.append(f"The loss goes {fall}{doubt}.")
-    return lines + [finding.message.replace("\n", " ") for finding in file_warnings(run)] + list(file_notes(run))
+    lines += [*(finding.message.replace("\n", " ") for finding in file_warnings(run)), *file_notes(run)]
+    return list(map(run.job.secrets.hidden_in_prose, lines))
 
 
 def _quoted(words: str) -> str:

@@ -16,6 +16,7 @@ from convcheck.ci_commands import defused
 from convcheck.cli import run
 from convcheck.cli.app import app
 from convcheck.errors import ConvcheckError, ConvcheckWarning, Exit
+from convcheck.report import matplotlib_import
 from convcheck.secrets import Secrets
 
 # `git bisect run` skips a commit on 125, and stops on 128 and above.
@@ -31,6 +32,7 @@ def main() -> NoReturn:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _interrupt)
     _show_own_warnings_plainly()
+    matplotlib_import.keep_out_of_home()
     code = _exit_code()
     sys.exit(_FOR_BISECT.get(code, code) if "--bisect" in sys.argv else code)  # type: ignore[call-overload]
 

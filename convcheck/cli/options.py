@@ -46,7 +46,11 @@ Writable = Annotated[
     Option(metavar="PATH", help="A file or folder that the program may really change. Repeat it for several."),
 ]
 Timeout = Annotated[
-    str | None, Option(metavar="S", help="The limit for one run, in seconds or as `10min`. The default is 30 minutes.")
+    str | None,
+    Option(
+        metavar="S",
+        help="The limit for one run, in seconds or as `10min`. The default is 30 minutes, and 2 for init's own runs.",
+    ),
 ]
 MaxLossGap = Annotated[
     str | None,

@@ -49,12 +49,13 @@ def on_full_disk(reason: str) -> Iterator[None]:
 
 
 def base_environment() -> dict[str, str]:
+    cache = f"{cache_home(os.environ)}/convcheck"
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("CONVCHECK_") and name not in uploads.OF_A_SERVER
+        if not name.startswith("CONVCHECK_") and name not in uploads.OF_A_SERVER and value != f"{cache}/matplotlib"
     }
-    inductor = {"TORCHINDUCTOR_CACHE_DIR": f"{cache_home(os.environ)}/convcheck/inductor"}
+    inductor = {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
     return _DEFAULTS | inductor | inherited | uploads.OFFLINE
 
 

@@ -25,7 +25,6 @@ from convcheck.execute.keeper import execute, keep
 from convcheck.execute.launch import python_arguments
 from convcheck.sandbox.audit import refusing_writes
 from convcheck.sandbox.policy import library_caches
-from convcheck.sandbox.uploads import block_hub_pushes
 
 _ALWAYS = ("torch", "torch._dynamo", "convcheck.observe.start")
 _Namespace = dict[str, Any]
@@ -59,7 +58,7 @@ def _borrowed(libraries: set[str]) -> _Borrowed:
 
 def serve(control: socket.socket, modules: list[str]) -> None:
     gc.disable()
-    block_hub_pushes()
+    importlib.import_module("convcheck.observe.process").patch_libraries()
     _load(_ALWAYS)
     before = set(sys.modules)
     # Some libraries write settings or a cache as they load, and no view guards this process.

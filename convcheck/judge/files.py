@@ -8,14 +8,14 @@ from convcheck.findings import Finding, found, more, some
 from convcheck.judge.runs import Run
 
 _LIMITS = (
-    "your files are guarded only against Python's own calls and torch.save, and not against other C code or child "
-    "processes. A write by an absolute path is refused, and the program's runs take turns."
+    "only Python's own calls, torch.save and safetensors are guarded. Their writes by an absolute path are refused. "
+    "Other C code and child processes can change your real files. The program's runs take turns."
 )
 PYTHON_ONLY = f"This machine allows neither overlay mounts nor the interception of system calls, so {_LIMITS}"
 ACROSS_NODES = f"A command spans nodes, so {_LIMITS}"
 _REMEDY = (
-    "Have the program write to a relative path or to {scratch}. If every run may really write there, pass "
-    "--writable PATH, or list it under `writable:` in a suite."
+    "Give the program a path under {scratch} for that, which is a new folder in each run. If every run may really "
+    "write there, pass --writable PATH, or list it under `writable:` in a suite."
 )
 
 

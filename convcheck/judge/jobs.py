@@ -69,9 +69,10 @@ class Jobs:
     def announce(self, launches: int) -> None:
         """Call this before the first launch. The built-in trainer has no effects to warn of."""
         if self.suite.file.recipe is None:
+            files = "" if self.machine.guards_python_only else " Its writes to files are discarded."
             self.progress.remark(
-                f"convcheck will start your program about {launches} times. Its writes to files are discarded, "
-                "trackers are offline and pushes to the Hugging Face Hub are skipped. Its other network calls are real."
+                f"convcheck will start your program about {launches} times.{files} Trackers are offline, and pushes to "
+                "the Hugging Face Hub are skipped. Its other network calls are real."
             )
 
     def run(self, case: Case) -> Run:
@@ -97,6 +98,9 @@ class Jobs:
         run = self.machine.runs.get(job, folder)
         if run.ending.changes.python_only and not job.spans_nodes:  # on a Ray node
             self.machine.notice(PYTHON_ONLY)
+        for path in run.ending.changes.missing_writable if run.ending.status == "finished" else ():
+            words = f"{path} is given as writable, but it does not exist, and the program did not create it."
+            self.machine.notice(job.secrets.hidden_in_prose(words))
         if run.ending.not_preloaded and case.command:
             self.machine.notice(f"`preload:` saves {self.suite.name} less than it could: {run.ending.not_preloaded}.")
         if case is self.suite.reference:  # it has no verdict to carry these

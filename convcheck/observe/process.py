@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from convcheck.observe.imports import Imports
 from convcheck.sandbox.audit import PythonGuard
+from convcheck.sandbox.importing import after_import
 from convcheck.sandbox.mailbox import Mailbox
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, Policy, cache_home
 from convcheck.sandbox.uploads import block_hub_pushes
@@ -33,7 +34,7 @@ def prepare() -> None:
     global _files
     random.seed(int(os.environ.get("RANK", "0")))  # for draws made before torch is imported
     sys.meta_path.insert(1, imports)  # behind the one that waits for torch
-    block_hub_pushes()
+    patch_libraries()
     # convcheck sends this signal at a time-out, so that the log ends with where each thread was.
     faulthandler.register(signal.SIGUSR1, file=2, all_threads=True)
     if scratch := os.environ.get(SANDBOX_VARIABLE):
@@ -44,8 +45,24 @@ def prepare() -> None:
         _thread.start_new_thread(_report_place, (Mailbox(scratch), _thread.get_ident()))
 
 
+def patch_libraries() -> None:
+    """Call this before they are imported."""
+    block_hub_pushes()
+    after_import("safetensors", _announce_writes)
+
+
+def _announce_writes(safetensors: Any) -> None:
+    serialize = safetensors.serialize_file
+
+    def serialize_file(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        writing(filename)
+        return serialize(tensors, filename, *args, **kwargs)
+
+    safetensors.serialize_file = serialize_file
+
+
 def writing(file: Any) -> None:
-    """Call before C++ writes a file anew."""
+    """Call this before native code writes a file anew, out of sight of Python's audit hooks."""
     if _files:
         _files.writing(file)
 
@@ -100,5 +117,7 @@ def _report_place(mailbox: Mailbox, main_thread: int) -> None:
             (code, line), innermost = own[0], stack[0][0]
             place = f"{os.path.relpath(code.co_filename)}:{line}"
             if innermost is not code:
-                place += f", in {innermost.co_name}() of {os.path.basename(innermost.co_filename)}"
+                library = innermost.co_filename.rpartition("-packages/")[2].rpartition("/lib/")[2]
+                is_import = innermost.co_name == "<module>"
+                place += f", importing {library}" if is_import else f", in {innermost.co_name}() of {library}"
             mailbox.place(os.getpid()).write_text(place, encoding="utf-8", errors="replace")

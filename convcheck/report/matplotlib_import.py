@@ -6,6 +6,13 @@ import contextlib
 import os
 import sys
 
+from convcheck.sandbox.policy import cache_home
+
+
+def keep_out_of_home() -> None:
+    """For the command line. matplotlib would otherwise leave its settings folder and font list in the home folder."""
+    os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
+
 
 def load() -> None:
     """Call this before importing matplotlib, or a module that does.

@@ -190,7 +190,7 @@ def footnotes(suite: SuiteResult) -> list[str]:
     """The notes under its table. What many of its cases say alike is said once."""
     lines = [*map(ran_on, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
-        lines.append(one_line(f"Changes to files by relative paths were discarded, in: {some(writers, 3)}."))
+        lines.append(one_line(f"Changes to files were discarded, in: {some(writers, 3)}."))
     own = {case.name: [*case.notes_of("read"), *_fp16_range(case)] for case in suite.cases}
     lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in own.items() if notes]
     if suite.fresh_baseline:

@@ -66,6 +66,11 @@ def link_target(path: str) -> str | None:
         return None
 
 
+def looks_like_folder(path: str) -> bool:
+    """For a writable path that does not exist yet, where the guard cannot wait to see what the program makes of it."""
+    return not os.path.splitext(path)[1]
+
+
 def is_folder(path: str) -> bool:
     """False for a link to a folder."""
     return os.path.isdir(path) and not os.path.islink(path)

@@ -22,6 +22,8 @@ class Changes:
     """What it wrote or deleted in its view. Paths in its working folder are relative."""
     refused: dict[str, str] = field(default_factory=dict)
     """Paths that it was not allowed to change, with the reason."""
+    missing_writable: list[str] = field(default_factory=list)
+    """Writable paths that do not exist even now, and so may be mistyped."""
     resumed_from: str = ""
     """A checkpoint under `writable` that it loaded and then wrote."""
     full_disk: str = ""
@@ -43,6 +45,7 @@ def measure(policy: Policy, entries: list[Entry], locate: Callable[[str], str], 
     return Changes(
         discarded=sorted(discarded, key=os.path.isabs),
         refused={entry.path: entry.reason for entry in entries if entry.kind == "refused"},
+        missing_writable=[path for path in policy.writable if not os.path.exists(path)],
         resumed_from=resumed_from,
         full_disk=_full_disk(entries, Path(policy.scratch), output),
         python_only=not policy.overlays and not policy.interception,

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from convcheck.sandbox import changes, namespace, seccomp
-from convcheck.sandbox.actions import Refused, is_folder
+from convcheck.sandbox.actions import Refused, is_folder, looks_like_folder
 from convcheck.sandbox.interception import Interceptor
 from convcheck.sandbox.journal import Journal
 from convcheck.sandbox.level import Level
@@ -51,8 +51,8 @@ class Guard:
 
     def build(self) -> None:
         policy, view = self._policy, self._view
-        if not policy.interception:  # nobody would see the call that creates one of these
-            for path in [*policy.writable, *(policy.caches if policy.overlays else ())]:
+        if policy.overlays and not policy.interception:  # nobody would see the call that creates one, to mount it
+            for path in [*filter(looks_like_folder, policy.writable), *policy.caches]:
                 with contextlib.suppress(OSError):
                     os.makedirs(path)
         try:
@@ -99,6 +99,8 @@ class Guard:
         return True
 
     def measure(self, output: Path) -> changes.Changes:
+        if isinstance(self._view, LinkView):
+            self._view.remove_unused_folders()
         return changes.measure(self._policy, self._journal.entries(), self._view.locate, self._cwd, output)
 
     def close(self) -> None:

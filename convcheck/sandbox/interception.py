@@ -26,7 +26,7 @@ from convcheck.sandbox.union import UnionView
 _AT_REMOVEDIR, _AT_LINK_FLAGS, _RENAME_NOREPLACE = 0x200, 0x100 | 0x400, 1
 _LARGEST_BUFFER = 65536
 _ONLY_THE_CALLER_CAN = {
-    "chdir": "a process other than Python cannot enter a folder that exists only in the run's private view",
+    "chdir": "this process cannot be made to enter a folder that exists only in the run's private view",
     "execve": "a program that exists only in the run's private view cannot be started",
     "bind": "a socket cannot be created in the run's private view",
 }
@@ -149,15 +149,14 @@ class Interceptor:
         return not is_folder_of_view and place == target.spelt.replace("/./", "/")
 
     def _leave_to_caller(self, call: HeldCall, target: _Target, place: str) -> None:
-        """Any folder with the right path will do for `chdir`, since the keeper resolves what starts there."""
         name = call.syscall.name
-        os.stat(place if name != "bind" else os.path.dirname(place))
+        os.stat(os.path.dirname(place) if name == "bind" else place)
         found = os.path.realpath(target.spelt)
-        if name == "chdir" and os.path.isdir(found):
-            found, place = self._view.path_of(found), target.path
-        if found != place:
+        # Any folder with the right path will do for `chdir`, since the keeper resolves what starts there.
+        if found == place or (name == "chdir" and os.path.isdir(found) and self._view.path_of(found) == target.path):
+            call.resume()
+        elif name != "chdir" or not call.resume_in(place):
             self._journal.refuse(target.path, _ONLY_THE_CALLER_CAN[name])
-        call.resume()
 
     def _run(self, call: HeldCall, target: _Target, place: str) -> None:
         view, syscall = self._view, call.syscall

@@ -13,6 +13,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterable
+from pathlib import Path
 
 from convcheck.sandbox.actions import (
     CHANGES_A_FILE,
@@ -23,6 +24,7 @@ from convcheck.sandbox.actions import (
     draft_beside,
     is_folder,
     link_target,
+    looks_like_folder,
 )
 from convcheck.sandbox.policy import Policy, is_within
 
@@ -40,12 +42,14 @@ _MARKS_OF_LINKED_WHOLE = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convchec
 class LinkView:
     def __init__(self, policy: Policy) -> None:
         self.root, self._policy = policy.view, policy
+        self._made: list[str] = []
 
     def build(self, cwd: str) -> None:
         """Programs can tell a link from a file, so near folders are made anew, and their small files are copied."""
         os.symlink(_placeholder_for("/"), self.root)
         if not self.holds(self.prepare("enter", self.root + cwd)):
             return  # the working folder is writable
+        self._link_missing_writable_paths()
         budget, waiting = _MOST_ENTRIES, deque([self.root + cwd])
         while waiting:
             folder = waiting.popleft()
@@ -63,6 +67,26 @@ class LinkView:
                 except OSError as error:  # unreadable or just removed: the program would find it so too
                     if error.errno in NO_SPACE:
                         raise
+
+    def _link_missing_writable_paths(self) -> None:
+        """Or a relative path would create them in the view."""
+        for path in self._policy.writable:
+            if os.path.lexists(path):
+                continue
+            with contextlib.suppress(OSError):
+                for folder in [*reversed(Path(path).parents), *([Path(path)] if looks_like_folder(path) else [])]:
+                    if not os.path.exists(folder):
+                        os.mkdir(folder)
+                        self._made.append(str(folder))
+                parent = self.prepare("enter", self.root + os.path.dirname(path))
+                os.makedirs(parent, exist_ok=True)
+                if self.holds(parent):
+                    os.symlink(_placeholder_for(path), os.path.join(parent, os.path.basename(path)))
+
+    def remove_unused_folders(self) -> None:
+        for folder in reversed(self._made):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
     def holds(self, place: str) -> bool:
         return is_within(place, self.root)

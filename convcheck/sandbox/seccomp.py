@@ -12,9 +12,11 @@ import fcntl
 import os
 import re
 import select
+import signal
 import socket
 import struct
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from convcheck.sandbox import libc
 from convcheck.sandbox.syscalls import BY_NUMBER, MACHINE, PATH_MAX, UNSUPPORTED, PathArgument, Syscall
 
 _SECCOMP_CALL = {"x86_64": 317, "aarch64": 277}
+_TKILL_CALL = {"x86_64": 200, "aarch64": 130}
 _ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
@@ -79,6 +82,29 @@ class HeldCall(NamedTuple):
         """Lets the kernel run the call as it is."""
         self._send(0, 0, _CONTINUE)
 
+    def resume_in(self, folder: str) -> bool:
+        """Lets a `chdir` enter another folder than it names. False where that cannot be done.
+
+        The kernel has no way to change an argument, so the caller's string is replaced for the length of the call. A
+        SIGSTOP holds the caller until it is put back. Before Linux 5.19 that signal would cancel the call.
+        """
+        descriptor = os.open(folder, os.O_PATH)
+        try:
+            alias = f"/proc/{os.getpid()}/fd/{descriptor}\0".encode()
+            original = self.read(0, len(alias))
+            if b"\0" in original[:-1] or tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 19):
+                return False
+            self.write(0, alias)
+            libc.call("syscall", _TKILL_CALL[MACHINE], self.thread, signal.SIGSTOP)
+            self.resume()
+            while Path(f"/proc/{self.thread}/stat").read_bytes().rpartition(b")")[2].split()[0] not in b"TtZ":
+                time.sleep(0.001)
+            self.write(0, original)
+            os.kill(self.thread, signal.SIGCONT)
+            return True
+        finally:
+            os.close(descriptor)
+
     def succeed(self, value: int = 0) -> None:
         self._send(value, 0, 0)
 
@@ -115,7 +141,7 @@ def works() -> bool:
                 call.succeed_with_file(listener, close_on_exec=True)
                 call = None
         if seen is None or call:  # unanswered, and it may hold the listener that would tell it so
-            os.kill(pid, 9)
+            os.kill(pid, signal.SIGKILL)
         os.close(listener)
     return os.waitpid(pid, 0)[1] == 0 and seen == os.devnull
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.machinery
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,6 +10,8 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
+
+from convcheck.sandbox.importing import after_import
 
 OFFLINE = {
     "WANDB_MODE": "disabled",
@@ -36,23 +37,8 @@ _READS_BY_POST = ("/paths-info", "/validate-yaml")
 
 def block_hub_pushes() -> None:
     """huggingface_hub has no variable that stops uploads and allows downloads, so it is patched as it is imported."""
-    if not any(isinstance(finder, _HubFinder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _HubFinder())
-
-
-class _HubFinder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        patch = {"huggingface_hub.hf_api": _skip_pushes, "huggingface_hub.utils._http": _refuse_changes}.get(name)
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if patch else None
-        if patch and spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_patch(module: ModuleType) -> None:
-                load(module)
-                patch(module)
-
-            spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
-        return spec
+    after_import("huggingface_hub.hf_api", _skip_pushes)
+    after_import("huggingface_hub.utils._http", _refuse_changes)
 
 
 def _skip_pushes(hub: ModuleType) -> None:

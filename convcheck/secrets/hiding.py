@@ -9,7 +9,16 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote, quote_plus, unquote
 
-from convcheck.secrets.spans import Span, by_form, fields, in_command, in_value, is_secret_whole, replaced
+from convcheck.secrets.spans import (
+    Span,
+    by_form,
+    fields,
+    in_command,
+    in_printed_settings,
+    in_value,
+    is_secret_whole,
+    replaced,
+)
 
 _WORD = re.compile(r"[A-Za-z][a-z]{0,13}")
 _STAND_IN = re.compile(r"\[[\w .-]+\]")
@@ -62,7 +71,8 @@ class Secrets:
             (*found.span(1), name) for pattern, name in self._names.items() for found in re.finditer(pattern, text)
         ]
         # Of spans that are alike the first wins, so a name comes before a form.
-        spans += [(a, b, name) for a, b, name in by_form(text) if not _STAND_IN.fullmatch(text[a:b])]
+        unknown = [*by_form(text), *in_printed_settings(text)]
+        spans += [(a, b, name) for a, b, name in unknown if not _STAND_IN.fullmatch(text[a:b])]
         return [(a, b, f"[{name}]") for a, b, name in spans]
 
     def _add(self, name: str, secret: str, lead: str) -> None:

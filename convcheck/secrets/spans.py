@@ -47,6 +47,10 @@ _QUOTED = re.compile(
 )
 _BARE = re.compile(rf"""(?:{_SCHEME})?(?P<value>[^\s"';&]+)""")
 _BARE_FIELD = re.compile(rf"""(?:{_SCHEME})?(?P<value>[^\s"',}}\]]+)""")
+_PRINTED = re.compile(
+    r"""(?<![\w.-])(?=[\w.-]{0,80}?(?i:key|token|secret|pass|pwd|credential))(?P<name>[\w.-]{1,80})["']?(?:=|: *| = )"""
+    r"""(?:["'](?P<quoted>[^\s"'{$]{4,500})["']|(?=[\w+/=-]*\d)(?P<bare>[\w+/=-]{8,500})(?![\w.(\[]))"""
+)
 _LOGIN = re.compile(r"-u|(?:.*[-_.])?(?:user(?:name)?|login)", re.IGNORECASE)
 _REFERENCE = re.compile(r"\$(?:[({].*|[A-Z_][A-Z0-9_]*)")
 """What a shell or a config will look up."""
@@ -59,6 +63,12 @@ def by_form(text: str) -> Iterator[Span]:
     for found in _PARAMETER.finditer(text):
         if names_a_secret(found["name"], found["secret"], variable=True):
             yield (*found.span("secret"), "key")
+
+
+def in_printed_settings(text: str) -> Iterator[Span]:
+    """Where a program prints its config. Only a literal counts, so that a traceback keeps `token=args.token`."""
+    for found in _PRINTED.finditer(text):
+        yield from _marked(found["name"], text, *found.span("quoted" if found["quoted"] else "bare"))
 
 
 def in_value(text: str) -> Iterator[Span]:

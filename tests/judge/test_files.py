@@ -85,12 +85,15 @@ def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):
 def test_where_only_python_is_guarded_that_is_said_before_the_launch(cli, project, tmp_path):
     real = tmp_path / "best.pt"
     real.write_text("mine")
-    project({"saves": f"""python mlp.py at=1 "do=torch.save(1, '{real}')" """})
+    safe = f"import safetensors.torch as s; s.save_file(dict(x=torch.ones(1)), '{real}')"
+    project(
+        {"saves": f"""python mlp.py at=1 "do=torch.save(1, '{real}')" """, "safe": f'python mlp.py at=1 "do={safe}"'}
+    )
     done = cli("run", "mlp.yaml", preexec_fn=forbidding("unshare", "seccomp"))
     assert (done.returncode, real.read_text()) == (3, "mine")
     assert done.stdout.index("Python's own calls") < done.stdout.index("mlp::saves")
-    reason = cli.results()["saves"]["reason"]
-    assert str(real) in reason and "--writable" in reason
+    for case in cli.results().values():
+        assert f"use of {real}" in case["reason"] and "--writable" in case["reason"]
 
 
 def test_a_preloaded_module_writes_nothing_as_it_loads(lab, repository, tmp_path):

@@ -83,7 +83,7 @@ def test_warnings_of_one_cause_are_told_together():
 def test_discarded_writes_are_one_footnote():
     cases = [CaseResult(name, "passed").with_notes([Note("files", f"It wrote {name}.pt.")]) for name in "ab"]
     suite = SuiteResult("s", "s.yaml", [*cases, CaseResult("c", "passed")])
-    assert text.footnotes(suite) == ["Changes to files by relative paths were discarded, in: a, b."]
+    assert text.footnotes(suite) == ["Changes to files were discarded, in: a, b."]
 
 
 def test_fp16s_range_is_a_footnote_of_its_case():

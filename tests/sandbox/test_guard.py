@@ -13,7 +13,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from containers import forbidding
 
 from convcheck.sandbox.policy import library_caches
 from convcheck.sandbox.syscalls import BY_NUMBER
@@ -36,7 +35,9 @@ import dataclasses, json, sys
 from pathlib import Path
 from convcheck.execute.job import Job, Watch
 from convcheck.execute.local import LocalExecutor
-command, cwd, out, writable = json.loads(sys.argv[1])
+from containers import forbidding
+forbidden, command, cwd, out, writable = json.loads(sys.argv[1])
+forbidding(*forbidden)()
 executor = LocalExecutor(1, [])
 ending = executor.run(Job([command], cwd, Watch(steps=1), writable=writable, is_command=True, timeout=60), Path(out))
 print(json.dumps(dataclasses.asdict(ending) | {"level": executor.level}))
@@ -148,6 +149,9 @@ test "$(find "$REAL/trees" "$REAL/../cousin" -name '*.pt' | wc -l)" = 16
 ln "$REAL/big.log" in; echo new > in; ln -s in out; test "$(cat out)" = new
 mkfifo pipe; echo new > pipe & test "$(cat pipe)" = new
 echo new > /proc/self/cwd/big2.log; echo new > /dev/stderr
+if [ "$(printf '5.19\\n%s' "$(uname -r)" | sort -V | head -1)" = 5.19 ]; then
+  cd "$HOME/new/deep"; test "$PWD $(pwd -P) $(head -1 log)" = "$HOME/new/deep $HOME/new/deep new"; cd ..; rm -r deep
+fi
 cd /; rm ".$REAL/trees/a/best.pt"
 """
 # Prints the outcome of each of some random calls, and then all that the folder holds.
@@ -231,7 +235,7 @@ class Site:
         self._runs += 1
         out, before = self.top / f"out{self._runs}", self.state()
         forbidden, overlaid, intercepted = MACHINES[self.machine]
-        order = [[self.python if language == "python" else "sh", "job.py"], str(self.cwd), str(out)]
+        order = [forbidden, [self.python if language == "python" else "sh", "job.py"], str(self.cwd), str(out)]
         order.append(list(map(str, writable)))
         env = os.environ | {"PYTHONPATH": IMPORT_PATH, "TMPDIR": str(self.tmp), "REAL": str(self.cwd)}
         env |= {"HOME": str(self.home), "PATH": f"{os.path.dirname(self.python)}:{os.defpath}"}
@@ -242,7 +246,6 @@ class Site:
             cwd="/",
             capture_output=True,
             text=True,
-            preexec_fn=forbidding(*forbidden),
             **identity(self.user),
         )
         assert done.returncode == 0, done.stderr
@@ -264,7 +267,7 @@ class Site:
         return changes
 
 
-IMPORT_PATH = os.pathsep.join([str(Path(__file__).parents[2]), str(Path(psutil.__file__).parents[1])])
+IMPORT_PATH = os.pathsep.join(map(str, [*Path(__file__).parents[1:3], Path(psutil.__file__).parents[1]]))
 
 
 def identity(user):
@@ -406,6 +409,14 @@ open("big.log", "w").write("new")
     assert [path.read_text() for path in (site.cwd / "small/a").iterdir()] == ["precious"] * 4
     assert [x for x in site.harmed if os.path.isfile(x) and "small/a" not in x] == sorted(map(str, written))
     assert len(list((site.cwd / "trees/a").iterdir())) == 4
+
+
+@on("everything", "no_mounts", "python_only")
+def test_a_writable_path_that_is_missing_becomes_what_the_program_makes_of_it(site):
+    script = "import os; open('small/new.db', 'w').write('new'); os.makedirs('made/deep')"
+    changes = site.run(script, writable=["small/new.db", "made", "mis/typed"])["changes"]
+    assert ((site.cwd / "small/new.db").read_text(), (site.cwd / "made/deep").is_dir()) == ("new", True), site.log
+    assert (changes["missing_writable"], (site.cwd / "mis").exists()) == ([f"{site.cwd}/mis/typed"], False)
 
 
 @on("everything", "no_mounts")

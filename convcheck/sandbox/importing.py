@@ -1,0 +1,35 @@
+"""Patches a library's module as the program imports it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.patches: dict[str, Callable[[ModuleType], None]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self.patches else None
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_patch(module: ModuleType) -> None:
+                load(module)
+                self.patches[name](module)
+
+            spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
+        return spec
+
+
+_FINDER = _Finder()
+
+
+def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
+    _FINDER.patches[name] = patch
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
