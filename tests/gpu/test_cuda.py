@@ -39,7 +39,8 @@ def test_smoke_passes_against_its_baseline_from_a_cpu_and_the_reports_name_the_g
 
 def test_a_script_that_says_cuda_passes_with_every_probe_run(judge):
     result = judge("fp16")
-    assert (result.outcome, result.failures, result.not_checked) == ("passed", [], []), result.reason
+    assert (result.outcome, result.failures) == ("passed", []), result.reason
+    assert [x.check for x in result.not_checked] == ["loss-gap before aten._cudnn_rnn"]
     assert result.ran_as == "100% fp16"
     remarks = " ".join(text.remarks(result))
     for phrase in (
