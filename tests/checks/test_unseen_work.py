@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from convcheck.api.sighting import Program
 from convcheck.api.starting import draft
 from convcheck.errors import RefreshRefused
+from convcheck.judge.progress import Progress
 
 OWN_KERNEL = """
 import runpy, sys, torch
@@ -59,7 +61,8 @@ def test_an_elementwise_function_of_its_own_excuses_nothing(lab):
 def test_init_declares_the_precision_of_its_tensors_and_a_refresh_refuses_it_unforced(lab):
     (lab.programs / "own_kernel.py").write_text(OWN_KERNEL)
     with contextlib.chdir(lab.programs):
-        drafted = draft(["python", "own_kernel.py"], Path("convcheck.yaml"), 3, [], lab.machine, lab.folder / "init")
+        program = Program(["python", "own_kernel.py"])
+        drafted = draft(program, Path("convcheck.yaml"), 3, [], lab.machine, lab.folder / "init", Progress())
     unseen = "100% fp32, and convcheck cannot see inside Matmul on bf16 tensors"
     assert [x in drafted.suite for x in ("precision: bf16", unseen, "force_fp32: true")] == [True] * 3
     with pytest.raises(RefreshRefused, match=f"not really fp32: it ran as {unseen}"):

@@ -49,7 +49,7 @@ def test_a_program_with_no_matmul_shows_its_precision(lab, words, precision, cau
     (lab.programs / "no_matmul.py").write_text(NO_MATMUL)
     result = lab.judge(f"python no_matmul.py {words}", "python no_matmul.py", precision=precision)
     assert (result.cause if cause else result.findings, result.reason) == (cause or [], None)
-    assert text.remarks(result)[0].startswith("It has no matmul.")
+    assert any(remark.startswith("It has no matmul.") for remark in text.remarks(result))
 
 
 def test_a_case_with_little_of_its_work_in_the_declared_precision_warns(lab):

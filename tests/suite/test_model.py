@@ -62,9 +62,9 @@ def test_spelling_order_and_encoding_keep_the_definition(loaded, recipe, sort, w
     assert json.dumps(loaded(text.encode("utf-16" if wide else "utf-8-sig")).definition()) == json.dumps(clean)
 
 
-def test_a_secret_counts_but_is_not_kept(loaded):
+def test_a_secret_is_not_kept_even_as_a_hash(loaded):
     first, second = (loaded(COMMAND.replace("A: 1", f"HF_TOKEN: {x}")).definition() for x in ("hunter2", "other"))
-    assert first != second
+    assert first == second
     assert "hunter2" not in json.dumps(first)
 
 
