@@ -13,6 +13,9 @@ from benchmarks.format_cost.labels import Program
 from benchmarks.harness import cell, table
 from convcheck import CaseResult
 
+_RULE_COLUMNS = ("Rule", "Harmed: failed", "Harmed: warned", "Harmless: failed", "Harmless: warned")
+_PROGRAM_COLUMNS = ("Program", "Format", "Label", "Final loss: fp32, format", "Verdict", "Loss gap")
+
 
 @dataclass(frozen=True)
 class Score:
@@ -58,8 +61,8 @@ def markdown(scores: list[Score], provenance: str) -> str:
         group = [score for score in scores if score.program.split == split]
         sections += [
             f"## The {split} half",
-            table(("Rule", "Harmed: failed", "Harmed: warned", "Harmless: failed", "Harmless: warned"), totals(group)),
-            table(("Program", "Format", "Label", "Final loss: fp32, format", "Verdict"), list(map(_row, group))),
+            table(_RULE_COLUMNS, totals(group)),
+            table(_PROGRAM_COLUMNS, list(map(_row, group))),
         ]
     return "\n\n".join(sections)
 
@@ -72,7 +75,15 @@ def _row(score: Score) -> tuple[object, ...]:
         "harmed" if program.harmed else "harmless",
         f"{fmean(program.final_fp32):.4g}, {fmean(program.final_mixed):.4g}",
         _verdict(score.result),
+        _gap(score.result),
     )
+
+
+def _gap(case: CaseResult) -> str:
+    if case.loss_gap is None:
+        return "not measured"
+    share = "" if case.loss_gap_share is None else f" ({case.loss_gap_share:.1%})"
+    return f"{case.loss_gap:.2g}{share}"
 
 
 def _verdict(case: CaseResult) -> str:
