@@ -82,7 +82,7 @@ def _row(score: Score) -> tuple[object, ...]:
 def _gap(case: CaseResult) -> str:
     if case.loss_gap is None:
         return "not measured"
-    share = "" if case.loss_gap_share is None else f" ({case.loss_gap_share:.1%})"
+    share = "" if case.loss_gap_share is None else f" ({case.loss_gap_share:z.1%})"
     return f"{case.loss_gap:.2g}{share}"
 
 
