@@ -1,12 +1,13 @@
 """What the file guard adds to a short watched run, at each of its levels that this machine allows."""
 
 import itertools
-import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.speed.measure import ROUNDS, Ratio, median
@@ -35,10 +36,15 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     for name, level in LEVELS.items():
         if level.overlays <= allowed.overlays and level.interception <= allowed.interception:
             executor.level = level
-            pairs = (
-                (_guarded(executor, job, next(outputs)), _unguarded(job, next(outputs))) for _ in range(3 * ROUNDS)
-            )
+            pairs = [_at_once(executor, job, next(outputs), next(outputs)) for _ in range(2 * ROUNDS + 1)]
             yield median([Ratio(f"A short run under the file guard ÷ without it, {name}", *x, 1.05) for x in pairs])
+
+
+def _at_once(executor: LocalExecutor, job: Job, first: Path, second: Path) -> tuple[float, float]:
+    """On two cores, so that both runs meet the same drift in the machine's speed."""
+    with ThreadPoolExecutor() as pool:
+        unguarded = pool.submit(_unguarded, job, second)
+        return _guarded(executor, job, first), unguarded.result()
 
 
 def _guarded(executor: LocalExecutor, job: Job, output: Path) -> float:
@@ -54,8 +60,7 @@ def _unguarded(job: Job, output: Path) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         ((process,),) = launch.stages(job, output, Path(scratch), gpus=[], port=0)
         del process["env"][SANDBOX_VARIABLE]
+        shutil.copy(Path(job.cwd, "train.py"), scratch)
         began = time.perf_counter()
-        subprocess.run(process["argv"], cwd=job.cwd, env=process["env"], check=True, stdout=subprocess.DEVNULL)
-        seconds = time.perf_counter() - began
-    os.remove(f"{job.cwd}/last.pt")
-    return seconds
+        subprocess.run(process["argv"], cwd=scratch, env=process["env"], check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - began

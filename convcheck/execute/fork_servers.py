@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -30,16 +31,16 @@ class ForkServers:
     def __init__(self) -> None:
         self._running: dict[str, tuple[subprocess.Popen[bytes], socket.socket]] = {}
         self._retired: list[subprocess.Popen[bytes]] = []
-        self._temporary: tempfile.TemporaryDirectory[str] | None = None
-        """For what libraries leave there as they load."""
+        self._temporary: list[str] = []
+        """Each server's TMPDIR, for what libraries leave there as they load."""
 
     def connect(self, job: Job) -> socket.socket:
         """To a keeper of its own."""
         key = json.dumps([job.preload, job.env], sort_keys=True)
         server = self._running.pop(key, None)
         if server is None or server[0].poll() is not None:
-            self._temporary = self._temporary or tempfile.TemporaryDirectory(prefix="convcheck-")
-            server = spawn("preloaded", job.preload, _as_at_start_up(job.env) | {"TMPDIR": self._temporary.name})
+            self._temporary.append(tempfile.mkdtemp(prefix="convcheck-"))
+            server = spawn("preloaded", job.preload, _as_at_start_up(job.env) | {"TMPDIR": self._temporary[-1]})
         self._running[key] = server
         if len(self._running) > _MOST:
             process, control = self._running.pop(next(iter(self._running)))
@@ -57,9 +58,9 @@ class ForkServers:
         for process in self._retired:
             process.kill()
             process.wait()
-        if self._temporary:
-            self._temporary.cleanup()
-        self._running, self._retired, self._temporary = {}, [], None
+        for folder in self._temporary:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._running, self._retired, self._temporary = {}, [], []
 
 
 def _as_at_start_up(env: dict[str, str]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import contextlib
 import functools
 import gc
 import importlib
@@ -163,4 +164,6 @@ def _from_the_program(error: BaseException) -> TracebackType | None:
 
 if __name__ == "__main__":
     serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    with contextlib.suppress(OSError):  # convcheck removes it too, unless it was killed
+        os.rmdir(os.environ["TMPDIR"])
     os._exit(0)  # tearing torch down takes a second, for nothing

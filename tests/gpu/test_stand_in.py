@@ -121,7 +121,8 @@ def test_runs_share_the_gpu_and_one_that_meets_a_neighbour_is_retried_alone(cuda
     )
     if cuda_lab.machine.slots < 2:
         pytest.skip("needs two cores")
-    jobs = cuda_lab.jobs(steps=2, reference={"command": ["python", "on_cuda.py", "at=1", f"do={crowd}"]}, timeout=300)
+    reference = {"command": ["python", "on_cuda.py", "at=1", f"do={crowd}"], "writable": str(tmp_path)}
+    jobs = cuda_lab.jobs(steps=2, reference=reference, timeout=300)
     runs = cuda_lab.machine.map(
         lambda attempt: jobs.rerun("run", jobs.suite.reference, Variation(attempt=attempt)), range(3)
     )

@@ -131,7 +131,7 @@ def is_alive(pid):
 
 
 def shell(script, cwd, **options):
-    return Job([["sh", "-c", script, str(cwd)]], str(cwd), Watch(steps=1), **options)
+    return Job([["sh", "-c", script, str(cwd)]], str(cwd), Watch(steps=1), writable=[str(cwd)], **options)
 
 
 def starts(folder):
@@ -309,7 +309,7 @@ def test_nothing_outlives_a_killed_convcheck(cluster, tmp_path, with_driver):
 from pathlib import Path
 from convcheck.execute.cluster import connect
 from convcheck.execute.job import Job, Watch
-job = Job({json.dumps(shell(WAIT, tmp_path).stages)}, ".", Watch(steps=1))
+job = Job({json.dumps(shell(WAIT, tmp_path).stages)}, ".", Watch(steps=1), writable=[{str(tmp_path)!r}])
 connect({cluster.address!r}, "cpu", None).run(job, Path("out"))
 """
     before = set((cluster.home / "head").glob("convcheck-*"))
