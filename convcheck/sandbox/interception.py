@@ -145,8 +145,8 @@ class Interceptor:
             return not is_stale or name in _ONLY_THE_CALLER_CAN
         if place.startswith("/proc/") and target.spelt.startswith("/proc/"):
             return True
-        is_folder_of_view = is_within(place, self._view.root) and os.path.isdir(place)
-        return not is_folder_of_view and place == target.spelt.replace("/./", "/")
+        # In the view the keeper makes every call itself, or it would lose track of its stand-ins.
+        return not is_within(place, self._view.root) and place == target.spelt.replace("/./", "/")
 
     def _leave_to_caller(self, call: HeldCall, target: _Target, place: str) -> None:
         name = call.syscall.name

@@ -119,7 +119,12 @@ ABSOLUTE_BY_PYTHON = """
 import ctypes, os, shutil, sqlite3
 from pathlib import Path
 out, home = Path(os.environ["REAL"]).parent / "sibling", Path.home()
+(out / "log").touch()
 shutil.rmtree(out)
+out.mkdir()
+(out / "best.pt").write_text("new")
+assert (out / "best.pt").read_text() == "new"
+(out / "best.pt").unlink()
 (out / "step-1/deep").mkdir(parents=True)
 (out / "step-1/deep/best.pt").write_text("new")
 (out / "step-1").rename(out / "step-2")
