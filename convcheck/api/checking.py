@@ -64,7 +64,7 @@ class Request:
     def line(self, verb: str, flags: list[str]) -> str:
         secrets = Secrets([os.environ], [self.command])
         flags = flags + self.program.flags
-        flags = flags + ([] if self.max_loss_gap is None else ["--max-loss-gap", f"{self.max_loss_gap:g}"])
+        flags = flags + ([] if self.max_loss_gap is None else ["--max-loss-gap", f"{100 * self.max_loss_gap:g}%"])
         flags = flags + (["--device", self.placement.device] if self.placement.device != "auto" else [])
         return secrets.command_line(["convcheck", verb, *flags, "--", *self.command])
 

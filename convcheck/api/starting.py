@@ -150,7 +150,7 @@ def _text(keys: _Keys, seen: list[str]) -> str:
         None if keys.preload is None else f"preload: {preload}  # imported once for all runs",
         f"timeout: {timeout:g}  # seconds for one run" if timeout else "# timeout: 30 min",
         f"writable: [{writable}]  # writes there are real, and all others are discarded" if writable else None,
-        None if limit is None else f"max_loss_gap: {limit:g}  # the share of the loss that a format may cost",
+        None if limit is None else f"max_loss_gap: {100 * limit:g}%  # the share of the loss that a format may cost",
         "# env: {NAME: value}",
         "",
         "# The reference trains in fp32. Commands are split into words, with no shell.",

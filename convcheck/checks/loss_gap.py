@@ -91,7 +91,8 @@ def _finding(gap: LossGap, evidence: Evidence, size: float, severity: Severity) 
         f"At the same weights and batches, {loss} in {name} minus the loss in fp32 is {gap.gap}, as a mean of "
         f"{len(gap.steps)} steps from step {gap.steps[0]}."
     )
-    of_size = f"of fp32's loss, {size:.3g}" if gap.is_positive else f"of this signed loss's size or range, {size:.3g}"
+    whole = "the fp32 loss at those weights" if gap.is_positive else "this signed loss's size or range"
+    of_size = f"of {whole}, {size:.3g}"
     if severity == "warning" and gap.has_floor:
         seen = (
             f"Rounding to {name} puts a floor of about {gap.floor.mean:.2g} under {loss}, at these weights. "

@@ -88,7 +88,8 @@ def max_loss_gap(text: str | None) -> float | None:
         return None if text is None else TypeAdapter[float](ShareOfLoss).validate_python(text)
     except ValidationError:
         raise UsageError(
-            f"--max-loss-gap takes a share of the loss such as 0.05 or 5%, and this is {text!r}."
+            f"--max-loss-gap takes a share of the loss such as 0.05 or 5%, and this is {text!r}. From 1 up, it "
+            "needs the percent sign."
         ) from None
 
 

@@ -150,6 +150,7 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
     cost = None
     if costs and "precision-loss" not in evidence.intended:
         symptoms = [] if differs_in_fp32(evidence) else [x for x in findings if x.cause in FROM_ROUNDING]
+        symptoms += [x for x in findings if _is_rounding_of(x, costs[0], evidence)]
         cost = _cost(costs[0], symptoms)
         findings = _with_cost(findings, cost, symptoms, [x for x, _ in certain])
     if miscompiled_step(evidence):  # shown by experiment, which outranks any symptom
@@ -166,6 +167,13 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
         any(x.severity == "failure" and tier is not Tier.BANDS for x, tier in certain),
         cost is not None and cost.severity == "failure",
     )
+
+
+def _is_rounding_of(finding: Finding, cost: Finding | Suspect, evidence: Evidence) -> bool:
+    """A module that cancels large terms is far from its fp32 copy though its kernels are right."""
+    if finding.cause != "kernel-mismatch" or isinstance(cost, Suspect) or evidence.trace.notes.get("graphs"):
+        return False
+    return cost.severity == "failure" and f"{cost.where}.".startswith(f"{finding.where}.")
 
 
 def _cost(verdict: Finding | Suspect, symptoms: list[Finding]) -> Finding:

@@ -87,6 +87,8 @@ def _doubts(case: CaseResult) -> list[str]:
     doubts = []
     if is_quick(case):
         doubts.append("its curves were not compared with fp32's")
+    if any(x.check == f"loss at steps 1 to {case.steps}" for x in case.not_checked):
+        doubts.append("the band around its loss was too wide to judge any step")
     if case.loss_gap is None and case.precision not in ("", "fp32", "tf32"):
         doubts.append("its loss gap was not measured")
     # A warning about the program's files says nothing of its training.

@@ -89,7 +89,11 @@ def number(value: Any) -> Any:
 
 def _share_or_percentage(value: Any) -> Any:
     percentage = number(value.strip()[:-1]) if isinstance(value, str) and value.strip().endswith("%") else None
-    return percentage / 100 if isinstance(percentage, (int, float)) else number(value)
+    if isinstance(percentage, (int, float)):
+        return percentage / 100
+    if isinstance(share := number(value), (int, float)) and 1 <= share < math.inf:
+        raise ValueError(f"{share:g} could mean {share:g}% or {100 * share:g}%. Write it with a percent sign.")
+    return share
 
 
 def typed(value: Any) -> Any:

@@ -41,7 +41,7 @@ def test_precisions_in_any_spelling():
 
 def test_the_limit_on_the_loss_gap_is_a_share_or_a_percentage():
     assert [options.max_loss_gap(x) for x in ("0.05", "5%", "0", None)] == [0.05, 0.05, 0, None]
-    for wrong in ("-1", "nan", "%", "much"):
+    for wrong in ("-1", "nan", "%", "much", "5"):
         with pytest.raises(UsageError, match="--max-loss-gap takes"):
             options.max_loss_gap(wrong)
 
@@ -54,7 +54,7 @@ def test_the_limit_on_the_loss_gap_reaches_the_verdict_and_the_suite(cli, reposi
     )
     result = cli.results()["bf16"]
     assert (done.returncode, result["loss_gap_share"] > 0.5) == (0, True), done.stdout
-    assert "--max-loss-gap 20 " in result["reproduce"]
+    assert "--max-loss-gap 2000% " in result["reproduce"]
     assert cli(*shlex.split(done.stdout.splitlines()[-3])[1:]).returncode == 0
     assert load(tmp_path / "convcheck.yaml").file.max_loss_gap == 20
 

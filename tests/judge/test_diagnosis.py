@@ -9,7 +9,7 @@ from convcheck import checks
 from convcheck.facts.evidence import Purpose
 from convcheck.findings import found
 from convcheck.judge.diagnosis import CHECKS, WITHOUT_BANDS, diagnose, ordered
-from convcheck.trace.events import Inputs, Modules
+from convcheck.trace.events import Compared, Inputs, Modules
 
 
 def diagnosed(*ranks, **options):
@@ -232,6 +232,12 @@ def test_a_loss_gap_goes_after_a_bug():
     gap = ("precision-loss", "failure")
     assert beside_a_gap(at_another_rate(healthy("bf16"), since=18)) == [("schedule", "failure"), gap]
     assert beside_a_gap(healthy("bf16").multiply("gradients", 2))[:2] == [("gradient-scale", "failure"), gap]
+
+
+@pytest.mark.parametrize(("module", "lead"), [("head", "precision-loss"), ("body", "kernel-mismatch")])
+def test_a_loss_gap_goes_before_a_mismatch_of_its_own_module(module, lead):
+    compared = Modules(step=1, modules=[Compared(name=module, type="Distances", compiled=False, output=0.2)])
+    assert beside_a_gap(healthy("bf16").with_probes(compared))[0] == (lead, "failure")
 
 
 def test_a_loss_gap_goes_before_a_curve_unless_that_departs_in_fp32_too():

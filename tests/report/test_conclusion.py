@@ -119,3 +119,9 @@ def test_the_page_opens_on_the_verdict_the_command_the_steps_and_the_checks(pars
     assert root.all("h1")[0].text == verdict
     scope = [x.text for x in root.all("table", "scope")[0].all("td")]
     assert scope == [PASSED.command, "40", "the loss curve, the loss gap", "loss scaling"]
+
+
+@pytest.mark.parametrize(("steps", "tracked"), [("1 to 40", False), ("30 to 40", True)])
+def test_a_loss_whose_band_judged_no_step_is_not_said_to_have_tracked_fp32(steps, tracked):
+    case = replace(PASSED, not_checked=[NotChecked(f"loss at steps {steps}", "its band is too wide")])
+    assert ("tracked fp32" in sentence(case)) == tracked
