@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from convcheck.errors import ConvcheckError
+from convcheck.core.errors import ConvcheckError
 from convcheck.trace.calls import log, log_scale
 
 if TYPE_CHECKING:
-    from convcheck.api.refreshing import refresh
-    from convcheck.api.running import run
-    from convcheck.findings import Finding
-    from convcheck.results import CaseResult, Results, SuiteResult
+    from convcheck.api.refresh import refresh
+    from convcheck.api.run import run
+    from convcheck.core.findings import Finding
+    from convcheck.core.results import CaseResult, Results, SuiteResult
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,10 +30,10 @@ __all__ = [
 
 # Imported on first use: a watched program imports this package in an environment that has none of its dependencies.
 _LAZY = {
-    "run": "api.running",
-    "refresh": "api.refreshing",
-    "Finding": "findings",
-    **dict.fromkeys(("CaseResult", "Results", "SuiteResult"), "results"),
+    "run": "api.run",
+    "refresh": "api.refresh",
+    "Finding": "core.findings",
+    **dict.fromkeys(("CaseResult", "Results", "SuiteResult"), "core.results"),
 }
 
 if not TYPE_CHECKING:

@@ -15,14 +15,14 @@ import pytest
 
 from convcheck.api import output
 from convcheck.baseline import store
-from convcheck.ci_commands import defused
-from convcheck.errors import ConvcheckError
+from convcheck.core.ci_commands import defused
+from convcheck.core.errors import ConvcheckError
+from convcheck.core.results import CaseResult
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine, Placement, opened
 from convcheck.judge.placement import why_it_cannot_run
 from convcheck.judge.verdict import judge
 from convcheck.report import text
-from convcheck.results import CaseResult
 from convcheck.suite.load import load
 from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case

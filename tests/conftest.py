@@ -14,13 +14,13 @@ import psutil
 import pytest
 from hypothesis import Phase, settings
 
-from convcheck import nvidia_smi
-from convcheck.execute.hardware import detect
-from convcheck.formats import TWIN_FORMATS, band_format
+from convcheck.core import nvidia_smi
+from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Placement, opened
 from convcheck.judge.record import record
 from convcheck.judge.verdict import judge
+from convcheck.runner.hardware import detect
 from convcheck.suite.load import load
 
 pytest_plugins = ["pytester"]
@@ -113,7 +113,7 @@ def stand_in():
             patch.setenv(name, str(REPOSITORY / "tests" / "cuda_stand_in"), prepend=os.pathsep)
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         # Unlike CUDA, it can be set up after a fork. That spares each of a hundred runs the import of torch.
-        patch.setattr("convcheck.execute.local._survives_a_fork", lambda gpus: True)
+        patch.setattr("convcheck.runner.local._survives_a_fork", lambda gpus: True)
         patch.setattr("convcheck.judge.jobs._PRELOADED", ["after_fork", "torchvision", "convcheck.train.loop"])
         nvidia_smi.ask.cache_clear()
         yield

@@ -20,10 +20,10 @@ from convcheck.baseline.bands import spreads
 from convcheck.baseline.build import without_tensors
 from convcheck.baseline.early import sampled
 from convcheck.baseline.model import Baseline
-from convcheck.causes import CAUSES
-from convcheck.facts.evidence import Evidence, Rerun
-from convcheck.findings import NotChecked, Suspect
-from convcheck.formats import FORMATS, TWIN_FORMATS
+from convcheck.core.causes import CAUSES
+from convcheck.core.findings import NotChecked, Suspect
+from convcheck.core.formats import FORMATS, TWIN_FORMATS
+from convcheck.judge.evidence import Evidence, Rerun
 from convcheck.trace import events
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import signals_of

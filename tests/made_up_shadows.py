@@ -2,7 +2,7 @@
 
 from made_up import evidence, healthy, rerun
 
-from convcheck.facts.evidence import Purpose
+from convcheck.judge.evidence import Purpose
 from convcheck.trace.shadow_events import Deviation, LossInFp32, LostChange, Place, RoundingCost
 
 BF16 = 2.0**-8

@@ -12,7 +12,7 @@ from benchmarks.format_cost import labels
 from benchmarks.format_cost.labels import Program
 from benchmarks.format_cost.plain_runs import PlainRuns
 from benchmarks.format_cost.scoring import Score, markdown
-from convcheck.api import checking
+from convcheck.api import check as checking
 from convcheck.judge.machine import Placement
 
 STEPS = 40

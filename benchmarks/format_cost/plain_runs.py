@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.format_cost.labels import Program
 from benchmarks.format_cost.train import build, pretrain, train
-from convcheck.numerics.kernels import Kernels
+from convcheck.observe.numerics.kernels import Kernels
 
 SEEDS = (0, 1, 2)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.gpu import parts, results
 from benchmarks.gpu.parts import Outcome, Setting
-from convcheck.errors import UsageError
-from convcheck.execute.hardware import detect
+from convcheck.core.errors import UsageError
+from convcheck.runner.hardware import detect
 
 PARTS = {
     "rn50_short": parts.rn50_short,

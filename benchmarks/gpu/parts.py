@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from convcheck.core.results import Results
 from convcheck.report import text
 from convcheck.report.markdown import escaped
 from convcheck.report.writing import read_results
-from convcheck.results import Results
 
 ROOT = Path(__file__).parents[2]
 STEP_TARGET, MEMORY_TARGET = 1.05, 1.5

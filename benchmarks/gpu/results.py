@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from convcheck import nvidia_smi
 from convcheck.baseline.build import commit_of
-from convcheck.errors import UsageError
-from convcheck.execute.hardware import Hardware
-from convcheck.files import write_whole
+from convcheck.core import nvidia_smi
+from convcheck.core.errors import UsageError
+from convcheck.core.files import write_whole
+from convcheck.runner.hardware import Hardware
 
 _TITLE = "# python -m benchmarks.gpu\n"
 

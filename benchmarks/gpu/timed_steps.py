@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 import torchvision
 
-from convcheck.numerics import tf32
-from convcheck.numerics.determinism import make_repeatable
+from convcheck.observe.numerics import tf32
+from convcheck.observe.numerics.determinism import make_repeatable
 from convcheck.observe.start import start
 from convcheck.trace.watch import RUN_VARIABLE, ProbePlan, Watch
 

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.speed.measure import ROUNDS, Ratio, median
-from convcheck.execute import launch
-from convcheck.execute.job import Job
-from convcheck.execute.local import LocalExecutor
+from convcheck.runner import launch
+from convcheck.runner.job import Job
+from convcheck.runner.local import LocalExecutor
 from convcheck.sandbox.level import Level
 from convcheck.sandbox.policy import SANDBOX_VARIABLE
 from convcheck.trace.watch import ProbePlan, Watch

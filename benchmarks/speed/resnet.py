@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.measure import ROUNDS, Ratio, convcheck, cost_of, median
-from convcheck.execute.hardware import detect
-from convcheck.execute.job import Job
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Placement, opened
 from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.runner.hardware import detect
+from convcheck.runner.job import Job
 from convcheck.suite.load import load
 from convcheck.suite.locate import load_all
 from convcheck.trace.reader import read_run

@@ -13,9 +13,9 @@ from importlib import metadata
 from pathlib import Path
 
 import convcheck
-from convcheck import nvidia_smi
-from convcheck.execute.hardware import Gpu, default_jobs, detect
-from convcheck.formats import FORMATS, PRECISIONS
+from convcheck.core import nvidia_smi
+from convcheck.core.formats import FORMATS, PRECISIONS
+from convcheck.runner.hardware import Gpu, default_jobs, detect
 from convcheck.sandbox import level
 
 
@@ -31,7 +31,7 @@ _TORCH = """
 import torch, torchvision
 assert torch.__version__ >= "2.11", f"torch {torch.__version__} is older than 2.11"
 print(f"{torch.__version__}, torchvision {torchvision.__version__}, CUDA {torch.version.cuda or 'not built in'}")
-from convcheck.numerics import private
+from convcheck.observe.numerics import private
 print("; ".join(private.losses()))
 print(torch.backends.cpu.get_cpu_capability())
 d = torch.distributed

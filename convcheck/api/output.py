@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from convcheck.errors import UsageError
-from convcheck.files import locked
+from convcheck.core.errors import UsageError
+from convcheck.core.files import locked
 from convcheck.report.names import set_reports_aside
 from convcheck.trace.folder import holds_a_run, remove_run
 

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import convcheck
 from convcheck.api import output
-from convcheck.api.remembering import History
+from convcheck.api.history import History
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
-from convcheck.errors import BaselineError, ConvcheckError, own_fault
+from convcheck.core.errors import BaselineError, ConvcheckError, own_fault
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.machine import Machine
@@ -26,7 +27,6 @@ from convcheck.judge.progress import Progress
 from convcheck.judge.runs import Cancelled
 from convcheck.judge.verdict import judge, unjudged
 from convcheck.report.writing import write_reports
-from convcheck.results import CaseResult, Results, SuiteResult
 from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.baseline.model import Baseline, Spread
-from convcheck.formats import FORMATS, band_format
+from convcheck.core.formats import FORMATS, band_format
 from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, RATIO, UPDATE, Series, Signal, Signals
 
 ALARM = 12.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from convcheck.baseline.bands import ALARM, Band
 from convcheck.baseline.model import Baseline, Sampled
-from convcheck.formats import FORMATS, band_format
+from convcheck.core.formats import FORMATS, band_format
 from convcheck.trace.early import Samples, samples_of, turn
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT_TURN, TRAVEL, TURNS, UPDATE_TURN, Series, Signal, Signals

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from convcheck.formats import TWIN_FORMATS, band_format
+from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal, Signals
 

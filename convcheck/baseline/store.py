@@ -15,8 +15,8 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from convcheck.baseline.model import Baseline, Sampled, Spread
-from convcheck.errors import BaselineError
-from convcheck.secrets import same_value
+from convcheck.core.errors import BaselineError
+from convcheck.core.secrets import same_value
 from convcheck.suite.model import Suite, current_form, without_secrets
 from convcheck.trace.events import Model, ProbeEvent, Step
 from convcheck.trace.reader import Trace

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import typer
 
-from convcheck.ci_commands import defused
 from convcheck.cli import run
 from convcheck.cli.app import app
-from convcheck.errors import ConvcheckError, ConvcheckWarning, Exit
+from convcheck.core.ci_commands import defused
+from convcheck.core.errors import ConvcheckError, ConvcheckWarning, Exit
+from convcheck.core.secrets import Secrets
 from convcheck.report import matplotlib_import
-from convcheck.secrets import Secrets
 
 # `git bisect run` skips a commit on 125, and stops on 128 and above.
 _FOR_BISECT = {Exit.USAGE: 125, Exit.UNJUDGED: 125, Exit.NOTHING_RAN: 125}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from convcheck.cli import options
-from convcheck.errors import BaselineError, Exit, RefreshRefused, first_that_applies
+from convcheck.core.errors import BaselineError, Exit, RefreshRefused, first_that_applies
 
 if TYPE_CHECKING:
     from convcheck.baseline.change import Change
@@ -28,7 +28,7 @@ def refresh(
     address: options.Address = None,
 ) -> None:
     """Record the reference and its twins, show old against new, and replace the baseline."""
-    from convcheck.api import refreshing
+    from convcheck.api import refresh as refreshing
     from convcheck.cli.live import Live
     from convcheck.report import screen
 

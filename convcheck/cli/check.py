@@ -27,7 +27,7 @@ def check(
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
     """Judge your training command against itself in fp32, with no suite and no edit."""
-    from convcheck.api import checking
+    from convcheck.api import check as checking
     from convcheck.cli.live import Live
     from convcheck.judge.machine import Placement
     from convcheck.report import screen, terminal, writing

@@ -26,7 +26,7 @@ def compare(
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
     """Judge the logs of finished runs, of any framework, by themselves or against references."""
-    from convcheck.api import comparing
+    from convcheck.api import compare as comparing
     from convcheck.logs.curves import Choice
     from convcheck.report import screen, terminal, writing
 

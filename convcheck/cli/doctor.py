@@ -2,7 +2,7 @@
 
 import typer
 
-from convcheck.errors import Exit
+from convcheck.core.errors import Exit
 
 
 def doctor() -> None:

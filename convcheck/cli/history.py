@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from convcheck.errors import Exit, UsageError
+from convcheck.core.errors import Exit, UsageError
 
 
 def history(
@@ -18,7 +18,7 @@ def history(
     ] = False,
 ) -> None:
     """Show each case's outcome, band used, step time and peak memory over the nights."""
-    from convcheck.files import locked, write_whole
+    from convcheck.core.files import locked, write_whole
     from convcheck.history.records import has_later_than, read_all
     from convcheck.report import names, nights, screen
 

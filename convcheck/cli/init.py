@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from convcheck.cli import options
-from convcheck.errors import UsageError
+from convcheck.core.errors import UsageError
 
 
 def init(
@@ -24,7 +24,9 @@ def init(
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
     """Watch your training command for a few steps, and write a suite for it."""
-    from convcheck.api import output, sighting, starting
+    from convcheck.api import first_look as sighting
+    from convcheck.api import init as starting
+    from convcheck.api import output
     from convcheck.cli.live import Live
     from convcheck.judge.machine import Placement, opened
     from convcheck.report import screen

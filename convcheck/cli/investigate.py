@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from convcheck.cli import options
-from convcheck.errors import Exit, UsageError
-from convcheck.formats import FORMATS
+from convcheck.core.errors import Exit, UsageError
+from convcheck.core.formats import FORMATS
 
 if TYPE_CHECKING:
     from convcheck.baseline.model import Baseline
+    from convcheck.core.results import CaseResult
     from convcheck.judge.jobs import Jobs
-    from convcheck.results import CaseResult
     from convcheck.suite.schema import Case
     from convcheck.suite.switches import Switch
 
@@ -77,7 +77,7 @@ def explain(
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
     """Find the smallest set of a failing case's differences from the reference that still fails."""
-    from convcheck.api import explaining
+    from convcheck.api import explain as explaining
     from convcheck.report import screen, text
     from convcheck.suite.switches import switches
 
@@ -117,7 +117,7 @@ def audit(
 
     It audits the first fp16 case, or else the first bf16 case; -k picks another.
     """
-    from convcheck.api import auditing
+    from convcheck.api import audit as auditing
     from convcheck.report import screen, text
 
     console = screen.console()

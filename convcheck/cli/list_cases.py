@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from convcheck.cli import options
-from convcheck.errors import BaselineError, Exit
+from convcheck.core.errors import BaselineError, Exit
 
 
 def list_cases(
@@ -17,9 +17,9 @@ def list_cases(
 ) -> None:
     """List the cases, and which of them can run here."""
     from convcheck.baseline import store
-    from convcheck.execute.hardware import detect
     from convcheck.judge.placement import ranks_of, why_it_cannot_run
     from convcheck.report import screen
+    from convcheck.runner.hardware import detect
     from convcheck.suite.locate import bundled_folder, bundled_names, load_all
     from convcheck.suite.select import select
 

@@ -12,11 +12,11 @@ from types import TracebackType
 from rich import progress as bars
 from rich.console import Console
 
-from convcheck.findings import Finding
+from convcheck.core.findings import Finding
+from convcheck.core.results import CaseResult
 from convcheck.judge.progress import Progress
 from convcheck.report import text
 from convcheck.report.screen import STYLES, say
-from convcheck.results import CaseResult
 from convcheck.trace.writer import trace_file
 
 _QUIET_SECONDS = 15

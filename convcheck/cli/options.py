@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from convcheck.api import output
-from convcheck.errors import UsageError
-from convcheck.formats import MAX_LOSS_GAP
+from convcheck.core.errors import UsageError
+from convcheck.core.formats import MAX_LOSS_GAP
 
 if TYPE_CHECKING:
-    from convcheck.api.sighting import Program
+    from convcheck.api.first_look import Program
 
 Suites = Annotated[
     list[str], Argument(metavar="SUITE...", help="Suite files, folders of them, or names of bundled suites.")
@@ -66,7 +66,7 @@ def program(command: list[str], verb: str, writable: list[str] | None, timeout: 
     """The program to check, and its command line with secrets hidden."""
     from pydantic import ValidationError
 
-    from convcheck.api.sighting import Program
+    from convcheck.api.first_look import Program
     from convcheck.suite.schema import Process
 
     words, shown = _command_words(command, verb)
@@ -95,7 +95,7 @@ def max_loss_gap(text: str | None) -> float | None:
 
 def _command_words(command: list[str], verb: str) -> tuple[list[str], str]:
     """Its words, though it was quoted as one; and the line with its secrets hidden."""
-    from convcheck.secrets import Secrets
+    from convcheck.core.secrets import Secrets
     from convcheck.suite.values import split_command
 
     is_quoted = len(command) == 1 and not os.path.exists(command[0])

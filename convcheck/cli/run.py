@@ -9,7 +9,7 @@ import typer
 
 from convcheck.api import output
 from convcheck.cli import options
-from convcheck.errors import Exit, UsageError
+from convcheck.core.errors import Exit, UsageError
 from convcheck.report.names import refuse_strangers
 
 
@@ -37,7 +37,7 @@ def run(
     ] = None,
 ) -> None:
     """Run suites, and judge each case against its fp32 baseline."""
-    from convcheck.api import running
+    from convcheck.api import run as running
     from convcheck.cli.live import Live
     from convcheck.report import screen
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from convcheck.facts.environment import changes
 from convcheck.history.records import Entry, Record
+from convcheck.trace.environment import changes
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pydantic import AwareDatetime, FiniteFloat, TypeAdapter, ValidationError
 
-from convcheck.errors import ConvcheckWarning, UsageError
-from convcheck.files import write_whole
-from convcheck.results import Outcome
+from convcheck.core.errors import ConvcheckWarning, UsageError
+from convcheck.core.files import write_whole
+from convcheck.core.results import Outcome
 
 FORMAT = 1
 _NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}\.json")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from convcheck.facts.evidence import Evidence
-from convcheck.findings import NotChecked
+from convcheck.core.findings import NotChecked
+from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Headroom, Modules
 from convcheck.trace.shadow_events import Fp8, Shadowed
 from convcheck.trace.signals import GRADIENT, LOSS, METRIC, UPDATE

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from convcheck.causes import FIRST_FROM_BANDS, rank, traits
-from convcheck.checks import (
+from convcheck.core.causes import FIRST_FROM_BANDS, rank, traits
+from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found
+from convcheck.judge.checks import (
     accumulation,
     buffers,
     clipping,
@@ -38,13 +39,12 @@ from convcheck.checks import (
     underflow,
     updates,
 )
-from convcheck.facts.batches import compare
-from convcheck.facts.compiler import miscompiled_step
-from convcheck.facts.environment import changes
-from convcheck.facts.evidence import Evidence
-from convcheck.facts.loss_gap import differs_in_fp32
-from convcheck.facts.parting import Phase, parting
-from convcheck.findings import Finding, NotChecked, Suspect, Verdicts, found
+from convcheck.judge.evidence import Evidence
+from convcheck.judge.facts.batches import compare
+from convcheck.judge.facts.compiler import miscompiled_step
+from convcheck.judge.facts.loss_gap import differs_in_fp32
+from convcheck.judge.facts.parting import Phase, parting
+from convcheck.trace.environment import changes
 
 _RESUME_SHOWS_WITHIN = 5
 """Steps. Lost state shows at once in what is checked exactly, and within a few steps in the bands."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from convcheck.findings import Finding, found, more, some
+from convcheck.core.findings import Finding, found, more, some
 from convcheck.judge.runs import Run
 
 _LIMITS = (

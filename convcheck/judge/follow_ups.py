@@ -6,18 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from convcheck.causes import traits
-from convcheck.errors import RunError
-from convcheck.facts.divergence import failing_step
-from convcheck.facts.evidence import Evidence, Purpose, Rerun
-from convcheck.facts.final_loss import Ending, losses_of, worse_endings
-from convcheck.facts.non_finite import non_finite, origin_of
-from convcheck.facts.precision import is_really_fp32
-from convcheck.facts.replay_plan import replay_plan
-from convcheck.facts.skips import hopeless_skips
-from convcheck.formats import FORMATS, band_format
+from convcheck.core.causes import traits
+from convcheck.core.errors import RunError
+from convcheck.core.formats import FORMATS, band_format
 from convcheck.judge import record
 from convcheck.judge.diagnosis import FROM_ROUNDING, Diagnosis, diagnose
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
+from convcheck.judge.facts.divergence import failing_step
+from convcheck.judge.facts.final_loss import Ending, losses_of, worse_endings
+from convcheck.judge.facts.non_finite import non_finite, origin_of
+from convcheck.judge.facts.precision import is_really_fp32
+from convcheck.judge.facts.replay_plan import replay_plan
+from convcheck.judge.facts.skips import hopeless_skips
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from statistics import median
 
 from convcheck.baseline import learning
-from convcheck.facts.evidence import Evidence
-from convcheck.findings import Finding, found, percent, some
-from convcheck.formats import FORMATS
+from convcheck.core.findings import Finding, found, percent, some
+from convcheck.core.formats import FORMATS
+from convcheck.judge.evidence import Evidence
 from convcheck.trace.reader import Trace
 
 _SHORT_STAGE = 10

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from convcheck.causes import traits
-from convcheck.checks import data, mode, scale_factor, start
-from convcheck.facts.batches import compare
-from convcheck.facts.evidence import Evidence
-from convcheck.findings import Finding, Suspect
+from convcheck.core.causes import traits
+from convcheck.core.findings import Finding, Suspect
+from convcheck.judge.checks import data, mode, scale_factor, start
+from convcheck.judge.evidence import Evidence
+from convcheck.judge.facts.batches import compare
 from convcheck.trace.signals import LOSS
 
 # For each cause that costs the bands, the check that finds its first step.

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from convcheck.errors import RunError
-from convcheck.execute.job import Job
+from convcheck.core.errors import RunError
 from convcheck.judge.files import ACROSS_NODES, PYTHON_ONLY, file_warnings
 from convcheck.judge.machine import Machine
 from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
 from convcheck.judge.progress import Progress
 from convcheck.judge.runs import Run
+from convcheck.runner.job import Job
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.training import Training

@@ -13,7 +13,7 @@ _OF_A_STACK = 8
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _TRAINER = f"{_PACKAGE}train{os.sep}"
 """In a built-in case it is the program, so its frames stay."""
-_FORK_SERVER = f"{_PACKAGE}execute{os.sep}"
+_FORK_SERVER = f"{_PACKAGE}runner{os.sep}"
 _LIBRARY = re.compile(rf"-packages/|/lib/python3|^<|^{re.escape(_PACKAGE)}")
 _RANK = re.compile(r"^\[rank\d+\]: ")
 _VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w+/view(?=/)""")

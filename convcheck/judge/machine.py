@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from convcheck.errors import ConvcheckWarning, UsageError
-from convcheck.execute.hardware import Hardware, default_jobs, detect
-from convcheck.execute.job import Executor
-from convcheck.execute.local import LocalExecutor
-from convcheck.execute.sharing import SharingExecutor
+from convcheck.core.errors import ConvcheckWarning, UsageError
 from convcheck.judge.runs import Runs
+from convcheck.runner.hardware import Hardware, default_jobs, detect
+from convcheck.runner.job import Executor
+from convcheck.runner.local import LocalExecutor
+from convcheck.runner.sharing import SharingExecutor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -84,7 +84,7 @@ def opened(placement: Placement, tell: Callable[[str], None] | None = None) -> I
     executor: Executor
     guards_python_only = False
     if placement.executor == "ray":
-        from convcheck.execute.cluster import connect
+        from convcheck.runner.ray import connect
 
         executor = cluster = connect(placement.address, placement.device, placement.jobs)
         hardware = cluster.hardware

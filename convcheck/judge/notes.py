@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from convcheck.baseline.comparison import Comparison
-from convcheck.facts import fp16_range
-from convcheck.facts.difference import final_weights
-from convcheck.facts.evidence import Evidence, Purpose
-from convcheck.facts.final_loss import worse_endings
-from convcheck.facts.headroom import safe_scales
-from convcheck.findings import module_text, percent, scale_text, some
-from convcheck.formats import FORMATS
-from convcheck.results import Note
+from convcheck.core.findings import module_text, percent, scale_text, some
+from convcheck.core.formats import FORMATS
+from convcheck.core.results import Note
+from convcheck.judge.evidence import Evidence, Purpose
+from convcheck.judge.facts import fp16_range
+from convcheck.judge.facts.difference import final_weights
+from convcheck.judge.facts.final_loss import worse_endings
+from convcheck.judge.facts.headroom import safe_scales
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import Trace

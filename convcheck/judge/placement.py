@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from convcheck.execute.hardware import Hardware
-from convcheck.formats import FORMATS
+from convcheck.core.formats import FORMATS
+from convcheck.runner.hardware import Hardware
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from convcheck.findings import Finding
-    from convcheck.results import CaseResult
+    from convcheck.core.findings import Finding
+    from convcheck.core.results import CaseResult
 
 
 class Progress:

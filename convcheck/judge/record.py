@@ -13,17 +13,17 @@ from convcheck.baseline.build import build
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import dumps, loads
-from convcheck.checks import ranks
-from convcheck.errors import RefreshRefused, RunError
-from convcheck.facts import precision
-from convcheck.facts.difference import first_difference
-from convcheck.facts.divergence import blow_up_step
-from convcheck.facts.evidence import Evidence
-from convcheck.facts.flaws import flaws_of
-from convcheck.facts.layout import unreadable_layout
-from convcheck.facts.non_finite import non_finite
-from convcheck.findings import Finding
-from convcheck.formats import TWIN_FORMATS, band_format
+from convcheck.core.errors import RefreshRefused, RunError
+from convcheck.core.findings import Finding
+from convcheck.core.formats import TWIN_FORMATS, band_format
+from convcheck.judge.checks import ranks
+from convcheck.judge.evidence import Evidence
+from convcheck.judge.facts import precision
+from convcheck.judge.facts.difference import first_difference
+from convcheck.judge.facts.divergence import blow_up_step
+from convcheck.judge.facts.flaws import flaws_of
+from convcheck.judge.facts.layout import unreadable_layout
+from convcheck.judge.facts.non_finite import non_finite
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.run_errors import end_of_log, problem
 from convcheck.judge.runs import Run

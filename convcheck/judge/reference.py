@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from convcheck.causes import traits
-from convcheck.errors import RunError
-from convcheck.facts.environment import changes
-from convcheck.facts.evidence import Evidence
-from convcheck.findings import Finding
+from convcheck.core.causes import traits
+from convcheck.core.errors import RunError
+from convcheck.core.findings import Finding
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
+from convcheck.judge.evidence import Evidence
 from convcheck.judge.follow_ups import Confirming, followed_up
 from convcheck.judge.jobs import AS_IT_IS
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
+from convcheck.trace.environment import changes
 from convcheck.trace.events import Opaque
 from convcheck.trace.signals import LOSS
 

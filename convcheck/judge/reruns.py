@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from convcheck.baseline.model import Baseline
-from convcheck.errors import RunError
-from convcheck.facts.alignment import aligned
-from convcheck.facts.evidence import Evidence, Purpose, Rerun
-from convcheck.facts.replay_plan import replay_plan
-from convcheck.formats import band_format
+from convcheck.core.errors import RunError
+from convcheck.core.formats import band_format
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
+from convcheck.judge.facts.alignment import aligned
+from convcheck.judge.facts.replay_plan import replay_plan
 from convcheck.judge.intent import with_intent_checked
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.run_errors import problem

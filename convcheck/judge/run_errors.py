@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import signal
 
-from convcheck.ci_commands import defused
-from convcheck.execute.job import log_file
-from convcheck.findings import some
+from convcheck.core.ci_commands import defused
+from convcheck.core.findings import some
 from convcheck.judge.files import file_problem
 from convcheck.judge.log_excerpt import excerpt
 from convcheck.judge.runs import Run
+from convcheck.runner.job import log_file
 from convcheck.trace.folder import FAULT
 
 _LOG_BYTES = 65536

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from convcheck.execute.job import Ending, Executor, Job
+from convcheck.runner.job import Ending, Executor, Job
 from convcheck.trace.reader import Trace, read_run
 
 

@@ -9,12 +9,12 @@ import contextlib
 import threading
 from dataclasses import replace
 
-from convcheck.causes import traits
-from convcheck.errors import RunError
-from convcheck.facts.layout import unreadable_layout
-from convcheck.findings import Finding
-from convcheck.formats import FORMATS
+from convcheck.core.causes import traits
+from convcheck.core.errors import RunError
+from convcheck.core.findings import Finding
+from convcheck.core.formats import FORMATS
 from convcheck.judge.diagnosis import Tier, diagnose
+from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.runs import Run
 from convcheck.trace.folder import STOP

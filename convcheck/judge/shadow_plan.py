@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from convcheck.formats import FORMATS
+from convcheck.core.formats import FORMATS
 from convcheck.judge.jobs import Variation
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Evaluation, Lasting

@@ -9,18 +9,20 @@ from pathlib import Path
 
 from convcheck.baseline.build import build
 from convcheck.baseline.model import Baseline
-from convcheck.causes import traits
-from convcheck.checks.precision import LEAST_SHARE
-from convcheck.errors import RunError
-from convcheck.facts import fp16_range, precision
-from convcheck.facts.evidence import Evidence, Purpose
-from convcheck.facts.layout import unreadable_layout
-from convcheck.facts.loss_gap import loss_gaps
-from convcheck.findings import Finding, NotChecked, found, some
-from convcheck.formats import band_format
+from convcheck.core.causes import traits
+from convcheck.core.errors import RunError
+from convcheck.core.findings import Finding, NotChecked, found, some
+from convcheck.core.formats import band_format
+from convcheck.core.results import CaseResult, Note
+from convcheck.core.secrets import Secrets
 from convcheck.judge import inconclusive
+from convcheck.judge.checks.precision import LEAST_SHARE
 from convcheck.judge.coverage import checks_that_ran
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
+from convcheck.judge.evidence import Evidence, Purpose
+from convcheck.judge.facts import fp16_range, precision
+from convcheck.judge.facts.layout import unreadable_layout
+from convcheck.judge.facts.loss_gap import loss_gaps
 from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up
 from convcheck.judge.intent import steps_with_unseen_targets
@@ -34,8 +36,6 @@ from convcheck.judge.reruns import Reruns
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
 from convcheck.judge.settling import SETTLING_STEPS, run_until_settled, settled
-from convcheck.results import CaseResult, Note
-from convcheck.secrets import Secrets
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 from convcheck.trace.folder import FAULT

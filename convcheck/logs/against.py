@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 from scipy.special import stdtrit
 
-from convcheck.findings import Finding, percent
+from convcheck.core.findings import Finding, percent
 from convcheck.logs.model import Curve, Unreadable
 from convcheck.logs.saying import at
 from convcheck.logs.shape import final_stretch, noise

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from convcheck.findings import Finding, percent, scale_text
+from convcheck.core.findings import Finding, percent, scale_text
 from convcheck.logs import names, rises
 from convcheck.logs.model import Curve, Log
 from convcheck.logs.saying import FIND_IT, at

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from convcheck.findings import some
+from convcheck.core.findings import some
 from convcheck.logs import names
 from convcheck.logs.model import Column, Curve, Log, Table, Unreadable
 from convcheck.trace.signals import Series

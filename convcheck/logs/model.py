@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from convcheck.errors import UsageError
-from convcheck.findings import step_text
+from convcheck.core.errors import UsageError
+from convcheck.core.findings import step_text
 from convcheck.trace.signals import Series
 
 

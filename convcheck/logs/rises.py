@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.findings import Finding
+from convcheck.core.findings import Finding
 from convcheck.logs.saying import FIND_IT, at
 from convcheck.logs.shape import LASTING, Levels, final_stretch, noise
 from convcheck.trace.signals import Series

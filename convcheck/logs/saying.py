@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from convcheck.findings import Finding, Severity, found
+from convcheck.core.findings import Finding, Severity, found
 from convcheck.logs.model import Curve
 
 FIND_IT = "To find the cause, run `convcheck check` on the training command, from a checkpoint before that."

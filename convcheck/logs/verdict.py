@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from convcheck.findings import Finding, NotChecked
+from convcheck.core.findings import Finding, NotChecked
+from convcheck.core.results import CaseResult, Note
 from convcheck.logs import alone, names
 from convcheck.logs.against import Banded, banded
 from convcheck.logs.model import Curve, Log, Unreadable
 from convcheck.logs.saying import at
-from convcheck.results import CaseResult, Note
 
 # At one step, the more exact cause leads.
 _ORDER = (

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from convcheck.numerics.operators import is_dense
 from convcheck.observe.measure import later
 from convcheck.observe.nested import leaves
+from convcheck.observe.numerics.operators import is_dense
 from convcheck.observe.sketch import sketch
 from convcheck.observe.targets import Target
 from convcheck.trace.events import Inputs

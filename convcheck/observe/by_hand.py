@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from convcheck.numerics import private
-from convcheck.numerics.blame import Probing, ours
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward, Listener
 from convcheck.observe.nested import leaves
+from convcheck.observe.numerics import private
+from convcheck.observe.numerics.blame import Probing, ours
 from convcheck.observe.operator_tap import OperatorTap
 from convcheck.observe.shadow.call import is_plain
 from convcheck.observe.trained import Adapter, Trained

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from convcheck.numerics.blame import Probing, ours
-from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe import sightings
+from convcheck.observe.numerics.blame import Probing, ours
+from convcheck.observe.numerics.uncompiled import uncompiled
 from convcheck.observe.shards import Part, Unreadable, part_of
 from convcheck.observe.trained import Adapter, Trained, held_tensors
 from convcheck.observe.wrapping import around

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from convcheck import nvidia_smi
-from convcheck.numerics import private
+from convcheck.core import nvidia_smi
 from convcheck.observe import process
+from convcheck.observe.numerics import private
 from convcheck.trace.gpu_memory import GpuMemory
 from convcheck.trace.usage import Usage
 

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from convcheck.numerics import private
-from convcheck.numerics.blame import Probing, ours, theirs
-from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe import process, sightings, tracker
 from convcheck.observe.deepspeed import Engines
 from convcheck.observe.listener import Listener
 from convcheck.observe.measure import norms
+from convcheck.observe.numerics import private
+from convcheck.observe.numerics.blame import Probing, ours, theirs
+from convcheck.observe.numerics.uncompiled import uncompiled
 from convcheck.observe.observer import Observer
 from convcheck.observe.shards import local
 from convcheck.observe.source import running_call

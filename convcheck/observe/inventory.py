@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import HALF
 from convcheck.observe import environment
 from convcheck.observe.measure import coarsest_holding, later
 from convcheck.observe.models import depends_on_mode, dotted, find_roots, named_modules
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.shards import Unreadable, local, part_of, whole_shape
 from convcheck.observe.sketch import sketch_of_part
 from convcheck.observe.subclasses import quantised_as, values_of

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from convcheck.numerics import private
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import HALF
 from convcheck.observe.nested import leaves, map_leaves
+from convcheck.observe.numerics import private
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.shards import local
 from convcheck.observe.subclasses import inner_tensors
 

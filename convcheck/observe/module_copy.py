@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch.utils import _python_dispatch
 
-from convcheck.numerics.generators import Generators
-from convcheck.numerics.memory import is_out_of_memory
-from convcheck.numerics.tf32 import coarse_fp32_allowed, exact_fp32
 from convcheck.observe.measure import later, relative_error
 from convcheck.observe.models import wrapped_attribute
 from convcheck.observe.nested import leaves, map_tensors
+from convcheck.observe.numerics.generators import Generators
+from convcheck.observe.numerics.memory import is_out_of_memory
+from convcheck.observe.numerics.tf32 import coarse_fp32_allowed, exact_fp32
 from convcheck.observe.purity import is_pure
 from convcheck.trace.events import Compared
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import HALF
 from convcheck.observe.models import module_names
 from convcheck.observe.nested import leaves, map_leaves, map_tensors
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.source import called_by_observer, running_lines
 from convcheck.observe.subclasses import is_tracing
 from convcheck.trace.events import Origin

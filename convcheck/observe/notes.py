@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from convcheck.numerics import private
-from convcheck.numerics.attention import Attended
-from convcheck.numerics.blame import Probing
-from convcheck.numerics.determinism import pin_convolution_algorithms
-from convcheck.numerics.kernels import Kernels
 from convcheck.observe.environment import compiled_graphs
+from convcheck.observe.numerics import private
+from convcheck.observe.numerics.attention import Attended
+from convcheck.observe.numerics.blame import Probing
+from convcheck.observe.numerics.determinism import pin_convolution_algorithms
+from convcheck.observe.numerics.kernels import Kernels
 
 
 class Notes:

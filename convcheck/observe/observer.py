@@ -20,8 +20,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.numerics.blame import Probing, ours
-from convcheck.numerics.kernels import Kernels
 from convcheck.observe import environment, interventions, probes, process, sightings, tracker
 from convcheck.observe.by_hand import ByHand
 from convcheck.observe.forward import Forward
@@ -31,6 +29,8 @@ from convcheck.observe.inventory import group_settings
 from convcheck.observe.listener import Backward, Listener, Update
 from convcheck.observe.models import module_names
 from convcheck.observe.notes import Notes
+from convcheck.observe.numerics.blame import Probing, ours
+from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.optimizers import Optimizers, TrackedOptimizer
 from convcheck.observe.pending import Pending
 from convcheck.observe.recomputation import Recomputation

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from convcheck.numerics.blame import Probing, ours, theirs
-from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe.measure import digest
+from convcheck.observe.numerics.blame import Probing, ours, theirs
+from convcheck.observe.numerics.uncompiled import uncompiled
 
 Hear = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 """Gets the overload and its arguments, before it runs, in whichever thread calls it."""

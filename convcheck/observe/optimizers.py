@@ -11,8 +11,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import HALF
 from convcheck.observe import environment
 from convcheck.observe.inventory import Inventory, group_settings
 from convcheck.observe.measure import (
@@ -28,6 +26,8 @@ from convcheck.observe.measure import (
     spacings,
 )
 from convcheck.observe.nested import leaves
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.shards import local, model_parallel_ranks
 from convcheck.observe.sketch import direction
 from convcheck.observe.subclasses import holds_its_values

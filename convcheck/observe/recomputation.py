@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from convcheck.numerics.operators import is_dense
 from convcheck.observe.measure import stacked
+from convcheck.observe.numerics.operators import is_dense
 
 
 class Recomputation:

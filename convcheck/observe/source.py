@@ -11,16 +11,16 @@ from types import FrameType
 
 import torch
 
-from convcheck.numerics.blame import theirs
+from convcheck.observe.numerics.blame import theirs
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, view_in
 from convcheck.trace.events import Call
 
 _PACKAGE = Path(__file__).parent.parent
 # The built-in trainer is a program like any other.
-_OURS = (_PACKAGE / "observe", _PACKAGE / "numerics", _PACKAGE / "execute")
+_OURS = (_PACKAGE / "observe", _PACKAGE / "runner")
 _NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], *_OURS)), "<frozen")
 _ENGINE = torch.autograd.graph.__file__
-_NUMERICS = f"{_PACKAGE / 'numerics'}{os.sep}"
+_NUMERICS = f"{_PACKAGE / 'observe/numerics'}{os.sep}"
 _TORCH, _OBSERVER, _SHADOW = (
     f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "observe/shadow")
 )
@@ -55,12 +55,13 @@ def called_by_observer(own_frames: int = 0) -> bool:
     while frame and frame.f_code.co_filename.startswith((_TORCH, _SHADOW)):
         frame = frame.f_back
     # The observer passes the program's calls on through numerics/blame.py.
-    return frame is not None and frame.f_code.co_filename.startswith(_OBSERVER)
+    file = frame.f_code.co_filename if frame else ""
+    return file.startswith(_OBSERVER) and not file.startswith(_NUMERICS)
 
 
 def is_observers(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return file.startswith((_OBSERVER, _NUMERICS)) and frame.f_code is not theirs.__code__
+    return file.startswith(_OBSERVER) and frame.f_code is not theirs.__code__
 
 
 def file_and_line(file: str, line: int) -> str:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from convcheck.numerics import private, tf32
-from convcheck.numerics.blame import ours
-from convcheck.numerics.determinism import make_repeatable
-from convcheck.numerics.kernels import Kernels
-from convcheck.numerics.memory import reuse_freed_memory
-from convcheck.numerics.twins import Twin
 from convcheck.observe import hooks
+from convcheck.observe.numerics import private, tf32
+from convcheck.observe.numerics.blame import ours
+from convcheck.observe.numerics.determinism import make_repeatable
+from convcheck.observe.numerics.kernels import Kernels
+from convcheck.observe.numerics.memory import reuse_freed_memory
+from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.observer import Observer
 from convcheck.trace import calls
 from convcheck.trace.watch import RUN_VARIABLE, Numerics, Watch

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.numerics.kernels import dtype_name
+from convcheck.observe.numerics.kernels import dtype_name
 
 _DECODERS = (
     lambda x: x.dequantize(),

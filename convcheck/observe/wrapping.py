@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from convcheck.numerics.blame import ours, theirs
-from convcheck.numerics.uncompiled import uncompiled
+from convcheck.observe.numerics.blame import ours, theirs
+from convcheck.observe.numerics.uncompiled import uncompiled
 
 
 def around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:

@@ -12,12 +12,12 @@ from convcheck.baseline.bands import ALARM, DRIFT_ALARM, DRIFT_STEPS, Band, band
 from convcheck.baseline.change import Change
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.baseline.early import early_signals, stored_samples
-from convcheck.facts.evidence import Evidence, Purpose
-from convcheck.facts.headroom import safe_scales
-from convcheck.findings import scale_text, some
-from convcheck.formats import band_format
+from convcheck.core.findings import scale_text, some
+from convcheck.core.formats import band_format
+from convcheck.core.results import CaseResult
+from convcheck.judge.evidence import Evidence, Purpose
+from convcheck.judge.facts.headroom import safe_scales
 from convcheck.report import text
-from convcheck.results import CaseResult
 from convcheck.trace.early import samples_of
 from convcheck.trace.events import Headroom
 from convcheck.trace.merge import merged

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from convcheck.causes import traits
-from convcheck.findings import estimate_text, percent
-from convcheck.formats import FORMATS
-from convcheck.results import CaseResult
+from convcheck.core.causes import traits
+from convcheck.core.findings import estimate_text, percent
+from convcheck.core.formats import FORMATS
+from convcheck.core.results import CaseResult
 
 
 def sentence(case: CaseResult) -> str:

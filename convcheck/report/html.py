@@ -10,15 +10,15 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from convcheck.errors import Exit
-from convcheck.facts.environment import PROVENANCE, changes
-from convcheck.facts.evidence import Evidence
-from convcheck.findings import some
+from convcheck.core.errors import Exit
+from convcheck.core.findings import some
+from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
+from convcheck.judge.evidence import Evidence
 from convcheck.report import charts, conclusion, log_charts, matplotlib_import, svg, text
 from convcheck.report.layers import layer_map
 from convcheck.report.lines import lines_that_lose_most
 from convcheck.report.stored import Stored
-from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
+from convcheck.trace.environment import PROVENANCE, changes
 
 MOST_PLOTTED = 200
 MOST_PLOT_BYTES = 8 * 2**20

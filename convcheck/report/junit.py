@@ -7,9 +7,9 @@ from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from convcheck.ci_commands import defused
+from convcheck.core.ci_commands import defused
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import names, text
-from convcheck.results import CaseResult, Results, SuiteResult
 
 _VERDICTS = {"failed": Failure, "error": Error, "skipped": Skipped}
 

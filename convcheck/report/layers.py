@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcheck.facts.evidence import Evidence
+from convcheck.judge.evidence import Evidence
 from convcheck.report import text
 from convcheck.report.charts import reference_of, shares
 from convcheck.report.thinning import starts

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from convcheck.facts.evidence import Evidence
-from convcheck.facts.shadow import deviations, is_explained, sink_text
-from convcheck.findings import percent
+from convcheck.core.findings import percent
+from convcheck.judge.evidence import Evidence
+from convcheck.judge.facts.shadow import deviations, is_explained, sink_text
 from convcheck.trace.shadow_events import Deviation, LostChange, Place
 
 MOST_LINES = 8

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from convcheck.core.results import CaseResult
 from convcheck.logs.plotted import Plotted
 from convcheck.report import text
 from convcheck.report.charts import Chart, Key, Span
-from convcheck.results import CaseResult
 from convcheck.trace.signals import Signal
 
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 
 from convcheck.baseline.change import Change
+from convcheck.core.results import Results
 from convcheck.report import conclusion, text
-from convcheck.results import Results
 
 MOST_BYTES = 1_000_000  # GitHub drops a job summary of over 1 MiB
 _CUT = "\nThe rest does not fit here. It is in report.html.\n"

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from convcheck.errors import UsageError
+from convcheck.core.errors import UsageError
 
 RESULTS, JUNIT, SUMMARY, PAGE = REPORTS = ("results.json", "junit.xml", "summary.md", "report.html")
 PLOT, HISTORY = "plot.png", "history.html"

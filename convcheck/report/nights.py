@@ -11,7 +11,7 @@ import numpy as np
 from markupsafe import Markup
 from rich.console import Console
 
-from convcheck.errors import Exit
+from convcheck.core.errors import Exit
 from convcheck.history.course import Course, Night, courses, what_changed
 from convcheck.history.records import Entry, Record
 from convcheck.history.trends import memory_text, seconds_text, warnings_on

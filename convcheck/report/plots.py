@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from convcheck.baseline.change import Change
-from convcheck.facts.evidence import Evidence
+from convcheck.core.results import CaseResult, SuiteResult
+from convcheck.judge.evidence import Evidence
 from convcheck.report import charts, log_charts, matplotlib_import, text
-from convcheck.results import CaseResult, SuiteResult
 from convcheck.trace.signals import GRADIENT, LOSS, UPDATE
 
 

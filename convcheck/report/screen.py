@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from convcheck.ci_commands import defused
+from convcheck.core.ci_commands import defused
 from convcheck.report import text
 
 STYLES = {"passed": "green", "failed": "red", "error": "magenta", "skipped": "yellow"}

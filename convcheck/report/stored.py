@@ -7,14 +7,14 @@ from pathlib import Path
 from convcheck.baseline import store
 from convcheck.baseline.build import with_twins
 from convcheck.baseline.model import Baseline
-from convcheck.errors import ConvcheckError
-from convcheck.facts.alignment import aligned
-from convcheck.facts.evidence import Evidence, Purpose, Rerun
-from convcheck.formats import band_format
+from convcheck.core.errors import ConvcheckError
+from convcheck.core.formats import band_format
+from convcheck.core.results import CaseResult, SuiteResult
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
+from convcheck.judge.facts.alignment import aligned
 from convcheck.logs import plotted
 from convcheck.report import log_charts
 from convcheck.report.charts import Chart
-from convcheck.results import CaseResult, SuiteResult
 from convcheck.trace.reader import read_run
 
 

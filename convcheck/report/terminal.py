@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rich.console import Console
 
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import charts, conclusion, names, sparkline, text
 from convcheck.report.screen import STYLES, say, table
 from convcheck.report.stored import Stored
-from convcheck.results import CaseResult, Results, SuiteResult
 from convcheck.trace.signals import LOSS
 
 

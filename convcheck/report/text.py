@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from convcheck.causes import traits
-from convcheck.findings import Finding, some, step_text
+from convcheck.core.causes import traits
+from convcheck.core.findings import Finding, some, step_text
+from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
 from convcheck.report import conclusion
-from convcheck.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 # What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

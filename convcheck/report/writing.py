@@ -11,11 +11,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from convcheck.errors import UsageError
-from convcheck.files import write_whole
+from convcheck.core.errors import UsageError
+from convcheck.core.files import write_whole
+from convcheck.core.results import FORMAT, CaseResult, NoteKind, Results, SuiteResult
 from convcheck.report import html, junit, markdown, names, plots
 from convcheck.report.stored import Stored
-from convcheck.results import FORMAT, CaseResult, NoteKind, Results, SuiteResult
 
 
 def write_reports(results: Results, out: Path, final: bool = True, unwritten: Sequence[str] = ()) -> Results:

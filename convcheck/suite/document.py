@@ -12,7 +12,7 @@ from typing import Any
 
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from convcheck.errors import SuiteError
+from convcheck.core.errors import SuiteError
 from convcheck.suite.syntax import MOST_DEPTH, Malformed, parse
 from convcheck.suite.values import Unquoted, shown
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from convcheck.errors import SuiteError
+from convcheck.core.errors import SuiteError
 from convcheck.suite.load import load
 from convcheck.suite.model import Suite
 from convcheck.suite.values import suggestion

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from convcheck.secrets import Secrets, masked, masked_arguments, masked_command
+from convcheck.core.secrets import Secrets, masked, masked_arguments, masked_command
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.schema import Case, SuiteFile
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from convcheck.formats import FORMATS
+from convcheck.core.formats import FORMATS
 from convcheck.suite.recipe import DATA, Recipe
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.values import suggestion

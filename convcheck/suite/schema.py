@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from convcheck.causes import CAUSES, INTENDABLE
-from convcheck.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS
+from convcheck.core.causes import CAUSES, INTENDABLE
+from convcheck.core.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.values import (
     NOTHING,

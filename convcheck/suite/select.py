@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from convcheck.errors import UsageError
+from convcheck.core.errors import UsageError
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 

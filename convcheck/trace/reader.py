@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from convcheck.errors import RunError
+from convcheck.core.errors import RunError
 from convcheck.trace import events
 from convcheck.trace.events import Event, Model, ProbeEvent, Refusal, Step, Tensor
 from convcheck.trace.writer import FORMAT

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from convcheck.formats import HALF_DTYPES
+from convcheck.core.formats import HALF_DTYPES
 from convcheck.suite.schema import Options
 from convcheck.suite.values import suggestion
 from convcheck.train import xla

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.formats import FORMATS, PRECISIONS
+from convcheck.core.formats import FORMATS, PRECISIONS
 
 # TF32 is no dtype: its tensors are fp32.
 DTYPES = {name: getattr(torch, FORMATS[FORMATS[name].within or name].dtype, torch.float32) for name in PRECISIONS}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from convcheck.baseline import bands
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
-from convcheck.formats import FORMATS
+from convcheck.core.formats import FORMATS
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, LOSS, METRIC
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from convcheck.baseline import store
 from convcheck.baseline.bands import bands_of
-from convcheck.errors import BaselineError
+from convcheck.core.errors import BaselineError
 from convcheck.suite.locate import bundled_names, load_all
 from convcheck.trace.reader import read_run
 from convcheck.trace.signals import signals_of

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from convcheck.api.checking import Request, steps_for
-from convcheck.api.sighting import forceable
+from convcheck.api.check import Request, steps_for
+from convcheck.api.first_look import forceable
 from convcheck.cli import options
-from convcheck.errors import UsageError
+from convcheck.core.errors import UsageError
 from convcheck.suite.load import load
 
 

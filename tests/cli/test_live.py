@@ -5,8 +5,8 @@ import io
 from rich.console import Console
 
 from convcheck.cli import live
-from convcheck.findings import found
-from convcheck.results import CaseResult
+from convcheck.core.findings import found
+from convcheck.core.results import CaseResult
 
 
 def listening(monkeypatch, **options):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from convcheck.errors import Exit, first_that_applies
+from convcheck.core.errors import Exit, first_that_applies
 
 CASES = {
     "good": {"command": "python mlp.py fp16", "precision": "fp16"},

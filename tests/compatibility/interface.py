@@ -6,9 +6,9 @@ import inspect
 import typer.main
 
 import convcheck
-from convcheck.causes import CAUSES
 from convcheck.cli.app import app
-from convcheck.errors import Exit
+from convcheck.core.causes import CAUSES
+from convcheck.core.errors import Exit
 from convcheck.suite.schema import SuiteFile
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import convcheck
-from convcheck.facts.difference import first_difference
+from convcheck.judge.facts.difference import first_difference
 from convcheck.judge.run_errors import problem
 from convcheck.report import text
 
@@ -67,7 +67,7 @@ def test_an_rnn_under_bf16_autocast_is_said_to_run_in_fp16(judge):
 MASKS = """
 import torch
 from torch.nn import functional
-from convcheck.numerics.kernels import Kernels
+from convcheck.observe.numerics.kernels import Kernels
 
 def drawn(operator, inputs):
     torch.manual_seed(0)
@@ -113,7 +113,7 @@ def test_rnns_and_their_cells_agree_with_the_cpus():
     assert python(
         "import copy, torch\n"
         "from torch import nn\n"
-        "from convcheck.numerics.kernels import Kernels\n"
+        "from convcheck.observe.numerics.kernels import Kernels\n"
         "kernels = Kernels(native_half=False, twin=None, forbid_tf32=True)\n"
         "def results(module, x):\n"
         "    output = module(x)\n"
@@ -179,7 +179,7 @@ def test_fp32_has_no_tf32_and_tf32_is_a_precision_of_its_own(smoke_suite, tmp_pa
 def test_further_seeds_draw_other_numbers_however_the_program_seeds():
     draws = python(
         "import torch\n"
-        "from convcheck.numerics.determinism import make_repeatable\n"
+        "from convcheck.observe.numerics.determinism import make_repeatable\n"
         "for seed in (0, 1):\n"
         "    make_repeatable(seed, True)\n"
         "    for set_seed in (torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all):\n"

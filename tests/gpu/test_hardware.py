@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from convcheck.execute import hardware
+from convcheck.runner import hardware
 
 
 @pytest.mark.parametrize(("error", "asked"), [(None, ["torch", "jax"]), ("no kernel image", ["torch"])])

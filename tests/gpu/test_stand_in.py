@@ -8,12 +8,12 @@ import sys
 import pytest
 
 import convcheck
-from convcheck.errors import ConvcheckWarning, UsageError
-from convcheck.execute.hardware import detect
-from convcheck.facts.difference import first_difference
+from convcheck.core.errors import ConvcheckWarning, UsageError
+from convcheck.judge.facts.difference import first_difference
 from convcheck.judge.jobs import Variation
 from convcheck.judge.placement import why_it_cannot_run
 from convcheck.judge.run_errors import problem
+from convcheck.runner.hardware import detect
 from convcheck.suite.locate import load_all
 from convcheck.trace.events import Modules, Unprobed
 from convcheck.trace.gpu_memory import GpuMemory

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from convcheck.errors import ConvcheckWarning, Exit
+from convcheck.core.errors import ConvcheckWarning, Exit
 from convcheck.history import records
 from convcheck.history.course import courses
 from convcheck.history.records import Entry, Record

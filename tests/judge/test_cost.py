@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from convcheck.errors import ConvcheckWarning
+from convcheck.core.errors import ConvcheckWarning
 from convcheck.judge.record import formats_of
 from convcheck.trace.reader import read_run
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from made_up import evidence, healthy
 
-from convcheck.findings import NotChecked
+from convcheck.core.findings import NotChecked
 from convcheck.judge.coverage import checks_that_ran
 
 

@@ -5,10 +5,10 @@ import pytest
 from made_up import INPUTS, RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
 from made_up_shadows import deviation, lost_change, with_gap
 
-from convcheck import checks
-from convcheck.facts.evidence import Purpose
-from convcheck.findings import found
+from convcheck.core.findings import found
+from convcheck.judge import checks
 from convcheck.judge.diagnosis import CHECKS, WITHOUT_BANDS, diagnose, ordered
+from convcheck.judge.evidence import Purpose
 from convcheck.trace.events import Compared, Inputs, Modules
 
 
@@ -33,7 +33,7 @@ def at_another_rate(run, since=1):
 def test_every_check_is_listed_and_has_a_test_file(repository):
     names = {module.name for module in pkgutil.iter_modules(checks.__path__)}
     assert {check.__module__.rpartition(".")[2] for check, _ in CHECKS} == names
-    untested = {name for name in names if not (repository / "tests" / "checks" / f"test_{name}.py").exists()}
+    untested = {name for name in names if not (repository / "tests" / "judge" / "checks" / f"test_{name}.py").exists()}
     assert untested == set()
 
 

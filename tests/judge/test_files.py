@@ -2,10 +2,10 @@
 
 from containers import forbidding
 
-from convcheck.execute.job import Ending, Job
 from convcheck.judge.files import file_warnings
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
+from convcheck.runner.job import Ending, Job
 from convcheck.sandbox.changes import Changes
 from convcheck.trace.watch import Watch
 

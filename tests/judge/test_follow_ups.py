@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 from made_up import away, evidence, healthy, rerun
 
-from convcheck.facts.evidence import Purpose
 from convcheck.judge import follow_ups
+from convcheck.judge.evidence import Purpose
 from convcheck.judge.follow_ups import FOLLOW_UPS, FollowUp, Standing, followed_up
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Unprobed

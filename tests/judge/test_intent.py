@@ -2,7 +2,7 @@
 
 from made_up import evidence, healthy
 
-from convcheck.causes import CAUSES, traits
+from convcheck.core.causes import CAUSES, traits
 from convcheck.judge import intent
 from convcheck.trace.events import Inputs
 

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from convcheck.execute import preloaded
 from convcheck.judge.log_excerpt import excerpt
+from convcheck.runner import preloaded
 
 
 def stack(*files):

@@ -3,7 +3,7 @@
 import pytest
 
 from convcheck.baseline.model import Baseline
-from convcheck.facts.evidence import Evidence
+from convcheck.judge.evidence import Evidence
 from convcheck.judge.reference import _other_attention_masks, _own_attention_masks
 from convcheck.trace.events import Opaque, Step
 from convcheck.trace.reader import Trace

@@ -1,7 +1,7 @@
 import pytest
 
-from convcheck.execute.hardware import Gpu, Hardware
 from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
+from convcheck.runner.hardware import Gpu, Hardware
 
 V100, H100 = Gpu("0", "V100", 7), Gpu("0", "H100", 9)
 

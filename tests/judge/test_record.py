@@ -2,7 +2,7 @@
 
 import pytest
 
-from convcheck.errors import RefreshRefused, RunError
+from convcheck.core.errors import RefreshRefused, RunError
 from convcheck.judge.record import record
 
 UNFIT = [

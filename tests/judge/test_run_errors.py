@@ -4,9 +4,9 @@ import textwrap
 
 import pytest
 
-from convcheck.execute.job import Ending, Job, log_file
 from convcheck.judge.run_errors import problem
 from convcheck.judge.runs import Run
+from convcheck.runner.job import Ending, Job, log_file
 from convcheck.trace.watch import Watch
 
 ENDINGS = [

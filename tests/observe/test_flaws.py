@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from convcheck.errors import ConvcheckWarning, RefreshRefused
-from convcheck.facts.flaws import flaws_of
+from convcheck.core.errors import ConvcheckWarning, RefreshRefused
+from convcheck.judge.facts.flaws import flaws_of
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.run_errors import problem
 from convcheck.trace.events import Unprobed

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from convcheck.errors import SuiteError
-from convcheck.facts.difference import final_weights
+from convcheck.core.errors import SuiteError
+from convcheck.judge.facts.difference import final_weights
 from convcheck.judge.run_errors import problem
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from convcheck.facts.precision import what_ran
+from convcheck.judge.facts.precision import what_ran
 from convcheck.judge.jobs import Variation
 from convcheck.judge.run_errors import problem
 

@@ -7,8 +7,8 @@ import torch
 from made_up import evidence, healthy, rerun
 from torch import nn
 
-from convcheck.facts.evidence import Purpose
-from convcheck.facts.loss_gap import loss_gaps
+from convcheck.judge.evidence import Purpose
+from convcheck.judge.facts.loss_gap import loss_gaps
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.run_errors import problem
 from convcheck.observe.shadow import store

@@ -6,7 +6,7 @@ import re
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.checks import shadow, updates
+from convcheck.judge.checks import shadow, updates
 from convcheck.judge.jobs import Variation
 from convcheck.judge.run_errors import problem
 from convcheck.judge.shadow_plan import shadow_variation

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 import convcheck
 from convcheck.baseline.model import Baseline, Spread
-from convcheck.facts.evidence import Evidence
-from convcheck.files import locked
-from convcheck.findings import Finding, NotChecked
-from convcheck.formats import TWIN_FORMATS
+from convcheck.core.files import locked
+from convcheck.core.findings import Finding, NotChecked
+from convcheck.core.formats import TWIN_FORMATS
+from convcheck.core.results import OUTCOMES, CaseResult, Note, NoteKind, Results, SuiteResult
+from convcheck.judge.evidence import Evidence
 from convcheck.report.writing import read_results
-from convcheck.results import OUTCOMES, CaseResult, Note, NoteKind, Results, SuiteResult
 from convcheck.suite.locate import load_all
 from convcheck.trace.events import Step
 from convcheck.trace.reader import Trace

@@ -6,11 +6,11 @@ import pytest
 
 from convcheck.baseline.change import Change
 from convcheck.baseline.model import Spread
-from convcheck.findings import Finding
+from convcheck.core.findings import Finding
+from convcheck.core.results import CaseResult
 from convcheck.report import charts
 from convcheck.report.stored import Stored
 from convcheck.report.writing import read_results
-from convcheck.results import CaseResult
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import read_run
 from convcheck.trace.signals import LOSS

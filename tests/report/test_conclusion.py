@@ -5,11 +5,11 @@ import pytest
 from junitparser import JUnitXml
 from rich.console import Console
 
-from convcheck.findings import NotChecked, found
+from convcheck.core.findings import NotChecked, found
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import html, junit, markdown, terminal
 from convcheck.report.conclusion import sentence
 from convcheck.report.stored import Stored
-from convcheck.results import CaseResult, Results, SuiteResult
 
 PASSED = CaseResult(
     "c",

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from convcheck.baseline.bands import Band
 from convcheck.baseline.comparison import Comparison
+from convcheck.core.results import CaseResult
 from convcheck.report import charts, thinning, ticks
 from convcheck.report.drawing import draw
-from convcheck.results import CaseResult
 from convcheck.trace.signals import LOSS
 
 

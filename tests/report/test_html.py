@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_shadows import deviation
 
-from convcheck.findings import NotChecked, found
+from convcheck.core.findings import NotChecked, found
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import html, text
 from convcheck.report.stored import Stored
-from convcheck.results import CaseResult, Results, SuiteResult
 
 PASSED = CaseResult("c", "passed", folder="c")
 TAGS = "html head meta title style body header main footer section nav details summary div span p pre code a b i"

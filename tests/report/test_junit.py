@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.ci_commands import defused
+from convcheck.core.ci_commands import defused
 from convcheck.report import junit, text
 from convcheck.report.writing import read_results
 

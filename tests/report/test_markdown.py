@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from convcheck.baseline.change import Change
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import markdown, text
-from convcheck.results import CaseResult, Results, SuiteResult
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 OURS = {"heading", "paragraph", "table", "thead", "tbody", "tr", "th", "td", "inline", "fence"}

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from convcheck.baseline.change import Change
+from convcheck.core.results import CaseResult, SuiteResult
 from convcheck.report import lettering, plots
-from convcheck.results import CaseResult, SuiteResult
 
 pytestmark = pytest.mark.filterwarnings("error")
 BLUE, RED = (0x1C, 0x5F, 0xD0), (0xB8, 0x28, 0x1F)

@@ -1,9 +1,9 @@
 import math
 from dataclasses import replace
 
-from convcheck.facts.evidence import Purpose, Rerun
+from convcheck.core.results import CaseResult
+from convcheck.judge.evidence import Purpose, Rerun
 from convcheck.report import charts, sparkline
-from convcheck.results import CaseResult
 
 
 def lines(evidence):

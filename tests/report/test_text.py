@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.findings import Finding, found
+from convcheck.core.findings import Finding, found
+from convcheck.core.results import CaseResult, Note, SuiteResult
 from convcheck.report import text
-from convcheck.results import CaseResult, Note, SuiteResult
 
 
 @settings(derandomize=True, deadline=None)

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.errors import Exit, UsageError
+from convcheck.core.errors import Exit, UsageError
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import markdown, names, plots
 from convcheck.report.writing import append_job_summary, as_json, read_results, write_reports
-from convcheck.results import CaseResult, Results, SuiteResult
 
 PASSED = Results([SuiteResult("s", "s.yaml", [CaseResult("c", "passed")])])
 

@@ -33,8 +33,8 @@ KERNEL_GUARDED = ("everything", "no_mounts", "no_interception")
 DRIVER = """
 import dataclasses, json, sys
 from pathlib import Path
-from convcheck.execute.job import Job, Watch
-from convcheck.execute.local import LocalExecutor
+from convcheck.runner.job import Job, Watch
+from convcheck.runner.local import LocalExecutor
 from containers import forbidding
 forbidden, command, cwd, out, writable = json.loads(sys.argv[1])
 forbidding(*forbidden)()
@@ -281,7 +281,7 @@ def identity(user):
 
 def python_for(user):
     for python in (sys.executable, "/usr/bin/python3"):
-        trial = ["env", f"PYTHONPATH={IMPORT_PATH}", python, "-c", "import convcheck.execute.local"]
+        trial = ["env", f"PYTHONPATH={IMPORT_PATH}", python, "-c", "import convcheck.runner.local"]
         if not user or subprocess.run(trial, capture_output=True, cwd="/", **identity(user)).returncode == 0:
             return python
     pytest.skip("no other user may run this Python, or read this checkout")

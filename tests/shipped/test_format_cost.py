@@ -8,7 +8,7 @@ from benchmarks.format_cost import labels
 from benchmarks.format_cost.scoring import Score, totals
 from benchmarks.format_cost.train import build, train
 from convcheck import CaseResult
-from convcheck.findings import found
+from convcheck.core.findings import found
 
 
 def program(first, fp32, mixed):

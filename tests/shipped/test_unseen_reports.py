@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.unseen.scoring import Score, targets
 from convcheck import CaseResult
-from convcheck.causes import CAUSES
-from convcheck.findings import found
+from convcheck.core.causes import CAUSES
+from convcheck.core.findings import found
 from convcheck.suite.locate import load_all
 
 

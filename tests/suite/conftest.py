@@ -1,6 +1,6 @@
 import pytest
 
-from convcheck.errors import SuiteError
+from convcheck.core.errors import SuiteError
 from convcheck.suite.load import load
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from convcheck.errors import SuiteError
+from convcheck.core.errors import SuiteError
 from convcheck.suite.document import MOST_BYTES, MOST_PROBLEMS, read
 
 quick = settings(

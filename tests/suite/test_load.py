@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from convcheck.errors import SuiteError
+from convcheck.core.errors import SuiteError
 from convcheck.suite.recipe import Recipe
 from convcheck.suite.schema import Case, Options, Plant, Reference, SuiteFile
 from convcheck.suite.training import Training

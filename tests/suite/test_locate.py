@@ -1,6 +1,6 @@
 import pytest
 
-from convcheck.errors import SuiteError
+from convcheck.core.errors import SuiteError
 from convcheck.suite.locate import bundled_names, load_all
 
 SUITE = "steps: 10\nrecipe:\ncases: [{name: a}]\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from convcheck.causes import INTENDABLE
+from convcheck.core.causes import INTENDABLE
 from convcheck.suite import document, schema, syntax
 from convcheck.suite.json_schema import json_schema
 

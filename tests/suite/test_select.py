@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from convcheck.errors import UsageError
+from convcheck.core.errors import UsageError
 from convcheck.suite.select import select
 
 quick = settings(

@@ -1,6 +1,6 @@
 import pytest
 
-from convcheck.errors import RunError
+from convcheck.core.errors import RunError
 from convcheck.trace import writer
 from convcheck.trace.reader import read_trace
 

@@ -6,7 +6,7 @@ import math
 import pytest
 from PIL import Image
 
-from convcheck.facts.difference import first_difference
+from convcheck.judge.facts.difference import first_difference
 from convcheck.judge.run_errors import problem
 
 SMALL = {"image_size": 8, "batch_size": 16, "eval_samples": 16}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache, partial
 
-from convcheck.errors import UsageError
+from convcheck.core.errors import UsageError
 from convcheck.logs import names
 from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells

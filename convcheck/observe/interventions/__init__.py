@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from convcheck.formats import FORMATS
-from convcheck.numerics.kernels import Kernels
+from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.interventions.eager import Eager
 from convcheck.observe.interventions.forced_amp import ForcedAutocast
@@ -13,6 +12,7 @@ from convcheck.observe.interventions.fp8_twin import Fp8Twin
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
 from convcheck.observe.interventions.twin_weights import CompiledTwin, Fp32Twin, WeightsOnGrid
+from convcheck.observe.numerics.kernels import Kernels
 from convcheck.trace.watch import Watch
 
 

@@ -6,8 +6,8 @@ import importlib
 import inspect
 from typing import Any
 
-from convcheck.numerics.blame import theirs
 from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.numerics.blame import theirs
 from convcheck.observe.wrapping import around
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.formats import FORMATS
-from convcheck.numerics.blame import ours, theirs
-from convcheck.numerics.operators import HALF
-from convcheck.numerics.uncompiled import uncompiled
+from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.nested import leaves, map_tensors
+from convcheck.observe.numerics.blame import ours, theirs
+from convcheck.observe.numerics.operators import HALF
+from convcheck.observe.numerics.uncompiled import uncompiled
 
 
 class _Outermost(threading.local):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.numerics.blame import theirs
-from convcheck.numerics.operators import HALF
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
 from convcheck.observe.models import find_roots
 from convcheck.observe.nested import leaves, map_tensors
+from convcheck.observe.numerics.blame import theirs
+from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.source import is_observers
 from convcheck.observe.wrapping import around
 

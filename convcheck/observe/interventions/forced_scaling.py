@@ -14,11 +14,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from convcheck.numerics.blame import Probing
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.interventions.skipping import Skipping
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.measure import stacked
+from convcheck.observe.numerics.blame import Probing
 from convcheck.observe.pending import Pending
 from convcheck.observe.shards import is_dtensor, local
 from convcheck.observe.trained import held_tensors

@@ -7,9 +7,9 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from convcheck.numerics.twins import Twin
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.models import module_names
+from convcheck.observe.numerics.twins import Twin
 from convcheck.trace.watch import Fp8Module
 
 

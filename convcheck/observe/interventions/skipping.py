@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from convcheck.numerics.blame import ours, theirs
-from convcheck.numerics.uncompiled import uncompiled
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
+from convcheck.observe.numerics.blame import ours, theirs
+from convcheck.observe.numerics.uncompiled import uncompiled
 from convcheck.observe.trained import Adapter, held_tensors
 
 

@@ -9,10 +9,10 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from convcheck.formats import FORMATS
-from convcheck.numerics.twins import Twin
+from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
+from convcheck.observe.numerics.twins import Twin
 
 
 class CompiledTwin(Intervention):

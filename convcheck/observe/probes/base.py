@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from convcheck.errors import own_fault
-from convcheck.numerics import private
-from convcheck.numerics.blame import Probing
-from convcheck.numerics.generators import generators_kept
-from convcheck.numerics.memory import is_out_of_memory
+from convcheck.core.errors import own_fault
 from convcheck.observe.listener import Listener
+from convcheck.observe.numerics import private
+from convcheck.observe.numerics.blame import Probing
+from convcheck.observe.numerics.generators import generators_kept
+from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.trace.events import Event, Unprobed
 from convcheck.trace.watch import Watch
 

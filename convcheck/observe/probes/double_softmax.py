@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from convcheck.numerics import private
 from convcheck.observe.listener import Backward
+from convcheck.observe.numerics import private
 from convcheck.observe.operator_tap import OperatorTap
 from convcheck.observe.probes.base import Emit, NeedsRerun, Probe
 from convcheck.observe.source import running_lines

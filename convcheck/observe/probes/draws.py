@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from convcheck.numerics.generators import Generators
 from convcheck.observe.listener import Backward
+from convcheck.observe.numerics.generators import Generators
 from convcheck.observe.probes.base import Probe
 from convcheck.trace.events import Random
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.formats import SCALED, Format
+from convcheck.core.formats import SCALED, Format
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward
 from convcheck.observe.measure import norm, stacked

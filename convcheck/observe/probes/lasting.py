@@ -10,12 +10,12 @@ from weakref import ref
 import torch
 from torch import nn
 
-from convcheck.formats import HALF_DTYPES
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import HALF
+from convcheck.core.formats import HALF_DTYPES
 from convcheck.observe.listener import Update
 from convcheck.observe.measure import coarsest_holding
 from convcheck.observe.models import dotted
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shadow.call import is_float
 from convcheck.observe.shards import local

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.numerics.generators import Generators
-from convcheck.numerics.memory import is_out_of_memory
 from convcheck.observe import module_copy
 from convcheck.observe.listener import Backward
 from convcheck.observe.models import module_names
 from convcheck.observe.nested import leaves
+from convcheck.observe.numerics.generators import Generators
+from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.purity import is_pure
 from convcheck.observe.shards import is_distributed

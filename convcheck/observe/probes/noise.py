@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.numerics import private
-from convcheck.numerics.blame import Probing
 from convcheck.observe.environment import rank_and_world
 from convcheck.observe.listener import Backward
 from convcheck.observe.nested import leaves
+from convcheck.observe.numerics import private
+from convcheck.observe.numerics.blame import Probing
 from convcheck.observe.operator_tap import OperatorTap, generator_state
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.source import running_lines

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from convcheck.numerics.kernels import dtype_name
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward
+from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.trace.events import Opaque
 from convcheck.trace.watch import Watch

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from convcheck.numerics.blame import Probing
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.measure import norm, norms
 from convcheck.observe.models import parameter_names
+from convcheck.observe.numerics.blame import Probing
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shadow.call import is_plain
 from convcheck.observe.shadow.lost_changes import lost_changes

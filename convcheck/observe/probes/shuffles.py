@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.utils.data import Sampler
 
-from convcheck.numerics import private
-from convcheck.numerics.blame import Probing
 from convcheck.observe.listener import Backward
+from convcheck.observe.numerics import private
+from convcheck.observe.numerics.blame import Probing
 from convcheck.observe.operator_tap import OperatorTap, generator_state
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.source import running_lines

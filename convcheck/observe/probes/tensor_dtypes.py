@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from convcheck.numerics.kernels import dtype_name
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward
+from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.probes.base import Probe
 
 

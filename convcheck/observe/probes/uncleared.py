@@ -13,10 +13,10 @@ from typing import Any, Literal
 import torch
 from torch.optim import Optimizer
 
-from convcheck.numerics.blame import Probing
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.measure import fetch, stacked
 from convcheck.observe.models import parameter_names
+from convcheck.observe.numerics.blame import Probing
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shards import local
 from convcheck.observe.source import running_lines

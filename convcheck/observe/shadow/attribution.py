@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from convcheck.numerics.blame import Probing
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import OPERATORS
+from convcheck.observe.numerics.blame import Probing
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import OPERATORS
 from convcheck.observe.shadow.call import NARROW, Call, Finish, Pick, as_real, is_plain
 from convcheck.observe.shadow.errors import distance
 from convcheck.observe.shadow.sites import Site, Sites

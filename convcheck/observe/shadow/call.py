@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.formats import FP8_MANTISSA_BITS
-from convcheck.numerics.operators import HALF, is_dense, operator_of
+from convcheck.core.formats import FP8_MANTISSA_BITS
 from convcheck.observe.nested import leaves, map_leaves
+from convcheck.observe.numerics.operators import HALF, is_dense, operator_of
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 FP8 = tuple(getattr(torch, name) for name in FP8_MANTISSA_BITS)

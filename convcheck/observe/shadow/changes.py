@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from convcheck.numerics.operators import HALF, operator_of
 from convcheck.observe.measure import norm
+from convcheck.observe.numerics.operators import HALF, operator_of
 from convcheck.observe.shadow.call import Call, is_float, is_plain
 from convcheck.observe.shadow.sites import Site, Sites
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from convcheck.formats import FORMATS, name_of
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import HALF
+from convcheck.core.formats import FORMATS, name_of
 from convcheck.observe.measure import norm
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.shadow.sites import Site
 from convcheck.observe.shadow.store import Blame, Shadow
 from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS

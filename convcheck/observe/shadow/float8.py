@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from convcheck.numerics.kernels import dtype_name
-from convcheck.numerics.operators import operator_of
 from convcheck.observe.measure import norm, relative_error
 from convcheck.observe.nested import leaves
+from convcheck.observe.numerics.kernels import dtype_name
+from convcheck.observe.numerics.operators import operator_of
 from convcheck.observe.shadow.call import FP8, Call, Finish, is_plain
 from convcheck.observe.shadow.sites import Site, Sites
 from convcheck.trace.shadow_events import Fp8, Fp8Operand

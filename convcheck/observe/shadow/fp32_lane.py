@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from convcheck.numerics.generators import generators_kept
-from convcheck.numerics.operators import operator_of
-from convcheck.numerics.tf32 import exact_fp32
+from convcheck.observe.numerics.generators import generators_kept
+from convcheck.observe.numerics.operators import operator_of
+from convcheck.observe.numerics.tf32 import exact_fp32
 from convcheck.observe.shadow.attribution import Attribution
 from convcheck.observe.shadow.call import NARROW, Call, Finish, Pick, as_real, is_plain, widened
 from convcheck.observe.shadow.sites import Sites

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import torch
 
-from convcheck.numerics.kernels import dtype_name
 from convcheck.observe.listener import Update
 from convcheck.observe.models import dotted, find_roots, named_modules
+from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.shadow.call import is_plain
 from convcheck.observe.shadow.changes import Changes
 from convcheck.observe.shadow.sites import Sites

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from convcheck.numerics.blame import Probing, theirs
-from convcheck.numerics.kernels import counted_as
-from convcheck.numerics.memory import is_out_of_memory, overwritten_at_once
+from convcheck.observe.numerics.blame import Probing, theirs
+from convcheck.observe.numerics.kernels import counted_as
+from convcheck.observe.numerics.memory import is_out_of_memory, overwritten_at_once
 from convcheck.observe.shadow.call import Call, Finish
 from convcheck.observe.shadow.changes import Changes
 from convcheck.observe.shadow.float8 import Float8

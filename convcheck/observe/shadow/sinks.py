@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from convcheck.numerics.kernels import dtype_name
+from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.shadow.errors import distance
 from convcheck.observe.shadow.sites import Sites
 from convcheck.observe.shadow.store import Blame, Shadow, Store

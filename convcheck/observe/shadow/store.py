@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from convcheck.numerics.memory import bits_sum, laid_out_as, whole_storage
+from convcheck.observe.numerics.memory import bits_sum, laid_out_as, whole_storage
 from convcheck.observe.shadow.call import NARROW, is_plain, widened
 from convcheck.observe.shadow.sites import Site
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.numerics.operators import HALF, Operator, operator_of
 from convcheck.observe.measure import norm
 from convcheck.observe.nested import leaves
+from convcheck.observe.numerics.operators import HALF, Operator, operator_of
 from convcheck.observe.shadow.call import Call, Finish, is_float, is_plain, widened
 from convcheck.observe.shadow.errors import blamed, distance, roundoff
 from convcheck.observe.shadow.sinks import Sinks

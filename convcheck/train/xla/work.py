@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph
 from torch.fx.node import map_arg
 
-from convcheck.numerics.operators import operator_of
+from convcheck.observe.numerics.operators import operator_of
 
 
 def multiply_adds(graph: Graph) -> dict[str, float]:

@@ -1,0 +1,104 @@
+"""Adds a run to a history, and gives its results what the history knows."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+import convcheck
+from convcheck.baseline.build import commit_of
+from convcheck.core.errors import UsageError
+from convcheck.core.results import CaseResult, Note, Results, SuiteResult
+from convcheck.history import records
+from convcheck.history.course import Course, courses
+from convcheck.history.records import Entry, Record
+from convcheck.history.trends import warnings_on
+from convcheck.report import text
+from convcheck.suite.model import Suite
+from convcheck.trace.usage import Usage
+
+_HARDWARE = ("device", "gpu", "cpu", "threads")
+_MOST_OF_A_REASON = 600
+
+
+class History:
+    def __init__(self, folder: Path, suites: list[Suite], jobs: int | None) -> None:
+        """Refuses a folder that cannot be written, before any time is spent on training."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"{folder} cannot be made: {error.strerror}. Choose another --history.") from None
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+            raise UsageError(f"{folder} cannot be written. Choose another --history.")
+        self._folder, self._jobs = folder, jobs
+        self._suites = {suite.name: suite for suite in suites}
+        # Now, since the working tree may move on while the run lasts.
+        self._commits = {folder: commit_of(folder) for folder in {suite.folder for suite in suites}}
+        self.problems: list[str] = []
+
+    def remember(self, results: Results, started: datetime, out: Path) -> Results:
+        if not results.cases:
+            return results
+        entries = [self._entry(suite, case, out) for suite in results.suites for case in suite.cases]
+        names = {name: [case.name for case in suite.cases] for name, suite in self._suites.items()}
+        record = Record(started, entries, suites=names)
+        past = []
+        try:
+            past = [x for x in records.read_all(self._folder) if x.started <= started]
+            records.add(self._folder, record)
+        except OSError as error:
+            self.problems.append(f"{self._folder} cannot be written: {error.strerror}.")
+        except UsageError as error:
+            self.problems.append(str(error))
+        known = {(x.suite, x.case): x for x in courses([*past, record])}
+        suites = [replace(x, cases=[_told(case, known[x.name, case.name]) for case in x.cases]) for x in results.suites]
+        own = [known[entry.suite, entry.case] for entry in record.cases if entry.outcome != "skipped"]
+        trends = [f"{x.suite}::{x.case}: {warning}" for x in own for warning in warnings_on(x)]
+        return replace(results, suites=suites, notices=[*results.notices, *trends])
+
+    def _entry(self, result: SuiteResult, case: CaseResult, out: Path) -> Entry:
+        suite = self._suites[result.name]
+        usage = Usage.load(out / case.folder) if case.folder else Usage()
+        hardware = [*(case.environment.get(x, "") for x in _HARDWARE), usage.processor]
+        hardware += [f"{self._jobs} jobs"] if self._jobs else []
+        return Entry(
+            suite.name,
+            case.name,
+            case.outcome,
+            case.cause,
+            None if case.band_used is None else min(case.band_used, 1e6),
+            usage.step_seconds and float(f"{usage.step_seconds:.4g}"),
+            usage.memory,
+            self._commits[suite.folder],
+            _digest(suite, case.name),
+            "" if result.fresh_baseline else result.baseline.get("recorded", ""),
+            ", ".join(filter(None, hardware)),
+            case.environment | {"convcheck": convcheck.__version__},
+            _reason(case),
+        )
+
+
+def _reason(case: CaseResult) -> str | None:
+    """The output folder is gone by the next night, so a crash keeps the last line of its log too."""
+    if case.reason:
+        first, *rest = case.reason.strip().split("\n")
+        last = rest[-1].strip() if rest else ""
+        return text.clipped(first if last in first else f"{first} {last}", _MOST_OF_A_REASON)
+    if case.outcome == "failed" and case.failures:
+        return text.clipped(case.failures[0].message.partition("\n")[0], _MOST_OF_A_REASON)
+    return None
+
+
+def _digest(suite: Suite, case: str) -> str:
+    """Keys at their defaults are left out, so that a release with a new key changes no digest."""
+    cases = [x.model_dump_json(exclude_defaults=True) for x in (suite.reference, suite.case(case))]
+    return hashlib.sha256(suite.secrets.hidden(json.dumps([suite.steps, cases])).encode()).hexdigest()[:12]
+
+
+def _told(case: CaseResult, course: Course) -> CaseResult:
+    line = case.outcome in ("failed", "error") and course.red_since
+    return case.with_notes([Note("history", line)]) if line else case

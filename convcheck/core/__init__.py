@@ -1,0 +1,1 @@
+"""What every other package uses: findings, causes, formats, results, errors and secrets."""

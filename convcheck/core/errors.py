@@ -1,0 +1,57 @@
+"""Errors that the command line prints without a traceback, and the words for a fault of convcheck's own."""
+
+import os
+import traceback
+from enum import IntEnum
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Exit(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    USAGE = 2
+    UNJUDGED = 3
+    NOTHING_RAN = 5
+    INTERRUPTED = 130
+
+
+def first_that_applies(codes: list[Exit]) -> Exit:
+    order = (Exit.INTERRUPTED, Exit.USAGE, Exit.FAILED, Exit.UNJUDGED, Exit.NOTHING_RAN)
+    return next((code for code in order if code in codes), Exit.PASSED)
+
+
+class ConvcheckError(Exception):
+    exit_code = Exit.USAGE
+
+
+class ConvcheckWarning(UserWarning):
+    """What bears on a whole command. The command line prints it as one line."""
+
+
+class UsageError(ConvcheckError):
+    pass
+
+
+class SuiteError(ConvcheckError):
+    pass
+
+
+class BaselineError(ConvcheckError):
+    """A baseline is missing, stale or damaged."""
+
+
+class RefreshRefused(ConvcheckError):
+    exit_code = Exit.FAILED
+
+
+class RunError(ConvcheckError):
+    """A run crashed, timed out or left too little to judge."""
+
+    exit_code = Exit.UNJUDGED
+
+
+def own_fault(error: Exception) -> str:
+    """For an exception that convcheck has caught: its own last line on the way there, and what was raised."""
+    place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(_PACKAGE)][-1]
+    return f"convcheck/{place.filename.removeprefix(_PACKAGE)}:{place.lineno}: {type(error).__name__}: {error}"

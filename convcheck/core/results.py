@@ -1,0 +1,178 @@
+"""What a run found. results.json is these classes, field for field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from convcheck.core.errors import Exit, first_that_applies
+from convcheck.core.findings import Finding, NotChecked
+
+FORMAT = 1
+Outcome = Literal["passed", "failed", "error", "skipped"]
+OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "error", "skipped")
+NoteKind = Literal[
+    "identical",
+    "same-as",
+    "chance",
+    "twins",
+    "forced",
+    "kernels",
+    "xla",
+    "compiled",
+    "tf32",
+    "intent",
+    "stopped",
+    "scale",
+    "range",
+    "seeds",
+    "files",
+    "read",
+    "history",
+    "other",
+]
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: NoteKind
+    text: str
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    name: str
+    outcome: Outcome
+    seconds: float = 0.0
+    """Spent in its own run and in the reruns that judging it took."""
+    findings: list[Finding] = field(default_factory=list)
+    """The most likely cause first."""
+    reason: str | None = None
+    """Why it is an error, or was skipped."""
+    not_checked: list[NotChecked] = field(default_factory=list)
+    precision: str = "fp32"
+    expect: str | None = None
+    intended: list[str] = field(default_factory=list)
+    ran_as: str = ""
+    """The precisions that its matmuls and convolutions were seen to run in."""
+    notes: list[str] = field(default_factory=list)
+    band_used: float | None = None
+    """The share of the room before an alarm that its farthest signal took up."""
+    skipped_steps: list[int] = field(default_factory=list)
+    seeds: int = 1
+    seeds_failed: int = 0
+    environment: dict[str, str] = field(default_factory=dict)
+    reproduce: str = ""
+    folder: str | None = None
+    """Its traces and logs, relative to the output folder."""
+    replay_folder: str | None = None
+    """The same for the replay of the reference that its bands were centred on."""
+    probe_folders: list[str] = field(default_factory=list)
+    """The same for reruns that only served a probe."""
+    has_matmuls: bool = True
+    """If not, `ran_as` is of the tensors that it computed."""
+    banded_steps: int = 0
+    """With other data, starting weights or modes intended: the steps before that first acts, which have bands."""
+    confirmed: list[tuple[str, int, bool]] | None = None
+    """The departures that reruns under other rounding confirmed: signal, step, and whether it is a drift."""
+    note_kinds: list[NoteKind] = field(default_factory=list)
+    """One for each of `notes`."""
+    twin_folders: list[str] = field(default_factory=list)
+    """Where its bands are not the baseline's: the folder of today's reference, and then those of its own twins."""
+    loss_gap: float | None = None
+    """The mean of its loss minus fp32's, at the same weights and batch. None if that was not measured."""
+    loss_gap_error: float | None = None
+    """The standard error of `loss_gap`. None if only one step was measured."""
+    loss_gap_share: float | None = None
+    """`loss_gap` as a share of the fp32 loss. None also where the loss is near zero or changes sign."""
+    loss_gap_steps: list[int] = field(default_factory=list)
+    """The steps at which `loss_gap` was measured."""
+    largest_activation: float | None = None
+    """Of the fp16 values in the forward passes that were sampled. fp16 ends at 65,504. None if it had none."""
+    largest_gradient: float | None = None
+    """The same for backward, where values are multiplied by the loss scale."""
+    command: str = ""
+    """What it ran, with secrets hidden. Empty for a built-in recipe."""
+    force_amp: bool = False
+    """Whether convcheck applied `precision` from outside, to a program that trains in fp32."""
+    steps: int = 0
+    """The optimizer steps that were judged; for a log, its values."""
+    checks: list[str] = field(default_factory=list)
+    """In words, the checks that ran."""
+
+    def with_notes(self, notes: list[Note]) -> CaseResult:
+        texts, kinds = [note.text for note in notes], [note.kind for note in notes]
+        return replace(self, notes=self.notes + texts, note_kinds=self.note_kinds + kinds)
+
+    def notes_of(self, *kinds: NoteKind) -> list[str]:
+        return [text for text, kind in zip(self.notes, self.note_kinds, strict=False) if kind in kinds]
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "failure"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    @property
+    def cause(self) -> str | None:
+        """Of its first failure."""
+        return self.failures[0].cause if self.failures else None
+
+
+@dataclass(frozen=True)
+class SuiteResult:
+    name: str
+    file: str
+    cases: list[CaseResult]
+    baseline: dict[str, str] = field(default_factory=dict)
+    """The baseline's provenance."""
+    baseline_copy: str | None = None
+    """Relative to the output folder."""
+    baseline_problem: str | None = None
+    """Why its baseline could not be used: missing, stale or damaged."""
+    fresh_baseline: bool = False
+    """Whether the baseline was recorded in this run, so that a change since an earlier day cannot show."""
+    of_logs: bool = False
+    """Whether its cases are the logs of finished runs. They have no baseline, and `file` names their references."""
+
+
+@dataclass(frozen=True)
+class Results:
+    suites: list[SuiteResult]
+    started: str = ""
+    seconds: float = 0.0
+    device: str = "cpu"
+    convcheck: str = ""
+    interrupted: bool = False
+    """True until the run has ended in good order."""
+    left_out: list[str] = field(default_factory=list)
+    """The cases that need more ranks than --max-ranks allows, as suite::case."""
+    problems: list[str] = field(default_factory=list)
+    """Reports that could not be written."""
+    format: int = FORMAT
+    notices: list[str] = field(default_factory=list)
+    """What bears on the whole run, such as a GPU that could not be used."""
+
+    @property
+    def cases(self) -> list[CaseResult]:
+        return [case for suite in self.suites for case in suite.cases]
+
+    def count(self, outcome: Outcome) -> int:
+        return sum(case.outcome == outcome for case in self.cases)
+
+    @property
+    def exit_code(self) -> Exit:
+        applies = {
+            Exit.INTERRUPTED: self.interrupted,
+            Exit.USAGE: any(suite.baseline_problem for suite in self.suites),
+            Exit.FAILED: self.count("failed"),
+            Exit.UNJUDGED: self.count("error") or self.problems,
+            Exit.NOTHING_RAN: not self.count("passed"),
+        }
+        return first_that_applies([code for code, so in applies.items() if so])
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == Exit.PASSED

@@ -1,0 +1,72 @@
+"""Makes random operators draw in half precision what they draw in fp32, so that a case stays comparable.
+
+Each function takes the operator's own kernel first, and then its arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from convcheck.observe.numerics.memory import overwritten_at_once
+from convcheck.observe.numerics.operators import HALF, is_dense
+
+Kernel = Callable[..., Any]
+_VECTOR_BYTES = 16
+
+
+def dtype_dependent_draws() -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """Each such ATen overload, with what stands in for it. `rand`, `randn` and their like call the in-place ones."""
+    aten = torch.ops.aten
+    yield aten.native_dropout.default, _dropout
+    yield aten.uniform_.default, _uniform
+    yield aten.normal_.default, _filled
+    for overload in (aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor):
+        yield overload, _normal
+
+
+def _is_half(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype in HALF and is_dense(x)
+
+
+def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
+    """On CUDA each thread draws for 16 bytes of memory, or for fewer where the tensor is strided or misaligned.
+
+    Autocast changes all of that, so every mask is drawn as for a fresh, contiguous fp32 tensor. The values are those
+    of the half-precision kernel, which also scales in fp32 and rounds once.
+    """
+    if not x.is_cuda or not is_dense(x) or x.dtype not in (torch.float32, *HALF):
+        return kernel(x, *args)
+    if x.dtype == torch.float32 and x.is_contiguous() and x.data_ptr() % _VECTOR_BYTES == 0:
+        return kernel(x, *args)
+    with overwritten_at_once():
+        output, mask = kernel(x.to(torch.float32, memory_format=torch.contiguous_format, copy=True), *args)
+        # In the input's layout, as the kernel gives them: a compiled graph relies on it.
+        if not x.is_contiguous():
+            mask = torch.empty_like(x, dtype=torch.bool).copy_(mask)
+        return torch.empty_like(x).copy_(output), mask
+
+
+def _filled(kernel: Kernel, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A CPU makes a half-precision number from other bits of a draw than an fp32 one."""
+    if not _is_half(x):
+        return kernel(x, *args, **kwargs)
+    return x.copy_(kernel(x.new_empty_strided(x.shape, x.stride(), dtype=torch.float32), *args, **kwargs))
+
+
+def _uniform(kernel: Kernel, x: torch.Tensor, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> Any:
+    result = _filled(kernel, x, low, high, **kwargs)
+    if _is_half(x):
+        # As torch does, what rounds up to the excluded bound becomes the lower one. Those zeros break logarithms in
+        # real training, so they must stay.
+        x.masked_fill_(x == torch.tensor(high, dtype=x.dtype, device="cpu").item(), low)
+    return result
+
+
+def _normal(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    lead = next(x for x in args if isinstance(x, torch.Tensor))
+    if not _is_half(lead):
+        return kernel(*args, **kwargs)
+    return kernel(*(x.float() if _is_half(x) else x for x in args), **kwargs).to(lead.dtype)

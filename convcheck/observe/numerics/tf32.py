@@ -1,0 +1,105 @@
+"""Torch's switches that let fp32 matmuls and convolutions run in a coarser format.
+
+The newer switches form a tree: one that is "none" follows its parent, and reads as its parent's value. The older
+flags write to its leaves, and raise when they are read while the leaves disagree with them.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from convcheck.observe.numerics import private
+
+_COARSE = ("tf32", "bf16")
+
+
+@functools.cache
+def _leaves() -> list[Any]:
+    backends: Any = torch.backends
+    cuda = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    return [*cuda, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+
+
+def _cleared() -> list[tuple[Any, str]]:
+    """Sets every switch to "none", and returns what each held. Parents go first, so that none is read in a child."""
+    backends: Any = torch.backends
+    held = []
+    for switch in (backends, backends.cudnn, backends.mkldnn, *_leaves()):
+        held.append((switch, switch.fp32_precision))
+        switch.fp32_precision = "none"
+    return held
+
+
+def set_tf32(allowed: bool) -> None:
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    torch.backends.cudnn.allow_tf32 = allowed
+    if not allowed:
+        _cleared()  # not "ieee", which would hide a later `torch.backends.fp32_precision = "tf32"`
+
+
+def switch_off_in_triton(overrule: bool) -> None:
+    """`tl.dot` multiplies fp32 as TF32 by default, whatever torch's switches say."""
+    if overrule or "TRITON_F32_DEFAULT" not in os.environ:
+        os.environ["TRITON_F32_DEFAULT"] = "ieee"
+
+
+def keep_cudnn_flag_readable() -> None:
+    """cuDNN's older flag starts on, so a program may switch TF32 on by the newer ones and still read it.
+
+    `cudnn.flags()` does. Since convcheck starts it off, that read would raise.
+    """
+    if private.gone("cudnn flag"):
+        return
+    strict = torch._C._get_cudnn_allow_tf32
+
+    def read() -> bool:
+        try:
+            return strict()
+        except RuntimeError:
+            return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+    torch._C._get_cudnn_allow_tf32 = vars(type(torch.backends.cudnn))["allow_tf32"].getter = read
+
+
+def coarse_fp32_allowed() -> bool:
+    return any(switch.fp32_precision in _COARSE for switch in _leaves())
+
+
+def runs_as_tf32(device: torch.device, family: str) -> bool:
+    """Whether an fp32 operator of this family uses TF32 on the device."""
+    if device.type != "cuda" or family not in ("matmul", "conv", "rnn"):
+        return False
+    by_cudnn = family != "matmul" and torch.backends.cudnn.enabled
+    switch = getattr(torch.backends.cudnn, family) if by_cudnn else torch.backends.cuda.matmul
+    return bool(switch.fp32_precision == "tf32") and _has_tf32(device)
+
+
+@functools.cache
+def _has_tf32(device: torch.device) -> bool:
+    # NVIDIA's libraries obey this variable whatever torch asks of them.
+    return torch.cuda.get_device_capability(device) >= (8, 0) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    if not coarse_fp32_allowed():
+        yield
+        return
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:  # the program uses the newer switches, and has left this flag as it was
+        older = "highest"
+    held = _cleared()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for switch, value in reversed(held):
+            switch.fp32_precision = value

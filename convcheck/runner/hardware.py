@@ -1,0 +1,124 @@
+"""What this machine can run. torch and jax are asked in processes of their own, and only where a GPU may exist."""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from convcheck.core import nvidia_smi
+from convcheck.core.errors import UsageError
+
+_MEMORY_PER_JOB = {"cpu": 1.5 * 2**30, "cuda": 3 * 2**30}  # CUDA's libraries take the host's memory too
+_QUESTION_SECONDS = 300
+_QUESTIONS = Path(__file__).with_name("questions.py")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str
+    """As CUDA_VISIBLE_DEVICES names it."""
+    name: str
+    major: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    cores: int
+    gpus: list[Gpu] = field(default_factory=list)
+    no_xla: str | None = None
+    """Why XLA cannot run on the device, and what installs it."""
+    no_nccl: str | None = None
+    """The same for DDP on the GPUs."""
+    unusable: list[str] = field(default_factory=list)
+    """A sentence for each GPU that is there and cannot be used."""
+
+
+def detect(device: str) -> Hardware:
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"The device must be auto, cpu or cuda, not {device!r}.")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    has_jax = importlib.util.find_spec("jax") is not None
+    on_cpu = None if has_jax else f"XLA needs jax, which is convcheck's `xla` extra. {_install('jax')}"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    if device == "cpu" or hidden or not (shutil.which("nvidia-smi") or _device_files() or os.path.exists("/dev/dxg")):
+        if device == "cuda":
+            why = "CUDA_VISIBLE_DEVICES hides every GPU" if hidden else "this machine has no NVIDIA driver"
+            raise UsageError(f"--device cuda was asked for, but {why}. Use --device cpu or auto.")
+        return Hardware("cpu", cores, no_xla=on_cpu)
+
+    torch = _ask("torch")
+    gpus, unusable = _sorted_out(torch)
+    if not gpus:
+        if device == "cuda":
+            why = " ".join(unusable) or f"torch finds no GPU: {torch.get('error')}."
+            raise UsageError(f"--device cuda was asked for, but no GPU can be used. {why} Use --device cpu or auto.")
+        return Hardware("cpu", cores, no_xla=on_cpu, unusable=unusable)
+    no_xla = None
+    # Only after torch has left: a GPU in exclusive-process mode admits one process at a time.
+    if jax_error := _ask("jax").get("error") if has_jax else "it is not installed":
+        plugin = _install(f"jax[cuda{torch['cuda'].partition('.')[0]}]")
+        no_xla = f"XLA needs a jax that can reach the GPU, which is convcheck's `cuda` extra: {jax_error}. {plugin}"
+    no_nccl = (
+        None if torch["nccl"] else "DDP on a GPU needs NCCL, and this build of torch has none. Install one from PyPI."
+    )
+    return Hardware("cuda", cores, gpus, no_xla, no_nccl, unusable)
+
+
+def default_jobs(hardware: Hardware, threads: int) -> int:
+    room = int(psutil.virtual_memory().available / _MEMORY_PER_JOB[hardware.device])
+    return max(1, min(hardware.cores // threads, room))
+
+
+def _install(requirement: str) -> str:
+    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', requirement])}"
+
+
+def _device_files() -> list[str]:
+    return sorted(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def _ask(library: str) -> dict[str, Any]:
+    command = [sys.executable, "-P", str(_QUESTIONS), library]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_QUESTION_SECONDS)
+    except subprocess.TimeoutExpired:
+        return {"error": f"{library} gave no answer in {_QUESTION_SECONDS} s"}
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2]
+        return {"error": last or f"{library} crashed with code {done.returncode}"}
+    answer: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    return answer
+
+
+def _sorted_out(torch: dict[str, Any]) -> tuple[list[Gpu], list[str]]:
+    """The GPUs on which a kernel ran, and what is wrong with the others."""
+    cards, visible = torch.get("cards", []), os.environ.get("CUDA_VISIBLE_DEVICES")
+    ids = [part.strip() for part in visible.split(",")] if visible else map(str, range(len(cards)))
+    gpus, unusable = [], []
+    for id_, card in zip(ids, cards, strict=False):
+        if card["error"]:
+            unusable.append(f"GPU {id_} ({card['name']}) cannot be used: {card['error']}.")
+        else:
+            gpus.append(Gpu(id_, card["name"], card["major"]))
+    if cards:
+        return gpus, unusable
+    driver = nvidia_smi.ask()
+    reason = torch.get("error", "") + (f" (CUDA_VISIBLE_DEVICES is {visible})" if visible else "")
+    for card in dict.fromkeys(driver.cards):
+        unusable.append(f"The {card.name} (driver {card.driver}) cannot be used: {reason}.")
+    if not driver.cards and (files := _device_files()):
+        said = f" nvidia-smi: {driver.error.rstrip('.')}." if driver.error else ""
+        unusable.append(f"The GPU at {files[0]} cannot be used: {reason}.{said}")
+    return gpus, unusable

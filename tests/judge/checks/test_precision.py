@@ -1,0 +1,77 @@
+"""The precision check on made-up traces, on both sides of each threshold."""
+
+import pytest
+
+from convcheck.baseline.model import Baseline
+from convcheck.core.findings import NotChecked
+from convcheck.judge.checks import precision
+from convcheck.judge.evidence import Evidence
+from convcheck.trace.events import Opaque, Step
+from convcheck.trace.reader import Trace
+
+FAILS, WARNS = ("precision-not-applied", "failure"), ("precision-not-applied", "warning")
+COARSER = ("kernel-mismatch", "failure")
+
+
+def trace(*computes, notes=None, **more):
+    records = [Step(step=at, compute=compute, notes=notes or {}) for at, compute in enumerate(computes, 1)]
+    return Trace(records=records, **more)
+
+
+def checked(declared, *ranks):
+    """Against a reference that does 100 multiply-adds in each step."""
+    baseline = Baseline("suite", {}, {}, trace(*[{"float32": 100}] * len(ranks[0].records)), {}, {}, 0)
+    return list(precision.check(Evidence(list(ranks), baseline, declared)))
+
+
+def kinds(verdicts):
+    return [(x.check, x.due) if isinstance(x, NotChecked) else (x.cause, x.severity) for x in verdicts]
+
+
+@pytest.mark.parametrize(("share", "expected"), [(9, [FAILS]), (10, [WARNS]), (49, [WARNS]), (50, [])])
+def test_the_declared_share(share, expected):
+    assert kinds(checked("bf16", trace({"bfloat16": share, "float32": 100 - share}))) == expected
+
+
+def test_the_first_step_and_the_rank_without_it_are_named():
+    half, full = {"float16": 50}, {"float32": 50}
+    (finding,) = checked("fp16", trace(half, half, half, world=2), trace(half, full, full, rank=1, world=2))
+    assert (finding.step, finding.seen.endswith("100% fp32 on rank 1.")) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("declared", "other", "expected"),
+    [("fp32", "tf32", [COARSER]), ("fp32", "float64", []), ("fp16", "bfloat16", [COARSER]), ("bf16", "float16", [])],
+)
+def test_any_work_in_a_coarser_format_fails(declared, other, expected):
+    own = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}[declared]
+    assert kinds(checked(declared, trace({own: 99, other: 1}))) == expected
+
+
+@pytest.mark.parametrize(("work", "expected"), [(49, [("precision of some kernels", True)]), (50, [FAILS])])
+def test_under_half_of_the_references_work_means_that_some_was_unseen(work, expected):
+    assert kinds(checked("bf16", trace({"float32": 100}, {"float32": work}))) == expected
+
+
+@pytest.mark.parametrize(("share", "due"), [(9, True), (10, False)])
+def test_an_opaque_matmul_leaves_a_gap_only_where_too_little_was_seen(share, due):
+    kernel = Opaque(name="Matmul", dtypes=["bfloat16"], reshapes=True)
+    verdicts = checked("bf16", trace({"bfloat16": share, "float32": 100 - share}, probes=[kernel]))
+    assert kinds(verdicts) == [("precision of some kernels", due)]
+
+
+@pytest.mark.parametrize(("declared", "due"), [("fp32", False), ("fp16", True)])
+def test_a_run_with_no_arithmetic_is_not_checked(declared, due):
+    assert kinds(checked(declared, trace({}))) == [("precision", due)]
+
+
+@pytest.mark.parametrize(("share", "expected"), [(9, FAILS), (10, WARNS), (90, WARNS)])
+def test_an_rnn_that_bf16_autocast_runs_in_fp16_is_named_with_its_remedy(share, expected):
+    (finding,) = checked("bf16", trace({"bfloat16": share, "float16": 100 - share}, notes={"rnn_in_fp16": 1}))
+    assert kinds([finding]) == [expected]
+    assert "cuDNN's RNNs in fp16" in finding.seen
+    assert finding.remedy.startswith("Call the RNN outside autocast")
+
+
+def test_such_an_rnn_is_as_declared_in_fp16():
+    assert checked("fp16", trace({"float16": 100}, notes={"rnn_in_fp16": 1})) == []

@@ -1,0 +1,104 @@
+import math
+from copy import deepcopy
+from dataclasses import replace
+
+import pytest
+from made_up import away, evidence, healthy, healthy_ranks, rerun, summary, the_finding
+
+from convcheck.judge.checks.reproducibility import check
+from convcheck.judge.evidence import Purpose
+
+ONE_BIT = 1 + 2**-52
+
+
+def against(purpose, other, run=None, **options):
+    return list(check(evidence(run or healthy("fp16"), reruns=[rerun(purpose, other, case="other")], **options)))
+
+
+def ending_otherwise(run):
+    run.at(20).digests = {"weights": "other"}
+    return run
+
+
+@pytest.mark.parametrize("purpose", [Purpose.REPEAT, Purpose.UNBROKEN, Purpose.PARTNER])
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_equal_runs_pass(purpose, deterministic):
+    assert summary(against(purpose, healthy("fp16"), deterministic=deterministic)) == []
+
+
+@pytest.mark.parametrize(
+    ("purpose", "cause"),
+    [(Purpose.REPEAT, "nondeterministic"), (Purpose.UNBROKEN, "resume"), (Purpose.PARTNER, "weights-differ")],
+)
+def test_one_bit_is_a_difference(purpose, cause):
+    said = against(
+        purpose, ending_otherwise(healthy("fp16").multiply("gradients", ONE_BIT, since=6, only=["head.bias"]))
+    )
+    assert summary(said) == [(cause, 6, None, "failure")]
+    assert "the gradient of head.bias" in the_finding(said).seen
+
+
+def test_nan_equals_nan():
+    run = healthy().multiply("loss", math.nan, since=6)
+    assert summary(against(Purpose.REPEAT, deepcopy(run), run)) == []
+
+
+def test_a_shorter_repeat_is_compared_as_far_as_it_goes():
+    assert summary(against(Purpose.REPEAT, healthy("fp16", steps=5))) == []
+
+
+def test_any_rank_counts():
+    again = healthy_ranks()
+    again[1].multiply("loss", 2, since=6)
+    said = check(evidence(*healthy_ranks(), reruns=[rerun(Purpose.REPEAT, *again)]))
+    assert summary(said) == [("nondeterministic", 6, None, "failure")]
+
+
+@pytest.mark.parametrize(("logged", "step"), [(10, 10), (0, None)])
+def test_metrics_must_repeat_too(logged, step):
+    run, again = healthy(), healthy()
+    run.metrics["accuracy"], again.metrics["accuracy"] = {logged: 0.5}, {logged: 0.6}
+    assert summary(against(Purpose.REPEAT, again, run)) == [("nondeterministic", step, None, "failure")]
+
+
+@pytest.mark.parametrize(("deviations", "expected"), [(16.5, []), (17.5, [("nondeterministic", 6, None, "failure")])])
+def test_without_determinism_two_runs_may_differ_by_the_rounding_of_both(deviations, expected):
+    again = healthy("fp16").multiply("loss", away(deviations), since=6, until=6)
+    assert summary(against(Purpose.REPEAT, again, deterministic=False)) == expected
+
+
+def test_without_determinism_the_scale_must_still_be_equal():
+    unbroken = healthy("fp16")
+    unbroken.at(6).scale = 2048.0
+    assert summary(against(Purpose.UNBROKEN, unbroken, deterministic=False)) == [("resume", 6, None, "failure")]
+
+
+def test_without_determinism_runs_may_part_at_an_overflow():
+    again = healthy("fp16", skipped=[6]).multiply("loss", 2, since=7)
+    assert summary(against(Purpose.REPEAT, again, deterministic=False)) == []
+
+
+def test_a_partner_is_held_only_to_its_final_weights():
+    assert summary(against(Purpose.PARTNER, healthy("fp16").multiply("loss", 2))) == []
+    other = ending_otherwise(healthy("fp16"))
+    assert summary(against(Purpose.PARTNER, other)) == [("weights-differ", 20, None, "failure")]
+    assert summary(against(Purpose.PARTNER, other, deterministic=False)) == []
+
+
+def test_a_partner_that_did_not_finish_is_due():
+    other = healthy("fp16")
+    other.records.pop()
+    assert summary(against(Purpose.PARTNER, other)) == [("weights-differ", "due")]
+
+
+@pytest.mark.parametrize(
+    ("step", "rounded", "expected"), [(11, 4, [("resume", 11, "first.weight", "failure")]), (11, 3, []), (1, 4, [])]
+)
+def test_master_weights_that_all_lack_their_low_bits_after_training(step, rounded, expected):
+    run = healthy("fp16")
+    tensors = {
+        name: replace(tensor, master=True, master_is_rounded=index < rounded)
+        for index, (name, tensor) in enumerate(run.models[0].tensors.items())
+    }
+    run.models.append(replace(run.models[0], step=step, tensors=tensors))
+    assert summary(check(evidence(run))) == expected

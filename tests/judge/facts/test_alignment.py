@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+from made_up import TENSORS, baseline, healthy
+
+from convcheck.judge.facts.alignment import aligned
+
+
+def in_reference_terms(run):
+    (trace,) = aligned([run], baseline())
+    return trace
+
+
+def test_a_healthy_run_is_left_alone():
+    assert in_reference_terms(healthy()) == healthy()
+
+
+@pytest.mark.parametrize(("start", "renamed"), [([100.0, 9.0], True), ([100.0, -9.0], False)])
+def test_a_tensor_under_another_name_is_known_by_its_starting_values(start, renamed):
+    run = healthy()
+    run.models[0].tensors["net.bias"] = replace(run.models[0].tensors.pop("head.bias"), start=start)
+    run.at(1).gradients["net.bias"] = run.at(1).gradients.pop("head.bias")
+    trace = in_reference_terms(run)
+    assert (list(trace.tensors) == TENSORS, list(trace.steps[0].gradients) == TENSORS) == (renamed, renamed)
+
+
+@pytest.mark.parametrize(
+    ("factor", "on_loss", "scale"), [(8, 8, None), (9, 9, 9), (64, 64 * 1.49, 64), (64, 64 * 1.51, None)]
+)
+def test_a_large_factor_on_the_loss_is_a_scale_that_was_not_reported(factor, on_loss, scale):
+    run = healthy().multiply("loss", on_loss)
+    for record in run.records:
+        record.loss_factor = factor
+    first = in_reference_terms(run).steps[0]
+    assert (first.scale, first.loss) == (scale, pytest.approx(2 * on_loss / (scale or 1)))
+
+
+@pytest.mark.parametrize(("on_gradients", "loss"), [(1, 2.0), (4, 8.0)])
+def test_micro_batches_may_be_averaged_after_backward(on_gradients, loss):
+    run = healthy().multiply("loss", 4).multiply("gradients", on_gradients)
+    run.at(1).backwards = 4
+    assert in_reference_terms(run).steps[0].loss == loss

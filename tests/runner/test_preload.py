@@ -1,0 +1,156 @@
+"""A fork that has libraries loaded is the same to the program as a new process."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from convcheck.core.errors import ConvcheckWarning, SuiteError
+from convcheck.judge.run_errors import problem
+from convcheck.runner.launch import python_arguments
+from convcheck.trace.usage import Usage
+
+TRAIN = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(5):
+    model(torch.ones(2, 4)).sum().backward()
+    clip(model.parameters(), 0.25)
+    optimizer.step()
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("library") / "site-packages"
+    (folder / "big").mkdir(parents=True)
+    for at in range(6):
+        (folder / "big" / f"part{at}.py").touch()
+    (folder / "small.py").touch()
+    (folder / "big" / "__init__.py").write_text(
+        "import os\nfrom torch.nn.utils import clip_grad_norm_ as clip\n"
+        "from big import part0, part1, part2, part3, part4, part5\n"
+        "PID, MODE = os.getpid(), os.environ.get('MODE')\n"
+    )
+    return folder
+
+
+def watched(lab, library, name, opening, mode="fast", preload=("big",)):
+    script = lab.programs / name
+    script.parent.mkdir(exist_ok=True)
+    script.write_text(f"import os, big\nclip = big.clip\n{opening}\n{TRAIN}")
+    env = {"MODE": mode, "PYTHONPATH": f"{library}:nearby"}
+    run = lab.watch(f"python {name}", preload=preload, env=env)
+    return run, (run.folder / "rank0.log").read_text()
+
+
+def test_a_listed_library_is_loaded_once_under_the_suites_variables(lab, library):
+    (lab.programs / "nearby").mkdir()
+    (lab.programs / "nearby" / "helper.py").touch()
+    run, log = watched(lab, library, "forked.py", "import helper\nprint(big.MODE, big.PID != os.getpid())")
+    assert log == "fast True\n"
+    # It took the function from torch before the observer wrapped it.
+    assert [x.limit for x in run.ranks[0].steps[0].clips] == [0.25]
+
+
+def test_the_programs_own_module_goes_before_a_loaded_one_of_its_name(lab, library):
+    (lab.programs / "own").mkdir()
+    (lab.programs / "own" / "big.py").write_text("from torch.nn.utils import clip_grad_norm_ as clip\nMODE = 'own'\n")
+    assert watched(lab, library, "own/train.py", "print(big.MODE)")[1] == "own\n"
+
+
+def test_a_variable_that_is_new_in_each_run_needs_a_new_process_which_tells_its_imports(lab, library):
+    with pytest.warns(ConvcheckWarning, match="names {scratch}"):
+        run, log = watched(lab, library, "afresh.py", "import small\nprint(big.PID == os.getpid())", "{scratch}")
+    assert (log, Usage.load(run.folder).imports) == ("True\n", ["big"])
+    assert "big" not in sys.modules
+
+
+@pytest.mark.slow
+def test_a_module_that_cannot_be_imported_is_named(lab, library):
+    with pytest.warns(ConvcheckWarning, match="importing bigg .* ModuleNotFoundError"):
+        assert len(watched(lab, library, "typo.py", "", preload=["bigg"])[0].ranks[0].steps) == 3
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("yes", True), (0, False), ("timm", ["timm"]), ("a.b, c", ["a.b", "c"]), ([], [])]
+)
+def test_how_it_may_be_written(lab, written, meant):
+    assert lab.jobs(reference={"command": "x"}, preload=written).suite.file.preload == meant
+
+
+@pytest.mark.parametrize("written", ["scikit-learn", [1], {"a": 1}, 7])
+def test_what_is_no_module_is_refused(lab, written):
+    with pytest.raises(SuiteError, match="no module's name"):
+        lab.jobs(reference={"command": "x"}, preload=written)
+
+
+RANK = """
+import signal, sys
+print(os.environ["RANK"], big.PID != os.getpid(), os.path.basename(sys.path[0]), os.getcwd() in sys.path, sys.argv[1:])
+assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+torch.distributed.init_process_group("gloo")
+if "dies" in sys.argv and os.environ["RANK"] == "1":
+    os._exit(3)
+if "raises" in sys.argv and os.environ["RANK"] == "1":
+    raise ValueError("the cause")
+torch.distributed.barrier()
+"""
+
+
+def launched(lab, library, launcher, word):
+    (lab.programs / "ranks").mkdir(exist_ok=True)
+    (lab.programs / "ranks" / "train.py").write_text(f"import os, big, torch\nclip = big.clip\n{RANK}{TRAIN}")
+    env = {"MODE": "fast", "PYTHONPATH": f"{library}:nearby"}
+    run = lab.watch(f"{launcher} --nproc-per-node 2 ranks/train.py {word}", preload=["big"], env=env)
+    return run, (run.folder / "rank0.log").read_text()
+
+
+@pytest.mark.parametrize("launcher", ["torchrun --tee 1", "python -u -m torch.distributed.run --tee 1"])
+def test_the_ranks_of_torchrun_are_forks_too(lab, library, launcher):
+    run, log = launched(lab, library, launcher, "word")
+    assert [len(trace.steps) for trace in run.ranks] == [3, 3], log
+    assert all(f"[default{rank}]:{rank} True ranks False ['word']" in log for rank in (0, 1))
+
+
+def test_the_exception_of_a_forked_rank_is_shown_and_not_what_the_other_made_of_it(lab, library):
+    reason = problem(launched(lab, library, "torchrun", "raises")[0])
+    assert reason.endswith("[rank1]: ValueError: the cause")
+
+
+@pytest.mark.parametrize("command", ["python ./itself/../itself/main.py a", "python -u -m itself.main a"])
+def test_a_fork_tells_of_itself_what_a_new_process_does(lab, command):
+    (lab.programs / "itself").mkdir(exist_ok=True)
+    (lab.programs / "itself" / "main.py").write_text(
+        "import os, sys\n"
+        "told = [__file__, sys.argv, sys.orig_argv, sys.path[0], type(__loader__), __package__]\n"
+        "print(str(told).replace(os.getcwd(), 'CWD'), vars(sys.modules['__main__']) is globals())\n"
+        "sys.excepthook = lambda kind, error, entry: print('hooked', error)\n"
+        "raise ValueError('it')\n"
+    )
+    forked, new = ((lab.watch(command, preload=x).folder / "rank0.log").read_text() for x in (True, False))
+    assert forked == new and new.endswith("True\nhooked it\n")
+
+
+def test_torchrun_learns_how_a_forked_rank_ended(lab, library):
+    run, log = launched(lab, library, "torchrun", "dies")
+    assert run.ending.status == "crashed"
+    assert re.search(r"exitcode *: 3 ", log)
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"),
+    [
+        ("{bin}/python -u train.py -u", "train.py -u"),
+        ("{bin}/torchrun train.py", "-m torch.distributed.run train.py"),
+        ("{bin}/python -O train.py", None),
+        ("{bin}/python -u", None),
+        ("/elsewhere/python train.py", None),
+        ("/elsewhere/torchrun train.py", None),
+    ],
+)
+def test_which_commands_a_fork_can_run(command, arguments):
+    argv = [word.format(bin=os.path.dirname(sys.executable)) for word in command.split()]
+    assert python_arguments(argv) == (arguments and arguments.split())
