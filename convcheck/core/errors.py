@@ -1,4 +1,4 @@
-"""Errors that the command line prints without a traceback, and the words for a fault of convcheck's own."""
+"""Errors that the command line prints without a traceback, and the exit codes."""
 
 import os
 import traceback
@@ -17,6 +17,7 @@ class Exit(IntEnum):
 
 
 def first_that_applies(codes: list[Exit]) -> Exit:
+    """Choose the exit code of a command to which several apply."""
     order = (Exit.INTERRUPTED, Exit.USAGE, Exit.FAILED, Exit.UNJUDGED, Exit.NOTHING_RAN)
     return next((code for code in order if code in codes), Exit.PASSED)
 
@@ -26,15 +27,15 @@ class ConvcheckError(Exception):
 
 
 class ConvcheckWarning(UserWarning):
-    """What bears on a whole command. The command line prints it as one line."""
+    """A warning about a whole command, and not about one case. The command line prints it as one line."""
 
 
 class UsageError(ConvcheckError):
-    pass
+    """A flag or an argument is wrong."""
 
 
 class SuiteError(ConvcheckError):
-    pass
+    """A suite file cannot be read, or is not valid."""
 
 
 class BaselineError(ConvcheckError):
@@ -42,6 +43,8 @@ class BaselineError(ConvcheckError):
 
 
 class RefreshRefused(ConvcheckError):
+    """The reference is not fit to be a baseline, for example because it diverges."""
+
     exit_code = Exit.FAILED
 
 
@@ -52,6 +55,6 @@ class RunError(ConvcheckError):
 
 
 def own_fault(error: Exception) -> str:
-    """For an exception that convcheck has caught: its own last line on the way there, and what was raised."""
+    """Describe a bug in convcheck: the innermost line of its own in the traceback, and the exception."""
     place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(_PACKAGE)][-1]
     return f"convcheck/{place.filename.removeprefix(_PACKAGE)}:{place.lineno}: {type(error).__name__}: {error}"

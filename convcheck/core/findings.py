@@ -1,4 +1,4 @@
-"""What a check can say."""
+"""What a check reports: a finding, a suspect or a check that did not run. Also the formatting that messages share."""
 
 from __future__ import annotations
 
@@ -17,32 +17,36 @@ Severity = Literal["failure", "warning"]
 class Finding:
     cause: str
     step: int | float | None
-    """Whole, unless a log counts in fractions of an epoch."""
+    """An integer, unless it comes from a log that counts in fractions of an epoch."""
     where: str | None
+    """The name of a module or a tensor."""
     message: str
-    """The whole text: what was seen; then, on a line of its own, the remedy; then any remarks."""
+    """The whole text: `seen`, `remedy` and any remarks, each on a line of its own."""
     severity: Severity = "failure"
     source: str | None = None
-    """FILE:LINE, where a line of the program was measured to be the place."""
+    """FILE:LINE, if the fault was traced to a line of the program."""
     remedy: str | None = None
     seen: str | None = None
-    """What went wrong, and how far from normal."""
+    """What went wrong, and how far it is from normal."""
     expected: str | None = None
-    """The value or the range that a healthy run has there, where there is one."""
+    """The value or the range that a healthy run would have."""
     unit: str = "step"
     """What `step` counts. A finished run's log may have only epochs, or only entries."""
+    source_text: str | None = None
+    """The text of the line that `source` names, if the file could be read."""
 
     def with_remarks(self, *remarks: str) -> Finding:
         return replace(self, message="\n".join([self.message, *remarks]))
 
     def at_call(self, what: str, call: Call | None) -> Finding:
-        """For a finding about one call, where the observer saw it. `what` is as in "The optimizer was built"."""
+        """Add the line of the call that the finding is about. `what` starts the sentence: "The optimizer was built"."""
         if call is None or self.seen is None:
             return self
         seen = f"{self.seen} {what} at {call.source}{f', called from {call.caller}' if call.caller else ''}."
         return replace(self, seen=seen, message=seen + self.message.removeprefix(self.seen), source=call.source)
 
     def with_text(self, change: Callable[[str], str]) -> Finding:
+        """Apply a function to each text that convcheck wrote."""
         where, source, remedy, seen, expected = (
             part and change(part) for part in (self.where, self.source, self.remedy, self.seen, self.expected)
         )
@@ -61,39 +65,44 @@ def found(
     source: str | None = None,
     severity: Severity = "failure",
 ) -> Finding:
+    """Build a finding. Give a step, a place or a source line only if it was measured."""
     message = f"{seen}\n{remedy}" if remedy else seen
     return Finding(cause, step, where, message, severity, source, remedy, seen, expected)
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """Too mild to fail a case, but the likely cause if a signal leaves its band. Else a warning, or nothing."""
+    """A finding that is too mild to fail a case by itself, but is the likely cause if a signal leaves its band."""
 
     finding: Finding
     warn: bool = True
+    """Whether it is a warning when it explains no failure. If not, it is dropped."""
     cannot_explain: tuple[str, ...] = ()
-    """Causes that the bands may show, and that it could not have led to."""
+    """The band failures, by cause, that this fault could not have produced."""
 
 
 @dataclass(frozen=True)
 class NotChecked:
+    """A check that could not run. It never counts as passed."""
+
     check: str
     reason: str
     due: bool = False
-    """Whether it should have run. That is a warning, and an error under --strict. Otherwise it cannot apply."""
+    """Whether the check applies to this case and should have run. That is a warning, and an error under --strict."""
 
 
 Verdicts = Iterator[Finding | Suspect | NotChecked]
 
 
 def more(count: int, noun: str, verb: str = "affected") -> str:
-    """For the rest of a list whose first item has been named."""
+    """Count the rest of a list whose first item has been named: " 3 more tensors are affected."."""
     if count < 1:
         return ""
     return f" 1 more {noun} is {verb}." if count == 1 else f" {count} more {noun}s are {verb}."
 
 
 def some(items: Sequence[object], most: int = 6) -> str:
+    """List the first items and count the rest: "a, b and 4 more"."""
     return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
@@ -102,7 +111,7 @@ def percent(share: float) -> str:
 
 
 def estimate_text(mean: float, error: float | None) -> str:
-    """With its standard error."""
+    """Format a mean with its standard error."""
     return f"{mean:.2g}" + (f" ± {error:.1g}" if error else "")
 
 

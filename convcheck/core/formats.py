@@ -1,4 +1,4 @@
-"""The number formats that convcheck knows. All else asks this table."""
+"""The table of the number formats that convcheck knows."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from dataclasses import dataclass
 class Format:
     name: str
     dtype: str
-    """What torch calls it, and a trace with it. A variant with no row of its own begins so."""
+    """The name in torch and in traces. It is also the prefix of variants with no row, such as float8_e5m2."""
     mantissa_bits: int
     band: str | None = None
-    """The format whose twins judge a case in this one. None where a case cannot declare it."""
+    """The format whose twins give the bands for a case in this one. None if a case cannot declare this format."""
     spellings: tuple[str, ...] = ()
     is_half: bool = False
     largest: float | None = None
-    """Given where the range is so narrow that gradients need a loss scale."""
+    """The largest finite value. It is given only if the range is so narrow that gradients need a loss scale."""
     gpu_major: int = 0
-    """The compute capability from which GPUs have it."""
+    """The lowest compute capability that supports it."""
     on_cpu: bool = True
     within: str | None = None
-    """For a format that only some matmuls use, that of the rest. Its cases have twins of their own."""
+    """If only some matmuls use this format, the format of the others. Such a case gets twins of its own."""
 
     @property
     def roundoff(self) -> float:
@@ -33,7 +33,7 @@ class Format:
         return self.largest is not None
 
 
-# The finest first. Twins of fp32's own size would be narrower than the differences between two CPUs.
+# The most precise format comes first. fp32 uses fp16's bands, because two CPUs differ by more than fp32's roundoff.
 _TABLE = (
     Format("fp64", "float64", 52),
     Format("fp32", "float32", 23, band="fp16", spellings=("float32", "float")),
@@ -45,7 +45,7 @@ _TABLE = (
 )
 FORMATS = {each.name: each for each in _TABLE}
 PRECISIONS = tuple(each.name for each in _TABLE if each.band)
-"""Those that a case can declare."""
+"""The formats that a case can declare."""
 TWIN_FORMATS = tuple(dict.fromkeys(each.band for each in _TABLE if each.band))
 HALF_DTYPES = tuple(each.dtype for each in _TABLE if each.is_half)
 SCALED = {each.dtype: each for each in _TABLE if each.needs_scale}
@@ -55,7 +55,7 @@ MAX_LOSS_GAP = 0.02
 
 
 def name_of(dtype: str) -> str:
-    """A dtype that is none of these, such as int8, keeps its own."""
+    """Return the short name of a dtype. One that is not in the table, such as int8, keeps its name."""
     names = {each.dtype: each.name for each in _TABLE}
     return names.get(dtype) or names.get(dtype.partition("_")[0], dtype)
 
@@ -67,6 +67,6 @@ def band_format(precision: str) -> str:
 
 
 def coarser_than(precision: str) -> list[str]:
-    """The finest of them first."""
+    """List the less precise formats, starting with the most precise of them."""
     names = list(FORMATS)
     return names[names.index(precision) + 1 :]
