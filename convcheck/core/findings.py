@@ -89,6 +89,8 @@ class NotChecked:
     reason: str
     due: bool = False
     """Whether the check applies to this case and should have run. That is a warning, and an error under --strict."""
+    is_whole_loss: bool = False
+    """Whether the training loss could be judged at no step, so that a pass must not say that it tracked fp32."""
 
 
 Verdicts = Iterator[Finding | Suspect | NotChecked]
