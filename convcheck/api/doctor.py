@@ -31,8 +31,8 @@ _TORCH = """
 import torch, torchvision
 assert torch.__version__ >= "2.11", f"torch {torch.__version__} is older than 2.11"
 print(f"{torch.__version__}, torchvision {torchvision.__version__}, CUDA {torch.version.cuda or 'not built in'}")
-from convcheck.observe.numerics import private
-print("; ".join(private.losses()))
+from convcheck.observe import private
+print("; ".join(private.list_lost_features()))
 print(torch.backends.cpu.get_cpu_capability())
 d = torch.distributed
 print(", ".join(name for name in ("gloo", "nccl") if d.is_available() and d.is_backend_available(name)) or "none")

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe.pending import Pending
-from convcheck.observe.trained import Trained
+from convcheck.observe.recording.pending import PendingStep
+from convcheck.observe.recording.trained import TrainedTensor
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Backward:
     """The tensors that backward was called on."""
     seeds: list[Any]
     """The gradient that each was given, or None."""
-    pending: Pending
+    pending: PendingStep
     """What the step has shown so far."""
 
 
@@ -31,7 +31,7 @@ class Update:
     index: int
     """Optimizers are numbered as they first step."""
     optimizer: Optimizer
-    trained: dict[str, Trained]
+    trained: dict[str, TrainedTensor]
     """By the model's own names."""
     modules: dict[str, nn.Module] = field(default_factory=dict)
     """Of the models that hold them."""

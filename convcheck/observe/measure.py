@@ -10,12 +10,9 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.nested import leaves, map_leaves
-from convcheck.observe.numerics import private
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.numerics.operators import HALF
-from convcheck.observe.shards import local
-from convcheck.observe.subclasses import inner_tensors
+from convcheck.observe import private
+from convcheck.observe.shards import local_tensor
+from convcheck.observe.tensors import HALF, dtype_name, inner_tensors, leaves, map_leaves
 
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
@@ -60,7 +57,7 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
     return torch.dot(flat, flat).sqrt()
 
 
-def stacked(values: Sequence[torch.Tensor]) -> torch.Tensor:
+def stack_on_one_device(values: Sequence[torch.Tensor]) -> torch.Tensor:
     """A model may lie on several devices."""
     device = values[0].device
     return torch.stack([x if x.device == device else x.to(device) for x in values])
@@ -69,7 +66,7 @@ def stacked(values: Sequence[torch.Tensor]) -> torch.Tensor:
 def _in_one_launch(tensors: Iterable[torch.Tensor]) -> bool:
     """On a GPU, a kernel launch for each of hundreds of tensors would cost more than the measuring."""
     plain = all(x.is_cuda and not x.is_sparse and x.dtype in _FOREACH_DTYPES for x in tensors)
-    return plain and not private.gone("foreach")
+    return plain and not private.find_missing("foreach")
 
 
 def _by_dtype(tensors: dict[str, torch.Tensor]) -> Iterable[list[str]]:
@@ -85,7 +82,7 @@ def norms(tensors: dict[str, torch.Tensor]) -> Named:
     if not tensors:
         return Named([], torch.zeros(0, device="cpu"))
     if not _in_one_launch(tensors.values()):
-        return Named(list(tensors), stacked([norm(x) for x in tensors.values()]))
+        return Named(list(tensors), stack_on_one_device([norm(x) for x in tensors.values()]))
     return _each_norm(tensors, 2)
 
 
@@ -93,7 +90,7 @@ def _each_norm(tensors: dict[str, torch.Tensor], order: int) -> Named:
     sizes: dict[str, torch.Tensor] = {}
     for names in _by_dtype(tensors):
         sizes.update(zip(names, torch._foreach_norm([tensors[x] for x in names], order, torch.float32), strict=True))
-    return Named(list(tensors), stacked([sizes[name] for name in tensors]))
+    return Named(list(tensors), stack_on_one_device([sizes[name] for name in tensors]))
 
 
 def keep(kept: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
@@ -127,7 +124,9 @@ def distances(
         sizes.append(norm(difference))
         if with_sums:
             sums.append((difference.abs() if in_place or x.is_complex() else difference.abs_()).sum().float())
-    return Named(list(after), stacked(sizes)), Named(list(after), stacked(sums)) if sums else norms({})
+    return Named(list(after), stack_on_one_device(sizes)), Named(
+        list(after), stack_on_one_device(sums)
+    ) if sums else norms({})
 
 
 def spacings(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -139,7 +138,7 @@ def spacings(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return found
 
 
-def coarsest_holding(tensors: list[torch.Tensor]) -> str:
+def find_coarsest_dtype(tensors: list[torch.Tensor]) -> str:
     """The coarsest dtype that holds all of their values exactly."""
     device = tensors[0].device
     flat = (x.detach().reshape(-1).real for x in tensors)
@@ -161,7 +160,7 @@ def fetch(record: Any) -> Any:
     for leaf in leaves(record):
         tensor = leaf.values if isinstance(leaf, (Named, Noted)) else leaf
         if isinstance(tensor, torch.Tensor):
-            waiting.setdefault(tensor.device, []).append(local(tensor).detach().reshape(-1).double())
+            waiting.setdefault(tensor.device, []).append(local_tensor(tensor).detach().reshape(-1).double())
     numbers = {device: iter(torch.cat(tensors).tolist()) for device, tensors in waiting.items()}
 
     def fetched(leaf: Any) -> Any:
@@ -172,7 +171,7 @@ def fetch(record: Any) -> Any:
             return leaf.value
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        values = [next(numbers[leaf.device]) for _ in range(local(leaf).numel())]
+        values = [next(numbers[leaf.device]) for _ in range(local_tensor(leaf).numel())]
         return values[0] if len(values) == 1 else values
 
     return map_leaves(fetched, record)
@@ -187,7 +186,7 @@ def _as_data(value: Any) -> Any:
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:
     """Equal only for bit-identical tensors, in any order."""
-    return f"{sum(_checksum(x) for tensor in tensors for x in inner_tensors(local(tensor))):x}"
+    return f"{sum(_checksum(x) for tensor in tensors for x in inner_tensors(local_tensor(tensor))):x}"
 
 
 def _checksum(tensor: torch.Tensor) -> int:

@@ -13,12 +13,12 @@ from torch import nn
 from torch.utils import _python_dispatch
 
 from convcheck.observe.measure import later, relative_error
-from convcheck.observe.models import wrapped_attribute
-from convcheck.observe.nested import leaves, map_tensors
-from convcheck.observe.numerics.generators import Generators
+from convcheck.observe.model import wrapped_attribute
+from convcheck.observe.numerics.generators import RngState
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.numerics.tf32 import coarse_fp32_allowed, exact_fp32
 from convcheck.observe.purity import is_pure
+from convcheck.observe.tensors import leaves, map_tensors
 from convcheck.trace.events import Compared
 
 _NUDGE = 1e-3
@@ -158,11 +158,11 @@ def compare(
 
 
 def _compare(module: nn.Module, inputs: Any, actual: torch.Tensor, compile_: Any, slopes: Slopes) -> Compared | None:
-    device, generators = actual.device.type, Generators.now()
+    device, generators = actual.device.type, RngState.now()
     same, is_exact = _Run(module, inputs, None), compile_ is None and _runs_in_fp32(module, inputs, device)
     with _autocast(device, True):
         again = same.forward(compile_)
-    if again is None or again.shape != actual.shape or generators.drawn_from():
+    if again is None or again.shape != actual.shape or generators.has_advanced():
         return None  # a module that draws random numbers gives another output each time
     if compile_ is None and not is_pure(module) and not _repeats(module, inputs, again):
         return None

@@ -10,12 +10,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from convcheck.observe.models import module_names
-from convcheck.observe.nested import leaves, map_leaves, map_tensors
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.numerics.operators import HALF
-from convcheck.observe.source import called_by_observer, running_lines
-from convcheck.observe.subclasses import is_tracing
+from convcheck.observe.model import module_names
+from convcheck.observe.source import called_by_observer, find_running_lines
+from convcheck.observe.tensors import HALF, dtype_name, in_fake_mode, leaves, map_leaves, map_tensors
 from convcheck.trace.events import Origin
 
 _FINITE, _INF, _NAN = range(3)
@@ -68,7 +65,7 @@ class NonFiniteTracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_tracing():
+        if in_fake_mode():
             return func(*args, **kwargs)
         if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # a subclass comes back here with the plain tensors inside it
@@ -123,7 +120,7 @@ class NonFiniteTracer(TorchDispatchMode):
         if node := torch._C._current_autograd_node():
             at = bisect.bisect_right(self._history, node._sequence_nr(), key=lambda entry: entry[0])
             return {"phase": "backward", "module": self._history[at - 1][1]}
-        lines = dict(zip(("source", "caller"), running_lines(), strict=True))  # backward has no line of its own
+        lines = dict(zip(("source", "caller"), find_running_lines(), strict=True))  # backward has no line of its own
         if self._tensors is not None:
             return {"phase": "optimizer", "module": self._tensors.get(id(tensor)), **lines}
         return {"phase": "forward", "module": self._stack[-1] if self._stack else None, **lines}

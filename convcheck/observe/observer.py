@@ -20,26 +20,27 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe import environment, interventions, probes, process, sightings, tracker
-from convcheck.observe.by_hand import ByHand
-from convcheck.observe.forward import Forward
+from convcheck.observe import interventions, probes, process, sightings
+from convcheck.observe import steps as tracker
 from convcheck.observe.further_training import Place, further_training, places
-from convcheck.observe.held_out import HeldOutLoss
-from convcheck.observe.inventory import group_settings
+from convcheck.observe.integrations.held_out import HeldOutLoss
+from convcheck.observe.integrations.manual_updates import ByHand
 from convcheck.observe.listener import Backward, Listener, Update
-from convcheck.observe.models import module_names
-from convcheck.observe.notes import Notes
-from convcheck.observe.numerics.blame import Probing, ours
+from convcheck.observe.model import module_names
 from convcheck.observe.numerics.kernels import Kernels
-from convcheck.observe.optimizers import Optimizers, TrackedOptimizer
-from convcheck.observe.pending import Pending
-from convcheck.observe.recomputation import Recomputation
-from convcheck.observe.shards import Unreadable
-from convcheck.observe.source import running_call
-from convcheck.observe.targets import Targets
-from convcheck.observe.trace_file import TraceFile
-from convcheck.observe.tracker import Decision, StepTracker
-from convcheck.observe.unjudged import unjudged_models
+from convcheck.observe.phase import Forward
+from convcheck.observe.recording import environment
+from convcheck.observe.recording.environment import Notes
+from convcheck.observe.recording.inventory import group_settings, unjudged_models
+from convcheck.observe.recording.optimizers import Optimizers, TrackedOptimizer
+from convcheck.observe.recording.pending import PendingStep
+from convcheck.observe.recording.recomputation import Recomputation
+from convcheck.observe.recording.targets import Targets
+from convcheck.observe.recording.trace_file import TraceFile
+from convcheck.observe.shards import Unreadable, rank_and_world
+from convcheck.observe.source import find_running_call
+from convcheck.observe.steps import Decision, StepTracker
+from convcheck.observe.wrapping import Probing, entry_point
 from convcheck.trace import events
 from convcheck.trace.sketches import SEVERAL_FORWARDS
 from convcheck.trace.watch import Watch
@@ -50,7 +51,7 @@ class Observer:
         self.watch = watch
         self.tracker = StepTracker(watch.steps)
         self.optimizers = Optimizers(is_compared=not watch.probes.shadow_steps)
-        self.pending = Pending()
+        self.pending = PendingStep()
         self.targets = Targets()
         self.interventions = interventions.wanted(watch, kernels)
         self.in_backward = False
@@ -116,18 +117,18 @@ class Observer:
             case sightings.OptimizerBuilt(optimizer):
                 self.by_hand.retire()
                 self.optimizers.idle[id(optimizer)] = optimizer
-                self.optimizers.built[id(optimizer)] = running_call()
+                self.optimizers.built[id(optimizer)] = find_running_call()
                 self._built_at[id(optimizer)] = places()
             case sightings.OptimizerUsed(optimizer):
                 self.optimizers.idle.pop(id(optimizer), None)
-                self.pending.calls.setdefault("step", running_call())
+                self.pending.calls.setdefault("step", find_running_call())
             case sightings.ScalerUsed(scaler):
                 if self.pending.see_scaler(scaler):
                     self.track(tracker.ScalerSeen())
             case sightings.LossScaled():
                 self.pending.scaled_loss = True
             case sightings.ZeroGradCalled(owner) if self.pending.backwards and not Probing.active:
-                self.pending.cleared.append((owner, self.pending.backwards, running_call()))
+                self.pending.cleared.append((owner, self.pending.backwards, find_running_call()))
             case sightings.GradientsUnscaled():
                 self.pending.unscaled = True
             case sightings.GradientsClipped(kind, limit, norm):
@@ -148,7 +149,7 @@ class Observer:
     def _stop(self, reason: Any, detail: str | None = None) -> NoReturn:
         self.emit(events.Stop(reason=reason, detail=detail, unjudged=self._unjudged() if reason == "done" else []))
         self._finish()
-        process.end(*environment.rank_and_world())
+        process.end(*rank_and_world())
 
     def _unjudged(self) -> list[str]:
         if not self.tracker.records:  # an earlier process has taken all the steps
@@ -207,7 +208,7 @@ class Observer:
         self.refuse_capture()
         self._open_trace()
         self.track(tracker.BackwardBegins())
-        if environment.rank_and_world()[1] > 1:
+        if rank_and_world()[1] > 1:
             self.emit(events.Backward())  # tells a rank that hangs from those that wait for it
         backward = Backward(self.tracker.step, roots, seeds, self.pending)
         self.pending.add_backward(roots, seeds, self._forward.batch)
@@ -324,7 +325,7 @@ class Observer:
             self._step_ends.append(time.monotonic())
         if is_last:  # a run that ends earlier saves it on exit
             self._save_usage()
-        self.pending = Pending()
+        self.pending = PendingStep()
         self.track(tracker.StepRecorded(record.optimizer, all(map(math.isfinite, written["updates"].values()))))
 
     def _names_of(self, modules: list[nn.Module]) -> list[str]:
@@ -335,7 +336,7 @@ class Observer:
 
     # The calls open to any program
 
-    @ours
+    @entry_point
     def metrics(self, values: dict[str, SupportsFloat]) -> None:
         numbers = {}
         for name, value in values.items():
@@ -347,7 +348,7 @@ class Observer:
         self._open_trace()
         self.emit(events.Metrics(step=self.tracker.done, values=numbers))
 
-    @ours
+    @entry_point
     def hand_scale(self, scale: float, skipped: bool) -> None:
         before = self.pending.scale, self.pending.scaler
         self.pending.scale, self.pending.scaler = scale, None

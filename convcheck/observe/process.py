@@ -5,17 +5,18 @@ from __future__ import annotations
 import _thread
 import contextlib
 import faulthandler
+import inspect
 import os
 import random
 import signal
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
-from convcheck.observe.imports import Imports
 from convcheck.sandbox.audit import PythonGuard
 from convcheck.sandbox.importing import after_import
 from convcheck.sandbox.mailbox import Mailbox
@@ -27,7 +28,6 @@ _WAITS_FOR_RANKS, _WAITS_FOR_KEEPER = 30.0, 5.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 _files: PythonGuard | None = None
-imports = Imports()
 
 
 def prepare() -> None:
@@ -121,3 +121,42 @@ def _report_place(mailbox: Mailbox, main_thread: int) -> None:
                 is_import = innermost.co_name == "<module>"
                 place += f", importing {library}" if is_import else f", in {innermost.co_name}() of {library}"
             mailbox.place(os.getpid()).write_text(place, encoding="utf-8", errors="replace")
+
+
+_LARGE = 5
+"""Modules that an import must bring with it to be worth naming."""
+_ALWAYS_PRELOADED = ("torch", "torch._dynamo", "convcheck")
+
+
+def _is_installed(file: str | None) -> bool:
+    return "site-packages" in (file or "") or "dist-packages" in (file or "")
+
+
+def _a_library_is_loading() -> bool:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_name == "<module>" and _is_installed(code.co_filename) and frame.f_globals["__name__"] != "__main__":
+            return True
+    return False
+
+
+class Imports:
+    """A finder that finds nothing. It sees lazy imports too, which are most of what transformers costs."""
+
+    def __init__(self) -> None:
+        self._sizes: Counter[str] = Counter()
+        self._outermost = ""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if not _a_library_is_loading():
+            self._outermost = name
+        self._sizes[self._outermost] += 1
+
+    def large(self) -> list[str]:
+        names = (name for name, size in self._sizes.items() if size >= _LARGE and not name.startswith("convcheck."))
+        installed = (name for name in names if _is_installed(getattr(sys.modules.get(name), "__file__", None)))
+        return [name for name in installed if name not in _ALWAYS_PRELOADED]
+
+
+imports = Imports()

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.observe.nested import leaves
+from convcheck.observe.tensors import leaves
 
 _LIBRARIES = ("torch", "torchvision", "einops", "math", "operator", "functools", "itertools", "typing")
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device)

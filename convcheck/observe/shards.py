@@ -65,7 +65,7 @@ def communicates_in_backward(module: nn.Module) -> bool:
     return is_wrapped or any(map(is_distributed, module._parameters.values()))
 
 
-def local(tensor: Any) -> torch.Tensor:
+def local_tensor(tensor: Any) -> torch.Tensor:
     """Its memory on this rank. Arithmetic on a whole DTensor could communicate."""
     found: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else getattr(tensor, "ds_tensor", tensor)
     part = _of_zero_3(tensor)
@@ -83,7 +83,7 @@ def part_of(tensor: Any) -> Part | None:
     if all(_split_dimension(x) is None for x in tensor.placements):
         return None
     part = Part(tuple(tensor.shape), tuple(_positions(tensor, dimension) for dimension in range(tensor.ndim)))
-    if part.count != local(tensor).numel():
+    if part.count != local_tensor(tensor).numel():
         raise Unreadable(f"a DTensor's shards do not lie where its placements, {tensor.placements}, say")
     return part
 
@@ -111,7 +111,9 @@ def _positions(tensor: Any, dimension: int) -> range | torch.Tensor:
         return range(size)
     placements = [x if splits[at] else Replicate() for at, x in enumerate(tensor.placements)]
     positions = torch.arange(size).view([size if at == dimension else 1 for at in range(tensor.ndim)])
-    return local(distribute_tensor(positions, tensor.device_mesh, placements, src_data_rank=None)).reshape(-1).cpu()
+    return (
+        local_tensor(distribute_tensor(positions, tensor.device_mesh, placements, src_data_rank=None)).reshape(-1).cpu()
+    )
 
 
 def share_of_sum(tensor: Any) -> float | None:
@@ -131,7 +133,7 @@ def addend(gradient: Any) -> torch.Tensor:
 
     Under sequence parallelism a norm's gradient is such a pending sum, until the optimizer reduces it.
     """
-    share, part, values = share_of_sum(gradient), part_of(gradient), local(gradient).detach().reshape(-1).float()
+    share, part, values = share_of_sum(gradient), part_of(gradient), local_tensor(gradient).detach().reshape(-1).float()
     if share is None or gradient.numel() > _MOST_IN_AN_ADDEND:
         raise Unreadable(
             f"a gradient of shape {list(gradient.shape)} is still {gradient.placements} at the optimizer's step, "
@@ -145,10 +147,10 @@ def addend(gradient: Any) -> torch.Tensor:
 
 def loss_of_rank(loss: Any) -> torch.Tensor:
     """Its mean over the ranks of its mesh is the whole."""
-    return local(loss) * share_of_rank(loss) if is_dtensor(loss) else torch.as_tensor(loss)
+    return local_tensor(loss) * local_loss_factor(loss) if is_dtensor(loss) else torch.as_tensor(loss)
 
 
-def share_of_rank(loss: Any) -> float:
+def local_loss_factor(loss: Any) -> float:
     """The factor on its local value that gives `loss_of_rank`."""
     return float((share_of_sum(loss) or math.nan) * loss.device_mesh.size()) if is_dtensor(loss) else 1.0
 
@@ -166,3 +168,9 @@ def model_parallel_ranks(roots: list[nn.Module]) -> list[int]:
         own = min(splits, default=mesh.ndim - 1) + 1 if is_under else 0
         ranks.update(mesh.mesh[tuple(mesh.get_coordinate()[:own])].reshape(-1).tolist())
     return sorted(ranks) if len(ranks) > 1 else []
+
+
+def rank_and_world() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1

@@ -11,7 +11,7 @@ from types import FrameType
 
 import torch
 
-from convcheck.observe.numerics.blame import theirs
+from convcheck.observe.wrapping import pass_through
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, view_in
 from convcheck.trace.events import Call
 
@@ -21,12 +21,13 @@ _OURS = (_PACKAGE / "observe", _PACKAGE / "runner")
 _NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], *_OURS)), "<frozen")
 _ENGINE = torch.autograd.graph.__file__
 _NUMERICS = f"{_PACKAGE / 'observe/numerics'}{os.sep}"
+_PASSING_ON = (_NUMERICS, str(_PACKAGE / "observe/wrapping.py"))
 _TORCH, _OBSERVER, _SHADOW = (
     f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "observe/shadow")
 )
 
 
-def running_lines(within_backward: bool = False) -> tuple[str | None, str | None]:
+def find_running_lines(within_backward: bool = False) -> tuple[str | None, str | None]:
     """The innermost line outside torch, as FILE:LINE; and if that is a library's, the user's line that called it.
 
     `within_backward` leaves out the line that called backward, which says nothing of the node that is running.
@@ -41,8 +42,8 @@ def running_lines(within_backward: bool = False) -> tuple[str | None, str | None
     return file_and_line(*outside[0]), None if own == outside[0] else file_and_line(*own)
 
 
-def running_call() -> Call | None:
-    source, caller = running_lines()
+def find_running_call() -> Call | None:
+    source, caller = find_running_lines()
     return Call(source=source, caller=caller) if source else None
 
 
@@ -54,14 +55,13 @@ def called_by_observer(own_frames: int = 0) -> bool:
     frame: FrameType | None = sys._getframe(1 + own_frames)
     while frame and frame.f_code.co_filename.startswith((_TORCH, _SHADOW)):
         frame = frame.f_back
-    # The observer passes the program's calls on through numerics/blame.py.
-    file = frame.f_code.co_filename if frame else ""
-    return file.startswith(_OBSERVER) and not file.startswith(_NUMERICS)
+    # The observer passes the program's calls on through wrapping.py.
+    return frame is not None and is_observers(frame) and not frame.f_code.co_filename.startswith(_PASSING_ON)
 
 
 def is_observers(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return file.startswith(_OBSERVER) and frame.f_code is not theirs.__code__
+    return file.startswith(_OBSERVER) and frame.f_code is not pass_through.__code__
 
 
 def file_and_line(file: str, line: int) -> str:

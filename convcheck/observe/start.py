@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from convcheck.observe import hooks
-from convcheck.observe.numerics import private, tf32
-from convcheck.observe.numerics.blame import ours
+from convcheck.observe import patches, private
+from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
 from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.numerics.memory import reuse_freed_memory
 from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.observer import Observer
+from convcheck.observe.wrapping import entry_point
 from convcheck.trace import calls
 from convcheck.trace.watch import RUN_VARIABLE, Numerics, Watch
 
@@ -32,17 +32,17 @@ def apply_numerics(numerics: Numerics) -> Kernels:
     return Kernels(numerics.native_half, twin, forbid_tf32=numerics.tf32 == "never")
 
 
-@ours
+@entry_point
 def start() -> None:
     if torch.__version__ < "2.11":
         sys.exit(f"convcheck needs torch 2.11 or later, and {sys.executable} has torch {torch.__version__}.")
     folder = Path(os.environ[RUN_VARIABLE])
     watch = Watch.load(folder)
     for need in ("kernels", "twins") if watch.numerics.twin else ():
-        if reason := private.why_not(need):
+        if reason := private.explain_missing(need):
             sys.exit(f"convcheck cannot make twins under torch {torch.__version__}: {reason}. Use an earlier torch.")
     observer = Observer(watch, folder, apply_numerics(watch.numerics))
-    hooks.install(observer)
+    patches.install(observer)
     calls.listen(observer)
     # A forked rank must make torch's thread pool anew. Left to itself, two of its threads race to, and one aborts.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))

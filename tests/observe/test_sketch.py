@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from convcheck.observe.sketch import direction
+from convcheck.observe.recording.sketches import direction
 
 
 def drawn(*shape, seed=0):

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from convcheck.observe.batch import add, given_tensors, sketch_inputs, sketch_targets
 from convcheck.observe.measure import fetch
-from convcheck.observe.targets import LOSSES, Targets
+from convcheck.observe.recording.sketches import add, given_tensors, sketch_inputs, sketch_targets
+from convcheck.observe.recording.targets import LOSSES, Targets
 from convcheck.trace.events import Inputs
 from convcheck.trace.sketches import same_data
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from convcheck.observe.listener import Listener, Update
-from convcheck.observe.pending import Pending
+from convcheck.observe.recording.pending import PendingStep
 
 
 class Intervention(Listener):
@@ -16,7 +16,7 @@ class Intervention(Listener):
     def install(self) -> None:
         """Before the program runs."""
 
-    def seeds(self, roots: list[Any], seeds: list[Any], pending: Pending) -> list[Any]:
+    def seeds(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
         """The gradients that the program's backward starts from. None stands for 1."""
         return seeds
 

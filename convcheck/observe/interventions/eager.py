@@ -7,8 +7,7 @@ import inspect
 from typing import Any
 
 from convcheck.observe.interventions.base import Intervention
-from convcheck.observe.numerics.blame import theirs
-from convcheck.observe.wrapping import around
+from convcheck.observe.wrapping import around, pass_through
 
 
 class Eager(Intervention):
@@ -20,4 +19,6 @@ class Eager(Intervention):
 
         @around("checkpoint", checkpointing)
         def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            return theirs(function, *args, **{name: value for name, value in kwargs.items() if name not in own_options})
+            return pass_through(
+                function, *args, **{name: value for name, value in kwargs.items() if name not in own_options}
+            )

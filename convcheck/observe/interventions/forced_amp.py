@@ -10,10 +10,8 @@ from torch import nn
 
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
-from convcheck.observe.nested import leaves, map_tensors
-from convcheck.observe.numerics.blame import ours, theirs
-from convcheck.observe.numerics.operators import HALF
-from convcheck.observe.numerics.uncompiled import uncompiled
+from convcheck.observe.tensors import HALF, leaves, map_tensors
+from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
 
 
 class _Outermost(threading.local):
@@ -29,7 +27,7 @@ class ForcedAutocast(Intervention):
         self._open = _Outermost()
 
     def install(self) -> None:
-        enter, leave = uncompiled(ours(self._enter)), uncompiled(ours(self._leave))
+        enter, leave = uncompiled(entry_point(self._enter)), uncompiled(entry_point(self._leave))
 
         # torch.compile traces through hooks. It must find them empty, or they would split its graph.
         def before(module: nn.Module, args: Any) -> None:
@@ -62,7 +60,7 @@ class ForcedAutocast(Intervention):
         if not any(torch.is_tensor(x) and x.dtype in HALF for x in leaves(output)):
             return None
         # As a cast of the program's own, so that the shadow step follows the values through it.
-        return map_tensors(lambda x: theirs(x.float) if x.dtype in HALF else x, output)
+        return map_tensors(lambda x: pass_through(x.float) if x.dtype in HALF else x, output)
 
 
 def _is_off(device: str) -> bool:

@@ -11,12 +11,10 @@ from torch import nn
 
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
-from convcheck.observe.models import find_roots
-from convcheck.observe.nested import leaves, map_tensors
-from convcheck.observe.numerics.blame import theirs
-from convcheck.observe.numerics.operators import HALF
+from convcheck.observe.model import find_roots
 from convcheck.observe.source import is_observers
-from convcheck.observe.wrapping import around
+from convcheck.observe.tensors import HALF, leaves, map_tensors
+from convcheck.observe.wrapping import around, pass_through
 
 _TO = torch.Tensor.to
 _OF_A_POLICY = ("param_dtype", "reduce_dtype", "output_dtype")
@@ -108,4 +106,4 @@ def _switch_off(kind: type) -> None:
 
     @around("__init__", kind)
     def disabled(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(**{**theirs(signature.bind, *args, **kwargs).arguments, "enabled": False})
+        original(**{**pass_through(signature.bind, *args, **kwargs).arguments, "enabled": False})

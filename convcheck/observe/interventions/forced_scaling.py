@@ -17,12 +17,11 @@ from torch.utils.hooks import RemovableHandle
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.interventions.skipping import Skipping
 from convcheck.observe.listener import Backward, Update
-from convcheck.observe.measure import stacked
-from convcheck.observe.numerics.blame import Probing
-from convcheck.observe.pending import Pending
-from convcheck.observe.shards import is_dtensor, local
-from convcheck.observe.trained import held_tensors
-from convcheck.observe.wrapping import around
+from convcheck.observe.measure import stack_on_one_device
+from convcheck.observe.recording.pending import PendingStep
+from convcheck.observe.recording.trained import optimizer_tensors
+from convcheck.observe.shards import is_dtensor, local_tensor
+from convcheck.observe.wrapping import Probing, around
 
 _FIRST_SCALE, _GROWS_AFTER = 2.0**16, 2000
 _LEAST_TRIAL = 2.0**-16
@@ -51,7 +50,7 @@ class ForcedScaling(Skipping):
     def forward_begins(self, step: int, model: nn.Module) -> None:
         self._models.add(model)
 
-    def seeds(self, roots: list[Any], seeds: list[Any], pending: Pending) -> list[Any]:
+    def seeds(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
         self._is_scaled = not pending.scaled_loss and all(map(torch.is_tensor, roots))
         if not self._is_scaled:
             return seeds
@@ -105,11 +104,11 @@ class ForcedScaling(Skipping):
         self._hooks, self._leaves = [], []
 
     def skips(self, update: Update) -> bool:
-        held = held_tensors(update.optimizer)
+        held = optimizer_tensors(update.optimizer)
         overflowed = self._is_scaled and not self._overflowed.isdisjoint(map(id, held))
         if self._is_scaled and (shards := [x for x in held if is_dtensor(x)]):  # every rank must decide alike
             found = torch.tensor(float(overflowed or bool(_not_finite([x.grad for x in shards]))))
-            found = found.to(local(shards[0]).device)
+            found = found.to(local_tensor(shards[0]).device)
             torch.distributed.all_reduce(found)
             overflowed = bool(found)
         self._must_back_off |= overflowed
@@ -118,6 +117,6 @@ class ForcedScaling(Skipping):
 
 def _not_finite(gradients: list[Any]) -> list[int]:
     """Their positions. A sum is not finite if any of its terms is not."""
-    sums = {at: local(x).sum().real for at, x in enumerate(gradients) if x is not None}
-    finite = stacked(list(sums.values())).isfinite().tolist() if sums else []
+    sums = {at: local_tensor(x).sum().real for at, x in enumerate(gradients) if x is not None}
+    finite = stack_on_one_device(list(sums.values())).isfinite().tolist() if sums else []
     return [at for at, is_finite in zip(sums, finite, strict=True) if not is_finite]

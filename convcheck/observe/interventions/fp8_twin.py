@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from convcheck.observe.interventions.base import Intervention
-from convcheck.observe.models import module_names
+from convcheck.observe.model import module_names
 from convcheck.observe.numerics.twins import Twin
 from convcheck.trace.watch import Fp8Module
 

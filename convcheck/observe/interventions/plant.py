@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.environment import rank_and_world
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
-from convcheck.observe.models import parameter_names
-from convcheck.observe.trained import unwrapped
+from convcheck.observe.model import parameter_names
+from convcheck.observe.recording.trained import unwrap_optimizer
+from convcheck.observe.shards import rank_and_world
 
 
 class Plant(Intervention):
@@ -51,7 +51,7 @@ class Plant(Intervention):
             ):
                 sys.exit(f"plant: no trained tensor is called {part!r}. The first are {', '.join(list(trained)[:5])}.")
         if step == self._faults.get("lose_state_at"):
-            unwrapped(optimizer).state.clear()
+            unwrap_optimizer(optimizer).state.clear()
 
     def update_ends(self, update: Update) -> None:
         for group, rate in zip(update.optimizer.param_groups, self._rates, strict=False):

@@ -9,8 +9,8 @@ from torch import nn
 
 from convcheck.observe.interventions.skipping import Skipping
 from convcheck.observe.listener import Update
-from convcheck.observe.models import dotted, named_modules
-from convcheck.observe.trained import held_tensors
+from convcheck.observe.model import join_names, named_modules
+from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.trace.watch import ReplayedStep
 
 
@@ -24,7 +24,7 @@ class Replay(Skipping):
     def forward_begins(self, step: int, model: nn.Module) -> None:
         for path, module in named_modules(model) if self._to_freeze else ():
             for key, parameter in module.named_parameters(recurse=False):
-                if dotted(path, key) in self._to_freeze:
+                if join_names(path, key) in self._to_freeze:
                     parameter.requires_grad_(False)
 
     def clip_limit(self, limit: float) -> float:
@@ -42,9 +42,9 @@ class Replay(Skipping):
         replacing, self._replaces_clipping = self._replaces_clipping, False  # these calls are our own
         for kind, limit in planned.clips or []:
             if kind == "value":
-                nn.utils.clip_grad_value_(held_tensors(update.optimizer), limit)
+                nn.utils.clip_grad_value_(optimizer_tensors(update.optimizer), limit)
             else:
-                nn.utils.clip_grad_norm_(held_tensors(update.optimizer), limit, float(kind.removesuffix("-norm")))
+                nn.utils.clip_grad_norm_(optimizer_tensors(update.optimizer), limit, float(kind.removesuffix("-norm")))
         self._replaces_clipping = replacing
 
     def skips(self, update: Update) -> bool:

@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
-from convcheck.observe.numerics.blame import ours, theirs
-from convcheck.observe.numerics.uncompiled import uncompiled
-from convcheck.observe.trained import Adapter, held_tensors
+from convcheck.observe.recording.trained import OptimizerAdapter, optimizer_tensors
+from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
 
 
 class Skipping(Intervention):
@@ -31,7 +30,7 @@ class Skipping(Intervention):
         with_hooks = Optimizer.profile_hook_step
 
         def cancellable(step: Callable[..., Any]) -> Callable[..., Any]:
-            wrapped = uncompiled(ours(functools.partial(self._unless_cancelled, step)))
+            wrapped = uncompiled(entry_point(functools.partial(self._unless_cancelled, step)))
             return with_hooks(functools.wraps(step)(wrapped))
 
         Optimizer.profile_hook_step = staticmethod(cancellable)  # type: ignore[assignment]
@@ -41,7 +40,7 @@ class Skipping(Intervention):
             return None
         outer, self._in_step = self._in_step, True
         try:
-            return theirs(step, optimizer, *args, **kwargs)
+            return pass_through(step, optimizer, *args, **kwargs)
         finally:
             self._in_step = outer
 
@@ -49,11 +48,11 @@ class Skipping(Intervention):
         if not self.skips(update):
             return False
         if self._in_step:  # it has just run its closure, and will leave alone any tensor without a gradient
-            for tensor in held_tensors(update.optimizer):
+            for tensor in optimizer_tensors(update.optimizer):
                 tensor.grad = None
         else:
             self._cancelled = True
-        if isinstance(update.optimizer, Adapter):  # an update by hand cannot be cancelled, only undone
+        if isinstance(update.optimizer, OptimizerAdapter):  # an update by hand cannot be cancelled, only undone
             self._to_restore = {name: entry.value.clone() for name, entry in update.trained.items()}
         return True
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from convcheck.observe.numerics import private
+from convcheck.observe import private
 from convcheck.observe.numerics.operators import Arguments
 
 _NAMES = {
@@ -74,7 +74,7 @@ def _common_kernel(call: Call) -> SDPBackend | None:
 def replaced_kernel(kernel: str, call: Call) -> str | None:
     """The kernel that torch chooses for the same call without deterministic mode, if that is another."""
     strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
-    if not strict or not call.query.is_cuda or private.gone("attention"):
+    if not strict or not call.query.is_cuda or private.find_missing("attention"):
         return None
 
     def choice() -> str | None:

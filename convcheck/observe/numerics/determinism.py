@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.numerics import private
+from convcheck.observe import private
 
 
 def make_repeatable(seed: int, strict: bool) -> None:
     # cuBLAS reads this when CUDA starts, and refuses deterministic mode without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
-    if private.gone("quick start"):
+    if private.find_missing("quick start"):
         torch.use_deterministic_algorithms(True, warn_only=not strict)
     else:  # the public call also imports inductor, which costs seconds in every process that imports torch
         torch._C._set_deterministic_algorithms(True, warn_only=not strict)

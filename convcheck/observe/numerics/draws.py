@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.numerics.memory import overwritten_at_once
-from convcheck.observe.numerics.operators import HALF, is_dense
+from convcheck.observe.numerics.memory import without_nan_fill
+from convcheck.observe.tensors import HALF, is_dense
 
 Kernel = Callable[..., Any]
 _VECTOR_BYTES = 16
@@ -41,7 +41,7 @@ def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
         return kernel(x, *args)
     if x.dtype == torch.float32 and x.is_contiguous() and x.data_ptr() % _VECTOR_BYTES == 0:
         return kernel(x, *args)
-    with overwritten_at_once():
+    with without_nan_fill():
         output, mask = kernel(x.to(torch.float32, memory_format=torch.contiguous_format, copy=True), *args)
         # In the input's layout, as the kernel gives them: a compiled graph relies on it.
         if not x.is_contiguous():

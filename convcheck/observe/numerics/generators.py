@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from convcheck.observe.measure import digest
+
 _rnn_dropouts = 0
 
 
@@ -18,7 +20,7 @@ def count_rnn_dropout() -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Generators:
+class RngState:
     """Their states at one moment."""
 
     cpu: torch.Tensor
@@ -26,12 +28,12 @@ class Generators:
     rnn_dropouts: int
 
     @classmethod
-    def now(cls) -> Generators:
+    def now(cls) -> RngState:
         # All GPUs, since a model need not be on the current one. Reading a generator starts no context there.
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         return cls(torch.get_rng_state(), [torch.cuda.get_rng_state(at) for at in range(count)], _rnn_dropouts)
 
-    def drawn_from(self) -> bool:
+    def has_advanced(self) -> bool:
         """Whether anything has drawn a random number since."""
         now = self.now()
         pairs = zip([self.cpu, *self.gpus], [now.cpu, *now.gpus], strict=False)
@@ -39,8 +41,8 @@ class Generators:
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
-    before = Generators.now()
+def preserve_rng_state() -> Iterator[None]:
+    before = RngState.now()
     try:
         yield
     finally:
@@ -49,3 +51,12 @@ def generators_kept() -> Iterator[None]:
             # Setting a GPU's generator, even to the state that it has, makes cuDNN reseed its RNN dropout.
             if not torch.equal(state, torch.cuda.get_rng_state(at)):
                 torch.cuda.set_rng_state(state, at)
+
+
+def digest_rng_state(generator: torch.Generator | None, device: torch.device) -> str | None:
+    """Equal states give equal draws, and reading one does not wait for a GPU as reading the draws would."""
+    if device.type == "cpu":
+        return digest([(generator or torch.default_generator).get_state()])
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return None
+    return digest([generator.get_state() if generator else torch.cuda.get_rng_state(device)])

@@ -14,16 +14,17 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.numerics import private, tf32
-from convcheck.observe.numerics.above_autograd import autograd_keys, intercept
+from convcheck.observe import private
+from convcheck.observe.dispatch import autograd_keys, intercept
+from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.attention import Attended, Call, replaced_kernel, same_masks_in_any_precision
-from convcheck.observe.numerics.blame import ours, theirs
 from convcheck.observe.numerics.draws import dtype_dependent_draws
 from convcheck.observe.numerics.generators import count_rnn_dropout
-from convcheck.observe.numerics.memory import overwritten_at_once
-from convcheck.observe.numerics.operators import HALF, Arguments, Operator, is_dense, tensor_core_operators
+from convcheck.observe.numerics.memory import without_nan_fill
+from convcheck.observe.numerics.operators import Arguments, Operator, tensor_core_operators
 from convcheck.observe.numerics.twins import Twin
-from convcheck.observe.numerics.uncompiled import uncompiled
+from convcheck.observe.tensors import HALF, dtype_name, is_dense
+from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
 
 WorkListener = Callable[[str, float], None]
 """Hears the operands' dtype, and the multiply-adds."""
@@ -32,10 +33,6 @@ _SUMMED_IN_HALF_ON_A_CPU = (
     torch.ops.aten.embedding_dense_backward.default,
 )
 """They add up a weight's gradient sample by sample, in the activations' dtype. CUDA's kernels sum in fp32."""
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class _Thread(threading.local):
@@ -48,7 +45,7 @@ _THREAD = _Thread()
 
 
 @contextmanager
-def counted_as(dtype: str | None) -> Iterator[None]:
+def count_work_as(dtype: str | None) -> Iterator[None]:
     """For a matmul whose operands have been widened from that dtype."""
     _THREAD.emulated = dtype
     try:
@@ -69,7 +66,7 @@ class Kernels:
         self._thread = _THREAD
         self._replaced: dict[object, str | None] = {}
         self._library = torch.library.Library("aten", "IMPL")  # the registrations last as long as this object
-        if private.gone("kernels"):
+        if private.find_missing("kernels"):
             return
         self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         for overload, plain, operator in tensor_core_operators():
@@ -91,10 +88,10 @@ class Kernels:
         below, thread = self._below, self._thread
 
         @uncompiled
-        @ours
+        @entry_point
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if thread.in_kernel:  # one kernel may call another, as mv calls addmv_, and the work is the same
-                return theirs(overload.redispatch, keys & below, *args, **kwargs)
+                return pass_through(overload.redispatch, keys & below, *args, **kwargs)
             thread.in_kernel = True
             try:
                 return interceptor(keys & below, args, kwargs)
@@ -125,13 +122,13 @@ class Kernels:
         terms = args[0]
         if torch._C._current_graph_task_id() != -1 and terms.layout == torch.strided and not terms.is_meta:
             terms = twin.round(terms)
-        return theirs(torch.ops.aten.sum.dim_IntList.redispatch, keys, terms, *args[1:], **kwargs)
+        return pass_through(torch.ops.aten.sum.dim_IntList.redispatch, keys, terms, *args[1:], **kwargs)
 
     def _math_attention(self, keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """torch's unfused attention is known by its softmax, which nothing else uses."""
         if not args[0].is_meta:
             self._attended("math", self._thread.attention)
-        return theirs(torch.ops.aten._safe_softmax.default.redispatch, keys, *args, **kwargs)
+        return pass_through(torch.ops.aten._safe_softmax.default.redispatch, keys, *args, **kwargs)
 
     def _tensor_core(self, overload: Any, plain: Any, operator: Operator) -> Callable[..., Any]:
         is_cudnn_rnn = overload.__name__.startswith("_cudnn_rnn.")
@@ -141,7 +138,7 @@ class Kernels:
             operands = [x for at in operator.operands for x in _tensors(args[at])]
             lead = operands[0]
             if not lead.is_floating_point() or not all(map(is_dense, operands)):
-                return theirs(overload.redispatch, keys, *args, **kwargs)
+                return pass_through(overload.redispatch, keys, *args, **kwargs)
             if self._forbid_tf32 and tf32.coarse_fp32_allowed():
                 tf32.set_tf32(False)
                 self.overrode_tf32 = True
@@ -155,7 +152,7 @@ class Kernels:
             widened = widened and all(x.dtype == lead.dtype for x in operands)
             fp8 = self.twin.in_fp8(operands) if self.twin else None
             if widened or self.twin:
-                compute = functools.partial(theirs, plain.redispatch, keys)
+                compute = functools.partial(pass_through, plain.redispatch, keys)
                 if widened:
                     compute = functools.partial(_accumulated_in_fp32, compute, operator, lead.dtype)
                 if self.twin:
@@ -165,7 +162,7 @@ class Kernels:
                     target = kwargs["out"].resize_(result.shape) if "out" in kwargs else args[0]
                     result = target.copy_(result)
             else:
-                result = theirs(overload.redispatch, keys, *args, **kwargs)
+                result = pass_through(overload.redispatch, keys, *args, **kwargs)
             self._report(overload, operator, args, lead, result, fp8[0] if fp8 else self._thread.emulated)
             return result
 
@@ -196,7 +193,7 @@ class Kernels:
 
 
 def _drawn(overload: Any, draw: Callable[..., Any], keys: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    return draw(functools.partial(theirs, overload.redispatch, keys), *args, **kwargs)
+    return draw(functools.partial(pass_through, overload.redispatch, keys), *args, **kwargs)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -219,10 +216,10 @@ def _accumulated_in_fp32(
             return torch.float32
         return _each(value, lambda x: x.float() if x.dtype == dtype else x)
 
-    with overwritten_at_once():
+    with without_nan_fill():
         inputs, options = list(map(widen, args)), {name: widen(x) for name, x in kwargs.items()}
     result = compute(*inputs, **options)
-    with overwritten_at_once():
+    with without_nan_fill():
         return _narrowed(result, operator, lambda x: x.to(dtype))
 
 
@@ -230,11 +227,11 @@ def _gradients_summed_in_fp32(overload: Any, keys: Any, args: Arguments, kwargs:
     floats = [x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point()]
     dtype = floats[0].dtype
     if dtype not in HALF or not all(x.is_cpu and is_dense(x) for x in floats):
-        return theirs(overload.redispatch, keys, *args, **kwargs)
-    with overwritten_at_once():
+        return pass_through(overload.redispatch, keys, *args, **kwargs)
+    with without_nan_fill():
         inputs = [_each(x, lambda x: x.float() if x.dtype == dtype else x) for x in args]
-    result = theirs(overload.redispatch, keys, *inputs, **kwargs)
-    with overwritten_at_once():
+    result = pass_through(overload.redispatch, keys, *inputs, **kwargs)
+    with without_nan_fill():
         if not isinstance(result, tuple):
             return result.to(dtype)
         # Under autocast a norm's weights, which are its last arguments, stay in fp32.

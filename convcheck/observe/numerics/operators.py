@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 
-from convcheck.core.formats import HALF_DTYPES
-
-HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
 Arguments = tuple[Any, ...]
 
 
@@ -124,12 +121,7 @@ OPERATORS = {
 }
 
 
-def is_dense(x: torch.Tensor) -> bool:
-    """Whether it has values, a shape and strides. A nested tensor may call its layout strided, and has no shape."""
-    return x.layout == torch.strided and not x.is_nested and not x.is_meta
-
-
-def operator_of(overload: Any) -> Operator | None:
+def find_operator(overload: Any) -> Operator | None:
     return OPERATORS.get(overload.overloadpacket.__name__.removesuffix("_"))
 
 

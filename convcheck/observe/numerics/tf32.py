@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.numerics import private
+from convcheck.observe import private
 
 _COARSE = ("tf32", "bf16")
 
@@ -54,7 +54,7 @@ def keep_cudnn_flag_readable() -> None:
 
     `cudnn.flags()` does. Since convcheck starts it off, that read would raise.
     """
-    if private.gone("cudnn flag"):
+    if private.find_missing("cudnn flag"):
         return
     strict = torch._C._get_cudnn_allow_tf32
 

@@ -10,8 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from convcheck.core.formats import FORMATS, FP8_MANTISSA_BITS
-from convcheck.observe.numerics.memory import bits_sum, laid_out_as, whole_storage
-from convcheck.observe.numerics.operators import HALF, is_dense
+from convcheck.observe.tensors import HALF, is_dense, storage_checksum, view_like, whole_storage
 
 _MOST_KEPT = 512 * 2**20
 """Bytes of rounded weights."""
@@ -59,13 +58,13 @@ class Twin:
     def _round_weights(self, tensor: torch.Tensor) -> torch.Tensor:
         """They are multiplied several times between two changes, and frozen ones never change."""
         storage, flat = tensor.untyped_storage(), whole_storage(tensor)
-        state = tensor._version, bits_sum(flat)  # a change through `.data` leaves the version as it was
+        state = tensor._version, storage_checksum(flat)  # a change through `.data` leaves the version as it was
         then, rounded = self._kept.get(storage, (None, flat))
         if then != state:
             rounded = self.round(flat) if tensor.ndim > 1 else self._round_memory(flat)
             if then or flat.nbytes + sum(x.nbytes for _, x in self._kept.values()) <= _MOST_KEPT:
                 self._kept[storage] = state, rounded
-        return laid_out_as(rounded, tensor)
+        return view_like(rounded, tensor)
 
     def _round_memory(self, tensor: torch.Tensor) -> torch.Tensor:
         """Attention kernels need a mask's strides as they are: padded, or broadcast."""

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from convcheck.core.errors import own_fault
+from convcheck.observe import private
 from convcheck.observe.listener import Listener
-from convcheck.observe.numerics import private
-from convcheck.observe.numerics.blame import Probing
-from convcheck.observe.numerics.generators import generators_kept
+from convcheck.observe.numerics.generators import preserve_rng_state
 from convcheck.observe.numerics.memory import is_out_of_memory
+from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Event, Unprobed
 from convcheck.trace.watch import Watch
 
@@ -38,7 +38,7 @@ class Probe(Listener):
         return bool(self._due) and self._due[0] <= step and self.is_possible(step)
 
     def is_possible(self, step: int) -> bool:
-        if self.name in private.NEEDS and (reason := private.why_not(self.name)):
+        if self.name in private.NEEDS and (reason := private.explain_missing(self.name)):
             self.give_up(step, reason)
             return False
         return True
@@ -58,7 +58,7 @@ class Probe(Listener):
         """Meanwhile the observer looks away. Generators are put back, and an exception ends the probe alone."""
         Probing.active = True
         try:
-            with generators_kept():
+            with preserve_rng_state():
                 yield
         except NeedsRerun as why:
             self.give_up(step, str(why), rerun=not self.disposable)

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import torch
 
+from convcheck.observe import private
+from convcheck.observe.dispatch import OperatorTap
 from convcheck.observe.listener import Backward
-from convcheck.observe.numerics import private
-from convcheck.observe.operator_tap import OperatorTap
 from convcheck.observe.probes.base import Emit, NeedsRerun, Probe
-from convcheck.observe.source import running_lines
+from convcheck.observe.source import find_running_lines
 from convcheck.trace.flaw_events import DoubleSoftmax
 from convcheck.trace.watch import Watch
 
@@ -63,13 +63,13 @@ class DoubleSoftmaxes(Probe):
         self.emit(DoubleSoftmax(step=backward.step, function=function, source=source, caller=caller))
         self._tap = None
         # A node does not know its line, so the next forward is asked. A healthy program never pays for that.
-        if not self._found and not private.gone("kernels") and not private.gone("origin"):
+        if not self._found and not private.find_missing("kernels") and not private.find_missing("origin"):
             self._tap = OperatorTap([torch.ops.aten._softmax.default, torch.ops.aten.sigmoid.default], self._hear)
         self._found = True
 
     def _hear(self, overload: Any, args: Any, kwargs: Any) -> None:
         if args[0].requires_grad and torch.is_grad_enabled():  # autograd has just made its node
-            self._lines[torch.autograd._get_sequence_nr() - 1] = running_lines()
+            self._lines[torch.autograd._get_sequence_nr() - 1] = find_running_lines()
 
 
 def _kind(node: Any) -> str:

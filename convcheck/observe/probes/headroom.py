@@ -16,8 +16,8 @@ from torch import nn
 from convcheck.core.formats import SCALED, Format
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward
-from convcheck.observe.measure import norm, stacked
-from convcheck.observe.models import parameter_names
+from convcheck.observe.measure import norm, stack_on_one_device
+from convcheck.observe.model import parameter_names
 from convcheck.observe.probes.base import NeedsRerun, Probe
 from convcheck.observe.shards import communicates_in_backward
 from convcheck.trace.events import Headroom
@@ -94,7 +94,7 @@ class _Graph:
         """At 2^exponent times the scale in use, brought back to that scale. None if any is not finite."""
         factor = 2.0**exponent
         found = self._backward(factor)
-        if not stacked([x.sum(dtype=torch.float32) for x in found]).isfinite().all():
+        if not stack_on_one_device([x.sum(dtype=torch.float32) for x in found]).isfinite().all():
             return None
         result = [self._sample(x) / factor for x in found]
         for at, injected in self._injected.items():  # it was divided by the factor, and never multiplied
@@ -111,7 +111,7 @@ class _Graph:
     def measure_injected(self) -> bool:
         """Returns whether any gradient arises with no seed. From then on, `gradients` allows for that part."""
         found = self._backward(0.0)
-        sizes = stacked([norm(x) for x in found]).tolist()
+        sizes = stack_on_one_device([norm(x) for x in found]).tolist()
         self._injected = {at: self._sample(found[at]) for at, size in enumerate(sizes) if 0 < size < math.inf}
         return bool(self._injected)
 
@@ -128,7 +128,7 @@ class _Graph:
 
         handles = [node.register_hook(look) for node in self._nodes if not hasattr(node, "variable")]
         try:
-            return self.gradients(exponent), float(stacked(peaks).max()) if peaks else 0.0
+            return self.gradients(exponent), float(stack_on_one_device(peaks).max()) if peaks else 0.0
         finally:
             for handle in handles:
                 handle.remove()
@@ -162,7 +162,7 @@ def measure(step: int, graph: _Graph) -> Headroom:
 
 
 def _errors(gradients: Gradients, best: Gradients) -> torch.Tensor:
-    return stacked([norm(x - y) / norm(y).clamp_min(1e-30) for x, y in zip(gradients, best, strict=True)])
+    return stack_on_one_device([norm(x - y) / norm(y).clamp_min(1e-30) for x, y in zip(gradients, best, strict=True)])
 
 
 def _highest_safe(graph: _Graph, gradients: Gradients | None, peak: float) -> tuple[int, Gradients] | None:

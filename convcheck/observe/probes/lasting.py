@@ -12,14 +12,13 @@ from torch import nn
 
 from convcheck.core.formats import HALF_DTYPES
 from convcheck.observe.listener import Update
-from convcheck.observe.measure import coarsest_holding
-from convcheck.observe.models import dotted
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.numerics.operators import HALF
+from convcheck.observe.measure import find_coarsest_dtype
+from convcheck.observe.model import join_names
 from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.recording.trained import unwrap_optimizer
 from convcheck.observe.shadow.call import is_float
-from convcheck.observe.shards import local
-from convcheck.observe.trained import unwrapped
+from convcheck.observe.shards import local_tensor
+from convcheck.observe.tensors import HALF, dtype_name
 from convcheck.trace.shadow_events import Kept, Lasting
 from convcheck.trace.watch import Watch
 
@@ -46,19 +45,19 @@ class LastingTensors(Probe):
             self._step = update.step
             with self.running(update.step):
                 # As the step finds it, since the program may have rounded it after the last.
-                self._holds = {key: coarsest_holding(tensors) for key, tensors in _state(update).items()}
+                self._holds = {key: find_coarsest_dtype(tensors) for key, tensors in _state(update).items()}
 
     def update_ends(self, update: Update) -> None:
         if update.step != self._step:
             return
         with self.running(update.step):
             state = {
-                key: Kept(dtype=_coarsest(tensors), holds=self._holds.get(key) or coarsest_holding(tensors))
+                key: Kept(dtype=_coarsest(tensors), holds=self._holds.get(key) or find_coarsest_dtype(tensors))
                 for key, tensors in _state(update).items()
                 if not _is_copied(tensors)
             }
             constants = {
-                name: Kept(dtype=_coarsest([x]), holds=coarsest_holding([x])) for name, x in self._constants(update)
+                name: Kept(dtype=_coarsest([x]), holds=find_coarsest_dtype([x])) for name, x in self._constants(update)
             }
             copies = update.step >= max(self.plan.steps) and _has_half_copies(update)
             self.emit(
@@ -71,21 +70,23 @@ class LastingTensors(Probe):
             for key, first in self._built_with.get(id(module), {}).items():
                 tensor = first()
                 if tensor is not None and id(getattr(module, key, None)) == id(tensor):
-                    yield dotted(path, key), tensor
+                    yield join_names(path, key), tensor
 
 
 def _state(update: Update) -> dict[str, list[torch.Tensor]]:
     by_key: dict[str, list[torch.Tensor]] = {}
-    for state in unwrapped(update.optimizer).state.values():
+    for state in unwrap_optimizer(update.optimizer).state.values():
         for key, value in state.items() if isinstance(state, dict) else ():
-            if is_float(value := local(value)) and value.ndim:  # a count of steps is exact in any format, up to a point
+            if (
+                is_float(value := local_tensor(value)) and value.ndim
+            ):  # a count of steps is exact in any format, up to a point
                 by_key.setdefault(str(key), []).append(value)
     return by_key
 
 
 def _is_copied(fresh: list[torch.Tensor]) -> bool:
     """What an fp32 update leaves in half-precision values is a copy, such as of a gradient that autocast rounded."""
-    return _coarsest(fresh) not in HALF_DTYPES and coarsest_holding(fresh) in HALF_DTYPES
+    return _coarsest(fresh) not in HALF_DTYPES and find_coarsest_dtype(fresh) in HALF_DTYPES
 
 
 def _coarsest(tensors: list[torch.Tensor]) -> str:
@@ -93,7 +94,7 @@ def _coarsest(tensors: list[torch.Tensor]) -> str:
 
 
 def _has_half_copies(update: Update) -> bool:
-    shapes = {local(entry.held).shape for entry in update.trained.values()}
+    shapes = {local_tensor(entry.held).shape for entry in update.trained.values()}
     with_masters = [
         x.parameter for x in update.trained.values() if x.parameter is not None and x.parameter is not x.held
     ]

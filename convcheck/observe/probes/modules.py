@@ -11,13 +11,13 @@ from torch import nn
 
 from convcheck.observe import module_copy
 from convcheck.observe.listener import Backward
-from convcheck.observe.models import module_names
-from convcheck.observe.nested import leaves
-from convcheck.observe.numerics.generators import Generators
+from convcheck.observe.model import module_names
+from convcheck.observe.numerics.generators import RngState
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.purity import is_pure
 from convcheck.observe.shards import is_distributed
+from convcheck.observe.tensors import leaves
 from convcheck.trace.events import Compared, Modules, Unprobed
 from convcheck.trace.watch import Watch
 
@@ -27,7 +27,7 @@ class _Forward:
     """What one probed forward has shown."""
 
     step: int
-    generators: dict[int, Generators] = field(default_factory=dict)
+    generators: dict[int, RngState] = field(default_factory=dict)
     """As each module that is running found them."""
     tried: set[object] = field(default_factory=set)
     compared: dict[int, Compared] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class ModuleComparison(Probe):
 
     def module_begins(self, module: nn.Module) -> None:
         if self._forward and id(module) not in self._forward.tried:
-            self._forward.generators[id(module)] = Generators.now()
+            self._forward.generators[id(module)] = RngState.now()
 
     def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if (forward := self._forward) is None or not self.is_due(forward.step):
@@ -69,7 +69,7 @@ class ModuleComparison(Probe):
             forward.has_shards = True  # its copy would communicate
             return
         # Drawing again would give another output, and cuDNN's dropout could not be put back.
-        if before is None or not module_copy.can_compare(module, args, kwargs) or before.drawn_from():
+        if before is None or not module_copy.can_compare(module, args, kwargs) or before.has_advanced():
             return
         # Compiling is slow, so then one module stands for its class.
         key = type(module) if self._compile else id(module)

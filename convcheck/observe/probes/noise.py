@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.observe.environment import rank_and_world
+from convcheck.observe import private
+from convcheck.observe.dispatch import OperatorTap
 from convcheck.observe.listener import Backward
-from convcheck.observe.nested import leaves
-from convcheck.observe.numerics import private
-from convcheck.observe.numerics.blame import Probing
-from convcheck.observe.operator_tap import OperatorTap, generator_state
+from convcheck.observe.numerics.generators import digest_rng_state
 from convcheck.observe.probes.base import Emit, Probe
-from convcheck.observe.source import running_lines
+from convcheck.observe.shards import rank_and_world
+from convcheck.observe.source import find_running_lines
+from convcheck.observe.tensors import leaves
+from convcheck.observe.wrapping import Probing
 from convcheck.trace.flaw_events import Draw, Draws
 from convcheck.trace.watch import Watch
 
@@ -76,7 +77,7 @@ class Noise(Probe):
         self._draws, self._for_training, self._integers, self._inputs = {}, set(), [], []
         if step + 1 not in _STEPS:
             self._tap = None
-        elif self._tap is None and self.plan.steps and rank_and_world()[1] > 1 and not private.gone("kernels"):
+        elif self._tap is None and self.plan.steps and rank_and_world()[1] > 1 and not private.find_missing("kernels"):
             self._distributions, self._pid = _distributions(), os.getpid()
             self._tap = OperatorTap(self._distributions, self._hear)
 
@@ -89,10 +90,10 @@ class Noise(Probe):
             self._drew_in_compiled_code = True
             return
         callers = [code.co_qualname for code in codes]
-        state = generator_state(kwargs.get("generator"), drawn.device)
+        state = digest_rng_state(kwargs.get("generator"), drawn.device)
         if state is None or any(map(_DROPOUT.search, callers)):
             return
-        distribution, (source, caller) = self._distributions[overload], running_lines()
+        distribution, (source, caller) = self._distributions[overload], find_running_lines()
         first = Draw(distribution=distribution, shape=list(drawn.shape), count=0, state=state, source=source)
         first.caller, first.in_dataset = caller, any(x.endswith(".__getitem__") for x in callers)
         draw = self._draws.setdefault((distribution, drawn.shape, source, caller), first)

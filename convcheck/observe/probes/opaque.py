@@ -12,8 +12,8 @@ import torch
 
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward
-from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.tensors import dtype_name
 from convcheck.trace.events import Opaque
 from convcheck.trace.watch import Watch
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from convcheck.observe.listener import Update
 from convcheck.observe.probes.base import Probe
-from convcheck.observe.shards import local
+from convcheck.observe.shards import local_tensor
 
 if TYPE_CHECKING:
     from convcheck.observe.non_finite_tracer import NonFiniteTracer
@@ -36,7 +36,7 @@ class NonFiniteOrigin(Probe):
 
     def update_begins(self, update: Update) -> None:
         if self._tracer:
-            self._tracer.in_optimizer({id(local(entry.held)): name for name, entry in update.trained.items()})
+            self._tracer.in_optimizer({id(local_tensor(entry.held)): name for name, entry in update.trained.items()})
 
     def step_ends(self, step: int) -> None:
         if self._tracer:

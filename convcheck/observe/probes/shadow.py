@@ -13,13 +13,12 @@ from torch import nn
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.measure import norm, norms
-from convcheck.observe.models import parameter_names
-from convcheck.observe.numerics.blame import Probing
+from convcheck.observe.model import parameter_names
 from convcheck.observe.probes.base import Emit, Probe
-from convcheck.observe.shadow.call import is_plain
 from convcheck.observe.shadow.lost_changes import lost_changes
-from convcheck.observe.shards import local, share_of_rank
-from convcheck.observe.wrapping import around
+from convcheck.observe.shards import local_loss_factor, local_tensor
+from convcheck.observe.tensors import is_plain
+from convcheck.observe.wrapping import Probing, around
 from convcheck.trace.shadow_events import LossInFp32, Shadowed
 from convcheck.trace.watch import Watch
 
@@ -130,15 +129,20 @@ class ShadowStep(Probe):
         for root, seed in zip(backward.roots, backward.seeds, strict=False):
             if torch.is_tensor(root) and root.numel() == 1:
                 mode.fp32_lane.attribution.settle(root)
-                weight = 1.0 if seed is None else float(local(seed))
-                weight *= share_of_rank(root)
-                shadow = mode.fp32_lane.shadow_of(local(root))
-                self._losses.append((weight * float(local(root)), None if shadow is None else weight * float(shadow)))
+                weight = 1.0 if seed is None else float(local_tensor(seed))
+                weight *= local_loss_factor(root)
+                shadow = mode.fp32_lane.shadow_of(local_tensor(root))
+                self._losses.append(
+                    (weight * float(local_tensor(root)), None if shadow is None else weight * float(shadow))
+                )
 
     def backward_ends(self, backward: Backward) -> None:
         if (mode := self._mode) is None:
             return
-        gradients, self._leaves = {name: local(x.grad) for name, x in self._leaves.items() if x.grad is not None}, {}
+        gradients, self._leaves = (
+            {name: local_tensor(x.grad) for name, x in self._leaves.items() if x.grad is not None},
+            {},
+        )
         self._judge_gradients(mode, gradients)
         mode.sites.phase = "forward"
         mode.sites.forget_nodes()
@@ -157,7 +161,7 @@ class ShadowStep(Probe):
             self._updates[update.index] = update
             self._stepping, mode.carries_fp32 = update.index, False
             mode.sites.phase = "optimizer"
-            held = {name: local(x.held) for name, x in update.trained.items() if is_plain(local(x.held))}
+            held = {name: local_tensor(x.held) for name, x in update.trained.items() if is_plain(local_tensor(x.held))}
             mode.values.store.drop_all_but_constants()
             mode.values.forget(list(held.values()))
             mode.values.weights = {id(x.untyped_storage()): name for name, x in held.items()}

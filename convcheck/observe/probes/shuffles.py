@@ -12,12 +12,13 @@ import torch
 from torch import nn
 from torch.utils.data import Sampler
 
+from convcheck.observe import private
+from convcheck.observe.dispatch import OperatorTap
 from convcheck.observe.listener import Backward
-from convcheck.observe.numerics import private
-from convcheck.observe.numerics.blame import Probing
-from convcheck.observe.operator_tap import OperatorTap, generator_state
+from convcheck.observe.numerics.generators import digest_rng_state
 from convcheck.observe.probes.base import Emit, Probe
-from convcheck.observe.source import running_lines
+from convcheck.observe.source import find_running_lines
+from convcheck.observe.wrapping import Probing
 from convcheck.trace.flaw_events import RepeatedShuffle
 from convcheck.trace.watch import Watch
 
@@ -44,7 +45,7 @@ class Shuffles(Probe):
         self._reported: set[int] = set()
         self._model: weakref.ref[nn.Module] | None = None
         self._may_be_for_evaluation: int | None = None
-        if self.plan.steps and not private.gone("kernels"):
+        if self.plan.steps and not private.find_missing("kernels"):
             aten = torch.ops.aten
             self._tap = OperatorTap([aten.randperm.generator_out, aten.multinomial.default], self._hear)
 
@@ -54,8 +55,8 @@ class Shuffles(Probe):
         if size < _FEWEST_SAMPLES or size in self._reported:
             return
         sampler = _running_sampler()
-        if (is_permutation or sampler is not None) and (state := generator_state(kwargs.get("generator"), device)):
-            lines = running_lines() if (size, state) in self._first else (None, None)
+        if (is_permutation or sampler is not None) and (state := digest_rng_state(kwargs.get("generator"), device)):
+            lines = find_running_lines() if (size, state) in self._first else (None, None)
             self._latest[size] = _Shuffle(state, sampler, lines)
             self._may_be_for_evaluation = size
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward
-from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.probes.base import Probe
+from convcheck.observe.tensors import dtype_name
 
 
 class TensorDtypes(Probe):

@@ -14,14 +14,13 @@ import torch
 from torch.optim import Optimizer
 
 from convcheck.observe.listener import Backward, Update
-from convcheck.observe.measure import fetch, stacked
-from convcheck.observe.models import parameter_names
-from convcheck.observe.numerics.blame import Probing
+from convcheck.observe.measure import fetch, stack_on_one_device
+from convcheck.observe.model import parameter_names
 from convcheck.observe.probes.base import Emit, Probe
-from convcheck.observe.shards import local
-from convcheck.observe.source import running_lines
-from convcheck.observe.trained import held_tensors
-from convcheck.observe.wrapping import around
+from convcheck.observe.recording.trained import optimizer_tensors
+from convcheck.observe.shards import local_tensor
+from convcheck.observe.source import find_running_lines
+from convcheck.observe.wrapping import Probing, around
 from convcheck.trace.flaw_events import Uncleared
 from convcheck.trace.watch import Watch
 
@@ -79,7 +78,7 @@ class UnclearedGradients(Probe):
         @around("backward", torch.autograd)
         def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
             if self._left and self._lines[0] is None:  # reentrant checkpointing nests backwards
-                self._lines = running_lines()
+                self._lines = find_running_lines()
             return original(*args, **kwargs)
 
     def _watch_skips(self) -> None:
@@ -91,7 +90,7 @@ class UnclearedGradients(Probe):
             while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
                 optimizer = optimizer.optimizer  # type: ignore[attr-defined]
             if self._on and scaler.is_enabled() and not Probing.active and id(optimizer) not in self._stepped:
-                tensors = self._tensors.get(optimizer) or held_tensors(optimizer)
+                tensors = self._tensors.get(optimizer) or optimizer_tensors(optimizer)
                 self._judge(self._step, tensors)
                 self._mark_spent(optimizer, tensors)
             return result
@@ -185,14 +184,14 @@ def _receivers(update: Update) -> list[torch.Tensor]:
 
 def _memory(gradient: torch.Tensor) -> object:
     """Tells a gradient from one that replaces it. torch refuses to swap a tensor that is itself weakly referenced."""
-    own = local(gradient)
+    own = local_tensor(gradient)
     return own.untyped_storage() if type(own) is torch.Tensor and own.layout == torch.strided else own
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.grad is None:
         return torch.zeros(0, device="cpu")
-    gradient = local(tensor.grad).detach()
+    gradient = local_tensor(tensor.grad).detach()
     if gradient.is_sparse:
         gradient = gradient.coalesce().values().sum(0)
     flat = (gradient.real if gradient.is_complex() else gradient).reshape(-1)
@@ -208,7 +207,9 @@ def _still_there(sampled: list[_LeftOver]) -> list[_LeftOver]:
         then, now = left.sample, _sample(left.tensor)
         if then is not None and then.shape == now.shape:
             is_left = torch.as_tensor(left.never_zero & left.added_to).double()
-            rows.append((left, stacked([is_left, (then * now).sum(), then.square().sum(), now.square().sum()])))
+            rows.append(
+                (left, stack_on_one_device([is_left, (then * now).sum(), then.square().sum(), now.square().sum()]))
+            )
     numbers = fetch([row for _, row in rows])
     kept = [(left, row) for (left, _), row in zip(rows, numbers, strict=True) if row[0]]
     product, then_squared, now_squared = (sum(row[at] for _, row in kept) for at in (1, 2, 3))

@@ -18,13 +18,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from convcheck.observe.numerics.blame import Probing
-from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.numerics.operators import OPERATORS
-from convcheck.observe.shadow.call import NARROW, Call, Finish, Pick, as_real, is_plain
+from convcheck.observe.shadow.call import NARROW, Call, Finish, Pick, as_real
 from convcheck.observe.shadow.errors import distance
 from convcheck.observe.shadow.sites import Site, Sites
 from convcheck.observe.shadow.store import Blame, Budget, Shadow, Store
+from convcheck.observe.tensors import dtype_name, is_plain
+from convcheck.observe.wrapping import Probing
 from convcheck.trace.shadow_events import RoundingCost
 
 _SAMPLE = 2**18

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from convcheck.core.formats import FP8_MANTISSA_BITS
-from convcheck.observe.nested import leaves, map_leaves
-from convcheck.observe.numerics.operators import HALF, is_dense, operator_of
+from convcheck.observe.numerics.operators import find_operator
+from convcheck.observe.tensors import HALF, is_plain, leaves, map_leaves
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 FP8 = tuple(getattr(torch, name) for name in FP8_MANTISSA_BITS)
@@ -25,13 +24,6 @@ _STEPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divid
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
 _KINKED = ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "elu")
 _BY_A_MASK = {f"{name}_backward" for name in (*_KINKED, "_prelu_kernel", "rrelu_with_noise")}
-
-
-def is_plain(x: object) -> bool:
-    """A tensor whose storage holds its values. Forward-mode AD makes zero tensors that have no memory."""
-    if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, nn.Parameter):
-        return False
-    return is_dense(x) and x.numel() > 0 and not x._is_zerotensor()
 
 
 def is_float(x: object) -> bool:
@@ -75,7 +67,7 @@ class Call:
 
     @property
     def is_matmul(self) -> bool:
-        return operator_of(self.operator) is not None
+        return find_operator(self.operator) is not None
 
     @property
     def is_discontinuous(self) -> bool:

@@ -14,9 +14,10 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from convcheck.observe.measure import norm
-from convcheck.observe.numerics.operators import HALF, operator_of
-from convcheck.observe.shadow.call import Call, is_float, is_plain
+from convcheck.observe.numerics.operators import find_operator
+from convcheck.observe.shadow.call import Call, is_float
 from convcheck.observe.shadow.sites import Site, Sites
+from convcheck.observe.tensors import HALF, is_plain
 
 _NEAR = 0.5
 """Of a tensor's norm. A result that is farther from it is another quantity, not its next value."""
@@ -200,7 +201,7 @@ def _may_change(call: Call) -> bool:
     if call.operator.namespace != "aten" or any(word in call.name for word in _NOT_CHANGES):
         return False
     is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
-    return not is_differentiated and not operator_of(call.operator)
+    return not is_differentiated and not find_operator(call.operator)
 
 
 def _sample(x: torch.Tensor) -> torch.Tensor:

@@ -9,10 +9,9 @@ import torch
 
 from convcheck.core.formats import FORMATS, name_of
 from convcheck.observe.measure import norm
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.numerics.operators import HALF
 from convcheck.observe.shadow.sites import Site
 from convcheck.observe.shadow.store import Blame, Shadow
+from convcheck.observe.tensors import HALF, dtype_name
 from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
 
 _MAGNIFIES = 3

@@ -14,11 +14,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from convcheck.observe.measure import norm, relative_error
-from convcheck.observe.nested import leaves
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.numerics.operators import operator_of
-from convcheck.observe.shadow.call import FP8, Call, Finish, is_plain
+from convcheck.observe.numerics.operators import find_operator
+from convcheck.observe.shadow.call import FP8, Call, Finish
 from convcheck.observe.shadow.sites import Site, Sites
+from convcheck.observe.tensors import dtype_name, is_plain, leaves
 from convcheck.trace.shadow_events import Fp8, Fp8Operand
 
 _LARGEST = {torch.finfo(dtype).max for dtype in FP8}
@@ -58,7 +57,7 @@ class Float8:
 
         One such operand alone is a quantised weight, which is part of the model.
         """
-        if (operator := operator_of(call.operator)) is None:
+        if (operator := find_operator(call.operator)) is None:
             return None
         # A convolution's or attention's backward has several products in one, each of two of its operands.
         found = [self._cast_of(x) for x in leaves([call.args[at] for at in operator.operands])]

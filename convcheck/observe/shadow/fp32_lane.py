@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.numerics.generators import generators_kept
-from convcheck.observe.numerics.operators import operator_of
+from convcheck.observe.numerics.generators import preserve_rng_state
+from convcheck.observe.numerics.operators import find_operator
 from convcheck.observe.numerics.tf32 import exact_fp32
 from convcheck.observe.shadow.attribution import Attribution
-from convcheck.observe.shadow.call import NARROW, Call, Finish, Pick, as_real, is_plain, widened
+from convcheck.observe.shadow.call import NARROW, Call, Finish, Pick, as_real, widened
 from convcheck.observe.shadow.sites import Sites
 from convcheck.observe.shadow.store import Budget, Shadow, Store
+from convcheck.observe.tensors import is_plain
 
 _NO_ARITHMETIC = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_local_scalar")
 _CONTINUOUS_DRAWS = ("native_dropout", "normal")
@@ -97,12 +98,12 @@ class Fp32Lane:
 
 def _has_hidden_state(call: Call) -> bool:
     """cuDNN's RNNs change a dropout state, and any RNN's backward reads a workspace that is laid out for its dtype."""
-    operator = operator_of(call.operator)
+    operator = find_operator(call.operator)
     return operator is not None and operator.family == "rnn" and call.name != "mkldnn_rnn_layer"
 
 
 def _is_taken_as_it_is(call: Call, in_backward: bool) -> bool:
-    if call.is_random and not operator_of(call.operator):
+    if call.is_random and not find_operator(call.operator):
         return call.name not in _CONTINUOUS_DRAWS or call.named.get("generator") is not None
     # In backward a sign is the slope of an absolute value, and belongs to the lane's own value.
     is_step = call.is_discontinuous and not (in_backward and call.family in ("sign", "sgn"))
@@ -111,7 +112,7 @@ def _is_taken_as_it_is(call: Call, in_backward: bool) -> bool:
 
 def _in_fp32(call: Call, pick: Pick) -> list[torch.Tensor]:
     """The generators are put back, so the real call that follows draws the same numbers."""
-    with generators_kept() if call.is_random else nullcontext(), exact_fp32() if call.is_matmul else nullcontext():
+    with preserve_rng_state() if call.is_random else nullcontext(), exact_fp32() if call.is_matmul else nullcontext():
         if call.name == "_scaled_mm":  # it takes only fp8
             left, right, left_scale, right_scale = (widened(pick(x), NARROW) for x in call.args[:4])
             product, bias = (left * left_scale) @ (right * right_scale), call.named.get("bias")

@@ -11,13 +11,12 @@ from typing import Any, Literal
 import torch
 
 from convcheck.observe.listener import Update
-from convcheck.observe.models import dotted, find_roots, named_modules
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.shadow.call import is_plain
+from convcheck.observe.model import find_roots, join_names, named_modules
+from convcheck.observe.recording.trained import unwrap_optimizer
 from convcheck.observe.shadow.changes import Changes
 from convcheck.observe.shadow.sites import Sites
-from convcheck.observe.shards import local
-from convcheck.observe.trained import unwrapped
+from convcheck.observe.shards import local_tensor
+from convcheck.observe.tensors import dtype_name, is_plain
 from convcheck.trace.shadow_events import LostChange
 
 Role = Literal["weights", "state", "other"]
@@ -55,9 +54,9 @@ def _known(updates: list[Update]) -> Iterator[tuple[Any, str, Role]]:
     for root in find_roots():
         for path, module in named_modules(root):
             for key, tensor in (vars(module) | module._buffers | module._parameters).items():
-                yield tensor, dotted(path, key), "other"
+                yield tensor, join_names(path, key), "other"
     for update in updates:
         for name, entry in update.trained.items():
-            yield local(entry.held), name, "weights"
-            for key, tensor in unwrapped(update.optimizer).state.get(entry.held, {}).items():
-                yield local(tensor), f"{key} of {name}", "state"
+            yield local_tensor(entry.held), name, "weights"
+            for key, tensor in unwrap_optimizer(update.optimizer).state.get(entry.held, {}).items():
+                yield local_tensor(tensor), f"{key} of {name}", "state"

@@ -11,9 +11,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from convcheck.observe.numerics.blame import Probing, theirs
-from convcheck.observe.numerics.kernels import counted_as
-from convcheck.observe.numerics.memory import is_out_of_memory, overwritten_at_once
+from convcheck.observe.numerics.kernels import count_work_as
+from convcheck.observe.numerics.memory import is_out_of_memory, without_nan_fill
 from convcheck.observe.shadow.call import Call, Finish
 from convcheck.observe.shadow.changes import Changes
 from convcheck.observe.shadow.float8 import Float8
@@ -23,7 +22,8 @@ from convcheck.observe.shadow.sites import Sites
 from convcheck.observe.shadow.store import Budget
 from convcheck.observe.shadow.values import Values
 from convcheck.observe.source import called_by_observer
-from convcheck.observe.subclasses import is_tracing
+from convcheck.observe.tensors import in_fake_mode
+from convcheck.observe.wrapping import Probing, pass_through
 
 
 @functools.cache
@@ -59,21 +59,21 @@ class ShadowMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_tracing():
-            return theirs(func, *args, **kwargs)
+        if in_fake_mode():
+            return pass_through(func, *args, **kwargs)
         if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # a subclass comes back here with the plain tensors inside it
         if not hasattr(func, "overloadpacket") or Probing.active or self.out_of_memory:
-            return theirs(func, *args, **kwargs)
+            return pass_through(func, *args, **kwargs)
         # In inference mode and inside a subclass, autograd has not split operators such as linear into their parts.
         if torch.is_inference_mode_enabled() or _is_only_composite(func):
             with self:
-                if (result := theirs(func.decompose, *args, **kwargs)) is not NotImplemented:
+                if (result := pass_through(func.decompose, *args, **kwargs)) is not NotImplemented:
                     return result
         is_read = func is torch.ops.aten._local_scalar_dense.default
         follows_changes = self.follows_changes and self.sites.phase not in ("set-up", "backward")
         if _is_view(func) or (called_by_observer() and not is_read):
-            return theirs(func, *args, **kwargs)
+            return pass_through(func, *args, **kwargs)
 
         call = Call(func, args, kwargs)
         finishes: list[Finish] = []
@@ -97,8 +97,8 @@ class ShadowMode(TorchDispatchMode):
         if self.carries_fp32:
             with self._apart(call, self.fp32_lane.cannot_follow):
                 finish_in_fp32 = self.fp32_lane.before(call) if self.fp32_lane.concerns(call) else None
-        with counted_as(emulated):
-            result = theirs(func, *args, **kwargs)
+        with count_work_as(emulated):
+            result = pass_through(func, *args, **kwargs)
         with self._apart(call, self._lose_local_shadow):
             for finish in finishes:
                 finish(result)
@@ -118,7 +118,7 @@ class ShadowMode(TorchDispatchMode):
         """An operator that has no fp32 form costs only its own shadow."""
         Probing.active = True
         try:
-            with overwritten_at_once():
+            with without_nan_fill():
                 yield
         except Exception as error:
             self.out_of_memory |= is_out_of_memory(error)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from convcheck.observe.measure import fetch
-from convcheck.observe.shadow.call import Call, is_plain
+from convcheck.observe.shadow.call import Call
 from convcheck.observe.shadow.sites import Site, Sites
+from convcheck.observe.tensors import is_plain
 from convcheck.trace.shadow_events import Peak, Peaks
 
 _MOST_PEAKS = 48

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.numerics.kernels import dtype_name
 from convcheck.observe.shadow.errors import distance
 from convcheck.observe.shadow.sites import Sites
 from convcheck.observe.shadow.store import Blame, Shadow, Store
+from convcheck.observe.tensors import dtype_name
 from convcheck.trace.shadow_events import Deviation, Sink
 from convcheck.trace.watch import SHADOW_OVER_MATMULS
 

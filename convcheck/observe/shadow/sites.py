@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from convcheck.observe.models import module_names
-from convcheck.observe.source import running_lines
+from convcheck.observe.model import module_names
+from convcheck.observe.source import find_running_lines
 from convcheck.trace.shadow_events import Phase, Place
 
 
@@ -29,7 +29,7 @@ class Sites:
 
     def here(self, name: str) -> Site:
         operator = f"aten.{name}"
-        source, caller = running_lines(within_backward=self.phase == "backward")
+        source, caller = find_running_lines(within_backward=self.phase == "backward")
         module = self.modules[-1] if self.modules else None
         node = torch._C._current_autograd_node()
         if node is not None and (forward := self._of_node(node._sequence_nr())):

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from convcheck.observe.numerics.memory import bits_sum, laid_out_as, whole_storage
-from convcheck.observe.shadow.call import NARROW, is_plain, widened
+from convcheck.observe.shadow.call import NARROW, widened
 from convcheck.observe.shadow.sites import Site
+from convcheck.observe.tensors import is_plain, storage_checksum, view_like, whole_storage
 
 _BUDGET = 768 * 2**20
 """Bytes. Beyond it the large shadows that were used longest ago are dropped, and start afresh from the real values."""
@@ -104,11 +104,11 @@ class Store:
         if whole.dtype != x.dtype or len(flat) != len(whole.shadow.exact):
             return None
         # A Triton kernel or numpy writes to a tensor unseen, and that is no rounding error.
-        if x.numel() * _MOST_OF_IT >= len(flat) and bits_sum(flat) != whole.checksum:
+        if x.numel() * _MOST_OF_IT >= len(flat) and storage_checksum(flat) != whole.checksum:
             self.drop(x)
             return None
         whole.last_use = next(_clock)
-        return replace(whole.shadow, versions=tuple(laid_out_as(each, x) for each in whole.shadow.versions))
+        return replace(whole.shadow, versions=tuple(view_like(each, x) for each in whole.shadow.versions))
 
     def put(self, x: torch.Tensor, shadow: Shadow, from_set_up: bool = False) -> None:
         """The store may take the shadow's tensors for its own."""
@@ -121,11 +121,11 @@ class Store:
         else:
             memory = tuple(widened(flat, NARROW).clone() for _ in shadow.versions)
         for each, values in zip(memory, shadow.versions, strict=True):
-            if (place := laid_out_as(each, x)).data_ptr() != values.data_ptr():
+            if (place := view_like(each, x)).data_ptr() != values.data_ptr():
                 place.copy_(values)
         # The rest of the storage keeps its error, which may be the larger.
         worst = old.shadow if old and x.numel() < len(flat) and old.shadow.error > shadow.error else shadow
-        whole = _Whole(replace(worst, versions=memory), x.dtype, bits_sum(flat), from_set_up, next(_clock))
+        whole = _Whole(replace(worst, versions=memory), x.dtype, storage_checksum(flat), from_set_up, next(_clock))
         self._budget.make_room(whole.bytes)
         self.wholes[x.untyped_storage()] = whole
 

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from convcheck.observe.measure import norm
-from convcheck.observe.nested import leaves
-from convcheck.observe.numerics.operators import HALF, Operator, operator_of
-from convcheck.observe.shadow.call import Call, Finish, is_float, is_plain, widened
+from convcheck.observe.numerics.operators import Operator, find_operator
+from convcheck.observe.shadow.call import Call, Finish, is_float, widened
 from convcheck.observe.shadow.errors import blamed, distance, roundoff
 from convcheck.observe.shadow.sinks import Sinks
 from convcheck.observe.shadow.sites import Sites
 from convcheck.observe.shadow.store import Blame, Budget, Shadow, Store
+from convcheck.observe.tensors import HALF, is_plain, leaves
 
 Shadows = dict[int, Shadow]
 """Of a call's inputs, by their identity."""
@@ -49,7 +49,7 @@ class Values:
     def before(self, call: Call) -> Finish:
         if call.operator.namespace != "aten":  # a collective or a custom kernel, which may write when it likes
             return lambda _: self.forget(call.inputs)
-        if (operator := operator_of(call.operator)) and not self._is_outer_product(call):
+        if (operator := find_operator(call.operator)) and not self._is_outer_product(call):
             return self._matmul(call, operator)
         if call.name == "_local_scalar_dense":
             self.sinks.reach(call.inputs[0], "read")

@@ -9,14 +9,14 @@ import torch
 from torch.fx import Graph
 from torch.fx.node import map_arg
 
-from convcheck.observe.numerics.operators import operator_of
+from convcheck.observe.numerics.operators import find_operator
 
 
 def multiply_adds(graph: Graph) -> dict[str, float]:
     """Multiply-adds in one execution, by the operands' dtype ("float16"), counted as in eager mode."""
     totals: defaultdict[str, float] = defaultdict(float)
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and (operator := operator_of(node.target)):
+        if isinstance(node.target, torch._ops.OpOverload) and (operator := find_operator(node.target)):
             args: Any = map_arg(node.args, lambda source: source.meta.get("val"))
             dtype = str(args[operator.operands[0]].dtype).removeprefix("torch.")
             totals[dtype] += operator.multiply_adds(args, node.meta.get("val"))

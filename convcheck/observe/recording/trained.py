@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from convcheck.observe.shards import Part, Unreadable, addend, is_dtensor, local
-from convcheck.observe.subclasses import values_of
+from convcheck.observe.shards import Part, Unreadable, addend, is_dtensor, local_tensor
+from convcheck.observe.tensors import values_of
 
 
 @dataclass
-class Trained:
+class TrainedTensor:
     """One tensor of an optimizer. `held` is the optimizer's own: the parameter, its master, or a flat buffer."""
 
     held: torch.Tensor
@@ -59,26 +59,26 @@ class Trained:
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
-    if (values := values_of(local(tensor))) is None:
-        raise Unreadable(f"it trains a {type(local(tensor)).__name__}, which does not give its values")
+    if (values := values_of(local_tensor(tensor))) is None:
+        raise Unreadable(f"it trains a {type(local_tensor(tensor)).__name__}, which does not give its values")
     return values
 
 
-class Adapter(Optimizer):
+class OptimizerAdapter(Optimizer):
     """Stands for whatever updates weights other than by one call of an optimizer. It never steps by itself."""
 
-    def __init__(self, kind: str, entries: list[Trained]) -> None:
+    def __init__(self, kind: str, entries: list[TrainedTensor]) -> None:
         self.kind, self.entries = kind, entries
         self.param_groups, self.state = [{}], defaultdict(dict)
 
 
-def held_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
-    if isinstance(optimizer, Adapter):
+def optimizer_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
+    if isinstance(optimizer, OptimizerAdapter):
         return list({id(entry.held): entry.held for entry in optimizer.entries}.values())
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def unwrapped(optimizer: Optimizer) -> Optimizer:
+def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     """ZeroRedundancyOptimizer only shares out the work. The rule and the state are those of the optimizer inside."""
     is_wrapper = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
     return getattr(optimizer, "optim", optimizer) if is_wrapper else optimizer

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.numerics.above_autograd import autograd_keys, intercept, intercept_in_inference
-from convcheck.observe.numerics.blame import Probing
-from convcheck.observe.numerics.operators import is_dense
+from convcheck.observe.dispatch import autograd_keys, intercept, intercept_in_inference
+from convcheck.observe.tensors import is_dense
+from convcheck.observe.wrapping import Probing
 from convcheck.trace.sketches import LABELS
 
 _CLASSES, _PROBABILITIES = f"class {LABELS}", "target probabilities"

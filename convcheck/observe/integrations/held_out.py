@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.observe.batch import sketch_targets
 from convcheck.observe.listener import Backward, Listener
 from convcheck.observe.measure import later
-from convcheck.observe.nested import map_tensors
-from convcheck.observe.numerics.blame import Probing
-from convcheck.observe.numerics.operators import HALF
-from convcheck.observe.targets import LossCall, Targets
-from convcheck.observe.wrapping import around
+from convcheck.observe.recording.sketches import sketch_targets
+from convcheck.observe.recording.targets import LossCall, Targets
+from convcheck.observe.tensors import HALF, map_tensors
+from convcheck.observe.wrapping import Probing, around
 from convcheck.trace.events import Event, HeldOut
 from convcheck.trace.sketches import LABELS
 

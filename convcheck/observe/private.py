@@ -75,7 +75,7 @@ NEEDS = {
 
 
 @functools.cache
-def gone(need: str) -> str | None:
+def find_missing(need: str) -> str | None:
     """The first of its names that this torch lacks."""
     for name in NEEDS[need].names:
         try:
@@ -85,10 +85,10 @@ def gone(need: str) -> str | None:
     return None
 
 
-def why_not(need: str) -> str | None:
-    return f"this torch has no {name}" if (name := gone(need)) else None
+def explain_missing(need: str) -> str | None:
+    return f"this torch has no {name}" if (name := find_missing(need)) else None
 
 
-def losses() -> list[str]:
+def list_lost_features() -> list[str]:
     """For `convcheck doctor`."""
-    return [f"{name} is gone, so {need.cost}" for key, need in NEEDS.items() if (name := gone(key))]
+    return [f"{name} is gone, so {need.cost}" for key, need in NEEDS.items() if (name := find_missing(key))]

@@ -11,8 +11,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe import environment
-from convcheck.observe.inventory import Inventory, group_settings
 from convcheck.observe.measure import (
     Named,
     Noted,
@@ -25,13 +23,12 @@ from convcheck.observe.measure import (
     relative_error,
     spacings,
 )
-from convcheck.observe.nested import leaves
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.numerics.operators import HALF
-from convcheck.observe.shards import local, model_parallel_ranks
-from convcheck.observe.sketch import direction
-from convcheck.observe.subclasses import holds_its_values
-from convcheck.observe.trained import Trained, held_tensors, unwrapped
+from convcheck.observe.recording import environment
+from convcheck.observe.recording.inventory import Inventory, group_settings
+from convcheck.observe.recording.sketches import direction
+from convcheck.observe.recording.trained import TrainedTensor, optimizer_tensors, unwrap_optimizer
+from convcheck.observe.shards import local_tensor, model_parallel_ranks, rank_and_world
+from convcheck.observe.tensors import HALF, dtype_name, holds_its_values, leaves
 from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Call, Model, OptimizerState, Step
 
 
@@ -53,7 +50,9 @@ class TrackedOptimizer:
 
     def describe(self, step: int, built: Call | None) -> Model:
         self.described = True
-        device = next((local(entry.held).device for entry in self.inventory.trained.values()), torch.device("cpu"))
+        device = next(
+            (local_tensor(entry.held).device for entry in self.inventory.trained.values()), torch.device("cpu")
+        )
         return Model(
             optimizer=self.index,
             optimizer_class=self.inventory.kind,
@@ -79,14 +78,16 @@ class TrackedOptimizer:
             groups=group_settings(optimizer),
             in_autocast=any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")),
             gradients=later(self._gradients),
-            state=_state(unwrapped(optimizer)),
+            state=_state(unwrap_optimizer(optimizer)),
         )
-        if environment.rank_and_world()[1] > 1:
+        if rank_and_world()[1] > 1:
             record.weights = later(norms({name: x.in_model for name, x in trained.items()}))
         keep(self.before, {name: entry.value for name, entry in trained.items()})
         return record
 
-    def measure_gradients(self, record: Step, due: dict[str, Trained], factor: torch.Tensor | float | None) -> None:
+    def measure_gradients(
+        self, record: Step, due: dict[str, TrainedTensor], factor: torch.Tensor | float | None
+    ) -> None:
         """Adds these tensors' to the record. `factor` is one that the optimizer has yet to apply to them."""
         given = {name: gradient for name, x in due.items() if (gradient := x.gradient) is not None}
         addends = {name: addend for name in given if (addend := due[name].addend) is not None}
@@ -130,13 +131,15 @@ class TrackedOptimizer:
             buffers=later(norms(self.inventory.buffers())),
         )
         if with_digests and self.is_compared and (optimizer := self.optimizer()):
-            state = [x for x in leaves(list(unwrapped(optimizer).state.values())) if isinstance(x, torch.Tensor)]
-            record.digests = {"weights": digest(held_tensors(optimizer)), "optimizer state": digest(state)}
+            state = [x for x in leaves(list(unwrap_optimizer(optimizer).state.values())) if isinstance(x, torch.Tensor)]
+            record.digests = {"weights": digest(optimizer_tensors(optimizer)), "optimizer state": digest(state)}
         return record
 
 
 def _state(optimizer: Optimizer) -> OptimizerState:
-    kept = [(x, state) for x in held_tensors(optimizer) if isinstance(state := optimizer.state.get(x), dict) and state]
+    kept = [
+        (x, state) for x in optimizer_tensors(optimizer) if isinstance(state := optimizer.state.get(x), dict) and state
+    ]
     sizes: dict[str, float] = {}
     if kept:
         for key, value in min(kept, key=lambda pair: pair[0].numel())[1].items():
@@ -162,7 +165,7 @@ class Optimizers:
 
     def find(self, optimizer: Optimizer, steps_done: int, last_run: nn.Module | None) -> TrackedOptimizer:
         old = next((x for x in self.tracked if x.optimizer() is optimizer), None)
-        if old and old.inventory.identity == [id(tensor) for tensor in held_tensors(optimizer)]:
+        if old and old.inventory.identity == [id(tensor) for tensor in optimizer_tensors(optimizer)]:
             return old
         if old is None and steps_done > 0:
             old = next((x for x in self.tracked if _succeeds(optimizer, x)), None)
@@ -184,7 +187,7 @@ class Optimizers:
 
 def _succeeds(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
     """Whether the optimizer carries on from the old one, rather than training another model of the same shape."""
-    new = held_tensors(optimizer)
+    new = optimizer_tensors(optimizer)
     previous = {id(entry.held): entry.held for entry in old.inventory.trained.values()}
     before = [previous[key] for key in old.inventory.identity if key in previous]
     if [x.shape for x in new] != [x.shape for x in before]:
@@ -194,5 +197,5 @@ def _succeeds(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
 
 
 def _distance(new: torch.Tensor, old: torch.Tensor) -> float:
-    new, old = local(new).detach().cpu(), local(old).detach().cpu()
+    new, old = local_tensor(new).detach().cpu(), local_tensor(old).detach().cpu()
     return float(relative_error(new, old)) if new.shape == old.shape else math.inf

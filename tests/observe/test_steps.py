@@ -1,6 +1,6 @@
 import pytest
 
-from convcheck.observe.tracker import (
+from convcheck.observe.steps import (
     MOST_BACKWARDS_PER_STEP,
     MOST_STEPS_OF_OTHERS,
     BackwardBegins,

@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from convcheck.observe.measure import stacked
-from convcheck.observe.numerics.operators import is_dense
+from convcheck.observe.measure import stack_on_one_device
+from convcheck.observe.tensors import is_dense
 
 
 class Recomputation:
@@ -32,7 +32,7 @@ class Recomputation:
         before, self._before = self._before, []
         if not before:
             return []
-        moved = stacked([_differs(old, module._buffers.get(key)) for module, key, old in before]).tolist()
+        moved = stack_on_one_device([_differs(old, module._buffers.get(key)) for module, key, old in before]).tolist()
         return [module for (module, _, _), has_moved in zip(before, moved, strict=True) if has_moved]
 
 

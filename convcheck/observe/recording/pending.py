@@ -10,17 +10,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe.batch import Batch, add, sketch_targets
 from convcheck.observe.measure import later
-from convcheck.observe.shards import is_dtensor, local, loss_of_rank
-from convcheck.observe.source import running_call
-from convcheck.observe.targets import Target
-from convcheck.observe.trained import Trained
+from convcheck.observe.recording.sketches import Batch, add, sketch_targets
+from convcheck.observe.recording.targets import Target
+from convcheck.observe.recording.trained import TrainedTensor
+from convcheck.observe.shards import is_dtensor, local_tensor, loss_of_rank
+from convcheck.observe.source import find_running_call
 from convcheck.trace.events import Call, Clip, Scaler, Step
 
 
 @dataclass
-class Pending:
+class PendingStep:
     backwards: int = 0
     cleared: list[tuple[Optimizer | nn.Module, int, Call | None]] = field(default_factory=list)
     """Whose zero_grad was called, after how many backward passes, and where."""
@@ -51,7 +51,7 @@ class Pending:
             add(self.data, batch)
         self.scaled_loss = False
 
-    def cleared_backwards(self, optimizer: Optimizer, trained: dict[str, Trained]) -> int:
+    def cleared_backwards(self, optimizer: Optimizer, trained: dict[str, TrainedTensor]) -> int:
         """A zero_grad after the last backward does not count: the program then sets the gradients itself."""
         for owner, backwards, call in reversed(self.cleared):
             if backwards < self.backwards and _clears(owner, optimizer, trained):
@@ -67,7 +67,7 @@ class Pending:
     def _add_loss(self, loss: torch.Tensor, seed: torch.Tensor | None) -> None:
         value = loss_of_rank(loss).detach().float().reshape(()).clone()
         if seed is not None:
-            value = value * local(seed).detach().reshape(())
+            value = value * local_tensor(seed).detach().reshape(())
         if self.scaled_loss and self.scale is not None:
             value = value / (self.scale.to(value.device) if isinstance(self.scale, torch.Tensor) else self.scale)
         self.losses.append(value.to(self.losses[0].device) if self.losses else value)
@@ -77,9 +77,9 @@ class Pending:
 
     def add_clip(self, kind: str, limit: float, norm: Any) -> None:
         if is_dtensor(norm):  # it may still be this rank's share of the whole
-            norm = local(norm) if all(x.is_replicate() for x in norm.placements) else None
+            norm = local_tensor(norm) if all(x.is_replicate() for x in norm.placements) else None
         scaled = self.scaler is not None and not self.unscaled
-        self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=scaled, call=running_call()))
+        self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=scaled, call=find_running_call()))
 
     def see_scaler(self, scaler: Any) -> bool:
         """Returns whether it has a scale yet."""
@@ -110,7 +110,7 @@ class Pending:
         )
 
 
-def _clears(owner: Optimizer | nn.Module, optimizer: Optimizer, trained: dict[str, Trained]) -> bool:
+def _clears(owner: Optimizer | nn.Module, optimizer: Optimizer, trained: dict[str, TrainedTensor]) -> bool:
     if isinstance(owner, Optimizer):
         return owner is optimizer
     own = {id(x.parameter) for x in trained.values()}

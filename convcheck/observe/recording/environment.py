@@ -14,8 +14,11 @@ from pathlib import Path
 import torch
 
 from convcheck.core import nvidia_smi
-from convcheck.observe import process
-from convcheck.observe.numerics import private
+from convcheck.observe import private, process
+from convcheck.observe.numerics.attention import Attended
+from convcheck.observe.numerics.determinism import pin_convolution_algorithms
+from convcheck.observe.numerics.kernels import Kernels
+from convcheck.observe.wrapping import Probing
 from convcheck.trace.gpu_memory import GpuMemory
 from convcheck.trace.usage import Usage
 
@@ -43,17 +46,11 @@ def describe(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def rank_and_world() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1
-
-
 def compiled_graphs() -> dict[str, int | str]:
     """As notes for the trace."""
     if (dynamo := sys.modules.get("torch._dynamo.utils")) is None:
         return {"graphs": 0}
-    if reason := private.why_not("graphs"):
+    if reason := private.explain_missing("graphs"):
         return {"graphs_unseen": reason}
     return {"graphs": int(dynamo.counters["stats"]["unique_graphs"])}
 
@@ -79,3 +76,38 @@ def _processor() -> str:
     listing = Path("/proc/cpuinfo").read_text() if os.access("/proc/cpuinfo", os.R_OK) else ""
     model = re.search(r"model name\s*: (.*)", listing)
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
+
+
+class Notes:
+    def __init__(self, kernels: Kernels) -> None:
+        self.facts: dict[str, str | int] = {}
+        self._kernels = kernels
+        self._attention: dict[str, set[str]] = {"attention": set(), "attention_dropout": set()}
+        kernels.on_attention = self._attended
+        if reason := private.explain_missing("kernels"):
+            self.facts["kernels_unseen"] = reason
+
+    def keep_benchmark_mode_off(self) -> None:
+        if pin_convolution_algorithms():
+            self.facts["benchmark_overridden"] = 1
+
+    def current(self) -> dict[str, str | int]:
+        self.facts.update(compiled_graphs())
+        if self._kernels.overrode_tf32:
+            self.facts["tf32_overridden"] = 1
+        if self._kernels.ran_rnn_in_fp16:
+            self.facts["rnn_in_fp16"] = 1
+        return self.facts
+
+    def _attended(self, attended: Attended) -> None:
+        if Probing.active:
+            return
+        self._list("attention", attended.kernel)
+        if attended.drew:
+            self._list("attention_dropout", attended.kernel)
+        if attended.replaced:
+            self.facts["attention_replaced"] = attended.replaced
+
+    def _list(self, fact: str, kernel: str) -> None:
+        self._attention[fact].add(kernel)
+        self.facts[fact] = " and ".join(sorted(self._attention[fact]))

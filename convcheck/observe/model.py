@@ -42,10 +42,10 @@ def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.M
         yield name, module
     for key, child in module._modules.items():
         if child is not None:
-            yield from named_modules(child, name if key == inner else dotted(name, key))
+            yield from named_modules(child, name if key == inner else join_names(name, key))
 
 
-def dotted(prefix: str, name: str) -> str:
+def join_names(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
@@ -76,7 +76,7 @@ def parameter_names() -> dict[int, str]:
     for root in _largest_first():
         for path, module in named_modules(root):
             for key, parameter in module._parameters.items():
-                names.setdefault(id(parameter), dotted(path, key))
+                names.setdefault(id(parameter), join_names(path, key))
     return names
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from convcheck.observe.numerics import private
+from convcheck.observe import private
 
 
 def without(tmp_path, *names):
@@ -28,7 +28,7 @@ def without(tmp_path, *names):
 
 
 def test_this_torch_has_them_all():
-    assert private.losses() == []
+    assert private.list_lost_features() == []
 
 
 def test_every_private_name_that_the_observer_uses_is_listed(repository):

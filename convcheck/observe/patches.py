@@ -14,18 +14,16 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from convcheck.observe import process, sightings, tracker
-from convcheck.observe.deepspeed import Engines
+from convcheck.observe import private, process, sightings
+from convcheck.observe import steps as tracker
+from convcheck.observe.integrations.deepspeed import Engines
 from convcheck.observe.listener import Listener
 from convcheck.observe.measure import norms
-from convcheck.observe.numerics import private
-from convcheck.observe.numerics.blame import Probing, ours, theirs
-from convcheck.observe.numerics.uncompiled import uncompiled
 from convcheck.observe.observer import Observer
-from convcheck.observe.shards import local
-from convcheck.observe.source import running_call
-from convcheck.observe.trained import held_tensors
-from convcheck.observe.wrapping import around
+from convcheck.observe.recording.trained import optimizer_tensors
+from convcheck.observe.shards import local_tensor
+from convcheck.observe.source import find_running_call
+from convcheck.observe.wrapping import Probing, around, entry_point, pass_through, uncompiled
 
 
 def install(observer: Observer) -> None:
@@ -44,7 +42,10 @@ def install(observer: Observer) -> None:
 
 
 def _watch_modules(observer: Observer) -> None:
-    before_forward, after_forward = uncompiled(ours(observer.before_forward)), uncompiled(ours(observer.after_forward))
+    before_forward, after_forward = (
+        uncompiled(entry_point(observer.before_forward)),
+        uncompiled(entry_point(observer.after_forward)),
+    )
 
     # torch.compile traces through hooks. It must find them empty, or they would split its graph.
     def before(module: nn.Module, args: Any) -> None:
@@ -65,7 +66,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _overflowed(tensors: Iterable[torch.Tensor]) -> bool:
-    sizes = norms({str(at): local(x.grad) for at, x in enumerate(tensors) if x.grad is not None})
+    sizes = norms({str(at): local_tensor(x.grad) for at, x in enumerate(tensors) if x.grad is not None})
     return not sizes.values.isfinite().all()
 
 
@@ -93,7 +94,7 @@ def _watch_backward(observer: Observer, engines: Engines) -> None:
 
     @around("zero_grad", Optimizer)
     def optimizer_zero_grad(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        observer.track(tracker.GradientsCleared(lambda: _overflowed(held_tensors(optimizer))))
+        observer.track(tracker.GradientsCleared(lambda: _overflowed(optimizer_tensors(optimizer))))
         observer.see(sightings.ZeroGradCalled(optimizer))
         return original(optimizer, *args, **kwargs)
 
@@ -112,7 +113,7 @@ def _watch_optimizers(observer: Observer, engines: Engines) -> None:
         observer.see(sightings.OptimizerBuilt(optimizer))
 
     @uncompiled
-    @ours
+    @entry_point
     def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A probe's step may raise, and then no hook would bring the depth back.
         if Probing.active or engines.are_setting_up():
@@ -127,9 +128,9 @@ def _watch_optimizers(observer: Observer, engines: Engines) -> None:
             observer.before_update(optimizer)
             return None
 
-        @ours
+        @entry_point
         def watched_closure() -> Any:  # Lightning runs its last backward in here
-            loss = theirs(closure)
+            loss = pass_through(closure)
             observer.before_update(optimizer)
             return loss
 
@@ -138,7 +139,7 @@ def _watch_optimizers(observer: Observer, engines: Engines) -> None:
         return (args[0], watched_closure, *args[2:]), kwargs
 
     @uncompiled
-    @ours
+    @entry_point
     def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if Probing.active or engines.are_setting_up():
             return
@@ -186,7 +187,7 @@ def _watch_scalers(observer: Observer) -> None:
         result = original(scaler, *args, **kwargs)
         if scaler.is_enabled():
             observer.track(tracker.ScalerUpdated(lambda: scaler.get_scale() < float(observer.pending.scale or 0)))
-            observer.pending.calls["update"] = running_call()
+            observer.pending.calls["update"] = find_running_call()
         return result
 
 
@@ -196,7 +197,7 @@ def _watch_clipping(observer: Observer) -> None:
 
         @around(name, nn.utils, nn.utils.clip_grad)
         def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
-            arguments = theirs(signature.bind, *args, **kwargs).arguments
+            arguments = pass_through(signature.bind, *args, **kwargs).arguments
             for intervention in observer.interventions:
                 arguments[limit_name] = intervention.clip_limit(arguments[limit_name])
             result = original(**arguments)
@@ -238,7 +239,7 @@ def _watch_compile(observer: Observer) -> None:
         if "site-packages" not in source or isinstance(getattr(model, "__self__", None), nn.Module):
             observer.note({"compile_requested": 1})
             observer.tell(Listener.compile_requested, functools.partial(original, **options))
-        if options.get("backend", "inductor") == "inductor" and not private.gone("inductor"):
+        if options.get("backend", "inductor") == "inductor" and not private.find_missing("inductor"):
             # Dropout then draws as in eager mode, so that a compiled case is comparable with its reference.
             importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
         allowed = all(intervention.allows_compiling for intervention in observer.interventions)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.observe.batch import Batch, given_tensors, sketch_inputs
-from convcheck.observe.models import wrapped_attribute
+from convcheck.observe.model import wrapped_attribute
+from convcheck.observe.recording.sketches import Batch, given_tensors, sketch_inputs
 
 
 class Forward:

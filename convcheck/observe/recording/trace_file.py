@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from convcheck.observe.environment import rank_and_world
 from convcheck.observe.measure import fetch
+from convcheck.observe.shards import rank_and_world
 from convcheck.trace import writer
 from convcheck.trace.events import Event, Start
 

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from convcheck.observe import private
+from convcheck.observe.dispatch import OperatorTap
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward, Listener
-from convcheck.observe.nested import leaves
-from convcheck.observe.numerics import private
-from convcheck.observe.numerics.blame import Probing, ours
-from convcheck.observe.operator_tap import OperatorTap
-from convcheck.observe.shadow.call import is_plain
-from convcheck.observe.trained import Adapter, Trained
+from convcheck.observe.recording.trained import OptimizerAdapter, TrainedTensor
+from convcheck.observe.tensors import is_plain, leaves
+from convcheck.observe.wrapping import Probing, entry_point
 from convcheck.trace.events import BY_HAND
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ def _writing_overloads() -> list[Any]:
 class ByHand(Listener):
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._adapter = Adapter(BY_HAND, [])
+        self._adapter = OptimizerAdapter(BY_HAND, [])
         self._models: list[nn.Module] = []
         self._unwritten: dict[int, set[int]] = {}
         """Since the last backward: the weights' identities, by the address of their memory."""
@@ -63,7 +62,7 @@ class ByHand(Listener):
         for tensor in found or ([] if known else reached):
             if id(tensor) not in known and is_plain(tensor):
                 known.add(id(tensor))
-                self._adapter.entries.append(Trained(tensor, 0))
+                self._adapter.entries.append(TrainedTensor(tensor, 0))
 
     def backward_ends(self, backward: Backward) -> None:
         if not self._is_possible():
@@ -95,14 +94,14 @@ class ByHand(Listener):
         optimizers = self._observer.optimizers
         # An optimizer that is running its first closure is no longer idle, and not yet tracked.
         others = self._observer.tracker.depth or any(x.optimizer() is not self._adapter for x in optimizers.tracked)
-        return not (others or optimizers.idle or private.gone("kernels") or private.gone("by hand"))
+        return not (others or optimizers.idle or private.find_missing("kernels") or private.find_missing("by hand"))
 
     def _listen(self) -> None:
         if self._tap:
             return
         self._tap = OperatorTap(_writing_overloads(), self._hear)
 
-        @ours
+        @entry_point
         def replace_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
             self._before_write([tensor])
             _DATA.__set__(tensor, values)

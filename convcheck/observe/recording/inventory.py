@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +12,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe import environment
-from convcheck.observe.measure import coarsest_holding, later
-from convcheck.observe.models import depends_on_mode, dotted, find_roots, named_modules
-from convcheck.observe.numerics.kernels import dtype_name
-from convcheck.observe.numerics.operators import HALF
-from convcheck.observe.shards import Unreadable, local, part_of, whole_shape
-from convcheck.observe.sketch import sketch_of_part
-from convcheck.observe.subclasses import quantised_as, values_of
-from convcheck.observe.trained import Adapter, Trained, held_tensors, unwrapped
+from convcheck.observe.measure import find_coarsest_dtype, later
+from convcheck.observe.model import depends_on_mode, find_roots, join_names, named_modules
+from convcheck.observe.recording.sketches import sketch_of_part
+from convcheck.observe.recording.trained import OptimizerAdapter, TrainedTensor, optimizer_tensors, unwrap_optimizer
+from convcheck.observe.shards import Unreadable, local_tensor, part_of, rank_and_world, whole_shape
+from convcheck.observe.tensors import HALF, dtype_name, quantised_as, values_of
 from convcheck.trace.events import Tensor
 
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}
@@ -48,8 +46,10 @@ def _is_setting(key: object) -> bool:
 class Inventory:
     def __init__(self, optimizer: Optimizer, prefixes: dict[int, str], last_run: nn.Module | None) -> None:
         """`prefixes` maps the models that have been named so far to their prefixes; new models are added to it."""
-        self.identity = [id(tensor) for tensor in held_tensors(optimizer)]
-        self.kind = optimizer.kind if isinstance(optimizer, Adapter) else type(unwrapped(optimizer)).__name__
+        self.identity = [id(tensor) for tensor in optimizer_tensors(optimizer)]
+        self.kind = (
+            optimizer.kind if isinstance(optimizer, OptimizerAdapter) else type(unwrap_optimizer(optimizer)).__name__
+        )
         entries, roots = _match(optimizer, last_run)
         self.roots = roots
         self.modules: dict[str, nn.Module] = {}
@@ -61,8 +61,8 @@ class Inventory:
         self._parameters: dict[int, tuple[torch.Tensor, list[str]]] = {}
         for path, module in self.modules.items():
             for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                self._parameters.setdefault(id(parameter), (parameter, []))[1].append(dotted(path, key))
-        self.trained: dict[str, Trained] = {}
+                self._parameters.setdefault(id(parameter), (parameter, []))[1].append(join_names(path, key))
+        self.trained: dict[str, TrainedTensor] = {}
         by_parameter = {id(entry.parameter): entry for entry in entries}
         for identity, (_, names) in self._parameters.items():
             if identity in by_parameter:
@@ -73,7 +73,7 @@ class Inventory:
     def buffers(self) -> dict[str, torch.Tensor]:
         # Looked up each time, since casting a model replaces its buffers.
         return {
-            dotted(path, key): local(buffer)
+            join_names(path, key): local_tensor(buffer)
             for path, module in self.modules.items()
             for key, buffer in module._buffers.items()
             if buffer is not None and buffer.is_floating_point() and key not in module._non_persistent_buffers_set
@@ -85,14 +85,18 @@ class Inventory:
     def describe_tensors(self, with_starts: bool) -> dict[str, Tensor]:
         tensors = {names[0]: _describe(tensor, names[1:]) for tensor, names in self._parameters.values()}
         for tensor, names in self._parameters.values() if with_starts else ():
-            if names[0] not in self.trained and not tensor.is_meta and (values := values_of(local(tensor))) is not None:
+            if (
+                names[0] not in self.trained
+                and not tensor.is_meta
+                and (values := values_of(local_tensor(tensor))) is not None
+            ):
                 tensors[names[0]].start = later(sketch_of_part(values, part_of(tensor)))
         for name, entry in self.trained.items():
             described = tensors.setdefault(name, replace(_describe(entry.held, []), in_model=False))
             described.group, described.held_gradient = entry.group, entry.held.grad is not None
             described.start = later(sketch_of_part(entry.value, entry.part)) if with_starts else []
             described.part = entry.part.name if entry.part else None
-            described.start_holds = coarsest_holding([entry.value])
+            described.start_holds = find_coarsest_dtype([entry.value])
             if entry.parameter is not None and entry.held is not entry.parameter:
                 rounded = entry.value.to(entry.parameter.dtype)
                 described.master, described.master_is_rounded = True, later((rounded == entry.value).all())
@@ -109,21 +113,21 @@ def _describe(tensor: torch.Tensor, aliases: list[str]) -> Tensor:
         start=[],
         placement="sharded" if part else "replicated",
         part=part.name if part else None,
-        quantised=quantised_as(local(tensor)),
+        quantised=quantised_as(local_tensor(tensor)),
     )
 
 
-def _entries(optimizer: Optimizer) -> list[Trained]:
-    if isinstance(optimizer, Adapter):
+def _entries(optimizer: Optimizer) -> list[TrainedTensor]:
+    if isinstance(optimizer, OptimizerAdapter):
         return list(map(replace, optimizer.entries))
     held = [(at, tensor) for at, group in enumerate(optimizer.param_groups) for tensor in group["params"]]
     is_flattened = any(hasattr(x, "_is_flat_param") or hasattr(x, "_fsdp_flattened") for _, x in held)
-    if is_flattened and (environment.rank_and_world()[1] > 1 or any(hasattr(x, "_fqns") for _, x in held)):
+    if is_flattened and (rank_and_world()[1] > 1 or any(hasattr(x, "_fqns") for _, x in held)):
         raise Unreadable("it is sharded with FullyShardedDataParallel (FSDP1). `fully_shard` (FSDP2) can be judged")
-    return [Trained(tensor, at, part=part_of(tensor)) for at, tensor in held]
+    return [TrainedTensor(tensor, at, part=part_of(tensor)) for at, tensor in held]
 
 
-def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Trained], list[nn.Module]]:
+def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[TrainedTensor], list[nn.Module]]:
     entries = _entries(optimizer)
     everything = find_roots()
     owned = {id(root): {id(p): p for p in root.parameters()} for root in everything}
@@ -169,14 +173,14 @@ def _match(optimizer: Optimizer, last_run: nn.Module | None) -> tuple[list[Train
     return matched, roots
 
 
-def _masters(entry: Trained, halves: dict[int, nn.Parameter]) -> list[Trained]:
+def _masters(entry: TrainedTensor, halves: dict[int, nn.Parameter]) -> list[TrainedTensor]:
     """The half-precision parameters of which this fp32 tensor is the master. They are taken out of `halves`."""
     master = entry.value
 
     def equal(values: torch.Tensor, parameter: torch.Tensor) -> bool:
-        return torch.equal(values.to(local(parameter)).reshape(-1), local(parameter).detach().reshape(-1))
+        return torch.equal(values.to(local_tensor(parameter)).reshape(-1), local_tensor(parameter).detach().reshape(-1))
 
-    alike = [p for p in halves.values() if p.shape == entry.held.shape and local(p).shape == master.shape]
+    alike = [p for p in halves.values() if p.shape == entry.held.shape and local_tensor(p).shape == master.shape]
     if alike:
         # A master that equals none has already parted from its parameter. Order is then the best guide.
         parameter = next((p for p in alike if equal(master, p)), alike[0])
@@ -186,6 +190,22 @@ def _masters(entry: Trained, halves: dict[int, nn.Parameter]) -> list[Trained]:
         found = next((p for p in halves.values() if p.numel() and equal(flat[start : start + p.numel()], p)), None)
         if found is None:
             return []
-        parts.append(Trained(entry.held, entry.group, halves.pop(id(found)), slice(start, start + found.numel())))
+        parts.append(TrainedTensor(entry.held, entry.group, halves.pop(id(found)), slice(start, start + found.numel())))
         start += found.numel()
     return parts
+
+
+def unjudged_models(judged: list[Inventory], idle: Iterable[Optimizer], running: nn.Module | None) -> list[str]:
+    """`idle` optimizers have never stepped. `running` is the model whose backward was about to begin."""
+    known = {id(p) for inventory in judged for module in inventory.modules.values() for p in module.parameters(False)}
+    waiting = {id(tensor) for optimizer in idle for tensor in optimizer_tensors(optimizer)}
+    if running is not None:
+        waiting |= {id(p) for p in running.parameters() if p.requires_grad}
+    if not (waiting := waiting - known):
+        return []
+    names = []
+    for root in sorted(find_roots(), key=lambda root: len(list(root.modules()))):  # a model before its wrappers
+        if own := [p for p in root.parameters() if id(p) in waiting]:
+            waiting -= set(map(id, own))
+            names.append(f"{type(root).__name__} ({sum(p.numel() for p in own):,} parameters)")
+    return names

@@ -11,11 +11,9 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from convcheck.observe import sightings
-from convcheck.observe.numerics.blame import Probing, ours
-from convcheck.observe.numerics.uncompiled import uncompiled
+from convcheck.observe.recording.trained import OptimizerAdapter, TrainedTensor, optimizer_tensors
 from convcheck.observe.shards import Part, Unreadable, part_of
-from convcheck.observe.trained import Adapter, Trained, held_tensors
-from convcheck.observe.wrapping import around
+from convcheck.observe.wrapping import Probing, around, entry_point, uncompiled
 
 if TYPE_CHECKING:
     from convcheck.observe.observer import Observer
@@ -23,7 +21,7 @@ if TYPE_CHECKING:
 _ENGINE = "deepspeed.runtime.engine"
 
 
-class Partitions(Adapter):
+class Partitions(OptimizerAdapter):
     """All of a ZeRO optimizer's partitions on this rank, as one optimizer."""
 
     def __init__(self, zero: Any) -> None:
@@ -41,7 +39,7 @@ def _flat_masters(zero: Any) -> list[torch.Tensor] | None:
     return next((getattr(zero, name) for name in names if hasattr(zero, name)), None)
 
 
-def _entries(zero: Any) -> Iterator[Trained]:
+def _entries(zero: Any) -> Iterator[TrainedTensor]:
     if getattr(zero, "swap_optimizer", False):
         raise Unreadable("DeepSpeed swaps its optimizer to NVMe, so its weights are not in memory around a step")
     for at, flat in enumerate(_flat_masters(zero) or []):
@@ -49,7 +47,9 @@ def _entries(zero: Any) -> Iterator[Trained]:
             for parameter in zero.fp16_groups[at]:
                 start, part = zero.grad_position[zero.get_param_id(parameter)][1], part_of(parameter)
                 assert part is not None
-                yield Trained(flat, zero.sub_group_to_group_id[at], parameter, slice(start, start + part.count), part)
+                yield TrainedTensor(
+                    flat, zero.sub_group_to_group_id[at], parameter, slice(start, start + part.count), part
+                )
             continue
         for parameter in (zero.bit16_groups if hasattr(zero, "bit16_groups") else zero.bf16_groups)[at]:
             span, part = slice(0, 0), Part.of_flat(parameter.numel(), 0, 0)
@@ -57,7 +57,7 @@ def _entries(zero: Any) -> Iterator[Trained]:
                 here, there = mapping.hp_fragment_address, mapping.lp_fragment_address
                 span = slice(here.start, here.start + here.numel)
                 part = Part.of_flat(parameter.numel(), there.start, there.numel)
-            yield Trained(flat, at, parameter, span, part)
+            yield TrainedTensor(flat, at, parameter, span, part)
 
 
 class Engines:
@@ -74,7 +74,7 @@ class Engines:
         if engine is None or self._installed:
             return
         self._installed = True
-        register_optimizer_step_pre_hook(uncompiled(ours(self._inner_step)))
+        register_optimizer_step_pre_hook(uncompiled(entry_point(self._inner_step)))
         around("step", engine)(self._step)
 
     def are_setting_up(self) -> bool:
@@ -117,4 +117,4 @@ class Engines:
             return
         # Its CPU Adam is handed gradients as they are, with the factor that unscales and clips them.
         factor = kwargs.get("grad_scale")
-        self._observer.before_update(self._stepping, set(map(id, held_tensors(inner))), factor)
+        self._observer.before_update(self._stepping, set(map(id, optimizer_tensors(inner))), factor)

@@ -1,16 +1,44 @@
-"""Hears of a few ATen operators from the dispatcher, where it changes neither their results nor a compiled graph."""
+"""Intercepts an operator before torch takes it apart, or records it for backward."""
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from convcheck.observe.measure import digest
-from convcheck.observe.numerics.blame import Probing, ours, theirs
-from convcheck.observe.numerics.uncompiled import uncompiled
+from convcheck.observe.wrapping import Probing, entry_point, pass_through, uncompiled
+
+
+def autograd_keys() -> list[str]:
+    return ["AutogradCPU", "AutogradCUDA"] if torch.backends.cuda.is_built() else ["AutogradCPU"]
+
+
+def intercept(library: torch.library.Library, overload: Any, key: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets torch's own kernel as its first argument. torch.compile calls it only with tensors of its own."""
+    original = torch.library.get_kernel(overload, key)
+
+    @uncompiled
+    @entry_point
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(pass_through, original.call_boxed, keys), *args, **kwargs)
+
+    library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+
+
+def intercept_in_inference(library: torch.library.Library, overload: Any, wrapper: Callable[..., Any]) -> None:
+    """At a key that every call passes, and that torch uses only for operators that make a tensor from nothing."""
+
+    @uncompiled
+    @entry_point
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        original = functools.partial(pass_through, overload.redispatch, keys.remove(torch.DispatchKey.BackendSelect))
+        return wrapper(original, *args, **kwargs) if torch.is_inference_mode_enabled() else original(*args, **kwargs)
+
+    library.impl(overload, kernel, "BackendSelect", with_keyset=True)
+
 
 Hear = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 """Gets the overload and its arguments, before it runs, in whichever thread calls it."""
@@ -33,14 +61,14 @@ class OperatorTap:
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
         @uncompiled
-        @ours
+        @entry_point
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if not Probing.active:
                 hear(overload, args, kwargs)
             args = _with_tensors_for_numbers(overload, args)
             if earlier is None:
-                return theirs(overload.redispatch, keys & below, *args, **kwargs)
-            return theirs(earlier.call_boxed, keys, *args, **kwargs)
+                return pass_through(overload.redispatch, keys & below, *args, **kwargs)
+            return pass_through(earlier.call_boxed, keys, *args, **kwargs)
 
         self._library.impl(overload, kernel, "BackendSelect", with_keyset=True, allow_override=earlier is not None)
 
@@ -57,12 +85,3 @@ def _with_tensors_for_numbers(overload: Any, args: tuple[Any, ...]) -> tuple[Any
         return torch.tensor(value, dtype=torch.float64 if is_exact else torch.result_type(lead, value), device="cpu")
 
     return tuple(map(wrapped, args, overload._schema.arguments))
-
-
-def generator_state(generator: torch.Generator | None, device: torch.device) -> str | None:
-    """Equal states give equal draws, and reading one does not wait for a GPU as reading the draws would."""
-    if device.type == "cpu":
-        return digest([(generator or torch.default_generator).get_state()])
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-        return None
-    return digest([generator.get_state() if generator else torch.cuda.get_rng_state(device)])
