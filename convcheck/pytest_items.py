@@ -19,10 +19,10 @@ from convcheck.core.ci_commands import defused
 from convcheck.core.errors import ConvcheckError
 from convcheck.core.results import CaseResult
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Machine, Placement, opened
-from convcheck.judge.placement import why_it_cannot_run
 from convcheck.judge.verdict import judge
 from convcheck.report import text
+from convcheck.runner.machine import Machine, Placement, open_machine
+from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.suite.load import load
 from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case
@@ -79,5 +79,8 @@ def _shared(config: pytest.Config) -> tuple[Machine, Path]:
         config.add_cleanup(stack.close)
         out = config.invocation_params.dir / config.getoption("convcheck_out")
         folder = stack.enter_context(output.claimed(out / "pytest" / os.environ.get("PYTEST_XDIST_WORKER", "main")))
-        config.stash[_SHARED] = stack.enter_context(opened(Placement(config.getoption("convcheck_device")))), folder
+        config.stash[_SHARED] = (
+            stack.enter_context(open_machine(Placement(config.getoption("convcheck_device")))),
+            folder,
+        )
     return config.stash[_SHARED]

@@ -17,10 +17,10 @@ from hypothesis import Phase, settings
 from convcheck.core import nvidia_smi
 from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Placement, opened
 from convcheck.judge.record import record
 from convcheck.judge.verdict import judge
 from convcheck.runner.hardware import detect
+from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.load import load
 
 pytest_plugins = ["pytester"]
@@ -99,7 +99,7 @@ class Lab:
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
-    with opened(Placement("cpu", threads=1)) as machine:
+    with open_machine(Placement("cpu", threads=1)) as machine:
         yield Lab(machine, tmp_path_factory.mktemp("lab"))
 
 
@@ -130,7 +130,7 @@ def gpu(request):
 @pytest.fixture(scope="module")
 def cuda_lab(tmp_path_factory):
     """Ask for `gpu` or `stand_in` first."""
-    with opened(Placement("cuda", threads=1)) as machine:
+    with open_machine(Placement("cuda", threads=1)) as machine:
         yield Lab(machine, tmp_path_factory.mktemp("cuda"))
 
 

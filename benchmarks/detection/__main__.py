@@ -11,7 +11,7 @@ from benchmarks import harness
 from benchmarks.detection import catalogue, report
 from benchmarks.detection.scoring import run_to_the_end, score
 from benchmarks.detection.suites import write_suites
-from convcheck.judge.machine import Placement
+from convcheck.runner.machine import Placement
 
 FIRST_SEED = 100
 """Seeds below 10 are for development. Nothing may be tuned on these."""

@@ -12,8 +12,8 @@ from benchmarks.detection.catalogue import Trial
 from benchmarks.detection.suites import STEPS
 from convcheck import CaseResult, Results
 from convcheck.judge.jobs import UNPROBED, Jobs
-from convcheck.judge.machine import Placement, opened
 from convcheck.judge.settling import SETTLING_STEPS
+from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.load import load
 from convcheck.suite.schema import Case
 from convcheck.trace.reader import read_run
@@ -70,7 +70,7 @@ class Score:
 def run_to_the_end(results: Results, placement: Placement, out: Path) -> dict[str, Path]:
     """convcheck stops a case once its verdict is settled. The peers need all of its losses, so it runs again."""
     stopped: dict[str, tuple[Jobs, Case]] = {}
-    with opened(placement) as machine:
+    with open_machine(placement) as machine:
         for suite in results.suites:
             jobs = Jobs(load(Path(suite.file)), machine, out / "whole" / suite.name)
             for result in suite.cases:

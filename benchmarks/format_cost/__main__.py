@@ -13,7 +13,7 @@ from benchmarks.format_cost.labels import Program
 from benchmarks.format_cost.plain_runs import PlainRuns
 from benchmarks.format_cost.scoring import Score, markdown
 from convcheck.api import check as checking
-from convcheck.judge.machine import Placement
+from convcheck.runner.machine import Placement
 
 STEPS = 40
 """What `convcheck check` chooses for programs this small. It is given so that a busy machine cannot change it."""

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from benchmarks.speed.measure import ROUNDS, Ratio, median
 from convcheck.judge.jobs import Jobs, Variation
-from convcheck.judge.machine import Placement, opened
-from convcheck.judge.run_errors import problem
 from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.runner.machine import Placement, open_machine
+from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.load import load
 from convcheck.trace.usage import Usage
 
@@ -24,14 +24,14 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     own, shadow = [], []
     for at in range(ROUNDS):
         plain = int(subprocess.run([*command, "bare"], cwd=folder, capture_output=True, check=True).stdout) / 1024
-        with opened(Placement("cpu", threads=1)) as machine:
+        with open_machine(Placement("cpu", threads=1)) as machine:
             jobs = Jobs(load(folder / "large.yaml"), machine, folder / f"runs{at}")
             first = jobs.rerun("run", jobs.suite.cases[0], Variation())
             again = jobs.rerun(
                 "probe", jobs.suite.cases[0], shadow_variation(first.ranks[0], False, jobs.suite.cases[0].precision)
             )
         for rows, name, run in ((own, "with probes", first), (shadow, "in the shadow step's rerun", again)):
-            if reason := problem(run):
+            if reason := find_run_error(run):
                 sys.exit(reason)
             peak = (Usage.load(run.folder).memory or 0) / 2**20
             rows.append(Ratio(f"Peak memory ÷ a plain run's, fp16 at 100M parameters, {name}", peak, plain, 1.5, "MiB"))

@@ -14,10 +14,10 @@ from typing import Any
 
 from benchmarks.speed.measure import ROUNDS, Ratio, convcheck, cost_of, median
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Placement, opened
 from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.runner.hardware import detect
 from convcheck.runner.job import Job
+from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.load import load
 from convcheck.suite.locate import load_all
 from convcheck.trace.reader import read_run
@@ -51,7 +51,7 @@ def _step(figures: dict[str, Any]) -> float:
 
 def ratios(folder: Path) -> Iterator[Ratio]:
     (suite,), cores = load_all(["rn50_short"]), detect("cpu").cores
-    with opened(Placement("cpu", threads=1)) as machine:
+    with open_machine(Placement("cpu", threads=1)) as machine:
         jobs = {case.name: Jobs(suite, machine, folder).of(case) for case in suite.cases}
     # Each pair runs at the same time, and so under the same load.
     rounds = [[(name, "bare"), (name, "observed")] for name in _COMPARED]
@@ -95,7 +95,7 @@ def _on_one_core() -> Iterator[None]:
 def watching(folder: Path) -> Iterator[Ratio]:
     (suite,) = load_all(["rn50_short"])
     case, steps, wholes = suite.case("fp16_O1_static128"), [], []
-    with opened(Placement("cpu", threads=1)) as machine, _on_one_core():
+    with open_machine(Placement("cpu", threads=1)) as machine, _on_one_core():
         jobs = Jobs(suite, machine, folder)
         for _ in range(ROUNDS):
             with ThreadPoolExecutor(2) as pool:
@@ -112,7 +112,7 @@ def refresh(folder: Path) -> Iterator[Ratio]:
     keys = {"steps": shipped.steps, "recipe": shipped.definition()["recipe"]}
     (folder / "one.yaml").write_text(json.dumps(keys | {"cases": [{"name": "bf16", "precision": "bf16"}]}))
     suite = load(folder / "one.yaml")
-    with opened(Placement("cpu", threads=1)) as machine:
+    with open_machine(Placement("cpu", threads=1)) as machine:
         training = Jobs(suite, machine, folder).of(suite.reference).stages[0][-1]
     rounds = []
     for _ in range(ROUNDS):

@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.speed.measure import ROUNDS, Ratio, cost_of, median
 from convcheck.baseline.model import Baseline
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Placement, opened
 from convcheck.judge.record import record
 from convcheck.judge.verdict import judge
+from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.load import load
 from convcheck.suite.model import Suite
 
@@ -28,7 +28,7 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     for preload in (True, False):
         (folder / f"{preload}.yaml").write_text(json.dumps(keys | {"preload": preload}))
     forked, afresh = load(folder / "True.yaml"), load(folder / "False.yaml")
-    with opened(Placement("cpu", threads=1)) as machine:
+    with open_machine(Placement("cpu", threads=1)) as machine:
         baseline = record(Jobs(forked, machine, folder / "reference"))
     for name, title in _LAYOUTS.items():
         rounds = []
@@ -47,7 +47,7 @@ def ratios(folder: Path) -> Iterator[Ratio]:
 
 def _seconds(suite: Suite, baseline: Baseline, name: str) -> tuple[float, float]:
     """Of the case's own run, and of all its runs. It has a new fork server, and so pays for that one's imports."""
-    with tempfile.TemporaryDirectory() as folder, opened(Placement("cpu", threads=1)) as machine:
+    with tempfile.TemporaryDirectory() as folder, open_machine(Placement("cpu", threads=1)) as machine:
         jobs, case = Jobs(suite, machine, Path(folder)), suite.case(name)
         verdict = judge(jobs, baseline, case)
         if verdict.outcome != "passed":

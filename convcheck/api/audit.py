@@ -14,10 +14,10 @@ from convcheck.core.results import CaseResult
 from convcheck.judge.follow_ups import Confirming, Standing
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.own_twins import use_own_twins
-from convcheck.judge.placement import ranks_of
 from convcheck.judge.reruns import Reruns
-from convcheck.judge.run_errors import problem
 from convcheck.judge.verdict import judge
+from convcheck.runner.requirements import count_ranks
+from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case, Plant
 from convcheck.trace.signals import UPDATE
 from convcheck.trace.watch import TwinId
@@ -127,7 +127,9 @@ def _moves(baseline: Baseline, name: str) -> bool:
 
 def _on_several_ranks(jobs: Jobs, baseline: Baseline, case: Case) -> Case | None:
     candidates = [case, *(x for x in jobs.suite.cases if not x.expect)]
-    spread = next((_one_run(x) for x in candidates if ranks_of(x, jobs.machine.hardware) > 1 and jobs.can_run(x)), None)
+    spread = next(
+        (_one_run(x) for x in candidates if count_ranks(x, jobs.machine.hardware) > 1 and jobs.can_run(x)), None
+    )
     return spread if spread and judge(jobs, baseline, spread, explained=False).outcome == "passed" else None
 
 
@@ -148,7 +150,7 @@ def _healthy(jobs: Jobs, baseline: Baseline, case: Case, index: int) -> tuple[fl
     """The reference under rounding noise that none of the baseline's twins had, judged by the case's bands."""
     reruns = Reruns(jobs, baseline, jobs.suite.reference)
     run = reruns.run("healthy", replace(UNPROBED, twin=TwinId(band_format(case.precision), baseline.twins + index)))
-    if reason := problem(run):
+    if reason := find_run_error(run):
         raise RunError(f"A healthy rerun did not finish. {reason}")
     evidence = replace(reruns.evidence(run.ranks), precision=case.precision)
     if evidence.comparison.first:

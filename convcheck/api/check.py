@@ -20,11 +20,11 @@ from convcheck.core.secrets import Secrets
 from convcheck.judge import record
 from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Machine, Placement, opened
 from convcheck.judge.progress import Progress
-from convcheck.judge.run_errors import problem
 from convcheck.judge.verdict import judge_alone
 from convcheck.report.names import refuse_strangers, remove_stale_reports
+from convcheck.runner.machine import Machine, Placement, open_machine
+from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case, Reference, SuiteFile
 from convcheck.trace.folder import remove_run
@@ -80,7 +80,7 @@ class Checked:
 def check(request: Request, out: Path, progress: Progress) -> Checked:
     output.retire_reports(out)
     asked = sighting.forceable(request.precisions)
-    with opened(request.placement, progress.remark) as machine:
+    with open_machine(request.placement, progress.remark) as machine:
         refuse_strangers(out)
         with output.claimed(out / "runs") as folder:
             remove_stale_reports(out)
@@ -151,7 +151,7 @@ class _Check(Session):
 
         def reference() -> None:
             first = jobs.reference()
-            if not problem(first) and not unreadable_layout(first.ranks) and first.ranks[0].applied:
+            if not find_run_error(first) and not unreadable_layout(first.ranks) and first.ranks[0].applied:
                 record.shadowed_reference(jobs, first)  # meanwhile the cases, which are slower, still run
 
         runs: list[Callable[[], object]] = [reference]

@@ -11,10 +11,10 @@ from convcheck.core.formats import FORMATS
 from convcheck.judge.facts import precision
 from convcheck.judge.facts.difference import first_difference
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
-from convcheck.judge.machine import Machine
 from convcheck.judge.progress import Progress
-from convcheck.judge.run_errors import problem
-from convcheck.judge.runs import Run
+from convcheck.runner.job import Run
+from convcheck.runner.machine import Machine
+from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, SuiteFile
 from convcheck.trace.usage import Usage
@@ -84,7 +84,9 @@ class Sighting:
         # A library's threads do not survive a fork, and the program may wait for them for ever.
         job = replace(job, may_fork=True, preload=imports, timeout=3 * self.run.ending.seconds + 30)
         forked = self.jobs.machine.runs.get(job, self.jobs.folder / "+reruns" / f"forked-{job.key}")
-        is_same = not (problem(forked) or forked.ending.not_preloaded or first_difference(forked.ranks, self.run.ranks))
+        is_same = not (
+            find_run_error(forked) or forked.ending.not_preloaded or first_difference(forked.ranks, self.run.ranks)
+        )
         return imports if is_same else None
 
 
@@ -109,7 +111,7 @@ def sight(jobs: Jobs) -> Sighting:
     (case,), steps = jobs.suite.cases, jobs.suite.steps
     seen = Sighting(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))
     ended_sooner = 2 <= seen.taken < steps and seen.run.ending.status in ("finished", "timeout")
-    if (reason := problem(seen.run)) and not ended_sooner:
+    if (reason := find_run_error(seen.run)) and not ended_sooner:
         raise Unsighted(reason, seen)
     return seen
 

@@ -15,12 +15,12 @@ from convcheck.core.findings import scale_text
 from convcheck.core.formats import PRECISIONS, band_format
 from convcheck.judge import record
 from convcheck.judge.facts import precision
-from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.jobs import Variation
-from convcheck.judge.machine import Machine
 from convcheck.judge.notes import overridden
 from convcheck.judge.progress import Progress
-from convcheck.judge.runs import Run
+from convcheck.runner.job import Run
+from convcheck.runner.machine import Machine
+from convcheck.runner.run_errors import file_notes, file_warnings
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.signals import signals_of

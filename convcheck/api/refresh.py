@@ -15,10 +15,10 @@ from convcheck.core.errors import BaselineError, ConvcheckError, Exit, RefreshRe
 from convcheck.core.files import locked, write_whole
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Placement, opened
-from convcheck.judge.placement import why_it_cannot_run
 from convcheck.judge.progress import Progress
 from convcheck.report import markdown, plots
+from convcheck.runner.machine import Placement, open_machine
+from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.suite.locate import load_all
 from convcheck.suite.model import Suite, file_name
 
@@ -51,7 +51,7 @@ def refresh(
     loaded = {os.path.realpath(suite.baseline_path): suite for suite in reversed(load_all(suites))}
     done = []
     progress = progress or Progress()
-    with opened(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
+    with open_machine(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
         for suite in reversed(loaded.values()):
             outcome = Refreshed(suite.name, suite.baseline_path)
             if why := why_it_cannot_run(suite, suite.reference, machine.hardware):

@@ -48,10 +48,10 @@ def run(
     # Imported only now, which keeps the refusal of a bad suite quick.
     from convcheck.api.history import History
     from convcheck.api.session import Session
-    from convcheck.judge.machine import Placement, opened
+    from convcheck.runner.machine import Placement, open_machine
 
     progress = progress or Progress()
-    with opened(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
+    with open_machine(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
         if strict and machine.hardware.unusable and not machine.hardware.gpus:
             raise UsageError(
                 "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."

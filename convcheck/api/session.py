@@ -21,12 +21,12 @@ from convcheck.core.errors import BaselineError, ConvcheckError, own_fault
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.machine import Machine
-from convcheck.judge.placement import ranks_of, why_it_cannot_run
 from convcheck.judge.progress import Progress
-from convcheck.judge.runs import Cancelled
 from convcheck.judge.verdict import judge, unjudged
 from convcheck.report.writing import write_reports
+from convcheck.runner.job import Cancelled
+from convcheck.runner.machine import Machine
+from convcheck.runner.requirements import count_ranks, why_it_cannot_run
 from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case
 
@@ -61,7 +61,7 @@ class Session:
     def run(self, selection: list[tuple[Suite, list[Case]]], max_ranks: int | None) -> Results:
 
         def fits(case: Case) -> bool:
-            return ranks_of(case, self._machine.hardware) <= (max_ranks or math.inf)
+            return count_ranks(case, self._machine.hardware) <= (max_ranks or math.inf)
 
         self._left_out = [f"{suite.name}::{x.name}" for suite, cases in selection for x in cases if not fits(x)]
         fitting = ((suite, [x for x in cases if fits(x)]) for suite, cases in selection)

@@ -29,8 +29,8 @@ def check(
     """Judge your training command against itself in fp32, with no suite and no edit."""
     from convcheck.api import check as checking
     from convcheck.cli.live import Live
-    from convcheck.judge.machine import Placement
     from convcheck.report import screen, terminal, writing
+    from convcheck.runner.machine import Placement
 
     program, shown = options.program(command, "check", writable, timeout)
     limit, console = options.max_loss_gap(max_loss_gap), screen.console()

@@ -28,8 +28,8 @@ def init(
     from convcheck.api import init as starting
     from convcheck.api import output
     from convcheck.cli.live import Live
-    from convcheck.judge.machine import Placement, opened
     from convcheck.report import screen
+    from convcheck.runner.machine import Placement, open_machine
 
     if file.exists():
         raise UsageError(f"{file} exists, and stays as it is. Name another with --file.")
@@ -38,7 +38,7 @@ def init(
     asked, console = sighting.forceable(precision or ()), screen.console()
     screen.say(console, f"Watching up to {steps} steps of: {shown}")
     progress = Live(console)
-    with opened(Placement(device), progress.remark) as machine, output.claimed(out / "init") as folder:
+    with open_machine(Placement(device), progress.remark) as machine, output.claimed(out / "init") as folder:
         draft = starting.draft(program, file, steps, asked, machine, folder, progress, limit)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

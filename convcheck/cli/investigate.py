@@ -35,9 +35,9 @@ def _one_case(
     from convcheck.baseline import store
     from convcheck.cli.live import Live
     from convcheck.judge.jobs import Jobs
-    from convcheck.judge.machine import Placement, opened
-    from convcheck.judge.placement import why_it_cannot_run
     from convcheck.report import screen
+    from convcheck.runner.machine import Placement, open_machine
+    from convcheck.runner.requirements import why_it_cannot_run
     from convcheck.suite.locate import load_all
     from convcheck.suite.select import select
 
@@ -48,7 +48,7 @@ def _one_case(
         raise UsageError(f"{argument} holds several suites. Name one." if selection else f"-k {k} is none of {known}.")
     suite, cases = selection[0]
     progress = Live(screen.console())
-    with opened(Placement(device, jobs, threads), progress.remark) as machine:
+    with open_machine(Placement(device, jobs, threads), progress.remark) as machine:
         if not (runnable := [case for case in cases if not why_it_cannot_run(suite, case, machine.hardware)]):
             raise UsageError(f"{cases[0].name} cannot run here: {why_it_cannot_run(suite, cases[0], machine.hardware)}")
         case, baseline = pick(runnable), store.load_for(suite)

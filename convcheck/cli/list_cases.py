@@ -17,9 +17,9 @@ def list_cases(
 ) -> None:
     """List the cases, and which of them can run here."""
     from convcheck.baseline import store
-    from convcheck.judge.placement import ranks_of, why_it_cannot_run
     from convcheck.report import screen
     from convcheck.runner.hardware import detect
+    from convcheck.runner.requirements import count_ranks, why_it_cannot_run
     from convcheck.suite.locate import bundled_folder, bundled_names, load_all
     from convcheck.suite.select import select
 
@@ -33,7 +33,7 @@ def list_cases(
             (
                 case.name,
                 case.precision,
-                str(ranks_of(case, hardware)),
+                str(count_ranks(case, hardware)),
                 case.expect or "",
                 f"no: {why}" if why else "yes",
             )

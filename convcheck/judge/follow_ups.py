@@ -20,8 +20,8 @@ from convcheck.judge.facts.replay_plan import replay_plan
 from convcheck.judge.facts.skips import hopeless_skips
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.reruns import Reruns
-from convcheck.judge.run_errors import problem
 from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Headroom, Unprobed
 from convcheck.trace.reader import Trace
 from convcheck.trace.watch import ProbePlan, TwinId
@@ -136,7 +136,7 @@ class Partner(FollowUp):
     def run(self, standing: Standing) -> list[Rerun]:
         jobs, name = standing.reruns.jobs, str(standing.reruns.case.same_as)
         other = jobs.run(jobs.suite.case(name))
-        if reason := problem(other):
+        if reason := find_run_error(other):
             raise RunError(f"`{name}`, which it must equal, did not finish. {reason}")
         return [Rerun(Purpose.PARTNER, other.ranks, case=name)]
 

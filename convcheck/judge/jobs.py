@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Literal
 
 from convcheck.core.errors import RunError
-from convcheck.judge.files import ACROSS_NODES, PYTHON_ONLY, file_warnings
-from convcheck.judge.machine import Machine
-from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
 from convcheck.judge.progress import Progress
-from convcheck.judge.runs import Run
-from convcheck.runner.job import Job
+from convcheck.runner.job import Job, Run
+from convcheck.runner.machine import Machine
+from convcheck.runner.requirements import count_ranks, spans_nodes, why_it_cannot_run
+from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, file_warnings
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options
 from convcheck.suite.training import Training
@@ -120,7 +119,7 @@ class Jobs:
         return not ranks or any(tensor.quantised for _, tensor in ranks[0].tensors.values())
 
     def of(self, case: Case, variation: Variation = AS_IT_IS) -> Job:
-        suite, ranks = self.suite, ranks_of(case, self.machine.hardware)
+        suite, ranks = self.suite, count_ranks(case, self.machine.hardware)
         spans = spans_nodes(case)
         gpus = ranks if self.machine.hardware.device == "cuda" else 0
         if spans:  # its launcher chooses among all of them

@@ -17,8 +17,8 @@ from convcheck.judge.facts.precision import declarable, shares, unseen_work
 from convcheck.judge.follow_ups import ShadowRerun, Standing, followed_up, twin_variations
 from convcheck.judge.jobs import AS_IT_IS, Variation
 from convcheck.judge.reruns import Reruns
-from convcheck.judge.run_errors import problem
-from convcheck.judge.runs import Run
+from convcheck.runner.job import Run
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.watch import Fp8Module, TwinId
 
@@ -63,7 +63,7 @@ def use_own_twins(reruns: Reruns, fp8: list[Fp8Module], on_grid: bool) -> list[P
         return made
 
     runs = reruns.jobs.machine.map(run, [AS_IT_IS, *twins])
-    if reason := next(filter(None, map(problem, runs)), None):
+    if reason := next(filter(None, map(find_run_error, runs)), None):
         raise RunError(f"It needs twins that round as it does, and a run of the reference did not finish. {reason}")
     if fp8 and "fp8" not in shares(runs[-1].ranks[0].records):
         raise RunError(

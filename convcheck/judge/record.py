@@ -25,9 +25,9 @@ from convcheck.judge.facts.flaws import flaws_of
 from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.facts.non_finite import non_finite
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
-from convcheck.judge.run_errors import end_of_log, problem
-from convcheck.judge.runs import Run
 from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.runner.job import Run
+from convcheck.runner.run_errors import end_of_log, find_run_error
 from convcheck.suite.model import Suite
 from convcheck.trace.events import HeldOut, Unprobed
 from convcheck.trace.flaw_events import FlawEvent, Flaws
@@ -154,7 +154,7 @@ def _require_whole(run: Run, subject: str) -> None:
         fault = f"{subject} is non-finite (recipe-unstable). {value} is inf or NaN at step {value.step}, in fp32."
         advice = _advice(flaws_of(run.ranks), "Fix its learning rate, warm-up or clipping first.")
         raise _refused(f"{fault}\n{advice}", run)
-    if reason := problem(run):
+    if reason := find_run_error(run):
         raise RunError(f"{subject} did not finish. {reason}")
 
 

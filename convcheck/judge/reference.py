@@ -10,7 +10,7 @@ from convcheck.judge.evidence import Evidence
 from convcheck.judge.follow_ups import Confirming, followed_up
 from convcheck.judge.jobs import AS_IT_IS
 from convcheck.judge.reruns import Reruns
-from convcheck.judge.run_errors import problem
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.environment import changes
 from convcheck.trace.events import Opaque
 from convcheck.trace.signals import LOSS
@@ -29,7 +29,7 @@ def held_to_stored(reruns: Reruns, evidence: Evidence, findings: list[Finding]) 
         return findings
     reference = reruns.jobs.suite.reference
     run = reruns.run("reference", AS_IT_IS, reference)
-    if reason := problem(run):
+    if reason := find_run_error(run):
         if failures:
             return findings
         raise RunError(f"The reference, without which skipped steps cannot be judged, did not finish. {reason}")

@@ -13,8 +13,8 @@ from convcheck.judge.facts.alignment import aligned
 from convcheck.judge.facts.replay_plan import replay_plan
 from convcheck.judge.intent import with_intent_checked
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
-from convcheck.judge.run_errors import problem
-from convcheck.judge.runs import Run
+from convcheck.runner.job import Run
+from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case
 from convcheck.trace.reader import Trace
 from convcheck.trace.watch import TwinId
@@ -36,7 +36,7 @@ class Reruns:
         run = self.run(purpose.value, variation, case)
         # Probes name tensors and modules as the case does, and need no common terms.
         ranks = run.ranks if purpose is Purpose.PROBES or not run.ranks else aligned(run.ranks, self.baseline)
-        return Rerun(purpose, ranks, folder=run.folder, problem=problem(run))
+        return Rerun(purpose, ranks, folder=run.folder, problem=find_run_error(run))
 
     def required(self, purpose: Purpose, variation: Variation, case: Case | None = None) -> Rerun:
         rerun = self.rerun(purpose, variation, case)

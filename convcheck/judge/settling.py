@@ -16,7 +16,7 @@ from convcheck.core.formats import FORMATS
 from convcheck.judge.diagnosis import Tier, diagnose
 from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.reruns import Reruns
-from convcheck.judge.runs import Run
+from convcheck.runner.job import Run
 from convcheck.trace.folder import STOP
 from convcheck.trace.reader import Trace, read_run
 

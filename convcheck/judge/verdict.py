@@ -23,19 +23,18 @@ from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.judge.facts import fp16_range, precision
 from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.facts.loss_gap import loss_gaps
-from convcheck.judge.files import file_notes, file_warnings
 from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up
 from convcheck.judge.intent import steps_with_unseen_targets
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.judge.notes import notes_on
 from convcheck.judge.own_twins import grid_may_explain, modules_in_fp8, use_own_twins
-from convcheck.judge.placement import launched
 from convcheck.judge.recalibration import recalibrated
 from convcheck.judge.reference import held_to_stored
 from convcheck.judge.reruns import Reruns
-from convcheck.judge.run_errors import problem
-from convcheck.judge.runs import Run
 from convcheck.judge.settling import SETTLING_STEPS, run_until_settled, settled
+from convcheck.runner.job import Run
+from convcheck.runner.requirements import find_launched_count
+from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 from convcheck.trace.folder import FAULT
@@ -70,7 +69,7 @@ def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None
         return None
     reruns = Reruns(jobs, build(jobs.suite, run.ranks, {}), case)
     try:
-        findings = _without_bands(reruns, reruns.evidence(run.ranks), ended_early=bool(problem(run)))
+        findings = _without_bands(reruns, reruns.evidence(run.ranks), ended_early=bool(find_run_error(run)))
     except RunError:
         return None
     if not any(x.severity == "failure" for x in findings):
@@ -126,7 +125,7 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     if failures := settled(reruns, run.ranks):
         rest = NotChecked(f"all after step {SETTLING_STEPS}", "its verdict and its cause were settled by then")
         return replace(result, findings=failures, not_checked=[rest])
-    if reason := problem(run):
+    if reason := find_run_error(run):
         return _cut_short(result, run, reruns, reason)
     if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
         _passed_over_gpu(reruns.jobs)
@@ -238,7 +237,7 @@ def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
             yield NotChecked("probes", f"{reason}. {rerun.problem.splitlines()[0]} See {rerun.folder}", due=True)
             break
     # A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP.
-    if evidence.trace.world == 1 and launched(case) not in (None, "1"):
+    if evidence.trace.world == 1 and find_launched_count(case) not in (None, "1"):
         yield NotChecked("rank-divergence", "its launcher started a single rank")
     if "data" in case.intended and len(steps_with_unseen_targets(evidence)) == len(evidence.trace.steps):
         yield NotChecked("targets", "they could not be compared, so a loss that differs is taken for other targets")
@@ -278,7 +277,7 @@ def _over_seeds(result: CaseResult, first: Reruns) -> CaseResult:
     def failures(seed: int) -> list[Finding]:
         reruns = Reruns(first.jobs, first.baseline, first.case, seed)
         run = reruns.run("seed", UNPROBED)
-        if (reason := problem(run)) and not (run.ranks and run.ranks[0].applied):
+        if (reason := find_run_error(run)) and not (run.ranks and run.ranks[0].applied):
             raise RunError(f"With seed {seed}: {reason}")
         failing = [x for x in _without_bands(reruns, reruns.evidence(run.ranks)) if x.severity == "failure"]
         first.seconds.update(reruns.seconds)

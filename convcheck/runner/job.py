@@ -8,11 +8,14 @@ import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from convcheck.core.secrets import Secrets
 from convcheck.sandbox.changes import Changes
 from convcheck.trace.watch import Watch
+
+if TYPE_CHECKING:  # the fork server imports this module, and must not load pydantic
+    from convcheck.trace.reader import Trace
 
 _SALT = os.urandom(16)
 
@@ -74,6 +77,18 @@ class Ending:
     """Whether its command is one that a fork could run here."""
     not_preloaded: str = ""
     """Why it had to import by itself what it was meant to find imported."""
+
+
+class Cancelled(Exception):
+    """convcheck was interrupted before the job finished."""
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    folder: Path
+    ending: Ending
+    ranks: list[Trace]
 
 
 class Executor(Protocol):

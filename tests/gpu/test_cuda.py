@@ -8,8 +8,8 @@ import pytest
 
 import convcheck
 from convcheck.judge.facts.difference import first_difference
-from convcheck.judge.run_errors import problem
 from convcheck.report import text
+from convcheck.runner.run_errors import find_run_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 PROGRAM = "python on_cuda.py"
@@ -163,7 +163,7 @@ def test_a_resume_restores_what_dropout_draws_on_the_gpu(cuda_lab):
     )
     recipe = {"model": "dropping:make", "image_size": 8}
     whole, resumed = (cuda_lab.train(recipe, 4, precision="fp16", **x) for x in ({}, {"resume_at": 2}))
-    assert (problem(resumed), resumed.ranks[0].resumed_after) == (None, [2])
+    assert (find_run_error(resumed), resumed.ranks[0].resumed_after) == (None, [2])
     assert first_difference(whole.ranks, resumed.ranks) is None
 
 

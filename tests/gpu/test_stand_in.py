@@ -11,9 +11,9 @@ import convcheck
 from convcheck.core.errors import ConvcheckWarning, UsageError
 from convcheck.judge.facts.difference import first_difference
 from convcheck.judge.jobs import Variation
-from convcheck.judge.placement import why_it_cannot_run
-from convcheck.judge.run_errors import problem
 from convcheck.runner.hardware import detect
+from convcheck.runner.requirements import why_it_cannot_run
+from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.locate import load_all
 from convcheck.trace.events import Modules, Unprobed
 from convcheck.trace.gpu_memory import GpuMemory
@@ -106,7 +106,7 @@ def test_a_probe_that_runs_out_of_memory_says_so(cuda_lab):
     case = {"name": "case", "command": ["python", "on_cuda.py", "bf16", "at=1", f"do={greedy}"]}
     jobs = cuda_lab.jobs(steps=2, reference={"command": "x"}, cases=[case], env={"STAND_IN_MEMORY": 2**26})
     run = jobs.run(jobs.suite.cases[0])
-    assert problem(run) is None
+    assert find_run_error(run) is None
     assert [(x.probe, x.reason) for x in run.ranks[0].probed(Unprobed)] == [("modules", "the probe ran out of memory")]
     assert GpuMemory.load(run.folder).refused == 1
 
@@ -126,7 +126,7 @@ def test_runs_share_the_gpu_and_one_that_meets_a_neighbour_is_retried_alone(cuda
     runs = cuda_lab.machine.map(
         lambda attempt: jobs.rerun("run", jobs.suite.reference, Variation(attempt=attempt)), range(3)
     )
-    assert [problem(run) for run in runs] == [None] * 3
+    assert [find_run_error(run) for run in runs] == [None] * 3
     assert len(list(tmp_path.iterdir())) == 5
     assert [first_difference(runs[0].ranks, run.ranks) for run in runs[1:]] == [None, None]
 
@@ -136,9 +136,11 @@ def test_a_whole_step_in_a_cuda_graph_cannot_be_judged_and_a_captured_forward_ca
         code = f"with torch.cuda.graph(torch.cuda.CUDAGraph()): {what}"
         return cuda_lab.watch(["python", "on_cuda.py", "at=1", f"do={code}"])
 
-    assert problem(captured("model(x).sum().backward(); optimizer.step()")).startswith("It captures its backward")
+    assert find_run_error(captured("model(x).sum().backward(); optimizer.step()")).startswith(
+        "It captures its backward"
+    )
     forward = captured("model(x * 0)")
-    assert problem(forward) is None
+    assert find_run_error(forward) is None
     first, second = forward.ranks[0].steps[:2]
     assert (first.compute, first.data["float[8, 8]"].sketch[0] > 0) == (second.compute, True)
 
@@ -156,7 +158,7 @@ def test_an_error_that_leaves_cuda_unusable_is_reported_as_the_programs(cuda_lab
     )
     run = cuda_lab.watch(["python", "on_cuda.py", "at=2", f"do={code}"])
     assert run.job.watch.measure_gpu_memory
-    assert 'on_cuda.py", line' in problem(run)
+    assert 'on_cuda.py", line' in find_run_error(run)
     assert (run.folder / "rank0.log").read_text().count("Traceback") == 1
 
 

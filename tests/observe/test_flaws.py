@@ -8,7 +8,7 @@ import pytest
 from convcheck.core.errors import ConvcheckWarning, RefreshRefused
 from convcheck.judge.facts.flaws import flaws_of
 from convcheck.judge.jobs import UNPROBED, Variation
-from convcheck.judge.run_errors import problem
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Unprobed
 
 UNCLEARED, DOUBLED, REPEATED, NOISE = "uncleared-gradients", "double-softmax", "repeated-epochs", "duplicate-noise"
@@ -180,7 +180,7 @@ FORMS = [
 @pytest.mark.parametrize(("lines", "expected"), FORMS)
 def test_a_form(lab, lines, expected):
     run = lab.watch(command(**lines), steps=10)
-    assert problem(run) is None
+    assert find_run_error(run) is None
     assert [x for x in run.ranks[0].probed(Unprobed) if not x.rerun] == []
     assert [(x.cause, x.step, x.source) for x in flaws_of(run.ranks)] == expected
 

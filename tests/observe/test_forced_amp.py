@@ -6,13 +6,13 @@ import pytest
 
 from convcheck.core.errors import SuiteError
 from convcheck.judge.facts.difference import final_weights
-from convcheck.judge.run_errors import problem
+from convcheck.runner.run_errors import find_run_error
 
 
 def run(lab, command, **case):
     jobs = lab.jobs(steps=12, reference={"command": "x"}, cases=[{"name": "case", "command": command, **case}])
     done = jobs.rerun("run", jobs.suite.cases[0])
-    assert problem(done) is None
+    assert find_run_error(done) is None
     return done
 
 

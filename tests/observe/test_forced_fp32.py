@@ -2,13 +2,13 @@ import pytest
 
 from convcheck.judge.facts.precision import what_ran
 from convcheck.judge.jobs import Variation
-from convcheck.judge.run_errors import problem
+from convcheck.runner.run_errors import find_run_error
 
 
 def forced(lab, command):
     jobs = lab.jobs(steps=2, reference={"command": "x"}, cases=[{"name": "case", "command": command}])
     run = jobs.rerun("run", jobs.suite.cases[0], Variation(force_fp32=True))
-    assert problem(run) is None
+    assert find_run_error(run) is None
     return run.ranks[0]
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from convcheck.judge.evidence import Purpose
 from convcheck.judge.facts.loss_gap import loss_gaps
 from convcheck.judge.jobs import UNPROBED, Variation
-from convcheck.judge.run_errors import problem
 from convcheck.observe.shadow import store
 from convcheck.observe.shadow.mode import ShadowMode
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Unprobed
 from convcheck.trace.shadow_events import LossInFp32
 from convcheck.trace.watch import ProbePlan
@@ -23,7 +23,7 @@ LATE = Variation(steps=5, eager=True, probes=ProbePlan(shadow_steps=[1], gap_ste
 def ranks_of(lab, variation=LATE, **keys):
     jobs = lab.jobs(**keys)
     run = jobs.rerun("shadow", jobs.suite.cases[0], variation)
-    assert problem(run) is None
+    assert find_run_error(run) is None
     assert run.ranks[0].probed(Unprobed) == []
     return run.ranks
 

@@ -8,8 +8,8 @@ from made_up import evidence, healthy, summary, the_finding
 
 from convcheck.judge.checks import shadow, updates
 from convcheck.judge.jobs import Variation
-from convcheck.judge.run_errors import problem
 from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.shadow_events import Deviation, Evaluation, Lasting, Shadowed
 from convcheck.trace.watch import ProbePlan
 
@@ -18,7 +18,7 @@ def shadowed(lab, words):
     jobs = lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "command": f"python half_arithmetic.py {words}"}])
     plan = ProbePlan(shadow_steps=[1], shadow_evaluations=[5])
     run = jobs.rerun("shadow", jobs.suite.cases[0], Variation(steps=5, eager=True, probes=plan))
-    assert problem(run) is None
+    assert find_run_error(run) is None
     return evidence(healthy().with_probes(*run.ranks[0].probes))
 
 

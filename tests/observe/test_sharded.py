@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from convcheck.judge.run_errors import problem
+from convcheck.runner.run_errors import find_run_error
 
 SUITE = {"steps": 12}
 
@@ -45,7 +45,9 @@ def test_a_fault_of_sharding(lab, words, cause):
 
 @pytest.mark.slow
 def test_fsdp1_cannot_be_judged(lab):
-    assert "convcheck cannot judge it: it is sharded with" in problem(lab.watch("python sharded.py ranks=2 fsdp1"))
+    assert "convcheck cannot judge it: it is sharded with" in find_run_error(
+        lab.watch("python sharded.py ranks=2 fsdp1")
+    )
 
 
 def two_agents(second):
@@ -57,7 +59,7 @@ def two_agents(second):
 @pytest.mark.slow
 def test_ranks_on_two_nodes(lab):
     run = lab.watch(two_agents("env"), spans_nodes=True)
-    assert (problem(run), [len(trace.steps) for trace in run.ranks]) == (None, [3, 3])
+    assert (find_run_error(run), [len(trace.steps) for trace in run.ranks]) == (None, [3, 3])
     assert "inherited: []" in (run.folder / "rank0.log").read_text()
     assert [path.name for path in run.folder.parent.iterdir()] == [run.folder.name]
 
@@ -65,4 +67,4 @@ def test_ranks_on_two_nodes(lab):
 @pytest.mark.slow
 def test_a_node_that_does_not_see_the_output_folder(lab):
     run = lab.watch(two_agents("env CONVCHECK_RUN=/no/such/folder"), steps=30, spans_nodes=True)
-    assert problem(run).startswith(f"Of 2 ranks, 1 left no trace in {run.folder}.")
+    assert find_run_error(run).startswith(f"Of 2 ranks, 1 left no trace in {run.folder}.")

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from convcheck.core.errors import ConvcheckWarning, SuiteError
-from convcheck.judge.run_errors import problem
 from convcheck.runner.launch import python_arguments
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.usage import Usage
 
 TRAIN = """
@@ -116,7 +116,7 @@ def test_the_ranks_of_torchrun_are_forks_too(lab, library, launcher):
 
 
 def test_the_exception_of_a_forked_rank_is_shown_and_not_what_the_other_made_of_it(lab, library):
-    reason = problem(launched(lab, library, "torchrun", "raises")[0])
+    reason = find_run_error(launched(lab, library, "torchrun", "raises")[0])
     assert reason.endswith("[rank1]: ValueError: the cause")
 
 

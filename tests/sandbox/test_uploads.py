@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from containers import forbidding
 
-from convcheck.judge.run_errors import problem
+from convcheck.runner.run_errors import find_run_error
 from convcheck.sandbox.uploads import OFFLINE
 
 CLOSES = """
@@ -75,7 +75,7 @@ def server():
 def test_no_closing_code_runs_and_shared_memory_is_freed(lab, server, command):
     (lab.programs / "closes.py").write_text(CLOSES)
     run = lab.watch(command, env={"SERVER": server.url, "no_proxy": "*"})
-    assert problem(run) is None
+    assert find_run_error(run) is None
     assert [path.split("/")[1] for _, path in server.seen] == ["started"] * len(run.ranks)
     assert not any(os.path.exists(path.replace("/started", "/dev/shm")) for _, path in server.seen)
 
@@ -101,7 +101,7 @@ def test_the_hub_is_read_and_never_changed(lab, server, tmp_path, preload):
     )
     env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "no_proxy": "*"}
     run = lab.watch("python hub.py", env=env, preload=preload)
-    assert "DELETE /api/repos/delete" in problem(run)
+    assert "DELETE /api/repos/delete" in find_run_error(run)
     assert {method for method, _ in server.seen} == {"HEAD", "GET"}
     assert [path.read_text() for path in tmp_path.glob("hub/*/snapshots/*/config.json")] == ["{}"]
 

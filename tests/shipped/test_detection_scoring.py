@@ -4,7 +4,7 @@ import pytest
 
 import convcheck
 from benchmarks.detection.scoring import run_to_the_end
-from convcheck.judge.machine import Placement
+from convcheck.runner.machine import Placement
 from convcheck.trace.reader import read_run
 
 

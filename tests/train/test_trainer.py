@@ -7,13 +7,13 @@ import pytest
 from PIL import Image
 
 from convcheck.judge.facts.difference import first_difference
-from convcheck.judge.run_errors import problem
+from convcheck.runner.run_errors import find_run_error
 
 SMALL = {"image_size": 8, "batch_size": 16, "eval_samples": 16}
 
 
 def trace_of(run):
-    assert problem(run) is None
+    assert find_run_error(run) is None
     return run.ranks[0]
 
 
@@ -111,7 +111,7 @@ def test_the_users_own_model_and_data(lab):
     ],
 )
 def test_a_mistake_in_the_recipe_is_named_without_a_traceback(lab, recipe, case, phrase):
-    reason = problem(lab.train(recipe, **case))
+    reason = find_run_error(lab.train(recipe, **case))
     assert phrase in reason
     assert "Traceback" not in reason
 
@@ -120,4 +120,6 @@ def test_an_operator_that_xla_cannot_lower_is_named(lab):
     (lab.programs / "pooled.py").write_text(
         "from torch import nn\ndef make(): return nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(48, 10))\n"
     )
-    assert "No XLA lowering for aten.avg_pool2d" in problem(lab.train({**SMALL, "model": "pooled:make"}, compile="xla"))
+    assert "No XLA lowering for aten.avg_pool2d" in find_run_error(
+        lab.train({**SMALL, "model": "pooled:make"}, compile="xla")
+    )

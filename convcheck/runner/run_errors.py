@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import os
 import re
 import signal
+from collections.abc import Iterator
+from pathlib import Path
 
 from convcheck.core.ci_commands import defused
-from convcheck.core.findings import some
-from convcheck.judge.files import file_problem
-from convcheck.judge.log_excerpt import excerpt
-from convcheck.judge.runs import Run
-from convcheck.runner.job import log_file
+from convcheck.core.findings import Finding, found, more, some
+from convcheck.runner.job import Run, log_file
 from convcheck.trace.folder import FAULT
 
 _LOG_BYTES = 65536
@@ -40,7 +42,7 @@ _WANTS_CUDA = re.compile(
 )
 
 
-def problem(run: Run) -> str | None:
+def find_run_error(run: Run) -> str | None:
     """None for a run that took all its steps, or was stopped because its verdict was certain."""
     if (run.folder / FAULT).exists():
         return _own_fault(run)
@@ -172,3 +174,121 @@ def _read_end(run: Run, rank: int) -> str:
         return log_file(run.folder, rank).read_bytes()[-_LOG_BYTES:].decode(errors="replace")
     except OSError:
         return ""
+
+
+_LIMITS = (
+    "only Python's own calls, torch.save and safetensors are guarded. Their writes by an absolute path are refused. "
+    "Other C code and child processes can change your real files. The program's runs take turns."
+)
+PYTHON_ONLY = f"This machine allows neither overlay mounts nor the interception of system calls, so {_LIMITS}"
+ACROSS_NODES = f"A command spans nodes, so {_LIMITS}"
+_REMEDY = (
+    "Give the program a path under {scratch} for that, which is a new folder in each run. If every run may really "
+    "write there, pass --writable PATH, or list it under `writable:` in a suite."
+)
+
+
+def file_problem(run: Run, is_whole: bool) -> str | None:
+    """Why the run cannot be judged. A program that carried on after a refused write can be."""
+    changes = run.ending.changes
+    if changes.full_disk and run.ending.status != "finished":
+        return changes.full_disk
+    if changes.refused and not is_whole:
+        return f"{_refusal(changes.refused)} {_REMEDY}"
+    if path := changes.resumed_from:
+        return (
+            f"It resumed from {path}, which is writable, and which its runs also write. "
+            "Keep checkpoints out of the writable paths, so that no run finds another's."
+        )
+    return None
+
+
+def file_warnings(run: Run) -> Iterator[Finding]:
+    if (refused := run.ending.changes.refused) and run.ending.status != "crashed":
+        yield found("files", None, next(iter(refused)), _refusal(refused), _REMEDY, severity="warning")
+
+
+def file_notes(run: Run) -> Iterator[str]:
+    if own := run.ending.changes.discarded:
+        yield f"It wrote or deleted {some(own, 3)} in a private view of your files, which has been discarded."
+
+
+def _refusal(refused: dict[str, str]) -> str:
+    path, reason = list(refused.items())[-1]
+    return f"convcheck refused the program's use of {path}, because {reason}.{more(len(refused) - 1, 'path')}"
+
+
+_LOG_LINES = 15
+_OF_A_STACK = 8
+_PACKAGE = str(Path(__file__).parent.parent) + os.sep
+_TRAINER = f"{_PACKAGE}train{os.sep}"
+"""In a built-in case it is the program, so its frames stay."""
+_FORK_SERVER = f"{_PACKAGE}runner{os.sep}"
+_LIBRARY = re.compile(rf"-packages/|/lib/python3|^<|^{re.escape(_PACKAGE)}")
+_RANK = re.compile(r"^\[rank\d+\]: ")
+_VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w+/view(?=/)""")
+"""What a view of links puts before a real path."""
+_EXCEPTION_CONTEXT, _LAST_WORDS = 6, 3
+"""Lines that are kept before the first line of a long exception, and at the very end of its log."""
+
+
+def excerpt(text: str) -> str:
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n") if line.strip()]
+    # torchrun ends with a long summary of its own. The first rank to fail has the cause.
+    if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:(?= Traceback)", line))]:
+        lines = [line for line in lines if line.startswith(f"{tagged[0]} ")]
+    lines = _without_library_frames([_VIEW.sub("", line[:2000]) for line in lines])
+    if dumps := [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]:
+        stacks = [lines[start:end] for start, end in zip(dumps, [*dumps[1:], len(lines)], strict=True)]
+        # A launcher, an idle thread and a rank that waits for another are all deep inside libraries.
+        nearest = min(reversed(stacks), key=_depth_in_libraries)
+        nearest = list(itertools.takewhile(lambda line: _FORK_SERVER not in line, nearest))
+        lines = lines[max(dumps[0] + _OF_A_STACK - _LOG_LINES, 0) : dumps[0]] + nearest[:_OF_A_STACK]
+    return "\n".join(f"  {line[:300]}" for line in _shortened(lines))
+
+
+def _depth_in_libraries(stack: list[str]) -> float:
+    """The calls between the program's own code and where the stack was taken. Its innermost comes first."""
+    files = (match[1] for line in stack if (match := re.match(r'  File "(.*)", line', line)))
+    own = (at for at, file in enumerate(files) if file.startswith(_TRAINER) or not _LIBRARY.search(file))
+    return next(own, math.inf)
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    """The last lines. Where an exception's message would fill them, its start and the place that raised it too."""
+    at = _last_exception(lines)
+    if at is None or max(at - 2, 0) >= len(lines) - _LOG_LINES:
+        return lines[-_LOG_LINES:]
+    start = max(at - _EXCEPTION_CONTEXT, 0)
+    end = start + _LOG_LINES - _LAST_WORDS - 1
+    if len(lines) - start <= _LOG_LINES:
+        return lines[start:]
+    return [*lines[start:end], f"[{len(lines) - end - _LAST_WORDS} lines left out]", *lines[-_LAST_WORDS:]]
+
+
+def _last_exception(lines: list[str]) -> int | None:
+    """The first line of its message. Those that Python ignores, as in an exit hook, are no cause of death."""
+    first, in_traceback, previous = None, False, ""
+    for at, line in enumerate(lines):
+        body = _RANK.sub("", line)
+        if body == "Traceback (most recent call last):":
+            in_traceback = not previous.startswith("Exception ignored")
+        elif in_traceback and not body.startswith(" "):
+            first, in_traceback = at, False
+        previous = body
+    return first
+
+
+def _without_library_frames(lines: list[str]) -> list[str]:
+    """Those of torch and of convcheck's hooks would push the program's own line out of sight."""
+    kept, hiding = [], False
+    for line in lines:
+        body = _RANK.sub("", line)
+        if frame := re.match(r'  File "(.*)", line \d+, in ', body):
+            hiding = "-packages/" in frame[1] or frame[1].startswith(("<frozen", _PACKAGE))
+            hiding = hiding and not frame[1].startswith(_TRAINER)
+        elif not body.startswith("    "):
+            hiding = False
+        if not hiding:
+            kept.append(line)
+    return kept

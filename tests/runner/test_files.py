@@ -2,10 +2,8 @@
 
 from containers import forbidding
 
-from convcheck.judge.files import file_warnings
-from convcheck.judge.run_errors import problem
-from convcheck.judge.runs import Run
-from convcheck.runner.job import Ending, Job
+from convcheck.runner.job import Ending, Job, Run
+from convcheck.runner.run_errors import file_warnings, find_run_error
 from convcheck.sandbox.changes import Changes
 from convcheck.trace.watch import Watch
 
@@ -71,14 +69,14 @@ def test_the_factory_of_a_recipe_is_guarded_too(lab):
 
 def test_a_refusal_is_the_reason_for_a_crash_and_otherwise_a_warning(tmp_path):
     refused = {"/data/out": "it is so"}
-    reason = problem(ended(tmp_path, "crashed", refused=refused))
+    reason = find_run_error(ended(tmp_path, "crashed", refused=refused))
     (warning,) = file_warnings(ended(tmp_path, refused=refused))
     for text in (reason, warning.message):
         assert "/data/out" in text and "--writable" in text
 
 
 def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):
-    reason = problem(ended(tmp_path, "crashed", full_disk="The scratch disk is full (/small)."))
+    reason = find_run_error(ended(tmp_path, "crashed", full_disk="The scratch disk is full (/small)."))
     assert reason == "The program exited with code 2 after 0 of 1 steps. The scratch disk is full (/small)."
 
 
@@ -100,7 +98,7 @@ def test_a_preloaded_module_writes_nothing_as_it_loads(lab, repository, tmp_path
     (tmp_path / "eager_library.py").write_text(f"open('{tmp_path}/settings.json', 'w').close()")
     env = {"PYTHONPATH": f"{repository}:{tmp_path}", "PYTHONDONTWRITEBYTECODE": ""}
     run = lab.watch("python mlp.py at=1 'do=import eager_library'", preload=["eager_library"], env=env)
-    assert (problem(run), run.ending.changes.discarded) == (None, [f"{tmp_path}/settings.json"])
+    assert (find_run_error(run), run.ending.changes.discarded) == (None, [f"{tmp_path}/settings.json"])
     assert [path.name for path in tmp_path.iterdir()] == ["eager_library.py"]
 
 

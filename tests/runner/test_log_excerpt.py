@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from convcheck.judge.log_excerpt import excerpt
 from convcheck.runner import preloaded
+from convcheck.runner.run_errors import excerpt
 
 
 def stack(*files):

@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from convcheck.core.errors import ConvcheckWarning, UsageError
-from convcheck.judge.runs import Runs
 from convcheck.runner.hardware import Hardware, default_jobs, detect
-from convcheck.runner.job import Executor
+from convcheck.runner.job import Cancelled, Ending, Executor, Job, Run
 from convcheck.runner.local import LocalExecutor
 from convcheck.runner.sharing import SharingExecutor
+from convcheck.trace.reader import read_run
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,13 +34,42 @@ class Placement:
     address: str | None = None
 
 
+class JobCache:
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._lock = threading.Lock()
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._finished: dict[str, tuple[Path, Ending]] = {}
+        self._stopped: dict[tuple[str, Path], Ending] = {}
+        """Runs that were ended for one case's verdict. Another case needs the whole."""
+
+    def get(self, job: Job, folder: Path) -> Run:
+        """The folder is used only if the job has not run yet."""
+        key = job.key
+        with self._lock:
+            lock = self._locks[key]
+        with lock:
+            if (key, folder) in self._stopped:
+                ending = self._stopped[key, folder]
+            elif key in self._finished:
+                folder, ending = self._finished[key]
+            elif (ending := self._executor.run(job, folder)).status == "stopped":
+                self._stopped[key, folder] = ending
+            else:
+                self._finished[key] = (folder, ending)
+        if ending.status == "cancelled":
+            raise Cancelled
+        # Read anew each time: traces stay on disk, so memory does not grow with the number of cases.
+        return Run(job, folder, ending, read_run(folder))
+
+
 class Machine:
     def __init__(self, hardware: Hardware, executor: Executor, threads: int, gpus_demanded: bool) -> None:
         self.gpus_demanded = gpus_demanded
         self.guards_python_only = False
         """Whether that is known before any run. Of a Ray node it is not."""
         self.hardware, self.threads, self.slots = hardware, threads, executor.slots
-        self.runs = Runs(executor)
+        self.runs = JobCache(executor)
         self._notices: dict[object, str] = {}
         self._executor = executor
         self._noticing = threading.Lock()
@@ -75,7 +106,7 @@ class Machine:
 
 
 @contextmanager
-def opened(placement: Placement, tell: Callable[[str], None] | None = None) -> Iterator[Machine]:
+def open_machine(placement: Placement, tell: Callable[[str], None] | None = None) -> Iterator[Machine]:
     """`tell` hears what the user should know at once, and the reports need not keep."""
     if any(count is not None and count < 1 for count in (placement.jobs, placement.threads)):
         raise UsageError("--jobs and --threads must be at least 1.")

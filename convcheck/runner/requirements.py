@@ -31,7 +31,7 @@ def spans_nodes(case: Case) -> bool:
     return case.spans_nodes
 
 
-def launched(case: Case) -> str | None:
+def find_launched_count(case: Case) -> str | None:
     """What the command's launcher is told to start: a number, or a word such as `gpu` for one on each GPU."""
     words = " ".join(case.command or ())
     for launcher, option, takes_all in _LAUNCHERS:
@@ -44,10 +44,10 @@ def launched(case: Case) -> str | None:
     return given[1] if given else None
 
 
-def ranks_of(case: Case, hardware: Hardware) -> int:
+def count_ranks(case: Case, hardware: Hardware) -> int:
     if case.gpus or not case.command:
         return case.gpus or case.ranks
-    count = launched(case) or "1"
+    count = find_launched_count(case) or "1"
     return max(int(count) if count.isdecimal() else len(hardware.gpus), 1)
 
 
@@ -72,7 +72,7 @@ def _why_not(suite: Suite, case: Case, hardware: Hardware) -> str | None:
             return "the suite needs a GPU."
         needs = f"{declared.name.upper()} needs a GPU of compute capability {declared.gpu_major}.0 or later."
         return None if declared.on_cpu else needs
-    if (ranks := ranks_of(case, hardware)) > len(hardware.gpus):
+    if (ranks := count_ranks(case, hardware)) > len(hardware.gpus):
         return f"it needs {ranks} GPUs, and {len(hardware.gpus)} can be seen."
     oldest = min(hardware.gpus, key=lambda gpu: gpu.major)
     if oldest.major < declared.gpu_major:

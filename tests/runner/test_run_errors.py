@@ -4,9 +4,8 @@ import textwrap
 
 import pytest
 
-from convcheck.judge.run_errors import problem
-from convcheck.judge.runs import Run
-from convcheck.runner.job import Ending, Job, log_file
+from convcheck.runner.job import Ending, Job, Run, log_file
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.watch import Watch
 
 ENDINGS = [
@@ -71,7 +70,7 @@ def test_a_built_in_rank_that_dies_or_hangs_gives_its_own_log(lab, how):
         "def make(): return Model(192, 10)\n"
     )
     recipe = {"model": f"fails{len(how)}:make", "image_size": 8, "micro_batch": 16}
-    reason = once_it_got_there(lambda seconds: problem(lab.train(recipe, ranks=2, timeout=seconds)), "Rank 1 ")
+    reason = once_it_got_there(lambda seconds: find_run_error(lab.train(recipe, ranks=2, timeout=seconds)), "Rank 1 ")
     assert reason.startswith("Rank 1 "), reason
     assert "rank1.log" in reason
     assert "last words" in reason
@@ -93,7 +92,7 @@ def test_a_program_that_only_mentions_a_missing_gpu_keeps_its_own_error(lab):
 
 def reason_for(log, folder):
     log_file(folder, 0).write_text(log)
-    return problem(Run(Job([["python"]], ".", Watch(steps=2), gpus=1), folder, Ending("crashed", code=1), []))
+    return find_run_error(Run(Job([["python"]], ".", Watch(steps=2), gpus=1), folder, Ending("crashed", code=1), []))
 
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'

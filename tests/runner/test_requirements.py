@@ -1,7 +1,7 @@
 import pytest
 
-from convcheck.judge.placement import ranks_of, spans_nodes, why_it_cannot_run
 from convcheck.runner.hardware import Gpu, Hardware
+from convcheck.runner.requirements import count_ranks, spans_nodes, why_it_cannot_run
 
 V100, H100 = Gpu("0", "V100", 7), Gpu("0", "H100", 9)
 
@@ -47,8 +47,8 @@ def test_what_the_hardware_cannot_run(lab, case, hardware, why):
 )
 def test_a_launcher_gets_the_gpus_that_it_asks_for(lab, command, on_four_gpus, on_a_cpu):
     case = lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "command": command}]).suite.cases[0]
-    assert ranks_of(case, Hardware("cuda", 2, [H100] * 4)) == on_four_gpus
-    assert ranks_of(case, Hardware("cpu", 2)) == on_a_cpu
+    assert count_ranks(case, Hardware("cuda", 2, [H100] * 4)) == on_four_gpus
+    assert count_ranks(case, Hardware("cpu", 2)) == on_a_cpu
 
 
 def test_a_launcher_that_starts_one_rank_is_no_test_of_ddp(lab):
