@@ -5,14 +5,13 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
+from command_line import Cli
 from hypothesis import Phase, settings
+from shared_fork_servers import sharing_fork_servers
 
 from convcheck.core import nvidia_smi
 from convcheck.core.formats import TWIN_FORMATS, band_format
@@ -35,7 +34,8 @@ SMOKE_RECIPE = load(REPOSITORY / "suites" / "smoke.yaml").definition()["recipe"]
 
 
 def pytest_configure():
-    # Tests start hundreds of interpreters. Under PYTHONDONTWRITEBYTECODE each would compile the package anew.
+    # Under PYTHONDONTWRITEBYTECODE, every worker would compile the tests again, and every run the package.
+    sys.dont_write_bytecode = False
     compileall.compile_dir(REPOSITORY / "convcheck", quiet=2)
 
 
@@ -43,6 +43,12 @@ def pytest_configure():
 def _no_job_summary():
     """Under GitHub Actions, every test's run would otherwise add to the job's summary."""
     os.environ.pop("GITHUB_STEP_SUMMARY", None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shared_fork_servers():
+    with sharing_fork_servers():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -164,54 +170,8 @@ def smoke_suite(tmp_path):
     return write
 
 
-class Cli:
-    """The real command, in a process of its own, in the test's folder."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def start(self, *arguments, env=None, **options):
-        command = [sys.executable, "-m", "convcheck", *map(str, arguments)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        marked = {**os.environ, "TEST_FOLDER": str(self.folder), "CUDA_VISIBLE_DEVICES": "", **(env or {})}
-        marked.pop("CONVCHECK_DEBUG", None)
-        return subprocess.Popen(command, cwd=self.folder, env=marked, text=True, **pipes, **options)
-
-    def __call__(self, *arguments, answer="", **options):
-        process = self.start(*arguments, **options)
-        return self.finish(process, answer)
-
-    def finish(self, process, answer=""):
-        output = process.communicate(answer, timeout=600)[0]
-        assert not any(line.startswith("Traceback") for line in output.splitlines()), output
-        return subprocess.CompletedProcess(process.args, process.returncode, output)
-
-    def results(self, out="convcheck-out"):
-        suites = json.loads((self.folder / out / "results.json").read_text())["suites"]
-        return {case["name"]: case for suite in suites for case in suite["cases"]}
-
-    def processes(self):
-        """Those still alive of all that the commands started."""
-        found = []
-        for process in psutil.process_iter():
-            try:
-                if process.environ().get("TEST_FOLDER") == str(self.folder):
-                    found.append(process)
-            except psutil.Error:
-                continue
-        return found
-
-    @staticmethod
-    def until(condition):
-        deadline = time.monotonic() + 180
-        while not condition():
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.05)
-
-
 @pytest.fixture
 def cli(tmp_path):
     runner = Cli(tmp_path)
     yield runner
-    for process in runner.processes():
-        process.kill()
+    runner.close()
