@@ -18,7 +18,7 @@ from convcheck.core.formats import FORMATS
 from convcheck.core.results import CaseResult, Results
 from convcheck.core.secrets import Secrets
 from convcheck.judge import record
-from convcheck.judge.facts.layout import unreadable_layout
+from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
 from convcheck.judge.verdict import judge_alone
@@ -151,7 +151,7 @@ class _Check(Session):
 
         def reference() -> None:
             first = jobs.reference()
-            if not find_run_error(first) and not unreadable_layout(first.ranks) and first.ranks[0].applied:
+            if not find_run_error(first) and not explain_unreadable_layout(first.ranks) and first.ranks[0].applied:
                 record.shadowed_reference(jobs, first)  # meanwhile the cases, which are slower, still run
 
         runs: list[Callable[[], object]] = [reference]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from convcheck.core.errors import RunError, UsageError
 from convcheck.core.formats import FORMATS
+from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.facts import precision
-from convcheck.judge.facts.difference import first_difference
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run

@@ -9,41 +9,34 @@ from enum import Enum
 from convcheck.core.causes import FIRST_FROM_BANDS, rank, traits
 from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found
 from convcheck.judge.checks import (
-    accumulation,
-    buffers,
+    bands,
     clipping,
     coarser,
-    curve,
     data,
-    directions,
+    distributed,
     final_loss,
     finite,
-    flaws,
     float8,
     fp16_range,
-    held_out,
+    gradient_scale,
     kernels,
+    lints,
     loss_gap,
-    mode,
-    optimizer_steps,
-    parameters,
+    model,
+    optimizer,
     precision,
-    ranks,
     reproducibility,
-    scale_factor,
     scaling,
-    settings,
     shadow,
     stability,
-    start,
     underflow,
     updates,
 )
+from convcheck.judge.checks.data import compare
+from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.batches import compare
 from convcheck.judge.facts.compiler import miscompiled_step
 from convcheck.judge.facts.loss_gap import differs_in_fp32
-from convcheck.judge.facts.parting import Phase, parting
 from convcheck.trace.environment import changes
 
 _RESUME_SHOWS_WITHIN = 5
@@ -73,19 +66,19 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (finite.check, Tier.INVARIANT),
     (stability.check, Tier.INVARIANT),
     (scaling.check, Tier.INVARIANT),
-    (ranks.check, Tier.INVARIANT),
-    (parameters.stale_optimizer, Tier.INVARIANT),
+    (distributed.check_ranks, Tier.INVARIANT),
+    (model.check_stale_optimizer, Tier.INVARIANT),
     (precision.check, Tier.EXACT),
-    (parameters.check, Tier.EXACT),
-    (start.check, Tier.EXACT),
-    (data.check, Tier.EXACT),
-    (flaws.check, Tier.EXACT),
-    (mode.check, Tier.EXACT),
-    (settings.check, Tier.EXACT),
-    (clipping.check, Tier.EXACT),
-    (buffers.check, Tier.EXACT),
-    (optimizer_steps.check, Tier.EXACT),
-    (reproducibility.check, Tier.EXACT),
+    (model.check_parameters, Tier.EXACT),
+    (model.check_starting_weights, Tier.EXACT),
+    (data.check_data, Tier.EXACT),
+    (lints.check_lints, Tier.EXACT),
+    (model.check_train_mode, Tier.EXACT),
+    (optimizer.check_settings, Tier.EXACT),
+    (clipping.check_clipping, Tier.EXACT),
+    (model.check_buffers, Tier.EXACT),
+    (optimizer.check_optimizer_steps, Tier.EXACT),
+    (reproducibility.check_reproducibility, Tier.EXACT),
     (float8.check, Tier.EXACT),
     (fp16_range.check, Tier.EXACT),
     (underflow.check, Tier.EXACT),
@@ -94,14 +87,14 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (coarser.check, Tier.EXACT),
     (final_loss.check, Tier.EXACT),
     (kernels.check, Tier.EXACT),
-    (accumulation.check, Tier.BANDS),
-    (scale_factor.check, Tier.BANDS),
-    (directions.check, Tier.BANDS),
-    (curve.check, Tier.BANDS),
-    (held_out.check, Tier.EXACT),
+    (gradient_scale.check_accumulation, Tier.BANDS),
+    (gradient_scale.check_common_factor, Tier.BANDS),
+    (bands.check_directions, Tier.BANDS),
+    (bands.check_curve, Tier.BANDS),
+    (bands.check_held_out, Tier.EXACT),
     (loss_gap.check, Tier.COST),
     (stability.blow_up, Tier.NO_BANDS),
-    (curve.progress, Tier.NO_TWINS),
+    (bands.check_progress, Tier.NO_TWINS),
 )
 WHOLE_RUN = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS, Tier.COST)
 WITHOUT_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.NO_BANDS, Tier.NO_TWINS, Tier.COST)
@@ -227,7 +220,7 @@ def _agreeing(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) 
     """For a loss that differs at step 1, what was ruled out. Any of these would have led."""
     if lead.cause != "curve" or lead.step != 1:
         return []
-    first = parting(evidence)
+    first = find_first_divergence(evidence)
     if first is None or (first.step, first.phase) != (1, Phase.FORWARD):
         return []
     unknown = evidence.intended | {x.check for x in not_checked}
@@ -239,7 +232,7 @@ def _agreeing(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) 
 
 def _not_ruled_out(lead: Finding, evidence: Evidence) -> list[str]:
     """Where the loss or a gradient differs for no known reason, what else would look like that."""
-    first = parting(evidence)
+    first = find_first_divergence(evidence)
     if lead.cause not in ("curve", "gradient-direction") or first is None or first.phase is Phase.UPDATE:
         return []
     if first.step > min((x.step for x in evidence.trace.applied), default=1):

@@ -11,11 +11,11 @@ from typing import TypeVar
 from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.early import early_bands, early_signals, gaps, stored_samples
+from convcheck.baseline.half_weights import on_its_grid
 from convcheck.baseline.model import Baseline
 from convcheck.core.causes import traits
 from convcheck.core.findings import NotChecked
 from convcheck.core.formats import MAX_LOSS_GAP
-from convcheck.judge.facts.half_weights import on_its_grid
 from convcheck.trace.early import Samples, samples_of
 from convcheck.trace.events import Step, Unprobed
 from convcheck.trace.merge import merged

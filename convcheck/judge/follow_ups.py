@@ -16,9 +16,9 @@ from convcheck.judge.facts.divergence import failing_step
 from convcheck.judge.facts.final_loss import Ending, losses_of, worse_endings
 from convcheck.judge.facts.non_finite import non_finite, origin_of
 from convcheck.judge.facts.precision import is_really_fp32
-from convcheck.judge.facts.replay_plan import replay_plan
 from convcheck.judge.facts.skips import hopeless_skips
 from convcheck.judge.jobs import UNPROBED, Variation
+from convcheck.judge.replay_plan import replay_plan
 from convcheck.judge.reruns import Reruns
 from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.runner.run_errors import find_run_error

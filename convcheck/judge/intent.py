@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from convcheck.core.causes import traits
 from convcheck.core.findings import Finding, Suspect
-from convcheck.judge.checks import data, mode, scale_factor, start
+from convcheck.judge.checks import data, gradient_scale, model
+from convcheck.judge.checks.data import compare
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.batches import compare
 from convcheck.trace.signals import LOSS
 
 # For each cause that costs the bands, the check that finds its first step.
-_CHECKS = {"starting-weights": start.check, "data": data.check, "mode": mode.check}
+_CHECKS = {"starting-weights": model.check_starting_weights, "data": data.check_data, "mode": model.check_train_mode}
 
 
 def with_intent_checked(evidence: Evidence) -> Evidence:
@@ -41,7 +41,7 @@ def _first_step(cause: str, evidence: Evidence) -> int | None:
     if said is None and first.step not in steps_with_unseen_targets(evidence):
         return None
     # They would not multiply the loss and every gradient by one factor.
-    scaled = any(isinstance(x, Finding) and x.step == first.step for x in scale_factor.check(evidence))
+    scaled = any(isinstance(x, Finding) and x.step == first.step for x in gradient_scale.check_common_factor(evidence))
     return None if scaled else first.step
 
 

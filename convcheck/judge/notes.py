@@ -8,9 +8,9 @@ from convcheck.baseline.comparison import Comparison
 from convcheck.core.findings import module_text, percent, scale_text, some
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import Note
+from convcheck.judge.checks.reproducibility import final_weights
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.judge.facts import fp16_range
-from convcheck.judge.facts.difference import final_weights
 from convcheck.judge.facts.final_loss import worse_endings
 from convcheck.judge.facts.headroom import safe_scales
 from convcheck.suite.schema import Case

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from convcheck.baseline.build import with_twins
+from convcheck.baseline.half_weights import starts_on_grid
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.core.findings import some
@@ -12,7 +13,6 @@ from convcheck.core.formats import band_format
 from convcheck.judge import record
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.facts.float8 import fp8_modules
-from convcheck.judge.facts.half_weights import starts_on_grid
 from convcheck.judge.facts.precision import declarable, shares, unseen_work
 from convcheck.judge.follow_ups import ShadowRerun, Standing, followed_up, twin_variations
 from convcheck.judge.jobs import AS_IT_IS, Variation

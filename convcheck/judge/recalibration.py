@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from convcheck.baseline.calibration import moved_inputs, with_inexact
 from convcheck.baseline.model import Baseline
+from convcheck.judge.checks.data import compare
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.batches import compare
 from convcheck.judge.jobs import AS_IT_IS, UNPROBED
 from convcheck.judge.reruns import Reruns
 from convcheck.trace.merge import merged

@@ -16,13 +16,13 @@ from convcheck.baseline.store import dumps, loads
 from convcheck.core.errors import RefreshRefused, RunError
 from convcheck.core.findings import Finding
 from convcheck.core.formats import TWIN_FORMATS, band_format
-from convcheck.judge.checks import ranks
+from convcheck.judge.checks import distributed
+from convcheck.judge.checks.distributed import explain_unreadable_layout
+from convcheck.judge.checks.lints import collect_lints
+from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.facts import precision
-from convcheck.judge.facts.difference import first_difference
 from convcheck.judge.facts.divergence import blow_up_step
-from convcheck.judge.facts.flaws import flaws_of
-from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.facts.non_finite import non_finite
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.shadow_plan import shadow_variation
@@ -83,11 +83,11 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
 
     first, repeat = jobs.machine.map(reference, range(2))
     _require_whole(first, "The reference")
-    if reason := unreadable_layout(first.ranks):
+    if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
     needs_eager = any(probe.rerun for probe in first.ranks[0].probed(Unprobed))
     eager = jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks if needs_eager else []
-    flaws = flaws_of(first.ranks, eager)
+    flaws = collect_lints(first.ranks, eager)
     # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only eagerly.
     for trace in eager[:1]:
         first.ranks[0].probes += [x for x in trace.probes if not isinstance(x, HeldOut)]  # those would count twice
@@ -111,7 +111,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     bands = bands_of(baseline.for_reference(), "fp32")
     if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands).departures:
         raise _refused(_not_repeatable(departures[0].step, "more than rounding explains"), repeat)
-    for fault in ranks.check(Evidence(first.ranks, baseline, "fp32")):
+    for fault in distributed.check_ranks(Evidence(first.ranks, baseline, "fp32")):
         if isinstance(fault, Finding):
             raise _refused(f"The reference has a fault of its own ({fault.cause}). {fault.message}", first)
     return baseline
@@ -152,7 +152,7 @@ def _not_repeatable(step: int, what: str) -> str:
 def _require_whole(run: Run, subject: str) -> None:
     if value := next((x for x in non_finite(run.ranks) if x.kind != "buffer"), None):
         fault = f"{subject} is non-finite (recipe-unstable). {value} is inf or NaN at step {value.step}, in fp32."
-        advice = _advice(flaws_of(run.ranks), "Fix its learning rate, warm-up or clipping first.")
+        advice = _advice(collect_lints(run.ranks), "Fix its learning rate, warm-up or clipping first.")
         raise _refused(f"{fault}\n{advice}", run)
     if reason := find_run_error(run):
         raise RunError(f"{subject} did not finish. {reason}")

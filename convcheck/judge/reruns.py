@@ -8,11 +8,11 @@ from pathlib import Path
 from convcheck.baseline.model import Baseline
 from convcheck.core.errors import RunError
 from convcheck.core.formats import band_format
+from convcheck.judge.alignment import aligned
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
-from convcheck.judge.facts.alignment import aligned
-from convcheck.judge.facts.replay_plan import replay_plan
 from convcheck.judge.intent import with_intent_checked
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
+from convcheck.judge.replay_plan import replay_plan
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case

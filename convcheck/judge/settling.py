@@ -13,8 +13,8 @@ from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.core.findings import Finding
 from convcheck.core.formats import FORMATS
+from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.diagnosis import Tier, diagnose
-from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.reruns import Reruns
 from convcheck.runner.job import Run
 from convcheck.trace.folder import STOP
@@ -50,7 +50,7 @@ def run_until_settled(reruns: Reruns) -> Run:
 
 def settled(reruns: Reruns, ranks: list[Trace]) -> list[Finding]:
     """The failures of its first step that nothing later can overturn."""
-    if not _may_stop(reruns) or not _has_begun(ranks) or unreadable_layout(ranks, reruns.baseline.reference):
+    if not _may_stop(reruns) or not _has_begun(ranks) or explain_unreadable_layout(ranks, reruns.baseline.reference):
         return []
     evidence = reruns.evidence([_beginning(trace) for trace in ranks])
     without_twins = replace(evidence, baseline=replace(evidence.baseline, spreads={}, early={}))

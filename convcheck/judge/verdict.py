@@ -16,12 +16,12 @@ from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult, Note
 from convcheck.core.secrets import Secrets
 from convcheck.judge import inconclusive
+from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.precision import LEAST_SHARE
 from convcheck.judge.coverage import checks_that_ran
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.judge.facts import fp16_range, precision
-from convcheck.judge.facts.layout import unreadable_layout
 from convcheck.judge.facts.loss_gap import loss_gaps
 from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up
 from convcheck.judge.intent import steps_with_unseen_targets
@@ -65,7 +65,7 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, st
 
 def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None:
     """By the invariants, for a case whose reference is unfit. None unless it breaks one."""
-    if not run.ranks or not (run.ranks[0].models or run.ranks[0].records) or unreadable_layout(run.ranks):
+    if not run.ranks or not (run.ranks[0].models or run.ranks[0].records) or explain_unreadable_layout(run.ranks):
         return None
     reruns = Reruns(jobs, build(jobs.suite, run.ranks, {}), case)
     try:
@@ -118,7 +118,7 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
 def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> CaseResult:
     if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
-    if reason := unreadable_layout(run.ranks, reruns.baseline.reference):
+    if reason := explain_unreadable_layout(run.ranks, reruns.baseline.reference):
         raise RunError(reason)
     if reason := _not_forced(reruns.case, run):
         raise RunError(reason)

@@ -10,8 +10,8 @@ from convcheck.baseline.model import Baseline
 from convcheck.core.errors import ConvcheckError
 from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult, SuiteResult
+from convcheck.judge.alignment import aligned
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
-from convcheck.judge.facts.alignment import aligned
 from convcheck.logs import plotted
 from convcheck.report import log_charts
 from convcheck.report.charts import Chart

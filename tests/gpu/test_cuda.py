@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import convcheck
-from convcheck.judge.facts.difference import first_difference
+from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.report import text
 from convcheck.runner.run_errors import find_run_error
 

@@ -9,7 +9,7 @@ import pytest
 
 import convcheck
 from convcheck.core.errors import ConvcheckWarning, UsageError
-from convcheck.judge.facts.difference import first_difference
+from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.jobs import Variation
 from convcheck.runner.hardware import detect
 from convcheck.runner.requirements import why_it_cannot_run

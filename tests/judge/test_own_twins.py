@@ -3,7 +3,7 @@ import pytest
 from made_up import TENSORS, away, baseline, evidence, healthy
 
 from convcheck.baseline.build import with_twins
-from convcheck.judge.facts.half_weights import starts_on_grid
+from convcheck.baseline.half_weights import starts_on_grid
 from convcheck.judge.follow_ups import Standing
 from convcheck.judge.own_twins import grid_may_explain
 from convcheck.trace.signals import LOSS

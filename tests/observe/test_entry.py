@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from convcheck.judge.facts.difference import first_difference
+from convcheck.judge.checks.reproducibility import first_difference
 
 
 def test_a_fresh_interpreter_gives_the_trace_of_a_forked_one(lab):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from convcheck.core.errors import ConvcheckWarning, RefreshRefused
-from convcheck.judge.facts.flaws import flaws_of
+from convcheck.judge.checks.lints import collect_lints
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Unprobed
@@ -182,7 +182,7 @@ def test_a_form(lab, lines, expected):
     run = lab.watch(command(**lines), steps=10)
     assert find_run_error(run) is None
     assert [x for x in run.ranks[0].probed(Unprobed) if not x.rerun] == []
-    assert [(x.cause, x.step, x.source) for x in flaws_of(run.ranks)] == expected
+    assert [(x.cause, x.step, x.source) for x in collect_lints(run.ranks)] == expected
 
 
 @pytest.mark.parametrize("words", ["", pytest.param("in_place", marks=pytest.mark.slow)])
@@ -190,7 +190,7 @@ def test_a_form(lab, lines, expected):
     ("when", "said"), [("before_its_backward", None), ("after_its_step", "another optimizer's"), ("never", "its last")]
 )
 def test_a_critic_must_not_step_with_the_generators_gradients(lab, when, said, words):
-    flaws = flaws_of(lab.watch(f"python adversaries.py {when} {words}", steps=4).ranks)
+    flaws = collect_lints(lab.watch(f"python adversaries.py {when} {words}", steps=4).ranks)
     assert [(x.cause, x.step, said in x.seen) for x in flaws] == ([(UNCLEARED, 2, True)] if said else [])
 
 
@@ -201,14 +201,14 @@ def test_what_compiled_code_draws_is_judged_in_an_eager_rerun(lab, noised, sourc
     jobs = lab.jobs(steps=4, reference={"command": command(ranks=2, setup=setup, forward="model(noised(x))")})
     compiled, eager = jobs.reference().ranks, jobs.rerun("probe", jobs.suite.reference, Variation(eager=True)).ranks
     assert {x.rerun for x in compiled[0].probed(Unprobed) if x.probe == "noise"} == {True}
-    assert [x.source for x in flaws_of(compiled, eager)] == sources
+    assert [x.source for x in collect_lints(compiled, eager)] == sources
 
 
 def test_looking_changes_no_bit(lab):
     faults = {"clear": "pass", "epoch": "pass", "forward": "model(x + torch.randn_like(x).half()).softmax(1)"}
     jobs = lab.jobs(steps=8, reference={"command": command(ranks=2, **faults)})
     probed, plain = jobs.reference().ranks, jobs.rerun("repeat", jobs.suite.reference, UNPROBED).ranks
-    assert [x.cause for x in flaws_of(probed)] == [REPEATED, NOISE, UNCLEARED, DOUBLED]
+    assert [x.cause for x in collect_lints(probed)] == [REPEATED, NOISE, UNCLEARED, DOUBLED]
     assert [x.records for x in probed] == [x.records for x in plain]
 
 

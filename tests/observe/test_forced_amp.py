@@ -5,7 +5,7 @@ import re
 import pytest
 
 from convcheck.core.errors import SuiteError
-from convcheck.judge.facts.difference import final_weights
+from convcheck.judge.checks.reproducibility import final_weights
 from convcheck.runner.run_errors import find_run_error
 
 

@@ -6,7 +6,7 @@ import math
 import pytest
 from PIL import Image
 
-from convcheck.judge.facts.difference import first_difference
+from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.runner.run_errors import find_run_error
 
 SMALL = {"image_size": 8, "batch_size": 16, "eval_samples": 16}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from convcheck.core.findings import NotChecked, Verdicts, found, more
 from convcheck.core.formats import HALF_DTYPES, name_of
+from convcheck.judge.checks.first_divergence import Phase
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.parting import Phase
 from convcheck.judge.facts.shadow import suspected
 from convcheck.trace.shadow_events import Kept, Lasting
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
 from convcheck.core.formats import name_of
+from convcheck.judge.checks.first_divergence import Phase
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.parting import Phase
 from convcheck.judge.facts.shadow import (
     GROSS_LOSS,
     as_shared,

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from convcheck.core.findings import Verdicts, found
+from convcheck.judge.checks.clipping import find_clipping_difference
+from convcheck.judge.checks.optimizer import find_setting_differences
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.judge.facts.clipping import clipping_difference
 from convcheck.judge.facts.divergence import BLOW_UP, blow_up_step, failing_step
-from convcheck.judge.facts.settings import setting_differences
 from convcheck.judge.facts.shadow import GROSS_LOSS, deviations, is_explained
 
 
@@ -14,8 +14,8 @@ def check(evidence: Evidence) -> Verdicts:
     in_fp32 = evidence.rerun(Purpose.FP32)
     if in_fp32 is None or (step := failing_step(in_fp32.ranks)) is None:
         return
-    setting = next((x for x in setting_differences(evidence) if not x.only_ahead), None)
-    changed = setting or clipping_difference(evidence)
+    setting = next((x for x in find_setting_differences(evidence) if not x.only_ahead), None)
+    changed = setting or find_clipping_difference(evidence)
     # Otherwise the fault is one operator's, and `non-finite` names it.
     if changed or (blow_up_step(in_fp32.ranks) and not _still_rounds(evidence, step)):
         seen = f"Training diverges in fp32 too, at step {step}, so precision is not to blame."

@@ -6,10 +6,10 @@ import math
 
 from convcheck.core.findings import Finding, Suspect, Verdicts, found, more, percent
 from convcheck.core.formats import name_of
+from convcheck.judge.checks.first_divergence import Phase
+from convcheck.judge.checks.model import STALE, find_other_starting_weights, is_before_any_update
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.parting import Phase
 from convcheck.judge.facts.shadow import as_shared, is_in_reference, place_text, suspected
-from convcheck.judge.facts.start import STALE, is_before_any_update, other_start
 from convcheck.trace.events import Masters
 from convcheck.trace.shadow_events import LostChange
 
@@ -35,7 +35,7 @@ def check(evidence: Evidence) -> Verdicts:
         yield suspected(_lost(mild), evidence, Phase.UPDATE)
     if shared := [x for x in changes if x not in own and _harm(x) > _FAILURE]:
         yield as_shared(_lost(shared))
-    start_explains = "starting-weights" not in evidence.intended and bool(other_start(evidence))
+    start_explains = "starting-weights" not in evidence.intended and bool(find_other_starting_weights(evidence))
     for masters in evidence.probed(Masters):
         if start_explains and is_before_any_update(masters, evidence):
             continue

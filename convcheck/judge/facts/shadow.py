@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from convcheck.core.findings import Finding, Suspect, module_text, percent
 from convcheck.core.formats import FORMATS, name_of
+from convcheck.judge.checks.first_divergence import Phase, causes_beyond
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.parting import Phase, causes_beyond
 from convcheck.trace.shadow_events import Deviation, LostChange, Place
 from convcheck.trace.watch import SHADOW_OVER_MATMULS
 

@@ -1,7 +1,7 @@
 import pytest
 from made_up import evidence, healthy, summary
 
-from convcheck.judge.checks.accumulation import check
+from convcheck.judge.checks.gradient_scale import check_accumulation
 from convcheck.judge.diagnosis import diagnose
 from convcheck.trace.events import Call
 
@@ -14,12 +14,12 @@ def cleared(count, step=1):
 
 
 def said(run, reference):
-    return summary(check(evidence(run, reference=reference)))
+    return summary(check_accumulation(evidence(run, reference=reference)))
 
 
 def test_gradients_that_are_cleared_too_early_lead_over_a_guess_at_their_factor():
     seen = evidence(cleared(3).multiply("gradients", 1 / 4), reference=cleared(0))
-    assert summary(check(seen)) == [("gradient-scale", 1, None, "failure")]
+    assert summary(check_accumulation(seen)) == [("gradient-scale", 1, None, "failure")]
     assert "zero_grad is called after 3 of this step's 4" in diagnose(seen).findings[0].message
 
 
@@ -48,5 +48,5 @@ def test_a_real_program_is_counted(lab, clear, count):
 def test_the_call_of_zero_grad_is_named():
     run = cleared(3).multiply("gradients", 1 / 4)
     run.at(1).calls = {"zero_grad": Call(source="train.py:9")}
-    (finding,) = check(evidence(run, reference=cleared(0)))
+    (finding,) = check_accumulation(evidence(run, reference=cleared(0)))
     assert finding.source == "train.py:9"

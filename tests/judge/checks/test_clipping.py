@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.judge.checks.clipping import check
+from convcheck.judge.checks.clipping import check_clipping
 from convcheck.trace.events import Call, Clip
 
 OTHERWISE = [("clipping", 1, None, "failure")]
@@ -18,7 +18,7 @@ def clipped(run, since=1, **fields):
 
 
 def checked(run):
-    return list(check(evidence(run, reference=clipped(healthy()))))
+    return list(check_clipping(evidence(run, reference=clipped(healthy()))))
 
 
 def hand_scaled(scale, norm):
@@ -47,7 +47,7 @@ def test_no_clipping_where_the_reference_has_it():
 def test_clipping_by_hand_shows_in_a_norm_that_stops_at_the_limit(largest, said):
     by_hand = healthy().multiply("gradients", largest, since=4, until=6)
     assert summary(checked(by_hand)) == said
-    assert summary(check(evidence(clipped(healthy()), reference=by_hand))) == said
+    assert summary(check_clipping(evidence(clipped(healthy()), reference=by_hand))) == said
 
 
 def test_the_first_step_that_differs_is_named():

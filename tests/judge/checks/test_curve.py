@@ -1,12 +1,12 @@
 import pytest
 from made_up import RUNNING_MEAN, away, baseline, evidence, healthy, healthy_ranks, rerun, summary, the_finding
 
-from convcheck.judge.checks.curve import check
+from convcheck.judge.checks.bands import check_curve
 from convcheck.judge.evidence import Purpose
 
 
 def said(*ranks, **options):
-    return summary(check(evidence(*ranks, **options)))
+    return summary(check_curve(evidence(*ranks, **options)))
 
 
 def loss_off(deviations, since=8, until=8):
@@ -25,7 +25,7 @@ def test_a_band_is_twelve_deviations_wide(side):
 
 
 def test_the_finding_gives_the_band():
-    finding = the_finding(check(evidence(loss_off(20, 1, 1))))
+    finding = the_finding(check_curve(evidence(loss_off(20, 1, 1))))
     assert finding.expected == "1.884 to 2.124"
     assert finding.seen.startswith("The loss is 2.21; rounding explains 1.884 to 2.124 (z = +20).")
 
@@ -34,7 +34,7 @@ def test_a_drift_is_six_deviations_over_ten_steps():
     assert said(loss_off(5.9, 3, 20)) == []
     assert said(loss_off(6.1, 3, 11)) == []
     assert said(loss_off(6.1, 3, 12)) == [("curve", 12, None, "failure")]
-    assert "stays above the reference's" in the_finding(check(evidence(loss_off(6.1, 3, 12)))).seen
+    assert "stays above the reference's" in the_finding(check_curve(evidence(loss_off(6.1, 3, 12)))).seen
 
 
 def test_the_tensor_that_departs_is_the_place():
@@ -155,7 +155,7 @@ def test_a_new_metric_is_not_checked():
 def test_a_metric_that_stops_is_due():
     run = healthy()
     run.metrics["held_out_loss"] = {5: run.metrics["held_out_loss"][5]}
-    (unchecked,) = check(evidence(run))
+    (unchecked,) = check_curve(evidence(run))
     assert (unchecked.check, unchecked.due) == ("held_out_loss", True)
     assert "at step 10, 15, 20" in unchecked.reason
 
@@ -172,7 +172,7 @@ def test_it_says_where_the_runs_first_part(parts, place, words):
     run = healthy()
     for part in parts:
         run.multiply(part, 1.5, since=4, only=["first.bias"]).multiply(part, 1.4, since=4, only=["head.weight"])
-    finding = the_finding(check(evidence(run)))
+    finding = the_finding(check_curve(evidence(run)))
     assert (finding.step, finding.where, f"The runs first part {words}" in finding.seen) == (4, place, True)
 
 
@@ -193,5 +193,5 @@ def test_a_band_around_a_loss_that_has_converged_is_not_too_wide():
 
 
 def test_a_wide_band_is_given_with_advice():
-    unchecked = next(check(evidence(healthy(), baseline=baseline(spread=0.09))))
+    unchecked = next(check_curve(evidence(healthy(), baseline=baseline(spread=0.09))))
     assert ("0.68 to 5.9 at step 1; a lower learning rate" in unchecked.reason, unchecked.due) == (True, False)

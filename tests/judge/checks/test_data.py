@@ -3,7 +3,7 @@ import math
 import pytest
 from made_up import INPUTS, evidence, healthy, healthy_ranks, summary, the_finding
 
-from convcheck.judge.checks.data import check
+from convcheck.judge.checks.data import check_data
 from convcheck.trace.events import Inputs
 from convcheck.trace.sketches import SEVERAL_FORWARDS
 
@@ -20,12 +20,12 @@ def given(inputs, moved=0.0):
 
 
 def said(run, reference):
-    return summary(check(evidence(run, reference=reference)))
+    return summary(check_data(evidence(run, reference=reference)))
 
 
 @pytest.mark.parametrize("world", [1, 2, 4])
 def test_ranks_may_split_the_batch(world):
-    assert summary(check(evidence(*healthy_ranks(world)))) == []
+    assert summary(check_data(evidence(*healthy_ranks(world)))) == []
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_another_number_of_samples():
     run = healthy()
     run.at(5).data[INPUTS].rows = 63
     assert said(run, healthy()) == AT_5
-    assert the_finding(check(evidence(run))).expected == "64 samples"
+    assert the_finding(check_data(evidence(run))).expected == "64 samples"
 
 
 def test_inputs_that_are_not_finite_are_left_to_another_check():

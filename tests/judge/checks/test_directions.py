@@ -5,7 +5,7 @@ from made_up import TENSORS, baseline, evidence, healthy, healthy_ranks, rerun, 
 
 from convcheck.baseline import store
 from convcheck.baseline.change import Change
-from convcheck.judge.checks.directions import check
+from convcheck.judge.checks.bands import check_directions
 from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Purpose
 from convcheck.judge.notes import notes_on
@@ -15,7 +15,7 @@ HEAD = ["head.weight"]
 
 
 def said(*ranks, **options):
-    return summary(check(evidence(*ranks, **options)))
+    return summary(check_directions(evidence(*ranks, **options)))
 
 
 def causes(*ranks, **options):
@@ -39,7 +39,7 @@ def test_how_far_a_tensor_may_be_turned(part, tensor, spread, limit):
 
 
 def test_the_last_tensor_that_is_turned_is_named():
-    finding = the_finding(check(evidence(healthy().turn("gradient", 0.04, only=TENSORS[:2]))))
+    finding = the_finding(check_directions(evidence(healthy().turn("gradient", 0.04, only=TENSORS[:2]))))
     assert finding.seen == (
         "The gradient of first.bias has the right size and is turned by 4%, though the loss agrees; "
         "rounding explains up to 2.5%. 1 more tensor is affected."
@@ -63,7 +63,7 @@ def test_the_turn_must_outweigh_the_change_in_size(factor, lead):
 @pytest.mark.parametrize(("factor", "words"), [(1.049, "has the right size"), (1.06, "is 6% off in size")])
 def test_a_size_is_called_right_only_within_a_twentieth(factor, words):
     run = healthy().turn("gradient", 0.3, only=HEAD).multiply("gradients", factor, only=HEAD)
-    assert words in the_finding(check(evidence(run, baseline=baseline(spread=0.001)))).seen
+    assert words in the_finding(check_directions(evidence(run, baseline=baseline(spread=0.001)))).seen
 
 
 @pytest.mark.parametrize(("turned", "lead"), [(TENSORS, "curve"), (HEAD, "gradient-direction")])

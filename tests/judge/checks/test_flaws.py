@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from made_up import INPUTS, away, evidence, healthy, healthy_ranks, rerun, summary, the_finding
 
-from convcheck.judge.checks import flaws
+from convcheck.judge.checks import lints
 from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Purpose
 from convcheck.trace.events import Inputs, Unprobed
@@ -20,7 +20,7 @@ def reference(*causes):
 
 
 def said(*ranks, **keys):
-    return summary(flaws.check(evidence(*ranks, **{"reference": reference()} | keys)))
+    return summary(lints.check_lints(evidence(*ranks, **{"reference": reference()} | keys)))
 
 
 def test_a_healthy_run_has_nothing_to_say_with_any_baseline():
@@ -30,7 +30,7 @@ def test_a_healthy_run_has_nothing_to_say_with_any_baseline():
 def test_it_fails_a_case_that_alone_has_it_and_warns_where_the_reference_does():
     run = healthy().with_probes(UNCLEARED)
     assert said(run, reference=reference("double-softmax")) == [("uncleared-gradients", 2, "first.weight", "failure")]
-    shared = the_finding(flaws.check(evidence(run, reference=reference("uncleared-gradients"))))
+    shared = the_finding(lints.check_lints(evidence(run, reference=reference("uncleared-gradients"))))
     assert (shared.severity, shared.source) == ("warning", "train.py:9")
     assert "1 more tensor" in shared.message and "The reference has this fault too" in shared.message
 
@@ -60,7 +60,7 @@ def test_with_a_baseline_that_does_not_say_a_case_inside_its_bands_is_warned():
 def test_a_compiled_double_softmax_is_seen_in_the_eager_rerun_with_its_line():
     eager = healthy().with_probes(DOUBLED, replace(DOUBLED, step=2, source="lib.py:3", caller="train.py:7"))
     given = evidence(healthy(), reference=reference(), reruns=[rerun(Purpose.PROBES, eager)])
-    finding = the_finding(flaws.check(given))
+    finding = the_finding(lints.check_lints(given))
     assert (finding.cause, finding.step, finding.source) == ("double-softmax", 1, "lib.py:3")
     assert "called from train.py:7" in finding.message
 

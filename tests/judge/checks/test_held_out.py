@@ -3,7 +3,7 @@ import math
 import pytest
 from made_up import evidence, healthy, summary
 
-from convcheck.judge.checks import held_out
+from convcheck.judge.checks import bands
 from convcheck.trace.events import HeldOut
 
 
@@ -24,4 +24,4 @@ def evaluating(*totals):
     ],
 )
 def test_it_is_there_and_finite_where_the_references_is(ours, theirs, said):
-    assert summary(held_out.check(evidence(evaluating(*ours), reference=evaluating(*theirs)))) == said
+    assert summary(bands.check_held_out(evidence(evaluating(*ours), reference=evaluating(*theirs)))) == said

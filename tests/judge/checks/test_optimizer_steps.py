@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.judge.checks.optimizer_steps import check
+from convcheck.judge.checks.optimizer import check_optimizer_steps
 from convcheck.trace.events import Call, OptimizerState
 
 
 def said(run, **options):
-    return summary(check(evidence(run, **options)))
+    return summary(check_optimizer_steps(evidence(run, **options)))
 
 
 def reset_at(step, run=None):
@@ -33,11 +33,11 @@ def test_healthy():
 @pytest.mark.parametrize("step", [2, 12])
 def test_state_that_is_lost_in_mid_run(step):
     assert said(reset_at(step)) == [("resume", step, None, "failure")]
-    assert "has lost its state (step, exp_avg)" in the_finding(check(evidence(reset_at(step)))).seen
+    assert "has lost its state (step, exp_avg)" in the_finding(check_optimizer_steps(evidence(reset_at(step)))).seen
 
 
 def test_state_that_a_checkpoint_did_not_bring():
-    finding = the_finding(check(evidence(healthy(), reference=from_a_checkpoint())))
+    finding = the_finding(check_optimizer_steps(evidence(healthy(), reference=from_a_checkpoint())))
     assert (finding.cause, finding.step) == ("resume", 1)
     assert finding.seen == "The optimizer starts with no state (step, exp_avg). The reference's has it for 4 tensors."
 
@@ -104,4 +104,4 @@ def test_a_real_run(lab, repository, words, cause, step, seen):
 def test_a_new_optimizer_that_lacks_the_state_is_named_by_its_line():
     run = reset_at(12)
     run.models.append(replace(run.models[0], step=12, rebuilt=True, built=Call(source="train.py:30")))
-    assert [x.source for x in check(evidence(run))] == ["train.py:30"]
+    assert [x.source for x in check_optimizer_steps(evidence(run))] == ["train.py:30"]

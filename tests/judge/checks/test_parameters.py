@@ -1,12 +1,12 @@
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.judge.checks.parameters import check, stale_optimizer
+from convcheck.judge.checks.model import check_parameters, check_stale_optimizer
 from convcheck.trace.events import Tensor
 
 
 def said(run, **options):
-    return summary(check(evidence(run, **options)))
+    return summary(check_parameters(evidence(run, **options)))
 
 
 def without_gradient(name, steps=range(1, 21), **options):
@@ -24,14 +24,14 @@ def without(name):
 
 def test_healthy():
     assert said(healthy("fp16", skipped=[1, 9])) == []
-    assert summary(stale_optimizer(evidence(healthy()))) == []
+    assert summary(check_stale_optimizer(evidence(healthy()))) == []
 
 
 def test_another_shape():
     run = healthy()
     run.tensor("head.bias").shape = [10]
     assert said(run) == [("parameters", 1, "head.bias", "failure")]
-    assert the_finding(check(evidence(run))).expected == "[256]"
+    assert the_finding(check_parameters(evidence(run))).expected == "[256]"
 
 
 def test_ties_must_be_the_references():
@@ -39,8 +39,8 @@ def test_ties_must_be_the_references():
     tied.tensor("first.weight").tied = ["head.weight"]
     assert said(tied, reference=tied) == []
     assert said(tied)[0] == said(healthy(), reference=tied)[0] == ("parameters", 1, "first.weight", "failure")
-    assert "in the reference, but not here" in next(check(evidence(healthy(), reference=tied))).seen
-    assert "but not in the reference" in next(check(evidence(tied))).seen
+    assert "in the reference, but not here" in next(check_parameters(evidence(healthy(), reference=tied))).seen
+    assert "but not in the reference" in next(check_parameters(evidence(tied))).seen
 
 
 @pytest.mark.parametrize("since", [1, 8])
@@ -85,22 +85,22 @@ def unheld(**orphan):
 
 def test_a_tensor_that_no_optimizer_holds():
     assert said(unheld()) == [("parameters", 1, "head.bias", "failure")]
-    assert summary(stale_optimizer(evidence(unheld()))) == []
+    assert summary(check_stale_optimizer(evidence(unheld()))) == []
 
 
 def test_an_optimizer_that_holds_replaced_tensors():
-    assert summary(stale_optimizer(evidence(unheld(in_model=False)))) == [
+    assert summary(check_stale_optimizer(evidence(unheld(in_model=False)))) == [
         ("stale-optimizer", 1, "head.bias", "failure")
     ]
 
 
 def test_tensors_outside_the_model_that_get_gradients_are_not_stale():
-    assert summary(stale_optimizer(evidence(unheld(in_model=False, held_gradient=True)))) == []
+    assert summary(check_stale_optimizer(evidence(unheld(in_model=False, held_gradient=True)))) == []
 
 
 def test_a_tensor_that_the_reference_does_not_train_either_is_not_missed():
     run = unheld(in_model=False)
-    assert summary(stale_optimizer(evidence(run, reference=run))) == []
+    assert summary(check_stale_optimizer(evidence(run, reference=run))) == []
 
 
 EXPERTS = [f"experts.{index}.weight" for index in range(3)]

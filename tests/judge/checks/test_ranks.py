@@ -4,14 +4,14 @@ from dataclasses import replace
 import pytest
 from made_up import evidence, healthy_ranks, shard, summary, the_finding
 
-from convcheck.judge.checks.ranks import check
+from convcheck.judge.checks.distributed import check_ranks
 from convcheck.trace.events import Clip
 
 DUPLICATE = [("duplicate-data", 1, "rank 1", "failure")]
 
 
 def said(ranks):
-    return summary(check(evidence(*ranks)))
+    return summary(check_ranks(evidence(*ranks)))
 
 
 @pytest.mark.parametrize("world", [1, 2, 4])
@@ -28,7 +28,7 @@ def test_norms_must_agree_but_for_the_order_of_their_sums(part, remedy):
     assert said(ranks) == []
     ranks[1].multiply(part, 1 + 0.2e-6, since=4, only=["head.bias"])
     assert said(ranks) == [("rank-divergence", 4, "head.bias", "failure")]
-    assert remedy in the_finding(check(evidence(*ranks))).remedy
+    assert remedy in the_finding(check_ranks(evidence(*ranks))).remedy
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_ranks_must_act_alike(field, value, words):
     ranks = healthy_ranks(precision="fp16")
     setattr(ranks[1].at(20), field, value)
     assert said(ranks) == [("rank-divergence", 20, "rank 1", "failure")]
-    assert words in the_finding(check(evidence(*ranks))).seen
+    assert words in the_finding(check_ranks(evidence(*ranks))).seen
 
 
 def test_the_rank_that_parts_first_is_named():

@@ -5,14 +5,16 @@ from dataclasses import replace
 import pytest
 from made_up import away, evidence, healthy, healthy_ranks, rerun, summary, the_finding
 
-from convcheck.judge.checks.reproducibility import check
+from convcheck.judge.checks.reproducibility import check_reproducibility
 from convcheck.judge.evidence import Purpose
 
 ONE_BIT = 1 + 2**-52
 
 
 def against(purpose, other, run=None, **options):
-    return list(check(evidence(run or healthy("fp16"), reruns=[rerun(purpose, other, case="other")], **options)))
+    return list(
+        check_reproducibility(evidence(run or healthy("fp16"), reruns=[rerun(purpose, other, case="other")], **options))
+    )
 
 
 def ending_otherwise(run):
@@ -50,7 +52,7 @@ def test_a_shorter_repeat_is_compared_as_far_as_it_goes():
 def test_any_rank_counts():
     again = healthy_ranks()
     again[1].multiply("loss", 2, since=6)
-    said = check(evidence(*healthy_ranks(), reruns=[rerun(Purpose.REPEAT, *again)]))
+    said = check_reproducibility(evidence(*healthy_ranks(), reruns=[rerun(Purpose.REPEAT, *again)]))
     assert summary(said) == [("nondeterministic", 6, None, "failure")]
 
 
@@ -101,4 +103,4 @@ def test_master_weights_that_all_lack_their_low_bits_after_training(step, rounde
         for index, (name, tensor) in enumerate(run.models[0].tensors.items())
     }
     run.models.append(replace(run.models[0], step=step, tensors=tensors))
-    assert summary(check(evidence(run))) == expected
+    assert summary(check_reproducibility(evidence(run))) == expected

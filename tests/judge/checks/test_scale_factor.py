@@ -3,17 +3,17 @@ from dataclasses import replace
 import pytest
 from made_up import TENSORS, away, baseline, evidence, healthy, healthy_ranks, summary, the_finding
 
-from convcheck.judge.checks.scale_factor import check
+from convcheck.judge.checks.gradient_scale import check_common_factor
 from convcheck.trace.events import Clip
 from convcheck.trace.signals import GRADIENT
 
 
 def causes(run, **options):
-    return [row[0] for row in summary(check(evidence(run, **options)))]
+    return [row[0] for row in summary(check_common_factor(evidence(run, **options)))]
 
 
 def remedy(*ranks):
-    return the_finding(check(evidence(*ranks))).remedy
+    return the_finding(check_common_factor(evidence(*ranks))).remedy
 
 
 def with_factors(*factors):
@@ -27,13 +27,13 @@ def with_factors(*factors):
 def test_a_factor_counts_once_it_leaves_the_bands(part, cause):
     assert causes(healthy().multiply(part, away(11.8), since=4)) == []
     run = healthy().multiply(part, away(12.2), since=4)
-    assert summary(check(evidence(run))) == [(cause, 4, "first.weight", "failure")]
+    assert summary(check_common_factor(evidence(run))) == [(cause, 4, "first.weight", "failure")]
 
 
 def test_it_says_whether_all_tensors_have_the_factor():
-    every = the_finding(check(evidence(with_factors(3, 3, 3, 3))))
+    every = the_finding(check_common_factor(evidence(with_factors(3, 3, 3, 3))))
     assert (every.seen, every.expected) == ("Every gradient is 3 times the reference's.", "0.5")
-    some = the_finding(check(evidence(with_factors(1, 3, 3, 3))))
+    some = the_finding(check_common_factor(evidence(with_factors(1, 3, 3, 3))))
     assert some.seen == "The gradient of first.bias is 3 times the reference's. 3 of 4 tensors share that."
 
 
@@ -127,13 +127,13 @@ def test_clipping_does_not_hide_which_tensor_is_off():
     run.multiply("gradients", 2 / norm)
     for ours, theirs in zip(run.records, reference.records, strict=True):
         ours.clips, theirs.clips = [Clip(kind="2-norm", limit=2, norm=norm)], [Clip(kind="2-norm", limit=2, norm=1)]
-    finding = the_finding(check(evidence(run, reference=reference)))
+    finding = the_finding(check_common_factor(evidence(run, reference=reference)))
     assert (finding.cause, finding.where) == ("gradient-scale", "head.bias")
     assert "That is the loss scale" in finding.remedy
 
 
 def test_an_update_of_zero():
-    finding = the_finding(check(evidence(healthy().multiply("updates", 0, only=["head.bias"]))))
+    finding = the_finding(check_common_factor(evidence(healthy().multiply("updates", 0, only=["head.bias"]))))
     assert finding.seen == "The update of head.bias is zero, though the gradients agree."
 
 

@@ -1,7 +1,7 @@
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.judge.checks.settings import check
+from convcheck.judge.checks.optimizer import check_settings
 
 FALLING = [0.01 * (1 - done / 100) for done in range(20)]
 
@@ -14,7 +14,7 @@ def with_setting(key, values, **options):
 
 
 def said(run, **options):
-    return summary(check(evidence(run, **options)))
+    return summary(check_settings(evidence(run, **options)))
 
 
 def scheduled(rates, skipped=(), **options):
@@ -58,7 +58,7 @@ def test_it_takes_three_equal_rates_to_be_stuck():
 def test_another_constant_rate_is_not_stuck():
     run = with_setting("lr", [0.02] * 20)
     assert said(run) == [("schedule", 1, "first.weight", "failure")]
-    assert the_finding(check(evidence(run))).expected == "0.01"
+    assert the_finding(check_settings(evidence(run))).expected == "0.01"
 
 
 @pytest.mark.parametrize(("key", "value"), [("weight_decay", 0.0), ("betas", [0.9, 0.99]), ("betas", 0.9)])
@@ -94,11 +94,11 @@ def with_option(value):
 
 @pytest.mark.parametrize(("ours", "theirs"), [("rms", None), (None, "rms"), ("rms", "original"), (None, 1.0)])
 def test_a_string_or_none_is_a_suspect(ours, theirs):
-    verdicts = list(check(evidence(with_option(ours), reference=with_option(theirs))))
+    verdicts = list(check_settings(evidence(with_option(ours), reference=with_option(theirs))))
     assert summary(verdicts) == [("settings", 1, "first.weight", "suspect")]
     assert the_finding(verdicts).seen.startswith(f"rule is {ours!r} for first.weight")
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("rms", "rms"), (None, None), (None, False)])
 def test_the_same_choice_is_no_finding(ours, theirs):
-    assert list(check(evidence(with_option(ours), reference=with_option(theirs)))) == []
+    assert list(check_settings(evidence(with_option(ours), reference=with_option(theirs)))) == []

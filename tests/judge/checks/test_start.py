@@ -1,7 +1,7 @@
 import pytest
 from made_up import evidence, healthy, summary
 
-from convcheck.judge.checks.start import check
+from convcheck.judge.checks.model import check_starting_weights
 from convcheck.judge.diagnosis import diagnose
 from convcheck.trace.events import Masters
 
@@ -27,13 +27,17 @@ def starting_from(sketch):
     ],
 )
 def test_starting_weights_may_differ_by_their_rounding(ours, theirs, expected):
-    assert summary(check(evidence(starting_from(ours), reference=starting_from(theirs)))) == expected
+    assert summary(check_starting_weights(evidence(starting_from(ours), reference=starting_from(theirs)))) == expected
 
 
 def test_a_tensor_that_only_one_side_has_is_left_to_another_check():
     run = healthy()
     del run.models[0].tensors["head.bias"]
-    assert summary(check(evidence(run))) == summary(check(evidence(healthy(), reference=run))) == []
+    assert (
+        summary(check_starting_weights(evidence(run)))
+        == summary(check_starting_weights(evidence(healthy(), reference=run)))
+        == []
+    )
 
 
 @pytest.mark.parametrize(("step", "of_masters"), [(1, True), (20, False)])
@@ -51,5 +55,5 @@ def test_masters_that_were_copied_before_the_weights_were_loaded(step, of_master
 def test_a_quantised_base_is_part_of_the_model(theirs, words):
     run, reference = starting_from([100.0, 1.0]), starting_from([100.0, 0.0])
     run.tensor("head.bias").quantised, reference.tensor("head.bias").quantised = "NF4Tensor", theirs
-    (finding,) = check(evidence(run, reference=reference))
+    (finding,) = check_starting_weights(evidence(run, reference=reference))
     assert finding.seen == f"head.bias is quantised (NF4Tensor) {words}."

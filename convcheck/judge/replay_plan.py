@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from convcheck.judge.checks.optimizer import setting_values
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.settings import setting_values
 from convcheck.trace.signals import GRADIENT
 from convcheck.trace.watch import ReplayedStep
 

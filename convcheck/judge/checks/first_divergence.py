@@ -21,7 +21,7 @@ class Phase(IntEnum):
 
 
 @dataclass(frozen=True)
-class Parting:
+class FirstDivergence:
     step: int
     phase: Phase
     departures: list[Departure]
@@ -33,13 +33,13 @@ class Parting:
         return [x for x in self.departures if x.family in TURNS]
 
 
-def parting(evidence: Evidence) -> Parting | None:
+def find_first_divergence(evidence: Evidence) -> FirstDivergence | None:
     training = [x for x in evidence.comparison.departures if x.family not in (BUFFER, METRIC)]
     if not training:
         return None
     step, phase = min((x.step, _phase(x)) for x in training)
     first = [x for x in training if (x.step, _phase(x)) == (step, phase)]
-    return Parting(step, phase, first, _tensor(first, phase, evidence))
+    return FirstDivergence(step, phase, first, _tensor(first, phase, evidence))
 
 
 def _phase(departure: Departure) -> Phase:
@@ -71,6 +71,6 @@ def causes_beyond(evidence: Evidence, phase: Phase | None, *others: str) -> tupl
 
     That is these other causes, and any departure that came before it could act.
     """
-    first = parting(evidence)
+    first = find_first_divergence(evidence)
     came_before = first is not None and (phase is None or (first.step, first.phase) < (1, phase))
     return tuple(name for name in CAUSES if traits(name).from_bands) if came_before else others

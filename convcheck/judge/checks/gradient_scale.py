@@ -10,6 +10,7 @@ import numpy as np
 from convcheck.baseline.bands import ALARM
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.core.findings import Finding, Verdicts, found, scale_text
+from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import GRADIENT, GRADIENT_TURN, LOSS, RATIO, TRAVEL, UNCLIPPED, UPDATE, UPDATE_TURN, Signal
 
@@ -46,7 +47,7 @@ class _Shared:
     tensors: int
 
 
-def check(evidence: Evidence) -> Verdicts:
+def check_common_factor(evidence: Evidence) -> Verdicts:
     departures = [x for x in evidence.comparison.departures if not x.drift and x.family != LOSS]
     if not departures:
         return
@@ -218,3 +219,21 @@ def _update_scale(shared: _Shared, evidence: Evidence) -> Finding:
         "Check the learning rate that is really applied, the optimizer's state, and anything that writes to weights.",
         expected=f"{shared.first.expected:.4g}",
     )
+
+
+def check_accumulation(evidence: Evidence) -> Verdicts:
+    # A program may copy the gradients before it clears them, so this counts only where they are then wrong.
+    first = find_first_divergence(evidence)
+    if first is None or first.phase is not Phase.BACKWARD:
+        return
+    for record, expected in evidence.paired:
+        if record.step == first.step and record.cleared_backwards and expected.cleared_backwards == 0:
+            seen = (
+                f"zero_grad is called after {record.cleared_backwards} of this step's {record.backwards} backward "
+                "passes, and the gradients then differ from the reference's."
+            )
+            remedy = "Clear gradients once for each update, not before each micro-batch."
+            yield found("gradient-scale", record.step, None, seen, remedy).at_call(
+                "That call is", record.calls.get("zero_grad")
+            )
+            return

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from made_up import TENSORS, baseline, healthy
 
-from convcheck.judge.facts.alignment import aligned
+from convcheck.judge.alignment import aligned
 
 
 def in_reference_terms(run):

@@ -1,6 +1,6 @@
 from made_up import evidence, healthy
 
-from convcheck.judge.facts.replay_plan import replay_plan
+from convcheck.judge.replay_plan import replay_plan
 from convcheck.trace.events import Clip
 from convcheck.trace.watch import ReplayedStep
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from convcheck.baseline.model import Baseline
-from convcheck.judge.facts.sketches import same_values
+from convcheck.judge.checks.model import same_values
 from convcheck.trace.events import PER_TENSOR, HeldOut, ProbeEvent, Step
 from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged

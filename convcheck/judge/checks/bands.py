@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 from convcheck.baseline import learning
 from convcheck.baseline.bands import ALARM, DRIFT_STEPS
 from convcheck.baseline.comparison import Comparison, Departure
+from convcheck.baseline.half_weights import held_in_half
 from convcheck.core.findings import NotChecked, Verdicts, found, more, percent, some
+from convcheck.judge.checks.first_divergence import FirstDivergence, Phase, find_first_divergence
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.parting import Parting, Phase, parting
 from convcheck.trace.events import HeldOut
-from convcheck.trace.signals import BUFFER, LOSS, METRIC, TURNS
+from convcheck.trace.held_out import held_out
+from convcheck.trace.signals import BUFFER, GRADIENT, GRADIENT_TURN, LOSS, METRIC, TRAVEL, TURNS, UPDATE, UPDATE_TURN
 
 _LEAST_BANDED = 1 / 2
 """Of the steps. With bands on fewer, a pass says nothing of most of the run."""
@@ -45,11 +49,11 @@ def _account(departure: Departure) -> str:
     return f"{subject} is {departure.value:.4g}; rounding explains {_range(departure)} (z = {departure.z:+.0f})."
 
 
-def check(evidence: Evidence) -> Verdicts:
+def check_curve(evidence: Evidence) -> Verdicts:
     yield from _unchecked(evidence)
     yield from _too_wide(evidence.comparison)
     yield from _departures(evidence)
-    yield from progress(evidence)
+    yield from check_progress(evidence)
 
 
 def _unchecked(evidence: Evidence) -> Verdicts:
@@ -105,7 +109,7 @@ def _stretch(steps: NDArray[np.intp]) -> str:
     return span if len(steps) == steps[-1] - steps[0] + 1 else f"{len(steps)} of {span}"
 
 
-def _place(parted: Parting) -> str:
+def _place(parted: FirstDivergence) -> str:
     if parted.phase is Phase.FORWARD:
         return "The runs first part in the forward."
     if parted.phase is Phase.UPDATE:
@@ -116,7 +120,7 @@ def _place(parted: Parting) -> str:
 
 
 def _departures(evidence: Evidence) -> Verdicts:
-    departures, parted = evidence.comparison.departures, parting(evidence)
+    departures, parted = evidence.comparison.departures, find_first_divergence(evidence)
     if parted:
         there = (x for x in parted.departures if x.subject == parted.tensor)
         first = min(there, key=lambda x: x.family in TURNS)
@@ -134,7 +138,7 @@ def _departures(evidence: Evidence) -> Verdicts:
             yield found(cause, own.step, own.subject, seen, remedy, expected=_range(own))
 
 
-def progress(evidence: Evidence) -> Verdicts:
+def check_progress(evidence: Evidence) -> Verdicts:
     applied = [record for record in evidence.trace.records if not record.skipped]
     if applied and not any(any(record.updates.values()) for record in applied):
         yield found("no-progress", None, None, "No step changes a weight.", "Check the learning rate.")
@@ -154,3 +158,110 @@ def progress(evidence: Evidence) -> Verdicts:
         ):
             message = f"The loss does not fall: it goes {ours}, and the reference's {theirs}."
             yield found("no-progress", None, None, message, "Check that updates reach the model.", expected=str(theirs))
+
+
+_BARELY = 0.05
+"""A norm that leaves a narrow band is still right, if it moves by less than this: few terms are quite orthogonal."""
+_BLIND = 1.41
+"""The distance between unrelated directions. A band that holds it catches nothing."""
+_MOST = 1 / 2
+_BLUNT = 1 / 4
+"""A rate that may be off by more than this, and still stay in every band of travel, is hardly judged."""
+_CAUSES = {GRADIENT_TURN: "gradient-direction", UPDATE_TURN: "update-direction"}
+_OF_GRADIENT = "Look for a term that is missing from its gradient: a detach, a custom backward, a hook or a mask."
+_OF_UPDATE = "Check that each gradient and each state reaches its own elements: memory layout, flat buffers, order."
+
+
+def check_directions(evidence: Evidence) -> Verdicts:
+    yield from _unchecked_directions(evidence)
+    first = find_first_divergence(evidence)
+    named = next((x for x in first.turned if x.subject == first.tensor), None) if first else None
+    if first is None or named is None or _split_may_explain(first, evidence):
+        return
+    resized = _resized(named, evidence)
+    if resized > named.value:  # its size is the larger part of what is wrong
+        return
+    size = f"is {percent(resized)} off in size" if resized else "has the right size"
+    if first.phase is Phase.BACKWARD:
+        noun, agrees, remedy = "gradient", "the loss agrees", _OF_GRADIENT
+    else:
+        noun, agrees, remedy = "update", "the gradients agree", _OF_UPDATE
+    expected = f"up to {percent(named.high)}"
+    seen = (
+        f"The {noun} of {named.subject} {size} and is turned by {percent(named.value)}, though {agrees}; "
+        f"rounding explains {expected}.{more(len(first.turned) - 1, 'tensor')}"
+    )
+    yield found(_CAUSES[named.family], first.step, named.subject, seen, remedy, expected=expected)
+
+
+def _resized(turned: Departure, evidence: Evidence) -> float:
+    """The share by which its norm is off, or 0 if that is right."""
+    norm = (GRADIENT if turned.family == GRADIENT_TURN else UPDATE).of(str(turned.subject))
+    if norm not in evidence.comparison.bands:
+        return np.inf
+    size = evidence.comparison.departure(norm, turned.step)
+    share = abs(size.value / size.expected - 1) if size.expected else np.inf
+    return share if abs(size.z) > ALARM and share > _BARELY else 0.0
+
+
+def _split_may_explain(first: FirstDivergence, evidence: Evidence) -> bool:
+    """The parts of a batch can be weighted wrongly, and they are BatchNorm's batches. Then the loss is another
+    function though its value may agree, and gradients turn all over, from the last layer on.
+    """
+    is_split = any(x.world > 1 or x.records[0].backwards > 1 for x in (evidence.trace, evidence.reference))
+    if not is_split or first.phase is not Phase.BACKWARD:
+        return False
+    last = next(name for name in reversed(evidence.reference.tensors) if GRADIENT.of(name) in evidence.baseline.signals)
+    from_the_end = str(first.tensor).rpartition(".")[0] == last.rpartition(".")[0]
+    judged = _room(evidence, GRADIENT_TURN, first.step)
+    return len(first.turned) > _MOST * len(judged) and (from_the_end or evidence.other_layout)
+
+
+def _room(evidence: Evidence, family: str, step: int) -> list[float]:
+    """How far each tensor may be turned at that step."""
+    bands = (band for name, band in evidence.comparison.bands.items() if name.family == family)
+    return [room for band in bands if not np.isnan(room := float(band.at(ALARM)[step - 1]))]
+
+
+def _unchecked_directions(evidence: Evidence) -> Verdicts:
+    if not evidence.trace.applied or (evidence.meant_to_differ and not evidence.banded_steps):
+        return
+    families = {name.family for name in evidence.baseline.early}
+    if held_in_half(evidence.trace):
+        yield from _unchecked_rate(evidence, recorded=TRAVEL in families)
+    if GRADIENT_TURN not in families:
+        yield NotChecked("directions", "the baseline has none; refresh it to band them")
+        return
+    if not any(record.gradient_directions for record in evidence.trace.records):
+        yield NotChecked("directions", "this case's trace has none")
+        return
+    for family, cause in _CAUSES.items():
+        rooms = [x for step in evidence.trace.applied[:1] for x in _room(evidence, family, step.step)]
+        blind = sum(room >= _BLIND for room in rooms)
+        if blind > _MOST * len(rooms):
+            yield NotChecked(cause, f"rounding alone could turn {blind} of {len(rooms)} tensors anywhere")
+
+
+def _unchecked_rate(evidence: Evidence, recorded: bool) -> Verdicts:
+    if not recorded:
+        yield NotChecked("update-scale", "half-precision weights are judged by their travel; refresh to band that")
+    bands = (band for name, band in evidence.comparison.bands.items() if name.family == TRAVEL)
+    shares = [top / mid - 1 for x in bands for top, mid in zip(x.at(ALARM), x.at(0), strict=True) if mid > 0]
+    if shares and min(shares) > _BLUNT:
+        reason = f"against the spacing of half-precision weights, a rate {percent(min(shares))} off would not show"
+        yield NotChecked("update-scale", reason)
+
+
+def check_held_out(evidence: Evidence) -> Verdicts:
+    ours, theirs = held_out(evidence.ranks), held_out([evidence.reference])
+    missing: dict[str, list[int]] = {}
+    for (name, step), expected in theirs.items():
+        if (got := ours.get((name, step))) is None:
+            missing.setdefault(name, []).append(step)
+        elif math.isfinite(expected.total) and not math.isfinite(got.total):
+            mean = expected.total / expected.count
+            seen = f"After step {step}, {name} is {got.total}. The reference's is {mean:.4g}."
+            yield found("held-out", step, name, seen, "Check evaluation's precision, and the statistics that it uses.")
+            break
+    for name, steps in missing.items():
+        yield NotChecked(name, f"after step {some(steps)}, it was not seen on the samples that the reference evaluates")
