@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from convcheck.baseline.model import Baseline
 from convcheck.core.errors import RunError
 from convcheck.core.results import CaseResult
-from convcheck.judge.facts import precision
+from convcheck.judge.checks import precision
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.verdict import judge
 from convcheck.suite.schema import Case
@@ -57,5 +57,5 @@ def _declaring_what_ran(jobs: Jobs, trial: Case, case: Case) -> Case:
     """A command does not say which of its words sets the precision. Without that word, fp32 is no fault."""
     if not trial.command or not (ranks := jobs.run(trial).ranks):
         return trial
-    ran, before = precision.declarable(ranks), precision.declarable(jobs.run(case).ranks)
+    ran, before = precision.infer_precision(ranks), precision.infer_precision(jobs.run(case).ranks)
     return trial if ran == before else trial.model_copy(update={"precision": ran})

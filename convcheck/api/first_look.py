@@ -8,8 +8,8 @@ from pathlib import Path
 
 from convcheck.core.errors import RunError, UsageError
 from convcheck.core.formats import FORMATS
+from convcheck.judge.checks import precision
 from convcheck.judge.checks.reproducibility import first_difference
-from convcheck.judge.facts import precision
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
@@ -58,7 +58,7 @@ class Sighting:
 
     @property
     def precision(self) -> str:
-        return precision.declarable(self.run.ranks)
+        return precision.infer_precision(self.run.ranks)
 
     @property
     def needs_forced_fp32(self) -> bool:

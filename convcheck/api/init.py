@@ -14,7 +14,7 @@ from convcheck.baseline import learning
 from convcheck.core.findings import scale_text
 from convcheck.core.formats import PRECISIONS, band_format
 from convcheck.judge import record
-from convcheck.judge.facts import precision
+from convcheck.judge.checks import precision
 from convcheck.judge.jobs import Variation
 from convcheck.judge.notes import overridden
 from convcheck.judge.progress import Progress
@@ -112,7 +112,7 @@ def _seen(run: Run, taken: int) -> list[str]:
         f"{optimizers} took {taken} steps in {run.ending.seconds:.0f} s on {place}, with torch "
         f"{trace.environment.get('torch')}" + (f", on {trace.world} ranks." if trace.world > 1 else "."),
         f"It trains {len(held)} tensors, with {sum(math.prod(tensor.shape) for tensor in held):,} values.",
-        f"Its arithmetic ran as {precision.what_was_seen(trace)}.",
+        f"Its arithmetic ran as {precision.describe_observed_work(trace)}.",
     ]
     lines += [note.text for note in overridden(trace)]
     first = trace.steps[0]

@@ -11,32 +11,26 @@ from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, foun
 from convcheck.judge.checks import (
     bands,
     clipping,
-    coarser,
     data,
     distributed,
-    final_loss,
-    finite,
-    float8,
-    fp16_range,
+    format_cost,
     gradient_scale,
     kernels,
     lints,
-    loss_gap,
     model,
+    nonfinite,
+    number_range,
     optimizer,
     precision,
     reproducibility,
+    rounding,
     scaling,
-    shadow,
-    stability,
-    underflow,
-    updates,
 )
 from convcheck.judge.checks.data import compare
 from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
+from convcheck.judge.checks.format_cost import differs_in_fp32
+from convcheck.judge.checks.kernels import miscompiled_step
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.compiler import miscompiled_step
-from convcheck.judge.facts.loss_gap import differs_in_fp32
 from convcheck.trace.environment import changes
 
 _RESUME_SHOWS_WITHIN = 5
@@ -63,12 +57,13 @@ class Tier(Enum):
 
 # Of two findings with one cause, that of the earlier row is kept.
 CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
-    (finite.check, Tier.INVARIANT),
-    (stability.check, Tier.INVARIANT),
-    (scaling.check, Tier.INVARIANT),
+    (nonfinite.check_non_finite, Tier.INVARIANT),
+    (nonfinite.check_fp32_stability, Tier.INVARIANT),
+    (nonfinite.check_skipped_steps, Tier.INVARIANT),
+    (scaling.check_scale_rule, Tier.INVARIANT),
     (distributed.check_ranks, Tier.INVARIANT),
     (model.check_stale_optimizer, Tier.INVARIANT),
-    (precision.check, Tier.EXACT),
+    (precision.check_precision, Tier.EXACT),
     (model.check_parameters, Tier.EXACT),
     (model.check_starting_weights, Tier.EXACT),
     (data.check_data, Tier.EXACT),
@@ -79,21 +74,21 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (model.check_buffers, Tier.EXACT),
     (optimizer.check_optimizer_steps, Tier.EXACT),
     (reproducibility.check_reproducibility, Tier.EXACT),
-    (float8.check, Tier.EXACT),
-    (fp16_range.check, Tier.EXACT),
-    (underflow.check, Tier.EXACT),
-    (updates.check, Tier.EXACT),
-    (shadow.check, Tier.EXACT),
-    (coarser.check, Tier.EXACT),
-    (final_loss.check, Tier.EXACT),
-    (kernels.check, Tier.EXACT),
+    (number_range.check_fp8_scales, Tier.EXACT),
+    (number_range.check_fp16_growth, Tier.EXACT),
+    (scaling.check_underflow, Tier.EXACT),
+    (rounding.check_lost_updates, Tier.EXACT),
+    (rounding.check_precision_loss, Tier.EXACT),
+    (rounding.check_stored_dtypes, Tier.EXACT),
+    (format_cost.check_final_loss, Tier.EXACT),
+    (kernels.check_kernels, Tier.EXACT),
     (gradient_scale.check_accumulation, Tier.BANDS),
     (gradient_scale.check_common_factor, Tier.BANDS),
     (bands.check_directions, Tier.BANDS),
     (bands.check_curve, Tier.BANDS),
     (bands.check_held_out, Tier.EXACT),
-    (loss_gap.check, Tier.COST),
-    (stability.blow_up, Tier.NO_BANDS),
+    (format_cost.check_loss_gap, Tier.COST),
+    (nonfinite.check_blow_up, Tier.NO_BANDS),
     (bands.check_progress, Tier.NO_TWINS),
 )
 WHOLE_RUN = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS, Tier.COST)

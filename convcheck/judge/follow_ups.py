@@ -10,13 +10,11 @@ from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.core.formats import FORMATS, band_format
 from convcheck.judge import record
+from convcheck.judge.checks.format_cost import LossTail, rerun_losses, worse_final_losses
+from convcheck.judge.checks.nonfinite import excessive_skips, failing_step, find_non_finite, find_origin
+from convcheck.judge.checks.precision import is_really_fp32
 from convcheck.judge.diagnosis import FROM_ROUNDING, Diagnosis, diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
-from convcheck.judge.facts.divergence import failing_step
-from convcheck.judge.facts.final_loss import Ending, losses_of, worse_endings
-from convcheck.judge.facts.non_finite import non_finite, origin_of
-from convcheck.judge.facts.precision import is_really_fp32
-from convcheck.judge.facts.skips import hopeless_skips
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.replay_plan import replay_plan
 from convcheck.judge.reruns import Reruns
@@ -153,10 +151,10 @@ class NonFiniteOrigin(FollowUp):
         def probed(steps: int, probes: ProbePlan) -> Rerun:
             return standing.reruns.rerun(Purpose.PROBES, Variation(steps=steps, eager=True, probes=probes))
 
-        evidence, skips = standing.evidence, hopeless_skips(standing.evidence.trace)
+        evidence, skips = standing.evidence, excessive_skips(standing.evidence.trace)
         step = self._step(evidence) or 1
         traced = probed(step, ProbePlan(origin_step=step))
-        origin = origin_of(evidence.with_reruns([traced]))[0]
+        origin = find_origin(evidence.with_reruns([traced]))[0]
         if skips and step == skips[0].step and origin and origin.phase == "backward" and origin.overflow:
             # A plain overflow may hide the lasting fault. At the last skip the scale is lowest.
             step = skips[-1].step
@@ -166,8 +164,8 @@ class NonFiniteOrigin(FollowUp):
         return [traced]
 
     def _step(self, evidence: Evidence) -> int | None:
-        steps = [x.step for x in non_finite(evidence.ranks) if x.in_training]
-        return next(iter(steps or [x.step for x in hopeless_skips(evidence.trace)]), None)
+        steps = [x.step for x in find_non_finite(evidence.ranks) if x.in_training]
+        return next(iter(steps or [x.step for x in excessive_skips(evidence.trace)]), None)
 
 
 class InFp32(FollowUp):
@@ -176,7 +174,7 @@ class InFp32(FollowUp):
     only_explains = True
 
     def is_needed(self, standing: Standing) -> bool:
-        return bool(hopeless_skips(standing.evidence.trace) or failing_step(standing.evidence.ranks))
+        return bool(excessive_skips(standing.evidence.trace) or failing_step(standing.evidence.ranks))
 
     def run(self, standing: Standing) -> list[Rerun]:
         case = standing.reruns.case
@@ -225,13 +223,13 @@ class FinalLoss(FollowUp):
         until = evidence.trace.applied[max(len(evidence.trace.applied) // 4 - 1, 0)].step
         exact = self._twins(standing, Purpose.FP32_TWIN, replace(twin, on_grid=False, until=until), _FP32_TWINS)
         known = evidence.with_reruns(exact)
-        if not any(x.separates([], losses_of(known, Purpose.FP32_TWIN, x.signal)) for x in self._endings(evidence)):
+        if not any(x.separates([], rerun_losses(known, Purpose.FP32_TWIN, x.signal)) for x in self._endings(evidence)):
             return exact
         # A baseline keeps only its twins' mean and spread. Twins that this session has made are not run again.
         return exact + self._twins(standing, Purpose.TWIN, twin, record.TWINS)
 
-    def _endings(self, evidence: Evidence) -> list[Ending]:
-        return [x for x in worse_endings(evidence) if not x.has_converged]
+    def _endings(self, evidence: Evidence) -> list[LossTail]:
+        return [x for x in worse_final_losses(evidence) if not x.has_converged]
 
     def _twins(self, standing: Standing, purpose: Purpose, first: TwinId, count: int) -> list[Rerun]:
         reruns, plan = standing.reruns, replay_plan(standing.evidence)

@@ -8,11 +8,11 @@ from convcheck.baseline.comparison import Comparison
 from convcheck.core.findings import module_text, percent, scale_text, some
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import Note
+from convcheck.judge.checks import number_range
+from convcheck.judge.checks.format_cost import worse_final_losses
 from convcheck.judge.checks.reproducibility import final_weights
+from convcheck.judge.checks.scaling import safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.judge.facts import fp16_range
-from convcheck.judge.facts.final_loss import worse_endings
-from convcheck.judge.facts.headroom import safe_scales
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import Trace
@@ -26,7 +26,7 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
         yield Note("same-as", f"Ends in the same weights as {partner.case}.")
     if not fails:  # where the format costs too much, its rounding is no mere chance
         yield from _on_chance(evidence.comparison)
-    for ending in (x for x in worse_endings(evidence) if x.has_converged):
+    for ending in (x for x in worse_final_losses(evidence) if x.has_converged):
         levels = f"{ending.level(ending.case):.3g}, against {ending.level(ending.reference):.3g} in fp32"
         yield Note(
             "other", f"The loss ends at {levels}. It has fallen more than ten-thousandfold, so that is no failure."
@@ -51,17 +51,17 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
 
 
 def _on_range(evidence: Evidence) -> Iterator[Note]:
-    scaled = ", with the loss scale," if fp16_range.is_scaled(evidence) else ""
-    if activations := fp16_range.activations(evidence):
+    scaled = ", with the loss scale," if number_range.uses_loss_scale(evidence) else ""
+    if activations := number_range.activation_peaks(evidence):
         yield Note("range", f"The largest fp16 activation was {_near_limit(activations[0])}.")
-    if gradients := fp16_range.gradients(evidence):
-        is_meant = any(x.scaler for x in evidence.trace.records) and gradients[0].largest > fp16_range.LARGEST / 4
+    if gradients := number_range.gradient_peaks(evidence):
+        is_meant = any(x.scaler for x in evidence.trace.records) and gradients[0].largest > number_range.LARGEST / 4
         remark = " A dynamic scale keeps it near the limit on purpose." if is_meant else ""
         yield Note("range", f"The largest fp16 gradient{scaled} was {_near_limit(gradients[0])}.{remark}")
 
 
-def _near_limit(sizes: fp16_range.Sizes) -> str:
-    size, limit, place = float(f"{sizes.largest:.3g}"), fp16_range.LARGEST, sizes.place
+def _near_limit(sizes: number_range.Sizes) -> str:
+    size, limit, place = float(f"{sizes.largest:.3g}"), number_range.LARGEST, sizes.place
     where = module_text(place.module) if place.module else place.source or place.operator
     return f"{size:,g} ({percent(size / limit)} of {limit:,.0f}), in {where}"
 

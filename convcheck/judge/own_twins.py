@@ -11,9 +11,9 @@ from convcheck.core.errors import RunError
 from convcheck.core.findings import some
 from convcheck.core.formats import band_format
 from convcheck.judge import record
+from convcheck.judge.checks.number_range import fp8_modules
+from convcheck.judge.checks.precision import describe_unobserved_work, infer_precision, work_shares
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.float8 import fp8_modules
-from convcheck.judge.facts.precision import declarable, shares, unseen_work
 from convcheck.judge.follow_ups import ShadowRerun, Standing, followed_up, twin_variations
 from convcheck.judge.jobs import AS_IT_IS, Variation
 from convcheck.judge.reruns import Reruns
@@ -43,7 +43,9 @@ def modules_in_fp8(reruns: Reruns, evidence: Evidence) -> list[Fp8Module]:
     if reason := next((x.problem for x in shadowed.reruns if x.problem), None):
         raise RunError(f"Its eager rerun, which shows where it multiplies in fp8, did not finish. {reason}")
     modules = fp8_modules(shadowed.probed(Fp8))
-    if not modules and (hidden := unseen_work(shadowed) or ("fp8" in declarable(evidence.ranks) and _IN_NO_MODULE)):
+    if not modules and (
+        hidden := describe_unobserved_work(shadowed) or ("fp8" in infer_precision(evidence.ranks) and _IN_NO_MODULE)
+    ):
         raise RunError(f"convcheck cannot judge it: its twins must round where it multiplies in fp8, and {hidden}.")
     return modules
 
@@ -65,7 +67,7 @@ def use_own_twins(reruns: Reruns, fp8: list[Fp8Module], on_grid: bool) -> list[P
     runs = reruns.jobs.machine.map(run, [AS_IT_IS, *twins])
     if reason := next(filter(None, map(find_run_error, runs)), None):
         raise RunError(f"It needs twins that round as it does, and a run of the reference did not finish. {reason}")
-    if fp8 and "fp8" not in shares(runs[-1].ranks[0].records):
+    if fp8 and "fp8" not in work_shares(runs[-1].ranks[0].records):
         raise RunError(
             f"convcheck cannot judge it: it multiplies in fp8 in {some([x.name for x in fp8], 3)}, and the reference "
             "has no matmul in a module of such a name for its twins to round."

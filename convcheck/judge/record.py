@@ -16,14 +16,12 @@ from convcheck.baseline.store import dumps, loads
 from convcheck.core.errors import RefreshRefused, RunError
 from convcheck.core.findings import Finding
 from convcheck.core.formats import TWIN_FORMATS, band_format
-from convcheck.judge.checks import distributed
+from convcheck.judge.checks import distributed, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.lints import collect_lints
+from convcheck.judge.checks.nonfinite import blow_up_step, find_non_finite
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts import precision
-from convcheck.judge.facts.divergence import blow_up_step
-from convcheck.judge.facts.non_finite import non_finite
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.runner.job import Run
@@ -99,7 +97,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     runs: list[Callable[[], list[Trace]]] = [shadowed]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
     shadow, *of_twins = jobs.machine.map(lambda run: run(), runs)
-    if shadow and "fp8" in precision.shares(shadow[0].records):  # emulated, which its first run could not show
+    if shadow and "fp8" in precision.work_shares(shadow[0].records):  # emulated, which its first run could not show
         raise _not_fp32(merged(shadow), first)
     # An fp32 program may have half-precision parts of its own, such as Muon's iteration or a frozen teacher.
     for trace in shadow[:1]:
@@ -150,7 +148,7 @@ def _not_repeatable(step: int, what: str) -> str:
 
 
 def _require_whole(run: Run, subject: str) -> None:
-    if value := next((x for x in non_finite(run.ranks) if x.kind != "buffer"), None):
+    if value := next((x for x in find_non_finite(run.ranks) if x.kind != "buffer"), None):
         fault = f"{subject} is non-finite (recipe-unstable). {value} is inf or NaN at step {value.step}, in fp32."
         advice = _advice(collect_lints(run.ranks), "Fix its learning rate, warm-up or clipping first.")
         raise _refused(f"{fault}\n{advice}", run)
@@ -160,9 +158,11 @@ def _require_whole(run: Run, subject: str) -> None:
 
 def _not_fp32(trace: Trace, run: Run) -> RefreshRefused:
     remedy = "Switch mixed precision off in its command, or set `force_fp32: true` under `reference:`."
-    if run.job.watch.interventions.force_fp32 or "fp8" in precision.shares(trace.records):
+    if run.job.watch.interventions.force_fp32 or "fp8" in precision.work_shares(trace.records):
         remedy = "Switch that off in its command: `force_fp32` reaches autocast, casts and weights, and no further."
-    return _refused(f"The reference is not really fp32: it ran as {precision.what_was_seen(trace)}.\n{remedy}", run)
+    return _refused(
+        f"The reference is not really fp32: it ran as {precision.describe_observed_work(trace)}.\n{remedy}", run
+    )
 
 
 def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:

@@ -16,13 +16,13 @@ from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult, Note
 from convcheck.core.secrets import Secrets
 from convcheck.judge import inconclusive
+from convcheck.judge.checks import number_range, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
-from convcheck.judge.checks.precision import LEAST_SHARE
+from convcheck.judge.checks.format_cost import loss_gaps
+from convcheck.judge.checks.precision import MIN_SHARE
 from convcheck.judge.coverage import checks_that_ran
 from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.judge.facts import fp16_range, precision
-from convcheck.judge.facts.loss_gap import loss_gaps
 from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up
 from convcheck.judge.intent import steps_with_unseen_targets
 from convcheck.judge.jobs import UNPROBED, Jobs
@@ -107,7 +107,7 @@ def _described(result: CaseResult, run: Run) -> CaseResult:
     skipped = [step.step for step in trace.steps if step.skipped]
     return replace(
         result,
-        ran_as=precision.what_ran(trace.records),
+        ran_as=precision.describe_work(trace.records),
         has_matmuls=precision.has_matmuls(trace.records),
         skipped_steps=skipped,
         steps=len(trace.steps),
@@ -135,15 +135,15 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
     fails = any(x.severity == "failure" for x in findings)
     if not fails:
         findings = [*findings, *inconclusive.check(evidence, reruns.jobs.later_steps)]
-    comparison, shown = evidence.comparison, next(iter(precision.shown_by(evidence)), evidence.trace).records
-    ran_as = precision.what_ran(shown)
+    comparison, shown = evidence.comparison, next(iter(precision.traces_with_work(evidence)), evidence.trace).records
+    ran_as = precision.describe_work(shown)
     replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
     result = result.with_notes([*notes_on(reruns.case, evidence, fails), *(Note("files", x) for x in file_notes(run))])
     return replace(
         _with_loss_gap(result, evidence),
         findings=findings,
         not_checked=[*diagnosis.not_checked, *_beyond_checks(reruns.case, evidence)],
-        ran_as=f"{ran_as} of what was seen" if ran_as and precision.unseen_work(evidence) else ran_as,
+        ran_as=f"{ran_as} of what was seen" if ran_as and precision.describe_unobserved_work(evidence) else ran_as,
         has_matmuls=precision.has_matmuls(shown),
         checks=checks_that_ran(evidence, diagnosis.not_checked),
         intended=sorted(evidence.intended),
@@ -152,8 +152,8 @@ def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> 
         band_used=round(comparison.band_used, 3) if comparison.bands else None,
         replay_folder=str(replay.folder) if replay else None,
         probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
-        largest_activation=fp16_range.largest(fp16_range.activations(evidence)),
-        largest_gradient=fp16_range.largest(fp16_range.gradients(evidence)),
+        largest_activation=number_range.largest_peak(number_range.activation_peaks(evidence)),
+        largest_gradient=number_range.largest_peak(number_range.gradient_peaks(evidence)),
     )
 
 
@@ -204,10 +204,10 @@ def _not_forced(case: Case, run: Run) -> str | None:
     if not case.force_amp or not run.ranks or not (records := run.ranks[0].records):
         return None
     trace = merged(run.ranks)
-    if precision.shares(records).get(case.precision, 0) >= LEAST_SHARE:
+    if precision.work_shares(records).get(case.precision, 0) >= MIN_SHARE:
         return None
     return (
-        f"convcheck cannot judge it: under `force_amp` it ran as {precision.what_was_seen(trace)}.\n"
+        f"convcheck cannot judge it: under `force_amp` it ran as {precision.describe_observed_work(trace)}.\n"
         "That reaches the matmuls and convolutions of an nn.Module that is called from uncompiled code, outside any "
         f"autocast of the program's own. Switch {case.precision} on in the program, and check that command."
     )

@@ -15,8 +15,8 @@ from convcheck.baseline.early import early_signals, stored_samples
 from convcheck.core.findings import scale_text, some
 from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult
+from convcheck.judge.checks.scaling import safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.judge.facts.headroom import safe_scales
 from convcheck.report import text
 from convcheck.trace.early import samples_of
 from convcheck.trace.events import Headroom

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from convcheck.core.findings import percent
+from convcheck.judge.checks.rounding import is_explained, sink_text, sorted_deviations
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.shadow import deviations, is_explained, sink_text
 from convcheck.trace.shadow_events import Deviation, LostChange, Place
 
 MOST_LINES = 8
@@ -28,7 +28,7 @@ class Line:
 
 
 def lines_that_lose_most(evidence: Evidence) -> list[Line]:
-    sized = [((is_explained(x), -x.error), _of_deviation(x)) for x in deviations(evidence)]
+    sized = [((is_explained(x), -x.error), _of_deviation(x)) for x in sorted_deviations(evidence)]
     sized += [((False, -x.lost), _of_change(x)) for x in evidence.probed(LostChange)]
     worst: dict[object, Line] = {}
     for _, line in sorted(sized, key=lambda pair: pair[0]):

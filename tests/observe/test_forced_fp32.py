@@ -1,6 +1,6 @@
 import pytest
 
-from convcheck.judge.facts.precision import what_ran
+from convcheck.judge.checks.precision import describe_work
 from convcheck.judge.jobs import Variation
 from convcheck.runner.run_errors import find_run_error
 
@@ -18,9 +18,9 @@ def forced(lab, command):
 def test_weights_are_widened_and_keep_all_the_bits_that_they_had(lab, way, holds):
     trace = forced(lab, f"python half_weights.py {way}")
     weight = trace.tensors["0.weight"][1]
-    assert (what_ran(trace.records), weight.dtype, weight.start_holds) == ("100% fp32", "float32", holds)
+    assert (describe_work(trace.records), weight.dtype, weight.start_holds) == ("100% fp32", "float32", holds)
 
 
 @pytest.mark.slow
 def test_a_sharding_policy_is_widened(lab):
-    assert what_ran(forced(lab, "python sharded.py ranks=2 fsdp bf16").records) == "100% fp32"
+    assert describe_work(forced(lab, "python sharded.py ranks=2 fsdp bf16").records) == "100% fp32"

@@ -7,8 +7,8 @@ import torch
 from made_up import evidence, healthy, rerun
 from torch import nn
 
+from convcheck.judge.checks.format_cost import loss_gaps
 from convcheck.judge.evidence import Purpose
-from convcheck.judge.facts.loss_gap import loss_gaps
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.observe.shadow import store
 from convcheck.observe.shadow.mode import ShadowMode

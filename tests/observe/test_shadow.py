@@ -6,7 +6,7 @@ import re
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.judge.checks import shadow, updates
+from convcheck.judge.checks import rounding
 from convcheck.judge.jobs import Variation
 from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.runner.run_errors import find_run_error
@@ -23,7 +23,7 @@ def shadowed(lab, words):
 
 
 def verdicts(seen):
-    return [*shadow.check(seen), *updates.check(seen)]
+    return [*rounding.check_precision_loss(seen), *rounding.check_lost_updates(seen)]
 
 
 def line_of(lab, finding):

@@ -1,4 +1,4 @@
-"""Each module agrees with its own fp32 copy, and a compiled model with the eager one."""
+"""Checks each module against its own fp32 copy, and a compiled model against the eager one."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, module_text, more, percent, some
 from convcheck.core.formats import FORMATS, band_format
-from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.compiler import miscompiled_step
-from convcheck.judge.facts.float8 import fp8_modules
+from convcheck.judge.checks.nonfinite import excessive_skips, failing_step
+from convcheck.judge.checks.number_range import fp8_modules
+from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import Compared, Modules, Unprobed
+from convcheck.trace.merge import merged
 from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.signals import GRADIENT, LOSS
 
@@ -29,7 +30,7 @@ _STALE = 1 / 4
 """Of the limit on outputs. The same kernel runs twice here, so nothing but the weights can differ."""
 
 
-def check(evidence: Evidence) -> Verdicts:
+def check_kernels(evidence: Evidence) -> Verdicts:
     yield from _compiled(evidence)
     # fp8 rounds the copy's operands too, and makes a whole step of some of the smallest differences between them.
     in_fp8 = {module.name for module in fp8_modules(evidence.probed(Fp8))}
@@ -115,3 +116,13 @@ def _miscompiled(evidence: Evidence) -> Verdicts:
     yield found(
         "kernel-mismatch", step, last, seen, "Leave that part uncompiled, and report it to the compiler's makers."
     )
+
+
+def miscompiled_step(evidence: Evidence) -> int | None:
+    eager = evidence.rerun(Purpose.EAGER)
+    if eager is None or failing_step(eager.ranks) or excessive_skips(merged(eager.ranks)):
+        return None
+    if evidence.comparison_of(eager).departures:
+        return None
+    signs = [failing_step(evidence.ranks), *(x.step for x in evidence.comparison.departures[:1])]
+    return min(filter(None, [*signs, *(x.step for x in excessive_skips(evidence.trace))]), default=None)

@@ -1,4 +1,4 @@
-"""A dynamic loss scale follows its rule, and few steps are skipped."""
+"""Checks the loss scale: that gradients do not underflow at it, and that a dynamic scale follows its rule."""
 
 from __future__ import annotations
 
@@ -6,13 +6,21 @@ import itertools
 import math
 from dataclasses import replace
 
-from convcheck.core.findings import Finding, NotChecked, Verdicts, found, scale_text
+from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, scale_text
 from convcheck.core.formats import FORMATS
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.facts.headroom import safe_range
-from convcheck.judge.facts.non_finite import origin_of
-from convcheck.judge.facts.skips import hopeless_skips
 from convcheck.trace.events import FORCED_AMP, Headroom, Step
+from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
+
+_LATE_LIMIT = 0.05
+"""After the first probed step gradients have shrunk, and it takes this much to fail a case."""
+_CONVERGED = 0.1
+"""Of the first loss. Below it gradients are tiny, and what they lose does no harm."""
+
+
+_ROOM = 4
+"""With no floor known, advise this far below the highest safe scale: other batches have larger gradients."""
+
 
 _SAME_SCALE = 1e-5
 """The scale is an fp32 number, and its factors need not be powers of two."""
@@ -20,33 +28,76 @@ _FP32_RANGE = 1e-37, 3e38
 """Beyond this range a scaler cannot follow its rule."""
 
 
-def check(evidence: Evidence) -> Verdicts:
-    if skipped := hopeless_skips(evidence.trace):
-        yield _too_many(skipped, evidence)
-    if FORCED_AMP not in evidence.trace.notes:  # that rule is convcheck's own
-        yield from _rule(evidence)
+def check_underflow(evidence: Evidence) -> Verdicts:
+    measured = sorted((x for x in evidence.probed(Headroom) if not x.overflows), key=lambda probe: probe.step)
+    if FORMATS[evidence.precision].needs_scale:
+        yield from _unchecked(evidence, measured)
+    for probe in measured:
+        if names := _hit(probe):
+            lost, rounding = probe.tensors[names[0]]
+            scale = evidence.scale_at(probe.step)
+            at = f"at loss scale {scale_text(scale)}" if scale else "with no loss scaling seen"
+            seen = f"{names[0]} loses {percent(lost)} of its gradient {at}; rounding explains {percent(rounding)}."
+            seen += more(len(names) - 1, "tensor", "hit")
+            remedy = advise_loss_scale(evidence, probe)
+            finding = found("gradient-underflow", probe.step, names[0], seen, remedy, expected=percent(rounding))
+            certain = probe.step == measured[0].step or (lost > _LATE_LIMIT and not _converged(evidence, probe.step))
+            yield finding if certain else Suspect(finding)
+            return
 
 
-def _too_many(skipped: list[Step], evidence: Evidence) -> Finding:
-    first, last, steps = skipped[0], skipped[-1], evidence.trace.steps
-    count = f"{sum(step.skipped for step in steps)} of {len(steps)} steps are skipped"
-    probes = [x for x in evidence.probed(Headroom) if first.step <= x.step <= last.step and x.overflows]
-    curable = bool(probes) and all(probe.highest is not None for probe in probes)
-    if first.scale and last.scale and last.scale < first.scale and not curable:
-        origin, account = origin_of(evidence)
-        fell = f"the scale falls from {scale_text(first.scale)} to {scale_text(last.scale)} without curing it"
-        remedy = "This is no overflow of scaled gradients. Find the value that is not finite, and compute it in fp32."
-        where, source = (origin.module, origin.source) if origin else (None, None)
-        cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
-        return found(cause, first.step, where, f"{count}, and {fell}.{account}", remedy, source=source)
-    if first.scale and first.scale == last.scale and curable:
-        seen = f"{count}: gradients overflow at loss scale {scale_text(first.scale)}, which never falls."
-        return found("scale-overflow", first.step, None, seen, safe_range(evidence))
-    remedy = safe_range(evidence, or_dynamic=False) if curable else "Find out why they overflow."
-    return found("skipped-steps", first.step, None, f"{count}, which leaves too little training.", remedy)
+def _unchecked(evidence: Evidence, measured: list[Headroom]) -> Verdicts:
+    if broken := evidence.unprobed("headroom", check="gradient-underflow"):
+        yield from broken
+    elif reason := evidence.trace.notes.get("kernels_unseen"):
+        yield NotChecked("gradient-underflow", str(reason), due=True)
+    elif not measured:
+        declared = FORMATS[evidence.precision]
+        if any(record.compute.get(declared.dtype) for record in evidence.trace.records):
+            yield NotChecked("gradient-underflow", f"no probed step had finite {declared.name} gradients", due=True)
+        else:
+            yield NotChecked("gradient-underflow", f"no matmul ran in {declared.name}")
 
 
-def _rule(evidence: Evidence) -> Verdicts:
+def _hit(probe: Headroom) -> list[str]:
+    """Returns the tensors that underflow, the worst first."""
+    over = {
+        name: lost
+        for name, (lost, rounding) in probe.tensors.items()
+        if lost > max(UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING * rounding)
+    }
+    return sorted(over, key=lambda name: -over[name])
+
+
+def _converged(evidence: Evidence, step: int) -> bool:
+    losses = [abs(x.loss) for x in evidence.trace.steps[:step] if x.loss is not None]
+    return not losses or losses[-1] < _CONVERGED * losses[0]
+
+
+def safe_scales(evidence: Evidence, probe: Headroom) -> tuple[float | None, float] | None:
+    """The lowest scale that is known to be safe, if one is, and the highest."""
+    if probe.highest is None:
+        return None
+    in_use = evidence.scale_at(probe.step) or 1.0
+    lowest = probe.lowest if probe.lowest is not None else 0 if probe.highest >= 0 else None
+    return None if lowest is None else in_use * 2.0**lowest, in_use * 2.0**probe.highest
+
+
+def advise_loss_scale(evidence: Evidence, probe: Headroom | None = None, or_dynamic: bool = True) -> str:
+    """Advises a loss scale, from this probe or else from the first one that overflowed."""
+    probe = probe or next((x for x in evidence.probed(Headroom) if x.overflows), None)
+    if probe is None or (scales := safe_scales(evidence, probe)) is None:
+        return "Use a lower loss scale, or dynamic scaling."
+    lowest, highest = scales
+    advice = 2.0 ** round(math.log2(math.sqrt(lowest * highest) if lowest else highest / _ROOM))
+    span = f"from {scale_text(lowest)} to" if lowest else "up to"
+    use = f"Use a loss scale of {scale_text(advice)}{', or dynamic' if or_dynamic else ' to start from'}."
+    return f"Scales {span} {scale_text(highest)} are safe here. {use}"
+
+
+def check_scale_rule(evidence: Evidence) -> Verdicts:
+    if FORCED_AMP in evidence.trace.notes:  # that scaler is convcheck's own
+        return
     trace = evidence.trace
     if all(step.scale is None for step in trace.steps):
         if FORMATS[evidence.precision].needs_scale:

@@ -5,9 +5,8 @@ import pytest
 from made_up import baseline, evidence, healthy, rerun, summary, the_finding
 
 from convcheck.baseline.bands import spreads
-from convcheck.judge.checks.final_loss import check
+from convcheck.judge.checks.format_cost import check_final_loss, worse_final_losses
 from convcheck.judge.evidence import Purpose
-from convcheck.judge.facts.final_loss import worse_endings
 from convcheck.judge.follow_ups import FinalLoss, Standing
 from convcheck.judge.notes import notes_on
 from convcheck.suite.schema import Case
@@ -31,11 +30,15 @@ def seen(case, twins, exact=(), reference=None, reruns=(), **options):
 
 
 def said(case, twins, exact, **options):
-    return summary(check(seen(ending_at(case), list(map(ending_at, twins)), list(map(ending_at, exact)), **options)))
+    return summary(
+        check_final_loss(seen(ending_at(case), list(map(ending_at, twins)), list(map(ending_at, exact)), **options))
+    )
 
 
 def test_the_finding_gives_the_levels():
-    finding = the_finding(check(seen(ending_at(3), [ending_at(2), ending_at(4)], [ending_at(1), ending_at(1.5)])))
+    finding = the_finding(
+        check_final_loss(seen(ending_at(3), [ending_at(2), ending_at(4)], [ending_at(1), ending_at(1.5)]))
+    )
     assert all(x in finding.seen for x in ("steps 16 to 20", "2.52 against 0.838", "1.68 to 3.35"))
     assert finding.expected == "0.838 to 1.26"
 
@@ -57,7 +60,7 @@ def test_one_fp32_twin_that_ends_as_high_shows_a_lucky_reference(unlucky, expect
 
 def test_a_spike_is_no_worse_ending():
     spiking = healthy("bf16").multiply("loss", 9, since=18)
-    assert summary(check(seen(spiking, [spiking] * 2, [healthy()]))) == []
+    assert summary(check_final_loss(seen(spiking, [spiking] * 2, [healthy()]))) == []
 
 
 def test_the_comparison_is_with_a_replay_of_the_skipped_steps():
@@ -81,14 +84,14 @@ def line(first, last, raised=0.0):
 )
 def test_a_signed_loss_is_held_to_a_tenth_of_its_fall(first, last, raised, expected):
     run, reference = line(first, last, raised), line(first, last)
-    assert summary(check(seen(run, [run] * 4, [reference], reference))) == expected
+    assert summary(check_final_loss(seen(run, [run] * 4, [reference], reference))) == expected
 
 
 @pytest.mark.parametrize(("floor", "expected", "notes"), [(1.1e-4, FAILS, 0), (0.9e-4, [], 1)])
 def test_a_loss_that_has_fallen_ten_thousandfold_gets_only_a_note(floor, expected, notes):
     run, reference = line(1, floor), line(1, 1e-7)
     known = seen(run, [run] * 4, [reference], reference)
-    assert summary(check(known)) == expected
+    assert summary(check_final_loss(known)) == expected
     assert sum("9e-05, against 1e-07" in x.text for x in notes_on(Case(name="x"), known)) == notes
 
 
@@ -106,7 +109,7 @@ def test_fp32_twins_are_made_only_where_they_can_change_the_verdict(case, twins,
 
 
 def test_a_case_that_leaves_twins_which_end_as_fp32_does_is_left_to_the_bands():
-    assert list(worse_endings(seen(ending_at(5), [ending_at(0.9), ending_at(1.1)]))) == []
+    assert list(worse_final_losses(seen(ending_at(5), [ending_at(0.9), ending_at(1.1)]))) == []
 
 
 LINE_SEARCH = """

@@ -3,14 +3,14 @@ import math
 import pytest
 from made_up import RUNNING_MEAN, evidence, headroom, healthy, healthy_ranks, origin, rerun, summary, the_finding
 
-from convcheck.judge.checks.finite import check
+from convcheck.judge.checks.nonfinite import check_non_finite
 from convcheck.judge.evidence import Purpose
 from convcheck.trace.events import Unprobed
 
 
 def checked(run, *probes, reruns=(), **options):
     traced = rerun(Purpose.PROBES, healthy().with_probes(*probes))
-    return list(check(evidence(run, reruns=[traced, *reruns], **options)))
+    return list(check_non_finite(evidence(run, reruns=[traced, *reruns], **options)))
 
 
 def with_inf(part, run=None, only=None):
@@ -36,7 +36,7 @@ def test_an_applied_step_must_be_finite(part, where):
 def test_any_rank_counts():
     ranks = healthy_ranks()
     ranks[1].at(7).loss = math.nan
-    assert summary(check(evidence(*ranks))) == [("non-finite", 7, None, "failure")]
+    assert summary(check_non_finite(evidence(*ranks))) == [("non-finite", 7, None, "failure")]
 
 
 def test_the_traced_operator_gives_the_place_and_the_line():
@@ -49,7 +49,7 @@ def test_the_rank_that_made_the_value_goes_before_one_that_inherited_it():
     ranks = healthy_ranks()
     ranks[0].with_probes(origin(7, module="first", from_finite=False))
     ranks[1].with_probes(origin(7))
-    finding = the_finding(check(evidence(with_inf("loss"), reruns=[rerun(Purpose.PROBES, *ranks)])))
+    finding = the_finding(check_non_finite(evidence(with_inf("loss"), reruns=[rerun(Purpose.PROBES, *ranks)])))
     assert (finding.where, "on rank 1" in finding.seen) == ("head", True)
 
 

@@ -3,8 +3,7 @@ from made_up import compared, evidence, healthy, summary, the_finding
 from made_up_shadows import place
 
 from convcheck.judge.checks import kernels
-from convcheck.judge.checks.float8 import check
-from convcheck.judge.facts.float8 import fp8_modules
+from convcheck.judge.checks.number_range import check_fp8_scales, fp8_modules
 from convcheck.trace.events import Modules
 from convcheck.trace.shadow_events import Fp8, Fp8Operand
 from convcheck.trace.watch import Fp8Module
@@ -18,7 +17,9 @@ def operand(phase="forward", module="head", **fields):
 
 
 def at(steps, **fields):
-    return check(evidence(healthy("fp8").with_probes(*(Fp8(step=x, operands=[operand(**fields)]) for x in steps))))
+    return check_fp8_scales(
+        evidence(healthy("fp8").with_probes(*(Fp8(step=x, operands=[operand(**fields)]) for x in steps)))
+    )
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(E4M3, 0.0269), (E5M2, 0.0538)])
@@ -58,7 +59,7 @@ def test_casts_that_were_not_seen_are_not_checked():
 def test_a_module_that_multiplies_in_fp8_is_not_held_to_its_copy():
     modules = Modules(step=1, modules=[compared("head", output=0.5), compared("first", output=0.5)])
     run = healthy("fp8").with_probes(modules, Fp8(step=1, operands=[operand()]))
-    assert summary(kernels.check(evidence(run))) == [
+    assert summary(kernels.check_kernels(evidence(run))) == [
         ("kernel-mismatch in head", "not checked"),
         ("kernel-mismatch", 1, "first", "failure"),
     ]

@@ -1,7 +1,7 @@
 import pytest
 from made_up import evidence, healthy, summary, the_finding
 
-from convcheck.judge.checks.fp16_range import check
+from convcheck.judge.checks.number_range import check_fp16_growth
 from convcheck.judge.notes import notes_on
 from convcheck.suite.schema import Case
 from convcheck.trace.shadow_events import Peak, Peaks, Place
@@ -21,11 +21,11 @@ def with_sizes(size_at, phase="forward", steps=20):
 
 
 def said(run):
-    return summary(check(evidence(run)))
+    return summary(check_fp16_growth(evidence(run)))
 
 
 def test_the_warning_gives_the_line_the_size_and_the_step_of_the_overflow():
-    finding = the_finding(check(evidence(with_sizes(lambda step: 1000 * step))))
+    finding = the_finding(check_fp16_growth(evidence(with_sizes(lambda step: 1000 * step))))
     assert (finding.source, finding.severity) == ("train.py:12", "warning")
     assert all(x in finding.seen for x in ("20,000 at step 20", "31%", "near step 66"))
 

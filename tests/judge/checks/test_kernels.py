@@ -3,7 +3,7 @@ import math
 import pytest
 from made_up import compared, evidence, healthy, rerun, summary, the_finding
 
-from convcheck.judge.checks.kernels import check
+from convcheck.judge.checks.kernels import check_kernels
 from convcheck.judge.evidence import Purpose
 from convcheck.trace.events import Modules, Unprobed
 
@@ -16,7 +16,7 @@ def probed(precision="fp16", **errors):
 
 
 def said(run, **options):
-    return summary(check(evidence(run, **options)))
+    return summary(check_kernels(evidence(run, **options)))
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 5e-5), ("tf32", 2**-7), ("fp16", 2**-7), ("bf16", 2**-4)])
@@ -26,7 +26,7 @@ def test_an_output_may_be_as_far_off_as_its_format_explains(precision, limit):
 
 
 def test_the_finding_gives_the_limit():
-    finding = the_finding(check(evidence(probed(output=0.5, compiled=True))))
+    finding = the_finding(check_kernels(evidence(probed(output=0.5, compiled=True))))
     assert finding.expected == "up to 0.78%"
     assert "The output of head (Linear), when compiled alone, is 50% away" in finding.seen
 

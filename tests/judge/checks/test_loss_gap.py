@@ -4,9 +4,9 @@ import pytest
 from made_up import evidence, healthy, healthy_ranks, rerun, summary, the_finding
 from made_up_shadows import loss_in_fp32, rounding_cost, with_gap
 
-from convcheck.judge.checks import loss_gap
+from convcheck.judge.checks import format_cost
+from convcheck.judge.checks.format_cost import loss_gaps
 from convcheck.judge.evidence import Purpose
-from convcheck.judge.facts.loss_gap import loss_gaps
 from convcheck.judge.verdict import judge
 from convcheck.trace.events import FORCED_AMP
 
@@ -14,7 +14,7 @@ FAILS, SUSPECT, WARNS = ([("precision-loss", 13, "head", kind)] for kind in ("fa
 
 
 def said(*arguments, **options):
-    return summary(loss_gap.check(with_gap(*arguments, **options)))
+    return summary(format_cost.check_loss_gap(with_gap(*arguments, **options)))
 
 
 def with_losses(loss_at):
@@ -25,7 +25,7 @@ def with_losses(loss_at):
 
 
 def test_a_gap_above_the_limit_fails_with_its_place_and_size():
-    finding = the_finding(loss_gap.check(with_gap(0.25, in_fp32=1.0)))
+    finding = the_finding(format_cost.check_loss_gap(with_gap(0.25, in_fp32=1.0)))
     assert (finding.cause, finding.severity, finding.where) == ("precision-loss", "failure", "head")
     assert finding.source == "train.py:12"
     assert "0.25" in finding.seen and "25%" in finding.seen
@@ -52,7 +52,7 @@ def test_a_gap_with_no_curvature_behind_it_fails_only_if_it_is_large():
 
 def test_a_floor_is_given_though_noise_hides_the_gap():
     assert said(-0.04, floor=0.28, noise=0.2) == SUSPECT
-    assert "floor of about 0.28" in the_finding(loss_gap.check(with_gap(-0.04, floor=0.28, noise=0.2))).seen
+    assert "floor of about 0.28" in the_finding(format_cost.check_loss_gap(with_gap(-0.04, floor=0.28, noise=0.2))).seen
 
 
 def test_a_small_floor_warns_only_under_a_loss_that_can_fall_to_it():
@@ -92,23 +92,23 @@ def test_the_gap_is_a_mean_over_ranks_without_the_loss_scale_or_overflows():
 
 def test_places_are_named_until_most_of_the_cost_is_accounted_for():
     costs = [rounding_cost(gap, module) for gap, module in ((0.01, "norm"), (0.06, "head"), (0.03, "stem"))]
-    finding = the_finding(loss_gap.check(with_gap(0.1, costs=costs)))
+    finding = the_finding(format_cost.check_loss_gap(with_gap(0.1, costs=costs)))
     assert finding.where == "head"
     assert "60%" in finding.seen and "stem" in finding.remedy and "norm" not in finding.message
 
 
 def test_the_remedy_fits_fp8_and_half_precision_weights():
     in_fp8 = with_gap(0.1, costs=[replace(rounding_cost(0.1), dtype="float8_e4m3fn")])
-    assert "out of fp8" in the_finding(loss_gap.check(in_fp8)).remedy
+    assert "out of fp8" in the_finding(format_cost.check_loss_gap(in_fp8)).remedy
     run = healthy("bf16")
     run.tensor("head.weight").dtype = "bfloat16"
-    assert "fp32 weights" in the_finding(loss_gap.check(with_gap(0.1, run=run))).remedy
+    assert "fp32 weights" in the_finding(format_cost.check_loss_gap(with_gap(0.1, run=run))).remedy
 
 
 def test_a_format_that_was_applied_from_outside_is_called_unsafe():
     run = healthy("bf16")
     run.records[-1].notes[FORCED_AMP] = "bf16"
-    assert "bf16 is not safe" in the_finding(loss_gap.check(with_gap(0.1, run=run))).seen
+    assert "bf16 is not safe" in the_finding(format_cost.check_loss_gap(with_gap(0.1, run=run))).seen
 
 
 def test_a_compiled_case_fails_only_for_a_matmul():
@@ -121,7 +121,7 @@ def test_a_compiled_case_fails_only_for_a_matmul():
 def test_what_was_not_measured_is_not_checked():
     def unchecked(precision, *probes):
         seen = evidence(healthy(precision), reruns=[rerun(Purpose.PROBES, healthy(precision).with_probes(*probes))])
-        return summary(loss_gap.check(seen))
+        return summary(format_cost.check_loss_gap(seen))
 
     assert unchecked("fp32") == []
     assert unchecked("bf16") == unchecked("tf32") == [("loss-gap", "not checked")]

@@ -21,7 +21,7 @@ def trace(*computes, notes=None, **more):
 def checked(declared, *ranks):
     """Against a reference that does 100 multiply-adds in each step."""
     baseline = Baseline("suite", {}, {}, trace(*[{"float32": 100}] * len(ranks[0].records)), {}, {}, 0)
-    return list(precision.check(Evidence(list(ranks), baseline, declared)))
+    return list(precision.check_precision(Evidence(list(ranks), baseline, declared)))
 
 
 def kinds(verdicts):

@@ -3,14 +3,16 @@ from dataclasses import replace
 import pytest
 from made_up import evidence, headroom, healthy, origin, rerun, summary, the_finding
 
-from convcheck.judge.checks.scaling import check
+from convcheck.judge.checks.nonfinite import check_skipped_steps
+from convcheck.judge.checks.scaling import check_scale_rule
 from convcheck.judge.evidence import Purpose
 
 RULE_AT_6 = [("scale-rule", 6, None, "failure")]
 
 
 def checked(run, *probes):
-    return list(check(evidence(run, reruns=[rerun(Purpose.PROBES, healthy().with_probes(*probes))])))
+    seen = evidence(run, reruns=[rerun(Purpose.PROBES, healthy().with_probes(*probes))])
+    return [*check_skipped_steps(seen), *check_scale_rule(seen)]
 
 
 def said(run, *probes):
@@ -133,7 +135,7 @@ def test_a_hand_written_scale_falls_only_on_a_skip_and_never_grows_on_one(skippe
 
 
 def test_fp16_with_no_scale_in_sight():
-    assert summary(check(evidence(healthy(), precision="fp16"))) == [("scale-rule", "not checked")]
+    assert summary(check_scale_rule(evidence(healthy(), precision="fp16"))) == [("scale-rule", "not checked")]
 
 
 def with_second_optimizer(run):

@@ -4,7 +4,7 @@ import pytest
 from made_up import evidence, healthy, summary, the_finding
 from made_up_shadows import BF16, deviation, place
 
-from convcheck.judge.checks.shadow import check
+from convcheck.judge.checks.rounding import check_precision_loss
 from convcheck.trace.events import Unprobed
 from convcheck.trace.shadow_events import Shadowed
 
@@ -14,7 +14,7 @@ SINE = place(14, "aten.sin")
 
 
 def verdicts(*probes):
-    return check(evidence(healthy("bf16").with_probes(*probes)))
+    return check_precision_loss(evidence(healthy("bf16").with_probes(*probes)))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_an_overflow_in_evaluation_is_non_finite():
 def test_a_compiled_case_is_only_suspected_of_what_eager_mode_loses():
     run = healthy("bf16").with_probes(deviation(0.5))
     run.records[-1].notes = {"graphs": 1}
-    assert summary(check(evidence(run))) == [("precision-loss", 1, "head", "suspect")]
+    assert summary(check_precision_loss(evidence(run))) == [("precision-loss", 1, "head", "suspect")]
 
 
 def test_what_could_not_be_shadowed_is_not_checked():
@@ -89,5 +89,5 @@ def test_what_could_not_be_shadowed_is_not_checked():
     ],
 )
 def test_a_loss_that_the_reference_has_too_is_at_most_a_warning(ours, theirs, severities):
-    said = check(evidence(healthy("bf16").with_probes(ours), reference=healthy().with_probes(theirs)))
+    said = check_precision_loss(evidence(healthy("bf16").with_probes(ours), reference=healthy().with_probes(theirs)))
     assert [x[3] for x in summary(said)] == severities

@@ -4,7 +4,7 @@ import pytest
 from made_up import evidence, healthy, rerun, summary, the_finding
 from made_up_shadows import deviation
 
-from convcheck.judge.checks.stability import blow_up, check
+from convcheck.judge.checks.nonfinite import check_blow_up, check_fp32_stability
 from convcheck.judge.evidence import Purpose
 from convcheck.trace.events import Clip
 
@@ -19,11 +19,11 @@ def climbing(peak, end):
 
 
 def checked(run, in_fp32):
-    return list(check(evidence(run, reruns=[rerun(Purpose.FP32, in_fp32)])))
+    return list(check_fp32_stability(evidence(run, reruns=[rerun(Purpose.FP32, in_fp32)])))
 
 
 def test_healthy():
-    assert summary(check(evidence(healthy()))) == summary(blow_up(evidence(healthy()))) == []
+    assert summary(check_fp32_stability(evidence(healthy()))) == summary(check_blow_up(evidence(healthy()))) == []
 
 
 def test_a_case_that_is_stable_in_fp32_has_a_sound_recipe():
@@ -36,7 +36,7 @@ def test_a_case_that_is_stable_in_fp32_has_a_sound_recipe():
 def test_a_loss_diverges_if_it_climbs_tenfold_and_does_not_come_back(peak, end, diverges):
     run = climbing(peak, end)
     assert summary(checked(run, run)) == (UNSTABLE if diverges else [])
-    assert summary(blow_up(evidence(run))) == ([("curve", 6, None, "failure")] if diverges else [])
+    assert summary(check_blow_up(evidence(run))) == ([("curve", 6, None, "failure")] if diverges else [])
 
 
 @pytest.mark.parametrize(("error", "step", "expected"), [(0.11, 6, []), (0.09, 6, UNSTABLE), (0.11, 7, UNSTABLE)])
@@ -47,7 +47,7 @@ def test_precision_is_not_cleared_where_a_line_lost_it_before(error, step, expec
 
 
 def test_a_loss_may_climb_where_the_references_does():
-    assert summary(blow_up(evidence(climbing(20, 20), reference=climbing(20, 20)))) == []
+    assert summary(check_blow_up(evidence(climbing(20, 20), reference=climbing(20, 20)))) == []
 
 
 def with_nan():

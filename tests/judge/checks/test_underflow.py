@@ -1,12 +1,12 @@
 import pytest
 from made_up import evidence, headroom, healthy, healthy_ranks, summary, the_finding
 
-from convcheck.judge.checks.underflow import check
+from convcheck.judge.checks.scaling import check_underflow
 from convcheck.trace.events import Unprobed
 
 
 def said(run):
-    return summary(check(evidence(run)))
+    return summary(check_underflow(evidence(run)))
 
 
 def losing(lost, rounding=0.001, step=1, **fields):
@@ -28,7 +28,7 @@ def test_a_gradient_may_lose_one_percent_or_four_times_its_rounding(rounding, in
 
 def test_the_finding_names_the_worst_tensor_and_the_safe_scales():
     probe = headroom(1, {"first.bias": (0.02, 0.002), "head.bias": (0.029, 0.002)}, lowest=2, highest=6)
-    finding = the_finding(check(evidence(healthy("fp16").with_probes(probe))))
+    finding = the_finding(check_underflow(evidence(healthy("fp16").with_probes(probe))))
     assert finding.message == (
         "head.bias loses 2.9% of its gradient at loss scale 1024; rounding explains 0.2%. 1 more tensor is hit.\n"
         "Scales from 2^12 to 2^16 are safe here. Use a loss scale of 2^14, or dynamic."
@@ -57,12 +57,12 @@ def test_the_first_probe_that_does_not_overflow_is_the_strict_one():
 def test_any_rank_counts():
     ranks = healthy_ranks(precision="fp16")
     ranks[1].with_probes(losing(0.02))
-    assert summary(check(evidence(*ranks))) == [("gradient-underflow", 1, "head.bias", "failure")]
+    assert summary(check_underflow(evidence(*ranks))) == [("gradient-underflow", 1, "head.bias", "failure")]
 
 
 def test_a_probe_is_due_only_where_fp16_ran():
     assert said(healthy("fp16").with_probes(headroom(overflows=True))) == [("gradient-underflow", "due")]
-    assert summary(check(evidence(healthy(), precision="fp16"))) == [("gradient-underflow", "not checked")]
+    assert summary(check_underflow(evidence(healthy(), precision="fp16"))) == [("gradient-underflow", "not checked")]
 
 
 @pytest.mark.parametrize(("rerun", "expected"), [(False, [("gradient-underflow", "due")]), (True, [])])

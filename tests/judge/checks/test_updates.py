@@ -2,12 +2,12 @@ import pytest
 from made_up import RUNNING_MEAN, evidence, healthy, summary, the_finding
 from made_up_shadows import lost_change
 
-from convcheck.judge.checks.updates import check
+from convcheck.judge.checks.rounding import check_lost_updates
 from convcheck.trace.events import Masters, Unprobed
 
 
 def said(*probes, **options):
-    return summary(check(evidence(healthy("bf16", **options).with_probes(*probes))))
+    return summary(check_lost_updates(evidence(healthy("bf16", **options).with_probes(*probes))))
 
 
 def test_healthy():
@@ -31,7 +31,7 @@ def test_weights_that_stand_still_lead():
 
 
 def test_the_line_is_named_and_an_average_is_told_from_the_weights():
-    finding = the_finding(check(evidence(healthy("bf16").with_probes(lost_change(1, role="other")))))
+    finding = the_finding(check_lost_updates(evidence(healthy("bf16").with_probes(lost_change(1, role="other")))))
     assert finding.source == "train.py:30"
     assert "100% of a change to head.bias, which no optimizer trains, is too small" in finding.seen
 
@@ -55,4 +55,4 @@ def test_a_probe_that_broke_is_due(probe, rerun, expected):
 @pytest.mark.parametrize(("ours", "theirs", "severities"), [(1, 1, ["warning"]), (1, 0.4, ["failure"]), (0.3, 0.3, [])])
 def test_what_the_reference_loses_too_is_at_most_a_warning(ours, theirs, severities):
     run, reference = healthy("bf16").with_probes(lost_change(ours)), healthy().with_probes(lost_change(theirs))
-    assert [x[3] for x in summary(check(evidence(run, reference=reference)))] == severities
+    assert [x[3] for x in summary(check_lost_updates(evidence(run, reference=reference)))] == severities
