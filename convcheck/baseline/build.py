@@ -34,7 +34,7 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
     records = [
         replace(without_tensors(x), calls={}, clips=[replace(y, call=None) for y in x.clips]) for x in lead.records
     ]
-    lead = replace(lead, models=[replace(x, built=None) for x in lead.models])
+    lead = replace(lead, models=[replace(x, built=None, module_classes={}) for x in lead.models])
     probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
     kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
     provenance = {

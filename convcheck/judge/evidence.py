@@ -201,6 +201,12 @@ class Evidence:
         broken = (x for x in self.probed(Unprobed) if x.probe in probes and not x.rerun)
         return [NotChecked(check, x.reason, due=x.due) for x in broken][:1]
 
+    def module_text(self, name: str) -> str:
+        """Names a module in a message: `head`, `net.2 (GELU)` or `module 0 (Linear)`."""
+        text = f"module {name}" if name[:1].isdigit() else name
+        classes = (model.module_classes[name] for model in self.trace.models if name in model.module_classes)
+        return f"{text} ({class_name})" if (class_name := next(classes, None)) else text
+
     def scale_at(self, step: int) -> float | None:
         return next((record.scale for record in self.trace.steps if record.step == step), None)
 

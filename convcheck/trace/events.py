@@ -81,6 +81,8 @@ class Model:
     """The ranks that compute one model with this one, as under tensor parallelism, and so may share its batch."""
     built: Call | None = None
     """Where the optimizer was constructed."""
+    module_classes: dict[str, str] = field(default_factory=dict)
+    """The class of each module whose own name is only a number, as in a Sequential."""
 
 
 @dataclass(kw_only=True)

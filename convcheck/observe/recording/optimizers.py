@@ -63,6 +63,11 @@ class TrackedOptimizer:
             buffers={name: dtype_name(buffer.dtype) for name, buffer in self.inventory.buffers().items()},
             model_parallel=model_parallel_ranks(self.inventory.roots),
             built=built,
+            module_classes={
+                name: type(module).__name__
+                for name, module in self.inventory.modules.items()
+                if name.rpartition(".")[2].isdigit()
+            },
         )
 
     def measure_before(self, optimizer: Optimizer, step: int) -> Step:

@@ -1,0 +1,17 @@
+import pytest
+from made_up import evidence, healthy
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("0", "module 0 (Linear)"), ("net.2", "net.2 (GELU)"), ("7", "module 7"), ("head", "head")],
+)
+def test_a_numbered_module_is_named_with_its_class_where_the_trace_has_it(name, text):
+    run = healthy()
+    run.models[0].module_classes = {"0": "Linear", "net.2": "GELU"}
+    assert evidence(run).module_text(name) == text
+
+
+def test_the_observer_records_the_classes_of_numbered_modules(lab):
+    (trace,) = lab.watch("python two_groups.py").ranks
+    assert trace.models[0].module_classes["2"] == "Linear"
