@@ -11,8 +11,7 @@ from benchmarks.models import report
 from benchmarks.models.catalogue import MODELS, Model, obstacle
 from benchmarks.models.suites import write_suites
 from convcheck import CaseResult
-from convcheck.suite.locate import load_all
-from convcheck.suite.select import select
+from convcheck.suite.selection import load_suites, select
 
 
 def parse() -> argparse.Namespace:
@@ -24,7 +23,7 @@ def parse() -> argparse.Namespace:
 def benchmark(options: argparse.Namespace, out: Path) -> int:
     models = {model.name: model for model in MODELS}
     paths = write_suites(out / "suites", options.device)
-    selection = select(load_all(tuple(paths.values())), options.k)
+    selection = select(load_suites(tuple(paths.values())), options.k)
     if not selection:
         print("No case matches.", file=sys.stderr)
         return 2

@@ -19,7 +19,7 @@ from convcheck.runner.hardware import detect
 from convcheck.runner.job import Job
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.load import load
-from convcheck.suite.locate import load_all
+from convcheck.suite.selection import load_suites
 from convcheck.trace.reader import read_run
 from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE
 
@@ -50,7 +50,7 @@ def _step(figures: dict[str, Any]) -> float:
 
 
 def ratios(folder: Path) -> Iterator[Ratio]:
-    (suite,), cores = load_all(["rn50_short"]), detect("cpu").cores
+    (suite,), cores = load_suites(["rn50_short"]), detect("cpu").cores
     with open_machine(Placement("cpu", threads=1)) as machine:
         jobs = {case.name: Jobs(suite, machine, folder).of(case) for case in suite.cases}
     # Each pair runs at the same time, and so under the same load.
@@ -93,7 +93,7 @@ def _on_one_core() -> Iterator[None]:
 
 
 def watching(folder: Path) -> Iterator[Ratio]:
-    (suite,) = load_all(["rn50_short"])
+    (suite,) = load_suites(["rn50_short"])
     case, steps, wholes = suite.case("fp16_O1_static128"), [], []
     with open_machine(Placement("cpu", threads=1)) as machine, _on_one_core():
         jobs = Jobs(suite, machine, folder)
@@ -108,7 +108,7 @@ def watching(folder: Path) -> Iterator[Ratio]:
 
 
 def refresh(folder: Path) -> Iterator[Ratio]:
-    (shipped,) = load_all(["rn50_short"])
+    (shipped,) = load_suites(["rn50_short"])
     keys = {"steps": shipped.steps, "recipe": shipped.definition()["recipe"]}
     (folder / "one.yaml").write_text(json.dumps(keys | {"cases": [{"name": "bf16", "precision": "bf16"}]}))
     suite = load(folder / "one.yaml")

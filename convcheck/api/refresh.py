@@ -19,8 +19,8 @@ from convcheck.judge.progress import Progress
 from convcheck.report import markdown, plots
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.runner.requirements import why_it_cannot_run
-from convcheck.suite.locate import load_all
 from convcheck.suite.model import Suite, file_name
+from convcheck.suite.selection import load_suites
 
 Review = Callable[[Suite, Change, Path], None]
 """Sees old against new, and the folder of their plot, before anything is replaced. It may raise RefreshRefused."""
@@ -48,7 +48,7 @@ def refresh(
     progress: Progress | None = None,
 ) -> list[Refreshed]:
     """As `convcheck baseline refresh --yes`. One suite's refusal does not stop the others."""
-    loaded = {os.path.realpath(suite.baseline_path): suite for suite in reversed(load_all(suites))}
+    loaded = {os.path.realpath(suite.baseline_path): suite for suite in reversed(load_suites(suites))}
     done = []
     progress = progress or Progress()
     with open_machine(Placement(device, jobs, threads, executor, address), progress.remark) as machine:

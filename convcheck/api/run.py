@@ -10,8 +10,7 @@ from convcheck.api import output
 from convcheck.core.errors import UsageError
 from convcheck.judge.progress import Progress
 from convcheck.report.names import refuse_strangers, remove_stale_reports
-from convcheck.suite.locate import load_all
-from convcheck.suite.select import select
+from convcheck.suite.selection import load_suites, select
 
 if TYPE_CHECKING:
     from convcheck.core.results import Results
@@ -44,7 +43,7 @@ def run(
     output.retire_reports(out)  # before anything can go wrong, so that no old report passes for this run's
     if not suites:
         raise UsageError("Name at least one suite.")
-    selection = select(load_all(suites), k)
+    selection = select(load_suites(suites), k)
     # Imported only now, which keeps the refusal of a bad suite quick.
     from convcheck.api.history import History
     from convcheck.api.session import Session

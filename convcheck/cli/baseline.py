@@ -82,12 +82,14 @@ def show(
     from convcheck.baseline import store
     from convcheck.baseline.change import facts, loss_table
     from convcheck.report import screen
-    from convcheck.suite.locate import load_all
+    from convcheck.suite.selection import load_suites
 
     console = screen.console()
     for argument in suites:
         files = (
-            [(Path(argument), None)] if _is_baseline(argument) else [(x.baseline_path, x) for x in load_all([argument])]
+            [(Path(argument), None)]
+            if _is_baseline(argument)
+            else [(x.baseline_path, x) for x in load_suites([argument])]
         )
         for path, suite in files:
             try:

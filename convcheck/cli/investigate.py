@@ -38,10 +38,9 @@ def _one_case(
     from convcheck.report import screen
     from convcheck.runner.machine import Placement, open_machine
     from convcheck.runner.requirements import why_it_cannot_run
-    from convcheck.suite.locate import load_all
-    from convcheck.suite.select import select
+    from convcheck.suite.selection import load_suites, select
 
-    suites = load_all([argument])
+    suites = load_suites([argument])
     selection = select(suites, k)
     if len(selection) != 1:
         known = ", ".join(case.name for suite in suites for case in suite.cases)

@@ -20,11 +20,10 @@ def list_cases(
     from convcheck.report import screen
     from convcheck.runner.hardware import detect
     from convcheck.runner.requirements import count_ranks, why_it_cannot_run
-    from convcheck.suite.locate import bundled_folder, bundled_names, load_all
-    from convcheck.suite.select import select
+    from convcheck.suite.selection import bundled_folder, bundled_names, load_suites, select
 
     names = {str(bundled_folder() / f"{name}.yaml"): name for name in bundled_names()}
-    selection, hardware, console = select(load_all(suites or names), k), detect(device), screen.console()
+    selection, hardware, console = select(load_suites(suites or names), k), detect(device), screen.console()
     for notice in hardware.unusable:
         screen.say(console, notice, "yellow")
     for suite, cases in selection:

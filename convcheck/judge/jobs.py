@@ -15,8 +15,7 @@ from convcheck.runner.machine import Machine
 from convcheck.runner.requirements import count_ranks, spans_nodes, why_it_cannot_run
 from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, file_warnings
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
-from convcheck.suite.schema import Case, Options
-from convcheck.suite.training import Training
+from convcheck.suite.schema import Case, Options, Training
 from convcheck.trace.folder import holds_a_run, own_names
 from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, TwinId, Watch
 

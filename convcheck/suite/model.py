@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from convcheck.core.secrets import Secrets, masked, masked_arguments, masked_command
-from convcheck.suite.recipe import Recipe
-from convcheck.suite.schema import Case, SuiteFile
+from convcheck.suite.schema import Case, Recipe, SuiteFile
 
 DEFAULT_TIMEOUT = 1800.0
 

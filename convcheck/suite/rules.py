@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from convcheck.core.formats import FORMATS
-from convcheck.suite.recipe import DATA, Recipe
-from convcheck.suite.schema import Case, Options
+from convcheck.suite.schema import DATA, Case, Options, Recipe
 from convcheck.suite.values import suggestion
 
 Problems = Iterator[tuple[str, str]]

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from convcheck.core.causes import CAUSES, INTENDABLE
 from convcheck.core.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS
-from convcheck.suite.recipe import Recipe
 from convcheck.suite.values import (
     NOTHING,
     Amount,
+    Arguments,
     Command,
     Count,
     Environment,
@@ -22,12 +22,15 @@ from convcheck.suite.values import (
     Preload,
     Seconds,
     Section,
+    Share,
     ShareOfLoss,
     Text,
+    Whole,
     listed,
     number,
     one_of,
     shown,
+    switched_off,
 )
 
 MOST_STEPS = 100_000
@@ -68,6 +71,76 @@ LossScale = Annotated[
     BeforeValidator(_loss_scale),
     WithJsonSchema({"type": ["number", "string", "boolean"], "examples": ["dynamic", "none", 128]}),
 ]
+
+
+OPTIMIZERS = ("sgd", "adam", "adamw")
+DECAYS = ("none", "cosine", "linear", "step")
+DATA = ("digits", "generated", "text", "folder")
+
+
+def _name_or_factory(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) and ":" not in value else value
+
+
+_OR_OFF = BeforeValidator(switched_off), WithJsonSchema({"type": ["number", "string", "boolean", "null"]})
+
+
+class Recipe(Section):
+    can_be_switched_off = ("residual_gain", "clip_norm")
+
+    model: Annotated[Name, BeforeValidator(_name_or_factory)] = "convnet"
+    """convnet, transformer, a torchvision classifier's name, or module:function."""
+    model_args: Arguments = Field(default_factory=dict)
+    """Keyword arguments for the model."""
+    residual_gain: Annotated[Amount | None, *_OR_OFF] = None
+    """Starting weight of the last BatchNorm in each block of a ResNet."""
+    data: Annotated[Name, BeforeValidator(_name_or_factory)] | None = None
+    """digits, generated, text, folder, or module:function. The default is text for the transformer, else digits."""
+    data_args: Arguments = Field(default_factory=dict)
+    """Keyword arguments for a data factory."""
+    folder: Text | None = None
+    """An ImageFolder, or a folder with train/ and val/."""
+    image_size: Count = 32
+    classes: Count | None = None
+    """Outputs of the model. The default is the data's: 10 for images, 64 tokens for text."""
+    samples: Count = 4096
+    """Training samples in generated images and text."""
+    sequence_length: Annotated[Count, Field(ge=4)] = 32
+    batch_size: Count = 32
+    """The global batch of one step."""
+    micro_batch: Count | None = None
+    """Samples in one forward. The default is the whole batch."""
+    loss: Annotated[str, *one_of("cross_entropy", "mse")] = "cross_entropy"
+    loss_weight: Positive = 1.0
+    label_smoothing: Share = 0.0
+    optimizer: Annotated[str, *one_of(*OPTIMIZERS)] = "sgd"
+    lr: Amount | None = None
+    """The peak learning rate. The default is 0.05 for SGD and 0.001 for Adam."""
+    momentum: Share = 0.9
+    betas: Annotated[tuple[Share, Share], BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"]})] = (
+        0.9,
+        0.999,
+    )
+    eps: Amount = 1e-8
+    weight_decay: Amount = 0.0
+    warmup_steps: Annotated[Whole, Field(ge=0)] = 0
+    decay: Annotated[str, *one_of(*DECAYS, constant="none", **dict.fromkeys(NOTHING, "none"))] = "none"
+    clip_norm: Annotated[Positive | None, *_OR_OFF] = None
+    eval_every: Annotated[Whole, Field(ge=0)] = 10
+    """Steps between held-out evaluations; there is also one after the last step. 0 for none."""
+    eval_samples: Count = 128
+    seed: Annotated[Whole, Field(ge=0, le=2**32)] = 0
+
+    def resolved(self) -> Recipe:
+        """With every default that depends on another key filled in, so that spelling one out changes nothing."""
+        data = self.data or ("folder" if self.folder else "text" if self.model == "transformer" else "digits")
+        defaults = {
+            "data": data,
+            "classes": self.classes or {"digits": 10, "generated": 10, "text": 64}.get(data),
+            "micro_batch": self.micro_batch or self.batch_size,
+            "lr": (0.05 if self.optimizer == "sgd" else 1e-3) if self.lr is None else self.lr,
+        }
+        return self.model_copy(update=defaults)
 
 
 class Plant(Section):
@@ -205,3 +278,50 @@ class SuiteFile(Process):
     """False for a loss that is not meant to fall, such as a GAN's."""
     max_loss_gap: ShareOfLoss = MAX_LOSS_GAP
     """How far a case's loss may lie above fp32's at the same weights and batch, as a share of it: 0.02, or 2%."""
+
+
+class Training(Section):
+    steps: int
+    recipe: Recipe
+    options: Options
+    device: str = "cpu"
+    resume: bool = False
+    """Whether this process continues from the checkpoint that `resume_at` left."""
+
+
+def json_schema() -> dict[str, Any]:
+    schema, case = SuiteFile.model_json_schema(), Case.model_json_schema()
+    known = schema["$defs"] | case.pop("$defs")
+    for section in (schema, case, *known.values()):
+        for key, one in section["properties"].items():
+            if key not in section.get("required", ()):
+                section["properties"][key] = _or_empty(one)
+    axes = {key: _or_list(one) for key, one in case["properties"].items()}
+    matrix = {
+        "description": "One case for each combination of the values.",
+        "type": ["object", "null"],
+        "properties": axes | {"exclude": {"type": ["array", "null"], "items": {"type": "object"}}},
+        "additionalProperties": False,
+    }
+    case["properties"]["matrix"] = schema["properties"]["matrix"] = {"$ref": "#/$defs/Matrix"}
+    case["anyOf"] = [{"required": case.pop("required")}, {"required": ["matrix"]}]
+    schema["properties"]["cases"] = {"type": ["array", "null"], "items": {"$ref": "#/$defs/Case"}}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **schema,
+        "title": "convcheck suite",
+        "description": "One reference, one baseline, and the cases that are judged against it.",
+        "patternProperties": {r"^(x-|\.|\$)": {}},
+        "$defs": known | {"Case": case, "Matrix": matrix},
+    }
+
+
+def _or_empty(one: dict[str, Any]) -> dict[str, Any]:
+    """A key without a value has its default."""
+    notes = {key: one[key] for key in ("description", "default") if key in one}
+    kinds = one.get("anyOf") or [{key: value for key, value in one.items() if key not in (*notes, "title")}]
+    return notes | {"anyOf": [*(kind for kind in kinds if kind != {"type": "null"}), {"type": "null"}]}
+
+
+def _or_list(one: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [one, {"type": "array", "items": one}]}

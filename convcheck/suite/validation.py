@@ -11,8 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from convcheck.suite.document import Place
-from convcheck.suite.recipe import Recipe
-from convcheck.suite.schema import Case, Plant, Reference, SuiteFile
+from convcheck.suite.schema import Case, Plant, Recipe, Reference, SuiteFile
 from convcheck.suite.values import closest, shown
 
 Model = TypeVar("Model", bound=BaseModel)

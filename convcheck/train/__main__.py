@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 from torch._dynamo.exc import BackendCompilerFailed
 
-from convcheck.suite.training import Training
+from convcheck.suite.schema import Training
 from convcheck.trace import calls
 from convcheck.trace.watch import SCRATCH_VARIABLE
 from convcheck.train.factories import RecipeError

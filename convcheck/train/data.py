@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import Subset, default_collate
 from torchvision import datasets, transforms
 
-from convcheck.suite.recipe import Recipe
+from convcheck.suite.schema import Recipe
 from convcheck.train import draws, factories
 from convcheck.train.factories import RecipeError
 from convcheck.train.networks import PADDING

@@ -9,8 +9,7 @@ from torch import distributed
 from torch.nn import functional
 
 import convcheck
-from convcheck.suite.recipe import Recipe
-from convcheck.suite.training import Training
+from convcheck.suite.schema import Recipe, Training
 from convcheck.train import checkpoint, data, draws, models
 from convcheck.train.data import IGNORED, Batch
 from convcheck.train.set_up import SetUp

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torchvision
 from torch import nn
 
-from convcheck.suite.recipe import Recipe
+from convcheck.suite.schema import Recipe
 from convcheck.suite.values import suggestion
 from convcheck.train import draws, factories
 from convcheck.train.factories import RecipeError

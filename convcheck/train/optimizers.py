@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn, optim
 
-from convcheck.suite.recipe import Recipe
+from convcheck.suite.schema import Recipe
 
 _KERNELS: dict[str | None, dict[str, bool]] = {
     None: {},

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from convcheck.suite.training import Training
+from convcheck.suite.schema import Training
 from convcheck.train import compilers, float8, optimizers, scaling, sharding
 from convcheck.train.precision import DTYPES, LEVELS, Level
 

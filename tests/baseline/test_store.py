@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from convcheck.baseline import store
 from convcheck.baseline.bands import bands_of
 from convcheck.core.errors import BaselineError
-from convcheck.suite.locate import bundled_names, load_all
+from convcheck.suite.selection import bundled_names, load_suites
 from convcheck.trace.reader import read_run
 from convcheck.trace.signals import signals_of
 
@@ -28,7 +28,7 @@ def test_format_1_opens_whole():
 
 @pytest.mark.parametrize("name", [name for name in bundled_names() if not name.startswith("gpu/")])
 def test_each_bundled_suite_has_a_current_baseline_under_1_mb(name):
-    (suite,) = load_all([name])
+    (suite,) = load_suites([name])
     assert {"torch", "device", "commit", "recorded"} <= store.load_for(suite).provenance.keys()
     assert suite.baseline_path.stat().st_size < 10**6
 

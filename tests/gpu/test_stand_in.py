@@ -14,7 +14,7 @@ from convcheck.judge.jobs import Variation
 from convcheck.runner.hardware import detect
 from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.runner.run_errors import find_run_error
-from convcheck.suite.locate import load_all
+from convcheck.suite.selection import load_suites
 from convcheck.trace.events import Modules, Unprobed
 from convcheck.trace.gpu_memory import GpuMemory
 from convcheck.trace.watch import ProbePlan
@@ -24,7 +24,7 @@ PROGRAM = "python on_cuda.py"
 
 
 def test_what_cannot_reach_the_gpu_is_skipped_with_its_reason(cuda_lab):
-    (suite,) = load_all(["rn50_short"])
+    (suite,) = load_suites(["rn50_short"])
     whys = {x.name: why for x in suite.cases if (why := why_it_cannot_run(suite, x, cuda_lab.machine.hardware))}
     assert list(whys) == ["fp16_ddp_after_optimizer", "fp16_xla"]
     assert re.search(r"`cuda` extra.* Run: \S+ -m pip install 'jax\[cuda1\d\]'$", whys["fp16_xla"])

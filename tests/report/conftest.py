@@ -20,7 +20,7 @@ from convcheck.core.formats import TWIN_FORMATS
 from convcheck.core.results import OUTCOMES, CaseResult, Note, NoteKind, Results, SuiteResult
 from convcheck.judge.evidence import Evidence
 from convcheck.report.writing import read_results
-from convcheck.suite.locate import load_all
+from convcheck.suite.selection import load_suites
 from convcheck.trace.events import Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import signals_of
@@ -47,7 +47,7 @@ def real_run(tmp_path_factory):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "report-run"
     with locked(folder):
         if not (folder / "out" / "report.html").exists():
-            (smoke,) = load_all([ROOT / "suites" / "smoke.yaml"])
+            (smoke,) = load_suites([ROOT / "suites" / "smoke.yaml"])
             recipe = smoke.path.read_text().partition("\nrecipe:")[2].partition("\ncases:")[0]
             cases = [
                 {"name": "healthy", "precision": "fp16", "initial_scale": 2**20},

@@ -6,7 +6,7 @@ from benchmarks.unseen.scoring import Score, targets
 from convcheck import CaseResult
 from convcheck.core.causes import CAUSES
 from convcheck.core.findings import found
-from convcheck.suite.locate import load_all
+from convcheck.suite.selection import load_suites
 
 
 def verdict(outcome, cause=None):
@@ -30,6 +30,6 @@ def test_only_a_failure_is_a_catch_and_only_a_pass_is_no_alarm(fault, fixed, cou
 def test_each_report_has_a_suite_with_both_cases_and_known_causes(repository):
     folder = repository / "benchmarks" / "unseen"
     reports = json.loads((folder / "reports.json").read_bytes())
-    suites = load_all(tuple((folder / "program").glob("*.yaml")))
+    suites = load_suites(tuple((folder / "program").glob("*.yaml")))
     assert {x.name: [y.name for y in x.cases] for x in suites} == {x["name"]: ["fixed", "fault"] for x in reports}
     assert {cause for x in reports for cause in x["causes"]} <= set(CAUSES)

@@ -6,8 +6,8 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from convcheck.cli.app import app
-from convcheck.suite.json_schema import json_schema
-from convcheck.suite.locate import bundled_folder, bundled_names
+from convcheck.suite.schema import json_schema
+from convcheck.suite.selection import bundled_folder, bundled_names
 
 HEAD = "steps: 10\nrecipe: {}\n"
 

@@ -9,9 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from convcheck.core.errors import SuiteError
-from convcheck.suite.recipe import Recipe
-from convcheck.suite.schema import Case, Options, Plant, Reference, SuiteFile
-from convcheck.suite.training import Training
+from convcheck.suite.schema import Case, Options, Plant, Recipe, Reference, SuiteFile, Training
 
 quick = settings(
     derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -1,7 +1,7 @@
 import pytest
 
 from convcheck.core.errors import SuiteError
-from convcheck.suite.locate import bundled_names, load_all
+from convcheck.suite.selection import bundled_names, load_suites
 
 SUITE = "steps: 10\nrecipe:\ncases: [{name: a}]\n"
 
@@ -19,30 +19,30 @@ def write(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", bundled_names())
 def test_every_bundled_suite_loads_by_its_name(name):
-    [suite] = load_all([name])
+    [suite] = load_suites([name])
     assert suite.argument == name
 
 
 def test_a_file_wins_over_a_bundled_suite(write):
     write("smoke.yaml")
-    assert [case.name for case in load_all(["smoke.yaml"])[0].cases] == ["a"]
+    assert [case.name for case in load_suites(["smoke.yaml"])[0].cases] == ["a"]
 
 
 def test_a_folder_stands_for_the_suites_directly_in_it(write):
     for name in ("b.YML", "a 模型.yaml", ".hidden.yaml", "c.json", "more.yaml/d.yaml"):
         write(f"my suites/{name}")
-    assert [suite.name for suite in load_all(["my suites"])] == ["a 模型", "b"]
+    assert [suite.name for suite in load_suites(["my suites"])] == ["a 模型", "b"]
 
 
 def test_a_suite_named_twice_is_loaded_once(write, tmp_path):
     write("a.yaml")
-    assert len(load_all(["a.yaml", tmp_path / "a.yaml", "."])) == 1
+    assert len(load_suites(["a.yaml", tmp_path / "a.yaml", "."])) == 1
 
 
 def test_the_errors_of_all_arguments_come_together_and_once(write):
     write("sub/mine.yaml", SUITE + "zebra: 1\n")
     with pytest.raises(SuiteError) as caught:
-        load_all(["sub/mine.yaml", "sub", "sub/mine.yml", "smok", "."])
+        load_suites(["sub/mine.yaml", "sub", "sub/mine.yml", "smok", "."])
     unknown, misspelled, bundled, empty = str(caught.value).split("\n")
     assert unknown.startswith("sub/mine.yaml:4: unknown key")
     assert misspelled.endswith("Did you mean `sub/mine.yaml`?")
@@ -53,29 +53,29 @@ def test_the_errors_of_all_arguments_come_together_and_once(write):
 @pytest.mark.parametrize("argument", ["", "x" * 5000 + "/a", "[a/b"], ids=["empty", "long", "bracket"])
 def test_an_odd_argument_is_simply_not_found(argument):
     with pytest.raises(SuiteError, match="no such file"):
-        load_all([argument])
+        load_suites([argument])
 
 
 def test_two_suites_cannot_share_a_name(write):
     write("a.yaml")
     write("b.yaml", SUITE + "name: a\n")
     with pytest.raises(SuiteError, match=r"also that of a\.yaml"):
-        load_all(["."])
+        load_suites(["."])
 
 
 def test_only_suites_with_one_reference_can_share_a_baseline(write):
     write("a.yaml")
     write("b.yaml", SUITE + "baseline: baselines/a.json\n")
-    assert len(load_all(["."])) == 2
+    assert len(load_suites(["."])) == 2
     write("a.yaml", SUITE.replace("10", "11"))
     with pytest.raises(SuiteError, match="cannot share a baseline"):
-        load_all(["."])
+        load_suites(["."])
 
 
 def test_suites_of_one_name_in_two_folders_are_told_apart_and_keep_their_baselines(tmp_path):
     for folder in ("vision", "text/small"):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "convcheck.yaml").write_text("steps: 2\nrecipe:\ncases: [{name: a}]\n")
-    together = load_all([tmp_path / "vision", tmp_path / "text/small"])
+    together = load_suites([tmp_path / "vision", tmp_path / "text/small"])
     assert [x.name for x in together] == ["vision/convcheck", "text/small/convcheck"]
-    assert [x.baseline_path for x in together] == [load_all([x.path])[0].baseline_path for x in together]
+    assert [x.baseline_path for x in together] == [load_suites([x.path])[0].baseline_path for x in together]

@@ -7,7 +7,7 @@ import pytest
 
 from convcheck.core.causes import INTENDABLE
 from convcheck.suite import document, schema, syntax
-from convcheck.suite.json_schema import json_schema
+from convcheck.suite.schema import json_schema
 
 PAGE = (Path(__file__).parents[2] / "docs" / "suites.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"^## (.+?)\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL))
