@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.detection.scoring import PEERS
 from benchmarks.logs.training import FAULTS, HEALTHY, TASKS, train
 from convcheck.logs import readers, verdict
-from convcheck.logs.curves import Choice, log_of
+from convcheck.logs.curves import Choice, extract_log
 
 SEEDS = {"fp32": 20, "bf16": 8, **dict.fromkeys(FAULTS, 3)}
 DRAWS = 5
@@ -75,7 +75,7 @@ def main() -> int:
         with ProcessPoolExecutor() as pool:
             for future in [pool.submit(train, *key, path) for key, path in paths.items() if not path.exists()]:
                 future.result()
-        logs = {key: log_of(path.name, readers.read(path, None, [])[0], Choice()) for key, path in paths.items()}
+        logs = {key: extract_log(path.name, readers.read(path, None, [])[0], Choice()) for key, path in paths.items()}
     return int(not _report(logs))
 
 

@@ -16,10 +16,10 @@ import convcheck
 from convcheck.api import output
 from convcheck.core.errors import UsageError
 from convcheck.core.results import CaseResult, Results, SuiteResult
-from convcheck.logs import plotted, readers, verdict
-from convcheck.logs.curves import Choice, log_of
+from convcheck.logs import plot_data, readers, verdict
+from convcheck.logs.curves import Choice, extract_log
 from convcheck.logs.model import Log, Unreadable
-from convcheck.logs.readers import matched
+from convcheck.logs.readers import regex
 from convcheck.report.names import refuse_strangers, remove_stale_reports
 from convcheck.report.writing import write_reports
 
@@ -58,7 +58,7 @@ def compare(logs: Sequence[str], references: Sequence[str], choice: Choice, patt
 
 class _Reading:
     def __init__(self, choice: Choice, pattern: str | None, paths: list[str]) -> None:
-        self._choice, self._pattern = choice, None if pattern is None else matched.compiled(pattern)
+        self._choice, self._pattern = choice, None if pattern is None else regex.compile_pattern(pattern)
         given = {"--metric": choice.metric, "--held-out": choice.held_out, "--step": choice.step, "--pattern": pattern}
         self.flags = [word for flag, value in given.items() if value for word in (flag, value)]
         if missing := [path for path in paths if not os.path.exists(_split(path)[0])]:
@@ -76,7 +76,7 @@ class _Reading:
         for table in (x for x in tables if wanted in ("", x.run)):
             name = f"{path}::{table.run}" if table.run else path
             try:
-                found[name] = log_of(name, table, self._choice)
+                found[name] = extract_log(name, table, self._choice)
             except Unreadable as why:
                 found[name] = why
         return found
@@ -110,7 +110,7 @@ def _judged(
     others = [x for x in standards if not _is_same_run(x.log.name, name)]
     result, bands = verdict.judge(log, others or standards)
     try:
-        plotted.save(log, bands, folder)
+        plot_data.save(log, bands, folder)
     except OSError as error:
         raise UsageError(f"{folder} cannot be written: {error.strerror}. Choose another --out.") from None
     return replace(result, folder=os.path.relpath(folder, out), seconds=round(time.monotonic() - began, 3))

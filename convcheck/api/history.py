@@ -14,9 +14,8 @@ from convcheck.baseline.build import commit_of
 from convcheck.core.errors import UsageError
 from convcheck.core.results import CaseResult, Note, Results, SuiteResult
 from convcheck.history import records
-from convcheck.history.course import Course, courses
 from convcheck.history.records import Entry, Record
-from convcheck.history.trends import warnings_on
+from convcheck.history.trends import CaseHistory, collect_case_histories, find_trend_warnings
 from convcheck.report import text
 from convcheck.suite.model import Suite
 from convcheck.trace.usage import Usage
@@ -54,10 +53,10 @@ class History:
             self.problems.append(f"{self._folder} cannot be written: {error.strerror}.")
         except UsageError as error:
             self.problems.append(str(error))
-        known = {(x.suite, x.case): x for x in courses([*past, record])}
+        known = {(x.suite, x.case): x for x in collect_case_histories([*past, record])}
         suites = [replace(x, cases=[_told(case, known[x.name, case.name]) for case in x.cases]) for x in results.suites]
         own = [known[entry.suite, entry.case] for entry in record.cases if entry.outcome != "skipped"]
-        trends = [f"{x.suite}::{x.case}: {warning}" for x in own for warning in warnings_on(x)]
+        trends = [f"{x.suite}::{x.case}: {warning}" for x in own for warning in find_trend_warnings(x)]
         return replace(results, suites=suites, notices=[*results.notices, *trends])
 
     def _entry(self, result: SuiteResult, case: CaseResult, out: Path) -> Entry:
@@ -99,6 +98,6 @@ def _digest(suite: Suite, case: str) -> str:
     return hashlib.sha256(suite.secrets.hidden(json.dumps([suite.steps, cases])).encode()).hexdigest()[:12]
 
 
-def _told(case: CaseResult, course: Course) -> CaseResult:
+def _told(case: CaseResult, course: CaseHistory) -> CaseResult:
     line = case.outcome in ("failed", "error") and course.red_since
     return case.with_notes([Note("history", line)]) if line else case

@@ -1,4 +1,4 @@
-"""A history is a folder with one small file for each run. No file is ever rewritten, so jobs need no lock."""
+"""Stores a history: a folder with one small JSON file for each run. No file is rewritten, so jobs need no lock."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}\.json")
 
 @dataclass(frozen=True)
 class Entry:
-    """One case on one night."""
+    """The result of one case in one run."""
 
     suite: str
     case: str
@@ -30,21 +30,23 @@ class Entry:
     band_used: FiniteFloat | None = None
     step_seconds: FiniteFloat | None = None
     memory: int | None = None
-    """The peak, in bytes."""
+    """Peak memory, in bytes."""
     commit: str = "unknown"
     definition: str = ""
-    """A digest of the case and its reference, as the suite has them."""
+    """A digest of how the suite defines the case and its reference."""
     baseline: str = ""
-    """When it was recorded. Empty for a fresh one."""
+    """When the baseline was recorded. Empty if it was recorded in this same run."""
     hardware: str = ""
-    """All that its time and memory depend on, beside the code."""
+    """Everything apart from the code that step time and memory depend on."""
     environment: dict[str, str] = field(default_factory=dict)
     reason: str | None = None
-    """In one line, what its first failure saw, or why it was an error or was skipped."""
+    """One line on the first failure, or on why the case was an error or was skipped."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """One run. The field names of this class and of `Entry` are the keys of the stored file."""
+
     started: AwareDatetime
     cases: list[Entry]
     format: int = FORMAT
@@ -61,7 +63,7 @@ def add(folder: Path, record: Record) -> None:
 
 
 def read_all(folder: Path) -> list[Record]:
-    """The oldest first. One that cannot be read is skipped, with a warning."""
+    """Return the records, oldest first. A record that cannot be read is skipped with a warning."""
     try:
         paths = sorted(path for path in folder.iterdir() if _NAME.fullmatch(path.name))
     except OSError as error:
@@ -71,12 +73,12 @@ def read_all(folder: Path) -> list[Record]:
         try:
             found.append(_read(path))
         except (OSError, ValueError, RecursionError) as error:
-            warnings.warn(f"Skipped {path}: {_why(error)}.", ConvcheckWarning, stacklevel=1)
+            warnings.warn(f"Skipped {path}: {_describe_error(error)}.", ConvcheckWarning, stacklevel=1)
     return sorted(found, key=lambda record: record.started)
 
 
 def has_later_than(folder: Path, record: Record) -> bool:
-    """Whether a file is named for a later run. If this is the last record that was read, that one was skipped."""
+    """Test whether a file is named for a later run. Given the newest readable record, that file must be damaged."""
     return any(_NAME.fullmatch(x.name) and x.name[:15] > f"{record.started:%Y%m%dT%H%M%S}" for x in folder.iterdir())
 
 
@@ -87,7 +89,7 @@ def _read(path: Path) -> Record:
     return _FILE.validate_python(content)
 
 
-def _why(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"it cannot be read ({error.strerror})"
     if isinstance(error, ValidationError):

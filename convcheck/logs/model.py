@@ -1,24 +1,24 @@
-"""A log as it was read, and the curves of it that are judged."""
+"""The types of this package: a `Table` is a file as it was read, and a `Log` holds the curves that are judged."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from convcheck.core.errors import UsageError
-from convcheck.core.findings import step_text
+from convcheck.core.findings import Finding, Severity, found, step_text
 from convcheck.trace.signals import Series
 
 
 class Unreadable(UsageError):
-    """Says why a log cannot be judged."""
+    """A log cannot be judged. The message says why."""
 
 
 @dataclass(frozen=True)
 class Column:
-    """The cells that are filled, in the file's order."""
+    """The cells of a column that are not empty, with their row numbers, in the order of the file."""
 
     rows: Series
     values: Series
@@ -26,54 +26,71 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """One run's numbers by name. The step is a column like any other."""
+    """The columns of one run, by name. The step is a column like any other."""
 
     columns: dict[str, Callable[[], Column]]
-    """Each is read when it is asked for, so that a column which is not judged can hold anything."""
+    """Columns are parsed on demand, so a column that is not judged may hold anything."""
     run: str = ""
-    """Its name, in a file that holds several."""
+    """The name of the run, if the file holds several."""
     notes: list[str] = field(default_factory=list)
-    counters: list[str] = field(default_factory=list)
-    """Columns that count the steps, whatever their names."""
+    step_columns: list[str] = field(default_factory=list)
+    """Columns that are known to count steps, whatever their names."""
     shares_steps: bool = False
-    """Whether its steps are also those of other runs, or of series that count in their own way."""
+    """Whether the step column also has the steps of other runs or series, and so may go on after this run's loss."""
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One logged quantity over the course of a run."""
+
     name: str
     steps: Series
     """Strictly increasing."""
     values: Series
     unit: str = "step"
-    abandoned_nan: float | None = None
-    """The first step at which it was not finite, in a part that a restart has replaced."""
+    """What `steps` counts: "step", "epoch" or "entry"."""
+    nan_before_restart: float | None = None
+    """The first step with an inf or NaN among the values that a restart has replaced."""
 
     def __len__(self) -> int:
         return len(self.steps)
 
-    def part(self, kept: object) -> Curve:
-        return Curve(self.name, self.steps[kept], self.values[kept], self.unit)  # type: ignore[call-overload]
+    def select(self, index: slice | list[int] | np.ndarray) -> Curve:
+        return Curve(self.name, self.steps[index], self.values[index], self.unit)
 
     def finite(self) -> Curve:
-        return self.part(np.isfinite(self.values))
+        return self.select(np.isfinite(self.values))
 
-    def place(self, step: float) -> str:
+    def describe_step(self, step: float) -> str:
+        """Return, for example, "step 700" or "epoch 1.5"."""
         return f"{self.unit} {step_text(step)}"
+
+    def failure(self, cause: str, step: float, seen: str, remedy: str) -> Finding:
+        return self._finding(cause, step, seen, remedy, "failure")
+
+    def warning(self, cause: str, step: float, seen: str, remedy: str | None = None) -> Finding:
+        return self._finding(cause, step, seen, remedy, "warning")
+
+    def _finding(self, cause: str, step: float, seen: str, remedy: str | None, severity: Severity) -> Finding:
+        step = int(step) if step == int(step) else float(step)
+        return replace(found(cause, step, self.name, seen, remedy, severity=severity), unit=self.unit)
 
 
 @dataclass(frozen=True)
 class Log:
+    """The curves of one run. It has a training loss, a held-out loss, or both."""
+
     name: str
     loss: Curve | None
     held_out: Curve | None = None
     scale: Curve | None = None
     gradient: Curve | None = None
     notes: list[str] = field(default_factory=list)
-    unread: str | None = None
+    """How the file was interpreted, for the reports."""
+    problem: str | None = None
     """Why a part of the run cannot be judged."""
-    is_paired: bool = False
-    """Whether the user named the held-out loss, and so vouches that it is the training loss's counterpart."""
+    held_out_is_named: bool = False
+    """Whether the user chose the held-out column. If so, it is taken to measure the same thing as the training loss."""
 
     @property
     def losses(self) -> list[Curve]:

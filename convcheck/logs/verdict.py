@@ -1,4 +1,4 @@
-"""One log's verdict."""
+"""Judges one log: runs the shape checks, compares it with the references, and builds its result."""
 
 from __future__ import annotations
 
@@ -8,67 +8,61 @@ import numpy as np
 
 from convcheck.core.findings import Finding, NotChecked
 from convcheck.core.results import CaseResult, Note
-from convcheck.logs import alone, names
-from convcheck.logs.against import Banded, banded
+from convcheck.logs.column_names import should_rise
 from convcheck.logs.model import Curve, Log, Unreadable
-from convcheck.logs.saying import at
+from convcheck.logs.reference_band import BandedCurve, build_band
+from convcheck.logs.shape_checks import MIN_VALUES, check_shape
 
-# At one step, the more exact cause leads.
-_ORDER = (
-    "non-finite",
-    "scale-collapse",
-    "blow-up",
-    "collapse",
-    "held-out",
-    "curve",
-    "spike",
-    "overfitting",
-    "no-progress",
-)
+# Among findings at the same step, the more specific cause comes first.
+_ORDER = ("non-finite", "scale-collapse", "blow-up", "collapse", "held-out", "spike", "overfitting", "no-progress")
 _ENDED_EARLY = 0.9
+"""A run that is shorter than this share of another gets a warning."""
 
 
 @dataclass(frozen=True)
 class Reference:
     log: Log
     causes: frozenset[str]
-    """Of what it shows by itself."""
+    """The causes with which this reference itself fails the shape checks."""
 
     @classmethod
     def of(cls, log: Log) -> Reference:
-        failures = [x for x in alone.findings(log) if x.severity == "failure"]
-        if broken := next((x for x in failures if x.cause == "non-finite"), None):
-            raise Unreadable(f"{broken.seen} Choose a healthy run.")
-        if log.unread:
-            raise Unreadable(log.unread)
+        failures = [x for x in check_shape(log) if x.severity == "failure"]
+        if non_finite := next((x for x in failures if x.cause == "non-finite"), None):
+            raise Unreadable(f"{non_finite.seen} Choose a healthy run.")
+        if log.problem:
+            raise Unreadable(log.problem)
         return cls(log, frozenset(x.cause for x in failures))
 
 
-def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[Banded]]:
-    findings = [_unless_shared(x, references) for x in alone.findings(log)]
-    # One that fails by itself in a way of its own is no healthy run.
-    unfit = [x for x in references if x.causes - {finding.cause for finding in findings}]
-    references = [x for x in references if not any(x is other for other in unfit)]
-    bands: list[Banded] = []
-    not_checked = [
-        NotChecked(f"the run against {x.log.name}", f"that reference fails by itself, as {min(x.causes)}")
-        for x in unfit
-    ]
-    for role in ("loss", "held_out") if references else ():
+def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[BandedCurve]]:
+    """Return the log's result, and its losses with their bands, for plotting."""
+    findings = [_excuse_if_in_references(x, references) for x in check_shape(log)]
+    healthy, not_checked = [], []
+    for reference in references:
+        if reference.causes - {finding.cause for finding in findings}:
+            why = f"that reference itself fails with {min(reference.causes)}"
+            not_checked.append(NotChecked(f"the run against {reference.log.name}", why))
+        else:
+            healthy.append(reference)
+    bands: list[BandedCurve] = []
+    for role in ("loss", "held_out") if healthy else ():
         if curve := getattr(log, role):
             try:
-                bands.append(_banded(curve, [getattr(x.log, role) for x in references], bands))
-            except Unreadable as why:
-                not_checked.append(NotChecked(f"{curve.name} against the references", str(why).rstrip(".")))
-    findings = _ordered(findings, [x for band in bands for x in band.findings()])
-    findings += [x for band in bands[:1] for x in _ended_early(log, band, references)]
-    reason = log.unread
-    if (references or unfit) and not bands:
+                bands.append(_compare(curve, [getattr(x.log, role) for x in healthy], bands))
+            except Unreadable as error:
+                not_checked.append(NotChecked(f"{curve.name} against the references", str(error).rstrip(".")))
+    findings = _sort_findings(findings, [x for band in bands for x in band.check()])
+    if bands:
+        findings += _check_length(log, bands[0], healthy)
+
+    reason = log.problem
+    if references and not bands:
         reason = f"Cannot judge {not_checked[-1].check}: {not_checked[-1].reason}."
-    elif max(map(len, log.losses)) < alone.FEWEST_POINTS:
-        reason = f"It has fewer than {alone.FEWEST_POINTS} values of {log.losses[0].name}."
-    rising = [x.name for x in log.losses if names.should_rise(x.name)]
-    not_checked += [NotChecked(f"the shape of {name}", "it is no loss") for name in rising]
+    elif max(map(len, log.losses)) < MIN_VALUES:
+        reason = f"The log has fewer than {MIN_VALUES} values of {log.losses[0].name}."
+    rising = [x.name for x in log.losses if should_rise(x.name)]
+    not_checked += [NotChecked(f"the shape of {name}", "by its name it is not a loss") for name in rising]
     failed = any(x.severity == "failure" for x in findings)
     result = CaseResult(
         log.name,
@@ -79,47 +73,50 @@ def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[Bande
         precision="",
         band_used=round(max(x.band_used for x in bands), 3) if bands else None,
         steps=len(log.losses[0]),
-        checks=_checks(log, bands),
+        checks=_list_checks(log, bands),
     )
-    return result.with_notes([Note("read", x) for x in (*log.notes, *(band.sensitivity for band in bands))]), bands
+    notes = [*log.notes, *(band.describe_sensitivity() for band in bands)]
+    return result.with_notes([Note("read", note) for note in notes]), bands
 
 
-def _checks(log: Log, bands: list[Banded]) -> list[str]:
-    return [
-        *(f"no inf or NaN in {x.name}" for x in (*log.losses, log.gradient) if x),
-        *(f"the shape of {x.name}" for x in (*log.losses, log.scale) if x and not names.should_rise(x.name)),
-        *(f"{x.curve.name} against the references" for x in bands),
-    ]
-
-
-def _banded(curve: Curve, theirs: list[Curve | None], earlier: list[Banded]) -> Banded:
-    present = [x.finite() for x in theirs if x]
-    if not present:
-        raise Unreadable(f"No reference has what {curve.name} could be held to.")
-    return banded(curve.finite(), present, next((x for x in earlier if x.curve.unit == curve.unit), None))
-
-
-def _unless_shared(finding: Finding, references: list[Reference]) -> Finding:
-    """A loss that rises or stands still in every reference does so by its nature."""
+def _excuse_if_in_references(finding: Finding, references: list[Reference]) -> Finding:
+    """Turn a failure into a warning if every reference has it too: such a loss rises or stands still by its nature."""
     if references and all(finding.cause in x.causes for x in references):
-        return replace(finding, severity="warning").with_remarks("So it does in the references.")
+        return replace(finding, severity="warning").with_remarks("The references do the same.")
     return finding
 
 
-def _ordered(own: list[Finding], departures: list[Finding]) -> list[Finding]:
-    """The earliest first. A departure is known only to within a window, and says less, so it follows."""
-    own = sorted(own, key=lambda x: (x.step, _ORDER.index(x.cause)))
-    return sorted(own + departures, key=lambda x: x.severity != "failure")
+def _compare(curve: Curve, references: list[Curve | None], earlier: list[BandedCurve]) -> BandedCurve:
+    present = [x.finite() for x in references if x]
+    if not present:
+        raise Unreadable(f"No reference has a column that corresponds to {curve.name}.")
+    return build_band(curve.finite(), present, next((x for x in earlier if x.curve.unit == curve.unit), None))
 
 
-def _ended_early(log: Log, band: Banded, references: list[Reference]) -> list[Finding]:
+def _sort_findings(from_shape: list[Finding], from_bands: list[Finding]) -> list[Finding]:
+    """Put failures first, and then the earliest. Findings from bands come later, because they are less specific."""
+    from_shape = sorted(from_shape, key=lambda x: (x.step, _ORDER.index(x.cause)))
+    return sorted(from_shape + from_bands, key=lambda x: x.severity != "failure")
+
+
+def _check_length(log: Log, band: BandedCurve, references: list[Reference]) -> list[Finding]:
     curve = band.curve
-    ours = max(x.steps[-1] for x in log.losses if x.unit == curve.unit)
-    theirs = np.median([max(x.steps[-1] for x in each.log.losses) for each in references])
-    if ours < _ENDED_EARLY * theirs:
-        seen = f"It ends at {curve.place(ours)}, and the references at {curve.place(theirs)}."
-    elif band.last < _ENDED_EARLY * curve.steps[-1]:
-        seen = f"A reference ends at {curve.place(band.last)}. The rest was judged by its own shape only."
+    end = max(x.steps[-1] for x in log.losses if x.unit == curve.unit)
+    reference_end = np.median([max(x.steps[-1] for x in each.log.losses) for each in references])
+    if end < _ENDED_EARLY * reference_end:
+        seen = (
+            f"The run ends at {curve.describe_step(end)}, and the references at {curve.describe_step(reference_end)}."
+        )
+    elif band.last_step < _ENDED_EARLY * curve.steps[-1]:
+        seen = f"A reference ends at {curve.describe_step(band.last_step)}. After that, only the shape was checked."
     else:
         return []
-    return [at(curve, "ended-early", band.last, seen, None, "warning")]
+    return [curve.warning("ended-early", band.last_step, seen)]
+
+
+def _list_checks(log: Log, bands: list[BandedCurve]) -> list[str]:
+    return [
+        *(f"no inf or NaN in {x.name}" for x in (*log.losses, log.gradient) if x),
+        *(f"the shape of {x.name}" for x in (*log.losses, log.scale) if x and not should_rise(x.name)),
+        *(f"{x.curve.name} against the references" for x in bands),
+    ]

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from convcheck.core.results import CaseResult
-from convcheck.logs.plotted import Plotted
+from convcheck.logs.plot_data import PlotData
 from convcheck.report import text
 from convcheck.report.charts import Chart, Key, Span
 from convcheck.trace.signals import Signal
 
 
-def of_log(case: CaseResult, plots: list[Plotted]) -> list[Chart]:
+def of_log(case: CaseResult, plots: list[PlotData]) -> list[Chart]:
     """Charts that count in one unit cover the same range."""
     ranges = {}
     for unit in {plot.unit for plot in plots}:
@@ -34,7 +34,7 @@ def farthest(charts: list[Chart]) -> str:
     return max(banded, key=lambda chart: np.nanmax(np.abs(chart.used))).signal if banded else ""
 
 
-def _chart(case: CaseResult, plot: Plotted, span: Span) -> Chart:
+def _chart(case: CaseResult, plot: PlotData, span: Span) -> Chart:
     values, nothing = np.array(plot.values), np.full(len(plot.values), np.nan)
     chart = Chart(plot.name, _caption(plot), values, nothing, nothing, nothing, nothing, span=span, unit=plot.unit)
     chart = replace(chart, signal=Signal(plot.name), not_finite=plot.not_finite, gaps=plot.gaps)
@@ -48,7 +48,7 @@ def _chart(case: CaseResult, plot: Plotted, span: Span) -> Chart:
     return replace(chart, kind="scale") if plot.is_scale else chart
 
 
-def _caption(plot: Plotted) -> str:
+def _caption(plot: PlotData) -> str:
     words = [f"Each point is the mean of {plot.each:,} values."] if plot.each > 1 else []
     used = [abs(share) for *_, share in plot.band or [] if not np.isnan(share)]
     if used:

@@ -12,9 +12,16 @@ from markupsafe import Markup
 from rich.console import Console
 
 from convcheck.core.errors import Exit
-from convcheck.history.course import Course, Night, courses, what_changed
 from convcheck.history.records import Entry, Record
-from convcheck.history.trends import memory_text, seconds_text, warnings_on
+from convcheck.history.trends import (
+    CaseHistory,
+    Night,
+    collect_case_histories,
+    find_trend_warnings,
+    list_changes,
+    memory_text,
+    seconds_text,
+)
 from convcheck.report import html, text
 from convcheck.report.charts import Chart, Key
 from convcheck.report.screen import say, table
@@ -43,7 +50,7 @@ _MEASURES = (
 
 @dataclass(frozen=True)
 class Row:
-    course: Course
+    course: CaseHistory
 
     @property
     def name(self) -> str:
@@ -60,7 +67,7 @@ class Row:
     @property
     def red_since(self) -> str | None:
         """A case that has left its suite would otherwise be red for good."""
-        return None if self.course.has_left else self.course.red_since
+        return None if self.course.is_removed else self.course.red_since
 
     @property
     def standing(self) -> Entry:
@@ -71,19 +78,19 @@ class Row:
     def absence(self) -> str:
         """Empty if it ran in its suite's latest run."""
         ran = self.course.ran
-        if not ran and not self.course.has_left:
+        if not ran and not self.course.is_removed:
             return "has never run"
-        last = [f"last ran {ran[-1].started:%Y-%m-%d}"] if ran and ran[-1].started < self.course.runs[-1] else []
-        return ", ".join(["left its suite", *last] if self.course.has_left else last)
+        last = [f"last ran {ran[-1].started:%Y-%m-%d}"] if ran and ran[-1].started < self.course.suite_runs[-1] else []
+        return ", ".join(["left its suite", *last] if self.course.is_removed else last)
 
     def outcomes(self, most: int) -> list[Night | None]:
         """One for each of its suite's latest runs."""
         own = {night.started: night for night in self.nights}
-        return [own.get(started) for started in self.course.runs[-most:]]
+        return [own.get(started) for started in self.course.suite_runs[-most:]]
 
     @cached_property
     def warnings(self) -> list[str]:
-        return [] if self.course.has_left else warnings_on(self.course)
+        return [] if self.course.is_removed else find_trend_warnings(self.course)
 
     @property
     def figures(self) -> list[str]:
@@ -95,7 +102,7 @@ class Row:
         found = []
         for number, (then, now) in enumerate(zip([self.nights[0], *self.nights], self.nights, strict=False), 1):
             found.append(
-                (number, now, "; ".join(what_changed(replace(then.entry, commit=now.entry.commit), now.entry)))
+                (number, now, "; ".join(list_changes(replace(then.entry, commit=now.entry.commit), now.entry)))
             )
         return found
 
@@ -121,8 +128,8 @@ class Overview:
     @cached_property
     def rows(self) -> list[Row]:
         """What needs attention first."""
-        rows = map(Row, courses(self.records))
-        return sorted(rows, key=lambda row: (not row.red_since, not row.warnings, row.course.has_left))
+        rows = map(Row, collect_case_histories(self.records))
+        return sorted(rows, key=lambda row: (not row.red_since, not row.warnings, row.course.is_removed))
 
     @property
     def verdict(self) -> Verdict:
@@ -139,7 +146,7 @@ class Overview:
 
     @property
     def tally(self) -> str:
-        rows, records = [row for row in self.rows if not row.course.has_left], self.records
+        rows, records = [row for row in self.rows if not row.course.is_removed], self.records
         red, warned = sum(bool(row.red_since) for row in rows), sum(bool(row.warnings) for row in rows)
         skipped = sum(row.standing.outcome == "skipped" for row in rows)
         counts = f"{red} of {len(rows)} red, {warned} with a warning" + (f", {skipped} skipped" if skipped else "")
@@ -169,7 +176,7 @@ def show(screen: Console, rows: list[Row]) -> None:
         if line := row.red_since:
             say(screen, f"\nRED {row.name}  {why(row.standing)}", "bold red")
             say(screen, f"  {text.one_line(line)}")
-        elif row.standing.outcome == "skipped" and not row.course.has_left:
+        elif row.standing.outcome == "skipped" and not row.course.is_removed:
             say(screen, f"\nSKIPPED {row.name}  {why(row.standing)}", "yellow")
         if row.warnings:
             say(screen, f"\nWARNING {row.name}", "bold yellow")

@@ -12,7 +12,7 @@ from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult, SuiteResult
 from convcheck.judge.alignment import aligned
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
-from convcheck.logs import plotted
+from convcheck.logs import plot_data
 from convcheck.report import log_charts
 from convcheck.report.charts import Chart
 from convcheck.trace.reader import read_run
@@ -30,7 +30,7 @@ class Stored:
         if not suite.of_logs or not case.folder:
             return []
         try:
-            return log_charts.of_log(case, plotted.load(self._out / case.folder))
+            return log_charts.of_log(case, plot_data.load(self._out / case.folder))
         except (OSError, ValueError):
             self.unreadable.append(f"The curves in {self._out / case.folder} are missing or damaged.")
             return []

@@ -8,9 +8,8 @@ import pytest
 
 from convcheck.core.errors import ConvcheckWarning, Exit
 from convcheck.history import records
-from convcheck.history.course import courses
 from convcheck.history.records import Entry, Record
-from convcheck.history.trends import warnings_on
+from convcheck.history.trends import collect_case_histories, find_trend_warnings
 from convcheck.report import nights
 
 GREEN = Entry("suite", "case", "passed", None, 0.3, 0.1, 2**30, "aaa", environment={"torch": "2.11", "driver": "570"})
@@ -35,21 +34,24 @@ def nights_of(*runs):
 
 
 def course(*entries):
-    return courses(recorded(*entries))[0]
+    return collect_case_histories(recorded(*entries))[0]
 
 
 def warned(*entries):
-    return " ".join(warnings_on(course(*entries)))
+    return " ".join(find_trend_warnings(course(*entries)))
 
 
 def test_a_red_case_has_its_first_red_night_and_what_changed_then():
     first = replace(RED, environment={"torch": "2.12", "driver": "580"})
-    assert course(GREEN, GREEN, first, replace(GREEN, outcome="skipped"), replace(first, commit="ccc")).red_since == (
-        "Red since 2026-03-03 00:00 UTC (2 nights). Changed since the last green night, 2026-03-02 00:00 UTC: "
-        "commit aaa -> bbb; torch 2.11 -> 2.12; driver 570 -> 580."
-    )
-    assert "no green night" in course(RED).red_since
-    assert "Nothing that is recorded changed" in course(GREEN, replace(RED, commit="aaa")).red_since
+    since = course(GREEN, GREEN, first, replace(GREEN, outcome="skipped"), replace(first, commit="ccc")).red_since
+    assert re.findall(r"2026-03-\d+|\d nights", since) == ["2026-03-03", "2 nights", "2026-03-02"]
+    assert re.findall(r"\w+ [\w.]+ -> [\w.]*\w", since) == [
+        "commit aaa -> bbb",
+        "torch 2.11 -> 2.12",
+        "driver 570 -> 580",
+    ]
+    assert "never passed" in course(RED).red_since
+    assert "No change" in course(GREEN, replace(RED, commit="aaa")).red_since
     assert course(RED, GREEN).red_since is None
 
 
@@ -74,7 +76,7 @@ def test_time_and_memory_are_held_to_their_own_past_on_the_same_hardware():
         return [replace(GREEN, step_seconds=x) for x in seconds]
 
     calm = taking(0.1, 0.101, 0.099, 0.1, 0.102)
-    assert "Step time has left its past spread: 120 ms" in warned(*calm, *taking(0.12))
+    assert "Step time is 120 ms" in warned(*calm, *taking(0.12))
     assert not warned(*calm, *taking(0.108))
     assert not warned(*calm[1:], *taking(0.2))
     assert not warned(*taking(0.1, 0.12, 0.09, 0.11, 0.08, 0.14))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from made_up_logs import STEPS, after, falling, log
 
-from convcheck.logs import plotted
+from convcheck.logs import plot_data
 from convcheck.logs.verdict import Reference, judge
 from convcheck.report import log_charts, text
 from convcheck.report.drawing import draw
@@ -16,8 +16,8 @@ from convcheck.report.drawing import draw
 def drawn(tmp_path):
     def judge_and_draw(run, *references):
         case, bands = judge(run, [Reference.of(x) for x in references])
-        plotted.save(run, bands, tmp_path)
-        return case, [draw(chart) for chart in log_charts.of_log(case, plotted.load(tmp_path))]
+        plot_data.save(run, bands, tmp_path)
+        return case, [draw(chart) for chart in log_charts.of_log(case, plot_data.load(tmp_path))]
 
     return judge_and_draw
 
@@ -46,8 +46,8 @@ def test_a_stretch_of_nan_is_a_gap(drawn, every):
 
 def test_a_stretch_with_no_entries_is_a_gap_but_a_growing_interval_is_not(drawn):
     run = log(falling())
-    with_hole = replace(run, loss=run.loss.part((STEPS <= 800) | (STEPS > 1200)))
-    doubling = replace(run, loss=run.loss.part(2 ** np.arange(11) - 1))
+    with_hole = replace(run, loss=run.loss.select((STEPS <= 800) | (STEPS > 1200)))
+    doubling = replace(run, loss=run.loss.select(2 ** np.arange(11) - 1))
     assert [steps_of(drawn(x)[1][0]) for x in (with_hole, doubling)] == [[(1, 800), (1201, 2000)], [(1, 1024)]]
 
 

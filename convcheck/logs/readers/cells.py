@@ -1,4 +1,4 @@
-"""Numbers, as programs print them and spreadsheets save them."""
+"""Parses numbers as programs print them and spreadsheets save them: `tensor(2.5)`, `1.234,5`, `#NUM!` and so on."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ _NOT_FINITE = {"#num!": math.nan, "-nan(ind)": math.nan, "∞": math.inf, "-∞"
 _WRAPPED = re.compile(r"(?:tensor|array|np\.float\d+)\(\[?([^,\])]+).*|\[([^,]+)\]|=\"(.*)\"")
 _TIDY = str.maketrans({"\u2212": "-", **dict.fromkeys(" '\u00a0\u2009\u202f\u2019\u200b")})
 _MAY_BE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_MARKED = re.compile(r"[-+]?(\d[\d.,]*)?([.,])\d+([eE][-+]?\d+)?")
+_WITH_SEPARATOR = re.compile(r"[-+]?(\d[\d.,]*)?([.,])\d+([eE][-+]?\d+)?")
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """By the first number that can be read in only one way, as 1,234 cannot."""
+def find_decimal_mark(cells: Iterable[str]) -> str | None:
+    """Return the decimal mark of the first number that is not ambiguous in the way that 1,234 is."""
     for cell in cells:
-        match = _MARKED.fullmatch(cell.translate(_TIDY))
+        match = _WITH_SEPARATOR.fullmatch(cell.translate(_TIDY))
         if match and not _MAY_BE_GROUPED.fullmatch(match[0]) and match[0].count(match[2]) == 1:
             return match[2]
     return None
 
 
-def number(cell: object, mark: str = ".") -> float | None:
-    """None for an empty cell. Raises ValueError for one that holds no number."""
+def parse_number(cell: object, mark: str = ".") -> float | None:
+    """Return None for an empty cell, and raise ValueError for a cell that is not a number."""
     if cell is None or isinstance(cell, int | float):
         return None if cell is None else float(cell)
     if isinstance(cell, list) and len(cell) == 1:
-        return number(cell[0], mark)
+        return parse_number(cell[0], mark)
     text = str(cell).strip().lower()
     if text in _EMPTY:
         return None
@@ -50,13 +50,16 @@ def number(cell: object, mark: str = ".") -> float | None:
 def is_number(cell: str) -> bool:
     for mark in ".,":
         try:
-            return number(cell, mark) is not None
+            return parse_number(cell, mark) is not None
         except ValueError:
             continue
     return False
 
 
-def column(name: str, lines: Sequence[int], cells: Sequence[object], mark: str = ".", row: str = "Line") -> Column:
+def parse_column(
+    name: str, lines: Sequence[int], cells: Sequence[object], mark: str = ".", row: str = "Line"
+) -> Column:
+    """Parse the cells that are not empty. `mark` is the decimal mark, and `row` is what an error calls a row."""
     if mark == ".":
         try:  # far quicker, and enough for a file that a program wrote
             filled = [at for at, cell in enumerate(cells) if cell != "" and cell is not None]
@@ -67,9 +70,9 @@ def column(name: str, lines: Sequence[int], cells: Sequence[object], mark: str =
     found = {}
     for line, cell in zip(lines, cells, strict=True):
         try:
-            if (value := number(cell, mark)) is not None:
+            if (value := parse_number(cell, mark)) is not None:
                 found[line] = value
         except (ValueError, OverflowError):
             hint = f", if the decimal mark is {mark!r} as elsewhere" if is_number(str(cell)) else ""
-            raise Unreadable(f"{row} {line} has {str(cell)[:40]!r} under {name}, which is no number{hint}.") from None
+            raise Unreadable(f"{row} {line} has {str(cell)[:40]!r} under {name}, not a number{hint}.") from None
     return Column(np.array(list(found), float), np.array(list(found.values()), float))

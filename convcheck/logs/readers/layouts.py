@@ -1,4 +1,4 @@
-"""Tables that hold several runs, or have a row for each value."""
+"""Reshapes a table that holds several runs or data splits, or one row for each value, into one table for each run."""
 
 from __future__ import annotations
 
@@ -8,71 +8,78 @@ from functools import cache, partial
 
 import numpy as np
 
-from convcheck.logs import names
+from convcheck.logs.column_names import (
+    find_best,
+    find_role,
+    is_held_out,
+    split_words,
+)
 from convcheck.logs.model import Column, Table
 from convcheck.trace.signals import Series
 
 _RUNS = ("run", "run name", "run id", "run uuid", "experiment", "dir name", "seed", "rank", "global rank")
 _NAMES = ("tag", "metric", "metric name", "key")
 _SPLITS = ("split", "phase", "mode", "stage")
-_OF_A_RUN = " - "
-"""W&B's export heads a column with the run, this, and the name."""
+_WANDB_SEPARATOR = " - "
+"""A W&B export names its columns "RUN - METRIC"."""
 
 
 def is_label(name: str) -> bool:
-    return " ".join(names.words(name)) in _RUNS + _NAMES + _SPLITS
+    """Test whether a column says which run, metric or data split a row belongs to."""
+    return " ".join(split_words(name)) in _RUNS + _NAMES + _SPLITS
 
 
-def without_run(name: str) -> str:
-    return name.rpartition(_OF_A_RUN)[2]
+def strip_run_name(name: str) -> str:
+    return name.rpartition(_WANDB_SEPARATOR)[2]
 
 
-def runs_of(table: Table, rows: list[int], labels: dict[str, list[str]]) -> list[Table]:
-    """`labels` has the text of each row under the names that pass `is_label`."""
+def split_runs(table: Table, rows: list[int], labels: dict[str, list[str]]) -> list[Table]:
+    """Return a table for each run. `labels` holds the text of each row in the columns that pass `is_label`."""
 
     def groups(kinds: tuple[str, ...]) -> dict[str, Series]:
         found: dict[str, list[int]] = {}
-        for name in [name for name in labels if " ".join(names.words(name)) in kinds][:1]:
+        for name in [name for name in labels if " ".join(split_words(name)) in kinds][:1]:
             for row, label in zip(rows, labels[name], strict=True):
                 found.setdefault(label, []).append(row)
         return {label: np.array(own, float) for label, own in found.items()}
 
     columns = {name: column for name, column in table.columns.items() if name not in labels}
     if value := next((name for name in columns if name.lower() == "value"), None):
-        columns |= {label: _within(columns[value], own) for label, own in groups(_NAMES).items()}
-    if any(map(names.is_held_out, splits := groups(_SPLITS))):
-        for name in [name for name in columns if (names.role_of(name) or [""])[0] == "loss"]:
+        columns |= {label: _restrict(columns[value], own) for label, own in groups(_NAMES).items()}
+    if any(map(is_held_out, splits := groups(_SPLITS))):
+        for name in [name for name in columns if (find_role(name) or [""])[0] == "loss"]:
             whole = columns.pop(name)
-            columns |= {f"{split}/{name}": _within(whole, own) for split, own in splits.items()}
+            columns |= {f"{split}/{name}": _restrict(whole, own) for split, own in splits.items()}
     if len(runs := groups(_RUNS)) > 1:
         return [
-            replace(table, run=run, columns={name: _within(x, own) for name, x in columns.items()})
+            replace(table, run=run, columns={name: _restrict(x, own) for name, x in columns.items()})
             for run, own in runs.items()
         ]
-    return _side_by_side(replace(table, columns=columns))
+    return _split_wandb_export(replace(table, columns=columns))
 
 
-def _within(column: Callable[[], Column], rows: Series) -> Callable[[], Column]:
-    return cache(partial(_of_rows, column, rows))
+def _restrict(column: Callable[[], Column], rows: Series) -> Callable[[], Column]:
+    return cache(partial(_select_rows, column, rows))
 
 
-def _of_rows(column: Callable[[], Column], rows: Series) -> Column:
+def _select_rows(column: Callable[[], Column], rows: Series) -> Column:
     whole = column()
     kept = np.isin(whole.rows, rows)
     return Column(whole.rows[kept], whole.values[kept])
 
 
-def _side_by_side(table: Table) -> list[Table]:
-    shared = {name: x for name, x in table.columns.items() if _OF_A_RUN not in name}
+def _split_wandb_export(table: Table) -> list[Table]:
+    """Separate the runs of a W&B export, which stand side by side."""
+    shared = {name: x for name, x in table.columns.items() if _WANDB_SEPARATOR not in name}
     runs: dict[str, dict[str, Callable[[], Column]]] = {}
     for name, column in table.columns.items():
-        run, _, own = name.rpartition(_OF_A_RUN)
-        # A run's own count of steps is not the chart's, which is the first column.
-        if run and not own.endswith(("__MIN", "__MAX")) and not names.best([own], "step"):
+        run, _, own = name.rpartition(_WANDB_SEPARATOR)
+        # The steps are in the first column. A run's own `_step` column counts something else.
+        if run and not own.endswith(("__MIN", "__MAX")) and not find_best([own], "step"):
             runs.setdefault(run, {})[own] = column
-    if not runs or any(names.best(shared, role) for role in ("loss", "held_out")):
+    if not runs or any(find_best(shared, role) for role in ("loss", "held_out")):
         return [table]
     return [
-        replace(table, run=run, columns=shared | own, counters=list(shared)[:1], shares_steps=True)
+        replace(table, run=run, columns=shared | own, step_columns=list(shared)[:1], shares_steps=True)
         for run, own in runs.items()
     ]

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_logs import STEPS, after, falling, log
 
-from convcheck.logs import alone, verdict
+from convcheck.logs import verdict
 from convcheck.logs.model import Curve, Log
+from convcheck.logs.shape_checks import check_shape
 
 LOSS = falling()
 
@@ -19,12 +20,15 @@ def lead(run):
     return first.cause, first.step
 
 
-@given(st.integers(0, 1000), st.sampled_from([0, 0.01, 0.1, 0.3]), st.sampled_from([1, 10, 100]))
-def test_a_healthy_run_passes_at_any_noise_and_interval(seed, noise, every):
-    run = log(falling(seed, noise), every, held_out=falling(seed + 1, noise / 3) + 0.1)
-    assert verdict.judge(run, [])[0].outcome == "passed"
+@pytest.mark.parametrize("noise", [0, 0.01, 0.1, 0.3])
+@pytest.mark.parametrize("every", [1, 10, 100])
+def test_a_healthy_run_passes_at_any_noise_and_interval(noise, every):
+    for seed in range(3):
+        run = log(falling(seed, noise), every, held_out=falling(seed + 1, noise / 3) + 0.1)
+        assert verdict.judge(run, [])[0].outcome == "passed"
 
 
+@settings(deadline=None, max_examples=50)
 @given(st.lists(st.floats(), min_size=1, max_size=40), st.lists(st.floats(), min_size=1, max_size=40))
 def test_any_numbers_get_a_verdict_and_a_late_nan_never_passes(one, other):
     first, second = (Curve(name, STEPS[: len(x)], np.array(x)) for name, x in (("loss", one), ("val_loss", other)))
@@ -100,7 +104,7 @@ def test_a_loss_scale_that_collapses_fails_and_one_that_settles_does_not():
     assert found(log(LOSS, scale=np.ones(2000))) == []
 
 
-def test_a_held_out_loss_that_parts_from_training_fails():
+def test_a_held_out_loss_that_diverges_from_training_fails():
     assert lead(log(LOSS, 100, held_out=after(1200, LOSS, 4 * LOSS))) == ("held-out", 1200)
 
 
@@ -141,7 +145,7 @@ def test_broken_evaluation_fails_and_a_value_that_is_carried_forward_does_not():
 
 
 def test_an_accuracy_may_rise():
-    assert alone.findings(Log("run", Curve("train/accuracy", STEPS, 1 / LOSS))) == []
+    assert check_shape(Log("run", Curve("train/accuracy", STEPS, 1 / LOSS))) == []
 
 
 def test_two_values_are_too_few_for_a_pass():

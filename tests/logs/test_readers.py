@@ -4,9 +4,9 @@ import math
 import pytest
 
 from convcheck.logs import readers
-from convcheck.logs.curves import Choice, log_of
+from convcheck.logs.curves import Choice, extract_log
 from convcheck.logs.model import Unreadable
-from convcheck.logs.readers.matched import compiled
+from convcheck.logs.readers.regex import compile_pattern
 
 POINTS = [(500, 2.5), (1000, 1.75), (1500, 1.25), (2000, 0.5)]
 CSV = "step,loss\n500,2.5\n1000,1.75\n1500,1.25\n2000,0.5\n"
@@ -18,7 +18,10 @@ def read(tmp_path):
         path, choice = tmp_path / "log", Choice(**named)
         if content is not None:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [log_of(x.run, x, choice) for x in readers.read(path, pattern and compiled(pattern), choice.named)]
+        return [
+            extract_log(x.run, x, choice)
+            for x in readers.read(path, pattern and compile_pattern(pattern), choice.named)
+        ]
 
     return logs
 
@@ -81,7 +84,7 @@ def test_every_form_gives_the_same_curve(read, form):
         ("loss went down\nthen up\n", "--pattern"),
         ("1,2,3\n2,3,4\n", "no names"),
         ("step,d_loss,g_loss\n1,2,3\n", "any of d_loss, g_loss. Choose one with --metric"),
-        ("step,speed\n1,2\n", "No name is that of a loss: step, speed"),
+        ("step,speed\n1,2\n", "step, speed. Choose with --metric"),
         ("step,loss,loss\n1,2,3\n", "Two columns"),
         (CSV.replace("1.25", "oops"), "Line 4 has 'oops' under loss"),
         (CSV.replace("1.25", "1,25"), "Line 4 has 3 cells"),
@@ -99,7 +102,7 @@ def test_lightnings_sparse_rows_and_the_choice_among_its_columns(read):
     head = "epoch,step,train_loss_epoch,train_loss_step,val_acc,val_loss,loss_scale\n"
     (log,) = read(lines("0,{},,{},,,1024", head) + "0,2000,,,0.9,0.75,\n0,2000,1.5,,,,\n")
     assert points(log.loss) == POINTS and points(log.held_out) == [(2000, 0.75)] and log.scale.name == "loss_scale"
-    assert log.notes[0].startswith("Took train_loss_step as the training loss, step as the step, val_loss as the held")
+    assert "train_loss_step as the training loss" in log.notes[0] and "val_loss as the held-out" in log.notes[0]
 
 
 def test_a_wandb_export_has_a_run_for_each_name(read):
@@ -166,8 +169,8 @@ def test_a_few_nans_at_fixed_intervals_are_the_runs_own(read):
 
 
 def test_a_loss_that_stops_while_the_steps_go_on_is_not_judged_whole(read):
-    assert "no value after step 2000" in read(CSV + "2500,\n3000,\n3500,\n4000,\n")[0].unread
-    assert read(CSV + "2100,\n2200,\n2300,\n")[0].unread is None
+    assert "no value after step 2000" in read(CSV + "2500,\n3000,\n3500,\n4000,\n")[0].problem
+    assert read(CSV + "2100,\n2200,\n2300,\n")[0].problem is None
 
 
 def test_a_pattern_does_not_cut_off_an_exponent(read):
@@ -175,7 +178,7 @@ def test_a_pattern_does_not_cut_off_an_exponent(read):
 
 
 def test_a_nan_that_a_restart_replaced_is_remembered(read):
-    assert read(FORMS["restart"])[0].loss.abandoned_nan == 1500
+    assert read(FORMS["restart"])[0].loss.nan_before_restart == 1500
 
 
 def test_json_lines_that_were_formatted_by_hand_keep_their_nan(read):

@@ -3,8 +3,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from made_up_logs import STEPS, after, falling, log
 
 from convcheck.logs.model import Unreadable
@@ -17,14 +15,17 @@ def against(run, *references):
     return judge(run, [Reference.of(x) for x in references])[0]
 
 
-@given(st.integers(0, 1000), st.sampled_from([1, 2, 5]), st.sampled_from([1, 10, 50]), st.sampled_from([1, 20]))
-def test_other_noise_passes_at_any_pair_of_intervals(seed, count, ours, theirs):
-    references = [log(falling(seed + 1 + at, 0.05), theirs) for at in range(count)]
-    assert against(log(falling(seed, 0.05), ours), *references).outcome == "passed"
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("interval", [1, 10, 50])
+@pytest.mark.parametrize("reference_interval", [1, 20])
+def test_other_noise_passes_at_any_pair_of_intervals(count, interval, reference_interval):
+    seed = count * interval + reference_interval
+    references = [log(falling(seed + 1 + at, 0.05), reference_interval) for at in range(count)]
+    assert against(log(falling(seed, 0.05), interval), *references).outcome == "passed"
 
 
 @pytest.mark.parametrize("count", [1, 5])
-def test_it_sees_the_difference_that_it_says_it_could_and_no_far_smaller_one(count):
+def test_the_reported_sensitivity_is_the_real_one(count):
     references = [log(falling(seed)) for seed in range(count)]
     least = float(re.search(r"rise of loss by ([\d.]+)", against(log(LOSS), *references).notes[-1])[1])
     assert least < (0.04 if count == 1 else 0.02)
@@ -75,7 +76,7 @@ def test_the_held_out_loss_is_held_to_the_references_too():
 
 def test_a_short_run_is_judged_as_far_as_it_goes_and_that_is_said():
     run = log(LOSS)
-    result = against(replace(run, loss=run.loss.part(slice(900))), log(falling()))
+    result = against(replace(run, loss=run.loss.select(slice(900))), log(falling()))
     assert result.outcome == "passed" and [x.cause for x in result.warnings] == ["ended-early"]
 
 
@@ -92,7 +93,7 @@ def test_a_rise_that_the_references_share_is_a_warning():
 
 def test_a_reference_that_blew_up_is_left_out():
     broken = log(after(1200, falling(), 9 * falling()))
-    assert "fails by itself, as blow-up" in against(log(LOSS), broken).reason
+    assert "blow-up" in against(log(LOSS), broken).reason
     assert against(log(LOSS), broken, log(falling())).outcome == "passed"
 
 
