@@ -11,10 +11,9 @@ from convcheck.baseline.model import Baseline
 from convcheck.core.errors import RunError
 from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult
-from convcheck.judge.follow_ups import Confirming, Standing
+from convcheck.judge.experiments.twins import ConfirmDeparture, use_own_twins
+from convcheck.judge.investigation import Investigation
 from convcheck.judge.jobs import UNPROBED, Jobs
-from convcheck.judge.own_twins import use_own_twins
-from convcheck.judge.reruns import Reruns
 from convcheck.judge.verdict import judge
 from convcheck.runner.requirements import count_ranks
 from convcheck.runner.run_errors import find_run_error
@@ -69,9 +68,9 @@ def audit(jobs: Jobs, baseline: Baseline, case: Case, healthy_runs: int, done: C
     if result.outcome != "passed":  # it would seem to catch everything
         return Audit(result, [], [], 0)
     if not baseline.has_bands(case.precision):
-        reruns = Reruns(jobs, baseline, case)
-        use_own_twins(reruns, [], on_grid=False)
-        baseline = reruns.baseline
+        investigation = Investigation(jobs, baseline, case, jobs.run(case).ranks)
+        use_own_twins(investigation, investigation.twin)
+        baseline = investigation.baseline
 
     def descend(ladder: Ladder) -> Sensitivity:
         found = _descend(jobs, baseline, ladder)
@@ -148,11 +147,13 @@ def _descend(jobs: Jobs, baseline: Baseline, ladder: Ladder) -> Sensitivity:
 
 def _healthy(jobs: Jobs, baseline: Baseline, case: Case, index: int) -> tuple[float, bool]:
     """The reference under rounding noise that none of the baseline's twins had, judged by the case's bands."""
-    reruns = Reruns(jobs, baseline, jobs.suite.reference)
-    run = reruns.run("healthy", replace(UNPROBED, twin=TwinId(band_format(case.precision), baseline.twins + index)))
+    twin = TwinId(band_format(case.precision), baseline.twins + index)
+    run = jobs.rerun("healthy", jobs.suite.reference, replace(UNPROBED, twin=twin))
     if reason := find_run_error(run):
         raise RunError(f"A healthy rerun did not finish. {reason}")
-    evidence = replace(reruns.evidence(run.ranks), precision=case.precision)
-    if evidence.comparison.first:
-        evidence = evidence.with_reruns(Confirming().run(Standing(reruns, evidence)))
-    return evidence.comparison.band_used, bool(evidence.comparison.departures)
+    investigation = Investigation(jobs, baseline, jobs.suite.reference, run.ranks)
+    investigation.evidence = replace(investigation.evidence, precision=case.precision)
+    if investigation.evidence.comparison.first:
+        ConfirmDeparture().run(investigation)
+    comparison = investigation.evidence.comparison
+    return comparison.band_used, bool(comparison.departures)

@@ -16,7 +16,7 @@ from convcheck.core.formats import PRECISIONS, band_format
 from convcheck.judge import record
 from convcheck.judge.checks import precision
 from convcheck.judge.jobs import Variation
-from convcheck.judge.notes import overridden
+from convcheck.judge.notes import notes_on_overrides
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine
@@ -114,7 +114,7 @@ def _seen(run: Run, taken: int) -> list[str]:
         f"It trains {len(held)} tensors, with {sum(math.prod(tensor.shape) for tensor in held):,} values.",
         f"Its arithmetic ran as {precision.describe_observed_work(trace)}.",
     ]
-    lines += [note.text for note in overridden(trace)]
+    lines += [note.text for note in notes_on_overrides(trace)]
     first = trace.steps[0]
     if first.backwards > 1:
         lines.append(f"Each step accumulates {first.backwards} backward passes.")

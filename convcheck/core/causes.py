@@ -1,79 +1,93 @@
-"""The stable names that findings carry, with their rank and traits."""
+"""The table of causes: the stable name that each finding carries, and how diagnosis treats it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import IntEnum
+
+
+class Basis(IntEnum):
+    """The kind of evidence behind a finding, strongest first. Findings are sorted by it."""
+
+    WHOLE_RUN = 0
+    """The fault affects the whole run and explains any other finding, as nondeterminism does."""
+    MEASURED = 1
+    """An invariant or a probe measured the fault itself, at a known step."""
+    INFERRED = 2
+    """The fault is deduced from the way in which the run leaves its bands."""
+    FORMAT_COST = 3
+    """The number format raises the loss. A bug can exist beside that, and is reported before it."""
+    SYMPTOM = 4
+    """The run differs from the reference, and the finding does not say why."""
 
 
 @dataclass(frozen=True)
 class Cause:
     name: str
-    intendable: bool = False
-    """A difference from the reference that a suite can declare."""
-    costs_bands: bool = False
-    """The reference cannot be replayed with it, so where it is intended no band holds once it acts."""
+    basis: Basis = Basis.MEASURED
+    """The strongest basis that a finding with this cause can have."""
+    from_start: bool = False
+    """The fault acts from the first step, even if it can only be detected at a later one."""
     from_bands: bool = False
-    """What a band shows is an effect. It waits for a more exact cause, and vouches for suspects."""
-    vague: bool = False
-    """It says too little to go before an ending."""
-    ending: bool = False
-    """It comes late in a chain of events, so a cause that acted at an earlier step goes before it."""
-    may_be_chance: bool = False
-    """A program that does not repeat would seem to have it."""
-    other_start: bool = False
-    """Another environment can give it all by itself."""
-    by_experiment: bool = False
-    """It leads where an eager rerun shows that the compiler is to blame."""
-    settles: bool = False
-    """Found at the first step, it is the cause whatever comes later, so the run need not go on."""
+    """A failure with this cause means that a signal left its band, which turns suspects into failures."""
+    intendable: bool = False
+    """A suite can list it under `intended:`."""
+    costs_bands: bool = False
+    """The reference cannot be replayed with this difference, so if it is intended, bands hold only until it acts."""
+    may_be_noise: bool = False
+    """A nondeterministic program would also show it, so the case is run again to find out."""
+    may_be_environment: bool = False
+    """Another library version or device can produce it, so today's reference is run to find out."""
+    stops_early: bool = False
+    """If it is found at the first step, no later step can change the verdict, and the run is stopped."""
     unproven: bool = False
-    """A warning that a pass rests on too little, which --strict makes an error."""
+    """It warns that a pass rests on too little evidence. --strict turns it into an error."""
 
 
-# Most likely root first: when a case has several findings, the earliest here leads and the rest fold under it.
+# The order is the rank. Of two findings with the same basis and step, the higher one here is the more likely root.
 _TABLE = (
-    Cause("init-order"),
-    Cause("nondeterministic", by_experiment=True),
-    Cause("recipe-unstable"),
-    Cause("stale-optimizer", settles=True),
-    Cause("precision-not-applied", settles=True),
+    Cause("init-order", Basis.WHOLE_RUN),
+    Cause("nondeterministic", Basis.WHOLE_RUN),
+    Cause("recipe-unstable", Basis.WHOLE_RUN),
+    Cause("stale-optimizer", stops_early=True),
+    Cause("precision-not-applied", stops_early=True),
     Cause("compile-not-applied"),
     Cause("duplicate-data"),
-    Cause("rank-divergence", settles=True),
-    Cause("resume", may_be_chance=True),
-    Cause("scale-overflow", ending=True),
-    Cause("non-finite", ending=True),
-    Cause("scale-collapse", ending=True),
-    Cause("stale-weights"),
-    Cause("missing-gradient", may_be_chance=True),
+    Cause("rank-divergence", stops_early=True),
+    Cause("resume", may_be_noise=True),
+    Cause("scale-overflow"),
+    Cause("non-finite"),
+    Cause("scale-collapse"),
+    Cause("stale-weights", from_start=True),
+    Cause("missing-gradient", may_be_noise=True),
     Cause("parameters", intendable=True),
-    Cause("starting-weights", intendable=True, costs_bands=True, may_be_chance=True, other_start=True),
+    Cause("starting-weights", intendable=True, costs_bands=True, may_be_noise=True, may_be_environment=True),
     Cause("repeated-epochs", intendable=True),
-    Cause("duplicate-noise", intendable=True),
-    Cause("data", intendable=True, costs_bands=True, may_be_chance=True, other_start=True),
+    Cause("duplicate-noise", from_start=True, intendable=True),
+    Cause("data", intendable=True, costs_bands=True, may_be_noise=True, may_be_environment=True),
     Cause("mode", intendable=True, costs_bands=True),
     Cause("uncleared-gradients", intendable=True),
     Cause("double-softmax", intendable=True),
     Cause("clip-before-unscale"),
     Cause("stale-scheduler"),
-    Cause("schedule", intendable=True, may_be_chance=True),
+    Cause("schedule", intendable=True, may_be_noise=True),
     Cause("settings", intendable=True),
     Cause("gradient-underflow"),
     Cause("lost-updates", intendable=True),
     Cause("precision-loss", intendable=True),
-    Cause("kernel-mismatch", by_experiment=True),
+    Cause("kernel-mismatch"),
     Cause("clipping", intendable=True),
-    Cause("gradient-scale", from_bands=True, may_be_chance=True),
-    Cause("buffers", intendable=True, vague=True),
+    Cause("gradient-scale", from_bands=True, may_be_noise=True),
+    Cause("buffers", Basis.INFERRED, intendable=True),
     Cause("scale-rule"),
     Cause("skipped-steps"),
-    Cause("update-scale", from_bands=True, may_be_chance=True),
-    Cause("gradient-direction", intendable=True, from_bands=True, may_be_chance=True),
-    Cause("update-direction", intendable=True, from_bands=True, may_be_chance=True),
-    Cause("held-out", from_bands=True, may_be_chance=True, vague=True),
-    Cause("curve", from_bands=True, may_be_chance=True, vague=True),
-    Cause("no-progress", from_bands=True, may_be_chance=True),
-    Cause("weights-differ", may_be_chance=True),
+    Cause("update-scale", from_bands=True, may_be_noise=True),
+    Cause("gradient-direction", Basis.SYMPTOM, intendable=True, from_bands=True, may_be_noise=True),
+    Cause("update-direction", Basis.SYMPTOM, intendable=True, from_bands=True, may_be_noise=True),
+    Cause("held-out", Basis.SYMPTOM, from_bands=True, may_be_noise=True),
+    Cause("curve", Basis.SYMPTOM, from_bands=True, may_be_noise=True),
+    Cause("no-progress", Basis.SYMPTOM, from_bands=True, may_be_noise=True),
+    Cause("weights-differ", Basis.SYMPTOM, may_be_noise=True),
     Cause("unexpected-pass"),
     Cause("ended-early"),
     Cause("inconclusive", unproven=True),
@@ -83,11 +97,10 @@ _TABLE = (
 )
 CAUSES = tuple(cause.name for cause in _TABLE)
 INTENDABLE = tuple(cause.name for cause in _TABLE if cause.intendable)
-FIRST_FROM_BANDS = next(cause.name for cause in _TABLE if cause.from_bands)
 
 
 def traits(name: str) -> Cause:
-    """A program that refuses its own set-up may name a cause of its own."""
+    """Look a cause up. A program that refuses its own set-up may give a name that is not in the table."""
     return _TABLE[CAUSES.index(name)] if name in CAUSES else Cause(name)
 
 

@@ -82,6 +82,13 @@ class Suspect:
 
 
 @dataclass(frozen=True)
+class Shared:
+    """A fault that the fp32 reference has too. It becomes a warning, because the case did not introduce it."""
+
+    finding: Finding
+
+
+@dataclass(frozen=True)
 class NotChecked:
     """A check that could not run. It never counts as passed."""
 
@@ -93,7 +100,7 @@ class NotChecked:
     """Whether the training loss could be judged at no step, so that a pass must not say that it tracked fp32."""
 
 
-Verdicts = Iterator[Finding | Suspect | NotChecked]
+Verdicts = Iterator[Finding | Suspect | Shared | NotChecked]
 
 
 def more(count: int, noun: str, verb: str = "affected") -> str:

@@ -1,13 +1,17 @@
-"""Runs every check, and puts the most likely root cause first."""
+"""Runs the checks on a case's evidence, and puts the most likely root cause first.
+
+`diagnose` has two stages. The filter decides which results count, and keeps one finding for each cause and source
+line. The sort orders those by severity, kind of evidence, step and rank.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, auto
 
-from convcheck.core.causes import FIRST_FROM_BANDS, rank, traits
-from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found
+from convcheck.core.causes import Basis, rank, traits
+from convcheck.core.findings import Finding, NotChecked, Shared, Suspect, Verdicts, found
 from convcheck.judge.checks import (
     bands,
     clipping,
@@ -34,28 +38,28 @@ from convcheck.judge.evidence import Evidence
 from convcheck.trace.environment import changes
 
 _RESUME_SHOWS_WITHIN = 5
-"""Steps. Lost state shows at once in what is checked exactly, and within a few steps in the bands."""
-_EXPLAIN_ALL = ("init-order", "nondeterministic", "recipe-unstable", "duplicate-noise")
-"""Their step is where they became plain. They hold of the whole run."""
-FROM_ROUNDING = ("gradient-direction", "update-direction", "held-out", "curve", "no-progress")
-"""What rounding that costs too much can also cause. It multiplies no gradient or update by a common factor."""
-_OF_THE_FORWARD = {
-    "starting-weights": "the starting weights",
-    "data": "the inputs of the first module that runs",
-    "mode": "the modules' modes",
-}
+"""Steps. State that a resume lost shows at once in the exact checks, and within a few steps in the bands."""
+_SHARED = "The fp32 reference has this fault too, so it does not fail the case. Fix both, then refresh the baseline."
 
 
 class Tier(Enum):
-    INVARIANT = "holds for any seed and any length of run, and is never intended"
-    EXACT = "compares with the reference, or rests on a probe"
-    BANDS = "needs the bands"
-    COST = "measures what the format costs, which says nothing of whether the program also has a bug"
-    NO_BANDS = "stands in for the bands where they do not hold"
-    NO_TWINS = "is otherwise a part of what needs the bands"
+    """What a check needs, which decides when it runs."""
+
+    INVARIANT = auto()
+    """It holds for any seed and any length of run, and `intended:` cannot excuse it."""
+    EXACT = auto()
+    """It compares the case with the reference, or reads a probe."""
+    BANDS = auto()
+    """It needs the bands."""
+    COST = auto()
+    """It measures what the number format costs."""
+    NO_BANDS = auto()
+    """It replaces a band check when no band applies, as for another seed."""
+    NO_TWINS = auto()
+    """It replaces a band check when the baseline has no twins."""
 
 
-# Of two findings with one cause, that of the earlier row is kept.
+# If two checks report the same cause at the same line, the finding of the earlier row is kept.
 CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (nonfinite.check_non_finite, Tier.INVARIANT),
     (nonfinite.check_fp32_stability, Tier.INVARIANT),
@@ -80,7 +84,7 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (rounding.check_lost_updates, Tier.EXACT),
     (rounding.check_precision_loss, Tier.EXACT),
     (rounding.check_stored_dtypes, Tier.EXACT),
-    (format_cost.check_final_loss, Tier.EXACT),
+    (format_cost.check_final_loss, Tier.COST),
     (kernels.check_kernels, Tier.EXACT),
     (gradient_scale.check_accumulation, Tier.BANDS),
     (gradient_scale.check_common_factor, Tier.BANDS),
@@ -91,178 +95,178 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (nonfinite.check_blow_up, Tier.NO_BANDS),
     (bands.check_progress, Tier.NO_TWINS),
 )
-WHOLE_RUN = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS, Tier.COST)
-WITHOUT_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.NO_BANDS, Tier.NO_TWINS, Tier.COST)
-WITHOUT_BANDS = (Tier.INVARIANT, Tier.NO_BANDS)
+_WITH_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS, Tier.COST)
+_WITHOUT_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.NO_BANDS, Tier.NO_TWINS, Tier.COST)
+INVARIANTS_ONLY = (Tier.INVARIANT, Tier.NO_BANDS)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    finding: Finding
+    basis: Basis
+    needs_bands: bool
+    """Whether it fails only because a signal left its band, which can happen by chance."""
+
+    @property
+    def fails(self) -> bool:
+        return self.finding.severity == "failure"
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding]
+    entries: list[_Entry]
+    """Sorted, with the most likely root cause first."""
     not_checked: list[NotChecked]
-    fails_exactly: bool
-    """Whether a fault of the program stands without the bands."""
-    costs_too_much: bool = False
-    """Whether the loss gap fails it. The bands must still look for a bug."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [x.finding for x in self.entries]
 
     @property
     def failures(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "failure"]
+        return [x.finding for x in self.entries if x.fails]
+
+    @property
+    def fails_without_bands(self) -> bool:
+        """Whether it found a bug that does not depend on the bands."""
+        return any(x.fails and not x.needs_bands and x.basis is not Basis.FORMAT_COST for x in self.entries)
+
+    @property
+    def costs_too_much(self) -> bool:
+        return any(x.fails and x.basis is Basis.FORMAT_COST for x in self.entries)
 
     @property
     def is_decided(self) -> bool:
-        """Whether it fails for a cause that goes before any that bands could add."""
-        return self.fails_exactly and rank(self.failures[0].cause) < rank(FIRST_FROM_BANDS)
+        """Whether the first cause would stay first, whatever the bands showed."""
+        return any(x.fails and x.basis <= Basis.MEASURED for x in self.entries)
+
+    def with_remarks(self, *remarks: str) -> Diagnosis:
+        """Add lines to the first finding."""
+        first, *rest = self.entries
+        return replace(self, entries=[replace(first, finding=first.finding.with_remarks(*remarks)), *rest])
+
+    def with_failures_of(self, other: Diagnosis) -> Diagnosis:
+        entries = _one_for_each_place([*self.entries, *(x for x in other.entries if x.fails)])
+        return replace(self, entries=sorted(entries, key=_order))
 
 
 def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagnosis:
-    tiers = tiers or (WHOLE_RUN if evidence.has_twins else WITHOUT_TWINS)
-    said = [(verdict, tier) for check, tier in CHECKS if tier in tiers for verdict in check(evidence)]
-    costs = [x for x, tier in said if tier is Tier.COST and not isinstance(x, NotChecked)]
-    not_checked = list(dict.fromkeys(x for x, _ in said if isinstance(x, NotChecked)))
-    said = [(x, tier) for x, tier in said if tier is not Tier.COST]
-    certain = [
-        (x, tier)
-        for x, tier in said
-        if isinstance(x, Finding) and (tier is Tier.INVARIANT or x.cause not in evidence.intended)
+    tiers = tiers or (_WITH_TWINS if evidence.has_twins else _WITHOUT_TWINS)
+    results = [(result, tier) for check, tier in CHECKS if tier in tiers for result in check(evidence)]
+    not_checked = list(dict.fromkeys(x for x, _ in results if isinstance(x, NotChecked)))
+    entries = _filter([(x, tier) for x, tier in results if not isinstance(x, NotChecked)], evidence)
+    diagnosis = Diagnosis(sorted(entries, key=_order), not_checked)
+    if not diagnosis.failures:
+        return diagnosis
+    return diagnosis.with_remarks(*_remarks(diagnosis.failures[0], evidence, not_checked))
+
+
+def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Evidence) -> list[_Entry]:
+    """Drop intended differences, grade suspects and shared faults, and keep one finding for each cause and line."""
+    results = [
+        (x, tier) for x, tier in results if tier is Tier.INVARIANT or _finding_of(x).cause not in evidence.intended
     ]
-    findings = [finding for finding, _ in certain]
-    shown = {x.cause for x in findings if traits(x.cause).from_bands and x.severity == "failure"}
-    for suspect in (x for x, _ in said if isinstance(x, Suspect) and x.finding.cause not in evidence.intended):
-        if shown and shown.isdisjoint(suspect.cannot_explain):
-            findings.append(suspect.finding)
-        elif suspect.warn:
-            findings.append(replace(suspect.finding, severity="warning"))
-    findings = ordered(findings + _after_resume(findings, evidence))
-    findings = _earliest_first(findings, [x for x, tier in certain if tier is not Tier.BANDS])
-    cost = None
-    if costs and "precision-loss" not in evidence.intended:
-        symptoms = [] if differs_in_fp32(evidence) else [x for x in findings if x.cause in FROM_ROUNDING]
-        symptoms += [x for x in findings if _is_rounding_of(x, costs[0], evidence)]
-        cost = _cost(costs[0], symptoms)
-        findings = _with_cost(findings, cost, symptoms, [x for x, _ in certain])
-    if miscompiled_step(evidence):  # shown by experiment, which outranks any symptom
-        findings.sort(key=lambda x: not traits(x.cause).by_experiment)
-    if findings and findings[0].severity == "failure":
-        findings[0] = findings[0].with_remarks(
-            *_agreeing(findings[0], evidence, not_checked),
-            *_not_ruled_out(findings[0], evidence),
-            *_remarks(findings[0], evidence),
+    failures = [(x, tier) for x, tier in results if isinstance(x, Finding) and x.severity == "failure"]
+    band_failures = {x.cause for x, _ in failures if traits(x.cause).from_bands}
+    costs = [x for x, tier in failures if tier is Tier.COST]
+    entries = []
+    # Suspects go last, so that a certain finding at the same place is the one that is kept.
+    for result, tier in sorted(results, key=lambda x: isinstance(x[0], Suspect)):
+        finding = _finding_of(result)
+        if isinstance(result, Shared):
+            finding = replace(finding, severity="warning").with_remarks(_SHARED)
+        elif isinstance(result, Suspect) and not (band_failures and band_failures.isdisjoint(result.cannot_explain)):
+            if not result.warn:
+                continue
+            finding = replace(finding, severity="warning")
+        needs_bands = tier is Tier.BANDS or isinstance(result, Suspect)
+        basis = Basis.FORMAT_COST if tier is Tier.COST else _basis(finding, needs_bands, costs, evidence)
+        entries.append(_Entry(finding, basis, needs_bands))
+    return _one_for_each_place([*entries, *_blame_resume(entries, evidence)])
+
+
+def _finding_of(result: Finding | Suspect | Shared) -> Finding:
+    return result if isinstance(result, Finding) else result.finding
+
+
+def _basis(finding: Finding, needs_bands: bool, costs: list[Finding], evidence: Evidence) -> Basis:
+    basis = traits(finding.cause).basis
+    if finding.cause == "kernel-mismatch":
+        if miscompiled_step(evidence):  # the same case is healthy in eager mode
+            return Basis.WHOLE_RUN
+        # A module that cancels large terms is far from its fp32 copy, although its kernels are right.
+        has_the_cost = any(f"{cost.where}.".startswith(f"{finding.where}.") for cost in costs)
+        if has_the_cost and not evidence.trace.notes.get("graphs"):
+            return Basis.SYMPTOM
+    if basis is Basis.SYMPTOM and costs and differs_in_fp32(evidence):  # so the format's cost does not explain it
+        return Basis.INFERRED
+    return max(basis, Basis.INFERRED) if needs_bands else basis
+
+
+def _blame_resume(entries: list[_Entry], evidence: Evidence) -> Iterator[_Entry]:
+    """If the first failure comes just after a resume, the resume is the likely cause."""
+    dated = [x for x in entries if x.fails and x.finding.step and x.basis is not Basis.FORMAT_COST]
+    if not dated:
+        return
+    first = min(dated, key=lambda x: (x.finding.step, rank(x.finding.cause)))
+    step = first.finding.step or 0
+    if resumes := [x for x in evidence.trace.resumed_after if 0 < step - x <= _RESUME_SHOWS_WITHIN]:
+        seen = f"No check failed until the program resumed after step {resumes[-1]}. {first.finding.seen}"
+        resume = found("resume", step, first.finding.where, seen, reproducibility.RESUME)
+        yield _Entry(resume, Basis.MEASURED, first.needs_bands)
+
+
+def _one_for_each_place(entries: list[_Entry]) -> list[_Entry]:
+    """Keep the first failure, or else the first warning. All findings with no source line count as one place."""
+    kept: dict[tuple[str, str | None], _Entry] = {}
+    for entry in sorted(entries, key=lambda x: not x.fails):
+        kept.setdefault((entry.finding.cause, entry.finding.source), entry)
+    return list(kept.values())
+
+
+def _order(entry: _Entry) -> tuple[bool, Basis, float, int]:
+    """Nothing causes what came before it, so measured faults go by step. The step of any other is only approximate."""
+    cause = entry.finding.cause
+    has_exact_step = entry.basis is Basis.MEASURED and not traits(cause).from_start
+    return not entry.fails, entry.basis, (entry.finding.step or 1) if has_exact_step else 1, rank(cause)
+
+
+def _remarks(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -> Iterator[str]:
+    """Give the context that helps to act on the first failure."""
+    if lead.cause in ("curve", "gradient-direction"):
+        yield from _other_explanations(lead, evidence, not_checked)
+    if changed := changes(evidence.baseline.provenance, evidence.trace.environment):
+        yield f"Changed since the baseline: {', '.join(f'{x.name} {x.then} to {x.now}' for x in changed)}."
+    split_matters = evidence.running_statistics or evidence.reference.drew_random
+    if traits(lead.cause).from_bands and evidence.other_layout and split_matters:
+        yield (
+            "This case splits the batch over ranks or micro-batches differently from the reference. If that changes "
+            "BatchNorm's statistics or the dropout masks, the case needs a suite of its own."
         )
-    return Diagnosis(
-        findings,
-        not_checked,
-        any(x.severity == "failure" and tier is not Tier.BANDS for x, tier in certain),
-        cost is not None and cost.severity == "failure",
-    )
 
 
-def _is_rounding_of(finding: Finding, cost: Finding | Suspect, evidence: Evidence) -> bool:
-    """A module that cancels large terms is far from its fp32 copy though its kernels are right."""
-    if finding.cause != "kernel-mismatch" or isinstance(cost, Suspect) or evidence.trace.notes.get("graphs"):
-        return False
-    return cost.severity == "failure" and f"{cost.where}.".startswith(f"{finding.where}.")
-
-
-def _cost(verdict: Finding | Suspect, symptoms: list[Finding]) -> Finding:
-    if isinstance(verdict, Finding):
-        return verdict
-    return replace(verdict.finding, severity="failure" if any(x.severity == "failure" for x in symptoms) else "warning")
-
-
-def _with_cost(
-    findings: list[Finding], cost: Finding, symptoms: list[Finding], certain: list[Finding]
-) -> list[Finding]:
-    """The cost of the format goes after every bug, and before the symptoms that it explains."""
-    same = next((x for x in findings if x.cause == cost.cause), None)
-    is_placed = same is not None and bool(same.where or same.source)
-    if cost.severity == "warning":
-        if same is None:
-            return [*findings, cost]
-        placed = same if is_placed else replace(same, where=cost.where, source=cost.source).with_remarks(str(cost.seen))
-        return [placed if x is same else x for x in findings]
-    if same and is_placed and same.severity == "failure" and same in certain:  # a line that loses precision needlessly
-        return findings
-    others = [x for x in findings if x is not same]
-    bugs = [x for x in others if x.severity == "failure" and x not in symptoms]
-    return [*bugs, cost, *(x for x in others if x not in bugs)]
-
-
-def ordered(findings: list[Finding]) -> list[Finding]:
-    """One finding for each cause: failures before warnings, and roots before their echoes."""
-    by_cause: dict[str, Finding] = {}
-    for finding in sorted(findings, key=lambda x: (x.severity != "failure", rank(x.cause))):
-        by_cause.setdefault(finding.cause, finding)
-    unique = list(by_cause.values())
-    if unique and traits(unique[0].cause).ending and (end := unique[0].step):
-        exact = [x for x in unique if x.severity == "failure" and not traits(x.cause).vague]
-        if earlier := next((x for x in exact if x.step and x.step < end), None):
-            unique.insert(0, unique.pop(unique.index(earlier)))
-    return unique
-
-
-def _earliest_first(findings: list[Finding], exact: list[Finding]) -> list[Finding]:
-    """Nothing causes what came before it, so an exact failure at an earlier step than the leader's takes the lead."""
-    if not findings or findings[0].cause in _EXPLAIN_ALL or not (step := findings[0].step):
-        return findings
-    failures = (x for x in findings if x in exact and x.severity == "failure" and not traits(x.cause).vague)
-    earlier = [x for x in failures if x.step and x.step < step]
-    lead = min(earlier, key=lambda x: x.step or 0, default=findings[0])
-    return [lead, *(x for x in findings if x is not lead)]
-
-
-def _agreeing(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -> list[str]:
-    """For a loss that differs at step 1, what was ruled out. Any of these would have led."""
-    if lead.cause != "curve" or lead.step != 1:
-        return []
+def _other_explanations(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -> Iterator[str]:
+    """For an unexplained difference at the first step, say what was ruled out and what was not."""
     first = find_first_divergence(evidence)
-    if first is None or (first.step, first.phase) != (1, Phase.FORWARD):
-        return []
-    unknown = evidence.intended | {x.check for x in not_checked}
-    same = [words for cause, words in _OF_THE_FORWARD.items() if cause not in unknown]
-    if not same:
-        return []
-    return [f"These agree with the reference's: {', '.join(same)}."]
-
-
-def _not_ruled_out(lead: Finding, evidence: Evidence) -> list[str]:
-    """Where the loss or a gradient differs for no known reason, what else would look like that."""
-    first = find_first_divergence(evidence)
-    if lead.cause not in ("curve", "gradient-direction") or first is None or first.phase is Phase.UPDATE:
-        return []
-    if first.step > min((x.step for x in evidence.trace.applied), default=1):
-        return []
-    remarks = []
+    first_update = min((x.step for x in evidence.trace.applied), default=1)
+    if first is None or first.phase is Phase.UPDATE or first.step > first_update:
+        return
+    if (lead.cause, lead.step, first.step, first.phase) == ("curve", 1, 1, Phase.FORWARD):
+        inputs = {
+            "starting-weights": "the starting weights",
+            "data": "the inputs of the first module that runs",
+            "mode": "each module's train or eval mode",
+        }
+        unknown = evidence.intended | {x.check for x in not_checked}
+        if same := [words for cause, words in inputs.items() if cause not in unknown]:
+            yield f"These were checked and match the reference: {', '.join(same)}."
     for record, expected in evidence.paired:
         if record.optimizer or record.step != first.step:
             continue
         if record.backwards != expected.backwards:
-            counts = f"{record.backwards} against the reference's {expected.backwards}"
-            remarks.append(f"The number of backward passes in this step is {counts}, and its loss is from them all.")
+            yield (
+                f"The number of backward passes in this step is {record.backwards}, and {expected.backwards} in the "
+                "reference. The step's loss comes from all of them."
+            )
         if not compare(record, expected).targets:
-            remarks.append("The loss's targets could not be compared, and other targets would look like this too.")
-    return remarks
-
-
-def _after_resume(findings: list[Finding], evidence: Evidence) -> list[Finding]:
-    failures = [x for x in findings if x.severity == "failure" and x.step]
-    first = min(failures, key=lambda x: (x.step, rank(x.cause)), default=None)
-    if first is None or first.step is None:
-        return []
-    if resumed := [x for x in evidence.trace.resumed_after if 0 < first.step - x <= _RESUME_SHOWS_WITHIN]:
-        seen = f"All was well until the program resumed after step {resumed[-1]}. {first.seen}"
-        return [found("resume", first.step, first.where, seen, reproducibility.RESUME)]
-    return []
-
-
-def _remarks(lead: Finding, evidence: Evidence) -> list[str]:
-    remarks = []
-    if changed := changes(evidence.baseline.provenance, evidence.trace.environment):
-        remarks.append(f"Changed since the baseline: {', '.join(f'{x.name} {x.then} to {x.now}' for x in changed)}.")
-    split_matters = evidence.running_statistics or evidence.reference.drew_random
-    if traits(lead.cause).from_bands and evidence.other_layout and split_matters:
-        remarks.append(
-            "The batch is split otherwise than in the reference. If that changes BatchNorm's batch or dropout's "
-            "draws, this layout needs a suite of its own."
-        )
-    return remarks
+            yield "The targets of the loss could not be compared, and different targets would look like this too."

@@ -1,4 +1,8 @@
-"""`intended:` excuses a difference that is there, and the bands hold until it first acts."""
+"""Checks that a difference listed under `intended:` really exists, and finds the step at which it begins.
+
+Different data, starting weights or train modes invalidate the bands from that step on. Without this check, a stale
+`intended:` entry would switch the bands off for the whole run.
+"""
 
 from __future__ import annotations
 
@@ -11,39 +15,40 @@ from convcheck.judge.checks.data import compare
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import LOSS
 
-# For each cause that costs the bands, the check that finds its first step.
+# For each cause that invalidates the bands, the check that finds its first step.
 _CHECKS = {"starting-weights": model.check_starting_weights, "data": data.check_data, "mode": model.check_train_mode}
 
 
-def with_intent_checked(evidence: Evidence) -> Evidence:
+def verify_intent(evidence: Evidence) -> Evidence:
+    """Drop the intended differences that were not found, and set `banded_steps` from those that were."""
     declared = {cause for cause in evidence.intended if traits(cause).costs_bands}
     if not declared or not evidence.trace.records:
         return evidence
     plain = replace(evidence, intended=evidence.intended - declared)
-    steps = {cause: step for cause in declared if (step := _first_step(cause, plain))}
+    steps = {cause: step for cause in declared if (step := _find_first_step(cause, plain))}
     return replace(plain, intended=plain.intended | steps.keys(), banded_steps=min(steps.values(), default=1) - 1)
 
 
-def _first_step(cause: str, evidence: Evidence) -> int | None:
-    said = next(_CHECKS[cause](evidence), None)
-    if isinstance(said, Suspect):
-        said = said.finding
-    if isinstance(said, Finding):
-        return max(int(said.step or 1), 1)
-    if said is not None and said.check == cause:  # if it could not be checked, the suite's word stands
+def _find_first_step(cause: str, evidence: Evidence) -> int | None:
+    result = next(_CHECKS[cause](evidence), None)
+    if isinstance(result, Suspect):
+        result = result.finding
+    if isinstance(result, Finding):
+        return max(int(result.step or 1), 1)
+    if result is not None and result.check == cause:  # it could not be checked, so trust the suite
         return 1
     if cause != "data":
         return None
-    # Data that were not compared show only in the loss, and no later than anywhere else.
+    # Targets that could not be compared show first in the loss.
     first = evidence.comparison.first
     if first is None or first.family != LOSS or first.drift:
         return None
-    if said is None and first.step not in steps_with_unseen_targets(evidence):
+    if result is None and first.step not in steps_with_unknown_targets(evidence):
         return None
-    # They would not multiply the loss and every gradient by one factor.
+    # Different targets would not multiply the loss and every gradient by the same factor.
     scaled = any(isinstance(x, Finding) and x.step == first.step for x in gradient_scale.check_common_factor(evidence))
     return None if scaled else first.step
 
 
-def steps_with_unseen_targets(evidence: Evidence) -> list[int]:
+def steps_with_unknown_targets(evidence: Evidence) -> list[int]:
     return [x.step for x, expected in evidence.paired if not x.optimizer and not compare(x, expected).targets]

@@ -1,4 +1,4 @@
-"""The jobs of one suite: what runs a case, and where its traces go."""
+"""Turns a suite's cases into jobs for the runner, and chooses the folder for each job's traces."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedSt
 
 _TRAINER_FAULTS = {"forget", "miscompile", "fp8_scale"}
 _PRELOADED = ["torchvision", "convcheck.train.loop"]
-"""For the built-in trainer, and for `preload: true`."""
+"""What the fork server imports for the built-in trainer, and for `preload: true`."""
 _LIGHT_MODELS = ("convnet", "transformer")
 
 
@@ -32,18 +32,18 @@ class Variation:
     steps: int | None = None
     seed: int = 0
     attempt: int = 0
-    """Sets apart a run that is repeated on purpose."""
+    """A run that is repeated on purpose gets another number, so that it does not come from the job cache."""
     twin: TwinId | None = None
     probes: ProbePlan | None = None
-    """The default is at the first step and the last."""
+    """The default is to probe the first step and the last."""
     replay: list[ReplayedStep] = field(default_factory=list)
     eager: bool = False
     force_fp32: bool = False
     after_set_up: bool | None = None
-    """Whether forced fp32 begins only with the first forward. The default is that it does for a quantised model."""
+    """Whether forced fp32 begins only at the first forward pass. By default it does so for a quantised model."""
 
 
-AS_IT_IS = Variation()
+UNCHANGED = Variation()
 UNPROBED = Variation(probes=ProbePlan())
 
 
@@ -54,9 +54,9 @@ class Jobs:
     folder: Path
     progress: Progress = field(default_factory=Progress)
     quick: bool = False
-    """Whether a case goes without bands, where the baseline has none for it."""
+    """Whether to judge a case without bands if the baseline has no twins for it, instead of making them."""
     later_steps: int = 0
-    """Where the judged steps are only a first stage, those that other optimizers were seen to take after it."""
+    """If the judged steps are only a first stage, the number of steps that other optimizers took after it."""
 
     def can_run(self, case: Case) -> bool:
         return why_it_cannot_run(self.suite, case, self.machine.hardware) is None
@@ -65,29 +65,29 @@ class Jobs:
         return self.folder / file_name(case.name)
 
     def announce(self, launches: int) -> None:
-        """Call this before the first launch. The built-in trainer has no effects to warn of."""
+        """Tell the user, before the first launch, what starting their program many times can affect."""
         if self.suite.file.recipe is None:
-            files = "" if self.machine.guards_python_only else " Its writes to files are discarded."
+            files = "" if self.machine.guards_python_only else " Its changes to files are discarded."
             self.progress.remark(
-                f"convcheck will start your program about {launches} times.{files} Trackers are offline, and pushes to "
-                "the Hugging Face Hub are skipped. Its other network calls are real."
+                f"convcheck will start your program about {launches} times.{files} Experiment trackers run offline, "
+                "and pushes to the Hugging Face Hub are skipped. Its other network calls are real."
             )
 
     def run(self, case: Case) -> Run:
-        """The case's own run, in a folder named after it."""
+        """Make the case's own run, in a folder named after the case."""
         folder = self.folder_of(case)
-        if (theirs := own_names(folder)) and not holds_a_run(folder):
-            raise RunError(f"{theirs[0]} is in its way, and convcheck did not write it. Choose another --out.")
+        if (foreign := own_names(folder)) and not holds_a_run(folder):
+            raise RunError(f"{foreign[0]} would be overwritten, and convcheck did not write it. Choose another --out.")
         run = self._get(case, self.of(case), folder)
         if run.folder != folder and run.folder.exists() and not holds_a_run(folder):
             folder.mkdir(exist_ok=True, parents=True)
-            for path in reversed(own_names(run.folder)):  # another case has already needed this very run
+            for path in reversed(own_names(run.folder)):  # the job cache had this run, in another folder
                 shutil.copy(path, folder)
         return replace(run, folder=folder)
 
-    def rerun(self, purpose: str, case: Case, variation: Variation = AS_IT_IS) -> Run:
+    def rerun(self, purpose: str, case: Case, variation: Variation = UNCHANGED) -> Run:
         job = self.of(case, variation)
-        # No case's folder can have this name: `file_name` drops the plus.
+        # No case's folder can have this name, because `file_name` drops the plus.
         return self._get(case, job, self.folder / "+reruns" / f"{purpose}-{job.key}")
 
     def _get(self, case: Case, job: Job, folder: Path) -> Run:
@@ -100,36 +100,36 @@ class Jobs:
             words = f"{path} is given as writable, but it does not exist, and the program did not create it."
             self.machine.notice(job.secrets.hidden_in_prose(words))
         if run.ending.not_preloaded and case.command:
-            self.machine.notice(f"`preload:` saves {self.suite.name} less than it could: {run.ending.not_preloaded}.")
-        if case is self.suite.reference:  # it has no verdict to carry these
+            self.machine.notice(f"`preload:` is not fully used in {self.suite.name}: {run.ending.not_preloaded}.")
+        if case is self.suite.reference:  # the reference has no result in which to report these
             for warning in file_warnings(run):
                 words = self.suite.secrets.hidden_in_prose(warning.message.replace("\n", " "))
-                self.machine.notice(f"Warning, files, of {self.suite.name}'s reference: {words}", self.suite.name)
+                self.machine.notice(f"Warning about the reference of {self.suite.name}: {words}", self.suite.name)
         return run
 
     def reference(self) -> Run:
         return self.rerun("reference", self.suite.reference)
 
     def _is_quantised(self, case: Case) -> bool:
-        """A quantiser gives other codes for weights in fp32, so it must get them as the program gives them."""
+        """A quantiser gives different codes for fp32 weights, so such a model must be built before fp32 is forced."""
         trial = replace(UNPROBED, steps=1, force_fp32=True, after_set_up=False)
         ranks = self.rerun("set-up", case, trial).ranks
-        # With no trace, it may have refused them.
+        # If there is no trace, a quantiser may have raised an error on the fp32 weights.
         return not ranks or any(tensor.quantised for _, tensor in ranks[0].tensors.values())
 
-    def of(self, case: Case, variation: Variation = AS_IT_IS) -> Job:
+    def of(self, case: Case, variation: Variation = UNCHANGED) -> Job:
         suite, ranks = self.suite, count_ranks(case, self.machine.hardware)
         spans = spans_nodes(case)
         gpus = ranks if self.machine.hardware.device == "cuda" else 0
-        if spans:  # its launcher chooses among all of them
+        if spans:  # the command's own launcher chooses among all the GPUs
             gpus = len(self.machine.hardware.gpus)
-        watching = self._watch(case, variation, gpus)
+        watch = self._watch(case, variation, gpus)
         preload = suite.file.preload
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         return Job(
             stages=[case.command] if case.command else self._trainer_stages(case),
             cwd=os.path.normpath(suite.folder / os.path.expanduser(case.cwd or ".")),
-            watch=watching,
+            watch=watch,
             env=case.env,
             writable=[os.path.expanduser(path) for path in case.writable],
             is_command=case.command is not None,
@@ -143,18 +143,18 @@ class Jobs:
             preload=preload if case.command and isinstance(preload, list) else _PRELOADED,
             attempt=variation.attempt,
             group=str(suite.path),
-            cost=watching.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
+            cost=watch.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
         )
 
     def _watch(self, case: Case, variation: Variation, gpus: int) -> Watch:
         suite, is_reference = self.suite, case is self.suite.reference
-        tf32: Literal["on", "off", "never"] = "off"  # in a case of the user's, that switch is what is being tested
+        tf32: Literal["on", "off", "never"] = "off"  # a user's case may enable TF32, which is then under test
         if case.precision == "tf32" and not variation.force_fp32:
             tf32 = "on"
         elif is_reference or case.recipe is not None or variation.force_fp32:
             tf32 = "never"
         is_forced = variation.force_fp32 or (is_reference and suite.forces_fp32)
-        waits = variation.after_set_up
+        after_set_up = variation.after_set_up
         return Watch(
             steps=variation.steps or suite.steps,
             numerics=Numerics(
@@ -165,7 +165,7 @@ class Jobs:
                 replay=variation.replay,
                 eager=variation.eager,
                 force_fp32=is_forced,
-                after_set_up=is_forced and (self._is_quantised(case) if waits is None else waits),
+                after_set_up=is_forced and (self._is_quantised(case) if after_set_up is None else after_set_up),
                 force_amp=case.precision if case.force_amp and not is_forced else None,
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),

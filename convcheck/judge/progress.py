@@ -1,4 +1,4 @@
-"""How long work tells its caller where it stands. The base class listens to nothing."""
+"""Callbacks through which long-running work reports its progress. The base class ignores them all."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class Progress:
     def remark(self, words: str) -> None:
-        """What has been decided so far."""
+        """Tell the user something now that the reports do not need to keep."""
 
     def recording(self, suite: str, runs: int) -> None:
         """A baseline is about to be recorded, in that many runs."""
@@ -21,16 +21,16 @@ class Progress:
         """A case needs twins that the baseline lacks. May come from any thread."""
 
     def recorded_one(self, suite: str) -> None:
-        """May come from any thread."""
+        """One run of a baseline or one twin has finished. May come from any thread."""
 
     def planned(self, suite: str, case: str, steps: int, cost: float, folder: Path) -> None:
-        """The case's trace will grow in the folder."""
+        """A case is about to run. Its trace will grow in `folder`."""
 
     def found(self, suite: str, case: str, findings: list[Finding]) -> None:
-        """What is known of a case before its twins are made. May come from any thread."""
+        """These findings are known before the case's twins are made. May come from any thread."""
 
     def finished(self, suite: str, result: CaseResult) -> None:
-        pass
+        """A case has its verdict."""
 
     def tick(self) -> None:
-        """Comes a few times a second while cases run."""
+        """Called a few times a second while cases run."""

@@ -1,4 +1,4 @@
-"""Records a baseline: the reference, proof that it is fit to be one, and its twins."""
+"""Records a baseline: runs the reference, checks that it is fit to be one, and runs its twins."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ TWINS = 8
 
 
 def formats_of(suite: Suite) -> list[str]:
-    """Those whose twins judge its cases."""
+    """List the formats whose twins the suite's cases need."""
     used = {band_format(case.precision) for case in suite.cases}
     return [kind for kind in TWIN_FORMATS if kind in used]
 
 
 def runs_for(formats: list[str]) -> int:
-    """The reference, its repeat, its shadow step and its twins."""
+    """Count the runs of a recording: the reference, its repeat, its shadow step and its twins."""
     return 3 + TWINS * len(formats)
 
 
@@ -55,14 +55,14 @@ def shadowed_reference(jobs: Jobs, first: Run) -> Run:
 
 
 def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
-    """With twins for these formats. The default is those that the suite's cases need."""
+    """Record a baseline with twins for these formats. The default is the formats that the suite's cases need."""
     suite = jobs.suite
     formats = formats_of(suite) if formats is None else formats
     jobs.progress.recording(suite.name, runs_for(formats))
     advance = functools.partial(jobs.progress.recorded_one, suite.name)
 
     def reference(attempt: int) -> Run:
-        # The repeat has no probes, so it also proves that they change no bit. A quick check has no bands to protect.
+        # The repeat has no probes, so it also proves that probes change nothing. A quick check needs no repeat.
         repeats = attempt and not jobs.quick
         run = jobs.rerun("repeat", suite.reference, replace(UNPROBED, attempt=attempt)) if repeats else jobs.reference()
         advance()
@@ -70,7 +70,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
 
     def twin(which: tuple[str, int]) -> list[Trace]:
         run = jobs.rerun("twin", suite.reference, replace(UNPROBED, twin=TwinId(*which)))
-        _require_whole(run, f"A twin of the reference, with {which[0]} rounding noise,")
+        _require_finished(run, f"A twin (a run of the reference with {which[0]} rounding added)")
         advance()
         return run.ranks
 
@@ -80,31 +80,31 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         return run.ranks
 
     first, repeat = jobs.machine.map(reference, range(2))
-    _require_whole(first, "The reference")
+    _require_finished(first, "The reference")
     if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
     needs_eager = any(probe.rerun for probe in first.ranks[0].probed(Unprobed))
     eager = jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks if needs_eager else []
     flaws = collect_lints(first.ranks, eager)
-    # The baseline notes which modules have a backward that is wrong on purpose, and some can be tried only eagerly.
+    # The baseline records which modules have an inexact backward on purpose. Some can be probed only in eager mode.
     for trace in eager[:1]:
         first.ranks[0].probes += [x for x in trace.probes if not isinstance(x, HeldOut)]  # those would count twice
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
-    _require_whole(repeat, "The reference's second run")
+    _require_finished(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
         raise _refused(_not_repeatable(*differs), repeat)
     _warn_of(flaws, jobs)
     runs: list[Callable[[], list[Trace]]] = [shadowed]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
     shadow, *of_twins = jobs.machine.map(lambda run: run(), runs)
-    if shadow and "fp8" in precision.work_shares(shadow[0].records):  # emulated, which its first run could not show
+    if shadow and "fp8" in precision.work_shares(shadow[0].records):  # only the shadow step sees emulated fp8
         raise _not_fp32(merged(shadow), first)
     # An fp32 program may have half-precision parts of its own, such as Muon's iteration or a frozen teacher.
     for trace in shadow[:1]:
         first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Deviation | LostChange)]
     twins = iter(of_twins)
     by_format = {x: list(itertools.islice(twins, TWINS)) for x in formats}
-    # Through its stored form, so that a fresh baseline judges exactly as it would once saved.
+    # The round trip makes a fresh baseline judge exactly as it would after being saved.
     baseline = loads(dumps(build(suite, _with_flaws(first.ranks, flaws), by_format)))
     bands = bands_of(baseline.for_reference(), "fp32")
     if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands).departures:
@@ -116,7 +116,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
 
 
 def _with_flaws(ranks: list[Trace], flaws: list[Finding]) -> list[Trace]:
-    """A baseline has no ranks to find them in again, so it keeps their causes in place of their events."""
+    """Store the causes of the reference's own faults. Their events cannot be judged once the ranks are merged."""
     kept = [replace(trace, probes=[x for x in trace.probes if not isinstance(x, FlawEvent)]) for trace in ranks]
     kept[0].probes.append(Flaws(causes=[flaw.cause for flaw in flaws]))
     return kept
@@ -127,13 +127,13 @@ def _warn_of(flaws: list[Finding], jobs: Jobs) -> None:
     for flaw in flaws:
         if not all(flaw.cause in case.intended for case in suite.cases):
             words = suite.secrets.hidden_in_prose(flaw.message.replace("\n", " "))
-            jobs.machine.notice(f"Warning, {flaw.cause}, of {suite.name}'s reference: {words}")
+            jobs.machine.notice(f"Warning: the reference of {suite.name} has a fault ({flaw.cause}). {words}")
 
 
 def _advice(flaws: list[Finding], otherwise: str) -> str:
-    """A fault that was seen goes before a guess at the learning rate."""
-    said = [f"It has a fault of its own ({x.cause} at step {x.step}). {x.message}" for x in flaws]
-    return "\n".join(said) or otherwise
+    """Prefer a fault that was measured to a general remedy."""
+    faults = [f"The reference has a fault of its own ({x.cause} at step {x.step}). {x.message}" for x in flaws]
+    return "\n".join(faults) or otherwise
 
 
 def _refused(message: str, run: Run) -> RefreshRefused:
@@ -142,12 +142,12 @@ def _refused(message: str, run: Run) -> RefreshRefused:
 
 def _not_repeatable(step: int, what: str) -> str:
     return (
-        f"The reference does not repeat (nondeterministic): at step {step}, two identical runs differ in {what}.\n"
-        "Seed every generator, and let nothing depend on the time, on thread timing or on files left behind."
+        f"The reference is not reproducible (nondeterministic): at step {step}, two identical runs differ in {what}.\n"
+        "Seed every random generator, and make sure that nothing depends on the clock, threads or leftover files."
     )
 
 
-def _require_whole(run: Run, subject: str) -> None:
+def _require_finished(run: Run, subject: str) -> None:
     if value := next((x for x in find_non_finite(run.ranks) if x.kind != "buffer"), None):
         fault = f"{subject} is non-finite (recipe-unstable). {value} is inf or NaN at step {value.step}, in fp32."
         advice = _advice(collect_lints(run.ranks), "Fix its learning rate, warm-up or clipping first.")
@@ -157,9 +157,9 @@ def _require_whole(run: Run, subject: str) -> None:
 
 
 def _not_fp32(trace: Trace, run: Run) -> RefreshRefused:
-    remedy = "Switch mixed precision off in its command, or set `force_fp32: true` under `reference:`."
+    remedy = "Turn mixed precision off in the reference's command, or set `force_fp32: true` under `reference:`."
     if run.job.watch.interventions.force_fp32 or "fp8" in precision.work_shares(trace.records):
-        remedy = "Switch that off in its command: `force_fp32` reaches autocast, casts and weights, and no further."
+        remedy = "Turn that off in the reference's command. `force_fp32` changes only autocast, casts and weights."
     return _refused(
         f"The reference is not really fp32: it ran as {precision.describe_observed_work(trace)}.\n{remedy}", run
     )
@@ -170,7 +170,7 @@ def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:
     if not precision.is_really_fp32(run.ranks):
         raise _not_fp32(trace, run)
     if skipped := [record.step for record in trace.records if record.skipped]:
-        raise _refused(f"The reference skips step {skipped[0]}.\nSwitch its loss scaler off.", run)
+        raise _refused(f"The reference skips step {skipped[0]}.\nTurn its loss scaler off.", run)
     if step := blow_up_step(run.ranks):
         advice = _advice(flaws, "Lower its learning rate.")
         raise _refused(f"The reference diverges at step {step} (recipe-unstable).\n{advice}", run)
@@ -180,7 +180,7 @@ def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:
     if must_learn and falls and not any(fall.is_clear for fall in falls):
         advice = _advice(flaws, "Raise `steps:` or the learning rate, or shorten the warm-up.")
         raise _refused(
-            f"The reference does not learn: its loss goes {falls[0]}, which is no clear fall.\n"
+            f"The reference does not learn: its loss goes {falls[0]}, which is not a clear decrease.\n"
             f"{advice} If this loss is not meant to fall, set `must_learn: false`.",
             run,
         )

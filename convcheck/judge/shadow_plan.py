@@ -1,4 +1,4 @@
-"""How far the shadow step's rerun goes, and which of its steps and evaluations are shadowed."""
+"""Chooses the steps and evaluations that the shadow step's rerun repeats in fp32."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from convcheck.trace.shadow_events import Evaluation, Lasting
 from convcheck.trace.watch import ProbePlan
 
 _SHADOWED_UPDATES = 3
-"""A change shows as lost only once the state that it changes exists, and has lasted."""
+"""An update to optimizer state can only be seen to round away once that state has existed for a step or two."""
 _FEWEST_GAP_STEPS, _MOST_GAP_STEPS = 5, 8
 """A quarter of the steps, within these limits. Each costs about five plain steps."""
 
 
 def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> Variation:
-    """With `logs_all`, all that an evaluation computes is logged, and so has bands."""
+    """Plan the rerun from the case's own trace. With `logs_all`, the bands already cover every evaluation."""
     evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
     last = trace.applied[:_SHADOWED_UPDATES][-1].step
-    # An average may start late, updates shrink, and a scale of fp8's goes stale.
+    # Some faults appear late: a weight average may start late, updates shrink, and an fp8 scale goes stale.
     if precision == "fp8" or any(x.half_copies for x in trace.probed(Lasting)):
         last = trace.applied[-1].step
     steps = max([last, *evaluations])

@@ -1,9 +1,9 @@
-"""Runs one case, and reaches its verdict."""
+"""Runs one case and reaches its verdict. `judge` is the entry point."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+import linecache
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,149 +11,186 @@ from convcheck.baseline.build import build
 from convcheck.baseline.model import Baseline
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
-from convcheck.core.findings import Finding, NotChecked, found, some
-from convcheck.core.formats import band_format
+from convcheck.core.findings import Finding, NotChecked, found
 from convcheck.core.results import CaseResult, Note
-from convcheck.core.secrets import Secrets
-from convcheck.judge import inconclusive
+from convcheck.judge import coverage
 from convcheck.judge.checks import number_range, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
-from convcheck.judge.checks.precision import MIN_SHARE
-from convcheck.judge.coverage import checks_that_ran
-from convcheck.judge.diagnosis import WITHOUT_BANDS, diagnose, ordered
+from convcheck.judge.early_stop import DECIDING_STEPS, find_deciding_failures, run_until_decided
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.judge.follow_ups import FOLLOW_UPS, OF_INSTABILITY, FollowUp, Standing, followed_up
-from convcheck.judge.intent import steps_with_unseen_targets
-from convcheck.judge.jobs import UNPROBED, Jobs
+from convcheck.judge.experiments import EXPERIMENTS
+from convcheck.judge.experiments.reference import explain_different_dropout_masks
+from convcheck.judge.experiments.reruns import OtherSeeds, explains_crash, investigate_invariants
+from convcheck.judge.investigation import Investigation
+from convcheck.judge.jobs import Jobs
 from convcheck.judge.notes import notes_on
-from convcheck.judge.own_twins import grid_may_explain, modules_in_fp8, use_own_twins
-from convcheck.judge.recalibration import recalibrated
-from convcheck.judge.reference import held_to_stored
-from convcheck.judge.reruns import Reruns
-from convcheck.judge.settling import SETTLING_STEPS, run_until_settled, settled
 from convcheck.runner.job import Run
-from convcheck.runner.requirements import find_launched_count
 from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
-from convcheck.trace.folder import FAULT
 from convcheck.trace.merge import merged
 
-_SHELL = re.compile(r"(?:ba|da|z)?sh|.*\.sh")
+_LONGEST_SOURCE_TEXT = 200
 
 
 def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, strict: bool = False) -> CaseResult:
-    """Unless `explained`, no rerun is spent on tracing a NaN or a compiler. Its folders are absolute paths."""
+    """Run and judge a case. The folders in the result are absolute paths.
+
+    With `explained=False`, the experiments that only add detail to a failure are left out.
+    """
     result = replace(unjudged(jobs.suite, case), expect=case.expect)
-    reruns = Reruns(jobs, baseline, case)
-    on_files: list[Finding] = []
+    seconds: dict[Path, float] = {}
+    warnings: list[Finding] = []
     try:
-        run = run_until_settled(reruns)
-        on_files += file_warnings(run)
-        reruns.seconds[run.folder] = run.ending.seconds
-        result = _described(result, run)
-        result = _examined(result, run, reruns, explained)
-        if case.seeds > 1:
-            result = _over_seeds(result, reruns)
-        result = _proven(_decided(result), strict)
+        run = run_until_decided(jobs, baseline, case)
+        seconds[run.folder] = run.ending.seconds
+        warnings += file_warnings(run)
+        result = _describe_run(result, run)
+        result = _examine(result, run, Investigation(jobs, baseline, case, run.ranks, seconds=seconds), explained)
+        result = _flag_unproven(_decide(result), strict)
     except RunError as error:
         result = replace(result, outcome="error", reason=str(error))
-    result = replace(result, findings=result.findings + on_files, seconds=round(sum(reruns.seconds.values()), 3))
-    return _without_secrets(result, jobs.suite.secrets)
+    result = replace(result, findings=result.findings + warnings, seconds=round(sum(seconds.values()), 3))
+    return _prepare_for_reports(result, jobs.suite, case)
 
 
 def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None:
-    """By the invariants, for a case whose reference is unfit. None unless it breaks one."""
-    if not run.ranks or not (run.ranks[0].models or run.ranks[0].records) or explain_unreadable_layout(run.ranks):
+    """Judge a case that has no usable reference, for the reason `why`. Return None unless it breaks an invariant."""
+    if not _has_started_training(run) or explain_unreadable_layout(run.ranks):
         return None
-    reruns = Reruns(jobs, build(jobs.suite, run.ranks, {}), case)
+    investigation = Investigation(jobs, build(jobs.suite, run.ranks, {}), case, run.ranks)
     try:
-        findings = _without_bands(reruns, reruns.evidence(run.ranks), ended_early=bool(find_run_error(run)))
+        result = _judge_by_invariants(unjudged(jobs.suite, case), investigation, why, bool(find_run_error(run)))
     except RunError:
         return None
-    if not any(x.severity == "failure" for x in findings):
-        return None
-    rest = NotChecked("all that needs a reference", why.splitlines()[0])
-    result = replace(
-        unjudged(jobs.suite, case), outcome="failed", seconds=run.ending.seconds, findings=findings, not_checked=[rest]
-    )
-    return _without_secrets(_described(result, run), jobs.suite.secrets)
+    result = replace(_describe_run(result, run), outcome="failed", seconds=run.ending.seconds)
+    return _prepare_for_reports(result, jobs.suite, case)
 
 
 def unjudged(suite: Suite, case: Case) -> CaseResult:
-    """What is known of a case before it runs."""
+    """Build the result of a case that has not run yet."""
     command = suite.secrets.command_line(case.command or [])
     return CaseResult(case.name, "error", precision=case.precision, command=command, force_amp=case.force_amp)
 
 
-def _without_secrets(result: CaseResult, secrets: Secrets) -> CaseResult:
-    """Paths, names and exceptions are the program's words too. A log has had its secrets taken out already."""
-    hidden = secrets.hidden_in_prose
-    return replace(
-        result,
-        reason=result.reason and hidden(result.reason),
-        findings=[x.with_text(hidden) for x in result.findings],
-        not_checked=[replace(x, check=hidden(x.check), reason=hidden(x.reason)) for x in result.not_checked],
-        notes=list(map(hidden, result.notes)),
-    )
+def _examine(result: CaseResult, run: Run, investigation: Investigation, explained: bool) -> CaseResult:
+    """Add the findings to the result. Raise RunError if the case cannot be judged."""
+    if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
+        return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
+    if reason := explain_unreadable_layout(run.ranks, investigation.baseline.reference):
+        raise RunError(reason)
+    _require_forced_precision(investigation.case, run)
+    if failures := find_deciding_failures(investigation):
+        rest = NotChecked(f"all after step {DECIDING_STEPS}", "the first steps had already decided the verdict")
+        return replace(result, findings=failures, not_checked=[rest])
+    if reason := find_run_error(run):
+        return _judge_unfinished_run(result, run, investigation, reason)
+    if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
+        _report_unused_gpu(investigation.jobs)
+    if reason := explain_different_dropout_masks(investigation.evidence):
+        return _judge_by_invariants(result, investigation, reason)
+    investigation.run_experiments([x for x in EXPERIMENTS if explained or not x.only_explains])
+    return _with_measurements(_with_diagnosis(result, investigation), investigation, run)
 
 
-def _described(result: CaseResult, run: Run) -> CaseResult:
+def _judge_by_invariants(
+    result: CaseResult, investigation: Investigation, why: str, ended_early: bool = False
+) -> CaseResult:
+    """Judge a case that cannot be compared with the baseline. It can still fail, but it cannot pass."""
+    diagnosis = investigate_invariants(investigation, investigation.ranks, ended_early).diagnosis
+    if not diagnosis.failures:
+        raise RunError(why)
+    rest = NotChecked("all that needs a reference", why.splitlines()[0])
+    return replace(result, findings=diagnosis.findings, not_checked=[rest])
+
+
+def _judge_unfinished_run(result: CaseResult, run: Run, investigation: Investigation, reason: str) -> CaseResult:
+    """A program may exit on a NaN, or hang because its ranks disagree. Its trace so far can still show the fault."""
+    if not _has_started_training(run):
+        raise RunError(reason)
+    investigation = investigate_invariants(investigation, run.ranks, ended_early=True)
+    if not explains_crash(investigation.diagnosis.failures, run, is_expected=bool(investigation.case.expect)):
+        raise RunError(reason)
+    investigation.run_experiments([OtherSeeds()])
+    result = _with_diagnosis(result, investigation)
+    ending = found("ended-early", None, None, reason, None, severity="warning")
+    not_checked = [NotChecked("curve", reason.splitlines()[0]), *result.not_checked]
+    return replace(result, findings=[*result.findings, ending], not_checked=not_checked)
+
+
+def _has_started_training(run: Run) -> bool:
+    return bool(run.ranks and (run.ranks[0].models or run.ranks[0].records))
+
+
+def _require_forced_precision(case: Case, run: Run) -> None:
+    """If `force_amp` did not reach the matmuls, that is a limit of convcheck and not a fault of the program."""
+    if not case.force_amp or not run.ranks or not (records := run.ranks[0].records):
+        return
+    if precision.work_shares(records).get(case.precision, 0) < precision.MIN_SHARE:
+        raise RunError(
+            f"convcheck cannot judge this case. It applied {case.precision} autocast from outside (`force_amp`), but "
+            f"the program ran as {precision.describe_observed_work(merged(run.ranks))}.\n"
+            "That autocast reaches only matmuls and convolutions in an nn.Module that is called from uncompiled code, "
+            f"outside the program's own autocast blocks. Enable {case.precision} in the program and check that command."
+        )
+
+
+def _report_unused_gpu(jobs: Jobs) -> None:
+    remedy = "Add the program's own GPU flag to its command."
+    if jobs.machine.gpus_demanded:
+        raise RunError(f"--device cuda was given, but the program trained on the CPU. {remedy}")
+    seen = f"A program in {jobs.suite.name} trained on the CPU, so its verdict says nothing about the GPU."
+    jobs.machine.notice(f"{seen} {remedy}")
+
+
+def _describe_run(result: CaseResult, run: Run) -> CaseResult:
     result = replace(result, folder=str(run.folder) if run.folder.exists() else None)
     if not run.ranks:
         return result
     trace = merged(run.ranks)
-    skipped = [step.step for step in trace.steps if step.skipped]
     return replace(
         result,
         ran_as=precision.describe_work(trace.records),
         has_matmuls=precision.has_matmuls(trace.records),
-        skipped_steps=skipped,
+        skipped_steps=[step.step for step in trace.steps if step.skipped],
         steps=len(trace.steps),
         environment=trace.environment | trace.kernels,
     )
 
 
-def _examined(result: CaseResult, run: Run, reruns: Reruns, explained: bool) -> CaseResult:
-    if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
-        return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
-    if reason := explain_unreadable_layout(run.ranks, reruns.baseline.reference):
-        raise RunError(reason)
-    if reason := _not_forced(reruns.case, run):
-        raise RunError(reason)
-    if failures := settled(reruns, run.ranks):
-        rest = NotChecked(f"all after step {SETTLING_STEPS}", "its verdict and its cause were settled by then")
-        return replace(result, findings=failures, not_checked=[rest])
-    if reason := find_run_error(run):
-        return _cut_short(result, run, reruns, reason)
-    if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
-        _passed_over_gpu(reruns.jobs)
-    result, standing = _followed_up(result, run, reruns, [x for x in FOLLOW_UPS if explained or not x.only_explains])
-    evidence, diagnosis = standing.evidence, standing.diagnosis
-    findings = held_to_stored(reruns, evidence, diagnosis.findings)
-    fails = any(x.severity == "failure" for x in findings)
-    if not fails:
-        findings = [*findings, *inconclusive.check(evidence, reruns.jobs.later_steps)]
-    comparison, shown = evidence.comparison, next(iter(precision.traces_with_work(evidence)), evidence.trace).records
-    ran_as = precision.describe_work(shown)
+def _with_diagnosis(result: CaseResult, investigation: Investigation) -> CaseResult:
+    diagnosis = investigation.diagnosis
+    result = replace(result, findings=diagnosis.findings, not_checked=diagnosis.not_checked)
+    if investigation.failed_seeds is not None:
+        result = replace(result, seeds=investigation.case.seeds, seeds_failed=len(investigation.failed_seeds))
+    return result.with_notes(investigation.notes)
+
+
+def _with_measurements(result: CaseResult, investigation: Investigation, run: Run) -> CaseResult:
+    """Add what the reports show beside the findings: what was checked, the figures, and the folders of the reruns."""
+    case, evidence, comparison = investigation.case, investigation.evidence, investigation.evidence.comparison
+    inconclusive = [] if result.failures else coverage.warn_if_inconclusive(evidence, investigation.jobs.later_steps)
+    notes = [*notes_on(case, evidence, bool(result.failures)), *(Note("files", x) for x in file_notes(run))]
+    records = next(iter(precision.traces_with_work(evidence)), evidence.trace).records
+    ran_as = precision.describe_work(records)
     replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
-    result = result.with_notes([*notes_on(reruns.case, evidence, fails), *(Note("files", x) for x in file_notes(run))])
     return replace(
-        _with_loss_gap(result, evidence),
-        findings=findings,
-        not_checked=[*diagnosis.not_checked, *_beyond_checks(reruns.case, evidence)],
+        _with_loss_gap(result, evidence).with_notes(notes),
+        findings=[*result.findings, *inconclusive],
+        checks=coverage.checks_that_ran(evidence, result.not_checked),
+        not_checked=[*result.not_checked, *coverage.list_unchecked_parts(case, evidence)],
         ran_as=f"{ran_as} of what was seen" if ran_as and precision.describe_unobserved_work(evidence) else ran_as,
-        has_matmuls=precision.has_matmuls(shown),
-        checks=checks_that_ran(evidence, diagnosis.not_checked),
+        has_matmuls=precision.has_matmuls(records),
         intended=sorted(evidence.intended),
         banded_steps=evidence.banded_steps,
         confirmed=[(str(x.signal), x.step, x.drift) for x in comparison.departures] if confirming else None,
         band_used=round(comparison.band_used, 3) if comparison.bands else None,
-        replay_folder=str(replay.folder) if replay else None,
-        probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
         largest_activation=number_range.largest_peak(number_range.activation_peaks(evidence)),
         largest_gradient=number_range.largest_peak(number_range.gradient_peaks(evidence)),
+        replay_folder=str(replay.folder) if replay else None,
+        probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
+        twin_folders=list(map(str, investigation.twin_folders)),
     )
 
 
@@ -166,158 +203,48 @@ def _with_loss_gap(result: CaseResult, evidence: Evidence) -> CaseResult:
     )
 
 
-def _followed_up(
-    result: CaseResult, run: Run, reruns: Reruns, follow_ups: list[FollowUp]
-) -> tuple[CaseResult, Standing]:
-    """Twins cost more than all else, so those that the baseline lacks are made only if they can change the verdict."""
-    jobs, evidence = reruns.jobs, reruns.evidence(run.ranks)
-    reruns.baseline = recalibrated(reruns, evidence)
-
-    def anew() -> Standing:
-        unchanged = reruns.baseline is evidence.baseline
-        return followed_up(reruns, evidence if unchanged else reruns.evidence(run.ranks), follow_ups)
-
-    if not evidence.has_twins:
-        standing = anew()
-        if jobs.quick or standing.diagnosis.is_decided:
-            return result, standing
-        known = [x.with_text(jobs.suite.secrets.hidden_in_prose) for x in standing.diagnosis.findings]
-        jobs.progress.found(jobs.suite.name, result.name, known)
-    if fp8 := modules_in_fp8(reruns, evidence):
-        which = f"with fp8 rounding in {some([x.name for x in fp8], 3)}"
-        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=False), which)
-    elif not evidence.has_twins:
-        result = replace(result, twin_folders=list(map(str, use_own_twins(reruns, fp8, on_grid=False))))
-        if reruns.baseline.twins:
-            made = f"The baseline has no {band_format(result.precision)} twins, so this run made them."
-            jobs.machine.notice(f"{made} To store them: {jobs.suite.refresh_command}")
-            result = result.with_notes([Note("twins", made)])
-    standing = anew()
-    if grid_may_explain(standing):
-        result = _with_own_twins(result, use_own_twins(reruns, fp8, on_grid=True), "with weights in its precision")
-        standing = anew()
-    return result, standing
-
-
-def _not_forced(case: Case, run: Run) -> str | None:
-    """Where `force_amp` misses, the program is not to blame."""
-    if not case.force_amp or not run.ranks or not (records := run.ranks[0].records):
-        return None
-    trace = merged(run.ranks)
-    if precision.work_shares(records).get(case.precision, 0) >= MIN_SHARE:
-        return None
-    return (
-        f"convcheck cannot judge it: under `force_amp` it ran as {precision.describe_observed_work(trace)}.\n"
-        "That reaches the matmuls and convolutions of an nn.Module that is called from uncompiled code, outside any "
-        f"autocast of the program's own. Switch {case.precision} on in the program, and check that command."
-    )
-
-
-def _with_own_twins(result: CaseResult, folders: list[Path], which: str) -> CaseResult:
-    note = Note("twins", f"Judged by twins of its own, {which}.")
-    return replace(result, twin_folders=list(map(str, folders))).with_notes([note])
-
-
-def _passed_over_gpu(jobs: Jobs) -> None:
-    remedy = "Give it its own GPU flag."
-    if jobs.machine.gpus_demanded:
-        raise RunError(f"--device cuda was asked for, but the program trained on the CPU. {remedy}")
-    seen = f"A program of {jobs.suite.name} trained on the CPU, so its verdict says nothing of the GPU."
-    jobs.machine.notice(f"{seen} {remedy}")
-
-
-def _beyond_checks(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
-    """What no check could know that it lacks."""
-    if not evidence.has_twins:
-        yield NotChecked("bands", "no twins were made, so the loss, gradients and updates were not held to fp32's")
-    for rerun in evidence.reruns:
-        if rerun.due and rerun.problem:
-            # The case's own run did finish, so the program is not to blame.
-            reason = "they could disturb the program, and their own rerun did not finish"
-            yield NotChecked("probes", f"{reason}. {rerun.problem.splitlines()[0]} See {rerun.folder}", due=True)
-            break
-    # A launcher that starts a rank for each GPU starts one where there is one, and that is no test of DDP.
-    if evidence.trace.world == 1 and find_launched_count(case) not in (None, "1"):
-        yield NotChecked("rank-divergence", "its launcher started a single rank")
-    if "data" in case.intended and len(steps_with_unseen_targets(evidence)) == len(evidence.trace.steps):
-        yield NotChecked("targets", "they could not be compared, so a loss that differs is taken for other targets")
-    if evidence.trace.stop == "done" and case.command and _SHELL.fullmatch(Path(case.command[0]).name):
-        yield NotChecked("the rest of the shell script", "it was stopped together with the program")
-    for name in evidence.trace.unjudged:
-        yield NotChecked(name, "it trains only after the last judged step")
-
-
-def _cut_short(result: CaseResult, run: Run, reruns: Reruns, reason: str) -> CaseResult:
-    """A program may stop itself on a NaN, or hang because its ranks disagree. What it left can still show the fault."""
-    if not run.ranks or not (run.ranks[0].models or run.ranks[0].records):
-        raise RunError(reason)
-    findings = _without_bands(reruns, reruns.evidence(run.ranks), ended_early=True)
-    failures = [finding for finding in findings if finding.severity == "failure"]
-    if not failures or (reruns.case.expect and not _ends_with(failures[0], run)):
-        raise RunError(reason)
-    ending = found("ended-early", None, None, reason, None, severity="warning")
-    return replace(result, findings=[*findings, ending], not_checked=[NotChecked("curve", reason.splitlines()[0])])
-
-
-def _ends_with(failure: Finding, run: Run) -> bool:
-    """A crash is part of an expected failure only at its very step, as when GradScaler meets a stale optimizer."""
-    own = (run.folder / FAULT).exists()
-    return not own and (failure.step or 0) >= len(run.ranks[0].steps)
-
-
-def _without_bands(reruns: Reruns, evidence: Evidence, ended_early: bool = False) -> list[Finding]:
-    if ended_early and not evidence.trace.applied:  # a scale that is still settling when the run ends is no fault
-        evidence = replace(evidence, ranks=[replace(trace, records=[]) for trace in evidence.ranks])
-    return diagnose(followed_up(reruns, evidence, OF_INSTABILITY).evidence, WITHOUT_BANDS).findings
-
-
-def _over_seeds(result: CaseResult, first: Reruns) -> CaseResult:
-    """Other seeds start from other weights, so the bands do not hold for them. The invariants do."""
-
-    def failures(seed: int) -> list[Finding]:
-        reruns = Reruns(first.jobs, first.baseline, first.case, seed)
-        run = reruns.run("seed", UNPROBED)
-        if (reason := find_run_error(run)) and not (run.ranks and run.ranks[0].applied):
-            raise RunError(f"With seed {seed}: {reason}")
-        failing = [x for x in _without_bands(reruns, reruns.evidence(run.ranks)) if x.severity == "failure"]
-        first.seconds.update(reruns.seconds)
-        if reason and (not failing or (first.case.expect and not _ends_with(failing[0], run))):
-            raise RunError(f"With seed {seed}: {reason}")
-        return failing
-
-    seeds = first.case.seeds
-    by_seed = [result.failures, *first.jobs.machine.map(failures, range(1, seeds))]
-    failed = [seed for seed, failing in enumerate(by_seed) if failing]
-    findings = ordered([*result.findings, *(x for failing in by_seed[1:] for x in failing)])
-    tally = f"{len(failed)} of {seeds} seeds fail" + (f" (seed {some(failed)})." if failed else ".")
-    if failed:
-        findings[0] = findings[0].with_remarks(f"{tally} Only seed 0 has bands.")
-    unbanded = NotChecked(
-        "curve on further seeds", "the baseline holds one seed, so the others meet the invariants only"
-    )
-    not_checked = [*result.not_checked, unbanded]
-    result = result.with_notes([Note("seeds", tally)])
-    return replace(result, findings=findings, seeds=seeds, seeds_failed=len(failed), not_checked=not_checked)
-
-
-def _decided(result: CaseResult) -> CaseResult:
+def _decide(result: CaseResult) -> CaseResult:
     if result.expect and result.cause is None:
-        seen = f"It was expected to fail with {result.expect}, and nothing failed."
-        passes = found("unexpected-pass", None, None, seen, "If it is fixed, remove `expect:`.", expected=result.expect)
-        return replace(result, findings=[passes, *result.findings], outcome="failed")
+        seen = f"The case was expected to fail with {result.expect}, but no check failed."
+        remedy = "If the fault is fixed, remove `expect:` from the case."
+        unexpected = found("unexpected-pass", None, None, seen, remedy, expected=result.expect)
+        return replace(result, findings=[unexpected, *result.findings], outcome="failed")
     return replace(result, outcome="passed" if result.cause == result.expect else "failed")
 
 
-def _proven(result: CaseResult, strict: bool) -> CaseResult:
-    """A pass must rest on every check that could apply."""
+def _flag_unproven(result: CaseResult, strict: bool) -> CaseResult:
+    """Warn if a check that applies did not run. Under --strict, a pass that rests on too little is an error."""
     if due := [x for x in result.not_checked if x.due]:
-        listed = "; ".join(f"{x.check} ({x.reason})" for x in due)
-        seen = f"A check that should have run did not: {listed}."
-        remedy = "Until it runs, a fault of its kind can go unseen."
-        result = replace(
-            result, findings=[*result.findings, found("not-checked", None, None, seen, remedy, severity="warning")]
-        )
-    gaps = [x for x in result.warnings if traits(x.cause).unproven]
-    if strict and gaps and result.outcome == "passed":
-        return replace(result, outcome="error", reason=f"{gaps[0].seen} --strict forbids that.\n{gaps[0].remedy}")
+        seen = f"A check that applies to this case could not run: {'; '.join(f'{x.check} ({x.reason})' for x in due)}."
+        remedy = "Until that check runs, the faults that it finds can go unnoticed."
+        warning = found("not-checked", None, None, seen, remedy, severity="warning")
+        result = replace(result, findings=[*result.findings, warning])
+    unproven = [x for x in result.warnings if traits(x.cause).unproven]
+    if strict and unproven and result.outcome == "passed":
+        reason = f"{unproven[0].seen} --strict makes that an error.\n{unproven[0].remedy}"
+        return replace(result, outcome="error", reason=reason)
     return result
+
+
+def _prepare_for_reports(result: CaseResult, suite: Suite, case: Case) -> CaseResult:
+    """Quote each finding's source line, and mask secrets, which paths, names and exceptions can contain."""
+    hide = suite.secrets.hidden_in_prose
+    findings = [
+        replace(x.with_text(hide), source_text=_read_source_line(x.source, suite, case)) for x in result.findings
+    ]
+    return replace(
+        result,
+        reason=result.reason and hide(result.reason),
+        findings=findings,
+        not_checked=[replace(x, check=hide(x.check), reason=hide(x.reason)) for x in result.not_checked],
+        notes=list(map(hide, result.notes)),
+    )
+
+
+def _read_source_line(source: str | None, suite: Suite, case: Case) -> str | None:
+    file, _, line = (source or "").rpartition(":")
+    if not line.isdecimal():
+        return None
+    path = os.path.join(suite.folder, os.path.expanduser(case.cwd or "."), file)
+    linecache.checkcache(path)  # the file may have been edited since an earlier run in this process
+    return suite.secrets.hidden(linecache.getline(path, int(line)).strip())[:_LONGEST_SOURCE_TEXT] or None

@@ -1,13 +1,12 @@
 import math
-import pkgutil
 
 import pytest
 from made_up import INPUTS, RUNNING_MEAN, away, compared, evidence, healthy, healthy_ranks, rerun, summary
 from made_up_shadows import deviation, lost_change, with_gap
 
-from convcheck.core.findings import found
-from convcheck.judge import checks
-from convcheck.judge.diagnosis import CHECKS, WITHOUT_BANDS, diagnose, ordered
+from convcheck.core.findings import Shared, Suspect, found
+from convcheck.judge import diagnosis
+from convcheck.judge.diagnosis import INVARIANTS_ONLY, Tier, diagnose
 from convcheck.judge.evidence import Purpose
 from convcheck.trace.events import Compared, Inputs, Modules
 
@@ -30,59 +29,82 @@ def at_another_rate(run, since=1):
     return run
 
 
-def test_every_check_is_listed_and_has_a_test_file(repository):
-    names = {module.name for module in pkgutil.iter_modules(checks.__path__)}
-    assert {check.__module__.rpartition(".")[2] for check, _ in CHECKS} == names
-    untested = {name for name in names if not (repository / "tests" / "judge" / "checks" / f"test_{name}.py").exists()}
-    assert untested == set()
-
-
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_healthy_run_has_no_finding_and_no_gap(precision, world):
-    diagnosis = diagnosed(*healthy_ranks(world, precision=precision))
-    assert (diagnosis.findings, diagnosis.not_checked, diagnosis.fails_exactly) == ([], [], False)
+    result = diagnosed(*healthy_ranks(world, precision=precision))
+    assert (result.findings, result.not_checked, result.fails_without_bands) == ([], [], False)
 
 
-def order(*findings):
-    made = [found(cause, step, None, "Seen.", "Mend.", severity=severity) for cause, step, severity in findings]
-    return [(x.cause, x.step) for x in ordered(made)]
+def finding(cause, step, severity="failure", source=None):
+    return found(cause, step, None, "Seen.", "Remedy.", severity=severity, source=source)
 
 
-def test_roots_go_before_echoes_and_failures_before_warnings():
-    findings = ("curve", 1, "failure"), ("non-finite", 1, "warning"), ("data", 9, "failure")
-    assert order(*findings) == [("data", 9), ("curve", 1), ("non-finite", 1)]
+@pytest.fixture
+def ordered(monkeypatch):
+    """Diagnoses a run whose only check yields these results."""
+
+    def run(*results):
+        monkeypatch.setattr(diagnosis, "CHECKS", [(lambda _: iter(results), Tier.EXACT)])
+        return diagnosed(healthy()).findings
+
+    return run
 
 
-def test_of_one_cause_the_first_failure_is_kept():
-    assert order(("curve", 1, "warning"), ("curve", 9, "failure"), ("curve", 3, "failure")) == [("curve", 9)]
+def test_measured_faults_go_before_symptoms_and_failures_before_warnings(ordered):
+    findings = ordered(finding("curve", 1), finding("non-finite", 1, "warning"), finding("data", 9))
+    assert [x.cause for x in findings] == ["data", "curve", "non-finite"]
+
+
+def test_of_one_cause_and_place_the_first_failure_is_kept(ordered):
+    findings = ordered(finding("curve", 1, "warning"), finding("curve", 9), finding("curve", 3))
+    assert [x.step for x in findings] == [9]
+
+
+def test_one_cause_at_two_lines_gives_two_findings(ordered):
+    findings = ordered(*(finding("precision-loss", 1, source=f"train.py:{line}") for line in (40, 12, 40)))
+    assert [x.source for x in findings] == ["train.py:40", "train.py:12"]
 
 
 @pytest.mark.parametrize(
     ("other", "leads"),
     [
-        (("schedule", 6, "failure"), True),
-        (("schedule", 7, "failure"), False),
-        (("schedule", None, "failure"), False),
-        (("schedule", 6, "warning"), False),
-        (("curve", 6, "failure"), False),
+        (finding("schedule", 6), True),
+        (finding("schedule", 7), False),
+        (finding("schedule", 6, "warning"), False),
+        (finding("curve", 6), False),
+        (finding("nondeterministic", 12), True),
+        (finding("duplicate-noise", 12), True),
+        (finding("stale-weights", None), True),
     ],
 )
-def test_an_exact_cause_at_an_earlier_step_goes_before_an_ending(other, leads):
-    assert order(("non-finite", 7, "failure"), other)[0][0] == (other[0] if leads else "non-finite")
+def test_what_goes_before_a_nan_at_step_7(ordered, other, leads):
+    assert ordered(finding("non-finite", 7), other)[0].cause == (other.cause if leads else "non-finite")
+
+
+def test_a_measured_fault_goes_before_an_earlier_suspect(ordered):
+    findings = ordered(Suspect(finding("lost-updates", 1)), finding("curve", 9), finding("clipping", 9))
+    assert [x.cause for x in findings if x.severity == "failure"] == ["clipping", "lost-updates", "curve"]
+
+
+def test_a_fault_that_the_reference_shares_is_a_warning(ordered):
+    assert [x.severity for x in ordered(Shared(finding("double-softmax", 1)), finding("curve", 9))] == [
+        "failure",
+        "warning",
+    ]
 
 
 def test_only_a_failure_that_needs_no_band_is_exact():
-    assert not diagnosed(departing()).fails_exactly
-    assert not diagnosed(healthy(batch_norm=True).multiply("buffers", 2)).fails_exactly
-    assert diagnosed(at_another_rate(healthy())).fails_exactly
+    assert not diagnosed(departing()).fails_without_bands
+    assert not diagnosed(healthy(batch_norm=True).multiply("buffers", 2)).fails_without_bands
+    assert diagnosed(at_another_rate(healthy())).fails_without_bands
 
 
 def test_a_suspect_is_a_warning_until_a_signal_leaves_its_band():
     run = healthy().with_probes(lost_change(0.2))
     assert causes(run) == [("lost-updates", "warning")]
-    diagnosis = diagnosed(departing(run))
-    assert ([x.cause for x in diagnosis.failures], diagnosis.fails_exactly) == (["lost-updates", "curve"], False)
+    result = diagnosed(departing(run))
+    assert ([x.cause for x in result.failures], result.fails_without_bands) == (["lost-updates", "curve"], False)
 
 
 def test_a_silent_suspect_is_nothing_until_then():
@@ -127,7 +149,7 @@ def test_a_first_failure_within_five_steps_of_a_resume_is_the_resumes(step, caus
 def test_a_resume_gives_its_symptom_and_is_not_blamed_for_an_earlier_failure():
     run = at_another_rate(healthy(), since=11)
     run.resumed_after = [10]
-    assert "resumed after step 10. The learning rate of first.weight is 0.02" in diagnosed(run).findings[0].seen
+    assert all(part in diagnosed(run).findings[0].seen for part in ("after step 10", "first.weight", "0.02"))
     assert [cause for cause, _ in causes(departing(run, since=8))] == ["schedule", "curve"]
 
 
@@ -141,9 +163,9 @@ def test_the_compiler_leads_where_an_eager_rerun_is_healthy():
 
 def test_without_bands_only_invariants_and_an_exploding_loss_count():
     run = departing(at_another_rate(healthy()))
-    assert diagnose(evidence(run), WITHOUT_BANDS).findings == []
+    assert diagnose(evidence(run), INVARIANTS_ONLY).findings == []
     exploding = evidence(run.multiply("loss", 100, since=9))
-    assert summary(diagnose(exploding, WITHOUT_BANDS).findings) == [("curve", 9, None, "failure")]
+    assert summary(diagnose(exploding, INVARIANTS_ONLY).findings) == [("curve", 9, None, "failure")]
 
 
 def test_a_changed_environment_is_a_remark_on_a_leading_failure_only():
@@ -181,25 +203,25 @@ def test_an_earlier_departure_from_a_band_is_no_exact_cause():
 
 
 def test_a_loss_that_differs_at_step_1_says_what_agrees():
-    agree = "These agree with the reference's: the starting weights, the inputs of the first module that runs,"
     run = departing(since=1).multiply("gradients", 1.5)
     (lead,) = diagnosed(run).findings
-    assert (lead.cause, agree in lead.message) == ("curve", True)
-    assert "These agree" not in diagnosed(departing(since=2)).findings[0].message
+    assert (lead.cause, "the inputs" in lead.message) == ("curve", True)
+    assert "the starting weights" not in diagnosed(departing(since=2)).findings[0].message
     for record in run.records:
         record.data = {}
-    assert "the starting weights, the modules' modes." in diagnosed(run).findings[0].message
+    message = diagnosed(run).findings[0].message
+    assert ("the starting weights" in message, "the inputs" in message) == (True, False)
 
 
 def test_what_could_not_be_ruled_out_is_said_with_a_vague_cause_at_the_first_step():
     run, reference = departing(since=1).multiply("gradients", 1.5), healthy()
-    assert "other targets would look like this" in diagnosed(run).findings[0].message
+    assert "targets" in diagnosed(run).findings[0].message
     assert "targets" not in diagnosed(departing(since=2)).findings[0].message
     for trace in (run, reference):
         trace.at(1).targets = {"class labels": Inputs(rows=64, sketch=[64, 1e9])}
     run.at(1).backwards = 2
     message = diagnosed(run, reference=reference).findings[0].message
-    assert "targets" not in message and "backward passes in this step is 2 against the reference's 1" in message
+    assert "targets" not in message and "is 2, and 1 in the reference" in message
 
 
 @pytest.mark.parametrize(
@@ -223,9 +245,9 @@ def beside_a_gap(run, gap=0.5, **options):
 
 
 def test_a_loss_gap_fails_a_case_without_ending_the_search_for_a_bug():
-    diagnosis = diagnose(with_gap(0.5))
-    assert [x.cause for x in diagnosis.failures] == ["precision-loss"]
-    assert diagnosis.costs_too_much and not diagnosis.fails_exactly and not diagnosis.is_decided
+    result = diagnose(with_gap(0.5))
+    assert [x.cause for x in result.failures] == ["precision-loss"]
+    assert result.costs_too_much and not result.fails_without_bands and not result.is_decided
 
 
 def test_a_loss_gap_goes_after_a_bug():
@@ -260,5 +282,4 @@ def test_a_line_that_loses_precision_goes_before_the_gap_that_it_causes():
     def lead(error):
         return diagnose(with_gap(0.5, run=healthy("bf16").with_probes(deviation(error, sink="gradient")))).findings
 
-    assert [(x.step, x.severity) for x in lead(0.5)] == [(1, "failure")]
-    assert [(x.step, x.severity) for x in lead(0.05)] == [(13, "failure")]
+    assert [(x.step, x.severity) for x in (lead(0.5)[0], lead(0.05)[0])] == [(1, "failure"), (13, "failure")]

@@ -1,23 +1,21 @@
 """`intended:` excuses only a difference that is there."""
 
+import pytest
 from made_up import evidence, healthy
 
 from convcheck.core.causes import CAUSES, traits
-from convcheck.judge import intent
+from convcheck.judge.intent import verify_intent
 from convcheck.trace.events import Inputs
 
 
 def checked(run):
-    result = intent.with_intent_checked(evidence(run, intended=["data"]))
+    result = verify_intent(evidence(run, intended=["data"]))
     return set(result.intended), result.banded_steps
 
 
-def test_each_cause_that_costs_the_bands_has_a_check():
-    assert intent._CHECKS.keys() == {cause for cause in CAUSES if traits(cause).costs_bands}
-
-
-def test_equal_data_excuse_nothing():
-    assert checked(healthy()) == (set(), 0)
+@pytest.mark.parametrize("cause", [name for name in CAUSES if traits(name).costs_bands])
+def test_a_difference_that_is_not_there_excuses_nothing(cause):
+    assert verify_intent(evidence(healthy(), intended=[cause])).intended == set()
 
 
 def test_other_targets_show_in_the_loss():
@@ -35,7 +33,7 @@ def labelled(run, other_since=99):
 
 
 def with_labels(run):
-    result = intent.with_intent_checked(evidence(run, reference=labelled(healthy()), intended=["data"]))
+    result = verify_intent(evidence(run, reference=labelled(healthy()), intended=["data"]))
     return set(result.intended), result.banded_steps
 
 

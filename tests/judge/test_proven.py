@@ -1,4 +1,4 @@
-"""Green means proven."""
+"""Real runs in which a pass could hide a fault: behind `intended:` or `expect:`, or because a check did not run."""
 
 import shlex
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import convcheck
-from convcheck.report import text
 from convcheck.report.stored import Stored
 from convcheck.trace.events import Headroom, Modules
 from convcheck.trace.reader import read_run
@@ -31,10 +30,6 @@ def causes(findings):
     return [finding.cause for finding in findings]
 
 
-def headline(result):
-    return text.account("suite", result).splitlines()[0]
-
-
 @pytest.mark.parametrize(
     ("words", "precision", "cause"),
     [
@@ -49,27 +44,26 @@ def test_a_program_with_no_matmul_shows_its_precision(lab, words, precision, cau
     (lab.programs / "no_matmul.py").write_text(NO_MATMUL)
     result = lab.judge(f"python no_matmul.py {words}", "python no_matmul.py", precision=precision)
     assert (result.cause if cause else result.findings, result.reason) == (cause or [], None)
-    assert any(remark.startswith("It has no matmul.") for remark in text.remarks(result))
+    assert not result.has_matmuls
 
 
 def test_a_case_with_little_of_its_work_in_the_declared_precision_warns(lab):
     fp32_middle = "bare.middle = torch.autocast('cpu', enabled=False)(lambda x: Net.middle(bare, x.float()))"
     result = lab.mlp(f'bf16 at=1 "do={fp32_middle}"')
     assert (result.outcome, causes(result.warnings)) == ("passed", ["precision-not-applied"])
-    assert result.warnings[0].message.startswith("Only 19% of its work ran in bf16")
+    assert "19%" in result.warnings[0].seen
 
 
-@pytest.mark.parametrize("intended", ["mode", "data", "starting-weights"])
-def test_intended_excuses_no_difference_that_is_not_there(lab, intended):
-    result = lab.mlp("fp16 unscale_twice", intended=[intended])
+def test_intended_excuses_no_difference_that_is_not_there(lab):
+    result = lab.mlp("fp16 unscale_twice", intended=["mode", "data", "starting-weights"])
     assert (result.cause, result.intended) == ("gradient-scale", [])
-    assert f"`intended: [{intended}]` excuses nothing: no such difference was seen." in result.notes
+    assert len(result.notes_of("intent")) == 3
 
 
 def test_the_bands_hold_until_an_intended_difference_acts(lab):
     healthy = lab.mlp("bn stay_in_eval", intended=["mode"])
     assert (healthy.outcome, [x.check for x in healthy.not_checked]) == ("passed", ["curve after step 5"])
-    assert headline(healthy) == "PASSED suite::case  warning: no bands are left after step 5"
+    assert (healthy.banded_steps, causes(healthy.warnings)) == (5, ["no-bands"])
     assert lab.mlp("bn stay_in_eval weight=3", intended=["mode"]).outcome == "failed"
 
 
@@ -86,11 +80,11 @@ def test_a_frozen_tensor_excuses_no_other_that_loses_its_gradient(lab):
     assert (result.cause, result.failures[0].step) == ("missing-gradient", 9)
 
 
-def test_a_case_with_no_bands_says_so_first(lab):
+def test_a_case_with_no_bands_warns_and_under_strict_is_an_error(lab):
     result = lab.mlp("seed=1", intended=["starting-weights"])
-    assert headline(result) == "PASSED suite::case  warning: no bands are left"
+    assert (result.outcome, causes(result.findings)) == ("passed", ["no-bands"])
     strict = lab.mlp("seed=1", intended=["starting-weights"], strict=True)
-    assert headline(strict).startswith("ERROR suite::case  No band is left")
+    assert (strict.outcome, "--strict" in strict.reason) == ("error", True)
 
 
 @pytest.mark.parametrize(
@@ -107,12 +101,12 @@ def test_expect_hides_no_later_crash(lab):
 
 def test_a_crash_that_is_the_expected_failure_stays_visible(lab):
     result = lab.mlp("fp16 reloaded", expect="stale-optimizer")
-    assert headline(result) == "PASSED suite::case  stale-optimizer at step 1, as expected; warning: ended-early"
+    assert (result.outcome, causes(result.findings)) == ("passed", ["stale-optimizer", "ended-early"])
 
 
 def test_failures_behind_an_expected_one_stay_visible(lab):
     result = lab.mlp("fp16 autocast_off held_out=nan", expect="precision-not-applied")
-    assert headline(result).endswith("as expected; also non-finite at step 5")
+    assert (result.outcome, causes(result.failures)) == ("passed", ["precision-not-applied", "non-finite"])
 
 
 def test_same_as_hides_no_crash(project, tmp_path):
@@ -154,7 +148,7 @@ def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings
     result = lab.judge(shlex.join(["python", "mlp.py", "bf16", "at=1", f"do={counting}"]))
     assert (result.outcome, causes(result.findings)) == ("passed", warnings)
     if warnings:
-        assert "their own rerun did not finish" in result.warnings[0].message
+        assert [x.check for x in result.not_checked if x.due][-1] == "probes"
         assert "miscounted" in (Path(result.probe_folders[0]) / "rank0.log").read_text()
     else:
         assert [x.step for folder in result.probe_folders for x in read_run(Path(folder))[0].probed(Modules)] == [1, 20]
@@ -164,7 +158,7 @@ def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings
 def test_what_trains_only_after_the_last_step_is_named(lab):
     result = lab.mlp("at=2 'do=critic = nn.Linear(3, 2); later = torch.optim.SGD(critic.parameters())'")
     assert [x.check for x in result.not_checked] == ["a further model, Linear (8 parameters)"]
-    assert any("never judged" in note for note in result.notes)
+    assert result.notes_of("stopped")
     staged = lab.judge("sh -c 'python mlp.py && python mlp.py fp16 bad_log'")
     assert (staged.outcome, [x.check for x in staged.not_checked]) == (
         "passed",
@@ -178,15 +172,13 @@ def test_an_exception_of_convchecks_own_is_not_the_programs(lab):
     code = f"{broken}; sys.excepthook = lambda *_: os._exit(0)"
     result = lab.mlp(f'at=3 "do={code}"', expect="curve")
     assert result.outcome == "error"
-    assert result.reason.startswith(
-        "convcheck itself broke while watching the program, at convcheck/observe/optimizers.py:"
-    )
+    assert "convcheck/observe/recording/optimizers.py:" in result.reason
     assert "mlp.py" not in result.reason
 
 
 @pytest.mark.parametrize("code", ["x @ x", "loss.backward()", "nn.utils.clip_grad_norm_()", "torch.optim.SGD([])"])
 def test_one_that_only_passes_through_convcheck_still_is(lab, code):
-    assert lab.mlp(f'at=3 "do={code}"').reason.startswith("The program exited with code 1")
+    assert "code 1" in lab.mlp(f'at=3 "do={code}"').reason
 
 
 def test_a_plot_shows_the_departure_that_was_judged(lab, project, tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import convcheck
+from convcheck.judge.verdict import judge_alone
 from convcheck.trace.reader import read_run
 
 
@@ -26,6 +27,17 @@ def test_a_healthy_case_fails_its_expectation(lab):
 
 def test_a_crash_does_not_satisfy_expect(lab):
     assert lab.mlp("at=3 do=1/0", expect="curve").outcome == "error"
+
+
+def test_a_finding_quotes_its_source_line_with_secrets_masked(lab):
+    line = 'x = model(inputs).float().neg().abs().neg().log(); api_key = "sk-proj-Ab3dEf6hIj9lMn2pQr5tUv8x"'
+    program = "import torch\nmodel, inputs = torch.nn.Linear(2, 2), torch.ones(4, 2)\n"
+    program += f"optimizer = torch.optim.SGD(model.parameters(), 0.1)\nfor _ in range(20):\n    {line}\n"
+    (lab.programs / "quoted.py").write_text(program + "    x.sum().backward(); optimizer.step()\n")
+    jobs = lab.jobs(reference={"command": "x"}, cases=[{"name": "case", "command": "python quoted.py"}])
+    finding = judge_alone(jobs, jobs.suite.cases[0], jobs.run(jobs.suite.cases[0]), "No reference.").findings[0]
+    assert (finding.cause, finding.source) == ("non-finite", "quoted.py:5")
+    assert finding.source_text.startswith(line.partition(";")[0]) and "Ab3dEf" not in finding.source_text
 
 
 def test_seeds_count_the_failures(lab):

@@ -12,6 +12,7 @@ import numpy as np
 
 from convcheck.baseline import learning
 from convcheck.baseline.bands import bands_of
+from convcheck.core.causes import CAUSES
 from convcheck.core.findings import (
     Finding,
     NotChecked,
@@ -222,7 +223,7 @@ def _judged(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
         return _as_it_ran(_finding(gap, evidence, size, "failure"), gap, evidence)
     if gap.floor.exceeds(allowed) or gap.gap.exceeds(allowed):
         warning = _finding(gap, evidence, size, "warning")
-        return Suspect(warning) if max(gap.floor.mean, gap.gap.mean) > negligible else warning
+        return _suspect(warning, evidence) if max(gap.floor.mean, gap.gap.mean) > negligible else warning
     further = _CROSS_ENTROPY_FALLS_FURTHER if gap.is_cross_entropy else _FALLS_FURTHER
     if is_falling and gap.floor.exceeds(max(allowed / further, negligible)):
         return _finding(gap, evidence, size, "warning")
@@ -240,7 +241,14 @@ def _as_it_ran(finding: Finding, gap: LossGap, evidence: Evidence) -> Finding | 
     """Compiled code rounds a matmul's operands and result as eager mode does. It may keep other values in fp32."""
     if not evidence.trace.notes.get("graphs") or any(cost.has_matmul for cost, _ in _main_costs(gap)[:1]):
         return finding
-    return Suspect(finding.with_remarks("That was measured in eager mode. A compiler may keep those values in fp32."))
+    remark = "That was measured in eager mode. A compiler may keep those values in fp32."
+    return _suspect(finding.with_remarks(remark), evidence)
+
+
+def _suspect(finding: Finding, evidence: Evidence) -> Suspect:
+    """Rounding cannot explain a common factor in the gradients or updates, nor a departure that fp32 has too."""
+    cannot_explain = CAUSES if differs_in_fp32(evidence) else ("gradient-scale", "update-scale")
+    return Suspect(replace(finding, severity="failure"), cannot_explain=cannot_explain)
 
 
 def _finding(gap: LossGap, evidence: Evidence, size: float, severity: Severity) -> Finding:

@@ -1,13 +1,13 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from made_up import baseline, evidence, healthy, rerun, summary, the_finding
+from made_up_investigations import investigation
 
 from convcheck.baseline.bands import spreads
 from convcheck.judge.checks.format_cost import check_final_loss, worse_final_losses
 from convcheck.judge.evidence import Purpose
-from convcheck.judge.follow_ups import FinalLoss, Standing
+from convcheck.judge.experiments.twins import FinalLoss
 from convcheck.judge.notes import notes_on
 from convcheck.suite.schema import Case
 from convcheck.trace.signals import signals_of
@@ -105,7 +105,7 @@ def test_a_twin_that_does_not_finish_is_no_pass_and_no_failure():
 )
 def test_fp32_twins_are_made_only_where_they_can_change_the_verdict(case, twins, intended, is_needed):
     known = replace(seen(ending_at(case), [ending_at(twins)] * 2, intended=intended), reruns=())
-    assert FinalLoss().is_needed(Standing(SimpleNamespace(), known)) is is_needed
+    assert FinalLoss().is_needed(investigation(known)) is is_needed
 
 
 def test_a_case_that_leaves_twins_which_end_as_fp32_does_is_left_to_the_bands():

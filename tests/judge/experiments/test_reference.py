@@ -1,12 +1,16 @@
-"""Real runs of programs that are not exact, and of faults in their data."""
+"""Inputs that depend on the weights, faults in the data, and dropout masks that cannot be compared."""
 
 from dataclasses import replace
 
 import pytest
 
+from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import dumps, loads
+from convcheck.judge.evidence import Evidence
+from convcheck.judge.experiments.reference import explain_different_dropout_masks, find_kernel_with_own_dropout
 from convcheck.judge.jobs import Variation
-from convcheck.trace.events import Headroom
+from convcheck.trace.events import Headroom, Opaque, Step
+from convcheck.trace.reader import Trace
 from convcheck.trace.watch import UNDERFLOW_LIMIT
 
 
@@ -98,3 +102,33 @@ def test_data_that_move_with_the_weights_are_found_out_though_no_twin_moved_them
         f"python mlp.py fp16 scale=1048576 at=1 {code}", f"python mlp.py at=1 {code}", suite={"steps": 12}
     )
     assert (result.failures, [x.check for x in result.not_checked]) == ([], ["data"])
+
+
+def trace(kernel=None, **more):
+    return Trace(records=[Step(step=1, notes={"attention_dropout": kernel} if kernel else {})], **more)
+
+
+def evidence(case, reference, *intended):
+    return Evidence([case], Baseline("suite", {}, {}, reference, {}, {}, 0), "bf16", frozenset(intended))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "intended", "comparable"),
+    [
+        ("flash", "math", [], False),
+        ("math", "math", [], True),
+        (None, "math", [], True),  # dropout that one of them lacks is for the checks to find
+        ("flash", None, [], True),
+        ("flash", "math", ["data"], True),  # it has no bands anyway
+    ],
+)
+def test_only_dropout_in_two_kernels_is_not_comparable(ours, theirs, intended, comparable):
+    assert (explain_different_dropout_masks(evidence(trace(ours), trace(theirs), *intended)) is None) == comparable
+
+
+@pytest.mark.parametrize(
+    ("reshapes", "drew", "named"), [(False, True, True), (True, True, False), (False, False, False)]
+)
+def test_an_extensions_attention_is_suspected_where_the_forward_draws(reshapes, drew, named):
+    case = trace(probes=[Opaque(name="FlashAttnFunc", dtypes=["bfloat16"], reshapes=reshapes)], drew_random=drew)
+    assert ("FlashAttnFunc" in (find_kernel_with_own_dropout(evidence(case, trace())) or "")) == named

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 from made_up import TENSORS, away, baseline, evidence, healthy
+from made_up_investigations import investigation
 
 from convcheck.baseline.build import with_twins
 from convcheck.baseline.half_weights import starts_on_grid
-from convcheck.judge.follow_ups import Standing
-from convcheck.judge.own_twins import grid_may_explain
+from convcheck.core.errors import ConvcheckWarning
+from convcheck.judge.experiments.twins import HalfWeightTwins
 from convcheck.trace.signals import LOSS
 
 
@@ -36,7 +37,9 @@ def test_a_few_rounded_tensors_or_zeros_are_no_such_start():
     ("dtype", "since", "may"), [("bfloat16", 2, True), ("bfloat16", 1, False), ("float32", 2, False)]
 )
 def test_the_grid_can_explain_only_what_follows_an_update(dtype, since, may):
-    assert grid_may_explain(Standing(None, evidence(holding(dtype).turn("gradient", 0.3, since=since)))) == may
+    assert (
+        HalfWeightTwins().is_needed(investigation(evidence(holding(dtype).turn("gradient", 0.3, since=since)))) == may
+    )
 
 
 def test_own_twins_give_the_spread_and_do_not_follow_a_reference_that_has_moved():
@@ -45,3 +48,17 @@ def test_own_twins_give_the_spread_and_do_not_follow_a_reference_that_has_moved(
     assert np.allclose(own.spreads["bf16"][LOSS].deviation, 4 * own.spreads["fp16"][LOSS].deviation, rtol=0.01)
     assert not evidence(healthy("bf16").multiply("loss", away(20), since=19), baseline=own).comparison.departures
     assert evidence(healthy("bf16").multiply("loss", 2), baseline=own).comparison.departures
+
+
+def test_a_case_in_another_format_makes_its_own_twins_and_says_so(lab):
+    stored = lab.baseline(formats=["fp16"])
+    assert list(stored.spreads) == ["fp16"]
+    with pytest.warns(ConvcheckWarning, match="no bf16 twins"):
+        result = lab.mlp("bf16", baseline=stored)
+    assert (result.outcome, result.band_used) == ("passed", pytest.approx(lab.mlp("bf16").band_used, rel=0.1))
+    assert lab.mlp("bf16 held_out=1.2", baseline=stored).cause == "held-out"
+
+
+def test_a_case_that_fails_without_bands_makes_none(lab):
+    result = lab.mlp("bf16 seed=1", baseline=lab.baseline(formats=["fp16"]))
+    assert (result.cause, result.twin_folders) == ("starting-weights", [])

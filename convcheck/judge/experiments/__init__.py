@@ -1,0 +1,30 @@
+"""The further runs that a verdict may need. A healthy case needs few, and each kind of failure has its own.
+
+Each is an `Experiment` that says when it is needed. They run in the order below, and each sees what the earlier ones
+found. Checks read their traces through `Evidence.rerun(purpose)`.
+"""
+
+from convcheck.judge.experiments import reference, reruns, twins
+
+EXPERIMENTS = (
+    reference.WeightDependentInputs(),
+    reference.Replay(),
+    reruns.DeferredProbes(),
+    reruns.ShadowStep(),
+    reruns.WithoutResume(),
+    reruns.RequestedRepeat(),
+    reruns.SameAs(),
+    reruns.NonFiniteOrigin(),
+    reruns.InFp32(),
+    # The experiments above need no bands. If they decide the verdict, no twins are made.
+    twins.MissingTwins(),
+    reruns.InFp32BesideLossGap(),
+    twins.FinalLoss(),
+    reruns.RepeatAfterFailure(),
+    twins.ConfirmDeparture(),
+    reruns.EagerMode(),
+    twins.HalfWeightTwins(),
+    # These two edit the diagnosis, so they must come after all that add evidence.
+    reference.TodaysReference(),
+    reruns.OtherSeeds(),
+)

@@ -1,0 +1,133 @@
+"""Experiments that run the reference again, to keep a case from being blamed for what is not its fault."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from convcheck.baseline.calibration import moved_inputs, with_inexact
+from convcheck.core.causes import traits
+from convcheck.core.errors import RunError
+from convcheck.judge.checks.data import compare
+from convcheck.judge.evidence import Evidence
+from convcheck.judge.experiments.twins import ConfirmDeparture
+from convcheck.judge.investigation import Experiment, Investigation
+from convcheck.judge.jobs import UNCHANGED, UNPROBED
+from convcheck.runner.run_errors import find_run_error
+from convcheck.trace.environment import changes
+from convcheck.trace.events import Opaque
+from convcheck.trace.merge import merged
+from convcheck.trace.signals import LOSS
+from convcheck.trace.watch import ReplayedStep, TwinId
+
+_COARSEST_TWIN = TwinId("bf16", 0)
+
+
+class WeightDependentInputs(Experiment):
+    """Before different data fail a case, find out whether those data depend on the weights, as sampled actions do.
+
+    The twins' weights stay close to the reference's, so they may all sample the same actions where a healthy case does
+    not. This runs the reference with no updates, and stops comparing the inputs that then change.
+    """
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        compared = (compare(x, expected) for x, expected in investigation.evidence.paired if not x.optimizer)
+        return any(difference.certain for x in compared for difference in x.differences)
+
+    def run(self, investigation: Investigation) -> None:
+        baseline, reference = investigation.baseline, investigation.jobs.suite.reference
+        no_updates = [ReplayedStep(x.optimizer, x.step, skipped=True) for x in baseline.reference.records]
+        untrained = investigation.run("untrained", replace(UNPROBED, twin=_COARSEST_TWIN, replay=no_updates), reference)
+        # A comparison with the stored reference would excuse a change to the dataset, which all of today's runs share.
+        today = investigation.run("reference", UNCHANGED, reference)
+        if untrained.ranks and today.ranks:
+            moved = moved_inputs(merged(today.ranks), [merged(untrained.ranks)])
+            investigation.use_baseline(replace(baseline, reference=with_inexact(baseline.reference, moved)))
+
+
+class Replay(Experiment):
+    """Centre the bands on a reference that skips the same steps as the case, and has its intended differences."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        evidence = investigation.evidence
+        return bool(evidence.intended) or any(x.skipped for x in evidence.trace.records)
+
+    def run(self, investigation: Investigation) -> None:
+        if replay := investigation.replay_for(investigation.evidence):
+            investigation.add(replay)
+
+
+class TodaysReference(Experiment):
+    """Judge today's reference against the stored one, to tell a fault of the case from a change in every run.
+
+    A replay is a run of today's reference, so without this it would hide such a change.
+    """
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return self._fails_in_doubt(investigation) or investigation.evidence.replay is not None
+
+    def run(self, investigation: Investigation) -> None:
+        diagnosis, reference = investigation.diagnosis, investigation.jobs.suite.reference
+        run = investigation.run("reference", UNCHANGED, reference)
+        if reason := find_run_error(run):
+            if diagnosis.failures:
+                return
+            raise RunError(f"The reference is needed to judge the skipped steps, and it did not finish. {reason}")
+        today = Investigation(investigation.jobs, investigation.baseline.for_reference(), reference, run.ranks)
+        today.run_experiments([ConfirmDeparture()])
+        _require_comparable("the reference", today, investigation.baseline.provenance)
+        _require_comparable("this case", investigation, today.evidence.trace.environment)
+        if today.diagnosis.failures:
+            if not diagnosis.failures:
+                diagnosis = diagnosis.with_failures_of(today.diagnosis)
+            remark = "The fp32 reference itself no longer matches the baseline, so precision is not the cause."
+            investigation.diagnosis = diagnosis.with_remarks(remark)
+        elif self._fails_in_doubt(investigation) and (kernel := find_kernel_with_own_dropout(investigation.evidence)):
+            investigation.diagnosis = diagnosis.with_remarks(
+                f"If {kernel} has dropout, it may draw different masks from the reference. Set it to 0 in both."
+            )
+
+    def _fails_in_doubt(self, investigation: Investigation) -> bool:
+        causes = [traits(x.cause) for x in investigation.diagnosis.failures[:1]]
+        return any(x.from_bands or x.may_be_environment for x in causes)
+
+
+def _require_comparable(subject: str, investigation: Investigation, other_environment: dict[str, str]) -> None:
+    """Raise RunError if a run starts differently and a change of environment can explain that."""
+    evidence = investigation.evidence
+    changed = [x for x in changes(other_environment, evidence.trace.environment) if x.affects_draws]
+    if changed and (how := _describe_different_start(investigation)):
+        listed = ", ".join(f"{x.name} {x.now} against {x.then}" for x in changed)
+        raise RunError(
+            f"This case is not comparable with the baseline. The environment differs ({listed}), and {subject} now "
+            f"{how}.\nRecord a baseline in this environment, or generate weights and data from integers on the CPU."
+        )
+
+
+def _describe_different_start(investigation: Investigation) -> str | None:
+    evidence, causes = investigation.evidence, {x.cause for x in investigation.diagnosis.failures}
+    if "starting-weights" in causes:
+        return "starts from different weights"
+    if "data" in causes:
+        return "gets different data"
+    first_loss_differs = any(x.family == LOSS and x.step == 1 for x in evidence.comparison.departures)
+    if first_loss_differs and investigation.case.command and evidence.trace.drew_random:
+        return "draws different random numbers in its forward pass"
+    return None
+
+
+def find_kernel_with_own_dropout(evidence: Evidence) -> str | None:
+    """Name a custom kernel, such as flash-attn's, that may draw random numbers where convcheck cannot align them."""
+    kernel = next((x for x in evidence.probed(Opaque) if not x.reshapes), None)
+    return kernel.name if kernel and evidence.trace.drew_random else None
+
+
+def explain_different_dropout_masks(evidence: Evidence) -> str | None:
+    """Explain why a case is not comparable, if the program left it no attention kernel in common with the reference."""
+    kernel, reference_kernel = (x.notes.get("attention_dropout") for x in (evidence.trace, evidence.reference))
+    if not kernel or not reference_kernel or kernel == reference_kernel or evidence.meant_to_differ:
+        return None
+    return (
+        f"This case is not comparable with the baseline. It runs attention dropout in the {kernel} kernel and the "
+        f"reference runs it in the {reference_kernel} kernel, which draws different masks.\nSet the attention dropout "
+        "to 0 in both, or allow the same kernels in both, including the memory-efficient or the math kernel."
+    )

@@ -1,0 +1,250 @@
+"""Experiments that run the case again with one thing changed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from convcheck.core.causes import Basis, traits
+from convcheck.core.errors import RunError
+from convcheck.core.findings import Finding, NotChecked, some
+from convcheck.core.formats import FORMATS
+from convcheck.core.results import Note
+from convcheck.judge.checks.nonfinite import excessive_skips, failing_step, find_non_finite, find_origin
+from convcheck.judge.checks.precision import is_really_fp32
+from convcheck.judge.diagnosis import INVARIANTS_ONLY, Diagnosis
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
+from convcheck.judge.investigation import Experiment, Investigation
+from convcheck.judge.jobs import UNPROBED, Variation
+from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.runner.job import Run
+from convcheck.runner.run_errors import find_run_error
+from convcheck.trace.events import Headroom, Unprobed
+from convcheck.trace.folder import FAULT
+from convcheck.trace.reader import Trace
+from convcheck.trace.watch import ProbePlan
+
+
+class DeferredProbes(Experiment):
+    """Run, in eager mode, the probes that could have disturbed the case's own run."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return any(probe.rerun for probe in investigation.evidence.trace.probed(Unprobed))
+
+    def run(self, investigation: Investigation) -> None:
+        def probe(steps: list[int]) -> Rerun:
+            variation = Variation(steps=steps[-1], eager=True, probes=ProbePlan(steps))
+            return replace(investigation.rerun(Purpose.PROBES, variation), due=True)
+
+        trace = investigation.evidence.trace
+        first_update = trace.applied[0].step if trace.applied else 1
+        steps = sorted({1, first_update, max(len(trace.steps), 1)})
+        if not (rerun := probe(steps)).problem:
+            investigation.add(rerun)
+            return
+        # A program can notice that a probe ran its code twice and exit. One rerun for each step makes that harmless.
+        for step in steps:
+            rerun = probe([step])
+            is_recorded = len(rerun.ranks) == trace.world and all(len(x.steps) >= step for x in rerun.ranks)
+            investigation.add(replace(rerun, problem=None) if is_recorded else rerun)
+
+
+class ShadowStep(Experiment):
+    """Run the case with its low-precision operators repeated in fp32, to find precision losses and the loss gap."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        case = investigation.case
+        return bool(investigation.evidence.trace.applied) and (case.command is not None or case.is_half)
+
+    def run(self, investigation: Investigation) -> None:
+        case = investigation.case
+        variation = shadow_variation(investigation.evidence.trace, case.command is None, case.precision)
+        investigation.add(replace(investigation.rerun(Purpose.PROBES, variation), due=True))
+
+
+class WithoutResume(Experiment):
+    """Run a case that has `resume_at` without the interruption."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return investigation.case.resume_at is not None
+
+    def run(self, investigation: Investigation) -> None:
+        case = investigation.case
+        unbroken = case.model_copy(update={"resume_at": None, "plant": case.plant.model_copy(update={"forget": None})})
+        investigation.add(investigation.required_rerun(Purpose.UNBROKEN, Variation(), unbroken))
+
+
+class RequestedRepeat(Experiment):
+    """Run a case that has `repeat: true` again, to see whether it is deterministic."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return investigation.case.repeat
+
+    def run(self, investigation: Investigation) -> None:
+        investigation.add(investigation.required_rerun(Purpose.REPEAT, Variation(attempt=1)))
+
+
+class SameAs(Experiment):
+    """Run the case that `same_as` names."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return investigation.case.same_as is not None
+
+    def run(self, investigation: Investigation) -> None:
+        jobs, name = investigation.jobs, str(investigation.case.same_as)
+        other = jobs.run(jobs.suite.case(name))
+        if reason := find_run_error(other):
+            raise RunError(f"The case `{name}`, which `same_as` names, did not finish. {reason}")
+        investigation.add(Rerun(Purpose.PARTNER, other.ranks, case=name))
+
+
+class NonFiniteOrigin(Experiment):
+    """Watch every operator in the step that first had an inf or a NaN, and probe the loss scale there."""
+
+    only_explains = True
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return self._find_step(investigation.evidence) is not None
+
+    def run(self, investigation: Investigation) -> None:
+        def probe(steps: int, probes: ProbePlan) -> Rerun:
+            return investigation.rerun(Purpose.PROBES, Variation(steps=steps, eager=True, probes=probes))
+
+        evidence = investigation.evidence
+        step, skips = self._find_step(evidence) or 1, excessive_skips(evidence.trace)
+        traced = probe(step, ProbePlan(origin_step=step))
+        origin = find_origin(evidence.with_reruns([traced]))[0]
+        if skips and step == skips[0].step and origin and origin.phase == "backward" and origin.overflow:
+            # An ordinary overflow at a high scale can hide the real fault. The last skipped step has the lowest scale.
+            step = skips[-1].step
+            traced = probe(step, ProbePlan(origin_step=step))
+        investigation.add(traced)
+        if FORMATS[evidence.precision].needs_scale and all(x.step != step for x in evidence.probed(Headroom)):
+            investigation.add(probe(step, ProbePlan([step])))
+
+    def _find_step(self, evidence: Evidence) -> int | None:
+        steps = [x.step for x in find_non_finite(evidence.ranks) if x.in_training]
+        return next(iter(steps or [x.step for x in excessive_skips(evidence.trace)]), None)
+
+
+class InFp32(Experiment):
+    """Run a case that diverges in fp32, to see whether precision is the cause."""
+
+    only_explains = True
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return bool(excessive_skips(investigation.evidence.trace) or failing_step(investigation.evidence.ranks))
+
+    def run(self, investigation: Investigation) -> None:
+        case, evidence = investigation.case, investigation.evidence
+        if case.precision == "fp32":
+            investigation.add(Rerun(Purpose.FP32, evidence.ranks))
+            return
+        if case.command:
+            is_quantised = any(tensor.quantised for _, tensor in evidence.trace.tensors.values())
+            rerun = investigation.rerun(Purpose.FP32, replace(UNPROBED, force_fp32=True, after_set_up=is_quantised))
+        else:
+            order = [step for step in case.resolved_order if step != "half"]
+            in_fp32 = case.model_copy(update={"precision": "fp32", "level": None, "loss_scale": None, "order": order})
+            rerun = investigation.rerun(Purpose.FP32, UNPROBED, in_fp32)
+        # A program with its own kernels or fp8 layers cannot be switched to fp32 from outside.
+        if not rerun.problem and is_really_fp32(rerun.ranks):
+            investigation.add(rerun)
+
+
+class InFp32BesideLossGap(InFp32):
+    """Run a case in fp32 if its loss gap is too large and it also leaves its bands, to see whether it has a bug too."""
+
+    only_explains = False
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        diagnosis = investigation.diagnosis
+        has_symptom = any(traits(x.cause).basis is Basis.SYMPTOM for x in diagnosis.failures)
+        return diagnosis.costs_too_much and has_symptom and investigation.evidence.rerun(Purpose.FP32) is None
+
+
+class RepeatAfterFailure(Experiment):
+    """Run a failing case again up to its failure, to see whether it is deterministic."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        failures, evidence = investigation.diagnosis.failures, investigation.evidence
+        may_be_noise = bool(failures) and traits(failures[0].cause).may_be_noise
+        return may_be_noise and evidence.deterministic and evidence.rerun(Purpose.REPEAT) is None
+
+    def run(self, investigation: Investigation) -> None:
+        last = investigation.baseline.steps
+        steps = min(int(investigation.diagnosis.failures[0].step or last) + 1, last)
+        if (repeat := investigation.rerun(Purpose.REPEAT, replace(UNPROBED, attempt=1, steps=steps))).ranks:
+            investigation.add(repeat)
+
+
+class EagerMode(Experiment):
+    """Run a compiled case that fails in eager mode, and then with one module at a time compiled."""
+
+    only_explains = True
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return bool(investigation.evidence.trace.notes.get("graphs") and investigation.diagnosis.failures)
+
+    def run(self, investigation: Investigation) -> None:
+        eager = investigation.rerun(Purpose.EAGER, replace(UNPROBED, eager=True))
+        if eager.problem:
+            return
+        investigation.add(replace(eager, replay=investigation.replay_for(investigation.evidence_for(eager.ranks))))
+        if not failing_step(eager.ranks):
+            one_by_one = Variation(steps=1, eager=True, probes=ProbePlan([1], compile_modules=True))
+            investigation.add(investigation.rerun(Purpose.PROBES, one_by_one))
+
+
+class OtherSeeds(Experiment):
+    """Run the further seeds that `seeds:` asks for. They start from other weights, so only the invariants apply."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return investigation.case.seeds > 1
+
+    def run(self, investigation: Investigation) -> None:
+        count, diagnosis = investigation.case.seeds, investigation.diagnosis
+        others = investigation.jobs.machine.map(lambda seed: self._diagnose(investigation, seed), range(1, count))
+        failed = [seed for seed, each in enumerate([diagnosis, *others]) if each.failures]
+        for other in others:
+            diagnosis = diagnosis.with_failures_of(other)
+        tally = f"{len(failed)} of {count} seeds fail" + (f" (seed {some(failed)})." if failed else ".")
+        if failed:
+            diagnosis = diagnosis.with_remarks(f"{tally} Only seed 0 is compared with the baseline.")
+        reason = "the baseline holds one seed, so the other seeds get only the checks that need no reference"
+        not_checked = [*diagnosis.not_checked, NotChecked("curve on further seeds", reason)]
+        investigation.diagnosis = replace(diagnosis, not_checked=not_checked)
+        investigation.failed_seeds = failed
+        investigation.notes.append(Note("seeds", tally))
+
+    def _diagnose(self, first: Investigation, seed: int) -> Diagnosis:
+        seeded = replace(first, seed=seed)
+        run = seeded.run("seed", UNPROBED)
+        error = find_run_error(run)
+        if error and not (run.ranks and run.ranks[0].applied):
+            raise RunError(f"With seed {seed}: {error}")
+        diagnosis = investigate_invariants(seeded, run.ranks).diagnosis
+        if error and not explains_crash(diagnosis.failures, run, is_expected=bool(first.case.expect)):
+            raise RunError(f"With seed {seed}: {error}")
+        return diagnosis
+
+
+def investigate_invariants(parent: Investigation, ranks: list[Trace], ended_early: bool = False) -> Investigation:
+    """Judge a run that cannot be compared with the baseline, by the checks that hold for any run."""
+    investigation = replace(parent, ranks=ranks, tiers=INVARIANTS_ONLY)
+    evidence = investigation.evidence
+    if ended_early and not evidence.trace.applied:  # a dynamic loss scale that was still coming down is no fault
+        investigation.evidence = replace(evidence, ranks=[replace(trace, records=[]) for trace in evidence.ranks])
+    investigation.run_experiments([NonFiniteOrigin(), InFp32()])
+    return investigation
+
+
+def explains_crash(failures: list[Finding], run: Run, is_expected: bool) -> bool:
+    """Whether a run that did not finish counts as a failure, and not as an error.
+
+    With `expect:` a failure makes the case pass, so it must not hide an unrelated crash. It then counts only if the
+    run ended at the step of the failure, as when GradScaler raises on a stale optimizer.
+    """
+    if not failures or not is_expected:
+        return bool(failures)
+    is_our_bug = (run.folder / FAULT).exists()
+    return not is_our_bug and (failures[0].step or 0) >= len(run.ranks[0].steps)

@@ -1,0 +1,198 @@
+"""Experiments that make twins: runs with a format's rounding error added, which show what rounding alone can do."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from convcheck.baseline.build import with_twins
+from convcheck.baseline.half_weights import starts_on_grid
+from convcheck.core.causes import traits
+from convcheck.core.errors import RunError
+from convcheck.core.findings import some
+from convcheck.core.formats import band_format
+from convcheck.core.results import Note
+from convcheck.judge import record
+from convcheck.judge.checks.format_cost import LossTail, rerun_losses, worse_final_losses
+from convcheck.judge.checks.number_range import fp8_modules
+from convcheck.judge.checks.precision import describe_unobserved_work, infer_precision, work_shares
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
+from convcheck.judge.investigation import Experiment, Investigation
+from convcheck.judge.jobs import UNCHANGED, UNPROBED, Variation
+from convcheck.judge.replay_plan import replay_plan
+from convcheck.runner.job import Run
+from convcheck.runner.run_errors import find_run_error
+from convcheck.trace.shadow_events import Fp8
+from convcheck.trace.watch import Fp8Module, TwinId
+
+_CONFIRMING_RERUNS = 3
+_FP32_TWINS = 4
+
+
+class MissingTwins(Experiment):
+    """Make twins for a case whose format the baseline has none for. An fp8 case always needs its own."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        evidence = investigation.evidence
+        if evidence.has_twins:
+            return evidence.precision == "fp8"
+        # Twins cost more than everything else, so they are made only if they can change the verdict.
+        return not investigation.jobs.quick and not investigation.diagnosis.is_decided
+
+    def run(self, investigation: Investigation) -> None:
+        jobs, evidence = investigation.jobs, investigation.evidence
+        if not evidence.has_twins:
+            so_far = [x.with_text(jobs.suite.secrets.hidden_in_prose) for x in investigation.diagnosis.findings]
+            jobs.progress.found(jobs.suite.name, investigation.case.name, so_far)
+        if fp8 := _find_fp8_modules(evidence):
+            use_own_twins(investigation, replace(investigation.twin, fp8=fp8))
+            investigation.notes.append(_own_twins_note(f"fp8 rounding in {some([x.name for x in fp8], 3)}"))
+        elif not evidence.has_twins:
+            has_other_formats = bool(investigation.baseline.twins)
+            use_own_twins(investigation, investigation.twin)
+            if has_other_formats:
+                made = f"The baseline has no {investigation.twin.format} twins, so this run made them."
+                jobs.machine.notice(f"{made} To store them, run: {jobs.suite.refresh_command}")
+                investigation.notes.append(Note("twins", made))
+
+
+class HalfWeightTwins(Experiment):
+    """Make twins whose weights start as half-precision numbers, for a case whose weights do.
+
+    Equal updates to such weights all round the same way, which the baseline's twins do not show. That can only explain
+    a case that leaves its bands after its first update.
+    """
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        evidence, diagnosis = investigation.evidence, investigation.diagnosis
+        if diagnosis.fails_without_bands or not evidence.comparison.first or not evidence.trace.applied:
+            return False
+        fails_by_bands = any(traits(x.cause).from_bands for x in diagnosis.failures)
+        is_after_update = evidence.comparison.first.step > evidence.trace.applied[0].step
+        return fails_by_bands and is_after_update and starts_on_grid(evidence.trace, evidence.precision)
+
+    def run(self, investigation: Investigation) -> None:
+        use_own_twins(investigation, replace(investigation.twin, on_grid=True))
+        investigation.notes.append(_own_twins_note(f"weights in {investigation.twin.format}"))
+
+
+class FinalLoss(Experiment):
+    """For a case that ends with a higher loss than fp32, tell the cost of the format from a lucky reference.
+
+    The fp32 twins measure the luck. Each has the format's rounding for the first quarter of the updates, and none after
+    that. A change in fp32's last bit would be too small to grow into the run's chaos in so few steps.
+    """
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        evidence = investigation.evidence
+        if "precision-loss" in evidence.intended or not evidence.trace.applied or not self._worse_losses(evidence):
+            return False
+        return not investigation.diagnosis.fails_without_bands and not investigation.diagnosis.costs_too_much
+
+    def run(self, investigation: Investigation) -> None:
+        applied, twin = investigation.evidence.trace.applied, investigation.twin
+        until = applied[max(len(applied) // 4 - 1, 0)].step
+        self._add_twins(investigation, Purpose.FP32_TWIN, replace(twin, on_grid=False, until=until), _FP32_TWINS)
+        evidence = investigation.evidence
+        if any(
+            x.separates([], rerun_losses(evidence, Purpose.FP32_TWIN, x.signal)) for x in self._worse_losses(evidence)
+        ):
+            # A baseline stores only the mean and spread of its twins, and the check needs each twin's curve.
+            self._add_twins(investigation, Purpose.TWIN, twin, record.TWINS)
+
+    def _worse_losses(self, evidence: Evidence) -> list[LossTail]:
+        return [x for x in worse_final_losses(evidence) if not x.has_converged]
+
+    def _add_twins(self, investigation: Investigation, purpose: Purpose, first: TwinId, count: int) -> None:
+        jobs, plan = investigation.jobs, replay_plan(investigation.evidence)
+        variations = [replace(x, replay=plan) for x in _twin_variations(first, count)]
+        investigation.add(
+            *jobs.machine.map(lambda x: investigation.rerun(purpose, x, jobs.suite.reference), variations)
+        )
+
+
+class ConfirmDeparture(Experiment):
+    """Run a case that left its bands again with different rounding, to tell a fault from chance."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return investigation.evidence.comparison.first is not None and not investigation.diagnosis.fails_without_bands
+
+    def run(self, investigation: Investigation) -> None:
+        evidence, first = investigation.evidence, investigation.evidence.comparison.first
+        assert first is not None
+        # A real fault is confirmed at its first step, which is usually early, so short reruns are tried first.
+        for steps in sorted({first.step, evidence.baseline.steps}):
+            rerun = partial(self._rerun, investigation, steps)
+            reruns = investigation.jobs.machine.map(rerun, range(_CONFIRMING_RERUNS))
+            if any(x.step <= steps for x in evidence.with_reruns(reruns).comparison.departures):
+                break
+        investigation.add(*reruns)
+
+    def _rerun(self, investigation: Investigation, steps: int, index: int) -> Rerun:
+        evidence = investigation.evidence
+
+        def rounded(grid: int) -> Variation:
+            # The baseline's twins have the indices from 0 up, so a negative one gives new rounding.
+            return replace(UNPROBED, steps=steps, twin=TwinId(band_format(evidence.precision), -1 - grid))
+
+        rerun = investigation.rerun(Purpose.CONFIRMING, rounded(index))
+        # A rerun that never overflows cannot clear a run that did, because the fault may be in how a step is skipped.
+        has_skips = any(x.skipped for x in evidence.trace.records if x.step <= steps)
+        if not rerun.ranks or (has_skips and not any(x.skipped for x in rerun.ranks[0].records)):
+            return replace(rerun, ranks=[])
+        replay = investigation.replay_for(investigation.evidence_for(rerun.ranks), rounded(index + _CONFIRMING_RERUNS))
+        return replace(rerun, replay=replay)
+
+
+def use_own_twins(investigation: Investigation, first: TwinId) -> None:
+    """Run today's reference and a set of twins like `first`, and judge the case by their bands from now on."""
+    jobs, suite = investigation.jobs, investigation.jobs.suite
+    jobs.progress.making_twins(suite.name, "fp8" if first.fp8 else first.format, record.TWINS)
+
+    def run(variation: Variation) -> Run:
+        finished = investigation.run("twin" if variation.twin else "reference", variation, suite.reference)
+        if variation.twin:
+            jobs.progress.recorded_one(suite.name)
+        return finished
+
+    runs = jobs.machine.map(run, [UNCHANGED, *_twin_variations(first, record.TWINS)])
+    if reason := next(filter(None, map(find_run_error, runs)), None):
+        raise RunError(
+            "To measure what rounding explains, convcheck runs the reference again with this case's rounding. "
+            f"One of those runs did not finish. {reason}"
+        )
+    if first.fp8 and "fp8" not in work_shares(runs[-1].ranks[0].records):
+        raise RunError(
+            f"convcheck cannot judge this case. It multiplies in fp8 in {some([x.name for x in first.fp8], 3)}, and "
+            "the reference has no matmul in a module of that name to which the same rounding could be added."
+        )
+    investigation.own_twin, investigation.twin_folders = first, [x.folder for x in runs]
+    twins = [x.ranks for x in runs[1:]]
+    investigation.use_baseline(with_twins(investigation.baseline, first.format, runs[0].ranks, twins))
+
+
+def _twin_variations(first: TwinId, count: int) -> list[Variation]:
+    return [replace(UNPROBED, twin=replace(first, index=index), eager=bool(first.fp8)) for index in range(count)]
+
+
+def _own_twins_note(difference: str) -> Note:
+    return Note(
+        "twins", f"The bands come from new twins (runs of the reference with rounding added) with {difference}."
+    )
+
+
+def _find_fp8_modules(evidence: Evidence) -> list[Fp8Module]:
+    """List the modules in which an fp8 case multiplies in fp8, as the shadow step recorded them."""
+    if evidence.precision != "fp8" or not evidence.trace.applied:
+        return []
+    modules = fp8_modules(evidence.probed(Fp8))
+    if reason := next((x.problem for x in evidence.reruns if x.due and x.problem), None):
+        raise RunError(f"The rerun in eager mode that finds this case's fp8 matmuls did not finish. {reason}")
+    if not modules:
+        obstacle = describe_unobserved_work(evidence)
+        if obstacle or "fp8" in infer_precision(evidence.ranks):
+            raise RunError(
+                "convcheck cannot judge this case. It must know which modules multiply in fp8, and "
+                f"{obstacle or 'those matmuls are in no module'}."
+            )
+    return modules

@@ -1,0 +1,136 @@
+"""The state of one case while it is judged, and the loop that runs experiments on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from convcheck.baseline.model import Baseline
+from convcheck.core.errors import RunError
+from convcheck.core.formats import band_format
+from convcheck.core.results import Note
+from convcheck.judge.alignment import aligned
+from convcheck.judge.diagnosis import Diagnosis, Tier, diagnose
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
+from convcheck.judge.intent import verify_intent
+from convcheck.judge.jobs import UNPROBED, Jobs, Variation
+from convcheck.judge.replay_plan import replay_plan
+from convcheck.runner.job import Run
+from convcheck.runner.run_errors import find_run_error
+from convcheck.suite.schema import Case
+from convcheck.trace.reader import Trace
+from convcheck.trace.watch import TwinId
+
+
+class Experiment:
+    """One or more further runs that a verdict may need. Subclasses are listed in `experiments/__init__.py`."""
+
+    only_explains = False
+    """Whether it only adds detail to a failure, so that the outcome would be the same without it."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        raise NotImplementedError
+
+    def run(self, investigation: Investigation) -> None:
+        """Make the runs, and add what they show to the investigation. Raise RunError if the case cannot be judged."""
+        raise NotImplementedError
+
+
+@dataclass
+class Investigation:
+    jobs: Jobs
+    baseline: Baseline
+    case: Case
+    ranks: list[Trace]
+    """The traces of the case's own run."""
+    tiers: tuple[Tier, ...] | None = None
+    """The checks to run. The default is all that the baseline allows."""
+    seed: int = 0
+    seconds: dict[Path, float] = field(default_factory=dict)
+    """The duration of each run that the verdict used, by folder, so that a cached run counts once."""
+    notes: list[Note] = field(default_factory=list)
+    own_twin: TwinId | None = None
+    """The first of the twins that were made for this case, if the baseline's did not fit it."""
+    twin_folders: list[Path] = field(default_factory=list)
+    failed_seeds: list[int] | None = None
+    """None unless further seeds were run."""
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return self.evidence_for(self.ranks)
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return diagnose(self.evidence, self.tiers)
+
+    @property
+    def twin(self) -> TwinId:
+        """The first of the twins that the bands come from. The others differ only in their index."""
+        return self.own_twin or TwinId(band_format(self.case.precision), 0)
+
+    def run_experiments(self, experiments: Sequence[Experiment]) -> None:
+        for experiment in experiments:
+            baseline = self.baseline
+            if experiment.is_needed(self):
+                experiment.run(self)
+            if self.baseline is not baseline:
+                # Earlier results depend on the old bands. Starting again is cheap, because finished jobs are cached.
+                self.run_experiments([x for x in experiments if x is not experiment])
+                return
+
+    def add(self, *reruns: Rerun) -> None:
+        self.evidence = self.evidence.with_reruns(list(reruns))
+        vars(self).pop("diagnosis", None)
+
+    def use_baseline(self, baseline: Baseline) -> None:
+        """Judge the case by another baseline, and forget the reruns so far."""
+        self.baseline = baseline
+        self.evidence = self.evidence_for(self.ranks)
+        vars(self).pop("diagnosis", None)
+
+    def evidence_for(self, ranks: list[Trace]) -> Evidence:
+        """Build the evidence for one run of this case, with no reruns."""
+        case, file = self.case, self.jobs.suite.file
+        intended = set(case.intended)
+        if case.level == "O3":  # apex's O3 keeps BatchNorm in half precision
+            intended.add("buffers")
+        evidence = Evidence(
+            aligned(ranks, self.baseline),
+            self.baseline,
+            case.precision,
+            intended=frozenset(intended),
+            must_learn=file.must_learn,
+            deterministic=file.deterministic,
+            max_loss_gap=file.max_loss_gap if case.max_loss_gap is None else case.max_loss_gap,
+        )
+        return verify_intent(evidence)
+
+    def run(self, name: str, variation: Variation, case: Case | None = None) -> Run:
+        """Run a variation of this case, or of another such as the reference. `name` labels its folder."""
+        run = self.jobs.rerun(name, case or self.case, replace(variation, seed=self.seed))
+        self.seconds[run.folder] = run.ending.seconds
+        return run
+
+    def rerun(self, purpose: Purpose, variation: Variation, case: Case | None = None) -> Rerun:
+        """Like `run`, but return the traces in the form that checks read."""
+        run = self.run(purpose.value, variation, case)
+        # Probes are compared with the case and not with the reference, so they keep the case's names for tensors.
+        ranks = run.ranks if purpose is Purpose.PROBES or not run.ranks else aligned(run.ranks, self.baseline)
+        return Rerun(purpose, ranks, folder=run.folder, problem=find_run_error(run))
+
+    def required_rerun(self, purpose: Purpose, variation: Variation, case: Case | None = None) -> Rerun:
+        rerun = self.rerun(purpose, variation, case)
+        if rerun.problem:
+            raise RunError(
+                f"The verdict needs a further run ({purpose.value}), and that run did not finish. {rerun.problem}"
+            )
+        return rerun
+
+    def replay_for(self, evidence: Evidence, variation: Variation = UNPROBED) -> Rerun | None:
+        """Run the reference with the skipped steps and intended differences of a run. Return None if it has none."""
+        plan = replay_plan(evidence)
+        if not plan or not evidence.trace.applied:
+            return None
+        return self.required_rerun(Purpose.REPLAY, replace(variation, replay=plan), self.jobs.suite.reference)

@@ -1,0 +1,147 @@
+"""Which experiments a case's evidence asks for."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from made_up import INPUTS, away, evidence, healthy, rerun
+from made_up_investigations import investigation
+
+from convcheck.judge.evidence import Purpose
+from convcheck.judge.experiments import EXPERIMENTS
+from convcheck.judge.experiments.twins import MissingTwins
+from convcheck.judge.investigation import Experiment
+from convcheck.trace.events import Unprobed
+
+
+def needed(run, case=None, **options):
+    subject = investigation(evidence(run, **options), **case or {})
+    return [type(x).__name__ for x in EXPERIMENTS if x.is_needed(subject)]
+
+
+def departing(deviations=20):
+    return healthy().multiply("loss", away(deviations), since=8, until=8)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_healthy_run_needs_none(precision):
+    assert needed(healthy(precision)) == []
+
+
+def test_skips_and_intended_differences_need_a_replay():
+    assert needed(healthy("fp16", skipped=[4])) == needed(healthy(), intended=["schedule"]) == ["Replay"]
+
+
+@pytest.mark.parametrize(("deferred", "expected"), [(True, ["DeferredProbes"]), (False, [])])
+def test_a_probe_is_rerun_if_it_was_put_off_and_not_if_it_broke(deferred, expected):
+    assert needed(healthy().with_probes(Unprobed(probe="modules", step=1, reason="why", rerun=deferred))) == expected
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ({"resume_at": 9}, "WithoutResume"),
+        ({"repeat": True}, "RequestedRepeat"),
+        ({"same_as": "x"}, "SameAs"),
+        ({"seeds": 2}, "OtherSeeds"),
+    ],
+)
+def test_a_case_can_ask_for_a_rerun(case, expected):
+    assert needed(healthy(), case) == [expected]
+
+
+def test_a_nan_in_training_is_traced_and_tried_in_fp32():
+    assert needed(healthy().multiply("loss", math.nan, since=20)) == ["NonFiniteOrigin", "InFp32"]
+
+
+def test_hopeless_skips_are_too():
+    assert needed(healthy("fp16", skipped=range(7, 21))) == ["Replay", "NonFiniteOrigin", "InFp32"]
+
+
+def test_a_forward_overflow_on_a_skipped_step_is_only_traced():
+    run = healthy("fp16", skipped=[7]).multiply("loss", math.inf, since=7, until=7)
+    assert needed(run) == ["Replay", "NonFiniteOrigin"]
+
+
+def test_a_nan_in_a_metric_has_no_operator_to_trace():
+    run = healthy()
+    run.metrics["held_out_loss"][10] = math.nan
+    assert needed(run) == ["InFp32"]
+
+
+def test_an_exploding_loss_is_tried_in_fp32():
+    assert needed(healthy().multiply("loss", 100, since=8)) == [
+        "InFp32",
+        "RepeatAfterFailure",
+        "ConfirmDeparture",
+        "TodaysReference",
+    ]
+
+
+def test_a_departure_is_repeated_and_confirmed():
+    assert needed(departing(11.8)) == []
+    assert needed(departing(12.2)) == ["RepeatAfterFailure", "ConfirmDeparture", "TodaysReference"]
+
+
+def test_no_repeat_is_needed_twice_or_without_determinism():
+    assert needed(departing(), reruns=[rerun(Purpose.REPEAT, departing())]) == ["ConfirmDeparture", "TodaysReference"]
+    assert needed(departing(), deterministic=False) == ["ConfirmDeparture", "TodaysReference"]
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("lr", ["RepeatAfterFailure"]), ("weight_decay", [])])
+def test_an_exact_failure_needs_no_confirming_and_a_repeat_only_if_it_may_be_chance(setting, expected):
+    run = departing()
+    run.at(1).groups[0][setting] = 0.5
+    assert needed(run) == expected
+
+
+@pytest.mark.parametrize(("deviations", "graphs", "eager"), [(20, 1, True), (20, 0, False), (0, 1, False)])
+def test_only_a_compiled_run_that_fails_is_run_in_eager_mode(deviations, graphs, eager):
+    run = departing(deviations)
+    run.at(20).notes = {"graphs": graphs}
+    assert ("EagerMode" in needed(run)) == eager
+
+
+def test_different_data_are_first_tested_for_a_dependence_on_the_weights():
+    run = healthy()
+    run.at(4).data[INPUTS].rows = 32
+    assert needed(run)[0] == "WeightDependentInputs"
+
+
+@pytest.mark.parametrize(("rate", "quick", "expected"), [(None, False, True), (None, True, False), (0.5, False, False)])
+def test_missing_twins_are_made_only_if_they_can_change_the_verdict(rate, quick, expected):
+    run = healthy()
+    if rate:
+        run.at(1).groups[0]["lr"] = rate
+    known = evidence(run)
+    without_twins = replace(known, baseline=replace(known.baseline, spreads={}, early={}))
+    assert MissingTwins().is_needed(investigation(without_twins, quick)) == expected
+
+
+class Excusing(Experiment):
+    def is_needed(self, subject):
+        return bool(subject.diagnosis.failures)
+
+    def run(self, subject):
+        subject.add(rerun(Purpose.CONFIRMING, healthy()))
+
+
+def test_each_experiment_sees_what_the_earlier_ones_found():
+    subject = investigation(evidence(departing()))
+    subject.run_experiments([Excusing(), Excusing()])
+    assert (len(subject.evidence.reruns), subject.diagnosis.failures) == (1, [])
+
+
+def test_a_new_baseline_starts_the_other_experiments_again():
+    class NewBaseline(Experiment):
+        def is_needed(self, subject):
+            return True
+
+        def run(self, subject):
+            subject.use_baseline(replace(subject.baseline))
+            after_change.append(bool(subject.diagnosis.failures))
+
+    after_change, subject = [], investigation(evidence(departing()))
+    subject.evidence_for = lambda ranks: evidence(*ranks)
+    subject.run_experiments([Excusing(), NewBaseline()])
+    assert (after_change, subject.diagnosis.failures) == ([True], [])
