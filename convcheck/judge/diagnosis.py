@@ -217,11 +217,13 @@ def _blame_resume(entries: list[_Entry], evidence: Evidence) -> Iterator[_Entry]
 
 
 def _one_for_each_place(entries: list[_Entry]) -> list[_Entry]:
-    """Keep the first failure, or else the first warning. All findings with no source line count as one place."""
-    kept: dict[tuple[str, str | None], _Entry] = {}
+    """Keep the first failure, or else the first warning. A later finding with no line is taken to be the same fault."""
+    kept: list[_Entry] = []
     for entry in sorted(entries, key=lambda x: not x.fails):
-        kept.setdefault((entry.finding.cause, entry.finding.source), entry)
-    return list(kept.values())
+        cause, source = entry.finding.cause, entry.finding.source
+        if not any(x.finding.cause == cause and source in (None, x.finding.source) for x in kept):
+            kept.append(entry)
+    return kept
 
 
 def _order(entry: _Entry) -> tuple[bool, Basis, float, int]:

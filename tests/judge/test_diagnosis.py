@@ -62,7 +62,8 @@ def test_of_one_cause_and_place_the_first_failure_is_kept(ordered):
 
 
 def test_one_cause_at_two_lines_gives_two_findings(ordered):
-    findings = ordered(*(finding("precision-loss", 1, source=f"train.py:{line}") for line in (40, 12, 40)))
+    sources = ["train.py:40", "train.py:12", "train.py:40", None]
+    findings = ordered(*(finding("precision-loss", 1, source=source) for source in sources))
     assert [x.source for x in findings] == ["train.py:40", "train.py:12"]
 
 
