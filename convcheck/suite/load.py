@@ -1,4 +1,8 @@
-"""Reads one suite file, and reports everything that is wrong with it at once."""
+"""Reads one suite file, and reports all of its errors at once.
+
+Validation continues past a bad key by leaving that key out. `bad_keys` names the keys that were left out, so that
+errors which only follow from their absence are not reported.
+"""
 
 from __future__ import annotations
 
@@ -10,46 +14,47 @@ from pathlib import Path
 from typing import Any
 
 from convcheck.suite import matrix, rules
-from convcheck.suite.document import Document, Place, read
+from convcheck.suite.document import Document, Place, read_document
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite
-from convcheck.suite.schema import MOST_CASES, MOST_STEPS, Case, SuiteFile
-from convcheck.suite.validation import validated
-from convcheck.suite.values import shown, suggestion
+from convcheck.suite.schema import MAX_CASES, MAX_STEPS, Case, SuiteFile
+from convcheck.suite.validation import validate_section
+from convcheck.suite.values import quoted, suggestion
 
 
 def load(path: Path, argument: str | None = None) -> Suite:
-    document = read(path)
+    """`argument` is how the command line named the suite. It is repeated in suggested commands."""
+    document = read_document(path)
     # Keys that start with `x-` or a dot only hold anchors, and `$schema` is for editors.
     given = {key: value for key, value in document.value.items() if not key.startswith(("x-", ".", "$"))}
-    own_program = given.get("reference") is not None
-    if "recipe" in given and given["recipe"] is None and not own_program:
+    has_reference = given.get("reference") is not None
+    if "recipe" in given and given["recipe"] is None and not has_reference:
         given["recipe"] = {}
-    head, doubtful = validated(SuiteFile, given, {"steps": MOST_STEPS}, document.complain)
-    if (given.get("recipe") is not None) == own_program and not doubtful & {"recipe", "reference"}:
+    file, bad_keys = validate_section(SuiteFile, given, {"steps": MAX_STEPS}, document.add_error)
+    if (given.get("recipe") is not None) == has_reference and not bad_keys & {"recipe", "reference"}:
         either = "either `recipe:` (the built-in trainer) or `reference:` (your own program)"
-        ending = ", not both." if own_program else "."
-        document.complain(("reference",), f"a suite needs {either}{ending}")
-    if head.recipe:
-        for key, message in rules.certain(rules.recipe_problems(head.recipe.resolved()), doubtful):
-            document.complain(("recipe", key), message)
-    entries = _entries(head, doubtful, document)
-    cases = _cases(entries, head, own_program, doubtful)
+        ending = ", not both." if has_reference else "."
+        document.add_error(("reference",), f"a suite needs {either}{ending}")
+    if file.recipe:
+        for key, message in rules.drop_follow_on_errors(rules.recipe_problems(file.recipe.resolved()), bad_keys):
+            document.add_error(("recipe", key), message)
+    entries = _collect_entries(file, bad_keys, document)
+    cases = _build_cases(entries, file, has_reference, bad_keys)
 
-    own = head.reference.model_dump(exclude_unset=True, exclude={"force_fp32"}) if head.reference else {}
-    reference = _merged(Case(name="reference", **own), head)
-    name = head.name or unicodedata.normalize("NFC", path.stem)
-    suite = Suite(path, argument or str(path), name, head, reference, cases)
-    if problem := _baseline_problem(suite):
-        document.complain(("baseline",), problem)
-    document.raise_problems()
+    reference_keys = file.reference.model_dump(exclude_unset=True, exclude={"force_fp32"}) if file.reference else {}
+    reference = _with_inherited_keys(Case(name="reference", **reference_keys), file)
+    name = file.name or unicodedata.normalize("NFC", path.stem)
+    suite = Suite(path, argument or str(path), name, file, reference, cases)
+    if problem := _find_baseline_problem(suite):
+        document.add_error(("baseline",), problem)
+    document.raise_errors()
     return suite
 
 
-def _baseline_problem(suite: Suite) -> str | None:
+def _find_baseline_problem(suite: Suite) -> str | None:
     try:
         real = os.path.realpath(suite.baseline_path)
     except UnicodeEncodeError:
-        return f"this locale cannot spell the path {suite.baseline_path}. Set PYTHONUTF8=1, or use a UTF-8 locale."
+        return f"this locale cannot encode the path {suite.baseline_path}. Set PYTHONUTF8=1, or use a UTF-8 locale."
     if os.path.isdir(real) or (suite.file.baseline or "").endswith("/"):
         return "`baseline` is a folder. Name a file, such as `baselines/my_model.json`."
     if real == os.path.realpath(suite.path):
@@ -66,91 +71,95 @@ class _Entry:
     document: Document
 
     def place_of(self, inside: Place) -> Place:
+        """Where one of the case's keys stands in the file, which may be inside the matrix."""
         axes = self.keys.get("matrix")
         if isinstance(axes, dict) and inside[0] not in self.keys:
             return (*self.place, "matrix", *inside[:1])
         return (*self.place, *inside)
 
-    def complain(self, inside: Place, message: str) -> None:
-        self.document.complain(self.place_of(inside), message)
+    def add_error(self, inside: Place, message: str) -> None:
+        self.document.add_error(self.place_of(inside), message)
 
 
-def _entries(head: SuiteFile, doubtful: set[str], document: Document) -> list[_Entry]:
+def _collect_entries(file: SuiteFile, bad_keys: set[str], document: Document) -> list[_Entry]:
     entries = []
-    for at, keys in enumerate(head.cases):
+    for at, keys in enumerate(file.cases):
         if isinstance(keys, dict):
             entries.append(_Entry(keys, ("cases", at), document))
         else:
-            document.complain(("cases", at), f"a case is a mapping, such as `- name: fp16`, and this is {shown(keys)}.")
-    if head.matrix is not None:
-        entries.append(_Entry({"matrix": head.matrix}, (), document))
-    if not head.cases and not entries and not doubtful & {"cases", "matrix"}:
-        document.complain(("cases",), "the suite has no cases. Add `cases:` or a `matrix:`.")
-    # Counted before anything is expanded.
+            document.add_error(
+                ("cases", at), f"a case is a mapping, such as `- name: fp16`, but this is {quoted(keys)}."
+            )
+    if file.matrix is not None:
+        entries.append(_Entry({"matrix": file.matrix}, (), document))
+    if not file.cases and not entries and not bad_keys & {"cases", "matrix"}:
+        document.add_error(("cases",), "the suite has no cases. Add `cases:` or a `matrix:`.")
+    # Count before expanding, since a matrix can be huge.
     total = 0
     for entry in entries:
-        total += matrix.size(entry.keys)
-        if total > MOST_CASES:
-            entry.complain(
-                ("matrix",), f"a suite may have at most {MOST_CASES:,} cases, and this passes that. Split it."
-            )
+        total += matrix.count_cases(entry.keys)
+        if total > MAX_CASES:
+            entry.add_error(("matrix",), f"a suite may have at most {MAX_CASES:,} cases. Split it into several suites.")
             return []
     return entries
 
 
-def _cases(entries: list[_Entry], head: SuiteFile, own_program: bool, doubtful: set[str]) -> list[Case]:
+def _build_cases(entries: list[_Entry], file: SuiteFile, has_reference: bool, bad_keys: set[str]) -> list[Case]:
     cases: list[tuple[Case, _Entry]] = []
     lines: dict[str, int] = {}
     for entry in entries:
         in_matrix = entry.keys.get("matrix") is not None
         hint = " To drop a combination, list it under the matrix's `exclude:`." if in_matrix else ""
         for keys in matrix.expand(entry.keys, entry.place, entry.document):
-            case, faulty = validated(Case, keys, {"name": "unnamed"}, entry.complain)
-            merged = _merged(case, head)
+            case, bad_case_keys = validate_section(Case, keys, {"name": "unnamed"}, entry.add_error)
+            merged = _with_inherited_keys(case, file)
             cases.append((merged, entry))
-            if "name" not in faulty:
+            if "name" not in bad_case_keys:
                 if case.name in lines:
                     fix = "Keep one of each value, or give the matrix a `name`." if in_matrix else "Rename one."
-                    entry.complain(
+                    entry.add_error(
                         ("name",), f"a case called `{case.name}` is already on line {lines[case.name]}. {fix}"
                     )
                 lines.setdefault(case.name, entry.document.line_of(entry.place_of(("name",))))
-            for place, message in _problems(case, merged, head, own_program, doubtful | faulty):
-                entry.complain(place, f"case `{case.name}`: {message}{hint}")
+            for place, message in _find_case_problems(case, merged, file, has_reference, bad_keys | bad_case_keys):
+                entry.add_error(place, f"case `{case.name}`: {message}{hint}")
     for case, entry in cases:
         if case.same_as and (case.same_as not in lines or case.same_as == case.name):
             others = suggestion(case.same_as, lines.keys() - {case.name})
-            entry.complain(("same_as",), f"there is no other case `{case.same_as}`.{others}")
+            entry.add_error(("same_as",), f"there is no other case `{case.same_as}`.{others}")
     return [case for case, _ in cases]
 
 
-def _problems(
-    case: Case, merged: Case, head: SuiteFile, own_program: bool, doubtful: set[str]
+def _find_case_problems(
+    case: Case, merged: Case, file: SuiteFile, has_reference: bool, bad_keys: set[str]
 ) -> Iterator[tuple[Place, str]]:
-    found = list(rules.plant_problems(case, head.steps))
-    if own_program and not head.recipe:
+    found = list(rules.plant_problems(case, file.steps))
+    if has_reference and not file.recipe:
         found += rules.command_case_problems(case)
-    elif merged.recipe and head.recipe and not own_program:
-        found += rules.trainer_case_problems(case, merged.recipe, head.steps)
-        inherited = set(rules.recipe_problems(head.recipe.resolved()))
-        for key, message in rules.certain(set(rules.recipe_problems(merged.recipe)) - inherited, doubtful):
+    elif merged.recipe and file.recipe and not has_reference:
+        found += rules.trainer_case_problems(case, merged.recipe, file.steps)
+        inherited = set(rules.recipe_problems(file.recipe.resolved()))
+        for key, message in rules.drop_follow_on_errors(
+            set(rules.recipe_problems(merged.recipe)) - inherited, bad_keys
+        ):
             yield ("recipe", key), message
-    yield from (((key,), message) for key, message in rules.certain(found, doubtful))
+    yield from (((key,), message) for key, message in rules.drop_follow_on_errors(found, bad_keys))
 
 
-def _merged(case: Case, head: SuiteFile) -> Case:
+def _with_inherited_keys(case: Case, file: SuiteFile) -> Case:
+    """Fills in what the case inherits from the suite, and under `force_amp` from the reference."""
     merged: dict[str, Any] = {
-        "env": head.env | case.env,
-        "cwd": case.cwd or head.cwd,
-        "writable": head.writable + case.writable,
-        "spans_nodes": head.spans_nodes if case.spans_nodes is None else case.spans_nodes,
-        "timeout": case.timeout or head.timeout or DEFAULT_TIMEOUT,
+        "env": file.env | case.env,
+        "cwd": case.cwd or file.cwd,
+        "writable": file.writable + case.writable,
+        "spans_nodes": file.spans_nodes if case.spans_nodes is None else case.spans_nodes,
+        "timeout": case.timeout or file.timeout or DEFAULT_TIMEOUT,
     }
-    if case.force_amp and head.reference and case.command is None:
-        merged |= {"command": head.reference.command, "env": head.env | head.reference.env | case.env}
-        merged["writable"] += head.reference.writable
-        merged["cwd"] = case.cwd or head.reference.cwd or head.cwd
-    if head.recipe:
+    if case.force_amp and file.reference and case.command is None:
+        merged |= {"command": file.reference.command, "env": file.env | file.reference.env | case.env}
+        merged["writable"] += file.reference.writable
+        merged["cwd"] = case.cwd or file.reference.cwd or file.cwd
+    if file.recipe:
         overrides = {key: getattr(case.recipe, key) for key in case.recipe.model_fields_set} if case.recipe else {}
-        merged["recipe"] = head.recipe.model_copy(update=overrides).resolved()
+        merged["recipe"] = file.recipe.model_copy(update=overrides).resolved()
     return case.model_copy(update=merged)

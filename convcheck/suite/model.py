@@ -1,4 +1,4 @@
-"""A suite, once it has been read, checked and expanded."""
+"""A suite after it has been read, validated and expanded into cases."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Suite:
     file: SuiteFile
     reference: Case
     cases: list[Case]
-    """Each has the suite's recipe, environment, folder and time-out merged in."""
+    """Each case has the suite's recipe, environment, working folder and timeout merged in."""
 
     @property
     def steps(self) -> int:
@@ -37,7 +37,7 @@ class Suite:
 
     @property
     def baseline_file(self) -> str:
-        """Relative to the suite's file."""
+        """The baseline's path, relative to the suite file."""
         return self.file.baseline or f"baselines/{file_name(self.name)}.json"
 
     @property
@@ -62,12 +62,9 @@ class Suite:
         return next(case for case in self.cases if case.name == name)
 
     def definition(self) -> dict[str, Any]:
-        """Everything whose change makes the baseline stale."""
-        return without_secrets(self._definition())
-
-    def _definition(self) -> dict[str, Any]:
+        """Everything about the reference whose change makes the baseline stale, with secrets masked."""
         reference = self.reference
-        facts: dict[str, Any] = {
+        definition: dict[str, Any] = {
             "steps": self.steps,
             "env": dict(sorted(reference.env.items())),
         }
@@ -75,16 +72,16 @@ class Suite:
         if recipe := reference.recipe:
             # The working folder decides which images or factory the recipe's paths lead to.
             if cwd != "." and (recipe.folder or ":" in f"{recipe.model}{recipe.data}"):
-                facts["cwd"] = cwd
+                definition["cwd"] = cwd
             folder = recipe.folder and os.path.normpath(recipe.folder)
-            return facts | {"recipe": recipe.model_dump(mode="json") | {"folder": folder}}
+            return without_secrets(definition | {"recipe": recipe.model_dump(mode="json") | {"folder": folder}})
         if self.forces_fp32:
-            facts["force_fp32"] = True
-        return facts | {"command": reference.command, "cwd": cwd}
+            definition["force_fp32"] = True
+        return without_secrets(definition | {"command": reference.command, "cwd": cwd})
 
 
 def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
-    """Stored definitions pass through here too, so one that holds a secret in clear still equals today's."""
+    """Masks the secrets in a definition. Stored ones are masked too, so an old unmasked one still compares equal."""
     hidden = dict(definition)
     if isinstance(env := definition.get("env"), dict):
         hidden["env"] = {name: masked(name, str(value)) for name, value in env.items()}
@@ -96,14 +93,14 @@ def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
 
 
 def current_form(definition: dict[str, Any]) -> dict[str, Any]:
-    """A stored definition with the defaults of recipe keys that were added after it was stored."""
+    """Adds to a stored definition the defaults of recipe keys that did not exist when it was stored."""
     if "recipe" not in definition:
         return definition
     return definition | {"recipe": Recipe().resolved().model_dump(mode="json") | definition["recipe"]}
 
 
 def file_name(name: str) -> str:
-    """A name that is safe as one part of a path. Distinct names stay distinct, whatever the file system's case."""
+    """Makes a name safe as one part of a path. Distinct names stay distinct, even if case is ignored."""
     safe = "".join(letter if letter.isalnum() or letter in "-_." else "_" for letter in name)[:50].strip(".-")
     if safe and safe == name == name.lower():
         return name

@@ -1,4 +1,4 @@
-"""Combinations of keys that cannot work. Each rule yields the key to blame and what to do."""
+"""Combinations of keys that cannot work. Each rule yields the key at fault and a message."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from convcheck.suite.values import suggestion
 Problems = Iterator[tuple[str, str]]
 
 
-# What the rules that blame a key look at besides it.
+# For each key that a rule can report, the other keys that the rule reads.
 _ALSO_READ = {
     "data": {"model", "folder"},
     "folder": {"data"},
@@ -31,9 +31,9 @@ _ALSO_READ = {
 }
 
 
-def certain(problems: Iterable[tuple[str, str]], doubtful: set[str]) -> Problems:
-    """Leaves out what may only be the echo of a mistyped key or value."""
-    return ((key, text) for key, text in problems if not doubtful & {key, *_ALSO_READ.get(key, ())})
+def drop_follow_on_errors(problems: Iterable[tuple[str, str]], bad_keys: set[str]) -> Problems:
+    """Leaves out the problems that may only follow from a key that has already been reported as bad."""
+    return ((key, text) for key, text in problems if not bad_keys & {key, *_ALSO_READ.get(key, ())})
 
 
 def recipe_problems(recipe: Recipe) -> Problems:
@@ -41,17 +41,20 @@ def recipe_problems(recipe: Recipe) -> Problems:
     if data not in DATA and ":" not in data:
         yield "data", f"`{data}` is not one of {', '.join(DATA)} or a module:function.{suggestion(data, DATA)}"
     if (data == "folder") != (recipe.folder is not None):
-        yield "folder", "`data: folder` and `folder: PATH` go together."
+        yield "folder", "`data: folder` and `folder: PATH` must be set together."
     if ":" not in recipe.model and data in DATA and (recipe.model == "transformer") != (data == "text"):
-        yield "data", f"`model: {recipe.model}` cannot train on `data: {data}`. Text is for the transformer."
+        yield (
+            "data",
+            f"`model: {recipe.model}` cannot train on `data: {data}`. The transformer trains on text.",
+        )
     if recipe.classes and recipe.classes < (least := {"digits": 10, "generated": 2, "text": 4}.get(data, 1)):
         yield "classes", f"`data: {data}` needs at least {least} classes."
     if ":" in data and ":" not in recipe.model and not recipe.classes:
         yield "classes", "with a data factory and a built-in model, the recipe needs `classes:`."
     if recipe.data_args and data in DATA:
-        yield "data_args", f"`data: {data}` takes no `data_args`. They are for a module:function."
+        yield "data_args", f"`data: {data}` takes no `data_args`. Those are passed to a `module:function`."
     if recipe.residual_gain is not None and recipe.model in ("convnet", "transformer"):
-        yield "residual_gain", f"`residual_gain` needs a ResNet, and this is `model: {recipe.model}`. Leave it out."
+        yield "residual_gain", f"`residual_gain` needs a ResNet, not `model: {recipe.model}`. Remove it."
     if recipe.micro_batch and recipe.batch_size % recipe.micro_batch:
         yield "micro_batch", f"`micro_batch: {recipe.micro_batch}` must divide `batch_size: {recipe.batch_size}`."
 
@@ -65,17 +68,17 @@ def command_case_problems(case: Case) -> Problems:
     if case.command is None and not case.force_amp:
         yield "command", "this suite has a `reference:`, so each case needs a `command:`, or `force_amp: true`."
     if case.force_amp and not FORMATS[case.precision].is_half:
-        yield "force_amp", f"`force_amp` needs `precision: bf16` or `precision: fp16`, and this is {case.precision}."
+        yield "force_amp", f"`force_amp` needs `precision: bf16` or `precision: fp16`, not {case.precision}."
     for key in sorted(case.model_fields_set & {*Options.model_fields, "recipe"} - {"precision", "plant"}):
-        yield key, f"`{key}` is for the built-in trainer. With a `command:`, the program's own flags decide that."
+        yield key, f"`{key}` is for the built-in trainer. With a `command:`, use your program's own flags instead."
     if case.plant.forget or case.plant.miscompile or case.plant.fp8_scale:
-        yield "plant", "`forget`, `miscompile` and `fp8_scale` are faults of the built-in trainer only."
+        yield "plant", "`forget`, `miscompile` and `fp8_scale` can be planted only in the built-in trainer."
 
 
 def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
     for key in ("command", "force_amp", "gpus", "spans_nodes"):
         if getattr(case, key):
-            yield key, f"`{key}` needs a suite with `reference:`, and this one has `recipe:`."
+            yield key, f"`{key}` needs a suite with `reference:`, but this one has `recipe:`."
     level = case.resolved_level
     if case.is_half == (level == "O0"):
         fix = "use O1, O2 or O3" if case.is_half else "use O0, or precision fp16 or bf16"
@@ -85,8 +88,8 @@ def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
             yield key, f"`{key}` needs `loss_scale: dynamic`."
     micro_batch = recipe.micro_batch or recipe.batch_size
     if recipe.batch_size % micro_batch == 0 and recipe.batch_size // micro_batch % case.ranks:
-        shared = f"a batch of {recipe.batch_size} in micro-batches of {micro_batch}"
-        yield "ranks", f"{case.ranks} ranks cannot share {shared}. Set a smaller `micro_batch` in the suite's recipe."
+        batch = f"a batch of {recipe.batch_size} in micro-batches of {micro_batch}"
+        yield "ranks", f"{case.ranks} ranks cannot split {batch}. Set a smaller `micro_batch` in the suite's recipe."
     if case.resume_at and case.resume_at >= steps:
         yield "resume_at", f"`resume_at: {case.resume_at}` must be less than `steps: {steps}`."
     if case.plant.forget and not case.resume_at:
@@ -104,7 +107,7 @@ def trainer_case_problems(case: Case, recipe: Recipe, steps: int) -> Problems:
     if case.shard and level == "O3":
         yield "shard", "FSDP2 keeps its shards in fp32, so it has no `level: O3`. Use O1 or O2."
     if case.compile == "xla" and (case.shard or case.precision == "fp8"):
-        yield "compile", "the XLA back end runs neither `shard` nor fp8."
+        yield "compile", "the XLA back end supports neither `shard` nor fp8."
     yield from _order_problems(case, recipe)
 
 
@@ -124,12 +127,15 @@ def _order_problems(case: Case, recipe: Recipe) -> Problems:
     elif "scheduler" in order and order.index("scheduler") < order.index("optimizer"):
         yield "order", "a scheduler is built from an optimizer, so `scheduler` must come after `optimizer`."
     if "compile" in order and not case.compile:
-        yield "order", "`order` has `compile`, but no back end is named. Add `compile: inductor` or `compile: xla`."
+        yield (
+            "order",
+            "`order` has `compile`, but no back end is named. Add `compile: inductor` or `compile: xla`.",
+        )
     if "half" in order and not case.is_half:
-        yield "order", "`half` casts the model to the case's precision, which must be fp16 or bf16."
+        yield "order", "`half` in `order` casts the model to the case's precision, which must be fp16 or bf16."
     if "shard" in order and not case.shard:
-        yield "order", "`order` has `shard`, but no way to shard is named. Add `shard: fsdp2`."
+        yield "order", "`order` has `shard`, but the case does not set `shard`. Add `shard: fsdp2`."
     elif "shard" in order and "ddp" in order:
         yield "order", "FSDP2 averages gradients itself, so `shard` takes the place of `ddp`."
     if any(order.count(step) > 1 for step in ("ddp", "shard", "compile")):
-        yield "order", "`ddp`, `shard` and `compile` may each appear once."
+        yield "order", "`ddp`, `shard` and `compile` may each appear only once in `order`."

@@ -1,4 +1,7 @@
-"""The keys of a suite file."""
+"""The keys of a suite file, as pydantic models. `SuiteFile` is the top level.
+
+Each key's docstring is its description in the JSON Schema, which editors show. docs/suites.md has a row for each key.
+"""
 
 from __future__ import annotations
 
@@ -26,32 +29,32 @@ from convcheck.suite.values import (
     ShareOfLoss,
     Text,
     Whole,
-    listed,
-    number,
     one_of,
-    shown,
-    switched_off,
+    parse_list,
+    parse_number,
+    parse_off,
+    quoted,
 )
 
-MOST_STEPS = 100_000
-MOST_CASES = 1000
+MAX_STEPS = 100_000
+MAX_CASES = 1000
 
 LEVELS = ("O0", "O1", "O2", "O3")
 SET_UP_STEPS = ("device", "optimizer", "precision", "scheduler", "ddp", "shard", "compile", "load", "half")
 RESUMED_STATE = ("scaler", "master_weights", "optimizer", "scheduler", "data_position")
 
 
-def _loss_scale(value: Any) -> Any:
+def _parse_loss_scale(value: Any) -> Any:
     text = str(value).strip().lower()
     if text == "dynamic":
         return text
-    scale = 1.0 if text in NOTHING else number(value)
+    scale = 1.0 if text in NOTHING else parse_number(value)
     if isinstance(scale, (int, float)) and 0 < scale < 2**127:
         return float(scale)
-    raise ValueError(f"{shown(value)} is not a loss scale. Use dynamic, none, or a positive number such as 128.")
+    raise ValueError(f"{quoted(value)} is not a loss scale. Use dynamic, none, or a positive number such as 128.")
 
 
-def _back_end(value: Any) -> Any:
+def _parse_back_end(value: Any) -> Any:
     if isinstance(value, (list, dict)):
         raise ValueError("takes one back end, such as inductor or xla. For several cases, use a `matrix:`.")
     text = str(value).strip().lower()
@@ -60,7 +63,7 @@ def _back_end(value: Any) -> Any:
 
 def _some_of(*words: str) -> tuple[Any, ...]:
     items = {"type": "string", "examples": list(words)}
-    return BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"], "items": items})
+    return BeforeValidator(parse_list), WithJsonSchema({"type": ["array", "string"], "items": items})
 
 
 Precision = Annotated[
@@ -68,7 +71,7 @@ Precision = Annotated[
 ]
 LossScale = Annotated[
     float | Literal["dynamic"],
-    BeforeValidator(_loss_scale),
+    BeforeValidator(_parse_loss_scale),
     WithJsonSchema({"type": ["number", "string", "boolean"], "examples": ["dynamic", "none", 128]}),
 ]
 
@@ -79,13 +82,16 @@ DATA = ("digits", "generated", "text", "folder")
 
 
 def _name_or_factory(value: object) -> object:
+    """Built-in names are case-insensitive, but `module:function` is not."""
     return value.strip().lower() if isinstance(value, str) and ":" not in value else value
 
 
-_OR_OFF = BeforeValidator(switched_off), WithJsonSchema({"type": ["number", "string", "boolean", "null"]})
+_OR_OFF = BeforeValidator(parse_off), WithJsonSchema({"type": ["number", "string", "boolean", "null"]})
 
 
 class Recipe(Section):
+    """What the built-in trainer trains, on which data, and how."""
+
     can_be_switched_off = ("residual_gain", "clip_norm")
 
     model: Annotated[Name, BeforeValidator(_name_or_factory)] = "convnet"
@@ -117,7 +123,9 @@ class Recipe(Section):
     lr: Amount | None = None
     """The peak learning rate. The default is 0.05 for SGD and 0.001 for Adam."""
     momentum: Share = 0.9
-    betas: Annotated[tuple[Share, Share], BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"]})] = (
+    betas: Annotated[
+        tuple[Share, Share], BeforeValidator(parse_list), WithJsonSchema({"type": ["array", "string"]})
+    ] = (
         0.9,
         0.999,
     )
@@ -132,7 +140,7 @@ class Recipe(Section):
     seed: Annotated[Whole, Field(ge=0, le=2**32)] = 0
 
     def resolved(self) -> Recipe:
-        """With every default that depends on another key filled in, so that spelling one out changes nothing."""
+        """Fills in the defaults that depend on other keys, so that writing a default out changes nothing."""
         data = self.data or ("folder" if self.folder else "text" if self.model == "transformer" else "digits")
         defaults = {
             "data": data,
@@ -144,10 +152,10 @@ class Recipe(Section):
 
 
 class Plant(Section):
-    """Faults planted on purpose, to see that a suite catches them. Checks never see these."""
+    """Faults that are injected on purpose, to test that a suite catches them. The checks are not told of them."""
 
     learning_rate: Amount | None = None
-    """Multiplies the applied learning rate, while the optimizer still shows the old one."""
+    """Multiplies the applied learning rate, while the optimizer still reports the original one."""
     gradient: Amount | None = None
     """Multiplies every gradient."""
     rank_gradient: Amount | None = None
@@ -171,42 +179,49 @@ class Process(Section):
     cwd: Text | None = None
     timeout: Seconds | None = None
     writable: Paths = Field(default_factory=list)
-    """Files and folders that the program may really change. A relative one starts at its working folder."""
+    """Files and folders whose changes are kept, relative to the working folder. Other writes are discarded."""
     spans_nodes: Flag | None = None
-    """Whether the command starts ranks on other machines. The default goes by its launcher."""
+    """Whether the command starts ranks on other machines. The default is inferred from its launcher."""
 
 
 class Reference(Process):
+    """Your own program in fp32, which every case is compared with."""
+
     command: Command
-    """Trains in fp32."""
+    """The command that trains in fp32."""
     force_fp32: Flag = False
-    """Switch mixed precision off from outside, for a program that has no fp32 flag."""
+    """Let convcheck switch mixed precision off, for a program that has no fp32 flag."""
 
 
 class Options(Section):
-    """What a case of the built-in trainer can switch."""
+    """The options of the built-in trainer. A case with a `command` can set only `precision` and `plant`."""
 
     precision: Precision = "fp32"
-    """What must be seen to run."""
+    """The precision that the case must train in. It fails if convcheck observes another."""
     level: Annotated[str, *one_of(*LEVELS)] | None = None
+    """As in apex: O0 is fp32, O1 autocast, O2 half weights with fp32 master weights, and O3 pure half precision."""
     loss_scale: LossScale | None = None
+    """dynamic, none, or a static scale. The default is dynamic for fp16 at O1 and O2."""
     initial_scale: Positive = 2.0**16
     growth_interval: Count = 2000
     ranks: Annotated[Count, Field(le=1024)] = 1
     shard: Annotated[str, *one_of("fsdp2")] | None = None
     order: Annotated[list[Annotated[str, *one_of(*SET_UP_STEPS)]], *_some_of(*SET_UP_STEPS)] | None = None
+    """The order in which the trainer sets up the model, the optimizer and their wrappers."""
     apex_rules: Flag = False
+    """Fail the case on an `order` that apex refuses."""
     compile: Annotated[
-        str | None, BeforeValidator(_back_end), WithJsonSchema({"type": ["string", "boolean", "integer"]})
+        str | None, BeforeValidator(_parse_back_end), WithJsonSchema({"type": ["string", "boolean", "integer"]})
     ] = None
     resume_at: Count | None = None
+    """Save a checkpoint after this step, and continue from it in a new process."""
     channels_last: Flag = False
     optimizer_kernel: Annotated[str, *one_of("loop", "foreach", "fused")] | None = None
     plant: Plant = Plant()
 
     @property
     def is_half(self) -> bool:
-        """fp8 counts, since all but its matmuls is in bf16."""
+        """True for fp8 too, where everything except the matmuls runs in bf16."""
         return FORMATS[FORMATS[self.precision].within or self.precision].is_half
 
     @property
@@ -233,36 +248,38 @@ class Options(Section):
 
 
 class Case(Options, Process):
+    """One way of training, which is compared with the reference."""
+
     name: Name
     command: Command | None = None
     force_amp: Flag = False
-    """Apply `precision` from outside, to a command that trains in fp32. The default command is the reference's."""
+    """Run an fp32 command under autocast in `precision`. The default command is the reference's."""
     recipe: Recipe | None = None
     """Keys that override the suite's recipe."""
     expect: Annotated[str, *one_of(*CAUSES)] | None = None
-    """The case passes only if this is its first failure."""
+    """The cause with which the case must fail. It passes only if this is its first failure."""
     intended: Annotated[list[Annotated[str, *one_of(*INTENDABLE)]], *_some_of(*INTENDABLE)] = Field(
         default_factory=list
     )
-    """Differences from the reference that are no fault."""
+    """Deliberate differences from the reference, which do not fail the case."""
     same_as: Name | None = None
     """Another case, whose final weights this one must equal bit for bit."""
     repeat: Flag = False
-    """Run it twice even when it passes, and demand the same bits."""
+    """Run the case twice even if it passes, and require bit-identical results."""
     seeds: Annotated[Count, Field(le=100)] = 1
     half_kernels: Annotated[str, *one_of("accumulate-fp32", "native")] = "accumulate-fp32"
     """How a CPU runs half-precision matmuls and convolutions."""
     gpus: Annotated[Count, Field(le=1024)] | None = None
     """GPUs for a command. The default is as many as its launcher starts processes, or 1."""
     max_loss_gap: ShareOfLoss | None = None
-    """Overrides the suite's."""
+    """Overrides the suite's `max_loss_gap`."""
 
 
 class SuiteFile(Process):
     name: Name | None = None
     description: Text | None = None
-    steps: Annotated[Count, Field(ge=2, le=MOST_STEPS)]
-    """Steps of the first optimizer, skipped ones included."""
+    steps: Annotated[Count, Field(ge=2, le=MAX_STEPS)]
+    """The program is stopped after this many steps of its first optimizer, skipped ones included."""
     baseline: Text | None = None
     recipe: Recipe | None = None
     reference: Reference | None = None
@@ -273,14 +290,16 @@ class SuiteFile(Process):
     deterministic: Flag = True
     """False lets CUDA operators run that have no deterministic algorithm."""
     preload: Preload = False
-    """Fork `python ...` commands from a process that has already imported torch, and any modules listed here."""
+    """Fork `python ...` commands from a process that has already imported torch, and any modules parse_list here."""
     must_learn: Flag = True
     """False for a loss that is not meant to fall, such as a GAN's."""
     max_loss_gap: ShareOfLoss = MAX_LOSS_GAP
-    """How far a case's loss may lie above fp32's at the same weights and batch, as a share of it: 0.02, or 2%."""
+    """How much higher a case's loss may be than in fp32 at the same weights and batch, such as 0.02 or 2%."""
 
 
 class Training(Section):
+    """The argument of the built-in trainer, which it receives as JSON."""
+
     steps: int
     recipe: Recipe
     options: Options
@@ -290,6 +309,7 @@ class Training(Section):
 
 
 def json_schema() -> dict[str, Any]:
+    """The JSON Schema for editors. It accepts every valid suite, but `convcheck validate` is stricter."""
     schema, case = SuiteFile.model_json_schema(), Case.model_json_schema()
     known = schema["$defs"] | case.pop("$defs")
     for section in (schema, case, *known.values()):
@@ -317,7 +337,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _or_empty(one: dict[str, Any]) -> dict[str, Any]:
-    """A key without a value has its default."""
+    """Allows null, since a key without a value has its default."""
     notes = {key: one[key] for key in ("description", "default") if key in one}
     kinds = one.get("anyOf") or [{key: value for key, value in one.items() if key not in (*notes, "title")}]
     return notes | {"anyOf": [*(kind for kind in kinds if kind != {"type": "null"}), {"type": "null"}]}

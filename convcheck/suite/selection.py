@@ -1,12 +1,14 @@
-"""Finds the suites that a command line names: files, folders of them, or bundled suites."""
+"""Finds the suites that a command line names (files, folders or bundled suites), and the cases that -k selects."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import glob
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 from convcheck.suite.values import suggestion
 
-_ENDINGS = (".yaml", ".yml")
+_EXTENSIONS = (".yaml", ".yml")
+_MAX_TOKENS = 200
 
 
 def bundled_folder() -> Path:
@@ -31,11 +34,12 @@ def bundled_names() -> list[str]:
 
 
 def load_suites(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
+    """Loads each suite once. The errors of all suites are raised together."""
     suites: dict[str, Suite] = {}
     problems = []
     for argument in (os.fspath(given) for given in arguments):
         try:
-            found = _find(argument)
+            found = _resolve_argument(argument)
         except SuiteError as error:
             problems.append(str(error))
             continue
@@ -44,15 +48,15 @@ def load_suites(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
                 suites.setdefault(os.path.realpath(path), load(path, name))
             except SuiteError as error:
                 problems.append(str(error))
-    told_apart = _told_apart(list(suites.values()))
-    problems += _clashes(told_apart)
+    distinct = _disambiguate_names(list(suites.values()))
+    problems += _find_clashes(distinct)
     if problems:
         raise SuiteError("\n".join(dict.fromkeys(problems)))
-    return told_apart
+    return distinct
 
 
-def _told_apart(suites: list[Suite]) -> list[Suite]:
-    """Suites of one name in different folders get their folders' names in front. Their baselines do not move."""
+def _disambiguate_names(suites: list[Suite]) -> list[Suite]:
+    """Prefixes the folder to suites that have the same name in different folders. Their baselines do not move."""
     renamed = []
     for suite in suites:
         folders = {os.path.abspath(other.folder) for other in suites if other.name == suite.name}
@@ -64,21 +68,25 @@ def _told_apart(suites: list[Suite]) -> list[Suite]:
     return renamed
 
 
-def _clashes(suites: list[Suite]) -> Iterable[str]:
+def _find_clashes(suites: list[Suite]) -> Iterable[str]:
     for at, suite in enumerate(suites):
         for other in suites[:at]:
             if suite.name == other.name:
-                yield f"{suite.path}: the name `{suite.name}` is also that of {other.path}. Rename one."
+                yield f"{suite.path}: {other.path} is also named `{suite.name}`. Rename one."
             elif (
                 os.path.realpath(suite.baseline_path) == os.path.realpath(other.baseline_path)
                 and suite.definition() != other.definition()
             ):
-                yield f"{suite.path}: {other.path} has another reference, so the two cannot share a baseline."
+                yield f"{suite.path}: {other.path} has a different reference, so the two cannot share a baseline."
 
 
-def _find(argument: str) -> list[tuple[Path, str]]:
+def _resolve_argument(argument: str) -> list[tuple[Path, str]]:
+    """The files that an argument stands for, each with the argument that would name it alone."""
     if os.path.exists(argument):
-        return [(path, f"./{path}" if str(path).startswith("-") else str(path)) for path in _files(Path(argument))]
+        return [
+            (path, f"./{path}" if str(path).startswith("-") else str(path))
+            for path in _list_suite_files(Path(argument))
+        ]
     folder, names = bundled_folder(), bundled_names()
     wanted = argument.removesuffix(".yaml").rstrip("/")
     found = [(folder / f"{name}.yaml", name) for name in names if wanted in (name, os.path.dirname(name) or None)]
@@ -89,74 +97,52 @@ def _find(argument: str) -> list[tuple[Path, str]]:
     return found
 
 
-def _files(path: Path) -> list[Path]:
+def _list_suite_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    # Sub-folders are left out, so that costly suites can be kept in one.
+    # Sub-folders are left out, so that slow suites can be kept apart in one.
     try:
         files = [x for x in path.iterdir() if not os.path.isdir(x)]
     except OSError as error:
         raise SuiteError(f"{path}: cannot be read: {error.strerror}.") from None
-    found = sorted(x for x in files if x.suffix.lower() in _ENDINGS and not x.name.startswith("."))
+    found = sorted(x for x in files if x.suffix.lower() in _EXTENSIONS and not x.name.startswith("."))
     if not found:
         raise SuiteError(f"{path}: there is no .yaml or .yml file in this folder.")
     return found
 
 
-Test = Callable[[str], bool]
-
-
 def select(suites: list[Suite], expression: str | None) -> list[tuple[Suite, list[Case]]]:
-    """The suites that have a selected case. A case's whole name picks that case alone."""
+    """The cases that -k selects, by suite. A case's exact name selects only that case."""
     if not expression or not expression.strip():
         return [(suite, suite.cases) for suite in suites]
-    expression = unicodedata.normalize("NFC", expression.strip())  # as names are
+    expression = unicodedata.normalize("NFC", expression.strip())  # as the names are
     picked = [(x, [case for case in x.cases if expression in (case.name, f"{x.name}::{case.name}")]) for x in suites]
     if not any(cases for _, cases in picked):
-        test = _Parser(expression).parse()
-        picked = [(x, [case for case in x.cases if test(f"{x.name}::{case.name}".lower())]) for x in suites]
+        tree = _parse_expression(expression)
+        picked = [(x, [case for case in x.cases if _matches(tree, f"{x.name}::{case.name}".lower())]) for x in suites]
     return [(suite, cases) for suite, cases in picked if cases]
 
 
-class _Parser:
-    def __init__(self, expression: str) -> None:
-        self._tokens = re.findall(r"[()]|[^\s()]+", expression)
-        self._error = UsageError(f"-k {expression!r}: expected words joined by and, or, not and brackets.")
-        if len(self._tokens) > 200:
-            raise UsageError("-k: an expression may have at most 200 words.")
+def _parse_expression(expression: str) -> ast.expr:
+    """With each word turned into a string, a -k expression is a Python expression. It is parsed, but never run."""
+    tokens = re.findall(r"[()]|[^\s()]+", expression)
+    if len(tokens) > _MAX_TOKENS:
+        raise UsageError(f"-k: an expression may have at most {_MAX_TOKENS} words.")
+    # The brackets keep Python from joining two neighbouring strings into one.
+    source = " ".join(x if x in ("and", "or", "not", "(", ")") else f"({x.lower()!a})" for x in tokens)
+    with contextlib.suppress(SyntaxError):
+        tree = ast.parse(source, mode="eval").body
+        if not any(isinstance(node, ast.Call | ast.Tuple) for node in ast.walk(tree)):
+            return tree
+    raise UsageError(f"-k {expression!r}: expected words joined by `and`, `or`, `not` and parentheses.")
 
-    def parse(self) -> Test:
-        test = self._any()
-        if self._tokens:
-            raise self._error
-        return test
 
-    def _take(self, token: str) -> bool:
-        return self._tokens[:1] == [token] and bool(self._tokens.pop(0))
-
-    def _any(self) -> Test:
-        tests = [self._all()]
-        while self._take("or"):
-            tests.append(self._all())
-        return lambda name: any(test(name) for test in tests)
-
-    def _all(self) -> Test:
-        tests = [self._one()]
-        while self._take("and"):
-            tests.append(self._one())
-        return lambda name: all(test(name) for test in tests)
-
-    def _one(self) -> Test:
-        if self._take("not"):
-            negated = self._one()
-            return lambda name: not negated(name)
-        if self._take("("):
-            inner = self._any()
-            if not self._take(")"):
-                raise self._error
-            return inner
-        if not self._tokens or self._tokens[0] in ("and", "or", ")"):
-            raise self._error
-        word = self._tokens.pop(0).lower()
-        # A bare word looks at the case's name only, or `-k fp16` would pick all of a suite called fp16_checks.
-        return lambda name: word in (name if "::" in word else name.partition("::")[2])
+def _matches(node: ast.expr, full_name: str) -> bool:
+    if isinstance(node, ast.BoolOp):
+        combine = all if isinstance(node.op, ast.And) else any
+        return combine(_matches(operand, full_name) for operand in node.values)
+    if isinstance(node, ast.UnaryOp):
+        return not _matches(node.operand, full_name)
+    word: str = ast.literal_eval(node)
+    # A word without :: is looked up in the case's name only, or `-k fp16` would select all of a suite fp16_checks.
+    return word in (full_name if "::" in word else full_name.partition("::")[2])

@@ -1,4 +1,4 @@
-"""Validates one section of a suite, puts pydantic's errors into words, and keeps the keys that are sound."""
+"""Validates one section of a suite with pydantic, and rewords pydantic's errors for the author of the suite."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from pydantic_core import ErrorDetails
 
 from convcheck.suite.document import Place
 from convcheck.suite.schema import Case, Plant, Recipe, Reference, SuiteFile
-from convcheck.suite.values import closest, shown
+from convcheck.suite.values import find_closest, quoted
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _SECTIONS: dict[str, type[BaseModel]] = {"recipe": Recipe, "reference": Reference, "plant": Plant}
-_HOMES = ((Recipe, "under `recipe:`"), (Case, "in a case"), (SuiteFile, "at the top level"))
+_LOCATIONS = ((Recipe, "under `recipe:`"), (Case, "in a case"), (SuiteFile, "at the top level"))
 _SYNONYMS = {
     "amp": "precision",
     "arch": "model",
@@ -34,8 +34,8 @@ _SYNONYMS = {
     "tests": "cases",
     "world_size": "ranks",
 }
-# By the start of pydantic's name for the error.
-_WANTED = {
+# What a value should be, by the prefix of pydantic's error type.
+_EXPECTED = {
     "int_": "a whole number",
     "float_": "a number",
     "finite_": "a finite number",
@@ -54,37 +54,37 @@ _WANTED = {
 }
 
 
-def validated(
-    model: type[Model], given: dict[str, Any], stand_ins: dict[str, Any], complain: Callable[[Place, str], None]
+def validate_section(
+    model: type[Model], given: dict[str, Any], placeholders: dict[str, Any], add_error: Callable[[Place, str], None]
 ) -> tuple[Model, set[str]]:
-    """The section without its faulty keys, so that the rest can still be checked, and the keys that those stand for.
+    """Returns the section without its bad keys, so that the rest can still be checked, and the names of those keys.
 
-    `stand_ins` has a value for each required key.
+    A misspelled key is named as it was probably meant. `placeholders` has a value for each required key.
     """
     try:
         return model.model_validate(given), set()
     except ValidationError as invalid:
         errors = invalid.errors()
-    sound, doubtful = dict(given), set()
+    good, bad_keys = dict(given), set()
     for error in errors:
         place = error["loc"]
         nested = len(place) > 1 and place[0] in _SECTIONS
         section, key = (_SECTIONS[str(place[0])], str(place[1])) if nested else (model, str(place[0]))
         if error["type"] == "extra_forbidden":
-            meant, hint = _meant(key, section)
-            complain(place, f"unknown key {shown(key)}. {hint}")
-            doubtful.add(meant)
+            meant, hint = _guess_key(key, section)
+            add_error(place, f"unknown key {quoted(key)}. {hint}")
+            bad_keys.add(meant)
         else:
-            complain(place, _describe(error, key))
-            doubtful.add(key)
+            add_error(place, _describe_error(error, key))
+            bad_keys.add(key)
         if nested and section is not Reference:
-            sound[str(place[0])] = {name: value for name, value in sound[str(place[0])].items() if name != key}
+            good[str(place[0])] = {name: value for name, value in good[str(place[0])].items() if name != key}
         else:
-            sound.pop(str(place[0]), None)
-    return model.model_validate(stand_ins | {key: x for key, x in sound.items() if x is not None}), doubtful
+            good.pop(str(place[0]), None)
+    return model.model_validate(placeholders | {key: x for key, x in good.items() if x is not None}), bad_keys
 
 
-def _describe(error: ErrorDetails, key: str) -> str:
+def _describe_error(error: ErrorDetails, key: str) -> str:
     kind, given = error["type"], error["input"]
     if key == "env" and len(error["loc"]) > error["loc"].index(key) + 1:
         key = f"env.{error['loc'][error['loc'].index(key) + 1]}"
@@ -92,16 +92,17 @@ def _describe(error: ErrorDetails, key: str) -> str:
         example = {"steps": "40", "name": "fp16", "command": "python train.py"}.get(key)
         return f"`{key}` is missing. Add it, as in `{key}: {example}`." if example else f"`{key}` needs two values."
     if kind == "value_error":
-        return f"{shown(key)}: {error['ctx']['error']}"
+        return f"{quoted(key)}: {error['ctx']['error']}"
     if kind.endswith("too_short") or given is None:
-        return f"{shown(key)} is empty. Give it a value, or leave it out."
-    wanted = next((text for start, text in _WANTED.items() if kind.startswith(start)), "something else")
-    return f"{shown(key)} should be {wanted.format(**error.get('ctx', {}))}, and is {shown(given)}.{_hint(key, given)}"
+        return f"{quoted(key)} is empty. Give it a value, or leave it out."
+    expected = next((text for start, text in _EXPECTED.items() if kind.startswith(start)), "something else")
+    expected = expected.format(**error.get("ctx", {}))
+    return f"{quoted(key)} should be {expected}, but is {quoted(given)}.{_suggest_fix(key, given)}"
 
 
-def _hint(key: str, given: Any) -> str:
+def _suggest_fix(key: str, given: Any) -> str:
     if key == "reference":
-        return " Put the program under it, as `command:`."
+        return " Put the training command under it, as `command:`."
     if key == "timeout":
         return " Write seconds, or a time such as `30 min`."
     if isinstance(given, str) and re.fullmatch(r"\d+(,\d+)+", given):
@@ -109,9 +110,9 @@ def _hint(key: str, given: Any) -> str:
     return ""
 
 
-@functools.lru_cache(maxsize=256)  # a matrix repeats a slip in each of its cases
-def _meant(key: str, section: type[BaseModel]) -> tuple[str, str]:
-    """The key that an unknown one may stand for, and the advice to give."""
+@functools.lru_cache(maxsize=256)  # a matrix repeats a mistake in each of its cases
+def _guess_key(key: str, section: type[BaseModel]) -> tuple[str, str]:
+    """The key that was probably meant by an unknown one, and the advice to give."""
     known = [*section.model_fields, "matrix"] if section is Case else list(section.model_fields)
     plain = key.strip().lower().replace("-", "_")
     names = (plain, _SYNONYMS.get(plain, plain))
@@ -121,9 +122,9 @@ def _meant(key: str, section: type[BaseModel]) -> tuple[str, str]:
         if name in known:
             return name, f"Did you mean `{name}`?"
     for name in names:
-        for other, home in _HOMES:
+        for other, location in _LOCATIONS:
             if name in other.model_fields:
-                return name, f"`{name}` belongs {home}."
-    if close := closest(plain, known):
+                return name, f"`{name}` belongs {location}."
+    if close := find_closest(plain, known):
         return close, f"Did you mean `{close}`?"
     return plain, f"The keys here are {', '.join(known)}."

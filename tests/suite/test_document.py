@@ -1,15 +1,12 @@
 import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from convcheck.core.errors import SuiteError
-from convcheck.suite.document import MOST_BYTES, MOST_PROBLEMS, read
+from convcheck.suite.document import MAX_BYTES, MAX_ERRORS, read_document
 
-quick = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
 TEXT = "name: Größe 模型\ncases:\n  - lr: 1e-4\n    flag: no\n"
 VALUE = {"name": "Größe 模型", "cases": [{"lr": "1e-4", "flag": "no"}]}
 
@@ -17,7 +14,7 @@ VALUE = {"name": "Größe 模型", "cases": [{"lr": "1e-4", "flag": "no"}]}
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_change_neither_values_nor_lines(written, encoding, ending):
-    document = read(written(TEXT.replace("\n", ending).encode(encoding)))
+    document = read_document(written(TEXT.replace("\n", ending).encode(encoding)))
     assert document.value == VALUE
     assert document.line_of(("cases", 0, "flag")) == 4
 
@@ -26,38 +23,37 @@ def test_encodings_and_line_ends_change_neither_values_nor_lines(written, encodi
     ("old", "new"), [(": ", ":\t"), (": ", ":\xa0"), ("  ", "\xa0\xa0"), ("\n", "\t\n"), ("\n", "\t# note\n")]
 )
 def test_other_blanks_separate_as_spaces_do(written, old, new):
-    assert read(written(TEXT.replace(old, new))).value == VALUE
+    assert read_document(written(TEXT.replace(old, new))).value == VALUE
 
 
 texts = st.text("a1 \t\n\0\"'\\/:#-{é模\U0001f600\u2028", max_size=6)
 trees = st.recursive(st.none() | texts, lambda x: st.lists(x, max_size=3) | st.dictionaries(texts, x), max_leaves=6)
 
 
-@quick
 @given(st.dictionaries(texts, trees, max_size=3), st.sampled_from([None, 2, "\t"]))
 def test_json_is_read_as_json(written, value, indent):
-    assert read(written(json.dumps(value, indent=indent))).value == value
+    assert read_document(written(json.dumps(value, indent=indent))).value == value
 
 
 def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later(written):
     text = "a: &a {x: 1, y: 1}\nb: &b {y: 2, z: 2}\nc: {<<: [*a, *b], x: 3}\n"
-    assert read(written(text)).value["c"] == {"x": "3", "y": "1", "z": "2"}
+    assert read_document(written(text)).value["c"] == {"x": "3", "y": "1", "z": "2"}
 
 
 @pytest.mark.parametrize("merge", ["<<: *a, <<: *b", '"<<": [*a, *b]', "<<: {<<: *b, x: 1, y: 1}"])
 def test_every_spelling_of_a_merge_gives_the_same_keys_in_the_same_order(written, merge):
-    document = read(written(f"a: &a {{x: 1, y: 1}}\nb: &b {{y: 2, z: 2}}\nc: {{{merge}, x: 3}}\n"))
+    document = read_document(written(f"a: &a {{x: 1, y: 1}}\nb: &b {{y: 2, z: 2}}\nc: {{{merge}, x: 3}}\n"))
     assert list(document.value["c"].items()) == [("y", "1"), ("z", "2"), ("x", "3")]
     assert [document.line_of(("c", key)) for key in "zx"] == [2, 3]
 
 
 @pytest.mark.filterwarnings("error")
 def test_an_anchor_can_be_defined_again(written):
-    assert read(written("a: &x 1\nb: &x 2\nc: *x\n")).value["c"] == "2"
+    assert read_document(written("a: &x 1\nb: &x 2\nc: *x\n")).value["c"] == "2"
 
 
 def test_a_tag_builds_nothing(written):
-    assert read(written("a: !!python/object/apply:int ['1']\n")).value == {"a": ["1"]}
+    assert read_document(written("a: !!python/object/apply:int ['1']\n")).value == {"a": ["1"]}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +66,7 @@ def test_a_tag_builds_nothing(written):
         ("a: 1\n<<<<<<< HEAD\nb: 1\n", "2: this is a merge conflict"),
         ("a: 1\nb:2\nc: 3\n", "2: a key needs a space"),
         ("a:1\nb: 2\n", "1: a key needs a space"),
-        ("a: 1\nb = 2\nc: 3\n", "2: a key is followed by"),
+        ("a: 1\nb = 2\nc: 3\n", "2: a key must be followed by"),
         ("a: 1\nb: {python} train.py\n", "2: text that starts with `{`"),
         ("a: 1\nb: note: this\n", "2: text with `: `"),
         ("a: 'open\nb: 1\nc: 2\n", "1: a quote that opens"),
@@ -100,7 +96,7 @@ def test_every_tab_indent_is_reported(refused):
     ]
 
 
-def test_a_tab_inside_text_is_not_blamed_for_another_slip(refused):
+def test_a_tab_inside_text_is_not_blamed_for_another_mistake(refused):
     [error] = refused("a: |\n  x\n  \ty\nb: *c\n")
     assert error.startswith("4: this alias has no")
 
@@ -112,7 +108,7 @@ def test_an_invisible_character_is_shown(refused):
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(9))
 PAST_A_LIMIT = {
-    "size": ("#" * (MOST_BYTES + 1), "256 KiB"),
+    "size": ("#" * (MAX_BYTES + 1), "256 KiB"),
     "nesting": ("a: " + "[" * 40 + "]" * 40, "32 levels"),
     "written": ("a: [" + "x," * 20_000 + "]", "10,000 keys and values"),
     "aliases": (LAUGHS, "100,000 values"),
@@ -132,9 +128,9 @@ def test_a_file_past_a_limit_is_told_the_limit(refused, name):
 
 def test_errors_are_cut_off(refused):
     errors = refused("a: 1\n" * 300)
-    assert errors[MOST_PROBLEMS:] == [" reading stopped after 100 errors."]
+    assert errors[MAX_ERRORS:] == [" reading stopped after 100 errors."]
 
 
 def test_an_unreadable_file_is_named(tmp_path):
     with pytest.raises(SuiteError, match=r"gone\.yaml: cannot be read"):
-        read(tmp_path / "gone.yaml")
+        read_document(tmp_path / "gone.yaml")

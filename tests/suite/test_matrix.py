@@ -1,12 +1,9 @@
 import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-quick = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
 HEAD = "steps: 10\nrecipe:\n"
 
 
@@ -29,7 +26,7 @@ def test_cases_are_named_for_their_values_however_spelled(loaded, entry, names):
 counts = st.lists(st.integers(1, 9), min_size=1, max_size=3, unique=True)
 
 
-@settings(quick, max_examples=25)
+@settings(max_examples=25)
 @given(counts, counts)
 def test_the_cases_are_the_product_less_the_excluded(loaded, seeds, steps):
     axes = {"seeds": [*seeds, 10], "resume_at": steps, "exclude": [{"seeds": "1e1", "resume_at": steps[0]}]}

@@ -2,14 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convcheck.suite.model import current_form, file_name
 
-quick = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
 RECIPE = "steps: 20\nrecipe: {lr: 0.0001, folder: data}\ncases: [{name: a}]\n"
 COMMAND = "steps: 20\nenv: {A: 1}\nreference: {command: python train.py --lr 1}\ncases: [{name: a, command: b}]\n"
 
@@ -54,7 +51,7 @@ def spellings(power):
     return st.sampled_from([2.0**power, f"2**{power}", f"2^{power}", f"{2.0**power:.15e}", f" {2.0**power} "])
 
 
-@settings(quick, max_examples=30)
+@settings(max_examples=30)
 @given(st.fixed_dictionaries({"lr": spellings(-10), "batch_size": spellings(6)}), st.booleans(), st.booleans())
 def test_spelling_order_and_encoding_keep_the_definition(loaded, recipe, sort, wide):
     clean = loaded("steps: 5\nrecipe: {lr: 0.0009765625, batch_size: 64}\ncases: [{name: a}]").definition()
@@ -89,7 +86,7 @@ def test_a_name_cannot_lead_the_baseline_out_of_its_folder(loaded, name):
 names = st.text("a./ +:éß模\u0301\U00020000", max_size=80) | st.text("./\\aA -\0", max_size=4)
 
 
-@settings(quick, max_examples=200)
+@settings(max_examples=200)
 @given(names, names)
 def test_a_file_name_is_one_plain_part_of_a_path_and_distinct(name, other):
     part = file_name(name)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from convcheck.core.causes import INTENDABLE
-from convcheck.suite import document, schema, syntax
+from convcheck.suite import document, schema
 from convcheck.suite.schema import json_schema
 
 PAGE = (Path(__file__).parents[2] / "docs" / "suites.md").read_text(encoding="utf-8")
@@ -37,13 +37,13 @@ def test_each_example_loads(loaded):
 @pytest.mark.parametrize(
     ("row", "limit"),
     [
-        ("File size", document.MOST_BYTES // 1024),
-        ("Nesting", syntax.MOST_DEPTH),
-        ("Keys and values", syntax.MOST_WRITTEN),
-        ("Values", document.MOST_VALUES),
-        ("Cases", schema.MOST_CASES),
-        ("`steps`", schema.MOST_STEPS),
-        ("Errors", document.MOST_PROBLEMS),
+        ("File size", document.MAX_BYTES // 1024),
+        ("Nesting", document.MAX_DEPTH),
+        ("Keys and values", document.MAX_WRITTEN),
+        ("Values", document.MAX_VALUES),
+        ("Cases", schema.MAX_CASES),
+        ("`steps`", schema.MAX_STEPS),
+        ("Errors", document.MAX_ERRORS),
     ],
 )
 def test_the_stated_limits_are_the_real_ones(row, limit):

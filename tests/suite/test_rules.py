@@ -5,10 +5,10 @@ import pytest
     ("recipe", "cause"),
     [
         ("data: digit", "Did you mean `digits`?"),
-        ("data: folder", "go together"),
-        ("data: digits, folder: x", "go together"),
-        ("data: text", "Text is for the transformer"),
-        ("model: transformer, data: digits", "Text is for the transformer"),
+        ("data: folder", "set together"),
+        ("data: digits, folder: x", "set together"),
+        ("data: text", "transformer trains on text"),
+        ("model: transformer, data: digits", "transformer trains on text"),
         ("classes: 5", "at least 10 classes"),
         ("data: 'my:data'", "needs `classes:`"),
         ("data_args: {a: 1}", "takes no `data_args`"),
@@ -33,7 +33,7 @@ def test_an_impossible_recipe_is_reported_once_where_it_is_written(refused, reci
         ("precision: fp16, level: O0", "use O1, O2 or O3"),
         ("precision: bf16, initial_scale: 8", "needs `loss_scale: dynamic`"),
         ("precision: fp16, loss_scale: 8, growth_interval: 2", "needs `loss_scale: dynamic`"),
-        ("ranks: 3", "3 ranks cannot share"),
+        ("ranks: 3", "3 ranks cannot split"),
         ("resume_at: 10", "less than `steps: 10`"),
         ("plant: {forget: scaler}", "needs `resume_at`"),
         ("plant: {miscompile: mm}", "needs `compile: xla`"),
@@ -43,7 +43,7 @@ def test_an_impossible_recipe_is_reported_once_where_it_is_written(refused, reci
         ("order: [device, scheduler, optimizer]", "must come after `optimizer`"),
         ("order: [device, optimizer, compile]", "no back end"),
         ("order: [device, half, optimizer]", "must be fp16 or bf16"),
-        ("order: [device, optimizer, ddp, ddp]", "may each appear once"),
+        ("order: [device, optimizer, ddp, ddp]", "may each appear only once"),
     ],
 )
 def test_an_impossible_case_of_the_trainer(refused, keys, cause):
@@ -58,7 +58,7 @@ def test_an_impossible_case_of_the_trainer(refused, keys, cause):
         ("precision: fp16", "needs a `command:`"),
         ("command: b, ranks: 2", "`ranks` is for the built-in trainer"),
         ("command: b, recipe: {lr: 1}", "`recipe` is for the built-in trainer"),
-        ("command: b, plant: {forget: scaler}", "faults of the built-in trainer only"),
+        ("command: b, plant: {forget: scaler}", "only in the built-in trainer"),
     ],
 )
 def test_an_impossible_case_of_a_command(refused, keys, cause):

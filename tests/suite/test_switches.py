@@ -1,13 +1,9 @@
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from convcheck.suite.schema import Case
 from convcheck.suite.switches import switches, without
-
-quick = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +54,6 @@ commands = st.builds(
 )
 
 
-@quick
 @given(commands, commands)
 def test_switches_lead_from_any_command_to_the_words_of_any_other(ours, theirs):
     case, reference = Case(name="c", command=ours), Case(name="r", command=theirs)

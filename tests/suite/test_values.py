@@ -1,31 +1,26 @@
 import shlex
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from convcheck.suite.values import Seconds, Unquoted, number, split_command, suggestion, typed
-
-quick = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
+from convcheck.suite.values import Seconds, Unquoted, infer_types, parse_number, split_command, suggestion
 
 
 @pytest.mark.parametrize("text", ["65536", " +65536 ", "65_536", "2**16", "2 ^ 16", "2.0**16", "6.5536E4", "065536"])
 def test_spellings_of_a_number(text):
-    assert number(text) == 65536
+    assert parse_number(text) == 65536
 
 
 @pytest.mark.parametrize("text", ["", "nan", "inf", "1e999", "0,1", "0**-1", "9**9**9", "9" * 5000, "²"], ids=range(9))
 def test_what_is_no_finite_number_stays_text(text):
-    assert number(text) == text
+    assert parse_number(text) == text
 
 
-@quick
 @given(st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(10**29), 10**29))
 def test_a_printed_number_is_read_back_exactly(value):
-    assert number(repr(value)) == value
+    assert parse_number(repr(value)) == value
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("90s", 90), ("2 mins", 120), ("1.5 Hours", 5400)])
@@ -42,10 +37,9 @@ def test_what_is_no_time_is_refused(text):
 def test_arguments_get_the_type_they_look_like_once():
     given = {"a": ["1e-3", "True", Unquoted("no"), "no", Unquoted("None"), Unquoted("none"), "007", "2024_01", "1_000"]}
     expected = {"a": [0.001, True, False, "no", None, "none", "007", "2024_01", 1000]}
-    assert typed(given) == typed(expected) == expected
+    assert infer_types(given) == infer_types(expected) == expected
 
 
-@quick
 @given(st.lists(st.text(" \\\n'\"$>;&#=a模“\xa0", max_size=5), max_size=4))
 def test_quoted_words_come_back_unchanged(words):
     assert split_command(shlex.join(["python", *words])) == ["python", *words]

@@ -1,12 +1,14 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from convcheck.core.errors import SuiteError
-from convcheck.suite.selection import bundled_names, load_suites
+from convcheck.core.errors import SuiteError, UsageError
+from convcheck.suite.selection import bundled_names, load_suites, select
 
 SUITE = "steps: 10\nrecipe:\ncases: [{name: a}]\n"
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
@@ -59,7 +61,7 @@ def test_an_odd_argument_is_simply_not_found(argument):
 def test_two_suites_cannot_share_a_name(write):
     write("a.yaml")
     write("b.yaml", SUITE + "name: a\n")
-    with pytest.raises(SuiteError, match=r"also that of a\.yaml"):
+    with pytest.raises(SuiteError, match=r"a\.yaml is also named"):
         load_suites(["."])
 
 
@@ -79,3 +81,52 @@ def test_suites_of_one_name_in_two_folders_are_told_apart_and_keep_their_baselin
     together = load_suites([tmp_path / "vision", tmp_path / "text/small"])
     assert [x.name for x in together] == ["vision/convcheck", "text/small/convcheck"]
     assert [x.baseline_path for x in together] == [load_suites([x.path])[0].baseline_path for x in together]
+
+
+NAMES = ["fp32", "fp16", "fp16_O2", "bf16_O2", "café (or not)"]
+
+
+@pytest.fixture(scope="module")
+def picked(loaded):
+    suite = loaded("name: fp16_checks\nsteps: 5\nrecipe:\ncases:\n" + "".join(f"- name: {x}\n" for x in NAMES))
+    return lambda expression: [case.name for _, cases in select([suite], expression) for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("expression", "names"),
+    [
+        (None, NAMES),
+        (" ", NAMES),
+        ("fp16", ["fp16"]),
+        ("fp16_checks::fp16", ["fp16"]),
+        ("cafe\u0301 (or not)", ["café (or not)"]),
+        ("FP1", ["fp16", "fp16_O2"]),
+        ("fp32 or o2 and not bf", ["fp32", "fp16_O2"]),
+        ("(fp32 or o2) and not fp", ["bf16_O2"]),
+        ("checks", []),
+        ("it's or \"\\ or in", []),
+        ("checks::", NAMES),
+    ],
+)
+def test_selection(picked, expression, names):
+    assert picked(expression) == names
+
+
+@pytest.mark.parametrize(
+    "expression", ["a b", "a and", "(a", "a)", "not", "or a", "()", "(" * 999, "a (b)", "a not b"], ids=range(10)
+)
+def test_a_malformed_expression_is_a_usage_error(picked, expression):
+    with pytest.raises(UsageError, match="-k"):
+        picked(expression)
+
+
+expressions = st.recursive(
+    st.sampled_from(["fp", "16", "o2", "z"]),
+    lambda x: st.one_of(*(st.builds(form.format, x, x) for form in ("{} and {}", "{} or {}", "not {}", "({})"))),
+    max_leaves=8,
+)
+
+
+@given(expressions)
+def test_an_expression_and_its_negation_partition_the_cases(picked, expression):
+    assert sorted(picked(expression) + picked(f"not ({expression})")) == sorted(NAMES)
