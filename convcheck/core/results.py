@@ -1,4 +1,4 @@
-"""What a run found. results.json is these classes, field for field."""
+"""The results of a run. results.json has the same fields as these classes."""
 
 from __future__ import annotations
 
@@ -44,43 +44,43 @@ class CaseResult:
     name: str
     outcome: Outcome
     seconds: float = 0.0
-    """Spent in its own run and in the reruns that judging it took."""
+    """The duration of the case's own run and of the reruns that its verdict needed."""
     findings: list[Finding] = field(default_factory=list)
-    """The most likely cause first."""
+    """The most likely root cause comes first."""
     reason: str | None = None
-    """Why it is an error, or was skipped."""
+    """Why the case is an error, or was skipped."""
     not_checked: list[NotChecked] = field(default_factory=list)
     precision: str = "fp32"
     expect: str | None = None
     intended: list[str] = field(default_factory=list)
     ran_as: str = ""
-    """The precisions that its matmuls and convolutions were seen to run in."""
+    """The precisions in which the matmuls and convolutions were observed to run."""
     notes: list[str] = field(default_factory=list)
     band_used: float | None = None
-    """The share of the room before an alarm that its farthest signal took up."""
+    """The largest deviation of any signal, as a share of the deviation that would fail the case."""
     skipped_steps: list[int] = field(default_factory=list)
     seeds: int = 1
     seeds_failed: int = 0
     environment: dict[str, str] = field(default_factory=dict)
     reproduce: str = ""
     folder: str | None = None
-    """Its traces and logs, relative to the output folder."""
+    """The folder of the traces and logs. Like all folders here, it is relative to the output folder."""
     replay_folder: str | None = None
-    """The same for the replay of the reference that its bands were centred on."""
+    """The folder of the replay of the reference on which the bands were centred."""
     probe_folders: list[str] = field(default_factory=list)
-    """The same for reruns that only served a probe."""
+    """The folders of the reruns that were made for probes."""
     has_matmuls: bool = True
-    """If not, `ran_as` is of the tensors that it computed."""
+    """If the program has no matmul, `ran_as` describes the tensors that it computed."""
     banded_steps: int = 0
-    """With other data, starting weights or modes intended: the steps before that first acts, which have bands."""
+    """If different data, starting weights or modes are intended, the number of steps before the difference begins."""
     confirmed: list[tuple[str, int, bool]] | None = None
-    """The departures that reruns under other rounding confirmed: signal, step, and whether it is a drift."""
+    """The departures from a band that reruns confirmed: the signal, the step, and whether it is a slow drift."""
     note_kinds: list[NoteKind] = field(default_factory=list)
-    """One for each of `notes`."""
+    """The kind of each of `notes`."""
     twin_folders: list[str] = field(default_factory=list)
-    """Where its bands are not the baseline's: the folder of today's reference, and then those of its own twins."""
+    """If twins were made for this case, the folder of today's reference and then those of the twins."""
     loss_gap: float | None = None
-    """The mean of its loss minus fp32's, at the same weights and batch. None if that was not measured."""
+    """The mean of the case's loss minus the fp32 loss, at the same weights and batch. None if that was not measured."""
     loss_gap_error: float | None = None
     """The standard error of `loss_gap`. None if only one step was measured."""
     loss_gap_share: float | None = None
@@ -88,17 +88,17 @@ class CaseResult:
     loss_gap_steps: list[int] = field(default_factory=list)
     """The steps at which `loss_gap` was measured."""
     largest_activation: float | None = None
-    """Of the fp16 values in the forward passes that were sampled. fp16 ends at 65,504. None if it had none."""
+    """The largest fp16 value in the sampled forward passes, or None if there was none. The limit is 65,504."""
     largest_gradient: float | None = None
-    """The same for backward, where values are multiplied by the loss scale."""
+    """The largest fp16 value in the sampled backward passes, where values are multiplied by the loss scale."""
     command: str = ""
-    """What it ran, with secrets hidden. Empty for a built-in recipe."""
+    """The command, with secrets masked. It is empty for a built-in recipe."""
     force_amp: bool = False
     """Whether convcheck applied `precision` from outside, to a program that trains in fp32."""
     steps: int = 0
-    """The optimizer steps that were judged; for a log, its values."""
+    """The number of optimizer steps that were judged. For a log, the number of values."""
     checks: list[str] = field(default_factory=list)
-    """In words, the checks that ran."""
+    """The names of the checks that ran."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]
@@ -117,7 +117,7 @@ class CaseResult:
 
     @property
     def cause(self) -> str | None:
-        """Of its first failure."""
+        """The cause of the first failure."""
         return self.failures[0].cause if self.failures else None
 
 
@@ -127,9 +127,9 @@ class SuiteResult:
     file: str
     cases: list[CaseResult]
     baseline: dict[str, str] = field(default_factory=dict)
-    """The baseline's provenance."""
+    """When, where and with which library versions the baseline was recorded."""
     baseline_copy: str | None = None
-    """Relative to the output folder."""
+    """The path of a copy of the baseline, relative to the output folder."""
     baseline_problem: str | None = None
     """Why its baseline could not be used: missing, stale or damaged."""
     fresh_baseline: bool = False
@@ -146,14 +146,14 @@ class Results:
     device: str = "cpu"
     convcheck: str = ""
     interrupted: bool = False
-    """True until the run has ended in good order."""
+    """True until the run has ended normally."""
     left_out: list[str] = field(default_factory=list)
     """The cases that need more ranks than --max-ranks allows, as suite::case."""
     problems: list[str] = field(default_factory=list)
     """Reports that could not be written."""
     format: int = FORMAT
     notices: list[str] = field(default_factory=list)
-    """What bears on the whole run, such as a GPU that could not be used."""
+    """Warnings about the whole run, such as a GPU that could not be used."""
 
     @property
     def cases(self) -> list[CaseResult]:
