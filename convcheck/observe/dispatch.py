@@ -1,4 +1,10 @@
-"""Intercepts an operator before torch takes it apart, or records it for backward."""
+"""Intercepts single ATen operators by registering Python kernels with torch's dispatcher.
+
+Unlike a dispatch mode, a registered kernel costs other operators nothing, applies in every thread, and does not change
+what torch.compile traces. A registration lasts as long as the `torch.library.Library` that it was made with.
+
+An interceptor is called as `interceptor(next_kernel, *args, **kwargs)`, and calls `next_kernel` to run the operator.
+"""
 
 from __future__ import annotations
 
@@ -11,77 +17,90 @@ import torch
 
 from convcheck.observe.wrapping import Probing, entry_point, pass_through, uncompiled
 
+Interceptor = Callable[..., Any]
+TapCallback = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
+"""Receives the overload and its arguments before the operator runs, in the thread that calls it."""
 
-def autograd_keys() -> list[str]:
-    return ["AutogradCPU", "AutogradCUDA"] if torch.backends.cuda.is_built() else ["AutogradCPU"]
+
+class NextKernel:
+    """The kernel that torch would have run for this call without the interceptor."""
+
+    def __init__(self, kernel: Callable[..., Any], keys: Any) -> None:
+        self._kernel, self._keys = kernel, keys
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return pass_through(self._kernel, self._keys, *args, **kwargs)
+
+    def for_overload(self, overload: Any) -> NextKernel:
+        """Returns the kernel of another overload for the same device. This is valid only below autograd."""
+        return NextKernel(overload.redispatch, self._keys)
 
 
-def intercept(library: torch.library.Library, overload: Any, key: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets torch's own kernel as its first argument. torch.compile calls it only with tensors of its own."""
-    original = torch.library.get_kernel(overload, key)
+def new_library() -> torch.library.Library:
+    return torch.library.Library("aten", "IMPL")
+
+
+def intercept_above_autograd(
+    library: torch.library.Library, overload: Any, interceptor: Interceptor, devices: Iterable[str] = ("CPU", "CUDA")
+) -> None:
+    """Intercepts an operator before torch decomposes it or records it for backward. Inference mode bypasses this."""
+    for device in devices:
+        if device == "CPU" or torch.backends.cuda.is_built():
+            key = f"Autograd{device}"
+            _register(library, overload, key, interceptor, torch.library.get_kernel(overload, key))
+
+
+def intercept_below_autograd(library: torch.library.Library, overload: Any, interceptor: Interceptor) -> None:
+    """Intercepts an operator just above the device's kernel. This needs the private names of the "kernels" feature.
+
+    Every call passes the BackendSelect key, and torch itself uses that key only for operators that create tensors.
+    """
+    try:
+        _register(library, overload, "BackendSelect", interceptor, None)
+    except RuntimeError:  # the operator already has an interceptor, which must keep running
+        with warnings.catch_warnings(action="ignore"):
+            earlier = torch.library.get_kernel(overload, "BackendSelect")
+            _register(library, overload, "BackendSelect", interceptor, earlier)
+
+
+def _register(library: torch.library.Library, overload: Any, key: str, interceptor: Interceptor, replaced: Any) -> None:
+    """`replaced` is the kernel that is registered for this key now, or None to continue at the keys below it."""
+    below = None if replaced is not None else torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     @uncompiled
     @entry_point
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(functools.partial(pass_through, original.call_boxed, keys), *args, **kwargs)
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if replaced is None:
+            return interceptor(NextKernel(overload.redispatch, keys & below), *args, **kwargs)
+        return interceptor(NextKernel(replaced.call_boxed, keys), *args, **kwargs)
 
-    library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
-
-
-def intercept_in_inference(library: torch.library.Library, overload: Any, wrapper: Callable[..., Any]) -> None:
-    """At a key that every call passes, and that torch uses only for operators that make a tensor from nothing."""
-
-    @uncompiled
-    @entry_point
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        original = functools.partial(pass_through, overload.redispatch, keys.remove(torch.DispatchKey.BackendSelect))
-        return wrapper(original, *args, **kwargs) if torch.is_inference_mode_enabled() else original(*args, **kwargs)
-
-    library.impl(overload, kernel, "BackendSelect", with_keyset=True)
-
-
-Hear = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
-"""Gets the overload and its arguments, before it runs, in whichever thread calls it."""
+    library.impl(overload, kernel, key, with_keyset=True, allow_override=replaced is not None)
 
 
 class OperatorTap:
-    """It lasts as long as this object. It needs the private names of "kernels"."""
+    """Reports the program's calls of some operators without changing them, for as long as this object is alive."""
 
-    def __init__(self, overloads: Iterable[Any], hear: Hear) -> None:
-        self._library = torch.library.Library("aten", "IMPL")
+    def __init__(self, overloads: Iterable[Any], callback: TapCallback) -> None:
+        self._library = new_library()
         for overload in overloads:
-            try:
-                self._register(overload, hear, None)
-            except RuntimeError:  # it has an interceptor already, which must go on running
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    self._register(overload, hear, torch.library.get_kernel(overload, "BackendSelect"))
-
-    def _register(self, overload: Any, hear: Hear, earlier: Any) -> None:
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-        @uncompiled
-        @entry_point
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if not Probing.active:
-                hear(overload, args, kwargs)
-            args = _with_tensors_for_numbers(overload, args)
-            if earlier is None:
-                return pass_through(overload.redispatch, keys & below, *args, **kwargs)
-            return pass_through(earlier.call_boxed, keys, *args, **kwargs)
-
-        self._library.impl(overload, kernel, "BackendSelect", with_keyset=True, allow_override=earlier is not None)
+            intercept_below_autograd(self._library, overload, functools.partial(_report_and_run, overload, callback))
 
 
-def _with_tensors_for_numbers(overload: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """In `x.mul_(0.5)` torch wraps the number in a tensor. A Python kernel gets it bare, and cannot pass that on."""
-    lead = next(filter(torch.is_tensor, args), None)
+def _report_and_run(overload: Any, callback: TapCallback, next_kernel: NextKernel, /, *args: Any, **kwargs: Any) -> Any:
+    if not Probing.active:
+        callback(overload, args, kwargs)
+    return next_kernel(*_wrap_numbers(overload, args), **kwargs)
 
-    def wrapped(value: Any, argument: Any) -> Any:
-        if lead is None or not isinstance(value, (int, float)) or not isinstance(argument.type, torch.TensorType):
+
+def _wrap_numbers(overload: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In `x.mul_(0.5)`, torch wraps the number in a tensor. A Python kernel gets it unwrapped, and must rewrap it."""
+    first = next(filter(torch.is_tensor, args), None)
+
+    def wrap(value: Any, argument: Any) -> Any:
+        if first is None or not isinstance(value, (int, float)) or not isinstance(argument.type, torch.TensorType):
             return value
-        # A tensor with no dimensions takes part as the number would, unless the others have none either.
-        is_exact = lead.ndim and lead.is_floating_point()
-        return torch.tensor(value, dtype=torch.float64 if is_exact else torch.result_type(lead, value), device="cpu")
+        # A 0-dim tensor promotes types as the number would, unless the other operand is 0-dim too.
+        is_exact = first.ndim and first.is_floating_point()
+        return torch.tensor(value, dtype=torch.float64 if is_exact else torch.result_type(first, value), device="cpu")
 
-    return tuple(map(wrapped, args, overload._schema.arguments))
+    return tuple(map(wrap, args, overload._schema.arguments))

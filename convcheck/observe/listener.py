@@ -1,4 +1,4 @@
-"""The moments of training that probes and interventions can hear of."""
+"""The callbacks through which probes, interventions and integrations follow training."""
 
 from __future__ import annotations
 
@@ -16,71 +16,87 @@ from convcheck.observe.recording.trained import TrainedTensor
 
 @dataclass(frozen=True)
 class Backward:
+    """One call of `backward()` by the program."""
+
     step: int
     roots: list[Any]
     """The tensors that backward was called on."""
     seeds: list[Any]
-    """The gradient that each was given, or None."""
+    """The gradient that was passed for each root, or None."""
     pending: PendingStep
-    """What the step has shown so far."""
+    """What has been recorded of this step so far."""
 
 
 @dataclass(frozen=True)
 class Update:
+    """One update of the weights by one optimizer."""
+
     step: int
     index: int
-    """Optimizers are numbered as they first step."""
+    """The optimizer's number. Optimizers are numbered from 0 in the order of their first updates."""
     optimizer: Optimizer
     trained: dict[str, TrainedTensor]
-    """By the model's own names."""
+    """The tensors that the optimizer updates, by their parameter names."""
     modules: dict[str, nn.Module] = field(default_factory=dict)
-    """Of the models that hold them."""
+    """All modules of the models that own those tensors, by name."""
 
 
 class Listener:
-    """It hears nothing. A subclass overrides the moments that it needs, which come in this order."""
+    """Every callback does nothing by default. They are listed in the order in which a step calls them."""
+
+    def optimizer_built(self) -> None:
+        """Called after the program has constructed an optimizer."""
 
     def compile_requested(self, compile_: Callable[..., Any]) -> None:
-        """The program has called torch.compile. The argument compiles something else with the same options."""
+        """Called when the program calls `torch.compile`. `compile_` compiles anything else with the same options."""
+
+    def program_moves_on(self) -> None:
+        """Called before each module, backward, `zero_grad`, `convcheck.log` and exit. Any update is over by then."""
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
-        """The outermost module of a training forward."""
+        """Called before the outermost module of a training forward runs, once for each micro-batch."""
 
     def forward_abandoned(self) -> None:
-        """No backward will follow the forward that began."""
+        """Called when no backward will follow the forward that began, as after the warm-up of a CUDA graph."""
 
     def module_entered(self, module: nn.Module) -> None:
-        """Any module, at any time: in evaluation, in backward and inside a probe too."""
+        """Called before any module runs, including in evaluation, in backward and inside a probe."""
 
     def module_left(self) -> None:
-        pass
+        """Called after any module has returned."""
 
     def module_begins(self, module: nn.Module) -> None:
-        """Each module of a training forward."""
+        """Called before each module of a training forward runs."""
 
     def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        pass
+        """Called after each module of a training forward has returned."""
 
     def kernel_ran(self) -> None:
-        """A matmul, a convolution or attention, in a training forward or in backward."""
+        """Called after each matmul, convolution or attention kernel of a training forward or a backward."""
 
     def tensor_hooked(self, tensor: torch.Tensor) -> None:
-        """The program wants to hear of its gradient."""
+        """Called when the program calls `register_hook` or `retain_grad` on a tensor."""
 
     def backward_begins(self, backward: Backward) -> None:
-        pass
+        """Called before each of the program's backward passes, but not for one that is nested in another."""
 
     def backward_ends(self, backward: Backward) -> None:
-        pass
+        """Called after that backward pass has returned."""
 
     def update_begins(self, update: Update) -> None:
-        """The gradients are final and measured, and the weights are about to change."""
+        """Called when the gradients are final and measured, and the weights are about to change."""
 
     def update_ends(self, update: Update) -> None:
-        """The weights have changed, and are about to be measured."""
+        """Called when the weights have changed, before they are measured."""
 
     def step_ends(self, step: int) -> None:
-        """Taken or skipped."""
+        """Called after each optimizer's update has been recorded, whether it was taken or skipped."""
+
+    def scaler_step_ends(self, optimizer: Optimizer) -> None:
+        """Called when `GradScaler.step` returns. If the scaler skipped the update, `step_ends` follows this call."""
+
+    def evaluation_module_entered(self, after_step: int, module: nn.Module) -> None:
+        """Called before each module that runs between the end of a step and the resumption of training."""
 
     def run_ends(self) -> None:
-        """The process is about to end. No exit handler runs if the observer has stopped it."""
+        """Called before the process ends. Exit handlers do not run when the observer stops the program."""

@@ -1,4 +1,8 @@
-"""Measurements that stay on their device until one transfer fetches them all."""
+"""Computes norms and checksums of tensors without making the host wait for a GPU.
+
+Calling `.item()` on each measurement would stall the GPU hundreds of times in a step. Instead, an event holds tensors,
+marked with `later`, and `fetch` copies all of them to the host in one transfer when the event is written.
+"""
 
 from __future__ import annotations
 
@@ -16,38 +20,42 @@ from convcheck.observe.tensors import HALF, dtype_name, inner_tensors, leaves, m
 
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
-_SAMPLE = 1024
-"""Elements of each tensor. Far fewer tell values that were rounded from values that were not."""
+_SAMPLED_ELEMENTS = 1024
+"""Elements sampled from each tensor. This is ample to tell rounded values from unrounded ones."""
 
 
 @dataclass
-class Named:
-    """A vector that is fetched as a mapping from names to numbers."""
+class NamedValues:
+    """A vector that is replace_leaf as a mapping from names to numbers."""
 
     names: list[str]
     values: torch.Tensor
 
-    def extend(self, other: Named) -> None:
+    def extend(self, other: NamedValues) -> None:
         if other.names:
             # Even an empty tensor makes the host wait, when it is sent to a GPU.
             self.values = torch.cat([self.values.to(other.values), other.values]) if self.names else other.values
             self.names += other.names
 
 
-class Noted:
-    """One number that the observer needs too. It gets its value when its event is written, with no further wait."""
+class FetchedNumber:
+    """A number in an event that the observer also needs. `fetch` sets its `value`, at no extra wait."""
 
     def __init__(self, values: torch.Tensor) -> None:
         self.values = values
         self.value: float | None = None
 
 
-def later(value: torch.Tensor | Named | Noted) -> Any:
-    """Stands in an event for the number, the list or the mapping that it becomes when the event is written."""
+def later(value: torch.Tensor | NamedValues | FetchedNumber) -> Any:
+    """Marks a tensor in an event, which `fetch` will replace by a number, a list or a mapping.
+
+    The function only returns its argument. It exists so that a tensor passes the type check for the event's field.
+    """
     return value
 
 
 def norm(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the 2-norm, computed in fp32."""
     flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
     flat = flat.abs().float() if flat.is_complex() else flat.float()
     if not flat.is_cpu:  # cuBLAS's dot takes no more than 2^31 elements
@@ -58,19 +66,19 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def stack_on_one_device(values: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A model may lie on several devices."""
+    """Stacks tensors on the device of the first one, since a model may span several devices."""
     device = values[0].device
     return torch.stack([x if x.device == device else x.to(device) for x in values])
 
 
-def _in_one_launch(tensors: Iterable[torch.Tensor]) -> bool:
-    """On a GPU, a kernel launch for each of hundreds of tensors would cost more than the measuring."""
+def _can_use_foreach(tensors: Iterable[torch.Tensor]) -> bool:
+    """On a GPU, launching a kernel for each of hundreds of tensors would cost more than the measurement itself."""
     plain = all(x.is_cuda and not x.is_sparse and x.dtype in _FOREACH_DTYPES for x in tensors)
     return plain and not private.find_missing("foreach")
 
 
-def _by_dtype(tensors: dict[str, torch.Tensor]) -> Iterable[list[str]]:
-    """A list of mixed dtypes or devices would send torch down its slow path."""
+def _group_by_dtype(tensors: dict[str, torch.Tensor]) -> Iterable[list[str]]:
+    """Groups the names by dtype and device, because a mixed list makes a foreach operator take its slow path."""
     groups: dict[object, list[str]] = {}
     for name, tensor in tensors.items():
         groups.setdefault((tensor.dtype, tensor.device), []).append(name)
@@ -78,95 +86,99 @@ def _by_dtype(tensors: dict[str, torch.Tensor]) -> Iterable[list[str]]:
 
 
 @torch.no_grad()
-def norms(tensors: dict[str, torch.Tensor]) -> Named:
+def norms(tensors: dict[str, torch.Tensor]) -> NamedValues:
     if not tensors:
-        return Named([], torch.zeros(0, device="cpu"))
-    if not _in_one_launch(tensors.values()):
-        return Named(list(tensors), stack_on_one_device([norm(x) for x in tensors.values()]))
-    return _each_norm(tensors, 2)
+        return NamedValues([], torch.zeros(0, device="cpu"))
+    if not _can_use_foreach(tensors.values()):
+        return NamedValues(list(tensors), stack_on_one_device([norm(x) for x in tensors.values()]))
+    return _foreach_norms(tensors, 2)
 
 
-def _each_norm(tensors: dict[str, torch.Tensor], order: int) -> Named:
+def _foreach_norms(tensors: dict[str, torch.Tensor], order: int) -> NamedValues:
     sizes: dict[str, torch.Tensor] = {}
-    for names in _by_dtype(tensors):
+    for names in _group_by_dtype(tensors):
         sizes.update(zip(names, torch._foreach_norm([tensors[x] for x in names], order, torch.float32), strict=True))
-    return Named(list(tensors), stack_on_one_device([sizes[name] for name in tensors]))
+    return NamedValues(list(tensors), stack_on_one_device([sizes[name] for name in tensors]))
 
 
-def keep(kept: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
-    """Copies the tensors, in fp32 at least. The memory of the last call is used again."""
+def copy_tensors(copies: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
+    """Copies the tensors into `copies`, in fp32 or wider. The memory from an earlier call is reused."""
     for name, tensor in tensors.items():
-        if name not in kept:
-            kept[name] = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
-    if _in_one_launch(tensors.values()):
-        for names in _by_dtype(tensors):
-            torch._foreach_copy_([kept[x] for x in names], [tensors[x] for x in names])
+        if name not in copies:
+            copies[name] = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    if _can_use_foreach(tensors.values()):
+        for names in _group_by_dtype(tensors):
+            torch._foreach_copy_([copies[x] for x in names], [tensors[x] for x in names])
     else:
         for name, tensor in tensors.items():
-            kept[name].copy_(tensor)
+            copies[name].copy_(tensor)
 
 
 @torch.no_grad()
-def distances(
+def measure_changes(
     before: dict[str, torch.Tensor], after: dict[str, torch.Tensor], with_sums: bool, in_place: bool
-) -> tuple[Named, Named]:
-    """The norm of each difference, and its absolute sum. `before` is spent; if `in_place`, it holds the differences."""
+) -> tuple[NamedValues, NamedValues]:
+    """Returns the 2-norm of each tensor's change and, if `with_sums`, its 1-norm.
+
+    This may overwrite `before`. With `in_place`, `before` is guaranteed to hold the differences afterwards.
+    """
     if not after:
         return norms({}), norms({})
-    if _in_one_launch(after.values()):
-        for names in _by_dtype(after):
+    if _can_use_foreach(after.values()):
+        for names in _group_by_dtype(after):
             torch._foreach_sub_([before[x] for x in names], [after[x] for x in names])
         differences = {name: before[name] for name in after}
-        return norms(differences), _each_norm(differences, 1) if with_sums else norms({})
+        return norms(differences), _foreach_norms(differences, 1) if with_sums else norms({})
     sizes, sums = [], []
     for name, x in after.items():  # one at a time, so that each difference is measured while it is in the cache
         difference = before[name].sub_(x) if in_place else before[name] - x
         sizes.append(norm(difference))
         if with_sums:
             sums.append((difference.abs() if in_place or x.is_complex() else difference.abs_()).sum().float())
-    return Named(list(after), stack_on_one_device(sizes)), Named(
+    return NamedValues(list(after), stack_on_one_device(sizes)), NamedValues(
         list(after), stack_on_one_device(sums)
     ) if sums else norms({})
 
 
-def spacings(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """At least the norm of the gaps between each tensor's elements and the next numbers of its dtype."""
+def measure_ulps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns, for each tensor, an upper bound on the norm of a change of one ulp in every element."""
     found: dict[str, torch.Tensor] = {}
-    for names in _by_dtype(tensors):
+    for names in _group_by_dtype(tensors):
         sizes = norms({name: tensors[name] for name in names}).values * torch.finfo(tensors[names[0]].dtype).eps
         found.update(zip(names, sizes.unbind(), strict=True))
     return found
 
 
 def find_coarsest_dtype(tensors: list[torch.Tensor]) -> str:
-    """The coarsest dtype that holds all of their values exactly."""
+    """Returns the name of the coarsest dtype that represents a sample of the tensors' values exactly."""
     device = tensors[0].device
     flat = (x.detach().reshape(-1).real for x in tensors)
-    samples = [x[:: max(len(x) // _SAMPLE, 1)].to(device, torch.float32) for x in flat]
+    samples = [x[:: max(len(x) // _SAMPLED_ELEMENTS, 1)].to(device, torch.float32) for x in flat]
     sample = torch.cat(samples).cpu().nan_to_num(0, 0, 0)
     return dtype_name(next((dtype for dtype in _COARSEST_FIRST if (sample.to(dtype) == sample).all()), torch.float32))
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Returns the norm of the difference over the norm of `expected`, rescaled first so that neither overflows."""
     wanted = expected.detach().float()
     size = torch.stack(wanted.aminmax()).abs().max().clamp_min(1e-30) if wanted.numel() else 1.0
     return norm((got.detach().float() - wanted).div_(size)) / norm(wanted / size).clamp_min(1e-30)
 
 
 def fetch(record: Any) -> Any:
-    """Nested events, lists and mappings as plain data, with numbers in place of tensors: one transfer a device."""
-    record = _as_data(record)
-    waiting: dict[torch.device, list[torch.Tensor]] = {}
+    """Converts an event to plain data, with numbers in place of tensors. This takes one transfer for each device."""
+    record = _convert_dataclasses(record)
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
     for leaf in leaves(record):
-        tensor = leaf.values if isinstance(leaf, (Named, Noted)) else leaf
+        tensor = leaf.values if isinstance(leaf, (NamedValues, FetchedNumber)) else leaf
         if isinstance(tensor, torch.Tensor):
-            waiting.setdefault(tensor.device, []).append(local_tensor(tensor).detach().reshape(-1).double())
-    numbers = {device: iter(torch.cat(tensors).tolist()) for device, tensors in waiting.items()}
+            by_device.setdefault(tensor.device, []).append(local_tensor(tensor).detach().reshape(-1).double())
+    numbers = {device: iter(torch.cat(tensors).tolist()) for device, tensors in by_device.items()}
 
-    def fetched(leaf: Any) -> Any:
-        if isinstance(leaf, Named):
+    def replace_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, NamedValues):
             return {name: next(numbers[leaf.values.device]) for name in leaf.names}
-        if isinstance(leaf, Noted):
+        if isinstance(leaf, FetchedNumber):
             leaf.value = next(numbers[leaf.values.device])
             return leaf.value
         if not isinstance(leaf, torch.Tensor):
@@ -174,18 +186,20 @@ def fetch(record: Any) -> Any:
         values = [next(numbers[leaf.device]) for _ in range(local_tensor(leaf).numel())]
         return values[0] if len(values) == 1 else values
 
-    return map_leaves(fetched, record)
+    return map_leaves(replace_leaf, record)
 
 
-def _as_data(value: Any) -> Any:
+def _convert_dataclasses(value: Any) -> Any:
     def fields(leaf: Any) -> Any:
-        return _as_data(dict(vars(leaf))) if is_dataclass(leaf) and not isinstance(leaf, Named) else leaf
+        return (
+            _convert_dataclasses(dict(vars(leaf))) if is_dataclass(leaf) and not isinstance(leaf, NamedValues) else leaf
+        )
 
     return map_leaves(fields, value)
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:
-    """Equal only for bit-identical tensors, in any order."""
+    """Returns a checksum of the tensors' bits that does not depend on the order of the tensors."""
     return f"{sum(_checksum(x) for tensor in tensors for x in inner_tensors(local_tensor(tensor))):x}"
 
 

@@ -1,4 +1,4 @@
-"""Finds the program's models, and names their parts as the program's author would."""
+"""Finds the program's models, and names their modules and parameters as `named_parameters()` would without wrappers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-# The attribute under which each kind of wrapper keeps the model. It is left out of names.
+from convcheck.observe import private
+
+# The attribute in which each wrapper class keeps its model. Names omit it, so they match with and without the wrapper.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -19,24 +21,29 @@ _WRAPPERS = {
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
+    """Returns the attribute that holds the wrapped model, or None if the module is not a known wrapper."""
     return next((_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
 
 
 def find_roots() -> list[nn.Module]:
-    """Every module that is part of no other. Hooks would miss those in compiled code, or never called whole."""
-    kinds, waiting = set(), [nn.Module]
-    while waiting:
-        kinds.add(kind := waiting.pop())
-        waiting += type.__subclasses__(kind)
+    """Returns every live module that is not a submodule of another.
+
+    This searches the heap, because hooks would miss modules in compiled code and models that are never called whole.
+    """
+    classes, unvisited = set(), [nn.Module]
+    while unvisited:
+        classes.add(kind := unvisited.pop())
+        unvisited += type.__subclasses__(kind)
     everything = gc.get_objects()
-    # Filtered without a Python loop: a program with a few large libraries has a million objects.
-    instances = itertools.compress(everything, map(kinds.__contains__, map(type, everything)))
+    # A Python loop would be slow here, because a program with a few large libraries has a million objects.
+    instances = itertools.compress(everything, map(classes.__contains__, map(type, everything)))
     modules = [x for x in instances if "_modules" in vars(x)]
     children = {id(child) for module in modules for child in module._modules.values()}
     return [module for module in modules if id(module) not in children]
 
 
 def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yields the module and all submodules with their names, skipping wrappers."""
     inner = wrapped_attribute(module)
     if inner is None:
         yield name, module
@@ -50,35 +57,38 @@ def join_names(prefix: str, name: str) -> str:
 
 
 def module_names() -> dict[int, str]:
+    """Returns the name of every live module, by its id. A root is named by its class."""
     names: dict[int, str] = {}
-    for root in _largest_first():
+    for root in _find_roots_largest_first():
         for name, module in named_modules(root):
             names.setdefault(id(module), name or type(module).__name__)
     return names
 
 
 def depends_on_mode(module: nn.Module) -> bool:
-    """Whether train or eval mode changes what the module computes."""
-    if isinstance(module, nn.modules.dropout._DropoutNd):
+    """Returns whether train or eval mode changes what the module computes."""
+    knows_torch_layers = not private.find_missing("layer classes")
+    if knows_torch_layers and isinstance(module, nn.modules.dropout._DropoutNd):
         return module.p > 0
-    if isinstance(module, nn.modules.batchnorm._NormBase):
+    if knows_torch_layers and isinstance(module, nn.modules.batchnorm._NormBase):
         return module.track_running_stats
     rate = getattr(module, "dropout", None)
     if isinstance(rate, (int, float)):
         return rate > 0
-    if type(module).__module__.startswith("torch."):
+    if knows_torch_layers and type(module).__module__.startswith("torch."):
         return False
     return "training" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
 
 
 def parameter_names() -> dict[int, str]:
+    """Returns the name of every live parameter, by its id."""
     names: dict[int, str] = {}
-    for root in _largest_first():
+    for root in _find_roots_largest_first():
         for path, module in named_modules(root):
             for key, parameter in module._parameters.items():
                 names.setdefault(id(parameter), join_names(path, key))
     return names
 
 
-def _largest_first() -> list[nn.Module]:
+def _find_roots_largest_first() -> list[nn.Module]:
     return sorted(find_roots(), key=lambda root: -len(list(root.modules())))

@@ -1,6 +1,7 @@
-"""Turns what the hooks see into a trace: one event for each optimizer step, taken or skipped.
+"""Turns the program's calls, as `patches.py` reports them, into a trace with one event for each optimizer update.
 
-The tracker decides where steps end. Probes and interventions listen. This only measures, and passes the word on.
+The observer collects what happens between two updates in a `PendingStep`. It measures the gradients before an update
+and the weights after it, and then writes a `Step` event. Along the way it notifies its listeners.
 """
 
 from __future__ import annotations
@@ -13,33 +14,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, SupportsFloat
+from typing import Any, Literal, NoReturn, SupportsFloat
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from convcheck.observe import interventions, probes, process, sightings
-from convcheck.observe import steps as tracker
-from convcheck.observe.further_training import Place, further_training, places
-from convcheck.observe.integrations.held_out import HeldOutLoss
-from convcheck.observe.integrations.manual_updates import ByHand
+from convcheck.observe import process
+from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Backward, Listener, Update
+from convcheck.observe.measure import norms
 from convcheck.observe.model import module_names
 from convcheck.observe.numerics.kernels import Kernels
-from convcheck.observe.phase import Forward
-from convcheck.observe.recording import environment
-from convcheck.observe.recording.environment import Notes
-from convcheck.observe.recording.inventory import group_settings, unjudged_models
+from convcheck.observe.phase import Phase
+from convcheck.observe.recording.environment import RunNotes, measure_gpu_memory, measure_usage
+from convcheck.observe.recording.inventory import group_settings
 from convcheck.observe.recording.optimizers import Optimizers, TrackedOptimizer
 from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.recording.recomputation import Recomputation
 from convcheck.observe.recording.targets import Targets
 from convcheck.observe.recording.trace_file import TraceFile
-from convcheck.observe.shards import Unreadable, rank_and_world
+from convcheck.observe.recording.trained import optimizer_tensors
+from convcheck.observe.shards import Unreadable, local_tensor, rank_and_world
 from convcheck.observe.source import find_running_call
-from convcheck.observe.steps import Decision, StepTracker
+from convcheck.observe.steps import StepTracker, StopReason
 from convcheck.observe.wrapping import Probing, entry_point
 from convcheck.trace import events
 from convcheck.trace.sketches import SEVERAL_FORWARDS
@@ -47,294 +46,269 @@ from convcheck.trace.watch import Watch
 
 
 class Observer:
-    def __init__(self, watch: Watch, folder: Path, kernels: Kernels) -> None:
+    def __init__(self, watch: Watch, folder: Path, kernels: Kernels, interventions: list[Intervention]) -> None:
         self.watch = watch
+        self.interventions = interventions
+        self.trace = TraceFile(folder)
         self.tracker = StepTracker(watch.steps)
+        self.phase = Phase()
         self.optimizers = Optimizers(is_compared=not watch.probes.shadow_steps)
         self.pending = PendingStep()
         self.targets = Targets()
-        self.interventions = interventions.wanted(watch, kernels)
-        self.in_backward = False
-        self._captured: dict[str, float] | None = None
-        """While a CUDA graph is captured, the multiply-adds that each of its replays will do."""
-        self._work_of_graphs: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
-        self._trace = TraceFile(folder)
-        self._forward = Forward()
-        self._recomputation = Recomputation()
-        self._built_at: dict[int, list[Place]] = {}
-        """By the optimizer's identity."""
-        self._notes = Notes(kernels)
-        self._step_ends: list[float] = []
-        self.by_hand = ByHand(self)
-        listeners = [
-            *probes.all_of(watch, self.emit),
-            HeldOutLoss(self.targets, self._emit_evaluation),
-            *self.interventions,
-            self.by_hand,
-        ]
-        # Only those that override a moment hear of it, since some moments come thousands of times in a step.
-        self._hearers = {
-            moment: [getattr(x, name) for x in listeners if getattr(type(x), name) is not moment]
-            for name, moment in vars(Listener).items()
-            if not name.startswith("_")
+        self._callbacks: dict[Callable[..., None], list[Callable[..., None]]] = {
+            callback: [] for name, callback in vars(Listener).items() if not name.startswith("_")
         }
+        self._recomputation = Recomputation()
+        self._notes = RunNotes(kernels)
+        self._step_end_times: list[float] = []
+        self._work_of_graphs: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
+        """For each CUDA graph, the multiply-adds by dtype that one replay performs."""
+        self._captured_work: dict[str, float] = {}
         kernels.on_work = self.compute
         if watch.interventions.force_amp:
             self.note({events.FORCED_AMP: watch.interventions.force_amp})
 
-    @property
-    def capturing(self) -> bool:
-        """Meanwhile nothing really runs, and the host may not wait for the GPU."""
-        return self._captured is not None
+    # Listeners and the trace
 
-    def tell(self, moment: Callable[..., None], *details: Any) -> None:
-        for hear in self._hearers[moment]:
-            hear(*details)
+    def add_listeners(self, *listeners: Listener) -> None:
+        # Only overridden callbacks are kept, because some are called thousands of times in a step.
+        for callback, bound in self._callbacks.items():
+            name = callback.__name__
+            bound += [getattr(x, name) for x in listeners if getattr(type(x), name) is not callback]
+
+    def notify(self, callback: Callable[..., None], *args: Any) -> None:
+        """Calls one of `Listener`'s methods on every listener."""
+        for bound in self._callbacks[callback]:
+            bound(*args)
 
     def emit(self, event: events.Event) -> dict[str, Any]:
+        """Writes an event to the trace, and returns its fields with numbers in place of tensors."""
         self._open_trace()
-        return self._trace.write(event)
-
-    def _emit_evaluation(self, event: events.Event) -> None:
-        if self._trace.is_ours and not self.capturing:  # a loader's worker may run a model too
-            self.emit(event)
+        return self.trace.write(event)
 
     def _open_trace(self) -> None:
-        if (done := self._trace.open()) is not None:
-            self.tracker.done = done
-
-    def track(self, event: tracker.Event, optimizer: Optimizer | None = None) -> Decision:
-        """Acts on the tracker's decision. A skip is that of `optimizer`, or else of the first."""
-        decision = self.tracker.handle(event)
-        if decision is Decision.SKIPPED:
-            self._record_skip(optimizer or self.optimizers.first())
-        elif decision in (Decision.DONE, Decision.LOST, Decision.NO_OPTIMIZER):
-            self._stop(decision.value)
-        return decision
-
-    def see(self, sighting: sightings.Sighting) -> None:
-        match sighting:
-            case sightings.OptimizerBuilt(optimizer):
-                self.by_hand.retire()
-                self.optimizers.idle[id(optimizer)] = optimizer
-                self.optimizers.built[id(optimizer)] = find_running_call()
-                self._built_at[id(optimizer)] = places()
-            case sightings.OptimizerUsed(optimizer):
-                self.optimizers.idle.pop(id(optimizer), None)
-                self.pending.calls.setdefault("step", find_running_call())
-            case sightings.ScalerUsed(scaler):
-                if self.pending.see_scaler(scaler):
-                    self.track(tracker.ScalerSeen())
-            case sightings.LossScaled():
-                self.pending.scaled_loss = True
-            case sightings.ZeroGradCalled(owner) if self.pending.backwards and not Probing.active:
-                self.pending.cleared.append((owner, self.pending.backwards, find_running_call()))
-            case sightings.GradientsUnscaled():
-                self.pending.unscaled = True
-            case sightings.GradientsClipped(kind, limit, norm):
-                self.pending.add_clip(kind, limit, norm)
-            case sightings.CaptureBegins(graph):
-                self._captured = self._work_of_graphs[graph] = {}
-            case sightings.CaptureEnds():
-                self._captured = None
-            case sightings.GraphReplayed(graph):  # it runs no Python, so it is credited with the work of its capture
-                for dtype, multiply_adds in self._work_of_graphs.get(graph, {}).items():
-                    self.compute(dtype, multiply_adds)
-
-    def refuse_capture(self) -> None:
-        """A captured backward or optimizer step is replayed with no Python, and so out of the observer's sight."""
-        if self.capturing:
-            self._stop("captured")
-
-    def _stop(self, reason: Any, detail: str | None = None) -> NoReturn:
-        self.emit(events.Stop(reason=reason, detail=detail, unjudged=self._unjudged() if reason == "done" else []))
-        self._finish()
-        process.end(*rank_and_world())
-
-    def _unjudged(self) -> list[str]:
-        if not self.tracker.records:  # an earlier process has taken all the steps
-            return [f"a further training process ({os.path.basename(sys.argv[0])})"]
-        judged = [tracked.inventory for tracked in self.optimizers.tracked]
-        models = unjudged_models(judged, list(self.optimizers.idle.values()), self._forward.model)
-        further = further_training(self._built_at.get(id(self.optimizers.first()), []))
-        return [*(f"a further model, {name}" for name in models), *further]
-
-    def _save_usage(self) -> None:
-        if self.watch.measure_gpu_memory and self._trace.is_ours:
-            environment.gpu_memory().save(self._trace.folder)
-        if self._trace.is_ours and self._trace.rank == 0:
-            environment.usage(self._step_ends).save(self._trace.folder)
-
-    def _finish(self) -> None:
-        self.tell(Listener.run_ends)
-        self._save_usage()
-
-    def at_exit(self) -> None:
-        # After an error such as a device-side assert every CUDA call raises, and would bury the program's traceback.
-        with suppress(RuntimeError, OSError):
-            if self._trace.is_ours:
-                self.by_hand.finish()
-            self._finish()
+        if not self.trace.is_open:
+            self.tracker.done = self.trace.open()
 
     # Forward and backward
 
-    def _is_training(self) -> bool:
-        return torch.is_grad_enabled() and not (self.in_backward or self.capturing or Probing.active)
-
     def before_forward(self, module: nn.Module) -> None:
-        self.by_hand.finish()
-        if self.capturing:  # the forwards so far only warmed the graph up
-            self._forward.end()
-            self.tell(Listener.forward_abandoned)
-        if self.in_backward and not Probing.active:
+        phase = self.phase
+        self.notify(Listener.program_moves_on)
+        if phase.is_capturing:  # the forwards so far were only the graph's warm-up
+            phase.end_forward()
+            self.notify(Listener.forward_abandoned)
+        if phase.in_backward and not Probing.active:
             self._recomputation.module_runs_again(module)
-        training = self._is_training()
-        if training and self._forward.begins_with(module):
+        is_training = phase.is_training_forward()
+        if is_training and phase.try_begin_forward(module):
             self._open_trace()
             self._notes.keep_benchmark_mode_off()
-            self.tell(Listener.forward_begins, self.tracker.step, module)
-        self.tell(Listener.module_entered, module)
-        if training:
-            self.tell(Listener.module_begins, module)
+            self.notify(Listener.forward_begins, self.tracker.step, module)
+        self.notify(Listener.module_entered, module)
+        if phase.after_step is not None and not Probing.active:
+            self.notify(Listener.evaluation_module_entered, phase.after_step, module)
+        if is_training:
+            self.notify(Listener.module_begins, module)
 
     def after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        self.tell(Listener.module_left)
-        if self._is_training():
-            self._forward.module_ends(module, (args, kwargs))
-            self.tell(Listener.module_ends, module, args, kwargs, output)
+        self.notify(Listener.module_left)
+        if self.phase.is_training_forward():
+            self.phase.end_module(module, (args, kwargs))
+            self.notify(Listener.module_ends, module, args, kwargs, output)
 
     @contextmanager
-    def backward(self, roots: list[Any], seeds: list[Any]) -> Iterator[None]:
-        self.refuse_capture()
-        self._open_trace()
-        self.track(tracker.BackwardBegins())
-        if rank_and_world()[1] > 1:
-            self.emit(events.Backward())  # tells a rank that hangs from those that wait for it
-        backward = Backward(self.tracker.step, roots, seeds, self.pending)
-        self.pending.add_backward(roots, seeds, self._forward.batch)
-        if self.pending.eval_modules is None and self.optimizers.tracked:
-            self.pending.eval_modules = [name for x in self.optimizers.tracked for name in x.inventory.in_eval_mode()]
-        self.tell(Listener.backward_begins, backward)
-        if self._forward.has_repeated:
-            self.note({SEVERAL_FORWARDS: 1})
-        samples = self._forward.samples
-        self._forward.end()
-        used = self.targets.used = []
-        self.in_backward = True
+    def backward(self, roots: list[Any], seeds: list[Any]) -> Iterator[list[Any]]:
+        """Surrounds one backward pass, and yields the gradients to start it from, which an intervention may scale."""
+        self.notify(Listener.program_moves_on)
+        for intervention in self.interventions:
+            seeds = intervention.adjust_seeds(roots, seeds, self.pending)
+        backward = self._begin_backward(roots, seeds)
+        samples = self.phase.samples
+        self.phase.end_forward()
+        used_targets = self.targets.used = []
+        self.phase.in_backward = True
         try:
-            yield
+            yield seeds
         finally:
-            self.in_backward, self.targets.used = False, None
-        self.pending.add_targets(used, samples)
+            self.phase.in_backward, self.targets.used = False, None
+        self.pending.add_targets(used_targets, samples)
         self.pending.recomputed += self._recomputation.changed()
-        self.tell(Listener.backward_ends, backward)
+        self.notify(Listener.backward_ends, backward)
 
-    # Optimizer steps
-
-    def arrive(self, optimizer: Optimizer, describe: bool = True) -> TrackedOptimizer:
+    def _begin_backward(self, roots: list[Any], seeds: list[Any]) -> Backward:
+        self.stop_if_capturing()
         self._open_trace()
-        with self.reading():
-            tracked = self.optimizers.find(optimizer, self.tracker.done, self._forward.last_model)
-            self.track(tracker.OptimizerArrives(tracked.index))
-            if describe and not tracked.described:
-                self.emit(
-                    tracked.describe(self.tracker.step_of(tracked.index), self.optimizers.built.get(id(optimizer)))
-                )
-        return tracked
+        if reason := self.tracker.begin_backward():
+            self._stop(reason)
+        if rank_and_world()[1] > 1:
+            self.emit(events.Backward())  # distinguishes a rank that hangs from the ranks that wait for it
+        self.phase.after_step = None
+        self.pending.add_backward(roots, seeds, self.phase.batch)
+        if self.pending.eval_modules is None and self.optimizers.tracked:
+            self.pending.eval_modules = self.optimizers.find_modules_in_eval_mode()
+        backward = Backward(self.tracker.step, roots, seeds, self.pending)
+        self.notify(Listener.backward_begins, backward)
+        if self.phase.has_repeated_forward:
+            self.note({SEVERAL_FORWARDS: 1})
+        return backward
 
-    def _update(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> Update:
-        return Update(
-            self.tracker.step_of(tracked.index),
-            tracked.index,
-            optimizer,
-            tracked.inventory.trained,
-            tracked.inventory.modules,
-        )
+    def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
+        self.notify(Listener.program_moves_on)
+        if self.tracker.may_skip_by_zero_grad and _has_non_finite_gradients(owner):
+            self._record_skip(self.optimizers.first())
+        if self.pending.backwards and not Probing.active:
+            self.pending.add_zero_grad(owner)
+
+    # Loss scaling
+
+    def record_scaler(self, scaler: Any) -> None:
+        if self.pending.read_scaler(scaler):
+            self.tracker.use_grad_scaler()
+
+    @contextmanager
+    def scaler_step(self, scaler: Any, optimizer: Optimizer) -> Iterator[None]:
+        """Surrounds `GradScaler.step`, and records a skipped update if the scaler does not call the optimizer."""
+        self.stop_if_capturing()
+        self.record_scaler(scaler)
+        self._track(optimizer)  # before the scaler runs, because it raises for an optimizer with no gradients
+        records_before = self.tracker.records
+        yield
+        if not Probing.active:
+            self.notify(Listener.scaler_step_ends, optimizer)
+        if self.tracker.records == records_before:
+            self._record_skip(optimizer)
+
+    def after_scaler_update(self, scaler: Any) -> None:
+        # A program that detects an overflow by itself calls `update` without `step`.
+        if self.tracker.may_skip_by_scaler_update and scaler.get_scale() < float(self.pending.scale or 0):
+            self._record_skip(self.optimizers.first())
+        self.pending.calls["update"] = find_running_call()
+
+    # Optimizer updates
+
+    def after_optimizer_init(self, optimizer: Optimizer) -> None:
+        self.notify(Listener.optimizer_built)
+        self.optimizers.idle[id(optimizer)] = optimizer
+        self.optimizers.built_at[id(optimizer)] = find_running_call()
+
+    def enter_optimizer_step(self, optimizer: Optimizer) -> bool:
+        """Returns whether this call of `step()` is the outermost, and so an update of its own."""
+        self.tracker.depth += 1
+        self.optimizers.idle.pop(id(optimizer), None)
+        if "step" not in self.pending.calls:
+            self.pending.calls["step"] = find_running_call()
+        return self.tracker.depth == 1
+
+    def leave_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.tracker.depth -= 1
+        if self.tracker.depth == 0:
+            self.after_update(optimizer)
 
     def before_update(self, optimizer: Optimizer, only: set[int] | None = None, factor: float | None = None) -> None:
-        """The gradients are final and the weights are about to change.
+        """Measures the final gradients, just before the weights change.
 
-        Where that is so of a few tensors at a time, each call has their identities as `only`. `factor` is one that
-        the optimizer is told to apply to their gradients.
+        If the weights change a few tensors at a time, call this for each batch of tensors, with their ids as `only`.
+        `factor` is a multiplier that the optimizer itself will apply to their gradients.
         """
         record = self.pending.update
         if record is not None and only is None:
             return
-        with self.reading():
-            tracked = self.arrive(optimizer)
-            update = self._update(tracked, optimizer)
+        with self.stopping_if_unreadable():
+            tracked = self._track(optimizer)
+            update = self._describe_update(tracked, optimizer)
             due = {name: x for name, x in update.trained.items() if only is None or id(x.held) in only}
             for intervention in self.interventions:
-                intervention.prepare(replace(update, trained=due))
+                intervention.prepare_update(replace(update, trained=due))
             self.pending.update = record or tracked.measure_before(optimizer, update.step)
-            # A fused optimizer is handed scaled gradients, and skips by itself.
+            # A fused optimizer receives scaled gradients, and unscales them itself.
             scale = getattr(optimizer, "grad_scale", None)
             tracked.measure_gradients(self.pending.update, due, factor if scale is None else 1 / scale)
         if record is not None:
             return
-        self.pending.update.cleared_backwards = self.pending.cleared_backwards(optimizer, update.trained)
-        if any(intervention.suppresses(update) for intervention in self.interventions):
+        self.pending.update.cleared_backwards = self.pending.count_cleared_backwards(optimizer, update.trained)
+        if any(intervention.cancel_update(update) for intervention in self.interventions):
             self.pending.update.skipped = True
-        self.tell(Listener.update_begins, update)
+        self.notify(Listener.update_begins, update)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self.before_update(optimizer)  # for an optimizer that never called its closure
-        tracked = self.arrive(optimizer)
-        self.tell(Listener.update_ends, self._update(tracked, optimizer))
+        """Measures how the weights changed, and writes the step's event."""
+        self.before_update(optimizer)  # in case the optimizer never called its closure
+        tracked = self._track(optimizer)
+        self.notify(Listener.update_ends, self._describe_update(tracked, optimizer))
         assert self.pending.update is not None
         self._record(tracked, tracked.measure_after(self.pending.update))
 
-    @contextmanager
-    def inside_optimizer(self) -> Iterator[None]:
-        """For a step that is no torch optimizer's. Those that it calls are then not steps of their own."""
-        self.track(tracker.OptimizerCalled())
-        try:
-            yield
-        finally:
-            self.track(tracker.OptimizerReturned())
+    def _track(self, optimizer: Optimizer, describe: bool = True) -> TrackedOptimizer:
+        """Looks up an optimizer that is about to update. The first time, this writes its `Model` event."""
+        self._open_trace()
+        with self.stopping_if_unreadable():
+            tracked = self.optimizers.find(optimizer, self.tracker.done, self.phase.last_model)
+            if reason := self.tracker.begin_update(tracked.index):
+                self._stop(reason)
+            if describe and not tracked.is_described:
+                built_at = self.optimizers.built_at.get(id(optimizer))
+                self.emit(tracked.describe(self.tracker.step_of(tracked.index), built_at))
+        return tracked
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Ends the run, as one that cannot be judged, on a layout that cannot be read."""
-        try:
-            yield
-        except Unreadable as why:
-            self._stop("unreadable", str(why))
+    def _describe_update(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> Update:
+        step, inventory = self.tracker.step_of(tracked.index), tracked.inventory
+        return Update(step, tracked.index, optimizer, inventory.trained, inventory.modules)
 
     def _record_skip(self, optimizer: Optimizer | None) -> None:
-        if optimizer is None:  # none has stepped yet
-            self.track(tracker.OptimizerArrives(0))
+        """Writes the event of a skipped update. `optimizer` is None if no optimizer has updated yet."""
+        if optimizer is None:
+            if reason := self.tracker.begin_update(0):
+                self._stop(reason)
             self._record(None, events.Step(step=self.tracker.step, skipped=True))
             return
-        tracked = self.arrive(optimizer, describe=False)
-        step = self.tracker.step_of(tracked.index)
-        self._record(
-            tracked, events.Step(step=step, optimizer=tracked.index, skipped=True, groups=group_settings(optimizer))
-        )
+        tracked = self._track(optimizer, describe=False)
+        step, groups = self.tracker.step_of(tracked.index), group_settings(optimizer)
+        self._record(tracked, events.Step(step=step, optimizer=tracked.index, skipped=True, groups=groups))
 
     def _record(self, tracked: TrackedOptimizer | None, record: events.Step) -> None:
         is_last = record.step == self.watch.steps
-        record = replace(self.pending.added_to(record), notes=self._notes.current())
+        record = replace(self.pending.add_to(record), notes=self._notes.collect())
         if self.pending.recomputed:
-            record.recomputed = self._names_of(self.pending.recomputed)
+            record.recomputed = self._name_modules(self.pending.recomputed)
         if tracked:
-            record = tracked.with_state(record, self.pending.eval_modules, with_digests=is_last)
+            record = tracked.add_model_state(record, self.pending.eval_modules, with_digests=is_last)
         written = self.emit(record)
-        self.tell(Listener.step_ends, record.step)
+        self.phase.after_step = record.step
+        self.notify(Listener.step_ends, record.step)
         if record.optimizer == 0:
-            self._step_ends.append(time.monotonic())
-        if is_last:  # a run that ends earlier saves it on exit
+            self._step_end_times.append(time.monotonic())
+        if is_last:  # a run that ends earlier saves its usage on exit
             self._save_usage()
         self.pending = PendingStep()
-        self.track(tracker.StepRecorded(record.optimizer, all(map(math.isfinite, written["updates"].values()))))
+        self.tracker.end_update(record.optimizer, all(map(math.isfinite, written["updates"].values())))
 
-    def _names_of(self, modules: list[nn.Module]) -> list[str]:
+    def _name_modules(self, modules: list[nn.Module]) -> list[str]:
         names = module_names()
-        for tracked in self.optimizers.tracked:  # as their buffers are named
+        for tracked in self.optimizers.tracked:  # these names match those of the buffers in the trace
             names.update((id(module), name) for name, module in tracked.inventory.modules.items() if name)
         return sorted({names.get(id(module), type(module).__name__) for module in modules})
 
-    # The calls open to any program
+    # CUDA graphs
+
+    def begin_capture(self, graph: Any) -> None:
+        self.phase.is_capturing = True
+        self._captured_work = self._work_of_graphs[graph] = {}
+
+    def end_capture(self) -> None:
+        self.phase.is_capturing = False
+
+    def before_replay(self, graph: Any) -> None:
+        """A replay runs no Python, so it is credited with the work that was counted during its capture."""
+        for dtype, multiply_adds in self._work_of_graphs.get(graph, {}).items():
+            self.compute(dtype, multiply_adds)
+
+    def stop_if_capturing(self) -> None:
+        """A captured backward or update would be replayed without Python, where the observer cannot follow it."""
+        if self.phase.is_capturing:
+            self._stop("captured")
+
+    # The calls that a program can make through `convcheck.trace.calls`
 
     @entry_point
     def metrics(self, values: dict[str, SupportsFloat]) -> None:
@@ -344,27 +318,74 @@ class Observer:
                 numbers[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
             except (TypeError, ValueError, RuntimeError):
                 sys.exit(f"convcheck.log({name}=...) needs one number, and was given a {type(value).__name__}.")
-        self.by_hand.finish()
+        self.notify(Listener.program_moves_on)
         self._open_trace()
         self.emit(events.Metrics(step=self.tracker.done, values=numbers))
 
     @entry_point
     def hand_scale(self, scale: float, skipped: bool) -> None:
-        before = self.pending.scale, self.pending.scaler
-        self.pending.scale, self.pending.scaler = scale, None
-        if self.track(tracker.ScaleReported(skipped)) is Decision.OF_LAST_STEP:
-            self.pending.scale, self.pending.scaler = before
+        if self.tracker.assign_manual_scale() == "previous":
             self.emit(events.Scale(scale=scale))
+            return
+        self.pending.scale, self.pending.scaler = scale, None
+        if skipped and self.tracker.backwards:
+            self._record_skip(self.optimizers.first())
 
     def compute(self, dtype: str, multiply_adds: float) -> None:
-        if self._captured is not None:
-            self._captured[dtype] = self._captured.get(dtype, 0.0) + multiply_adds
-        elif not Probing.active and (self.in_backward or torch.is_grad_enabled()):
+        if self.phase.is_capturing:
+            self._captured_work[dtype] = self._captured_work.get(dtype, 0.0) + multiply_adds
+        elif self.phase.is_training_work():
             self.pending.compute[dtype] += multiply_adds
-            self.tell(Listener.kernel_ran)
+            self.notify(Listener.kernel_ran)
 
     def note(self, facts: dict[str, str | int]) -> None:
         self._notes.facts.update(facts)
 
     def refusal(self, cause: str, message: str) -> None:
         self.emit(events.Refusal(cause=cause, message=message))
+
+    # The end of the run
+
+    @contextmanager
+    def stopping_if_unreadable(self) -> Iterator[None]:
+        """Stops the run, as one that cannot be judged, if the enclosed code cannot read the program's tensors."""
+        try:
+            yield
+        except Unreadable as error:
+            self._stop("unreadable", str(error))
+
+    def _stop(self, reason: StopReason | Literal["captured", "unreadable"], detail: str | None = None) -> NoReturn:
+        unjudged = self._describe_unjudged_training() if reason == "done" else []
+        self.emit(events.Stop(reason=reason, detail=detail, unjudged=unjudged))
+        self._finish()
+        process.end(*rank_and_world())
+
+    def _describe_unjudged_training(self) -> list[str]:
+        if not self.tracker.records:  # an earlier process has taken all the steps
+            return [f"a further training process ({os.path.basename(sys.argv[0])})"]
+        return [f"a further model, {name}" for name in self.optimizers.describe_untrained_models(self.phase.model)]
+
+    def at_exit(self) -> None:
+        # After a device-side assert every CUDA call raises, and those errors would bury the program's own traceback.
+        with suppress(RuntimeError, OSError):
+            if self.trace.is_open_in_this_process:
+                self.notify(Listener.program_moves_on)
+            self._finish()
+
+    def _finish(self) -> None:
+        self.notify(Listener.run_ends)
+        self._save_usage()
+
+    def _save_usage(self) -> None:
+        if not self.trace.is_open_in_this_process:
+            return
+        if self.watch.measure_gpu_memory:
+            measure_gpu_memory().save(self.trace.folder)
+        if self.trace.rank == 0:
+            measure_usage(self._step_end_times).save(self.trace.folder)
+
+
+def _has_non_finite_gradients(owner: Optimizer | nn.Module) -> bool:
+    tensors = optimizer_tensors(owner) if isinstance(owner, Optimizer) else owner.parameters()
+    sizes = norms({str(at): local_tensor(x.grad) for at, x in enumerate(tensors) if x.grad is not None})
+    return not sizes.values.isfinite().all()

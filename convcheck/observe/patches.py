@@ -1,4 +1,7 @@
-"""The points at which torch calls the observer: its global hooks, and a short list of wrapped functions."""
+"""Connects torch to the observer, through torch's global hooks and by wrapping the functions that have no hook.
+
+Each function is patched once, here. A probe that needs to know of such a call gets a callback in `listener.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,47 +10,39 @@ import importlib
 import inspect
 import math
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from convcheck.observe import private, process, sightings
-from convcheck.observe import steps as tracker
-from convcheck.observe.integrations.deepspeed import Engines
+from convcheck.core.frames import is_installed
+from convcheck.observe import private, process
+from convcheck.observe.integrations.deepspeed import DeepSpeed
 from convcheck.observe.listener import Listener
-from convcheck.observe.measure import norms
 from convcheck.observe.observer import Observer
-from convcheck.observe.recording.trained import optimizer_tensors
-from convcheck.observe.shards import local_tensor
-from convcheck.observe.source import find_running_call
 from convcheck.observe.wrapping import Probing, around, entry_point, pass_through, uncompiled
 
 
 def install(observer: Observer) -> None:
-    _watch_modules(observer)
+    deepspeed = DeepSpeed(observer)
+    observer.add_listeners(deepspeed)
+    _hook_modules(observer)
     observer.targets.install()
-    engines = Engines(observer)
-    _watch_backward(observer, engines)
-    _watch_optimizers(observer, engines)
-    _watch_scalers(observer)
-    _watch_clipping(observer)
-    _watch_checkpoint_files()
-    _watch_compile(observer)
-    _watch_cuda_graphs(observer)
-    for intervention in observer.interventions:
-        intervention.install()
+    _patch_autograd(observer)
+    _patch_optimizers(observer, deepspeed)
+    _patch_grad_scaler(observer)
+    _patch_clipping(observer)
+    _patch_checkpoint_files()
+    _patch_compile(observer)
+    _patch_cuda_graphs(observer)
 
 
-def _watch_modules(observer: Observer) -> None:
-    before_forward, after_forward = (
-        uncompiled(entry_point(observer.before_forward)),
-        uncompiled(entry_point(observer.after_forward)),
-    )
+def _hook_modules(observer: Observer) -> None:
+    before_forward = uncompiled(entry_point(observer.before_forward))
+    after_forward = uncompiled(entry_point(observer.after_forward))
 
-    # torch.compile traces through hooks. It must find them empty, or they would split its graph.
+    # torch.compile traces through hooks. They must do nothing while it does, or they would split its graph.
     def before(module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling():
             before_forward(module)
@@ -61,27 +56,18 @@ def _watch_modules(observer: Observer) -> None:
     warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global hooks")
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _overflowed(tensors: Iterable[torch.Tensor]) -> bool:
-    sizes = norms({str(at): local_tensor(x.grad) for at, x in enumerate(tensors) if x.grad is not None})
-    return not sizes.values.isfinite().all()
-
-
-def _watch_backward(observer: Observer, engines: Engines) -> None:
+def _patch_autograd(observer: Observer) -> None:
     @around("backward", torch.autograd)
     def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if observer.in_backward or Probing.active:  # reentrant checkpointing nests backwards
+        if observer.phase.in_backward or Probing.active:  # reentrant checkpointing nests backward passes
             return original(tensors, grad_tensors, *args, **kwargs)
-        engines.watch()
-        roots = _listed(tensors)
-        seeds = given = [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)
-        observer.by_hand.finish()
-        for intervention in observer.interventions:
-            seeds = intervention.seeds(roots, seeds, observer.pending)
-        with observer.backward(roots, seeds):
+        roots = _as_list(tensors)
+        given = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
+        with observer.backward(roots, given) as seeds:
             return original(tensors, grad_tensors if seeds is given else seeds, *args, **kwargs)
 
     for name in ("register_hook", "retain_grad"):
@@ -89,175 +75,157 @@ def _watch_backward(observer: Observer, engines: Engines) -> None:
         @around(name, torch.Tensor)
         def hook(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if not Probing.active:
-                observer.tell(Listener.tensor_hooked, tensor)
+                observer.notify(Listener.tensor_hooked, tensor)
             return original(tensor, *args, **kwargs)
 
-    @around("zero_grad", Optimizer)
-    def optimizer_zero_grad(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        observer.track(tracker.GradientsCleared(lambda: _overflowed(optimizer_tensors(optimizer))))
-        observer.see(sightings.ZeroGradCalled(optimizer))
-        return original(optimizer, *args, **kwargs)
+    for kind in (Optimizer, nn.Module):
 
-    @around("zero_grad", nn.Module)
-    def module_zero_grad(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        observer.by_hand.finish()
-        observer.track(tracker.GradientsCleared(lambda: _overflowed(module.parameters())))
-        observer.see(sightings.ZeroGradCalled(module))
-        return original(module, *args, **kwargs)
+        @around("zero_grad", kind)
+        def zero_grad(original: Any, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> Any:
+            observer.before_zero_grad(owner)
+            return original(owner, *args, **kwargs)
 
 
-def _watch_optimizers(observer: Observer, engines: Engines) -> None:
+def _patch_optimizers(observer: Observer, deepspeed: DeepSpeed) -> None:
     @around("__init__", Optimizer)
-    def built(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def init(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        observer.see(sightings.OptimizerBuilt(optimizer))
+        observer.after_optimizer_init(optimizer)
 
     @uncompiled
     @entry_point
-    def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A probe's step may raise, and then no hook would bring the depth back.
-        if Probing.active or engines.are_setting_up():
+    def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if Probing.active or deepspeed.is_setting_up() or not observer.enter_optimizer_step(optimizer):
             return None
-        observer.track(tracker.OptimizerCalled())
-        observer.see(sightings.OptimizerUsed(optimizer))
-        if observer.tracker.depth > 1:
-            return None
+        observer.stop_if_capturing()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        observer.refuse_capture()
         if not callable(closure):
             observer.before_update(optimizer)
             return None
 
         @entry_point
-        def watched_closure() -> Any:  # Lightning runs its last backward in here
+        def observed_closure() -> Any:
+            # The gradients are not final before the closure has run. Lightning runs its last backward in it.
             loss = pass_through(closure)
             observer.before_update(optimizer)
             return loss
 
         if "closure" in kwargs:
-            return args, {**kwargs, "closure": watched_closure}
-        return (args[0], watched_closure, *args[2:]), kwargs
+            return args, {**kwargs, "closure": observed_closure}
+        return (args[0], observed_closure, *args[2:]), kwargs
 
     @uncompiled
     @entry_point
-    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if Probing.active or engines.are_setting_up():
-            return
-        observer.track(tracker.OptimizerReturned())
-        if observer.tracker.depth == 0:
-            observer.after_update(optimizer)
+    def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not (Probing.active or deepspeed.is_setting_up()):
+            observer.leave_optimizer_step(optimizer)
 
-    register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
 
 
-def _watch_scalers(observer: Observer) -> None:
-    scaler_class = torch.amp.GradScaler
-
-    @around("scale", scaler_class)
+def _patch_grad_scaler(observer: Observer) -> None:
+    @around("scale", torch.amp.GradScaler)
     def scale(original: Any, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
-            observer.see(sightings.ScalerUsed(scaler))
-            observer.see(sightings.LossScaled())
+            observer.record_scaler(scaler)
+            observer.pending.is_loss_scaled = True
         return scaled
 
-    @around("unscale_", scaler_class)
+    @around("unscale_", torch.amp.GradScaler)
     def unscale(original: Any, scaler: Any, optimizer: Optimizer) -> Any:
-        observer.see(sightings.GradientsUnscaled())
+        observer.pending.is_unscaled = True
         return original(scaler, optimizer)
 
-    @around("step", scaler_class)
+    @around("step", torch.amp.GradScaler)
     def step(original: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
-        observer.refuse_capture()
-        observer.see(sightings.ScalerUsed(scaler))
         inner = optimizer
-        while isinstance(getattr(inner, "optimizer", None), Optimizer):  # a framework's proxy reaches no hook
+        # A framework may pass a proxy, while torch's step hooks report the optimizer inside it.
+        while isinstance(getattr(inner, "optimizer", None), Optimizer):
             inner = inner.optimizer  # type: ignore[attr-defined]
-        observer.arrive(inner)  # first, because the scaler raises on a stale optimizer
-        observer.track(tracker.ScalerStepBegins())
-        result = original(scaler, optimizer, *args, **kwargs)
-        observer.track(tracker.ScalerStepEnds(), inner)
-        return result
+        with observer.scaler_step(scaler, inner):
+            return original(scaler, optimizer, *args, **kwargs)
 
-    @around("update", scaler_class)
+    @around("update", torch.amp.GradScaler)
     def update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(scaler, *args, **kwargs)
         if scaler.is_enabled():
-            observer.track(tracker.ScalerUpdated(lambda: scaler.get_scale() < float(observer.pending.scale or 0)))
-            observer.pending.calls["update"] = find_running_call()
+            observer.after_scaler_update(scaler)
         return result
 
 
-def _watch_clipping(observer: Observer) -> None:
-    def watch(name: str, kind: str, limit_name: str) -> None:
+def _patch_clipping(observer: Observer) -> None:
+    def patch(name: str, limit_name: str) -> None:
         signature = inspect.signature(getattr(nn.utils, name))
 
         @around(name, nn.utils, nn.utils.clip_grad)
         def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
             arguments = pass_through(signature.bind, *args, **kwargs).arguments
             for intervention in observer.interventions:
-                arguments[limit_name] = intervention.clip_limit(arguments[limit_name])
+                arguments[limit_name] = intervention.adjust_clip_limit(arguments[limit_name])
             result = original(**arguments)
             limit = float(arguments[limit_name])
             if math.isfinite(limit):  # frameworks clip at infinity just to read the norm
-                which = kind if kind == "value" else f"{float(arguments.get('norm_type', 2)):g}-norm"
-                observer.see(sightings.GradientsClipped(which, limit, arguments.get("total_norm", result)))
+                kind = "value" if limit_name == "clip_value" else f"{float(arguments.get('norm_type', 2)):g}-norm"
+                observer.pending.add_clip(kind, limit, arguments.get("total_norm", result))
             return result
 
-    watch("clip_grad_norm_", "norm", "max_norm")
-    watch("clip_grads_with_norm_", "norm", "max_norm")
-    watch("clip_grad_value_", "value", "clip_value")
+    patch("clip_grad_norm_", "max_norm")
+    patch("clip_grads_with_norm_", "max_norm")
+    patch("clip_grad_value_", "clip_value")
 
 
-def _watch_checkpoint_files() -> None:
+def _patch_checkpoint_files() -> None:
+    """torch opens these files in C++, where the file guard's audit hooks cannot observe it."""
+
     @around("save", torch)
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        process.writing(f)  # torch opens the file in C++, out of sight of Python's audit hooks
+        process.announce_write(f)
         return original(obj, f, *args, **kwargs)
 
     @around("save", torch.jit.RecursiveScriptModule)
     def save_script(original: Any, module: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        process.writing(f)
+        process.announce_write(f)
         return original(module, f, *args, **kwargs)
 
     @around("load", torch)
     def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        process.loading(f)
+        process.announce_load(f)
         return original(f, *args, **kwargs)
 
 
-def _watch_compile(observer: Observer) -> None:
+def _patch_compile(observer: Observer) -> None:
     @around("compile", torch)
     def compile_(original: Any, model: Any = None, **options: Any) -> Any:
-        if model is None:
-            return lambda later: torch.compile(later, **options)
-        # Libraries decorate functions that may never run. A model, or the program's own function, is meant to.
-        source = getattr(getattr(model, "__code__", None), "co_filename", "")
-        if "site-packages" not in source or isinstance(getattr(model, "__self__", None), nn.Module):
+        if model is None:  # it is used as a decorator with options
+            return lambda decorated: torch.compile(decorated, **options)
+        # A library may decorate functions that never run. Only a model or the program's own function is expected to.
+        file = getattr(getattr(model, "__code__", None), "co_filename", "")
+        if not is_installed(file) or isinstance(getattr(model, "__self__", None), nn.Module):
             observer.note({"compile_requested": 1})
-            observer.tell(Listener.compile_requested, functools.partial(original, **options))
+            observer.notify(Listener.compile_requested, functools.partial(original, **options))
         if options.get("backend", "inductor") == "inductor" and not private.find_missing("inductor"):
             # Dropout then draws as in eager mode, so that a compiled case is comparable with its reference.
             importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
-        allowed = all(intervention.allows_compiling for intervention in observer.interventions)
-        return original(model, **options) if allowed else model
+        is_allowed = all(intervention.allows_compiling for intervention in observer.interventions)
+        return original(model, **options) if is_allowed else model
 
 
-def _watch_cuda_graphs(observer: Observer) -> None:
+def _patch_cuda_graphs(observer: Observer) -> None:
     @around("capture_begin", torch.cuda.CUDAGraph)
-    def begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.see(sightings.CaptureBegins(graph))
+    def capture_begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.begin_capture(graph)
         return original(graph, *args, **kwargs)
 
     @around("capture_end", torch.cuda.CUDAGraph)
-    def end(original: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.see(sightings.CaptureEnds())
+    def capture_end(original: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.end_capture()
         return original(*args, **kwargs)
 
     @around("replay", torch.cuda.CUDAGraph)
     def replay(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.see(sightings.GraphReplayed(graph))
+        observer.before_replay(graph)
         return original(graph, *args, **kwargs)

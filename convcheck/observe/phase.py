@@ -1,4 +1,12 @@
-"""Follows the training forward whose backward comes next: its model and its batch."""
+"""Decides whether the running code is a training forward, a backward pass or an evaluation.
+
+Programs do not announce this, and neither `torch.no_grad()` nor `eval()` settles it: an evaluation may forget
+`no_grad`, and a model may train in eval mode. So the observer uses these rules:
+
+- A training forward begins at the first trainable module that runs with gradients enabled, and ends at backward.
+- A forward in eval mode that no backward followed was an evaluation, and gives way to the next one in train mode.
+- Any module that runs after a step, before the next forward in train mode or the next backward, may be evaluating.
+"""
 
 from __future__ import annotations
 
@@ -8,38 +16,60 @@ import torch
 from torch import nn
 
 from convcheck.observe.model import wrapped_attribute
-from convcheck.observe.recording.sketches import Batch, given_tensors, sketch_inputs
+from convcheck.observe.recording.sketches import Batch, find_input_tensors, sketch_inputs
+from convcheck.observe.wrapping import Probing
 
 
-class Forward:
+class Phase:
     def __init__(self) -> None:
+        self.in_backward = False
+        self.is_capturing = False
+        """Whether a CUDA graph is being captured. No kernel runs meanwhile, and the host may not wait for the GPU."""
+        self.after_step: int | None = None
+        """The step that has just ended, until training resumes. A module that runs meanwhile may be evaluating."""
         self.model: nn.Module | None = None
-        """The outermost module."""
+        """The outermost module of the training forward that is waiting for its backward."""
         self.last_model: nn.Module | None = None
+        """The outermost module of the latest training forward. Unlike `model`, it is kept after backward."""
         self.batch: Batch = {}
+        """The sketches of the inputs of `model`."""
         self.samples: torch.Tensor | None = None
-        """The batch's first input."""
-        self.has_repeated = False
+        """The first input of `model`."""
+        self.has_repeated_forward = False
         """Whether a model has ever run twice before one backward. Only one of those batches is sketched."""
-        self._in_eval_mode = False
+        self._began_in_eval_mode = False
 
-    def begins_with(self, module: nn.Module) -> bool:
-        """Whether this module, which is about to run, is the outermost of a new training forward."""
-        # An evaluation that forgot no_grad gives way to the training forward after it.
-        first = self.model is None or (self._in_eval_mode and module.training and bool(self.batch))
-        if not first or wrapped_attribute(module) == "module" or not any(p.requires_grad for p in module.parameters()):
+    def is_training_forward(self) -> bool:
+        return torch.is_grad_enabled() and not (self.in_backward or self.is_capturing or Probing.active)
+
+    def is_training_work(self) -> bool:
+        """Returns whether the running kernel belongs to a training forward or to its backward."""
+        return not Probing.active and (self.in_backward or torch.is_grad_enabled())
+
+    def try_begin_forward(self, module: nn.Module) -> bool:
+        """Begins a training forward if `module`, which is about to run, is its outermost. Returns whether it did."""
+        replaces_evaluation = self._began_in_eval_mode and module.training and bool(self.batch)
+        if self.model is not None and not replaces_evaluation:
             return False
-        self.has_repeated |= module is self.model
+        # For DDP and similar wrappers, the forward begins at the wrapped model.
+        if wrapped_attribute(module) == "module" or not any(p.requires_grad for p in module.parameters()):
+            return False
+        self.has_repeated_forward |= module is self.model
         self.model, self.last_model, self.batch = module, module, {}
-        self._in_eval_mode = not module.training
+        self._began_in_eval_mode = not module.training
+        if module.training:
+            self.after_step = None
         return True
 
-    def module_ends(self, module: nn.Module, inputs: Any) -> None:
-        if module is self.model and self.batch:
-            self.has_repeated = True
-        elif module is self.model:
-            tensors = given_tensors(inputs)
+    def end_module(self, module: nn.Module, inputs: Any) -> None:
+        """Sketches the batch when the outermost module of a training forward returns."""
+        if module is not self.model:
+            return
+        if self.batch:
+            self.has_repeated_forward = True
+        else:
+            tensors = find_input_tensors(inputs)
             self.batch, self.samples = sketch_inputs(tensors), next(iter(tensors), None)
 
-    def end(self) -> None:
+    def end_forward(self) -> None:
         self.model, self.batch, self.samples = None, {}, None

@@ -1,66 +1,85 @@
-"""torch's private names that convcheck uses, by what needs them. One that a release drops costs only that."""
+"""Lists the private torch names that the observer uses, by the feature that needs them.
+
+A release of torch may drop any of them. Code that uses one first calls `find_missing`, so that the loss costs only that
+feature, and `convcheck doctor` reports it. A probe is checked automatically if its `name` is a key of `NEEDS`. An
+attribute that is read by `getattr` with a default needs no entry.
+"""
 
 from __future__ import annotations
 
 import functools
-import pkgutil
+import importlib
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Need:
     names: tuple[str, ...]
+    """Each is `module:attribute.path`. A class that is followed by `()` stands for an instance of it."""
     cost: str
-    """What happens without them."""
+    """What the user loses if one of the names is missing."""
 
 
 _MODES = "torch.utils._python_dispatch"
 _FRAMES = "torch._C._dynamo.eval_frame"
-_FAKE_MODE = ("torch._C:_get_dispatch_mode", "torch._C:_TorchDispatchModeKey.FAKE")
+_SCHEMA = "torch:ops.aten.mm.default._schema"
+_KERNELS = ("torch._C:_dispatch_keyset_full_after", "torch._C:DispatchKey.BackendSelect", _SCHEMA)
+_NODE_NUMBERS = ("torch.autograd:_get_sequence_nr", "torch._C:_FunctionBase._sequence_nr")
+_NODES = ("torch._C:_current_autograd_node", *_NODE_NUMBERS)
+_DISPATCH_MODE = (
+    f"{_MODES}:TorchDispatchMode",
+    "torch._C:_get_dispatch_mode",
+    "torch._C:_TorchDispatchModeKey.FAKE",
+    _SCHEMA,
+    *_NODES,
+)
 
 NEEDS = {
-    "kernels": Need(
-        ("torch._C:_dispatch_keyset_full_after", "torch._C:DispatchKey.BackendSelect"),
-        "precision and underflow are not checked, and no baseline can be recorded",
+    "observer": Need(
+        tuple(f"torch.nn:Module().{x}" for x in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")),
+        "no program can be checked",
     ),
-    "by hand": Need(("torch._C:_dispatch_has_kernel",), "a program with no optimizer cannot be judged"),
+    "kernels": Need(_KERNELS, "precision and underflow are not checked, and no baseline can be recorded"),
     "twins": Need(
-        ("torch._C:_current_graph_task_id", "torch._C:_current_autograd_node", "torch.autograd:_get_sequence_nr"),
+        ("torch._C:_current_graph_task_id", *_NODES, "torch:Tensor._base", "torch:Tensor._version"),
         "no baseline can be recorded",
     ),
+    "manual updates": Need(
+        (*_KERNELS, "torch._C:_dispatch_has_kernel"), "a program with no optimizer cannot be judged"
+    ),
+    "held-out loss": Need((_SCHEMA,), "the held-out loss is checked only if the program logs it"),
+    "forced scaling": Need(("torch:Tensor._backward_hooks",), "fp16 cannot be forced on an fp32 program"),
     "modules": Need((f"{_MODES}:_disable_current_modes",), "modules are not compared with their fp32 copies"),
     "origin": Need(
-        (
-            f"{_MODES}:TorchDispatchMode",
-            f"{_MODES}:_disable_current_modes",
-            *_FAKE_MODE,
-            "torch._C:_current_autograd_node",
-            "torch.autograd:_get_sequence_nr",
-        ),
-        "the operator that made an inf or NaN is not named",
+        (*_DISPATCH_MODE, f"{_MODES}:_disable_current_modes"), "the operator that made an inf or NaN is not named"
     ),
     "shadow": Need(
-        (
-            f"{_MODES}:TorchDispatchMode",
-            *_FAKE_MODE,
-            "torch._C:_current_autograd_node",
-            "torch.autograd:_get_sequence_nr",
-        ),
-        "low-precision operators are not held to an fp32 shadow",
+        (*_DISPATCH_MODE, "torch:Tensor._base"), "low-precision results are not compared with their fp32 values"
+    ),
+    "headroom": Need(("torch:Tensor._backward_hooks",), "gradient underflow and safe loss scales are not measured"),
+    "uncleared gradients": Need(("torch:Tensor._version",), "a missing zero_grad is not detected"),
+    "double softmax": Need(
+        (*_NODE_NUMBERS, "torch._C:_FunctionBase._input_metadata"), "a softmax before the loss is not detected"
     ),
     "graphs": Need(("torch._dynamo.utils:counters",), "whether torch.compile compiled a graph is not checked"),
     "inductor": Need(
-        ("torch._inductor.config:fallback_random",), "inductor may draw other random numbers than eager mode"
+        ("torch._inductor.config:fallback_random",), "inductor may draw different random numbers than eager mode"
     ),
     "attention": Need(
         ("torch:_fused_sdp_choice", "torch._C:_set_deterministic_algorithms"),
-        "an attention kernel that determinism replaced is not named",
+        "an attention kernel that deterministic mode replaced is not named",
     ),
     "cudnn flag": Need(
         ("torch._C:_get_cudnn_allow_tf32",), "a program that mixes torch's older and newer TF32 flags may raise"
     ),
+    "layer classes": Need(
+        ("torch.nn.modules.dropout:_DropoutNd", "torch.nn.modules.batchnorm:_NormBase"),
+        "train or eval mode is also compared for layers that it cannot affect, such as Dropout(p=0)",
+    ),
+    "zero tensors": Need(("torch:Tensor._is_zerotensor",), "probes may fail on a program that uses forward-mode AD"),
+    "dtensor": Need(("torch.distributed.tensor:DTensor._local_tensor",), "observing a sharded model is slower"),
     "foreach": Need(
-        ("torch:_foreach_norm", "torch:_foreach_copy_", "torch:_foreach_sub_"), "watching a GPU's step is slower"
+        ("torch:_foreach_norm", "torch:_foreach_copy_", "torch:_foreach_sub_"), "observing a step on a GPU is slower"
     ),
     "quick start": Need(
         (
@@ -69,26 +88,32 @@ NEEDS = {
             f"{_FRAMES}:_FrameAction.SKIP",
             f"{_FRAMES}:_FrameExecStrategy",
         ),
-        "each run starts seconds later",
+        "each run starts a few seconds later",
     ),
 }
 
 
 @functools.cache
-def find_missing(need: str) -> str | None:
-    """The first of its names that this torch lacks."""
-    for name in NEEDS[need].names:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            return name.replace(":", ".")
-    return None
+def find_missing(feature: str) -> str | None:
+    """Returns the first name that the feature needs and this torch lacks."""
+    return next((name.replace(":", ".") for name in NEEDS[feature].names if not _exists(name)), None)
 
 
-def explain_missing(need: str) -> str | None:
-    return f"this torch has no {name}" if (name := find_missing(need)) else None
+def explain_missing(feature: str) -> str | None:
+    return f"this torch has no {name}" if (name := find_missing(feature)) else None
 
 
 def list_lost_features() -> list[str]:
-    """For `convcheck doctor`."""
-    return [f"{name} is gone, so {need.cost}" for key, need in NEEDS.items() if (name := find_missing(key))]
+    """Returns a sentence for each feature that this torch cannot support, for `convcheck doctor`."""
+    return [f"{name} is gone, so {need.cost}" for feature, need in NEEDS.items() if (name := find_missing(feature))]
+
+
+def _exists(name: str) -> bool:
+    module, path = name.split(":")
+    try:
+        found = importlib.import_module(module)
+        for attribute in path.split("."):
+            found = getattr(found, attribute[:-2])() if attribute.endswith("()") else getattr(found, attribute)
+    except (ImportError, AttributeError):
+        return False
+    return True

@@ -1,4 +1,8 @@
-"""Reads the part of a tensor that this rank holds. Nothing here communicates."""
+"""Reads the shard of a DTensor or of a ZeRO-3 parameter that this rank holds.
+
+Nothing here communicates, because a collective that only the observer runs could deadlock or change training. Each
+rank records its own shards, and `convcheck.trace` merges them afterwards.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +14,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from convcheck.observe import private
+
 _SHARDING_WRAPPERS = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
-_MOST_IN_AN_ADDEND = 2**17
-"""Elements. They are written to the trace at every step. Norms and biases, which have such gradients, have fewer."""
+_MAX_ADDEND_ELEMENTS = 2**17
+"""An addend is written to the trace in full at every step. Those of norms and biases are smaller than this."""
 
 
 class Unreadable(Exception):
-    """The program lays out its tensors in a way that convcheck cannot read. The message says which."""
+    """The program stores its tensors in a way that convcheck cannot read. The message says how."""
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The elements of a whole tensor that one rank holds: all combinations of these positions, in their order."""
+    """The elements of a tensor that one rank holds, given by the positions that it holds along each dimension."""
 
     shape: tuple[int, ...]
     positions: tuple[range | torch.Tensor, ...]
@@ -36,11 +42,11 @@ class Part:
 
     @property
     def name(self) -> str:
-        """Two ranks' parts of a tensor are the same or have no element in common, so their first one tells."""
+        """Identifies the part. Two ranks' parts are equal or disjoint, so the first positions and counts suffice."""
         return ",".join(f"{int(x[0])}+{len(x)}" for x in self.positions) if self.count else "none"
 
     def indices(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
-        """Where these of its elements lie in the flattened whole."""
+        """Returns the indices in the flattened whole tensor of this part's elements from `start` to `stop`."""
         rest, found, stride = torch.arange(start, stop, device=device), 0, 1
         for size, along in reversed(list(zip(self.shape, self.positions, strict=True))):
             at, rest = rest % len(along), rest // len(along)
@@ -55,21 +61,28 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def is_distributed(tensor: object) -> bool:
-    """Whether computing with it may communicate."""
+    """Returns whether computing with the tensor may run a collective."""
     return is_dtensor(tensor) or hasattr(tensor, "ds_tensor")
 
 
 def communicates_in_backward(module: nn.Module) -> bool:
-    """Whether even a backward that keeps its gradients to itself would run collectives."""
+    """Returns whether even `torch.autograd.grad` through this module would run collectives."""
     is_wrapped = any(kind.__name__ in _SHARDING_WRAPPERS for kind in type(module).__mro__)
     return is_wrapped or any(map(is_distributed, module._parameters.values()))
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
-    """Its memory on this rank. Arithmetic on a whole DTensor could communicate."""
-    found: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else getattr(tensor, "ds_tensor", tensor)
-    part = _of_zero_3(tensor)
-    return found if part is None else found[: part.count]  # the last rank's is padded
+    """Returns this rank's shard, or the tensor itself if it is not sharded."""
+    shard: torch.Tensor = _unwrap_dtensor(tensor) if is_dtensor(tensor) else getattr(tensor, "ds_tensor", tensor)
+    part = _part_of_zero_3(tensor)
+    return shard if part is None else shard[: part.count]  # ZeRO pads the last rank's shard
+
+
+def _unwrap_dtensor(tensor: Any) -> Any:
+    if not private.find_missing("dtensor"):
+        return tensor._local_tensor
+    with torch.no_grad():
+        return tensor.to_local()
 
 
 def whole_shape(tensor: torch.Tensor) -> list[int]:
@@ -77,18 +90,18 @@ def whole_shape(tensor: torch.Tensor) -> list[int]:
 
 
 def part_of(tensor: Any) -> Part | None:
-    """None for a tensor that this rank holds whole."""
+    """Returns which elements this rank holds, or None if it holds all of them."""
     if not is_dtensor(tensor):
-        return _of_zero_3(tensor)
+        return _part_of_zero_3(tensor)
     if all(_split_dimension(x) is None for x in tensor.placements):
         return None
     part = Part(tuple(tensor.shape), tuple(_positions(tensor, dimension) for dimension in range(tensor.ndim)))
     if part.count != local_tensor(tensor).numel():
-        raise Unreadable(f"a DTensor's shards do not lie where its placements, {tensor.placements}, say")
+        raise Unreadable(f"the size of a DTensor's local shard does not match its placements, {tensor.placements}")
     return part
 
 
-def _of_zero_3(tensor: Any) -> Part | None:
+def _part_of_zero_3(tensor: Any) -> Part | None:
     if getattr(tensor, "ds_tensor", None) is None:
         return None
     size = tensor.ds_tensor.ds_numel
@@ -97,12 +110,12 @@ def _of_zero_3(tensor: Any) -> Part | None:
 
 
 def _split_dimension(placement: Any) -> int | None:
-    """Strided shards have a dimension too, and in some releases they are no Shard."""
+    """Returns the dimension that a placement shards. In some releases a strided shard is not a `Shard` instance."""
     return getattr(placement, "dim", None)
 
 
 def _positions(tensor: Any, dimension: int) -> range | torch.Tensor:
-    """torch splits the positions as it has split the tensor, so uneven and strided shards need no rule of ours."""
+    """Returns this rank's positions along a dimension. torch shards an `arange`, which also covers uneven shards."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     size = tensor.shape[dimension]
@@ -116,8 +129,8 @@ def _positions(tensor: Any, dimension: int) -> range | torch.Tensor:
     )
 
 
-def share_of_sum(tensor: Any) -> float | None:
-    """The factor on each rank's values in a sum over its mesh that gives the whole. None if no sum gives it."""
+def _factor_in_sum(tensor: Any) -> float | None:
+    """Returns the factor that makes the ranks' local values sum to the whole, or None if no such factor exists."""
     share = 1.0
     for at, placement in enumerate(tensor.placements):
         reduction = getattr(placement, "reduce_op", None) if type(placement).__name__ == "Partial" else None
@@ -128,13 +141,17 @@ def share_of_sum(tensor: Any) -> float | None:
     return share
 
 
-def addend(gradient: Any) -> torch.Tensor:
-    """For a gradient that is not laid out as its parameter: the whole is the sum of this over all ranks.
+def gradient_addend(gradient: Any) -> torch.Tensor:
+    """Returns this rank's term of a gradient that is not reduced yet. The terms of all ranks sum to the gradient.
 
-    Under sequence parallelism a norm's gradient is such a pending sum, until the optimizer reduces it.
+    Under sequence parallelism, a norm's gradient stays `Partial` like this until the optimizer reduces it.
     """
-    share, part, values = share_of_sum(gradient), part_of(gradient), local_tensor(gradient).detach().reshape(-1).float()
-    if share is None or gradient.numel() > _MOST_IN_AN_ADDEND:
+    share, part, values = (
+        _factor_in_sum(gradient),
+        part_of(gradient),
+        local_tensor(gradient).detach().reshape(-1).float(),
+    )
+    if share is None or gradient.numel() > _MAX_ADDEND_ELEMENTS:
         raise Unreadable(
             f"a gradient of shape {list(gradient.shape)} is still {gradient.placements} at the optimizer's step, "
             "and measuring it would take a collective"
@@ -145,27 +162,27 @@ def addend(gradient: Any) -> torch.Tensor:
     return values * (share / meshes)
 
 
-def loss_of_rank(loss: Any) -> torch.Tensor:
-    """Its mean over the ranks of its mesh is the whole."""
+def local_loss(loss: Any) -> torch.Tensor:
+    """Returns this rank's loss, scaled so that its mean over the ranks of its mesh is the whole loss."""
     return local_tensor(loss) * local_loss_factor(loss) if is_dtensor(loss) else torch.as_tensor(loss)
 
 
 def local_loss_factor(loss: Any) -> float:
-    """The factor on its local value that gives `loss_of_rank`."""
-    return float((share_of_sum(loss) or math.nan) * loss.device_mesh.size()) if is_dtensor(loss) else 1.0
+    """Returns the factor that `local_loss` applies to the local value."""
+    return float((_factor_in_sum(loss) or math.nan) * loss.device_mesh.size()) if is_dtensor(loss) else 1.0
 
 
 def model_parallel_ranks(roots: list[nn.Module]) -> list[int]:
-    """The ranks that compute one model with this one, and so may share its batch. Empty if there are none."""
+    """Returns the ranks that compute one model together with this one, and so may share its batch, if any."""
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     sharded_modules = (x for root in roots for x in root.modules() if isinstance(x, fsdp))
     under_fsdp = {id(parameter) for module in sharded_modules for parameter in module.parameters()}
     parameters: list[Any] = [x for root in roots for x in root.parameters() if is_dtensor(x)]
     ranks: set[int] = set()
-    for mesh, placements, is_under in {(x.device_mesh, x.placements, id(x) in under_fsdp) for x in parameters}:
+    for mesh, placements, is_under_fsdp in {(x.device_mesh, x.placements, id(x) in under_fsdp) for x in parameters}:
         # FSDP puts its own dimensions first: any that replicate, and then the one that shards.
         splits = [at for at, x in enumerate(placements) if _split_dimension(x) is not None]
-        own = min(splits, default=mesh.ndim - 1) + 1 if is_under else 0
+        own = min(splits, default=mesh.ndim - 1) + 1 if is_under_fsdp else 0
         ranks.update(mesh.mesh[tuple(mesh.get_coordinate()[:own])].reshape(-1).tolist())
     return sorted(ranks) if len(ranks) > 1 else []
 

@@ -1,45 +1,48 @@
-"""The line of the program that is running."""
+"""Finds the line of the training program that is running, and tells the program's operators from the observer's.
+
+Both are decided by the folder of each frame's file, so moving a file can change the answers without any error.
+`tests/observe/test_source.py` checks them in a real run.
+"""
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
-import traceback
 from pathlib import Path
 from types import FrameType
 
 import torch
 
+from convcheck.core.frames import is_library_file
 from convcheck.observe.wrapping import pass_through
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, view_in
 from convcheck.trace.events import Call
 
-_PACKAGE = Path(__file__).parent.parent
-# The built-in trainer is a program like any other.
-_OURS = (_PACKAGE / "observe", _PACKAGE / "runner")
-_NOT_PROGRAMS = (*(f"{x}{os.sep}" for x in (torch.__path__[0], *_OURS)), "<frozen")
-_ENGINE = torch.autograd.graph.__file__
-_NUMERICS = f"{_PACKAGE / 'observe/numerics'}{os.sep}"
-_PASSING_ON = (_NUMERICS, str(_PACKAGE / "observe/wrapping.py"))
-_TORCH, _OBSERVER, _SHADOW = (
-    f"{x}{os.sep}" for x in (torch.__path__[0], _PACKAGE / "observe", _PACKAGE / "observe/shadow")
-)
+_TORCH = torch.__path__[0] + os.sep
+_OBSERVER = f"{Path(__file__).parent}{os.sep}"
+_SHADOW = f"{_OBSERVER}shadow{os.sep}"
+_NUMERICS = f"{_OBSERVER}numerics{os.sep}"
+_FORK_SERVER = f"{Path(__file__).parent.parent / 'runner'}{os.sep}"
+_NEVER_REPORTED = (_TORCH, _OBSERVER, _FORK_SERVER, "<frozen")
+_AUTOGRAD_ENGINE = torch.autograd.graph.__file__
 
 
 def find_running_lines(within_backward: bool = False) -> tuple[str | None, str | None]:
-    """The innermost line outside torch, as FILE:LINE; and if that is a library's, the user's line that called it.
+    """Returns the innermost line outside torch as FILE:LINE and, if it is a library's, the user's line that called it.
 
-    `within_backward` leaves out the line that called backward, which says nothing of the node that is running.
+    With `within_backward`, the search stops at the autograd engine, because the line that called `backward()` says
+    nothing about the node that is running.
     """
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    if within_backward:
-        frames = list(itertools.takewhile(lambda place: place[0] != _ENGINE, frames))
-    outside = [(file, line) for file, line in frames if not file.startswith(_NOT_PROGRAMS)]
-    if not outside:
-        return None, None
-    own = next((place for place in outside if "-packages" not in place[0]), outside[0])
-    return file_and_line(*outside[0]), None if own == outside[0] else file_and_line(*own)
+    library_line = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (within_backward and frame.f_code.co_filename == _AUTOGRAD_ENGINE):
+        file = frame.f_code.co_filename
+        if not file.startswith(_NEVER_REPORTED):
+            if not is_library_file(file):
+                return (library_line, _format_line(frame)) if library_line else (_format_line(frame), None)
+            library_line = library_line or _format_line(frame)
+        frame = frame.f_back
+    return library_line, None
 
 
 def find_running_call() -> Call | None:
@@ -48,22 +51,23 @@ def find_running_call() -> Call | None:
 
 
 def called_by_observer(own_frames: int = 0) -> bool:
-    """Whether the running operator is one of the observer's measurements, which a dispatch mode sees too.
+    """Returns whether the operator that a dispatch mode is handling is one of the observer's own measurements.
 
-    `own_frames` are those of a mode outside the shadow step's folder.
+    A mode that is defined outside `shadow/` passes the number of its own frames as `own_frames`.
     """
     frame: FrameType | None = sys._getframe(1 + own_frames)
     while frame and frame.f_code.co_filename.startswith((_TORCH, _SHADOW)):
         frame = frame.f_back
-    # The observer passes the program's calls on through wrapping.py.
-    return frame is not None and is_observers(frame) and not frame.f_code.co_filename.startswith(_PASSING_ON)
+    # The interceptors in numerics/ compute on the program's behalf.
+    return frame is not None and is_observer_frame(frame) and not frame.f_code.co_filename.startswith(_NUMERICS)
 
 
-def is_observers(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return file.startswith(_OBSERVER) and frame.f_code is not pass_through.__code__
+def is_observer_frame(frame: FrameType) -> bool:
+    """Returns whether the frame does the observer's own work, as opposed to passing on a call of the program's."""
+    return frame.f_code.co_filename.startswith(_OBSERVER) and frame.f_code is not pass_through.__code__
 
 
-def file_and_line(file: str, line: int) -> str:
-    inside = file.removeprefix(os.getcwd() + os.sep)
-    return f"{inside.removeprefix(view_in(os.environ.get(SANDBOX_VARIABLE, '')))}:{line}"
+def _format_line(frame: FrameType) -> str:
+    """The path is relative to the working directory, and omits the prefix that the file guard's view adds."""
+    path = frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)
+    return f"{path.removeprefix(view_in(os.environ.get(SANDBOX_VARIABLE, '')))}:{frame.f_lineno}"

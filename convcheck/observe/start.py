@@ -1,4 +1,4 @@
-"""Puts the current process under the run's numerics settings, and under the observer."""
+"""Applies a run's numerics settings to this process, and assembles the observer with its listeners."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from pathlib import Path
 
 import torch
 
-from convcheck.observe import patches, private
+from convcheck.observe import patches, private, probes
+from convcheck.observe.integrations.held_out import HeldOutLoss
+from convcheck.observe.integrations.manual_updates import ManualUpdates
+from convcheck.observe.interventions import create_interventions
 from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
 from convcheck.observe.numerics.kernels import Kernels
@@ -21,7 +24,29 @@ from convcheck.trace import calls
 from convcheck.trace.watch import RUN_VARIABLE, Numerics, Watch
 
 
+@entry_point
+def start() -> None:
+    """Starts observing. This is called after torch is imported, and before the program uses it."""
+    folder = Path(os.environ[RUN_VARIABLE])
+    watch = Watch.load(folder)
+    _exit_if_torch_is_unsupported(watch)
+    kernels = apply_numerics(watch.numerics)
+    interventions = create_interventions(watch, kernels)
+    observer = Observer(watch, folder, kernels, interventions)
+    observer.add_listeners(
+        *probes.all_of(watch, observer.emit), HeldOutLoss(observer), *interventions, ManualUpdates(observer)
+    )
+    patches.install(observer)
+    for intervention in interventions:
+        intervention.install()
+    calls.listen(observer)
+    # A forked rank must rebuild torch's thread pool. Otherwise two of its threads race to do so, and one aborts.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
+    atexit.register(observer.at_exit)
+
+
 def apply_numerics(numerics: Numerics) -> Kernels:
+    """Sets seeds, determinism and TF32. The kernels stay intercepted for as long as the result is alive."""
     reuse_freed_memory()
     make_repeatable(numerics.seed, numerics.deterministic)
     tf32.keep_cudnn_flag_readable()
@@ -32,18 +57,14 @@ def apply_numerics(numerics: Numerics) -> Kernels:
     return Kernels(numerics.native_half, twin, forbid_tf32=numerics.tf32 == "never")
 
 
-@entry_point
-def start() -> None:
+def _exit_if_torch_is_unsupported(watch: Watch) -> None:
     if torch.__version__ < "2.11":
         sys.exit(f"convcheck needs torch 2.11 or later, and {sys.executable} has torch {torch.__version__}.")
-    folder = Path(os.environ[RUN_VARIABLE])
-    watch = Watch.load(folder)
-    for need in ("kernels", "twins") if watch.numerics.twin else ():
-        if reason := private.explain_missing(need):
-            sys.exit(f"convcheck cannot make twins under torch {torch.__version__}: {reason}. Use an earlier torch.")
-    observer = Observer(watch, folder, apply_numerics(watch.numerics))
-    patches.install(observer)
-    calls.listen(observer)
-    # A forked rank must make torch's thread pool anew. Left to itself, two of its threads race to, and one aborts.
-    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
-    atexit.register(observer.at_exit)
+    required = {"observer": "observe training"}
+    if watch.numerics.twin:
+        required |= {"kernels": "record a baseline", "twins": "record a baseline"}
+    if watch.interventions.force_amp == "fp16":
+        required |= {"forced scaling": "force fp16"}
+    for feature, task in required.items():
+        if reason := private.explain_missing(feature):
+            sys.exit(f"convcheck cannot {task} under torch {torch.__version__}: {reason}. Use an earlier torch.")

@@ -1,126 +1,39 @@
-"""Where each step begins and ends, which are skipped, and when to stop. It knows nothing of torch."""
+"""Decides where each step ends, which steps were skipped, and when the run should stop. This module has no torch.
+
+A step is one update by the program's first optimizer, or one update that was skipped after an overflow. It includes
+all backward passes since the previous step, and the updates of any other optimizers that follow it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
+from typing import Literal
 
-MOST_BACKWARDS_PER_STEP = 4096
-"""No one accumulates more. A program that gets there steps no optimizer that can be seen."""
-MOST_STEPS_OF_OTHERS = 1000
-"""Steps of other optimizers since the first one's last. A program that takes more has gone on to another stage."""
+MAX_BACKWARDS_PER_STEP = 4096
+"""Nobody accumulates more gradients than this, so a program that does has no optimizer that convcheck can observe."""
+MAX_UPDATES_BY_OTHERS = 1000
+"""If other optimizers update this often while the first one is idle, the program has begun another stage."""
 
-
-@dataclass(frozen=True)
-class BackwardBegins:
-    pass
-
-
-@dataclass(frozen=True)
-class OptimizerArrives:
-    """An optimizer is about to step, or a scaler is about to decide whether it does."""
-
-    index: int
-
-
-@dataclass(frozen=True)
-class OptimizerCalled:
-    pass
-
-
-@dataclass(frozen=True)
-class OptimizerReturned:
-    pass
-
-
-@dataclass(frozen=True)
-class ScalerSeen:
-    """A GradScaler has scaled a loss of this step."""
-
-
-@dataclass(frozen=True)
-class ScalerStepBegins:
-    pass
-
-
-@dataclass(frozen=True)
-class ScalerStepEnds:
-    pass
-
-
-@dataclass(frozen=True)
-class ScalerUpdated:
-    scale_fell: Callable[[], bool]
-    """Asked only where it matters, since the host must wait for the answer."""
-
-
-@dataclass(frozen=True)
-class GradientsCleared:
-    overflowed: Callable[[], bool]
-
-
-@dataclass(frozen=True)
-class ScaleReported:
-    """A hand-written scaler has called `convcheck.log_scale`."""
-
-    skipped: bool
-
-
-@dataclass(frozen=True)
-class StepRecorded:
-    index: int
-    finite: bool
-    """Whether all of its updates were finite."""
-
-
-Event = (
-    BackwardBegins
-    | OptimizerArrives
-    | OptimizerCalled
-    | OptimizerReturned
-    | ScalerSeen
-    | ScalerStepBegins
-    | ScalerStepEnds
-    | ScalerUpdated
-    | GradientsCleared
-    | ScaleReported
-    | StepRecorded
-)
-
-
-class Decision(Enum):
-    GO_ON = "go on"
-    SKIPPED = "skipped"
-    """The step in progress has ended without an update."""
-    OF_LAST_STEP = "of the last step"
-    """The reported scale describes the step that has just ended."""
-    DONE = "done"
-    LOST = "lost"
-    NO_OPTIMIZER = "no-optimizer"
-
-
-class _Scaler(Enum):
-    GRAD_SCALER = auto()
-    HAND_WRITTEN = auto()
+StopReason = Literal["done", "lost", "no-optimizer"]
 
 
 class StepTracker:
+    """Counts steps. Optimizers are identified by their index, which is the order of their first updates."""
+
     def __init__(self, last_step: int) -> None:
         self.done = 0
-        """Steps of the first optimizer, with those of an earlier process that this one resumes."""
+        """The number of finished steps, including those of an earlier process that this one resumes."""
         self.records = 0
-        """Steps of any optimizer, in this process."""
+        """The number of updates, taken or skipped, by any optimizer in this process."""
         self.backwards = 0
+        """The number of backward passes since the last update."""
         self.depth = 0
-        """A subclass or a wrapper steps an optimizer from within its own step. The outermost counts."""
+        """The number of nested `optimizer.step()` calls that are running. Only the outermost one is an update."""
         self._last_step = last_step
-        self._optimizers = 0
-        self._steps_of_others = 0
-        self._lost = False
-        self._scaled_by: _Scaler | None = None
-        self._last_lacks_scale = False
-        self._records_before_scaler = 0
+        self._optimizer_count = 0
+        self._updates_by_others = 0
+        self._has_non_finite_weights = False
+        self._scaler: Literal["GradScaler", "manual"] | None = None
+        self._last_update_lacks_scale = False
 
     @property
     def step(self) -> int:
@@ -128,67 +41,58 @@ class StepTracker:
         return self.done + 1
 
     def step_of(self, index: int) -> int:
-        """The first optimizer ends a step. Those that follow it belong to the same one."""
+        """Returns the step to which this optimizer's next update belongs."""
         return self.step if index == 0 else self.done
 
-    def handle(self, event: Event) -> Decision:
-        match event:
-            case BackwardBegins():
-                return self._backward()
-            case OptimizerArrives(index):
-                self._optimizers = max(self._optimizers, index + 1)
-                if index == 0 and self.step > self._last_step:
-                    return Decision.DONE
-            case OptimizerCalled():
-                self.depth += 1
-            case OptimizerReturned():
-                self.depth -= 1
-            case ScalerSeen():
-                self._scaled_by = _Scaler.GRAD_SCALER
-            case ScalerStepBegins():
-                self._records_before_scaler = self.records
-            case ScaleReported(skipped):
-                return self._scale_reported(skipped)
-            case StepRecorded(index, finite):
-                self._end_step(index, finite)
-            case _ if self._shows_skip(event):
-                return Decision.SKIPPED
-        return Decision.GO_ON
-
-    def _backward(self) -> Decision:
-        # A further optimizer may still have its turn in the last step. After one step it may not have shown itself.
-        if self.step > self._last_step and self._optimizers < 2 and self.done > 1:
-            return Decision.DONE
-        if self._steps_of_others >= MOST_STEPS_OF_OTHERS:
-            return Decision.DONE
-        if self._lost:  # weights never recover from inf or NaN
-            return Decision.LOST
+    def begin_backward(self) -> StopReason | None:
+        """Counts a backward pass, or returns the reason to stop the run before it."""
+        # A second optimizer may still have its turn in the last step. After one step it may not have appeared yet.
+        if self.step > self._last_step and self._optimizer_count < 2 and self.done > 1:
+            return "done"
+        if self._updates_by_others >= MAX_UPDATES_BY_OTHERS:
+            return "done"
+        if self._has_non_finite_weights:  # weights never recover from inf or NaN
+            return "lost"
         self.backwards += 1
-        return Decision.NO_OPTIMIZER if self.backwards > MOST_BACKWARDS_PER_STEP else Decision.GO_ON
+        return "no-optimizer" if self.backwards > MAX_BACKWARDS_PER_STEP else None
 
-    def _shows_skip(self, event: Event) -> bool:
-        has_grad_scaler = self._scaled_by is _Scaler.GRAD_SCALER
-        match event:
-            case ScalerStepEnds():  # it never called the optimizer
-                return self.records == self._records_before_scaler
-            case ScalerUpdated(scale_fell):  # the program saw the overflow by itself, and never called step
-                return bool(self.backwards) and has_grad_scaler and scale_fell()
-            case GradientsCleared(overflowed):
-                # Of several optimizers, some may still hold an earlier step's inf, which GradScaler has dealt with.
-                left_over = self._optimizers > 1 and has_grad_scaler
-                return bool(self.backwards) and not self.depth and not left_over and overflowed()
-        return False
+    def begin_update(self, index: int) -> StopReason | None:
+        """Notes that an optimizer is about to update or be skipped, or returns the reason to stop the run first."""
+        self._optimizer_count = max(self._optimizer_count, index + 1)
+        return "done" if index == 0 and self.step > self._last_step else None
 
-    def _scale_reported(self, skipped: bool) -> Decision:
-        if not self.backwards and self._last_lacks_scale:
-            self._last_lacks_scale = False
-            return Decision.OF_LAST_STEP
-        self._scaled_by = _Scaler.HAND_WRITTEN
-        return Decision.SKIPPED if skipped and self.backwards else Decision.GO_ON
-
-    def _end_step(self, index: int, finite: bool) -> None:
+    def end_update(self, index: int, is_finite: bool) -> None:
+        """Counts an update that was taken or skipped. `is_finite` says whether all weight changes were finite."""
         self.done = max(self.done, self.step_of(index))
         self.records += 1
-        self._steps_of_others = self._steps_of_others + 1 if index else 0
-        self._lost, self._last_lacks_scale = not finite, self._scaled_by is None
-        self.backwards, self._scaled_by = 0, None
+        self._updates_by_others = self._updates_by_others + 1 if index else 0
+        self._has_non_finite_weights = not is_finite
+        self._last_update_lacks_scale = self._scaler is None
+        self.backwards, self._scaler = 0, None
+
+    def use_grad_scaler(self) -> None:
+        """Notes that a GradScaler takes part in the step in progress."""
+        self._scaler = "GradScaler"
+
+    def assign_manual_scale(self) -> Literal["current", "previous"]:
+        """Returns which update a scale from `convcheck.log_scale` describes. A program may log it before or after."""
+        if not self.backwards and self._last_update_lacks_scale:
+            self._last_update_lacks_scale = False
+            return "previous"
+        self._scaler = "manual"
+        return "current"
+
+    # A program can skip a step without telling anyone. Confirming such a skip makes the host wait for the GPU, so the
+    # observer does so only where one of the following properties holds.
+
+    @property
+    def may_skip_by_scaler_update(self) -> bool:
+        """Whether a `GradScaler.update()` that lowers the scale now means that the program skipped the step."""
+        return bool(self.backwards) and self._scaler == "GradScaler"
+
+    @property
+    def may_skip_by_zero_grad(self) -> bool:
+        """Whether a `zero_grad()` that clears non-finite gradients now means that the program skipped the step."""
+        # With several optimizers, one may still hold an inf from an earlier step that GradScaler has already handled.
+        may_be_stale = self._optimizer_count > 1 and self._scaler == "GradScaler"
+        return bool(self.backwards) and not self.depth and not may_be_stale

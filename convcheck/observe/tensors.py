@@ -1,4 +1,4 @@
-"""Walks the lists, tuples and dicts in which programs pass tensors around."""
+"""Reads the program's tensors, whether they are nested in containers, quantised, or views of a larger storage."""
 
 from __future__ import annotations
 
@@ -11,29 +11,67 @@ import torch
 from torch import nn
 
 from convcheck.core.formats import HALF_DTYPES
+from convcheck.observe import private
+
+HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Returns whether the tensor has values, a shape and strides. A nested tensor may be `strided` without a shape."""
+    return x.layout == torch.strided and not x.is_nested and not x.is_meta
+
+
+def is_plain(x: object) -> bool:
+    """Returns whether this is a non-empty tensor, and no subclass, whose storage holds its values."""
+    if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, nn.Parameter):
+        return False
+    if not is_dense(x) or not x.numel():
+        return False
+    # Forward-mode AD makes zero tensors that have no memory.
+    return bool(private.find_missing("zero tensors")) or not x._is_zerotensor()
+
+
+def in_fake_mode() -> bool:
+    """Returns whether operators now run on fake tensors, as they do while a DTensor computes a result's shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+# Containers
 
 
 def leaves(value: Any) -> list[Any]:
+    """Flattens nested lists, tuples and dicts, including their subclasses."""
     if isinstance(value, (dict, list, tuple)):
         return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
     return [value]
 
 
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Returns a copy of nested lists, tuples and dicts, with the function applied to each leaf."""
     if isinstance(value, dict):
-        changed = copy.copy(value)
+        mapped = copy.copy(value)
         for key, item in value.items():
-            changed[key] = map_leaves(change, item)
-        return changed
+            mapped[key] = map_leaves(function, item)
+        return mapped
     if isinstance(value, (list, tuple)):
-        items = [map_leaves(change, item) for item in value]
+        items = [map_leaves(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return change(value)
+    return function(value)
 
 
-def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
 
+
+def has_half_tensor(value: Any) -> bool:
+    return any(torch.is_tensor(x) and x.dtype in HALF for x in leaves(value))
+
+
+# Subclasses
 
 _DECODERS = (
     lambda x: x.dequantize(),
@@ -41,21 +79,22 @@ _DECODERS = (
     lambda x: torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x),
     lambda x: x.reshape(-1).float() + 0,
 )
-"""There is no one way to ask a subclass for its values. Each library has at least one of these."""
+"""There is no standard way to ask a tensor subclass for its values, so these are tried in turn."""
 
 
-def holds_its_values(tensor: torch.Tensor) -> bool:
+def stores_values_directly(tensor: torch.Tensor) -> bool:
+    """Returns False for a subclass that keeps its values in inner tensors, as a quantised weight does."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """As a plain tensor, which shares its memory where it can. None if the subclass does not give them."""
+def read_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Returns the values as a plain tensor, sharing memory if possible, or None if a subclass does not give them."""
     if type(tensor) in (torch.Tensor, nn.Parameter):
         return tensor.detach()
-    if holds_its_values(tensor):
+    if stores_values_directly(tensor):
         return tensor.as_subclass(torch.Tensor).detach()
     inner = inner_tensors(tensor)
-    if len(inner) == 1 and (inner[0].shape, inner[0].dtype) == (tensor.shape, tensor.dtype):  # a mere wrapper
+    if len(inner) == 1 and (inner[0].shape, inner[0].dtype) == (tensor.shape, tensor.dtype):  # only a wrapper
         return inner[0].detach()
     for decode in _DECODERS:
         with contextlib.suppress(Exception), torch.no_grad():
@@ -65,55 +104,35 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
-    """The plain tensors in which its bits lie."""
-    if holds_its_values(tensor):
+    """Returns the plain tensors in which a subclass stores its data."""
+    if stores_values_directly(tensor):
         return [tensor]
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else list(vars(tensor))
     return [x for name in names if torch.is_tensor(inner := getattr(tensor, name)) for x in inner_tensors(inner)]
 
 
-def quantised_as(tensor: torch.Tensor) -> str | None:
-    """Its class or its dtype, if it has at most a byte for each value."""
+def describe_quantisation(tensor: torch.Tensor) -> str | None:
+    """Returns the name of the tensor's class or dtype if it stores at most one byte for each value, or else None."""
     largest = max(inner_tensors(tensor), key=torch.Tensor.numel, default=None)
     if largest is None or largest.element_size() > 1 or largest.dtype == torch.bool:
         return None
     return dtype_name(tensor.dtype) if type(tensor) in (torch.Tensor, nn.Parameter) else type(tensor).__name__
 
 
-def in_fake_mode() -> bool:
-    """Whether operators now run on fake tensors, as they do while a DTensor works out a result's shape."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-HALF = tuple(getattr(torch, dtype) for dtype in HALF_DTYPES)
-
-
-def is_dense(x: torch.Tensor) -> bool:
-    """Whether it has values, a shape and strides. A nested tensor may call its layout strided, and has no shape."""
-    return x.layout == torch.strided and not x.is_nested and not x.is_meta
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def storage_checksum(flat: torch.Tensor) -> int:
-    """A checksum that costs one read. `flat` is a whole storage."""
-    widest = next(x for x in (torch.int64, torch.int32, torch.int16, torch.int8) if not flat.nbytes % x.itemsize)
-    return int(flat.view(widest).sum())
+# Storages
 
 
 def whole_storage(x: torch.Tensor) -> torch.Tensor:
+    """Returns a flat view of all of the storage that `x` is a view of."""
     return x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
 
 
 def view_like(flat: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """What x would hold, if `flat` were its storage."""
+    """Returns a view of `flat` with the shape, strides and offset of `x`."""
     return flat.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def is_plain(x: object) -> bool:
-    """A tensor whose storage holds its values. Forward-mode AD makes zero tensors that have no memory."""
-    if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, nn.Parameter):
-        return False
-    return is_dense(x) and x.numel() > 0 and not x._is_zerotensor()
+def storage_checksum(flat: torch.Tensor) -> int:
+    """Returns a checksum of a whole storage that costs only one pass over it."""
+    widest = next(x for x in (torch.int64, torch.int32, torch.int16, torch.int8) if not flat.nbytes % x.itemsize)
+    return int(flat.view(widest).sum())

@@ -1,4 +1,9 @@
-"""Wraps the few functions of torch's that have no hook."""
+"""Puts convcheck's code between the program and torch without disturbing either of them.
+
+Two things can go wrong there. An exception may come from convcheck or from the program's own call, and only the
+program's may reach its `except` clauses: `entry_point` and `pass_through` tell them apart. And torch.compile may try to
+compile convcheck's functions, which `uncompiled` prevents. `around` patches a function with all three.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +22,29 @@ from convcheck.observe import private
 from convcheck.trace.folder import FAULT
 from convcheck.trace.watch import RUN_VARIABLE
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+_RAISED_FOR_PROGRAM = "_convcheck_raised_for_program"
+
+
+class Probing:
+    active = False
+    """True while a probe runs. The observer then records nothing, and the probe handles its own exceptions."""
+
 
 def around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
-    """Replaces the owners' function of that name by the decorated one, which gets the original as first argument."""
+    """Returns a decorator that replaces the function `name` of each owner, which is a module or a class.
+
+    The decorated function receives the original function, followed by the program's arguments.
+    """
 
     def replace(wrapper: Callable[..., Any]) -> None:
         original = getattr(owners[0], name)
-        guarded, passed_on = entry_point(wrapper), functools.partial(pass_through, original)
+        guarded, call_original = entry_point(wrapper), functools.partial(pass_through, original)
 
         @uncompiled
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return guarded(passed_on, *args, **kwargs)
+            return guarded(call_original, *args, **kwargs)
 
         for owner in owners:
             setattr(owner, name, wrapped)
@@ -36,43 +52,34 @@ def around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-_THEIRS = "_convcheck_passes_it_on"
-
-
-class Probing:
-    active = False
-    """A probe catches what goes wrong in it, and the run goes on."""
-
-
 def pass_through(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls what the program would have called unwatched."""
+    """Makes a call that the program would also make unobserved. Its exceptions are marked as the program's."""
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        setattr(error, _THEIRS, True)
+        setattr(error, _RAISED_FOR_PROGRAM, True)
         raise
 
 
 def entry_point(function: Function) -> Function:
-    """For each function by which the program enters convcheck."""
+    """Decorates a function through which the program enters convcheck, so that a bug in convcheck ends the run."""
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            # A GPU reports an earlier kernel's error to whoever waits for it next. A full disk is nobody's bug.
-            elsewhere = type(error).__name__ == "AcceleratorError" or isinstance(error, OSError)
-            if elsewhere or Probing.active or hasattr(error, _THEIRS) or RUN_VARIABLE not in os.environ:
+            # A GPU reports a kernel's error to whichever code waits for it next, and a full disk is not a bug.
+            is_external = type(error).__name__ == "AcceleratorError" or isinstance(error, OSError)
+            if is_external or Probing.active or hasattr(error, _RAISED_FOR_PROGRAM) or RUN_VARIABLE not in os.environ:
                 raise
-            _give_up(error)
+            _exit_with_internal_error(error)
 
     return cast(Function, guarded)
 
 
-def _give_up(error: Exception) -> NoReturn:
-    """The process ends at once: a program that caught the exception would train on, with a trace that has holes."""
+def _exit_with_internal_error(error: Exception) -> NoReturn:
+    """Raising would not do, because a program that caught the exception would go on with an incomplete trace."""
     traceback.print_exception(error)
     (Path(os.environ[RUN_VARIABLE]) / FAULT).write_text(own_fault(error), encoding="utf-8", errors="backslashreplace")
     sys.stdout.flush()
@@ -80,7 +87,7 @@ def _give_up(error: Exception) -> NoReturn:
 
 
 def uncompiled(function: Function) -> Function:
-    """Like `torch.compiler.disable`, without the seconds that importing dynamo costs a process that never uses it."""
+    """Acts as `torch.compiler.disable`, but does not spend seconds importing dynamo in a program that never uses it."""
     if private.find_missing("quick start"):
         return cast(Function, torch.compiler.disable(function))
     disabled: list[Callable[..., Any]] = []

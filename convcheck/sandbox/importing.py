@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -12,9 +13,17 @@ from typing import Any
 class _Finder:
     def __init__(self) -> None:
         self.patches: dict[str, Callable[[ModuleType], None]] = {}
+        self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in self.patches else None
+        if name not in self.patches or name in self._searching:
+            return None
+        # All other finders are asked, because an editable install is found by a finder of its own.
+        self._searching.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching.discard(name)
         if spec and spec.loader:
             load = spec.loader.exec_module
 

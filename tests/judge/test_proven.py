@@ -168,7 +168,7 @@ def test_what_trains_only_after_the_last_step_is_named(lab):
 
 def test_an_exception_of_convchecks_own_is_not_the_programs(lab):
     """Even where the program would have caught it."""
-    broken = "sys.modules['convcheck.observe.recording.optimizers'].distances = None"
+    broken = "sys.modules['convcheck.observe.recording.optimizers'].measure_changes = None"
     code = f"{broken}; sys.excepthook = lambda *_: os._exit(0)"
     result = lab.mlp(f'at=3 "do={code}"', expect="curve")
     assert result.outcome == "error"

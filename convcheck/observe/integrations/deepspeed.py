@@ -1,120 +1,132 @@
-"""DeepSpeed's engine. It scales and clips by itself, and steps its optimizer on flat partitions, a group at a time."""
+"""Observes the steps of a DeepSpeed engine.
+
+The engine scales the loss and clips the gradients by itself. Under ZeRO it then calls a torch optimizer once for each
+parameter group, on flat fp32 partitions. This module presents all of that to the observer as one update.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from convcheck.observe import sightings
+from convcheck.observe.listener import Backward, Listener
+from convcheck.observe.observer import Observer
 from convcheck.observe.recording.trained import OptimizerAdapter, TrainedTensor, optimizer_tensors
 from convcheck.observe.shards import Part, Unreadable, part_of
 from convcheck.observe.wrapping import Probing, around, entry_point, uncompiled
 
-if TYPE_CHECKING:
-    from convcheck.observe.observer import Observer
-
-_ENGINE = "deepspeed.runtime.engine"
-
-
-class Partitions(OptimizerAdapter):
-    """All of a ZeRO optimizer's partitions on this rank, as one optimizer."""
-
-    def __init__(self, zero: Any) -> None:
-        self._inner = zero.optimizer
-        super().__init__(type(self._inner).__name__, list(_entries(zero)))
-
-    def follow(self) -> None:
-        """Loading a checkpoint replaces both, and during a step the inner optimizer shows one group at a time."""
-        self.param_groups, self.state = list(self._inner.param_groups), self._inner.state
+_ENGINE_MODULE = "deepspeed.runtime.engine"
+_FLAT_MASTER_ATTRIBUTES = (
+    "fp32_partitioned_groups_flat",  # ZeRO stage 3
+    "single_partition_of_fp32_groups",  # ZeRO stages 1 and 2
+    "fp32_groups_flat_partition",  # bf16 with fp32 gradient accumulation
+)
 
 
-def _flat_masters(zero: Any) -> list[torch.Tensor] | None:
-    """Of stage 3, of stages 1 and 2, and of bf16 with fp32 accumulation. None where nothing is partitioned."""
-    names = ("fp32_partitioned_groups_flat", "single_partition_of_fp32_groups", "fp32_groups_flat_partition")
-    return next((getattr(zero, name) for name in names if hasattr(zero, name)), None)
-
-
-def _entries(zero: Any) -> Iterator[TrainedTensor]:
-    if getattr(zero, "swap_optimizer", False):
-        raise Unreadable("DeepSpeed swaps its optimizer to NVMe, so its weights are not in memory around a step")
-    for at, flat in enumerate(_flat_masters(zero) or []):
-        if hasattr(zero, "grad_position"):
-            for parameter in zero.fp16_groups[at]:
-                start, part = zero.grad_position[zero.get_param_id(parameter)][1], part_of(parameter)
-                assert part is not None
-                yield TrainedTensor(
-                    flat, zero.sub_group_to_group_id[at], parameter, slice(start, start + part.count), part
-                )
-            continue
-        for parameter in (zero.bit16_groups if hasattr(zero, "bit16_groups") else zero.bf16_groups)[at]:
-            span, part = slice(0, 0), Part.of_flat(parameter.numel(), 0, 0)
-            if (mapping := parameter._hp_mapping) is not None:
-                here, there = mapping.hp_fragment_address, mapping.lp_fragment_address
-                span = slice(here.start, here.start + here.numel)
-                part = Part.of_flat(parameter.numel(), there.start, there.numel)
-            yield TrainedTensor(flat, at, parameter, span, part)
-
-
-class Engines:
+class DeepSpeed(Listener):
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._installed = self._saw_backward = False
-        self._adapters: WeakKeyDictionary[Any, Partitions] = WeakKeyDictionary()
-        self._stepping: Optimizer | None = None
+        self._is_patched = self._has_run_backward = False
+        self._adapters: WeakKeyDictionary[Any, _ZeroAdapter] = WeakKeyDictionary()
+        self._updating: Optimizer | None = None
+        """During `engine.step()`, the optimizer to which the update is attributed."""
 
-    def watch(self) -> None:
-        """Called at each backward. It does nothing until the program has imported DeepSpeed."""
-        self._saw_backward = True
-        engine = getattr(sys.modules.get(_ENGINE), "DeepSpeedEngine", None)
-        if engine is None or self._installed:
-            return
-        self._installed = True
-        register_optimizer_step_pre_hook(uncompiled(entry_point(self._inner_step)))
-        around("step", engine)(self._step)
+    def backward_begins(self, backward: Backward) -> None:
+        self._has_run_backward = True
+        engine_class = getattr(sys.modules.get(_ENGINE_MODULE), "DeepSpeedEngine", None)
+        if engine_class is not None and not self._is_patched:
+            self._is_patched = True
+            register_optimizer_step_pre_hook(uncompiled(entry_point(self._before_inner_step)))
+            around("step", engine_class)(self._step_engine)
 
-    def are_setting_up(self) -> bool:
-        """Its fp16 wrappers take a step with zero gradients, to make their state. That is no step of training."""
-        return not self._saw_backward and _ENGINE in sys.modules
+    def is_setting_up(self) -> bool:
+        """DeepSpeed's fp16 wrappers create their state by a step with zero gradients, which is not a training step."""
+        return not self._has_run_backward and _ENGINE_MODULE in sys.modules
 
-    def _step(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        observer, zero = self._observer, engine.optimizer
-        is_scaled = engine.fp16_enabled()
-        scale, skipped_before = float(zero.loss_scale) if is_scaled else 1.0, engine.skipped_steps
-        with observer.reading():
-            self._stepping = self._optimizer_of(engine)
+    def _step_engine(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        observer, is_scaled = self._observer, engine.fp16_enabled()
+        scale = float(engine.optimizer.loss_scale) if is_scaled else 1.0
+        skipped_before = engine.skipped_steps
+        with observer.stopping_if_unreadable():
+            optimizer = self._updating = self._find_optimizer(engine)
+        observer.tracker.depth += 1  # the torch optimizer's calls within are not updates of their own
         try:
-            with observer.inside_optimizer():
-                result = original(engine, *args, **kwargs)
+            result = original(engine, *args, **kwargs)
         finally:
-            optimizer, self._stepping = self._stepping, None
-        has_stepped, is_skipped = observer.pending.update is not None, engine.skipped_steps > skipped_before
-        if has_stepped and (limit := engine.gradient_clipping()):
-            observer.see(sightings.GradientsClipped("2-norm", float(limit), engine.get_global_grad_norm()))
-        if is_skipped or (has_stepped and is_scaled):
-            observer.hand_scale(scale, is_skipped and not has_stepped)
-        if has_stepped:
+            observer.tracker.depth -= 1
+            self._updating = None
+        has_updated = observer.pending.update is not None
+        is_skipped = engine.skipped_steps > skipped_before
+        if has_updated and (limit := engine.gradient_clipping()):
+            observer.pending.add_clip("2-norm", float(limit), engine.get_global_grad_norm())
+        if is_skipped or (has_updated and is_scaled):
+            observer.hand_scale(scale, is_skipped and not has_updated)
+        if has_updated:
             observer.after_update(optimizer)
         return result
 
-    def _optimizer_of(self, engine: Any) -> Optimizer:
-        zero = engine.optimizer
+    def _find_optimizer(self, engine: Any) -> Optimizer:
+        wrapper = engine.optimizer
         if engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16:
-            raise Unreadable("DeepSpeed's own fp16 autocast runs a GradScaler once for each of its groups")
-        if _flat_masters(zero) is None:
-            return zero if isinstance(zero, Optimizer) else zero.optimizer  # type: ignore[no-any-return]
+            raise Unreadable("it uses DeepSpeed's fp16 `torch_autocast`, which steps a GradScaler once for each group")
+        if _find_flat_masters(wrapper) is None:
+            return wrapper if isinstance(wrapper, Optimizer) else wrapper.optimizer  # type: ignore[no-any-return]
         if engine not in self._adapters:
-            self._adapters[engine] = Partitions(zero)
-        self._adapters[engine].follow()
+            self._adapters[engine] = _ZeroAdapter(wrapper)
+        self._adapters[engine].refresh()
         return self._adapters[engine]
 
-    def _inner_step(self, inner: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-        if self._stepping is None or Probing.active:
+    def _before_inner_step(self, inner: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._updating is None or Probing.active:
             return
-        # Its CPU Adam is handed gradients as they are, with the factor that unscales and clips them.
+        # DeepSpeed's CPU Adam receives raw gradients, together with the factor that unscales and clips them.
         factor = kwargs.get("grad_scale")
-        self._observer.before_update(self._stepping, set(map(id, optimizer_tensors(inner))), factor)
+        self._observer.before_update(self._updating, set(map(id, optimizer_tensors(inner))), factor)
+
+
+class _ZeroAdapter(OptimizerAdapter):
+    """Presents all of this rank's ZeRO partitions as one optimizer."""
+
+    def __init__(self, zero: Any) -> None:
+        self._inner = zero.optimizer
+        super().__init__(type(self._inner).__name__, list(_list_trained_tensors(zero)))
+
+    def refresh(self) -> None:
+        """Loading a checkpoint replaces the groups and the state, and during a step only one group is visible."""
+        self.param_groups, self.state = list(self._inner.param_groups), self._inner.state
+
+
+def _find_flat_masters(zero: Any) -> list[torch.Tensor] | None:
+    """Returns this rank's flat fp32 master weights, or None if the optimizer partitions nothing."""
+    return next((getattr(zero, name) for name in _FLAT_MASTER_ATTRIBUTES if hasattr(zero, name)), None)
+
+
+def _list_trained_tensors(zero: Any) -> Iterator[TrainedTensor]:
+    if getattr(zero, "swap_optimizer", False):
+        raise Unreadable("DeepSpeed offloads its optimizer to NVMe, so the weights are not in memory around a step")
+    locate = _locate_in_stage_3 if hasattr(zero, "grad_position") else _locate_fragments
+    for index, flat in enumerate(_find_flat_masters(zero) or []):
+        yield from locate(zero, index, flat)
+
+
+def _locate_in_stage_3(zero: Any, index: int, flat: torch.Tensor) -> Iterator[TrainedTensor]:
+    for parameter in zero.fp16_groups[index]:
+        start, part = zero.grad_position[zero.get_param_id(parameter)][1], part_of(parameter)
+        assert part is not None
+        yield TrainedTensor(flat, zero.sub_group_to_group_id[index], parameter, slice(start, start + part.count), part)
+
+
+def _locate_fragments(zero: Any, index: int, flat: torch.Tensor) -> Iterator[TrainedTensor]:
+    """Below stage 3, a rank's partition holds one contiguous fragment of each parameter, which may be empty."""
+    for parameter in (zero.bit16_groups if hasattr(zero, "bit16_groups") else zero.bf16_groups)[index]:
+        span, part = slice(0, 0), Part.of_flat(parameter.numel(), 0, 0)
+        if (mapping := parameter._hp_mapping) is not None:
+            in_master, in_parameter = mapping.hp_fragment_address, mapping.lp_fragment_address
+            span = slice(in_master.start, in_master.start + in_master.numel)
+            part = Part.of_flat(parameter.numel(), in_parameter.start, in_parameter.numel)
+        yield TrainedTensor(flat, index, parameter, span, part)

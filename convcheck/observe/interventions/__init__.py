@@ -1,4 +1,8 @@
-"""The ways in which a run is made to differ from what the program would do by itself."""
+"""Listeners that change a run on purpose, so that an unmodified program can serve in an experiment.
+
+Start with `base.py`, which lists what an intervention can change. To add one, subclass `Intervention`, add a field
+to `Interventions` in `convcheck/trace/watch.py`, and create the subclass in `create_interventions` below.
+"""
 
 from __future__ import annotations
 
@@ -11,20 +15,20 @@ from convcheck.observe.interventions.forced_scaling import ForcedScaling
 from convcheck.observe.interventions.fp8_twin import Fp8Twin
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
-from convcheck.observe.interventions.twin_weights import CompiledTwin, Fp32Twin, WeightsOnGrid
+from convcheck.observe.interventions.twin_variants import CompiledTwin, Fp32Twin, WeightsOnGrid
 from convcheck.observe.numerics.kernels import Kernels
 from convcheck.trace.watch import Watch
 
 
-def wanted(watch: Watch, kernels: Kernels) -> list[Intervention]:
-    asked, twin = watch.interventions, watch.numerics.twin
+def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
+    requested, twin = watch.interventions, watch.numerics.twin
     candidates = [
-        Plant(asked.plant) if asked.plant else None,
-        Replay(asked.replay) if asked.replay else None,
-        Eager() if asked.eager else None,
-        ForcedFp32(asked.after_set_up) if asked.force_fp32 else None,
-        ForcedAutocast(asked.force_amp) if asked.force_amp else None,
-        ForcedScaling() if asked.force_amp and FORMATS[asked.force_amp].needs_scale else None,
+        Plant(requested.plant) if requested.plant else None,
+        Replay(requested.replay) if requested.replay else None,
+        Eager() if requested.eager else None,
+        ForcedFp32(requested.after_set_up) if requested.force_fp32 else None,
+        ForcedAutocast(requested.force_amp) if requested.force_amp else None,
+        ForcedScaling() if requested.force_amp and FORMATS[requested.force_amp].needs_scale else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         Fp32Twin(kernels.twin, twin.until) if twin and twin.until and kernels.twin else None,
         WeightsOnGrid(twin.format) if twin and twin.on_grid else None,

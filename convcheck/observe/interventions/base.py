@@ -1,4 +1,4 @@
-"""What all interventions share."""
+"""The base class of interventions."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from convcheck.observe.recording.pending import PendingStep
 
 
 class Intervention(Listener):
-    """It changes nothing. A subclass overrides what it changes, here or among a Listener's moments."""
+    """Changes nothing by default. A subclass overrides these methods, or any of `Listener`'s callbacks."""
 
     allows_compiling = True
 
     def install(self) -> None:
-        """Before the program runs."""
+        """Called once, before the program runs."""
 
-    def seeds(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
-        """The gradients that the program's backward starts from. None stands for 1."""
+    def adjust_seeds(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
+        """Returns the gradients that the program's backward starts from. None stands for 1."""
         return seeds
 
-    def clip_limit(self, limit: float) -> float:
-        """Of each call by which the program clips."""
+    def adjust_clip_limit(self, limit: float) -> float:
+        """Returns the limit to use where the program clips its gradients at `limit`."""
         return limit
 
-    def prepare(self, update: Update) -> None:
-        """Before the gradients are measured."""
+    def prepare_update(self, update: Update) -> None:
+        """Called before the gradients are measured, so the trace shows any change made to them here."""
 
-    def suppresses(self, update: Update) -> bool:
-        """After they are measured. Returns whether it has kept the step from being taken."""
+    def cancel_update(self, update: Update) -> bool:
+        """Called after the gradients are measured. Returns True if it has prevented the update."""
         return False

@@ -1,4 +1,4 @@
-"""Runs each outermost forward of an fp32 program under autocast, and hands the program its outputs in fp32."""
+"""Runs each outermost forward of an fp32 program under autocast, and returns its outputs to the program in fp32."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from torch import nn
 
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
-from convcheck.observe.tensors import HALF, leaves, map_tensors
+from convcheck.observe.tensors import HALF, has_half_tensor, map_tensors
 from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
 
 
 class _Outermost(threading.local):
     module: nn.Module | None = None
     calls = 0
-    """A module may call itself."""
+    """The number of nested calls of that module, which may call itself."""
     autocast: Any = None
 
 
@@ -29,7 +29,7 @@ class ForcedAutocast(Intervention):
     def install(self) -> None:
         enter, leave = uncompiled(entry_point(self._enter)), uncompiled(entry_point(self._leave))
 
-        # torch.compile traces through hooks. It must find them empty, or they would split its graph.
+        # torch.compile traces through hooks. They must do nothing while it does, or they would split its graph.
         def before(module: nn.Module, args: Any) -> None:
             if not torch.compiler.is_compiling():
                 enter(module)
@@ -45,7 +45,7 @@ class ForcedAutocast(Intervention):
         if state.module is not None:
             state.calls += module is state.module
         # A loss or a transform has no parameters, and stays in fp32. A checkpoint recomputes under autocast.
-        elif (first := next(module.parameters(), None)) is not None and _is_off(first.device.type):
+        elif (first := next(module.parameters(), None)) is not None and _can_enable_autocast(first.device.type):
             state.module, state.calls = module, 1
             state.autocast = torch.autocast(first.device.type, self._dtype)
             state.autocast.__enter__()
@@ -57,11 +57,11 @@ class ForcedAutocast(Intervention):
             return None
         state.module = None
         state.autocast.__exit__(None, None, None)
-        if not any(torch.is_tensor(x) and x.dtype in HALF for x in leaves(output)):
+        if not has_half_tensor(output):
             return None
-        # As a cast of the program's own, so that the shadow step follows the values through it.
+        # `pass_through` makes the cast count as the program's, so that the shadow step follows the values through it.
         return map_tensors(lambda x: pass_through(x.float) if x.dtype in HALF else x, output)
 
 
-def _is_off(device: str) -> bool:
+def _can_enable_autocast(device: str) -> bool:
     return torch.amp.autocast_mode.is_autocast_available(device) and not torch.is_autocast_enabled(device)

@@ -1,4 +1,4 @@
-"""Makes a program train in fp32: no autocast, no GradScaler, and fp32 wherever it casts or loads half precision."""
+"""Makes a program train in fp32. Autocast and GradScaler are disabled, and half-precision casts and loads give fp32."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ from torch import nn
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
 from convcheck.observe.model import find_roots
-from convcheck.observe.source import is_observers
-from convcheck.observe.tensors import HALF, leaves, map_tensors
+from convcheck.observe.source import is_observer_frame
+from convcheck.observe.tensors import HALF, has_half_tensor, map_tensors
 from convcheck.observe.wrapping import around, pass_through
 
-_TO = torch.Tensor.to
-_OF_A_POLICY = ("param_dtype", "reduce_dtype", "output_dtype")
+_ORIGINAL_TO = torch.Tensor.to
+_FSDP_POLICY_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype")
 
 
 class ForcedFp32(Intervention):
     def __init__(self, after_set_up: bool) -> None:
         self._is_waiting = after_set_up
+        """Whether widening is deferred until the first forward, so that the model is built as the program would."""
         self._in_optimizer = False
-        """An optimizer's own casts, such as Muon's to bf16, are part of its rule."""
+        """An optimizer's own casts, such as Muon's to bf16, are part of its algorithm and are left alone."""
         self._policy_is_widened = False
 
     def install(self) -> None:
-        _switch_off(torch.autocast)
-        _switch_off(torch.amp.GradScaler)
-        nn.modules.module.register_module_forward_pre_hook(_widened_inputs)  # type: ignore[arg-type]
+        _force_disabled(torch.autocast)
+        _force_disabled(torch.amp.GradScaler)
+        nn.modules.module.register_module_forward_pre_hook(_widen_inputs)  # type: ignore[arg-type]
         if not self._is_waiting:
             self._widen_from_now_on()
 
@@ -40,7 +41,7 @@ class ForcedFp32(Intervention):
 
         @around("set_default_dtype", torch)
         def set_default_dtype(original: Any, dtype: torch.dtype) -> None:
-            original(_wide(dtype))
+            original(_widen_dtype(dtype))
 
         torch.set_default_dtype(torch.get_default_dtype())
         hooks = nn.modules.module
@@ -53,13 +54,13 @@ class ForcedFp32(Intervention):
             self._widen_from_now_on()
             for held in (x for root in find_roots() for x in (*root.parameters(), *root.buffers())):
                 _widen_in_place(held)
-        for tensor in (*module._parameters.values(), *module._buffers.values()):  # a loader may register none
+        for tensor in (*module._parameters.values(), *module._buffers.values()):  # a loader may bypass the hooks
             _widen_in_place(tensor)
         # FSDP2 reads its policy in its first forward, and the program has imported it by then.
         policy = getattr(sys.modules.get("torch.distributed.fsdp"), "MixedPrecisionPolicy", None)
         if policy and not self._policy_is_widened:
             self._policy_is_widened = True
-            for name in _OF_A_POLICY:
+            for name in _FSDP_POLICY_FIELDS:
                 setattr(policy, name, _widened_field(name))
 
     def update_begins(self, update: Update) -> None:
@@ -73,35 +74,37 @@ class ForcedFp32(Intervention):
 
         def cast(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = original(tensor, *args, **kwargs)
-            if getattr(result, "dtype", None) not in HALF or self._in_optimizer or is_observers(sys._getframe(1)):
+            if getattr(result, "dtype", None) not in HALF or self._in_optimizer or is_observer_frame(sys._getframe(1)):
                 return result
             layout = kwargs.get("memory_format", torch.preserve_format)
-            return _TO(tensor, result.device, torch.float32, copy=True, memory_format=layout)  # type: ignore[call-overload]
+            return _ORIGINAL_TO(tensor, result.device, torch.float32, copy=True, memory_format=layout)  # type: ignore[call-overload]
 
         setattr(torch.Tensor, name, cast)
 
 
-def _wide(dtype: torch.dtype | None) -> torch.dtype | None:
+def _widen_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
     return torch.float32 if dtype in HALF else dtype
 
 
 def _widened_field(name: str) -> property:
-    return property(lambda policy: _wide(vars(policy)[name]), lambda policy, value: vars(policy).update({name: value}))
+    return property(
+        lambda policy: _widen_dtype(vars(policy)[name]), lambda policy, value: vars(policy).update({name: value})
+    )
 
 
 def _widen_in_place(tensor: torch.Tensor | None) -> None:
-    """An optimizer or a tied module may hold it already. A subclass, such as a quantised weight, stays as it is."""
+    """Widens in place, because an optimizer may already hold the tensor. A quantised subclass is left alone."""
     if tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in HALF:
         tensor.data = tensor.data.float()
 
 
-def _widened_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if torch.compiler.is_compiling() or not any(torch.is_tensor(x) and x.dtype in HALF for x in leaves(args)):
+def _widen_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if torch.compiler.is_compiling() or not has_half_tensor(args):
         return None
     return tuple(map_tensors(lambda x: x.float() if x.dtype in HALF else x, args))
 
 
-def _switch_off(kind: type) -> None:
+def _force_disabled(kind: type) -> None:
     signature = inspect.signature(kind.__init__)  # type: ignore[misc]
 
     @around("__init__", kind)

@@ -1,4 +1,4 @@
-"""Plants general faults in any program, out of sight of the trace: it shows only their effects."""
+"""Injects the faults of a case's `plant:` key into any program. The trace shows only their effects."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Plant(Intervention):
         self._frozen: dict[str, torch.Tensor] = {}
         self._before: dict[str, torch.Tensor] = {}
 
-    def prepare(self, update: Update) -> None:
+    def prepare_update(self, update: Update) -> None:
         factor = self._faults.get("gradient", 1.0)
         rank, world = rank_and_world()
         if rank == world - 1 and world > 1:
@@ -33,7 +33,7 @@ class Plant(Intervention):
 
     def update_begins(self, update: Update) -> None:
         optimizer, trained, step = update.optimizer, update.trained, update.step
-        if "learning_rate" in self._faults and "lr" not in optimizer.param_groups[0]:  # as in an update by hand
+        if "learning_rate" in self._faults and "lr" not in optimizer.param_groups[0]:  # a manual update has no `lr`
             self._before = {name: x.value.clone() for name, x in trained.items()}
         elif "learning_rate" in self._faults:
             self._rates = [group["lr"] for group in optimizer.param_groups]
@@ -41,15 +41,9 @@ class Plant(Intervention):
                 group["lr"] = group["lr"] * self._faults["learning_rate"]
         if part := self._faults.get("freeze"):
             self._frozen = {name: x.value.clone() for name, x in trained.items() if f"{name}.".startswith(f"{part}.")}
-            # It may be another optimizer's.
-            if (
-                step == 1
-                and not self._frozen
-                and not any(
-                    f"{x}.".startswith(f"{part}.") or part.endswith(f".{x}") for x in parameter_names().values()
-                )
-            ):
-                sys.exit(f"plant: no trained tensor is called {part!r}. The first are {', '.join(list(trained)[:5])}.")
+            if step == 1 and not self._frozen and not _names_any_parameter(part):  # another optimizer may train it
+                examples = ", ".join(list(trained)[:5])
+                sys.exit(f"plant: no trained tensor is called {part!r}. The trained tensors include {examples}.")
         if step == self._faults.get("lose_state_at"):
             unwrap_optimizer(optimizer).state.clear()
 
@@ -60,3 +54,7 @@ class Plant(Intervention):
             update.trained[name].value.lerp_(before, 1 - self._faults["learning_rate"])
         for name, value in self._frozen.items():
             update.trained[name].value.copy_(value)
+
+
+def _names_any_parameter(part: str) -> bool:
+    return any(f"{name}.".startswith(f"{part}.") or part.endswith(f".{name}") for name in parameter_names().values())

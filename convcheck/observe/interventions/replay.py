@@ -1,4 +1,4 @@
-"""Makes the reference follow a case's skipped steps and intended differences, so that the two can be compared."""
+"""Makes the reference repeat a case's skipped steps and intended differences, so that the two runs can be compared."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ class Replay(Skipping):
                 if join_names(path, key) in self._to_freeze:
                     parameter.requires_grad_(False)
 
-    def clip_limit(self, limit: float) -> float:
+    def adjust_clip_limit(self, limit: float) -> float:
         return math.inf if self._replaces_clipping else limit
 
-    def prepare(self, update: Update) -> None:
+    def prepare_update(self, update: Update) -> None:
         if (planned := self._plan.get((update.index, update.step))) is None:
             return
         for group, settings in zip(update.optimizer.param_groups, planned.groups, strict=False):
@@ -39,7 +39,7 @@ class Replay(Skipping):
                     group[name].fill_(value)
                 else:
                     group[name] = tuple(value) if isinstance(value, list) else value
-        replacing, self._replaces_clipping = self._replaces_clipping, False  # these calls are our own
+        replacing, self._replaces_clipping = self._replaces_clipping, False  # so that these calls keep their limits
         for kind, limit in planned.clips or []:
             if kind == "value":
                 nn.utils.clip_grad_value_(optimizer_tensors(update.optimizer), limit)
@@ -47,6 +47,6 @@ class Replay(Skipping):
                 nn.utils.clip_grad_norm_(optimizer_tensors(update.optimizer), limit, float(kind.removesuffix("-norm")))
         self._replaces_clipping = replacing
 
-    def skips(self, update: Update) -> bool:
+    def should_skip(self, update: Update) -> bool:
         planned = self._plan.get((update.index, update.step))
         return planned is not None and planned.skipped

@@ -1,4 +1,4 @@
-"""Keeps an optimizer from taking a step that the program has asked for."""
+"""The base class of interventions that make an optimizer skip an update."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
 
 
 class Skipping(Intervention):
-    """A subclass says which steps to skip."""
+    """A subclass implements `should_skip`."""
 
     def __init__(self) -> None:
         self._cancelled = self._in_step = False
         self._to_restore: dict[str, torch.Tensor] = {}
 
-    def skips(self, update: Update) -> bool:
+    def should_skip(self, update: Update) -> bool:
         raise NotImplementedError
 
     def install(self) -> None:
-        """A hook cannot cancel a step, so each class's step is wrapped below the place where torch calls hooks."""
+        """A hook cannot cancel a step, so this wraps each optimizer's `step` inside torch's own hook wrapper."""
         with_hooks = Optimizer.profile_hook_step
 
         def cancellable(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,15 +44,15 @@ class Skipping(Intervention):
         finally:
             self._in_step = outer
 
-    def suppresses(self, update: Update) -> bool:
-        if not self.skips(update):
+    def cancel_update(self, update: Update) -> bool:
+        if not self.should_skip(update):
             return False
-        if self._in_step:  # it has just run its closure, and will leave alone any tensor without a gradient
+        if self._in_step:  # the optimizer has just run its closure, and will ignore tensors without a gradient
             for tensor in optimizer_tensors(update.optimizer):
                 tensor.grad = None
         else:
             self._cancelled = True
-        if isinstance(update.optimizer, OptimizerAdapter):  # an update by hand cannot be cancelled, only undone
+        if isinstance(update.optimizer, OptimizerAdapter):  # a manual update cannot be cancelled, only undone
             self._to_restore = {name: entry.value.clone() for name, entry in update.trained.items()}
         return True
 

@@ -1,4 +1,8 @@
-"""The choice among CUDA's attention kernels: what dropout demands of it, and what deterministic mode rules out."""
+"""Controls and reports torch's choice of an attention kernel on CUDA.
+
+Each kernel draws dropout masks in its own way, and the choice depends on the dtype. So with dropout, a case and its
+reference must be held to the same kernel. Deterministic mode also rules out some kernels, which the report mentions.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from convcheck.observe import private
 from convcheck.observe.numerics.operators import Arguments
 
-_NAMES = {
+_KERNEL_NAMES = {
     SDPBackend.MATH.value: "math",
     SDPBackend.FLASH_ATTENTION.value: "flash",
     SDPBackend.EFFICIENT_ATTENTION.value: "memory-efficient",
@@ -21,11 +25,11 @@ _NAMES = {
 }
 _HALF_ALIGNMENT = 8
 """The memory-efficient kernel takes head sizes that are multiples of this in half precision, and of 4 in fp32."""
-_switches = threading.RLock()
-"""Those that enable each kernel belong to the process, and DataParallel attends in several threads."""
+_backend_lock = threading.RLock()
+"""The flags that enable each kernel are process-wide, and DataParallel runs attention in several threads."""
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """The arguments of `scaled_dot_product_attention`."""
 
     query: torch.Tensor
@@ -38,32 +42,32 @@ class Call(NamedTuple):
     enable_gqa: bool = False
 
     @classmethod
-    def of_kernel(cls, overload: Any, args: Arguments) -> Call:
-        """The call that would have led to a fused kernel's forward."""
+    def of_kernel(cls, overload: Any, args: Arguments) -> AttentionCall:
+        """Reconstructs the call from the arguments of a fused kernel's forward."""
         given = {argument.name: value for argument, value in zip(overload._schema.arguments, args, strict=False)}
         query, key, value = args[:3]
         mask, dropout, causal = given.get("attn_bias"), given.get("dropout_p", 0.0), given.get("is_causal", False)
         return cls(query, key, value, mask, dropout, causal, enable_gqa=query.shape[-3] != key.shape[-3])
 
 
-class Attended(NamedTuple):
+class AttentionChoice(NamedTuple):
     kernel: str
     replaced: str | None
-    """The kernel that deterministic mode kept from running."""
-    drew: bool
-    """Whether it drew a dropout mask on a GPU, where each kernel does so in its own way."""
+    """The kernel that would have run without deterministic mode, if that is a different one."""
+    drew_dropout: bool
+    """Whether the kernel drew a dropout mask on a GPU."""
 
 
 @contextmanager
-def same_masks_in_any_precision(call: Call) -> Iterator[None]:
-    """With dropout, leaves torch only a kernel that fp32 and half precision both have, of those that are enabled."""
-    with _switches:
-        kernel = _common_kernel(call) if call.dropout_p else None
+def same_masks_in_any_precision(call: AttentionCall) -> Iterator[None]:
+    """With dropout, restricts torch to an enabled kernel that supports both fp32 and half precision."""
+    with _backend_lock:
+        kernel = _find_common_kernel(call) if call.dropout_p else None
         with nullcontext() if kernel is None else sdpa_kernel(kernel):
             yield
 
 
-def _common_kernel(call: Call) -> SDPBackend | None:
+def _find_common_kernel(call: AttentionCall) -> SDPBackend | None:
     cuda = torch.backends.cuda
     asked = cuda.SDPAParams(*call[:6], call.enable_gqa)
     if cuda.can_use_efficient_attention(asked) and all(x.shape[-1] % _HALF_ALIGNMENT == 0 for x in call[:3]):
@@ -71,21 +75,21 @@ def _common_kernel(call: Call) -> SDPBackend | None:
     return SDPBackend.MATH if cuda.math_sdp_enabled() else None
 
 
-def replaced_kernel(kernel: str, call: Call) -> str | None:
-    """The kernel that torch chooses for the same call without deterministic mode, if that is another."""
+def find_replaced_kernel(kernel: str, call: AttentionCall) -> str | None:
+    """Returns the kernel that torch would choose without deterministic mode, if that is not `kernel`."""
     strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     if not strict or not call.query.is_cuda or private.find_missing("attention"):
         return None
 
     def choice() -> str | None:
-        return _NAMES.get(torch._fused_sdp_choice(*call[:6], enable_gqa=call.enable_gqa))
+        return _KERNEL_NAMES.get(torch._fused_sdp_choice(*call[:6], enable_gqa=call.enable_gqa))
 
     try:
-        if choice() != kernel:  # the kernel was settled elsewhere, as in a compiled graph
+        if choice() != kernel:  # the kernel was chosen elsewhere, as in a compiled graph
             return None
         torch._C._set_deterministic_algorithms(False, warn_only=False)
-        return None if (free := choice()) == kernel else free
-    except RuntimeError:  # torch has padded the operands since it chose, and no kernel takes them so
+        return None if (unrestricted := choice()) == kernel else unrestricted
+    except RuntimeError:  # torch padded the operands after choosing, and no kernel accepts the padded ones
         return None
     finally:
         torch._C._set_deterministic_algorithms(True, warn_only=False)

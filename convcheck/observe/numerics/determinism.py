@@ -1,4 +1,4 @@
-"""Makes a process repeat bit for bit."""
+"""Makes a training process repeat bit for bit, by seeding its generators and selecting deterministic kernels."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from convcheck.observe import private
 
 
 def make_repeatable(seed: int, strict: bool) -> None:
+    """A nonzero `seed` also shifts every seed that the program sets. With `strict`, nondeterministic kernels raise."""
     # cuBLAS reads this when CUDA starts, and refuses deterministic mode without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
@@ -38,9 +39,9 @@ def make_repeatable(seed: int, strict: bool) -> None:
 
 
 def pin_convolution_algorithms() -> bool:
-    """cuDNN's benchmark mode picks algorithms by timing them. Many programs switch it on, so call this again later.
+    """Switches cuDNN's benchmark mode off, and returns whether it was on.
 
-    Returns whether it was on.
+    That mode picks algorithms by timing them. Many programs switch it on, so the observer calls this at every forward.
     """
     if was_on := torch.backends.cudnn.benchmark:
         torch.backends.cudnn.benchmark = False

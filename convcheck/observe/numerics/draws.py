@@ -1,6 +1,6 @@
-"""Makes random operators draw in half precision what they draw in fp32, so that a case stays comparable.
+"""Makes random operators draw the same numbers in half precision as in fp32, so that the two runs stay comparable.
 
-Each function takes the operator's own kernel first, and then its arguments.
+Each replacement is an interceptor: it takes the operator's own kernel first, and then the operator's arguments.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ _VECTOR_BYTES = 16
 
 
 def dtype_dependent_draws() -> Iterator[tuple[Any, Callable[..., Any]]]:
-    """Each such ATen overload, with what stands in for it. `rand`, `randn` and their like call the in-place ones."""
+    """Yields each affected overload with its replacement. `rand`, `randn` and similar call the in-place ones."""
     aten = torch.ops.aten
     yield aten.native_dropout.default, _dropout
     yield aten.uniform_.default, _uniform
-    yield aten.normal_.default, _filled
+    yield aten.normal_.default, _fill_in_fp32
     for overload in (aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor):
         yield overload, _normal
 
@@ -32,10 +32,10 @@ def _is_half(x: object) -> bool:
 
 
 def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
-    """On CUDA each thread draws for 16 bytes of memory, or for fewer where the tensor is strided or misaligned.
+    """Draws the mask as for a new, contiguous fp32 tensor.
 
-    Autocast changes all of that, so every mask is drawn as for a fresh, contiguous fp32 tensor. The values are those
-    of the half-precision kernel, which also scales in fp32 and rounds once.
+    On CUDA each thread draws for 16 bytes of memory, or for fewer if the tensor is strided or misaligned, and autocast
+    changes all of that. The output equals that of the half-precision kernel, which also scales in fp32 and rounds once.
     """
     if not x.is_cuda or not is_dense(x) or x.dtype not in (torch.float32, *HALF):
         return kernel(x, *args)
@@ -43,24 +43,24 @@ def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
         return kernel(x, *args)
     with without_nan_fill():
         output, mask = kernel(x.to(torch.float32, memory_format=torch.contiguous_format, copy=True), *args)
-        # In the input's layout, as the kernel gives them: a compiled graph relies on it.
+        # The kernel returns both in the input's layout, and a compiled graph relies on that.
         if not x.is_contiguous():
             mask = torch.empty_like(x, dtype=torch.bool).copy_(mask)
         return torch.empty_like(x).copy_(output), mask
 
 
-def _filled(kernel: Kernel, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A CPU makes a half-precision number from other bits of a draw than an fp32 one."""
+def _fill_in_fp32(kernel: Kernel, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Draws in fp32 and rounds. A CPU builds a half-precision number from different random bits than an fp32 one."""
     if not _is_half(x):
         return kernel(x, *args, **kwargs)
     return x.copy_(kernel(x.new_empty_strided(x.shape, x.stride(), dtype=torch.float32), *args, **kwargs))
 
 
 def _uniform(kernel: Kernel, x: torch.Tensor, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> Any:
-    result = _filled(kernel, x, low, high, **kwargs)
+    result = _fill_in_fp32(kernel, x, low, high, **kwargs)
     if _is_half(x):
-        # As torch does, what rounds up to the excluded bound becomes the lower one. Those zeros break logarithms in
-        # real training, so they must stay.
+        # As in torch, a value that rounds up to the excluded upper bound becomes the lower bound. The resulting zeros
+        # break logarithms in real training, so they must occur here too.
         x.masked_fill_(x == torch.tensor(high, dtype=x.dtype, device="cpu").item(), low)
     return result
 

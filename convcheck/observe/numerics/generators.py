@@ -1,4 +1,4 @@
-"""torch's default random generators, on the CPU and on every GPU."""
+"""Reads, compares and restores the state of torch's random number generators, on the CPU and on every GPU."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _rnn_dropouts = 0
 
 
 def count_rnn_dropout() -> None:
-    """cuDNN's RNNs draw from a state of their own, which can be neither read nor restored."""
+    """Counts a draw by a cuDNN RNN, whose own random state can be neither read nor restored."""
     global _rnn_dropouts
     _rnn_dropouts += 1
 
 
 @dataclass(frozen=True, eq=False)
 class RngState:
-    """Their states at one moment."""
+    """The state of the default generators at one moment."""
 
     cpu: torch.Tensor
     gpus: list[torch.Tensor]
@@ -29,12 +29,12 @@ class RngState:
 
     @classmethod
     def now(cls) -> RngState:
-        # All GPUs, since a model need not be on the current one. Reading a generator starts no context there.
+        # The model need not be on the current GPU. Reading another GPU's generator does not create a context there.
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         return cls(torch.get_rng_state(), [torch.cuda.get_rng_state(at) for at in range(count)], _rnn_dropouts)
 
     def has_advanced(self) -> bool:
-        """Whether anything has drawn a random number since."""
+        """Returns whether anything has drawn a random number since this state was read."""
         now = self.now()
         pairs = zip([self.cpu, *self.gpus], [now.cpu, *now.gpus], strict=False)
         return self.rnn_dropouts != now.rnn_dropouts or not all(torch.equal(*pair) for pair in pairs)
@@ -54,7 +54,7 @@ def preserve_rng_state() -> Iterator[None]:
 
 
 def digest_rng_state(generator: torch.Generator | None, device: torch.device) -> str | None:
-    """Equal states give equal draws, and reading one does not wait for a GPU as reading the draws would."""
+    """Returns a checksum of a generator's state. Unlike reading its draws, this does not wait for a GPU."""
     if device.type == "cpu":
         return digest([(generator or torch.default_generator).get_state()])
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():

@@ -1,4 +1,4 @@
-"""The operators that tensor cores run: which of their tensors are in the low precision, and how much work they do."""
+"""Lists the ATen operators that run on tensor cores, with their low-precision tensors and their amount of work."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ class Operator:
     results: tuple[int, ...]
     """Positions of the results that are rounded as the operands are."""
     multiply_adds: Callable[[Arguments, Any], float]
-    """From the arguments and the result."""
+    """Computes the number of multiply-adds from the arguments and the result."""
     kernel: str = ""
-    """For attention, the name by which users know it."""
+    """For attention, the kernel's name as users know it."""
     added: tuple[int, ...] = ()
     """Positions of the further arguments that autocast puts in the low precision: biases, states and masks."""
 
@@ -49,12 +49,12 @@ def _convolution_work(inputs: torch.Tensor, weight: torch.Tensor, outputs: torch
 
 
 def _attention(kernel: str, backward: bool, longest_key: int | None = None, mask: int | None = None) -> Operator:
-    """The kernels that take sequences end to end are told the longest. The others have it in the keys' shape."""
+    """`longest_key` is the position of the maximum key length, in kernels that take packed sequences."""
     query = int(backward)
 
     def work(args: Arguments, _: Any) -> float:
         keys = args[query + 1].shape[-2] if longest_key is None else args[longest_key] or args[query + 1].shape[1]
-        return float((4 if backward else 2) * args[query].numel() * keys)  # as many as attention written by hand
+        return float((4 if backward else 2) * args[query].numel() * keys)  # as if attention were written with matmuls
 
     added = () if mask is None else (mask,)
     return Operator("attention", tuple(range(query + 3)), (0, 1, 2) if backward else (0,), work, kernel, added)
@@ -126,7 +126,7 @@ def find_operator(overload: Any) -> Operator | None:
 
 
 def tensor_core_operators() -> Iterator[tuple[Any, Any, Operator]]:
-    """Each such ATen overload that this torch has, with the one that gives its result without writing it anywhere."""
+    """Yields each listed overload that this torch has, its out-of-place form, and its description."""
     for name, operator in OPERATORS.items():
         if (packet := getattr(torch.ops.aten, name, None)) is None:
             continue

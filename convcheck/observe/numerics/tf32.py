@@ -1,7 +1,8 @@
-"""Torch's switches that let fp32 matmuls and convolutions run in a coarser format.
+"""Reads and sets the switches that let torch run fp32 matmuls and convolutions in TF32 or bf16.
 
-The newer switches form a tree: one that is "none" follows its parent, and reads as its parent's value. The older
-flags write to its leaves, and raise when they are read while the leaves disagree with them.
+torch has two sets of switches. The newer `fp32_precision` switches form a tree, in which one that is "none" follows its
+parent and reads as its parent's value. The older flags, such as `allow_tf32`, write to the leaves of that tree, and
+raise if they are read while the leaves disagree with them.
 """
 
 from __future__ import annotations
@@ -20,39 +21,39 @@ _COARSE = ("tf32", "bf16")
 
 
 @functools.cache
-def _leaves() -> list[Any]:
+def _leaf_switches() -> list[Any]:
     backends: Any = torch.backends
     cuda = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     return [*cuda, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
 
 
-def _cleared() -> list[tuple[Any, str]]:
-    """Sets every switch to "none", and returns what each held. Parents go first, so that none is read in a child."""
+def _clear_switches() -> list[tuple[Any, str]]:
+    """Sets every switch to "none" and returns the old values. Parents go first, so no child reads as its parent."""
     backends: Any = torch.backends
-    held = []
-    for switch in (backends, backends.cudnn, backends.mkldnn, *_leaves()):
-        held.append((switch, switch.fp32_precision))
+    previous = []
+    for switch in (backends, backends.cudnn, backends.mkldnn, *_leaf_switches()):
+        previous.append((switch, switch.fp32_precision))
         switch.fp32_precision = "none"
-    return held
+    return previous
 
 
 def set_tf32(allowed: bool) -> None:
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     torch.backends.cudnn.allow_tf32 = allowed
     if not allowed:
-        _cleared()  # not "ieee", which would hide a later `torch.backends.fp32_precision = "tf32"`
+        _clear_switches()  # not "ieee", which would hide a later `torch.backends.fp32_precision = "tf32"`
 
 
 def switch_off_in_triton(overrule: bool) -> None:
-    """`tl.dot` multiplies fp32 as TF32 by default, whatever torch's switches say."""
+    """Triton's `tl.dot` multiplies fp32 as TF32 by default, regardless of torch's switches."""
     if overrule or "TRITON_F32_DEFAULT" not in os.environ:
         os.environ["TRITON_F32_DEFAULT"] = "ieee"
 
 
 def keep_cudnn_flag_readable() -> None:
-    """cuDNN's older flag starts on, so a program may switch TF32 on by the newer ones and still read it.
+    """Keeps `cudnn.allow_tf32` from raising after the program has enabled TF32 through the newer switches.
 
-    `cudnn.flags()` does. Since convcheck starts it off, that read would raise.
+    torch starts with that flag on, so reading it, as `cudnn.flags()` does, normally works. convcheck starts it off.
     """
     if private.find_missing("cudnn flag"):
         return
@@ -68,11 +69,11 @@ def keep_cudnn_flag_readable() -> None:
 
 
 def coarse_fp32_allowed() -> bool:
-    return any(switch.fp32_precision in _COARSE for switch in _leaves())
+    return any(switch.fp32_precision in _COARSE for switch in _leaf_switches())
 
 
 def runs_as_tf32(device: torch.device, family: str) -> bool:
-    """Whether an fp32 operator of this family uses TF32 on the device."""
+    """Returns whether an fp32 operator of this family uses TF32 on the device."""
     if device.type != "cuda" or family not in ("matmul", "conv", "rnn"):
         return False
     by_cudnn = family != "matmul" and torch.backends.cudnn.enabled
@@ -88,6 +89,7 @@ def _has_tf32(device: torch.device) -> bool:
 
 @contextmanager
 def exact_fp32() -> Iterator[None]:
+    """Switches TF32 off within the block, and then restores the program's own settings."""
     if not coarse_fp32_allowed():
         yield
         return
@@ -95,11 +97,11 @@ def exact_fp32() -> Iterator[None]:
         older = torch.get_float32_matmul_precision()
     except RuntimeError:  # the program uses the newer switches, and has left this flag as it was
         older = "highest"
-    held = _cleared()
+    previous = _clear_switches()
     torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
         torch.set_float32_matmul_precision(older)
-        for switch, value in reversed(held):
+        for switch, value in reversed(previous):
             switch.fp32_precision = value

@@ -1,4 +1,8 @@
-"""Rounding twins: fp32 arithmetic with rounding noise of a half-precision format's size."""
+"""Adds the rounding noise that turns an fp32 run into a twin.
+
+A twin is a run of the fp32 reference whose matmuls have rounding errors of the size that a low-precision format would
+cause. Each twin rounds differently, so the spread between twins shows how far rounding alone can move a signal.
+"""
 
 from __future__ import annotations
 
@@ -12,31 +16,31 @@ import torch
 from convcheck.core.formats import FORMATS, FP8_MANTISSA_BITS
 from convcheck.observe.tensors import HALF, is_dense, storage_checksum, view_like, whole_storage
 
-_MOST_KEPT = 512 * 2**20
-"""Bytes of rounded weights."""
+_MAX_CACHED_BYTES = 512 * 2**20
+"""The limit for the cache of rounded weights."""
 
 
 class Twin:
-    """Rounds to the format's mantissa on a grid of its own. It keeps fp32's range, so nothing underflows."""
+    """Rounds to a format's mantissa, on a grid that is shifted for each twin. The range stays that of fp32."""
 
     def __init__(self, number_format: str, index: int) -> None:
         self._name = f"{number_format}/{index}"
         self._bits = FORMATS[number_format].mantissa_bits
         self._shifts: dict[int, float] = {}
         self._stopped = False
-        self._kept: WeakKeyDictionary[torch.UntypedStorage, tuple[object, torch.Tensor]] = WeakKeyDictionary()
+        self._cache: WeakKeyDictionary[torch.UntypedStorage, tuple[object, torch.Tensor]] = WeakKeyDictionary()
         self.in_fp8: Callable[[list[torch.Tensor]], list[str] | None] = lambda operands: None
-        """For a matmul that is to be rounded as fp8 would, the dtype of each operand."""
+        """Returns the dtype of each operand if the running matmul is to be rounded as fp8, or else None."""
 
     def stop(self) -> None:
-        """From now on it rounds nothing."""
+        """Turns rounding off for the rest of the run."""
         self._stopped = True
-        self._kept.clear()
+        self._cache.clear()
 
     def round(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
         if self._stopped:
             return tensor
-        if tensor.dtype in HALF:  # moves some values to a neighbour: other rounding
+        if tensor.dtype in HALF:  # this moves some values to a neighbour, as a different rounding would
             return self.round(tensor.float(), fp8).to(tensor.dtype)
         if tensor.dtype != torch.float32:
             return tensor
@@ -51,41 +55,41 @@ class Twin:
         return self._round_weights(tensor) if _is_whole_parameter(tensor) and not fp8 else self.round(tensor, fp8)
 
     def round_added(self, tensor: torch.Tensor) -> torch.Tensor:
-        """For a bias, a state or a mask."""
+        """Rounds a tensor that is added and not multiplied: a bias, a recurrent state or a mask."""
         is_bias = tensor.ndim == 1 and _is_whole_parameter(tensor)
-        return self._round_weights(tensor) if is_bias else self._round_memory(tensor)
+        return self._round_weights(tensor) if is_bias else self._round_keeping_strides(tensor)
 
     def _round_weights(self, tensor: torch.Tensor) -> torch.Tensor:
-        """They are multiplied several times between two changes, and frozen ones never change."""
+        """Caches the result, because weights are used several times between updates and frozen ones never change."""
         storage, flat = tensor.untyped_storage(), whole_storage(tensor)
         state = tensor._version, storage_checksum(flat)  # a change through `.data` leaves the version as it was
-        then, rounded = self._kept.get(storage, (None, flat))
-        if then != state:
-            rounded = self.round(flat) if tensor.ndim > 1 else self._round_memory(flat)
-            if then or flat.nbytes + sum(x.nbytes for _, x in self._kept.values()) <= _MOST_KEPT:
-                self._kept[storage] = state, rounded
+        cached_state, rounded = self._cache.get(storage, (None, flat))
+        if cached_state != state:
+            rounded = self.round(flat) if tensor.ndim > 1 else self._round_keeping_strides(flat)
+            if cached_state or flat.nbytes + sum(x.nbytes for _, x in self._cache.values()) <= _MAX_CACHED_BYTES:
+                self._cache[storage] = state, rounded
         return view_like(rounded, tensor)
 
-    def _round_memory(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Attention kernels need a mask's strides as they are: padded, or broadcast."""
+    def _round_keeping_strides(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Rounds the underlying memory, because attention kernels need a mask's padded or broadcast strides."""
         if not tensor.is_floating_point() or not is_dense(tensor) or not tensor.numel():
             return tensor
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         memory = tensor.as_strided((span,), (1,))
         rounded = self.round(memory)
-        # The lowest number masks a whole row to equal weights, where -inf would give NaN.
+        # A mask's lowest finite value must not round to -inf, which would turn a fully masked row into NaN.
         return torch.where(rounded.isinf(), memory, rounded).as_strided(tensor.shape, tensor.stride())
 
     def _shift(self, size: int) -> float:
-        # A site is known by its size. A weight then rounds alike in forward and backward, and from one step to the
-        # next, as it does in real half precision. Shifts stay below 1 so that mask constants cannot overflow.
+        # The shift depends only on the tensor's size, so a weight rounds the same way in forward and backward and in
+        # every step, as it does in real half precision. Shifts stay below 1 so that mask constants cannot overflow.
         if size not in self._shifts:
             self._shifts[size] = 2.0 ** -random.Random(f"{self._name}/{size}").random()
         return self._shifts[size]
 
 
 def _is_whole_parameter(tensor: torch.Tensor) -> bool:
-    """Or a view of all of one. Only on a CPU, since a GPU would make the host wait for its checksum."""
+    """Returns whether the tensor covers all of a CPU parameter. On a GPU, its checksum would make the host wait."""
     if type(tensor if tensor._base is None else tensor._base) is not torch.nn.Parameter:
         return False
     is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and is_dense(tensor) and not tensor.is_inference()

@@ -1,4 +1,7 @@
-"""Where a run took place. Nothing is read from environment variables, which may hold secrets."""
+"""Records facts about the run as a whole: its software and hardware, the kernels that it used, and its resources.
+
+Nothing is read from environment variables, which may hold secrets.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,11 @@ from pathlib import Path
 import torch
 
 from convcheck.core import nvidia_smi
-from convcheck.observe import private, process
-from convcheck.observe.numerics.attention import Attended
+from convcheck.observe import private
+from convcheck.observe.numerics.attention import AttentionChoice
 from convcheck.observe.numerics.determinism import pin_convolution_algorithms
 from convcheck.observe.numerics.kernels import Kernels
+from convcheck.observe.recording.imports import IMPORTS
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.gpu_memory import GpuMemory
 from convcheck.trace.usage import Usage
@@ -28,10 +32,10 @@ _LIBRARIES = (
     *("deepspeed", "torchtitan", "torchtune", "megatron.core", "unsloth"),
     *("torchao", "bitsandbytes", "transformer_engine", "flash_attn", "xformers", "liger_kernel"),
 )
-"""Those that shape training. Each is recorded only if the program has imported it."""
+"""Libraries that affect training. A version is recorded only if the program has imported the library."""
 
 
-def describe(device: torch.device) -> dict[str, str]:
+def describe_environment(device: torch.device) -> dict[str, str]:
     facts = {"python": platform.python_version(), "torch": str(torch.__version__), "device": device.type}
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
@@ -46,8 +50,7 @@ def describe(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def compiled_graphs() -> dict[str, int | str]:
-    """As notes for the trace."""
+def _count_compiled_graphs() -> dict[str, int | str]:
     if (dynamo := sys.modules.get("torch._dynamo.utils")) is None:
         return {"graphs": 0}
     if reason := private.explain_missing("graphs"):
@@ -55,8 +58,8 @@ def compiled_graphs() -> dict[str, int | str]:
     return {"graphs": int(dynamo.counters["stats"]["unique_graphs"])}
 
 
-def gpu_memory() -> GpuMemory:
-    """Of the first GPU, since only runs that have one GPU ever share it."""
+def measure_gpu_memory() -> GpuMemory:
+    """Measures the first GPU only, because only single-GPU runs ever share a GPU."""
     if not torch.cuda.is_initialized():
         return GpuMemory()
     (free, total), stats = torch.cuda.mem_get_info(0), torch.cuda.memory_stats(0)
@@ -64,26 +67,33 @@ def gpu_memory() -> GpuMemory:
     return GpuMemory(peak / total, max(total - free - now, 0) / total, stats.get("num_ooms", 0))
 
 
-def usage(step_ends: list[float]) -> Usage:
+def measure_usage(step_ends: list[float]) -> Usage:
     steps = [end - start for start, end in itertools.pairwise(step_ends)]
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated()
-    return Usage(statistics.median(steps) if steps else None, on_gpu or resident, process.imports.large(), _processor())
+    return Usage(
+        statistics.median(steps) if steps else None,
+        on_gpu or resident,
+        IMPORTS.list_large_imports(),
+        _describe_processor(),
+    )
 
 
-def _processor() -> str:
-    """A CI service's runners have several models, which share their instruction set."""
+def _describe_processor() -> str:
+    """Names the CPU model, because a CI service's runners may share an instruction set and differ in speed."""
     listing = Path("/proc/cpuinfo").read_text() if os.access("/proc/cpuinfo", os.R_OK) else ""
     model = re.search(r"model name\s*: (.*)", listing)
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
 
 
-class Notes:
+class RunNotes:
+    """The `notes` that every step's event repeats: which kernels ran, and which settings convcheck overrode."""
+
     def __init__(self, kernels: Kernels) -> None:
         self.facts: dict[str, str | int] = {}
         self._kernels = kernels
         self._attention: dict[str, set[str]] = {"attention": set(), "attention_dropout": set()}
-        kernels.on_attention = self._attended
+        kernels.on_attention = self._note_attention
         if reason := private.explain_missing("kernels"):
             self.facts["kernels_unseen"] = reason
 
@@ -91,23 +101,23 @@ class Notes:
         if pin_convolution_algorithms():
             self.facts["benchmark_overridden"] = 1
 
-    def current(self) -> dict[str, str | int]:
-        self.facts.update(compiled_graphs())
+    def collect(self) -> dict[str, str | int]:
+        self.facts.update(_count_compiled_graphs())
         if self._kernels.overrode_tf32:
             self.facts["tf32_overridden"] = 1
         if self._kernels.ran_rnn_in_fp16:
             self.facts["rnn_in_fp16"] = 1
         return self.facts
 
-    def _attended(self, attended: Attended) -> None:
+    def _note_attention(self, choice: AttentionChoice) -> None:
         if Probing.active:
             return
-        self._list("attention", attended.kernel)
-        if attended.drew:
-            self._list("attention_dropout", attended.kernel)
-        if attended.replaced:
-            self.facts["attention_replaced"] = attended.replaced
+        self._add_kernel("attention", choice.kernel)
+        if choice.drew_dropout:
+            self._add_kernel("attention_dropout", choice.kernel)
+        if choice.replaced:
+            self.facts["attention_replaced"] = choice.replaced
 
-    def _list(self, fact: str, kernel: str) -> None:
+    def _add_kernel(self, fact: str, kernel: str) -> None:
         self._attention[fact].add(kernel)
         self.facts[fact] = " and ".join(sorted(self._attention[fact]))

@@ -1,4 +1,8 @@
-"""Numbers a program's optimizers by their first step, measures each step, and follows each through a resume."""
+"""Measures the gradients and weight changes of each update, and keeps track of the program's optimizers.
+
+Optimizers are numbered in the order of their first updates. One that is rebuilt, as when a program resumes from a
+checkpoint, keeps the number of the optimizer that it replaces.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +16,24 @@ from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.observe.measure import (
-    Named,
-    Noted,
+    FetchedNumber,
+    NamedValues,
+    copy_tensors,
     digest,
-    distances,
-    keep,
     later,
+    measure_changes,
+    measure_ulps,
     norm,
     norms,
     relative_error,
-    spacings,
 )
-from convcheck.observe.recording import environment
+from convcheck.observe.model import find_roots
+from convcheck.observe.recording.environment import describe_environment
 from convcheck.observe.recording.inventory import Inventory, group_settings
-from convcheck.observe.recording.sketches import direction
+from convcheck.observe.recording.sketches import sketch_direction
 from convcheck.observe.recording.trained import TrainedTensor, optimizer_tensors, unwrap_optimizer
 from convcheck.observe.shards import local_tensor, model_parallel_ranks, rank_and_world
-from convcheck.observe.tensors import HALF, dtype_name, holds_its_values, leaves
+from convcheck.observe.tensors import HALF, dtype_name, leaves, stores_values_directly
 from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Call, Model, OptimizerState, Step
 
 
@@ -38,18 +43,18 @@ class TrackedOptimizer:
     optimizer: weakref.ref[Optimizer]
     inventory: Inventory
     is_compared: bool
-    """False in a rerun for the shadow step, which is spared the dearer measurements."""
+    """False in a shadow rerun, whose trace is not compared with another and so omits the costlier measurements."""
     rebuilt: bool = False
-    described: bool = False
+    is_described: bool = False
     before: dict[str, torch.Tensor] = field(default_factory=dict)
-    """The weights before the step. The memory is kept from step to step."""
-    applied: int = 0
-    _gradients: Named = field(default_factory=lambda: norms({}))
-    _skipped: Noted | None = None
-    """Whether a fused optimizer skipped its last step. The host learns that only when the step is written."""
+    """A copy of the weights before the update. Its memory is reused from step to step."""
+    updates_applied: int = 0
+    _gradients: NamedValues = field(default_factory=lambda: norms({}))
+    _skipped: FetchedNumber | None = None
+    """Whether a fused optimizer skipped its last update. The host learns this only when the event is written."""
 
     def describe(self, step: int, built: Call | None) -> Model:
-        self.described = True
+        self.is_described = True
         device = next(
             (local_tensor(entry.held).device for entry in self.inventory.trained.values()), torch.device("cpu")
         )
@@ -58,7 +63,7 @@ class TrackedOptimizer:
             optimizer_class=self.inventory.kind,
             step=step,
             rebuilt=self.rebuilt,
-            environment=environment.describe(device),
+            environment=describe_environment(device),
             tensors=self.inventory.describe_tensors(with_starts=self.is_compared),
             buffers={name: dtype_name(buffer.dtype) for name, buffer in self.inventory.buffers().items()},
             model_parallel=model_parallel_ranks(self.inventory.roots),
@@ -71,8 +76,9 @@ class TrackedOptimizer:
         )
 
     def measure_before(self, optimizer: Optimizer, step: int) -> Step:
+        """Begins the step's event, and copies the weights so that their change can be measured."""
         if self._skipped is not None:
-            self.applied += not self._skipped.value
+            self.updates_applied += not self._skipped.value
             self._skipped = None
         trained = self.inventory.trained
         self._gradients = norms({})
@@ -83,17 +89,17 @@ class TrackedOptimizer:
             groups=group_settings(optimizer),
             in_autocast=any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")),
             gradients=later(self._gradients),
-            state=_state(unwrap_optimizer(optimizer)),
+            state=_measure_state(unwrap_optimizer(optimizer)),
         )
         if rank_and_world()[1] > 1:
             record.weights = later(norms({name: x.in_model for name, x in trained.items()}))
-        keep(self.before, {name: entry.value for name, entry in trained.items()})
+        copy_tensors(self.before, {name: entry.value for name, entry in trained.items()})
         return record
 
     def measure_gradients(
         self, record: Step, due: dict[str, TrainedTensor], factor: torch.Tensor | float | None
     ) -> None:
-        """Adds these tensors' to the record. `factor` is one that the optimizer has yet to apply to them."""
+        """Adds the gradients of the `due` tensors to the event, times a `factor` that the optimizer will apply."""
         given = {name: gradient for name, x in due.items() if (gradient := x.gradient) is not None}
         addends = {name: addend for name in given if (addend := due[name].addend) is not None}
         gradients = norms(given | addends)
@@ -102,37 +108,45 @@ class TrackedOptimizer:
             gradients.values = gradients.values * factor.to(gradients.values.device)
             addends = {name: x * factor.to(x.device) for name, x in addends.items()}
         self._gradients.extend(gradients)
-        # Padded, since a tensor of one element would be fetched as a number.
+        # Without the padding, a tensor of one element would be fetched as a number and not as a list.
         record.addends |= {name: later(nn.functional.pad(x, (0, 1))) for name, x in addends.items()}
-        record.gradient_directions |= self._directions(given | addends, whole=addends)
+        record.gradient_directions |= self._sketch_directions(given | addends, whole=addends)
 
     def measure_after(self, record: Step) -> Step:
+        """Adds the change of each weight to the event."""
         weights = {name: entry.value for name, entry in self.inventory.trained.items()}
-        is_early, travels = (self.is_compared and self.applied < steps for steps in (DIRECTION_STEPS, TRAVEL_STEPS))
-        updates, travel = distances(self.before, weights, with_sums=travels, in_place=is_early)
-        record = replace(record, updates=later(updates), travel=later(travel))
-        record.update_directions = self._directions({name: self.before[name] for name in weights})
+        is_early, needs_sums = (
+            self.is_compared and self.updates_applied < steps for steps in (DIRECTION_STEPS, TRAVEL_STEPS)
+        )
+        updates, sums = measure_changes(self.before, weights, with_sums=needs_sums, in_place=is_early)
+        record = replace(record, updates=later(updates), travel=later(sums))
+        record.update_directions = self._sketch_directions({name: self.before[name] for name in weights})
         coarse = (x for x in weights if weights[x].dtype in HALF or is_early)
-        record.spacing = {name: later(x) for name, x in spacings({name: weights[name] for name in coarse}).items()}
+        record.spacing = {name: later(x) for name, x in measure_ulps({name: weights[name] for name in coarse}).items()}
         skipped: object = record.skipped
         if isinstance(skipped, torch.Tensor):
-            self._skipped = Noted(skipped)
+            self._skipped = FetchedNumber(skipped)
             record.skipped = later(self._skipped)
         else:
-            self.applied += not skipped
+            self.updates_applied += not skipped
         return record
 
-    def _directions(self, tensors: dict[str, torch.Tensor], whole: Container[str] = ()) -> dict[str, list[float]]:
-        if not self.is_compared or self.applied >= DIRECTION_STEPS:
+    def _sketch_directions(
+        self, tensors: dict[str, torch.Tensor], whole: Container[str] = ()
+    ) -> dict[str, list[float]]:
+        if not self.is_compared or self.updates_applied >= DIRECTION_STEPS:
             return {}
         trained = self.inventory.trained
-        return {name: later(direction(x, None if name in whole else trained[name].part)) for name, x in tensors.items()}
+        return {
+            name: later(sketch_direction(x, None if name in whole else trained[name].part))
+            for name, x in tensors.items()
+        }
 
-    def with_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
-        """`eval_modules` are those of the step's first backward, if the models were known by then."""
+    def add_model_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
+        """Adds buffers and modes. `eval_modules` is from the step's first backward, or None if that is not known."""
         record = replace(
             record,
-            eval_modules=self.inventory.in_eval_mode() if eval_modules is None else eval_modules,
+            eval_modules=self.inventory.find_modules_in_eval_mode() if eval_modules is None else eval_modules,
             buffers=later(norms(self.inventory.buffers())),
         )
         if with_digests and self.is_compared and (optimizer := self.optimizer()):
@@ -141,7 +155,8 @@ class TrackedOptimizer:
         return record
 
 
-def _state(optimizer: Optimizer) -> OptimizerState:
+def _measure_state(optimizer: Optimizer) -> OptimizerState:
+    """Counts the tensors that have optimizer state, and measures the state of the smallest one."""
     kept = [
         (x, state) for x in optimizer_tensors(optimizer) if isinstance(state := optimizer.state.get(x), dict) and state
     ]
@@ -150,7 +165,7 @@ def _state(optimizer: Optimizer) -> OptimizerState:
         for key, value in min(kept, key=lambda pair: pair[0].numel())[1].items():
             if isinstance(value, (int, float)):
                 sizes[str(key)] = abs(value)
-            elif isinstance(value, torch.Tensor) and holds_its_values(value):  # a shard of it may be empty
+            elif isinstance(value, torch.Tensor) and stores_values_directly(value):  # a shard of it may be empty
                 sizes[str(key)] = later(norm(value) if value.ndim else value.clone())
     return OptimizerState(tensors=len(kept), sizes=sizes)
 
@@ -160,47 +175,70 @@ class Optimizers:
         self._is_compared = is_compared
         self.tracked: list[TrackedOptimizer] = []
         self.idle: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        """Those that have been built, and have never stepped."""
-        self.built: dict[int, Call | None] = {}
-        """Where each was constructed, by its identity."""
+        """The optimizers that have been built and have never stepped, by id."""
+        self.built_at: dict[int, Call | None] = {}
+        """The line that constructed each optimizer, by id."""
         self._prefixes: dict[int, str] = {}
 
     def first(self) -> Optimizer | None:
         return self.tracked[0].optimizer() if self.tracked else None
 
-    def find(self, optimizer: Optimizer, steps_done: int, last_run: nn.Module | None) -> TrackedOptimizer:
+    def find_modules_in_eval_mode(self) -> list[str]:
+        return [name for tracked in self.tracked for name in tracked.inventory.find_modules_in_eval_mode()]
+
+    def describe_untrained_models(self, running: nn.Module | None) -> list[str]:
+        """Describes the models that the program was about to train, and that no recorded update has touched.
+
+        Those are the models of idle optimizers, and the `running` one, whose backward was about to begin.
+        """
+        untrained = {id(tensor) for optimizer in self.idle.values() for tensor in optimizer_tensors(optimizer)}
+        if running is not None:
+            untrained |= {id(p) for p in running.parameters() if p.requires_grad}
+        for tracked in self.tracked:
+            untrained -= {id(p) for module in tracked.inventory.modules.values() for p in module.parameters(False)}
+        if not untrained:
+            return []
+        descriptions = []
+        for root in sorted(find_roots(), key=lambda root: len(list(root.modules()))):  # a model before its wrappers
+            if own := [p for p in root.parameters() if id(p) in untrained]:
+                untrained -= set(map(id, own))
+                descriptions.append(f"{type(root).__name__} ({sum(p.numel() for p in own):,} parameters)")
+        return descriptions
+
+    def find(self, optimizer: Optimizer, steps_done: int, last_model: nn.Module | None) -> TrackedOptimizer:
+        """Returns the optimizer's tracker, which is created anew if the optimizer or its set of tensors is new."""
         old = next((x for x in self.tracked if x.optimizer() is optimizer), None)
         if old and old.inventory.identity == [id(tensor) for tensor in optimizer_tensors(optimizer)]:
             return old
         if old is None and steps_done > 0:
-            old = next((x for x in self.tracked if _succeeds(optimizer, x)), None)
+            old = next((x for x in self.tracked if _continues(optimizer, x)), None)
         if old is None:
-            inventory = Inventory(optimizer, self._prefixes, last_run)
+            inventory = Inventory(optimizer, self._prefixes, last_model)
             index = len(self.tracked)
             self.tracked.append(TrackedOptimizer(index, weakref.ref(optimizer), inventory, self._is_compared))
             return self.tracked[-1]
         # The rebuilt models take the names of the ones they replace.
         old_prefixes = [self._prefixes[id(root)] for root in old.inventory.roots]
-        new_roots = Inventory(optimizer, {}, last_run).roots
+        new_roots = Inventory(optimizer, {}, last_model).roots
         self._prefixes.update((id(root), prefix) for root, prefix in zip(new_roots, old_prefixes, strict=False))
-        inventory, rebuilt = Inventory(optimizer, self._prefixes, last_run), old.optimizer() is not optimizer
+        inventory, rebuilt = Inventory(optimizer, self._prefixes, last_model), old.optimizer() is not optimizer
         self.tracked[old.index] = TrackedOptimizer(
             old.index, weakref.ref(optimizer), inventory, self._is_compared, rebuilt
         )
         return self.tracked[old.index]
 
 
-def _succeeds(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
-    """Whether the optimizer carries on from the old one, rather than training another model of the same shape."""
+def _continues(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
+    """Returns whether the optimizer resumes the old one's training, as opposed to training a new model."""
     new = optimizer_tensors(optimizer)
     previous = {id(entry.held): entry.held for entry in old.inventory.trained.values()}
     before = [previous[key] for key in old.inventory.identity if key in previous]
     if [x.shape for x in new] != [x.shape for x in before]:
         return False
     largest = max(range(len(new)), key=lambda at: new[at].numel())
-    return old.optimizer() is None or bool(_distance(new[largest], before[largest]) < 0.5)
+    return old.optimizer() is None or bool(_relative_distance(new[largest], before[largest]) < 0.5)
 
 
-def _distance(new: torch.Tensor, old: torch.Tensor) -> float:
+def _relative_distance(new: torch.Tensor, old: torch.Tensor) -> float:
     new, old = local_tensor(new).detach().cpu(), local_tensor(old).detach().cpu()
     return float(relative_error(new, old)) if new.shape == old.shape else math.inf

@@ -1,4 +1,4 @@
-"""What has been seen since the last optimizer step."""
+"""Collects what the program does between two updates: its losses, batches, loss scale, clipping and zero_grad calls."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.observe.measure import later
-from convcheck.observe.recording.sketches import Batch, add, sketch_targets
+from convcheck.observe.recording.sketches import Batch, add_batch, sketch_targets
 from convcheck.observe.recording.targets import Target
 from convcheck.observe.recording.trained import TrainedTensor
-from convcheck.observe.shards import is_dtensor, local_tensor, loss_of_rank
+from convcheck.observe.shards import is_dtensor, local_loss, local_tensor
 from convcheck.observe.source import find_running_call
 from convcheck.trace.events import Call, Clip, Scaler, Step
 
@@ -22,68 +22,78 @@ from convcheck.trace.events import Call, Clip, Scaler, Step
 @dataclass
 class PendingStep:
     backwards: int = 0
-    cleared: list[tuple[Optimizer | nn.Module, int, Call | None]] = field(default_factory=list)
-    """Whose zero_grad was called, after how many backward passes, and where."""
+    zero_grads: list[tuple[Optimizer | nn.Module, int, Call | None]] = field(default_factory=list)
+    """For each call of zero_grad: its owner, the number of backward passes before it, and its line."""
     calls: dict[str, Call | None] = field(default_factory=dict)
+    """The lines that called `step`, `zero_grad` and the scaler's `update`."""
     losses: list[torch.Tensor] = field(default_factory=list)
     loss_factor: torch.Tensor | None = None
+    """The constant that the loss was last multiplied by, which may be an unreported loss scale."""
     scale: torch.Tensor | float | None = None
     scaler: Scaler | None = None
-    scaled_loss: bool = False
+    is_loss_scaled: bool = False
     """Whether a GradScaler has scaled a loss since the last backward."""
-    unscaled: bool = False
+    is_unscaled: bool = False
     clips: list[Clip] = field(default_factory=list)
     compute: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Multiply-adds of matmuls, convolutions and attention, by dtype."""
     elements: Counter[str] = field(default_factory=Counter)
+    """Gradient elements by dtype. They show the precision when no matmul was observed."""
     data: Batch = field(default_factory=dict)
     targets: Batch = field(default_factory=dict)
     recomputed: list[nn.Module] = field(default_factory=list)
     eval_modules: list[str] | None = None
     update: Step | None = None
-    """What was measured as the optimizer began to step."""
+    """The step's event as far as it was measured when the update began."""
 
     def add_backward(self, roots: list[Any], seeds: list[Any], batch: Batch) -> None:
         self.backwards += 1
-        if self.update is None:  # a line search evaluates its closure again; the first evaluation is the step's
+        if self.update is None:  # a line search reevaluates its closure, and only the first evaluation counts
             for root, seed in zip(roots, seeds, strict=False):
                 if isinstance(root, torch.Tensor) and root.numel() == 1:
                     self._add_loss(root, seed)
-            add(self.data, batch)
-        self.scaled_loss = False
+            add_batch(self.data, batch)
+        self.is_loss_scaled = False
 
-    def cleared_backwards(self, optimizer: Optimizer, trained: dict[str, TrainedTensor]) -> int:
-        """A zero_grad after the last backward does not count: the program then sets the gradients itself."""
-        for owner, backwards, call in reversed(self.cleared):
-            if backwards < self.backwards and _clears(owner, optimizer, trained):
+    def count_cleared_backwards(self, optimizer: Optimizer, trained: dict[str, TrainedTensor]) -> int:
+        """Returns the number of this step's backward passes whose gradients a zero_grad discarded.
+
+        A zero_grad after the last backward does not count, because the program then sets the gradients itself.
+        """
+        for owner, backwards, call in reversed(self.zero_grads):
+            if backwards < self.backwards and _clears_gradients_of(owner, optimizer, trained):
                 self.calls["zero_grad"] = call
                 return backwards
         return 0
 
+    def add_zero_grad(self, owner: Optimizer | nn.Module) -> None:
+        self.zero_grads.append((owner, self.backwards, find_running_call()))
+
     def add_targets(self, targets: list[Target], samples: torch.Tensor | None) -> None:
         if self.update is None:
             for target in targets:
-                add(self.targets, sketch_targets(target, samples))
+                add_batch(self.targets, sketch_targets(target, samples))
 
     def _add_loss(self, loss: torch.Tensor, seed: torch.Tensor | None) -> None:
-        value = loss_of_rank(loss).detach().float().reshape(()).clone()
+        value = local_loss(loss).detach().float().reshape(()).clone()
         if seed is not None:
             value = value * local_tensor(seed).detach().reshape(())
-        if self.scaled_loss and self.scale is not None:
+        if self.is_loss_scaled and self.scale is not None:
             value = value / (self.scale.to(value.device) if isinstance(self.scale, torch.Tensor) else self.scale)
         self.losses.append(value.to(self.losses[0].device) if self.losses else value)
-        if not self.scaled_loss and not is_dtensor(loss) and (factor := _last_factor(loss)) is not None:
+        if not self.is_loss_scaled and not is_dtensor(loss) and (factor := _find_last_factor(loss)) is not None:
             # A dispatch mode turns a constant that autograd saved back into a float, which only arithmetic accepts.
             self.loss_factor = (torch.ones_like(value) * factor).detach().reshape(())
 
     def add_clip(self, kind: str, limit: float, norm: Any) -> None:
-        if is_dtensor(norm):  # it may still be this rank's share of the whole
+        if is_dtensor(norm):  # unless it is replicated, it is only this rank's share of the norm
             norm = local_tensor(norm) if all(x.is_replicate() for x in norm.placements) else None
-        scaled = self.scaler is not None and not self.unscaled
+        scaled = self.scaler is not None and not self.is_unscaled
         self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=scaled, call=find_running_call()))
 
-    def see_scaler(self, scaler: Any) -> bool:
-        """Returns whether it has a scale yet."""
-        if state := _scaler_state(scaler):
+    def read_scaler(self, scaler: Any) -> bool:
+        """Records a GradScaler's scale and settings. Returns False if it has no scale yet."""
+        if state := _read_scaler_state(scaler):
             self.scale = state[0].clone().reshape(())
             self.scaler = Scaler(
                 growth=scaler.get_growth_factor(),
@@ -93,7 +103,7 @@ class PendingStep:
             )
         return state is not None
 
-    def added_to(self, record: Step) -> Step:
+    def add_to(self, record: Step) -> Step:
         return replace(
             record,
             backwards=self.backwards,
@@ -110,15 +120,15 @@ class PendingStep:
         )
 
 
-def _clears(owner: Optimizer | nn.Module, optimizer: Optimizer, trained: dict[str, TrainedTensor]) -> bool:
+def _clears_gradients_of(owner: Optimizer | nn.Module, optimizer: Optimizer, trained: dict[str, TrainedTensor]) -> bool:
     if isinstance(owner, Optimizer):
         return owner is optimizer
     own = {id(x.parameter) for x in trained.values()}
     return any(id(x) in own for x in owner.parameters())
 
 
-def _last_factor(loss: torch.Tensor) -> torch.Tensor | None:
-    """A scaler that does not report itself leaves this trace: the last thing done to the loss is a multiplication."""
+def _find_last_factor(loss: torch.Tensor) -> torch.Tensor | None:
+    """Returns the constant that the loss was last multiplied by, which is how a hand-written scaler shows."""
     if type(loss.grad_fn).__name__ != "MulBackward0":
         return None
     # Autograd saves an operand only for the other's gradient. If it has saved both, neither is a constant.
@@ -126,9 +136,10 @@ def _last_factor(loss: torch.Tensor) -> torch.Tensor | None:
     return saved[0] if len(saved) == 1 else None
 
 
-def _scaler_state(scaler: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """A GradScaler's scale, and its count of clean steps. None before it has scaled anything."""
-    if hasattr(scaler, "_scale") and hasattr(scaler, "_growth_tracker"):
-        return None if scaler._scale is None else (scaler._scale, scaler._growth_tracker)
+def _read_scaler_state(scaler: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Returns a GradScaler's scale and its count of steps without overflow, or None before its first use."""
+    attributes = vars(scaler)
+    if "_scale" in attributes and "_growth_tracker" in attributes:
+        return None if attributes["_scale"] is None else (attributes["_scale"], attributes["_growth_tracker"])
     state = scaler.state_dict()  # the public way, which makes the host wait for the GPU
     return torch.tensor(state["scale"], device="cpu"), torch.tensor(state["_growth_tracker"], device="cpu")

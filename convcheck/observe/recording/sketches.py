@@ -1,4 +1,9 @@
-"""Numeric sketches: a few numbers that tell two tensors apart, yet barely move when a tensor is rounded."""
+"""Summarises weights, gradients and batches in a few numbers each, so that two runs can be compared by their traces.
+
+A sketch is a set of projections on fixed random signs. It differs between different tensors, yet barely changes when a
+tensor is rounded. Sketches are sums, so those of shards, micro-batches or ranks add up to the sketch of the whole.
+Baselines store these numbers, so the constants and seeds here must never change.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +25,9 @@ _PERIOD = 8191  # a prime, so that the signs line up with no tensor's rows
 _DIRECTIONS = 4
 _COLUMNS = 1021  # a prime too
 _PROJECTIONS = 16
-"""With so many, a distance between two directions is known to a fifth."""
-_AT_ONCE = 2**22
-"""Elements of a shard whose indices are in memory together."""
+"""This many projections estimate the distance between two directions to within about 20%."""
+_CHUNK_ELEMENTS = 2**22
+"""A shard is processed in chunks of this many elements, to limit the memory that their indices take."""
 
 
 @functools.cache
@@ -33,7 +38,7 @@ def _signs(device: torch.device) -> torch.Tensor:
 
 
 def sketch(rows: torch.Tensor) -> torch.Tensor:
-    """The sum of squares, then projections on fixed signs. Each adds up over rows, whatever their order or split."""
+    """Returns the sum of squares, followed by the projections. Both are sums over the rows, in any order."""
     rows = rows.detach().float().reshape(len(rows), -1)
     total = rows[0] if len(rows) == 1 else rows.sum(0)
     folded = torch.nn.functional.pad(total, (0, -len(total) % _PERIOD)).view(-1, _PERIOD).sum(0)
@@ -41,20 +46,20 @@ def sketch(rows: torch.Tensor) -> torch.Tensor:
 
 
 def sketch_of_part(values: torch.Tensor, part: Part | None) -> torch.Tensor:
-    """The sketches of a tensor's parts add up to that of the whole."""
+    """Returns the sketch of a whole tensor, or a shard's contribution to it."""
     if part is None:
-        # In pieces, since a large embedding's temporaries would each be new memory.
+        # Splitting avoids temporaries as large as the tensor, which may be a big embedding.
         return torch.stack([sketch(x[None]) for x in values.reshape(-1).split(512 * _PERIOD)]).sum(0)
     flat = values.reshape(-1).float()
-    folded = _folded_part(flat, part, _PERIOD, signed=False)
+    folded = _fold_part(flat, part, _PERIOD, signed=False)
     return torch.cat([flat.square().sum().view(1), (_signs(flat.device) * folded).sum(1)])
 
 
-def _folded_part(flat: torch.Tensor, part: Part, period: int, signed: bool) -> torch.Tensor:
-    """Each element is added where folding the whole tensor would put it."""
+def _fold_part(flat: torch.Tensor, part: Part, period: int, signed: bool) -> torch.Tensor:
+    """Adds each element of a shard at its index in the whole tensor, modulo `period`."""
     folded = flat.new_zeros(period)
-    for start in range(0, len(flat), _AT_ONCE):
-        values = flat[start : start + _AT_ONCE]
+    for start in range(0, len(flat), _CHUNK_ELEMENTS):
+        values = flat[start : start + _CHUNK_ELEMENTS]
         at = part.indices(start, start + len(values), flat.device)
         folded.index_add_(0, at % period, values * _signs(flat.device)[0][at % _PERIOD] if signed else values)
     return folded
@@ -67,19 +72,18 @@ def _column_signs(device: torch.device) -> torch.Tensor:
 
 
 @torch.no_grad()
-def direction(tensor: torch.Tensor, part: Part | None = None) -> torch.Tensor:
-    """Projections of the elements in their logical order on fixed signs, over the norm. All zero for a zero tensor.
+def sketch_direction(tensor: torch.Tensor, part: Part | None = None) -> torch.Tensor:
+    """Returns projections of the tensor divided by its norm, or zeros for a zero tensor.
 
-    A large tensor is first folded, under signs of another period, so that one pass serves all projections. There is
-    no matmul, which autocast, TF32 or a twin would round. Times their norms, the projections of a tensor's parts
-    add up to the whole's.
+    A large tensor is first folded into a short vector, so that one pass serves all projections. No matmul is used,
+    because autocast, TF32 or a twin would round it. The results for shards add up if each is multiplied by its norm.
     """
     dense = tensor.to_dense() if tensor.is_sparse else tensor
     flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1).float()
     rows, rest = divmod(len(flat), _COLUMNS)
     folded = flat
     if part:
-        folded = _folded_part(flat, part, _COLUMNS, signed=math.prod(part.shape) >= _COLUMNS)
+        folded = _fold_part(flat, part, _COLUMNS, signed=math.prod(part.shape) >= _COLUMNS)
     elif rows:
         signed = _signs(flat.device)[0].repeat(len(flat) // _PERIOD + 1)[: len(flat)].mul_(flat)
         folded = signed[: rows * _COLUMNS].view(rows, _COLUMNS).sum(0)
@@ -91,14 +95,15 @@ def direction(tensor: torch.Tensor, part: Part | None = None) -> torch.Tensor:
 Batch = dict[str, Inputs]
 
 _HASHES = 8191
-"""A prime, so that a label that is off by a round number has another hash."""
+"""The size of the table that hashes labels. It is a prime, so that an offset by a round number changes the hash."""
 _LARGEST_HASH = 2**19
-"""The sum of any batch's hashes is then exact in a double."""
-_ELEMENTS, _DIRECTIONS = 64, 4
-"""So many elements of a sample and of its targets tell it from the others. So many sums seldom all agree by luck."""
+"""This bound keeps the sum of any batch's hashes exact in a double."""
+_ELEMENTS_PER_SAMPLE = 64
+"""This many elements of a sample are enough to distinguish it from the other samples."""
 
 
-def given_tensors(inputs: Any) -> list[torch.Tensor]:
+def find_input_tensors(inputs: Any) -> list[torch.Tensor]:
+    """Returns the tensors among a model's arguments that are data, as opposed to computed activations."""
     plain = (x for x in leaves(inputs) if type(x) is torch.Tensor and x.grad_fn is None and is_dense(x))
     return [x for x in plain if x.ndim and x.numel() and not x.is_complex()]
 
@@ -115,7 +120,7 @@ def sketch_inputs(tensors: list[torch.Tensor]) -> Batch:
 
 @torch.no_grad()
 def sketch_targets(target: Target, samples: torch.Tensor | None) -> Batch:
-    """The first sketch is the same in any shape and order. The second pairs the targets with the model's input."""
+    """Sketches a loss's targets, in any shape and order. With `samples`, a second sketch pairs them with the inputs."""
     values = target.values.reshape(-1)
     if target.key.endswith(LABELS):
         labels = values.long()
@@ -127,26 +132,26 @@ def sketch_targets(target: Target, samples: torch.Tensor | None) -> Batch:
         sums = [values.square().sum(), values.sum(), values.abs().sum()]
     batch = {target.key: Inputs(rows=len(values), sketch=later(torch.stack(sums)))}
     if samples is not None and samples.device == values.device and len(values) % len(samples) == 0:
-        batch[target.key + BY_SAMPLE] = Inputs(rows=len(samples), sketch=later(_paired(samples, values)))
+        batch[target.key + BY_SAMPLE] = Inputs(rows=len(samples), sketch=later(_sketch_pairs(samples, values)))
     return batch
 
 
-def add(total: Batch, batch: Batch) -> None:
+def add_batch(total: Batch, batch: Batch) -> None:
     for key, part in batch.items():
         if so_far := total.get(key):
-            ours, theirs = later(so_far.sketch), later(part.sketch)  # type: ignore[arg-type]  # still tensors
-            part = Inputs(rows=so_far.rows + part.rows, sketch=ours + theirs.to(ours.device))
+            old, new = later(so_far.sketch), later(part.sketch)  # type: ignore[arg-type]  # still tensors
+            part = Inputs(rows=so_far.rows + part.rows, sketch=old + new.to(old.device))
         total[key] = part
 
 
-def _paired(samples: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Sums, over the samples, a projection of each times a projection of its targets."""
-    weights = _weights(samples.device)
+def _sketch_pairs(samples: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Sums, over the samples, a projection of each sample times a projection of its targets."""
+    weights = _sample_weights(samples.device)
     x = samples.reshape(len(samples), -1)
-    x = x[:, :: -(-x.shape[1] // _ELEMENTS)].float()
-    # No target is left out, since few of a sample's may be other than zero.
+    x = x[:, :: -(-x.shape[1] // _ELEMENTS_PER_SAMPLE)].float()
+    # Targets are not subsampled, because most of a sample's targets may be zero.
     y = targets.view(len(samples), -1).float()
-    y = (y * weights[0].repeat(-(-y.shape[1] // _ELEMENTS))[: y.shape[1]]).sum(1, keepdim=True)
+    y = (y * weights[0].repeat(-(-y.shape[1] // _ELEMENTS_PER_SAMPLE))[: y.shape[1]]).sum(1, keepdim=True)
     # A matmul would count as the program's work, and a twin would round it.
     products = (x[:, None] * weights[:, : x.shape[1]]).sum(2) * y
     return torch.cat([products.square().sum().view(1) / _DIRECTIONS, products.sum(0)])
@@ -155,10 +160,13 @@ def _paired(samples: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def _hashes(device: torch.device) -> torch.Tensor:
     # Integer draws from a generator of our own are the same on every CPU and torch release.
-    dice = torch.Generator().manual_seed(2)
-    return torch.randint(-_LARGEST_HASH, _LARGEST_HASH, (_HASHES,), generator=dice, device="cpu").to(device)
+    generator = torch.Generator().manual_seed(2)
+    return torch.randint(-_LARGEST_HASH, _LARGEST_HASH, (_HASHES,), generator=generator, device="cpu").to(device)
 
 
 @functools.cache
-def _weights(device: torch.device) -> torch.Tensor:
-    return _hashes(device)[-_DIRECTIONS * _ELEMENTS :].view(_DIRECTIONS, _ELEMENTS).float() / _LARGEST_HASH
+def _sample_weights(device: torch.device) -> torch.Tensor:
+    return (
+        _hashes(device)[-_DIRECTIONS * _ELEMENTS_PER_SAMPLE :].view(_DIRECTIONS, _ELEMENTS_PER_SAMPLE).float()
+        / _LARGEST_HASH
+    )

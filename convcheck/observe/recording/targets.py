@@ -1,4 +1,8 @@
-"""Follows what torch's standard losses are given as the truth. It counts once backward passes through that loss."""
+"""Captures the targets that the program passes to torch's loss functions.
+
+A target counts as training data only once a backward pass goes through its loss. A loss that is computed without
+gradients is handed to `integrations/held_out.py` instead.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,9 @@ from typing import Any
 
 import torch
 
-from convcheck.observe.dispatch import autograd_keys, intercept, intercept_in_inference
-from convcheck.observe.tensors import is_dense
+from convcheck.observe import private
+from convcheck.observe.dispatch import NextKernel, intercept_above_autograd, intercept_below_autograd, new_library
+from convcheck.observe.tensors import HALF, is_dense, map_tensors
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.sketches import LABELS
 
@@ -20,11 +25,11 @@ _CLASSES, _PROBABILITIES = f"class {LABELS}", "target probabilities"
 @dataclass(frozen=True)
 class Loss:
     key: str
-    """What its targets are called. Two ways to write one loss have the same."""
+    """The name of its targets in the trace. Equivalent losses share a key, so that they can be compared."""
     target: int = 1
-    """The position of that argument."""
+    """The position of the target among the arguments."""
     symmetric: bool = False
-    """Whether programs also pass the truth first."""
+    """Whether programs may also pass the target first."""
 
 
 LOSSES = {
@@ -48,6 +53,8 @@ LOSSES = {
     "cosine_embedding_loss.default": Loss("target signs", target=2),
 }
 _IGNORE_INDEX_AT, _IGNORED_BY_DEFAULT = 4, -100
+MEAN_REDUCTION = 1
+"""ATen's value for `reduction="mean"`."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +67,16 @@ class Target:
 
 @dataclass(frozen=True)
 class LossCall:
+    """One call of a loss function without gradients."""
+
     target: Target
     result: torch.Tensor
     reduction: int
     is_weighted: bool
-    again: Callable[[Callable[[Any], Any]], torch.Tensor]
-    """Calls it once more, with a change to its arguments."""
+    recompute_in_fp32: Callable[[], torch.Tensor]
 
 
-def _overloads() -> Iterator[tuple[Any, Loss]]:
+def _list_overloads() -> Iterator[tuple[Any, Loss]]:
     for name, loss in LOSSES.items():
         packet, form = name.split(".")
         if hasattr(torch.ops.aten, packet):
@@ -78,45 +86,54 @@ def _overloads() -> Iterator[tuple[Any, Loss]]:
 class Targets:
     def __init__(self) -> None:
         self.used: list[Target] | None = None
-        """During the program's own backward, those of the losses that it has passed through."""
-        self.without_gradients: Callable[[LossCall], None] = lambda call: None
-        self._library = torch.library.Library("aten", "IMPL")  # the registrations last as long as this object
-        self._hears_inference = False
+        """During the program's backward, the targets of the losses that it has gone through. Otherwise None."""
+        self.on_loss_without_gradients: Callable[[LossCall], None] = lambda call: None
+        self._library = new_library()
+        self._covers_inference_mode = False
 
     def install(self) -> None:
-        for overload, loss in _overloads():
-            for key in autograd_keys():
-                intercept(self._library, overload, key, functools.partial(self._call, overload, loss))
+        for overload, loss in _list_overloads():
+            intercept_above_autograd(self._library, overload, functools.partial(self._call, overload, loss))
 
-    def install_for_inference(self) -> None:
-        """Inference mode passes autograd by."""
-        for overload, loss in () if self._hears_inference else _overloads():
-            intercept_in_inference(self._library, overload, functools.partial(self._call, overload, loss))
-        self._hears_inference = True
+    def install_for_inference_mode(self) -> None:
+        """Inference mode bypasses autograd, so the losses must be intercepted a second time, below it."""
+        if self._covers_inference_mode or private.find_missing("kernels"):
+            return
+        self._covers_inference_mode = True
+        for overload, loss in _list_overloads():
+            intercept_below_autograd(
+                self._library, overload, functools.partial(self._call_in_inference, overload, loss)
+            )
 
-    def _call(self, overload: Any, loss: Loss, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result, name = original(*args, **kwargs), overload.overloadpacket.__name__
-        if type(result) is not torch.Tensor or not (target := _target(name, loss, args, kwargs)):
+    def _call_in_inference(self, overload: Any, loss: Loss, kernel: NextKernel, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_inference_mode_enabled():
+            return self._call(overload, loss, kernel, *args, **kwargs)
+        return kernel(*args, **kwargs)
+
+    def _call(self, overload: Any, loss: Loss, kernel: NextKernel, /, *args: Any, **kwargs: Any) -> Any:
+        result, name = kernel(*args, **kwargs), overload.overloadpacket.__name__
+        if type(result) is not torch.Tensor or not (target := _find_target(name, loss, args, kwargs)):
             return result
         if result.grad_fn:
-            result.grad_fn.register_prehook(functools.partial(self._passed, [target]))
-        elif not torch.is_grad_enabled():
+            result.grad_fn.register_prehook(functools.partial(self._mark_used, [target]))
+        elif not torch.is_grad_enabled() and not private.find_missing("held-out loss"):
             given = dict(zip((x.name for x in overload._schema.arguments), args, strict=False)) | kwargs
             is_weighted = given.get("weight") is not None or name == "ctc_loss"
 
-            def again(change: Callable[[Any], Any]) -> Any:
-                return original(*change(args), **kwargs)
+            def recompute_in_fp32() -> Any:
+                return kernel(*map_tensors(lambda x: x.float() if x.dtype in HALF else x, args), **kwargs)
 
-            self.without_gradients(LossCall(target, result, given.get("reduction", 1), is_weighted, again))
+            reduction = given.get("reduction", MEAN_REDUCTION)
+            self.on_loss_without_gradients(LossCall(target, result, reduction, is_weighted, recompute_in_fp32))
         return result
 
-    def _passed(self, waiting: list[Target], _: Any) -> None:
-        # Taken out, so that a graph that is kept neither counts twice nor holds on to its targets.
-        if waiting and self.used is not None and not Probing.active:
-            self.used.append(waiting.pop())
+    def _mark_used(self, unused: list[Target], _: Any) -> None:
+        # The target is popped, so that a retained graph neither counts it twice nor keeps it alive.
+        if unused and self.used is not None and not Probing.active:
+            self.used.append(unused.pop())
 
 
-def _target(name: str, loss: Loss, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
+def _find_target(name: str, loss: Loss, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
     values = args[0] if loss.symmetric and args[1].requires_grad else args[loss.target]
     if type(values) is not torch.Tensor or values.requires_grad or values.is_complex() or not is_dense(values):
         return None

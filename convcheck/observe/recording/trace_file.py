@@ -1,4 +1,4 @@
-"""This process's trace."""
+"""Writes the trace file of this process."""
 
 from __future__ import annotations
 
@@ -19,17 +19,19 @@ class TraceFile:
         self._pid = self.rank = 0
 
     @property
-    def is_ours(self) -> bool:
-        """False in a launcher, and in a DataLoader's worker."""
+    def is_open(self) -> bool:
+        return self._path is not None
+
+    @property
+    def is_open_in_this_process(self) -> bool:
+        """False in a launcher, and in a DataLoader worker that was forked after the file was opened."""
         return self._pid == os.getpid()
 
-    def open(self) -> int | None:
-        """Returns the steps that an earlier process has taken, or None if the file was open already.
+    def open(self) -> int:
+        """Starts or continues this rank's file, and returns the number of steps that earlier processes wrote to it.
 
-        Called late: launchers and DataLoader workers never get here, and by then the process knows its rank.
+        This is not called until training begins. By then the process knows its rank, and a launcher never gets there.
         """
-        if self._path is not None:
-            return None
         rank, world = rank_and_world()
         self.rank = rank
         self._path, self._pid = writer.trace_file(self.folder, rank), os.getpid()
@@ -38,7 +40,7 @@ class TraceFile:
         return done
 
     def write(self, event: Event) -> dict[str, Any]:
-        """Returns its fields, with what was still on a device fetched."""
+        """Appends the event, and returns its fields with numbers in place of tensors."""
         assert self._path is not None
         fields: dict[str, Any] = fetch(event)
         writer.append(self._path, fields.pop("kind"), **fields)

@@ -1,4 +1,4 @@
-"""The tensors that an optimizer holds, as far as they lie on this rank."""
+"""Gives uniform access to the tensors that an optimizer updates, whether they are parameters, masters or shards."""
 
 from __future__ import annotations
 
@@ -9,63 +9,67 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from convcheck.observe.shards import Part, Unreadable, addend, is_dtensor, local_tensor
-from convcheck.observe.tensors import values_of
+from convcheck.observe.shards import Part, Unreadable, gradient_addend, is_dtensor, local_tensor
+from convcheck.observe.tensors import read_values
 
 
 @dataclass
 class TrainedTensor:
-    """One tensor of an optimizer. `held` is the optimizer's own: the parameter, its master, or a flat buffer."""
+    """One tensor that an optimizer updates."""
 
     held: torch.Tensor
+    """The tensor in the optimizer's `param_groups`: the parameter itself, its fp32 master, or a flat buffer."""
     group: int
+    """The index of its parameter group."""
     parameter: torch.Tensor | None = None
+    """The model's parameter that it corresponds to, if one was found."""
     span: slice | None = None
-    """Where it lies in a flat buffer."""
+    """Its position within `held`, if that is a flat buffer."""
     part: Part | None = None
-    """Which of its elements this rank's optimizer holds, if not all."""
+    """The elements that this rank's optimizer holds, if it does not hold all of them."""
 
     @property
     def value(self) -> torch.Tensor:
-        return self._own(self.held)
+        """The values that the optimizer updates on this rank."""
+        return self._select(self.held)
 
     @property
     def gradient(self) -> torch.Tensor | None:
-        return None if self.held.grad is None else self._own(self.held.grad)
+        return None if self.held.grad is None else self._select(self.held.grad)
 
     @property
     def addend(self) -> torch.Tensor | None:
-        """In place of a gradient that the optimizer has yet to reduce over ranks."""
+        """This rank's term of the gradient, if the optimizer has yet to reduce it over ranks."""
         gradient: Any = self.held.grad
-        is_pending = is_dtensor(gradient) and gradient.placements != getattr(self.held, "placements", None)
-        return addend(gradient) if is_pending else None
+        is_partial = is_dtensor(gradient) and gradient.placements != getattr(self.held, "placements", None)
+        return gradient_addend(gradient) if is_partial else None
 
     @property
     def in_model(self) -> torch.Tensor:
-        """What this rank's model has of it."""
-        return self.value if self.parameter is None else _values(self.parameter)
+        """The values of the model's parameter on this rank. They differ from `value` if that is a master."""
+        return self.value if self.parameter is None else _read_local_values(self.parameter)
 
     @property
     def copy_of_master(self) -> torch.Tensor:
-        """The model's own values of the elements that `value` has, flattened."""
+        """The model's values of the same elements as `value`, flattened."""
         flat = self.in_model.reshape(-1)
         if self.part is None or len(flat) == self.part.count:
             return flat
         return flat[self.part.indices(0, self.part.count, flat.device)]
 
-    def _own(self, whole: torch.Tensor) -> torch.Tensor:
-        values = _values(whole)
+    def _select(self, whole: torch.Tensor) -> torch.Tensor:
+        values = _read_local_values(whole)
         return values if self.span is None else values.reshape(-1)[self.span]
 
 
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    if (values := values_of(local_tensor(tensor))) is None:
-        raise Unreadable(f"it trains a {type(local_tensor(tensor)).__name__}, which does not give its values")
+def _read_local_values(tensor: torch.Tensor) -> torch.Tensor:
+    if (values := read_values(local_tensor(tensor))) is None:
+        raise Unreadable(f"it trains a {type(local_tensor(tensor)).__name__}, whose values convcheck cannot read")
     return values
 
 
 class OptimizerAdapter(Optimizer):
-    """Stands for whatever updates weights other than by one call of an optimizer. It never steps by itself."""
+    """Represents updates that are not one call of a torch optimizer, such as DeepSpeed's. It never steps."""
 
     def __init__(self, kind: str, entries: list[TrainedTensor]) -> None:
         self.kind, self.entries = kind, entries
@@ -79,6 +83,6 @@ def optimizer_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
-    """ZeroRedundancyOptimizer only shares out the work. The rule and the state are those of the optimizer inside."""
+    """Returns the optimizer inside a ZeroRedundancyOptimizer, which has the update rule and the state."""
     is_wrapper = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
     return getattr(optimizer, "optim", optimizer) if is_wrapper else optimizer

@@ -132,7 +132,7 @@ def test_a_compiled_graph_is_kept_to_the_same_attention_kernel(kernels, monkeypa
         return functional.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.3)
 
     expected = attend(query)
-    kernels._intercept_attention("AutogradCPU")
+    kernels._intercept_attention("CPU")
     for function in (attend, torch.compile(attend, backend="aot_eager", fullgraph=True)):
         torch.testing.assert_close(function(query), expected)
     assert seen == ["flash", "math", "math"]
@@ -182,7 +182,7 @@ def test_twins_round_what_autocast_rounds_besides_the_factors(name):
             assert torch.equal(ADDING[name](ones), ADDING[name](nudged))
     kernels = Kernels(native_half=False, twin=Twin("bf16", 0), forbid_tf32=False)
     try:
-        with patch("convcheck.observe.numerics.kernels._narrowed", lambda result, *_: result):
+        with patch("convcheck.observe.numerics.kernels._narrow_results", lambda result, *_: result):
             assert torch.equal(ADDING[name](ones), ADDING[name](nudged))
     finally:
         kernels._library._destroy()
@@ -213,7 +213,7 @@ def test_a_twin_rounds_weights_once_until_they_change(change):
 
 
 def test_a_twin_keeps_no_more_weights_than_its_budget(monkeypatch):
-    monkeypatch.setattr("convcheck.observe.numerics.twins._MOST_KEPT", 4 * 150)
+    monkeypatch.setattr("convcheck.observe.numerics.twins._MAX_CACHED_BYTES", 4 * 150)
     twin, weights = Twin("bf16", 0), [torch.nn.Parameter(torch.randn(10, 10), requires_grad=False) for _ in range(2)]
     first, second = ([twin.round_operand(x) for x in weights] for _ in range(2))
     assert [x.data_ptr() == y.data_ptr() for x, y in zip(first, second, strict=True)] == [True, False]

@@ -3,14 +3,14 @@ import torch
 from torch.nn import functional
 
 from convcheck.observe.measure import fetch
-from convcheck.observe.recording.sketches import add, given_tensors, sketch_inputs, sketch_targets
+from convcheck.observe.recording.sketches import add_batch, find_input_tensors, sketch_inputs, sketch_targets
 from convcheck.observe.recording.targets import LOSSES, Targets
 from convcheck.trace.events import Inputs
 from convcheck.trace.sketches import same_data
 
-DICE = torch.Generator().manual_seed(0)
-SAMPLES, SCORES = torch.randn(8, 5, generator=DICE), torch.randn(8, 6, 10, generator=DICE).requires_grad_()
-CLASSES, SOFT = torch.randint(10, (8, 6), generator=DICE), torch.rand(8, 6, 10, generator=DICE)
+GENERATOR = torch.Generator().manual_seed(0)
+SAMPLES, SCORES = torch.randn(8, 5, generator=GENERATOR), torch.randn(8, 6, 10, generator=GENERATOR).requires_grad_()
+CLASSES, SOFT = torch.randint(10, (8, 6), generator=GENERATOR), torch.rand(8, 6, 10, generator=GENERATOR)
 EVERY = slice(None)
 
 
@@ -28,13 +28,13 @@ def sketched(targets, loss, parts=(EVERY,)):
         targets.used = []
         loss(SCORES[rows], rows).backward()
         for target in targets.used:
-            add(total, sketch_targets(target, SAMPLES[rows]))
+            add_batch(total, sketch_targets(target, SAMPLES[rows]))
     return {key: Inputs(**x) for key, x in fetch(total).items()}
 
 
-def differing(ours, theirs):
-    assert ours.keys() == theirs.keys() != set()
-    return [key for key in ours if not same_data(key, ours[key], theirs[key])]
+def differing(first, second):
+    assert first.keys() == second.keys() != set()
+    return [key for key in first if not same_data(key, first[key], second[key])]
 
 
 def flat(x, rows, classes=CLASSES):
@@ -82,9 +82,9 @@ def test_one_other_label_shows_and_so_do_labels_of_other_samples(targets):
 def test_ignored_labels_are_as_good_as_absent(targets, ignored):
     kept = CLASSES != 3
     masked = CLASSES.where(kept, ignored)
-    ours = sketched(targets, lambda x, _: functional.cross_entropy(x.transpose(1, 2), masked, ignore_index=ignored))
-    theirs = sketched(targets, lambda x, _: functional.cross_entropy(x[kept], CLASSES[kept]))
-    assert ours["class labels"].sketch == theirs["class labels"].sketch
+    first = sketched(targets, lambda x, _: functional.cross_entropy(x.transpose(1, 2), masked, ignore_index=ignored))
+    second = sketched(targets, lambda x, _: functional.cross_entropy(x[kept], CLASSES[kept]))
+    assert first["class labels"].sketch == second["class labels"].sketch
 
 
 def test_only_a_loss_that_is_trained_on_counts(targets):
@@ -133,4 +133,4 @@ def test_the_compiler_is_given_the_same_graphs(dynamic):
 
 def test_each_input_of_one_shape_has_a_key():
     given = ((CLASSES, CLASSES > 0), {"labels": CLASSES.int(), "weights": CLASSES.half(), "computed": SCORES * 2})
-    assert list(sketch_inputs(given_tensors(given))) == ["int[6]", "int[6]#2", "int[6]#3", "float[6]"]
+    assert list(sketch_inputs(find_input_tensors(given))) == ["int[6]", "int[6]#2", "int[6]#3", "float[6]"]

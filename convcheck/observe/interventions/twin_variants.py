@@ -1,4 +1,4 @@
-"""Variants of a twin: with rounded weights, where rounding in matmuls does not show all, or rounding only early."""
+"""Variants of a twin, for cases in which rounding noise in matmuls alone does not model the format."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from convcheck.observe.numerics.twins import Twin
 
 
 class CompiledTwin(Intervention):
-    """A twin's noise does not reach a compiler's own kernels. Starting weights that are rounded otherwise do."""
+    """Rounds the initial weights of a compiled model, because a twin's noise does not reach generated kernels."""
 
     def __init__(self, twin: Twin) -> None:
         self._twin = twin
@@ -27,12 +27,12 @@ class CompiledTwin(Intervention):
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
         if self._compiled and step == 1 and not self._started:
-            _round_start(model, self._twin.round)
+            _round_initial_weights(model, self._twin.round)
         self._started = True
 
 
 class Fp32Twin(Intervention):
-    """Rounds in the first steps only. That sets the run on a path of its own, which it then follows in fp32."""
+    """Rounds only in the first steps. The run then follows a slightly different trajectory in plain fp32."""
 
     def __init__(self, twin: Twin, until: int) -> None:
         self._twin, self._until = twin, until
@@ -43,24 +43,25 @@ class Fp32Twin(Intervention):
 
 
 class WeightsOnGrid(Intervention):
-    """The model computes with weights on the format's own grid, and the optimizer steps masters that started there.
+    """Models half-precision weights with fp32 masters that were initialised from them.
 
-    From such a start, equal updates round alike. Adam's first then all come out too large, too small, or as nothing.
+    Masters that start exactly on the format's grid all round an equal update in the same direction. Adam's first
+    updates are equal, so in the model they all come out too large, too small, or as zero.
     """
 
     def __init__(self, number_format: str) -> None:
         self._dtype = getattr(torch, FORMATS[number_format].dtype)
         self._started: WeakSet[nn.Module] = WeakSet()
         self._remainders: dict[tuple[int, str], torch.Tensor] = {}
-        """What each master has more than the model's copy."""
+        """For each weight, its master minus the rounded value that the model holds."""
         self._stepped: Update | None = None
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
         if step == 1 and model not in self._started:
             self._started.add(model)
-            _round_start(model, self._round)
+            _round_initial_weights(model, self._round)
 
-    def prepare(self, update: Update) -> None:
+    def prepare_update(self, update: Update) -> None:
         for name, entry in update.trained.items():
             if (remainder := self._remainders.pop((update.index, name), None)) is not None:
                 entry.value.data.add_(remainder)
@@ -81,7 +82,7 @@ class WeightsOnGrid(Intervention):
         return weights.to(self._dtype).to(weights.dtype) if weights.dtype == torch.float32 else weights
 
 
-def _round_start(model: nn.Module, rounded: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _round_initial_weights(model: nn.Module, rounded: Callable[[torch.Tensor], torch.Tensor]) -> None:
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter:
             parameter.data.copy_(rounded(parameter.detach()))
