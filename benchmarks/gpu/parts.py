@@ -17,7 +17,7 @@ from typing import Literal
 from convcheck.core.results import Results
 from convcheck.report import text
 from convcheck.report.markdown import escaped
-from convcheck.report.writing import read_results
+from convcheck.report.results_json import read_results
 
 ROOT = Path(__file__).parents[2]
 STEP_TARGET, MEMORY_TARGET = 1.05, 1.5

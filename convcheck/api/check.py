@@ -22,7 +22,7 @@ from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
 from convcheck.judge.verdict import judge_alone
-from convcheck.report.names import refuse_strangers, remove_stale_reports
+from convcheck.report.files import refuse_foreign_files, remove_stale_reports
 from convcheck.runner.machine import Machine, Placement, open_machine
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.model import Suite, file_name
@@ -81,7 +81,7 @@ def check(request: Request, out: Path, progress: Progress) -> Checked:
     output.retire_reports(out)
     asked = sighting.forceable(request.precisions)
     with open_machine(request.placement, progress.remark) as machine:
-        refuse_strangers(out)
+        refuse_foreign_files(out)
         with output.claimed(out / "runs") as folder:
             remove_stale_reports(out)
             session = _Check(request, machine, folder, progress)

@@ -20,7 +20,7 @@ from convcheck.logs import plot_data, readers, verdict
 from convcheck.logs.curves import Choice, extract_log
 from convcheck.logs.model import Log, Unreadable
 from convcheck.logs.readers import regex
-from convcheck.report.names import refuse_strangers, remove_stale_reports
+from convcheck.report.files import refuse_foreign_files, remove_stale_reports
 from convcheck.report.writing import write_reports
 
 _SUITE = "logs"
@@ -34,7 +34,7 @@ def compare(logs: Sequence[str], references: Sequence[str], choice: Choice, patt
     flags = [word for path in references for word in ("--reference", path)] + reading.flags
     with np.errstate(all="ignore"):  # a diverged run's values overflow any sum
         standards = [x for path in dict.fromkeys(references) for x in _references(reading, path)]
-        refuse_strangers(out)
+        refuse_foreign_files(out)
         with output.claimed(out / "runs") as folder:
             remove_stale_reports(out)
             cases: list[CaseResult] = []

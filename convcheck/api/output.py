@@ -9,7 +9,7 @@ from pathlib import Path
 
 from convcheck.core.errors import UsageError
 from convcheck.core.files import locked
-from convcheck.report.names import set_reports_aside
+from convcheck.report.files import set_reports_aside
 from convcheck.trace.folder import holds_a_run, remove_run
 
 DEFAULT = "convcheck-out"

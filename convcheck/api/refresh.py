@@ -16,7 +16,7 @@ from convcheck.core.files import locked, write_whole
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
-from convcheck.report import markdown, plots
+from convcheck.report import markdown
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.suite.model import Suite, file_name
@@ -83,7 +83,9 @@ def _replace(suite: Suite, new: Baseline, folder: Path, allow_worse: bool, revie
             _refuse_strangers(path)
             change = _change(path, new)
             (folder / output.COMPARISON).write_text(markdown.change(suite.name, change), encoding="utf-8")
-            (folder / output.COMPARISON_PLOT).write_bytes(plots.change_png(suite.name, change))
+            from convcheck.report.drawing import png  # imports matplotlib
+
+            (folder / output.COMPARISON_PLOT).write_bytes(png.plot_refresh(suite.name, change))
             if review:
                 review(suite, change, folder)
             if change.worse and not allow_worse:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from convcheck.api import output
 from convcheck.core.errors import UsageError
 from convcheck.judge.progress import Progress
-from convcheck.report.names import refuse_strangers, remove_stale_reports
+from convcheck.report.files import refuse_foreign_files, remove_stale_reports
 from convcheck.suite.selection import load_suites, select
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def run(
             raise UsageError(
                 "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."
             )
-        refuse_strangers(out)
+        refuse_foreign_files(out)
         nights = None if history is None else History(Path(history), [suite for suite, _ in selection], jobs)
         with output.claimed(out / "runs", keep=not selection) as folder:
             if selection:

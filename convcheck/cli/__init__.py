@@ -17,7 +17,7 @@ from convcheck.cli.app import app
 from convcheck.core.ci_commands import defused
 from convcheck.core.errors import ConvcheckError, ConvcheckWarning, Exit
 from convcheck.core.secrets import Secrets
-from convcheck.report import matplotlib_import
+from convcheck.sandbox.policy import cache_home
 
 # `git bisect run` skips a commit on 125, and stops on 128 and above.
 _FOR_BISECT = {Exit.USAGE: 125, Exit.UNJUDGED: 125, Exit.NOTHING_RAN: 125}
@@ -32,7 +32,8 @@ def main() -> NoReturn:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _interrupt)
     _show_own_warnings_plainly()
-    matplotlib_import.keep_out_of_home()
+    # Otherwise matplotlib leaves its settings folder and its font list in the home folder.
+    os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
     code = _exit_code()
     sys.exit(_FOR_BISECT.get(code, code) if "--bisect" in sys.argv else code)  # type: ignore[call-overload]
 

@@ -20,19 +20,20 @@ def history(
     """Show each case's outcome, band used, step time and peak memory over the nights."""
     from convcheck.core.files import locked, write_whole
     from convcheck.history.records import has_later_than, read_all
-    from convcheck.report import names, nights, screen
+    from convcheck.report import files, screen
+    from convcheck.report import history as history_report
 
     console, records = screen.console(), read_all(folder)
     if not any(record.cases for record in records):
         screen.say(console, f"{folder} holds no record. `convcheck run --history` adds one for each run.", "yellow")
         raise typer.Exit(Exit.NOTHING_RAN)
-    overview = nights.Overview(records, newest_is_unread=has_later_than(folder, records[-1]))
-    nights.show(console, overview.rows)
-    page = (out or folder) / names.HISTORY
-    names.refuse_strangers(page.parent, (names.HISTORY,))
+    overview = history_report.Overview(records, newest_is_unread=has_later_than(folder, records[-1]))
+    history_report.show(console, overview.rows)
+    page = (out or folder) / files.HISTORY
+    files.refuse_foreign_files(page.parent, (files.HISTORY,))
     try:
         with locked(page.parent):
-            write_whole(page, nights.page(overview))
+            write_whole(page, history_report.page(overview))
     except OSError as error:
         raise UsageError(f"{page} cannot be written: {error.strerror}. Choose another --out.") from None
     screen.say(console, f"\n{overview.verdict.words}: {overview.tally}. Page: {page}", "bold")

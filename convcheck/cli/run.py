@@ -10,7 +10,7 @@ import typer
 from convcheck.api import output
 from convcheck.cli import options
 from convcheck.core.errors import Exit, UsageError
-from convcheck.report.names import refuse_strangers
+from convcheck.report.files import refuse_foreign_files
 
 
 def run(
@@ -82,10 +82,10 @@ def report(
     ] = options.DEFAULT_OUT,
 ) -> None:
     """Render a run's reports again, from its stored traces."""
-    from convcheck.report import screen, terminal, writing
+    from convcheck.report import results_json, screen, terminal, writing
 
-    stored = writing.read_results(folder)
-    refuse_strangers(folder)
+    stored = results_json.read_results(folder)
+    refuse_foreign_files(folder)
     results = writing.write_reports(stored, folder)
     terminal.show(screen.console(), results, folder)
     raise typer.Exit(Exit.UNJUDGED if results.problems else Exit.PASSED)

@@ -6,7 +6,7 @@ import json
 import re
 import uuid
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import AwareDatetime, FiniteFloat, TypeAdapter, ValidationError
@@ -86,7 +86,15 @@ def _read(path: Path) -> Record:
     content = json.loads(path.read_bytes())
     if isinstance(content, dict) and isinstance(version := content.get("format"), int) and version > FORMAT:
         raise ValueError(f"it has format {version}, which needs a newer convcheck")
-    return _FILE.validate_python(content)
+    record = _FILE.validate_python(content)
+    return replace(record, cases=list(map(_migrate, record.cases)))
+
+
+def _migrate(entry: Entry) -> Entry:
+    """Bring an entry from an earlier release up to date. Those did not record why a case was an error or skipped."""
+    if entry.outcome != "passed" and not entry.cause and not entry.reason:
+        return replace(entry, reason="The reason was not recorded.")
+    return entry
 
 
 def _describe_error(error: Exception) -> str:

@@ -1,27 +1,31 @@
-"""report.html: one file, with no scripts and nothing to fetch."""
+"""Renders report.html: one file, with no scripts and nothing to fetch. The markup is in templates/."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from convcheck.core.errors import Exit
-from convcheck.core.findings import some
-from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
+from convcheck.core.findings import percent, some
+from convcheck.core.results import CaseResult, Results, SuiteResult
+from convcheck.judge.checks.rounding import is_explained, sink_text
 from convcheck.judge.evidence import Evidence
-from convcheck.report import charts, conclusion, log_charts, matplotlib_import, svg, text
-from convcheck.report.layers import layer_map
-from convcheck.report.lines import lines_that_lose_most
+from convcheck.report import charts, text
+from convcheck.report.layer_map import build_layer_map
 from convcheck.report.stored import Stored
 from convcheck.trace.environment import PROVENANCE, changes
+from convcheck.trace.shadow_events import Deviation, LostChange, Place
 
-MOST_PLOTTED = 200
-MOST_PLOT_BYTES = 8 * 2**20
+MAX_PLOTTED = 200
+MAX_PLOT_BYTES = 8 * 2**20
+MAX_LOSSY_LINES = 8
 _VERDICTS = {
     Exit.PASSED: ("passed", "Passed"),
     Exit.FAILED: ("failed", "Failed"),
@@ -30,27 +34,30 @@ _VERDICTS = {
     Exit.NOTHING_RAN: ("skipped", "Nothing ran"),
     Exit.INTERRUPTED: ("error", "Interrupted"),
 }
+"""The page's CSS class and heading for each exit code."""
 
 
 @dataclass
 class _Card:
+    """One case on the page."""
+
     id: str
     suite: SuiteResult
     case: CaseResult
     plots: Markup | None = None
-    farthest: str = ""
-    """The signal that its band use is of."""
-    left_out: bool = False
-    alike: int = 0
-    """How many more cases of its suite are errors for the same reason."""
+    farthest_signal: str = ""
+    """The signal that uses most of its band."""
+    plots_omitted: bool = False
+    same_errors: int = 0
+    """How many other cases of the suite are errors for the same reason."""
 
     @property
     def environment(self) -> list[tuple[str, str, str]]:
-        """Rows of a name, the case's value and the baseline's."""
-        ours, theirs = self.case.environment, self.suite.baseline
-        # A baseline need not name its attention kernel. The case's is told with its run.
-        names = [x for x in ours | theirs if x not in PROVENANCE and (x != "attention" or x in theirs)]
-        return [(x, ours.get(x, ""), theirs.get(x, "")) for x in names if ours]
+        """Rows of a name, the case's value and the baseline's value."""
+        case, baseline = self.case.environment, self.suite.baseline
+        # A baseline need not record its attention kernel. The case's kernel is shown elsewhere on the card.
+        names = [x for x in case | baseline if x not in PROVENANCE and (x != "attention" or x in baseline)]
+        return [(x, case.get(x, ""), baseline.get(x, "")) for x in names if case]
 
     @property
     def differences(self) -> list[str]:
@@ -58,115 +65,152 @@ class _Card:
 
 
 def render(results: Results, stored: Stored) -> str:
+    """Render the page. Failures and errors come first, and the other cases follow by suite."""
     urgent: list[_Card] = []
     suites: list[tuple[SuiteResult, list[_Card]]] = []
     for number, suite in enumerate(results.suites, 1):
         cards = {id(case): _Card(f"case-{number}-{at}", suite, case) for at, case in enumerate(suite.cases, 1)}
         reasons = Counter(case.reason for case in suite.cases if case.outcome == "error" and case.reason)
         for case in text.needing_attention(suite):
-            urgent.append(replace(cards.pop(id(case)), alike=max(reasons[case.reason or ""] - 1, 0)))
+            urgent.append(replace(cards.pop(id(case)), same_errors=max(reasons[case.reason or ""] - 1, 0)))
         suites.append((suite, list(cards.values())))
     urgent.sort(key=lambda card: card.case.outcome != "failed")
     rest = sorted((card for _, cards in suites for card in cards), key=lambda card: not card.case.findings)
-    _plot([*urgent, *rest], stored)
-    tone, verdict = _verdict(results)
-    return (
-        templates()
-        .get_template("report.html")
-        .render(
-            results=results,
-            tone=tone,
-            verdict=verdict,
-            counts=[(outcome, count) for outcome in OUTCOMES if (count := results.count(outcome))],
-            urgent=urgent,
-            alone=len(results.cases) == 1,
-            suites=suites,
-            scope=_scope,
-            left_out=sum(card.left_out for card in [*urgent, *rest]),
-            problems=list(dict.fromkeys([*results.problems, *stored.unreadable])),
-        )
+    _add_plots([*urgent, *rest], stored)
+    tone, verdict = _choose_verdict(results)
+    return render_template(
+        "report.html",
+        results=results,
+        tone=tone,
+        verdict=verdict,
+        urgent=urgent,
+        suites=suites,
+        summarise_scope=_summarise_scope,
+        plots_omitted=sum(card.plots_omitted for card in [*urgent, *rest]),
+        problems=list(dict.fromkeys([*results.problems, *stored.problems])),
     )
 
 
-def _verdict(results: Results) -> tuple[str, str]:
-    # A report that could not be written is told among the problems. It does not unsettle the cases' verdict.
+def _choose_verdict(results: Results) -> tuple[str, str]:
+    # A report that could not be written is listed among the problems, and does not change the verdict on the cases.
     code = replace(results, problems=[]).exit_code
     if code == Exit.PASSED and any(case.warnings for case in results.cases):
         return "error", "Passed, with warnings"
-    if code == Exit.PASSED and any(map(conclusion.is_quick, results.cases)):
+    if code == Exit.PASSED and any(map(text.is_quick_check, results.cases)):
         return "passed", "Passed a quick check"
     return _VERDICTS[code]
 
 
-def _scope(suite: SuiteResult) -> dict[str, str]:
-    """What a suite's passes rest on, for the top of its section. Each card has the same for its own case."""
+def _summarise_scope(suite: SuiteResult) -> dict[str, str]:
+    """Say what the suite's passes are based on: the commands, the number of steps and the checks."""
     cases = [case for case in suite.cases if case.outcome == "passed" and case.checks]
     commands = list(dict.fromkeys(case.command for case in cases if case.command))
-    counts = Counter(check for case in cases for check in text.checks(case))
+    steps = [f"{count:,}" for count in sorted({case.steps for case in cases})]
+    checks = Counter(check for case in cases for check in text.list_checks(case))
     rows = {
         "Command" if len(commands) == 1 else "Commands": some(commands, 3),
-        "Values judged" if suite.of_logs else "Steps judged": some(
-            [f"{x:,}" for x in sorted({x.steps for x in cases})]
-        ),
-        "Checks that ran": ", ".join(check for check, count in counts.items() if count == len(cases)),
-        "In some cases also": ", ".join(check for check, count in counts.items() if count < len(cases)),
+        "Values checked" if suite.of_logs else "Steps checked": some(steps),
+        "Checks that ran": ", ".join(check for check, count in checks.items() if count == len(cases)),
+        "In some cases also": ", ".join(check for check, count in checks.items() if count < len(cases)),
     }
     return {name: words for name, words in rows.items() if words}
 
 
-def _plot(cards: list[_Card], stored: Stored) -> None:
-    """In order, while there is room. Only one case's traces are in memory at a time."""
-    plotted, size = 0, 0
+def _add_plots(cards: list[_Card], stored: Stored) -> None:
+    """Plot the cards in order, while the page has room. Only one case's traces are in memory at a time."""
+    count, size = 0, 0
     for card in cards:
-        if plotted >= MOST_PLOTTED or size >= MOST_PLOT_BYTES:
-            card.left_out = bool(card.case.folder and (card.suite.baseline_copy or card.suite.of_logs))
-        elif of_log := stored.log(card.suite, card.case):
-            card.plots, card.farthest = plots_of(of_log, log_charts.key(of_log)), log_charts.farthest(of_log)
+        if count >= MAX_PLOTTED or size >= MAX_PLOT_BYTES:
+            card.plots_omitted = bool(card.case.folder and (card.suite.baseline_copy or card.suite.of_logs))
+        elif curves := stored.log_curves(card.suite, card.case):
+            plotted = charts.chart_log(card.case, curves)
+            card.plots = render_charts(plotted)
+            if banded := [chart for chart in plotted.charts if not np.isnan(chart.used).all()]:
+                card.farthest_signal = str(max(banded, key=lambda chart: np.nanmax(np.abs(chart.used))).signal)
         elif evidence := stored.evidence(card.suite, card.case):
-            peaks = charts.peaks(evidence.comparison)
-            card.plots = _of_case(card.case, evidence, peaks)
-            card.farthest = peaks[0].signal.in_words if peaks else ""
+            peaks = charts.find_peaks(evidence.comparison)
+            card.plots = _render_evidence(card.case, evidence, peaks)
+            card.farthest_signal = peaks[0].signal.in_words if peaks else ""
         if card.plots:
-            plotted, size = plotted + 1, size + len(card.plots)
+            count, size = count + 1, size + len(card.plots)
 
 
-def _of_case(case: CaseResult, evidence: Evidence, peaks: list[charts.Peak]) -> Markup:
-    lines = lines_that_lose_most(evidence)
-    return plots_of(
-        charts.of_case(case, evidence),
-        charts.key_of(evidence),
-        uncharted=charts.left_out(evidence),
-        nearest=charts.nearest_to_alarm(peaks),
-        map=layer_map(evidence),
+def _render_evidence(case: CaseResult, evidence: Evidence, peaks: list[charts.Peak]) -> Markup:
+    lines = find_lossy_lines(evidence)
+    return render_charts(
+        charts.chart_case(case, evidence),
+        uncharted=charts.list_uncharted_metrics(evidence),
+        peaks=charts.select_peaks(peaks),
+        map=build_layer_map(evidence),
         lines=lines,
-        lines_explain=any(x.source and x.source == line.place.source for x in case.findings for line in lines),
+        lines_have_finding=any(x.source and x.source == line.place.source for x in case.findings for line in lines),
     )
 
 
-def plots_of(shown: list[charts.Chart], key: charts.Key, **more: Any) -> Markup:
-    matplotlib_import.load()
-    from convcheck.report.drawing import draw
-    from convcheck.report.ticks import for_steps
+def render_charts(plotted: charts.ChartSet, **tables: Any) -> Markup:
+    """Render charts as inline SVG, followed by whichever of the optional tables of plots.html are given."""
+    from convcheck.report.drawing import layout, svg  # imports matplotlib
 
-    parts: dict[str, Any] = {"uncharted": [], "nearest": [], "map": None, "lines": [], "step_ticks": for_steps} | more
-    return Markup(templates().get_template("plots.html").render(drawings=list(map(draw, shown)), key=key, **parts))
+    drawings = list(map(layout.lay_out, plotted.charts))
+    legend = layout.list_legend_entries(plotted.legend, drawings)
+    tables = {"uncharted": [], "peaks": [], "map": None, "lines": []} | tables
+    return Markup(render_template("plots.html", drawings=drawings, legend=legend, layout=layout, svg=svg, **tables))
 
 
-def _printable(value: Any) -> Any:
-    return text.clipped(text.printable(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
+@dataclass(frozen=True)
+class LossyLine:
+    """A row in the table of the program's lines that lose most to rounding, as the shadow step measured them."""
+
+    place: Place
+    affected: str
+    error: str
+    error_from_matmuls: str = "none"
+    magnified_by: Place | None = None
+
+    @property
+    def source(self) -> str:
+        """The line, with a library's file shortened to its path inside site-packages."""
+        return (self.place.source or "").rpartition("-packages/")[2]
+
+
+def find_lossy_lines(evidence: Evidence) -> list[LossyLine]:
+    """Return each line once, with its largest error. Errors that the rounding of matmuls explains come last."""
+    ranked = [((is_explained(x), -x.error), _describe_deviation(x)) for x in evidence.probed(Deviation)]
+    for change in evidence.probed(LostChange):
+        affected = f"an update of {change.tensor or 'a persistent tensor'}"
+        ranked.append(((False, -change.lost), LossyLine(change.place, affected, percent(change.lost))))
+    worst: dict[object, LossyLine] = {}
+    for _, line in sorted(ranked, key=lambda pair: pair[0]):
+        worst.setdefault((line.place.source, line.place.caller), line)
+    return list(worst.values())[:MAX_LOSSY_LINES]
+
+
+def _describe_deviation(deviation: Deviation) -> LossyLine:
+    affected = sink_text(deviation) + (", in evaluation" if deviation.phase == "evaluation" else "")
+    error = "inf or NaN" if math.isinf(deviation.error) else percent(deviation.error)
+    from_matmuls = percent(deviation.explained) if deviation.explained else "none"
+    return LossyLine(deviation.rounded, affected, error, from_matmuls, deviation.magnified)
+
+
+def render_template(name: str, **context: Any) -> str:
+    return _load_templates().get_template(name).render(context)
 
 
 @cache
-def templates() -> Environment:
+def _load_templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("convcheck.report"),
         autoescape=True,
-        finalize=_printable,
+        finalize=_make_printable,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(text=text, svg=svg, conclusion=conclusion, some=some, title=charts.title)
-    environment.filters.update(percent=svg.percent)
+    environment.globals.update(text=text, some=some, title=charts.title)
+    environment.filters.update(percent="{:.1%}".format)
     return environment
+
+
+def _make_printable(value: Any) -> Any:
+    return text.clipped(text.printable(value)) if isinstance(value, str) and not isinstance(value, Markup) else value

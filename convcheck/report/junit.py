@@ -1,4 +1,4 @@
-"""junit.xml, as Jenkins's schema allows it and as GitLab and GitHub read it."""
+"""Renders junit.xml, in the form that Jenkins's schema allows and that GitLab and GitHub read."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from convcheck.core.ci_commands import defused
 from convcheck.core.results import CaseResult, Results, SuiteResult
-from convcheck.report import names, text
+from convcheck.report import files, text
 
 _VERDICTS = {"failed": Failure, "error": Error, "skipped": Skipped}
 
@@ -17,33 +17,33 @@ _VERDICTS = {"failed": Failure, "error": Error, "skipped": Skipped}
 def render(results: Results, out: Path) -> bytes:
     root = JUnitXml("convcheck")
     for suite in results.suites:
-        root.append(_suite(suite, results, out))
+        root.append(_build_suite(suite, results, out))
     # Set by hand: update_statistics() puts a `skipped` on the root, which the schema rejects.
     root.tests, root.failures, root.errors = len(results.cases), results.count("failed"), results.count("error")
     root._elem.set("time", f"{results.seconds:.3f}")
     return b'<?xml version="1.0" encoding="utf-8"?>\n' + bytes(root.tostring()) + b"\n"
 
 
-def _suite(suite: SuiteResult, results: Results, out: Path) -> TestSuite:
+def _build_suite(suite: SuiteResult, results: Results, out: Path) -> TestSuite:
     element = TestSuite(text.one_line(suite.name))
-    facts = {"device": results.device, "fresh_baseline": str(suite.fresh_baseline).lower()}
+    properties = {"device": results.device, "fresh_baseline": str(suite.fresh_baseline).lower()}
     if results.notices:
-        facts["notices"] = " ".join(results.notices)
-    for name, value in (facts | {f"baseline.{name}": value for name, value in suite.baseline.items()}).items():
+        properties["notices"] = " ".join(results.notices)
+    for name, value in (properties | {f"baseline.{name}": value for name, value in suite.baseline.items()}).items():
         element.add_property(text.one_line(name), text.one_line(value))
-    element.add_testcases([_case(suite, case, out) for case in suite.cases])
+    element.add_testcases([_build_case(suite, case, out) for case in suite.cases])
     element.timestamp = results.started.removesuffix("Z")
     element._elem.set("file", text.one_line(suite.file))
     element._elem.set("time", f"{sum(case.seconds for case in suite.cases):.3f}")
     return element
 
 
-def _case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
+def _build_case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
     element = TestCase(text.one_line(case.name), classname=text.one_line(suite.name))
     element._elem.set("time", f"{case.seconds:.3f}")
     lines = text.remarks(case)
     if suite.fresh_baseline:
-        lines.append(text.FRESH)
+        lines.append(text.FRESH_BASELINE)
     if case.outcome in _VERDICTS:
         first = text.details(case)[:1] if case.outcome == "failed" else []
         verdict = _VERDICTS[case.outcome](
@@ -54,8 +54,8 @@ def _case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
     else:
         lines.insert(0, text.account(suite.name, case) if case.findings else text.sentence(case))
     lines = list(map(defused, lines))
-    if case.outcome == "failed" and case.folder and (plot := out / case.folder / names.PLOT).exists():
-        # CI servers resolve it against the workspace, which is where they run commands.
+    if case.outcome == "failed" and case.folder and (plot := out / case.folder / files.PLOT).exists():
+        # CI servers resolve the path against the workspace, which is where they run commands.
         path = os.path.relpath(plot) if plot.absolute().is_relative_to(Path.cwd()) else str(plot.absolute())
         lines.append(f"[[ATTACHMENT|{text.one_line(path)}]]")
     if lines:

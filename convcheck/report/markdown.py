@@ -1,4 +1,4 @@
-"""summary.md, and a refresh's comparison: Markdown for a job summary or a pull request."""
+"""Renders Markdown for a job summary or a pull request: summary.md, and the comparison that a refresh writes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from convcheck.baseline.change import Change
 from convcheck.core.results import Results
-from convcheck.report import conclusion, text
+from convcheck.report import text
 
-MOST_BYTES = 1_000_000  # GitHub drops a job summary of over 1 MiB
+MAX_BYTES = 1_000_000  # GitHub drops a job summary of over 1 MiB
 _CUT = "\nThe rest does not fit here. It is in report.html.\n"
 
 
@@ -22,7 +22,7 @@ def escaped(words: str) -> str:
 
 
 def _fenced(block: str) -> str:
-    block = text.clipped(text.printable(block))  # or one long log would take the room of all that follows
+    block = text.clipped(text.printable(block))  # so that one long log leaves room for the rest
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block))])
     return f"{fence}text\n{block}\n{fence}\n\n"
 
@@ -35,22 +35,25 @@ def _head(*cells: str) -> str:
     return _row(*cells) + "|---" * len(cells) + "|\n"
 
 
-def summary(results: Results, most_bytes: int = MOST_BYTES) -> str:
+def summary(results: Results, max_bytes: int = MAX_BYTES) -> str:
+    """Render as much as fits. Failures come first, so they are the last thing to be cut."""
     kept: list[str] = []
-    room = most_bytes - len(_CUT)
-    for part in _parts(results):
+    room = max_bytes - len(_CUT)
+    parts = list(_render_parts(results))
+    definitions = text.define_terms(parts, of_logs=any(suite.of_logs for suite in results.suites))
+    for part in [*parts, *(f"{escaped(definition)}\n\n" for definition in definitions)]:
         room -= len(part.encode())
         if room < 0:
-            return "".join(kept) + _CUT if most_bytes >= len(_CUT) else ""
+            return "".join(kept) + _CUT if max_bytes >= len(_CUT) else ""
         kept.append(part)
     return "".join(kept)
 
 
-def _parts(results: Results) -> Iterator[str]:
+def _render_parts(results: Results) -> Iterator[str]:
     yield f"## convcheck: {text.tally(results)}\n\nOn {escaped(results.device)}, in {results.seconds:.0f} s.\n\n"
     yield from (f"{escaped(notice)}\n\n" for notice in results.notices)
     if results.left_out:
-        yield f"{escaped(text.left_out(results))}\n\n"
+        yield f"{escaped(text.describe_left_out(results))}\n\n"
     yield from map(_fenced, results.problems)
     for suite in results.suites:
         if suite.baseline_problem:
@@ -59,12 +62,11 @@ def _parts(results: Results) -> Iterator[str]:
             yield _fenced(text.account(suite.name, case))
     for suite in results.suites:
         yield f"### {escaped(suite.name)}\n\n" + "".join(f"{escaped(note)}\n\n" for note in text.footnotes(suite))
-        yield _head("Case", "Outcome", "Ran as", "Band used", "Loss gap", "Seconds", "Remarks")
-        for case in suite.cases:
-            figures = text.band_used(case), conclusion.gap(case), f"{case.seconds:.1f}"
-            yield _row(case.name, case.outcome, case.ran_as, *figures, text.in_brief(suite, case))
+        columns = text.overview(suite)
+        yield _head(*map(str.capitalize, columns))
+        yield from map(_row, *columns.values())
         yield "\n"
-        for case in (x for x in suite.cases if x.outcome == "passed" and not x.warnings):
+        for case in text.passed_cleanly(suite):
             yield f"Case {escaped(text.clipped(f'{case.name}: {text.sentence(case)}'))}\n\n"
 
 

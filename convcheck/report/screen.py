@@ -1,4 +1,4 @@
-"""Printing on a terminal or into a CI log. Users' text is passed to rich as Text, never as markup."""
+"""Prints lines and tables on a terminal or into a CI log. Text is passed to rich as `Text`, never as markup."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from convcheck.core.ci_commands import defused
 from convcheck.report import text
 
 STYLES = {"passed": "green", "failed": "red", "error": "magenta", "skipped": "yellow"}
+BARS = "▁▂▃▄▅▆▇█"
 
 
 def console() -> Console:
-    probe = Console()
-    plain = bool(os.environ.get("CI")) or not probe.is_terminal
+    plain = bool(os.environ.get("CI")) or not Console().is_terminal
     return Console(
         highlight=False,
         markup=False,
@@ -31,33 +31,34 @@ def console() -> Console:
     )
 
 
-def _shown(screen: Console, words: str) -> str:
-    if not screen.is_interactive:  # a log, which some CI server may be reading
+def _escape(screen: Console, words: str) -> str:
+    """Escape what the stream cannot encode, and what a CI server that reads the log would take for a command."""
+    if not screen.is_interactive:
         words = defused(words)
     return words.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
 
 
 def say(screen: Console, words: str, style: str = "") -> None:
     # Not wrapped, so that a command or a path can be copied whole.
-    screen.print(Text(_shown(screen, text.printable(words)), style), soft_wrap=True)
+    screen.print(Text(_escape(screen, text.printable(words)), style), soft_wrap=True)
 
 
-def _widths(columns: list[tuple[str, ...]], room: int) -> list[int]:
-    """Narrows the widest first, as rich does, but not below a column's longest word unless that takes half the room."""
+def _fit_columns(columns: list[tuple[str, ...]], room: int) -> list[int]:
+    """Narrow the widest column first, as rich does, but without splitting a word unless it takes half the room."""
     widths = [max(1, *map(cell_len, column)) for column in columns]
     longest = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
     least = [min(word, max(room // 2, 10)) for word in longest]
     widths = [min(width, max(room, floor)) for width, floor in zip(widths, least, strict=True)]
-    while sum(widths) > room and (loose := [at for at, width in enumerate(widths) if width > least[at]]):
-        widths[max(loose, key=widths.__getitem__)] -= 1
+    while sum(widths) > room and (wide := [at for at, width in enumerate(widths) if width > least[at]]):
+        widths[max(wide, key=widths.__getitem__)] -= 1
     return widths
 
 
 def table(screen: Console, head: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     grid = Table(box=box.SIMPLE_HEAD if screen.is_interactive else None, pad_edge=False, show_edge=False)
-    cells = [[_shown(screen, text.one_line(cell)) for cell in row] for row in [head, *rows]]
+    cells = [[_escape(screen, text.one_line(cell)) for cell in row] for row in [head, *rows]]
     gaps = (3 if grid.box else 2) * (len(cells[0]) - 1)
-    widths = _widths(list(zip_longest(*cells, fillvalue="")), screen.width - gaps)
+    widths = _fit_columns(list(zip_longest(*cells, fillvalue="")), screen.width - gaps)
     for title, width in zip(cells[0], widths, strict=True):
         grid.add_column(Text(title), overflow="fold", width=width)
     for row in cells[1:]:
@@ -65,6 +66,7 @@ def table(screen: Console, head: Iterable[str], rows: Iterable[Iterable[str]]) -
     for line in screen.render_lines(grid, screen.options.update_width(sum(widths) + gaps), pad=False):
         joined = Text.assemble(*((part.text, part.style or "") for part in line))
         joined.rstrip()
-        if (safe := _shown(screen, joined.plain)) != joined.plain:  # a folded cell has put a command at a line's start
+        # Wrapping a cell can move a CI command to the start of a line, where it would be obeyed.
+        if (safe := _escape(screen, joined.plain)) != joined.plain:
             joined = Text(safe)
         screen.print(joined, soft_wrap=True)

@@ -1,4 +1,4 @@
-"""Reads back what a run left in its output folder. Plots are drawn from this, so they can be drawn again later."""
+"""Reads back the traces that a run left in its output folder. Plots are drawn from these, so they can be redrawn."""
 
 from __future__ import annotations
 
@@ -13,30 +13,30 @@ from convcheck.core.results import CaseResult, SuiteResult
 from convcheck.judge.alignment import aligned
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.logs import plot_data
-from convcheck.report import log_charts
-from convcheck.report.charts import Chart
 from convcheck.trace.reader import read_run
 
 
 class Stored:
+    """The output folder of a run. A file that is missing or damaged costs its case the plots, and nothing else."""
+
     def __init__(self, out: Path) -> None:
         self._out = out
         self._baselines: dict[str, Baseline] = {}
-        self.unreadable: list[str] = []
-        """Why some case has no plots."""
+        self.problems: list[str] = []
+        """Messages about the files that could not be read."""
 
-    def log(self, suite: SuiteResult, case: CaseResult) -> list[Chart]:
-        """Empty unless the case is a finished run's log."""
+    def log_curves(self, suite: SuiteResult, case: CaseResult) -> list[plot_data.PlotData]:
+        """Return the curves that `convcheck compare` stored for a log. Empty for any other case."""
         if not suite.of_logs or not case.folder:
             return []
         try:
-            return log_charts.of_log(case, plot_data.load(self._out / case.folder))
+            return plot_data.load(self._out / case.folder)
         except (OSError, ValueError):
-            self.unreadable.append(f"The curves in {self._out / case.folder} are missing or damaged.")
+            self.problems.append(f"The curves in {self._out / case.folder} are missing or damaged.")
             return []
 
     def evidence(self, suite: SuiteResult, case: CaseResult) -> Evidence | None:
-        """None for a case that took no step, or whose files are gone."""
+        """Rebuild the evidence that the case was judged on. None if it took no step, or if its files are gone."""
         if not case.folder or not suite.baseline_copy:
             return None
         try:
@@ -48,18 +48,18 @@ class Stored:
             probes = [trace for folder in case.probe_folders for trace in read_run(self._out / folder)]
             twins = [read_run(self._out / folder) for folder in case.twin_folders]
         except ConvcheckError as error:
-            self.unreadable.append(str(error))
+            self.problems.append(str(error))
             return None
         except OSError as error:
-            self.unreadable.append(f"{error.filename or self._out} cannot be read: {error.strerror}.")
+            self.problems.append(f"{error.filename or self._out} cannot be read: {error.strerror}.")
             return None
         if not ranks or not ranks[0].steps:
             return None
-        if case.replay_folder and not replayed:  # bands that are not centred on it would show false departures
-            self.unreadable.append(f"The traces in {self._out / case.replay_folder} are missing.")
+        if case.replay_folder and not replayed:  # without the replay, the plots would show false alarms
+            self.problems.append(f"The traces in {self._out / case.replay_folder} are missing.")
             return None
         if not all(twins):
-            self.unreadable.append(f"The traces in {self._out / case.twin_folders[twins.index([])]} are missing.")
+            self.problems.append(f"The traces in {self._out / case.twin_folders[twins.index([])]} are missing.")
             return None
         if twins:
             baseline = with_twins(baseline, band_format(case.precision), twins[0], twins[1:])

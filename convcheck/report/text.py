@@ -1,17 +1,30 @@
-"""Verdicts in words, the same in every report."""
+"""The sentences that all reports share, so that a verdict reads the same in each of them.
+
+`account` is a case's result in full, `sentence` is its conclusion, and `overview` is a suite's table. Any name or
+message may hold the user's own text, so everything that this file returns has had its control characters escaped.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from convcheck.core.causes import traits
-from convcheck.core.findings import Finding, some, step_text
+from convcheck.core.findings import Finding, estimate_text, percent, some, step_text
+from convcheck.core.formats import FORMATS
 from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
-from convcheck.report import conclusion
 
-# What XML cannot hold, what a terminal would obey, and what would reorder the text around it.
+# Characters that XML cannot hold, that a terminal would obey, or that would reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-FRESH = "No stored baseline is used, so a change since an earlier day cannot show."
+FRESH_BASELINE = "No stored baseline was used, so a regression that also affects the fp32 run cannot be detected."
+TERMS = {
+    "band": "the range of a loss or a norm that rounding explains; at 100% used, the value is at the edge of it",
+    "twin": "an fp32 run with the rounding error of the case's format added; the spread of the twins sets the band",
+    "loss gap": "the case's loss minus the fp32 loss at the same weights and batch, ± its standard error",
+    "probe": "an extra measurement within one training step, which does not change the training",
+    "shadow step": "a training step in which each operation is also computed in fp32, for comparison",
+}
+LOG_TERMS = {"band": "the range of a loss that is expected from the references; at 100% used, it is at the edge of it"}
 
 
 def printable(text: str) -> str:
@@ -23,132 +36,24 @@ def one_line(text: str) -> str:
 
 
 def clipped(text: str, most: int = 10_000) -> str:
-    """Keeps both ends, since a log tells its cause last."""
+    """Shorten a text by cutting out its middle, because a log names the cause of a crash at its end."""
     if len(text) <= most:
         return text
     return f"{text[: most // 2]} [{len(text) - most // 2 * 2:,} characters left out] {text[-(most // 2) :]}"
+
+
+def define_terms(shown: Iterable[str], of_logs: bool = False) -> list[str]:
+    """Return a definition for each of convcheck's own terms that appears in the text shown."""
+    whole, terms = "\n".join(shown).lower(), LOG_TERMS if of_logs else TERMS
+    return [f"{term.capitalize()}: {meaning}." for term, meaning in terms.items() if re.search(rf"\b{term}s?\b", whole)]
 
 
 def label(suite: str, case: str) -> str:
     return one_line(f"{suite}::{case}")
 
 
-def title(finding: Finding) -> str:
-    return one_line(finding.cause + (f" at {finding.unit} {step_text(finding.step)}" if finding.step else ""))
-
-
-def no_bands(case: CaseResult) -> str:
-    return "no bands are left" + (f" after step {case.banded_steps}" if case.banded_steps else "")
-
-
-def _warning(case: CaseResult, finding: Finding) -> str:
-    return f"warning: {no_bands(case) if finding.cause == 'no-bands' else title(finding)}"
-
-
-def headline(case: CaseResult) -> str:
-    """One line on why the case came out as it did. Empty for a plain pass."""
-    if case.reason:
-        return one_line(case.reason.partition("\n")[0])
-    if not case.failures:
-        warnings = sorted(case.warnings, key=lambda x: x.cause != "no-bands")
-        return "; ".join(dict.fromkeys(_warning(case, x) for x in warnings))
-    lead = title(case.failures[0])
-    if case.outcome == "passed":
-        behind = [f"also {', '.join(map(title, case.failures[1:]))}"] if case.failures[1:] else []
-        gaps = [_warning(case, x) for x in case.warnings if x.cause == "ended-early" or traits(x.cause).unproven]
-        return "; ".join([f"{lead}, as expected", *behind, *gaps])
-    if case.expect and case.cause != "unexpected-pass":
-        return f"{lead}, where {one_line(case.expect)} was expected"
-    return lead
-
-
-def sentence(case: CaseResult) -> str:
-    return one_line(conclusion.sentence(case))
-
-
-def further_warnings(case: CaseResult) -> list[Finding]:
-    """Without the one that --strict has made the reason for an error."""
-    return [x for x in case.warnings if not (x.seen and case.reason and case.reason.startswith(x.seen))]
-
-
-def _together(findings: list[Finding]) -> str:
-    """What each saw, and then their remedy, once."""
-    messages = [x.message.split("\n") for x in findings]
-    return " ".join(dict.fromkeys([*(lines[0] for lines in messages), *(x for lines in messages for x in lines[1:])]))
-
-
-def details(case: CaseResult) -> list[str]:
-    """The lines under the headline: one cause in full, with its echoes folded under it."""
-    lines = case.reason.split("\n")[1:] if case.reason else []
-    if case.outcome == "passed":
-        lines.append(sentence(case))
-    if case.failures:
-        lines += case.failures[0].message.split("\n")
-    lines += [f"Also {title(x)}: {x.message.partition(chr(10))[0]}" for x in case.failures[1:]]
-    warnings = further_warnings(case)
-    for name in dict.fromkeys(map(title, warnings)):
-        lines.append(f"Warning, {name}: {_together([x for x in warnings if title(x) == name])}")
-    if case.outcome != "passed" or case.failures:  # a pass has its gap in its sentence
-        lines += filter(None, [conclusion.gap_in_full(case)])
-    if case.outcome != "passed":
-        lines += filter(None, [sentence(case)])
-    lines += case.notes_of("history")
-    if case.outcome in ("failed", "error") and case.reproduce:
-        lines.append(f"Reproduce: {one_line(case.reproduce)}")
-    return [printable(line) for line in lines]
-
-
-def account(suite: str, case: CaseResult) -> str:
-    first = f"{case.outcome.upper()} {label(suite, case.name)}  {headline(case)}".rstrip()
-    return "\n".join([first, *(f"  {line}" for line in details(case))])
-
-
-def ran_as(case: CaseResult) -> str:
-    subject = "Matmuls and convolutions" if case.has_matmuls else "It has no matmul. Its other operators"
-    return f"{subject} ran as {case.ran_as}." if case.ran_as else ""
-
-
-def ran_on(case: CaseResult) -> str:
-    facts, parts = case.environment, []
-    if "gpu" in facts:
-        names = {"driver": "driver", "cuda": "CUDA", "cudnn": "cuDNN"}
-        versions = "".join(f", {name} {facts[key]}" for key, name in names.items() if key in facts)
-        parts.append(f"GPU: {facts['gpu']}{versions}.")
-    if "attention" in facts:
-        parts.append(f"Attention kernel: {facts['attention']}.")
-    return " ".join(parts)
-
-
-def checks(case: CaseResult) -> list[str]:
-    measured = {"the loss gap": case.loss_gap, "fp16's range": case.largest_activation}
-    return case.checks + [name for name, figure in measured.items() if figure is not None]
-
-
-def remarks(case: CaseResult) -> list[str]:
-    """What ran, and what was not checked."""
-    command = case.command and f"Command: {case.command}"
-    checked = f"Checked: {', '.join(checks(case))}." if checks(case) else ""
-    lines = list(filter(None, [command, checked, ran_as(case), ran_on(case)]))
-    lines += [*case.notes, *(f"Not checked: {x.check} ({x.reason})." for x in case.not_checked)]
-    return [one_line(line) for line in lines]
-
-
-def needing_attention(suite: SuiteResult) -> list[CaseResult]:
-    """Failures, then the first error of each reason. A missing baseline is told for the suite, not for its cases."""
-    told, errors = {suite.baseline_problem}, []
-    for case in suite.cases:
-        if case.outcome == "error" and not (case.reason and case.reason in told):
-            told.add(case.reason)
-            errors.append(case)
-    return [case for case in suite.cases if case.outcome == "failed"] + errors
-
-
-def passed_with_warnings(suite: SuiteResult) -> list[CaseResult]:
-    return [case for case in suite.cases if case.outcome == "passed" and case.warnings]
-
-
 def share(used: float) -> str:
-    """Of a band."""
+    """Format a share of a band: "30%" or "3.5x"."""
     if used < 2:
         return f"{used:.0%}"
     return f"{used:.1f}x" if used < 9.95 else f"{used:.0f}x" if used < 1e5 else f"{used:.0e}x"
@@ -158,54 +63,334 @@ def band_used(case: CaseResult) -> str:
     return "" if case.band_used is None else share(case.band_used)
 
 
-def _shortened(line: str, most: int) -> str:
-    if len(line) <= most:
-        return line
-    return f"{line[: most - 3].rpartition(' ')[0] or line[: most - 4]} ..."
+# One finding
 
 
-def in_brief(suite: SuiteResult, case: CaseResult) -> str:
-    """For its row in a table."""
+def title(finding: Finding) -> str:
+    return one_line(finding.cause + (f" at {finding.unit} {step_text(finding.step)}" if finding.step else ""))
+
+
+def source_line(finding: Finding) -> str:
+    """Return the line of the program as "train.py:35: CODE". Without its text, name it unless the message does."""
+    if finding.source and finding.source_text:
+        return one_line(f"{finding.source}: {finding.source_text.strip()}")
+    is_unnamed = finding.source and finding.source not in finding.message.partition("\n")[0]
+    return one_line(f"at {finding.source}") if is_unnamed else ""
+
+
+def _title_and_source(finding: Finding) -> str:
+    return title(finding) + (one_line(f" ({finding.source})") if finding.source else "")
+
+
+def split_message(finding: Finding, lead: Finding | None = None) -> tuple[str, list[str]]:
+    """Split a message into what was observed and the lines of advice after it.
+
+    A failure that follows the `lead` one is usually an effect of it, and its advice would mislead. One with a source
+    line is a fault in its own right, so it keeps whatever advice the lead has not already given.
+    """
+    observed, *advice = finding.message.split("\n")
+    if lead and finding is not lead:
+        advice = [line for line in advice if finding.source and line not in lead.message.split("\n")]
+    return observed, advice
+
+
+def further_warnings(case: CaseResult) -> list[Finding]:
+    """Return the case's warnings, without the one that --strict has turned into the reason for an error."""
+    return [x for x in case.warnings if not (x.seen and case.reason and case.reason.startswith(x.seen))]
+
+
+# One case
+
+
+def account(suite: str, case: CaseResult) -> str:
+    """Describe a case's result in full: its headline, with the details indented below."""
+    first = f"{case.outcome.upper()} {label(suite, case.name)}  {headline(case)}".rstrip()
+    return "\n".join([first, *(f"  {line}" for line in details(case))])
+
+
+def headline(case: CaseResult) -> str:
+    """Say in one line why the case has its outcome. Empty for a pass with no warnings."""
+    if case.reason:
+        return one_line(case.reason.partition("\n")[0])
+    if not case.failures:
+        warnings = sorted(case.warnings, key=lambda x: x.cause != "no-bands")
+        return "; ".join(dict.fromkeys(_name_warning(case, x) for x in warnings))
+    lead = title(case.failures[0])
+    if case.outcome == "passed":
+        others = [f"also {', '.join(map(_title_and_source, case.failures[1:]))}"] if case.failures[1:] else []
+        caveats = [_name_warning(case, x) for x in case.warnings if x.cause == "ended-early" or _limits_evidence(x)]
+        return "; ".join([f"{lead}, as expected", *others, *caveats])
+    if case.expect and case.cause != "unexpected-pass":
+        return f"{lead}, where {one_line(case.expect)} was expected"
+    return lead
+
+
+def no_bands(case: CaseResult) -> str:
+    return "the curves cannot be compared with fp32" + (f" after step {case.banded_steps}" if case.banded_steps else "")
+
+
+def _name_warning(case: CaseResult, finding: Finding) -> str:
+    return f"warning: {no_bands(case) if finding.cause == 'no-bands' else _title_and_source(finding)}"
+
+
+def _limits_evidence(warning: Finding) -> bool:
+    return traits(warning.cause).unproven
+
+
+def details(case: CaseResult) -> list[str]:
+    """Return the lines under the headline: the findings, the conclusion, and how to reproduce a failure."""
+    lines = case.reason.split("\n")[1:] if case.reason else []
+    if case.outcome == "passed":
+        lines.append(sentence(case))
+    lines += _describe_failures(case.failures)
+    lines += _describe_warnings(further_warnings(case))
+    if case.outcome != "passed" or case.failures:  # the sentence of a pass already has the loss gap
+        lines += filter(None, [describe_loss_gap(case)])
+    if case.outcome != "passed":
+        lines += filter(None, [sentence(case)])
+    lines += case.notes_of("history")
+    if case.outcome in ("failed", "error") and case.reproduce:
+        lines.append(f"Reproduce: {one_line(case.reproduce)}")
+    return [printable(line) for line in lines]
+
+
+def _describe_failures(failures: list[Finding]) -> list[str]:
+    lines = []
+    for position, finding in enumerate(failures):
+        observed, advice = split_message(finding, failures[0])
+        lines.append(f"Also {title(finding)}: {observed}" if position else observed)
+        lines += _indent([source_line(finding)]) + (_indent(advice) if position else advice)
+    return lines
+
+
+def _describe_warnings(warnings: list[Finding]) -> list[str]:
+    """Join the warnings that have the same cause and source line, so that their shared advice appears once."""
+    groups: dict[tuple[str, str | None], list[Finding]] = {}
+    for warning in warnings:
+        groups.setdefault((title(warning), warning.source), []).append(warning)
+    lines = []
+    for (name, _), group in groups.items():
+        observed, advice = zip(*map(split_message, group), strict=True)
+        message = " ".join(dict.fromkeys([*observed, *(line for each in advice for line in each)]))
+        lines += [f"Warning, {name}: {message}", *_indent([source_line(group[0])])]
+    return lines
+
+
+def _indent(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines if line]
+
+
+def remarks(case: CaseResult) -> list[str]:
+    """Return the background of a verdict: what ran, what was and was not checked, and what its terms mean."""
+    command = case.command and f"Command: {case.command}"
+    checked = f"Checked: {', '.join(list_checks(case))}." if list_checks(case) else ""
+    lines = list(filter(None, [command, checked, describe_dtypes(case), describe_gpu(case)]))
+    lines += [*case.notes, *(f"Not checked: {x.check} ({x.reason})." for x in case.not_checked)]
+    lines += define_terms([*details(case), *lines], of_logs=not case.precision)
+    return [one_line(line) for line in lines]
+
+
+def describe_dtypes(case: CaseResult) -> str:
+    subject = "Matmuls and convolutions" if case.has_matmuls else "The model has no matmul. Its other operations"
+    return f"{subject} ran as {case.ran_as}." if case.ran_as else ""
+
+
+def describe_gpu(case: CaseResult) -> str:
+    environment, parts = case.environment, []
+    if "gpu" in environment:
+        names = {"driver": "driver", "cuda": "CUDA", "cudnn": "cuDNN"}
+        versions = "".join(f", {name} {environment[key]}" for key, name in names.items() if key in environment)
+        parts.append(f"GPU: {environment['gpu']}{versions}.")
+    if "attention" in environment:
+        parts.append(f"Attention kernel: {environment['attention']}.")
+    return " ".join(parts)
+
+
+def list_checks(case: CaseResult) -> list[str]:
+    measured = {"the loss gap": case.loss_gap, "fp16's range": case.largest_activation}
+    return case.checks + [name for name, figure in measured.items() if figure is not None]
+
+
+# The conclusion
+
+
+def sentence(case: CaseResult) -> str:
+    """Conclude in one sentence, which claims only what was checked and can be pasted into a pull request.
+
+    Every pass has one. Another outcome has one only if convcheck applied the format, to say whether it is safe.
+    """
+    conclusion = ""
+    if case.outcome == "passed" and case.failures:
+        conclusion = f"This case fails with {case.cause}, as the suite expects, so it does not show healthy training."
+    elif case.outcome == "passed":
+        unchecked = ", ".join(dict.fromkeys(x.check for x in case.not_checked))
+        conclusion = _conclude_pass(case) + (f"; not checked: {unchecked}." if unchecked else ".")
+    elif case.force_amp and case.outcome == "failed" and case.cause != "unexpected-pass":
+        unsafe = f"{case.precision} is not safe to switch on"
+        conclusion = "" if _first_failure_says(case, unsafe) else f"{unsafe} for this program as it is."
+    elif case.force_amp and case.outcome == "error":
+        conclusion = f"This run does not show whether {case.precision} is safe to switch on."
+    return one_line(conclusion)
+
+
+def is_quick_check(case: CaseResult) -> bool:
+    return any(x.check == "bands" for x in case.not_checked)
+
+
+def loss_gap(case: CaseResult) -> str:
+    """Format the loss gap with its standard error. Empty if it was not measured."""
+    return "" if case.loss_gap is None else estimate_text(case.loss_gap, case.loss_gap_error)
+
+
+def describe_loss_gap(case: CaseResult) -> str:
+    if case.loss_gap is None or _first_failure_says(case, f" {loss_gap(case)}"):
+        return ""
+    steps, when = case.loss_gap_steps, ""
+    if steps:
+        when = f", over {len(steps)} steps from step {steps[0]}" if len(steps) > 1 else f", at step {steps[0]}"
+    return f"Loss gap to fp32 at the same weights: {_loss_gap_and_share(case)}{when}."
+
+
+def _first_failure_says(case: CaseResult, words: str) -> bool:
+    """Every report shows the first failure in full, so what it says need not be repeated."""
+    return bool(case.failures) and words in case.failures[0].message
+
+
+def _loss_gap_and_share(case: CaseResult) -> str:
+    of_loss = case.loss_gap_share
+    return loss_gap(case) + ("" if of_loss is None else f" ({percent(abs(of_loss))} of the fp32 loss)")
+
+
+def _conclude_pass(case: CaseResult) -> str:
+    doubts = _list_doubts(case)
+    but = f", but {', and '.join(doubts)}" if doubts else ""
+    if not case.precision:
+        basis = "the checks that need no reference" if case.band_used is None else "against its references"
+        return f"This log{f' of {case.steps:,} values' if case.steps else ''} passed {basis}{but}"
+    extent = _describe_extent(case)
+    gap = "" if case.loss_gap is None else f", with a loss gap of {_loss_gap_and_share(case)}"
+    intended = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
+    if doubts:
+        passed = "passed a quick check of" if is_quick_check(case) else "passed over"
+        unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
+        return f"{case.precision} training {passed} {extent}{gap}{intended}{but}{unproven}"
+    if case.force_amp:
+        scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
+        safe = f"{case.precision} is safe to switch on, judging by {extent}"
+        return f"{safe}: under autocast{scaling} it tracked fp32{gap}{intended}"
+    reference = "its baseline" if case.precision == "fp32" else "fp32"
+    return f"{case.precision} training tracked {reference} over {extent}{gap}{intended}"
+
+
+def _describe_extent(case: CaseResult) -> str:
+    first = "the first " if case.notes_of("stopped") else ""
+    steps = f"{first}{case.steps:,} steps" if case.steps else "the steps that were checked"
+    device = case.environment.get("gpu") or case.environment.get("device")
+    return steps + (f" on {'a CPU' if device == 'cpu' else device}" if device else "")
+
+
+def _list_doubts(case: CaseResult) -> list[str]:
+    """List the reasons why a pass does not prove that the case tracks fp32."""
+    doubts = []
+    if is_quick_check(case):
+        doubts.append("its curves were not compared with fp32's")
+    if any(x.is_whole_loss for x in case.not_checked):
+        doubts.append("rounding alone moves its loss too much for any step to be judged")
+    if case.loss_gap is None and case.precision not in ("", "fp32", "tf32"):
+        doubts.append("its loss gap was not measured")
+    # A warning about the program's files says nothing about its training.
+    warnings = [x for x in case.warnings if x.cause != "files"]
+    if causes := list(dict.fromkeys(x.cause for x in warnings if not _limits_evidence(x))):
+        doubts.append(f"it has {'warnings' if causes[1:] else 'a warning'} ({', '.join(causes)})")
+    if causes := list(dict.fromkeys(x.cause for x in warnings if _limits_evidence(x))):
+        doubts.append(f"the evidence for that is weak ({', '.join(causes)})")
+    return doubts
+
+
+# A suite, and the whole run
+
+
+def needing_attention(suite: SuiteResult) -> list[CaseResult]:
+    """Return the failures, and then one error for each reason. A baseline problem is reported once, for the suite."""
+    reported, errors = {suite.baseline_problem}, []
+    for case in suite.cases:
+        if case.outcome == "error" and not (case.reason and case.reason in reported):
+            reported.add(case.reason)
+            errors.append(case)
+    return [case for case in suite.cases if case.outcome == "failed"] + errors
+
+
+def passed_with_warnings(suite: SuiteResult) -> list[CaseResult]:
+    return [case for case in suite.cases if case.outcome == "passed" and case.warnings]
+
+
+def passed_cleanly(suite: SuiteResult) -> list[CaseResult]:
+    return [case for case in suite.cases if case.outcome == "passed" and not case.warnings]
+
+
+def overview(suite: SuiteResult) -> dict[str, list[str]]:
+    """Return the columns of the suite's table, by heading. A column that would be empty is left out."""
+    cases = suite.cases
+    columns = {
+        "case": [case.name for case in cases],
+        "outcome": [case.outcome for case in cases],
+        "computed in": [case.ran_as for case in cases],
+        "band used": [band_used(case) for case in cases],
+        "loss gap": [loss_gap(case) for case in cases],
+        "time": [] if suite.of_logs else [f"{case.seconds:.1f} s" for case in cases],
+        "remarks": [_summarise(suite, case) for case in cases],
+    }
+    return {name: cells for name, cells in columns.items() if name in ("case", "outcome") or any(cells)}
+
+
+def _summarise(suite: SuiteResult, case: CaseResult) -> str:
     if case.reason and case.reason == suite.baseline_problem:
         return "no usable baseline"
     lead, skips = headline(case), len(case.skipped_steps)
-    parts = [lead if case.outcome == "skipped" else _shortened(lead, 120)]
+    parts = [lead if case.outcome == "skipped" else _shorten(lead, 120)]
     parts += [note.rstrip(".") for note in case.notes_of("identical", "chance", "twins", "xla", "seeds")]
     if skips:
         parts.append(f"{skips} skipped steps" if skips > 1 else "1 skipped step")
     if case.not_checked:
         parts.append(f"not checked: {', '.join(x.check for x in case.not_checked)}")
-    said = list(filter(None, parts))
-    return "; ".join([*(part.removesuffix(".") for part in said[:-1]), *said[-1:]])
+    parts = list(filter(None, parts))
+    return "; ".join([*(part.removesuffix(".") for part in parts[:-1]), *parts[-1:]])
 
 
-def _fp16_range(case: CaseResult) -> list[str]:
-    """Its notes, on the page and in JUnit, also give the places."""
-    sizes = {"activation": case.largest_activation, "gradient": case.largest_gradient}
-    told = " and ".join(f"{kind} {float(f'{size:.3g}'):,g}" for kind, size in sizes.items() if size is not None)
-    return [f"Largest {told}, against fp16's limit of 65,504."] if told else []
+def _shorten(line: str, most: int) -> str:
+    if len(line) <= most:
+        return line
+    return f"{line[: most - 3].rpartition(' ')[0] or line[: most - 4]} ..."
 
 
 def footnotes(suite: SuiteResult) -> list[str]:
-    """The notes under its table. What many of its cases say alike is said once."""
-    lines = [*map(ran_on, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
+    """Return the notes under the suite's table. A note that several cases share appears once."""
+    lines = [*map(describe_gpu, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
-        lines.append(one_line(f"Changes to files were discarded, in: {some(writers, 3)}."))
-    own = {case.name: [*case.notes_of("read"), *_fp16_range(case)] for case in suite.cases}
-    lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in own.items() if notes]
+        lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
+    by_case = {case.name: [*case.notes_of("read"), *_describe_fp16_range(case)] for case in suite.cases}
+    lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in by_case.items() if notes]
     if suite.fresh_baseline:
-        lines.append(FRESH)
+        lines.append(FRESH_BASELINE)
     return list(dict.fromkeys(filter(None, lines)))
 
 
-def left_out(results: Results) -> str:
+def _describe_fp16_range(case: CaseResult) -> list[str]:
+    sizes = {"activation": case.largest_activation, "gradient": case.largest_gradient}
+    found = [f"largest {kind} is {float(f'{size:.3g}'):,g}" for kind, size in sizes.items() if size is not None]
+    return [f"The {' and the '.join(found)}; fp16 overflows above 65,504."] if found else []
+
+
+def describe_left_out(results: Results) -> str:
     return one_line(f"--max-ranks left out {len(results.left_out)} of the cases: {some(results.left_out, 4)}.")
 
 
+def count_outcomes(results: Results) -> dict[str, str]:
+    """Return a phrase such as "2 errors" for each outcome that occurs."""
+    counts = {outcome: count for outcome in OUTCOMES if (count := results.count(outcome))}
+    return {name: f"{count} {'errors' if name == 'error' and count > 1 else name}" for name, count in counts.items()}
+
+
 def tally(results: Results) -> str:
-    counts = [
-        f"{count} {'errors' if outcome == 'error' and count > 1 else outcome}"
-        for outcome in OUTCOMES
-        if (count := results.count(outcome))
-    ]
-    return ("interrupted: " if results.interrupted else "") + (", ".join(counts) or "no case was selected")
+    counts = ", ".join(count_outcomes(results).values()) or "no case was selected"
+    return f"interrupted: {counts}" if results.interrupted else counts

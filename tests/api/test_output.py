@@ -4,7 +4,7 @@ import pytest
 
 import convcheck
 from convcheck.baseline import store
-from convcheck.report.names import REPORTS
+from convcheck.report.files import REPORTS
 
 
 def files(folder):

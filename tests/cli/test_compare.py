@@ -22,7 +22,7 @@ def test_logs_are_judged_without_torch_and_reported_with_plots(cli, tmp_path):
     assert shlex.split(cases[1]["reproduce"]) == ["convcheck", "compare", bad.name]
     assert JUnitXml.fromfile(out / "junit.xml").failures == 1 and (out / cases[1]["folder"] / "plot.png").exists()
     page = (out / "report.html").read_text()
-    assert 'class="ours"' in page and "<b> bad" not in page
+    assert '<path class="measured"' in page and "<b> bad" not in page
 
     bad.unlink()
     assert cli("report").returncode == 0 and (out / "report.html").read_text() == page

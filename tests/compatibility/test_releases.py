@@ -62,7 +62,7 @@ def test_its_output_folder_renders_and_loses_nothing(release, cli):
     assert "Half-precision kernels summed in fp32." in rendered.stdout
     assert stored.items() <= leaves(json.loads((out / "results.json").read_text())).items()
     page = (out / "report.html").read_text()
-    assert ("first departure, step 1" in page, "fp32, replayed" in page) == (True, True)
+    assert ("first out of band, step 1" in page, "fp32, replayed" in page) == (True, True)
     assert (out / "runs/released/halved/plot.png").read_bytes().startswith(b"\x89PNG")
     (suite,) = JUnitXml.fromfile(str(out / "junit.xml"))
     assert (suite.tests, suite.failures, suite.errors) == (3, 1, 1)

@@ -19,7 +19,7 @@ from convcheck.core.findings import Finding, NotChecked
 from convcheck.core.formats import TWIN_FORMATS
 from convcheck.core.results import OUTCOMES, CaseResult, Note, NoteKind, Results, SuiteResult
 from convcheck.judge.evidence import Evidence
-from convcheck.report.writing import read_results
+from convcheck.report.results_json import read_results
 from convcheck.suite.selection import load_suites
 from convcheck.trace.events import Step
 from convcheck.trace.reader import Trace
@@ -112,12 +112,14 @@ def any_results(any_text):
     maybe, seconds = st.none() | any_text, st.floats(0, 1e6)
     facts = st.dictionaries(any_text, any_text, max_size=1)
     severity = st.sampled_from(["failure", "warning"])
+    step = st.none() | st.integers(1, 99)
+    findings = st.builds(Finding, any_text, step, maybe, any_text, severity, source=maybe, source_text=maybe)
     cases = st.builds(
         CaseResult,
         any_text,
         st.sampled_from(OUTCOMES),
         seconds,
-        findings=few(st.builds(Finding, any_text, st.none() | st.integers(1, 99), maybe, any_text, severity)),
+        findings=few(findings),
         reason=maybe,
         not_checked=few(st.builds(NotChecked, any_text, any_text)),
         expect=maybe,

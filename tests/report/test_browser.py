@@ -21,7 +21,8 @@ for (const width of [360, 1280]) {
     const root = frame.contentDocument.documentElement;
     root.querySelectorAll("details").forEach(card => card.open = true);
     const widths = query => [...root.querySelectorAll(query)].map(x => x.getBoundingClientRect().width);
-    found[width] = {overflow: root.scrollWidth - root.clientWidth, curves: widths(".ours"), maps: widths(".layer svg")};
+    const overflow = root.scrollWidth - root.clientWidth;
+    found[width] = {overflow, curves: widths(".measured"), maps: widths(".layer svg")};
     document.querySelector("pre").textContent = JSON.stringify(found);
   };
   document.body.append(frame);
@@ -54,7 +55,7 @@ def test_the_charts_are_there_and_a_hostile_name_is_only_text(load, real_run, ho
     failure = root.all("details", "case")[0]
     assert hostile in failure.all("summary")[0].text
     loss = failure.all("figure", "chart")[0]
-    assert all(loss.all("path", shape) for shape in ("band", "theirs", "ours"))
+    assert all(loss.all("path", shape) for shape in ("band", "reference", "measured"))
     assert loss.all("circle", "departure") and failure.all("line", "cursor")
     assert failure.all("path", "level3")
 

@@ -9,8 +9,8 @@ from convcheck.baseline.model import Spread
 from convcheck.core.findings import Finding
 from convcheck.core.results import CaseResult
 from convcheck.report import charts
+from convcheck.report.results_json import read_results
 from convcheck.report.stored import Stored
-from convcheck.report.writing import read_results
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import read_run
 from convcheck.trace.signals import LOSS
@@ -19,24 +19,24 @@ CASE = CaseResult("c", "passed")
 
 
 def titled(evidence, case=CASE):
-    return {chart.title: chart for chart in charts.of_case(case, evidence)}
+    return {chart.title: chart for chart in charts.chart_case(case, evidence).charts}
 
 
 def test_a_healthy_case_has_the_standard_charts_and_no_marks(made_up):
     found = titled(made_up(metrics={"accuracy": {10: 0.5, 20: 0.9}}))
     assert list(found) == ["Loss", "Gradient norm", "Update norm", "accuracy", "Band used"]
-    assert not any(chart.cursor or chart.departs or chart.stopped_after for chart in found.values())
+    assert not any(chart.cursor or chart.departure or chart.stopped_after for chart in found.values())
 
 
 def test_a_tensor_that_departs_first_gets_a_chart_and_marks_no_other(made_up):
     tensors = [f"layer{x}.weight" for x in range(100)]
     evidence = made_up({7: {"updates": dict.fromkeys(tensors, 1.0) | {"layer3.weight": 0.5}}}, tensors=tensors)
-    loss, second, *_, margin = charts.of_case(CASE, evidence)
-    assert (loss.cursor, loss.departs) == (None, None)
-    assert second.cursor == (7, "first departure, step 7")
-    assert (second.title, second.departs) == ("Update norm of layer3.weight", 7)
-    assert second.ours[6] < second.low[6]
-    assert math.isclose(np.nanmax(margin.ours), evidence.comparison.band_used)
+    loss, second, *_, margin = charts.chart_case(CASE, evidence).charts
+    assert (loss.cursor, loss.departure) == (None, None)
+    assert second.cursor == (7, "first out of band, step 7")
+    assert (second.title, second.departure) == ("Update norm of layer3.weight", 7)
+    assert second.values[6] < second.low[6]
+    assert math.isclose(np.nanmax(margin.values), evidence.comparison.band_used)
 
 
 def test_a_failure_within_the_bands_marks_its_own_step(made_up):
@@ -46,7 +46,7 @@ def test_a_failure_within_the_bands_marks_its_own_step(made_up):
 
 def test_a_run_that_breaks_and_stops(made_up):
     loss = titled(made_up({4: {"loss": math.inf}, 5: {"loss": math.nan}}, taken=5))["Loss"]
-    assert (loss.not_finite, loss.stopped_after, loss.caption) == ([4, 5], 5, "First not finite at step 4.")
+    assert (loss.not_finite, loss.stopped_after) == ([4, 5], 5) and "step 4" in loss.caption
 
 
 def test_the_reference_is_fp32_itself_where_the_twins_lie_far_from_it(made_up):
@@ -55,9 +55,9 @@ def test_the_reference_is_fp32_itself_where_the_twins_lie_far_from_it(made_up):
     far = {kind: x | {LOSS: Spread(x[LOSS].offset + 1.5, x[LOSS].deviation)} for kind, x in baseline.spreads.items()}
     baseline = replace(baseline, spreads=far)
     loss = titled(replace(evidence, baseline=baseline))["Loss"]
-    assert loss.theirs.tolist() == fp32.tolist()
+    assert loss.reference.tolist() == fp32.tolist()
     assert (loss.low > 3 * fp32).all()
-    assert charts.of_change(Change(baseline, baseline))[0].theirs.tolist() == fp32.tolist()
+    assert charts.chart_refresh(Change(baseline, baseline)).charts[0].reference.tolist() == fp32.tolist()
 
 
 def test_a_real_runs_charts_hold_its_traces_and_agree_with_its_result(real_run):
@@ -66,21 +66,21 @@ def test_a_real_runs_charts_hold_its_traces_and_agree_with_its_result(real_run):
         evidence = Stored(real_run).evidence(suite, case)
         found, (trace,) = titled(evidence, case), read_run(real_run / case.folder)
         reference = read_run(real_run / case.replay_folder)[0] if case.replay_folder else evidence.reference
-        assert found["Loss"].ours.tolist() == [x.loss for x in trace.steps]
-        assert found["Loss"].theirs == pytest.approx([x.loss for x in reference.steps], rel=1e-5)
-        assert found["Loss scale"].ours.tolist() == [x.scale for x in trace.steps]
-        assert (np.flatnonzero(np.isnan(found["Gradient norm"].ours)) + 1).tolist() == case.skipped_steps
+        assert found["Loss"].values.tolist() == [x.loss for x in trace.steps]
+        assert found["Loss"].reference == pytest.approx([x.loss for x in reference.steps], rel=1e-5)
+        assert found["Loss scale"].values.tolist() == [x.scale for x in trace.steps]
+        assert (np.flatnonzero(np.isnan(found["Gradient norm"].values)) + 1).tolist() == case.skipped_steps
         assert [x.step for x in found["Loss scale"].safe] == sorted({x.step for x in evidence.probed(Headroom)})
-        table = charts.nearest_to_alarm(charts.peaks(evidence.comparison))
-        for peak in (max(x.share for x in table), np.nanmax(found["Band used"].ours)):
+        table = charts.select_peaks(charts.find_peaks(evidence.comparison))
+        for peak in (max(x.share for x in table), np.nanmax(found["Band used"].values)):
             assert peak == pytest.approx(case.band_used, abs=1e-3)
 
 
 def test_the_table_keeps_the_farthest_signal_when_others_depart_before_it(made_up):
     tensors = [f"layer{x}.weight" for x in range(9)]
     changes = {2: {"updates": dict.fromkeys(tensors, 1.2)}, 9: {"loss": 50.0}}
-    *earliest, farthest = charts.nearest_to_alarm(charts.peaks(made_up(changes, tensors=tensors).comparison))
-    assert {x.departs for x in earliest} == {2}
+    *earliest, farthest = charts.select_peaks(charts.find_peaks(made_up(changes, tensors=tensors).comparison))
+    assert {x.departure for x in earliest} == {2}
     assert (farthest.signal, farthest.step) == (LOSS, 9)
 
 
@@ -114,17 +114,30 @@ def test_a_scale_is_safe_only_if_it_is_on_every_rank(made_up):
 def test_without_bands_the_curves_remain_and_no_margin_is_claimed(made_up):
     found = titled(replace(made_up(), intended=frozenset({"data"})))
     assert "Band used" not in found
-    assert found["Loss"].caption == "It has no band, and is not judged."
-    assert not np.isnan([found["Loss"].ours, found["Loss"].theirs]).any()
+    assert "no band" in found["Loss"].caption
+    assert not np.isnan([found["Loss"].values, found["Loss"].reference]).any()
+
+
+def test_a_loss_without_a_band_gives_the_loss_gap_that_failed_the_case(made_up):
+    case = CaseResult("c", "failed", findings=[Finding("precision-loss", 20, None, "")], loss_gap=0.36)
+    loss = titled(replace(made_up(), intended=frozenset({"data"})), case)["Loss"]
+    assert "loss gap is 0.36" in loss.caption and "not judged" not in loss.caption
+
+
+def test_the_brief_set_has_the_loss_and_the_signal_that_leaves_its_band_first(made_up):
+    tensors = dict.fromkeys((f"layer{x}.weight" for x in range(100)), 1.0)
+    evidence = made_up({7: {"updates": tensors | {"layer3.weight": 0.5}}}, tensors=tensors)
+    titles = [chart.title for chart in charts.chart_case_briefly(CASE, evidence).charts]
+    assert titles == ["Loss", "Update norm of layer3.weight", "Gradient norm"]
 
 
 def test_of_many_metrics_the_one_that_departs_is_kept(made_up):
     evidence = made_up(metrics={f"m{x}": {10: 1.0} for x in range(9)})
     evidence = replace(evidence, ranks=[replace(evidence.trace, metrics=evidence.trace.metrics | {"m8": {10: 2.0}})])
-    assert titled(evidence)["m8"].departs == 10
-    assert charts.left_out(evidence) == ["m5", "m6", "m7"]
+    assert titled(evidence)["m8"].departure == 10
+    assert charts.list_uncharted_metrics(evidence) == ["m5", "m6", "m7"]
 
 
 def test_a_refresh_to_more_steps_keeps_the_old_band_where_it_was(made_up):
-    loss = charts.of_change(Change(made_up(steps=20).baseline, made_up(steps=30).baseline))[0]
-    assert [np.count_nonzero(~np.isnan(x)) for x in (loss.ours, loss.theirs, loss.high)] == [30, 20, 20]
+    loss = charts.chart_refresh(Change(made_up(steps=20).baseline, made_up(steps=30).baseline)).charts[0]
+    assert [np.count_nonzero(~np.isnan(x)) for x in (loss.values, loss.reference, loss.high)] == [30, 20, 20]

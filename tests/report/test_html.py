@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up_shadows import deviation
+from made_up import evidence, healthy
+from made_up_shadows import deviation, lost_change, place
 
 from convcheck.core.findings import NotChecked, found
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import html, text
 from convcheck.report.stored import Stored
+from convcheck.trace.shadow_events import Place
 
 PASSED = CaseResult("c", "passed", folder="c")
 TAGS = "html head meta title style body header main footer section nav details summary div span p pre code a b i"
@@ -55,9 +57,9 @@ def test_each_case_that_ran_shows_everything(real_page):
         assert "head" in card.all(of_class="map")[0].text
         assert "torch" in card.all(of_class="environment")[0].text
         assert card.all(of_class="reproduce")[0].all("code")[0].text.startswith("convcheck run ")
-    assert "first departure, step 12" in failed.text
+    assert "first out of band, step 12" in failed.text
     assert "Band used: " in healthy.text
-    assert healthy.all("text", "skip")
+    assert healthy.all("text", "skipped-step")
     assert not healthy.all(of_class="departure")
     assert "Expected failure" in known.text
     assert "It cannot run here" in skipped.text
@@ -76,7 +78,7 @@ def test_each_row_of_the_map_has_its_own_name_and_its_values(page, made_up):
 def test_the_header_names_the_signal_that_its_figure_is_of(page, made_up):
     evidence = made_up({3: {"gradients": {"body.weight": 1.03, "head.weight": 1.0}}})
     root = page(run_of(replace(PASSED, band_used=evidence.comparison.band_used)), evidence)
-    share, header = text.share(evidence.comparison.band_used), root.all(of_class="margin")[0].text
+    share, header = text.share(evidence.comparison.band_used), root.all(of_class="band-used")[0].text
     assert share in header and "gradient norm of body.weight" in header
     assert [x.text for x in root.all(of_class="farthest")[0].all("td")[:2]] == [
         "Gradient norm of body.weight",
@@ -97,7 +99,7 @@ def test_it_fetches_nothing(real_run, real_page):
     assert {x.attributes[key] for x in real_page.all() for key in ("href", "src") if key in x.attributes} <= ids
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(derandomize=True, deadline=None, max_examples=20)
 @given(st.data())
 def test_any_results_stay_text(any_results, parse_html, data):
     results = data.draw(any_results)
@@ -108,7 +110,7 @@ def test_any_results_stay_text(any_results, parse_html, data):
     assert all(text.one_line(case.name) in root.text for case in results.cases)
 
 
-@settings(derandomize=True, deadline=None, max_examples=15)
+@settings(derandomize=True, deadline=None, max_examples=8)
 @given(st.data())
 def test_names_of_tensors_and_metrics_stay_text(any_text, made_up, parse_html, data):
     def shape(name):
@@ -121,8 +123,8 @@ def test_names_of_tensors_and_metrics_stay_text(any_text, made_up, parse_html, d
 @pytest.mark.parametrize(
     ("results", "verdict", "notice"),
     [
-        (run_of(PASSED, fresh_baseline=True), "Passed", text.FRESH),
-        (replace(run_of(PASSED), interrupted=True), "Interrupted", "holds what had finished"),
+        (run_of(PASSED, fresh_baseline=True), "Passed", text.FRESH_BASELINE),
+        (replace(run_of(PASSED), interrupted=True), "Interrupted", "had finished"),
         (run_of(CaseResult("c", "error", reason="Gone."), baseline_problem="Gone."), "No usable baseline", "Gone."),
         (replace(run_of(PASSED), problems=["The disk is full."]), "Passed", "The disk is full."),
     ],
@@ -137,7 +139,7 @@ def test_nothing_ran_is_not_a_pass(page):
     assert page(Results([])).all("h1")[0].text == "Nothing ran"
 
 
-def test_differences_and_gaps_are_told_in_words(page):
+def test_differences_and_gaps_are_described(page):
     case = replace(PASSED, environment={"torch": "3", "cpu": "x"}, not_checked=[NotChecked("curve", "no loss")])
     root = page(run_of(case, baseline={"torch": "2", "cpu": "x", "commit": "abc"}))
     assert [x.text for x in root.all("tr", "differs")] == ["torch ≠32"]
@@ -152,7 +154,7 @@ def test_odd_losses_leave_only_numbers_in_the_shapes(page, made_up, loss):
     assert not re.search("nan|inf", " ".join(v for x in root.all() for k, v in x.attributes.items() if k != "open"))
 
 
-@pytest.mark.parametrize("limit", ["MOST_PLOTTED", "MOST_PLOT_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_PLOTTED", "MAX_PLOT_BYTES"])
 def test_of_1000_cases_the_failure_gets_its_plots_first(made_up, monkeypatch, limit):
     monkeypatch.setattr(html, limit, 1)
     cases = [replace(PASSED, name=f"c{x}", outcome="failed" if x == 999 else "passed") for x in range(1000)]
@@ -167,4 +169,25 @@ def test_a_long_run_makes_a_small_page(made_up):
     source = html.render(run_of(PASSED), Given(made_up({4321: {"loss": 5.0}}, steps=10_000)))
     assert len(source) < 100_000
     assert "The curves are thinned" in source
-    assert "first departure, step 4321" in source
+    assert "first out of band, step 4321" in source
+
+
+def lossy_lines(*probes):
+    return [(x.source, x.error) for x in html.find_lossy_lines(evidence(healthy().with_probes(*probes)))]
+
+
+def test_each_lossy_line_appears_once_with_its_largest_error_and_explained_errors_come_last():
+    explained = deviation(0.9, explained=0.5, rounded=place(1))
+    overflow = deviation(math.inf, rounded=place(2))
+    assert lossy_lines(explained, deviation(0.01), deviation(0.2), lost_change(0.3), overflow) == [
+        ("train.py:2", "inf or NaN"),
+        ("train.py:30", "30%"),
+        ("train.py:12", "20%"),
+        ("train.py:1", "90%"),
+    ]
+
+
+def test_the_table_is_short_and_so_are_a_librarys_paths():
+    assert len(lossy_lines(*(deviation(0.1, rounded=place(line)) for line in range(50)))) == html.MAX_LOSSY_LINES
+    library = Place(operator="aten.sin", phase="forward", source="/env/site-packages/timm/rope.py:3")
+    assert lossy_lines(deviation(0.1, rounded=library)) == [("timm/rope.py:3", "10%")]

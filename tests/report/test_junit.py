@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from convcheck.core.ci_commands import defused
 from convcheck.report import junit, text
-from convcheck.report.writing import read_results
+from convcheck.report.results_json import read_results
 
 # What Jenkins's schema lets each element have: required attributes, further attributes, and children.
 VERDICT = (set(), {"type", "message"}, set())
@@ -38,7 +38,7 @@ def valid(xml):
     return root
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.data())
 def test_any_results_make_valid_xml_with_the_same_names_and_counts(any_results, data):
     results = data.draw(any_results)

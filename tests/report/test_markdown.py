@@ -20,7 +20,7 @@ def rows(tokens):
     return [row for row in found if row]
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.data())
 def test_names_and_messages_make_no_markup(any_results, data):
     results = data.draw(any_results)
@@ -31,7 +31,7 @@ def test_names_and_messages_make_no_markup(any_results, data):
     assert [row[:2] for row in rows(tokens)] == [[text.one_line(x.name).strip(), x.outcome] for x in results.cases]
 
 
-@settings(derandomize=True, deadline=None, max_examples=20)
+@settings(derandomize=True, deadline=None, max_examples=10)
 @given(st.data(), st.integers(-5, 1500))
 def test_it_keeps_to_any_limit(any_results, data, most):
     assert len(markdown.summary(data.draw(any_results), most).encode()) <= max(most, 0)

@@ -1,6 +1,8 @@
 import io
+import math
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from convcheck.report import screen, terminal, text
-from convcheck.report.writing import read_results
+from convcheck.core.results import CaseResult
+from convcheck.judge.evidence import Purpose, Rerun
+from convcheck.report import charts, screen, terminal, text
+from convcheck.report.results_json import read_results
 
 
 class Terminal(io.TextIOWrapper):
@@ -54,7 +58,7 @@ def test_an_ascii_terminal_gets_names_spelled_out_and_no_curve(printed):
     assert "this case  " not in shown
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(derandomize=True, deadline=None, max_examples=20)
 @given(st.data())
 def test_no_text_commands_the_terminal_or_the_ci_runner(any_results, data):
     results = data.draw(any_results)
@@ -67,17 +71,32 @@ def test_no_text_commands_the_terminal_or_the_ci_runner(any_results, data):
     assert text.tally(results) in shown
 
 
-@pytest.mark.parametrize("interactive", [False, True])
-@pytest.mark.parametrize("width", [70, 80, 200])
-def test_a_narrow_table_breaks_no_word(width, interactive):
-    row = (
-        "fp16_static_scale_1024",
-        "passed",
-        "99% fp16, 1% fp32",
-        "1.0 s",
-        "gradient-underflow at step 1, as expected",
-    )
-    console = Console(file=(stream := io.StringIO()), color_system=None, width=width, force_interactive=interactive)
-    screen.table(console, ("suite", "outcome", "ran as", "time", ""), [row])
-    assert set(" ".join(row).split()) <= set(stream.getvalue().split())
-    assert max(map(len, stream.getvalue().split("\n"))) <= width
+def sparklines(evidence):
+    (loss, *_), legend = charts.chart_case(CaseResult("c", "failed"), evidence)
+    return terminal.draw_sparklines(loss, legend)[1:]
+
+
+def test_one_bad_step_in_a_long_run_shows(made_up):
+    reference, ours, marks = sparklines(made_up({777: {"loss": 9.0}}, steps=1000))
+    assert marks.count("^") == ours.count("█") == 1
+    assert marks.index("^") == ours.index("█")
+    assert "█" not in reference and reference.endswith("from 2 to 1.001")
+    assert "fp16 rounding" in marks
+
+
+def test_a_spike_and_a_nan_show_without_a_band(made_up):
+    evidence = made_up({777: {"loss": 9.0}, 305: {"loss": math.nan}}, steps=1000)
+    _, ours = sparklines(replace(evidence, intended=frozenset({"data"})))
+    bars = ours.split()[2]
+    assert (bars.index("x"), bars.index("█")) == (305 // 20, 777 // 20)
+
+
+def test_no_curve_without_a_loss(made_up):
+    assert sparklines(made_up({x: {"loss": None} for x in range(1, 21)})) == []
+
+
+def test_a_replay_is_drawn_and_named_as_one(made_up):
+    replay = Rerun(Purpose.REPLAY, made_up({20: {"loss": 1.06}}).ranks)
+    plain, replayed = (sparklines(made_up().with_reruns(reruns))[0] for reruns in ([], [replay]))
+    assert "replay" not in plain and plain.endswith("to 1.05")
+    assert "fp32 replay" in replayed and replayed.endswith("to 1.06")

@@ -1,4 +1,4 @@
-"""The reports in an output folder, and how each is told from a stranger's file of the same name."""
+"""The names of the report files, and how old ones are replaced without harming a user's file of the same name."""
 
 import os
 import re
@@ -16,6 +16,7 @@ _BEGINNINGS = {
     PAGE: rb"(?s)\s*<!doctype html>.*<title>convcheck: ",
     HISTORY: rb"(?s)\s*<!doctype html>.*<title>convcheck: history",
 }
+"""A file counts as convcheck's own only if it begins like this."""
 
 
 def _is_report(path: Path, name: str) -> bool:
@@ -25,28 +26,29 @@ def _is_report(path: Path, name: str) -> bool:
         return re.match(_BEGINNINGS[name], stream.read(1024)) is not None
 
 
-def refuse_strangers(out: Path, names: tuple[str, ...] = REPORTS) -> None:
-    if theirs := [name for name in names if os.path.lexists(out / name) and not _is_report(out / name, name)]:
-        raise UsageError(f"{out} holds {', '.join(theirs)}, which convcheck did not write. Choose another --out.")
+def refuse_foreign_files(out: Path, names: tuple[str, ...] = REPORTS) -> None:
+    if foreign := [name for name in names if os.path.lexists(out / name) and not _is_report(out / name, name)]:
+        raise UsageError(f"{out} holds {', '.join(foreign)}, which convcheck did not write. Choose another --out.")
 
 
 def set_reports_aside(out: Path) -> None:
-    """Under names that no CI server takes for a report. Nothing is lost yet, in case the new run never starts."""
+    """Rename old reports, so that no CI server reads them. They are kept in case the new run never starts."""
     for name in REPORTS:
         try:
             if _is_report(out / name, name):
-                (out / name).replace(_aside(out, name))
+                (out / name).replace(_stale_path(out, name))
         except OSError as error:
             raise UsageError(f"{out / name} cannot be replaced: {error.strerror}. Choose another --out.") from None
 
 
 def remove_stale_reports(out: Path) -> None:
+    """Delete the reports that `set_reports_aside` renamed."""
     for name in REPORTS:
-        if _is_report(aside := _aside(out, name), name):
-            aside.unlink()
+        if _is_report(stale := _stale_path(out, name), name):
+            stale.unlink()
 
 
-def _aside(out: Path, name: str) -> Path:
+def _stale_path(out: Path, name: str) -> Path:
     path = out / f"{name}{_STALE}"
     while os.path.lexists(path) and not _is_report(path, name):
         path = path.with_name(f"{path.name}{_STALE}")

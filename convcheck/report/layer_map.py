@@ -1,4 +1,4 @@
-"""The map of deviations: for each layer and step, the share of its band that its farthest tensor uses."""
+"""The data of the page's heat map: for each layer and step, the largest share of a band that its tensors use."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ import numpy as np
 
 from convcheck.judge.evidence import Evidence
 from convcheck.report import text
-from convcheck.report.charts import reference_of, shares
-from convcheck.report.thinning import starts
+from convcheck.report.charts import band_shares, reference_signals
 from convcheck.trace.signals import BUFFER, GRADIENT, UPDATE, Signal
 
-MOST_ROWS, MOST_COLUMNS = 120, 50
-LIMITS = (0.25, 0.5, 1.0, 10.0)
+MAX_ROWS, MAX_COLUMNS = 120, 50
+_LEVELS = (0.25, 0.5, 1.0, 10.0)
+"""The shares of a band at which a cell changes colour."""
 _FAMILIES = {GRADIENT: "Gradients", UPDATE: "Updates", BUFFER: "Buffers"}
 
 
 class Cell(NamedTuple):
-    """The norm that is farthest from its band's centre, among the tensors and steps that the cell covers."""
+    """The norm that uses most of its band, among the tensors and steps that the cell covers."""
 
     tensor: str
     step: int
@@ -30,14 +30,14 @@ class Cell(NamedTuple):
 
     @property
     def level(self) -> int:
-        return sum(self.share > limit for limit in LIMITS)
+        return sum(self.share > limit for limit in _LEVELS)
 
 
 @dataclass(frozen=True)
 class Row:
     layers: list[str]
     cells: dict[str, list[Cell | None]]
-    """By family, one for each column. None where nothing was compared."""
+    """For gradients, updates and buffers, one cell for each column. None where nothing was compared."""
 
     @property
     def name(self) -> str:
@@ -48,7 +48,7 @@ class Row:
         return {family: cells for family, cells in self.cells.items() if any(cells)}
 
     def describe(self, cell: Cell | None, column: range) -> str:
-        """Leaves out the layer and the step where the row and the column already name them."""
+        """Describe a cell, without the layer or the step if the row or the column already names it."""
         if cell is None:
             return ""
         tensor = cell.tensor if len(self.layers) > 1 else cell.tensor.removeprefix(f"{self.name}.")
@@ -65,7 +65,7 @@ class LayerMap:
     rows: list[Row]
     """In the model's order."""
     columns: list[range]
-    """The steps that each covers."""
+    """The steps that each column covers."""
 
     @property
     def families(self) -> list[str]:
@@ -76,23 +76,24 @@ class LayerMap:
         return self.columns[-1][-1]
 
     @property
-    def merged(self) -> bool:
+    def is_merged(self) -> bool:
+        """Whether some cell covers several layers or steps."""
         return len(self.columns) < self.steps or any(len(row.layers) > 1 for row in self.rows)
 
 
-def layer_map(evidence: Evidence) -> LayerMap | None:
-    steps, comparison, reference = evidence.baseline.steps, evidence.comparison, reference_of(evidence)
-    used = shares(comparison)
+def build_layer_map(evidence: Evidence) -> LayerMap | None:
+    steps, comparison, reference = evidence.baseline.steps, evidence.comparison, reference_signals(evidence)
+    used = band_shares(comparison)
     by_layer: dict[str, list[Signal]] = {}
     for name, share in used.items():
         if name.subject and name.family in _FAMILIES and not np.isnan(share).all():
-            by_layer.setdefault(_layer(name.subject), []).append(name)
+            by_layer.setdefault(_layer_of(name.subject), []).append(name)
     if not by_layer:
         return None
-    in_order = dict.fromkeys([*map(_layer, [*evidence.reference.tensors, *evidence.reference.buffers]), *by_layer])
+    in_order = dict.fromkeys([*map(_layer_of, [*evidence.reference.tensors, *evidence.reference.buffers]), *by_layer])
     layers = [layer for layer in in_order if layer in by_layer]
     families = [x for x in _FAMILIES if any(name.family == x for names in by_layer.values() for name in names)]
-    columns = [range(a + 1, b + 1) for a, b in pairwise([*starts(steps, MOST_COLUMNS), steps])]
+    columns = [range(start + 1, end + 1) for start, end in _split_evenly(steps, MAX_COLUMNS)]
 
     def cells(names: list[Signal]) -> list[Cell | None]:
         if not names:
@@ -104,17 +105,23 @@ def layer_map(evidence: Evidence) -> LayerMap | None:
         for column in columns:
             at = max(column, key=lambda step: largest[step - 1]) - 1
             name = names[farthest[at]]
-            ours, theirs = comparison.signals[name][at], reference[name][at]
-            found.append(Cell(str(name.subject), at + 1, largest[at], ours, theirs) if largest[at] >= 0 else None)
+            value, expected = comparison.signals[name][at], reference[name][at]
+            found.append(Cell(str(name.subject), at + 1, largest[at], value, expected) if largest[at] >= 0 else None)
         return found
 
     rows = []
-    for first, end in pairwise([*starts(len(layers), MOST_ROWS), len(layers)]):
+    for first, end in _split_evenly(len(layers), MAX_ROWS):
         names = [name for layer in layers[first:end] for name in by_layer[layer]]
         by_family = {_FAMILIES[family]: cells([x for x in names if x.family == family]) for family in families}
         rows.append(Row(layers[first:end], by_family))
     return LayerMap(rows, columns)
 
 
-def _layer(tensor: str) -> str:
+def _split_evenly(length: int, most: int) -> list[tuple[int, int]]:
+    """Return the start and the end of at most `most` parts of about equal length."""
+    count = min(length, most)
+    return list(pairwise(part * length // count for part in range(count + 1)))
+
+
+def _layer_of(tensor: str) -> str:
     return tensor.rpartition(".")[0] or tensor
