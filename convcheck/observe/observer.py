@@ -64,7 +64,7 @@ class Observer:
         self._work_of_graphs: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
         """For each CUDA graph, the multiply-adds by dtype that one replay performs."""
         self._captured_work: dict[str, float] = {}
-        kernels.on_work = self.compute
+        kernels.on_work = self.log_compute
         if watch.interventions.force_amp:
             self.note({events.FORCED_AMP: watch.interventions.force_amp})
 
@@ -301,7 +301,7 @@ class Observer:
     def before_replay(self, graph: Any) -> None:
         """A replay runs no Python, so it is credited with the work that was counted during its capture."""
         for dtype, multiply_adds in self._work_of_graphs.get(graph, {}).items():
-            self.compute(dtype, multiply_adds)
+            self.log_compute(dtype, multiply_adds)
 
     def stop_if_capturing(self) -> None:
         """A captured backward or update would be replayed without Python, where the observer cannot follow it."""
@@ -311,7 +311,7 @@ class Observer:
     # The calls that a program can make through `convcheck.trace.calls`
 
     @entry_point
-    def metrics(self, values: dict[str, SupportsFloat]) -> None:
+    def log_metrics(self, values: dict[str, SupportsFloat]) -> None:
         numbers = {}
         for name, value in values.items():
             try:
@@ -323,7 +323,7 @@ class Observer:
         self.emit(events.Metrics(step=self.tracker.done, values=numbers))
 
     @entry_point
-    def hand_scale(self, scale: float, skipped: bool) -> None:
+    def log_scale(self, scale: float, skipped: bool) -> None:
         if self.tracker.assign_manual_scale() == "previous":
             self.emit(events.Scale(scale=scale))
             return
@@ -331,7 +331,7 @@ class Observer:
         if skipped and self.tracker.backwards:
             self._record_skip(self.optimizers.first())
 
-    def compute(self, dtype: str, multiply_adds: float) -> None:
+    def log_compute(self, dtype: str, multiply_adds: float) -> None:
         if self.phase.is_capturing:
             self._captured_work[dtype] = self._captured_work.get(dtype, 0.0) + multiply_adds
         elif self.phase.is_training_work():
@@ -341,7 +341,7 @@ class Observer:
     def note(self, facts: dict[str, str | int]) -> None:
         self._notes.facts.update(facts)
 
-    def refusal(self, cause: str, message: str) -> None:
+    def refuse(self, cause: str, message: str) -> None:
         self.emit(events.Refusal(cause=cause, message=message))
 
     # The end of the run

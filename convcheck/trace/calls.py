@@ -6,11 +6,11 @@ from typing import Protocol, SupportsFloat
 
 
 class Listener(Protocol):
-    def metrics(self, values: dict[str, SupportsFloat]) -> None: ...
-    def hand_scale(self, scale: float, skipped: bool) -> None: ...
-    def compute(self, dtype: str, multiply_adds: float) -> None: ...
+    def log_metrics(self, values: dict[str, SupportsFloat]) -> None: ...
+    def log_scale(self, scale: float, skipped: bool) -> None: ...
+    def log_compute(self, dtype: str, multiply_adds: float) -> None: ...
     def note(self, facts: dict[str, str | int]) -> None: ...
-    def refusal(self, cause: str, message: str) -> None: ...
+    def refuse(self, cause: str, message: str) -> None: ...
 
 
 _listener: Listener | None = None
@@ -24,19 +24,19 @@ def listen(listener: Listener) -> None:
 def log(**metrics: SupportsFloat) -> None:
     """Put each metric, such as `held_out_loss=0.4`, under a band at the step that was last taken."""
     if _listener:
-        _listener.metrics(metrics)
+        _listener.log_metrics(metrics)
 
 
 def log_scale(scale: SupportsFloat, skipped: bool = False) -> None:
     """Report a hand-written scaler once a step, after backward: the scale it used, and whether it skips the step."""
     if _listener:
-        _listener.hand_scale(float(scale), bool(skipped))
+        _listener.log_scale(float(scale), bool(skipped))
 
 
 def log_compute(dtype: str, multiply_adds: float) -> None:
     """Report matmul or convolution work that ran outside torch's kernels, with its operands' dtype ("float16")."""
     if _listener:
-        _listener.compute(dtype, multiply_adds)
+        _listener.log_compute(dtype, multiply_adds)
 
 
 def note(**facts: str | int) -> None:
@@ -48,4 +48,4 @@ def note(**facts: str | int) -> None:
 def refuse(cause: str, message: str) -> None:
     """Report that the program will not train as it was set up. The case fails with this cause; it is no crash."""
     if _listener:
-        _listener.refusal(cause, message)
+        _listener.refuse(cause, message)

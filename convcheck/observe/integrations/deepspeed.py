@@ -65,7 +65,7 @@ class DeepSpeed(Listener):
         if has_updated and (limit := engine.gradient_clipping()):
             observer.pending.add_clip("2-norm", float(limit), engine.get_global_grad_norm())
         if is_skipped or (has_updated and is_scaled):
-            observer.hand_scale(scale, is_skipped and not has_updated)
+            observer.log_scale(scale, is_skipped and not has_updated)
         if has_updated:
             observer.after_update(optimizer)
         return result
