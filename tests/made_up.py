@@ -7,10 +7,10 @@ Take a healthy run, change what the fault would change, and see what the check s
     def test_a_loss_that_is_not_finite():
         run = healthy()
         run.at(7).loss = math.inf
-        assert summary(finite.check(evidence(run))) == [("non-finite", 7, None, "failure")]
+        assert summary(check_non_finite(evidence(run))) == [("non-finite", 7, None, "failure")]
 
-A run is a plain `Trace`, so every field in convcheck/trace/events.py can be set. `evidence` holds it to the baseline
-of a healthy fp32 run, or of the `reference` that it is given.
+A run is a plain `Trace`, so every field in convcheck/trace/events.py can be set. `evidence` compares it with the
+baseline of a healthy fp32 run, or of the `reference` that it is given.
 """
 
 import math
@@ -18,10 +18,10 @@ from dataclasses import dataclass, replace
 
 from convcheck.baseline.bands import spreads
 from convcheck.baseline.build import without_tensors
-from convcheck.baseline.early import sampled
+from convcheck.baseline.early import sample_early_signals
 from convcheck.baseline.model import Baseline
 from convcheck.core.causes import CAUSES
-from convcheck.core.findings import NotChecked, Suspect
+from convcheck.core.findings import NotChecked, Shared, Suspect
 from convcheck.core.formats import FORMATS, TWIN_FORMATS
 from convcheck.judge.evidence import Evidence, Rerun
 from convcheck.trace import events
@@ -142,13 +142,13 @@ def healthy_ranks(world=2, **options):
 
 
 def shard(run, name, part):
-    """Has this rank hold only those elements of the tensor. Ranks with the same `part` hold the same."""
+    """Makes this rank hold only one shard of the tensor. Ranks with the same `part` hold the same shard."""
     run.tensor(name).placement, run.tensor(name).part = "sharded", part
     return run
 
 
 def compared(name="head", **errors):
-    """One module's result in the module probe. It agrees with its fp32 copy but for `errors`."""
+    """One module's result in the module probe. The module agrees with its fp32 copy, except for `errors`."""
     return events.Compared(**{"name": name, "type": "Linear", "compiled": False, "output": 0.0, **errors})
 
 
@@ -171,14 +171,14 @@ def away(deviations):
 
 
 def baseline(reference=None, spread=SPREAD):
-    """Its two twins lie `spread` above and below the reference, which makes that their standard deviation."""
+    """A baseline whose two twins lie `spread` above and below the reference, so that is their standard deviation."""
     reference = reference or healthy()
     signals = signals_of([reference], len(reference.steps))
     twins = [{name: x * math.exp(side * spread) for name, x in signals.items()} for side in (1, -1)]
     records = list(map(without_tensors, reference.records))
     early = {
         name: replace(x, spreads={kind: [spread] * len(x.steps) for kind in TWIN_FORMATS})
-        for name, x in sampled(reference, {}).items()
+        for name, x in sample_early_signals(reference, {}).items()
     }
     return Baseline(
         suite="made_up",
@@ -208,8 +208,8 @@ def evidence(*ranks, reference=None, intended=(), reruns=(), **fields):
 def summary(verdicts):
     """Gives (cause, step, place, severity) for each finding, and asserts that it has a known cause and a remedy.
 
-    A suspect's severity is "suspect", or "silent suspect" if it would not even warn. What was not checked is
-    (check, "not checked"), or (check, "due") if it should have been.
+    A suspect's severity is "suspect", or "silent suspect" if it would not even warn. A fault that the reference
+    also has is "shared". A check that did not run gives (check, "not checked"), or (check, "due") if it was due.
     """
     rows = []
     for verdict in verdicts:
@@ -218,15 +218,19 @@ def summary(verdicts):
             continue
         if isinstance(verdict, Suspect):
             finding, severity = verdict.finding, "suspect" if verdict.warn else "silent suspect"
+        elif isinstance(verdict, Shared):
+            finding, severity = verdict.finding, "shared"
         else:
             finding, severity = verdict, verdict.severity
-        assert finding.cause in CAUSES, f"{finding.cause} has no row in convcheck/causes.py"
+        assert finding.cause in CAUSES, f"{finding.cause} has no row in convcheck/core/causes.py"
         assert finding.remedy, f"{finding.cause} gives no remedy"
         rows.append((finding.cause, finding.step, finding.where, severity))
     return rows
 
 
 def the_finding(verdicts):
-    """The only finding among them, for a look at its words."""
-    (finding,) = (x.finding if isinstance(x, Suspect) else x for x in verdicts if not isinstance(x, NotChecked))
+    """Returns the only finding among the verdicts."""
+    (finding,) = (
+        x.finding if isinstance(x, Suspect | Shared) else x for x in verdicts if not isinstance(x, NotChecked)
+    )
     return finding

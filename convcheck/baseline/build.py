@@ -1,4 +1,4 @@
-"""Makes a baseline from the traces of a reference and its twins."""
+"""Builds a baseline from the traces of a reference and its twins."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from convcheck.trace.shadow_events import Deviation, Lasting, LostChange
 from convcheck.trace.signals import signals_of
 
 _NOTABLE_SLOPE = 1e-3
-"""Only modules whose backward is this far from finite differences are kept: they are wrong on purpose."""
+"""The baseline lists the modules whose backward is this far from finite differences, and so inexact on purpose."""
 
 
 def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace]]]) -> Baseline:
-    """`twins` has, for each format, the ranks of each twin."""
+    """`twins` maps each format to its twins, and each twin is a list of ranks."""
     signals = signals_of(reference, suite.steps)
     whole, whole_twins = merged(reference), {kind: list(map(merged, runs)) for kind, runs in twins.items()}
     lead = calibrated(whole, whole, [twin for runs in whole_twins.values() for twin in runs])
-    # No check reads the reference's lines, and a stored path or line number would only make noise in a diff.
+    # No check reads the reference's source lines, and stored line numbers would only clutter the file's diffs.
     records = [
         replace(without_tensors(x), calls={}, clips=[replace(y, call=None) for y in x.clips]) for x in lead.records
     ]
@@ -53,18 +53,20 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
             for number_format, runs in twins.items()
         },
         twins=min(map(len, twins.values()), default=0),
-        early=early.sampled(whole, whole_twins),
+        early=early.sample_early_signals(whole, whole_twins),
     )
 
 
 def with_twins(baseline: Baseline, kind: str, reference: list[Trace], twins: list[list[Trace]]) -> Baseline:
-    """Takes that format's spreads from other twins. They are measured from the reference of their own day, and the
-    bands stay around the stored one, so that they do not follow a change that has reached every run.
+    """Return the baseline with one format's spreads taken from new twins.
+
+    The spreads are measured around a fresh reference, but the bands stay centred on the stored one. Otherwise they
+    would follow a regression that affects every run.
     """
     steps = baseline.steps
     spreads = bands.spreads(signals_of(reference, steps), [signals_of(ranks, steps) for ranks in twins])
     whole, whole_twins = merged(reference), list(map(merged, twins))
-    sampled = early.sampled(whole, {kind: whole_twins})
+    sampled = early.sample_early_signals(whole, {kind: whole_twins})
     return replace(
         baseline,
         reference=calibrated(baseline.reference, whole, whole_twins),
@@ -77,12 +79,14 @@ def with_twins(baseline: Baseline, kind: str, reference: list[Trace], twins: lis
 
 
 def without_tensors(record: Step) -> Step:
-    """What it says of each tensor is among the signals."""
+    """Drop the per-tensor fields of a step, which the baseline stores as signals."""
     emptied: dict[str, Any] = {part: {} for part in (*PER_TENSOR, "buffers")}
     return replace(record, **emptied)
 
 
 def commit_of(folder: Path) -> str:
+    """Return the git commit of a folder, with "-dirty" if it has uncommitted changes, or "unknown"."""
+
     def git(*arguments: str) -> str:
         return subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True, check=True).stdout
 

@@ -1,65 +1,71 @@
-"""What the twins show not to be exact for this program."""
+"""Marks what a healthy run cannot be expected to repeat exactly, because the twins did not repeat it either.
+
+That covers inputs that depend on the weights, such as sampled actions, and an expert's intermittent gradients.
+"""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from convcheck.trace.events import Inputs, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.sketches import same_data
+from convcheck.trace.sketches import InputKey, same_inputs, same_targets
 
 _TWINS_SHARE = 1 / 3
-"""Of an input's tolerance. Where a twin uses more, a healthy case could use it all."""
+"""If a twin uses more than this share of an input's tolerance, a healthy case could use all of it."""
 
 
-def calibrated(reference: Trace, of_their_day: Trace, twins: list[Trace]) -> Trace:
-    """Adds to the reference what the twins show against the run of it that was made with them."""
+def calibrated(reference: Trace, fresh_reference: Trace, twins: list[Trace]) -> Trace:
+    """Mark in `reference` where the twins differ from `fresh_reference`, which was run together with them."""
     sporadic = {(x.optimizer, x.step): set(x.sporadic) for x in reference.records}
-    for ours, theirs in _pairs(of_their_day, twins):
-        sporadic.setdefault((ours.optimizer, ours.step), set()).update(_trained(ours) ^ _trained(theirs))
+    for record, twin in _pair_records(fresh_reference, twins):
+        differing = _tensors_with_gradient(record) ^ _tensors_with_gradient(twin)
+        sporadic.setdefault((record.optimizer, record.step), set()).update(differing)
     records = [replace(x, sporadic=sorted(sporadic.get((x.optimizer, x.step), ()))) for x in reference.records]
-    return with_inexact(replace(reference, records=records), moved_inputs(of_their_day, twins))
+    return with_inexact(replace(reference, records=records), moved_inputs(fresh_reference, twins))
 
 
 def moved_inputs(reference: Trace, others: list[Trace]) -> set[str]:
-    """The keys of the inputs and targets that runs of the same program with other weights do not repeat."""
+    """Return the keys of the inputs and targets that change when the same program runs with different weights."""
     moved = set()
-    for record, other in _pairs(reference, others):
-        if record.optimizer == 0:  # only the first optimizer's are compared
-            theirs = other.data | other.targets
-            for key, ours in (record.data | record.targets).items():
-                if key not in theirs or not same_data(key, ours, theirs[key], _TWINS_SHARE):
-                    moved.add(key)
-    # An input whose length varies has a key for each length, and at some lengths all runs agree by luck.
-    steps_with = Counter(key for record in reference.steps for key in record.data)
-    varying = {key for key, count in steps_with.items() if count < len(reference.steps)}
-    forms = {_at_any_length(key) for key in moved & varying}
-    return moved | {key for key in varying if _at_any_length(key) in forms}
+    for record, other in _pair_records(reference, others):
+        if record.optimizer:  # the data check looks only at the first optimizer's steps
+            continue
+        for key, x in record.data.items():
+            if key not in other.data or not same_inputs(x, other.data[key], InputKey.parse(key).is_float, _TWINS_SHARE):
+                moved.add(key)
+        for key, x in record.targets.items():
+            if key not in other.targets or not same_targets(key, x, other.targets[key], _TWINS_SHARE):
+                moved.add(key)
+    # An input of varying length has a key for each length, and at some lengths all runs agree by luck.
+    counts = Counter(key for record in reference.steps for key in record.data)
+    varying = {key: _ignore_lengths(InputKey.parse(key)) for key, n in counts.items() if n < len(reference.steps)}
+    moved_forms = {form for key, form in varying.items() if key in moved}
+    return moved | {key for key, form in varying.items() if form in moved_forms}
 
 
 def with_inexact(reference: Trace, keys: set[str]) -> Trace:
-    """At every step, since a case may part from the reference before any twin did."""
+    """Mark these inputs and targets as inexact at every step, since a case may diverge earlier than any twin did."""
 
-    def marked(batch: dict[str, Inputs]) -> dict[str, Inputs]:
+    def mark(batch: dict[str, Inputs]) -> dict[str, Inputs]:
         return {key: replace(x, exact=False) if key in keys else x for key, x in batch.items()}
 
-    records = [replace(x, data=marked(x.data), targets=marked(x.targets)) for x in reference.records]
+    records = [replace(x, data=mark(x.data), targets=mark(x.targets)) for x in reference.records]
     return replace(reference, records=records)
 
 
-def _pairs(reference: Trace, others: list[Trace]) -> Iterator[tuple[Step, Step]]:
-    ours = {(x.optimizer, x.step): x for x in reversed(reference.records)}
+def _pair_records(reference: Trace, others: list[Trace]) -> Iterator[tuple[Step, Step]]:
+    records = {(x.optimizer, x.step): x for x in reversed(reference.records)}
     for other in others:
-        theirs = {(x.optimizer, x.step): x for x in reversed(other.records)}
-        yield from ((record, theirs[key]) for key, record in ours.items() if key in theirs)
+        other_records = {(x.optimizer, x.step): x for x in reversed(other.records)}
+        yield from ((record, other_records[key]) for key, record in records.items() if key in other_records)
 
 
-def _trained(record: Step) -> set[str]:
+def _tensors_with_gradient(record: Step) -> set[str]:
     return {name for name, norm in record.gradients.items() if norm != 0}
 
 
-def _at_any_length(key: str) -> str:
-    return re.sub(r"\d+(?=[,\]])", "", key)
+def _ignore_lengths(key: InputKey) -> InputKey:
+    return replace(key, shape=(0,) * len(key.shape))

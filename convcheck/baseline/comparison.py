@@ -1,4 +1,4 @@
-"""A run's signals, scored against their bands."""
+"""Scores a run's signals against their bands, and finds where they leave them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from convcheck.trace.signals import LOSS, Series, Signal, Signals
 
 @dataclass(frozen=True)
 class Departure:
+    """A signal's value at one step, with its band. With `drift`, `z` is the mean over the preceding steps."""
+
     signal: Signal
     step: int
     z: float
@@ -32,7 +34,7 @@ class Departure:
         return self.signal.subject
 
     def prominence(self) -> tuple[int, bool, bool]:
-        """Sorts the earliest first, and within a step the whole network's signals, which are the easier to read."""
+        """A sort key: the earliest step first, then the loss, then the other signals of the whole network."""
         return self.step, self.family != LOSS, self.subject is not None
 
 
@@ -44,11 +46,11 @@ class Comparison:
         confirming: Sequence[Comparison] = (),
         confirmed: Sequence[tuple[str, int, bool]] | None = None,
     ) -> None:
-        """`confirming` holds reruns under other rounding. A departure counts only where all go half as far its way.
+        """A departure counts only if every `confirming` rerun goes at least half as far in the same direction.
 
         Rounding has heavy tails: a ReLU that flips, or a tie in a saturated softmax, can throw one run in twenty far
-        beyond all twins. Other rounding undoes that, and it does not undo a fault. A report, which has no
-        such reruns, is told the departures that they `confirmed`.
+        beyond all twins. A rerun with different rounding removes such an outlier, but not a fault. A report does not
+        have those reruns, so it passes the departures that they `confirmed` instead.
         """
         self.signals, self.confirming, self._confirmed = signals, confirming, confirmed
         self.bands = {name: band for name, band in bands.items() if name in signals}
@@ -56,34 +58,34 @@ class Comparison:
 
     @cached_property
     def drifts(self) -> Signals:
-        """The mean of z over the stretch of steps that ends at each step."""
-        found = {}
+        """The moving average of z, for each signal of the whole network."""
+        result = {}
         for name, z in self.z.items():
             present = ~np.isnan(z)
             if name.subject is None and present.sum() >= DRIFT_STEPS:
-                found[name] = np.full_like(z, np.nan)
+                result[name] = np.full_like(z, np.nan)
                 means = np.convolve(z[present], np.ones(DRIFT_STEPS) / DRIFT_STEPS, "valid")
-                found[name][np.flatnonzero(present)[DRIFT_STEPS - 1 :]] = means
-        return found
+                result[name][np.flatnonzero(present)[DRIFT_STEPS - 1 :]] = means
+        return result
 
     @cached_property
     def departures(self) -> list[Departure]:
-        """Where each signal first leaves its band: the earliest first, and then the farthest."""
+        """Each signal's first departure from its band, sorted by step and then by size."""
         if self._confirmed is not None:
             return [
                 self.departure(Signal(name), step, drift)
                 for name, step, drift in self._confirmed
                 if name in self._scores(drift)
             ]
-        found = {}
+        result = {}
         for limit, drift in ((DRIFT_ALARM, True), (ALARM, False)):
             for name, z in self._scores(drift).items():
                 outside = np.abs(z) > limit
-                for rerun in self.confirming:  # one that has no value there excuses nothing
+                for rerun in self.confirming:  # a rerun with no value at that step does not veto it
                     outside &= ~(rerun._scores(drift).get(name, np.nan) * np.sign(z) < limit / 2)
                 if outside.any():
-                    found[name] = self.departure(name, int(outside.argmax()) + 1, drift)
-        return sorted(found.values(), key=lambda departure: (departure.step, -abs(departure.z)))
+                    result[name] = self.departure(name, int(outside.argmax()) + 1, drift)
+        return sorted(result.values(), key=lambda departure: (departure.step, -abs(departure.z)))
 
     @property
     def first(self) -> Departure | None:
@@ -100,7 +102,7 @@ class Comparison:
 
     @property
     def band_used(self) -> float:
-        """How much of the room before an alarm the run took up. Above 1 it fails."""
+        """The largest deviation, as a share of its limit. A value above 1 is a departure."""
         return max(_peak(self.z.values()) / ALARM, _peak(self.drifts.values()) / DRIFT_ALARM)
 
 

@@ -1,4 +1,9 @@
-"""Bands for what only the first steps give: how far each gradient and update is turned, and how far weights travel."""
+"""The signals that are measured only at an optimizer's first steps, before chaos sets in, and their bands.
+
+A direction signal is the distance between this run's normalised gradient or update and the reference's, estimated from
+a few fixed projections. It is 0 for equal directions, 1.41 for orthogonal ones, and 2 for opposite ones. The cumulative
+weight change is the sum of the absolute changes of a tensor's elements so far.
+"""
 
 from __future__ import annotations
 
@@ -10,60 +15,110 @@ import numpy as np
 from convcheck.baseline.bands import ALARM, Band
 from convcheck.baseline.model import Baseline, Sampled
 from convcheck.core.formats import FORMATS, band_format
-from convcheck.trace.early import Samples, samples_of, turn
+from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import GRADIENT_TURN, TRAVEL, TURNS, UPDATE_TURN, Series, Signal, Signals
+from convcheck.trace.signals import (
+    DIRECTIONS,
+    GRADIENT_DIRECTION,
+    UPDATE_DIRECTION,
+    WEIGHT_CHANGE,
+    Series,
+    Signal,
+    Signals,
+)
 
-TURN_ALARM = 5.0
-"""Times the twins' distance from the reference. A distance over many projections scatters far less than one number."""
-LEAST_TURN = {GRADIENT_TURN: 0.01, UPDATE_TURN: 0.05}
-"""Twins round only matmuls. Adam gives full weight to the smallest elements, in which other roundings show most."""
-_FLIPS = 3
-"""Elements that Adam may move the other way, since their gradient is near zero. That is too rare for twins to show."""
+Samples = dict[Signal, dict[int, Series]]
+"""By signal and then by step: the projections of a direction, or a weight change as a single number."""
+
+_DIRECTION_ALARM = 5.0
+"""A multiple of the twins' distance. It is below ALARM because a distance over many projections scatters little."""
+_NARROWEST_BAND = {GRADIENT_DIRECTION: 0.01, UPDATE_DIRECTION: 0.05}
+"""Twins round only matmuls. Other rounding shows most in the smallest elements, to which Adam gives full weight."""
+_SIGN_FLIPS = 3
+"""Adam may move this many elements with near-zero gradients the other way. That is too rare for twins to show."""
 _REPLAY_MARGIN = math.sqrt(2)
-"""A replay's first updates are on other batches than the twins' were."""
+"""A replay's first updates use different batches from the twins' first updates."""
+_NEGLIGIBLE_GRADIENT = 1e-4
+"""A smaller share of the whole gradient is noise from a cancellation, as in a bias before BatchNorm."""
 
 
-def sampled(reference: Trace, twins: dict[str, list[Trace]]) -> dict[Signal, Sampled]:
-    """The reference's samples, with the root mean square of each format's twins' distances from them."""
-    own = samples_of(reference)
-    distances = {kind: [_distances(twin, reference, own) for twin in runs] for kind, runs in twins.items()}
-    found = {}
-    for name, by_step in own.items():
+def samples_of(trace: Trace) -> Samples:
+    samples: Samples = defaultdict(dict)
+    for optimizer in dict.fromkeys(record.optimizer for record in trace.records):
+        applied = [x for x in trace.records if x.optimizer == optimizer and not x.skipped]
+        for record in applied[:DIRECTION_STEPS]:
+            for signal, direction in _directions_of(record).items():
+                samples[signal].setdefault(record.step, direction)
+        totals: dict[str, float] = defaultdict(float)
+        for count, record in enumerate(applied[:TRAVEL_STEPS], 1):
+            for name, change in record.travel.items():
+                totals[name] += change
+                # A running sum changes slowly, so it is sampled only after 1, 2, 4, ... updates, and after the last.
+                if (count.bit_count() == 1 or count == len(applied)) and math.isfinite(totals[name]):
+                    samples[WEIGHT_CHANGE.of(name)][record.step] = np.array([totals[name]])
+    return dict(samples)
+
+
+def _directions_of(record: Step) -> dict[Signal, Series]:
+    least = _NEGLIGIBLE_GRADIENT * math.hypot(*record.gradients.values())
+    tables = {GRADIENT_DIRECTION: record.gradient_directions, UPDATE_DIRECTION: record.update_directions}
+    return {
+        family.of(name): np.array(projections)
+        for family, table in tables.items()
+        for name, projections in table.items()
+        if record.gradients.get(name, 0.0) > least and any(projections) and all(map(math.isfinite, projections))
+    }
+
+
+def stored_samples(baseline: Baseline) -> Samples:
+    return {name: dict(zip(x.steps, map(np.array, x.values), strict=True)) for name, x in baseline.early.items()}
+
+
+def _distance(difference: Series) -> float:
+    """Estimate the distance between two directions from the difference of their projections."""
+    return float(np.sqrt(np.mean(difference**2)))
+
+
+def sample_early_signals(reference: Trace, twins: dict[str, list[Trace]]) -> dict[Signal, Sampled]:
+    """Return what a baseline stores: the reference's samples, and the twins' root mean square distance from them."""
+    samples = samples_of(reference)
+    distances = {kind: [_measure_twin(twin, reference, samples) for twin in runs] for kind, runs in twins.items()}
+    result = {}
+    for name, by_step in samples.items():
         spreads = {
             kind: [_root_mean_square([run[name, step] for run in runs]) for step in by_step]
             for kind, runs in distances.items()
         }
-        values = [[_stored(name, x) for x in sample] for sample in by_step.values()]
-        found[name] = Sampled(list(by_step), values, spreads)
-    return found
+        values = [[_round_for_storage(name, x) for x in sample] for sample in by_step.values()]
+        result[name] = Sampled(list(by_step), values, spreads)
+    return result
 
 
-def _distances(twin: Trace, reference: Trace, own: Samples) -> dict[tuple[Signal, int], float]:
-    """As shares. A twin that has no sample where the reference has one is wholly elsewhere."""
-    samples, sizes, own_sizes = samples_of(twin), _sizes(twin), _sizes(reference)
-    found = {}
-    for name, by_step in own.items():
+def _measure_twin(twin: Trace, reference: Trace, expected_samples: Samples) -> dict[tuple[Signal, int], float]:
+    """Return the twin's relative distance from each of the reference's samples, or 1 where it has no such sample."""
+    samples, norms, expected_norms = samples_of(twin), _norms_of(twin), _norms_of(reference)
+    distances = {}
+    for name, by_step in expected_samples.items():
         for step, expected in by_step.items():
-            seen = samples.get(name, {}).get(step)
-            if seen is None:
-                found[name, step] = 1.0
-            elif name.family == TRAVEL:
-                found[name, step] = float(abs(seen[0] / expected[0] - 1)) if expected[0] else float(seen[0] > 0)
+            sample = samples.get(name, {}).get(step)
+            if sample is None:
+                distances[name, step] = 1.0
+            elif name.family == WEIGHT_CHANGE:
+                distances[name, step] = float(abs(sample[0] / expected[0] - 1) if expected[0] else sample[0] > 0)
             else:
-                # Noise hardly turns a tensor of one or two elements, until it flips it. The size shows that noise.
-                resized = sizes[name, step] / own_sizes[name, step] - 1
-                found[name, step] = math.hypot(turn(seen - expected), resized)
-    return found
+                # In a tensor of one or two elements, noise changes only the norm until it flips a sign. Count both.
+                norm_error = norms[name, step] / expected_norms[name, step] - 1
+                distances[name, step] = math.hypot(_distance(sample - expected), norm_error)
+    return distances
 
 
-def _sizes(trace: Trace) -> dict[tuple[Signal, int], float]:
+def _norms_of(trace: Trace) -> dict[tuple[Signal, int], float]:
     return {
-        (family.of(name), record.step): size
+        (family.of(name), record.step): norm
         for record in reversed(trace.records)
         if record.gradient_directions
-        for family, norms in ((GRADIENT_TURN, record.gradients), (UPDATE_TURN, record.updates))
-        for name, size in norms.items()
+        for family, norms in ((GRADIENT_DIRECTION, record.gradients), (UPDATE_DIRECTION, record.updates))
+        for name, norm in norms.items()
     }
 
 
@@ -71,74 +126,73 @@ def _root_mean_square(values: list[float]) -> float:
     return float(f"{math.hypot(*values) / math.sqrt(len(values)):.2g}")
 
 
-def _stored(name: Signal, value: float) -> float:
-    """Rounded ten times more finely than the narrowest band."""
-    return float(f"{value:.5g}") if name.family == TRAVEL else round(float(value), 3)
+def _round_for_storage(name: Signal, value: float) -> float:
+    """Round to a tenth of the narrowest band."""
+    return float(f"{value:.5g}") if name.family == WEIGHT_CHANGE else round(float(value), 3)
 
 
-def stored_samples(baseline: Baseline) -> Samples:
-    return {name: dict(zip(x.steps, map(np.array, x.values), strict=True)) for name, x in baseline.early.items()}
-
-
-def gaps(samples: Samples, centre: Samples) -> Samples:
-    """Each direction less the centre's."""
+def direction_errors(samples: Samples, centre: Samples) -> Samples:
+    """Subtract the centre's projections from those of each direction."""
     return {
         name: {step: x - centre[name][step] for step, x in by_step.items() if step in centre[name]}
         for name, by_step in samples.items()
-        if name.family in TURNS and name in centre
+        if name.family in DIRECTIONS and name in centre
     }
 
 
 def early_signals(samples: Samples, centre: Samples, steps: int, along: Samples | None = None) -> Signals:
-    """With another run's gaps as `along`, a turn counts only as far as it goes the same way as that run's."""
-    found: Signals = defaultdict(lambda: np.full(steps, np.nan))
-    for name, by_step in gaps(samples, centre).items():
-        for step, gap in by_step.items():
-            way = (along or {}).get(name, {}).get(step, gap)
+    """Turn samples into signals. Given another run's errors as `along`, count only the components along those."""
+    signals: Signals = defaultdict(lambda: np.full(steps, np.nan))
+    for name, by_step in direction_errors(samples, centre).items():
+        for step, error in by_step.items():
+            axis = (along or {}).get(name, {}).get(step, error)
             if 1 <= step <= steps:
-                found[name][step - 1] = np.mean(gap * way) / turn(way) if way.any() else 0.0
+                signals[name][step - 1] = np.mean(error * axis) / _distance(axis) if axis.any() else 0.0
     for name, by_step in samples.items():
-        for step, travelled in by_step.items():
-            if name.family == TRAVEL and 1 <= step <= steps:
-                found[name][step - 1] = travelled[0]
-    return dict(found)
+        for step, change in by_step.items():
+            if name.family == WEIGHT_CHANGE and 1 <= step <= steps:
+                signals[name][step - 1] = change[0]
+    return dict(signals)
 
 
 def early_bands(baseline: Baseline, precision: str, replay: Samples | None = None) -> dict[Signal, Band]:
-    """With a replay, its first applied steps have the spread of the reference's."""
+    """With a replay, its first applied steps get the spreads of the reference's first steps."""
     kind = band_format(precision)
     spreads = {name: x.spreads[kind] for name, x in baseline.early.items() if kind in x.spreads}
-    typical = _typical(spreads)
+    medians = _median_spreads(spreads)
     sizes = {name: max(math.prod(tensor.shape), 1) for name, (_, tensor) in baseline.reference.tensors.items()}
-    found = {}
+    bands = {}
     for name, by_step in (stored_samples(baseline) if replay is None else replay).items():
-        centre, room = np.full((2, baseline.steps), np.nan)
-        for at, (step, spread) in enumerate(zip(by_step, spreads.get(name, []), strict=False)):
+        if name not in spreads:
+            continue
+        centre, width = np.full((2, baseline.steps), np.nan)
+        for index, (step, spread) in enumerate(zip(by_step, spreads[name], strict=False)):
             if not 1 <= step <= baseline.steps:
                 continue
             # Among a thousand tensors, some have twins that agree by luck.
-            spread = max(spread, typical[name.family, at] / 2) * (1 if replay is None else _REPLAY_MARGIN)
-            if name.family == TRAVEL:
+            spread = max(spread, medians[name.family, index] / 2) * (1 if replay is None else _REPLAY_MARGIN)
+            if name.family == WEIGHT_CHANGE:
                 centre[step - 1] = by_step[step][0]
-                room[step - 1] = ALARM * max(spread, FORMATS[kind].roundoff) * centre[step - 1]
+                width[step - 1] = ALARM * max(spread, FORMATS[kind].roundoff) * centre[step - 1]
             else:
-                flips = 2 * math.sqrt(_FLIPS / sizes.get(str(name.subject), 1)) if name.family == UPDATE_TURN else 0.0
-                centre[step - 1], room[step - 1] = 0.0, max(TURN_ALARM * spread, LEAST_TURN[name.family], flips)
-        if name in spreads:
-            found[name] = linear_band(centre, room)
-    return found
+                flipped_share = _SIGN_FLIPS / sizes.get(str(name.subject), 1) if name.family == UPDATE_DIRECTION else 0
+                least = max(_NARROWEST_BAND[name.family], 2 * math.sqrt(flipped_share))
+                centre[step - 1], width[step - 1] = 0.0, max(_DIRECTION_ALARM * spread, least)
+        bands[name] = linear_band(centre, width)
+    return bands
 
 
-def _typical(spreads: dict[Signal, list[float]]) -> dict[tuple[Signal, int], float]:
-    alike = defaultdict(list)
+def _median_spreads(spreads: dict[Signal, list[float]]) -> dict[tuple[Signal, int], float]:
+    """Return the median over all tensors, for each family and sample index."""
+    grouped = defaultdict(list)
     for name, values in spreads.items():
-        for at, value in enumerate(values):
-            alike[name.family, at].append(value)
-    return {key: float(np.median(values)) for key, values in alike.items()}
+        for index, value in enumerate(values):
+            grouped[name.family, index].append(value)
+    return {key: float(np.median(values)) for key, values in grouped.items()}
 
 
-def linear_band(centre: Series, room: Series) -> Band:
-    """One that reaches `room` to either side. Its knee lies so far out that no value meets the logarithm."""
-    room = np.maximum(room, 1e-20)
-    knee = 1e3 * (centre + room)
-    return Band(np.arcsinh(centre / knee), room / knee / ALARM, knee)
+def linear_band(centre: Series, width: Series) -> Band:
+    """Return a band that reaches `width` to each side. Its threshold is so high that it is never logarithmic."""
+    width = np.maximum(width, 1e-20)
+    threshold = 1e3 * (centre + width)
+    return Band(np.arcsinh(centre / threshold), width / threshold / ALARM, threshold)

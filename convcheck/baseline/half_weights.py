@@ -1,7 +1,7 @@
-"""Makes room in the bands for the grid on which an optimizer holds its weights.
+"""Widens the bands for weights that are stored in half precision, with no fp32 master weights.
 
-On a half-precision grid, stochastic rounding and Kahan summation move few elements far where fp32 moves all a little.
-So one step's update says little. The distance that the elements travel over several steps is the same as in fp32.
+Stochastic rounding and Kahan summation move a few elements far, where fp32 moves all of them a little. A single update
+therefore says little. The cumulative weight change over several steps is the same as in fp32, so that is checked too.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ from convcheck.baseline.bands import ALARM, DRIFT_ALARM, Band
 from convcheck.baseline.early import linear_band
 from convcheck.core.formats import FORMATS, HALF_DTYPES, coarser_than, name_of
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import RATIO, TRAVEL, UPDATE, UPDATE_TURN, Series, Signal
+from convcheck.trace.signals import RATIO, UPDATE, UPDATE_DIRECTION, WEIGHT_CHANGE, Series, Signal
 
-_HELD_BACK = 0.75
-"""Grid spacings of travel that Kahan summation may keep in each element's remainder, if updates go to and fro."""
-_DICE = 6.0
-"""Standard deviations of the travel that stochastic rounding gives."""
+_KAHAN_REMAINDER = 0.75
+"""If updates alternate in sign, Kahan summation can hold back this many rounding intervals of each element's change."""
+_STOCHASTIC_DEVIATIONS = 6.0
+"""The allowance for the noise of stochastic rounding, in standard deviations."""
 
 
-def held_in_half(trace: Trace) -> dict[str, int]:
-    """The trained tensors that have no master weights, each with its optimizer."""
+def find_half_weights(trace: Trace) -> dict[str, int]:
+    """Map each trained half-precision tensor that has no master weights to its optimizer's index."""
     return {
         name: optimizer
         for name, (optimizer, tensor) in trace.tensors.items()
@@ -32,7 +32,7 @@ def held_in_half(trace: Trace) -> dict[str, int]:
 
 
 def starts_on_grid(trace: Trace, precision: str) -> bool:
-    """Whether most trained elements start as numbers of that precision: cast to it, or loaded from such a file."""
+    """Whether most initial weights are exactly representable in that precision, as after a cast or a checkpoint."""
     precision = FORMATS[precision].within or precision
     grids = [precision, *coarser_than(precision)] if FORMATS[precision].is_half else []
     trained = [x for _, x in trace.tensors.values() if x.start_holds and any(x.start)]  # zeros lie on any grid
@@ -40,49 +40,49 @@ def starts_on_grid(trace: Trace, precision: str) -> bool:
     return 2 * on_grid > sum(math.prod(x.shape) for x in trained)
 
 
-def on_its_grid(bands: dict[Signal, Band], trace: Trace, steps: int) -> dict[Signal, Band]:
-    """Travel is judged only in tensors that are held in half precision. In the others, each update is."""
-    spacings, half, tensors = _spacings(trace, steps), held_in_half(trace), trace.tensors
-    found = {name: band for name, band in bands.items() if name.family != TRAVEL}
+def widen_for_half_weights(bands: dict[Signal, Band], trace: Trace, steps: int) -> dict[Signal, Band]:
+    """Return the bands for this run. Only half-precision tensors keep a band on their cumulative weight change."""
+    spacings, half, tensors = _collect_spacings(trace, steps), find_half_weights(trace), trace.tensors
+    result = {name: band for name, band in bands.items() if name.family != WEIGHT_CHANGE}
     for name, spacing in spacings.items():
-        turned, update, travel = UPDATE_TURN.of(name), UPDATE.of(name), TRAVEL.of(name)
-        if turned in bands and update in bands:
+        direction, update, change = UPDATE_DIRECTION.of(name), UPDATE.of(name), WEIGHT_CHANGE.of(name)
+        if direction in bands and update in bands:
             share = spacing / np.maximum(bands[update].at(0), 1e-30)
-            found[turned] = linear_band(bands[turned].at(0), bands[turned].at(ALARM) + np.minimum(share, 2))
+            result[direction] = linear_band(bands[direction].at(0), bands[direction].at(ALARM) + np.minimum(share, 2))
         if name in half and update in bands:
-            found[update] = _widened(bands[update], spacing, ALARM)
-        if name in half and travel in bands:
-            found[travel] = _for_travel(bands[travel], spacing, max(math.prod(tensors[name][1].shape), 1))
+            result[update] = _widen_update(bands[update], spacing, ALARM)
+        if name in half and change in bands:
+            result[change] = _widen_weight_change(bands[change], spacing, max(math.prod(tensors[name][1].shape), 1))
     for optimizer in set(half.values()):
         update, ratio = UPDATE.of_optimizer(optimizer), RATIO.of_optimizer(optimizer)
         own = [x for name, x in spacings.items() if half.get(name) == optimizer]
         if own and update in bands:
             spacing = np.linalg.norm(own, axis=0)
-            found[update] = _widened(bands[update], spacing, DRIFT_ALARM)
+            result[update] = _widen_update(bands[update], spacing, DRIFT_ALARM)
             if ratio in bands:
                 share = spacing / np.maximum(bands[update].at(0), 1e-30)
-                found[ratio] = _widened(bands[ratio], share * bands[ratio].at(0), DRIFT_ALARM)
-    return found
+                result[ratio] = _widen_update(bands[ratio], share * bands[ratio].at(0), DRIFT_ALARM)
+    return result
 
 
-def _spacings(trace: Trace, steps: int) -> dict[str, Series]:
-    found: dict[str, Series] = {}
+def _collect_spacings(trace: Trace, steps: int) -> dict[str, Series]:
+    result: dict[str, Series] = {}
     for record in trace.records:
         for name, spacing in record.spacing.items():
             if 1 <= record.step <= steps and math.isfinite(spacing):
-                found.setdefault(name, np.zeros(steps))[record.step - 1] = spacing
-    return found
+                result.setdefault(name, np.zeros(steps))[record.step - 1] = spacing
+    return result
 
 
-def _widened(band: Band, room: Series, alarm: float) -> Band:
-    """No way of rounding puts an element farther than one spacing from where the exact update would."""
-    below, above = (np.arcsinh(np.maximum(band.at(0) + side * room, 0) / band.knee) for side in (-1, 1))
+def _widen_update(band: Band, spacing: Series, alarm: float) -> Band:
+    """Allow for rounding, which puts no element more than one spacing away from the exact result."""
+    below, above = (np.arcsinh(np.maximum(band.at(0) + side * spacing, 0) / band.threshold) for side in (-1, 1))
     sigma = band.sigma + np.maximum(band.centre - below, above - band.centre) / alarm
-    # An update that is smaller than the spacing may come out as anything, down to nothing at all.
-    return Band(np.where(room > band.at(0), np.nan, band.centre), sigma, band.knee)
+    # An update that is smaller than the spacing can round to any size, including zero, so it has no band.
+    return Band(np.where(spacing > band.at(0), np.nan, band.centre), sigma, band.threshold)
 
 
-def _for_travel(band: Band, spacing: Series, elements: int) -> Band:
-    centre, of_one = band.at(0), spacing / math.sqrt(elements)
-    rounding = _HELD_BACK * elements * of_one + _DICE * np.sqrt(centre * of_one)
+def _widen_weight_change(band: Band, spacing: Series, elements: int) -> Band:
+    centre, per_element = band.at(0), spacing / math.sqrt(elements)
+    rounding = _KAHAN_REMAINDER * elements * per_element + _STOCHASTIC_DEVIATIONS * np.sqrt(centre * per_element)
     return linear_band(centre, band.at(ALARM) - centre + rounding)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from convcheck.core.findings import NotChecked
 from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal, Signals
@@ -12,7 +13,7 @@ from convcheck.trace.signals import Series, Signal, Signals
 
 @dataclass(frozen=True)
 class Spread:
-    """Over the reference and its twins, on the band's own axis: their mean less the reference, and their deviation."""
+    """How the reference and its twins scatter, on the band's axis: mean minus reference, and standard deviation."""
 
     offset: Series
     deviation: Series
@@ -20,29 +21,34 @@ class Spread:
 
 @dataclass(frozen=True)
 class Sampled:
-    """A signal that only a few early steps have."""
+    """A signal that is measured only at a few early steps."""
 
     steps: list[int]
     values: list[list[float]]
     spreads: dict[str, list[float]]
-    """By twin format, how far the twins are from the reference at each of these steps, as a share."""
+    """For each twin format, the twins' relative distance from the reference at each of these steps."""
 
 
 @dataclass(frozen=True)
 class Baseline:
     suite: str
     definition: dict[str, object]
+    """The suite's settings for the reference. The baseline is stale if they change."""
     provenance: dict[str, str]
     reference: Trace
-    """Without its per-tensor norms, which are among the signals."""
+    """The reference's trace, without the per-tensor norms, which are in `signals`."""
     signals: Signals
     spreads: dict[str, dict[Signal, Spread]]
     """By twin format, then by signal."""
     twins: int
-    """Of each format. A baseline that was recorded for one quick check has none."""
+    """The number of twins of each format. A baseline that was recorded for one quick check has none."""
     early: dict[Signal, Sampled] = field(default_factory=dict)
-    derived: dict[object, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
-    """What has been computed from it, since every case needs the same bands."""
+    not_checked: tuple[NotChecked, ...] = ()
+    """The checks that need something that an older release did not record. Set on load."""
+    unknown_lints: frozenset[str] = frozenset()
+    """The lints for which an older release did not record whether the reference has them. Set on load."""
+    cached_bands: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """By twin format. Most cases of a suite need the same bands."""
 
     @property
     def steps(self) -> int:
@@ -52,7 +58,7 @@ class Baseline:
         return band_format(precision) in self.spreads
 
     def for_reference(self) -> Baseline:
-        """With bands for fp32: those of the finest twins that it has, if its cases needed only coarser ones."""
+        """Return a baseline with bands for fp32 runs. If it lacks their twins, its most precise twins stand in."""
         finest = next((kind for kind in TWIN_FORMATS if kind in self.spreads), None)
         if finest is None or self.has_bands("fp32"):
             return self

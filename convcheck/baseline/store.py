@@ -1,4 +1,4 @@
-"""A baseline's file: versioned JSON with one series on each line, so that it reads well in a diff."""
+"""Reads and writes baseline files: versioned JSON with one series on each line, so that a diff is readable."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,14 +17,16 @@ from pydantic import BaseModel, Field, ValidationError
 
 from convcheck.baseline.model import Baseline, Sampled, Spread
 from convcheck.core.errors import BaselineError
+from convcheck.core.findings import NotChecked
 from convcheck.core.secrets import same_value
 from convcheck.suite.model import Suite, current_form, without_secrets
 from convcheck.trace.events import Model, ProbeEvent, Step
+from convcheck.trace.flaw_events import Flaws
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal
 
 FORMAT = 2
-"""Format 1 has no early signals, targets or flaws. Each has a default that says so."""
+"""Older formats are migrated on load, by `_migrate`."""
 MOST_BYTES = 512 * 2**20
 _Numbers = list[float | None]
 
@@ -55,7 +58,7 @@ def fingerprint(content: object) -> str:
 def dumps(baseline: Baseline) -> str:
     def table(part: str) -> dict[str, dict[str, _Numbers]]:
         return {
-            number_format: {str(name): _numbers(getattr(spread, part), 2) for name, spread in spreads.items()}
+            number_format: {str(name): _round_series(getattr(spread, part), 2) for name, spread in spreads.items()}
             for number_format, spreads in baseline.spreads.items()
         }
 
@@ -65,58 +68,57 @@ def dumps(baseline: Baseline) -> str:
         definition=baseline.definition,
         twins=baseline.twins,
         reference=_Reference.model_validate(baseline.reference, from_attributes=True),
-        signals={str(name): _numbers(series, 6) for name, series in baseline.signals.items()},
+        signals={str(name): _round_series(series, 6) for name, series in baseline.signals.items()},
         offsets=table("offset"),
         deviations=table("deviation"),
         early={str(name): sampled for name, sampled in baseline.early.items()},
     )
     content: dict[str, Any] = {"format": FORMAT, "fingerprint": fingerprint(baseline.definition)}
     content |= file.model_dump(exclude_defaults=True)
-    # A probe's kind is a default, but the reader needs it.
+    # `kind` was left out as a default value, but the reader needs it.
     probes = zip(file.reference.probes, content["reference"]["probes"], strict=True)
     content["reference"]["probes"] = [{"kind": probe.kind, **fields} for probe, fields in probes]
-    return _layout(content | {"checksum": fingerprint(content)}) + "\n"
+    return _format_json(content | {"checksum": fingerprint(content)}) + "\n"
 
 
-def _numbers(series: Series, digits: int) -> _Numbers:
+def _round_series(series: Series, digits: int) -> _Numbers:
     return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in series]
 
 
-def _layout(value: Any, indent: str = "", key: str = "") -> str:
+def _format_json(value: Any, indent: str = "", key: str = "") -> str:
     inner = indent + " "
     if isinstance(value, dict) and value and key != "records" and not {"shape", "spreads"} & value.keys():
-        lines = [f"{inner}{json.dumps(name)}: {_layout(item, inner, name)}" for name, item in value.items()]
+        lines = [f"{inner}{json.dumps(name)}: {_format_json(item, inner, name)}" for name, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        return "[\n" + ",\n".join(inner + _layout(item, inner, key) for item in value) + f"\n{indent}]"
+        return "[\n" + ",\n".join(inner + _format_json(item, inner, key) for item in value) + f"\n{indent}]"
     return json.dumps(value, separators=(",", ":"))
 
 
 def loads(text: str | bytes) -> Baseline:
-    """Raises ValueError, with the reason, for anything but a whole baseline."""
+    """Parse a baseline, or raise a ValueError whose text continues the sentence "The baseline FILE ..."."""
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        conflict = (
-            " It holds a merge conflict." if b"<<<<<<<" in (text.encode() if isinstance(text, str) else text) else ""
-        )
+        content = text.encode() if isinstance(text, str) else text
+        conflict = " It contains a merge conflict." if b"<<<<<<<" in content else ""
         raise ValueError(f"is damaged: it is not JSON ({error}).{conflict}") from None
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError("is damaged: it has no format version, so it may not be a baseline at all.")
     if content["format"] > FORMAT:
         raise ValueError(
-            f"has format {content['format']}, and this release reads {FORMAT}. Upgrade convcheck, or replace it."
+            f"has format {content['format']}, but this release reads up to {FORMAT}. Upgrade convcheck, or refresh it."
         )
     if content.pop("checksum", None) != fingerprint(content):
-        raise ValueError("is damaged: its content does not match its checksum, so it was edited or merged.")
+        raise ValueError("is damaged: its content does not match its checksum, so it was edited by hand or merged.")
     try:
-        return _baseline(_File.model_validate(content))
+        return _migrate(_to_baseline(_File.model_validate(content)))
     except ValidationError as invalid:
         first = invalid.errors()[0]
         raise ValueError(f"is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def _baseline(file: _File) -> Baseline:
+def _to_baseline(file: _File) -> Baseline:
     reference = Trace(**dict(file.reference))
 
     def series(table: dict[str, _Numbers], name: str) -> Series:
@@ -143,6 +145,22 @@ def _baseline(file: _File) -> Baseline:
     )
 
 
+def _migrate(baseline: Baseline) -> Baseline:
+    """Note what an older release did not record, so that no check needs to know about formats.
+
+    This goes by the content, since a run's output folder holds a copy of an old baseline in the current format.
+    """
+    if not baseline.early:
+        reason = "the baseline has no gradient directions or cumulative weight changes; refresh it to check them"
+        baseline = replace(baseline, not_checked=(NotChecked("directions", reason),))
+    if not baseline.reference.probed(Flaws):
+        lints = {"uncleared-gradients", "double-softmax", "repeated-epochs"}
+        if baseline.reference.world > 1:
+            lints.add("duplicate-noise")
+        baseline = replace(baseline, unknown_lints=frozenset(lints))
+    return baseline
+
+
 def read(path: Path) -> Baseline:
     try:
         if path.stat().st_size > MOST_BYTES:
@@ -157,7 +175,7 @@ def read(path: Path) -> Baseline:
 
 
 def may_replace(path: Path) -> bool:
-    """Whether nothing is there but a baseline, however damaged: cut short, edited, or in a merge conflict."""
+    """Whether the path is free or holds a baseline, even one that is truncated, edited or in a merge conflict."""
     if not os.path.exists(path):
         return True
     if not path.is_file() or not os.access(path, os.R_OK) or path.stat().st_size > MOST_BYTES:
@@ -169,34 +187,35 @@ def may_replace(path: Path) -> bool:
 
 
 def load_for(suite: Suite) -> Baseline:
-    """The suite's baseline, if it is there, whole, and was recorded from the suite as it stands."""
+    """Load a suite's baseline. Raise BaselineError if it is missing, damaged or stale."""
     try:
         baseline = read(suite.baseline_path)
         if changed := differences(baseline.definition, suite.definition()):
             lines = "".join(f"\n  {change}" for change in changed)
-            raise BaselineError(f"The baseline {suite.baseline_path} is stale. Since it was recorded:{lines}")
+            raise BaselineError(f"The baseline {suite.baseline_path} is stale, because the suite has changed:{lines}")
     except BaselineError as error:
         raise BaselineError(f"{error}\nRecord it with: {suite.refresh_command}") from None
     return baseline
 
 
 def differences(stored: dict[str, Any], definition: dict[str, Any]) -> list[str]:
-    old, new = _flat(current_form(stored)), _flat(definition)
+    """Describe each setting in which a suite's definition differs from the stored one."""
+    old, new = _flatten(current_form(stored)), _flatten(definition)
     return [
-        f"{key} changed from {_shown(old.get(key))} to {_shown(new.get(key))}"
+        f"{key} changed from {_format_value(old.get(key))} to {_format_value(new.get(key))}"
         for key in sorted(old.keys() | new.keys())
         if not same_value(old.get(key), new.get(key))
     ]
 
 
-def _flat(definition: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(definition: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in definition.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         return f"`{shlex.join(value)}`"
     return "unset" if value is None else str(value)

@@ -1,4 +1,8 @@
-"""Brings a case's trace into the reference's terms where the two differ only in form."""
+"""Rewrites a case's trace in the reference's terms, so that the checks see no differences of mere form.
+
+The case may name its tensors differently, step its optimizers in another order, evaluate on other samples, or call
+backward() on a multiple of the loss.
+"""
 
 from __future__ import annotations
 
@@ -7,33 +11,33 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from convcheck.baseline.model import Baseline
-from convcheck.judge.checks.model import same_values
 from convcheck.trace.events import PER_TENSOR, HeldOut, ProbeEvent, Step
 from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, LOSS, Signal, signals_of
+from convcheck.trace.sketches import same_sketch
 
 Value = TypeVar("Value")
-_NEAR = 1.5
-"""Within this factor, two losses are in one unit: the least change of unit is a factor of 2."""
+_UNIT_TOLERANCE = 1.5
+"""Two losses within this factor have the same unit, since the smallest change of unit is a factor of 2."""
 _LEAST_SCALE = 8
-"""A smaller factor on the loss is more likely a weight than a loss scale."""
+"""A smaller factor on the loss is more likely a loss weight than a loss scale."""
 
 
 def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
-    names = _other_names(merged([replace(trace, records=[]) for trace in ranks]), baseline.reference)
+    names = _match_tensor_names(merged([replace(trace, records=[]) for trace in ranks]), baseline.reference)
     if names:
-        ranks = [_renamed(trace, names) for trace in ranks]
-    if order := _other_order(ranks[0], baseline.reference):
-        ranks = [_reordered(trace, order) for trace in ranks]
-    return _in_the_references_unit(_on_the_same_samples(ranks, baseline.reference), baseline)
+        ranks = [_rename_tensors(trace, names) for trace in ranks]
+    if order := _match_optimizers(ranks[0], baseline.reference):
+        ranks = [_reorder_optimizers(trace, order) for trace in ranks]
+    return _normalise_loss(_drop_incomparable_held_out(ranks, baseline.reference), baseline)
 
 
-def _on_the_same_samples(ranks: list[Trace], reference: Trace) -> list[Trace]:
-    """A held-out loss on other samples is another number, and no fault."""
-    theirs = held_out([reference])
-    other = {key for key, x in held_out(ranks).items() if key in theirs and not same_samples(x, theirs[key])}
+def _drop_incomparable_held_out(ranks: list[Trace], reference: Trace) -> list[Trace]:
+    """Drop the held-out losses on other samples than the reference's. They differ without any fault."""
+    expected = held_out([reference])
+    other = {key for key, x in held_out(ranks).items() if key in expected and not same_samples(x, expected[key])}
     if not other:
         return ranks
 
@@ -43,19 +47,21 @@ def _on_the_same_samples(ranks: list[Trace], reference: Trace) -> list[Trace]:
     return [replace(trace, probes=list(filter(is_kept, trace.probes))) for trace in ranks]
 
 
-def _other_order(trace: Trace, reference: Trace) -> dict[int, int]:
-    """Maps the case's optimizers to the reference's, where they first step in another order."""
-    theirs = {name: index for name, (index, tensor) in reference.tensors.items() if tensor.group is not None}
+def _match_optimizers(trace: Trace, reference: Trace) -> dict[int, int]:
+    """Map the case's optimizer indices to the reference's, if the optimizers first step in a different order."""
+    expected = {name: index for name, (index, tensor) in reference.tensors.items() if tensor.group is not None}
     pairs = {
-        (index, theirs[name]) for name, (index, x) in trace.tensors.items() if x.group is not None and name in theirs
+        (index, expected[name])
+        for name, (index, x) in trace.tensors.items()
+        if x.group is not None and name in expected
     }
     order = dict(pairs)
     is_permutation = len(order) == len(pairs) and sorted(order) == sorted(order.values())
-    return order if is_permutation and any(ours != other for ours, other in pairs) else {}
+    return order if is_permutation and any(actual != other for actual, other in pairs) else {}
 
 
-def _reordered(trace: Trace, order: dict[int, int]) -> Trace:
-    # The loss and the data stay with whichever steps first. What belongs to an optimizer moves.
+def _reorder_optimizers(trace: Trace, order: dict[int, int]) -> Trace:
+    # The loss and the data stay with whichever optimizer steps first. Only an optimizer's own fields move.
     own = ("skipped", "groups", "state", "digests", *PER_TENSOR)
     sources = {(order.get(x.optimizer, x.optimizer), x.step): x for x in trace.records}
     records = [
@@ -65,15 +71,15 @@ def _reordered(trace: Trace, order: dict[int, int]) -> Trace:
     return replace(trace, records=records, models=sorted(models, key=lambda x: (x.step, x.optimizer)))
 
 
-def _other_names(trace: Trace, reference: Trace) -> dict[str, str]:
-    """A wrapper around the model changes its tensors' names, but not their shapes or starting values."""
-    ours, theirs = trace.tensors, reference.tensors
-    unmatched = [name for name in theirs if name not in ours]
+def _match_tensor_names(trace: Trace, reference: Trace) -> dict[str, str]:
+    """Map the case's tensor names to the reference's. A wrapper changes names, but not shapes or initial values."""
+    actual, expected = trace.tensors, reference.tensors
+    unmatched = [name for name in expected if name not in actual]
     names = {}
-    for name in (name for name in ours if name not in theirs):
-        tensor = ours[name][1]
-        alike = (x for x in unmatched if theirs[x][1].shape == tensor.shape and same_values(tensor, theirs[x][1]))
-        if match := next(alike, None):
+    for name in (name for name in actual if name not in expected):
+        tensor = actual[name][1]
+        same_shape = (x for x in unmatched if expected[x][1].shape == tensor.shape)
+        if match := next((x for x in same_shape if same_sketch(tensor.start, expected[x][1].start)), None):
             names[name] = match
             unmatched.remove(match)
     if names and len(trace.buffers) == len(reference.buffers):
@@ -82,7 +88,7 @@ def _other_names(trace: Trace, reference: Trace) -> dict[str, str]:
     return names
 
 
-def _renamed(trace: Trace, names: dict[str, str]) -> Trace:
+def _rename_tensors(trace: Trace, names: dict[str, str]) -> Trace:
     def keys(table: dict[str, Value]) -> dict[str, Value]:
         return {names.get(name, name): value for name, value in table.items()}
 
@@ -97,10 +103,11 @@ def _renamed(trace: Trace, names: dict[str, str]) -> Trace:
     )
 
 
-def _in_the_references_unit(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
-    """The tensor given to backward may be a multiple of the loss, with the gradients divided afterwards.
+def _normalise_loss(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
+    """Divide out a constant factor on the loss, if the program divides its gradients by it afterwards.
 
-    That is so under a scaler that does not report itself, and where micro-batches are averaged after backward.
+    That happens with a hand-written loss scaler that does not report itself, and when micro-batches are averaged after
+    the backward passes.
     """
     signals, first = signals_of(ranks, baseline.steps), next(iter(ranks[0].applied), None)
     if first is None or first.scale is not None or any(LOSS not in x for x in (signals, baseline.signals)):
@@ -111,7 +118,7 @@ def _in_the_references_unit(ranks: list[Trace], baseline: Baseline) -> list[Trac
         return float(signals[name][first.step - 1] / expected) if expected else math.nan
 
     def near(a: float, b: float) -> bool:
-        return 1 / _NEAR < a / b < _NEAR
+        return 1 / _UNIT_TOLERANCE < a / b < _UNIT_TOLERANCE
 
     if near(ratio(LOSS), 1):
         return ranks
@@ -122,14 +129,14 @@ def _in_the_references_unit(ranks: list[Trace], baseline: Baseline) -> list[Trac
             and first.loss_factor / known > _LEAST_SCALE
             and near(ratio(LOSS), first.loss_factor / known)
         ):
-            return [_with_scales(trace, known) for trace in ranks]
+            return [_record_as_loss_scale(trace, known) for trace in ranks]
     for unit in (first.backwards, 1 / max(baseline.reference.records[0].backwards, 1)):
         if unit and near(ratio(LOSS), unit) and near(ratio(GRADIENT), 1):
-            return [_divided(trace, unit) for trace in ranks]
+            return [_divide_loss(trace, unit) for trace in ranks]
     return ranks
 
 
-def _with_scales(trace: Trace, known: float) -> Trace:
+def _record_as_loss_scale(trace: Trace, known: float) -> Trace:
     records = []
     for record in trace.records:
         if record.loss is not None and record.loss_factor:
@@ -139,6 +146,6 @@ def _with_scales(trace: Trace, known: float) -> Trace:
     return replace(trace, records=records)
 
 
-def _divided(trace: Trace, unit: float) -> Trace:
+def _divide_loss(trace: Trace, unit: float) -> Trace:
     records = [x if x.loss is None else replace(x, loss=x.loss / unit) for x in trace.records]
     return replace(trace, records=records)

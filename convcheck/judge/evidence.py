@@ -1,4 +1,7 @@
-"""All that checks may look at. Nothing here tells how the case was configured, or whether a fault was planted."""
+"""The input of every check: a case's traces, its baseline and its reruns, and what is commonly derived from them.
+
+Nothing here reveals how the case was configured, or whether a fault was planted in it.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +13,40 @@ from typing import TypeVar
 
 from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
-from convcheck.baseline.early import early_bands, early_signals, gaps, stored_samples
-from convcheck.baseline.half_weights import on_its_grid
+from convcheck.baseline.early import Samples, direction_errors, early_bands, early_signals, samples_of, stored_samples
+from convcheck.baseline.half_weights import widen_for_half_weights
 from convcheck.baseline.model import Baseline
 from convcheck.core.causes import traits
 from convcheck.core.findings import NotChecked
 from convcheck.core.formats import MAX_LOSS_GAP
-from convcheck.trace.early import Samples, samples_of
 from convcheck.trace.events import Step, Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import (
     BUFFER,
-    GRADIENT_TURN,
+    DIRECTIONS,
+    GRADIENT_DIRECTION,
     METRIC,
-    TRAVEL,
-    TURNS,
-    UPDATE_TURN,
+    UPDATE_DIRECTION,
+    WEIGHT_CHANGE,
     Signal,
     Signals,
     signals_of,
 )
 
 Kind = TypeVar("Kind")
-_EXCUSED = {
-    "gradient-direction": TURNS,
-    "update-direction": (UPDATE_TURN,),
-    "precision-loss": TURNS,
-    "lost-updates": (*TURNS, TRAVEL),
+_EXCUSED_SIGNALS = {
+    "buffers": (BUFFER,),
+    "gradient-direction": DIRECTIONS,
+    "update-direction": (UPDATE_DIRECTION,),
+    "precision-loss": DIRECTIONS,
+    "lost-updates": (*DIRECTIONS, WEIGHT_CHANGE),
 }
-"""For a difference that is intended and that no replay can take over, the signals that would only show it again."""
+"""For each intended cause that a replay cannot reproduce, the signals that would only report it a second time."""
 
 
 class Purpose(Enum):
-    """Why a further run was made. Its folder is named so."""
+    """Why a rerun was made. The value is the name of its folder."""
 
     REPLAY = "replay"
     PROBES = "probe"
@@ -59,17 +62,19 @@ class Purpose(Enum):
 
 @dataclass(frozen=True)
 class Rerun:
+    """A further run that the verdict needed."""
+
     purpose: Purpose
     ranks: list[Trace]
     replay: Rerun | None = None
-    """Its own, where it has bands of its own."""
+    """The replay on which this rerun's bands are centred, if it needs one."""
     case: str | None = None
-    """Its name, where it is another case."""
+    """The name of the case that was run, if it is a different case."""
     folder: Path | None = None
     problem: str | None = None
     """Why it did not finish."""
     due: bool = False
-    """Whether a pass rests on it."""
+    """Whether a pass is incomplete without this rerun."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +83,19 @@ class Evidence:
     baseline: Baseline
     precision: str
     intended: frozenset[str] = frozenset()
+    """The causes that the case declares as deliberate differences from the reference."""
     must_learn: bool = True
     deterministic: bool = True
     """Whether equal runs must agree in every bit."""
     banded_steps: int = 0
-    """With other data, starting weights or modes intended: the steps before that first acts."""
+    """If different data, starting weights or modes are intended, the number of steps before they take effect."""
     reruns: tuple[Rerun, ...] = ()
     confirmed: list[tuple[str, int, bool]] | None = None
-    """In place of confirming reruns, what they confirmed: each departure's signal and step, and if it is a drift."""
+    """For a report, the departures that the confirming reruns confirmed: signal, step, and whether it is a drift."""
     max_loss_gap: float = MAX_LOSS_GAP
 
     def with_reruns(self, reruns: list[Rerun]) -> Evidence:
+        """Return a copy with more reruns. It keeps the cached properties that they cannot change."""
         extended = replace(self, reruns=(*self.reruns, *reruns))
         kept = ["trace", "signals", "paired", "running_statistics"]
         if not any(x.purpose in (Purpose.REPLAY, Purpose.CONFIRMING) for x in reruns):
@@ -98,7 +105,7 @@ class Evidence:
 
     @property
     def has_twins(self) -> bool:
-        """Of its format. Without them it has no bands."""
+        """Whether the baseline has twins for this case's precision. Without them there are no bands."""
         return self.baseline.has_bands(self.precision)
 
     def rerun(self, purpose: Purpose) -> Rerun | None:
@@ -106,12 +113,12 @@ class Evidence:
 
     @cached_property
     def trace(self) -> Trace:
-        """All ranks as one."""
+        """All ranks, merged into one trace."""
         return merged(self.ranks)
 
     @cached_property
     def replay(self) -> Signals | None:
-        """Of the reference, with the case's skipped steps and intended differences."""
+        """The signals of the reference when it is rerun with the case's skipped steps and intended differences."""
         replay = self.rerun(Purpose.REPLAY)
         return signals_of(replay.ranks, self.baseline.steps) if replay else None
 
@@ -135,40 +142,42 @@ class Evidence:
 
     @property
     def other_layout(self) -> bool:
-        """Whether it splits a batch over ranks and micro-batches otherwise than the reference."""
+        """Whether the case has a different number of ranks or micro-batches from the reference."""
         return bool(self.trace.records) and _layout(self.trace) != _layout(self.reference)
 
     @property
     def meant_to_differ(self) -> str | None:
-        """Why no band holds after `banded_steps`, if none does."""
+        """The reason why no band applies after `banded_steps`, or None if the bands apply throughout."""
         if other := [cause for cause in self.intended if traits(cause).costs_bands]:
-            return f"the case is meant to differ from the reference in its {min(other).replace('-', ' ')}"
+            return f"this case declares `intended: [{min(other)}]`"
         return None
 
     @property
     def statistics_differ(self) -> bool:
-        """Running statistics depend on how a batch is split, and so do the metrics of an evaluation."""
+        """Whether a different split of the batch changes the running statistics, and with them the held-out metrics."""
         return bool(self.running_statistics) and self.other_layout
 
     def bands(self, centre: Signals | None, early: dict[Signal, Band] | None = None) -> dict[Signal, Band]:
-        """Those that hold for this case."""
+        """Return the bands that apply to this case, centred on `centre` or else on the baseline."""
         if self.meant_to_differ and not self.banded_steps:
             return {}
-        left_out = {BUFFER, METRIC} if self.statistics_differ else {BUFFER} if "buffers" in self.intended else set()
-        left_out |= {family for cause in self.intended for family in _EXCUSED.get(cause, ())}
+        left_out = {family for cause in self.intended for family in _EXCUSED_SIGNALS.get(cause, ())}
+        if self.statistics_differ:
+            left_out |= {BUFFER, METRIC}
         bands = bands_of(self.baseline, self.precision, centre) | (early or {})
-        bands = on_its_grid(bands, self.trace, self.baseline.steps)
-        if "update-direction" in self.intended and self.trace.applied:  # other weights give other gradients
+        bands = widen_for_half_weights(bands, self.trace, self.baseline.steps)
+        if "update-direction" in self.intended and self.trace.applied:  # later gradients use different weights
             first = self.trace.applied[0].step
-            bands |= {name: band.until(first) for name, band in bands.items() if name.family == GRADIENT_TURN}
+            bands |= {name: band.until(first) for name, band in bands.items() if name.family == GRADIENT_DIRECTION}
         bands = {name: band for name, band in bands.items() if name.family not in left_out}
         return {name: band.until(self.banded_steps) for name, band in bands.items()} if self.meant_to_differ else bands
 
     @cached_property
     def comparison(self) -> Comparison:
+        """The case's signals, scored against their bands."""
         replay = self.rerun(Purpose.REPLAY)
         samples, centre = samples_of(self.trace), self._early_centre(replay)
-        along = gaps(samples, centre)
+        along = direction_errors(samples, centre)
         confirming = [self.comparison_of(x, along) for x in self.reruns if x.purpose is Purpose.CONFIRMING]
         bands = self.bands(self.replay, early_bands(self.baseline, self.precision, centre if replay else None))
         signals = self.signals | early_signals(samples, centre, self.baseline.steps)
@@ -178,7 +187,7 @@ class Evidence:
         return samples_of(merged(replay.ranks)) if replay else stored_samples(self.baseline)
 
     def comparison_of(self, rerun: Rerun, along: Samples | None = None) -> Comparison:
-        """A rerun of this case against the same bands, centred on its own replay."""
+        """Score a rerun of this case against the same bands, centred on the rerun's own replay."""
         if not rerun.ranks:
             return Comparison({}, {})
         steps = self.baseline.steps
@@ -189,20 +198,21 @@ class Evidence:
 
     @cached_property
     def paired(self) -> list[tuple[Step, Step]]:
-        """Each record of the case with the reference's for the same optimizer and step."""
+        """Each of the case's steps, paired with the reference's record for the same optimizer and step."""
         expected = {(x.optimizer, x.step): x for x in reversed(self.reference.records)}
         return [(x, expected[x.optimizer, x.step]) for x in self.trace.records if (x.optimizer, x.step) in expected]
 
     def probed(self, kind: type[Kind]) -> list[Kind]:
+        """Return the probe events of that type, from all ranks and from the probe reruns."""
         return [probe for trace in (self.trace, *self.probe_reruns) for probe in trace.probed(kind)]
 
     def unprobed(self, *probes: str, check: str) -> list[NotChecked]:
-        """For the first of these probes that broke. One that only moved to a rerun did not."""
+        """Report `check` as not checked if one of these probes failed. Deferring to a rerun is no failure."""
         broken = (x for x in self.probed(Unprobed) if x.probe in probes and not x.rerun)
         return [NotChecked(check, x.reason, due=x.due) for x in broken][:1]
 
     def module_text(self, name: str) -> str:
-        """Names a module in a message: `head`, `net.2 (GELU)` or `module 0 (Linear)`."""
+        """Name a module in a message: `head`, `net.2 (GELU)` or `module 0 (Linear)`."""
         text = f"module {name}" if name[:1].isdigit() else name
         classes = (model.module_classes[name] for model in self.trace.models if name in model.module_classes)
         return f"{text} ({class_name})" if (class_name := next(classes, None)) else text

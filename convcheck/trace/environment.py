@@ -1,14 +1,14 @@
-"""How one environment differs from another."""
+"""Compares the environments of two runs: library versions, device and so on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 PROVENANCE = ("recorded", "commit", "convcheck")
-"""What a baseline holds beside its environment."""
-_CHOSEN = ("attention",)
-"""torch chooses these by the precision, so they differ in one environment."""
-# An instruction set, a thread count or a kernel library moves only the last bit.
+"""The keys of a baseline's provenance that do not describe the environment."""
+_CHOSEN_BY_PRECISION = ("attention",)
+"""torch picks these kernels by dtype, so they can differ within one environment."""
+# Other changes, such as the instruction set, the thread count or a kernel library, alter only the last bits.
 _AFFECTS_DRAWS = ("torch", "torchvision", "numpy", "transformers", "lightning", "pytorch_lightning", "device", "gpu")
 
 
@@ -20,11 +20,11 @@ class Change:
 
     @property
     def affects_draws(self) -> bool:
-        """Whether it can make a program draw other random numbers."""
+        """Whether this change can make a program draw different random numbers."""
         return self.name in _AFFECTS_DRAWS
 
 
 def changes(then: dict[str, str], now: dict[str, str]) -> list[Change]:
-    """Lists what differs. What only one side names, such as a library that only one run imported, is no change."""
-    both = (name for name in now if name in then and name not in PROVENANCE + _CHOSEN)
+    """List the differences. A key that only one side has, such as a library that only it imported, is ignored."""
+    both = (name for name in now if name in then and name not in PROVENANCE + _CHOSEN_BY_PRECISION)
     return [Change(name, then[name], now[name]) for name in both if then[name] != now[name]]

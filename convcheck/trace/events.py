@@ -14,24 +14,26 @@ from convcheck.trace.shadow_events import ShadowEvent
 Setting = bool | float | list[float] | str | None
 
 FORCED_AMP = "forced_amp"
-"""The note of a run whose mixed precision is convcheck's doing."""
+"""A key in a step's notes, set when convcheck and not the program switched mixed precision on."""
 BY_HAND = "by hand"
-"""Stands for the class of the optimizer, in a program that writes to its weights itself."""
+"""The `optimizer_class` of a program that updates its weights itself, with no torch optimizer."""
 DIRECTION_STEPS = 3
-"""An optimizer's first applied steps, at which directions are measured. The third is the first with real momentum."""
+"""Directions are measured at this many of the first applied steps. The third is the first with real momentum."""
 TRAVEL_STEPS = 16
-"""Those at which travel is measured: enough for an update of a tenth of the weights' spacing to show."""
+"""Weight changes are summed over this many. That shows an update of a tenth of the weights' rounding interval."""
 
 
 @dataclass(kw_only=True)
 class Start:
+    """A process began training. A resumed run has several."""
+
     kind: Literal["start"] = "start"
     format: int
     rank: int
     world: int
     step: int
     data_group: int | None = None
-    """Ranks of one group train on the same batch. None stands for a group of its own."""
+    """Ranks in one group train on the same batch. None means that the rank is alone in its group."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,35 +42,42 @@ class Call:
 
     source: str
     caller: str | None = None
-    """The user's own line, where `source` is a library's."""
+    """The user's own line, if `source` is in a library."""
 
 
 @dataclass(kw_only=True)
 class Tensor:
+    """A parameter of the model, or a tensor that the optimizer holds."""
+
     shape: list[int]
     dtype: str
     tied: list[str] = field(default_factory=list)
     gradient: bool = False
     """Whether the model's parameter had a gradient when the optimizer first stepped."""
     start: list[float] = field(default_factory=list)
+    """A sketch of its initial values, or of its master weights if it has them."""
     in_model: bool = True
     group: int | None = None
-    """None for a tensor that the optimizer does not hold."""
+    """The index of its parameter group, or None if the optimizer does not hold it."""
     held_gradient: bool = False
+    """Whether the optimizer's own tensor, which may be a master copy, had a gradient at that time."""
     master: bool = False
     master_is_rounded: bool = False
+    """Whether the master weights hold only values that the parameter's dtype can represent."""
     start_holds: str | None = None
     """For a trained tensor, the coarsest dtype that holds its starting values exactly."""
     placement: Literal["replicated", "sharded"] = "replicated"
-    """Whether every rank's model holds all of it, or each a part."""
+    """Whether the model holds the whole tensor on every rank, or one shard on each."""
     part: str | None = None
-    """Names the elements that this rank has measured, if not all. Ranks with the same name have the same elements."""
+    """A name for the shard that this rank measured, or None if it measured the whole tensor."""
     quantised: str | None = None
-    """Its class or its dtype, if it has at most a byte for each value."""
+    """Its class or its dtype, if it stores at most one byte per value."""
 
 
 @dataclass(kw_only=True)
 class Model:
+    """An optimizer and the model that it trains, recorded at its first step and again whenever it is rebuilt."""
+
     kind: Literal["model"] = "model"
     optimizer: int
     optimizer_class: str
@@ -77,6 +86,7 @@ class Model:
     environment: dict[str, str]
     tensors: dict[str, Tensor]
     buffers: dict[str, str]
+    """The dtype of each buffer."""
     model_parallel: list[int] = field(default_factory=list)
     """The ranks that compute one model with this one, as under tensor parallelism, and so may share its batch."""
     built: Call | None = None
@@ -87,6 +97,8 @@ class Model:
 
 @dataclass(kw_only=True)
 class Scaler:
+    """The settings and the state of a GradScaler."""
+
     growth: float
     backoff: float
     interval: int
@@ -95,78 +107,92 @@ class Scaler:
 
 @dataclass(kw_only=True)
 class Clip:
+    """One call of a gradient clipping function."""
+
     kind: str
     limit: float
     norm: float | None = None
+    """The total norm before clipping."""
     scaled: bool = False
+    """Whether the GradScaler had not yet unscaled the gradients."""
     call: Call | None = None
 
 
 @dataclass(kw_only=True)
 class Inputs:
+    """One input or target tensor, summed over the step's micro-batches (see sketches.py)."""
+
     rows: int
     sketch: list[float]
     exact: bool = True
-    """False in a baseline whose twins were given other values, as with a carried state or sampled actions."""
+    """False in a baseline if the twins had different values, as with a carried state or sampled actions."""
 
 
 @dataclass(kw_only=True)
 class OptimizerState:
-    """What an optimizer remembers as it begins a step."""
+    """A summary of the optimizer's state at the start of a step."""
 
     tensors: int
-    """How many have any state."""
+    """The number of parameters that have any state."""
     sizes: dict[str, float] = field(default_factory=dict)
-    """For the smallest of them, the norm of each part of its state."""
+    """The norm of each entry in the state of the smallest such parameter."""
+
+    @property
+    def step_count(self) -> float:
+        """The number of updates so far, under the key that torch's optimizers and most others use."""
+        return self.sizes.get("step", 0.0)
 
 
 @dataclass(kw_only=True)
 class Step:
+    """One step of one optimizer. `gradients`, `updates`, `weights` and `buffers` hold each tensor's norm."""
+
     kind: Literal["step"] = "step"
     step: int
     optimizer: int = 0
     skipped: bool = False
     backwards: int = 0
     cleared_backwards: int | None = None
-    """How many of them came before a zero_grad of this optimizer's tensors. None where that was not recorded."""
+    """The number of those backward passes whose gradients zero_grad() then cleared. None if it was not recorded."""
     loss: float | None = None
     loss_factor: float | None = None
+    """A constant by which the loss was multiplied just before backward(). It may be an unreported loss scale."""
     scale: float | None = None
     scaler: Scaler | None = None
-    """None where there is no scaler, or a hand-written one."""
+    """None if there is no loss scaler, or only a hand-written one."""
     groups: list[dict[str, Setting]] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)
     compute: dict[str, float] = field(default_factory=dict)
     """Multiply-adds of one rank, by dtype."""
     elements: dict[str, float] = field(default_factory=dict)
-    """By dtype, of the tensors that were computed. Counted only where no matmul is."""
+    """The elements of the computed tensors, by dtype. They are counted only if the step has no matmul."""
     data: dict[str, Inputs] = field(default_factory=dict)
     targets: dict[str, Inputs] = field(default_factory=dict)
-    """What torch's standard losses were given as the truth."""
+    """The targets that were passed to torch's standard loss functions."""
     recomputed: list[str] = field(default_factory=list)
-    """Modules that updated their running statistics once more, in backward."""
+    """The modules that updated their running statistics again in the backward pass."""
     sporadic: list[str] = field(default_factory=list)
-    """In a baseline, tensors that get a gradient at this step in only some of the reference and its twins."""
+    """In a baseline, the tensors that got a gradient at this step in only some of the reference and its twins."""
     eval_modules: list[str] = field(default_factory=list)
     in_autocast: bool = False
     gradients: dict[str, float] = field(default_factory=dict)
     addends: dict[str, list[float]] = field(default_factory=dict)
-    """For a gradient that the optimizer has yet to sum over ranks, this rank's term. `gradients` has its norm."""
+    """Projections of this rank's term of each gradient that the optimizer has yet to sum over the ranks."""
     updates: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     buffers: dict[str, float] = field(default_factory=dict)
     gradient_directions: dict[str, list[float]] = field(default_factory=dict)
-    """Fixed projections of each gradient, over its norm."""
+    """Fixed projections of each gradient, divided by its norm."""
     update_directions: dict[str, list[float]] = field(default_factory=dict)
     travel: dict[str, float] = field(default_factory=dict)
     """The sum of the absolute changes of each tensor's elements."""
     spacing: dict[str, float] = field(default_factory=dict)
-    """At least the norm of the gaps from each tensor's elements to the next numbers of its dtype."""
+    """An upper bound on the norm of the distances from each tensor's elements to the next representable numbers."""
     state: OptimizerState | None = None
     digests: dict[str, str] = field(default_factory=dict)
     notes: dict[str, int | str] = field(default_factory=dict)
     calls: dict[str, Call] = field(default_factory=dict)
-    """Of the optimizer's `step`, the `zero_grad` that `cleared_backwards` counts to, and the scaler's last `update`."""
+    """The lines of the optimizer's `step`, of the `zero_grad` in `cleared_backwards`, and of the scaler's `update`."""
 
 
 PER_TENSOR = (
@@ -184,12 +210,16 @@ PER_TENSOR = (
 
 @dataclass(kw_only=True)
 class Scale:
+    """The loss scale of the preceding step, which a hand-written scaler reported after that step."""
+
     kind: Literal["scale"] = "scale"
     scale: float
 
 
 @dataclass(kw_only=True)
 class Metrics:
+    """Values that the program passed to `convcheck.log`."""
+
     kind: Literal["metrics"] = "metrics"
     step: int
     values: dict[str, float]
@@ -197,26 +227,34 @@ class Metrics:
 
 @dataclass(kw_only=True)
 class Random:
+    """Whether training drew random numbers, as dropout does."""
+
     kind: Literal["random"] = "random"
     drew: bool
 
 
 @dataclass(kw_only=True)
 class Backward:
+    """A backward pass began. This distinguishes a rank that hangs from the ranks that wait for it."""
+
     kind: Literal["backward"] = "backward"
 
 
 @dataclass(kw_only=True)
 class Stop:
+    """The observer stopped the program."""
+
     kind: Literal["stop"] = "stop"
     reason: Literal["done", "lost", "no-optimizer", "captured", "unreadable"]
     detail: str | None = None
-    """What could not be read."""
+    """With the reason "unreadable", what the observer could not read."""
     unjudged: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Refusal:
+    """The program refused to train as it was set up."""
+
     kind: Literal["refusal"] = "refusal"
     cause: str
     message: str
@@ -224,18 +262,22 @@ class Refusal:
 
 @dataclass(kw_only=True)
 class Headroom:
+    """The result of repeating one backward pass at other loss scales."""
+
     kind: Literal["headroom"] = "headroom"
     step: int
     overflows: bool
     highest: int | None
-    """The highest and lowest safe scales, as powers of two times the scale in use."""
+    """The highest and lowest safe loss scales, as exponents of two relative to the scale in use."""
     lowest: int | None
     tensors: dict[str, tuple[float, float]]
-    """The share of each gradient that is lost, and the share that rounding alone changes."""
+    """The share of each gradient that is lost to underflow, and the share that rounding alone changes."""
 
 
 @dataclass(kw_only=True)
 class Compared:
+    """The relative errors of one module against its fp32 copy. `slope` is its error against finite differences."""
+
     name: str
     type: str
     compiled: bool
@@ -251,7 +293,7 @@ class Modules:
     step: int
     modules: list[Compared]
     coarse_share: float | None = None
-    """Only in stored files. Nothing reads it."""
+    """Older baselines store this, and keep it when they are rewritten. Nothing reads it."""
     raised: dict[str, str] = field(default_factory=dict)
     """The modules whose fp32 copy raised an exception, with its type."""
 
@@ -273,6 +315,8 @@ class Masters:
 
 @dataclass(kw_only=True)
 class Origin:
+    """The first operator that produced an inf or a NaN."""
+
     kind: Literal["origin"] = "origin"
     step: int
     phase: Literal["forward", "backward", "optimizer"]
@@ -284,12 +328,12 @@ class Origin:
     overflow: bool
     source: str | None = None
     caller: str | None = None
-    """The user's own line, where `source` is a library's."""
+    """The user's own line, if `source` is in a library."""
 
 
 @dataclass(kw_only=True)
 class Opaque:
-    """An autograd function that seems to multiply matrices, yet ran no kernel that the observer knows."""
+    """An autograd function that seems to multiply matrices, yet ran no kernel that the observer recognises."""
 
     kind: Literal["opaque"] = "opaque"
     name: str
@@ -300,13 +344,15 @@ class Opaque:
 
 @dataclass(kw_only=True)
 class Unprobed:
+    """A probe did not run. With `rerun`, it asks to run in a disposable rerun instead."""
+
     kind: Literal["unprobed"] = "unprobed"
     probe: str
     step: int
     reason: str
     rerun: bool
     due: bool = True
-    """False where it cannot apply to such a program."""
+    """False if the probe does not apply to this kind of program."""
 
 
 @dataclass(kw_only=True)
@@ -319,7 +365,7 @@ class HeldOut:
     total: float
     count: float
     samples: list[float]
-    """Sums that tell these samples from others."""
+    """Checksums that identify the evaluated samples."""
 
 
 ProbeEvent = Headroom | HeldOut | Modules | Updates | Masters | Origin | Opaque | Unprobed | FlawEvent | ShadowEvent

@@ -1,4 +1,4 @@
-"""The files in a run's folder. They alone are ever removed from it, since a user may have put others there."""
+"""Names the files in a run's folder. Only these are ever removed, since a user may have put other files there."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from pathlib import Path
 WATCH = "watch.json"
 FAULT = "convcheck-fault.txt"
 STOP = "convcheck-stop"
-"""Its presence ends the run."""
+"""Creating this file ends the run."""
 CURVES = "+curves.json"
-"""Of a finished run's log."""
+"""The curves that `convcheck compare` read from a log."""
 _OWN = re.compile(
     r"trace-rank\d+\.jsonl|rank\d+\.log|files\.jsonl|(?:gpu-memory|usage)\.json|plot\.png|\.plot\.png\.tmp"
 )
 
 
 def own_names(folder: Path) -> list[Path]:
-    """The files that a run would write over. The one that proves the others comes last."""
+    """List the files that a run would overwrite. The file that marks the folder as a run's comes last."""
     paths = list(folder.iterdir()) if folder.is_dir() else []
     return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP)] + [
         x for x in paths if x.name in (WATCH, CURVES)
@@ -32,7 +32,7 @@ def holds_a_run(folder: Path) -> bool:
     try:
         content = (folder / WATCH).read_bytes()
         keys = set(json.loads(content or "{}"))
-        # The first form is that of release 0.1. A full disk leaves the file empty.
+        # A full disk leaves the file empty. Release 0.1 wrote the first pair of keys.
         return not content or {"probe_steps", "twin_format"} <= keys or {"numerics", "interventions"} <= keys
     except (OSError, ValueError, TypeError):
         return False

@@ -1,4 +1,4 @@
-"""Reads the traces of a run."""
+"""Reads and validates a run's trace files, and collects each rank's events in a `Trace`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Kind = TypeVar("Kind")
 
 @dataclass
 class Trace:
-    """What one rank did; or all of them, once merged."""
+    """The record of one rank, or of all ranks once they are merged."""
 
     rank: int = 0
     world: int = 1
@@ -36,9 +36,9 @@ class Trace:
     events: int = 0
     stop: str | None = None
     unreadable: str | None = None
-    """What the observer could not read, where it stopped for that."""
+    """What the observer could not read, if that is why it stopped the run."""
     unjudged: list[str] = field(default_factory=list)
-    """Models and processes that were to train after the last judged step."""
+    """The models and processes that would have trained after the last judged step."""
     refusal: Refusal | None = None
 
     @property
@@ -60,12 +60,12 @@ class Trace:
 
     @property
     def kernels(self) -> dict[str, str]:
-        """Those that torch chose among several, to stand beside the environment."""
+        """The kernels that torch picked among several. Reports list them with the environment."""
         return {"attention": str(self.notes["attention"])} if "attention" in self.notes else {}
 
     @property
     def tensors(self) -> dict[str, tuple[int, Tensor]]:
-        """Each tensor as it was first seen, with the optimizer that holds it if any does."""
+        """Each tensor's optimizer index and first description. An optimizer that holds the tensor takes priority."""
         found: dict[str, tuple[int, Tensor]] = {}
         for model in self.models:
             for name, tensor in model.tensors.items():
@@ -75,12 +75,12 @@ class Trace:
 
     @property
     def parts(self) -> dict[str, str]:
-        """For each tensor of which this rank has measured only some elements, a name for those."""
+        """The name of this rank's shard, for each tensor that it measured only in part."""
         return {name: tensor.part for name, (_, tensor) in self.tensors.items() if tensor.part}
 
     @property
     def sharded(self) -> set[str]:
-        """The tensors of which the model itself, and not only its optimizer, holds a part."""
+        """The tensors that are sharded in the model itself, and not only in the optimizer."""
         return {name for name, (_, tensor) in self.tensors.items() if tensor.placement == "sharded"}
 
     @property
@@ -92,7 +92,7 @@ class Trace:
 
 
 def read_run(folder: Path) -> list[Trace]:
-    """One trace for each rank that got as far as training, in order of rank."""
+    """Return one trace for each rank that began training, in order of rank."""
     return sorted(map(read_trace, folder.glob("trace-rank*.jsonl")), key=lambda trace: trace.rank)
 
 
@@ -103,24 +103,24 @@ def read_trace(path: Path) -> Trace:
             if not line.endswith(b"\n"):  # the process was killed in mid-write
                 break
             try:
-                _add(trace, _EVENT.validate_json(_ESCAPE.sub(_without_lone_surrogate, line)), path)
+                _add_event(trace, _EVENT.validate_json(_ESCAPE.sub(_without_lone_surrogate, line)), path)
             except ValidationError as invalid:
                 error = invalid.errors()[0]
                 place = ".".join(map(str, error["loc"]))
                 raise RunError(f"{path}:{number}: the trace is damaged: {place} {error['msg']}.") from None
     for record in trace.records:
-        # GradScaler's scale is taken out as the loss is read. A hand-written one may be reported only afterwards.
+        # The observer divides out a GradScaler's scale. A hand-written scaler may report its scale too late for that.
         if record.scale and record.scaler is None and record.loss is not None:
             record.loss /= record.scale
     return trace
 
 
 def _without_lone_surrogate(escape: re.Match[bytes]) -> bytes:
-    """Python makes those of a file name that is not UTF-8. They are no text, so they stand as their escapes."""
+    """Keep a lone surrogate as its escape. Python makes them from non-UTF-8 file names, and pydantic rejects them."""
     return b"\\" + escape[0] if escape[1] else escape[0]
 
 
-def _add(trace: Trace, event: Event, path: Path) -> None:
+def _add_event(trace: Trace, event: Event, path: Path) -> None:
     trace.events += 1
     match event:
         case events.Start():

@@ -1,4 +1,7 @@
-"""The numbers of a run that bands are drawn around. Each is a series over steps, with NaN where it has no value."""
+"""Signals: the numbers of a run that are compared with the baseline, such as the loss and each gradient's norm.
+
+Each signal is a series with one entry per step, which is NaN where the signal has no value.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,13 @@ from convcheck.trace.reader import Trace
 
 
 class Signal(str):
-    """A signal's key. As text it is the name under which baselines store it, such as `loss#2` or `gradient:fc.bias`."""
+    """A signal's name, as baselines store it: `FAMILY`, `FAMILY#OPTIMIZER` or `FAMILY:SUBJECT`.
+
+    Examples are `loss`, `loss#2` and `gradient:fc.bias`.
+    """
 
     def of(self, subject: str) -> Signal:
-        """The same family's signal of one tensor or metric."""
+        """Return this family's signal for one tensor or metric."""
         return Signal(f"{self}:{subject}")
 
     def of_optimizer(self, index: int) -> Signal:
@@ -32,11 +38,12 @@ class Signal(str):
 
     @cached_property
     def subject(self) -> str | None:
-        """The tensor or metric. None for a signal of the whole network."""
+        """The name of the tensor or metric, or None for a signal of the whole network."""
         return self.partition(":")[2] or None
 
     @property
     def in_words(self) -> str:
+        """The name for messages. It starts with "the", unless it is the name of a metric."""
         if self.family == METRIC:
             return str(self.subject)
         words = _WORDS.get(self.family, f"the {self.family} norm")
@@ -51,20 +58,22 @@ Signals = dict[Signal, Series]
 
 LOSS, GRADIENT, UPDATE, METRIC, BUFFER = map(Signal, ("loss", "gradient", "update", "metric", "buffer"))
 RATIO, UNCLIPPED = Signal("update per gradient"), Signal("unclipped gradient")
-TURNS = GRADIENT_TURN, UPDATE_TURN = Signal("gradient turn"), Signal("update turn")
-TRAVEL = Signal("travel")
+# Only the first steps have these three (see baseline/early.py).
+DIRECTIONS = GRADIENT_DIRECTION, UPDATE_DIRECTION = Signal("gradient turn"), Signal("update turn")
+WEIGHT_CHANGE = Signal("travel")
 _WORDS = {
     LOSS: "the loss",
-    RATIO: "the update's size relative to the gradient's",
-    GRADIENT_TURN: "the turn in the gradient",
-    UPDATE_TURN: "the turn in the update",
-    TRAVEL: "the summed update",
+    RATIO: "the ratio of update norm to gradient norm",
+    UNCLIPPED: "the gradient norm before clipping",
+    GRADIENT_DIRECTION: "the error in the gradient direction",
+    UPDATE_DIRECTION: "the error in the update direction",
+    WEIGHT_CHANGE: "the cumulative weight change",
 }
 
 
 def signals_of(ranks: list[Trace], steps: int) -> Signals:
     trace = merged(ranks)
-    # Reversed, so that the first counts where an optimizer steps several times in one step.
+    # The records are reversed so that the first one wins if an optimizer steps several times in one step.
     losses = [(LOSS.of_optimizer(x.optimizer), x.step, x.loss) for x in reversed(trace.records) if x.loss is not None]
     metrics = [(METRIC.of(name), step, x) for name, values in trace.metrics.items() for step, x in values.items()]
     metrics += [(METRIC.of(x.name), x.step, x.total / x.count) for x in held_out(ranks).values()]
@@ -73,7 +82,7 @@ def signals_of(ranks: list[Trace], steps: int) -> Signals:
     for name, step, value in [*sorted(losses + metrics, key=lambda entry: entry[0]), *norms]:
         if 1 <= step <= steps:
             signals[name][step - 1] = value
-    # Values that are not finite have a check of their own.
+    # Non-finite values have a check of their own.
     return {name: np.where(np.isfinite(series), series, np.nan) for name, series in signals.items()}
 
 

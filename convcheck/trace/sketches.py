@@ -1,55 +1,82 @@
-"""The keys under which a step's inputs and targets are sketched, and how two sketches compare."""
+"""Compares tensors by their sketches, and defines the keys under which a step's inputs and targets are stored.
+
+A sketch is a tensor's squared norm followed by a few fixed projections. Rounding barely changes it, and different
+values change it completely, so two runs can be compared without storing their tensors.
+"""
 
 from __future__ import annotations
 
+import functools
+import json
 import math
+from dataclasses import dataclass
 
 from convcheck.trace.events import Inputs
 
 TOLERANCE = 0.03
-"""Of a tensor's norm. Rounding to bf16 moves a projection by less than 1% of it, and other values by about 140%."""
-_PER_ROOT_OF_ROWS = 2**-8
-"""Inputs may have been rounded to half precision, and equal pixels of different samples then round alike."""
-_INTEGERS = 1e-3
-"""Sketches of integers differ only by the order of their sums."""
-_NEGLIGIBLE = 1e-6
-"""A tensor of zeros has no norm to take a share of."""
+"""A share of the norm. Rounding to bf16 moves a projection by less than 1%, and different values by about 140%."""
+_TOLERANCE_PER_ROOT_OF_ROWS = 2**-8
+"""Equal pixels of different samples round in the same way in half precision, so their errors add up over the batch."""
+_INTEGER_TOLERANCE = 1e-3
+"""Sketches of equal integers differ only by the order of their sums."""
+_ABSOLUTE_TOLERANCE = 1e-6
+"""For a tensor of zeros, whose norm allows no relative tolerance."""
 
 LABELS = "labels"
-"""Ends the key of whole-number targets. Their sketch is exact: how many count, and the sum of their hashes."""
+"""The last word in the key of integer targets. Their sketch is exact: their count, and the sum of their hashes."""
 BY_SAMPLE = " by sample"
-"""After the key of some targets, names the sketch that ties each of them to its own sample of the input."""
+"""Appended to a key of targets, this names the sketch that pairs each target with its input sample."""
 SEVERAL_FORWARDS = "several_forwards"
-"""Among a step's notes, once the model has run twice before one backward."""
+"""A key in a step's notes, set once the model has run twice before one backward pass."""
+
+
+@dataclass(frozen=True)
+class InputKey:
+    """Identifies one of the model's inputs. Traces store it as text, such as `int[16]` or `int[16]#2`."""
+
+    is_float: bool
+    shape: tuple[int, ...]
+    """The shape of one sample."""
+    index: int = 0
+    """The number of earlier inputs with the same kind and shape."""
+
+    def __str__(self) -> str:
+        text = f"{'float' if self.is_float else 'int'}{list(self.shape)}"
+        return f"{text}#{self.index + 1}" if self.index else text
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> InputKey:
+        head, _, number = text.partition("#")
+        kind, bracket, dimensions = head.partition("[")
+        return InputKey(kind == "float", tuple(json.loads(bracket + dimensions)), int(number or 1) - 1)
+
+
+def same_sketch(a: list[float], b: list[float], tolerance: float = TOLERANCE) -> bool:
+    """An empty sketch, of a tensor that could not be measured, matches any other."""
+    if not a or not b:
+        return True
+    norms = math.sqrt(abs(a[0])), math.sqrt(abs(b[0]))
+    gaps = [norms[0] - norms[1], *(x - y for x, y in zip(a[1:], b[1:], strict=False))]
+    return all(abs(gap) <= tolerance * max(norms) + _ABSOLUTE_TOLERANCE for gap in gaps)
+
+
+def same_inputs(a: Inputs, b: Inputs, is_float: bool, share: float = 1.0) -> bool:
+    """Whether two batches agree within this share of what rounding explains."""
+    if not all(map(math.isfinite, [*a.sketch, *b.sketch])):
+        return True  # non-finite values have a check of their own
+    tolerance = TOLERANCE + _TOLERANCE_PER_ROOT_OF_ROWS * math.sqrt(a.rows) if is_float else _INTEGER_TOLERANCE
+    return a.rows == b.rows and same_sketch(a.sketch, b.sketch, share * tolerance)
+
+
+def same_targets(key: str, a: Inputs, b: Inputs, share: float = 1.0) -> bool:
+    if key.endswith(LABELS):  # their rows include padding, which depends on how the batch is split
+        return a.sketch == b.sketch
+    return same_inputs(a, b, is_float=True, share=share)
 
 
 def input_key(is_float: bool, sample_shape: list[int], earlier: int) -> str:
-    """Such as `int[16]`, and `int[16]#2` for the next input of that kind and shape."""
-    key = f"{'float' if is_float else 'int'}{sample_shape}"
-    return f"{key}#{earlier + 1}" if earlier else key
+    return str(InputKey(is_float, tuple(sample_shape), earlier))
 
 
-def shape_of(key: str) -> str:
-    return key[key.find("[") :].partition("#")[0]
-
-
-def is_integer(key: str) -> bool:
-    return key.startswith("int[")
-
-
-def same_sketch(ours: list[float], theirs: list[float], tolerance: float = TOLERANCE) -> bool:
-    if not ours or not theirs:
-        return True
-    sizes = math.sqrt(abs(ours[0])), math.sqrt(abs(theirs[0]))
-    gaps = [sizes[0] - sizes[1], *(a - b for a, b in zip(ours[1:], theirs[1:], strict=False))]
-    return all(abs(gap) <= tolerance * max(sizes) + _NEGLIGIBLE for gap in gaps)
-
-
-def same_data(key: str, ours: Inputs, theirs: Inputs, share: float = 1.0) -> bool:
-    """Within this share of what rounding explains. Values that are not finite have a check of their own."""
-    if not all(map(math.isfinite, [*ours.sketch, *theirs.sketch])):
-        return True
-    if key.endswith(LABELS):  # the rows include padding, which depends on how a batch is split
-        return ours.sketch == theirs.sketch
-    tolerance = _INTEGERS if is_integer(key) else TOLERANCE + _PER_ROOT_OF_ROWS * math.sqrt(ours.rows)
-    return ours.rows == theirs.rows and same_sketch(ours.sketch, theirs.sketch, share * tolerance)
+same_data = same_targets

@@ -1,4 +1,4 @@
-"""What the observer is asked to do in one run. It travels as a file in the run's folder."""
+"""The observer's instructions for one run, which it reads from a file in the run's folder."""
 
 from __future__ import annotations
 
@@ -25,17 +25,19 @@ SHADOW_OVER_MATMULS = 4.0
 class Fp8Module:
     name: str
     forward: str | None
-    """The dtype of its forward's operands, if that is fp8."""
+    """The dtype of the operands in its forward pass, if that is fp8."""
     gradient: str | None
 
 
 @dataclass(frozen=True)
 class TwinId:
+    """Makes the run a twin: an fp32 run with the rounding error of `format` added to its matmuls."""
+
     format: str
     index: int
-    """Each index rounds on a grid of its own."""
+    """Selects the rounding grid, so that each twin gets different errors."""
     on_grid: bool = False
-    """Whether the weights are held in the format itself, with masters that start from those values."""
+    """Whether the weights are stored in the format itself, with master weights that start from those values."""
     fp8: list[Fp8Module] = field(default_factory=list)
     until: int | None = None
     """For an fp32 twin, the last step with rounding. It then goes on in plain fp32."""
@@ -46,7 +48,7 @@ class Numerics:
     seed: int = 0
     """Added to every seed that the program sets."""
     tf32: Literal["on", "off", "never"] = "off"
-    """How TF32 starts. With "never", the program cannot switch it back on."""
+    """The initial TF32 setting. With "never", the program cannot switch it back on."""
     native_half: bool = False
     deterministic: bool = True
     twin: TwinId | None = None
@@ -60,18 +62,18 @@ class ProbePlan:
     compile_modules: bool = False
     """In an eager rerun, single modules are compiled as the program would have compiled the whole."""
     shadow_steps: list[int] = field(default_factory=list)
-    """The steps in which every value has an fp32 shadow. Lasting tensors are followed up to the last of them."""
+    """The steps in which every value has an fp32 shadow. Persistent tensors are tracked up to the last of them."""
     shadow_evaluations: list[int] = field(default_factory=list)
-    """The steps after which an evaluation has one too."""
+    """The steps after which the evaluation is shadowed too."""
     gap_steps: list[int] = field(default_factory=list)
     """The steps whose loss the shadow step also computes in fp32 throughout."""
     opaque_step: int | None = None
-    """In a run with no other probe, the step at which kernels that hide their arithmetic are looked for."""
+    """In a run with no other probe, the step at which to look for custom kernels that hide their matmuls."""
 
 
 @dataclass
 class ReplayedStep:
-    """What the reference is made to do at one step of one optimizer."""
+    """What a replay forces on the reference at one step of one optimizer."""
 
     optimizer: int
     step: int
@@ -91,7 +93,7 @@ class Interventions:
     force_fp32: bool = False
     """Autocast and GradScaler are off, and casts to half precision give fp32."""
     after_set_up: bool = False
-    """With `force_fp32`, the model is first built as the program would build it, and is then widened."""
+    """With `force_fp32`, the program first builds its model as usual, and the model is then cast to fp32."""
     force_amp: str | None = None
     """The precision of an autocast around each outermost forward. fp16 has dynamic loss scaling too."""
     plant: dict[str, Any] = field(default_factory=dict)
@@ -104,7 +106,7 @@ class Watch:
     probes: ProbePlan = field(default_factory=ProbePlan)
     interventions: Interventions = field(default_factory=Interventions)
     measure_gpu_memory: bool = False
-    """So that later runs can share the GPU."""
+    """The scheduler uses the measurement to decide whether later runs can share the GPU."""
 
     def save(self, folder: Path) -> None:
         (folder / WATCH).write_text(json.dumps(asdict(self)), encoding="utf-8")

@@ -14,13 +14,13 @@ def trace_file(folder: Path, rank: int) -> Path:
 
 
 def append(path: Path, kind: str, /, **fields: Any) -> None:
-    # Opened for each event, so that a killed process loses nothing and a forked one inherits no buffer.
+    # The file is opened for each event, so that a killed process loses nothing and a forked one inherits no buffer.
     with path.open("a", encoding="utf-8") as stream:
         stream.write(json.dumps({"kind": kind, **fields}, separators=(",", ":")) + "\n")
 
 
 def steps_written(path: Path) -> int:
-    """How far an earlier process of the same run got. A resumed program carries on from there."""
+    """Return the last step that an earlier process of this run wrote. A resumed program continues from there."""
     if not path.exists():
         return 0
     with path.open(encoding="utf-8") as stream:

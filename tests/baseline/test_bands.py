@@ -98,4 +98,4 @@ def test_a_departure_counts_only_where_every_confirming_rerun_follows_it(scores,
 def test_a_gradient_of_pure_noise_keeps_its_knee_while_the_first_optimizer_skips():
     bias = GRADIENT.of("bias")
     replay = {GRADIENT: np.array([np.nan, np.nan, 2.0]), bias: np.full(3, 5e-9)}
-    assert bands.knees(replay)[bias].tolist() == [2e-4] * 3
+    assert bands.linear_thresholds(replay)[bias].tolist() == [2e-4] * 3

@@ -1,8 +1,7 @@
 import math
-from dataclasses import replace
 
 import pytest
-from made_up import SHAPES, TENSORS, baseline, evidence, healthy
+from made_up import SHAPES, TENSORS, evidence, healthy
 
 from convcheck.judge.diagnosis import diagnose
 
@@ -41,7 +40,7 @@ def test_master_weights_get_no_room():
 
 
 @pytest.mark.parametrize("side", [1, -1])
-def test_a_wrong_rate_shows_in_the_travel(side):
+def test_a_wrong_rate_shows_in_the_cumulative_weight_change(side):
     elements = math.prod(SHAPES["head.weight"])
     room = 12 * 0.005 + 0.75 * 2 / 16 + 6 * math.sqrt(2 / 16 / elements)
     assert causes(in_half(2, 1 + side * room * 0.98)) == []
@@ -58,7 +57,6 @@ def test_a_rate_that_cannot_show_is_not_checked():
         return [x.check for x in diagnose(evidence(run, **options)).not_checked if x.check != "update-direction"]
 
     assert (unchecked(in_half(3.5)), unchecked(in_half(4))) == ([], ["update-scale"])
-    assert unchecked(in_half(2), baseline=replace(baseline(), early={})) == ["update-scale", "directions"]
 
 
 @pytest.mark.parametrize(

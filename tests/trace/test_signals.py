@@ -17,7 +17,7 @@ from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, RATIO, UNCLI
         (GRADIENT.of("fc.bias"), "gradient:fc.bias", GRADIENT, "fc.bias", "the gradient norm of fc.bias"),
         (UPDATE.of("model#2.fc"), "update:model#2.fc", UPDATE, "model#2.fc", "the update norm of model#2.fc"),
         (METRIC.of("val:top#1"), "metric:val:top#1", METRIC, "val:top#1", "val:top#1"),
-        (RATIO, "update per gradient", RATIO, None, "the update's size relative to the gradient's"),
+        (RATIO, "update per gradient", RATIO, None, "the ratio of update norm to gradient norm"),
     ],
 )
 def test_a_key_is_the_name_that_baselines_store(signal, stored, family, subject, words):

@@ -1,8 +1,9 @@
-"""Gradients are clipped as in the reference, and only once they are unscaled."""
+"""Checks that gradients are clipped as in the reference, and only after they are unscaled."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,111 +15,121 @@ from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, Signals
 
 _LEAST_SCALE = 8
-"""A smaller scale cannot be told from the spread of gradient norms."""
-_NEAR_SCALE = 1 / 3
-"""Of the scale's logarithm: how near the norm that clipping met must be to the scaled one."""
-_OUTLIERS = 0.15
-"""The share of tensors at each end whose gradients may be mostly rounding."""
-_DIGITS = 5
-"""Of a limit that are compared. One that was multiplied by the scale may have been rounded to fp32."""
-_AT_THE_LIMIT = 0.01
-"""Gradients may have been clipped in half precision."""
+"""A smaller loss scale cannot be told apart from the normal variation of gradient norms."""
+_SCALED_NORM_TOLERANCE = 1 / 3
+"""A norm counts as scaled if it is this close to the scaled norm, as a share of the loss scale's logarithm."""
+_OUTLIER_SHARE = 0.15
+"""The share of tensors to ignore at each extreme, because their gradients may be mostly rounding error."""
+_LIMIT_DIGITS = 5
+"""Limits are compared to this many digits. One that was multiplied by the loss scale may have been rounded to fp32."""
+_MANUAL_LIMIT_TOLERANCE = 0.01
+"""Hand-written clipping may run in half precision, and then meets its limit only roughly."""
 
 
 @dataclass(frozen=True)
 class ClippingDifference:
     step: int
-    ours: str
-    """Empty if nothing is clipped."""
+    actual: str
+    """How this run clips, in words. Empty if it does not."""
     expected: str
+    """How the reference clips, likewise."""
     scale: float | None
-    """The loss scale, if the gradients that clipping saw still had it."""
+    """The loss scale, if the gradients were still multiplied by it when they were clipped."""
     call: Call | None
-    """Of the clipping that differs."""
 
     def __str__(self) -> str:
         if self.scale:
-            too_large = f"that are still {scale_text(self.scale)} times too large"
-            return f"Clipping sees gradients {too_large}, so it cuts them to almost nothing."
-        if not self.ours:
-            return f"No call of torch's clipping functions comes before this step. The reference clips {self.expected}."
-        return f"Gradients are clipped {self.ours}, and {self.expected} in the reference."
+            factor = scale_text(self.scale)
+            return f"Gradients are clipped before they are unscaled, while they are still {factor} times too large."
+        if not self.actual:
+            return f"This step calls none of torch's clipping functions, but the reference clips {self.expected}."
+        in_reference = f"clips them {self.expected}" if self.expected else "does not clip them"
+        return f"Gradients are clipped {self.actual}, but the reference {in_reference}."
+
+
+def check_clipping(evidence: Evidence) -> Verdicts:
+    """Report each faulty clipping call once, at the first step at which it differs."""
+    reported: set[Call | None] = set()
+    for difference in _find_differences(evidence):
+        if difference.call in reported or (reported and difference.call is None):
+            continue
+        reported.add(difference.call)
+        if difference.scale:
+            cause, expected, remedy = "clip-before-unscale", None, "Call scaler.unscale_(optimizer) before clipping."
+        else:
+            cause, expected = "clipping", difference.expected or "no clipping"
+            remedy = "Clip as the reference does. If the difference is deliberate, declare `intended: [clipping]`."
+        finding = found(cause, difference.step, None, str(difference), remedy, expected=expected)
+        yield finding.at_call("The clipping call is", difference.call)
+
+
+def find_clipping_difference(evidence: Evidence) -> ClippingDifference | None:
+    """Return the earliest difference from the reference's clipping, if there is one."""
+    return next(_find_differences(evidence), None)
+
+
+def _find_differences(evidence: Evidence) -> Iterator[ClippingDifference]:
+    if _clips_manually(evidence.trace, evidence.signals, evidence.reference):
+        return
+    reference_clips_manually = _clips_manually(evidence.reference, evidence.baseline.signals, evidence.trace)
+    for record, expected in evidence.paired:
+        if record.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
+            continue
+        scale = record.scale if _clips_scaled_gradients(record, expected, evidence) else None
+        # Clipping scaled gradients is correct if the limit is multiplied by the loss scale too.
+        if _limits(record, scale or 1.0) != _limits(expected) and (scale or not reference_clips_manually):
+            call = _find_faulty_call(record, expected, scale)
+            yield ClippingDifference(record.step, _describe_limits(record), _describe_limits(expected), scale, call)
 
 
 def _limit(clip: Clip, divisor: float = 1.0) -> tuple[str, float]:
-    return clip.kind, float(f"{clip.limit / divisor:.{_DIGITS}g}")
+    return clip.kind, float(f"{clip.limit / divisor:.{_LIMIT_DIGITS}g}")
 
 
 def _limits(record: Step, divisor: float = 1.0) -> list[tuple[str, float]]:
     return sorted({_limit(clip, divisor) for clip in record.clips})
 
 
-def _shown(record: Step) -> str:
-    return " and ".join(f"at a {kind} of {limit:g}" for kind, limit in _limits(record))
+def _describe_limits(record: Step) -> str:
+    return " and ".join(f"to a {kind} of {limit:g}" for kind, limit in _limits(record))
 
 
-def _sees_scaled(record: Step, expected: Step, evidence: Evidence) -> bool:
-    if record.scale in (None, 1.0) or not record.clips:
+def _clips_scaled_gradients(record: Step, expected: Step, evidence: Evidence) -> bool:
+    if record.scale is None or record.scale == 1 or not record.clips:
         return False
     if record.scaler:
         return any(clip.scaled for clip in record.clips)
-    # A hand-written scaler does not say when it unscales. The norm that clipping met gives it away.
-    seen, scale = record.clips[0].norm, record.scale or 1.0
-    usual = expected.clips[0].norm if expected.clips else None
-    if not (
-        seen and usual and scale >= _LEAST_SCALE and abs(math.log(seen / usual / scale)) < _NEAR_SCALE * math.log(scale)
-    ):
+    # A hand-written scaler does not report when it unscales, so infer that from the norm before clipping.
+    norm, scale = record.clips[0].norm, record.scale
+    reference_norm = expected.clips[0].norm if expected.clips else None
+    if not norm or not reference_norm or scale < _LEAST_SCALE:
         return False
-    # If only some tensors are too large, clipping is in its place and their unscaling was forgotten.
-    theirs = {name: evidence.baseline.signals.get(GRADIENT.of(name)) for name in record.gradients}
+    if abs(math.log(norm / reference_norm / scale)) >= _SCALED_NORM_TOLERANCE * math.log(scale):
+        return False
+    # If only some gradients are too large, the fault is not the order of the calls: those were never unscaled.
     ratios = [
-        record.gradients[name] / x[record.step - 1]
-        for name, x in theirs.items()
-        if x is not None and x[record.step - 1] > 0
+        gradient / series[record.step - 1]
+        for name, gradient in record.gradients.items()
+        if (series := evidence.baseline.signals.get(GRADIENT.of(name))) is not None and series[record.step - 1] > 0
     ]
-    return not ratios or bool(np.quantile(ratios, 1 - _OUTLIERS) <= np.quantile(ratios, _OUTLIERS) * math.sqrt(scale))
+    if not ratios:
+        return True
+    low, high = np.quantile(ratios, [_OUTLIER_SHARE, 1 - _OUTLIER_SHARE])
+    return bool(high <= low * math.sqrt(scale))
 
 
-def _clips_by_hand(trace: Trace, signals: Signals, other: Trace) -> bool:
-    """With no call to show it, the norm of its gradients reaches the other's limit and never passes it."""
+def _clips_manually(trace: Trace, signals: Signals, other: Trace) -> bool:
+    """Whether a run with no clipping call has a gradient norm that peaks exactly at the other run's limit."""
     limits = {limit for record in other.applied for limit in _limits(record)}
     if any(record.clips for record in trace.records) or len(limits) != 1 or GRADIENT not in signals:
         return False
     ((kind, limit),) = limits
-    return kind == "2-norm" and math.isclose(np.nan_to_num(signals[GRADIENT]).max(), limit, rel_tol=_AT_THE_LIMIT)
+    peak = np.nan_to_num(signals[GRADIENT]).max()
+    return kind == "2-norm" and math.isclose(peak, limit, rel_tol=_MANUAL_LIMIT_TOLERANCE)
 
 
-def _odd_call(record: Step, expected: Step, scale: float | None) -> Call | None:
-    """A step may clip several times. None if all that it does is right, and a call is missing."""
+def _find_faulty_call(record: Step, expected: Step, scale: float | None) -> Call | None:
+    """Pick among the step's clipping calls. Return None if all of them are right, and a call is missing."""
     if scale:
         return next((clip for clip in record.clips if clip.scaled), record.clips[0]).call
-    odd = (clip for clip in record.clips if _limit(clip) not in _limits(expected))
-    return next((clip.call for clip in odd), None)
-
-
-def find_clipping_difference(evidence: Evidence) -> ClippingDifference | None:
-    ours, theirs = evidence.trace, evidence.reference
-    if _clips_by_hand(ours, evidence.signals, theirs):
-        return None
-    is_alike = _clips_by_hand(theirs, evidence.baseline.signals, ours)
-    for record, expected in evidence.paired:
-        if record.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
-            continue
-        scale = record.scale if _sees_scaled(record, expected, evidence) else None
-        # A limit may be scaled with the gradients.
-        if _limits(record, scale or 1.0) != _limits(expected) and (scale or not is_alike):
-            call = _odd_call(record, expected, scale)
-            return ClippingDifference(record.step, _shown(record), _shown(expected) or "not at all", scale, call)
-    return None
-
-
-def check_clipping(evidence: Evidence) -> Verdicts:
-    if (difference := find_clipping_difference(evidence)) is None:
-        return
-    if difference.scale:
-        remedy = "Call scaler.unscale_(optimizer) before clipping."
-        finding = found("clip-before-unscale", difference.step, None, str(difference), remedy)
-    else:
-        remedy = "Clip alike, or declare `intended: [clipping]`."
-        finding = found("clipping", difference.step, None, str(difference), remedy, expected=difference.expected)
-    yield finding.at_call("The call is", difference.call)
+    return next((clip.call for clip in record.clips if _limit(clip) not in _limits(expected)), None)

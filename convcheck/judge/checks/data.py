@@ -1,4 +1,7 @@
-"""The case sees the reference's samples and targets, in any order within a step."""
+"""Checks that each step trains on the reference's inputs and targets, in any order within the step.
+
+Batches are compared by their sketches, a few sums that rounding barely changes (see trace/sketches.py).
+"""
 
 from __future__ import annotations
 
@@ -8,183 +11,188 @@ from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, foun
 from convcheck.judge.checks.first_divergence import causes_beyond, find_first_divergence
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Inputs, Step
-from convcheck.trace.sketches import BY_SAMPLE, LABELS, SEVERAL_FORWARDS, is_integer, same_data, shape_of
+from convcheck.trace.sketches import BY_SAMPLE, LABELS, SEVERAL_FORWARDS, InputKey, same_inputs, same_targets
 
-Batch = dict[str, Inputs]
+_EFFECT_WITHIN_STEPS = 2
+"""Different data change the loss or the gradients at once, so a signal that departs later has another cause."""
+
+InputBatch = dict[InputKey, Inputs]
+TargetBatch = dict[str, Inputs]
 
 
 @dataclass(frozen=True)
-class Difference:
+class DataDifference:
     seen: str
     certain: bool
-    """False where the same data may only be written otherwise, such as pixels that the model scales by itself."""
+    """False if these may be the same data in another form, such as pixels that the model itself normalises."""
     expected: str | None = None
     of_targets: bool = False
 
 
 @dataclass
-class Compared:
+class BatchComparison:
     inputs: bool = False
     """Whether any input could be compared."""
     targets: bool = False
-    """Whether there are targets, and all could be compared."""
-    differences: list[Difference] = field(default_factory=list)
-
-
-def compare(record: Step, expected: Step, same_layout: bool = False) -> Compared:
-    """In another layout, each rank may compute the loss of all ranks' samples, so labels need not add up."""
-    compared = Compared()
-    # Of several forwards one is sketched, which may be an evaluation or a part of the batch.
-    same_forward = record.notes.get(SEVERAL_FORWARDS) == expected.notes.get(SEVERAL_FORWARDS)
-    for ours, theirs in _of_each_shape(record.data, expected.data):
-        compared.inputs = True
-        if difference := _of_inputs(ours, theirs):
-            compared.differences.append(replace(difference, certain=difference.certain and same_forward))
-    same_inputs = compared.inputs and not compared.differences
-
-    kinds = [key for key in record.targets | expected.targets if not key.endswith(BY_SAMPLE)]
-    shared = [key for key in kinds if _comparable(key, record.targets, expected.targets)]
-    compared.targets = bool(kinds) and shared == kinds
-    for key in shared:
-        if difference := _of_targets(key, record.targets, expected.targets, same_inputs):
-            compared.differences.append(difference)
-    for key in kinds if same_layout else ():
-        if key not in shared and (difference := _of_label_counts(key, record.targets, expected.targets)):
-            compared.differences.append(difference)
-    return compared
-
-
-def _by_shape(batch: Batch) -> dict[str, Batch]:
-    shapes: dict[str, Batch] = {}
-    for key, inputs in batch.items():
-        shapes.setdefault(shape_of(key), {})[key] = inputs
-    return shapes
-
-
-def _of_each_shape(seen: Batch, wanted: Batch) -> list[tuple[Batch, Batch]]:
-    """Neither dtypes nor the order of arguments need agree, so inputs are told apart by their shapes alone."""
-    ours = _by_shape(seen)
-    theirs = {shape: batch for shape, batch in _by_shape(wanted).items() if any(x.exact for x in batch.values())}
-    if not all(x.exact for x in wanted.values()):  # what depends on the weights may have any shape
-        ours = {shape: batch for shape, batch in ours.items() if shape in theirs}
-    # Where padding varies, the shapes themselves depend on how the batch is split.
-    if not (ours.keys() <= theirs.keys() or theirs.keys() <= ours.keys()):
-        return []
-    if len(ours) != len(theirs) and _least_rows(ours) != _least_rows(theirs):
-        return []
-    return [(ours[shape], theirs[shape]) for shape in sorted(ours.keys() & theirs.keys())]
-
-
-def _least_rows(shapes: dict[str, Batch]) -> int:
-    return min((x.rows for batch in shapes.values() for x in batch.values()), default=0)
-
-
-def _of_inputs(ours: Batch, theirs: Batch) -> Difference | None:
-    left, unmatched = dict(ours), []
-    for key, wanted in theirs.items():
-        if wanted.exact:
-            # The key says what rounding to allow, and a float's allows more.
-            alike = (
-                x for x in sorted(left, key=key.__ne__) if same_data(x if is_integer(key) else key, left[x], wanted)
-            )
-            if match := next(alike, None):
-                del left[match]
-            else:
-                unmatched.append(key)
-    if not unmatched or len(left) <= sum(not x.exact for x in theirs.values()):  # it is only given fewer inputs
-        return None
-    if len(ours) != len(theirs) and same_data("", _total(ours), _total(theirs)):  # a list of samples, split otherwise
-        return None
-    key = unmatched[0]
-    rows, wanted_rows = left.get(key, next(iter(left.values()))).rows, theirs[key].rows
-    # Older baselines have only the first input of each kind and shape.
-    certain = key in left and (ours.keys() == theirs.keys() or not any("#" in x for x in theirs))
-    if rows != wanted_rows:
-        counts = f"The step trains on {rows} samples, and the reference's on {wanted_rows}."
-        return Difference(counts, certain, f"{wanted_rows} samples")
-    return Difference("The model is given other samples than the reference's at this step.", certain)
-
-
-def _total(batch: Batch) -> Inputs:
-    sums = [sum(column) for column in zip(*(x.sketch for x in batch.values()), strict=True)]
-    return Inputs(rows=sum(x.rows for x in batch.values()), sketch=sums)
-
-
-def _comparable(key: str, ours: Batch, theirs: Batch) -> bool:
-    """With another number of targets, one of the runs may compute a part of its loss by hand."""
-    if key not in ours or key not in theirs or not theirs[key].exact:
-        return False
-    return ours[key].rows == theirs[key].rows or (key.endswith(LABELS) and ours[key].sketch == theirs[key].sketch)
-
-
-def _of_label_counts(key: str, ours: Batch, theirs: Batch) -> Difference | None:
-    """It is never certain: a mask may be applied to the targets in one run, and to the loss in the other."""
-    if not key.endswith(LABELS) or key not in ours or key not in theirs or not theirs[key].exact:
-        return None
-    counted, wanted = ours[key].sketch[0], theirs[key].sketch[0]
-    if counted == wanted:
-        return None
-    seen = f"The loss counts {counted:.0f} {key} at this step, and the reference's {wanted:.0f}."
-    return Difference(seen, certain=False, expected=f"{wanted:.0f} {key}", of_targets=True)
-
-
-def _of_targets(key: str, ours: Batch, theirs: Batch, same_inputs: bool) -> Difference | None:
-    if not same_data(key, ours[key], theirs[key]):
-        if difference := _of_label_counts(key, ours, theirs):
-            return difference
-        seen = f"The loss is given other {key} than the reference's at this step."
-        return Difference(seen, certain=key.endswith(LABELS), of_targets=True)
-    paired = key + BY_SAMPLE
-    if same_inputs and _comparable(paired, ours, theirs) and not same_data(paired, ours[paired], theirs[paired]):
-        # The outputs may have been put in that order too, as by a transpose.
-        seen = f"The {key} are not paired with the same samples as in the reference."
-        return Difference(seen, certain=False, of_targets=True)
-    return None
-
-
-_SHOWS_WITHIN = 2
-"""Steps. Other data move the loss or the gradients at once, so what leaves its band later has another cause."""
-_OF_INPUTS = "Use the reference's seed, sampler and global batch; ranks must split that batch between them."
-_OF_TARGETS = "Check how targets are made, shifted, masked and shuffled: each must stay with its own sample."
+    """Whether there are targets, and all of them could be compared."""
+    differences: list[DataDifference] = field(default_factory=list)
 
 
 def check_data(evidence: Evidence) -> Verdicts:
     same_layout = not evidence.other_layout
     steps = [(x.step, compare(x, expected, same_layout)) for x, expected in evidence.paired if not x.optimizer]
     differences = [(step, difference) for step, compared in steps for difference in compared.differences]
-    if differences and not differences[0][1].certain and _shows(evidence, differences[0][0]):
-        yield Suspect(_finding(*differences[0]), warn=False)
+    inexact = sorted({key for record in evidence.reference.steps for key, x in record.data.items() if not x.exact})
+    if differences and not differences[0][1].certain and _departs_soon_after(differences[0][0], evidence):
+        yield Suspect(_as_finding(*differences[0]), warn=False)
     elif certain := next((x for x in differences if x[1].certain), None):
-        finding = _finding(*certain)
-        if _parted_on_same_data(evidence, dict(steps), certain[0]):
+        finding = _as_finding(*certain)
+        if _diverged_earlier_on_same_data(certain[0], dict(steps), evidence):
+            # The later data may be an effect of the divergence, as a carried state or a sampled action is.
             yield Suspect(finding, cannot_explain=causes_beyond(evidence, None))
         else:
             yield finding
     elif any(compared.inputs for _, compared in steps):
-        if inexact := _inexact(evidence):
-            yield NotChecked("some of the data", f"these inputs depend on the weights or on rounding: {some(inexact)}")
-    elif _inexact(evidence):
-        yield NotChecked("data", "the model's inputs depend on the weights or on rounding")
+        if inexact:
+            reason = f"the inputs with these sample shapes depend on the weights or on rounding: {some(inexact)}"
+            yield NotChecked("some of the data", reason)
+    elif inexact:
+        yield NotChecked("data", "the model's inputs depend on its weights or on rounding, so they cannot be compared")
     else:
-        yield NotChecked("data", "the model's inputs were not seen, or have other shapes than the reference's")
+        yield NotChecked("data", "the model's inputs were not recorded, or their shapes differ from the reference's")
 
 
-def _inexact(evidence: Evidence) -> list[str]:
-    return sorted({key for record in evidence.reference.steps for key, x in record.data.items() if not x.exact})
-
-
-def _parted_on_same_data(evidence: Evidence, steps: dict[int, Compared], before: int) -> bool:
-    """Then later data are not the cause, and may be an effect, as a carried state or a sampled action is."""
-    first = find_first_divergence(evidence)
-    there = steps.get(first.step) if first and first.step < before else None
-    return there is not None and there.inputs and not there.differences
-
-
-def _shows(evidence: Evidence, step: int) -> bool:
+def _departs_soon_after(step: int, evidence: Evidence) -> bool:
     first = evidence.comparison.first
-    return first is not None and step <= first.step <= step + _SHOWS_WITHIN
+    return first is not None and step <= first.step <= step + _EFFECT_WITHIN_STEPS
 
 
-def _finding(step: int, difference: Difference) -> Finding:
-    remedy = _OF_TARGETS if difference.of_targets else _OF_INPUTS
+def _diverged_earlier_on_same_data(step: int, comparisons: dict[int, BatchComparison], evidence: Evidence) -> bool:
+    first = find_first_divergence(evidence)
+    at_divergence = comparisons.get(first.step) if first and first.step < step else None
+    return at_divergence is not None and at_divergence.inputs and not at_divergence.differences
+
+
+def _as_finding(step: int, difference: DataDifference) -> Finding:
+    if difference.of_targets:
+        remedy = "Check how the targets are built, shifted, masked and shuffled. Each must stay with its own sample."
+    else:
+        remedy = "Use the reference's seed, sampler and global batch size. Ranks must split that batch between them."
     return found("data", step, None, difference.seen, remedy, expected=difference.expected)
+
+
+def compare(record: Step, expected: Step, same_layout: bool = False) -> BatchComparison:
+    """Compare one step's inputs and targets with the reference's.
+
+    Labels are counted only if both runs split the batch in the same way. Otherwise each rank may compute the loss over
+    all ranks' samples, and the counts need not add up.
+    """
+    compared = BatchComparison()
+    # Only one forward pass of several is sketched, and it may be an evaluation or a part of the batch.
+    same_forward = record.notes.get(SEVERAL_FORWARDS) == expected.notes.get(SEVERAL_FORWARDS)
+    for inputs, expected_inputs in _pair_by_shape(record, expected):
+        compared.inputs = True
+        if difference := _compare_inputs(inputs, expected_inputs):
+            compared.differences.append(replace(difference, certain=difference.certain and same_forward))
+    inputs_agree = compared.inputs and not compared.differences
+
+    kinds = [key for key in record.targets | expected.targets if not key.endswith(BY_SAMPLE)]
+    comparable = [key for key in kinds if _are_comparable(key, record.targets, expected.targets)]
+    compared.targets = bool(kinds) and comparable == kinds
+    for key in comparable:
+        if difference := _compare_targets(key, record.targets, expected.targets, inputs_agree):
+            compared.differences.append(difference)
+    for key in kinds if same_layout else ():
+        if key not in comparable and (difference := _compare_label_counts(key, record.targets, expected.targets)):
+            compared.differences.append(difference)
+    return compared
+
+
+def _group_by_shape(record: Step) -> dict[tuple[int, ...], InputBatch]:
+    groups: dict[tuple[int, ...], InputBatch] = {}
+    for text, inputs in record.data.items():
+        key = InputKey.parse(text)
+        groups.setdefault(key.shape, {})[key] = inputs
+    return groups
+
+
+def _pair_by_shape(record: Step, reference: Step) -> list[tuple[InputBatch, InputBatch]]:
+    """Pair inputs by the shape of one sample alone, since their dtypes and the order of arguments may differ."""
+    actual = _group_by_shape(record)
+    expected = {shape: x for shape, x in _group_by_shape(reference).items() if any(y.exact for y in x.values())}
+    if not all(x.exact for x in reference.data.values()):  # an input that depends on the weights may have any shape
+        actual = {shape: batch for shape, batch in actual.items() if shape in expected}
+    # With dynamic padding, the shapes themselves depend on how the batch is split.
+    if not (actual.keys() <= expected.keys() or expected.keys() <= actual.keys()):
+        return []
+    if len(actual) != len(expected) and _fewest_rows(actual) != _fewest_rows(expected):
+        return []
+    return [(actual[shape], expected[shape]) for shape in sorted(actual.keys() & expected.keys())]
+
+
+def _fewest_rows(groups: dict[tuple[int, ...], InputBatch]) -> int:
+    return min((x.rows for batch in groups.values() for x in batch.values()), default=0)
+
+
+def _compare_inputs(actual: InputBatch, expected: InputBatch) -> DataDifference | None:
+    """Match the inputs of one shape in any order, and describe the first of the reference's that has no match."""
+    unused, unmatched = dict(actual), []
+    for key, wanted in expected.items():
+        if not wanted.exact:
+            continue
+        candidates = sorted(unused, key=lambda x: x != key)
+        if match := next((x for x in candidates if same_inputs(unused[x], wanted, x.is_float or key.is_float)), None):
+            del unused[match]
+        else:
+            unmatched.append(key)
+    if not unmatched or len(unused) <= sum(not x.exact for x in expected.values()):
+        return None  # the model is only given fewer arguments
+    if len(actual) != len(expected) and same_inputs(_add_up(actual), _add_up(expected), is_float=True):
+        return None  # the same list of samples, split differently
+    key = unmatched[0]
+    # If the reference has several inputs of one kind and this run has other ones, they may not correspond.
+    certain = key in unused and (actual.keys() == expected.keys() or not any(x.index for x in expected))
+    rows, expected_rows = unused.get(key, next(iter(unused.values()))).rows, expected[key].rows
+    if rows != expected_rows:
+        seen = f"This step trains on {rows} samples, but the reference trains on {expected_rows}."
+        return DataDifference(seen, certain, f"{expected_rows} samples")
+    return DataDifference("At this step, the model's input samples differ from the reference's.", certain)
+
+
+def _add_up(batch: InputBatch) -> Inputs:
+    sums = [sum(column) for column in zip(*(x.sketch for x in batch.values()), strict=True)]
+    return Inputs(rows=sum(x.rows for x in batch.values()), sketch=sums)
+
+
+def _are_comparable(key: str, actual: TargetBatch, expected: TargetBatch) -> bool:
+    """Different numbers of targets are not comparable, since one run may compute a part of its loss by hand."""
+    if key not in actual or key not in expected or not expected[key].exact:
+        return False
+    same_labels = key.endswith(LABELS) and actual[key].sketch == expected[key].sketch
+    return actual[key].rows == expected[key].rows or same_labels
+
+
+def _compare_targets(key: str, actual: TargetBatch, expected: TargetBatch, inputs_agree: bool) -> DataDifference | None:
+    if not same_targets(key, actual[key], expected[key]):
+        seen = f"At this step, the {key} that are passed to the loss differ from the reference's."
+        other_values = DataDifference(seen, certain=key.endswith(LABELS), of_targets=True)
+        return _compare_label_counts(key, actual, expected) or other_values
+    pairing = key + BY_SAMPLE
+    if not inputs_agree or not _are_comparable(pairing, actual, expected):
+        return None
+    if same_targets(pairing, actual[pairing], expected[pairing]):
+        return None
+    # This is not certain, because the outputs may have been reordered in the same way, as by a transpose.
+    seen = f"The {key} are the reference's, but they are paired with different samples."
+    return DataDifference(seen, certain=False, of_targets=True)
+
+
+def _compare_label_counts(key: str, actual: TargetBatch, expected: TargetBatch) -> DataDifference | None:
+    if not key.endswith(LABELS) or key not in actual or key not in expected or not expected[key].exact:
+        return None
+    count, expected_count = actual[key].sketch[0], expected[key].sketch[0]
+    if count == expected_count:
+        return None
+    # This is not certain, because one run may mask its targets where the other masks its loss.
+    seen = f"At this step, the loss covers {count:.0f} {key}, but the reference's covers {expected_count:.0f}."
+    return DataDifference(seen, certain=False, expected=f"{expected_count:.0f} {key}", of_targets=True)

@@ -1,4 +1,7 @@
-"""Where a run first parts from the reference: the step, the part of that step, and the tensor."""
+"""Finds where a run first leaves its bands: the step, the phase of that step, and the tensor.
+
+Everything after that point may be a mere effect, so the checks that rest on bands look only there.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,10 @@ from enum import IntEnum
 from convcheck.baseline.comparison import Departure
 from convcheck.core.causes import CAUSES, traits
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.signals import BUFFER, GRADIENT, GRADIENT_TURN, LOSS, METRIC, TURNS, UNCLIPPED
+from convcheck.trace.signals import BUFFER, DIRECTIONS, GRADIENT, GRADIENT_DIRECTION, LOSS, METRIC, UNCLIPPED
 
-_NEAR_THE_WORST = 1 / 2
-"""Of the largest change in size. Clipping passes a smaller one on to tensors that have no fault."""
+_SHARE_OF_WORST_CHANGE = 1 / 2
+"""A gradient whose norm changed less than this may only have been shrunk by clipping, and is not blamed."""
 
 
 class Phase(IntEnum):
@@ -25,52 +28,54 @@ class FirstDivergence:
     step: int
     phase: Phase
     departures: list[Departure]
-    """Those of that step and phase."""
+    """The signals that leave their bands in that step and phase."""
     tensor: str | None
+    """The tensor that is probably nearest to the fault."""
 
     @property
-    def turned(self) -> list[Departure]:
-        return [x for x in self.departures if x.family in TURNS]
+    def direction_departures(self) -> list[Departure]:
+        return [x for x in self.departures if x.family in DIRECTIONS]
 
 
 def find_first_divergence(evidence: Evidence) -> FirstDivergence | None:
+    """Return None if training stays in its bands. Buffers and held-out metrics do not count as training."""
     training = [x for x in evidence.comparison.departures if x.family not in (BUFFER, METRIC)]
     if not training:
         return None
-    step, phase = min((x.step, _phase(x)) for x in training)
-    first = [x for x in training if (x.step, _phase(x)) == (step, phase)]
-    return FirstDivergence(step, phase, first, _tensor(first, phase, evidence))
-
-
-def _phase(departure: Departure) -> Phase:
-    if departure.family == LOSS:
-        return Phase.FORWARD
-    return Phase.BACKWARD if departure.family in (GRADIENT, UNCLIPPED, GRADIENT_TURN) else Phase.UPDATE
-
-
-def _tensor(departures: list[Departure], phase: Phase, evidence: Evidence) -> str | None:
-    tensors = [x for x in departures if x.subject]
-    if not tensors:
-        return None
-    if phase is Phase.UPDATE:
-        return max(tensors, key=lambda x: abs(x.z)).subject
-    # A wrong gradient flows on into all earlier layers, so the last one is the nearest to the fault.
-    worst = max(map(_change, tensors))
-    turned = {x.subject for x in tensors if x.family in TURNS}
-    named = turned or {x.subject for x in tensors if _change(x) >= _NEAR_THE_WORST * worst}
-    return next((name for name in reversed(evidence.reference.tensors) if name in named), tensors[0].subject)
-
-
-def _change(departure: Departure) -> float:
-    """Above 1 it grew, and clipping can only shrink the others, by less than 1."""
-    return abs(departure.value / departure.expected - 1) if departure.expected else 1.0
+    step, phase = min((x.step, _phase_of(x)) for x in training)
+    first = [x for x in training if (x.step, _phase_of(x)) == (step, phase)]
+    return FirstDivergence(step, phase, first, _find_nearest_tensor(first, phase, evidence))
 
 
 def causes_beyond(evidence: Evidence, phase: Phase | None, *others: str) -> tuple[str, ...]:
-    """What a fault cannot explain if it first acts in that phase of a step; or with None, outside training.
+    """Return the causes that a suspect cannot explain, for `Suspect.cannot_explain`.
 
-    That is these other causes, and any departure that came before it could act.
+    `phase` is the part of a step in which the suspect first acts, or None if it acts outside training. If the run
+    diverged before that, the suspect explains nothing that the bands show. Otherwise it explains all but `others`.
     """
     first = find_first_divergence(evidence)
-    came_before = first is not None and (phase is None or (first.step, first.phase) < (1, phase))
-    return tuple(name for name in CAUSES if traits(name).from_bands) if came_before else others
+    diverged_before = first is not None and (phase is None or (first.step, first.phase) < (1, phase))
+    return tuple(name for name in CAUSES if traits(name).from_bands) if diverged_before else others
+
+
+def _phase_of(departure: Departure) -> Phase:
+    if departure.family == LOSS:
+        return Phase.FORWARD
+    return Phase.BACKWARD if departure.family in (GRADIENT, UNCLIPPED, GRADIENT_DIRECTION) else Phase.UPDATE
+
+
+def _find_nearest_tensor(departures: list[Departure], phase: Phase, evidence: Evidence) -> str | None:
+    per_tensor = [x for x in departures if x.subject]
+    if not per_tensor:
+        return None
+    if phase is Phase.UPDATE:
+        return max(per_tensor, key=lambda x: abs(x.z)).subject
+    # A wrong gradient flows on into all earlier layers, so the last affected layer is the nearest to the fault.
+    least_change = _SHARE_OF_WORST_CHANGE * max(map(_relative_change, per_tensor))
+    affected = {x.subject for x in per_tensor if x.family in DIRECTIONS}
+    affected = affected or {x.subject for x in per_tensor if _relative_change(x) >= least_change}
+    return next((name for name in reversed(evidence.reference.tensors) if name in affected), per_tensor[0].subject)
+
+
+def _relative_change(departure: Departure) -> float:
+    return abs(departure.value / departure.expected - 1) if departure.expected else 1.0

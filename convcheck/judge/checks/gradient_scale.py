@@ -1,4 +1,7 @@
-"""Recognises gradients or updates that are off by one common factor, and what that factor equals."""
+"""Explains a departure from the bands as one common factor on the gradients or on the updates.
+
+A factor that equals the loss scale, the number of ranks or the number of micro-batches points straight at its bug.
+"""
 
 from __future__ import annotations
 
@@ -12,39 +15,68 @@ from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.core.findings import Finding, Verdicts, found, scale_text
 from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.signals import GRADIENT, GRADIENT_TURN, LOSS, RATIO, TRAVEL, UNCLIPPED, UPDATE, UPDATE_TURN, Signal
+from convcheck.trace.signals import (
+    GRADIENT,
+    GRADIENT_DIRECTION,
+    LOSS,
+    RATIO,
+    UNCLIPPED,
+    UPDATE,
+    UPDATE_DIRECTION,
+    WEIGHT_CHANGE,
+    Signal,
+)
 
-_SAME_FACTOR = 0.05
-"""A factor within this of the loss scale, or of a count of ranks, is read as that."""
-_AGREEING = 0.75
-"""The share of the departed tensors that must agree on a factor. The others may be mostly rounding."""
-_SPREAD = 1 / 4
-"""A tensor agrees within this share of the factor's logarithm, so that a small factor is not read into noise."""
-_MOST_SPREAD = 0.2
-"""As a logarithm. However large the factor, tensors that lie farther apart have no common one."""
+_FACTOR_TOLERANCE = 0.05
+"""A factor this close to the loss scale, or to the number of ranks, is taken to be that number."""
+_LEAST_AGREEING_SHARE = 0.75
+"""This share of the out-of-band tensors must agree on a factor. The others may be mostly rounding error."""
+_RELATIVE_SPREAD, _MOST_SPREAD = 1 / 4, 0.2
+"""A tensor agrees if its logarithm is within this share of the factor's, and within this absolute distance of it."""
 _LEAST_RATIO = 1e-30
 """Keeps the logarithms of zero and of infinity finite."""
-_EXPLAINED = 0.5
-"""The share of an update's factor, as a logarithm, from which the gradients are its cause."""
-_IN_BAND = 3
-"""Standard deviations, within which a tensor fits a factor."""
-_TURNED, _MOST_TURN = 1 / 2, 0.5
-"""A factor turns nothing. Tensors that are turned by this share of its logarithm, or by this much, differ otherwise."""
+_GRADIENTS_SHARE = 0.5
+"""The optimizer is not at fault if the gradients carry this share of the logarithm of the updates' factor."""
+_FITS_WITHIN = 3
+"""A tensor fits a factor if dividing by it brings the tensor within this many standard deviations."""
+_RELATIVE_DIRECTION_ERROR, _MOST_DIRECTION_ERROR = 1 / 2, 0.5
+"""A pure factor changes no direction. An error above this share of its logarithm, or above this, rules one out."""
 _LEAST_SCALE = 8
 """A smaller loss scale could equal a factor by chance."""
 
 
 @dataclass(frozen=True)
-class _Shared:
-    """A factor, and what the tensors of the optimizers that it shows in say to it. The rest are too noisy to tell."""
+class _CommonFactor:
+    """A factor, and how well it fits the tensors of the affected optimizers. Those in no list are too noisy to tell."""
 
-    factor: float
+    value: float
     first: Departure
-    sharing: list[str]
-    against: list[str]
-    far_off: list[str]
-    """Those that would be out of band even with the factor taken out."""
-    tensors: int
+    fitting: list[str]
+    contradicting: list[str]
+    still_out_of_band: list[str]
+    """The contradicting tensors that stay outside their bands even when the factor is divided out."""
+    tensor_count: int
+
+    @property
+    def fits_most(self) -> bool:
+        return len(self.fitting) > len(self.contradicting) or not self.contradicting
+
+
+def check_accumulation(evidence: Evidence) -> Verdicts:
+    """Report a zero_grad() between the backward passes of one step, if the reference has none there."""
+    # A program may copy its gradients before it clears them, so this is a fault only if they then differ.
+    first = find_first_divergence(evidence)
+    if first is None or first.phase is not Phase.BACKWARD:
+        return
+    for record, expected in evidence.paired:
+        if record.step == first.step and record.cleared_backwards and expected.cleared_backwards == 0:
+            seen = (
+                f"zero_grad() is called after {record.cleared_backwards} of this step's {record.backwards} backward "
+                "passes, and the accumulated gradients differ from the reference's."
+            )
+            remedy = "Call zero_grad() once per optimizer step, not once per micro-batch."
+            finding = found("gradient-scale", record.step, None, seen, remedy)
+            yield finding.at_call("The call is", record.calls.get("zero_grad"))
 
 
 def check_common_factor(evidence: Evidence) -> Verdicts:
@@ -52,188 +84,171 @@ def check_common_factor(evidence: Evidence) -> Verdicts:
     if not departures:
         return
     step = departures[0].step
-    first = [x for x in departures if x.step == step]
+    earliest = [x for x in departures if x.step == step]
     loss = next((x for x in evidence.comparison.departures if x.family == LOSS and x.step <= step), None)
-    if any(x.family in (GRADIENT, UNCLIPPED) for x in first):
-        before_clipping = any(x.family == UNCLIPPED for x in first)
-        unclipped = _gradients(evidence.comparison, before_clipping)
-        judged = [x for x in unclipped.departures if x.step == step and not x.drift]
-        shared = _shared(judged, GRADIENT, unclipped, evidence)
-        if shared is None or _are_turned(shared, GRADIENT_TURN, first):
-            return
-        # A loss that is off by something else means that the forward differs, not the scale.
-        if loss and (shared.far_off or not _near(_ratio(loss), shared.factor)):
-            return
-        if _is_of_most(shared) or _is_the_loss_scale(shared.factor, evidence.scale_at(step)):
-            yield _gradient_scale(shared, evidence)
+    if any(x.family in (GRADIENT, UNCLIPPED) for x in earliest):
+        yield from _check_gradient_factor(step, earliest, loss, evidence)
+    elif loss is None:
+        yield from _check_update_factor(step, earliest, evidence)
+
+
+def _check_gradient_factor(
+    step: int, earliest: list[Departure], loss: Departure | None, evidence: Evidence
+) -> Verdicts:
+    comparison = _compare_gradients(evidence.comparison, undo_clipping=any(x.family == UNCLIPPED for x in earliest))
+    departures = [x for x in comparison.departures if x.step == step and not x.drift]
+    factor = _fit_factor(departures, GRADIENT, comparison, evidence)
+    if factor is None or _changes_direction(factor, GRADIENT_DIRECTION, earliest):
         return
-    updates = [x for x in first if x.family in (UPDATE, RATIO)]
-    family = UPDATE if updates else TRAVEL
-    shared = _shared(updates or [x for x in first if x.family == TRAVEL], family, evidence.comparison, evidence)
-    if loss or shared is None or _gradients_explain(shared.factor, step, evidence.comparison):
+    # If the loss is off by a different factor, the forward pass differs, and not merely the scale.
+    if loss and (factor.still_out_of_band or not _is_near(_ratio(loss), factor.value)):
         return
-    if any(x.family == GRADIENT_TURN for x in first) or _are_turned(shared, UPDATE_TURN, first):
+    if factor.fits_most or _is_loss_scale(factor.value, evidence.scale_at(step)):
+        yield _describe_gradient_factor(factor, evidence)
+
+
+def _check_update_factor(step: int, earliest: list[Departure], evidence: Evidence) -> Verdicts:
+    # Single updates of half-precision weights may have no band. Their cumulative change then shows the factor.
+    updates = [x for x in earliest if x.family in (UPDATE, RATIO)]
+    departures = updates or [x for x in earliest if x.family == WEIGHT_CHANGE]
+    factor = _fit_factor(departures, UPDATE if updates else WEIGHT_CHANGE, evidence.comparison, evidence)
+    if factor is None or _gradients_carry(factor.value, step, evidence.comparison):
         return
-    if _is_of_most(shared) or not shared.factor or _is_a_group(shared.sharing, evidence):
-        yield _update_scale(shared, evidence)
+    if any(x.family == GRADIENT_DIRECTION for x in earliest) or _changes_direction(factor, UPDATE_DIRECTION, earliest):
+        return
+    if factor.fits_most or not factor.value or _fill_parameter_groups(factor.fitting, evidence):
+        yield _describe_update_factor(factor, evidence)
 
 
-def _shared(departures: list[Departure], family: Signal, comparison: Comparison, evidence: Evidence) -> _Shared | None:
-    factor = _common_factor(departures) if departures else None
-    if factor is None:
-        return None
-    first, tensors = next((x for x in departures if x.subject), departures[0]), evidence.reference.tensors
-    optimizers = {tensors[x.subject][0] for x in departures if x.subject in tensors}
-    names = [name for name, (optimizer, _) in tensors.items() if optimizer in optimizers or not optimizers]
-    everyone = [comparison.departure(family.of(x), first.step) for x in names if family.of(x) in comparison.bands]
-    everyone = [x for x in everyone if not math.isnan(x.z)]
-    sharing, against, far_off = [], [], []
-    for own in everyone:
-        name, band = str(own.subject), comparison.bands[own.signal]
-        rest = abs(band.z(comparison.signals[own.signal] / factor)[own.step - 1]) if factor else math.inf
-        if _agrees(_ratio(own), factor) or rest <= _IN_BAND < abs(own.z):
-            sharing.append(name)
-        elif rest > _IN_BAND:
-            against.append(name)
-            if rest > ALARM:
-                far_off.append(name)
-    first = next((x for x in departures if x.subject in sharing), first)
-    return _Shared(factor, first, sharing, against, far_off, len(everyone))
-
-
-def _is_of_most(shared: _Shared) -> bool:
-    return len(shared.sharing) > len(shared.against) or not shared.against
-
-
-def _is_the_loss_scale(factor: float, scale: float | None) -> bool:
-    return scale is not None and scale >= _LEAST_SCALE and (_near(factor, scale) or _near(factor, 1 / scale))
-
-
-def _is_a_group(names: list[str], evidence: Evidence) -> bool:
-    """Whether they are most of each parameter group that they are in. A group has a rate of its own."""
-    groups = {name: (optimizer, tensor.group) for name, (optimizer, tensor) in evidence.trace.tensors.items()}
-    touched = {groups[name] for name in names if name in groups}
-    return len(names) > 1 and len(names) >= _AGREEING * sum(group in touched for group in groups.values())
-
-
-def _are_turned(shared: _Shared, family: Signal, departures: list[Departure]) -> bool:
-    if not shared.factor:
-        return False
-    least = min(_TURNED * abs(math.log(shared.factor)), _MOST_TURN)
-    turned = {x.subject for x in departures if x.family == family and x.value > least}
-    return 2 * len(turned.intersection(shared.sharing)) > len(shared.sharing)
-
-
-def _gradients_explain(factor: float, step: int, comparison: Comparison) -> bool:
-    """Whether the gradients carry the updates' factor, though their own bands are too wide to show it."""
-    if not factor or GRADIENT not in comparison.bands:
-        return False
-    ratio = _ratio(comparison.departure(GRADIENT, step))
-    return ratio > 0 and math.log(ratio) / math.log(factor) > _EXPLAINED
-
-
-def _gradients(comparison: Comparison, before_clipping: bool) -> Comparison:
-    """Compares gradients as they were before clipping, which makes all seem too small where one is too large."""
+def _compare_gradients(comparison: Comparison, undo_clipping: bool) -> Comparison:
+    """Compare the gradient norms alone. Clipping makes all of them look too small where one is too large."""
     signals, bands, undo = comparison.signals, comparison.bands, np.ones(1)
-    if before_clipping and UNCLIPPED in bands and GRADIENT in bands:
+    if undo_clipping and UNCLIPPED in bands and GRADIENT in bands:
         with np.errstate(all="ignore"):
             undo = signals[UNCLIPPED] / signals[GRADIENT] / (bands[UNCLIPPED].at(0) / bands[GRADIENT].at(0))
         undo = np.where(np.isfinite(undo), undo, 1.0)
     return Comparison({name: x * undo for name, x in signals.items() if name.family == GRADIENT}, bands)
 
 
-def _ratio(departure: Departure) -> float:
-    return departure.value / departure.expected if departure.expected else math.inf
+def _fit_factor(
+    departures: list[Departure], family: Signal, comparison: Comparison, evidence: Evidence
+) -> _CommonFactor | None:
+    """Estimate a factor from the departures, and then test it on every tensor of the same optimizers."""
+    factor = _estimate_factor(departures) if departures else None
+    if factor is None:
+        return None
+    first, tensors = next((x for x in departures if x.subject), departures[0]), evidence.reference.tensors
+    optimizers = {tensors[x.subject][0] for x in departures if x.subject in tensors}
+    names = [name for name, (optimizer, _) in tensors.items() if optimizer in optimizers or not optimizers]
+    scores = [comparison.departure(family.of(x), first.step) for x in names if family.of(x) in comparison.bands]
+    scores = [x for x in scores if not math.isnan(x.z)]
+    fitting, contradicting, still_out_of_band = [], [], []
+    for score in scores:
+        name, band = str(score.subject), comparison.bands[score.signal]
+        residual = abs(band.z(comparison.signals[score.signal] / factor)[score.step - 1]) if factor else math.inf
+        if _agrees(_ratio(score), factor) or residual <= _FITS_WITHIN < abs(score.z):
+            fitting.append(name)
+        elif residual > _FITS_WITHIN:
+            contradicting.append(name)
+            if residual > ALARM:
+                still_out_of_band.append(name)
+    first = next((x for x in departures if x.subject in fitting), first)
+    return _CommonFactor(factor, first, fitting, contradicting, still_out_of_band, len(scores))
 
 
-def _near(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=_SAME_FACTOR)
-
-
-def _common_factor(departures: list[Departure]) -> float | None:
-    tensors = [x for x in departures if x.subject] or departures
-    ratios = np.array([_ratio(x) for x in tensors])
+def _estimate_factor(departures: list[Departure]) -> float | None:
+    """Return the median ratio to the reference, if most of the tensors agree on it."""
+    ratios = np.array([_ratio(x) for x in [x for x in departures if x.subject] or departures])
     if np.median(ratios) == 0:
         return 0.0
     factor = math.exp(np.median(np.log(np.clip(ratios, _LEAST_RATIO, 1 / _LEAST_RATIO))))
-    return factor if np.mean([_agrees(ratio, factor) for ratio in ratios]) >= _AGREEING else None
+    return factor if np.mean([_agrees(ratio, factor) for ratio in ratios]) >= _LEAST_AGREEING_SHARE else None
+
+
+def _ratio(departure: Departure) -> float:
+    return departure.value / departure.expected if departure.expected else math.inf
 
 
 def _agrees(ratio: float, factor: float) -> bool:
     if not factor:
         return not ratio
-    apart = math.log(min(max(ratio, _LEAST_RATIO), 1 / _LEAST_RATIO) / factor)
-    return abs(apart) <= min(_SPREAD * abs(math.log(factor)), _MOST_SPREAD)
+    distance = abs(math.log(min(max(ratio, _LEAST_RATIO), 1 / _LEAST_RATIO) / factor))
+    return distance <= min(_RELATIVE_SPREAD * abs(math.log(factor)), _MOST_SPREAD)
 
 
-def _subject(shared: _Shared, noun: str, evidence: Evidence) -> tuple[str, str]:
-    """Returns the start of a sentence, and a sentence about the other tensors."""
-    count = len(shared.sharing)
-    if count == shared.tensors == sum(GRADIENT.of(name) in evidence.signals for name in evidence.reference.tensors):
-        return f"Every {noun}", ""
-    if shared.first.subject is None:
-        return f"The whole {noun}", ""
-    others = f" {count} of {shared.tensors} tensors share that." if count > 1 else ""
-    return f"The {noun} of {shared.first.subject}", others
+def _is_near(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=_FACTOR_TOLERANCE)
 
 
-def _gradient_scale(shared: _Shared, evidence: Evidence) -> Finding:
-    step, factor = shared.first.step, shared.factor
-    subject, rest = _subject(shared, "gradient", evidence)
+def _is_loss_scale(factor: float, scale: float | None) -> bool:
+    return scale is not None and scale >= _LEAST_SCALE and (_is_near(factor, scale) or _is_near(factor, 1 / scale))
+
+
+def _fill_parameter_groups(names: list[str], evidence: Evidence) -> bool:
+    """Whether these tensors make up most of their parameter groups, which have learning rates of their own."""
+    groups = {name: (optimizer, tensor.group) for name, (optimizer, tensor) in evidence.trace.tensors.items()}
+    affected = {groups[name] for name in names if name in groups}
+    return len(names) > 1 and len(names) >= _LEAST_AGREEING_SHARE * sum(x in affected for x in groups.values())
+
+
+def _changes_direction(factor: _CommonFactor, family: Signal, departures: list[Departure]) -> bool:
+    if not factor.value:
+        return False
+    limit = min(_RELATIVE_DIRECTION_ERROR * abs(math.log(factor.value)), _MOST_DIRECTION_ERROR)
+    changed = {x.subject for x in departures if x.family == family and x.value > limit}
+    return 2 * len(changed.intersection(factor.fitting)) > len(factor.fitting)
+
+
+def _gradients_carry(factor: float, step: int, comparison: Comparison) -> bool:
+    """Whether the gradients already have the updates' factor, though their own bands are too wide to show it."""
+    if not factor or GRADIENT not in comparison.bands:
+        return False
+    ratio = _ratio(comparison.departure(GRADIENT, step))
+    return ratio > 0 and math.log(ratio) / math.log(factor) > _GRADIENTS_SHARE
+
+
+def _describe_factor(factor: _CommonFactor, noun: str, evidence: Evidence) -> str:
+    size = f"is {factor.value:.3g} times the reference's" if factor.value else "is zero"
+    count = len(factor.fitting)
+    if count == factor.tensor_count == sum(GRADIENT.of(x) in evidence.signals for x in evidence.reference.tensors):
+        return f"Every {noun} {size}."
+    if factor.first.subject is None:
+        return f"The norm of the whole {noun} {size}."
+    others = f" The same holds for {count} of {factor.tensor_count} tensors." if count > 1 else ""
+    return f"The {noun} of {factor.first.subject} {size}.{others}"
+
+
+def _describe_gradient_factor(factor: _CommonFactor, evidence: Evidence) -> Finding:
+    step = factor.first.step
     scale, world = evidence.scale_at(step) or 1.0, len({trace.data_group for trace in evidence.ranks})
     backwards = evidence.trace.steps[step - 1].backwards
-    readings = [
-        (scale, f"That is the loss scale, {scale_text(scale)}: unscale every parameter group before the step."),
-        (1 / scale, f"That is one over the loss scale, {scale_text(scale)}: it is unscaled twice."),
+    explanations = [
+        (scale, f"the loss scale, {scale_text(scale)}. Unscale every parameter group before the optimizer step."),
+        (1 / scale, f"one over the loss scale, {scale_text(scale)}. Unscale the gradients only once."),
     ]
-    of_layout = [
-        (world, f"That is the number of ranks, {world}: gradients are summed over them, not averaged."),
-        (
-            1 / world,
-            f"That is one over the number of ranks, {world}: they are averaged already, so do not divide again.",
-        ),
-        (backwards, f"That is the number of micro-batches, {backwards}: divide the loss by it."),
-        (1 / max(backwards, 1), f"That is one over the number of micro-batches, {backwards}: it is divided out twice."),
-    ]
-    unexplained = "Look for a factor between backward and the step, or in the loss."
-    # Ranks and micro-batches would have shown from the start.
+    # A factor from ranks or micro-batches would have been there from the first applied step.
     if not any(earlier.step < step for earlier in evidence.trace.applied):
-        readings += of_layout
-    fitting = [text for value, text in readings if value != 1 and _near(factor, value)]
-    remedy = " ".join([*fitting[:1], *(x.replace("That is", "It is also", 1) for x in fitting[1:])]) or unexplained
-    seen = f"{subject} is {factor:.3g} times the reference's.{rest}"
-    return found("gradient-scale", step, shared.first.subject, seen, remedy, expected=f"{shared.first.expected:.4g}")
+        explanations += [
+            (world, f"the number of ranks, {world}. Average the gradients over the ranks instead of summing them."),
+            (1 / world, f"one over the number of ranks, {world}. The gradients are already averaged over the ranks."),
+            (backwards, f"the number of micro-batches, {backwards}. Divide each micro-batch's loss by it."),
+            (1 / max(backwards, 1), f"one over the number of micro-batches, {backwards}. Divide by it only once."),
+        ]
+    matches = [text for value, text in explanations if value != 1 and _is_near(factor.value, value)]
+    if matches:
+        remedy = f"That factor is {' It is also '.join(matches)}"
+    else:
+        remedy = "Look for a factor on the loss, or on the gradients between backward() and the optimizer step."
+    seen = _describe_factor(factor, "gradient", evidence)
+    return found("gradient-scale", step, factor.first.subject, seen, remedy, expected=f"{factor.first.expected:.4g}")
 
 
-def _update_scale(shared: _Shared, evidence: Evidence) -> Finding:
-    subject, rest = _subject(shared, "summed update" if shared.first.family == TRAVEL else "update", evidence)
-    size = f"is {shared.factor:.3g} times the reference's" if shared.factor else "is zero"
-    ours, theirs = (next((x.state for x in y.applied), None) for y in (evidence.trace, evidence.reference))
-    if ours and theirs and ours.sizes.get("step") and not theirs.tensors:
-        rest += f" The optimizer's `step` is {ours.sizes['step']:g} before its first update, and the reference's is 0."
-    return found(
-        "update-scale",
-        shared.first.step,
-        shared.first.subject,
-        f"{subject} {size}, though the gradients agree.{rest}",
-        "Check the learning rate that is really applied, the optimizer's state, and anything that writes to weights.",
-        expected=f"{shared.first.expected:.4g}",
-    )
-
-
-def check_accumulation(evidence: Evidence) -> Verdicts:
-    # A program may copy the gradients before it clears them, so this counts only where they are then wrong.
-    first = find_first_divergence(evidence)
-    if first is None or first.phase is not Phase.BACKWARD:
-        return
-    for record, expected in evidence.paired:
-        if record.step == first.step and record.cleared_backwards and expected.cleared_backwards == 0:
-            seen = (
-                f"zero_grad is called after {record.cleared_backwards} of this step's {record.backwards} backward "
-                "passes, and the gradients then differ from the reference's."
-            )
-            remedy = "Clear gradients once for each update, not before each micro-batch."
-            yield found("gradient-scale", record.step, None, seen, remedy).at_call(
-                "That call is", record.calls.get("zero_grad")
-            )
-            return
+def _describe_update_factor(factor: _CommonFactor, evidence: Evidence) -> Finding:
+    first = factor.first
+    noun = "cumulative weight change" if first.family == WEIGHT_CHANGE else "update"
+    seen = f"{_describe_factor(factor, noun, evidence)} The gradients match the reference's."
+    state, expected = (next((x.state for x in run.applied), None) for run in (evidence.trace, evidence.reference))
+    if state and expected and state.step_count and not expected.tensors:
+        seen += f" The optimizer's step count starts at {state.step_count:g}, but the reference's starts at 0."
+    remedy = "Check the learning rate that is really applied, the optimizer's state, and any code that changes weights."
+    return found("update-scale", first.step, first.subject, seen, remedy, expected=f"{first.expected:.4g}")

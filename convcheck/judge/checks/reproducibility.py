@@ -1,6 +1,6 @@
-"""Runs that must be the same are: a repeat, a resumed run, and a case that is declared the same as another.
+"""Checks that runs which must be identical are: a repeat, a resumed run, and a case that declares `same_as`.
 
-That means bit for bit. Where a suite allows operators that are not deterministic, it means within the bands.
+They must agree bit for bit. Under `deterministic: false`, they must agree within the bands.
 """
 
 from __future__ import annotations
@@ -15,12 +15,17 @@ from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import signals_of
 
-_PARTS = {
+RESUME = (
+    "Save and restore all training state: the loss scaler, master weights, optimizer, scheduler, random number "
+    "generators and position in the data."
+)
+# The compared fields of a step, in the order in which a step produces them. A table's words precede a key of it.
+_FIELD_WORDS = {
     "data": "the data",
     "scale": "the loss scale",
-    "scaler": "the scaler's state",
+    "scaler": "the loss scaler's state",
     "loss": "the loss",
-    "skipped": "the decision to skip",
+    "skipped": "whether the step is skipped",
     "groups": "the learning rate",
     "gradients": "the gradient of",
     "updates": "the update of",
@@ -29,85 +34,96 @@ _PARTS = {
 }
 
 
-def first_difference(ours: list[Trace], theirs: list[Trace]) -> tuple[int, str] | None:
-    """The first step at which two runs differ in any bit that was recorded, and in what.
-
-    It is 0 for a metric that was logged before the first step.
-    """
-    found = []
-    for a, b in zip(ours, theirs, strict=False):
-        steps = ((x.step, differing_part(x, y)) for x, y in zip(a.records, b.records, strict=False))
-        found += [next(((step, what) for step, what in steps if what), None)]
-        for name, values in a.metrics.items():
-            other = b.metrics.get(name, {})
-            differing = [step for step in values if step in other and repr(values[step]) != repr(other[step])]
-            found += [(step, name) for step in differing[:1]]
-    return min(filter(None, found), key=lambda pair: pair[0], default=None)
-
-
-def differing_part(ours: Step, theirs: Step, parts: Iterable[str] = _PARTS) -> str | None:
-    for part in parts:
-        words, a, b = _PARTS[part], getattr(ours, part), getattr(theirs, part)
-        # Compared as text, in which NaN equals NaN. A shorter rerun ends, and so has its digests, at another step.
-        if repr(a) != repr(b) and (part != "digests" or (a and b)):
-            if part != "data" and isinstance(a, dict):
-                return f"{words} {next(name for name in a | b if repr(a.get(name)) != repr(b.get(name)))}"
-            return words
-    return None
-
-
-def final_weights(ranks: list[Trace]) -> list[str]:
-    """Returns a digest for each optimizer, or none for a run that did not reach its last step."""
-    return [record.digests["weights"] for record in ranks[0].records if record.digests]
-
-
-RESUME = "Save and restore the scaler, master weights, optimizer, scheduler, generators and position in the data."
-
-
 def check_reproducibility(evidence: Evidence) -> Verdicts:
-    if (repeat := evidence.rerun(Purpose.REPEAT)) and (differs := _difference(evidence, repeat.ranks)):
-        remedy = "Seed every generator, and let nothing depend on the time, on thread timing or on files left behind."
-        seen = f"Two identical runs of this case differ in {differs[1]}."
-        yield found("nondeterministic", differs[0] or None, None, seen, remedy)
-    if (unbroken := evidence.rerun(Purpose.UNBROKEN)) and (differs := _difference(evidence, unbroken.ranks)):
-        seen = f"The resumed run differs from an unbroken one in {differs[1]}."
-        yield found("resume", differs[0] or None, None, seen, RESUME)
-    for model in evidence.trace.models:
-        masters = {name: tensor for name, tensor in model.tensors.items() if tensor.master}
-        trained = any(step.step < model.step for step in evidence.trace.applied)
-        if trained and masters and all(tensor.master_is_rounded for tensor in masters.values()):
-            seen = "The master weights were not restored: they hold only half-precision values, without their low bits."
-            yield found("resume", model.step, next(iter(masters)), seen, RESUME)
+    if (repeat := evidence.rerun(Purpose.REPEAT)) and (difference := _find_difference(evidence, repeat.ranks)):
+        step, what = difference
+        seen = f"Two runs of this case with identical settings differ in {what}."
+        remedy = (
+            "Seed every random number generator, and let nothing depend on the time, on thread timing or on files "
+            "from an earlier run."
+        )
+        yield found("nondeterministic", step or None, None, seen, remedy)
+    if (unbroken := evidence.rerun(Purpose.UNBROKEN)) and (difference := _find_difference(evidence, unbroken.ranks)):
+        step, what = difference
+        yield found("resume", step or None, None, f"The resumed run and an uninterrupted one differ in {what}.", RESUME)
+    yield from _check_master_weights_restored(evidence.trace)
     if partner := evidence.rerun(Purpose.PARTNER):
-        yield from _same_as(evidence, partner)
+        yield from _check_same_as(evidence, partner)
 
 
-def _same_as(evidence: Evidence, partner: Rerun) -> Verdicts:
+def _check_master_weights_restored(trace: Trace) -> Verdicts:
+    for model in trace.models:
+        masters = {name: tensor for name, tensor in model.tensors.items() if tensor.master}
+        has_trained = any(step.step < model.step for step in trace.applied)
+        if has_trained and masters and all(tensor.master_is_rounded for tensor in masters.values()):
+            seen = "The fp32 master weights were not restored: they hold only values that half precision can represent."
+            yield found("resume", model.step, next(iter(masters)), seen, RESUME)
+
+
+def _check_same_as(evidence: Evidence, partner: Rerun) -> Verdicts:
     if not partner.ranks or not final_weights(partner.ranks):
-        yield NotChecked("weights-differ", f"`{partner.case}` did not finish", due=True)
+        yield NotChecked("weights-differ", f"`{partner.case}`, the case in `same_as`, did not finish", due=True)
     elif final_weights(evidence.ranks) != final_weights(partner.ranks):
-        differs = _difference(evidence, partner.ranks)
-        if differs or evidence.deterministic:
-            step, what = differs or (None, "the final weights")
-            seen = f"It does not end in the same weights as `{partner.case}`. The two first differ in {what}."
+        difference = _find_difference(evidence, partner.ranks)
+        if difference or evidence.deterministic:
+            step, what = difference or (None, "the final weights")
+            seen = f"This case does not end with the same weights as `{partner.case}`. The two first differ in {what}."
             yield found("weights-differ", step or None, None, seen, "Compare how the two cases are set up.")
 
 
-def _beyond_rounding(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
-    """The first step at which two runs differ in what unordered sums cannot change, or by more than they explain."""
-    steps = evidence.baseline.steps
+def final_weights(ranks: list[Trace]) -> list[str]:
+    """Return a digest of each optimizer's final weights. The list is empty if the run did not reach its last step."""
+    return [record.digests["weights"] for record in ranks[0].records if record.digests]
+
+
+def _find_difference(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
+    if evidence.deterministic:
+        return first_difference(evidence.ranks, other)
+    return _first_difference_beyond_rounding(evidence, other)
+
+
+def first_difference(ranks: list[Trace], other_ranks: list[Trace]) -> tuple[int, str] | None:
+    """Return the first step at which two runs differ in any recorded bit, and what differs, in words.
+
+    The step is 0 for a metric that was logged before the first step.
+    """
     differences = []
-    for ours, theirs in zip(evidence.trace.records, merged(other).records, strict=False):
-        if what := differing_part(ours, theirs, ("scale", "scaler", "groups")):
-            differences.append((ours.step, what))
-            break
-        if ours.skipped != theirs.skipped:  # at the edge of overflow, rounding decides; then the two part for good
-            steps = ours.step - 1
-            break
-    departures = Comparison(evidence.signals, evidence.bands(signals_of(other, evidence.baseline.steps))).departures
-    beyond = [(x.step, f"{x.signal.in_words}, by more than rounding explains") for x in departures if x.step <= steps]
-    return min(differences + beyond, key=lambda pair: pair[0], default=None)
+    for a, b in zip(ranks, other_ranks, strict=False):
+        for record, other in zip(a.records, b.records, strict=False):
+            if what := _describe_difference(record, other, _FIELD_WORDS):
+                differences.append((record.step, what))
+                break
+        for name, values in a.metrics.items():
+            others = b.metrics.get(name, {})
+            differences += [(x, name) for x in values if x in others and repr(values[x]) != repr(others[x])]
+    return min(differences, key=lambda pair: pair[0], default=None)
 
 
-def _difference(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
-    return first_difference(evidence.ranks, other) if evidence.deterministic else _beyond_rounding(evidence, other)
+def _first_difference_beyond_rounding(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
+    """Compare the loss scale and the learning rates exactly, and the signals by bands centred on the other run."""
+    last_step = evidence.baseline.steps
+    differences = []
+    for record, other_record in zip(evidence.trace.records, merged(other).records, strict=False):
+        if what := _describe_difference(record, other_record, ("scale", "scaler", "groups")):
+            differences.append((record.step, what))
+            break
+        if record.skipped != other_record.skipped:  # rounding can tip an overflow, and the runs then stay apart
+            last_step = record.step - 1
+            break
+    bands = evidence.bands(signals_of(other, evidence.baseline.steps))
+    for departure in Comparison(evidence.signals, bands).departures:
+        if departure.step <= last_step:
+            differences.append((departure.step, f"{departure.signal.in_words}, by more than rounding explains"))
+    return min(differences, key=lambda pair: pair[0], default=None)
+
+
+def _describe_difference(record: Step, other: Step, fields: Iterable[str]) -> str | None:
+    for field in fields:
+        words, a, b = _FIELD_WORDS[field], getattr(record, field), getattr(other, field)
+        if field == "digests" and not (a and b):  # a shorter rerun has its digests at an earlier step
+            continue
+        if repr(a) != repr(b):  # compared as text, so that NaN equals NaN
+            if field != "data" and isinstance(a, dict):
+                return f"{words} {next(name for name in a | b if repr(a.get(name)) != repr(b.get(name)))}"
+            return words
+    return None

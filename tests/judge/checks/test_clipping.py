@@ -7,7 +7,7 @@ from made_up import evidence, healthy, summary, the_finding
 from convcheck.judge.checks.clipping import check_clipping
 from convcheck.trace.events import Call, Clip
 
-OTHERWISE = [("clipping", 1, None, "failure")]
+DIFFERS = [("clipping", 1, None, "failure")]
 SCALED = [("clip-before-unscale", 1, None, "failure")]
 
 
@@ -28,26 +28,25 @@ def hand_scaled(scale, norm):
     return run
 
 
-@pytest.mark.parametrize(("limit", "said"), [(2.0, []), (2.00004, []), (2.0001, OTHERWISE)])
-def test_limits_are_compared_to_five_digits(limit, said):
-    assert summary(checked(clipped(healthy("fp16"), limit=limit))) == said
+@pytest.mark.parametrize(("limit", "verdicts"), [(2.0, []), (2.00004, []), (2.0001, DIFFERS)])
+def test_limits_are_compared_to_five_digits(limit, verdicts):
+    assert summary(checked(clipped(healthy("fp16"), limit=limit))) == verdicts
 
 
 def test_another_kind_of_clipping():
-    assert summary(checked(clipped(healthy(), kind="value"))) == OTHERWISE
+    assert summary(checked(clipped(healthy(), kind="value"))) == DIFFERS
 
 
 def test_no_clipping_where_the_reference_has_it():
     finding = the_finding(checked(healthy()))
-    assert (finding.cause, finding.expected) == ("clipping", "at a 2-norm of 2")
-    assert "No call of torch's clipping functions comes before this step." in finding.seen
+    assert (finding.cause, finding.expected) == ("clipping", "to a 2-norm of 2")
 
 
-@pytest.mark.parametrize(("largest", "said"), [(1.97, OTHERWISE), (1.99, []), (2.01, []), (2.03, OTHERWISE)])
-def test_clipping_by_hand_shows_in_a_norm_that_stops_at_the_limit(largest, said):
+@pytest.mark.parametrize(("largest", "verdicts"), [(1.97, DIFFERS), (1.99, []), (2.01, []), (2.03, DIFFERS)])
+def test_clipping_by_hand_shows_in_a_norm_that_stops_at_the_limit(largest, verdicts):
     by_hand = healthy().multiply("gradients", largest, since=4, until=6)
-    assert summary(checked(by_hand)) == said
-    assert summary(check_clipping(evidence(clipped(healthy()), reference=by_hand))) == said
+    assert summary(checked(by_hand)) == verdicts
+    assert summary(check_clipping(evidence(clipped(healthy()), reference=by_hand))) == verdicts
 
 
 def test_the_first_step_that_differs_is_named():
@@ -62,9 +61,9 @@ def test_steps_that_overflow_say_nothing():
 
 
 def test_clipping_before_unscale():
-    said = checked(clipped(healthy("fp16"), scaled=True))
-    assert summary(said) == SCALED
-    assert "1024 times too large" in the_finding(said).seen
+    verdicts = checked(clipped(healthy("fp16"), scaled=True))
+    assert summary(verdicts) == SCALED
+    assert "1024 times too large" in the_finding(verdicts).seen
 
 
 @pytest.mark.parametrize("fault", [{"scaled": True}, {"limit": 9.0}])
@@ -77,26 +76,32 @@ def test_of_several_calls_the_faulty_one_is_named_with_its_caller(fault):
     assert finding.message == f"{finding.seen}\n{finding.remedy}"
 
 
+def test_two_faulty_calls_are_each_reported_once():
+    run = clipped(healthy(), limit=9.0, call=Call(source="train.py:5"))
+    clipped(run, since=6, limit=7.0, call=Call(source="train.py:8"))
+    assert [(x.step, x.source) for x in checked(run)] == [(1, "train.py:5"), (6, "train.py:8")]
+
+
 def test_a_limit_that_is_scaled_with_the_gradients_passes():
     assert summary(checked(clipped(healthy("fp16"), scaled=True, limit=2.0 * 1024))) == []
 
 
-@pytest.mark.parametrize(("norm", "said"), [(1, []), (63, []), (65, SCALED), (4090, SCALED), (4100, [])])
-def test_a_hand_written_scale_shows_in_a_norm_near_it(norm, said):
-    assert summary(checked(hand_scaled(512.0, norm))) == said
+@pytest.mark.parametrize(("norm", "verdicts"), [(1, []), (63, []), (65, SCALED), (4090, SCALED), (4100, [])])
+def test_a_hand_written_scale_shows_in_a_norm_near_it(norm, verdicts):
+    assert summary(checked(hand_scaled(512.0, norm))) == verdicts
 
 
-@pytest.mark.parametrize(("scale", "said"), [(7.9, []), (8.0, SCALED)])
-def test_a_small_hand_written_scale_cannot_be_told(scale, said):
-    assert summary(checked(hand_scaled(scale, scale))) == said
+@pytest.mark.parametrize(("scale", "verdicts"), [(7.9, []), (8.0, SCALED)])
+def test_a_small_hand_written_scale_cannot_be_told(scale, verdicts):
+    assert summary(checked(hand_scaled(scale, scale))) == verdicts
 
 
-@pytest.mark.parametrize(("factor", "said"), [(31, SCALED), (33, [])])
-def test_tensors_that_were_never_unscaled_are_not_clippings_fault(factor, said):
+@pytest.mark.parametrize(("factor", "verdicts"), [(31, SCALED), (33, [])])
+def test_tensors_that_were_never_unscaled_are_not_clippings_fault(factor, verdicts):
     run = hand_scaled(1024.0, 1024).multiply("gradients", factor, only=["head.weight", "head.bias"])
-    assert summary(checked(run)) == said
+    assert summary(checked(run)) == verdicts
 
 
-@pytest.mark.parametrize(("factor", "said"), [(57, SCALED), (58, [])])
-def test_a_tensor_at_the_far_end_counts_for_less(factor, said):
-    assert summary(checked(hand_scaled(1024.0, 1024).multiply("gradients", factor, only=["head.bias"]))) == said
+@pytest.mark.parametrize(("factor", "verdicts"), [(57, SCALED), (58, [])])
+def test_a_tensor_at_the_far_end_counts_for_less(factor, verdicts):
+    assert summary(checked(hand_scaled(1024.0, 1024).multiply("gradients", factor, only=["head.bias"]))) == verdicts

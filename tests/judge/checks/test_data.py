@@ -19,7 +19,7 @@ def given(inputs, moved=0.0):
     return run
 
 
-def said(run, reference):
+def findings(run, reference):
     return summary(check_data(evidence(run, reference=reference)))
 
 
@@ -33,28 +33,28 @@ def test_ranks_may_split_the_batch(world):
     [("float[16]", 1, 0.033, 0.035), ("float[16]", 256, 0.092, 0.093), ("int[16]", 256, 0.0009, 0.0011)],
 )
 def test_inputs_may_differ_by_their_rounding(key, rows, inside, outside):
-    assert said(given({key: rows}, inside), given({key: rows})) == []
-    assert said(given({key: rows}, outside), given({key: rows})) == AT_5
+    assert findings(given({key: rows}, inside), given({key: rows})) == []
+    assert findings(given({key: rows}, outside), given({key: rows})) == AT_5
 
 
 def test_another_number_of_samples():
     run = healthy()
     run.at(5).data[INPUTS].rows = 63
-    assert said(run, healthy()) == AT_5
+    assert findings(run, healthy()) == AT_5
     assert the_finding(check_data(evidence(run))).expected == "64 samples"
 
 
 def test_inputs_that_are_not_finite_are_left_to_another_check():
-    assert said(given({INPUTS: 64}, math.nan), given({INPUTS: 64})) == []
+    assert findings(given({INPUTS: 64}, math.nan), given({INPUTS: 64})) == []
 
 
 def test_a_further_input_hides_nothing():
-    assert said(given({INPUTS: 64, "int[]": 64}, 1.0), given({INPUTS: 64})) == AT_5
+    assert findings(given({INPUTS: 64, "int[]": 64}, 1.0), given({INPUTS: 64})) == AT_5
 
 
 @pytest.mark.parametrize("inputs", [{}, {"float[17]": 64}, {INPUTS: 32, "float[17]": 32}])
 def test_inputs_of_other_shapes_are_not_checked(inputs):
-    assert said(given(inputs), given({INPUTS: 64})) == [("data", "not checked")]
+    assert findings(given(inputs), given({INPUTS: 64})) == [("data", "not checked")]
 
 
 def batch(**projections):
@@ -77,27 +77,27 @@ SUSPECT_AT_5 = [("data", 5, None, "silent suspect")]
 
 
 def test_every_input_of_one_shape_counts_in_any_order():
-    assert said(batch(int=10, int_2=30), batch(int=10, int_2=20)) == AT_5
-    assert said(batch(int=20, int_2=10), batch(int=10, int_2=20)) == []
+    assert findings(batch(int=10, int_2=30), batch(int=10, int_2=20)) == AT_5
+    assert findings(batch(int=20, int_2=10), batch(int=10, int_2=20)) == []
 
 
 def test_one_run_may_pass_fewer_inputs_as_older_baselines_seem_to():
-    assert said(batch(int=20, int_2=10), batch(int=10)) == said(batch(int=20), batch(int=10, int_2=20)) == []
-    assert said(batch(int=20, int_2=30), batch(int=10)) == AT_5
+    assert findings(batch(int=20, int_2=10), batch(int=10)) == findings(batch(int=20), batch(int=10, int_2=20)) == []
+    assert findings(batch(int=20, int_2=30), batch(int=10)) == AT_5
 
 
 def test_an_input_of_another_dtype_is_compared_and_may_be_rounded():
-    assert said(leaving_its_band(batch(float=12)), batch(int=10)) == []
-    assert said(leaving_its_band(batch(float=90)), batch(int=10)) == SUSPECT_AT_5
+    assert findings(leaving_its_band(batch(float=12)), batch(int=10)) == []
+    assert findings(leaving_its_band(batch(float=90)), batch(int=10)) == SUSPECT_AT_5
 
 
 @pytest.mark.parametrize(("departs", "expected"), [(4, []), (7, SUSPECT_AT_5), (8, []), (99, [])])
 def test_what_may_be_the_same_data_in_other_units_is_blamed_only_for_what_follows_at_once(departs, expected):
-    assert said(leaving_its_band(batch(int=90), departs), batch(float=10)) == expected
+    assert findings(leaving_its_band(batch(int=90), departs), batch(float=10)) == expected
 
 
 def test_a_mask_that_is_infinite_in_the_reference_is_no_difference():
-    assert said(batch(float=10), batch(float=math.inf)) == []
+    assert findings(batch(float=10), batch(float=math.inf)) == []
 
 
 def not_exact(run, *keys):
@@ -109,17 +109,17 @@ def not_exact(run, *keys):
 
 def test_an_input_that_depends_on_the_weights_is_left_out_alone():
     reference = not_exact(batch(float=10, float_2=50), "float[16]#2")
-    assert said(batch(float=10, float_2=90), reference) == [("some of the data", "not checked")]
-    assert said(batch(float=70, float_2=90), reference) == AT_5
+    assert findings(batch(float=10, float_2=90), reference) == [("some of the data", "not checked")]
+    assert findings(batch(float=70, float_2=90), reference) == AT_5
 
 
 def test_it_may_have_any_shape():
     reference = not_exact(given({INPUTS: 64, "int[7]": 3}), "int[7]")
-    assert said(given({INPUTS: 64, "int[9]": 2}, 1.0), reference) == AT_5
+    assert findings(given({INPUTS: 64, "int[9]": 2}, 1.0), reference) == AT_5
 
 
 def test_all_inputs_may_depend_on_the_weights():
-    assert said(given({INPUTS: 60}), not_exact(healthy(), INPUTS)) == [("data", "not checked")]
+    assert findings(given({INPUTS: 60}), not_exact(healthy(), INPUTS)) == [("data", "not checked")]
 
 
 def labelled(rows=64, counted=64, hashes=1e9, paired=0.0):
@@ -132,31 +132,31 @@ def labelled(rows=64, counted=64, hashes=1e9, paired=0.0):
 
 
 def test_one_other_label_fails():
-    assert said(labelled(), labelled()) == []
-    assert said(labelled(hashes=1e9 + 1), labelled()) == AT_5
+    assert findings(labelled(), labelled()) == []
+    assert findings(labelled(hashes=1e9 + 1), labelled()) == AT_5
 
 
 def test_a_loss_that_is_written_by_hand_has_no_targets_to_differ():
-    assert said(leaving_its_band(healthy()), labelled()) == []
+    assert findings(leaving_its_band(healthy()), labelled()) == []
 
 
 @pytest.mark.parametrize(("backwards", "expected"), [(1, SUSPECT_AT_5), (2, [])])
 def test_another_number_of_labels_counts_only_in_the_references_layout(backwards, expected):
     run = labelled(rows=128, counted=128, hashes=2e9)
     run.at(1).backwards = backwards
-    assert said(run, labelled()) == []
-    assert said(leaving_its_band(run), labelled()) == expected
+    assert findings(run, labelled()) == []
+    assert findings(leaving_its_band(run), labelled()) == expected
 
 
 @pytest.mark.parametrize("change", [{"counted": 60, "hashes": 5.0}, {"paired": 100.0}, {"rows": 80, "paired": 100.0}])
 def test_labels_that_are_masked_or_ordered_otherwise_count_if_the_run_departs(change):
-    assert said(labelled(**change), labelled()) == []
-    assert said(leaving_its_band(labelled(**change)), labelled()) == SUSPECT_AT_5
+    assert findings(labelled(**change), labelled()) == []
+    assert findings(leaving_its_band(labelled(**change)), labelled()) == SUSPECT_AT_5
 
 
 def test_one_of_several_forwards_need_not_be_the_references():
     run, reference = given({INPUTS: 64}, 1.0), given({INPUTS: 64})
     run.at(5).notes[SEVERAL_FORWARDS] = 1
-    assert said(run, reference) == []
+    assert findings(run, reference) == []
     reference.at(5).notes[SEVERAL_FORWARDS] = 1
-    assert said(run, reference) == AT_5
+    assert findings(run, reference) == AT_5

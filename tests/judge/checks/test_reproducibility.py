@@ -17,7 +17,7 @@ def against(purpose, other, run=None, **options):
     )
 
 
-def ending_otherwise(run):
+def with_other_final_weights(run):
     run.at(20).digests = {"weights": "other"}
     return run
 
@@ -33,11 +33,11 @@ def test_equal_runs_pass(purpose, deterministic):
     [(Purpose.REPEAT, "nondeterministic"), (Purpose.UNBROKEN, "resume"), (Purpose.PARTNER, "weights-differ")],
 )
 def test_one_bit_is_a_difference(purpose, cause):
-    said = against(
-        purpose, ending_otherwise(healthy("fp16").multiply("gradients", ONE_BIT, since=6, only=["head.bias"]))
+    verdicts = against(
+        purpose, with_other_final_weights(healthy("fp16").multiply("gradients", ONE_BIT, since=6, only=["head.bias"]))
     )
-    assert summary(said) == [(cause, 6, None, "failure")]
-    assert "the gradient of head.bias" in the_finding(said).seen
+    assert summary(verdicts) == [(cause, 6, None, "failure")]
+    assert "the gradient of head.bias" in the_finding(verdicts).seen
 
 
 def test_nan_equals_nan():
@@ -52,8 +52,8 @@ def test_a_shorter_repeat_is_compared_as_far_as_it_goes():
 def test_any_rank_counts():
     again = healthy_ranks()
     again[1].multiply("loss", 2, since=6)
-    said = check_reproducibility(evidence(*healthy_ranks(), reruns=[rerun(Purpose.REPEAT, *again)]))
-    assert summary(said) == [("nondeterministic", 6, None, "failure")]
+    verdicts = check_reproducibility(evidence(*healthy_ranks(), reruns=[rerun(Purpose.REPEAT, *again)]))
+    assert summary(verdicts) == [("nondeterministic", 6, None, "failure")]
 
 
 @pytest.mark.parametrize(("logged", "step"), [(10, 10), (0, None)])
@@ -75,14 +75,14 @@ def test_without_determinism_the_scale_must_still_be_equal():
     assert summary(against(Purpose.UNBROKEN, unbroken, deterministic=False)) == [("resume", 6, None, "failure")]
 
 
-def test_without_determinism_runs_may_part_at_an_overflow():
+def test_without_determinism_runs_may_diverge_at_an_overflow():
     again = healthy("fp16", skipped=[6]).multiply("loss", 2, since=7)
     assert summary(against(Purpose.REPEAT, again, deterministic=False)) == []
 
 
 def test_a_partner_is_held_only_to_its_final_weights():
     assert summary(against(Purpose.PARTNER, healthy("fp16").multiply("loss", 2))) == []
-    other = ending_otherwise(healthy("fp16"))
+    other = with_other_final_weights(healthy("fp16"))
     assert summary(against(Purpose.PARTNER, other)) == [("weights-differ", 20, None, "failure")]
     assert summary(against(Purpose.PARTNER, other, deterministic=False)) == []
 

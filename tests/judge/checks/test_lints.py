@@ -2,8 +2,9 @@ import math
 from dataclasses import replace
 
 import pytest
-from made_up import INPUTS, away, evidence, healthy, healthy_ranks, rerun, summary, the_finding
+from made_up import INPUTS, away, baseline, evidence, healthy, healthy_ranks, rerun, summary, the_finding
 
+from convcheck.baseline import store
 from convcheck.judge.checks import lints
 from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Purpose
@@ -15,24 +16,43 @@ DOUBLED = DoubleSoftmax(step=1, function="softmax")
 UNKNOWN = ("uncleared-gradients in the reference", "not checked")
 
 
+def old_baseline(reference=None):
+    """A baseline without the `Flaws` event, as format 1 stored it."""
+    return store.loads(store.dumps(baseline(reference)))
+
+
 def reference(*causes):
     return healthy().with_probes(Flaws(causes=list(causes)))
 
 
-def said(*ranks, **keys):
+def findings(*ranks, **keys):
     return summary(lints.check_lints(evidence(*ranks, **{"reference": reference()} | keys)))
 
 
 def test_a_healthy_run_has_nothing_to_say_with_any_baseline():
-    assert said(healthy()) == said(healthy(), reference=healthy()) == []
+    assert findings(healthy()) == findings(healthy(), baseline=old_baseline()) == []
 
 
 def test_it_fails_a_case_that_alone_has_it_and_warns_where_the_reference_does():
     run = healthy().with_probes(UNCLEARED)
-    assert said(run, reference=reference("double-softmax")) == [("uncleared-gradients", 2, "first.weight", "failure")]
-    shared = the_finding(lints.check_lints(evidence(run, reference=reference("uncleared-gradients"))))
+    assert findings(run, reference=reference("double-softmax")) == [
+        ("uncleared-gradients", 2, "first.weight", "failure")
+    ]
+    (shared,) = diagnose(evidence(run, reference=reference("uncleared-gradients"))).findings
     assert (shared.severity, shared.source) == ("warning", "train.py:9")
-    assert "1 more tensor" in shared.message and "The reference has this fault too" in shared.message
+
+
+def test_uncleared_gradients_of_other_tensors_are_another_fault_and_those_of_the_same_are_an_echo():
+    echo = replace(UNCLEARED, step=3, source="train.py:15")
+    other = replace(UNCLEARED, step=3, tensors=["head.bias"], source="train.py:20")
+    given = evidence(healthy().with_probes(UNCLEARED, echo, other), reference=reference())
+    assert [x.source for x in diagnose(given).failures] == ["train.py:9", "train.py:20"]
+
+
+def test_a_double_softmax_is_reported_once_for_each_line():
+    events = [DOUBLED, *(replace(DOUBLED, step=2, source=f"train.py:{line}") for line in (4, 4, 8))]
+    given = evidence(healthy().with_probes(*events), reference=reference())
+    assert [x.source for x in diagnose(given).failures] == ["train.py:4", "train.py:8"]
 
 
 @pytest.mark.parametrize("in_reference", [[], ["uncleared-gradients"]])
@@ -47,14 +67,14 @@ def test_it_can_be_intended(in_reference):
     ("part", "since", "severity"),
     [("gradients", 2, "suspect"), ("gradients", 1, "warning"), ("gradients", 3, "warning"), ("loss", 2, "warning")],
 )
-def test_with_a_baseline_that_does_not_say_it_is_blamed_only_where_the_run_parts(part, since, severity):
+def test_with_a_baseline_that_does_not_say_it_is_blamed_only_at_the_first_divergence(part, since, severity):
     run = healthy().with_probes(UNCLEARED).multiply(part, away(100), since)
-    assert said(run, reference=healthy()) == [("uncleared-gradients", 2, "first.weight", severity), UNKNOWN]
+    assert findings(run, baseline=old_baseline()) == [("uncleared-gradients", 2, "first.weight", severity), UNKNOWN]
 
 
 def test_with_a_baseline_that_does_not_say_a_case_inside_its_bands_is_warned():
     run = healthy().with_probes(UNCLEARED)
-    assert said(run, reference=healthy()) == [("uncleared-gradients", 2, "first.weight", "warning"), UNKNOWN]
+    assert findings(run, baseline=old_baseline()) == [("uncleared-gradients", 2, "first.weight", "warning"), UNKNOWN]
 
 
 def test_a_compiled_double_softmax_is_seen_in_the_eager_rerun_with_its_line():
@@ -67,7 +87,7 @@ def test_a_compiled_double_softmax_is_seen_in_the_eager_rerun_with_its_line():
 
 def test_a_probe_that_broke_is_due():
     run = healthy().with_probes(Unprobed(probe="double softmax", step=1, reason="it broke", rerun=False))
-    assert said(run) == [("double-softmax", "due")]
+    assert findings(run) == [("double-softmax", "due")]
 
 
 def with_batches(run, number_of):
@@ -86,7 +106,7 @@ def shuffle(steps, size, **fields):
 
 def is_repeated(run, *events):
     other = with_batches(reference(), lambda step: -step)
-    return [row[0] for row in said(run.with_probes(*events), reference=other)] == ["repeated-epochs"]
+    return [row[0] for row in findings(run.with_probes(*events), reference=other)] == ["repeated-epochs"]
 
 
 def test_epochs_that_repeat_are_a_fault_only_under_a_shuffle():
@@ -121,14 +141,16 @@ def test_batches_repeat_up_to_the_order_of_their_sums(gap, expected):
 
 def test_any_shuffler_is_caught_where_the_reference_goes_on_to_other_batches():
     going_on = with_batches(healthy(), lambda step: step - 1)
-    assert said(in_epochs(4), reference=going_on) == [("repeated-epochs", 5, None, "failure")]
-    assert said(in_epochs(4), reference=in_epochs(4)) == []
-    assert said(replace(in_epochs(4), resumed_after=[4]), reference=going_on) == []
+    assert findings(in_epochs(4), reference=going_on) == [("repeated-epochs", 5, None, "failure")]
+    assert findings(in_epochs(4), reference=in_epochs(4)) == []
+    assert findings(replace(in_epochs(4), resumed_after=[4]), reference=going_on) == []
 
 
 def test_a_reference_with_the_same_batches_shares_it_whatever_its_baseline_says():
     run = in_epochs(4).with_probes(shuffle(4, 256))
-    assert said(run, reference=in_epochs(4).with_probes(Flaws(causes=[]))) == [("repeated-epochs", 5, None, "warning")]
+    assert findings(run, reference=in_epochs(4).with_probes(Flaws(causes=[]))) == [
+        ("repeated-epochs", 5, None, "shared")
+    ]
 
 
 def draw(**fields):
@@ -145,7 +167,7 @@ def drawing(*draws, steps=(2, 3), inputs=((32, 16),)):
     [draw(), draw(distribution="integer", shape=[32], is_input=True), draw(shape=[16], count=32, in_dataset=True)],
 )
 def test_the_same_draw_for_each_ranks_own_batch_fails(drawn):
-    assert said(*drawing(drawn)) == [("duplicate-noise", 2, "rank 1", "failure")]
+    assert findings(*drawing(drawn)) == [("duplicate-noise", 2, "rank 1", "failure")]
 
 
 @pytest.mark.parametrize(
@@ -163,16 +185,16 @@ def test_the_same_draw_for_each_ranks_own_batch_fails(drawn):
     ],
 )
 def test_draws_that_ranks_may_share(ranks):
-    assert said(*ranks) == []
+    assert findings(*ranks) == []
 
 
 def test_noise_is_drawn_for_each_micro_batch():
     ranks = drawing(draw(shape=[16, 16], count=2))
     for record in (x for run in ranks for x in run.records):
         record.backwards = 2
-    assert [row[0] for row in said(*ranks)] == ["duplicate-noise"]
+    assert [row[0] for row in findings(*ranks)] == ["duplicate-noise"]
 
 
 def test_a_reference_of_one_rank_cannot_share_duplicate_noise():
-    assert said(*drawing(draw()), reference=healthy())[0][-1] == "failure"
-    assert said(*drawing(draw()), reference=replace(healthy(), world=2))[0][-1] == "warning"
+    assert findings(*drawing(draw()), baseline=old_baseline())[0][-1] == "failure"
+    assert findings(*drawing(draw()), baseline=old_baseline(replace(healthy(), world=2)))[0][-1] == "warning"

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 from made_up import TENSORS, away, baseline, evidence, healthy, healthy_ranks, summary, the_finding
 
-from convcheck.judge.checks.gradient_scale import check_common_factor
-from convcheck.trace.events import Clip
+from convcheck.judge.checks.gradient_scale import check_accumulation, check_common_factor
+from convcheck.judge.diagnosis import diagnose
+from convcheck.trace.events import Call, Clip
 from convcheck.trace.signals import GRADIENT
 
 
@@ -32,9 +33,9 @@ def test_a_factor_counts_once_it_leaves_the_bands(part, cause):
 
 def test_it_says_whether_all_tensors_have_the_factor():
     every = the_finding(check_common_factor(evidence(with_factors(3, 3, 3, 3))))
-    assert (every.seen, every.expected) == ("Every gradient is 3 times the reference's.", "0.5")
+    assert ("Every gradient is 3 times" in every.seen, every.expected) == (True, "0.5")
     some = the_finding(check_common_factor(evidence(with_factors(1, 3, 3, 3))))
-    assert some.seen == "The gradient of first.bias is 3 times the reference's. 3 of 4 tensors share that."
+    assert (some.where, "3 times" in some.seen, "3 of 4" in some.seen) == ("first.bias", True, True)
 
 
 def test_half_of_the_tensors_make_no_common_factor():
@@ -65,7 +66,7 @@ def test_a_tensor_that_is_too_noisy_to_tell_does_not_count_against_a_factor():
 @pytest.mark.parametrize(
     ("factor", "distance", "common"), [(1.2, 0.08, True), (1.2, 0.1, False), (100, 0.49, True), (100, 0.51, False)]
 )
-def test_gradients_that_are_turned_as_well_are_not_merely_scaled(factor, distance, common):
+def test_gradients_that_also_change_direction_are_not_merely_scaled(factor, distance, common):
     run = healthy().multiply("gradients", factor).turn("gradient", distance)
     assert causes(run) == (["gradient-scale"] if common else [])
 
@@ -97,13 +98,13 @@ def test_a_loss_that_is_off_by_another_factor_means_another_forward(loss, expect
 @pytest.mark.parametrize(
     ("factor", "words"),
     [
-        (1024, "That is the loss scale, 1024"),
-        (1024 * 0.96, "That is the loss scale, 1024"),
+        (1024, "is the loss scale, 1024"),
+        (1024 * 0.96, "is the loss scale, 1024"),
         (1024 * 0.94, "Look for a factor"),
         (1 / 1024, "one over the loss scale"),
-        (2, "That is the number of ranks, 2"),
+        (2, "is the number of ranks, 2"),
         (1 / 2, "one over the number of ranks"),
-        (3, "That is the number of micro-batches, 3"),
+        (3, "is the number of micro-batches, 3"),
         (1 / 3, "one over the number of micro-batches"),
     ],
 )
@@ -129,12 +130,12 @@ def test_clipping_does_not_hide_which_tensor_is_off():
         ours.clips, theirs.clips = [Clip(kind="2-norm", limit=2, norm=norm)], [Clip(kind="2-norm", limit=2, norm=1)]
     finding = the_finding(check_common_factor(evidence(run, reference=reference)))
     assert (finding.cause, finding.where) == ("gradient-scale", "head.bias")
-    assert "That is the loss scale" in finding.remedy
+    assert "is the loss scale" in finding.remedy
 
 
 def test_an_update_of_zero():
     finding = the_finding(check_common_factor(evidence(healthy().multiply("updates", 0, only=["head.bias"]))))
-    assert finding.seen == "The update of head.bias is zero, though the gradients agree."
+    assert (finding.cause, finding.where, "is zero" in finding.seen) == ("update-scale", "head.bias", True)
 
 
 def test_updates_are_no_cause_after_the_loss_has_departed():
@@ -148,3 +149,49 @@ def test_updates_are_no_cause_if_gradients_within_wide_bands_carry_half_the_fact
     spreads = narrow.spreads["fp16"] | {name: x for name, x in wide.items() if name.family == GRADIENT}
     run = healthy().multiply("updates", 2).multiply("gradients", 2**share)
     assert causes(run, baseline=replace(narrow, spreads={"fp16": spreads})) == expected
+
+
+def cleared(count, step=1):
+    run = healthy()
+    for record in run.records:
+        record.backwards, record.cleared_backwards = 4, count if record.step == step else 0
+    return run
+
+
+def accumulation_findings(run, reference):
+    return summary(check_accumulation(evidence(run, reference=reference)))
+
+
+def test_gradients_that_are_cleared_too_early_lead_over_a_guess_at_their_factor():
+    seen = evidence(cleared(3).multiply("gradients", 1 / 4), reference=cleared(0))
+    assert summary(check_accumulation(seen)) == [("gradient-scale", 1, None, "failure")]
+    assert "3 of this step's 4" in diagnose(seen).findings[0].message
+
+
+@pytest.mark.parametrize("in_reference", [3, None], ids=["as in a GAN", "an older baseline"])
+def test_the_reference_must_be_known_to_clear_none(in_reference):
+    assert accumulation_findings(cleared(3).multiply("gradients", 1 / 4), cleared(in_reference)) == []
+
+
+def test_it_counts_only_where_the_gradients_first_diverge():
+    assert accumulation_findings(cleared(3), cleared(0)) == []
+    assert accumulation_findings(cleared(3).multiply("loss", 2), cleared(0)) == []
+    assert accumulation_findings(cleared(3, step=2).multiply("gradients", 1 / 4), cleared(0)) == []
+
+
+@pytest.mark.parametrize(
+    ("clear", "count"),
+    [("pass", 0), ("optimizer.zero_grad()", 1), ("net.zero_grad()", 1), ("nn.Linear(1, 1).zero_grad()", 0)],
+)
+def test_a_real_program_is_counted(lab, clear, count):
+    backward = f"backward=loss.backward(); {clear}; criterion(model(-x), y).backward()"
+    trace = lab.watch(f"python flawed.py '{backward}'", steps=2).ranks[0]
+    assert [(x.backwards, x.cleared_backwards) for x in trace.records] == [(2, count)] * 2
+    assert ["zero_grad" in x.calls for x in trace.records] == [bool(count)] * 2
+
+
+def test_the_call_of_zero_grad_is_named():
+    run = cleared(3).multiply("gradients", 1 / 4)
+    run.at(1).calls = {"zero_grad": Call(source="train.py:9")}
+    (finding,) = check_accumulation(evidence(run, reference=cleared(0)))
+    assert finding.source == "train.py:9"

@@ -1,0 +1,14 @@
+"""Runs the checks on a single real run. That costs a fraction of a whole verdict, which makes several reruns."""
+
+from convcheck.core.formats import band_format
+from convcheck.judge.investigation import Investigation
+
+
+def diagnose_one_run(lab, command, reference, **keys):
+    """Returns the `Diagnosis`. `keys` are further keys of the case."""
+    precision = next((word for word in command.split() if word in ("fp16", "bf16")), "fp32")
+    baseline = lab.baseline(reference, [band_format(precision)])
+    case = {"name": "case", "command": command, "precision": precision, **keys}
+    jobs = lab.jobs(reference={"command": reference}, cases=[case])
+    (case,) = jobs.suite.cases
+    return Investigation(jobs, baseline, case, jobs.run(case).ranks).diagnosis
