@@ -51,12 +51,12 @@ def extract_log(name: str, table: Table, choice: Choice) -> Log:
         curve, counter, remarks = _build_curve(table, column, counters, has_fillers)
         if len(curve):
             curves[role] = curve
-            taken.append(f"{column} as {_ROLES[role]}")
+            taken.append(f"'{column}' as {_ROLES[role]}")
             taken += [counter] if len(curves) == 1 else []
             notes += remarks
     if not curves.keys() & {"loss", "held_out"}:
         raise Unreadable(f"The log has no numbers under {some(list(picked.values()))}.")
-    notes = list(dict.fromkeys([f"Read {', '.join(taken)}.", *notes, *table.notes]))
+    notes = list(dict.fromkeys([f"Columns used: {', '.join(taken)}.", *notes, *table.notes]))
     loss, held_out, scale, gradient = map(curves.get, _ROLES)
     problem = _explain_missing_end(table, loss, counters[0]) if loss and counters and not table.shares_steps else None
     return Log(name, loss, held_out, scale, gradient, notes, problem, held_out_is_named=bool(choice.held_out))
@@ -150,16 +150,20 @@ def _look_up(column: Column, rows: Series) -> Series:
 def _derive_steps(counts: dict[str, Series], size: int) -> tuple[Series, str, str]:
     """Return the steps, their unit, and a phrase that says which columns they come from."""
     if not counts:
-        return np.arange(1.0, size + 1), "entry", "the entries in order (there is no step column)"
+        return np.arange(1.0, size + 1), "entry", "the order of the entries in place of a step"
     (name, steps), *rest = counts.items()
     if rest:
         epoch_name, epochs = rest[0]
         # A step that starts again in each epoch becomes a fraction of the epoch.
         if np.any((np.diff(steps) <= 0) & (np.diff(epochs) >= 1)) and np.nanmax(steps) > 0:
             within = steps / (np.nanmax(steps) + 1)
-            return np.floor(epochs) + within, "epoch", f"{epoch_name} and {name} as the epoch and the step within it"
+            return (
+                np.floor(epochs) + within,
+                "epoch",
+                f"'{epoch_name}' and '{name}' as the epoch and the step within it",
+            )
     unit = "epoch" if find_best([name], "epoch") else "step"
-    return steps, unit, f"{name} as the {unit}"
+    return steps, unit, f"'{name}' as the {unit}"
 
 
 def _drop_filler_nans(curve: Curve) -> tuple[Curve, list[str]]:

@@ -81,8 +81,9 @@ class Row:
         return ", ".join(["removed from its suite", *last] if is_removed else last)
 
     @property
-    def figures(self) -> list[str]:
-        return ["" if (value := x.read(self.current)) is None else x.format(value) for x in _MEASURES]
+    def figures(self) -> dict[str, str]:
+        """The current value of each measure, by name. Empty if it was not measured."""
+        return {x.name: "" if (value := x.read(self.current)) is None else x.format(value) for x in _MEASURES}
 
     def latest_nights(self, count: int) -> list[Night | None]:
         """Return the case's night for each of the suite's latest runs, or None where it was not selected."""
@@ -150,7 +151,7 @@ def show(screen: Console, rows: list[Row]) -> None:
     def cells(row: Row) -> list[str]:
         nights = row.nights[-_NIGHTS_ON_TERMINAL:]
         bars = [_draw_bars(nights, x) if screen.encoding.startswith("utf") else "" for x in _MEASURES]
-        measures = [f"{line} {figure}".rstrip() for line, figure in zip(bars, row.figures, strict=True)]
+        measures = [f"{line} {figure}".rstrip() for line, figure in zip(bars, row.figures.values(), strict=True)]
         marks = "".join(_MARKS[x.entry.outcome] if x else "_" for x in row.latest_nights(_NIGHTS_ON_TERMINAL))
         return [row.name, row.current.outcome, marks, *measures, row.absence]
 

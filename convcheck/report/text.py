@@ -17,14 +17,15 @@ from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
 # Characters that XML cannot hold, that a terminal would obey, or that would reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 FRESH_BASELINE = "No stored baseline was used, so a regression that also affects the fp32 run cannot be detected."
+_BAND_USED = '"Band used" is the largest deviation, where 100% is the edge of the band'
 TERMS = {
-    "band": "the range of a loss or a norm that rounding explains; at 100% used, the value is at the edge of it",
+    "band": f"the range of a loss or a norm that rounding alone explains. {_BAND_USED}",
     "twin": "an fp32 run with the rounding error of the case's format added; the spread of the twins sets the band",
     "loss gap": "the case's loss minus the fp32 loss at the same weights and batch, ± its standard error",
     "probe": "an extra measurement within one training step, which does not change the training",
     "shadow step": "a training step in which each operation is also computed in fp32, for comparison",
 }
-LOG_TERMS = {"band": "the range of a loss that is expected from the references; at 100% used, it is at the edge of it"}
+LOG_TERMS = {"band": f"the range of a loss that is expected from the reference runs. {_BAND_USED}"}
 
 
 def printable(text: str) -> str:

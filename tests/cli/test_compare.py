@@ -15,7 +15,7 @@ def test_logs_are_judged_without_torch_and_reported_with_plots(cli, tmp_path):
     bad = write_csv(tmp_path / "<b> bad.csv", after(1200, falling(), float("nan")))
     (tmp_path / "prose.txt").write_text("nothing here\n")
     done = cli("compare", "good.csv", bad.name, "prose.txt", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert done.returncode == 1 and "non-finite at step 1200" in done.stdout and "Read loss as" in done.stdout
+    assert done.returncode == 1 and "non-finite at step 1200" in done.stdout and "'loss' as" in done.stdout
     assert " torch\n" not in done.stdout and " numpy\n" in done.stdout
     cases, out = results(tmp_path), tmp_path / "convcheck-out"
     assert [x["outcome"] for x in cases] == ["passed", "failed", "error"]

@@ -102,7 +102,7 @@ def test_lightnings_sparse_rows_and_the_choice_among_its_columns(read):
     head = "epoch,step,train_loss_epoch,train_loss_step,val_acc,val_loss,loss_scale\n"
     (log,) = read(lines("0,{},,{},,,1024", head) + "0,2000,,,0.9,0.75,\n0,2000,1.5,,,,\n")
     assert points(log.loss) == POINTS and points(log.held_out) == [(2000, 0.75)] and log.scale.name == "loss_scale"
-    assert "train_loss_step as the training loss" in log.notes[0] and "val_loss as the held-out" in log.notes[0]
+    assert "'train_loss_step' as the training" in log.notes[0] and "'val_loss' as the held-out" in log.notes[0]
 
 
 def test_a_wandb_export_has_a_run_for_each_name(read):

@@ -52,7 +52,6 @@ def real_run(tmp_path_factory):
             cases = [
                 {"name": "healthy", "precision": "fp16", "initial_scale": 2**20},
                 {"name": HOSTILE, "precision": "fp16", "loss_scale": 128, "plant": {"lose_state_at": 12}},
-                {"name": "known", "precision": "fp16", "loss_scale": 2**-10, "expect": "gradient-underflow"},
                 {"name": "tf32", "precision": "tf32"},
             ]
             (folder / "demo.yaml").write_text(
@@ -61,7 +60,7 @@ def real_run(tmp_path_factory):
             )
             convcheck.run(folder / "demo.yaml", out=folder / "out", device="cpu")
     outcomes = [case.outcome for case in read_results(folder / "out").cases]
-    assert outcomes == ["passed", "failed", "passed", "skipped"], (folder / "out" / "summary.md").read_text()
+    assert outcomes == ["passed", "failed", "skipped"], (folder / "out" / "summary.md").read_text()
     return folder / "out"
 
 

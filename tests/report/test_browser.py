@@ -22,7 +22,7 @@ for (const width of [360, 1280]) {
     root.querySelectorAll("details").forEach(card => card.open = true);
     const widths = query => [...root.querySelectorAll(query)].map(x => x.getBoundingClientRect().width);
     const overflow = root.scrollWidth - root.clientWidth;
-    found[width] = {overflow, curves: widths(".measured"), maps: widths(".layer svg")};
+    found[width] = {overflow, curves: widths("path.measured"), maps: widths(".layer svg")};
     document.querySelector("pre").textContent = JSON.stringify(found);
   };
   document.body.append(frame);

@@ -62,7 +62,7 @@ def test_the_reference_is_fp32_itself_where_the_twins_lie_far_from_it(made_up):
 
 def test_a_real_runs_charts_hold_its_traces_and_agree_with_its_result(real_run):
     (suite,) = read_results(real_run).suites
-    for case in suite.cases[:3]:
+    for case in suite.cases[:2]:
         evidence = Stored(real_run).evidence(suite, case)
         found, (trace,) = titled(evidence, case), read_run(real_run / case.folder)
         reference = read_run(real_run / case.replay_folder)[0] if case.replay_folder else evidence.reference

@@ -46,12 +46,12 @@ def real_page(real_run, parse_html):
 def test_it_opens_on_the_verdict_and_the_failure(real_page, hostile):
     assert real_page.all("h1")[0].text == "Failed"
     cards = [(x.all(of_class="name")[0].text, "open" in x.attributes) for x in real_page.all("details", "case")]
-    assert cards == [(f"demo::{hostile}", True), ("healthy", False), ("known", False), ("tf32", False)]
+    assert cards == [(f"demo::{hostile}", True), ("healthy", False), ("tf32", False)]
 
 
 def test_each_case_that_ran_shows_everything(real_page):
-    failed, healthy, known, skipped = real_page.all("details", "case")
-    for card in (failed, healthy, known):
+    failed, healthy, skipped = real_page.all("details", "case")
+    for card in (failed, healthy):
         titles = {chart.all("h3")[0].text for chart in card.all(of_class="chart")}
         assert titles >= {"Loss", "Gradient norm", "Update norm", "held_out_loss", "Loss scale", "Band used"}
         assert "head" in card.all(of_class="map")[0].text
@@ -61,8 +61,12 @@ def test_each_case_that_ran_shows_everything(real_page):
     assert "Band used: " in healthy.text
     assert healthy.all("text", "skipped-step")
     assert not healthy.all(of_class="departure")
-    assert "Expected failure" in known.text
     assert "It cannot run here" in skipped.text
+
+
+def test_an_expected_failure_is_explained(page):
+    case = replace(PASSED, findings=[found("resume", 3, None, "Seen.", None)], expect="resume")
+    assert "Expected failure" in page(run_of(case)).text
 
 
 def test_each_row_of_the_map_has_its_own_name_and_its_values(page, made_up):

@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convcheck.core.ci_commands import defused
+from convcheck.core.findings import found
+from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import junit, text
 from convcheck.report.results_json import read_results
 
@@ -72,7 +74,9 @@ def test_a_plot_in_the_workspace_is_attached_by_a_relative_path(out, monkeypatch
     assert b"[[ATTACHMENT|out/runs/demo/" in junit.render(read_results(out), out)
 
 
-def test_an_expected_failure_passes_and_stays_listed(real_run):
-    case = valid((real_run / "junit.xml").read_bytes()).find(".//testcase[@name='known']")
+def test_an_expected_failure_passes_and_stays_listed(tmp_path):
+    underflow = found("gradient-underflow", 1, None, "Seen.", None)
+    known = CaseResult("known", "passed", findings=[underflow], expect="gradient-underflow")
+    case = valid(junit.render(Results([SuiteResult("s", "s.yaml", [known])]), tmp_path)).find(".//testcase")
     assert [x.tag for x in case] == ["system-out"]
     assert "gradient-underflow at step 1, as expected" in case[0].text
