@@ -50,9 +50,7 @@ NEEDS = {
     "held-out loss": Need((_SCHEMA,), "the held-out loss is checked only if the program logs it"),
     "forced scaling": Need(("torch:Tensor._backward_hooks",), "fp16 cannot be forced on an fp32 program"),
     "modules": Need((f"{_MODES}:_disable_current_modes",), "modules are not compared with their fp32 copies"),
-    "origin": Need(
-        (*_DISPATCH_MODE, f"{_MODES}:_disable_current_modes"), "the operator that made an inf or NaN is not named"
-    ),
+    "origin": Need(_DISPATCH_MODE, "the operator that made an inf or NaN is not named"),
     "shadow": Need(
         (*_DISPATCH_MODE, "torch:Tensor._base"), "low-precision results are not compared with their fp32 values"
     ),

@@ -6,6 +6,7 @@ Both are decided by the folder of each frame's file, so moving a file can change
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -20,10 +21,9 @@ from convcheck.trace.events import Call
 
 _TORCH = torch.__path__[0] + os.sep
 _OBSERVER = f"{Path(__file__).parent}{os.sep}"
-_SHADOW = f"{_OBSERVER}shadow{os.sep}"
 _NUMERICS = f"{_OBSERVER}numerics{os.sep}"
 _FORK_SERVER = f"{Path(__file__).parent.parent / 'runner'}{os.sep}"
-_NEVER_REPORTED = (_TORCH, _OBSERVER, _FORK_SERVER, "<frozen")
+_NEVER_REPORTED = (_TORCH, _OBSERVER, _FORK_SERVER, contextlib.__file__, "<frozen")
 _AUTOGRAD_ENGINE = torch.autograd.graph.__file__
 
 
@@ -50,13 +50,13 @@ def find_running_call() -> Call | None:
     return Call(source=source, caller=caller) if source else None
 
 
-def called_by_observer(own_frames: int = 0) -> bool:
-    """Returns whether the operator that a dispatch mode is handling is one of the observer's own measurements.
+def called_by_observer() -> bool:
+    """Returns whether the operator that the dispatch mode is handling is one of the observer's own measurements.
 
-    A mode that is defined outside `shadow/` passes the number of its own frames as `own_frames`.
+    It must be called directly from `__torch_dispatch__`, whose frame it skips.
     """
-    frame: FrameType | None = sys._getframe(1 + own_frames)
-    while frame and frame.f_code.co_filename.startswith((_TORCH, _SHADOW)):
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_filename.startswith(_TORCH):
         frame = frame.f_back
     # The interceptors in numerics/ compute on the program's behalf.
     return frame is not None and is_observer_frame(frame) and not frame.f_code.co_filename.startswith(_NUMERICS)

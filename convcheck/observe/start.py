@@ -19,6 +19,7 @@ from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.numerics.memory import reuse_freed_memory
 from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.observer import Observer
+from convcheck.observe.shadow.step import start_shadow_step
 from convcheck.observe.wrapping import entry_point
 from convcheck.trace import calls
 from convcheck.trace.watch import RUN_VARIABLE, Numerics, Watch
@@ -34,7 +35,11 @@ def start() -> None:
     interventions = create_interventions(watch, kernels)
     observer = Observer(watch, folder, kernels, interventions)
     observer.add_listeners(
-        *probes.all_of(watch, observer.emit), HeldOutLoss(observer), *interventions, ManualUpdates(observer)
+        *probes.create_probes(watch, observer.emit),
+        *start_shadow_step(watch, observer.emit),
+        HeldOutLoss(observer),
+        *interventions,
+        ManualUpdates(observer),
     )
     patches.install(observer)
     for intervention in interventions:

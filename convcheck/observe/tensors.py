@@ -35,6 +35,11 @@ def is_plain(x: object) -> bool:
     return bool(private.find_missing("zero tensors")) or not x._is_zerotensor()
 
 
+def is_float(x: object) -> bool:
+    """Returns whether `x` is a plain floating-point tensor of at least 16 bits."""
+    return isinstance(x, torch.Tensor) and x.dtype in (*HALF, torch.float32, torch.float64) and is_plain(x)
+
+
 def in_fake_mode() -> bool:
     """Returns whether operators now run on fake tensors, as they do while a DTensor computes a result's shape."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -1,4 +1,7 @@
-"""The events of the shadow step, and of the probes that plan it."""
+"""The trace events of the shadow step (see `observe/shadow/step.py`), and of the probes that help to plan it.
+
+The `kind` strings and the field names are stored in traces and baselines, and must not change.
+"""
 
 from __future__ import annotations
 
@@ -7,49 +10,53 @@ from typing import Literal
 
 Phase = Literal["set-up", "forward", "backward", "optimizer", "after the step", "evaluation"]
 Sink = Literal["operand", "loss", "gradient", "update", "integer", "choice", "read"]
-"""Where an error starts to matter: a matmul's operand, the loss, a parameter's gradient, an operand of its update,
-a whole number, an argmax or the like, or a value that the program reads."""
+"""A use of a value at which its error starts to matter: as a matmul's operand, as the loss, as a parameter's gradient,
+in a weight update, as a whole number, in an argmax or a similar choice, or by being read into Python."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
+    """Where in the program an operator ran."""
+
     operator: str
     phase: Phase
     module: str | None = None
     source: str | None = None
-    """In backward, the line of the forward that it belongs to."""
+    """FILE:LINE. For an operator in backward, this is the line of the matching forward operator."""
     caller: str | None = None
-    """The user's own line, where `source` is a library's."""
+    """The user's own line, if `source` is in a library."""
 
 
 @dataclass(kw_only=True)
 class Deviation:
-    """How far a value was from its fp32 shadow where it came to matter. Errors are relative to the shadow's norm."""
+    """The error of a value against its fp32 shadow, measured at a sink. Errors are relative to the shadow's norm."""
 
     kind: Literal["deviation"] = "deviation"
     step: int
     phase: Phase
     sink: Sink
     subject: str | None = None
-    """The operator, or the tensor, at the sink."""
+    """The operator that uses the value, or the name of the parameter that it belongs to."""
     dtype: str
     error: float
-    """Infinite where the value is not finite and its shadow is. For integers, the share that differs."""
+    """Infinite if only the shadow is finite. For whole numbers, the share of the elements that differ."""
     explained: float
-    """What the rounding of matmuls' results, which mixed precision cannot avoid, does to the same value."""
+    """The error that rounding the results of matmuls causes in the same value. Mixed precision cannot avoid it."""
     rounded: Place
+    """The operator that rounded to `dtype`."""
     magnified: Place | None = None
+    """A later operator that made the error much larger."""
     peak: float = 0.0
-    """The error where it was magnified."""
+    """The error of that operator's output."""
 
 
 @dataclass(kw_only=True)
 class LostChange:
-    """What one operator's changes to a lasting half-precision tensor have come to, over all steps so far."""
+    """How much of one operator's changes to a persistent half-precision tensor was lost to rounding, over all steps."""
 
     kind: Literal["lost change"] = "lost change"
     step: int
-    """The first at which the operator changed it."""
+    """The first step in which the operator changed the tensor."""
     tensor: str | None
     role: Literal["weights", "state", "other"]
     dtype: str
@@ -62,6 +69,8 @@ class LostChange:
 
 @dataclass(kw_only=True)
 class Shadowed:
+    """The local lane has covered this step."""
+
     kind: Literal["shadowed"] = "shadowed"
     step: int
     operators: int
@@ -71,19 +80,19 @@ class Shadowed:
 
 @dataclass(kw_only=True)
 class RoundingCost:
-    """What the rounding at one line of one module adds to a step's loss."""
+    """What the rounding at one source line of one module adds to a step's loss."""
 
     place: Place
     dtype: str
     gap: float
     floor: float
-    """The part of `gap` that comes from the loss's curvature. The rest has a random sign."""
+    """The part of `gap` that comes from the curvature of the loss. The rest has a random sign."""
     has_matmul: bool
 
 
 @dataclass(kw_only=True)
 class LossInFp32:
-    """A step's loss, and the loss of the fp32 lane at the same weights and batch. All figures have the loss scale."""
+    """A step's loss, and the loss that fp32 computes from the same weights and batch. Both include the loss scale."""
 
     kind: Literal["loss in fp32"] = "loss in fp32"
     step: int
@@ -91,19 +100,19 @@ class LossInFp32:
     loss: float
     in_fp32: float
     floor: float
-    """The sum over all places. `costs` has only the largest."""
+    """The sum of the floors of all source lines. `costs` lists only the largest."""
     costs: list[RoundingCost]
     is_cross_entropy: bool = False
-    """Whether the forward pass had the operators of one."""
+    """Whether the forward pass ran the operators of a cross-entropy loss."""
     restarts: list[str] = field(default_factory=list)
-    """The operators after which the lane started afresh from the real values, so that earlier rounding is left out."""
+    """The operators after which the fp32 lane restarted from the real values, so that earlier rounding is left out."""
     evicted: bool = False
-    """Whether it also did so for lack of memory."""
+    """Whether the lane also restarted for lack of memory."""
 
 
 @dataclass(kw_only=True)
 class Evaluation:
-    """Between two steps, a model ran in a way in which it had not run between earlier ones."""
+    """After this step, the program ran a model that it had not run between steps before, in that train or eval mode."""
 
     kind: Literal["evaluation"] = "evaluation"
     step: int
@@ -111,24 +120,26 @@ class Evaluation:
 
 @dataclass(kw_only=True)
 class Kept:
+    """How precisely a persistent tensor is stored."""
+
     dtype: str
     holds: str
-    """The coarsest dtype that holds all of its values exactly."""
+    """The coarsest dtype that represents all of its values exactly."""
 
 
 @dataclass(kw_only=True)
 class Lasting:
-    """How precisely the tensors that outlive a step are kept, apart from weights."""
+    """The dtypes of the tensors that persist from step to step, apart from the weights."""
 
     kind: Literal["lasting"] = "lasting"
     step: int
     optimizer: int
     state: dict[str, Kept]
-    """By the optimizer's own keys, such as exp_avg_sq."""
+    """The optimizer's state, by its own keys such as `exp_avg_sq`."""
     constants: dict[str, Kept]
-    """Buffers, persistent or not, and tensors that are plain attributes of modules."""
+    """Buffers, and tensors that are plain attributes of modules."""
     half_copies: bool
-    """Whether a half-precision tensor has the shape of a trained one, and is not a copy of a master."""
+    """Whether the process has a half-precision tensor with the shape of a trained one, such as a weight average."""
 
 
 @dataclass(kw_only=True)
@@ -136,15 +147,16 @@ class Fp8Operand:
     matmul: Place
     dtype: str
     cast: Place | None
-    """None where its cast to fp8 was not seen, and so nothing was measured."""
+    """None if the cast to fp8 was not observed, in which case nothing was measured."""
     underflow: float
-    """The share of its norm that is lost below the format's normal range."""
+    """The share of the operand's norm that is lost below the format's smallest normal number."""
     saturation: float
+    """The share that is lost above its largest number."""
 
 
 @dataclass(kw_only=True)
 class Fp8:
-    """A step's fp8 matmuls: for each module, direction and dtype, the operand that loses most."""
+    """A step's fp8 matmuls. For each module, phase and dtype, it has the operand that loses most."""
 
     kind: Literal["fp8"] = "fp8"
     step: int
@@ -159,7 +171,7 @@ class Peak:
 
 @dataclass(kw_only=True)
 class Peaks:
-    """The operators of a step that produced the largest fp16 values. Gradients still carry the loss scale."""
+    """The operators that produced the largest fp16 values of a step. Gradients include the loss scale."""
 
     kind: Literal["peaks"] = "peaks"
     step: int

@@ -217,17 +217,17 @@ def test_the_shadow_step(cuda_lab, fewer_twins, words, causes):
 def test_the_largest_fp16_values_of_a_step_take_one_transfer():
     said = python(
         "import torch, warnings\n"
-        "from convcheck.observe.shadow.call import Call\n"
-        "from convcheck.observe.shadow.ranges import Ranges\n"
-        "from convcheck.observe.shadow.sites import Sites\n"
-        "ranges, x = Ranges(Sites()), torch.ones(4, dtype=torch.float16, device='cuda')\n"
+        "from convcheck.observe.dispatch_mode import OperatorCall\n"
+        "from convcheck.observe.shadow.fp16_peaks import Fp16Peaks\n"
+        "from convcheck.observe.graph import SiteMap\n"
+        "ranges, x = Fp16Peaks(SiteMap()), torch.ones(4, dtype=torch.float16, device='cuda')\n"
         "torch.cuda.set_sync_debug_mode('warn')\n"
         "with warnings.catch_warnings(record=True) as waits:\n"
         "    warnings.simplefilter('always')\n"
         "    for factor in range(50):\n"
         "        for operator in (torch.ops.aten.mul.Tensor, torch.ops.aten.add.Tensor):\n"
-        "            ranges.measure(Call(operator, (x, factor), {}), operator(x, factor))\n"
-        "    (peaks,) = ranges.taken(1)\n"
+        "            ranges.measure(OperatorCall(operator, (x, factor), {}), operator(x, factor))\n"
+        "    (peaks,) = ranges.take_events(1)\n"
         "print(len(waits), *(round(x.size) for x in peaks.activations))\n"
     )
     assert said == ["1", "50", "49"]

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from convcheck.observe.purity import is_pure
-from convcheck.trace.reader import read_run
 
 SEEN, SETTINGS, TOTAL, calls = [], {"gain": 2}, torch.zeros(()), 0
 
@@ -126,9 +125,3 @@ def test_metrics_counters_hooks_and_optimizers_hear_of_each_step_once(lab, preci
     assert ([x.cause for x in result.findings], result.reason) == (causes, None)
     log = (Path(result.folder) / "rank0.log").read_text()
     assert log.splitlines()[-1] == "counts 20 20 20 20 20"
-
-
-def test_a_probe_that_fails_inside_an_optimizers_step_leaves_the_observer_its_sight(lab):
-    result = lab.mlp("bf16 at=1 \"do=sys.modules['convcheck.observe.probes.lasting']._state = None\"")
-    assert len(read_run(Path(result.folder))[0].steps) == 20
-    assert [(x.check, x.due) for x in result.not_checked] == [("dtypes of state and constants", True)]

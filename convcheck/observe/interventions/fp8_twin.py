@@ -7,6 +7,7 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
+from convcheck.observe.graph import SiteMap, running_node
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.model import module_names
 from convcheck.observe.numerics.twins import Twin
@@ -15,47 +16,48 @@ from convcheck.trace.watch import Fp8Module
 
 class Fp8Twin(Intervention):
     def __init__(self, twin: Twin, modules: list[Fp8Module]) -> None:
-        self._wanted = modules
-        self._by_identity: dict[int, Fp8Module] = {}
-        self._named: WeakSet[nn.Module] = WeakSet()
-        self._running: list[nn.Module] = []
-        self._of_nodes: dict[int, Fp8Module] = {}
-        self._of_forwards: WeakSet[torch.UntypedStorage] = WeakSet()
-        """Operands of a forward. Any other operand of its backward is a gradient."""
-        twin.in_fp8 = self._dtypes
+        self._fp8_modules = modules
+        self._by_module_id: dict[int, Fp8Module] = {}
+        self._matched_models: WeakSet[nn.Module] = WeakSet()
+        self._sites = SiteMap()
+        self._forward_operands: WeakSet[torch.UntypedStorage] = WeakSet()
+        """Any other operand of a matmul in backward is a gradient."""
+        twin.in_fp8 = self._choose_operand_dtypes
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
-        if model in self._named:
+        if model in self._matched_models:
             return
-        self._named.add(model)
-        identities = {name: identity for identity, name in module_names().items()}
-        for wanted in self._wanted:
-            name = wanted.name
-            while name and name not in identities:  # an fp8 layer may have parts that the reference's lacks
+        self._matched_models.add(model)
+        ids = {name: module_id for module_id, name in module_names().items()}
+        for fp8_module in self._fp8_modules:
+            name = fp8_module.name
+            while name and name not in ids:  # an fp8 layer may have submodules that the reference's layer lacks
                 name = name.rpartition(".")[0]
             if name:
-                self._by_identity[identities[name]] = wanted
+                self._by_module_id[ids[name]] = fp8_module
 
     def module_entered(self, module: nn.Module) -> None:
-        self._running.append(module)
+        self._sites.enter_module(module)
 
     def module_left(self) -> None:
-        del self._running[-1:]
+        self._sites.leave_module()
 
     def step_ends(self, step: int) -> None:
-        self._running, self._of_nodes = [], {}
+        self._sites = SiteMap()
 
-    def _dtypes(self, operands: list[torch.Tensor]) -> list[str] | None:
-        node = torch._C._current_autograd_node()
-        if node is not None and not self._running:
-            module = self._of_nodes.get(node._sequence_nr())
+    def _choose_operand_dtypes(self, operands: list[torch.Tensor]) -> list[str] | None:
+        """Returns the fp8 dtype of each operand of the running matmul, or None if the case does not run it in fp8."""
+        running_modules, node = self._sites.modules, running_node()
+        if node is not None and not running_modules:
+            site = self._sites.forward_site(node)
+            module = self._by_module_id.get(id(site.module)) if site else None
             if module is None or module.gradient is None:
                 return None
-            others = module.forward or module.gradient
-            return [others if x.untyped_storage() in self._of_forwards else module.gradient for x in operands]
-        if not self._running or (module := self._by_identity.get(id(self._running[-1]))) is None:
+            saved = module.forward or module.gradient
+            return [saved if x.untyped_storage() in self._forward_operands else module.gradient for x in operands]
+        if not running_modules or (module := self._by_module_id.get(id(running_modules[-1]))) is None:
             return None
         if torch.is_grad_enabled():
-            self._of_nodes[torch.autograd._get_sequence_nr() - 1] = module  # autograd has just made this matmul's
-            self._of_forwards.update(x.untyped_storage() for x in operands)
+            self._sites.record_node("matmul")
+            self._forward_operands.update(x.untyped_storage() for x in operands)
         return [module.forward] * len(operands) if module.forward else None

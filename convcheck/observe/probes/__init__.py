@@ -1,25 +1,42 @@
-"""Exact experiments within one step. Every subclass of Probe in this folder runs; none needs to be listed."""
+"""Probes are experiments that run inside a training step, and write what they measure to the trace.
+
+A probe compares values within one step, so the chaos of training does not affect it. It only measures: a check in
+`judge/checks/` decides what the measurement means. Start with `base.py`, which shows a complete probe.
+
+To add a probe, write a subclass of `Probe` in a new file in this folder, and list it in `PROBES` below.
+"""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from collections.abc import Iterator
-
 from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.probes.double_softmax import DoubleSoftmaxProbe
+from convcheck.observe.probes.evaluation_steps import EvaluationStepsProbe
+from convcheck.observe.probes.headroom import HeadroomProbe
+from convcheck.observe.probes.modules import ModuleComparison
+from convcheck.observe.probes.non_finite_origin import NonFiniteOriginProbe
+from convcheck.observe.probes.persistent_tensors import MasterWeightsProbe, StoredDtypesProbe
+from convcheck.observe.probes.random_draws import RandomForwardProbe, RankNoiseProbe
+from convcheck.observe.probes.repeated_shuffles import RepeatedShufflesProbe
+from convcheck.observe.probes.uncleared_gradients import UnclearedGradientsProbe
+from convcheck.observe.probes.unseen_compute import OpaqueKernelsProbe, TensorDtypesProbe
 from convcheck.trace.watch import Watch
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+PROBES: tuple[type[Probe], ...] = (
+    DoubleSoftmaxProbe,
+    RandomForwardProbe,
+    EvaluationStepsProbe,
+    HeadroomProbe,  # before the probes that hook autograd nodes, so that its extra backward passes do not call them
+    StoredDtypesProbe,
+    MasterWeightsProbe,
+    ModuleComparison,
+    RankNoiseProbe,
+    OpaqueKernelsProbe,
+    TensorDtypesProbe,
+    NonFiniteOriginProbe,
+    RepeatedShufflesProbe,
+    UnclearedGradientsProbe,
+)
 
 
-def all_of(watch: Watch, emit: Emit) -> list[Probe]:
-    return [kind(watch, emit) for kind in _named_below(Probe)]
-
-
-def _named_below(base: type[Probe]) -> Iterator[type[Probe]]:
-    """A class with no name of its own is only a base of others."""
-    for kind in base.__subclasses__():
-        if "name" in vars(kind):
-            yield kind
-        yield from _named_below(kind)
+def create_probes(watch: Watch, emit: Emit) -> list[Probe]:
+    return [probe_class(watch, emit) for probe_class in PROBES]

@@ -1,4 +1,24 @@
-"""What all probes share. One that cannot run says why, and never takes the program down."""
+"""The base class of all probes. This is a complete probe:
+
+    class LargestWeightsProbe(Probe):
+        name = "largest weights"
+
+        def update_ends(self, update: Update) -> None:
+            if self.is_due(update.step):
+                with self.isolated(update.step):
+                    self.record(update.step, {name: x.value.abs().max() for name, x in update.trained.items()})
+                self.mark_done(update.step)
+
+It overrides the methods of `Listener` for the moments of training that it needs. A check then finds its numbers among
+`evidence.probed(Measurement)`, under the probe's name. A probe that has more to report than named numbers declares an
+event of its own in `trace/events.py`, and passes it to `self.emit`.
+
+A probe follows two rules:
+
+- It changes no bit of training. If it could disturb the program, it raises `NeedsRerun` unless `self.disposable`.
+- It does not call `.item()` for each tensor, which would make the host wait for the GPU every time. Tensors in an
+  event are fetched together, in one transfer, when the event is written.
+"""
 
 from __future__ import annotations
 
@@ -20,49 +40,60 @@ Emit = Callable[[Event], object]
 
 
 class NeedsRerun(Exception):
-    """The probe could disturb this run, so it belongs in a disposable one."""
+    """Raised inside `Probe.isolated` to move a probe to the disposable, eager rerun. The argument is the reason."""
 
 
 class Probe(Listener):
     name: ClassVar[str]
-    """As an Unprobed event names it, and as `numerics/private.py` does if it needs private names of torch's."""
+    """Identifies the probe in the trace, and in `private.py` if it needs private names of torch."""
 
     def __init__(self, watch: Watch, emit: Emit) -> None:
         self.plan, self.emit = watch.probes, emit
         self.disposable = watch.interventions.eager
-        """Whether this run is only for the probes, so that they may disturb it."""
-        self._due = list(watch.probes.steps)
+        """Whether this run exists only for probes, so that they may disturb the program."""
+        self.due_steps = list(watch.probes.steps)
+        """Usually the first step and the last one."""
 
     def is_due(self, step: int) -> bool:
-        """From a planned step on, until it is `done`. A step may be skipped, and then the next one serves."""
-        return bool(self._due) and self._due[0] <= step and self.is_possible(step)
+        """True from a planned step until `mark_done`, so the next step serves if a loss scaler skips that one."""
+        return bool(self.due_steps) and self.due_steps[0] <= step and self.is_supported(step)
 
-    def is_possible(self, step: int) -> bool:
+    def mark_done(self, step: int) -> None:
+        self.due_steps = [due for due in self.due_steps if due > step]
+
+    def schedule(self, step: int) -> None:
+        """Makes the probe due at one more step."""
+        bisect.insort(self.due_steps, step)
+
+    @contextmanager
+    def isolated(self, step: int) -> Iterator[None]:
+        """Suspends recording while the probe works, and restores the random generators afterwards.
+
+        An exception in the block ends the probe, and training goes on. One outside it makes the case an error.
+        """
+        Probing.active = True
+        try:
+            with preserve_rng_state():
+                yield
+        except NeedsRerun as reason:
+            self.give_up(step, str(reason), rerun=not self.disposable)
+        except Exception as error:
+            self.give_up(step, "the probe ran out of memory" if is_out_of_memory(error) else own_fault(error))
+        finally:
+            Probing.active = False
+
+    def is_supported(self, step: int) -> bool:
+        """Whether this release of torch has the private names that the probe needs. If not, the probe gives up."""
         if self.name in private.NEEDS and (reason := private.explain_missing(self.name)):
             self.give_up(step, reason)
             return False
         return True
 
-    def done(self, step: int) -> None:
-        self._due = [later for later in self._due if later > step]
-
-    def again_at(self, step: int) -> None:
-        bisect.insort(self._due, step)
-
     def give_up(self, step: int, reason: str, rerun: bool = False, due: bool = True) -> None:
-        self.emit(Unprobed(probe=self.name, step=step, reason=reason, rerun=rerun, due=due))
-        self._due = []
+        """Ends the probe. The report lists its check as not checked, with this reason.
 
-    @contextmanager
-    def running(self, step: int) -> Iterator[None]:
-        """Meanwhile the observer looks away. Generators are put back, and an exception ends the probe alone."""
-        Probing.active = True
-        try:
-            with preserve_rng_state():
-                yield
-        except NeedsRerun as why:
-            self.give_up(step, str(why), rerun=not self.disposable)
-        except Exception as error:
-            self.give_up(step, "the probe ran out of memory" if is_out_of_memory(error) else own_fault(error))
-        finally:
-            Probing.active = False
+        With `rerun`, the probe runs in the eager rerun instead. `due=False` means that it cannot apply to such a
+        program at all, so that `--strict` does not count it as an error.
+        """
+        self.emit(Unprobed(probe=self.name, step=step, reason=reason, rerun=rerun, due=due))
+        self.due_steps = []

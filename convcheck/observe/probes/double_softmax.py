@@ -1,4 +1,7 @@
-"""Probabilities that go into a loss which makes its own, as the autograd graph behind the loss shows."""
+"""Finds a softmax or a sigmoid that is applied twice: probabilities are passed to a loss that expects logits.
+
+The probe reads the autograd graph between the loss and the model's last layer, so it needs no arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,15 @@ import torch
 
 from convcheck.observe import private
 from convcheck.observe.dispatch import OperatorTap
+from convcheck.observe.graph import SiteMap
 from convcheck.observe.listener import Backward
 from convcheck.observe.probes.base import Emit, NeedsRerun, Probe
-from convcheck.observe.source import find_running_lines
 from convcheck.trace.flaw_events import DoubleSoftmax
 from convcheck.trace.watch import Watch
 
 Function = Literal["softmax", "sigmoid"]
 Edge = tuple[Any, int]
+"""An autograd node and the index of one of its forward outputs, as in `next_functions`."""
 
 _KEEP_PROBABILITIES = frozenset(
     {"Alias", "AsStrided", "Clone", "Expand", "ReshapeAlias", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View"}
@@ -23,114 +27,117 @@ _KEEP_PROBABILITIES = frozenset(
     | {"Index", "IndexSelect", "MaskedSelect", "Select", "Slice", "Split", "SplitWithSizes", "Unbind"}
     | {"Mean", "UpsampleBilinear2D", "UpsampleNearest2D"}
 )
-"""They cast, move, pick or average their inputs. Probabilities that are multiplied may be meant as logits."""
-_PASS_THROUGH = frozenset({"_DDPSink", "BackwardHookFunction"})
-"""Functions of torch's that return their several inputs as they are."""
+"""Nodes that only cast, move, select or average values. Probabilities that are multiplied may be meant as logits."""
+_IDENTITIES = frozenset({"_DDPSink", "BackwardHookFunction"})
+"""Autograd functions of torch that return several inputs unchanged."""
 _LAYERS = frozenset({"Addmm", "Baddbmm", "Bmm", "Convolution", "Linear", "Mm"})
-"""The loss is what lies between the last of these and the root. A softmax before one is part of the model."""
-_OPAQUE = frozenset({"CompiledFunction", "CheckpointFunction"})
+"""The search ends at these nodes. A softmax before the last layer is part of the model."""
+_UNREADABLE = frozenset({"CompiledFunction", "CheckpointFunction"})
 
 
-class DoubleSoftmaxes(Probe):
+class DoubleSoftmaxProbe(Probe):
     name = "double softmax"
 
     def __init__(self, watch: Watch, emit: Emit) -> None:
         super().__init__(watch, emit)
-        # A further optimizer's first backward comes when the first optimizer has ended step 1.
+        # A second optimizer's first backward comes after the first optimizer has ended step 1.
         self._steps = {*self.plan.steps, 2} if self.plan.steps else set()
         self._tap: OperatorTap | None = None
-        self._lines: dict[int, tuple[str | None, str | None]] = {}
-        """By the sequence number of the autograd node."""
-        self._found = False
+        self._sites = SiteMap()
+        self._has_found = False
 
     def give_up(self, step: int, reason: str, rerun: bool = False, due: bool = True) -> None:
         super().give_up(step, reason, rerun, due)
         self._steps, self._tap = set(), None
 
     def backward_begins(self, backward: Backward) -> None:
-        if self._tap or (backward.step in self._steps and not self._found):
-            with self.running(backward.step):
-                self._look(backward)
+        if self._tap or (backward.step in self._steps and not self._has_found):
+            with self.isolated(backward.step):
+                self._inspect_loss(backward)
 
-    def _look(self, backward: Backward) -> None:
-        doubled, has_opaque = _doubled(backward.roots)
+    def _inspect_loss(self, backward: Backward) -> None:
+        doubled, is_partly_unreadable = _find_doubled_function(backward.roots)
         if doubled is None:
-            if has_opaque and not self._found:
-                raise NeedsRerun("the loss, or what goes into it, is compiled or checkpointed")
+            if is_partly_unreadable and not self._has_found:
+                raise NeedsRerun("the loss or the model's last layer is compiled or checkpointed")
             return
         function, node = doubled
-        source, caller = self._lines.get(node._sequence_nr(), (None, None))
-        self.emit(DoubleSoftmax(step=backward.step, function=function, source=source, caller=caller))
+        event = DoubleSoftmax(step=backward.step, function=function)
+        if site := self._sites.forward_site(node):
+            event.source, event.caller = site.place.source, site.place.caller
+        self.emit(event)
         self._tap = None
-        # A node does not know its line, so the next forward is asked. A healthy program never pays for that.
-        if not self._found and not private.find_missing("kernels") and not private.find_missing("origin"):
-            self._tap = OperatorTap([torch.ops.aten._softmax.default, torch.ops.aten.sigmoid.default], self._hear)
-        self._found = True
+        # Source lines are recorded only now, in the next forward pass, so that a healthy program never pays for it.
+        if not self._has_found and not private.find_missing("kernels") and not private.find_missing("origin"):
+            operators = [torch.ops.aten._softmax.default, torch.ops.aten.sigmoid.default]
+            self._tap = OperatorTap(operators, self._record_site)
+        self._has_found = True
 
-    def _hear(self, overload: Any, args: Any, kwargs: Any) -> None:
-        if args[0].requires_grad and torch.is_grad_enabled():  # autograd has just made its node
-            self._lines[torch.autograd._get_sequence_nr() - 1] = find_running_lines()
+    def _record_site(self, overload: Any, args: Any, kwargs: Any) -> None:
+        if args[0].requires_grad and torch.is_grad_enabled():
+            self._sites.record_node(overload.overloadpacket.__name__)
 
 
-def _kind(node: Any) -> str:
+def _node_type(node: Any) -> str:
+    """Returns `Softmax` for a node that is named `SoftmaxBackward0`."""
     return str(node.name()).rstrip("0123456789").removesuffix("Backward")
 
 
-def _doubled(roots: list[Any]) -> tuple[tuple[Function, Any] | None, bool]:
-    """The node that made probabilities too early, if any did; and whether part of the loss cannot be read."""
-    seen, has_opaque = set(), False
+def _find_doubled_function(roots: list[Any]) -> tuple[tuple[Function, Any] | None, bool]:
+    """Returns the doubled function and the node of its first use, if any, and whether the search met compiled code."""
+    visited, is_partly_unreadable = set(), False
     waiting = [getattr(root, "grad_fn", None) for root in roots]
     while waiting:
-        if (node := waiting.pop()) is None or node in seen:
+        if (node := waiting.pop()) is None or node in visited:
             continue
-        seen.add(node)
-        kind = _kind(node)
-        if (function := _applied_by(node, kind)) and (maker := _made_by(node.next_functions[0], function)):
-            return (function, maker), has_opaque
-        if kind in _OPAQUE:
-            has_opaque = True
-        elif kind not in _LAYERS:
+        visited.add(node)
+        if (function := _function_applied_by(node)) and (first := _find_producer(node.next_functions[0], function)):
+            return (function, first), is_partly_unreadable
+        if _node_type(node) in _UNREADABLE:
+            is_partly_unreadable = True
+        elif _node_type(node) not in _LAYERS:
             waiting.extend(child for child, _ in node.next_functions)
-    return None, has_opaque
+    return None, is_partly_unreadable
 
 
-def _applied_by(node: Any, kind: str) -> Function | None:
-    """What the node does to its first input, which it takes for logits."""
-    if kind == "BinaryCrossEntropyWithLogits":
+def _function_applied_by(node: Any) -> Function | None:
+    """Returns the function that the node applies to its first input, if it treats that input as logits."""
+    node_type = _node_type(node)
+    if node_type == "BinaryCrossEntropyWithLogits":
         return "sigmoid"
-    if kind == "LogSoftmax":
+    if node_type == "LogSoftmax":
         return "softmax"
-    if kind == "Sub":  # x - logsumexp(x), as Categorical(logits=x) has it
+    if node_type == "Sub":  # Categorical(logits=x) computes x - logsumexp(x)
         (first, _), (second, _) = (*node.next_functions, (None, 0))[:2]
-        if second is not None and _kind(second) == "Logsumexp" and second.next_functions[0][0] is first:
+        if second is not None and _node_type(second) == "Logsumexp" and second.next_functions[0][0] is first:
             return "softmax"
     return None
 
 
-def _made_by(edge: Edge, function: Function) -> Any:
-    """A node of that function, if all of the tensor comes from such nodes."""
-    makers, seen, waiting = [], set(), [edge]
+def _find_producer(edge: Edge, function: Function) -> Any:
+    """Returns a node of that function if every element of the tensor comes from such nodes, and otherwise None."""
+    producers, visited, waiting = [], set(), [edge]
     while waiting:
-        if (edge := waiting.pop()) in seen:
+        if (edge := waiting.pop()) in visited:
             continue
-        seen.add(edge)
+        visited.add(edge)
         node = edge[0]
-        kind = "" if node is None else _kind(node)
-        if kind.lower() == function:
-            makers.append(node)
-        elif kind in _KEEP_PROBABILITIES:
+        node_type = "" if node is None else _node_type(node)
+        if node_type.lower() == function:
+            producers.append(node)
+        elif node_type in _KEEP_PROBABILITIES:
             waiting += node.next_functions
-        elif kind in _PASS_THROUGH:
-            waiting += _passed_through(edge)
+        elif node_type in _IDENTITIES:
+            waiting += _matching_inputs(edge)
         else:
             return None
-    return makers[0] if makers else None
+    return producers[0] if producers else None
 
 
-def _passed_through(edge: Edge) -> list[Edge]:
-    """The inputs that this output may be. Outputs that are no tensors shift the numbers, so shapes decide."""
+def _matching_inputs(edge: Edge) -> list[Edge]:
+    """Returns the inputs that an identity's output may be. Non-tensor outputs shift the indices, so shapes decide."""
 
-    def shape(node: Any, output: int) -> list[int]:
-        return list(node._input_metadata[output].shape)
+    def shape(node: Any, index: int) -> list[int]:
+        return list(node._input_metadata[index].shape)
 
     return [x for x in edge[0].next_functions if x[0] is not None and shape(*x) == shape(*edge)] or [(None, 0)]

@@ -75,7 +75,7 @@ class ModuleComparison(Probe):
         key = type(module) if self._compile else id(module)
         if key not in forward.tried:
             forward.tried.add(key)
-            with self.running(forward.step):
+            with self.isolated(forward.step):
                 self._compare(forward, module, (args, kwargs), output)
 
     def _compare(self, forward: _Forward, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -108,4 +108,4 @@ class ModuleComparison(Probe):
         elif self.is_due(step):
             reason = "no module could be compared" if forward.tried else "no module ran outside compiled code"
             self.give_up(step, reason, rerun=True)
-        self.done(step)
+        self.mark_done(step)

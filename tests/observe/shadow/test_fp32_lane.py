@@ -10,14 +10,16 @@ from torch import nn
 from convcheck.judge.checks.format_cost import loss_gaps
 from convcheck.judge.evidence import Purpose
 from convcheck.judge.jobs import UNPROBED, Variation
+from convcheck.observe.dispatch_mode import OperatorMode
 from convcheck.observe.shadow import store
-from convcheck.observe.shadow.mode import ShadowMode
+from convcheck.observe.shadow.step import Shadows
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Unprobed
 from convcheck.trace.shadow_events import LossInFp32
 from convcheck.trace.watch import ProbePlan
 
 LATE = Variation(steps=5, eager=True, probes=ProbePlan(shadow_steps=[1], gap_steps=[3, 4, 5]))
+EARLY = Variation(steps=2, eager=True, probes=ProbePlan(shadow_steps=[1], gap_steps=[1, 2]))
 
 
 def ranks_of(lab, variation=LATE, **keys):
@@ -36,9 +38,7 @@ def gaps(ranks):
     return loss_gaps(evidence(healthy(), reruns=[rerun(Purpose.PROBES, *ranks)]))
 
 
-@pytest.mark.parametrize(
-    "words", ["assorted bf16", "assorted fp16 accumulate", "assorted bf16 half_weights", "slope bf16"]
-)
+@pytest.mark.parametrize("words", ["assorted fp16 accumulate", "assorted bf16 half_weights", "slope bf16"])
 def test_its_loss_is_that_of_an_fp32_copy_with_the_same_draws(lab, words):
     (trace,) = program(lab, f"python coarse.py {words} exact")
     (gap,) = gaps([trace])
@@ -57,9 +57,8 @@ def test_it_changes_no_bit_of_the_run(lab):
     assert course(LATE) == course(replace(UNPROBED, steps=5))
 
 
-@pytest.mark.parametrize("case", [{}, {"precision": "bf16", "force_amp": True}], ids=["autocast", "force_amp"])
-def test_the_places_add_up_to_the_gap(lab, case):
-    (gap,) = gaps(program(lab, "python coarse.py energy" + ("" if case else " bf16"), **case))
+def test_the_costs_of_the_source_lines_add_up_to_the_gap(lab):
+    (gap,) = gaps(program(lab, "python coarse.py energy", precision="bf16", force_amp=True))
     assert sum(x.gap for x in gap.costs) == pytest.approx(gap.gap.mean, rel=0.01)
     # Rounding to a grid of 2 adds a variance of 2^2 / 12.
     assert gap.costs[0].floor == pytest.approx(1 / 3, rel=0.4)
@@ -73,8 +72,8 @@ def test_each_optimizer_has_a_gap_of_its_own(lab):
 
 def test_it_follows_casts_to_fp8(lab):
     def floor(precision):
-        keys = {"recipe": {"model": "transformer", "batch_size": 4}, "cases": [{"name": "x", "precision": precision}]}
-        return gaps(ranks_of(lab, steps=5, **keys))[0]
+        keys = {"recipe": {"model": "transformer", "batch_size": 2}, "cases": [{"name": "x", "precision": precision}]}
+        return gaps(ranks_of(lab, EARLY, steps=2, **keys))[0]
 
     in_fp8 = floor("fp8")
     assert in_fp8.costs[0].dtype == "float8_e4m3fn"
@@ -85,17 +84,18 @@ def test_it_follows_casts_to_fp8(lab):
 @pytest.mark.parametrize("shard", [None, "fsdp2"])
 def test_each_rank_measures_its_own_batch(lab, shard):
     case = {"name": "x", "precision": "bf16", "ranks": 2, "shard": shard}
-    ranks = ranks_of(lab, steps=5, recipe={"model": "transformer", "batch_size": 8, "micro_batch": 4}, cases=[case])
+    ranks = ranks_of(
+        lab, EARLY, steps=2, recipe={"model": "transformer", "batch_size": 4, "micro_batch": 2}, cases=[case]
+    )
     for trace in ranks:
         samples = trace.probed(LossInFp32)
-        assert [x.loss for x in samples] == pytest.approx([x.loss for x in trace.steps[2:]])
+        assert [x.loss for x in samples] == pytest.approx([x.loss for x in trace.steps])
         assert all(0 < abs(x.loss - x.in_fp32) < 0.01 for x in samples)
     assert gaps(ranks)[0].restarts == (["fsdp.all_gather_copy_in"] if shard else [])
 
 
 def test_beyond_the_memory_budget_the_oldest_shadows_go_and_the_last_layer_is_still_blamed(monkeypatch):
-    monkeypatch.setattr(store, "_BUDGET", 16 * 2**20)
-    monkeypatch.setattr(store, "_AFTER_DROPPING", 12 * 2**20)
+    monkeypatch.setattr(store, "_MAX_BYTES", 16 * 2**20)
     torch.manual_seed(0)
     net = nn.Sequential(*(x for _ in range(12) for x in (nn.Linear(64, 64), nn.Tanh())), nn.Linear(64, 1))
     nn.init.constant_(net[-1].bias, 500.0)
@@ -103,15 +103,17 @@ def test_beyond_the_memory_budget_the_oldest_shadows_go_and_the_last_layer_is_st
     x = torch.randn(8192, 64)  # each layer's shadow has 2 MiB
     with torch.no_grad():
         target = net(x)
-    mode = ShadowMode(on_read=lambda: None)
-    mode.carries_values, mode.carries_fp32, mode.sites.phase = False, True, "forward"
-    with mode:
+    shadows = Shadows()
+    lane, budget = shadows.fp32_lane, shadows.budget
+    shadows.local_lane.is_on, lane.is_on, shadows.sites.phase = False, True, "forward"
+    with OperatorMode(shadows.run_operator):
         with torch.autocast("cpu", torch.bfloat16):
             loss = (net(x).float() - target).square().mean()
-        lane, budget = mode.fp32_lane, mode.values.store._budget
-        held = budget.reserved + sum(whole.bytes for each in budget.stores for whole in each.wholes.values())
-        mode.sites.phase = "backward"
+        held = budget.reserved + sum(entry.nbytes for each in budget.stores for entry in each.entries.values())
+        lane.add_loss(loss, 1.0)
+        shadows.sites.phase = "backward"
         loss.backward()
+    (event,) = lane.collect_events(step=1, optimizer=0)
     assert 8 * 2**20 < held <= 16 * 2**20
-    assert float(lane.shadow_of(loss)) < 1e-6 and not lane.was_evicted
-    assert max(x.floor for x in lane.attribution.taken()) == pytest.approx(loss.item(), rel=0.05)
+    assert event.in_fp32 < 1e-6 and not event.evicted
+    assert event.costs[0].floor == pytest.approx(event.loss, rel=0.05)

@@ -1,0 +1,201 @@
+"""The observer's one `TorchDispatchMode`, which passes every ATen operator that the program runs to a handler.
+
+    def handler(call: OperatorCall) -> Any:
+        print(call.name, [x.dtype for x in call.inputs])
+        return call.run()
+
+    with OperatorMode(handler):
+        loss = model(batch)
+
+The shadow step and the search for the first inf or NaN use it. A dispatch mode slows every operator down and can change
+which kernels torch picks, so it is entered only in disposable reruns. To observe a few operators in any run without
+that cost, use `dispatch.py`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _python_dispatch
+
+from convcheck.observe.numerics.operators import find_operator
+from convcheck.observe.source import called_by_observer
+from convcheck.observe.tensors import HALF, in_fake_mode, leaves, map_leaves
+from convcheck.observe.wrapping import Probing, pass_through
+
+Dtypes = tuple[torch.dtype, ...]
+Substitute = Callable[[torch.Tensor], torch.Tensor]
+"""Maps an input of an operator to the tensor that takes its place when the operator is recomputed."""
+
+_ROUNDING = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod", "heaviside"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
+_PIECEWISE = ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "elu")
+_PIECEWISE_BACKWARDS = {f"{name}_backward" for name in (*_PIECEWISE, "_prelu_kernel", "rrelu_with_noise")}
+
+# This module must import even if torch drops the class. Its users check `private.py` before they enter the mode.
+_TorchDispatchMode: Any = getattr(_python_dispatch, "TorchDispatchMode", object)
+
+
+class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
+    """Calls the handler in place of each operator that computes values for the program, on plain tensors.
+
+    Views, operators on fake tensors and the observer's own measurements bypass the handler.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Callable[[OperatorCall], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if in_fake_mode():
+            return pass_through(func, *args, **kwargs)
+        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
+            return NotImplemented  # the subclass unwraps itself, and its plain tensors come back here
+        if not hasattr(func, "overloadpacket") or Probing.active:
+            return pass_through(func, *args, **kwargs)
+        # In inference mode and inside a subclass, autograd has not split operators such as linear into their parts.
+        if torch.is_inference_mode_enabled() or _is_composite(func):
+            with self:
+                if (result := pass_through(func.decompose, *args, **kwargs)) is not NotImplemented:
+                    return result
+        # `convcheck.log` calls `.item()` on the program's behalf, so a read always counts as the program's.
+        is_read = func is torch.ops.aten._local_scalar_dense.default
+        if _is_view(func) or (called_by_observer() and not is_read):
+            return pass_through(func, *args, **kwargs)
+        return self._handler(OperatorCall(func, args, kwargs))
+
+
+class OperatorCall:
+    """One call of an ATen operator, which can be run as it is or recomputed in a wider dtype."""
+
+    def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator, self.args, self.kwargs = operator, args, kwargs
+        self.name: str = operator.overloadpacket.__name__
+        names, self._written_names = _argument_names(operator)
+        self.arguments = dict(zip(names, args, strict=False)) | kwargs
+        self.inputs = [x for x in leaves(self.arguments) if isinstance(x, torch.Tensor)]
+        self.written = self._find_written(self.arguments)
+        """The inputs that the operator modifies in place."""
+
+    def run(self) -> Any:
+        return pass_through(self.operator, *self.args, **self.kwargs)
+
+    def recompute(
+        self, substitute: Substitute, narrow: Dtypes = HALF, wide: torch.dtype = torch.float32
+    ) -> list[torch.Tensor]:
+        """Runs the operator on `substitute(x)` for each input x, and returns its output tensors.
+
+        A `dtype=` argument that is one of `narrow` becomes `wide`. None of the program's tensors is modified.
+        """
+
+        def convert(name: str, value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return wide if value in narrow else value
+            if not isinstance(value, torch.Tensor):
+                return False if name == "half_to_float" else value
+            tensor = substitute(value)
+            # BatchNorm's schema does not declare that it writes to its running statistics.
+            return tensor.clone() if name in self._written_names or name.startswith("running_") else tensor
+
+        arguments = {name: map_leaves(functools.partial(convert, name), x) for name, x in self.arguments.items()}
+        positional = list(arguments.values())[: len(self.args)]
+        result = self.operator(*positional, **{name: arguments[name] for name in self.kwargs})
+        return _collect_outputs(self._find_written(arguments), result)
+
+    def outputs(self, result: Any) -> list[torch.Tensor]:
+        """Returns the tensors that were modified in place, followed by the new tensors in `result`."""
+        return _collect_outputs(self.written, result)
+
+    def inputs_of(self, output_index: int) -> list[torch.Tensor]:
+        """Returns the inputs that an output depends on. For a foreach operator, that is one tensor of each list."""
+        if not self.name.startswith(("_foreach_", "_fused_")):
+            return self.inputs
+        lists = [x for x in self.arguments.values() if isinstance(x, list) and x and torch.is_tensor(x[0])]
+        single = [x for x in self.arguments.values() if torch.is_tensor(x)]
+        return [tensors[output_index % len(tensors)] for tensors in lists] + single
+
+    def involves(self, dtypes: Dtypes) -> bool:
+        """Whether an input, or the dtype requested for the output, is one of these."""
+        return any(x.dtype in dtypes for x in self.inputs) or self.kwargs.get("dtype") in dtypes
+
+    @property
+    def family(self) -> str:
+        """The name without its in-place and foreach affixes: `add` for `_foreach_add_`."""
+        return self.name.removeprefix("_foreach_").removesuffix("_")
+
+    @property
+    def is_aten(self) -> bool:
+        """False for a collective or a custom kernel."""
+        return bool(self.operator.namespace == "aten")
+
+    @property
+    def is_read(self) -> bool:
+        """Whether it reads a tensor's value into Python, as `.item()` does."""
+        return self.name == "_local_scalar_dense"
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
+
+    @property
+    def is_matmul(self) -> bool:
+        """Whether it runs on tensor cores: a matmul, a convolution, an RNN or attention."""
+        return find_operator(self.operator) is not None
+
+    @property
+    def is_cast_to_fp32(self) -> bool:
+        return self.name == "_to_copy" and self.kwargs.get("dtype") == torch.float32
+
+    @property
+    def is_discontinuous(self) -> bool:
+        """Whether a tiny change of an input can make the output jump, as in a comparison or a cast to integers."""
+        if self.family in _ROUNDING or self.family in _COMPARISONS or self.kwargs.get("rounding_mode"):
+            return True
+        if self.name not in ("copy_", "_to_copy"):
+            return False
+        dtype = self.args[0].dtype if self.name == "copy_" else self.kwargs.get("dtype")
+        return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+
+    @property
+    def smooth_inputs(self) -> list[torch.Tensor]:
+        """The inputs, without those that only select a branch, as the activations do in ReLU's backward."""
+        return self.inputs[:1] if self.name in _PIECEWISE_BACKWARDS else self.inputs
+
+    def _find_written(self, arguments: dict[str, Any]) -> list[torch.Tensor]:
+        written = [value for name, value in arguments.items() if name in self._written_names]
+        return [x for x in leaves(written) if torch.is_tensor(x)]
+
+
+def _collect_outputs(written: list[torch.Tensor], result: Any) -> list[torch.Tensor]:
+    return written + [x for x in leaves(result) if torch.is_tensor(x) and all(x is not y for y in written)]
+
+
+@functools.cache
+def _argument_names(operator: Any) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Returns the names of all of the operator's arguments, and the names of those that it modifies."""
+    arguments = operator._schema.arguments
+    written = (x.name for x in arguments if x.alias_info and x.alias_info.is_write)
+    return tuple(x.name for x in arguments), frozenset(written)
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    """Whether the operator has no kernel of its own, and is only ever computed by calling other operators."""
+    keys, has_kernel = torch._C.DispatchKey, operator.has_kernel_for_dispatch_key
+    return operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
+
+
+@functools.cache
+def _is_view(operator: Any) -> bool:
+    return bool(operator.is_view) or torch.Tag.inplace_view in operator.tags

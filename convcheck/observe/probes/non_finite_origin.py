@@ -1,0 +1,182 @@
+"""Finds the operator, module and source line at which an inf or a NaN first appears.
+
+This probe runs only after a case has produced one, in a disposable rerun up to that step. In that step it inspects the
+inputs and outputs of every operator. An operator in backward is reported at the line of its forward operator.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from convcheck.observe.dispatch_mode import OperatorCall, OperatorMode
+from convcheck.observe.graph import SiteMap, running_node
+from convcheck.observe.listener import Update
+from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.shards import local_tensor
+from convcheck.observe.tensors import HALF, dtype_name, leaves
+from convcheck.trace.events import Origin
+from convcheck.trace.watch import Watch
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "fsdp")
+_OVERWRITERS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_")
+"""These do not read their first argument."""
+
+
+class _Values(IntEnum):
+    """The worst kind of value that a tensor holds."""
+
+    FINITE = 0
+    INF = 1
+    NAN = 2
+
+
+class _Role(IntEnum):
+    """What an operator had to do with a non-finite value. The most informative role comes first."""
+
+    CREATED = 0
+    TURNED_INF_INTO_NAN = 1
+    COPIED_INTO_FINITE_TENSOR = 2
+
+
+class NonFiniteOriginProbe(Probe):
+    name = "origin"
+
+    def __init__(self, watch: Watch, emit: Emit) -> None:
+        super().__init__(watch, emit)
+        self._step = 0
+        self._is_tracing = False
+        self._sites = SiteMap()
+        self._weight_names: dict[int, str] | None = None
+        """Once the optimizer has begun its update, the names of its tensors by their `id`."""
+        self._first: dict[_Role, Origin] = {}
+        self._auxiliary: dict[int, torch.Tensor] = {}
+        """Non-finite tensors that forward kernels saved for backward. Holding them keeps their addresses unique."""
+
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        if step == self.plan.origin_step and not self._step and self.is_supported(step):
+            self._step, self._is_tracing = step, True
+            OperatorMode(self._run_operator).__enter__()
+
+    def module_entered(self, module: nn.Module) -> None:
+        if self._is_tracing:
+            self._sites.enter_module(module)
+
+    def module_left(self) -> None:
+        self._sites.leave_module()
+
+    def update_begins(self, update: Update) -> None:
+        if self._is_tracing:
+            self._weight_names = {id(local_tensor(x.held)): name for name, x in update.trained.items()}
+
+    def step_ends(self, step: int) -> None:
+        was_tracing, self._is_tracing = self._is_tracing, False
+        if was_tracing and self._first:
+            self.emit(self._first[min(self._first)])
+
+    def _run_operator(self, call: OperatorCall) -> Any:
+        if not self._is_tracing or _Role.CREATED in self._first:
+            return call.run()
+        if self._weight_names is None:
+            self._sites.phase = "backward" if running_node() else "forward"
+            self._sites.record_node(call.name)
+        # Deterministic mode fills new memory with NaN, and the result of a collective arrives later.
+        if "empty" in call.name or "resize" in call.name or call.operator.namespace in _COLLECTIVES:
+            return call.run()
+
+        keywords = [value for name, value in call.kwargs.items() if name != "out"]
+        inputs = leaves((call.args[1:] if call.name in _OVERWRITERS else call.args, keywords))
+        before = max((_classify(x) for x in inputs if not self._is_auxiliary(x)), default=_Values.FINITE)
+        written = leaves(call.args[0]) if call.name.endswith("_") else []
+        finite_before = [x for x in written if _classify(x) is _Values.FINITE]
+        result = call.run()
+        outputs = [x for x in [*written, *leaves(self._without_auxiliary(result))] if isinstance(x, torch.Tensor)]
+        spoiled = [x for x in finite_before if _classify(x) is not _Values.FINITE]
+        after = max(map(_classify, outputs), default=_Values.FINITE)
+
+        # Masked attention scores hold -inf by design, and the other scores can still overflow.
+        overflows_beside_mask = before is _Values.INF and not written and _has_new_positive_inf(call, outputs)
+        if overflows_beside_mask or (before is _Values.FINITE and after > before):
+            role = _Role.CREATED
+        elif after > before:
+            role = _Role.TURNED_INF_INTO_NAN
+        elif spoiled:
+            role = _Role.COPIED_INTO_FINITE_TENSOR
+        else:
+            return result
+        if role not in self._first:
+            overflow = role is _Role.CREATED and (bool(written) or overflows_beside_mask or _is_finite_in_fp64(call))
+            worst = spoiled[0] if spoiled else max(outputs, key=_classify)
+            self._first[role] = self._describe(call, worst, after, role is _Role.CREATED, overflow)
+        return result
+
+    def _describe(
+        self, call: OperatorCall, output: torch.Tensor, values: _Values, from_finite: bool, overflow: bool
+    ) -> Origin:
+        place = self._sites.to_place(self._sites.current_site(call.name))
+        phase: Literal["forward", "backward", "optimizer"] = "backward" if running_node() else "forward"
+        module = place.module
+        if phase == "forward" and self._weight_names is not None:
+            phase, module = "optimizer", self._weight_names.get(id(output))
+        return Origin(
+            step=self._step,
+            phase=phase,
+            module=module,
+            operator=place.operator,
+            value="NaN" if values is _Values.NAN else "inf",
+            dtype=dtype_name(output.dtype),
+            from_finite=from_finite,
+            overflow=overflow,
+            source=place.source,
+            caller=place.caller,
+        )
+
+    def _without_auxiliary(self, result: Any) -> Any:
+        """A forward kernel's further outputs may hold inf by design: efficient attention pads its logsumexp with it."""
+        if not isinstance(result, tuple) or running_node():
+            return result
+        for x in filter(torch.is_tensor, result[1:]):
+            if _classify(x) is not _Values.FINITE:
+                self._auxiliary[x.data_ptr()] = x
+        return result[0]
+
+    def _is_auxiliary(self, value: Any) -> bool:
+        return torch.is_tensor(value) and value.layout == torch.strided and value.data_ptr() in self._auxiliary
+
+
+def _classify(value: Any) -> _Values:
+    if isinstance(value, float):
+        value = torch.tensor(value, dtype=torch.float64)
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.layout != torch.strided:
+        return _Values.FINITE
+    if value.element_size() == 1:  # fp8 has no isfinite
+        value = value.float()
+    if value.is_meta or value.isfinite().all():
+        return _Values.FINITE
+    return _Values.NAN if value.isnan().any() else _Values.INF
+
+
+def _recompute_in_fp64(call: OperatorCall) -> list[torch.Tensor]:
+    return call.recompute(lambda x: x.double() if x.is_floating_point() else x, wide=torch.float64)
+
+
+def _is_finite_in_fp64(call: OperatorCall) -> bool:
+    """True for an overflow, and false for an input outside the operator's domain, as in the logarithm of 0."""
+    try:
+        return all(_classify(x) is _Values.FINITE for x in _recompute_in_fp64(call))
+    except RuntimeError:  # the operator has no fp64 kernel
+        return True
+
+
+def _has_new_positive_inf(call: OperatorCall, outputs: list[torch.Tensor]) -> bool:
+    """Whether the output has +inf where fp64 has a finite number. A new -inf is just one more masked score."""
+    if not outputs or outputs[0].dtype not in HALF or _classify(outputs[0]) is not _Values.INF:
+        return False
+    is_inf = outputs[0].isposinf()
+    try:
+        return bool(is_inf.any() and (is_inf & _recompute_in_fp64(call)[0].isfinite()).any())
+    except RuntimeError:
+        return False

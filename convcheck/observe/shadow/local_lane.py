@@ -1,0 +1,309 @@
+"""The local lane finds a source line that loses precision outside matmuls.
+
+Its shadows restart from the real result of every matmul, so errors stay local. Each value has two shadows. `exact` is
+what fp32 computes from those results. `noisy` is what fp32 computes after rounding-sized noise has been added to them,
+so its distance from `exact` is the error that any mixed-precision program would have.
+
+An error is measured at a *sink*, where it starts to affect training: a matmul's operand, the loss, a gradient, a weight
+update, a conversion to integers, or a value that the program reads. A `Blame` travels with each shadow, and names the
+operator that rounded and the operator that magnified the error.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from convcheck.core.formats import FORMATS, name_of
+from convcheck.observe.dispatch_mode import OperatorCall
+from convcheck.observe.graph import Site, SiteMap
+from convcheck.observe.measure import norm
+from convcheck.observe.numerics.operators import Operator, find_operator
+from convcheck.observe.shadow.store import Blame, Finish, MemoryBudget, Shadow, Store, shadow_error, widen
+from convcheck.observe.tensors import HALF, dtype_name, is_float, is_plain, leaves
+from convcheck.trace.shadow_events import Deviation, Sink
+from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
+
+InputShadows = dict[int, Shadow]
+"""The shadows of an operator's inputs, by the `id` of the input."""
+
+_CHOICES = {"argmax", "argmin", "topk", "sort", "multinomial"}
+_NOT_SHADOWED = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_fused_")
+"""Parts of the names of operators that do no arithmetic, or that compute in fp32 internally as fused optimizers do."""
+_NOISE_PERIOD = 8191
+_NOISE_ROUNDOFFS = 0.75
+"""Noise that is uniform within this many roundoffs has the same size as a rounding error."""
+_TYPICAL_ROUNDOFFS = 0.75
+"""One rounding moves a tensor by about 0.4 roundoffs, and a few operators in a row by this many."""
+_MAGNIFYING_FACTOR = 3
+"""An operator has magnified an error if its output's error is this many times that of its inputs."""
+_ROUNDING_FACTOR = 1.1
+"""An operator has added a rounding error of its own if its output's error is this many times that of its inputs."""
+_DOMINANT_FACTOR = 2
+"""A magnified error keeps the blame as long as it is this many times the error of the operator's other inputs."""
+
+
+class LocalLane:
+    def __init__(self, sites: SiteMap, budget: MemoryBudget) -> None:
+        self.is_on = True
+        self.store, self._sites = Store(budget), sites
+        self.sinks = Sinks(self.store, sites)
+        self._weight_names: dict[int, str] = {}
+        """While an optimizer steps, the names of its tensors by the `id` of their storage."""
+
+    def switch(self, on: bool) -> None:
+        if self.is_on and not on:
+            self.store.drop_all_but_constants()
+        self.is_on = on
+
+    def begin_update(self, weights: dict[str, torch.Tensor]) -> None:
+        """Restarts from the real weights and gradients, so that only the optimizer's own arithmetic is measured."""
+        self.store.drop_all_but_constants()
+        self.store.drop(weights.values())
+        self._weight_names = {id(x.untyped_storage()): name for name, x in weights.items() if is_plain(x)}
+
+    def end_step(self) -> None:
+        self.store.drop_all_but_constants()
+        self._weight_names = {}
+
+    def applies_to(self, call: OperatorCall) -> bool:
+        return self.is_on and (call.involves(HALF) or any(is_float(x) and self.store.has(x) for x in call.inputs))
+
+    def prepare(self, call: OperatorCall) -> Finish:
+        if not call.is_aten:  # a collective or a custom kernel may write to any of its inputs, at any time
+            return lambda _: self.store.drop(call.inputs)
+        if (matmul := find_operator(call.operator)) and not self._is_outer_product(call):
+            return self._prepare_matmul(call, matmul)
+        self._measure_sinks(call)
+        if call.name == "native_dropout":
+            return self._prepare_dropout(call)
+        is_weight_cast = call.name == "_to_copy" and isinstance(call.inputs[0], nn.Parameter)
+        if call.is_random or is_weight_cast or any(word in call.name for word in _NOT_SHADOWED):
+            return lambda _: self.store.drop(call.written)
+        shadows = {id(x): shadow for x in call.smooth_inputs if (shadow := self.store.get(x))}
+        if not shadows and call.is_cast_to_fp32:
+            return lambda _: None  # widening is exact, and every weight's gradient passes through here
+        if call.is_discontinuous:
+            return self._prepare_discontinuous(call, shadows)
+        exact = call.recompute(lambda x: shadows[id(x)].exact if id(x) in shadows else widen(x))
+        noisy = call.recompute(lambda x: shadows[id(x)].noisy if id(x) in shadows else widen(x)) if shadows else exact
+        term_norm = self._largest_term_norm(call)  # now, because an in-place operator overwrites one of the terms
+        return lambda result: self._store_outputs(call, shadows, call.outputs(result), exact, noisy, term_norm)
+
+    def _is_outer_product(self, call: OperatorCall) -> bool:
+        """An outer product sums nothing, so it is shadowed as a multiplication. Rotary angles often are one."""
+        return call.name in ("mm", "bmm") and call.args[0].shape[-1] == 1 and self._sites.phase != "backward"
+
+    def _largest_term_norm(self, call: OperatorCall) -> float:
+        """Returns 0 unless the operator is a sum whose terms may rightly cancel: a reduction, or of two gradients."""
+        if call.name in ("sum", "mean") or (call.name in ("add", "add_") and self._sites.phase == "backward"):
+            return max(float(norm(x)) for x in call.inputs)
+        return 0.0
+
+    def _measure_sinks(self, call: OperatorCall) -> None:
+        if call.is_read:
+            self.sinks.measure(call.inputs[0], "read")
+        elif call.family in _CHOICES:
+            self.sinks.measure(call.inputs[0], "choice", f"aten.{call.name}")
+        elif self._weight_names:
+            for index, written in enumerate(call.written):
+                if is_plain(written) and (name := self._weight_names.get(id(written.untyped_storage()))):
+                    for operand in call.inputs_of(index):
+                        if operand is not written:
+                            self.sinks.measure(operand, "update", name)
+
+    def _store_outputs(
+        self,
+        call: OperatorCall,
+        shadows: InputShadows,
+        outputs: list[torch.Tensor],
+        exact_outputs: list[torch.Tensor],
+        noisy_outputs: list[torch.Tensor],
+        term_norm: float = 0.0,
+    ) -> None:
+        find_site = functools.cache(lambda: self._sites.current_site(call.name))
+        for index, (output, exact, noisy) in enumerate(zip(outputs, exact_outputs, noisy_outputs, strict=True)):
+            # A norm layer's further outputs are statistics for its backward, or sums that cancel, for its parameters.
+            is_auxiliary = index > 0 and "_norm" in call.name and not call.name.startswith("_foreach_")
+            if not is_float(output) or output.shape != exact.shape or is_auxiliary:
+                self.store.drop([output])
+                continue
+            if term_norm:
+                share = output.numel() / call.inputs[0].numel() if call.name == "mean" else 1
+                exact, noisy = _discount_cancellation(term_norm * share, output, exact, noisy)
+            if output.dtype == torch.float16 and self._sites.phase == "backward":
+                exact, noisy = _discount_fp16_range(output, exact, noisy)
+            inputs = [shadows[id(x)] for x in call.inputs_of(index) if id(x) in shadows]
+            error = shadow_error(output, exact)
+            blame = _assign_blame(output.dtype, error, functools.partial(shadow_error, noisy, exact), inputs, find_site)
+            if blame or inputs:
+                self.store.put(output, Shadow((exact, noisy), error, blame), is_constant=self._sites.phase == "set-up")
+            else:
+                self.store.drop([output])
+
+    def _prepare_matmul(self, call: OperatorCall, matmul: Operator) -> Finish:
+        for operand in leaves([call.args[index] for index in matmul.operands]):
+            self.sinks.measure(operand, "operand", f"aten.{call.name}")
+
+        def restart(result: Any) -> None:
+            self.store.drop(call.written)
+            output = leaves(result)[0]
+            if not is_float(output) or output.dtype not in HALF:
+                return
+            exact, blame = output.float(), None
+            can_overflow = output.dtype == torch.float16 and self._sites.phase != "backward"
+            if can_overflow and not (call.written or call.is_random) and not exact.sum().isfinite():
+                exact, blame = call.recompute(widen)[0], Blame(output.dtype, self._sites.current_site(call.name))
+            noisy = _noise_factors(output).mul_(exact)
+            self.store.put(output, Shadow((exact, noisy), shadow_error(output, exact) if blame else 0.0, blame))
+
+        return restart
+
+    def _prepare_dropout(self, call: OperatorCall) -> Finish:
+        x, rate, train = call.args
+        shadow = self.store.get(x)
+
+        def apply_real_mask(result: Any) -> None:
+            if shadow and train is not False and rate < 1:
+                output, mask = result
+                exact, noisy = (version * mask / (1 - rate) for version in shadow.versions)
+                self._store_outputs(call, {id(x): shadow}, [output], [exact], [noisy])
+
+        return apply_real_mask
+
+    def _prepare_discontinuous(self, call: OperatorCall, shadows: InputShadows) -> Finish:
+        """Near a discontinuity either result is acceptable. Only inputs that are whole numbers in fp32 are checked."""
+        inputs = list(shadows.values())
+        inexact = next((x for x in inputs if x.blame and 0 < x.error < math.inf), None)
+        if inexact is None or not all(torch.equal(x.exact, x.exact.round()) for x in inputs):
+            return lambda _: self.store.drop(call.written)
+        exact = call.recompute(lambda x: shadows[id(x)].exact if id(x) in shadows else widen(x))[0]
+
+        def count_differences(result: Any) -> None:
+            self.store.drop(call.written)
+            share = float((call.outputs(result)[0] != exact).float().mean())
+            self.sinks.record(inexact, "integer", f"aten.{call.name}", share, 0.0)
+
+        return count_differences
+
+
+class Sinks:
+    """Measures the errors that reach a sink, and keeps the worst one for each source line that causes any."""
+
+    def __init__(self, store: Store, sites: SiteMap) -> None:
+        self._store, self._sites = store, sites
+        self._worst: dict[object, tuple[bool, float]] = {}
+        self._unreported: dict[object, tuple[Blame, dict[str, Any]]] = {}
+
+    def measure(self, x: torch.Tensor, sink: Sink, subject: str | None = None, min_norm: float = 0.0) -> None:
+        if (shadow := self._store.get(x)) is None or shadow.blame is None:
+            return
+        error = shadow_error(x, shadow.exact, min_norm)
+        # Rounding may rightly change an argmax, and -inf is how an option is masked. Only +inf and NaN count there.
+        if sink == "choice" and not (math.isinf(error) and (x.isnan() | x.isposinf()).any()):
+            return
+        self.record(shadow, sink, subject, error, shadow_error(shadow.noisy, shadow.exact, min_norm))
+
+    def record(self, shadow: Shadow, sink: Sink, subject: str | None, error: float, explained: float) -> None:
+        blame, phase = shadow.blame, self._sites.phase
+        assert blame is not None
+        key = (blame.rounded.place.source, blame.rounded.place.caller, blame.magnified is None, phase, sink)
+        severity = (error > SHADOW_OVER_MATMULS * explained, error)
+        if error and severity > self._worst.get(key, (False, 0.0)):
+            self._worst[key] = severity
+            fields = {"phase": phase, "sink": sink, "subject": subject, "error": error, "explained": explained}
+            self._unreported[key] = blame, fields
+
+    def take_events(self, step: int) -> Iterator[Deviation]:
+        """Yields the errors that are worse than any that was reported before for the same line and sink."""
+        unreported, self._unreported = self._unreported, {}
+        for blame, fields in unreported.values():
+            yield Deviation(
+                step=step - 1 if fields["phase"] in ("evaluation", "after the step") else step,
+                dtype=dtype_name(blame.dtype),
+                rounded=self._sites.to_place(blame.rounded),
+                magnified=self._sites.to_place(blame.magnified) if blame.magnified else None,
+                peak=blame.peak,
+                **fields,
+            )
+
+
+def _assign_blame(
+    dtype: torch.dtype,
+    error: float,
+    explained_error: Callable[[], float],
+    inputs: list[Shadow],
+    find_site: Callable[[], Site],
+) -> Blame | None:
+    """Decides whether the running operator or an earlier one is responsible for the error of an output.
+
+    `explained_error` returns the error that the rounding of matmuls' results causes in the same output. It and
+    `find_site` are functions because both are costly and seldom needed.
+    """
+    inputs = sorted(inputs, key=lambda x: -x.error)
+    inherited, input_error = (inputs[0].blame, inputs[0].error) if inputs else (None, 0.0)
+    if inherited is None:
+        if dtype not in HALF or not error:
+            return None
+        inherited, input_error = Blame(dtype, find_site()), 0.0
+    if math.isinf(error):
+        return inherited if math.isinf(input_error) else Blame(dtype if dtype in HALF else inherited.dtype, find_site())
+
+    roundoff = _roundoff(inherited.dtype)
+    # A value that has overflowed can become finite again, and is then simply wrong.
+    has_grown = error > _MAGNIFYING_FACTOR * max(input_error, roundoff) or math.isinf(input_error)
+    is_new_peak = has_grown and error > max(SHADOW_ROUNDOFFS * roundoff, inherited.peak)
+    if is_new_peak and error > SHADOW_OVER_MATMULS * explained_error():
+        return Blame(inherited.dtype, inherited.rounded, find_site(), error)
+    other_errors = (x.error for x in inputs[1:] if x.blame and not x.blame.magnified)
+    if inherited.magnified and error > _DOMINANT_FACTOR * max([_TYPICAL_ROUNDOFFS * roundoff, *other_errors]):
+        return inherited
+    if dtype in HALF and (error > _ROUNDING_FACTOR * input_error or inherited.magnified or math.isinf(input_error)):
+        return Blame(dtype, find_site())
+    return Blame(inherited.dtype, inherited.rounded)
+
+
+def _discount_cancellation(
+    term_norm: float, output: torch.Tensor, exact: torch.Tensor, noisy: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Moves the shadows of a sum towards the real value, so that its error counts relative to the size of its terms.
+
+    Terms that cancel are normal: the true gradient of a bias before BatchNorm is zero.
+    """
+    sum_norm = float(norm(exact))
+    if not sum_norm < term_norm < math.inf or not output.isfinite().all():
+        return exact, noisy
+    real = output.to(exact.dtype)
+    return real.lerp(exact, sum_norm / term_norm), real.lerp(noisy, sum_norm / term_norm)
+
+
+def _discount_fp16_range(
+    output: torch.Tensor, exact: torch.Tensor, noisy: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives the shadows the real values where a gradient underflows or overflows. The headroom probe checks those."""
+    real, is_normal = output.to(exact.dtype), exact.abs().ge_(torch.finfo(output.dtype).tiny)
+    if (real.sum() + exact.sum() + noisy.sum()).isfinite():  # then lerp selects, many times faster than `where`
+        return real.lerp(exact, is_normal), real.lerp_(noisy, is_normal)
+    in_range = is_normal.bool() & output.isfinite()
+    return exact.where(in_range, output), noisy.where(in_range, output)
+
+
+def _noise_factors(like: torch.Tensor) -> torch.Tensor:
+    """Returns factors that differ from 1 by as much as rounding to the tensor's dtype changes a value."""
+    period, (repeats, rest) = _noise_period(like.device, like.dtype), divmod(like.numel(), _NOISE_PERIOD)
+    return torch.cat([*[period] * repeats, period[:rest]]).view(like.shape)
+
+
+@functools.cache
+def _noise_period(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    draws = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    return ((2 * draws - 1) * _NOISE_ROUNDOFFS * _roundoff(dtype) + 1).to(device)
+
+
+def _roundoff(dtype: torch.dtype) -> float:
+    return FORMATS[name_of(dtype_name(dtype))].roundoff

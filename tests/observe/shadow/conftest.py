@@ -1,0 +1,31 @@
+import functools
+
+import pytest
+
+from convcheck.judge.jobs import Variation
+from convcheck.runner.run_errors import find_run_error
+from convcheck.trace.events import Unprobed
+from convcheck.trace.watch import ProbePlan
+
+
+@pytest.fixture(scope="session")
+def shadow_run(lab):
+    """Returns the trace of half_arithmetic.py with these words, shadowed in its first step and its evaluation."""
+
+    @functools.cache
+    def run(words):
+        jobs = lab.jobs(reference={"command": f"python half_arithmetic.py {words}"})
+        plan = ProbePlan(shadow_steps=[1], shadow_evaluations=[5])
+        finished = jobs.rerun("shadow", jobs.suite.reference, Variation(steps=5, eager=True, probes=plan))
+        assert find_run_error(finished) is None
+        assert finished.ranks[0].probed(Unprobed) == []
+        return finished.ranks[0]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def source_of(lab):
+    """Returns FILE:LINE for the first line of half_arithmetic.py that has this code."""
+    lines = (lab.programs / "half_arithmetic.py").read_text().splitlines()
+    return lambda code: next(f"half_arithmetic.py:{number}" for number, line in enumerate(lines, 1) if code in line)
