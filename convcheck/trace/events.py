@@ -343,6 +343,16 @@ class Opaque:
 
 
 @dataclass(kw_only=True)
+class Measurement:
+    """Named numbers that a probe wrote with `Probe.record`, so that a simple probe needs no event of its own."""
+
+    kind: Literal["measurement"] = "measurement"
+    probe: str
+    step: int
+    values: dict[str, float]
+
+
+@dataclass(kw_only=True)
 class Unprobed:
     """A probe did not run. With `rerun`, it asks to run in a disposable rerun instead."""
 
@@ -368,5 +378,17 @@ class HeldOut:
     """Checksums that identify the evaluated samples."""
 
 
-ProbeEvent = Headroom | HeldOut | Modules | Updates | Masters | Origin | Opaque | Unprobed | FlawEvent | ShadowEvent
+ProbeEvent = (
+    Headroom
+    | HeldOut
+    | Modules
+    | Updates
+    | Masters
+    | Origin
+    | Opaque
+    | Measurement
+    | Unprobed
+    | FlawEvent
+    | ShadowEvent
+)
 Event = Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | ProbeEvent

@@ -57,6 +57,9 @@ class Numerics:
 @dataclass(frozen=True)
 class ProbePlan:
     steps: list[int] = field(default_factory=list)
+    """The steps at which probes run, except those that have a field of their own below."""
+    module_steps: list[int] = field(default_factory=list)
+    """The steps at which modules are compared with copies of themselves. Only for a disposable rerun."""
     origin_step: int | None = None
     """The step at which every operator is watched for the first inf or NaN."""
     compile_modules: bool = False

@@ -27,13 +27,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
+import torch
+
 from convcheck.core.errors import own_fault
 from convcheck.observe import private
 from convcheck.observe.listener import Listener
+from convcheck.observe.measure import later
 from convcheck.observe.numerics.generators import preserve_rng_state
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.wrapping import Probing
-from convcheck.trace.events import Event, Unprobed
+from convcheck.trace.events import Event, Measurement, Unprobed
 from convcheck.trace.watch import Watch
 
 Emit = Callable[[Event], object]
@@ -64,6 +67,10 @@ class Probe(Listener):
     def schedule(self, step: int) -> None:
         """Makes the probe due at one more step."""
         bisect.insort(self.due_steps, step)
+
+    def record(self, step: int, values: dict[str, torch.Tensor]) -> None:
+        """Writes named one-element tensors to the trace."""
+        self.emit(Measurement(probe=self.name, step=step, values={name: later(x) for name, x in values.items()}))
 
     @contextmanager
     def isolated(self, step: int) -> Iterator[None]:

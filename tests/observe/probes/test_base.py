@@ -3,9 +3,12 @@
 import re
 
 import pytest
+import torch
 
 from convcheck.observe.probes.base import NeedsRerun, Probe
-from convcheck.trace.events import Unprobed
+from convcheck.observe.recording.trace_file import TraceFile
+from convcheck.trace.events import Measurement, Unprobed
+from convcheck.trace.reader import read_run
 from convcheck.trace.watch import Interventions, ProbePlan, Watch
 
 
@@ -39,6 +42,13 @@ def test_a_probe_stays_due_until_it_is_done():
     assert [step for step in range(1, 5) if probe.is_due(step)] == [2, 3, 4]
     probe.mark_done(4)
     assert [step for step in range(5, 10) if probe.is_due(step)] == [9]
+
+
+def test_recorded_numbers_reach_the_judge_without_an_event_of_their_own(tmp_path):
+    trace = TraceFile(tmp_path)
+    trace.open()
+    AnyProbe(Watch(9), trace.write).record(3, {"head.weight": torch.tensor(2.5)})
+    assert read_run(tmp_path)[0].probed(Measurement) == [Measurement(probe="any", step=3, values={"head.weight": 2.5})]
 
 
 def test_training_goes_on_after_a_probe_breaks_inside_the_optimizers_step(lab):
