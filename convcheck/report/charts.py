@@ -14,7 +14,7 @@ import numpy as np
 from convcheck.baseline.bands import ALARM, DRIFT_ALARM, DRIFT_STEPS, Band, bands_of
 from convcheck.baseline.change import Change
 from convcheck.baseline.comparison import Comparison, Departure
-from convcheck.baseline.early import early_signals, stored_samples
+from convcheck.baseline.early import early_signals, samples_of, stored_samples
 from convcheck.core.findings import scale_text, some
 from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult
@@ -22,7 +22,6 @@ from convcheck.judge.checks.scaling import safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.logs.plot_data import PlotData
 from convcheck.report import text
-from convcheck.trace.early import samples_of
 from convcheck.trace.events import Headroom
 from convcheck.trace.merge import merged
 from convcheck.trace.signals import GRADIENT, LOSS, METRIC, UPDATE, Series, Signal, Signals
@@ -345,7 +344,7 @@ def chart_refresh(change: Change) -> ChartSet:
         return np.pad(series, (0, steps - len(series)), constant_values=np.nan)
 
     stored = bands_of(old.for_reference(), "fp32")
-    bands = {signal: Band(*map(pad, (x.centre, x.sigma, x.knee))) for signal, x in stored.items()}
+    bands = {signal: Band(*map(pad, (x.centre, x.sigma, x.threshold))) for signal, x in stored.items()}
     comparison = Comparison({signal: pad(series) for signal, series in new.signals.items()}, bands)
     reference = {signal: pad(series) for signal, series in old.signals.items()} if change.old else {}
     signals = [LOSS, *_list_metrics(comparison, reference)[:2], GRADIENT, UPDATE]

@@ -55,5 +55,8 @@ def _list_paths(results: Results) -> list[str]:
 def _migrate(case: CaseResult) -> CaseResult:
     if case.note_kinds:
         return case
-    kinds = [next((kind for words, kind in _OLD_NOTE_KINDS.items() if words in x), "other") for x in case.notes]
-    return replace(case, note_kinds=kinds)
+    return replace(case, note_kinds=list(map(_infer_note_kind, case.notes)))
+
+
+def _infer_note_kind(note: str) -> NoteKind:
+    return next((kind for words, kind in _OLD_NOTE_KINDS.items() if words in note), "other")

@@ -244,7 +244,7 @@ def loss_gap(case: CaseResult) -> str:
 
 
 def describe_loss_gap(case: CaseResult) -> str:
-    if case.loss_gap is None or _first_failure_says(case, f" {loss_gap(case)}"):
+    if case.loss_gap is None or (case.cause == "precision-loss" and _first_failure_says(case, f" {loss_gap(case)}")):
         return ""
     steps, when = case.loss_gap_steps, ""
     if steps:
@@ -332,7 +332,7 @@ def passed_cleanly(suite: SuiteResult) -> list[CaseResult]:
 def overview(suite: SuiteResult) -> dict[str, list[str]]:
     """Return the columns of the suite's table, by heading. A column that would be empty is left out."""
     cases = suite.cases
-    columns = {
+    columns: dict[str, list[str]] = {
         "case": [case.name for case in cases],
         "outcome": [case.outcome for case in cases],
         "computed in": [case.ran_as for case in cases],

@@ -190,7 +190,7 @@ def test_a_plot_shows_the_departure_that_was_judged(lab, project, tmp_path):
     evidence = Stored(tmp_path / "out").evidence(results.suites[0], results.cases[0])
     assert evidence.comparison.first.step == results.cases[0].findings[0].step == 15
     page = (tmp_path / "out" / "report.html").read_text()
-    assert ("first departure, step 15" in page, "first departure, step 9" in page) == (True, False)
+    assert ("first out of band, step 15" in page, "first out of band, step 9" in page) == (True, False)
 
 
 def test_a_metric_may_have_any_name(lab):

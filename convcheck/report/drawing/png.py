@@ -134,7 +134,7 @@ def _paint_chart(figure: Figure, drawing: Drawing, left: int, top: int) -> None:
     _plot(main, [(step, 0.02) for step in drawing.skipped], transform=by_step, **_STYLES["skipped-step"])
     _plot(main, [(step, 0.98) for step in drawing.not_finite], transform=by_step, **_STYLES["not-finite"])
     for safe in chart.safe:
-        ends = [(safe.step, safe.lowest), (safe.step, safe.highest)]
+        ends: list[Point] = [(safe.step, safe.lowest), (safe.step, safe.highest)]
         _plot(main, ends, marker="s", markersize=5, markeredgewidth=0, **_STYLES["safe"])
         if safe.is_open:
             main.annotate(
