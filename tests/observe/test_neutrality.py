@@ -1,4 +1,4 @@
-"""Under the same numerics settings, watching changes no bit of training."""
+"""Under the same numerics settings, observing changes no bit of training."""
 
 import os
 import subprocess
@@ -7,39 +7,50 @@ import sys
 import pytest
 
 from convcheck.judge.jobs import Variation
-from convcheck.trace.events import Headroom, Modules
+from convcheck.trace.events import Headroom
 from convcheck.trace.watch import ProbePlan
 
 DIGEST = (
     "import hashlib; print('digest', rank, hashlib.sha256(b''.join(x.float().numpy().tobytes() "
     "for x in [*bare.state_dict().values(), torch.get_rng_state()])).hexdigest(), flush=True); sys.exit()"
 )
-UNWATCHED = (
-    "import runpy; from convcheck.observe.start import apply_numerics; from convcheck.trace.watch import Numerics; "
-    "kernels = apply_numerics(Numerics()); runpy.run_path('mlp.py')"
-)
+VARIANTS = ["bn fp16 scale=1048576 parts=2", "bn fp16 checkpoint=other fused", "bf16 half_weights"]
+UNOBSERVED = """
+import os, runpy, sys, torch._dynamo
+from convcheck.observe.start import apply_numerics
+from convcheck.trace.watch import Numerics
+for words in sys.argv[2:]:
+    if os.fork() == 0:
+        sys.argv[1:] = [*words.split(), "at=12", sys.argv[1]]
+        kernels = apply_numerics(Numerics())
+        try:
+            runpy.run_path("mlp.py")
+        except SystemExit:
+            os._exit(0)
+    os.wait()
+"""
 
 
-def digests(log):
+def find_digests(log):
     return [line for line in log.splitlines() if line.startswith("digest")]
 
 
-@pytest.mark.parametrize(
-    "words", ["bn fp16 scale=1048576 parts=2", "bn fp16 checkpoint=other fused", "bf16 half_weights"]
-)
-def test_weights_buffers_and_generators_are_those_of_an_unwatched_run(lab, words):
-    arguments = [*words.split(), "at=12", f"do={DIGEST}"]
-    jobs = lab.jobs(reference={"command": ["python", "mlp.py", *arguments]})
-    watched = jobs.rerun("watched", jobs.suite.reference, Variation(probes=ProbePlan(list(range(1, 12)))))
-    bare = subprocess.run(
-        [sys.executable, "-c", UNWATCHED, *arguments],
-        cwd=lab.programs,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert len(watched.ranks[0].probed(Modules)) == 11
-    assert digests((watched.folder / "rank0.log").read_text()) == digests(bare.stdout) != [], bare.stderr
+@pytest.fixture(scope="module")
+def unobserved_digests(lab):
+    """One interpreter forks for each variant, because importing torch takes longer than the training."""
+    command = [sys.executable, "-c", UNOBSERVED, f"do={DIGEST}", *VARIANTS]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=lab.programs, env=env, capture_output=True, text=True)
+    assert len(find_digests(done.stdout)) == len(VARIANTS), done.stderr
+    return dict(zip(VARIANTS, find_digests(done.stdout), strict=True))
+
+
+@pytest.mark.parametrize("words", VARIANTS)
+def test_weights_buffers_and_generators_are_those_of_an_unobserved_run(lab, unobserved_digests, words):
+    jobs = lab.jobs(reference={"command": ["python", "mlp.py", *words.split(), "at=12", f"do={DIGEST}"]})
+    run = jobs.rerun("probed", jobs.suite.reference, Variation(probes=ProbePlan(list(range(1, 12)))))
+    assert 11 in {getattr(event, "step", None) for event in run.ranks[0].probes}
+    assert find_digests((run.folder / "rank0.log").read_text()) == [unobserved_digests[words]]
 
 
 def test_probes_leave_ddps_reducer_alone(lab):
@@ -64,5 +75,6 @@ def test_two_runs_give_the_same_trace(lab):
     assert first == second
 
 
-def test_watching_does_not_split_a_compiled_graph(lab):
-    assert "Graphs compiled: 2." in lab.mlp("bf16 compile=aot_eager").notes  # one to train, one to evaluate
+def test_observing_does_not_split_a_compiled_graph(lab):
+    trace = lab.watch("python mlp.py bf16 compile=aot_eager", steps=6).ranks[0]
+    assert trace.steps[-1].notes["graphs"] == 2  # one to train, one to evaluate

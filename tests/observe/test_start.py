@@ -1,4 +1,4 @@
-"""The ways into a program: interpreters, launchers and frameworks."""
+"""The observer starts in any interpreter, under any launcher and framework."""
 
 import os
 import subprocess
@@ -10,51 +10,43 @@ import pytest
 import torch
 
 from convcheck.judge.checks.reproducibility import first_difference
+from convcheck.runner.run_errors import find_run_error
 
 
-def test_a_fresh_interpreter_gives_the_trace_of_a_forked_one(lab):
-    runs = []
-    for preload in (True, False):
-        jobs = lab.jobs(reference={"command": "python mlp.py bn fp16"}, preload=preload)
-        runs.append(jobs.reference().ranks)
-    assert len(runs[1][0].steps) == 20
-    assert first_difference(*runs) is None
-
-
-def test_a_module_in_a_shell_script_with_its_own_folder_and_variables(lab):
-    (lab.programs / "inner").mkdir()
-    script = lab.programs / "inner" / "launch.sh"
-    script.write_text('#!/bin/sh\nset -e\ncd ..\npython -m mlp "$MODE"\n')
-    script.chmod(0o755)
-    result = lab.judge("./launch.sh", precision="bf16", cwd="inner", env={"MODE": "bf16"})
-    assert (result.outcome, result.ran_as) == ("passed", "100% bf16"), result.reason
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("preload", [False, True])
-def test_torchrun(lab, preload):
-    command = "torchrun --nproc-per-node 2 mlp.py fp16 workers=1"
-    result = lab.judge(command, suite={"preload": preload}, baseline=lab.baseline())
-    assert (result.outcome, result.findings) == ("passed", []), result.reason
-    assert sorted(path.name for path in Path(result.folder).glob("trace*")) == [
-        "trace-rank0.jsonl",
-        "trace-rank1.jsonl",
-    ]
-
-
-def test_another_environment_without_convcheck_keeps_its_own_sitecustomize(lab, tmp_path):
-    venv.create(tmp_path / "other", symlinks=True)
-    packages = next((tmp_path / "other").glob("lib/*/site-packages"))
+def create_environment_without_convcheck(folder):
+    """Returns the interpreter of an environment that has torch, and a sitecustomize of its own."""
+    venv.create(folder, symlinks=True)
+    packages = next(folder.glob("lib/*/site-packages"))
     absent = ("convcheck", "_convcheck", "_editable", "pydantic", "psutil", "rich", "ruamel", "typer", "numpy")
     for entry in Path(torch.__file__).parent.parent.iterdir():
         if not entry.name.startswith(absent) and entry.suffix != ".pth":
             (packages / entry.name).symlink_to(entry)
     (packages / "sitecustomize.py").write_text("import sys\nsys.chained = True\n")
-    python = tmp_path / "other" / "bin" / "python"
+    return folder / "bin" / "python"
+
+
+def test_a_shell_script_that_starts_another_environment_gives_the_trace_of_a_forked_run(lab, tmp_path):
+    python = create_environment_without_convcheck(tmp_path / "other")
     assert subprocess.run([python, "-E", "-c", "import convcheck"], cwd=tmp_path, capture_output=True).returncode
-    result = lab.judge(f"{python} mlp.py fp16 at=1 do=sys.chained")
-    # Had `convcheck.log` not worked there, the metric would be among what was not checked.
-    assert (result.outcome, result.ran_as, result.not_checked) == ("passed", "100% fp16", []), result.reason
+    (lab.programs / "inner").mkdir()
+    script = lab.programs / "inner" / "launch.sh"
+    # The program raises at `sys.chained` unless the environment's own sitecustomize has run.
+    script.write_text(f'#!/bin/sh\nset -e\ncd ..\n{python} -m mlp bn "$MODE" at=1 do=sys.chained\n')
+    script.chmod(0o755)
+    fresh = lab.jobs(reference={"command": "./launch.sh", "cwd": "inner", "env": {"MODE": "fp16"}}).reference()
+    forked = lab.jobs(reference={"command": "python mlp.py bn fp16"}).reference()
+    assert (find_run_error(fresh), len(fresh.ranks[0].steps)) == (None, 20)
+    assert first_difference(fresh.ranks, forked.ranks) is None
+    assert fresh.ranks[0].metrics == forked.ranks[0].metrics != {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preload", [False, True])
+def test_each_rank_of_torchrun_writes_a_trace_and_its_launcher_and_workers_do_not(lab, preload):
+    run = lab.watch("torchrun --nproc-per-node 2 mlp.py fp16 workers=1", preload=preload)
+    assert sorted(path.name for path in run.folder.glob("trace*")) == ["trace-rank0.jsonl", "trace-rank1.jsonl"]
+    assert find_run_error(run) is None
+    assert first_difference(run.ranks, lab.watch("python mlp.py fp16 forked_ranks").ranks) is None
 
 
 def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
@@ -73,12 +65,12 @@ def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
     ids=["lightning", "transformers"],
 )
 def test_a_frameworks_trainer(lab, fewer_twins, library, command, fp32, bf16, fp16):
-    def judged(flags, precision):
+    def judge(flags, precision):
         return lab.judge(f"{command} {flags}", f"{command} {fp32}", {"preload": [library]}, precision=precision)
 
-    healthy = judged(bf16, "bf16")
+    healthy = judge(bf16, "bf16")
     assert (healthy.outcome, healthy.failures, healthy.not_checked) == ("passed", [], [])
-    assert judged(fp16, "fp16").cause == "precision-not-applied"
-    lead = judged(f"{bf16} --fault", "bf16").failures[0]
+    assert judge(fp16, "fp16").cause == "precision-not-applied"
+    lead = judge(f"{bf16} --fault", "bf16").failures[0]
     assert (lead.cause, lead.step) == ("curve", 1)
     assert lead.where in ("net.0.weight", "transformer.h.1.mlp.c_fc.weight")

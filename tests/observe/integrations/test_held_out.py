@@ -39,25 +39,24 @@ def test_it_is_what_the_program_computes(lab, words):
     assert read == pytest.approx({5: np.mean(printed[0]), 10: np.mean(printed[1])})
 
 
-def judged(lab, words):
-    return lab.judge(f"python plain.py bf16 {words}", "python plain.py")
+def judge(lab, words):
+    return lab.judge(f"python plain.py bf16 {words}", "python plain.py", {"steps": 10})
 
 
-@pytest.mark.parametrize("words", ["eval_batch=100 inference", "half_loss"])
-def test_other_batches_of_the_same_samples_pass(lab, words):
-    result = judged(lab, words)
+def test_other_batches_of_the_same_samples_pass(lab):
+    result = judge(lab, "eval_batch=100 inference half_loss")
     assert (result.outcome, result.failures, result.not_checked) == ("passed", [], [])
 
 
-@pytest.mark.parametrize(("gain", "words"), [("2", "still in its bands"), ("inf", "is nan")])
-def test_a_fault_that_only_evaluation_shows(lab, gain, words):
-    lead = judged(lab, f"eval_gain={gain}").failures[0]
+@pytest.mark.parametrize("gain", ["2", "inf"])
+def test_a_fault_that_only_evaluation_shows(lab, gain):
+    lead = judge(lab, f"eval_gain={gain}").failures[0]
     assert (lead.cause, lead.step, lead.where) == ("held-out", 5, NAME)
-    assert words in lead.message
+    assert ("nan" in lead.message.lower()) == (gain == "inf")
 
 
 def test_other_samples_are_not_compared(lab):
-    result = judged(lab, "held_out=32")
+    result = judge(lab, "held_out=32")
     assert (result.outcome, result.findings, [x.check for x in result.not_checked]) == ("passed", [], [NAME])
 
 

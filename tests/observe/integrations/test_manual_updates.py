@@ -1,22 +1,23 @@
 import pytest
 
 REFERENCE = "python by_hand.py"
+SUITE = {"steps": 10}
 
 
-def test_a_loop_with_no_optimizer_is_judged_like_any_other(lab):
-    assert lab.judge("python by_hand.py bf16", REFERENCE, strict=True).outcome == "passed"
-    lead = lab.judge("python by_hand.py bf16 fast", REFERENCE).failures[0]
+def test_a_loop_with_no_optimizer_is_judged_like_any_other(lab, fewer_twins):
+    assert lab.judge("python by_hand.py bf16", REFERENCE, SUITE, strict=True).outcome == "passed"
+    lead = lab.judge("python by_hand.py bf16 fast", REFERENCE, SUITE).failures[0]
     assert (lead.cause, lead.step) == ("update-scale", 1)
 
 
 @pytest.mark.parametrize("way", ["data", "replace", "foreach", "in_place"])
 def test_every_way_to_write_to_the_weights_gives_the_same_steps(lab, way):
-    ours, theirs = (lab.watch(f"python by_hand.py {words}").ranks[0].steps for words in (way, ""))
-    assert len(ours) == 3
-    for step, expected in zip(ours, theirs, strict=True):
+    steps, expected_steps = (lab.watch(f"python by_hand.py {words}").ranks[0].steps for words in (way, ""))
+    assert len(steps) == 3
+    for step, expected in zip(steps, expected_steps, strict=True):
         assert len(step.updates) == 4
         assert step.updates == pytest.approx(expected.updates, rel=1e-4)
-        # Scaled in place, a gradient is measured as the write finds it.
+        # This variant scales each gradient in place before the write, where it is measured.
         factor = 0.3 if way == "in_place" else 1
         assert step.gradients == pytest.approx({name: factor * x for name, x in expected.gradients.items()}, rel=1e-4)
 

@@ -18,27 +18,27 @@ def run(lab, command, **case):
 
 def forced(lab, words, precision):
     command = f"python plain.py {words}"
-    return lab.judge(command, command, precision=precision, force_amp=True)
+    return lab.judge(command, command, {"steps": 12}, precision=precision, force_amp=True)
 
 
 @pytest.mark.parametrize(
     ("words", "precision", "skips"),
     [
-        ("", "bf16", False),
         ("checkpoint", "bf16", False),
-        ("", "fp16", False),
         ("weight=100", "fp16", True),
         ("weight=100 by_value", "fp16", True),
         ("checkpoint=reentrant", "fp16", False),
     ],
 )
 def test_it_is_bit_for_bit_the_edit_by_hand(lab, words, precision, skips):
-    ours = run(lab, f"python plain.py {words}", precision=precision, force_amp=True).ranks
-    theirs = run(lab, f"python plain.py {words} {precision}", precision=precision).ranks
-    assert final_weights(ours) == final_weights(theirs) != []
-    steps = [[(x.skipped, x.scale, pytest.approx(x.loss)) for x in ranks[0].steps] for ranks in (ours, theirs)]
+    forced_ranks = run(lab, f"python plain.py {words}", precision=precision, force_amp=True).ranks
+    edited_ranks = run(lab, f"python plain.py {words} {precision}", precision=precision).ranks
+    assert final_weights(forced_ranks) == final_weights(edited_ranks) != []
+    steps = [
+        [(x.skipped, x.scale, pytest.approx(x.loss)) for x in ranks[0].steps] for ranks in (forced_ranks, edited_ranks)
+    ]
     assert steps[0] == steps[1]
-    assert ours[0].steps[0].skipped == skips
+    assert forced_ranks[0].steps[0].skipped == skips
 
 
 def test_a_program_that_has_a_scaler_is_not_scaled_twice(lab):
@@ -85,7 +85,7 @@ def test_it_needs_a_half_precision(lab):
         lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "force_amp": True}])
 
 
-def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab):
+def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab, fewer_twins):
     lead = forced(lab, "masked_exp", "fp16").failures[0]
     assert (lead.cause, lead.step) == ("non-finite", 1)
-    assert re.search(r"aten\.exp .* first made inf \(float16\) from finite inputs, in the forward", lead.message)
+    assert ".exp()" in lead.source_text

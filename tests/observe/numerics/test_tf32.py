@@ -25,14 +25,14 @@ SETTINGS = [
 TRIALS = """
 import json, os, sys, torch
 from convcheck.observe.numerics import tf32
-b = torch.backends
+b, coarse = torch.backends, tf32.coarse_fp32_allowed
 def flags():
     with b.cudnn.flags(enabled=False):
         return True
 def state():
     found = {}
     for read in ("b.cuda.matmul.fp32_precision", "b.cudnn.conv.fp32_precision", "b.cuda.matmul.allow_tf32",
-                 "b.cudnn.allow_tf32", "torch.get_float32_matmul_precision()"):
+                 "b.cudnn.allow_tf32", "torch.get_float32_matmul_precision()", "coarse()", "flags()"):
         try:
             found[read] = eval(read)
         except RuntimeError:
@@ -48,16 +48,13 @@ def trial(first, second, watched):
         with tf32.exact_fp32():
             found["coarse in a probe"] = tf32.coarse_fp32_allowed()
     exec(second)
-    if watched == "forbidden":
+    print(json.dumps(found | state()), flush=True)
+    if watched == "probed":
         tf32.set_tf32(False)
-    found |= state() | {"coarse": tf32.coarse_fp32_allowed()}
-    try:
-        return found | {"flags": flags()}
-    except RuntimeError:
-        return found | {"flags": "raises"}
+        print(json.dumps(state()), flush=True)
 for arguments in json.load(sys.stdin):
     if os.fork() == 0:
-        print(json.dumps(trial(*arguments)), flush=True)
+        trial(*arguments)
         os._exit(0)
     os.wait()
 """
@@ -65,7 +62,7 @@ for arguments in json.load(sys.stdin):
 
 def test_any_two_settings_act_as_they_do_unwatched():
     pairs = list(itertools.product(SETTINGS, SETTINGS[:4]))
-    trials = [[*pair, mode] for pair in pairs for mode in ("", "watched", "probed", "forbidden")]
+    trials = [[*pair, mode] for pair in pairs for mode in ("", "watched", "probed")]
     done = subprocess.run([sys.executable, "-c", TRIALS], input=json.dumps(trials), capture_output=True, text=True)
     found = iter(map(json.loads, done.stdout.splitlines()))
     for pair in pairs:
@@ -74,9 +71,9 @@ def test_any_two_settings_act_as_they_do_unwatched():
         assert watched[matmul] == plain[matmul], pair
         assert [key for key in plain if watched[key] == "raises" != plain[key]] == [], pair
         assert probed == watched | {"coarse in a probe": False}, pair
-        assert not forbidden["coarse"] and "raises" not in forbidden.values(), pair
+        assert not forbidden["coarse()"] and "raises" not in forbidden.values(), pair
         if pair == ("pass", "pass"):
-            assert (plain["coarse"], watched["coarse"]) == (True, False)
+            assert (plain["coarse()"], watched["coarse()"]) == (True, False)
 
 
 @pytest.mark.parametrize(
