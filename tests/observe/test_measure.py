@@ -1,3 +1,4 @@
+import mmap
 import zlib
 
 import torch
@@ -6,7 +7,8 @@ from convcheck.observe.measure import digest
 
 
 def test_a_digest_covers_the_end_of_a_tensor_of_over_2_gib():
-    large = torch.zeros(2**31 + 8, dtype=torch.uint8)
+    # Private pages that are only read take no memory.
+    large = torch.frombuffer(mmap.mmap(-1, 2**31 + 8, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
     large[-1] = 1
     assert digest([large]) == "cce77c38"  # the CRC-32 of these bytes
 

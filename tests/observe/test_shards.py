@@ -1,4 +1,4 @@
-"""Real ranks over gloo, each layout against one process in fp32."""
+"""Runs each sharded layout with real ranks over gloo, and judges it against one process in fp32."""
 
 import socket
 
@@ -9,7 +9,7 @@ from convcheck.runner.run_errors import find_run_error
 SUITE = {"steps": 12}
 
 
-def judged(lab, words, **case):
+def judge(lab, words, **case):
     return lab.judge(f"python sharded.py {words}", "python sharded.py", suite=SUITE, **case)
 
 
@@ -24,8 +24,8 @@ def judged(lab, words, **case):
         "ranks=2 zero=3 bf16 parts=2",
     ],
 )
-def test_a_healthy_layout_passes(lab, words):
-    result = judged(lab, words, strict=True)
+def test_a_healthy_layout_passes(lab, fewer_twins, words):
+    result = judge(lab, words, strict=True)
     assert (result.outcome, result.reason, result.findings) == ("passed", None, [])
 
 
@@ -39,8 +39,8 @@ def test_a_healthy_layout_passes(lab, words):
         ("tp drift", "rank-divergence"),
     ],
 )
-def test_a_fault_of_sharding(lab, words, cause):
-    assert judged(lab, f"ranks=2 {words}").cause == cause
+def test_a_fault_of_sharding(lab, fewer_twins, words, cause):
+    assert judge(lab, f"ranks=2 {words}").cause == cause
 
 
 @pytest.mark.slow

@@ -16,9 +16,9 @@ def run(lab, command, **case):
     return done
 
 
-def forced(lab, words, precision):
+def forced(lab, words, precision, steps=12):
     command = f"python plain.py {words}"
-    return lab.judge(command, command, {"steps": 12}, precision=precision, force_amp=True)
+    return lab.judge(command, command, {"steps": steps}, precision=precision, force_amp=True)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,6 @@ def test_it_needs_a_half_precision(lab):
 
 
 def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab, fewer_twins):
-    lead = forced(lab, "masked_exp", "fp16").failures[0]
+    lead = forced(lab, "masked_exp", "fp16", steps=20).failures[0]
     assert (lead.cause, lead.step) == ("non-finite", 1)
     assert ".exp()" in lead.source_text
