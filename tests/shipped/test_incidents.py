@@ -7,9 +7,9 @@ import convcheck
 pytestmark = pytest.mark.slow
 SLOW_REPEATS = {"no_loss_scaling": "not dynamic", "xla_nan": "not one_rank"}
 INCIDENTS = [
-    ("no_loss_scaling", "unscaled", r"loses .* of its gradient.*\nScales from \S+ to \S+ are safe"),
+    ("no_loss_scaling", "unscaled", r"loses .* of its gradient.*\nLoss scales from \S+ to \S+ are safe"),
     ("stale_launch_script", "left_over_fp16", r"(?s)precision is not to blame.*4 of 4 seeds fail"),
-    ("noise_layer", "noise_in_fp16_dynamic", r"aten.log in noise first made inf \(float16\) from finite inputs"),
+    ("noise_layer", "noise_in_fp16_dynamic", r"`log` in noise .* first inf, in fp16"),
     ("set_up_order", "ddp_before_set_up", "The right order is device, optimizer, precision, scheduler, ddp"),
     ("xla_nan", "miscompiled", r"features.0 \(Conv2d\), when compiled alone"),
 ]

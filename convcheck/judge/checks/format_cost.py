@@ -1,4 +1,12 @@
-"""Measures what the number format itself costs the model: the loss gap, and the final loss."""
+"""Measures what the number format itself costs a model, even if the program has no bug.
+
+Bands cannot show this cost, because they are centred on twins that have the format's rounding too. Two measures can:
+
+- The loss gap is the case's loss minus the loss that fp32 computes from the same weights and batch. The shadow step
+  measures it, and attributes it to modules and lines (docs/shadow-step.md).
+- The final loss is compared with that of fp32 runs. This finds harm that leaves no gap at equal weights, such as a line
+  search that stalls on rounding noise.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +29,12 @@ from convcheck.core.findings import (
     Verdicts,
     estimate_text,
     found,
-    module_text,
     percent,
     some,
 )
 from convcheck.core.formats import FORMATS, name_of
-from convcheck.judge.checks.rounding import place_text
+from convcheck.judge.checks.places import describe_line, describe_module, describe_operator, describe_place
+from convcheck.judge.checks.rounding import MEASURED_IN_EAGER_MODE
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP
 from convcheck.trace.reader import Trace
@@ -34,35 +42,30 @@ from convcheck.trace.shadow_events import LossInFp32, RoundingCost
 from convcheck.trace.signals import LOSS, Series, Signal, signals_of
 
 _CONFIDENCE = 0.995
-"""One-sided. Steps in a row have nearly the same weights, so their gaps are not quite independent."""
-_GOOD_PART = 0.25
-_SAME_LOSS = 1e-3
-"""Relative. Sums in another order move an fp32 loss by less."""
-
-
-_FEWEST_STEPS = 3
-"""Fewer give no useful standard error."""
-_WITHOUT_FLOOR = 3
-"""Times the limit. A smaller gap that the loss's curvature does not account for may be luck in how weights round."""
-_CONVERGED = 1e-4
-"""Of the first loss. A cost this small limits only a loss that has fallen ten-thousandfold."""
-_FALLS_FURTHER = 20
-"""A loss that is still falling may well end this many times lower, and its floor stays where it is."""
-_CROSS_ENTROPY_FALLS_FURTHER = 2
+"""One-sided. It is high because consecutive steps have nearly the same weights, so their gaps are not independent."""
+_MIN_STEPS = 3
+"""Fewer steps give no useful mean or standard error."""
+_MIN_FLOOR_SHARE = 0.25
+"""A floor is reported only if it accounts for this share of the gap."""
+_LIMITS_WITHOUT_FLOOR = 3
+"""A gap with no floor under it fails only at this many times the limit. A smaller one may be luck in the rounding."""
+_CONVERGED_SHARE = 1e-4
+"""A loss, or a cost, that is below this share of the first loss never fails a case."""
+_FURTHER_FALL = 20
+"""A loss that is still falling may well end this many times lower, while its floor stays where it is."""
+_FURTHER_FALL_OF_CROSS_ENTROPY = 2
 """A cross-entropy's curvature falls with it, and so does the cost of rounding."""
-_MOST_OF_IT, _MOST_PLACES = 0.8, 3
-"""Places are named until they account for this share of the cost."""
-_LEAST_SHARE = 0.03
-"""A place with less is no answer, even if none has more."""
-
-
+_EXPLAINED_SHARE, _MAX_PLACES = 0.8, 3
+"""A message names places until they account for this share of the cost, but no more than this many."""
+_MIN_PLACE_SHARE = 0.03
+"""A place with a smaller share of the cost is not named, even if no place has more."""
+_SAME_LOSS = 1e-3
+"""Summing in another order changes an fp32 loss by less than this share."""
 _CLEARLY_WORSE = 0.1
-"""A share of fp32's final loss, or of its fall if it can be negative. A larger `max_loss_gap` replaces it."""
-_FEWEST_FINAL_STEPS = 3
-_CONSISTENT = 3 / 4
-"""Of the final steps. One spike must not carry the mean."""
-_CONVERGED_LOSS = 1e-4
-"""Of its first value. A loss that has fallen so far has converged, however much lower fp32's is."""
+"""A final loss counts as worse if it exceeds fp32's by this share. A larger `max_loss_gap` replaces it."""
+_CONSISTENT_SHARE = 3 / 4
+"""The loss must be higher in this share of the final steps, so that one spike does not decide."""
+_TO_ACCEPT = "To accept the cost, raise `max_loss_gap` (--max-loss-gap)."
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Estimate:
 
     mean: float
     error: float | None
-    """Its standard error. None from a single step."""
+    """The standard error. None if there is only one step."""
     count: int
 
     @classmethod
@@ -80,86 +83,76 @@ class Estimate:
         return cls(statistics.fmean(values), error, len(values))
 
     def exceeds(self, limit: float) -> bool:
-        """Beyond what chance in the batches explains."""
+        """Whether the mean is above the limit by more than the noise between batches explains (Student's t)."""
         if self.error is None or self.mean <= limit:
             return False
-        from scipy.special import stdtrit  # only here, since a healthy case never needs this slow import
+        from scipy.special import stdtrit  # a slow import, which a healthy case never needs
 
         return bool(self.mean - stdtrit(self.count - 1, _CONFIDENCE) * self.error > limit)
-
-    def __str__(self) -> str:
-        return estimate_text(self.mean, self.error)
 
 
 @dataclass(frozen=True)
 class LossGap:
-    """Of one optimizer's loss, in that loss's units."""
+    """The loss gap of one optimizer's loss, in that loss's units."""
 
     optimizer: int
     steps: list[int]
     gap: Estimate
     floor: Estimate
-    """The part of the gap that comes from the loss's curvature. It varies far less between batches."""
+    """The loss that rounding would leave if the fp32 loss fell to its minimum. It is far less noisy than the gap."""
     in_fp32: float
-    """The mean of the fp32 lane's loss."""
+    """The mean loss that fp32 computes at the sampled steps."""
     losses: list[float]
-    """The case's own, at every step."""
+    """The case's own loss at every step."""
     is_positive: bool
-    """Whether the loss stays above zero. If not, its size may be no more than an arbitrary constant."""
+    """Whether the loss stays above zero. A signed loss may be shifted by any constant, so its size means little."""
     is_cross_entropy: bool
     costs: list[RoundingCost]
-    """The mean for each module and line, the largest first."""
+    """The mean cost of each module and line, the largest first."""
     restarts: list[str]
+    """The operators that the shadow step could not run in fp32."""
     evicted: bool
+    """Whether the shadow step dropped some values for lack of memory."""
 
     @property
     def share(self) -> float | None:
         return self.gap.mean / self.in_fp32 if self.is_positive else None
 
     @property
+    def loss_size(self) -> float:
+        """The size that the limit is a share of. A signed loss is measured by how far it moves."""
+        return self.in_fp32 if self.is_positive else max(abs(self.in_fp32), max(self.losses) - min(self.losses))
+
+    @property
     def has_floor(self) -> bool:
-        """Whether curvature accounts for a good part of the gap."""
-        return self.floor.exceeds(0) and self.floor.mean > _GOOD_PART * self.gap.mean
+        return self.floor.exceeds(0) and self.floor.mean > _MIN_FLOOR_SHARE * self.gap.mean
 
 
 def loss_gaps(evidence: Evidence) -> list[LossGap]:
-    """One for each optimizer whose loss was measured. The largest share of its loss comes first."""
+    """Returns a gap for each optimizer whose loss was measured. The largest share of its loss comes first."""
     by_optimizer: defaultdict[int, defaultdict[int, list[LossInFp32]]] = defaultdict(lambda: defaultdict(list))
     for trace in evidence.probe_reruns:
-        for sample in _unscaled(trace):
+        for sample in _collect_unscaled_samples(trace):
             by_optimizer[sample.optimizer][sample.step].append(sample)
-    gaps = [_over_steps(evidence, optimizer, steps) for optimizer, steps in by_optimizer.items()]
+    gaps = [_average_gap(evidence, optimizer, steps) for optimizer, steps in by_optimizer.items()]
     return sorted(gaps, key=lambda x: (-(x.share or 0), x.optimizer))
 
 
-def differs_in_fp32(evidence: Evidence) -> bool:
-    """Whether the case, run in fp32, was seen to train otherwise than the reference. The format cannot explain that."""
-    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None:
-        return False
-    own, reference = signals_of(in_fp32.ranks, evidence.baseline.steps), evidence.baseline.signals
-    losses = (name for name in reference if name.family == LOSS and name in own)
-    return not all(np.allclose(own[name], reference[name], _SAME_LOSS, 0, equal_nan=True) for name in losses)
-
-
-def _unscaled(trace: Trace) -> list[LossInFp32]:
-    """Without the steps that overflowed."""
+def _collect_unscaled_samples(trace: Trace) -> Iterator[LossInFp32]:
+    """Divides each sample by its loss scale, and leaves out the steps that overflowed."""
     scales = {(x.optimizer, x.step): x.scale or 1.0 for x in trace.records if not x.skipped}
-    samples = []
     for x in trace.probed(LossInFp32):
         if (scale := scales.get((x.optimizer, x.step))) and math.isfinite(x.loss + x.in_fp32 + x.floor):
             costs = [replace(cost, gap=cost.gap / scale, floor=cost.floor / scale) for cost in x.costs]
-            samples.append(
-                replace(x, loss=x.loss / scale, in_fp32=x.in_fp32 / scale, floor=x.floor / scale, costs=costs)
-            )
-    return samples
+            yield replace(x, loss=x.loss / scale, in_fp32=x.in_fp32 / scale, floor=x.floor / scale, costs=costs)
 
 
-def _over_steps(evidence: Evidence, optimizer: int, steps: dict[int, list[LossInFp32]]) -> LossGap:
-    """Each step has one sample from each rank, and its loss is their mean."""
+def _average_gap(evidence: Evidence, optimizer: int, steps: dict[int, list[LossInFp32]]) -> LossGap:
+    """Each step has one sample from each rank, and the step's loss is their mean."""
     samples = [x for ranks in steps.values() for x in ranks]
     in_fp32 = [statistics.fmean(x.in_fp32 for x in ranks) for ranks in steps.values()]
-    own = (x.loss for x in evidence.trace.records if x.optimizer == optimizer)
-    losses = [loss for loss in own if loss is not None and math.isfinite(loss)]
+    recorded = (x.loss for x in evidence.trace.records if x.optimizer == optimizer)
+    losses = [loss for loss in recorded if loss is not None and math.isfinite(loss)]
     return LossGap(
         optimizer=optimizer,
         steps=sorted(steps),
@@ -169,80 +162,74 @@ def _over_steps(evidence: Evidence, optimizer: int, steps: dict[int, list[LossIn
         losses=losses or in_fp32,
         is_positive=min([*in_fp32, *losses]) >= 0 and max(in_fp32) > 0,
         is_cross_entropy=any(x.is_cross_entropy for x in samples),
-        costs=_mean_costs(samples),
+        costs=_average_costs(samples),
         restarts=sorted({name for x in samples for name in x.restarts}),
         evicted=any(x.evicted for x in samples),
     )
 
 
-def _mean_costs(samples: list[LossInFp32]) -> list[RoundingCost]:
+def _average_costs(samples: list[LossInFp32]) -> list[RoundingCost]:
     by_line: defaultdict[tuple[str | None, str | None], list[RoundingCost]] = defaultdict(list)
     for cost in (cost for x in samples for cost in x.costs):
         by_line[cost.place.module, cost.place.source].append(cost)
+    count = len(samples)
     means = [
-        replace(
-            costs[0], gap=sum(x.gap for x in costs) / len(samples), floor=sum(x.floor for x in costs) / len(samples)
-        )
+        replace(costs[0], gap=sum(x.gap for x in costs) / count, floor=sum(x.floor for x in costs) / count)
         for costs in by_line.values()
     ]
     return sorted(means, key=lambda x: -x.gap)
 
 
 def check_loss_gap(evidence: Evidence) -> Verdicts:
+    """Judges the loss gap against `max_loss_gap`. Of several optimizers' losses, the worst is reported."""
+
+    def priority(verdict: Finding | Suspect) -> int:
+        if isinstance(verdict, Suspect):
+            return 1
+        return 0 if verdict.severity == "failure" else 2
+
     gaps = loss_gaps(evidence)
-    yield from _not_checked(evidence, gaps)
-    said = [x for gap in gaps if len(gap.steps) >= _FEWEST_STEPS and (x := _judged(gap, evidence))]
-    yield from sorted(said, key=lambda x: 1 if isinstance(x, Suspect) else 0 if x.severity == "failure" else 2)[:1]
+    yield from _list_unmeasured(evidence, gaps)
+    if verdicts := [verdict for gap in gaps if (verdict := _judge_gap(gap, evidence))]:
+        yield min(verdicts, key=priority)
 
 
-def _not_checked(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
+def _list_unmeasured(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
     if not gaps and evidence.precision != "fp32" and evidence.reruns:
-        reason = "the shadow step could not follow any late step in fp32 as far as its loss"
+        reason = "convcheck could not recompute the loss of any late step in fp32"
         if evidence.precision == "tf32":
-            reason = "TF32 rounds inside kernels, where the shadow step cannot follow it"
+            reason = "TF32 rounds inside the GPU's kernels, where convcheck cannot measure it"
         yield NotChecked("loss-gap", next((x.reason for x in evidence.unprobed("shadow", check="loss-gap")), reason))
     for gap in gaps:
-        if len(gap.steps) < _FEWEST_STEPS:
-            yield NotChecked("loss-gap", f"it was measured in fewer than {_FEWEST_STEPS} steps, too few to judge")
+        if len(gap.steps) < _MIN_STEPS:
+            yield NotChecked("loss-gap", f"the gap was measured in fewer than {_MIN_STEPS} steps, too few to judge")
         if gap.restarts:
-            reason = "the shadow step cannot run that in fp32, so earlier rounding on that path is left out"
+            reason = "convcheck cannot rerun this operator in fp32, so the gap leaves out the rounding of its inputs"
             yield NotChecked(f"loss-gap before {some(gap.restarts, 3)}", reason)
         if gap.evicted:
-            yield NotChecked("part of loss-gap", "some values did not fit into the shadow step's memory budget")
+            yield NotChecked("part of loss-gap", "the fp32 copies of some values did not fit in the memory budget")
 
 
-def _judged(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
-    # A signed loss may be shifted by any constant, so it is measured by how far it moves.
-    size = gap.in_fp32 if gap.is_positive else max(abs(gap.in_fp32), max(gap.losses) - min(gap.losses))
-    allowed, negligible = evidence.max_loss_gap * size, _CONVERGED * abs(gap.losses[0])
-    if not size:
+def _judge_gap(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
+    if len(gap.steps) < _MIN_STEPS or not gap.loss_size:
         return None
+    limit, negligible = evidence.max_loss_gap * gap.loss_size, _CONVERGED_SHARE * abs(gap.losses[0])
     is_falling = _is_falling(gap, evidence)
-    is_certain = gap.floor.exceeds(allowed) or gap.gap.exceeds(_WITHOUT_FLOOR * allowed)
-    if is_certain and gap.gap.mean > max(allowed, negligible) and (gap.is_positive or is_falling):
-        return _as_it_ran(_finding(gap, evidence, size, "failure"), gap, evidence)
-    if gap.floor.exceeds(allowed) or gap.gap.exceeds(allowed):
-        warning = _finding(gap, evidence, size, "warning")
+    is_certain = gap.floor.exceeds(limit) or gap.gap.exceeds(_LIMITS_WITHOUT_FLOOR * limit)
+    if is_certain and gap.gap.mean > max(limit, negligible) and (gap.is_positive or is_falling):
+        failure = _gap_finding(gap, evidence, "failure")
+        # Compiled code rounds a matmul's operands and result as eager mode does. It may keep other values in fp32.
+        is_from_matmul = any(cost.has_matmul for cost, _ in _main_costs(gap)[:1])
+        if evidence.trace.notes.get("graphs") and not is_from_matmul:
+            return _suspect(failure.with_remarks(MEASURED_IN_EAGER_MODE), evidence)
+        return failure
+    if gap.floor.exceeds(limit) or gap.gap.exceeds(limit):
+        warning = _gap_finding(gap, evidence, "warning")
         return _suspect(warning, evidence) if max(gap.floor.mean, gap.gap.mean) > negligible else warning
-    further = _CROSS_ENTROPY_FALLS_FURTHER if gap.is_cross_entropy else _FALLS_FURTHER
-    if is_falling and gap.floor.exceeds(max(allowed / further, negligible)):
-        return _finding(gap, evidence, size, "warning")
+    further_fall = _FURTHER_FALL_OF_CROSS_ENTROPY if gap.is_cross_entropy else _FURTHER_FALL
+    if is_falling and gap.floor.exceeds(max(limit / further_fall, negligible)):
+        return _gap_finding(gap, evidence, "warning")
     return None
-
-
-def _is_falling(gap: LossGap, evidence: Evidence) -> bool:
-    """In the case or in the reference, since the format may be what keeps it from falling."""
-    name = LOSS.of_optimizer(gap.optimizer)
-    falls = (learning.falls(signals).get(name) for signals in (evidence.signals, evidence.baseline.signals))
-    return any(fall and fall.is_clear for fall in falls)
-
-
-def _as_it_ran(finding: Finding, gap: LossGap, evidence: Evidence) -> Finding | Suspect:
-    """Compiled code rounds a matmul's operands and result as eager mode does. It may keep other values in fp32."""
-    if not evidence.trace.notes.get("graphs") or any(cost.has_matmul for cost, _ in _main_costs(gap)[:1]):
-        return finding
-    remark = "That was measured in eager mode. A compiler may keep those values in fp32."
-    return _suspect(finding.with_remarks(remark), evidence)
 
 
 def _suspect(finding: Finding, evidence: Evidence) -> Suspect:
@@ -251,67 +238,85 @@ def _suspect(finding: Finding, evidence: Evidence) -> Suspect:
     return Suspect(replace(finding, severity="failure"), cannot_explain=cannot_explain)
 
 
-def _finding(gap: LossGap, evidence: Evidence, size: float, severity: Severity) -> Finding:
-    name, limit, costs = evidence.precision, percent(evidence.max_loss_gap), _main_costs(gap)
+def _is_falling(gap: LossGap, evidence: Evidence) -> bool:
+    """The reference's loss counts too, since the format may be what keeps the case's loss from falling."""
+    name = LOSS.of_optimizer(gap.optimizer)
+    falls = (learning.falls(signals).get(name) for signals in (evidence.signals, evidence.baseline.signals))
+    return any(fall and fall.is_clear for fall in falls)
+
+
+def _gap_finding(gap: LossGap, evidence: Evidence, severity: Severity) -> Finding:
+    name, size, costs = evidence.precision, gap.loss_size, _main_costs(gap)
     loss = f"the loss of optimizer {gap.optimizer + 1}" if gap.optimizer else "the loss"
     measured = (
-        f"At the same weights and batches, {loss} in {name} minus the loss in fp32 is {gap.gap}, as a mean of "
-        f"{len(gap.steps)} steps from step {gap.steps[0]}."
+        f"With the same weights and batches, {loss} is {estimate_text(abs(gap.gap.mean), gap.gap.error)} "
+        f"{'higher' if gap.gap.mean >= 0 else 'lower'} in {name} than in fp32 (mean of {len(gap.steps)} steps, from "
+        f"step {gap.steps[0]})."
     )
-    whole = "the fp32 loss at those weights" if gap.is_positive else "this signed loss's size or range"
-    of_size = f"of {whole}, {size:.3g}"
+    of_loss = f"of the fp32 loss ({size:.3g})" if gap.is_positive else f"of the size of this signed loss ({size:.3g})"
     if severity == "warning" and gap.has_floor:
         seen = (
-            f"Rounding to {name} puts a floor of about {gap.floor.mean:.2g} under {loss}, at these weights. "
-            f"So far the floor is {percent(gap.floor.mean / size)} {of_size}.{_origin(costs)} {measured}"
+            f"Rounding to {name} adds a floor of about {gap.floor.mean:.2g} to {loss}, which further training may not "
+            f"remove. So far that is {percent(gap.floor.mean / size)} {of_loss}.{_describe_costs(costs, evidence)} "
+            f"{measured}"
         )
     else:
-        seen = f"{measured} That is {percent(gap.gap.mean / size)} {of_size}; the limit is {limit}.{_origin(costs)}"
+        seen = (
+            f"{measured} That is {percent(gap.gap.mean / size)} {of_loss}, and the limit is "
+            f"{percent(evidence.max_loss_gap)}.{_describe_costs(costs, evidence)}"
+        )
     if severity == "failure" and FORCED_AMP in evidence.trace.notes:
         seen = f"{name} is not safe to switch on for the whole model. {seen}"
-    place = costs[0][0].place if costs else None
-    return found(
-        "precision-loss",
-        gap.steps[0],
-        place.module if place else None,
-        seen,
-        f"{_remedy([cost for cost, _ in costs], evidence)} To accept the cost, raise max_loss_gap (--max-loss-gap).",
-        expected=f"a gap of up to {evidence.max_loss_gap * size:.2g}",
-        source=place.source if place else None,
-        severity=severity,
-    )
+    finding = _cost_finding(gap.steps[0], seen, costs, evidence)
+    return replace(finding, severity=severity, expected=f"a gap of up to {evidence.max_loss_gap * size:.2g}")
 
 
 def _main_costs(gap: LossGap) -> list[tuple[RoundingCost, float]]:
-    """With the share of each. Where there is a floor, its shares are far less noisy than the gap's."""
+    """Returns the places that cost most, each with its share. Shares of the floor are less noisy than the gap's."""
     whole = gap.floor.mean if gap.has_floor else gap.gap.mean
     shares = [(cost, (cost.floor if gap.has_floor else cost.gap) / whole) for cost in gap.costs]
     main: list[tuple[RoundingCost, float]] = []
-    for cost, share in sorted(shares, key=lambda x: -x[1])[:_MOST_PLACES]:
-        if share > _LEAST_SHARE and sum(x for _, x in main) < _MOST_OF_IT:
+    for cost, share in sorted(shares, key=lambda x: -x[1])[:_MAX_PLACES]:
+        if share > _MIN_PLACE_SHARE and sum(x for _, x in main) < _EXPLAINED_SHARE:
             main.append((cost, min(share, 1.0)))
     return main
 
 
-def _origin(costs: list[tuple[RoundingCost, float]]) -> str:
-    return "".join(f" {percent(share)} of it comes from {place_text(cost.place)}." for cost, share in costs)
+def _describe_costs(costs: list[tuple[RoundingCost, float]], evidence: Evidence) -> str:
+    places = ((percent(share), describe_place(cost.place, evidence)) for cost, share in costs)
+    return "".join(f" {share} of the cost comes from {place}." for share, place in places)
 
 
-def _remedy(costs: list[RoundingCost], evidence: Evidence) -> str:
+def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, float]], evidence: Evidence) -> Finding:
     if not costs:
-        return "Train this model in fp32, or keep parts of it in fp32 and check again."
-    places = [module_text(x.place.module) if x.place.module else x.place.source or x.place.operator for x in costs]
-    names = " and ".join(dict.fromkeys(places))
-    if FORMATS[name_of(costs[0].dtype)].within:
-        return f"Leave {names} out of {name_of(costs[0].dtype)}, and check again."
-    has_half_weights = any(tensor.dtype == costs[0].dtype for _, tensor in evidence.trace.tensors.values())
-    how = "with fp32 weights" if has_half_weights else "inside `torch.autocast(device_type, enabled=False)`"
-    return f"Run {names} in fp32, {how} and on inputs cast with `.float()`. Then check again."
+        remedy = f"Train this model in fp32, or keep parts of it in fp32 and check again. {_TO_ACCEPT}"
+        return found("precision-loss", step, None, seen, remedy)
+    worst, places = costs[0][0], [cost.place for cost, _ in costs]
+    *first, last = dict.fromkeys(
+        describe_module(x, evidence) or describe_line(x) or describe_operator(x.operator) for x in places
+    )
+    names = f"{', '.join(first)} and {last}" if first else last
+    if FORMATS[name_of(worst.dtype)].within:
+        remedy = f"Leave {names} out of {name_of(worst.dtype)}, and check again."
+    else:
+        has_half_weights = any(tensor.dtype == worst.dtype for _, tensor in evidence.trace.tensors.values())
+        how = "with fp32 weights" if has_half_weights else "inside `torch.autocast(device_type, enabled=False)`"
+        remedy = f"Run {names} in fp32, {how} and on inputs cast with `.float()`. Then check again."
+    return found("precision-loss", step, worst.place.module, seen, f"{remedy} {_TO_ACCEPT}", source=worst.place.source)
+
+
+def differs_in_fp32(evidence: Evidence) -> bool:
+    """Whether the case's fp32 rerun has other losses than the reference. The format cannot explain that."""
+    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None:
+        return False
+    rerun, reference = signals_of(in_fp32.ranks, evidence.baseline.steps), evidence.baseline.signals
+    losses = (name for name in reference if name.family == LOSS and name in rerun)
+    return not all(np.allclose(rerun[name], reference[name], _SAME_LOSS, 0, equal_nan=True) for name in losses)
 
 
 @dataclass(frozen=True)
 class LossTail:
-    """The last quarter of one loss curve, where the case is clearly above the reference."""
+    """The last quarter of one loss curve, in the case and in the reference."""
 
     signal: Signal
     at: list[int]
@@ -319,26 +324,59 @@ class LossTail:
     case: Series
     reference: Series
     margin: float
-    """The least difference that counts."""
+    """The smallest difference in the final loss that counts."""
 
     def level(self, loss: Series) -> float:
+        """Returns the mean of a loss curve over these steps."""
         return float(loss[self.at].mean())
 
     @property
     def has_converged(self) -> bool:
         first = self.reference[np.isfinite(self.reference)][0]
-        return bool(self.reference[self.at].min() >= 0 and self.level(self.case) < _CONVERGED_LOSS * first)
+        return bool(self.reference[self.at].min() >= 0 and self.level(self.case) < _CONVERGED_SHARE * first)
 
     def separates(self, rounded: list[Series], exact: list[Series]) -> bool:
-        """Whether the case and all `rounded` runs end above the reference and all `exact` ones."""
+        """Whether the case and all `rounded` runs end clearly above the reference and all `exact` runs."""
         rounded, exact = [self.case, *rounded], [self.reference, *exact]
-        gap = np.min([self.level(x) for x in rounded]) - np.max([self.level(x) for x in exact])
-        above = np.min(rounded, 0)[self.at] > np.max(exact, 0)[self.at]
-        return bool(gap > self.margin and above.mean() >= _CONSISTENT)
+        distance = np.min([self.level(x) for x in rounded]) - np.max([self.level(x) for x in exact])
+        is_above = np.min(rounded, 0)[self.at] > np.max(exact, 0)[self.at]
+        return bool(distance > self.margin and is_above.mean() >= _CONSISTENT_SHARE)
+
+
+def check_final_loss(evidence: Evidence) -> Verdicts:
+    """Finds a loss that ends above fp32's by more than the chaos of fp32 training explains."""
+    twin_runs = (x for x in evidence.reruns if x.purpose in (Purpose.TWIN, Purpose.FP32_TWIN))
+    if problem := next((x.problem for x in twin_runs if x.problem), None):
+        reason = f"the loss ends higher than in fp32, and a rerun to find out why failed. {problem.splitlines()[0]}"
+        yield NotChecked("final loss", reason.removesuffix("."), due=True)
+        return
+    for tail in worse_final_losses(evidence):
+        rounded, exact = (rerun_losses(evidence, x, tail.signal) for x in (Purpose.TWIN, Purpose.FP32_TWIN))
+        if rounded and exact and not tail.has_converged and tail.separates(rounded, exact):
+            yield _final_loss_finding(tail, rounded, exact, evidence)
+
+
+def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Series], evidence: Evidence) -> Finding:
+    def span(losses: list[Series]) -> str:
+        levels = sorted(map(tail.level, losses))
+        return " to ".join(dict.fromkeys([f"{levels[0]:.3g}", f"{levels[-1]:.3g}"]))
+
+    name = evidence.precision
+    seen = (
+        f"Training ends worse in {name} than in fp32: over steps {tail.at[0] + 1} to {tail.at[-1] + 1}, "
+        f"{tail.signal.in_words} averages {tail.level(tail.case):.3g} against {tail.level(tail.reference):.3g}. "
+        f"Rounding alone causes this: {len(rounded)} runs of the reference with simulated {name} rounding end at "
+        f"{span(rounded)}, while {len(exact)} runs with that rounding only in their first steps end at {span(exact)}."
+    )
+    # The places of a gap that is too small to be reported are noise.
+    gaps = (x for x in loss_gaps(evidence) if LOSS.of_optimizer(x.optimizer) == tail.signal)
+    costs = next((_main_costs(gap) for gap in gaps if _judge_gap(gap, evidence)), [])
+    finding = _cost_finding(None, seen + _describe_costs(costs, evidence), costs, evidence)
+    return replace(finding, expected=span([tail.reference, *exact]))
 
 
 def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
-    """The losses that end clearly above fp32's, and whose twins do so on average. Chaos alone can still do that."""
+    """Yields the losses that end clearly above fp32's, in the case and in its twins' mean. That may still be chance."""
     if evidence.precision == "fp32" or evidence.meant_to_differ or not evidence.must_learn:
         return
     stored, share = evidence.baseline.signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
@@ -346,19 +384,19 @@ def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
         case, reference = evidence.signals.get(name), (evidence.replay or stored).get(name)
         if name.family != LOSS or case is None or reference is None:
             continue
-        known = np.flatnonzero(np.isfinite(case + reference + stored[name])).tolist()
-        at = known[-max(len(known) // 4, _FEWEST_FINAL_STEPS) :]
-        if len(known) < 2 * _FEWEST_FINAL_STEPS or not (size := _size(reference, at)):
+        finite = np.flatnonzero(np.isfinite(case + reference + stored[name])).tolist()
+        at = finite[-max(len(finite) // 4, _MIN_STEPS) :]
+        if len(finite) < 2 * _MIN_STEPS or not (size := _final_loss_size(reference, at)):
             continue
-        ending = LossTail(name, at, case, reference, share * size)
-        # The band's centre is a mean that includes the reference, and is stored to two digits.
-        twins_excess = ending.level(band.at(0)) - ending.level(stored[name])
-        if twins_excess > share / 2 * _size(stored[name], at) and ending.separates([], []):
-            yield ending
+        tail = LossTail(name, at, case, reference, share * size)
+        # Half the share is enough: the band's centre is a mean that includes the reference, stored to two digits.
+        twins_excess = tail.level(band.at(0)) - tail.level(stored[name])
+        if twins_excess > share / 2 * _final_loss_size(stored[name], at) and tail.separates([], []):
+            yield tail
 
 
-def _size(loss: Series, at: list[int]) -> float:
-    """What a difference is a share of. Zero for a signed loss that does not fall, such as a policy's or a critic's."""
+def _final_loss_size(loss: Series, at: list[int]) -> float:
+    """Returns the final loss, or for a signed loss how far it falls. That is 0 if it does not, as a policy's loss."""
     if np.nanmin(loss) >= 0:
         return float(loss[at].mean())
     fall = learning.fall(loss)
@@ -366,36 +404,7 @@ def _size(loss: Series, at: list[int]) -> float:
 
 
 def rerun_losses(evidence: Evidence, purpose: Purpose, name: Signal) -> list[Series]:
-    """Of the reruns of that purpose. One that lacks a value has NaN there, and then nothing separates."""
+    """Returns the loss curves of the reruns with that purpose. A missing value is NaN, and then nothing separates."""
     steps = evidence.baseline.steps
     runs = (signals_of(x.ranks, steps) if x.ranks else {} for x in evidence.reruns if x.purpose is purpose)
     return [signals.get(name, np.full(steps, np.nan)) for signals in runs]
-
-
-def check_final_loss(evidence: Evidence) -> Verdicts:
-    twin_runs = (x for x in evidence.reruns if x.purpose in (Purpose.TWIN, Purpose.FP32_TWIN))
-    if problem := next((x.problem for x in twin_runs if x.problem), None):
-        reason = f"it ends above fp32's, and a twin that could tell why did not finish. {problem.splitlines()[0]}"
-        yield NotChecked("final loss", reason.removesuffix("."), due=True)
-        return
-    for ending in worse_final_losses(evidence):
-        twins, exact = (rerun_losses(evidence, x, ending.signal) for x in (Purpose.TWIN, Purpose.FP32_TWIN))
-        if twins and exact and not ending.has_converged and ending.separates(twins, exact):
-            name, steps = evidence.precision, f"steps {ending.at[0] + 1} to {ending.at[-1] + 1}"
-            seen = (
-                f"It ends worse than fp32: over {steps}, {ending.signal.in_words} averages "
-                f"{ending.level(ending.case):.3g} against {ending.level(ending.reference):.3g}. Rounding to {name} is "
-                f"enough to do that: {len(twins)} fp32 runs with that rounding added end at {_span(ending, twins)}, "
-                f"and {len(exact)} that have it only in their first steps end at {_span(ending, exact)}."
-            )
-            remedy = (
-                f"Keep the sensitive layers out of {name}, or train this model in fp32. To accept the cost, raise "
-                "max_loss_gap (--max-loss-gap)."
-            )
-            expected = _span(ending, [ending.reference, *exact])
-            yield found("precision-loss", None, None, seen, remedy, expected=expected)
-
-
-def _span(ending: LossTail, losses: list[Series]) -> str:
-    levels = sorted(map(ending.level, losses))
-    return " to ".join(dict.fromkeys([f"{levels[0]:.3g}", f"{levels[-1]:.3g}"]))

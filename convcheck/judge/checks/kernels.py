@@ -1,4 +1,4 @@
-"""Checks each module against its own fp32 copy, and a compiled model against the eager one."""
+"""Checks each module against its own fp32 copy, and a compiled model against the same model in eager mode."""
 
 from __future__ import annotations
 
@@ -15,114 +15,141 @@ from convcheck.trace.merge import merged
 from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.signals import GRADIENT, LOSS
 
-_ROUNDOFFS = 16
-"""Healthy modules agree within one. The rest is room for long sums."""
-_IN_FP32 = 5e-5
-"""fp32 kernels differ among themselves by many fp32 roundoffs, yet by far less than TF32 does."""
-_GROSS = 0.25
-"""What it takes for a gradient alone to fail a case. Some of torch's own half-precision kernels sum a weight's
-gradient in half precision, with an error that grows with the batch."""
-_SLOPE = 0.005
-"""Finite differences in fp64 are this good, even across a kink."""
-_SLOPE_AS_MEANT = _SLOPE / 2
-"""A module this far off in the reference is excused. Half the limit, so that one near it does not fail by chance."""
-_STALE = 1 / 4
-"""Of the limit on outputs. The same kernel runs twice here, so nothing but the weights can differ."""
+_MAX_ROUNDOFFS = 16
+"""A healthy module agrees with its fp32 copy within one roundoff. The rest is room for long sums."""
+_MAX_FP32_ERROR = 5e-5
+"""Two fp32 kernels differ by many fp32 roundoffs, but by far less than TF32 does."""
+_LARGE_GRADIENT_ERROR = 0.25
+"""A wrong gradient fails a case by itself only beyond this error. Some of torch's own kernels sum a weight's gradient
+in half precision, with an error that grows with the batch."""
+_MAX_SLOPE_ERROR = 0.005
+"""Finite differences in fp64 are this accurate, even across a kink such as ReLU's."""
+_INTENDED_SLOPE_ERROR = _MAX_SLOPE_ERROR / 2
+"""A module with this error in the reference is excused. It is half the limit, so that chance does not decide."""
+_STALE_SHARE = 1 / 4
+"""The share of the output limit that applies to stale weights. The same kernel runs twice, so only weights differ."""
 
 
 def check_kernels(evidence: Evidence) -> Verdicts:
-    yield from _compiled(evidence)
-    # fp8 rounds the copy's operands too, and makes a whole step of some of the smallest differences between them.
+    yield from _check_compile_ran(evidence)
+    yield from _check_modules(evidence)
+    # This comes last, because a module that is wrong when it is compiled alone is a more exact place.
+    yield from _check_against_eager(evidence)
+
+
+def _check_modules(evidence: Evidence) -> Verdicts:
+    # The copy of an fp8 module casts to fp8 too, which can turn a tiny difference into a whole fp8 step.
     in_fp8 = {module.name for module in fp8_modules(evidence.probed(Fp8))}
     probes = [replace(x, modules=[y for y in x.modules if y.name not in in_fp8]) for x in evidence.probed(Modules)]
-    yield from _unchecked(evidence, probes)
-    if in_fp8:
-        yield NotChecked(f"kernel-mismatch in {some(sorted(in_fp8), 3)}", "an fp32 copy would multiply in fp8 too")
-    in_fp32 = evidence.precision == "fp32"
-    limit = _IN_FP32 if in_fp32 else _ROUNDOFFS * FORMATS[band_format(evidence.precision)].roundoff
-    # A detach or a straight-through estimator is wrong on purpose, in the reference too.
+    yield from _list_unchecked_modules(evidence, probes, in_fp8)
+
+    roundoff = FORMATS[band_format(evidence.precision)].roundoff
+    limit = _MAX_FP32_ERROR if evidence.precision == "fp32" else _MAX_ROUNDOFFS * roundoff
+    # A detach or a straight-through estimator disagrees with finite differences on purpose, in the reference too.
     in_reference = (module for probe in evidence.reference.probed(Modules) for module in probe.modules)
-    as_meant = {module.name for module in in_reference if module.slope > _SLOPE_AS_MEANT}
+    intended = {module.name for module in in_reference if module.slope > _INTENDED_SLOPE_ERROR}
     for probe in probes:
-        yield from _stale(probe, _STALE * limit, evidence)
-        for kind, threshold in (("output", limit), ("gradient", limit), ("slope", _SLOPE)):
-            judged = [module for module in probe.modules if kind != "slope" or module.name not in as_meant]
-            if wrong := [module for module in judged if threshold < getattr(module, kind) < math.inf]:
-                finding = _mismatch(wrong, kind, threshold, probe.step)
-                certain = kind == "output" or (kind == "gradient" and wrong[0].gradient > _GROSS)
-                yield finding if certain else Suspect(finding, warn=False)
-    yield from _miscompiled(evidence)  # last, since a module that is wrong when compiled alone says more
+        yield from _check_stale_weights(probe, _STALE_SHARE * limit, evidence)
+        if wrong := [x for x in probe.modules if limit < x.output < math.inf]:
+            yield _mismatch_finding(wrong, "output", limit, probe.step)
+        if wrong := [x for x in probe.modules if limit < x.gradient < math.inf]:
+            finding = _mismatch_finding(wrong, "gradient", limit, probe.step)
+            yield finding if wrong[0].gradient > _LARGE_GRADIENT_ERROR else Suspect(finding, warn=False)
+        if wrong := [x for x in probe.modules if _MAX_SLOPE_ERROR < x.slope < math.inf and x.name not in intended]:
+            yield Suspect(_mismatch_finding(wrong, "slope", _MAX_SLOPE_ERROR, probe.step), warn=False)
 
 
-def _unchecked(evidence: Evidence, probes: list[Modules]) -> Verdicts:
+def _list_unchecked_modules(evidence: Evidence, probes: list[Modules], in_fp8: set[str]) -> Verdicts:
     if broken := evidence.unprobed("modules", check="kernel-mismatch"):
         yield from broken
     elif not probes:
         deferred = [x.reason for x in evidence.probed(Unprobed) if x.probe == "modules"]
-        yield NotChecked("kernel-mismatch", deferred[-1] if deferred else "no module could be compared")
+        yield NotChecked("kernel-mismatch", deferred[-1] if deferred else "no module could be run as an fp32 copy")
     if raised := {name: kind for probe in probes for name, kind in probe.raised.items()}:
-        yield NotChecked(f"kernel-mismatch in {some(list(raised), 3)}", f"its fp32 copy raised {min(raised.values())}")
+        reason = f"an fp32 copy of the module raised {min(raised.values())}"
+        yield NotChecked(f"kernel-mismatch in {some(list(raised), 3)}", reason)
+    if in_fp8:
+        reason = "a copy of an fp8 module multiplies in fp8 too, so there is no fp32 result to compare with"
+        yield NotChecked(f"kernel-mismatch in {some(sorted(in_fp8), 3)}", reason)
 
 
-def _mismatch(wrong: list[Compared], kind: str, limit: float, step: int) -> Finding:
+def _mismatch_finding(wrong: list[Compared], measure: str, limit: float, step: int) -> Finding:
+    """`measure` is the field of `Compared` that is over the limit."""
     module = wrong[0]
-    against = "finite differences of its own forward" if kind == "slope" else "its fp32 copy on the same input"
-    part = "output" if kind == "output" else "gradient"
-    how = ", when compiled alone," if module.compiled else ""
-    seen = (
-        f"The {part} of {module.name} ({module.type}){how} is {percent(getattr(module, kind))} away from {against}; "
-        f"rounding explains up to {percent(limit)}.{more(len(wrong) - 1, 'module')}"
-    )
-    remedy = "Check that module's kernels, or run it in eager fp32."
+    name = _describe_compared(module) + (", when compiled alone," if module.compiled else "")
+    error = percent(getattr(module, measure))
+    if measure == "slope":
+        seen = f"The gradient that {name} computes is {error} away from finite differences of its forward pass"
+        remedy = "Check the module's custom backward, for example with torch.autograd.gradcheck."
+    else:
+        seen = f"The {measure} of {name} is {error} away from that of an fp32 copy of the module, on the same input"
+        remedy = "Check the kernels that the module calls, or run it in fp32 and without torch.compile."
+    seen += f"; rounding explains up to {percent(limit)}.{more(len(wrong) - 1, 'module')}"
     return found("kernel-mismatch", step, module.name, seen, remedy, expected=f"up to {percent(limit)}")
 
 
-def _stale(probe: Modules, limit: float, evidence: Evidence) -> Verdicts:
-    if stale := [module for module in probe.modules if module.stale > limit]:
-        seen = (
-            f"{module_text(stale[0].name)} does not compute with its current weights: "
-            f"by step {probe.step} its output is "
-            f"{percent(stale[0].stale)} away from what they give.{more(len(stale) - 1, 'module')}"
-        )
-        remedy = "Autocast keeps its casts until its outermost block ends. Wrap only the forward in it, not the loop."
-        # It began at some step before the probe's.
-        finding = found("stale-weights", None, stale[0].name, seen, remedy, expected=f"up to {percent(limit)}")
-        in_autocast = any(step.in_autocast for step in evidence.trace.steps)
-        yield finding if in_autocast else Suspect(finding, warn=False)
+def _describe_compared(module: Compared) -> str:
+    return module_text(module.name) if module.name == module.type else f"{module_text(module.name)} ({module.type})"
 
 
-def _compiled(evidence: Evidence) -> Verdicts:
+def _check_stale_weights(probe: Modules, limit: float, evidence: Evidence) -> Verdicts:
+    stale = [module for module in probe.modules if module.stale > limit]
+    if not stale:
+        return
+    seen = (
+        f"By step {probe.step}, {_describe_compared(stale[0])} computes with outdated weights: its output is "
+        f"{percent(stale[0].stale)} away from what its current weights give.{more(len(stale) - 1, 'module')}"
+    )
+    remedy = (
+        "Autocast caches its casts of the weights until its outermost block ends. Wrap only the forward pass and the "
+        "loss in autocast, not the training loop."
+    )
+    # The finding has no step, because the fault began at some step before the probe's.
+    finding = found("stale-weights", None, stale[0].name, seen, remedy, expected=f"up to {percent(limit)}")
+    yield finding if any(step.in_autocast for step in evidence.trace.steps) else Suspect(finding, warn=False)
+
+
+def _check_compile_ran(evidence: Evidence) -> Verdicts:
     notes = evidence.trace.notes
-    if notes.get("compile_requested") and "graphs_unseen" in notes:
+    if not notes.get("compile_requested"):
+        return
+    if "graphs_unseen" in notes:
         yield NotChecked("compile-not-applied", str(notes["graphs_unseen"]), due=True)
-    elif notes.get("compile_requested") and not notes.get("graphs"):
-        seen = "torch.compile was called, but no graph was compiled, so everything ran eagerly."
-        remedy = "Call the model that torch.compile returns, and check that dynamo is not off or suppressing errors."
+    elif not notes.get("graphs"):
+        seen = "The program calls torch.compile, but no graph was compiled, so everything ran in eager mode."
+        remedy = (
+            "Call the model that torch.compile returns, not the original. Check that TorchDynamo is not disabled, and "
+            "does not suppress errors."
+        )
         step = next(record.step for record in evidence.trace.records if record.notes.get("compile_requested"))
         yield found("compile-not-applied", step, None, seen, remedy)
 
 
-def _miscompiled(evidence: Evidence) -> Verdicts:
+def _check_against_eager(evidence: Evidence) -> Verdicts:
     if (step := miscompiled_step(evidence)) is None:
         return
-    first = [x for x in evidence.comparison.departures if x.step == step]
-    departed = {x.subject for x in first if x.family == GRADIENT}
-    last = next((name for name in reversed(evidence.reference.tensors) if name in departed), None)
-    seen = "The compiled model goes wrong here, while the same case in eager mode stays in its bands."
-    if any(x.family == LOSS for x in first):
-        seen += " The forward already differs."
+    departures = [x for x in evidence.comparison.departures if x.step == step]
+    wrong_gradients = {x.subject for x in departures if x.family == GRADIENT}
+    last = next((name for name in reversed(evidence.reference.tensors) if name in wrong_gradients), None)
+    seen = f"The compiled model goes wrong at step {step}, while the same case in eager mode matches the reference."
+    if any(x.family == LOSS for x in departures):
+        seen += " The loss already differs, so the fault is in the forward pass."
     elif last:
-        seen += f" The last tensor with a wrong gradient is {last}."
-    yield found(
-        "kernel-mismatch", step, last, seen, "Leave that part uncompiled, and report it to the compiler's makers."
-    )
+        seen += f" Of the tensors with a wrong gradient, {last} is nearest to the model's output."
+    remedy = "Exclude that part of the model with torch.compiler.disable, and report the bug to the compiler's authors."
+    yield found("kernel-mismatch", step, last, seen, remedy)
 
 
 def miscompiled_step(evidence: Evidence) -> int | None:
+    """Returns the step at which a compiled run goes wrong, if its rerun in eager mode is healthy."""
     eager = evidence.rerun(Purpose.EAGER)
     if eager is None or failing_step(eager.ranks) or excessive_skips(merged(eager.ranks)):
         return None
     if evidence.comparison_of(eager).departures:
         return None
-    signs = [failing_step(evidence.ranks), *(x.step for x in evidence.comparison.departures[:1])]
-    return min(filter(None, [*signs, *(x.step for x in excessive_skips(evidence.trace))]), default=None)
+    steps = [
+        failing_step(evidence.ranks),
+        *(x.step for x in evidence.comparison.departures[:1]),
+        *(x.step for x in excessive_skips(evidence.trace)),
+    ]
+    return min(filter(None, steps), default=None)

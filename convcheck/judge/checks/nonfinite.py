@@ -1,45 +1,49 @@
-"""Checks for runs that break down: inf or NaN values, too many skipped steps, and a loss that diverges."""
+"""Checks for runs that break down: inf or NaN values, too many skipped steps, and a loss that diverges.
+
+Overflows that a loss scaler absorbs by skipping a step are normal. For anything else, two reruns explain the failure:
+one watches every operator to find the `Origin` of the first inf or NaN, and one repeats the case in fp32.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from convcheck.core.findings import Finding, Verdicts, found, scale_text, some
-from convcheck.core.formats import HALF_DTYPES
+from convcheck.core.formats import HALF_DTYPES, name_of
 from convcheck.judge.checks.clipping import find_clipping_difference
 from convcheck.judge.checks.optimizer import find_setting_differences
-from convcheck.judge.checks.rounding import GROSS_LOSS, is_explained, sorted_deviations
+from convcheck.judge.checks.places import describe_place
+from convcheck.judge.checks.rounding import LARGE_ERROR, is_explained
 from convcheck.judge.checks.scaling import advise_loss_scale
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import Headroom, Origin, Step
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.shadow_events import Deviation, Place
 from convcheck.trace.signals import BUFFER
 
-_MOST_ABSORBED = 2
-"""Up to this many forward overflows on skipped steps are only a warning, since odd batches explain them."""
-
-
-_COLLAPSE = 8
-"""Skips in a row, once training was under way. No healthy batch needs a scale that much lower than the last one."""
-_LEAST_TRAINING = 1 / 4
+_MAX_ABSORBED = 2
+"""Up to this many forward overflows on skipped steps are only a warning, since unusual batches explain them."""
+_COLLAPSE_SKIPS = 8
+"""This many skips in a row are a collapse. No healthy batch needs a scale that much lower than the batch before."""
+_MIN_TRAINING_SHARE = 1 / 4
 """The share of the steps that must be left once a dynamic scale has settled."""
 _SPARE_SKIPS, _SPARE_SHARE = 4, 1 / 5
-"""Later skips that odd batches explain: this many, or this share of the steps."""
-
-
-BLOW_UP = 10.0
-"""Times the first loss. A spike early in training reaches a few times it."""
-_RECOVERED = 2.0
-"""A run whose last loss is within this many times its first has come back."""
+"""Unusual batches explain this many later skips, or this share of the steps."""
+_BLOW_UP_FACTOR = 10.0
+"""A loss this many times its first value has blown up. A spike early in training reaches only a few times it."""
+_RECOVERED_FACTOR = 2.0
+"""A run whose last loss is within this many times its first has recovered."""
 
 
 @dataclass(frozen=True)
 class NonFinite:
+    """An inf or NaN among the values that a run recorded."""
+
     step: int
     kind: Literal["loss", "gradient", "update", "buffer", "metric"]
     name: str | None
@@ -52,10 +56,19 @@ class NonFinite:
     def __str__(self) -> str:
         if self.name is None:
             return f"The {self.kind}"
-        return f"The metric {self.name}" if self.kind == "metric" else f"The {self.kind} of {self.name}"
+        return f"The {self.kind} of {self.name}" if self.in_training else f"The {self.kind} {self.name}"
 
 
-def _in_record(record: Step) -> Iterator[NonFinite]:
+def find_non_finite(ranks: list[Trace]) -> list[NonFinite]:
+    """Lists a run's infs and NaNs, in the order in which they happened."""
+    values = [x for trace in ranks for record in trace.records for x in _find_in_step(record)]
+    for trace in ranks:
+        for name, logged in trace.metrics.items():
+            values += [NonFinite(step, "metric", name, False) for step, x in logged.items() if not math.isfinite(x)]
+    return sorted(values, key=lambda x: x.step)
+
+
+def _find_in_step(record: Step) -> Iterator[NonFinite]:
     def names(table: dict[str, float]) -> list[str]:
         return [name for name, value in table.items() if not math.isfinite(value)]
 
@@ -68,174 +81,190 @@ def _in_record(record: Step) -> Iterator[NonFinite]:
     yield from (NonFinite(record.step, "buffer", name, record.skipped) for name in names(record.buffers)[:1])
 
 
-def find_non_finite(ranks: list[Trace]) -> list[NonFinite]:
-    """Lists a run's infs and NaNs, in the order in which they happened."""
-    values = [x for trace in ranks for record in trace.records for x in _in_record(record)]
-    for trace in ranks:
-        for name, logged in trace.metrics.items():
-            values += [NonFinite(step, "metric", name, False) for step, x in logged.items() if not math.isfinite(x)]
-    return sorted(values, key=lambda x: x.step)
-
-
-def find_origin(evidence: Evidence) -> tuple[Origin | None, str]:
-    """Returns the operator that first made an inf or NaN, if a rerun traced it, and a sentence about it."""
-    traced = [(origin, trace) for trace in evidence.probe_reruns for origin in trace.probed(Origin)]
-    if not traced:
-        return None, ""
-    # Other ranks inherit the value through the all-reduce.
-    origin, trace = min(traced, key=lambda pair: (not pair[0].from_finite, pair[0].phase != "forward"))
-    if origin.phase == "optimizer":
-        place = f" on {origin.module}" if origin.module else ""
-    else:
-        place = f" in {origin.module}" if origin.module else " outside any module"
-    rank = f" on rank {trace.rank}" if trace.world > 1 else ""
-    value = f"{origin.value} ({origin.dtype})"
-    did = f"first made {value} from finite inputs" if origin.from_finite else f"passed on {value} that it was given"
-    line = f", at {origin.source}" if origin.source else ""
-    if origin.caller:
-        line += f", called from {origin.caller}"
-    return origin, f" {origin.operator}{place} {did}, in the {origin.phase} of step {origin.step}{rank}{line}."
-
-
 def check_non_finite(evidence: Evidence) -> Verdicts:
-    # A buffer that the reference cannot measure either is a mask, or a running minimum that starts at inf.
+    # A buffer that is not finite in the reference either is a mask, or a running minimum that starts at inf.
     values = [x for x in find_non_finite(evidence.ranks) if x.kind != "buffer" or _is_finite_in_reference(x, evidence)]
-    if not values:
-        return
-    yield from evidence.unprobed("origin", check="origin of the inf or NaN")
-    origin, account = find_origin(evidence)
-    where, source = (origin.module, origin.source) if origin else (None, None)
+    if values:
+        yield from evidence.unprobed("origin", check="origin of the inf or NaN")
+        yield _non_finite_finding(values, evidence)
+
+
+def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
+    origin, traced = find_origin(evidence), _describe_origin(evidence)
+    module, source = (origin.module, origin.source) if origin else (None, None)
+    applied = [x for x in values if x.in_training and not x.skipped]
     absorbed = sorted({x.step for x in values if x.kind == "loss" and x.skipped})
-    lasting = [x for x in values if not x.skipped and x.in_training]
-    no_overflow = origin is not None and origin.from_finite and not origin.overflow
-    if lasting and _scale_is_to_blame(lasting[0], origin, evidence):
-        scale = scale_text(evidence.scale_at(lasting[0].step) or 1)
-        seen = f"{lasting[0]} overflows at loss scale {scale}, and the step was taken all the same.{account}"
-        yield found("scale-overflow", lasting[0].step, lasting[0].name, seen, advise_loss_scale(evidence))
-    elif lasting or len(absorbed) > _MOST_ABSORBED or (absorbed and no_overflow):
-        first = min([*lasting, *(x for x in values if x.kind == "loss")], key=lambda x: x.step)
-        seen = f"{first} is not finite.{account}{_in_fp32(evidence)}"
-        yield found("non-finite", first.step, where or first.name, seen, _remedy(origin), source=source)
-    elif poisoned := next((x for x in values if x.kind == "buffer"), None):
-        why = " The scaler skipped that step, but its forward had already written there." if poisoned.skipped else ""
-        seen = f"{poisoned.name} is not finite, which ruins evaluation.{why}{account}"
-        remedy = "Find the forward overflow, or restore the running statistics whenever a step is skipped."
-        yield found("buffers", poisoned.step, poisoned.name, seen, remedy, source=source)
-    elif metric := next((x for x in values if x.kind == "metric"), None):
-        seen = f"{metric} is not finite, though training is."
-        yield found("non-finite", metric.step or None, metric.name, seen, "Look for an overflow in evaluation.")
-    else:
-        seen = f"The loss is not finite at step {some(absorbed)}, and the scaler skipped there.{account}"
-        remedy = "No loss scale cures a forward overflow."
-        yield found("non-finite", absorbed[0], where, seen, remedy, source=source, severity="warning")
+    is_domain_error = origin is not None and origin.from_finite and not origin.overflow
+
+    if applied and _is_scale_too_high(applied[0], origin, evidence):
+        first = applied[0]
+        scale = scale_text(evidence.scale_at(first.step) or 1)
+        seen = f"{first} overflows at loss scale {scale}, and the optimizer step was not skipped.{traced}"
+        return found("scale-overflow", first.step, first.name, seen, advise_loss_scale(evidence), source=source)
+    if applied or len(absorbed) > _MAX_ABSORBED or (absorbed and is_domain_error):
+        first = min([*applied, *(x for x in values if x.kind == "loss")], key=lambda x: x.step)
+        seen = f"{first} is inf or NaN.{traced}{_describe_fp32_rerun(evidence)}"
+        return found("non-finite", first.step, module or first.name, seen, _advise_on_origin(origin), source=source)
+    if buffer := next((x for x in values if x.kind == "buffer"), None):
+        seen = f"{buffer} is inf or NaN, which ruins evaluation."
+        if buffer.skipped:
+            seen += " The optimizer step was skipped, but the forward pass had already updated the buffer."
+        remedy = "Fix the overflow in the forward pass, or restore the running statistics whenever a step is skipped."
+        return found("buffers", buffer.step, buffer.name, seen + traced, remedy, source=source)
+    if metric := next((x for x in values if x.kind == "metric"), None):
+        seen = f"{metric} is inf or NaN, although the training loss and the gradients of applied steps are finite."
+        remedy = "Look for an overflow or a division by zero in the code that computes the metric."
+        return found("non-finite", metric.step or None, metric.name, seen, remedy)
+    steps = f"step {absorbed[0]}" if len(absorbed) == 1 else f"steps {some(absorbed)}"
+    seen = f"The loss is inf or NaN at {steps}, where the optimizer step was skipped.{traced}"
+    remedy = "Loss scaling cannot prevent an overflow in the forward pass. Compute the value that overflows in fp32."
+    return found("non-finite", absorbed[0], module, seen, remedy, source=source, severity="warning")
 
 
-def _is_finite_in_reference(value: NonFinite, evidence: Evidence) -> bool:
-    series = evidence.baseline.signals.get(BUFFER.of(str(value.name)))
-    return series is not None and math.isfinite(series[min(max(value.step, 1), len(series)) - 1])
+def _is_finite_in_reference(buffer: NonFinite, evidence: Evidence) -> bool:
+    series = evidence.baseline.signals.get(BUFFER.of(str(buffer.name)))
+    return series is not None and math.isfinite(series[min(max(buffer.step, 1), len(series)) - 1])
 
 
-def _scale_is_to_blame(first: NonFinite, origin: Origin | None, evidence: Evidence) -> bool:
+def _is_scale_too_high(first: NonFinite, origin: Origin | None, evidence: Evidence) -> bool:
     if first.kind != "gradient" or (evidence.scale_at(first.step) or 1) <= 1:
         return False
-    probe = next((x for x in evidence.probed(Headroom) if x.step == first.step and x.overflows), None)
-    return probe.highest is not None if probe else origin is not None and origin.overflow and origin.phase == "backward"
+    if probe := next((x for x in evidence.probed(Headroom) if x.step == first.step and x.overflows), None):
+        return probe.highest is not None
+    return origin is not None and origin.overflow and origin.phase == "backward"
 
 
-def _in_fp32(evidence: Evidence) -> str:
-    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None:
+def _describe_fp32_rerun(evidence: Evidence) -> str:
+    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None or evidence.precision == "fp32":
         return ""
-    return " It fails in fp32 too." if find_non_finite(in_fp32.ranks) else " In fp32 the same case stays finite."
+    if find_non_finite(in_fp32.ranks):
+        return " The same case has an inf or NaN in fp32 too."
+    return " In fp32 the same case stays finite."
 
 
-def _remedy(origin: Origin | None) -> str:
-    if origin and origin.phase == "optimizer":
-        if origin.from_finite and origin.dtype in HALF_DTYPES:
-            return "Keep weights and optimizer state in fp32 (master weights): a small epsilon rounds to 0 in fp16."
-        return "Check the optimizer's state and settings; try its unfused form."
-    if origin is None or not origin.from_finite:
-        return "Check the inputs and constants there."
-    if origin.overflow:
-        return "The result is beyond the format's range. Compute it in fp32, or use a constant that fits."
-    return (
-        "Its input is outside its domain, perhaps rounded to 0. Clamp it, or compute it in fp32. No loss scale helps."
+def find_origin(evidence: Evidence) -> Origin | None:
+    """Returns the operator that produced the first inf or NaN, if a rerun traced it."""
+    origins = [origin for trace in evidence.probe_reruns for origin in trace.probed(Origin)]
+    # The other ranks only inherit the value, through the all-reduce.
+    return min(origins, key=lambda x: (not x.from_finite, x.phase != "forward"), default=None)
+
+
+def _describe_origin(evidence: Evidence) -> str:
+    if (origin := find_origin(evidence)) is None:
+        return ""
+    trace = next(x for x in evidence.probe_reruns if origin in x.probes)
+    when = f"At step {origin.step}" + (f" on rank {trace.rank}" if trace.world > 1 else "")
+    place = Place(
+        operator=origin.operator, phase=origin.phase, module=origin.module, source=origin.source, caller=origin.caller
     )
+    if origin.phase == "optimizer":  # there, `module` is the tensor that the operator changed
+        when += ", in the optimizer's update" + (f" of {origin.module}" if origin.module else "")
+        place = replace(place, module=None)
+    operator, dtype = describe_place(place, evidence), name_of(origin.dtype)
+    if origin.from_finite:
+        return f" {when}, {operator} produces the first {origin.value}, in {dtype} and from finite inputs."
+    return f" {when}, {operator} returns {origin.value} in {dtype}, but one of its inputs was already inf or NaN."
+
+
+def _advise_on_origin(origin: Origin | None) -> str:
+    if origin is None:
+        return "Check the batch of that step for inf or NaN, and check the learning rate."
+    is_half = origin.dtype in HALF_DTYPES
+    if origin.phase == "optimizer":
+        if origin.from_finite and is_half:
+            return "Keep master weights and the optimizer's state in fp32. In fp16, a small `eps` rounds to 0."
+        return "Check the optimizer's state and settings. If the optimizer is fused, try `fused=False`."
+    if not origin.from_finite:
+        return "Check the inputs and constants of that operator for inf or NaN."
+    if origin.overflow:
+        fix = "Compute it in fp32, or use a constant that fits." if is_half else "Find out why its inputs are so large."
+        return f"The result is too large for {name_of(origin.dtype)}. {fix}"
+    fix = "Clamp the input or add an epsilon." + (" If rounding made it 0, compute it in fp32." if is_half else "")
+    return f"The operator's input is outside its domain, as in log(0) or a division by 0. {fix}"
 
 
 def check_skipped_steps(evidence: Evidence) -> Verdicts:
-    if skipped := excessive_skips(evidence.trace):
-        yield _too_many(skipped, evidence)
-
-
-def _too_many(skipped: list[Step], evidence: Evidence) -> Finding:
+    """Finds a scaler that skips so many steps that the model hardly trains."""
+    if not (skipped := excessive_skips(evidence.trace)):
+        return
     first, last, steps = skipped[0], skipped[-1], evidence.trace.steps
-    count = f"{sum(step.skipped for step in steps)} of {len(steps)} steps are skipped"
+    count = f"{sum(step.skipped for step in steps)} of {len(steps)} optimizer steps are skipped"
     probes = [x for x in evidence.probed(Headroom) if first.step <= x.step <= last.step and x.overflows]
-    curable = bool(probes) and all(probe.highest is not None for probe in probes)
-    if first.scale and last.scale and last.scale < first.scale and not curable:
-        origin, account = find_origin(evidence)
-        fell = f"the scale falls from {scale_text(first.scale)} to {scale_text(last.scale)} without curing it"
-        remedy = "This is no overflow of scaled gradients. Find the value that is not finite, and compute it in fp32."
-        where, source = (origin.module, origin.source) if origin else (None, None)
+    lower_scale_helps = bool(probes) and all(probe.highest is not None for probe in probes)
+
+    if first.scale and last.scale and last.scale < first.scale and not lower_scale_helps:
+        origin = find_origin(evidence)
+        seen = (
+            f"{count}. The loss scale falls from {scale_text(first.scale)} to {scale_text(last.scale)}, and the "
+            f"gradients are still inf or NaN.{_describe_origin(evidence)}"
+        )
+        remedy = f"A lower loss scale does not help. {_advise_on_origin(origin)}"
+        module, source = (origin.module, origin.source) if origin else (None, None)
         cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
-        return found(cause, first.step, where, f"{count}, and {fell}.{account}", remedy, source=source)
-    if first.scale and first.scale == last.scale and curable:
-        seen = f"{count}: gradients overflow at loss scale {scale_text(first.scale)}, which never falls."
-        return found("scale-overflow", first.step, None, seen, advise_loss_scale(evidence))
-    remedy = advise_loss_scale(evidence, or_dynamic=False) if curable else "Find out why they overflow."
-    return found("skipped-steps", first.step, None, f"{count}, which leaves too little training.", remedy)
+        yield found(cause, first.step, module, seen, remedy, source=source)
+    elif first.scale and first.scale == last.scale and lower_scale_helps:
+        seen = f"{count}: the gradients overflow at loss scale {scale_text(first.scale)}, and the scale never falls."
+        yield found("scale-overflow", first.step, None, seen, advise_loss_scale(evidence))
+    else:
+        remedy = "Find out why the gradients of those steps are inf or NaN."
+        if lower_scale_helps:
+            remedy = advise_loss_scale(evidence, is_dynamic=True)
+        yield found("skipped-steps", first.step, None, f"{count}, which leaves too little training.", remedy)
 
 
 def excessive_skips(trace: Trace) -> list[Step]:
-    """The skipped steps, if they are too many for the run to count as training."""
+    """Returns the skipped steps if they are too many for the run to count as training, and else an empty list."""
     steps = trace.steps
-    settling = len(list(itertools.takewhile(lambda step: step.skipped, steps)))
-    later = steps[settling:]
-    streaks = [list(streak) for skipped, streak in itertools.groupby(later, lambda step: step.skipped) if skipped]
+    settling = list(itertools.takewhile(lambda step: step.skipped, steps))
+    later = steps[len(settling) :]
     skipped = [step for step in later if step.skipped]
-    if len(later) < _LEAST_TRAINING * len(steps):
-        return steps[:settling] + skipped
-    if streak := next((streak for streak in streaks if len(streak) >= _COLLAPSE), None):
-        return steps[:settling] + skipped if settling >= _COLLAPSE else streak
-    # Each time the scale grows, it may overflow once.
+    if len(later) < _MIN_TRAINING_SHARE * len(steps):
+        return settling + skipped
+    streaks = [list(streak) for is_skip, streak in itertools.groupby(later, lambda step: step.skipped) if is_skip]
+    if collapse := next((streak for streak in streaks if len(streak) >= _COLLAPSE_SKIPS), None):
+        return settling + skipped if len(settling) >= _COLLAPSE_SKIPS else collapse
+    # Each time the scale grows, the gradients may overflow once.
     growths = sum((after.scale or 0) > (before.scale or 0) for before, after in itertools.pairwise(later))
     return skipped if len(skipped) > growths + max(_SPARE_SKIPS, _SPARE_SHARE * len(steps)) else []
 
 
-def blow_up_step(ranks: list[Trace]) -> int | None:
-    """The step at which the loss is far above where it began, if it does not come back."""
-    losses = [(step.step, step.loss) for step in merged(ranks).steps if step.loss is not None]
-    start = abs(losses[0][1]) if losses else 0.0
-    high = [step for step, loss in losses if loss > BLOW_UP * start > 0]
-    return high[0] if high and not losses[-1][1] <= _RECOVERED * start else None
-
-
-def failing_step(ranks: list[Trace]) -> int | None:
-    """The first step at which the run blows up, or applies a value that is not finite."""
-    lasting = [x.step for x in find_non_finite(ranks) if not x.skipped and x.kind != "buffer"]
-    return min(filter(None, [blow_up_step(ranks), *lasting[:1]]), default=None)
-
-
 def check_fp32_stability(evidence: Evidence) -> Verdicts:
+    """Blames the training settings, and not the precision, for a case that diverges in fp32 too."""
     in_fp32 = evidence.rerun(Purpose.FP32)
     if in_fp32 is None or (step := failing_step(in_fp32.ranks)) is None:
         return
     setting = next((x for x in find_setting_differences(evidence) if not x.only_ahead), None)
-    changed = setting or find_clipping_difference(evidence)
-    # Otherwise the fault is one operator's, and `non-finite` names it.
-    if changed or (blow_up_step(in_fp32.ranks) and not _still_rounds(evidence, step)):
+    difference = setting or find_clipping_difference(evidence)
+    # An inf or NaN under the reference's settings is one operator's fault, which `check_non_finite` names.
+    if difference or (blow_up_step(in_fp32.ranks) and not _loses_precision_by(step, evidence)):
         seen = f"Training diverges in fp32 too, at step {step}, so precision is not to blame."
-        remedy = "Check the learning rate, warm-up and clipping that this case launches with."
-        yield found("recipe-unstable", step, None, f"{seen} {changed}" if changed else seen, remedy)
+        remedy = "Check this case's learning rate, warm-up and gradient clipping."
+        yield found("recipe-unstable", step, None, f"{seen} {difference}" if difference else seen, remedy)
 
 
-def _still_rounds(evidence: Evidence, step: int) -> bool:
-    """Forced fp32 leaves an optimizer's own casts, and tensors that are made in half precision. They may be why."""
-    return any(x.step <= step and x.error > GROSS_LOSS and not is_explained(x) for x in sorted_deviations(evidence))
+def _loses_precision_by(step: int, evidence: Evidence) -> bool:
+    """The fp32 rerun cannot undo an optimizer's own casts, so a line that loses precision may still be the cause."""
+    return any(x.step <= step and x.error > LARGE_ERROR and not is_explained(x) for x in evidence.probed(Deviation))
 
 
 def check_blow_up(evidence: Evidence) -> Verdicts:
     """Finds a loss that explodes, in a run that has no bands to leave."""
     if (step := blow_up_step(evidence.ranks)) and not blow_up_step([evidence.reference]):
-        seen = f"The loss climbs to over {BLOW_UP:g} times its first value, and does not come back."
-        yield found("curve", step, None, seen, "Lower the learning rate, warm up for longer, or clip.")
+        seen = f"The loss climbs to over {_BLOW_UP_FACTOR:g} times its first value, and does not recover."
+        yield found("curve", step, None, seen, "Lower the learning rate, warm up for longer, or clip the gradients.")
+
+
+def blow_up_step(ranks: list[Trace]) -> int | None:
+    """Returns the first step at which the loss is far above its first value, unless the run recovers."""
+    losses = [(step.step, step.loss) for step in merged(ranks).steps if step.loss is not None]
+    start = abs(losses[0][1]) if losses else 0.0
+    high = [step for step, loss in losses if loss > _BLOW_UP_FACTOR * start > 0]
+    if not high or losses[-1][1] <= _RECOVERED_FACTOR * start:
+        return None
+    return high[0]
+
+
+def failing_step(ranks: list[Trace]) -> int | None:
+    """Returns the first step at which the loss blows up, or at which a step with an inf or NaN is applied."""
+    applied = [x.step for x in find_non_finite(ranks) if not x.skipped and x.kind != "buffer"]
+    return min(filter(None, [blow_up_step(ranks), *applied[:1]]), default=None)

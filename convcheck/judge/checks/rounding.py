@@ -1,298 +1,365 @@
-"""Finds the lines, updates and stored tensors that lose precision, from what the shadow step measured."""
+"""Finds the source lines and the stored tensors that lose precision needlessly.
+
+The shadow step runs each half-precision operator again in fp32 (docs/shadow-step.md). It records a `Deviation` where a
+value differs from its fp32 shadow, and a `LostChange` where a change to a persistent tensor is too small to move it.
+One fault leaves many such records, so they are grouped by fault, and each fault becomes one finding.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from enum import IntEnum
+from typing import TypeVar
 
-from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, module_text, more, percent, some
+from convcheck.core.findings import Finding, NotChecked, Shared, Suspect, Verdicts, found, more, percent, some
 from convcheck.core.formats import FORMATS, HALF_DTYPES, name_of
 from convcheck.judge.checks.first_divergence import Phase, causes_beyond
 from convcheck.judge.checks.model import STALE, find_other_starting_weights, is_before_any_update
+from convcheck.judge.checks.places import (
+    CAST,
+    capitalize,
+    describe_line,
+    describe_operator,
+    describe_place,
+    describe_scope,
+    group_by_fault,
+)
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Masters
-from convcheck.trace.shadow_events import Deviation, Kept, Lasting, LostChange, Place, Shadowed
+from convcheck.trace.shadow_events import Deviation, Kept, Lasting, LostChange, Shadowed
 from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
 
-_GROSS_IN_FORWARD = 0.02
-"""The model then computes another function. In fp16 this is 40 roundoffs, and healthy models stay within 3."""
-_HAZARD = 0.03
-"""For noise in backward, which training averages, and for what evaluation reports."""
-_REACHES = 1.5
-"""Roundoffs. An error that has been diluted to less is lost among the ordinary ones."""
+Record = TypeVar("Record", Deviation, LostChange)
+
+LARGE_ERROR = 0.1
+"""A value with this relative error has one correct digit left, in any format."""
+_LARGE_FORWARD_ERROR = 0.02
+"""With this error, the model computes another function. It is 40 roundoffs of fp16; healthy models stay within 3."""
+_NOTABLE_ERROR = 0.03
+"""The warning threshold for noise in the backward pass, which training averages out, and for evaluation."""
+_DILUTED_ROUNDOFFS = 1.5
+"""A magnified error that is later diluted to fewer roundoffs cannot be told from ordinary rounding."""
+_NOTABLE_LOST_SHARE = 0.05
+"""The share of a change that may round away without a warning. Some elements of any change are tiny."""
+_LARGE_LOST_SHARE = 0.5
+"""A tensor that loses more than this share of its changes mostly stands still."""
+_OVER_REFERENCE = 2
+"""The case may lose this many times what the reference loses in the same place, since their weights differ a little."""
+MEASURED_IN_EAGER_MODE = "This was measured in a rerun without torch.compile, which may keep these values in fp32."
 _PHASES = {"backward": Phase.BACKWARD, "optimizer": Phase.UPDATE}
-
-
-GROSS_LOSS = 0.1
-"""A value this far off has one good digit left, in any format."""
-_IN_REFERENCE_TOO = "The fp32 reference loses as much there, so the baseline holds it."
-_AS_MUCH = 2
-"""Times the reference's loss. The case's weights are not quite the reference's, and neither are its errors."""
-
-
-_SUSPECT = 0.05
-"""The share of a change that may round away without a word: some elements of any change are tiny."""
-_FAILURE = 0.5
-"""A tensor that loses more than this share of a change mostly stands still."""
-_REMEDIES = {
-    "weights": "Keep fp32 master weights (O2), use autocast (O1), or round stochastically.",
-    "state": "Keep optimizer state in fp32.",
+_LOST_UPDATE_REMEDIES = {
+    "weights": "Keep the weights in fp32 and use autocast, or keep fp32 master weights, or use stochastic rounding.",
+    "state": "Keep the optimizer's state in fp32.",
     "other": "Keep that tensor in fp32, and cast it only where it is used.",
 }
 
 
+class _Harm(IntEnum):
+    FAILURE = 0
+    WARNING = 1
+    SLIGHT = 2
+    """Reported only if the run also leaves its bands."""
+
+
 def check_precision_loss(evidence: Evidence) -> Verdicts:
+    """Finds the lines whose half-precision result is farther from fp32's than ordinary rounding explains."""
     yield from evidence.unprobed("shadow", check="precision-loss")
     if raised := sorted({name for x in evidence.probed(Shadowed) for name in x.raised}):
-        yield NotChecked(f"precision-loss in {some(raised, 3)}", "it could not be run in fp32")
+        yield NotChecked(f"precision-loss in {some(raised, 3)}", "the operator raised an error when it was run in fp32")
     unexplained = [x for x in sorted_deviations(evidence) if not is_explained(x)]
-    own = [x for x in unexplained if not is_in_reference(x, evidence)]
-    for finding in _failures(own):
-        yield _as_it_ran(finding, evidence)
-    if (lost := _lost(own)) and not any(map(_is_gross, lost)):
-        hazards = [x for x in lost if _is_hazard(x)]
-        yield suspected(_loss(hazards or lost), evidence, _first_phase(hazards or lost), warn=bool(hazards))
-    yield from map(as_shared, _failures([x for x in unexplained if x not in own]))
-
-
-def _failures(unexplained: list[Deviation]) -> Iterator[Finding]:
-    # In training, a value that is not finite has checks of its own.
-    if overflow := next((x for x in unexplained if math.isinf(x.error) and x.phase == "evaluation"), None):
-        yield _overflow(overflow)
-    if gross := [x for x in _lost(unexplained) if _is_gross(x)]:
-        yield _loss(gross)
-
-
-def _lost(unexplained: list[Deviation]) -> list[Deviation]:
-    return [x for x in unexplained if math.isfinite(x.error) and _is_beyond_rounding(x)]
-
-
-def _first_phase(lost: list[Deviation]) -> Phase | None:
-    return min((_PHASES.get(x.phase, Phase.FORWARD) for x in lost if x.phase != "evaluation"), default=None)
-
-
-def _is_beyond_rounding(deviation: Deviation) -> bool:
-    """What was magnified was beyond it there, and counts while it can still be told from ordinary errors."""
-    limit = _REACHES if deviation.magnified else SHADOW_ROUNDOFFS
-    return deviation.sink == "integer" or roundoffs(deviation) > limit
-
-
-def _is_gross(deviation: Deviation) -> bool:
-    if deviation.sink == "integer":
-        return True
-    if _is_only_read(deviation):
-        return False
-    if not _changes_the_model(deviation):
-        return deviation.error > GROSS_LOSS
-    return deviation.error > _GROSS_IN_FORWARD or deviation.peak > GROSS_LOSS
-
-
-def _is_hazard(deviation: Deviation) -> bool:
-    if _is_only_read(deviation):
-        return deviation.error > GROSS_LOSS
-    return _changes_the_model(deviation) or deviation.error > _HAZARD
-
-
-def _is_only_read(deviation: Deviation) -> bool:
-    """A loss may be a small difference of large terms, as a critic's is. Any harm shows in its gradient."""
-    return deviation.sink == "loss" or (deviation.sink == "read" and deviation.phase != "evaluation")
-
-
-def _changes_the_model(deviation: Deviation) -> bool:
-    return deviation.sink == "operand" and (deviation.magnified or deviation.rounded).phase != "backward"
-
-
-def _as_it_ran(finding: Finding, evidence: Evidence) -> Finding | Suspect:
-    if not evidence.trace.notes.get("graphs"):
-        return finding
-    return Suspect(finding.with_remarks("That is in eager mode. A compiler may keep those values in fp32."))
-
-
-def _loss(found_at: list[Deviation]) -> Finding:
-    # An error in the forward is the easiest to read, and it also reaches backward and evaluation.
-    worst = min(found_at, key=lambda x: (x.phase != "forward", x.sink != "integer", x.magnified is None, x.step))
-    rounded, magnified = worst.rounded, worst.magnified
-    seen = f"{place_text(rounded)}, rounds to {name_of(worst.dtype)}."
-    remedy = "Compute that line in fp32, and cast only its result."
-    if magnified == rounded:  # as where a cast underflows
-        seen += f" That loses {percent(worst.peak)} of the value."
-    elif magnified:
-        is_elsewhere = replace(magnified, operator="", phase=rounded.phase) != replace(rounded, operator="")
-        name = f"{place_text(magnified)}," if is_elsewhere else f"{magnified.operator} on that line"
-        seen += f" {name} magnifies the error to {percent(worst.peak)}."
-        if is_elsewhere or magnified.phase != "backward":
-            remedy = f"Keep that value in fp32, up to and including {magnified.operator}."
-    if worst.sink == "integer":
-        remedy = "Keep whole numbers in an integer dtype, or in fp32."
-    lines = {x.rounded.source for x in found_at}
-    seen += f" {effect_text(worst)}{more(len(lines) - 1, 'line')}"
-    where = (magnified or rounded).module or rounded.module
-    return found("precision-loss", worst.step or None, where, seen, remedy, source=rounded.source)
-
-
-def _overflow(deviation: Deviation) -> Finding:
-    place = deviation.rounded
-    seen = f"{place_text(place)}, first made an inf or NaN in {name_of(deviation.dtype)}. {effect_text(deviation)}"
-    remedy = "Compute that line in fp32. No loss scale helps in evaluation."
-    return found("non-finite", deviation.step or None, place.module, seen, remedy, source=place.source)
+    for verdict in _judge_beside_reference(unexplained, _judge_deviations, evidence):
+        if isinstance(verdict, Finding) and verdict.severity == "failure" and evidence.trace.notes.get("graphs"):
+            yield Suspect(verdict.with_remarks(MEASURED_IN_EAGER_MODE))
+        else:
+            yield verdict
 
 
 def sorted_deviations(evidence: Evidence) -> list[Deviation]:
-    """The largest first, and those that the rounding of matmuls explains last."""
+    """Returns the deviations with the largest first. Those that ordinary rounding explains come last."""
     return sorted(evidence.probed(Deviation), key=lambda x: (is_explained(x), -x.error))
 
 
 def is_explained(deviation: Deviation) -> bool:
+    """Whether the rounding of matmul results, which mixed precision cannot avoid, accounts for the error."""
     return deviation.error <= SHADOW_OVER_MATMULS * deviation.explained
 
 
-def is_in_reference(loss: Deviation | LostChange, evidence: Evidence) -> bool:
-    """Lines move as a program is edited, so a place is known by its operator and its module."""
-    theirs = (x for x in evidence.reference.probes if isinstance(x, Deviation | LostChange))
-    return any(_kind(x) == _kind(loss) and _size(loss) <= _AS_MUCH * _size(x) for x in theirs)
+def _judge_deviations(deviations: list[Deviation], evidence: Evidence) -> Iterator[Finding | Suspect]:
+    # An inf or NaN in training has its own checks, in nonfinite.py.
+    overflows = [x for x in deviations if math.isinf(x.error) and x.phase == "evaluation"]
+    for fault in group_by_fault(overflows, _blamed_lines):
+        yield _overflow_finding(fault[0], evidence)
+
+    faults = _group_deviations([x for x in deviations if math.isfinite(x.error) and _is_beyond_rounding(x)])
+    for fault in faults:
+        harm = _rate_deviation(fault[0])
+        worst = [x for x in fault if _rate_deviation(x) is harm]
+        finding = _precision_finding(worst, evidence)
+        phase = min((_PHASES.get(x.phase, Phase.FORWARD) for x in worst if x.phase != "evaluation"), default=None)
+        if harm is not _Harm.SLIGHT or fault is faults[0]:
+            yield _as_verdict(finding, harm, _rate_deviation(faults[0][0]), phase, evidence)
 
 
-def _kind(loss: Deviation | LostChange) -> tuple[str | None, ...]:
-    if isinstance(loss, LostChange):
-        return loss.dtype, loss.place.operator, loss.tensor
-    return loss.dtype, loss.rounded.operator, loss.rounded.module, loss.rounded.phase, loss.sink
+def _group_deviations(deviations: list[Deviation]) -> list[list[Deviation]]:
+    def priority(x: Deviation) -> tuple[int, ...]:
+        # An error in the forward pass is the easiest to read, and it also reaches backward and evaluation.
+        return _rate_deviation(x), x.phase != "forward", x.sink != "integer", x.magnified is None, x.step
+
+    faults: list[list[Deviation]] = []
+    for group in group_by_fault(sorted(deviations, key=priority), _blamed_lines):
+        # Where no operator magnified the error, most of it came in with the line's inputs, from an earlier fault.
+        if faults and group[0].magnified is None and group[0].sink != "integer":
+            faults[0] += group
+        else:
+            faults.append(group)
+    return faults
 
 
-def _size(loss: Deviation | LostChange) -> float:
-    return loss.lost if isinstance(loss, LostChange) else loss.error
+def _blamed_lines(deviation: Deviation) -> set[object]:
+    """Deviations share a fault if the same line rounded them, or if the same line magnified them."""
+    places = {"rounded": deviation.rounded, "magnified": deviation.magnified}
+    return {(role, place.source) for role, place in places.items() if place}
 
 
-def as_shared(finding: Finding) -> Finding:
-    return replace(finding, severity="warning").with_remarks(_IN_REFERENCE_TOO)
+def _is_beyond_rounding(deviation: Deviation) -> bool:
+    roundoffs = deviation.error / FORMATS[name_of(deviation.dtype)].roundoff
+    return deviation.sink == "integer" or roundoffs > (_DILUTED_ROUNDOFFS if deviation.magnified else SHADOW_ROUNDOFFS)
 
 
-def suspected(finding: Finding, evidence: Evidence, phase: Phase | None, warn: bool = True) -> Suspect:
-    """Rounding multiplies no gradients by a common factor, though updates that round away do come out smaller."""
-    factors = ["gradient-scale"] if finding.cause == "lost-updates" else ["gradient-scale", "update-scale"]
-    return Suspect(finding, warn, causes_beyond(evidence, phase, *factors))
+def _rate_deviation(deviation: Deviation) -> _Harm:
+    sink, error = deviation.sink, deviation.error
+    if sink == "integer":
+        return _Harm.FAILURE
+    if sink == "loss" or (sink == "read" and deviation.phase != "evaluation"):
+        # A loss may be a small difference of large terms, as a critic's is. Any real harm shows in its gradient.
+        return _Harm.WARNING if error > LARGE_ERROR else _Harm.SLIGHT
+    if sink == "operand" and (deviation.magnified or deviation.rounded).phase != "backward":
+        return _Harm.FAILURE if error > _LARGE_FORWARD_ERROR or deviation.peak > LARGE_ERROR else _Harm.WARNING
+    if error > LARGE_ERROR:
+        return _Harm.FAILURE
+    return _Harm.WARNING if error > _NOTABLE_ERROR else _Harm.SLIGHT
 
 
-def roundoffs(deviation: Deviation) -> float:
-    return deviation.error / FORMATS[name_of(deviation.dtype)].roundoff
+def _precision_finding(fault: list[Deviation], evidence: Evidence) -> Finding:
+    worst = fault[0]
+    rounded, magnified, dtype = worst.rounded, worst.magnified, name_of(worst.dtype)
+    operator, scope = describe_operator(rounded.operator), describe_scope(rounded, evidence)
+    action = f"casts a tensor to {dtype}" if operator == CAST else f"computes {operator} in {dtype}"
+    seen = f"{describe_line(rounded) or 'The program'} {action}" + (f", in {scope}." if scope else ".")
+    remedy = "Compute that line in fp32, and cast only its result."
+    if magnified == rounded:
+        seen += f" The result has a relative error of {percent(worst.peak)}."
+        if operator == CAST:
+            remedy = f"Keep that tensor in fp32, or rescale it so that it fits the range of {dtype}."
+    elif magnified:
+        magnifier = describe_operator(magnified.operator)
+        is_same_line = replace(magnified, operator=rounded.operator, phase=rounded.phase) == rounded
+        subject = f"{magnifier} on the same line" if is_same_line else describe_place(magnified, evidence)
+        seen += f" Then {subject} magnifies the rounding error to {percent(worst.peak)}."
+        if not is_same_line or magnified.phase != "backward":
+            remedy = f"Keep the value in fp32 from that line through {magnifier}, and cast only the result."
+    if worst.sink == "integer":
+        remedy = "Keep indices and counts in an integer dtype, or in fp32."
+    elif rounded.phase == "optimizer":
+        remedy = "Keep the optimizer's state in fp32, and compute the update in fp32."
+    seen += f" {_describe_effect(worst)}{more(len({x.rounded.source for x in fault}) - 1, 'line')}"
+    where = (magnified or rounded).module or rounded.module
+    return found("precision-loss", worst.step or None, where, seen, remedy, source=rounded.source)
 
 
-def place_text(place: Place) -> str:
-    text = place.operator
-    if place.module:
-        text += f" in {module_text(place.module)}"
-    if place.phase == "backward":
-        text += " (in backward)"
-    if place.source:
-        text += f", at {place.source}"
-    if place.caller:
-        text += f", called from {place.caller}"
-    return text
+def _overflow_finding(deviation: Deviation, evidence: Evidence) -> Finding:
+    place = deviation.rounded
+    seen = (
+        f"During evaluation, {describe_place(place, evidence)} produces an inf or NaN in {name_of(deviation.dtype)}, "
+        f"which reaches {sink_text(deviation)}. In fp32 the same value is finite."
+    )
+    remedy = "Compute that line in fp32. Loss scaling has no effect on evaluation."
+    return found("non-finite", deviation.step or None, place.module, seen, remedy, source=place.source)
 
 
 def sink_text(deviation: Deviation) -> str:
+    """Names the value at which the error was measured."""
+    operator = describe_operator(deviation.subject or "")
     return {
-        "operand": f"an operand of {deviation.subject}" + (" in backward" if deviation.phase == "backward" else ""),
+        "operand": f"an input of {operator}" + (" in the backward pass" if deviation.phase == "backward" else ""),
         "loss": "the loss",
         "gradient": f"the gradient of {deviation.subject}",
-        "update": f"an operand of the update of {deviation.subject}",
-        "integer": f"the result of {deviation.subject}",
-        "choice": f"the input of {deviation.subject}",
-        "read": "a value that the program reads",
+        "update": f"a term in the update of {deviation.subject}",
+        "integer": f"the integer result of {operator}",
+        "choice": f"the input of {operator}",
+        "read": "a value that the program reads into Python",
     }[deviation.sink]
 
 
-def effect_text(deviation: Deviation) -> str:
+def _describe_effect(deviation: Deviation) -> str:
     subject = sink_text(deviation)
-    subject = f"In evaluation, {subject}" if deviation.phase == "evaluation" else subject[0].upper() + subject[1:]
-    if math.isinf(deviation.error):
-        return f"{subject} is not finite, though its fp32 shadow is."
+    subject = f"During evaluation, {subject}" if deviation.phase == "evaluation" else capitalize(subject)
     if deviation.sink == "integer":
-        return f"{subject} differs from fp32's in {percent(deviation.error)} of its elements."
-    explained = f"; the rounding of matmuls explains {percent(deviation.explained)}" if deviation.explained else ""
-    return f"{subject} is {percent(deviation.error)} away from its fp32 shadow{explained}."
+        return f"{subject} differs from the fp32 result in {percent(deviation.error)} of its elements."
+    explained = f"; ordinary rounding explains {percent(deviation.explained)}" if deviation.explained else ""
+    return f"{subject} ends up {percent(deviation.error)} away from its fp32 value{explained}."
 
 
 def check_lost_updates(evidence: Evidence) -> Verdicts:
+    """Finds changes that round away in half-precision tensors, and weights that lag behind their fp32 masters."""
     yield from evidence.unprobed("masters", check="lost-updates")
-    # Running statistics have a cause of their own.
+    # BatchNorm's running statistics are judged under the cause `buffers`.
     changes = [x for x in evidence.probed(LostChange) if x.tensor not in evidence.running_statistics]
-    own = [x for x in changes if not is_in_reference(x, evidence)]
-    if gross := [x for x in own if _harm(x) > _FAILURE]:
-        yield _lost_update(gross)
-    elif mild := [x for x in own if _harm(x) > _SUSPECT or x.lost > _FAILURE]:
-        yield suspected(_lost_update(mild), evidence, Phase.UPDATE)
-    if shared := [x for x in changes if x not in own and _harm(x) > _FAILURE]:
-        yield as_shared(_lost_update(shared))
-    start_explains = "starting-weights" not in evidence.intended and bool(find_other_starting_weights(evidence))
-    for masters in evidence.probed(Masters):
-        if start_explains and is_before_any_update(masters, evidence):
-            continue
-        if stale := [name for name, apart in masters.apart.items() if apart > STALE]:
-            seen = f"By step {masters.step}, {stale[0]} is {percent(masters.apart[stale[0]])} away from its master."
-            remedy = "Copy the masters into the model after every step, and the model into them after loading weights."
-            seen += more(len(stale) - 1, "tensor")
-            # It began at some step before the probe's.
-            yield Suspect(found("stale-weights", None, stale[0], seen, remedy, expected=f"up to {percent(STALE)}"))
+    yield from _judge_beside_reference(changes, _judge_changes, evidence)
+    yield from _check_master_weights(evidence)
 
 
-def _harm(change: LostChange) -> float:
-    """Weight decay is a small part of an update. The decay of a running average is what makes it one."""
+def _judge_changes(changes: list[LostChange], evidence: Evidence) -> Iterator[Finding | Suspect]:
+    def priority(x: LostChange) -> tuple[int, ...]:
+        weights_stall = x.role == "weights" and _lost_share(x) > _NOTABLE_LOST_SHARE
+        return _rate_change(x), not weights_stall, -math.floor(100 * _lost_share(x))
+
+    notable = sorted((x for x in changes if _rate_change(x) is not _Harm.SLIGHT), key=priority)
+    for fault in group_by_fault(notable, _line_and_tensor):
+        harm = _rate_change(fault[0])
+        finding = _lost_update_finding([x for x in fault if _rate_change(x) is harm])
+        yield _as_verdict(finding, harm, _rate_change(notable[0]), Phase.UPDATE, evidence)
+
+
+def _line_and_tensor(change: LostChange) -> set[object]:
+    """All lines that change one parameter or its optimizer state ("exp_avg of head.bias") share one fault."""
+    if change.tensor is None:
+        return {change.place.source}
+    # A moving average of the weights has their names, but is another tensor.
+    return {change.place.source, (change.tensor.rpartition(" of ")[2], change.role == "other")}
+
+
+def _lost_share(change: LostChange) -> float:
+    """For weights, this is a share of the whole update, of which weight decay is only a small part."""
     return change.lost * change.share if change.role == "weights" else change.lost
 
 
-def _lost_update(changes: list[LostChange]) -> Finding:
-    # Where the weights stand still, that comes first.
-    worst = max(changes, key=lambda x: (x.role == "weights" and _harm(x) > _SUSPECT, math.floor(100 * _harm(x))))
-    tensor, place = worst.tensor or "a tensor that lasts from step to step", worst.place
-    if worst.tensor and worst.role == "other":  # an average of the weights has their names
-        tensor += ", which no optimizer trains,"
+def _rate_change(change: LostChange) -> _Harm:
+    if _lost_share(change) > _LARGE_LOST_SHARE:
+        return _Harm.FAILURE
+    is_notable = _lost_share(change) > _NOTABLE_LOST_SHARE or change.lost > _LARGE_LOST_SHARE
+    return _Harm.WARNING if is_notable else _Harm.SLIGHT
+
+
+def _lost_update_finding(fault: list[LostChange]) -> Finding:
+    worst = fault[0]
+    tensor = worst.tensor or "a tensor that is kept between steps"
+    if worst.tensor and worst.role == "state":
+        tensor = f"the optimizer state {tensor}"
+    elif worst.tensor and worst.role == "other":
+        tensor += " (a tensor that no optimizer trains, such as a moving average)"
+    # One line, such as optimizer.step(), may change a tensor several times. Weight decay is a small part of them.
+    part = "" if worst.share > _LARGE_LOST_SHARE else f" made by {describe_operator(worst.place.operator)}"
     seen = (
-        f"{percent(worst.lost)} of a change to {tensor} is too small to move its {name_of(worst.dtype)} values. "
-        f"It is made by {place_text(place)}.{more(len({x.tensor for x in changes}) - 1, 'tensor')}"
+        f"{describe_line(worst.place) or 'The program'} updates {tensor} in {name_of(worst.dtype)}, and "
+        f"{percent(worst.lost)} of the change{part} is rounded away: it is too small to move the stored values."
+        f"{more(len({x.tensor for x in fault}) - 1, 'tensor')}"
     )
-    remedy, expected = _REMEDIES[worst.role], f"up to {percent(_SUSPECT)}"
-    return found("lost-updates", worst.step, worst.tensor, seen, remedy, expected=expected, source=place.source)
+    remedy, expected = _LOST_UPDATE_REMEDIES[worst.role], f"up to {percent(_NOTABLE_LOST_SHARE)}"
+    return found("lost-updates", worst.step, worst.tensor, seen, remedy, expected=expected, source=worst.place.source)
+
+
+def _check_master_weights(evidence: Evidence) -> Verdicts:
+    starts_elsewhere = "starting-weights" not in evidence.intended and bool(find_other_starting_weights(evidence))
+    for masters in evidence.probed(Masters):
+        if starts_elsewhere and is_before_any_update(masters, evidence):
+            continue
+        if stale := [name for name, apart in masters.apart.items() if apart > STALE]:
+            seen = (
+                f"By step {masters.step}, the model's {stale[0]} is {percent(masters.apart[stale[0]])} away from its "
+                f"fp32 master weight.{more(len(stale) - 1, 'tensor')}"
+            )
+            remedy = (
+                "Copy the master weights into the model after every optimizer step. After loading a checkpoint, copy "
+                "the model into the master weights."
+            )
+            # The finding has no step, because the fault began at some step before the probe's.
+            yield Suspect(found("stale-weights", None, stale[0], seen, remedy, expected=f"up to {percent(STALE)}"))
 
 
 def check_stored_dtypes(evidence: Evidence) -> Verdicts:
-    yield from evidence.unprobed("lasting", check="dtypes of state and constants")
-    # The last of each optimizer, by when its state has had time to fill.
-    ours, theirs = ({x.optimizer: x for x in trace.probed(Lasting)} for trace in (evidence.trace, evidence.reference))
-    if ours and not theirs:
-        yield NotChecked("dtypes of state and constants", "the baseline does not have them; refresh it")
-    pairs = [(ours[index], theirs[index]) for index in ours if index in theirs]
-    for case, reference in pairs:
-        if keys := _coarser(case.state, reference.state):
-            seen = f"The optimizer's {keys[0]} {_how(case.state[keys[0]])}, so small changes to it round away."
-            remedy = "Keep optimizer state in fp32. A slow decay, such as Adam's 0.999, takes many steps to matter."
-            seen += more(len(keys) - 1, "kind of state")
-            finding = found("lost-updates", _since(evidence, keys[0]), keys[0], seen, remedy, expected="fp32")
-            yield suspected(finding, evidence, Phase.UPDATE)
-            break
-    for case, reference in pairs:
-        names = [x for x in _coarser(case.constants, reference.constants) if x not in evidence.running_statistics]
-        if names:
-            seen = f"The constant {names[0]} {_how(case.constants[names[0]])}.{more(len(names) - 1, 'constant')}"
-            remedy = "Keep it in fp32 when the model is cast. Longer inputs than these can magnify its rounding."
-            finding = found("precision-loss", _since(evidence, names[0]), names[0], seen, remedy, expected="fp32")
-            yield suspected(finding, evidence, Phase.FORWARD)
-            break
+    """Finds optimizer state and constants that are in half precision in the case, and in fp32 in the reference."""
+    check = "dtypes of state and constants"
+    yield from evidence.unprobed("lasting", check=check)
+    # Each optimizer's last record is used, since its state has had time to fill by then.
+    case, reference = ({x.optimizer: x for x in run.probed(Lasting)} for run in (evidence.trace, evidence.reference))
+    if case and not reference:
+        yield NotChecked(check, "the baseline does not record them; refresh the baseline to check them")
+    pairs = [(case[index], reference[index]) for index in case if index in reference]
+
+    state = [x for stored, expected in pairs for x in _find_coarser(stored.state, expected.state)]
+    # Where the optimizer was measured to lose changes, `check_lost_updates` reports the same fault with its line.
+    is_reported = any(x.role != "other" and _rate_change(x) is not _Harm.SLIGHT for x in evidence.probed(LostChange))
+    if state and not is_reported:
+        name, kept = state[0]
+        seen = f"The optimizer state {name} {_describe_storage(kept)} Small changes to it can round away."
+        seen += more(len(dict(state)) - 1, "state tensor")
+        remedy = "Keep the optimizer's state in fp32. The harm may show only after many steps."
+        finding = found("lost-updates", _first_coarse_step(evidence, name), name, seen, remedy, expected="fp32")
+        yield _suspect(finding, Phase.UPDATE, evidence)
+
+    coarser = (x for stored, expected in pairs for x in _find_coarser(stored.constants, expected.constants))
+    if constants := [(name, kept) for name, kept in coarser if name not in evidence.running_statistics]:
+        name, kept = constants[0]
+        seen = f"The constant {name} {_describe_storage(kept)}{more(len(dict(constants)) - 1, 'constant')}"
+        remedy = "Keep that constant in fp32 when you cast the model. Longer inputs can magnify its rounding error."
+        finding = found("precision-loss", _first_coarse_step(evidence, name), name, seen, remedy, expected="fp32")
+        yield _suspect(finding, Phase.FORWARD, evidence)
 
 
-def _coarser(ours: dict[str, Kept], theirs: dict[str, Kept]) -> list[str]:
-    """A mask or a counter that half precision holds exactly loses nothing."""
-    fine = {name for name, kept in theirs.items() if kept.holds not in HALF_DTYPES}
-    return [name for name, kept in ours.items() if name in fine and kept.holds in HALF_DTYPES]
+def _find_coarser(case: dict[str, Kept], reference: dict[str, Kept]) -> list[tuple[str, Kept]]:
+    """Compares the values and not only the dtypes: half precision holds a mask or a small counter exactly."""
+    needs_fp32 = {name for name, kept in reference.items() if kept.holds not in HALF_DTYPES}
+    return [(name, kept) for name, kept in case.items() if name in needs_fp32 and kept.holds in HALF_DTYPES]
 
 
-def _since(evidence: Evidence, name: str) -> int:
-    """The first probed step at which it was seen so."""
-    kept = ((x.step, (x.state | x.constants).get(name)) for x in evidence.trace.probed(Lasting))
-    return min(step for step, x in kept if x and x.holds in HALF_DTYPES)
+def _first_coarse_step(evidence: Evidence, name: str) -> int:
+    by_step = ((x.step, (x.state | x.constants).get(name)) for x in evidence.trace.probed(Lasting))
+    return min(step for step, kept in by_step if kept and kept.holds in HALF_DTYPES)
 
 
-def _how(kept: Kept) -> str:
+def _describe_storage(kept: Kept) -> str:
     if kept.dtype in HALF_DTYPES:
-        return f"is kept in {name_of(kept.dtype)}, and in fp32 in the reference"
-    return f"holds only {name_of(kept.holds)} values, unlike the reference's"
+        return f"is stored in {name_of(kept.dtype)}, while the reference stores it in fp32."
+    return f"holds values that were rounded to {name_of(kept.holds)}, while the reference's have fp32 precision."
+
+
+def _as_verdict(
+    finding: Finding, harm: _Harm, worst_harm: _Harm, phase: Phase | None, evidence: Evidence
+) -> Finding | Suspect:
+    """`worst_harm` is that of the check's worst fault. If that one fails the case, a milder one is not the cause."""
+    if harm is _Harm.FAILURE:
+        return finding
+    if worst_harm is _Harm.FAILURE:
+        return replace(finding, severity="warning")
+    return replace(_suspect(finding, phase, evidence), warn=harm is _Harm.WARNING)
+
+
+def _suspect(finding: Finding, phase: Phase | None, evidence: Evidence) -> Suspect:
+    # Rounding never multiplies all gradients by one factor. Updates that round away do come out smaller.
+    factors = ["gradient-scale"] if finding.cause == "lost-updates" else ["gradient-scale", "update-scale"]
+    return Suspect(finding, cannot_explain=causes_beyond(evidence, phase, *factors))
+
+
+def _judge_beside_reference(
+    records: list[Record], judge: Callable[[list[Record], Evidence], Iterator[Finding | Suspect]], evidence: Evidence
+) -> Verdicts:
+    """Judges the case's own records apart from those that the reference has too, so that neither hides the other."""
+    shared = [x for x in records if _is_in_reference(x, evidence)]
+    yield from judge([x for x in records if x not in shared], evidence)
+    yield from (Shared(x) for x in judge(shared, evidence) if isinstance(x, Finding) and x.severity == "failure")
+
+
+def _is_in_reference(record: Deviation | LostChange, evidence: Evidence) -> bool:
+    """Line numbers move as a program is edited, so records are matched by their operator and their module or tensor."""
+
+    def place_and_size(x: Deviation | LostChange) -> tuple[object, float]:
+        if isinstance(x, LostChange):
+            return (x.dtype, x.place.operator, x.tensor), x.lost
+        return (x.dtype, x.rounded.operator, x.rounded.module, x.rounded.phase, x.sink), x.error
+
+    place, size = place_and_size(record)
+    in_reference = (place_and_size(x) for x in evidence.reference.probes if isinstance(x, Deviation | LostChange))
+    return any(other_place == place and size <= _OVER_REFERENCE * other for other_place, other in in_reference)

@@ -112,7 +112,7 @@ class NonFiniteOrigin(Experiment):
         evidence = investigation.evidence
         step, skips = self._find_step(evidence) or 1, excessive_skips(evidence.trace)
         traced = probe(step, ProbePlan(origin_step=step))
-        origin = find_origin(evidence.with_reruns([traced]))[0]
+        origin = find_origin(evidence.with_reruns([traced]))
         if skips and step == skips[0].step and origin and origin.phase == "backward" and origin.overflow:
             # An ordinary overflow at a high scale can hide the real fault. The last skipped step has the lowest scale.
             step = skips[-1].step

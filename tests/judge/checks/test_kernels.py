@@ -15,47 +15,47 @@ def probed(precision="fp16", **errors):
     return healthy(precision).with_probes(Modules(step=3, modules=[compared("first"), compared("head", **errors)]))
 
 
-def said(run, **options):
+def judge_kernels(run, **options):
     return summary(check_kernels(evidence(run, **options)))
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 5e-5), ("tf32", 2**-7), ("fp16", 2**-7), ("bf16", 2**-4)])
 def test_an_output_may_be_as_far_off_as_its_format_explains(precision, limit):
-    assert said(probed(precision, output=limit * 0.99)) == []
-    assert said(probed(precision, output=limit * 1.01)) == FAILS
+    assert judge_kernels(probed(precision, output=limit * 0.99)) == []
+    assert judge_kernels(probed(precision, output=limit * 1.01)) == FAILS
 
 
 def test_the_finding_gives_the_limit():
     finding = the_finding(check_kernels(evidence(probed(output=0.5, compiled=True))))
     assert finding.expected == "up to 0.78%"
-    assert "The output of head (Linear), when compiled alone, is 50% away" in finding.seen
+    assert all(x in finding.seen for x in ("output of head (Linear)", "compiled alone", "50%"))
 
 
 def test_an_output_that_is_not_finite_is_left_to_another_check():
-    assert said(probed(output=math.inf)) == []
+    assert judge_kernels(probed(output=math.inf)) == []
 
 
 @pytest.mark.parametrize(("error", "expected"), [(0.0077, []), (0.0079, SUSPECT), (0.24, SUSPECT), (0.26, FAILS)])
 def test_a_gradient_alone_fails_only_if_it_is_far_off(error, expected):
-    assert said(probed(gradient=error)) == expected
+    assert judge_kernels(probed(gradient=error)) == expected
 
 
 @pytest.mark.parametrize(("slope", "expected"), [(0.0049, []), (0.0051, SUSPECT)])
 def test_backward_must_agree_with_finite_differences(slope, expected):
-    assert said(probed(slope=slope)) == expected
+    assert judge_kernels(probed(slope=slope)) == expected
 
 
 @pytest.mark.parametrize(("in_reference", "expected"), [(0.0024, SUSPECT), (0.0026, [])])
 def test_a_backward_that_is_wrong_in_the_reference_too_is_meant(in_reference, expected):
-    assert said(probed(slope=0.3), reference=probed("fp32", slope=in_reference)) == expected
+    assert judge_kernels(probed(slope=0.3), reference=probed("fp32", slope=in_reference)) == expected
 
 
 @pytest.mark.parametrize(("in_autocast", "severity"), [(True, "failure"), (False, "silent suspect")])
 def test_stale_weights_have_no_step_since_their_start_is_not_measured(in_autocast, severity):
     fresh, stale = probed(stale=0.0019), probed(stale=0.002)
     fresh.at(2).in_autocast = stale.at(2).in_autocast = in_autocast
-    assert said(fresh) == []
-    assert said(stale) == [("stale-weights", None, "head", severity)]
+    assert judge_kernels(fresh) == []
+    assert judge_kernels(stale) == [("stale-weights", None, "head", severity)]
 
 
 @pytest.mark.parametrize(
@@ -71,23 +71,23 @@ def test_torch_compile_must_compile_a_graph(notes, expected):
     run = healthy()
     for record in run.since(4):
         record.notes = notes
-    assert said(run) == expected
+    assert judge_kernels(run) == expected
 
 
 def test_a_probe_that_did_not_run():
     run = healthy()
     run.probes = []
-    assert said(run) == [("kernel-mismatch", "not checked")]
+    assert judge_kernels(run) == [("kernel-mismatch", "not checked")]
     run.probes = [Unprobed(probe="modules", step=1, reason="it is compiled", rerun=True)]
-    assert said(run) == [("kernel-mismatch", "not checked")]
-    assert said(run, reruns=[rerun(Purpose.PROBES, probed(output=0.5))]) == FAILS
+    assert judge_kernels(run) == [("kernel-mismatch", "not checked")]
+    assert judge_kernels(run, reruns=[rerun(Purpose.PROBES, probed(output=0.5))]) == FAILS
     run.probes = [Unprobed(probe="modules", step=1, reason="it raised", rerun=False)]
-    assert said(run) == [("kernel-mismatch", "due")]
+    assert judge_kernels(run) == [("kernel-mismatch", "due")]
 
 
 def test_a_module_with_no_fp32_form_is_named():
     run = healthy().with_probes(Modules(step=1, modules=[], raised={"gate": "KeyError"}))
-    assert said(run) == [("kernel-mismatch in gate", "not checked")]
+    assert judge_kernels(run) == [("kernel-mismatch in gate", "not checked")]
 
 
 def wrong_gradients():
@@ -96,9 +96,9 @@ def wrong_gradients():
 
 def test_a_compiled_model_that_departs_where_the_eager_one_does_not():
     eager = [rerun(Purpose.EAGER, healthy())]
-    assert said(healthy(), reruns=eager) == []
-    assert said(wrong_gradients(), reruns=eager) == [("kernel-mismatch", 6, "first.bias", "failure")]
-    assert said(healthy().multiply("loss", math.nan, since=9), reruns=eager) == [
+    assert judge_kernels(healthy(), reruns=eager) == []
+    assert judge_kernels(wrong_gradients(), reruns=eager) == [("kernel-mismatch", 6, "first.bias", "failure")]
+    assert judge_kernels(healthy().multiply("loss", math.nan, since=9), reruns=eager) == [
         ("kernel-mismatch", 9, None, "failure")
     ]
 
@@ -107,4 +107,4 @@ def test_a_compiled_model_that_departs_where_the_eager_one_does_not():
     "eager", [wrong_gradients(), healthy().multiply("loss", math.nan, since=9), healthy("fp16", skipped=range(5, 15))]
 )
 def test_the_compiler_is_not_to_blame_if_eager_mode_fails_too(eager):
-    assert said(wrong_gradients(), reruns=[rerun(Purpose.EAGER, eager)]) == []
+    assert judge_kernels(wrong_gradients(), reruns=[rerun(Purpose.EAGER, eager)]) == []

@@ -1,0 +1,88 @@
+"""Puts a measured place (an operator, its module and its source line) into words, and groups places by fault."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from convcheck.judge.evidence import Evidence
+from convcheck.trace.shadow_events import Place
+
+Measurement = TypeVar("Measurement")
+
+CAST = "a cast"
+_OPERATOR_WORDS = {
+    "to_copy": CAST,
+    "copy": "a copy",
+    "add": "an addition",
+    "r?sub": "a subtraction",
+    "mul": "a multiplication",
+    "div": "a division",
+    "(add|badd|scaled_)?b?mm|(add)?mv": "a matmul",
+    "convolution": "a convolution",
+    ".*attention.*": "attention",
+    "fused_(sgd|ada).*": "the fused optimizer kernel",
+}
+"""Patterns of the ATen operators that a program calls by another name, or by none."""
+
+
+def describe_operator(operator: str) -> str:
+    """Names an ATen operator as a user knows it: "a matmul" for aten.addmm, "`softmax`" for aten._softmax."""
+    name = operator.removeprefix("aten.").strip("_")
+    name = re.sub("^(foreach|native|safe)_|_backward.*", "", name)
+    return next((words for pattern, words in _OPERATOR_WORDS.items() if re.fullmatch(pattern, name)), f"`{name}`")
+
+
+def describe_line(place: Place) -> str | None:
+    """Returns "train.py:12", or for a line of a library "timm/rope.py:3 (called from train.py:12)"."""
+    if place.source is None:
+        return None
+    line = place.source.rpartition("-packages/")[2]
+    return f"{line} (called from {place.caller})" if place.caller else line
+
+
+def describe_module(place: Place, evidence: Evidence) -> str | None:
+    return evidence.module_text(place.module) if place.module else None
+
+
+def describe_scope(place: Place, evidence: Evidence) -> str | None:
+    """Returns the module, or "the backward pass of" the module."""
+    module = describe_module(place, evidence)
+    if place.phase == "backward":
+        return f"the backward pass of {module}" if module else "the backward pass"
+    return module
+
+
+def describe_place(place: Place, evidence: Evidence) -> str:
+    """Returns a phrase such as "a matmul in head at train.py:12"."""
+    text = describe_operator(place.operator)
+    if scope := describe_scope(place, evidence):
+        text += f" in {scope}"
+    if line := describe_line(place):
+        text += f" at {line}"
+    return text
+
+
+def capitalize(text: str) -> str:
+    """Unlike str.capitalize, this keeps the capitals in the rest of the text."""
+    return text[:1].upper() + text[1:]
+
+
+def group_by_fault(
+    measurements: Iterable[Measurement], marks: Callable[[Measurement], set[object]]
+) -> list[list[Measurement]]:
+    """Joins measurements that share a mark, such as a source line, directly or through other measurements.
+
+    One fault shows in many layers, steps and lines, and must become one finding. If the measurements come worst first,
+    so do the groups, and each group starts with its worst.
+    """
+    groups: list[tuple[set[object], list[Measurement]]] = []
+    for measurement in measurements:
+        groups.append((marks(measurement), [measurement]))
+        first, *others = (group for group in groups if group[0] & groups[-1][0])
+        for other in others:
+            first[0].update(other[0])
+            first[1].extend(other[1])
+            groups.remove(other)
+    return [members for _, members in groups]
