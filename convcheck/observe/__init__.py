@@ -18,7 +18,9 @@ Each folder has one role:
 - `probes/` and `shadow/` run experiments within one step.
 - `interventions/` changes a run on purpose, for example to force fp32.
 
-The remaining files are tools that all of these share: `model.py`, `tensors.py` and `shards.py` read the program's
-objects, `measure.py` computes on them, `source.py` finds the running line, `wrapping.py` and `dispatch.py` intercept
-calls, and `private.py` lists the private torch names in use.
+The remaining files are tools that all of these share:
+
+- `model.py`, `tensors.py`, `shards.py` and `graph.py` read the program's objects, and `measure.py` computes on them.
+- `wrapping.py` intercepts Python functions, `dispatch.py` single operators, and `dispatch_mode.py` every operator.
+- `source.py` finds the line that is running, and `private.py` lists the private torch names in use.
 """

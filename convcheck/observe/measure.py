@@ -26,7 +26,7 @@ _SAMPLED_ELEMENTS = 1024
 
 @dataclass
 class NamedValues:
-    """A vector that is replace_leaf as a mapping from names to numbers."""
+    """A vector that `fetch` turns into a mapping from names to numbers."""
 
     names: list[str]
     values: torch.Tensor
@@ -135,9 +135,8 @@ def measure_changes(
         sizes.append(norm(difference))
         if with_sums:
             sums.append((difference.abs() if in_place or x.is_complex() else difference.abs_()).sum().float())
-    return NamedValues(list(after), stack_on_one_device(sizes)), NamedValues(
-        list(after), stack_on_one_device(sums)
-    ) if sums else norms({})
+    named_sums = NamedValues(list(after), stack_on_one_device(sums)) if with_sums else norms({})
+    return NamedValues(list(after), stack_on_one_device(sizes)), named_sums
 
 
 def measure_ulps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -191,9 +190,9 @@ def fetch(record: Any) -> Any:
 
 def _convert_dataclasses(value: Any) -> Any:
     def fields(leaf: Any) -> Any:
-        return (
-            _convert_dataclasses(dict(vars(leaf))) if is_dataclass(leaf) and not isinstance(leaf, NamedValues) else leaf
-        )
+        if is_dataclass(leaf) and not isinstance(leaf, NamedValues):
+            return _convert_dataclasses(dict(vars(leaf)))
+        return leaf
 
     return map_leaves(fields, value)
 

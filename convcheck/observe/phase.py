@@ -6,6 +6,7 @@ Programs do not announce this, and neither `torch.no_grad()` nor `eval()` settle
 - A training forward begins at the first trainable module that runs with gradients enabled, and ends at backward.
 - A forward in eval mode that no backward followed was an evaluation, and gives way to the next one in train mode.
 - Any module that runs after a step, before the next forward in train mode or the next backward, may be evaluating.
+- Only a forward that has both eval mode and `no_grad` is certain to be an evaluation, at any time.
 """
 
 from __future__ import annotations
@@ -18,6 +19,11 @@ from torch import nn
 from convcheck.observe.model import wrapped_attribute
 from convcheck.observe.recording.sketches import Batch, find_input_tensors, sketch_inputs
 from convcheck.observe.wrapping import Probing
+
+
+def is_certain_evaluation(model: nn.Module) -> bool:
+    """A model in train mode may also run under `no_grad` as part of a step, as in self-conditioning."""
+    return not model.training and not torch.is_grad_enabled()
 
 
 class Phase:

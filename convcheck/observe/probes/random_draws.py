@@ -16,6 +16,7 @@ from convcheck.observe import private
 from convcheck.observe.dispatch import OperatorTap
 from convcheck.observe.listener import Backward
 from convcheck.observe.numerics.generators import RngState, digest_rng_state
+from convcheck.observe.phase import is_certain_evaluation
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shards import rank_and_world
 from convcheck.observe.source import find_running_lines
@@ -92,8 +93,7 @@ class RankNoiseProbe(Probe):
 
     def module_entered(self, module: nn.Module) -> None:
         if self._tap and self._model and module is self._model() and not Probing.active:
-            # A model in training mode may run under no_grad as part of a step, as in self-conditioning.
-            self._is_evaluating = not module.training and not torch.is_grad_enabled()
+            self._is_evaluating = is_certain_evaluation(module)
             if self._is_evaluating:
                 self._draws = {key: draw for key, draw in self._draws.items() if key in self._used_in_training}
 

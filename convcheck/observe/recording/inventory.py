@@ -56,18 +56,18 @@ class Inventory:
     def __init__(self, optimizer: Optimizer, prefixes: dict[int, str], last_model: nn.Module | None) -> None:
         """`prefixes` maps the id of each model named so far to the prefix of its names. New models are added to it."""
         self.identity = [id(tensor) for tensor in optimizer_tensors(optimizer)]
-        self.kind = (
-            optimizer.kind if isinstance(optimizer, OptimizerAdapter) else type(unwrap_optimizer(optimizer)).__name__
-        )
-        entries, roots = _match_to_parameters(optimizer, last_model)
-        self.roots = roots
+        """The ids of the optimizer's tensors. If they change, a new inventory is needed."""
+        inner = unwrap_optimizer(optimizer)
+        self.kind = inner.kind if isinstance(inner, OptimizerAdapter) else type(inner).__name__
+        entries, self.roots = _match_to_parameters(optimizer, last_model)
         self.modules: dict[str, nn.Module] = {}
-        for root in roots:
+        for root in self.roots:
             prefix = prefixes.setdefault(id(root), f"{type(root).__name__}#{len(prefixes) + 1}" if prefixes else "")
             self.modules.update(named_modules(root, prefix))
         self._mode_dependent = {name: module for name, module in self.modules.items() if depends_on_mode(module)}
 
         self._parameters: dict[int, tuple[torch.Tensor, list[str]]] = {}
+        """Each parameter by id, with its names. A tied parameter has several."""
         for path, module in self.modules.items():
             for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._parameters.setdefault(id(parameter), (parameter, []))[1].append(join_names(path, key))
@@ -95,11 +95,8 @@ class Inventory:
         """Describes every parameter and trained tensor. `with_starts` adds a sketch of its starting values."""
         tensors = {names[0]: _describe_tensor(tensor, names[1:]) for tensor, names in self._parameters.values()}
         for tensor, names in self._parameters.values() if with_starts else ():
-            if (
-                names[0] not in self.trained
-                and not tensor.is_meta
-                and (values := read_values(local_tensor(tensor))) is not None
-            ):
+            is_frozen = names[0] not in self.trained and not tensor.is_meta
+            if is_frozen and (values := read_values(local_tensor(tensor))) is not None:
                 tensors[names[0]].start = later(sketch_of_part(values, part_of(tensor)))
         for name, entry in self.trained.items():
             described = tensors.setdefault(name, replace(_describe_tensor(entry.held, []), in_model=False))
@@ -133,7 +130,9 @@ def _list_entries(optimizer: Optimizer) -> list[TrainedTensor]:
     held = [(at, tensor) for at, group in enumerate(optimizer.param_groups) for tensor in group["params"]]
     is_flattened = any(hasattr(x, "_is_flat_param") or hasattr(x, "_fsdp_flattened") for _, x in held)
     if is_flattened and (rank_and_world()[1] > 1 or any(hasattr(x, "_fqns") for _, x in held)):
-        raise Unreadable("it is sharded with FullyShardedDataParallel (FSDP1). `fully_shard` (FSDP2) can be judged")
+        raise Unreadable(
+            "it is sharded with FullyShardedDataParallel (FSDP1). convcheck supports `fully_shard` (FSDP2)"
+        )
     return [TrainedTensor(tensor, at, part=part_of(tensor)) for at, tensor in held]
 
 
@@ -182,8 +181,9 @@ def _match_to_parameters(
         for part in parts:
             adopt(part.parameter)  # type: ignore[arg-type]
         matched += parts or [entry]
-    if any(entry.parameter is None and entry.held.grad is None for entry in matched):
-        roots += [root for root in candidates if root in live and not roots]
+    # An optimizer that belongs to no model is described together with the models that it should have trained.
+    if not roots and any(entry.parameter is None and entry.held.grad is None for entry in matched):
+        roots += [root for root in candidates if any(root is x for x in live)]
     return matched, roots
 
 

@@ -55,15 +55,13 @@ class TrackedOptimizer:
 
     def describe(self, step: int, built: Call | None) -> Model:
         self.is_described = True
-        device = next(
-            (local_tensor(entry.held).device for entry in self.inventory.trained.values()), torch.device("cpu")
-        )
+        devices = (local_tensor(entry.held).device for entry in self.inventory.trained.values())
         return Model(
             optimizer=self.index,
             optimizer_class=self.inventory.kind,
             step=step,
             rebuilt=self.rebuilt,
-            environment=describe_environment(device),
+            environment=describe_environment(next(devices, torch.device("cpu"))),
             tensors=self.inventory.describe_tensors(with_starts=self.is_compared),
             buffers={name: dtype_name(buffer.dtype) for name, buffer in self.inventory.buffers().items()},
             model_parallel=model_parallel_ranks(self.inventory.roots),
@@ -157,17 +155,16 @@ class TrackedOptimizer:
 
 def _measure_state(optimizer: Optimizer) -> OptimizerState:
     """Counts the tensors that have optimizer state, and measures the state of the smallest one."""
-    kept = [
-        (x, state) for x in optimizer_tensors(optimizer) if isinstance(state := optimizer.state.get(x), dict) and state
-    ]
+    states = ((x, optimizer.state.get(x)) for x in optimizer_tensors(optimizer))
+    with_state = [(x, state) for x, state in states if isinstance(state, dict) and state]
     sizes: dict[str, float] = {}
-    if kept:
-        for key, value in min(kept, key=lambda pair: pair[0].numel())[1].items():
+    if with_state:
+        for key, value in min(with_state, key=lambda pair: pair[0].numel())[1].items():
             if isinstance(value, (int, float)):
                 sizes[str(key)] = abs(value)
             elif isinstance(value, torch.Tensor) and stores_values_directly(value):  # a shard of it may be empty
                 sizes[str(key)] = later(norm(value) if value.ndim else value.clone())
-    return OptimizerState(tensors=len(kept), sizes=sizes)
+    return OptimizerState(tensors=len(with_state), sizes=sizes)
 
 
 class Optimizers:
@@ -206,7 +203,7 @@ class Optimizers:
         return descriptions
 
     def find(self, optimizer: Optimizer, steps_done: int, last_model: nn.Module | None) -> TrackedOptimizer:
-        """Returns the optimizer's tracker, which is created anew if the optimizer or its set of tensors is new."""
+        """Returns the `TrackedOptimizer`, which is created anew if the optimizer or its set of tensors is new."""
         old = next((x for x in self.tracked if x.optimizer() is optimizer), None)
         if old and old.inventory.identity == [id(tensor) for tensor in optimizer_tensors(optimizer)]:
             return old
@@ -221,11 +218,11 @@ class Optimizers:
         old_prefixes = [self._prefixes[id(root)] for root in old.inventory.roots]
         new_roots = Inventory(optimizer, {}, last_model).roots
         self._prefixes.update((id(root), prefix) for root, prefix in zip(new_roots, old_prefixes, strict=False))
-        inventory, rebuilt = Inventory(optimizer, self._prefixes, last_model), old.optimizer() is not optimizer
-        self.tracked[old.index] = TrackedOptimizer(
-            old.index, weakref.ref(optimizer), inventory, self._is_compared, rebuilt
-        )
-        return self.tracked[old.index]
+        inventory = Inventory(optimizer, self._prefixes, last_model)
+        is_rebuilt = old.optimizer() is not optimizer
+        tracked = TrackedOptimizer(old.index, weakref.ref(optimizer), inventory, self._is_compared, is_rebuilt)
+        self.tracked[old.index] = tracked
+        return tracked
 
 
 def _continues(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
