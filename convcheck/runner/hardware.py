@@ -1,4 +1,4 @@
-"""What this machine can run. torch and jax are asked in processes of their own, and only where a GPU may exist."""
+"""Finds this machine's cores and usable GPUs. torch and jax are tried in subprocesses, and only if a GPU may exist."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ from convcheck.core import nvidia_smi
 from convcheck.core.errors import UsageError
 
 _MEMORY_PER_JOB = {"cpu": 1.5 * 2**30, "cuda": 3 * 2**30}  # CUDA's libraries take the host's memory too
-_QUESTION_SECONDS = 300
-_QUESTIONS = Path(__file__).with_name("questions.py")
+_TRIAL_TIMEOUT = 300
+_TRIAL_SCRIPT = Path(__file__).with_name("gpu_trial.py")
 
 
 @dataclass(frozen=True)
 class Gpu:
     id: str
-    """As CUDA_VISIBLE_DEVICES names it."""
+    """The GPU's name in CUDA_VISIBLE_DEVICES."""
     name: str
     major: int
+    """The major version of its compute capability."""
 
 
 @dataclass(frozen=True)
@@ -38,37 +39,42 @@ class Hardware:
     cores: int
     gpus: list[Gpu] = field(default_factory=list)
     no_xla: str | None = None
-    """Why XLA cannot run on the device, and what installs it."""
+    """Why XLA cannot run on the device, and how to install it. None if it can."""
     no_nccl: str | None = None
-    """The same for DDP on the GPUs."""
+    """Why DDP cannot run on the GPUs. None if it can."""
     unusable: list[str] = field(default_factory=list)
-    """A sentence for each GPU that is there and cannot be used."""
+    """A message for each GPU that is present but cannot be used."""
+
+
+def validate_device(device: str) -> None:
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"The device must be auto, cpu or cuda, not {device!r}.")
 
 
 def detect(device: str) -> Hardware:
-    if device not in ("auto", "cpu", "cuda"):
-        raise UsageError(f"The device must be auto, cpu or cuda, not {device!r}.")
+    """Returns the hardware that `--device` selects. Raises UsageError if it demands a GPU and none works."""
+    validate_device(device)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     has_jax = importlib.util.find_spec("jax") is not None
-    on_cpu = None if has_jax else f"XLA needs jax, which is convcheck's `xla` extra. {_install('jax')}"
+    no_jax = None if has_jax else f"XLA needs jax, which is convcheck's `xla` extra. {_install_advice('jax')}"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     if device == "cpu" or hidden or not (shutil.which("nvidia-smi") or _device_files() or os.path.exists("/dev/dxg")):
         if device == "cuda":
             why = "CUDA_VISIBLE_DEVICES hides every GPU" if hidden else "this machine has no NVIDIA driver"
             raise UsageError(f"--device cuda was asked for, but {why}. Use --device cpu or auto.")
-        return Hardware("cpu", cores, no_xla=on_cpu)
+        return Hardware("cpu", cores, no_xla=no_jax)
 
     torch = _ask("torch")
-    gpus, unusable = _sorted_out(torch)
+    gpus, unusable = _split_usable_gpus(torch)
     if not gpus:
         if device == "cuda":
             why = " ".join(unusable) or f"torch finds no GPU: {torch.get('error')}."
             raise UsageError(f"--device cuda was asked for, but no GPU can be used. {why} Use --device cpu or auto.")
-        return Hardware("cpu", cores, no_xla=on_cpu, unusable=unusable)
+        return Hardware("cpu", cores, no_xla=no_jax, unusable=unusable)
     no_xla = None
-    # Only after torch has left: a GPU in exclusive-process mode admits one process at a time.
+    # jax is tried after torch has exited, since a GPU in exclusive-process mode admits one process at a time.
     if jax_error := _ask("jax").get("error") if has_jax else "it is not installed":
-        plugin = _install(f"jax[cuda{torch['cuda'].partition('.')[0]}]")
+        plugin = _install_advice(f"jax[cuda{torch['cuda'].partition('.')[0]}]")
         no_xla = f"XLA needs a jax that can reach the GPU, which is convcheck's `cuda` extra: {jax_error}. {plugin}"
     no_nccl = (
         None if torch["nccl"] else "DDP on a GPU needs NCCL, and this build of torch has none. Install one from PyPI."
@@ -81,7 +87,7 @@ def default_jobs(hardware: Hardware, threads: int) -> int:
     return max(1, min(hardware.cores // threads, room))
 
 
-def _install(requirement: str) -> str:
+def _install_advice(requirement: str) -> str:
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', requirement])}"
 
 
@@ -90,11 +96,12 @@ def _device_files() -> list[str]:
 
 
 def _ask(library: str) -> dict[str, Any]:
-    command = [sys.executable, "-P", str(_QUESTIONS), library]
+    """Runs the library's GPU trial, and returns its answer. Any failure is reported under "error"."""
+    command = [sys.executable, "-P", str(_TRIAL_SCRIPT), library]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_QUESTION_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TRIAL_TIMEOUT)
     except subprocess.TimeoutExpired:
-        return {"error": f"{library} gave no answer in {_QUESTION_SECONDS} s"}
+        return {"error": f"{library} gave no answer in {_TRIAL_TIMEOUT} s"}
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2]
         return {"error": last or f"{library} crashed with code {done.returncode}"}
@@ -102,8 +109,8 @@ def _ask(library: str) -> dict[str, Any]:
     return answer
 
 
-def _sorted_out(torch: dict[str, Any]) -> tuple[list[Gpu], list[str]]:
-    """The GPUs on which a kernel ran, and what is wrong with the others."""
+def _split_usable_gpus(torch: dict[str, Any]) -> tuple[list[Gpu], list[str]]:
+    """Returns the GPUs on which a kernel ran, and a message for each of the others."""
     cards, visible = torch.get("cards", []), os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = [part.strip() for part in visible.split(",")] if visible else map(str, range(len(cards)))
     gpus, unusable = [], []
@@ -119,6 +126,6 @@ def _sorted_out(torch: dict[str, Any]) -> tuple[list[Gpu], list[str]]:
     for card in dict.fromkeys(driver.cards):
         unusable.append(f"The {card.name} (driver {card.driver}) cannot be used: {reason}.")
     if not driver.cards and (files := _device_files()):
-        said = f" nvidia-smi: {driver.error.rstrip('.')}." if driver.error else ""
-        unusable.append(f"The GPU at {files[0]} cannot be used: {reason}.{said}")
+        smi_error = f" nvidia-smi: {driver.error.rstrip('.')}." if driver.error else ""
+        unusable.append(f"The GPU at {files[0]} cannot be used: {reason}.{smi_error}")
     return gpus, unusable

@@ -1,4 +1,4 @@
-"""One watched run of a training program, and how it ended."""
+"""A job, which is one observed run of a training program, and the record of how it ended."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from convcheck.core.secrets import Secrets
-from convcheck.sandbox.changes import Changes
+from convcheck.sandbox.journal import Changes
 from convcheck.trace.watch import Watch
 
 if TYPE_CHECKING:  # the fork server imports this module, and must not load pydantic
@@ -28,28 +28,29 @@ class Job:
     watch: Watch
     env: dict[str, str] = field(default_factory=dict)
     writable: list[str] = field(default_factory=list)
-    """Paths outside its private view, where its writes are real. They may be relative to `cwd`."""
+    """The paths where the program's writes are real. They may be relative to `cwd`."""
     is_command: bool = False
-    """Whether it is the user's own program, and not the built-in trainer."""
+    """Whether the job runs the user's own program, and not the built-in trainer."""
     ranks: int = 1
-    """Processes that convcheck starts for each stage."""
+    """The number of processes that convcheck itself starts for each stage."""
     cores: int = 1
     gpus: int = 0
     threads: int = 1
     timeout: float = 1800.0
     spans_nodes: bool = False
-    """Its command starts ranks on other machines, which see its folder at the same path, and has its own rendezvous."""
+    """Whether the command starts ranks on other machines. They must see the job's folders at the same paths."""
     may_fork: bool = False
+    """Whether the job may start from a fork server instead of a new interpreter."""
     preload: list[str] = field(default_factory=list)
-    """What is imported before the fork, besides torch."""
+    """The modules that the fork server imports, besides torch."""
     attempt: int = 0
-    """Sets apart a run that is repeated on purpose."""
+    """Distinguishes runs that are repeated on purpose, which would otherwise share one cached result."""
     cost: float = 1.0
-    """A guess at its length relative to other jobs. The longest start first."""
+    """An estimate of the job's duration, relative to other jobs. The longest start first."""
     group: str = ""
-    """Jobs of one group are taken to need about as much GPU memory."""
+    """Jobs of one group are assumed to need about the same GPU memory."""
     gpu_share: float = 1.0
-    """How much of each of its GPUs is set aside for it."""
+    """The fraction of each GPU that is reserved for the job."""
 
     @cached_property
     def secrets(self) -> Secrets:
@@ -57,26 +58,24 @@ class Job:
 
     @property
     def key(self) -> str:
-        """Equal for jobs that would give the same trace."""
+        """A hash that is equal for jobs that would give the same trace."""
         identity = json.dumps({**asdict(self), "cost": None, "group": None, "gpu_share": None}, sort_keys=True)
-        # Folders are named by it, and a weak secret could be guessed from a plain hash.
+        # The key appears in folder names, and a weak secret could be guessed from an unsalted hash.
         given = json.dumps([self.stages, self.env])
         salt = _SALT if self.secrets.hidden(given) != given else b""
         return hashlib.sha256(salt + identity.encode()).hexdigest()[:12]
 
 
-@dataclass(frozen=True)
-class Ending:
-    status: Literal["finished", "stopped", "crashed", "timeout", "unstarted", "lost", "cancelled"]
-    seconds: float = 0.0
-    code: int = 0
-    rank: int = 0
-    detail: str = ""
-    changes: Changes = field(default_factory=Changes)
-    can_fork: bool = False
-    """Whether its command is one that a fork could run here."""
-    not_preloaded: str = ""
-    """Why it had to import by itself what it was meant to find imported."""
+class Process(NamedTuple):
+    """One process of a job, ready to start."""
+
+    argv: list[str]
+    env: dict[str, str]
+    log: str = ""
+
+
+class CannotStart(Exception):
+    """A job cannot be started. The argument is the reason, written to follow "could not be started:"."""
 
 
 class Cancelled(Exception):
@@ -84,7 +83,38 @@ class Cancelled(Exception):
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How a job ended."""
+
+    status: Literal["finished", "stopped", "crashed", "timeout", "unstarted", "lost", "cancelled"]
+    """"stopped" means that convcheck ended the run early because its verdict was certain, and "lost" that the
+    supervisor or the Ray node died.
+    """
+    seconds: float = 0.0
+    code: int = 0
+    rank: int = 0
+    """The rank that exited with `code`, if the job crashed."""
+    detail: str = ""
+    """The reason, if the job was unstarted or lost."""
+    changes: Changes = field(default_factory=Changes)
+    can_fork: bool = False
+    """Whether a fork server could run this command on this machine."""
+    not_preloaded: str = ""
+    """Why the job had to import modules itself that `preload:` names, if it did."""
+
+    @staticmethod
+    def from_error(error: Cancelled | CannotStart | OSError, folder: Path) -> Ending:
+        """Returns the ending of a job that raised this error before it started."""
+        if isinstance(error, Cancelled):
+            return Ending("cancelled")
+        detail = f"{error.strerror} ({error.filename or folder})." if isinstance(error, OSError) else str(error)
+        return Ending("unstarted", detail=detail)
+
+
+@dataclass(frozen=True)
 class Run:
+    """A job that has ended, with the trace of each rank."""
+
     job: Job
     folder: Path
     ending: Ending
@@ -92,11 +122,13 @@ class Run:
 
 
 class Executor(Protocol):
+    """A place where jobs run: this machine or a Ray cluster."""
+
     slots: int
     """How many jobs can run at once."""
 
     def run(self, job: Job, folder: Path) -> Ending:
-        """Waits for room, runs the job, and leaves its traces and logs in the folder. Safe from any thread."""
+        """Waits for room, runs the job, and leaves its traces and logs in the folder. It is thread-safe."""
 
     def close(self) -> None:
         """Ends every job, running or waiting."""

@@ -1,4 +1,4 @@
-"""The commands and environments of a job's processes on this machine."""
+"""Builds the commands and environments of a job's processes, and starts convcheck's own helper processes."""
 
 from __future__ import annotations
 
@@ -8,20 +8,21 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-from convcheck.runner.job import Job, log_file
+from convcheck.runner.job import CannotStart, Job, Process, log_file
 from convcheck.sandbox import uploads
-from convcheck.sandbox.actions import NO_SPACE
-from convcheck.sandbox.mailbox import Mailbox
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, cache_home
+from convcheck.sandbox.scratch import NO_SPACE, Mailbox
 from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE
 
+_PACKAGE_PARENT = str(Path(__file__).parents[2])
 _BOOT = Path(__file__).parent.parent / "observe" / "boot"
 _OWN_BIN = os.path.dirname(sys.executable)
 
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -34,12 +35,9 @@ _DEFAULTS = {
 }
 
 
-class CannotStart(Exception):
-    pass
-
-
 @contextlib.contextmanager
 def on_full_disk(reason: str) -> Iterator[None]:
+    """Turns an error that means a full disk into CannotStart with this reason."""
     try:
         yield
     except OSError as error:
@@ -49,45 +47,49 @@ def on_full_disk(reason: str) -> Iterator[None]:
 
 
 def base_environment() -> dict[str, str]:
+    """Returns the user's environment, with trackers switched off and without convcheck's own variables."""
     cache = f"{cache_home(os.environ)}/convcheck"
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("CONVCHECK_") and name not in uploads.OF_A_SERVER and value != f"{cache}/matplotlib"
+        if not name.startswith("CONVCHECK_")
+        and name not in uploads.SERVER_RUN_VARIABLES
+        and value != f"{cache}/matplotlib"
     }
     inductor = {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
     return _DEFAULTS | inductor | inherited | uploads.OFFLINE
 
 
-def stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: int) -> list[list[dict[str, Any]]]:
+def build_stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: int) -> list[list[Process]]:
+    """Creates the job's scratch subfolders, and returns the processes of each stage, one for each rank."""
     own, mailbox = scratch / "scratch", Mailbox(str(scratch)).folder
     for made in (own, scratch / "tmp", mailbox):
         made.mkdir()
 
-    def filled(text: str) -> str:
+    def expand(text: str) -> str:
         return text.replace("{scratch}", str(own)).replace("{python}", sys.executable)
 
     env = base_environment()
     env["PATH"] = _search_path(env.get("PATH", os.defpath))
-    env |= {name: str(job.threads) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
+    env |= dict.fromkeys(THREAD_VARIABLES, str(job.threads))
     if not job.spans_nodes:
-        # Runs side by side must not meet at torchrun's default port.
+        # Concurrent runs must not collide on torchrun's default port.
         env = _LOOPBACK | env | {"PET_MASTER_PORT": str(port), "MASTER_PORT": str(port), "MASTER_ADDR": "127.0.0.1"}
         env |= {"TMPDIR": str(scratch / "tmp"), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-    env |= {name: filled(value) for name, value in job.env.items()}
+    env |= {name: expand(value) for name, value in job.env.items()}
     env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), SANDBOX_VARIABLE: str(scratch)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))
 
-    def process(command: list[str], rank: int) -> dict[str, Any]:
-        argv = [filled(word) for word in command]
+    def process(command: list[str], rank: int) -> Process:
+        argv = [expand(word) for word in command]
         ranked = {"RANK": str(rank)} if job.ranks > 1 else {}
-        argv[0] = _program(argv[0], Path(job.cwd), env["PATH"])
-        return {"argv": argv, "env": env | ranked, "log": str(log_file(mailbox, rank))}
+        argv[0] = _find_program(argv[0], Path(job.cwd), env["PATH"])
+        return Process(argv, env | ranked, str(log_file(mailbox, rank)))
 
     return [[process(command, rank) for rank in range(job.ranks)] for command in job.stages]
 
 
-def _program(name: str, cwd: Path, path: str) -> str:
+def _find_program(name: str, cwd: Path, path: str) -> str:
     name = os.path.expanduser(name)
     if os.sep not in name:
         if found := shutil.which(name, path=path):
@@ -103,17 +105,17 @@ def _program(name: str, cwd: Path, path: str) -> str:
 
 @functools.cache
 def _search_path(path: str) -> str:
-    """The user's PATH, with convcheck's own environment in front when the `python` on it has no torch."""
+    """Returns the user's PATH plus convcheck's environment, which goes first if the user's `python` has no torch."""
     python = shutil.which("python", path=path)
     if python and os.path.dirname(python) == _OWN_BIN:
         return path
-    question = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
-    has_torch = python and subprocess.run([python, "-c", question], capture_output=True).returncode == 0
+    code = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+    has_torch = python and subprocess.run([python, "-c", code], capture_output=True).returncode == 0
     return os.pathsep.join([path, _OWN_BIN] if has_torch else [_OWN_BIN, path])
 
 
 def python_arguments(argv: list[str]) -> list[str] | None:
-    """What a fork of convcheck's interpreter must run for this command. None if no fork could."""
+    """Returns the command as arguments to convcheck's own interpreter, or None if a fork of it cannot run them."""
     folder, program = os.path.split(argv[0])
     if folder == _OWN_BIN and program == "torchrun":
         return ["-m", "torch.distributed.run", *argv[1:]]
@@ -121,3 +123,35 @@ def python_arguments(argv: list[str]) -> list[str] | None:
     if folder != _OWN_BIN or not program.startswith("python") or not arguments:
         return None
     return arguments if arguments[0] in ("-m", "-P") or not arguments[0].startswith("-") else None
+
+
+def main_command(module: str, *flags: str) -> list[str]:
+    """Returns a command that calls `main()` in one of convcheck's modules, whether or not convcheck is installed."""
+    code = f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from {module} import main; main()"
+    return [sys.executable, "-P", *flags, "-c", code]
+
+
+def start_helper(
+    module: str,
+    connection: int,
+    arguments: list[str],
+    env: Mapping[str, str],
+    cwd: str | None = None,
+    log: IO[bytes] | int = subprocess.DEVNULL,
+) -> subprocess.Popen[bytes]:
+    """Starts a supervisor, a fork server or Ray's driver. Its first argument is the descriptor `connection`."""
+    return subprocess.Popen(
+        [*main_command(module), str(connection), *arguments],
+        cwd=cwd,
+        env=env,
+        pass_fds=[connection],
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,  # Ctrl-C must reach only convcheck, which then ends the jobs in order
+    )
+
+
+def helper_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    """Returns the environment of a process that forks jobs. Neither thread pools nor CUDA survive a fork."""
+    return {**base_environment(), **extra, **dict.fromkeys(THREAD_VARIABLES, "1"), "CUDA_VISIBLE_DEVICES": ""}

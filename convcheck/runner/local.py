@@ -1,11 +1,11 @@
-"""Runs jobs on this machine, each under a keeper of its own."""
+"""Runs jobs on this machine, each under a supervisor process of its own."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
+import pickle
 import selectors
 import socket
 import subprocess
@@ -13,150 +13,163 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from convcheck.runner import launch, slow_start
-from convcheck.runner.fork_servers import ForkServers, spawn, why_not_forked
-from convcheck.runner.job import Ending, Job
-from convcheck.runner.slots import Closed, Slots
-from convcheck.runner.stored_logs import store_logs
-from convcheck.sandbox import level
-from convcheck.sandbox.changes import Changes, output_disk_is_full, scratch_disk_is_full
-from convcheck.sandbox.guard import remove_scratch
-from convcheck.sandbox.mailbox import Mailbox
+from convcheck.core.ci_commands import defused
+from convcheck.runner import launch
+from convcheck.runner.fork_server import ForkServers, why_not_forked
+from convcheck.runner.job import Cancelled, CannotStart, Ending, Job, log_file
+from convcheck.runner.scheduling import Slots
+from convcheck.runner.stored_logs import masked_log, store_logs
+from convcheck.runner.supervisor import Order
+from convcheck.sandbox.policy import Level
+from convcheck.sandbox.scratch import (
+    Mailbox,
+    describe_full_output_disk,
+    describe_full_scratch_disk,
+    make_scratch,
+    remove_scratch,
+)
+from convcheck.trace import writer
 from convcheck.trace.watch import RUN_VARIABLE
+
+_SLOW_START_SECONDS = 15.0
+_SUPERVISOR_KILLED = (
+    "The process that supervises this run was killed. If the system killed it, memory ran out: lower --jobs."
+)
 
 
 class LocalExecutor:
-    def __init__(self, slots: int, gpus: list[str], tell: Callable[[str], None] | None = None) -> None:
-        """`tell` hears, once, of a program that is slow to take its first step."""
-        self.slots, self._tell = slots, tell
-        self.level = level.detect()
+    def __init__(self, slots: int, gpus: list[str], on_slow_start: Callable[[str], None] | None = None) -> None:
+        """`on_slow_start` gets one message, about the first program that is slow to take its first step."""
+        self.slots, self._on_slow_start = slots, on_slow_start
+        self.level = detect_guard_level()
         self._slots = Slots(slots, gpus)
         self._lock = threading.Lock()
-        self._turn = threading.Lock()
-        """For jobs that run one at a time. Those that span nodes fix a port, and take the same nodes. In a view of
-        links, a program's working path is that of its scratch folder, which must be the same in every run."""
+        self._one_at_a_time = threading.Lock()
+        """Held by jobs that cannot overlap. Those that span nodes use a fixed port and the same nodes. In a view of
+        links, the working path contains the scratch folder's name, which must be the same in every run.
+        """
         self._closed = False
         self._connections: set[socket.socket] = set()
         self._servers = ForkServers()
 
     def run(self, job: Job, folder: Path) -> Ending:
-        takes_turns = job.spans_nodes or (job.is_command and self.level.is_python_only)
+        runs_alone = job.spans_nodes or (job.is_command and self.level.is_python_only)
         try:
             with (
-                self._turn if takes_turns else contextlib.nullcontext(),
+                self._one_at_a_time if runs_alone else contextlib.nullcontext(),
                 self._slots.take(job.cores, job.gpus, job.cost, job.gpu_share) as gpus,
             ):
                 # Other machines see the output disk, and not this one's temporary folder.
                 place = folder.parent if job.spans_nodes else Path(tempfile.gettempdir())
-                with launch.on_full_disk(scratch_disk_is_full(place)):
+                with launch.on_full_disk(describe_full_scratch_disk(place)):
                     place.mkdir(parents=True, exist_ok=True)
-                    scratch = _make_scratch(place.resolve(), same_as_before=takes_turns)
+                    scratch = make_scratch(place.resolve(), reuse_name=runs_alone)
                 try:
                     return self._run(job, folder.absolute(), scratch, gpus)
                 finally:
                     remove_scratch(scratch)
-        except Closed:
-            return Ending("cancelled")
-        except launch.CannotStart as error:
-            return Ending("unstarted", detail=str(error))
-        except OSError as error:
-            return Ending("unstarted", detail=f"{error.strerror} ({error.filename or folder}).")
+        except (Cancelled, CannotStart, OSError) as error:
+            return Ending.from_error(error, folder)
 
     def close(self) -> None:
         self._slots.close()
         with self._lock:
             self._closed = True
             for connection in self._connections:
-                # Half closed: the keeper can still answer, which it does once the job's processes are gone.
+                # Only half closed, so that the supervisor can still answer once the job's processes are gone.
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_WR)
             self._servers.close()
 
     def _run(self, job: Job, folder: Path, scratch: Path, gpus: list[str]) -> Ending:
         if not Path(job.cwd).is_dir():
-            raise launch.CannotStart(f"the working folder {job.cwd} does not exist.")
-        with launch.on_full_disk(output_disk_is_full(folder)):
+            raise CannotStart(f"the working folder {job.cwd} does not exist.")
+        with launch.on_full_disk(describe_full_output_disk(folder)):
             folder.mkdir(parents=True, exist_ok=True)
             job.watch.save(folder)
-        with launch.on_full_disk(scratch_disk_is_full(scratch.parent)):
-            stages = launch.stages(job, folder, scratch, gpus, _free_port())
-        places = {"scratch": str(scratch), "folder": str(folder), "cwd": os.path.realpath(job.cwd)}
+        with launch.on_full_disk(describe_full_scratch_disk(scratch.parent)):
+            stages = launch.build_stages(job, folder, scratch, gpus, _free_port())
         can_fork = _survives_a_fork(gpus) and not job.spans_nodes and sys.platform == "linux"
-        can_fork = can_fork and all(launch.python_arguments(x[0]["argv"]) for x in stages)
-        afresh = why_not_forked(job) if can_fork else ""
-        ours, keeper = self._connect(job if job.may_fork and can_fork and not afresh else None)
-        started = time.monotonic()
-        try:
-            # Neither a mount nor this machine's keeper reaches the other nodes.
-            guard = {"level": level.Level() if job.spans_nodes else self.level, "writable": job.writable}
-            order = {"stages": stages, "timeout": job.timeout, "secrets": [[dict(os.environ), job.env], job.stages]}
-            mailbox = Mailbox(str(scratch))
-            answer = _ask(ours, order | guard | places, lambda: self._tell_if_waiting(job, folder, mailbox))
-            if answer is None:
-                _kill_strays(folder)
+        can_fork = can_fork and all(launch.python_arguments(stage[0].argv) for stage in stages)
+        not_forked = why_not_forked(job) if can_fork and job.may_fork else ""
+        level = Level() if job.spans_nodes else self.level  # mounts and interception do not reach other nodes
+        order = Order(stages, job.timeout, job.secrets, level, job.writable, os.path.realpath(job.cwd), scratch, folder)
+        mailbox = Mailbox(str(scratch))
+
+        with self._supervisor(job, forked=job.may_fork and can_fork and not not_forked) as connection:
+            started = time.monotonic()
+            ending = _send_order(connection, order, lambda: self._report_slow_start(job, folder, mailbox))
+            if ending is None:
+                _kill_orphans(folder)
                 store_logs(mailbox.folder, folder, job.secrets)
-                answer = {"status": "cancelled" if self._closed else "lost"}
-            changes = answer.pop("changes", {})
-            answer["can_fork"] = can_fork
-            if job.may_fork and afresh:
-                answer["not_preloaded"] = afresh
-            return Ending(**answer, seconds=time.monotonic() - started, changes=Changes(**changes))
-        finally:
-            with self._lock:
-                self._connections.remove(ours)
-            ours.close()
-            if keeper:
-                keeper.wait()
+                ending = Ending("cancelled") if self._closed else Ending("lost", detail=_SUPERVISOR_KILLED)
+            seconds = time.monotonic() - started
+        return replace(ending, seconds=seconds, can_fork=can_fork, not_preloaded=not_forked or ending.not_preloaded)
 
-    def _tell_if_waiting(self, job: Job, folder: Path, mailbox: Mailbox) -> None:
-        if job.is_command and (words := slow_start.account(job, folder, mailbox)):
+    def _report_slow_start(self, job: Job, folder: Path, mailbox: Mailbox) -> None:
+        if job.is_command and (message := _describe_slow_start(job, folder, mailbox)):
             with self._lock:
-                tell, self._tell = self._tell, None
-            if tell:
-                tell(words)
+                on_slow_start, self._on_slow_start = self._on_slow_start, None
+            if on_slow_start:
+                on_slow_start(message)
 
-    def _connect(self, forked: Job | None) -> tuple[socket.socket, subprocess.Popen[bytes] | None]:
+    @contextlib.contextmanager
+    def _supervisor(self, job: Job, forked: bool) -> Iterator[socket.socket]:
+        """Starts a supervisor, as a fork of a server or as a new process, and yields the connection to it."""
+        process = None
         with self._lock:
             if self._closed:
-                raise Closed
-            keeper, ours = (None, self._servers.connect(forked)) if forked else spawn("supervisor", [], {})
-            self._connections.add(ours)
-            return ours, keeper
+                raise Cancelled
+            if forked:
+                connection = self._servers.connect(job)
+            else:
+                connection, supervisors_end = socket.socketpair()
+                with supervisors_end:
+                    env = launch.helper_environment({})
+                    process = launch.start_helper("convcheck.runner.supervisor", supervisors_end.fileno(), [], env)
+            self._connections.add(connection)
+        try:
+            yield connection
+        finally:
+            with self._lock:
+                self._connections.remove(connection)
+            connection.close()
+            if process:
+                process.wait()
 
 
-def _make_scratch(place: Path, same_as_before: bool) -> Path:
-    if not same_as_before:
-        return Path(tempfile.mkdtemp(prefix="convcheck-", dir=place))
-    for number in itertools.count():  # another convcheck may have the first
-        with contextlib.suppress(FileExistsError):
-            (scratch := place / f"convcheck-{number}").mkdir(0o700)
-            break
-    return scratch
+def detect_guard_level() -> Level:
+    """Finds out by trial which features this machine allows the file guard to use."""
+    with tempfile.TemporaryDirectory(prefix="convcheck-") as scratch:
+        command = [*launch.main_command("convcheck.sandbox.guard", "-I", "-S"), scratch]
+        return Level(*json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
 
 
-def _ask(connection: socket.socket, order: dict[str, Any], if_slow: Callable[[], None]) -> dict[str, Any] | None:
+def _send_order(connection: socket.socket, order: Order, if_slow: Callable[[], None]) -> Ending | None:
+    """Waits for the supervisor's answer, and returns None if the supervisor dies without giving one."""
     try:
-        connection.sendall(json.dumps(order).encode() + b"\n")
-        with selectors.DefaultSelector() as selector, contextlib.suppress(FileNotFoundError):  # it has just ended
+        connection.sendall(pickle.dumps(order))
+        # The mailbox may vanish under `if_slow`, when the job ends just then.
+        with selectors.DefaultSelector() as selector, contextlib.suppress(FileNotFoundError):
             selector.register(connection, selectors.EVENT_READ)
-            if not selector.select(slow_start.PATIENCE):
+            if not selector.select(_SLOW_START_SECONDS):
                 if_slow()
         with connection.makefile("rb") as stream:
-            answer: dict[str, Any] | None = json.loads(stream.readline() or "null")
-        return answer
-    except OSError:
+            ending: Ending = pickle.load(stream)
+    except (OSError, EOFError, pickle.UnpicklingError):
         return None
+    return ending
 
 
-def _kill_strays(folder: Path) -> None:
-    """The keeper itself was killed. Its children died with it; their children are known by their environment."""
-    for _ in range(100):  # again and again, since a dying process may still have been forking
+def _kill_orphans(folder: Path) -> None:
+    """Kills what a killed supervisor left. Its children died with it, and theirs are found by their environment."""
+    for _ in range(100):  # repeated, since a dying process may still have been forking
         found = False
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -175,5 +188,23 @@ def _free_port() -> int:
 
 
 def _survives_a_fork(gpus: list[str]) -> bool:
-    """CUDA is read at start-up, so only a job that needs none can begin as a fork."""
+    """CUDA_VISIBLE_DEVICES is read at start-up, so only a job without GPUs can start from one."""
     return not gpus
+
+
+def _describe_slow_start(job: Job, folder: Path, mailbox: Mailbox) -> str | None:
+    """Says where the program is waiting and where its log is. Returns None if it has taken a step."""
+    trace = writer.trace_file(folder, 0)
+    if trace.exists() and b'{"kind":"step"' in trace.read_bytes():
+        return None
+    lines = [f"The program has taken no optimizer step in {_SLOW_START_SECONDS:g} s."]
+    # The newest process is the one of interest: a launcher is only waiting for its ranks.
+    places = sorted(mailbox.folder.glob(mailbox.place("*").name), key=lambda file: (len(file.name), file.name))
+    if places and (place := places[-1].read_text(encoding="utf-8")):
+        lines[0] += f" It is currently at {job.secrets.hidden_in_prose(place)}."
+    log = log_file(mailbox.folder, 0)
+    if log.exists() and (output := masked_log(log, job.secrets).strip()):
+        lines.append(f"Its last output was: {output.splitlines()[-1][-200:]}")
+    lines.append(f"Its log is {log} while it runs, and {log_file(folder, 0)} afterwards.")
+    lines.append(f"The run times out after {job.timeout:g} s. Change that with --timeout, or `timeout:` in a suite.")
+    return defused("\n  ".join(lines))

@@ -1,4 +1,4 @@
-"""Where jobs run, and the threads that wait for them."""
+"""The judge's handle on the hardware: it runs each distinct job once, and provides threads to wait for the runs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from convcheck.core.errors import ConvcheckWarning, UsageError
 from convcheck.runner.hardware import Hardware, default_jobs, detect
 from convcheck.runner.job import Cancelled, Ending, Executor, Job, Run
 from convcheck.runner.local import LocalExecutor
-from convcheck.runner.sharing import SharingExecutor
+from convcheck.runner.scheduling import SharingExecutor
 from convcheck.trace.reader import read_run
 
 Item = TypeVar("Item")
@@ -26,25 +26,29 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Placement:
+    """The command-line options that say where jobs run."""
+
     device: str = "auto"
     jobs: int | None = None
     threads: int | None = None
-    """For each process: OMP_NUM_THREADS, or 1. It never follows `jobs`, on which no result may depend."""
+    """Threads for each process: by default OMP_NUM_THREADS, or 1. No result may depend on `jobs`, so this does not."""
     executor: str = "local"
     address: str | None = None
 
 
 class JobCache:
+    """Runs each distinct job once, however many cases ask for it."""
+
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._lock = threading.Lock()
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._finished: dict[str, tuple[Path, Ending]] = {}
         self._stopped: dict[tuple[str, Path], Ending] = {}
-        """Runs that were ended for one case's verdict. Another case needs the whole."""
+        """Runs that were stopped early for one case's verdict. They are not shared, since others need every step."""
 
     def get(self, job: Job, folder: Path) -> Run:
-        """The folder is used only if the job has not run yet."""
+        """Returns the job's run. It runs the job, in `folder`, only if the job has not run yet."""
         key = job.key
         with self._lock:
             lock = self._locks[key]
@@ -59,35 +63,38 @@ class JobCache:
                 self._finished[key] = (folder, ending)
         if ending.status == "cancelled":
             raise Cancelled
-        # Read anew each time: traces stay on disk, so memory does not grow with the number of cases.
+        # Traces are read from disk each time, so that memory does not grow with the number of cases.
         return Run(job, folder, ending, read_run(folder))
 
 
 class Machine:
+    """The hardware that one command uses, its job cache, and the notices that the command has given."""
+
     def __init__(self, hardware: Hardware, executor: Executor, threads: int, gpus_demanded: bool) -> None:
         self.gpus_demanded = gpus_demanded
         self.guards_python_only = False
-        """Whether that is known before any run. Of a Ray node it is not."""
+        """Whether the file guard is known to cover only Python's calls. On Ray that is known only after a run."""
         self.hardware, self.threads, self.slots = hardware, threads, executor.slots
         self.runs = JobCache(executor)
         self._notices: dict[object, str] = {}
         self._executor = executor
-        self._noticing = threading.Lock()
+        self._notice_lock = threading.Lock()
         self._pools: list[ThreadPoolExecutor] = []
 
-    def notice(self, words: str, topic: object = None) -> None:
-        """Says something once, however many runs it bears on. Of several on one topic, only the first is said."""
-        with self._noticing:
-            if (topic or words) not in self._notices:
-                self._notices[topic or words] = words
-                warnings.warn(words, ConvcheckWarning, stacklevel=1)
+    def notice(self, message: str, topic: object = None) -> None:
+        """Warns the user once, however many runs it concerns. Of several messages on one topic, the first is given."""
+        with self._notice_lock:
+            if (topic or message) not in self._notices:
+                self._notices[topic or message] = message
+                warnings.warn(message, ConvcheckWarning, stacklevel=1)
 
     @property
     def notices(self) -> list[str]:
-        with self._noticing:
+        with self._notice_lock:
             return list(self._notices.values())
 
     def start(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Future[Result]]:
+        """Starts `work` on each item in a thread, and returns the futures."""
         # More threads than slots, so that a slot never idles while a thread judges or waits for a shared run.
         pool = ThreadPoolExecutor(2 * self.slots + 2)
         self._pools.append(pool)
@@ -99,15 +106,18 @@ class Machine:
         return [future.result() for future in self.start(work, items)]
 
     def close(self) -> None:
-        """Returns once every job's processes are gone."""
+        """Ends every job, and returns once all their processes are gone."""
         self._executor.close()
         while self._pools:
             self._pools.pop().shutdown()
 
 
 @contextmanager
-def open_machine(placement: Placement, tell: Callable[[str], None] | None = None) -> Iterator[Machine]:
-    """`tell` hears what the user should know at once, and the reports need not keep."""
+def open_machine(placement: Placement, on_slow_start: Callable[[str], None] | None = None) -> Iterator[Machine]:
+    """Finds the hardware or joins the cluster, and ends every job on exit.
+
+    `on_slow_start` gets a message to show at once if a program is slow to take its first step.
+    """
     if any(count is not None and count < 1 for count in (placement.jobs, placement.threads)):
         raise UsageError("--jobs and --threads must be at least 1.")
     inherited = os.environ.get("OMP_NUM_THREADS", "")
@@ -122,7 +132,7 @@ def open_machine(placement: Placement, tell: Callable[[str], None] | None = None
     elif placement.executor == "local":
         hardware = detect(placement.device)
         slots = placement.jobs or default_jobs(hardware, threads)
-        executor = local = LocalExecutor(slots, [gpu.id for gpu in hardware.gpus], tell)
+        executor = local = LocalExecutor(slots, [gpu.id for gpu in hardware.gpus], on_slow_start)
         guards_python_only = local.level.is_python_only
     else:
         raise UsageError(f"The executor must be local or ray, not {placement.executor!r}.")

@@ -1,4 +1,4 @@
-"""How many ranks a case has, and whether the hardware can run it."""
+"""What a case needs from the hardware: how many ranks it starts, and whether this machine can run it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from convcheck.runner.hardware import Hardware
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
 
-# Each launcher's option for the number of processes on one machine, and whether it takes every GPU without that.
+# Each launcher, its option for the number of processes on one machine, and whether it uses every GPU by default.
 _LAUNCHERS = (
     (r"torchrun|torch\.distributed\.(?:run|launch)", r"--nproc[-_a-z]*", False),
     (r"accelerate launch|accelerate-launch|accelerate\.commands\.launch", r"--num[-_]processes", True),
@@ -26,16 +26,20 @@ _ACROSS_NODES = re.compile(
 
 
 def spans_nodes(case: Case) -> bool:
+    """Whether the case's command starts ranks on other machines."""
     if case.spans_nodes is None:
         return bool(_ACROSS_NODES.search(" ".join(case.command or ())))
     return case.spans_nodes
 
 
 def find_launched_count(case: Case) -> str | None:
-    """What the command's launcher is told to start: a number, or a word such as `gpu` for one on each GPU."""
+    """Returns how many processes the command's launcher starts: a number, or a word such as `gpu` for one per GPU.
+
+    Returns None if the command has no launcher.
+    """
     words = " ".join(case.command or ())
     for launcher, option, takes_all in _LAUNCHERS:
-        # In the place of a program: first, after a shell's punctuation, or after `python -m`.
+        # The launcher must stand where a program does: first, after shell punctuation, or after `python -m`.
         if start := re.search(rf"(?:^|[;&|] ?|-[cm] |exec |run )(?:\S*{os.sep})?(?:{launcher}) ", words):
             given = re.search(rf" {option}[= ](\S+)", words[start.end() - 1 :])
             inherited = case.env.get("PET_NPROC_PER_NODE") if "torchrun" in launcher else None
@@ -52,14 +56,15 @@ def count_ranks(case: Case, hardware: Hardware) -> int:
 
 
 def why_it_cannot_run(suite: Suite, case: Case, hardware: Hardware) -> str | None:
-    if why := _why_not(suite, case, hardware):
+    """Returns the reason to skip the case on this hardware, or None if it can run."""
+    if why := _find_unmet_requirement(suite, case, hardware):
         return why
-    if case.same_as and (why := _why_not(suite, suite.case(case.same_as), hardware)):
+    if case.same_as and (why := _find_unmet_requirement(suite, suite.case(case.same_as), hardware)):
         return f"it must equal `{case.same_as}`, and {why}"
     return None
 
 
-def _why_not(suite: Suite, case: Case, hardware: Hardware) -> str | None:
+def _find_unmet_requirement(suite: Suite, case: Case, hardware: Hardware) -> str | None:
     if case.compile == "xla" and case.precision == "tf32":
         return "the XLA back end has no TF32: it computes fp32 in full."
     if case.compile == "xla" and hardware.no_xla:
@@ -73,7 +78,7 @@ def _why_not(suite: Suite, case: Case, hardware: Hardware) -> str | None:
         needs = f"{declared.name.upper()} needs a GPU of compute capability {declared.gpu_major}.0 or later."
         return None if declared.on_cpu else needs
     if (ranks := count_ranks(case, hardware)) > len(hardware.gpus):
-        return f"it needs {ranks} GPUs, and {len(hardware.gpus)} can be seen."
+        return f"it needs {ranks} GPUs, and convcheck can use {len(hardware.gpus)} here."
     oldest = min(hardware.gpus, key=lambda gpu: gpu.major)
     if oldest.major < declared.gpu_major:
         return f"the {oldest.name} has no native {case.precision}."

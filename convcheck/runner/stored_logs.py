@@ -1,4 +1,4 @@
-"""Brings a run's logs into its output folder, which CI jobs upload: with secrets masked, and cut to a limit."""
+"""Copies a run's logs to its output folder, which CI jobs upload, with secrets masked and very long logs shortened."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _JSON_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 
 
 def store_logs(raw: Path, folder: Path, secrets: Secrets) -> None:
-    """`raw` is the folder in which the run's processes wrote them. Its other files in `folder` are masked in place."""
+    """Copies the logs from the folder `raw`, where the run wrote them, and masks the traces in `folder` in place."""
     for log in raw.glob("rank*.log"):
         (folder / log.name).write_text(masked_log(log, secrets), encoding="utf-8", errors="replace", newline="")
     if (fault := folder / FAULT).exists():
@@ -27,6 +27,7 @@ def store_logs(raw: Path, folder: Path, secrets: Secrets) -> None:
 
 
 def masked_log(log: Path, secrets: Secrets) -> str:
+    """Returns the log without its secrets. Of a very long log, only the start and the end are kept."""
     size, context = log.stat().st_size, _CONTEXT + secrets.longest
     with log.open("rb") as stream:
 
@@ -46,7 +47,7 @@ def masked_log(log: Path, secrets: Secrets) -> str:
 
 
 def _mask_trace(trace: Path, secrets: Secrets) -> None:
-    """Its strings are the program's too: paths, exceptions, and the names of metrics."""
+    """Masks the strings in a trace, since paths, exceptions and metric names come from the program."""
     text = trace.read_text(encoding="utf-8")
     strings = {literal: json.loads(literal) for literal in set(_JSON_STRING.findall(text))}
     together = "\n".join(strings.values())

@@ -1,131 +1,147 @@
-"""The keeper: a small process that starts one job's processes, and sees to it that none outlives the job.
+"""The supervisor: a small process that starts one job's processes, and makes sure that none of them outlives the job.
 
-It holds one end of a socket whose other end is convcheck's. However convcheck dies, the keeper reads end-of-file,
-kills the job and removes its scratch folder. While the job runs, the keeper guards the user's files against it.
+The supervisor holds one end of a socket whose other end is convcheck's. However convcheck dies, the supervisor reads
+end-of-file, kills the job and removes its scratch folder. While the job runs, the supervisor guards the user's files.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import pickle
 import signal
 import socket
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 
 from convcheck.core.secrets import Secrets
+from convcheck.runner.job import Ending, Process
 from convcheck.runner.stored_logs import store_logs
-from convcheck.sandbox import changes, libc
-from convcheck.sandbox.actions import NO_SPACE
-from convcheck.sandbox.guard import Guard, policy_for, remove_scratch
-from convcheck.sandbox.level import Level
-from convcheck.sandbox.mailbox import Mailbox
+from convcheck.sandbox.guard import Guard, build_policy
+from convcheck.sandbox.linux import call_libc
+from convcheck.sandbox.policy import Level
+from convcheck.sandbox.scratch import NO_SPACE, Mailbox, describe_full_scratch_disk, remove_scratch
 from convcheck.trace.folder import STOP
 
-Become = Callable[[dict[str, Any]], NoReturn]
+Starter = Callable[[Process], NoReturn]
+"""Turns the calling process into one of the job's, either by `exec` or by running its Python code in place."""
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CLEANERS = ("resource_tracker", "torch_shm_manager")
-"""Helpers that free a program's shared memory and semaphores once it has died."""
+"""The helper processes that free a program's shared memory and semaphores after it has died."""
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        libc.call("prctl", option, value, 0, 0, 0)
+@dataclass(frozen=True)
+class Order:
+    """What convcheck sends a supervisor, which answers with an `Ending`."""
+
+    stages: list[list[Process]]
+    timeout: float
+    secrets: Secrets
+    level: Level
+    writable: list[str]
+    cwd: str
+    scratch: Path
+    output: Path
 
 
-def execute(process: dict[str, Any]) -> NoReturn:
+def main() -> None:
+    supervise(socket.socket(fileno=int(sys.argv[1])), execute)
+
+
+def execute(process: Process) -> NoReturn:
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
         signal.signal(ignored, signal.SIG_DFL)
-    os.execve(process["argv"][0], process["argv"], process["env"])
+    os.execve(process.argv[0], process.argv, process.env)
 
 
-def keep(connection: socket.socket, become: Become, **more: str) -> None:
-    """`more` is added to its answer."""
+def supervise(connection: socket.socket, starter: Starter, not_preloaded: str = "") -> None:
+    """Reads one order from the connection, runs it, and sends back how it ended."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans, daemons included, become our children and can still be found
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    order = json.loads(connection.makefile("rb").readline() or "null")
-    if order is None:
-        return
-    scratch = Path(order["scratch"])
     try:
-        ending = _run_guarded(order, connection, become)
+        order: Order = pickle.load(connection.makefile("rb"))
+    except EOFError:
+        return
+    try:
+        ending = _run_guarded(order, connection, starter)
     except OSError as error:
-        unmade = f"its private view of your files could not be made: {error.strerror}."
-        full = changes.scratch_disk_is_full(scratch.parent)
-        ending = {"status": "unstarted", "detail": full if error.errno in NO_SPACE else unmade}
+        reason = f"convcheck could not set up the run's private view of your files ({error.strerror})."
+        if error.errno in NO_SPACE:
+            reason = describe_full_scratch_disk(order.scratch.parent)
+        ending = Ending("unstarted", detail=reason)
     except Exception as error:
-        ending = {"status": "unstarted", "detail": f"convcheck's keeper raised {error!r}. This is a bug in convcheck."}
+        ending = Ending("unstarted", detail=f"its supervisor process raised {error!r}. This is a bug in convcheck.")
     finally:
-        remove_scratch(scratch)
+        remove_scratch(order.scratch)
     with contextlib.suppress(OSError):
-        connection.sendall(json.dumps(ending | more).encode() + b"\n")
+        connection.sendall(pickle.dumps(replace(ending, not_preloaded=not_preloaded)))
 
 
-def _run_guarded(order: dict[str, Any], connection: socket.socket, become: Become) -> dict[str, Any]:
-    env, folder, scratch = order["stages"][0][0]["env"], order["folder"], order["scratch"]
-    policy = policy_for(scratch, folder, order["cwd"], order["writable"], env, Level(*order["level"]))
-    with contextlib.closing(Guard(policy, order["cwd"])) as guard:
+def _run_guarded(order: Order, connection: socket.socket, starter: Starter) -> Ending:
+    scratch, env = str(order.scratch), order.stages[0][0].env
+    policy = build_policy(scratch, str(order.output), order.cwd, order.writable, env, order.level)
+    with contextlib.closing(Guard(policy, order.cwd)) as guard:
         guard.build()
         try:
-            ending = _run(order, connection, become, guard)
+            ending = _run_stages(order, connection, starter, guard)
         finally:
             _kill_descendants(guard)
-            with contextlib.suppress(OSError):  # a full disk is found, and named, below
-                store_logs(Mailbox(scratch).folder, Path(folder), Secrets(*order["secrets"]))
-        return ending | {"changes": asdict(guard.measure(Path(folder)))}
+            with contextlib.suppress(OSError):  # `collect_changes` reports a full disk
+                store_logs(Mailbox(scratch).folder, order.output, order.secrets)
+        return replace(ending, changes=guard.collect_changes(order.output))
 
 
-def _run(order: dict[str, Any], connection: socket.socket, become: Become, guard: Guard) -> dict[str, Any]:
-    deadline, ended = time.monotonic() + order["timeout"], Mailbox(order["scratch"]).ended
-    for stage in order["stages"]:
-        running = {_start(process, connection, become, guard): rank for rank, process in enumerate(stage)}
+def _run_stages(order: Order, connection: socket.socket, starter: Starter, guard: Guard) -> Ending:
+    deadline, ended = time.monotonic() + order.timeout, Mailbox(str(order.scratch)).ended
+    for stage in order.stages:
+        running = {_start(process, connection, starter, guard): rank for rank, process in enumerate(stage)}
         while running:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid in running and status:
-                return {"status": "crashed", "code": os.waitstatus_to_exitcode(status), "rank": running[pid]}
+                return Ending("crashed", code=os.waitstatus_to_exitcode(status), rank=running[pid])
             running.pop(pid, None)
             if not pid and not guard.serve(connection, 0.02):
-                return {"status": "cancelled"}
+                return Ending("cancelled")
             if ended.exists():
-                return {"status": "finished"}
-            if not pid and os.path.exists(os.path.join(order["folder"], STOP)):
-                return {"status": "stopped"}
+                return Ending("finished")
+            if not pid and os.path.exists(order.output / STOP):
+                return Ending("stopped")
             if time.monotonic() > deadline:
                 _ask_for_stacks(list(running))
-                return {"status": "timeout"}
-    return {"status": "finished"}
+                return Ending("timeout")
+    return Ending("finished")
 
 
-def _start(process: dict[str, Any], connection: socket.socket, become: Become, guard: Guard) -> int:
-    ours, theirs = socket.socketpair()
+def _start(process: Process, connection: socket.socket, starter: Starter, guard: Guard) -> int:
+    """Forks one process of the job inside the file guard, and returns its pid."""
+    our_end, childs_end = socket.socketpair()
     if pid := os.fork():
-        theirs.close()
-        with ours:
-            guard.attend(ours)
+        childs_end.close()
+        with our_end:
+            guard.watch_child(our_end)
         return pid
     try:
         connection.close()
-        ours.close()
+        our_end.close()
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        log = os.open(process["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        log = os.open(process.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        with theirs:
-            guard.confine(theirs, process["env"])
-        become(process)
+        with childs_end:
+            guard.confine(childs_end, process.env)
+        starter(process)
     except OSError as error:
-        os.write(2, f"{process['argv'][0]} cannot be started: {error.strerror}.\n".encode())
+        os.write(2, f"{process.argv[0]} cannot be started: {error.strerror}.\n".encode())
     except BaseException:
         traceback.print_exc()
     finally:
@@ -133,10 +149,11 @@ def _start(process: dict[str, Any], connection: socket.socket, become: Become, g
 
 
 def _ask_for_stacks(started: list[int]) -> None:
+    """Makes each Python process write its stacks to the log, so that a time-out can show where the run hung."""
     processes = psutil.Process().children(recursive=True)
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            # Only Python answers this signal. A shell in between would die of it.
+            # Only Python handles this signal. A shell in between would be killed by it.
             if "python" in os.path.basename(process.exe()) or (process.pid in started and not process.children()):
                 process.send_signal(signal.SIGUSR1)
                 time.sleep(min(0.1, 3 / len(processes)))  # they may share one log, and would mix their lines
@@ -155,7 +172,7 @@ def _kill_descendants(guard: Guard) -> None:
     deadline = time.monotonic() + 2
     while psutil.wait_procs(cleaners, timeout=0)[1] and time.monotonic() < deadline:
         guard.serve(None, 0.01)
-    for _ in range(100):  # again and again, since a dying process may still have been forking
+    for _ in range(100):  # repeated, since a dying process may still have been forking
         descendants = psutil.Process().children(recursive=True)
         if not descendants:
             return
@@ -172,5 +189,6 @@ def _is_cleaner(process: psutil.Process) -> bool:
         return False
 
 
-if __name__ == "__main__":
-    keep(socket.socket(fileno=int(sys.argv[1])), execute)
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        call_libc("prctl", option, value, 0, 0, 0)

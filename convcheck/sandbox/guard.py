@@ -1,32 +1,34 @@
-"""The keeper's side of the file guard: it builds a run's view, puts its processes there, and answers their calls."""
+"""The supervisor's side of the file guard: it builds a run's view, confines the run to it, and serves its calls."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 import select
 import shutil
 import socket
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from convcheck.sandbox import changes, namespace, seccomp
-from convcheck.sandbox.actions import Refused, is_folder, looks_like_folder
+from convcheck.sandbox import linux, seccomp
 from convcheck.sandbox.interception import Interceptor
-from convcheck.sandbox.journal import Journal
-from convcheck.sandbox.level import Level
+from convcheck.sandbox.journal import Changes, Journal, summarize_changes
 from convcheck.sandbox.links import LinkView
-from convcheck.sandbox.mailbox import Mailbox
 from convcheck.sandbox.overlay import OverlayView
-from convcheck.sandbox.policy import Policy, is_within, library_caches
+from convcheck.sandbox.policy import Level, Policy, is_within, library_caches
+from convcheck.sandbox.scratch import Mailbox
 from convcheck.sandbox.union import UnionView
+from convcheck.sandbox.view import Refused, is_folder, looks_like_folder
 
 
-def policy_for(
+def build_policy(
     scratch: str, output: str, cwd: str, writable: list[str], env: Mapping[str, str], level: Level
 ) -> Policy:
+    """Returns the policy of a run whose scratch folder, output folder and working folder these are."""
     own = [f"{scratch}/scratch", f"{scratch}/tmp", str(Mailbox(scratch).folder), os.path.realpath(output)]
     # Without overlays, a socket can be created only in a real folder, and DataLoader creates one under TMPDIR.
     shared = ["/dev/shm"] if level.overlays else ["/dev/shm", os.path.join(cwd, env.get("TMPDIR") or "/tmp")]
@@ -37,6 +39,8 @@ def policy_for(
 
 
 class Guard:
+    """Guards one run. Call `build`, then `confine` and `watch_child` for each process, and `serve` while they run."""
+
     def __init__(self, policy: Policy, cwd: str) -> None:
         self._policy, self._cwd = policy, cwd
         self._journal = Journal(policy)
@@ -51,7 +55,8 @@ class Guard:
 
     def build(self) -> None:
         policy, view = self._policy, self._view
-        if policy.overlays and not policy.interception:  # nobody would see the call that creates one, to mount it
+        # Without interception, a folder that the run creates later could not be mounted into the view.
+        if policy.overlays and not policy.interception:
             for path in [*filter(looks_like_folder, policy.writable), *policy.caches]:
                 with contextlib.suppress(OSError):
                     os.makedirs(path)
@@ -64,26 +69,27 @@ class Guard:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
         policy.save()
 
-    def confine(self, keeper: socket.socket, env: dict[str, str]) -> None:
-        """Called in each new process of the job."""
-        for listener in self._listeners:  # held here, it would leave calls waiting for ever if the keeper were killed
+    def confine(self, supervisor: socket.socket, env: dict[str, str]) -> None:
+        """Puts the calling process into the view. Each process of the job calls this just after its fork."""
+        # If this process kept a listener open, calls would wait forever after the supervisor was killed.
+        for listener in self._listeners:
             os.close(listener)
         if self._policy.overlays:
             os.chroot(self._policy.view)
-            namespace.drop_privileges()
+            linux.drop_privileges()
         env["PWD"] = self._view.locate(self._cwd) if isinstance(self._view, LinkView) else self._cwd
         os.chdir(env["PWD"])
         if self._policy.interception:
-            seccomp.hold_calls(keeper, reads=not self._policy.overlays)
+            seccomp.hold_calls(supervisor, reads=not self._policy.overlays)
 
-    def attend(self, child: socket.socket) -> None:
-        """The keeper's half of `confine`."""
+    def watch_child(self, child: socket.socket) -> None:
+        """Receives the seccomp listener that a child sends from `confine`, if it sends one."""
         if (listener := seccomp.receive_listener(child)) is not None:
             self._listeners.append(listener)
             self._poll.register(listener, select.POLLIN)
 
     def serve(self, convcheck: socket.socket | None, seconds: float) -> bool:
-        """Answers calls for so long. Returns False once convcheck has hung up."""
+        """Answers the run's intercepted calls for this many seconds. Returns False once convcheck has disconnected."""
         if convcheck:
             self._poll.register(convcheck, select.POLLIN)
         deadline = time.monotonic() + seconds
@@ -98,13 +104,13 @@ class Guard:
                     self._interceptor.answer(call)
         return True
 
-    def measure(self, output: Path) -> changes.Changes:
+    def collect_changes(self, output: Path) -> Changes:
         if isinstance(self._view, LinkView):
             self._view.remove_unused_folders()
-        return changes.measure(self._policy, self._journal.entries(), self._view.locate, self._cwd, output)
+        return summarize_changes(self._policy, self._journal.entries(), self._view.locate, self._cwd, output)
 
     def close(self) -> None:
-        """Call this once the run's processes have ended."""
+        """Unmounts the view, and removes what the run left in shared temporary folders. Its processes must be gone."""
         if isinstance(self._view, OverlayView):
             self._view.close()
         for path in self._journal.temporary:
@@ -112,13 +118,6 @@ class Guard:
                 (shutil.rmtree if is_folder(path) else os.unlink)(path)
 
 
-def remove_scratch(scratch: Path) -> None:
-    """Folders without permissions too: an overlay leaves one, and a program may."""
-    if os.path.exists("/proc/self/mounts") and any(is_within(point, str(scratch)) for point in namespace.mounts()):
-        return  # real folders are mounted in it. convcheck removes it from outside this namespace.
-    for folder, inside, _ in os.walk(scratch):
-        for path in (os.path.join(folder, name) for name in inside):
-            if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-                with contextlib.suppress(OSError):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(scratch, ignore_errors=True)
+def main() -> None:
+    """Prints this machine's `Level` as JSON. The trials fork, so they run in a process of their own."""
+    print(json.dumps(Level(linux.overlays_work(sys.argv[1]), seccomp.works())))

@@ -1,7 +1,7 @@
-"""Answers the system calls that the kernel holds for the keeper.
+"""Answers the system calls that the kernel has paused for the supervisor.
 
-Under overlays the kernel does the redirecting, so the keeper only prepares and records each change. Without them, the
-keeper makes the call itself, on the private copy, and hands the program the result.
+With overlays the kernel redirects each write, so the supervisor only prepares and records the change. Without them, the
+supervisor makes the call itself, on the private copy, and gives the program the result.
 """
 
 from __future__ import annotations
@@ -14,30 +14,35 @@ import stat
 import threading
 from typing import NamedTuple
 
-from convcheck.sandbox import libc
-from convcheck.sandbox.actions import Action, Refused, copy_file, open_action
 from convcheck.sandbox.journal import Journal
+from convcheck.sandbox.linux import call_libc
 from convcheck.sandbox.overlay import OverlayView
 from convcheck.sandbox.policy import is_within
 from convcheck.sandbox.seccomp import HeldCall
 from convcheck.sandbox.syscalls import PathArgument
 from convcheck.sandbox.union import UnionView
+from convcheck.sandbox.view import Action, Refused, copy_file, open_action
 
-_AT_REMOVEDIR, _AT_LINK_FLAGS, _RENAME_NOREPLACE = 0x200, 0x100 | 0x400, 1
-_LARGEST_BUFFER = 65536
-_ONLY_THE_CALLER_CAN = {
-    "chdir": "this process cannot be made to enter a folder that exists only in the run's private view",
-    "execve": "a program that exists only in the run's private view cannot be started",
-    "bind": "a socket cannot be created in the run's private view",
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x200, 0x400
+_AT_LINK_FLAGS = _AT_SYMLINK_NOFOLLOW | _AT_SYMLINK_FOLLOW
+_RENAME_NOREPLACE = 1
+_MAX_BUFFER_BYTES = 65536
+_CALLER_ONLY = {
+    "chdir": "on this machine a child process cannot start in a folder that the run itself created",
+    "execve": "on this machine a run cannot execute a file that it wrote itself",
+    "bind": "on this machine a run can create a Unix socket only under TMPDIR",
 }
+"""The calls that the supervisor cannot make for the program, each with the reason that a refusal gives."""
 
 
 class _Target(NamedTuple):
+    """One path argument of a call."""
+
     action: Action
-    spelt: str
+    unresolved: str
     """The absolute path that the kernel would look up."""
     path: str
-    """What that resolves to in the view."""
+    """The path that `unresolved` leads to in the view."""
     by_descriptor: bool
 
 
@@ -51,8 +56,8 @@ class Interceptor:
             if self._is_plain_read(call):
                 call.resume()
             elif syscall.name == "getcwd":
-                self._tell_working_folder(call)
-            elif all(targets := [self._target(call, argument) for argument in syscall.paths]):
+                self._answer_getcwd(call)
+            elif all(targets := [self._resolve_argument(call, argument) for argument in syscall.paths]):
                 self._answer(call, [target for target in targets if target])
             else:
                 call.resume()
@@ -62,7 +67,7 @@ class Interceptor:
             call.fail(errno.EFAULT)
 
     def _is_plain_read(self, call: HeldCall) -> bool:
-        """Most held calls are the reads of a program's imports, so these are told apart cheaply."""
+        """Quickly recognises a read of an unchanged file. Most intercepted calls are such reads, made by imports."""
         view, paths = self._view, call.syscall.paths
         if not isinstance(view, UnionView) or any(_action(call, x) not in ("read", "enter") for x in paths):
             return False
@@ -71,8 +76,8 @@ class Interceptor:
         name = call.name(paths[0]) if paths else None
         return name is not None and os.path.isabs(name) and view.is_untouched(name)
 
-    def _target(self, call: HeldCall, argument: PathArgument) -> _Target | None:
-        """None where there is no file to look up."""
+    def _resolve_argument(self, call: HeldCall, argument: PathArgument) -> _Target | None:
+        """Returns None if the argument names no file."""
         name, action, follows = call.name(argument), _action(call, argument), argument.follows
         if name is None or (not name and (argument.folder is None or action == "read")):
             return None
@@ -82,19 +87,21 @@ class Interceptor:
             follows = action != "create" and not call.arguments[call.syscall.open_flags] & os.O_NOFOLLOW
         if not name and call.syscall.open_flags is not None:
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
-        spelt = name if os.path.isabs(name) else os.path.join(call.start(argument.folder), *filter(None, [name]))
-        return _Target(action, spelt, self._view.resolve(spelt, follows, call.thread), not name)
+        unresolved = (
+            name if os.path.isabs(name) else os.path.join(call.base_path(argument.folder), *filter(None, [name]))
+        )
+        return _Target(action, unresolved, self._view.resolve(unresolved, follows, call.thread), not name)
 
     def _answer(self, call: HeldCall, targets: list[_Target]) -> None:
         view, name, first = self._view, call.syscall.name, targets[0]
         if first.by_descriptor and len(targets) == 1:
             # An overlay copies the file by itself. Otherwise the descriptor may be one of the real file.
-            if isinstance(view, UnionView) and not is_within(first.spelt, view.root):
+            if isinstance(view, UnionView) and not is_within(first.unresolved, view.root):
                 self._refuse_unless_real(first.path, "it was changed through a descriptor that was opened for reading")
             call.resume()
             return
         if name == "bind" and isinstance(view, UnionView):
-            self._refuse_unless_real(first.path, _ONLY_THE_CALLER_CAN[name])
+            self._refuse_unless_real(first.path, _CALLER_ONLY[name])
         places = [self._prepare(target) for target in targets]
         areas = [target.path for target in targets if target.path in self._policy.areas and target.action != "read"]
         try:
@@ -102,12 +109,12 @@ class Interceptor:
                 self._rename(call, *places)
             elif name.startswith("link"):
                 _link(call, *places)
-            elif not (areas and first.action != "enter") and self._kernel_finds(first, places[0], name):
+            elif not (areas and first.action != "enter") and self._kernel_reaches(first, places[0], name):
                 call.resume()
-            elif name in _ONLY_THE_CALLER_CAN:
+            elif name in _CALLER_ONLY:
                 self._leave_to_caller(call, first, places[0])
             else:
-                self._run(call, first, places[0])
+                self._run_for_caller(call, first, places[0])
         finally:
             for area in areas:
                 view.show_area(area)
@@ -127,7 +134,7 @@ class Interceptor:
         return view.locate(path)
 
     def _prepare_real(self, action: Action, path: str) -> None:
-        self._journal.real_write(action, path)
+        self._journal.record_real_write(action, path)
         area = self._policy.area_of(path)
         if area is None or action == "enter":
             return
@@ -138,34 +145,34 @@ class Interceptor:
             os.makedirs(os.path.dirname(area), exist_ok=True)
         self._view.show_area(area)
 
-    def _kernel_finds(self, target: _Target, place: str, name: str) -> bool:
-        """Whether the call, left as it is, acts on that place."""
+    def _kernel_reaches(self, target: _Target, place: str, name: str) -> bool:
+        """Whether the kernel would act on the right place if it ran the call unchanged."""
         if isinstance(self._view, OverlayView):
-            is_stale = self._view.has_late_mounts and is_within(target.spelt, self._view.root)
-            return not is_stale or name in _ONLY_THE_CALLER_CAN
-        if place.startswith("/proc/") and target.spelt.startswith("/proc/"):
+            is_stale = self._view.has_late_mounts and is_within(target.unresolved, self._view.root)
+            return not is_stale or name in _CALLER_ONLY
+        if place.startswith("/proc/") and target.unresolved.startswith("/proc/"):
             return True
-        # In the view the keeper makes every call itself, or it would lose track of its stand-ins.
-        return not is_within(place, self._view.root) and place == target.spelt.replace("/./", "/")
+        # In the view the supervisor makes every call itself, or it would lose track of its stand-ins.
+        return not is_within(place, self._view.root) and place == target.unresolved.replace("/./", "/")
 
     def _leave_to_caller(self, call: HeldCall, target: _Target, place: str) -> None:
         name = call.syscall.name
         os.stat(os.path.dirname(place) if name == "bind" else place)
-        found = os.path.realpath(target.spelt)
-        # Any folder with the right path will do for `chdir`, since the keeper resolves what starts there.
+        found = os.path.realpath(target.unresolved)
+        # Any folder with the right path will do for `chdir`, since the supervisor resolves what starts there.
         if found == place or (name == "chdir" and os.path.isdir(found) and self._view.path_of(found) == target.path):
             call.resume()
         elif name != "chdir" or not call.resume_in(place):
-            self._journal.refuse(target.path, _ONLY_THE_CALLER_CAN[name])
+            self._journal.refuse(target.path, _CALLER_ONLY[name])
 
-    def _run(self, call: HeldCall, target: _Target, place: str) -> None:
+    def _run_for_caller(self, call: HeldCall, target: _Target, place: str) -> None:
         view, syscall = self._view, call.syscall
-        if target.spelt.endswith("/") and not syscall.name.startswith("mkdir"):
+        if target.unresolved.endswith("/") and not syscall.name.startswith("mkdir"):
             place += "/"
         if syscall.open_flags is None and syscall.name != "creat":
             result = _call_on(call, place)
             if isinstance(view, UnionView) and target.action in ("unlink", "rmdir"):
-                view.removed(target.path)
+                view.forget(target.path)
             call.succeed(result)
             return
         if isinstance(view, UnionView) and is_within(place, view.root):
@@ -187,8 +194,8 @@ class Interceptor:
             self._journal.refuse(self._view.path_of(source), str(why))
         call.succeed()
 
-    def _tell_working_folder(self, call: HeldCall) -> None:
-        if not is_within(place := call.start(), self._view.root):
+    def _answer_getcwd(self, call: HeldCall) -> None:
+        if not is_within(place := call.base_path(), self._view.root):
             call.resume()
         elif len(path := os.fsencode(self._view.path_of(place)) + b"\0") > call.arguments[1]:
             call.fail(errno.ERANGE)
@@ -213,19 +220,19 @@ def _is_pipe_or_device(place: str) -> bool:
 
 
 def _call_on(call: HeldCall, place: str) -> int:
-    """Makes the same system call in this process, with the place for its path."""
+    """Makes the same system call in this process, with the place as its path."""
     arguments: list[object] = [ctypes.c_ulong(value) for value in call.arguments]
     arguments[call.syscall.paths[0].path or 0] = os.fsencode(place)
     outputs = []
     for buffer in call.syscall.buffers:
         if call.arguments[buffer.position]:
-            size = buffer.size if buffer.size_at is None else min(call.arguments[buffer.size_at], _LARGEST_BUFFER)
+            size = buffer.size if buffer.size_at is None else min(call.arguments[buffer.size_at], _MAX_BUFFER_BYTES)
             memory = ctypes.create_string_buffer(b"" if buffer.is_output else call.read(buffer.position, size), size)
             arguments[buffer.position] = memory
             outputs += [(buffer, memory)] if buffer.is_output else []
     if call.syscall.name.startswith("mk"):
         os.umask(call.umask())
-    result = libc.call("syscall", call.number, *arguments)
+    result = call_libc("syscall", call.number, *arguments)
     for buffer, memory in outputs:
         call.write(buffer.position, memory.raw if buffer.size_at is None else memory.raw[:result])
     return result
@@ -248,10 +255,11 @@ def _open(call: HeldCall, place: str) -> None:
 
 
 def _link(call: HeldCall, source: str, target: str) -> None:
-    """Between two mounts of the view, which may really be one disk, the link is a copy."""
+    """Makes a hard link. Between two mounts of the view, which may really be one disk, it makes a copy instead."""
     try:
-        # Under /proc it is the descriptor of a file that has no name yet.
-        libc.call("linkat", -100, os.fsencode(source), -100, os.fsencode(target), 0x400 * source.startswith("/proc/"))
+        # A source under /proc is the descriptor of a file that has no name yet.
+        flags = _AT_SYMLINK_FOLLOW if source.startswith("/proc/") else 0
+        call_libc("linkat", _AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flags)
     except OSError as error:
         if error.errno != errno.EXDEV or not os.path.isfile(source):
             raise

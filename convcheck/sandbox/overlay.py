@@ -1,6 +1,7 @@
-"""A view that is made of overlay mounts: the kernel shows the real files, and keeps every change in the scratch folder.
+"""A view made of overlay mounts: the kernel shows the real files, and keeps every change in the scratch folder.
 
-The run is chrooted into it, so each file has its real path. What an overlay cannot cover is mounted read-only.
+The run is chrooted into the view, so each file keeps its real path. What an overlay cannot cover is mounted read-only.
+"Copying up" is the overlay's term for making the private copy of a file or folder at its first change.
 """
 
 from __future__ import annotations
@@ -16,19 +17,19 @@ import time
 from collections import deque
 from pathlib import Path
 
-from convcheck.sandbox import namespace
-from convcheck.sandbox.actions import CHANGES_A_FILE, NO_SPACE, Action, Refused, copy_file, is_folder, require_room
+from convcheck.sandbox import linux
 from convcheck.sandbox.policy import KERNEL_FOLDERS, Policy, is_within, outermost
-from convcheck.sandbox.view import View
+from convcheck.sandbox.scratch import NO_SPACE
+from convcheck.sandbox.view import CHANGES_A_FILE, NO_OVERLAY, Action, Refused, View, copy_file, is_folder, require_room
 
-_MOST_SCANNED = 5000
-_LARGEST_COPY = 256 * 1024
-_DISK_ANSWERS_WITHIN = 2.0
+_MAX_SCANNED_ENTRIES = 5000
+_MAX_COPY_BYTES = 256 * 1024
+_DISK_TIMEOUT_SECONDS = 2.0
 _UNMAPPED = 65534  # how a user namespace shows every other user and group
 
 
 class OverlayView(View):
-    """Making one moves this process into a mount namespace of its own."""
+    """Creating this view moves the calling process into a mount namespace of its own."""
 
     def __init__(self, policy: Policy, cwd: str) -> None:
         super().__init__(policy)
@@ -36,15 +37,15 @@ class OverlayView(View):
         """Whether a folder that the program already holds open may lie under a newer mount."""
         self._is_root = os.geteuid() == 0
         # In a user namespace the kernel cannot copy up a folder of another user or group, so these are made beforehand.
-        self._premade = [] if self._is_root else [cwd, *_shared_folders(cwd), *map(_nearest_folder, policy.areas)]
-        namespace.enter()
-        self._disks = namespace.mounts()
-        self._changeable = _changeable_disks(self._disks)
+        self._premade = [] if self._is_root else [cwd, *_find_shared_folders(cwd), *map(_nearest_folder, policy.areas)]
+        linux.enter_mount_namespace()
+        self._mounts = linux.list_mounts()
+        self._writable_mounts = _find_writable_mounts(self._mounts)
         self._own_mounts: set[str] = set()
         """Paths that are mount points only in the view."""
         self._shown: set[str] = set()
         os.mkdir(self.root)
-        namespace.bind(self.root, self.root)  # so that one unmount detaches everything
+        linux.bind_mount(self.root, self.root)  # so that one unmount detaches everything
 
     def build(self) -> None:
         self._cover("/")
@@ -54,14 +55,14 @@ class OverlayView(View):
                     self._cover(f"{folder}/{name}")
         for area in self.policy.areas:
             self.show_area(area)
-        for path in namespace.socket_files():  # a connection cannot be made through an overlay
+        for path in linux.list_socket_files():  # a connection cannot be made through an overlay
             if not self.policy.is_real(path := os.path.realpath(path)):
                 with contextlib.suppress(OSError):
-                    namespace.bind(path, self.root + path, read_only=True)
+                    linux.bind_mount(path, self.root + path, read_only=True)
 
     def close(self) -> None:
-        while self.root in namespace.mounts():
-            namespace.unmount(self.root)
+        while self.root in linux.list_mounts():
+            linux.unmount(self.root)
 
     def locate(self, path: str) -> str:
         return path if self.policy.is_real(path) else self.root + path
@@ -69,11 +70,11 @@ class OverlayView(View):
     def make_private(self, action: Action, path: str) -> None:
         place = self.root + path
         if path in self._own_mounts and action != "enter":
-            self._release(action, path)
+            self._release_mount_point(action, path)
         if action != "enter" and any(is_within(path, part) for part in self.policy.read_only):
-            raise Refused("no overlay can be mounted on its file system")
+            raise Refused(NO_OVERLAY)
         if not self._is_root:
-            self._adopt(action, path)
+            self._take_ownership(action, path)
         if action == "write" and _is_unchanged(place, path):
             require_room(place, self.policy.scratch)
 
@@ -81,14 +82,14 @@ class OverlayView(View):
         if area not in self._shown and os.path.exists(area):
             os.makedirs(os.path.dirname(self.root + area), exist_ok=True)
             self._make_mount_point(area)
-            namespace.bind(area, self.root + area)
+            linux.bind_mount(area, self.root + area)
             self._shown.add(area)
 
     def hide_area(self, area: str) -> None:
         if area in self._shown:
-            namespace.unmount(self.root + area)
+            linux.unmount(self.root + area)
             self._shown.remove(area)
-            # It is only the mount point, which stays if the removal of the real one is bound to fail.
+            # Remove the mount point. It stays if it is not empty, since removing the real folder then fails too.
             with contextlib.suppress(OSError):
                 if self.policy.temporary.keys().isdisjoint(map(str, Path(area).parents)):
                     (os.rmdir if os.path.isdir(area) else os.unlink)(self.root + area)
@@ -98,16 +99,16 @@ class OverlayView(View):
         if self.policy.area_of(path):
             return
         if path in KERNEL_FOLDERS:
-            namespace.bind(path, self.root + path)
+            linux.bind_mount(path, self.root + path)
             return
-        below = outermost([point for point in self._disks if point != path and is_within(point, path)])
-        is_changeable = self._disk_of(path) in self._changeable
-        if not (is_changeable and os.path.isdir(path) and self._try_overlay(path)):
-            if is_changeable and below and os.access(path, os.R_OK | os.X_OK):
+        below = outermost([point for point in self._mounts if point != path and is_within(point, path)])
+        is_writable = self._mount_of(path) in self._writable_mounts
+        if not (is_writable and os.path.isdir(path) and self._try_overlay(path)):
+            if is_writable and below and os.access(path, os.R_OK | os.X_OK):
                 self._cover_entries(path)  # in a user namespace, an overlay may not hide a mount
                 return
-            namespace.bind(path, self.root + path, read_only=True)
-            if is_changeable and not below:
+            linux.bind_mount(path, self.root + path, read_only=True)
+            if is_writable and not below:
                 self.policy.read_only.append(path)
         for point in below:
             if os.access(point, os.F_OK):
@@ -115,18 +116,18 @@ class OverlayView(View):
 
     def _cover_entries(self, folder: str) -> None:
         """Rebuilds a folder in the scratch folder, and covers its entries one by one."""
-        namespace.bind(tempfile.mkdtemp(prefix="folder-", dir=self.policy.scratch), self.root + folder)
+        linux.bind_mount(tempfile.mkdtemp(prefix="folder-", dir=self.policy.scratch), self.root + folder)
         for name in os.listdir(folder):
             path = os.path.join(folder, name)
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 if os.path.islink(path):
                     os.symlink(os.readlink(path), self.root + path)
-                elif os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _LARGEST_COPY:
+                elif os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _MAX_COPY_BYTES:
                     copy_file(path, self.root + path)
                 else:
                     self._make_mount_point(path)
                     self._cover(path)
-                    if path not in self._disks and not self.policy.is_real(path):
+                    if path not in self._mounts and not self.policy.is_real(path):
                         self._own_mounts.add(path)
 
     def _try_overlay(self, folder: str) -> bool:
@@ -138,7 +139,7 @@ class OverlayView(View):
                 os.makedirs(f"{layers}/upper/{os.path.relpath(premade, folder)}", exist_ok=True)
         try:
             os.chmod(f"{layers}/upper", stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
-            namespace.mount_overlay(self.root + folder, folder, layers)
+            linux.mount_overlay(self.root + folder, folder, layers)
         except OSError as error:
             if error.errno in NO_SPACE:
                 raise
@@ -149,31 +150,31 @@ class OverlayView(View):
         with contextlib.suppress(FileExistsError):
             (os.mkdir if os.path.isdir(path) else os.mknod)(self.root + path)
 
-    def _disk_of(self, path: str) -> str:
-        return max((point for point in self._disks if is_within(path, point)), key=len, default="/")
+    def _mount_of(self, path: str) -> str:
+        return max((point for point in self._mounts if is_within(path, point)), key=len, default="/")
 
-    def _release(self, action: Action, path: str) -> None:
-        """A mount point can be neither removed nor replaced, so one that only the view has must give way."""
+    def _release_mount_point(self, action: Action, path: str) -> None:
+        """Unmounts a mount point that only the view has, so that the program can remove or replace it."""
         place = self.root + path
         if os.path.isfile(path):
             require_room(path, self.policy.scratch)
-            namespace.unmount(place)
+            linux.unmount(place)
             copy_file(path, place, content=action != "truncate")
             self.policy.read_only.remove(path)
         elif action == "rmdir" and not os.listdir(place):
-            namespace.unmount(place)
+            linux.unmount(place)
         else:
             return
         self._own_mounts.remove(path)
 
-    def _adopt(self, action: Action, path: str) -> None:
-        """Makes this user's what the kernel cannot copy up: the folders and the file of another user or group."""
+    def _take_ownership(self, action: Action, path: str) -> None:
+        """Makes private copies of the folders and the file that the kernel cannot copy up: those of other owners."""
         place = self.root + path
         folder = path if action == "enter" else os.path.dirname(path)
         if not os.access(self.root + folder, os.W_OK) and not os.access(place, os.W_OK):
             return
         for step in map(str, reversed([Path(folder), *Path(folder).parents])):
-            if is_folder(self.root + step) and not _copies_up(self.root + step) and self._try_overlay(step):
+            if is_folder(self.root + step) and not _can_copy_up(self.root + step) and self._try_overlay(step):
                 self._own_mounts.add(step)
                 self.has_late_mounts = True
         if action in CHANGES_A_FILE and _is_unchanged(place, path):
@@ -182,8 +183,8 @@ class OverlayView(View):
                 copy_file(path, place, content=action != "truncate")
 
 
-def _changeable_disks(disks: dict[str, str]) -> set[str]:
-    """The mount points that need an overlay. A network disk whose server is down would block, and is left out."""
+def _find_writable_mounts(mounts: dict[str, str]) -> set[str]:
+    """Returns the mount points that need an overlay. A network disk that does not answer in time is left out."""
     found = set()
 
     def ask(point: str) -> None:
@@ -192,9 +193,9 @@ def _changeable_disks(disks: dict[str, str]) -> set[str]:
                 found.add(point)
 
     # An overlay would keep an automounter from seeing the program's requests.
-    points = (x for x, kind in disks.items() if kind != "autofs" and not x.startswith(("/proc/", "/sys/")))
+    points = (x for x, kind in mounts.items() if kind != "autofs" and not x.startswith(("/proc/", "/sys/")))
     threads = [threading.Thread(target=ask, args=[point], daemon=True) for point in points]
-    deadline = time.monotonic() + _DISK_ANSWERS_WITHIN
+    deadline = time.monotonic() + _DISK_TIMEOUT_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -207,12 +208,12 @@ def _nearest_folder(path: str) -> str:
 
 
 def _is_unchanged(place: str, path: str) -> bool:
-    """Whether it is a file that the view still shows as it really is."""
+    """Whether the path is a file of which the view has no private copy yet."""
     is_file = os.path.isfile(place) and not os.path.islink(place) and os.path.isfile(path)
     return is_file and os.stat(place).st_ctime_ns == os.stat(path).st_ctime_ns
 
 
-def _copies_up(folder: str) -> bool:
+def _can_copy_up(folder: str) -> bool:
     try:
         os.chmod(folder, stat.S_IMODE(os.stat(folder).st_mode))
     except OSError as error:
@@ -223,9 +224,9 @@ def _copies_up(folder: str) -> bool:
     return True
 
 
-def _shared_folders(cwd: str) -> list[str]:
-    """Those of another user or group that we may write to, in the working folder and then beside it."""
-    found, seen, budget = [], set(), _MOST_SCANNED
+def _find_shared_folders(cwd: str) -> list[str]:
+    """Returns the folders of other owners that we may write to, in the working folder and then beside it."""
+    found, seen, budget = [], set(), _MAX_SCANNED_ENTRIES
     for top in (cwd, os.path.dirname(cwd)):
         waiting = deque([top])
         while waiting and budget > 0:
@@ -237,7 +238,7 @@ def _shared_folders(cwd: str) -> list[str]:
                 status = os.stat(folder)
                 if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
                     found.append(folder)
-                entries = list(itertools.islice(listing, _MOST_SCANNED // 10))
+                entries = list(itertools.islice(listing, _MAX_SCANNED_ENTRIES // 10))
                 waiting.extend(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
                 budget -= len(entries) + 1
     return found

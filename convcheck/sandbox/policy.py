@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 SANDBOX_VARIABLE = "CONVCHECK_SANDBOX"
-"""The run's scratch folder, which holds its view, its policy and its journal."""
+"""The environment variable that names the run's scratch folder, which holds its view, policy and journal."""
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
 _HF_CACHE_VARIABLES = (
@@ -25,9 +26,20 @@ _HF_CACHE_VARIABLES = (
 _COMPILE_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
 
 
+class Level(NamedTuple):
+    """The features of Linux that this machine allows the file guard to use."""
+
+    overlays: bool = False
+    interception: bool = False
+
+    @property
+    def is_python_only(self) -> bool:
+        return not self.overlays and not self.interception
+
+
 @dataclass(frozen=True)
 class Policy:
-    """Every path in it is absolute, and free of symbolic links."""
+    """The places where one run may really write. Every path is absolute and free of symbolic links."""
 
     scratch: str
     overlays: bool
@@ -35,12 +47,16 @@ class Policy:
     own: list[str]
     """Folders that convcheck made for this run."""
     writable: list[str]
+    """The paths that the user gave with `--writable` or `writable:`."""
     caches: list[str]
+    """The download and compile caches of libraries."""
     temporary: dict[str, list[str]]
-    """Shared folders such as /dev/shm, with the names that they held when the run began. Those names are guarded.
-    New ones are real, and are removed when the run ends."""
+    """Shared temporary folders such as /dev/shm, each with the names that it held when the run began.
+
+    Those names are guarded. New entries are real, and are removed when the run ends.
+    """
     read_only: list[str] = field(default_factory=list)
-    """What no overlay could cover. It is filled in as the view is built."""
+    """The file systems that no overlay could cover. The list is filled in while the view is built."""
 
     @property
     def view(self) -> str:
@@ -55,13 +71,14 @@ class Policy:
         return next((area for area in self.areas if is_within(path, area)), None)
 
     def new_temporary(self, path: str) -> str | None:
-        """The entry of a shared temporary folder that holds the path, unless it was there before the run."""
+        """Returns the entry of a shared temporary folder that contains the path, if that entry is new in this run."""
         for folder, existing in self.temporary.items():
             if path.startswith(f"{folder}/") and (name := path[len(folder) + 1 :].partition("/")[0]) not in existing:
                 return f"{folder}/{name}"
         return None
 
     def is_real(self, path: str) -> bool:
+        """Whether a write to the path goes to the real file system."""
         if f"{path}/".startswith(self._area_prefixes) or path in self.temporary or self.new_temporary(path):
             return True
         return f"{path}/".startswith(self._kernel_prefixes) and not path.startswith("/dev/shm/")
@@ -91,7 +108,7 @@ def cache_home(env: Mapping[str, str]) -> str:
 
 
 def library_caches(env: Mapping[str, str], cwd: str) -> list[str]:
-    """The download and compile caches of well-known libraries, where those libraries look for them."""
+    """Returns the download and compile caches of well-known libraries, as those libraries would find them."""
     home, cache = _home(env), cache_home(env)
     hugging_face = env.get("HF_HOME") or f"{cache}/huggingface"
     torch = env.get("TORCH_HOME") or f"{cache}/torch"

@@ -1,6 +1,6 @@
-"""Has the kernel hold a process's calls on files until the keeper has answered them (seccomp_unotify(2), Linux 5.9).
+"""Makes the kernel pause a process's file calls until the supervisor answers them (seccomp_unotify(2), Linux 5.9).
 
-It needs no privilege, and it binds C code and child processes too.
+This needs no privileges, and it applies to C code and child processes too.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from convcheck.sandbox import libc
+from convcheck.sandbox.linux import call_libc, start_trial
 from convcheck.sandbox.syscalls import BY_NUMBER, MACHINE, PATH_MAX, UNSUPPORTED, PathArgument, Syscall
 
 _SECCOMP_CALL = {"x86_64": 317, "aarch64": 277}
@@ -38,6 +38,8 @@ _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 
 
 class HeldCall(NamedTuple):
+    """A paused system call. It is answered by `resume`, `succeed`, `succeed_with_file` or `fail`."""
+
     listener: int
     ticket: int
     thread: int
@@ -49,7 +51,7 @@ class HeldCall(NamedTuple):
         return BY_NUMBER[self.number]
 
     def read(self, position: int, size: int) -> bytes:
-        """What an argument points to."""
+        """Reads the caller's memory at the address that an argument holds."""
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, self.arguments[position])
 
@@ -58,7 +60,7 @@ class HeldCall(NamedTuple):
             os.pwrite(memory.fileno(), content, self.arguments[position])
 
     def name(self, argument: PathArgument) -> str | None:
-        """The path as the caller spelt it. It is empty for a call on a descriptor, and None for a network address."""
+        """Returns a path argument as the caller wrote it: "" for a call on a descriptor, None for a network address."""
         if argument.path is None or not self.arguments[argument.path]:
             return ""
         text = self.read(argument.path, PATH_MAX)
@@ -68,8 +70,8 @@ class HeldCall(NamedTuple):
             text = text[2 : self.arguments[2]]
         return os.fsdecode(text.partition(b"\0")[0])
 
-    def start(self, position: int | None = None) -> str:
-        """The file of the descriptor at that position, or else the working folder."""
+    def base_path(self, position: int | None = None) -> str:
+        """Returns the path of the descriptor in that argument, or else of the caller's working folder."""
         descriptor = _AT_FDCWD if position is None else ctypes.c_int(self.arguments[position]).value
         link = f"/proc/{self.thread}/" + ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
         target = os.readlink(link)
@@ -83,10 +85,10 @@ class HeldCall(NamedTuple):
         self._send(0, 0, _CONTINUE)
 
     def resume_in(self, folder: str) -> bool:
-        """Lets a `chdir` enter another folder than it names. False where that cannot be done.
+        """Makes a `chdir` enter another folder than the one it names. Returns False if that cannot be done.
 
-        The kernel has no way to change an argument, so the caller's string is replaced for the length of the call. A
-        SIGSTOP holds the caller until it is put back. Before Linux 5.19 that signal would cancel the call.
+        The kernel offers no way to change an argument, so the caller's string is overwritten while the call runs. A
+        SIGSTOP holds the caller until the string is restored. Before Linux 5.19 that signal would cancel the call.
         """
         descriptor = os.open(folder, os.O_PATH)
         try:
@@ -95,7 +97,7 @@ class HeldCall(NamedTuple):
             if b"\0" in original[:-1] or tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 19):
                 return False
             self.write(0, alias)
-            libc.call("syscall", _TKILL_CALL[MACHINE], self.thread, signal.SIGSTOP)
+            call_libc("syscall", _TKILL_CALL[MACHINE], self.thread, signal.SIGSTOP)
             self.resume()
             while Path(f"/proc/{self.thread}/stat").read_bytes().rpartition(b")")[2].split()[0] not in b"TtZ":
                 time.sleep(0.001)
@@ -121,7 +123,10 @@ class HeldCall(NamedTuple):
 
 
 def works() -> bool:
-    """Not under gVisor, under another such supervisor, or where no process may read its child's memory."""
+    """Tries interception in a fork.
+
+    It fails under gVisor, under another seccomp supervisor, and where a process may not read its child's memory.
+    """
     if sys.platform != "linux" or not BY_NUMBER:
         return False
 
@@ -132,7 +137,7 @@ def works() -> bool:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
-            pid = libc.start_trial(trial)
+            pid = start_trial(trial)
         listener, seen = receive_listener(ours), None
     if listener is not None:
         with contextlib.suppress(OSError):
@@ -140,27 +145,29 @@ def works() -> bool:
                 seen = call.name(call.syscall.paths[0])
                 call.succeed_with_file(listener, close_on_exec=True)
                 call = None
-        if seen is None or call:  # unanswered, and it may hold the listener that would tell it so
+        # The call is unanswered, and the fork would wait forever if it still holds the listener.
+        if seen is None or call:
             os.kill(pid, signal.SIGKILL)
         os.close(listener)
     return os.waitpid(pid, 0)[1] == 0 and seen == os.devnull
 
 
-def hold_calls(keeper: socket.socket, reads: bool) -> None:
-    """From now on, in this process and all that it starts. Sends the keeper the listener."""
-    code = _filter(reads)
+def hold_calls(supervisor: socket.socket, reads: bool) -> None:
+    """Starts intercepting the calls of this process and its descendants, and sends the supervisor the listener."""
+    code = _build_filter(reads)
     instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
     program = struct.pack("HP", len(code), ctypes.addressof(instructions))
-    libc.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    flags = _NEW_LISTENER | _SPEC_ALLOW  # without the second, older kernels slow the process down against Spectre
+    call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    # Without _SPEC_ALLOW, older kernels slow the process down with Spectre mitigations.
+    flags = _NEW_LISTENER | _SPEC_ALLOW
     try:
-        listener = libc.call("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags | _WAIT_KILLABLE, program)
+        listener = call_libc("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags | _WAIT_KILLABLE, program)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        listener = libc.call("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags, program)  # before Linux 5.19
-    # Not socket.send_fds, whose import of `array` would be held with nobody yet to answer.
-    keeper.sendmsg([b"l"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
+        listener = call_libc("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags, program)  # before Linux 5.19
+    # socket.send_fds would import `array`, and nobody can answer that import's calls yet.
+    supervisor.sendmsg([b"l"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
     os.close(listener)
 
 
@@ -173,7 +180,7 @@ def receive_listener(child: socket.socket) -> int | None:
 
 
 def next_call(listener: int) -> HeldCall | None:
-    """None if the caller has been killed meanwhile."""
+    """Returns the next paused call, or None if its caller has been killed meanwhile."""
     notification = bytearray(_NOTIFICATION.size)
     try:
         fcntl.ioctl(listener, _RECEIVE, notification)
@@ -183,8 +190,8 @@ def next_call(listener: int) -> HeldCall | None:
     return HeldCall(listener, ticket, thread, number, arguments)
 
 
-def _filter(reads: bool) -> list[tuple[int, int, int, int]]:
-    """Classic BPF: the operation, the lines to skip if true and if false, and the operand."""
+def _build_filter(reads: bool) -> list[tuple[int, int, int, int]]:
+    """Returns a classic BPF program. Each line is an operation, the jumps if true and if false, and an operand."""
     allow, notify = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)
     code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE[MACHINE]), allow, (_LOAD, 0, 0, 0)]
     for number, call in BY_NUMBER.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 from typing import NamedTuple
 
-from convcheck.sandbox.actions import Action
+from convcheck.sandbox.view import Action
 
 MACHINE = platform.machine()
 PATH_MAX = 4096
@@ -15,7 +15,7 @@ _STAT_BYTES = 144 if MACHINE == "x86_64" else 128
 class PathArgument(NamedTuple):
     action: Action
     path: int | None
-    """Its position among the call's arguments. None for a call on a descriptor."""
+    """The position of the path among the call's arguments, or None for a call on a descriptor."""
     folder: int | None = None
     """The position of the descriptor at which a relative path starts."""
     follows: bool = True
@@ -77,7 +77,7 @@ _ALL = [
     Syscall("mkdirat", 258, 34, _at("create", False)),
     Syscall("mknod", 133, None, _plain("create", False)),
     Syscall("mknodat", 259, 33, _at("create", False)),
-    # A second name for a real file would be a way to write to it.
+    # A hard link to a real file would be a way to write to it.
     Syscall("link", 86, None, [*_plain("touch", False), PathArgument("create", 1, None, False)]),
     Syscall("linkat", 265, 37, [*_at("touch", False, at_flags=4), PathArgument("create", 3, 2, False)]),
     Syscall("symlink", 88, None, [PathArgument("create", 1, None, False)], (Buffer(0),)),
@@ -121,6 +121,6 @@ _ALL = [
 ]
 
 BY_NUMBER: dict[int, Syscall] = {number: call for call in _ALL if (number := getattr(call, MACHINE, None)) is not None}
-"""Empty on any other kind of processor."""
+"""The calls by their number on this machine. It is empty on processors other than x86-64 and arm64."""
 UNSUPPORTED = {"io_uring_setup": 425, "openat2": 437, "setxattrat": 463, "removexattrat": 466, "file_setattr": 469}
-"""Newer ways to change a file. Where only interception guards it, they fail as on an older kernel."""
+"""Newer calls that can change a file. Where only interception guards the files, they fail as on an older kernel."""

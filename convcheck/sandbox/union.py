@@ -1,9 +1,9 @@
-"""A view that the keeper maintains by hand, for machines that allow no mounts.
+"""A view that the supervisor maintains by itself, for machines that allow interception but no mounts.
 
-It works as an overlay does. The view's folder holds only what has changed, and the folders that lead there. Such a
-folder is *partial*: a name that it lacks is looked up in the real folder. Before a folder is listed, or loses a real
-entry, it is completed with an empty *stand-in* for each real file. Reads go to the real file until the program changes
-it.
+This view imitates an overlay. Its folder holds only what has changed, and the folders that lead there. Such a folder is
+*partial*: a name that it lacks is looked up in the real folder. Before a folder is listed, or a real entry is deleted
+from it, it is completed with an empty *stand-in* for each real file. Reads go to the real file until the program
+changes it.
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ import os
 import shutil
 import stat
 
-from convcheck.sandbox.actions import CHANGES_A_FILE, Action, copy_file, is_folder
 from convcheck.sandbox.policy import Policy, is_within
-from convcheck.sandbox.view import View
+from convcheck.sandbox.view import CHANGES_A_FILE, Action, View, copy_file, is_folder
 
 
 class UnionView(View):
@@ -23,21 +22,21 @@ class UnionView(View):
         super().__init__(policy)
         os.mkdir(self.root)
         self.is_changed = False
-        """Until then the view equals the real file system."""
+        """Whether the run has changed anything. Until it does, the view equals the real file system."""
         self._partial = {"/"}
         self._stand_ins: dict[str, str] = {}
-        """The real file or folder that each stands for, by its path."""
+        """Maps the path of each stand-in to the real file or folder that it stands for."""
         self._untouched: dict[str, bool] = {}
-        """What `is_untouched` has found for each folder since the last change."""
+        """Caches `is_untouched` for each folder, until the next change."""
 
-    def is_untouched(self, spelt: str) -> bool:
-        """A quick test that the absolute path leads to a real file, or to none, in the view as on the disk."""
-        folder, name = os.path.split(spelt)
+    def is_untouched(self, unresolved: str) -> bool:
+        """Quickly tests that an absolute path leads to the same file in the view as on the real disk."""
+        folder, name = os.path.split(unresolved)
         if folder not in self._untouched:
             real = os.path.realpath(folder)
             is_same = not folder.startswith("/proc") and self.resolve(folder, True, os.getpid()) == real
             self._untouched[folder] = is_same and self.locate(real) == real and not self.policy.is_real(real)
-        return self._untouched[folder] and name != ".." and not os.path.islink(spelt)
+        return self._untouched[folder] and name != ".." and not os.path.islink(unresolved)
 
     def locate(self, path: str) -> str:
         if self.policy.is_real(path):
@@ -78,7 +77,8 @@ class UnionView(View):
                     self._add(os.path.join(folder, name))
                 self._partial.remove(folder)
 
-    def removed(self, path: str) -> None:
+    def forget(self, path: str) -> None:
+        """Drops the records of a path that has been removed or replaced."""
         self._stand_ins.pop(path, None)
         self._partial.discard(path)
 
@@ -90,7 +90,7 @@ class UnionView(View):
             self.make_private("write", path)
         super().rename(source, target)
         if old != new:
-            self.removed(new)
+            self.forget(new)
             for path in filter(self._stand_ins.__contains__, moved):
                 self._stand_ins[new + path[len(old) :]] = self._stand_ins.pop(path)
 
@@ -103,7 +103,7 @@ class UnionView(View):
             (os.rmdir if os.path.isdir(self.root + area) else os.unlink)(self.root + area)
 
     def _files_below(self, path: str) -> list[str]:
-        """Completes every folder on the way, since a partial one cannot be moved."""
+        """Lists the files under a path, and completes every folder on the way, since a partial one cannot move."""
         if not is_folder(self.root + path):
             return [path]
         self._make_folder(path)
@@ -111,7 +111,7 @@ class UnionView(View):
         return [file for name in os.listdir(self.root + path) for file in self._files_below(f"{path}/{name}")]
 
     def _make_folder(self, folder: str) -> None:
-        """Makes it a folder of the view's own, if it is a real one so far."""
+        """Creates a partial folder in the view for a folder that so far exists only on the real disk."""
         is_own = os.path.lexists(self.root + folder) and folder not in self._stand_ins
         if is_own or not is_folder(self.locate(folder)):
             return
@@ -124,7 +124,7 @@ class UnionView(View):
         os.chmod(self.root + folder, stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
 
     def _add(self, path: str) -> None:
-        """Adds an entry of the real one's type."""
+        """Adds a stand-in for a real file or folder, or a copy of a real link."""
         with contextlib.suppress(FileExistsError, FileNotFoundError):
             mode = os.lstat(path).st_mode
             if stat.S_ISLNK(mode):

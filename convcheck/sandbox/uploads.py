@@ -7,11 +7,10 @@ import inspect
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
-
-from convcheck.sandbox.importing import after_import
 
 OFFLINE = {
     "WANDB_MODE": "disabled",
@@ -26,9 +25,9 @@ OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
 }
-"""These override the user's shell. Only a suite's `env:` overrides them."""
-OF_A_SERVER = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "COMET_EXPERIMENT_KEY")
-"""These name a run on a tracker's server, which the offline modes would fail to find."""
+"""The variables that switch trackers off. They override the user's shell, and only a suite's `env:` overrides them."""
+SERVER_RUN_VARIABLES = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "COMET_EXPERIMENT_KEY")
+"""These variables name a run on a tracker's server. They are unset, since the offline modes could not find that run."""
 
 _COMMITS = ("create_commit", "upload_folder")
 _OTHER_PUSHES = ("upload_large_folder", "preupload_lfs_files", "create_branch", "create_tag")
@@ -36,13 +35,13 @@ _READS_BY_POST = ("/paths-info", "/validate-yaml")
 
 
 def block_hub_pushes() -> None:
-    """huggingface_hub has no variable that stops uploads and allows downloads, so it is patched as it is imported."""
+    """Patches huggingface_hub when it is imported, since no variable stops its uploads and still allows downloads."""
     after_import("huggingface_hub.hf_api", _skip_pushes)
     after_import("huggingface_hub.utils._http", _refuse_changes)
 
 
 def _skip_pushes(hub: ModuleType) -> None:
-    """The calls that training code makes succeed, and send nothing."""
+    """Makes the calls that training code uses succeed without sending anything."""
 
     def skipped(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -75,13 +74,13 @@ def _skip_pushes(hub: ModuleType) -> None:
 
 
 def _refuse_changes(http: ModuleType) -> None:
-    """Any other request that would change something on the Hub raises an error."""
+    """Makes any other request that would change something on the Hub raise an error."""
 
     def checked(original: Callable[..., Any], position: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             method, path = args[position].method, urlsplit(str(args[position].url)).path
             if method not in ("GET", "HEAD") and "/api/" in path and not any(x in path for x in _READS_BY_POST):
-                raise PermissionError(f"convcheck lets no checked program change the Hugging Face Hub: {method} {path}")
+                raise PermissionError(f"convcheck blocked a change to the Hugging Face Hub: {method} {path}")
             return original(*args, **kwargs)
 
         return call
@@ -90,3 +89,30 @@ def _refuse_changes(http: ModuleType) -> None:
         vars(http)["hf_request_event_hook"] = checked(hook, 0)
     elif adapter := getattr(http, "UniqueRequestIdAdapter", None):  # before release 1.0
         adapter.send = checked(adapter.send, 1)
+
+
+class _PatchingFinder:
+    def __init__(self) -> None:
+        self.patches: dict[str, Callable[[ModuleType], None]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self.patches else None
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_patch(module: ModuleType) -> None:
+                load(module)
+                self.patches[name](module)
+
+            spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
+        return spec
+
+
+_FINDER = _PatchingFinder()
+
+
+def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
+    """Calls `patch` on a library's module as soon as the program has imported it."""
+    _FINDER.patches[name] = patch
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)

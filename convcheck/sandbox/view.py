@@ -1,30 +1,133 @@
-"""What the keeper needs of a view that shows every file at its real path.
+"""What the three kinds of view share: the actions on a path, the file operations, and the base class.
 
-A *path* is a name as the program knows it, such as `/data/out`. A *place* is where the keeper finds that file: the path
-itself while the file is the real one, and the view's folder followed by the path once it is private.
+A *path* is a name as the program knows it, such as `/data/out`. A *place* is where the supervisor finds that file.
+While the file is unchanged, its place is the path itself. Once the run has a private copy, its place is the view's
+folder followed by the path.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
+import stat
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
+from typing import Literal
 
-from convcheck.sandbox.actions import MOST_LINKS, Action, draft_beside, is_folder, link_target
 from convcheck.sandbox.policy import Policy, is_within
 
+Action = Literal["read", "enter", "write", "truncate", "touch", "create", "unlink", "rmdir"]
+"""What a call does to a path. "enter" opens a folder or makes it the working folder. "touch" changes a file's metadata,
+or makes a hard link to it.
+"""
+
+CHANGES_A_FILE = ("write", "truncate", "touch")
+_MAX_LINKS = 40  # as in Linux
+
+NO_OVERLAY = "its file system does not support the overlay mount that would keep the change private"
 _CANNOT_RENAME = (errno.EXDEV, errno.EBUSY, errno.EOVERFLOW)
 
 
+class Refused(Exception):
+    """A write cannot be kept private. The argument is the reason, as a clause that can follow "because"."""
+
+
+def open_action(flags: int) -> Action:
+    """Returns what `open` does to a path when it is called with these flags."""
+    if flags & os.O_CREAT and flags & os.O_EXCL:
+        return "create"
+    if flags & os.O_TRUNC:
+        return "truncate"
+    if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        return "write"
+    return "enter" if flags & os.O_DIRECTORY else "read"
+
+
+def require_room(file: str, folder: str) -> None:
+    """Raises Refused if a copy of the file would not fit on the folder's disk."""
+    if (size := os.path.getsize(file)) > shutil.disk_usage(folder).free:
+        raise Refused(
+            f"it was opened for writing, and its private copy ({size / 2**20:,.0f} MiB) does not fit in TMPDIR"
+        )
+
+
+def copy_file(real: str, private: str, content: bool = True) -> None:
+    """Replaces `private` with a copy of `real` in one step, since other processes may be reading there."""
+    draft = temporary_beside(private)
+    try:
+        if content:
+            require_room(real, os.path.dirname(private))
+            shutil.copyfile(real, draft)
+        else:
+            os.close(os.open(draft, os.O_CREAT | os.O_WRONLY))
+        status = os.stat(real)
+        os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
+        os.chmod(draft, stat.S_IMODE(status.st_mode) | (stat.S_IWUSR if os.access(real, os.W_OK) else 0))
+        os.replace(draft, private)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def temporary_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".convcheck-{os.urandom(6).hex()}")
+
+
+def link_target(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None
+
+
+def looks_like_folder(path: str) -> bool:
+    """Guesses whether a writable path that does not exist yet is meant to be a folder."""
+    return not os.path.splitext(path)[1]
+
+
+def is_folder(path: str) -> bool:
+    """Like `os.path.isdir`, but False for a link to a folder."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def follow_links(path: str, read_link: Callable[[str, deque[str]], str | None]) -> str:
+    """Resolves an absolute path one name at a time, as the kernel does.
+
+    `read_link` gets each entry on the way and the names that remain. It returns the target of a link that is to be
+    followed, and otherwise None.
+    """
+    names, resolved, links = deque(path.split("/")), "/", 0
+    while names:
+        name = names.popleft()
+        if name in ("", "."):
+            continue
+        if name == "..":
+            resolved = os.path.dirname(resolved)
+            continue
+        entry = os.path.join(resolved, name)
+        if (target := read_link(entry, names)) is None:
+            resolved = entry
+            continue
+        if (links := links + 1) > _MAX_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+        names.extendleft(reversed(target.split("/")))
+        if os.path.isabs(target):
+            resolved = "/"
+    return resolved
+
+
 class View(ABC):
+    """A view that shows every file at its real path. The supervisor maintains it."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy, self.root = policy, policy.view
 
     @abstractmethod
     def locate(self, path: str) -> str:
-        """The place of a resolved path."""
+        """Returns the place of a resolved path."""
 
     @abstractmethod
     def make_private(self, action: Action, path: str) -> None:
@@ -32,40 +135,32 @@ class View(ABC):
 
     @abstractmethod
     def show_area(self, area: str) -> None:
-        """Makes the view show a place where writes are real, which may have just been created."""
+        """Makes the view show one of the policy's real areas, which the program may have just created."""
 
     @abstractmethod
     def hide_area(self, area: str) -> None:
-        """Called before such a place is itself removed or replaced."""
+        """Takes a real area out of the view, before the area itself is removed or replaced."""
 
     def path_of(self, place: str) -> str:
         return place.removeprefix(self.root) or "/" if is_within(place, self.root) else place
 
     def resolve(self, path: str, follow: bool, thread: int) -> str:
-        """As realpath does for that thread of the program. `follow` applies to a link at the end of the path."""
-        names, at, links = deque(self.path_of(path).split("/")), "/", 0
-        while names:
-            name = names.popleft()
-            if name in ("", ".", ".."):
-                at = os.path.dirname(at) if name == ".." else at
-                continue
-            entry = os.path.join(at, name)
+        """Resolves a path as the program's `thread` would. `follow` applies to a link at the end of the path."""
+
+        def read_link(entry: str, remaining: deque[str]) -> str | None:
             if entry in ("/proc/self", "/proc/thread-self"):
-                entry = f"/proc/{thread}"
-            target = link_target(self.locate(entry)) if names or follow else None
-            if target and at.startswith("/proc/") and not (os.path.isabs(target) and os.path.exists(target)):
-                return "/".join([entry, *names])  # a pipe or a deleted file, which only the kernel can follow
+                return f"/proc/{thread}"
+            target = link_target(self.locate(entry)) if remaining or follow else None
             if target is None:
-                at = entry
-                continue
-            if (links := links + 1) > MOST_LINKS:
-                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
-            names.extendleft(reversed(self.path_of(target).split("/")))
-            at = "/" if os.path.isabs(target) else at
-        return at
+                return None
+            if os.path.dirname(entry).startswith("/proc/") and not (os.path.isabs(target) and os.path.exists(target)):
+                return None  # a pipe or a deleted file, which only the kernel can follow
+            return self.path_of(target)
+
+        return follow_links(self.path_of(path), read_link)
 
     def rename(self, source: str, target: str) -> None:
-        """Takes two places. The view may put on two mounts what really lies on one disk, so this copies if it must."""
+        """Renames one place to another. It falls back to copying, since the view may split one disk into two mounts."""
         try:
             os.rename(source, target)
             return
@@ -73,7 +168,7 @@ class View(ABC):
             if error.errno not in _CANNOT_RENAME:
                 raise
         if not is_folder(source):
-            draft = draft_beside(target)
+            draft = temporary_beside(target)
             shutil.copy2(source, draft, follow_symlinks=False)
             os.replace(draft, target)
             self._remove(source)

@@ -1,14 +1,15 @@
-"""convcheck's end of a Ray cluster: it hands jobs to the driver process, and waits for their endings."""
+"""convcheck's end of a Ray cluster: it finds the cluster, hands jobs to the driver process, and waits for them."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
+import ipaddress
 import itertools
 import os
 import signal
+import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from concurrent.futures import Future
@@ -16,16 +17,22 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO
+from urllib.parse import urlsplit
+
+import psutil
 
 from convcheck.core.errors import UsageError
-from convcheck.runner.hardware import Hardware
-from convcheck.runner.job import Ending, Job
-from convcheck.runner.ray.address import find, is_loopback
-from convcheck.runner.slots import Closed, Slots
+from convcheck.runner.hardware import Hardware, validate_device
+from convcheck.runner.job import Cancelled, Ending, Job
+from convcheck.runner.launch import start_helper
+from convcheck.runner.scheduling import Slots
 
 CLOSING_SECONDS = 15
-_HOME = str(Path(__file__).parents[3])
-_CUT_OFF = Ending("lost", detail=" when the Ray cluster's head, or this machine's own node, was lost")
+_CLUSTER_LOST = Ending(
+    "lost", detail="The run was lost, because the Ray cluster's head or this machine's node went down."
+)
+
+_CONNECT_TIMEOUT = 5
 
 
 class RayExecutor:
@@ -45,11 +52,11 @@ class RayExecutor:
             # Ray shares out cores and GPUs. These slots cap the number of jobs, and start the longest first.
             with self._slots.take(1, 0, job.cost):
                 return self._submit(replace(job, cwd=os.path.abspath(job.cwd)), folder.absolute()).result()
-        except Closed:
+        except Cancelled:
             return Ending("cancelled")
 
     def close(self) -> None:
-        """Returns once the jobs' processes are gone from every node that still answers."""
+        """Ends every job, and returns once their processes are gone from every node that still answers."""
         self._closed = True
         self._slots.close()
         self._send(None)
@@ -88,55 +95,47 @@ class RayExecutor:
             self._driver.close()
 
     def _unanswered(self) -> Ending:
-        return Ending("cancelled") if self._closed else _CUT_OFF
+        return Ending("cancelled") if self._closed else _CLUSTER_LOST
 
 
 def connect(address: str | None, device: str, jobs: int | None) -> RayExecutor:
-    """Without an address: $RAY_ADDRESS, or else the cluster that runs on this machine. None is ever started."""
-    if device not in ("auto", "cpu", "cuda"):
-        raise UsageError(f"The device must be auto, cpu or cuda, not {device!r}.")
+    """Joins the cluster at `address`, $RAY_ADDRESS, or else the one on this machine. It never starts a cluster."""
+    validate_device(device)
     if importlib.util.find_spec("ray") is None:
         raise UsageError("--executor ray needs Ray. Install convcheck with its `ray` extra.")
-    address = find(address)
+    address = find_cluster(address)
     with tempfile.TemporaryFile() as log:
-        process, driver = _spawn(address, device, log)
+        process, driver = _start_driver(address, device, log)
         try:
-            hardware, room = _greeting(process, driver, address, log)
+            hardware, capacity = _wait_until_joined(process, driver, address, log)
         except BaseException:
             process.kill()
             process.wait()
             driver.close()
             raise
-    return RayExecutor(process, driver, hardware, min(jobs or room, room))
+    return RayExecutor(process, driver, hardware, min(jobs or capacity, capacity))
 
 
-def _spawn(address: str, device: str, log: IO[bytes]) -> tuple[subprocess.Popen[bytes], Connection]:
+def _start_driver(address: str, device: str, log: IO[bytes]) -> tuple[subprocess.Popen[bytes], Connection]:
     environment = os.environ | {"RAY_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
     environment["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # under `uv run`, Ray would upload its driver's folder
     if is_loopback(address):
         # Despite its name, this stops Ray on Linux from trading 127.0.0.1 for the address of a route to 8.8.8.8.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    code = f"import runpy, sys; sys.path.append({_HOME!r}); runpy.run_module('{__package__}.driver', None, '__main__')"
-    ours, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", code, str(theirs.fileno()), address, device],
-            cwd="/",  # Ray puts its driver's folder on every worker's sys.path
-            env=environment,
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C is for convcheck, which then ends the jobs in good order
-        )
+    ours, drivers_end = Pipe()
+    with drivers_end:
+        # It starts in `/`, because Ray puts its driver's folder on every worker's sys.path.
+        arguments = [address, device]
+        process = start_helper(f"{__package__}.driver", drivers_end.fileno(), arguments, environment, "/", log)
     return process, ours
 
 
-def _greeting(
+def _wait_until_joined(
     process: subprocess.Popen[bytes], driver: Connection, address: str, log: IO[bytes]
 ) -> tuple[Hardware, int]:
+    """Returns the cluster's hardware and how many jobs it can run at once, as the driver reports them."""
     try:
-        greeting: tuple[Hardware, int] | UsageError = driver.recv()
+        answer: tuple[Hardware, int] | UsageError = driver.recv()
     except (EOFError, OSError):
         if process.wait() == -signal.SIGALRM:
             raise UsageError(
@@ -148,6 +147,59 @@ def _greeting(
         raise UsageError(
             f"Ray stopped while joining the cluster at {address}: {last or 'it gave no reason.'}"
         ) from None
-    if isinstance(greeting, UsageError):
-        raise greeting
-    return greeting
+    if isinstance(answer, UsageError):
+        raise answer
+    return answer
+
+
+def find_cluster(address: str | None) -> str:
+    """Returns the HOST:PORT of a head that answers. Ray's own search retries for minutes, and may start a cluster."""
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    joined = _list_joined_clusters()
+    if address == "auto":
+        if not joined:
+            raise UsageError(
+                "No Ray cluster is running on this machine. Start one with `ray start --head`, "
+                "or join one with `ray start --address HOST:PORT`."
+            )
+        if len(joined) > 1:
+            raise UsageError(f"Several Ray clusters run here: {', '.join(joined)}. Choose one with RAY_ADDRESS.")
+        address = joined[0]
+    try:
+        socket.create_connection(_split_address(address), _CONNECT_TIMEOUT).close()
+    except OSError as error:
+        raise UsageError(
+            f"No Ray cluster answers at {address}: {error.strerror or error}. "
+            "Check the address, or start one there with `ray start --head`."
+        ) from None
+    if not joined:
+        raise UsageError(
+            f"This machine is not a node of the Ray cluster at {address}. Run convcheck on one that is, "
+            f"or join without taking jobs: `ray start --address {address} --num-cpus 0 --num-gpus 0`."
+        )
+    return address
+
+
+def is_loopback(address: str) -> bool:
+    host, _ = _split_address(address)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _split_address(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.netloc == address and parts.hostname and parts.port:
+            return parts.hostname.encode("idna").decode(), parts.port
+    except ValueError:
+        pass
+    raise UsageError(f"A Ray address is the HOST:PORT that `ray start --head` prints, not {address!r}.")
+
+
+def _list_joined_clusters() -> list[str]:
+    option = "--gcs-address="
+    commands = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
+    raylets = [command for command in commands if command and os.path.basename(command[0]) == "raylet"]
+    return sorted({word.removeprefix(option) for command in raylets for word in command if word.startswith(option)})

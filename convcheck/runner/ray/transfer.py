@@ -1,4 +1,4 @@
-"""The files that travel: a working folder to the nodes, and a run's traces and logs back."""
+"""Packs the working folder for the nodes, and brings a run's traces and logs back."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from convcheck.runner.launch import CannotStart
+from convcheck.runner.job import CannotStart
 
 LARGEST_FOLDER = 100 * 2**20
-_BLOCK = 4096  # the least that an entry counts for, which bounds their number too
-_LEFT_OUT = (".git", ".hg", "__pycache__", "node_modules")
-_MARKS_OF_LEFT_OUT = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
+_MIN_ENTRY_BYTES = 4096  # each entry counts at least this much, which limits their number too
+_SKIPPED_NAMES = (".git", ".hg", "__pycache__", "node_modules")
+_SKIPPED_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Entry:
     name: str
     mode: int
     content: bytes = b""
-    """Of a link, its target."""
+    """A file's bytes, or a link's target."""
 
 
 def pack(folder: Path) -> list[Entry]:
@@ -33,7 +33,7 @@ def pack(folder: Path) -> list[Entry]:
     shares: Counter[str] = Counter()
     for path, status in _walk(folder):
         found.append((path, status.st_mode))
-        size = max(status.st_size, _BLOCK)
+        size = max(status.st_size, _MIN_ENTRY_BYTES)
         shares[path.relative_to(folder).parts[0]] += size
         if (total := total + size) > LARGEST_FOLDER:
             raise CannotStart(
@@ -64,7 +64,7 @@ def unpack(entries: list[Entry], folder: Path) -> None:
 
 
 def collect(folder: Path) -> dict[str, bytes]:
-    """A run's plain files. Links stay behind."""
+    """Reads a run's regular files. Links are left behind."""
     return {path.name: path.read_bytes() for path in folder.iterdir() if stat.S_ISREG(path.lstat().st_mode)}
 
 
@@ -83,13 +83,13 @@ def _inside(folder: Path, name: str) -> Path:
 
 def _walk(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
     for path in sorted(folder.iterdir()):
-        if path.name in _LEFT_OUT:
+        if path.name in _SKIPPED_NAMES:
             continue
         try:
             status = path.lstat()
             if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
                 yield path, status
-            elif stat.S_ISDIR(status.st_mode) and not any((path / mark).exists() for mark in _MARKS_OF_LEFT_OUT):
+            elif stat.S_ISDIR(status.st_mode) and not any((path / mark).exists() for mark in _SKIPPED_MARKERS):
                 yield path, status
                 yield from _walk(path)
         except (FileNotFoundError, PermissionError):
@@ -99,7 +99,7 @@ def _walk(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
 def _content(path: Path, mode: int, folder: Path) -> bytes:
     if not stat.S_ISLNK(mode):
         return path.read_bytes() if stat.S_ISREG(mode) else b""
-    # A link that leads out is not followed: it is how a data set is usually put in reach.
+    # A link that leads out of the folder is not followed, since it usually points at a data set.
     written, real = os.readlink(path), Path(os.path.realpath(path))
     if real.is_relative_to(folder):
         return os.fsencode(os.path.relpath(real, path.parent))

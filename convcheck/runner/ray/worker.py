@@ -1,4 +1,4 @@
-"""Runs one job inside a Ray worker. The worker's LocalExecutor, and so its fork server, serves its next job too."""
+"""Runs one job inside a Ray worker. The worker keeps its LocalExecutor, and so its fork server, for its next job."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from typing import Any
 
 import ray
 
-from convcheck.runner.job import Ending, Job
-from convcheck.runner.launch import CannotStart, on_full_disk
+from convcheck.runner.job import CannotStart, Ending, Job
+from convcheck.runner.launch import on_full_disk
 from convcheck.runner.local import LocalExecutor
 from convcheck.runner.ray import transfer
-from convcheck.sandbox.changes import scratch_disk_is_full
+from convcheck.sandbox.scratch import describe_full_scratch_disk
 
 ENVIRONMENT = {
-    # Ray would SIGKILL the keepers when a worker exits, and only they can find all that a job has started.
+    # Ray would SIGKILL the supervisors when a worker exits, and only they can find all that a job has started.
     "RAY_kill_child_processes_on_worker_exit": "0",
     # The survey must see every GPU of the node. A job is shown only its own, by LocalExecutor.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
@@ -32,16 +32,16 @@ ENVIRONMENT = {
 _SHUTDOWN_SECONDS = 2
 
 
-def run(job: Job, shipment: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes]]:
-    """`shipment` is the working folder, in Ray's object store."""
+def run(job: Job, packed: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes]]:
+    """Returns the job's ending and its output files. `packed` is the working folder, in Ray's object store."""
     try:
-        with on_full_disk(scratch_disk_is_full(f"{tempfile.gettempdir()} on its Ray node")):
-            cwd = _unpacked(shipment, Path(job.cwd).name)
+        with on_full_disk(describe_full_scratch_disk(f"{tempfile.gettempdir()} on its Ray node")):
+            cwd = _unpack_once(packed, Path(job.cwd).name)
     except CannotStart as error:
         return Ending("unstarted", detail=str(error)), {}
     gpus = tuple(map(str, ray.get_gpu_ids()))
-    with tempfile.TemporaryDirectory(dir=_home()) as folder:
-        ending = _until_cancelled(_executor(gpus), replace(job, cwd=str(cwd)), Path(folder))
+    with tempfile.TemporaryDirectory(dir=_worker_folder()) as folder:
+        ending = _run_until_cancelled(_executor(gpus), replace(job, cwd=str(cwd)), Path(folder))
         if ending.status == "lost" or ending.code in (-signal.SIGKILL, -signal.SIGTERM):
             # A node that is going down may kill the job just before this worker. That must not pass for a crash.
             time.sleep(_SHUTDOWN_SECONDS)
@@ -49,16 +49,16 @@ def run(job: Job, shipment: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes
         return replace(ending, detail=detail), transfer.collect(Path(folder))
 
 
-def _until_cancelled(executor: LocalExecutor, job: Job, folder: Path) -> Ending:
-    """Returns only once the job's processes are gone: the driver takes the task's end for that."""
+def _run_until_cancelled(executor: LocalExecutor, job: Job, folder: Path) -> Ending:
+    """Returns only once the job's processes are gone, since the driver concludes that from the end of the task."""
     raylet, task = os.getppid(), ray.get_runtime_context()
-    # Ray cancels with one KeyboardInterrupt, and never repeats it. None arrives on a node that was started with SIGINT
-    # ignored, as a shell's background jobs are, and elsewhere it can cut short the wait for the job. So we ask instead.
+    # Ray cancels a task with a single KeyboardInterrupt. It never arrives on a node that ignores SIGINT, as a shell's
+    # background jobs do, and elsewhere it can cut short the wait for the job. So this loop polls instead.
     with _uninterrupted(), ThreadPoolExecutor(1) as thread:
         running = thread.submit(executor.run, job, folder)
         while not wait([running], timeout=0.1).done:
             if os.getppid() != raylet:
-                # Ray takes a raylet that nobody has reaped for alive. The keeper ends the job when we are gone.
+                # Ray considers an unreaped raylet alive. The supervisor ends the job once this process is gone.
                 os._exit(1)
             if task.is_canceled():
                 _executor.cache_clear()
@@ -80,19 +80,19 @@ def _executor(gpus: tuple[str, ...]) -> LocalExecutor:
     return LocalExecutor(1, list(gpus))
 
 
-def _unpacked(shipment: ray.ObjectRef[Any], name: str) -> Path:
-    folder = _home() / shipment.hex() / name
+def _unpack_once(packed: ray.ObjectRef[Any], name: str) -> Path:
+    folder = _worker_folder() / packed.hex() / name
     if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=_home()) as draft:
-            transfer.unpack(ray.get(shipment), Path(draft, "whole"))
+        with tempfile.TemporaryDirectory(dir=_worker_folder()) as draft:
+            transfer.unpack(ray.get(packed), Path(draft, "whole"))
             folder.parent.mkdir(exist_ok=True)
             Path(draft, "whole").rename(folder)
     return folder
 
 
 @functools.cache
-def _home() -> Path:
-    """A folder that goes when this process does. Ray ends workers without running their exit handlers."""
+def _worker_folder() -> Path:
+    """Returns a folder that is removed when this process dies. Ray ends workers without running exit handlers."""
     home = Path(tempfile.mkdtemp(prefix="convcheck-node-")).resolve()
     end_of_file, _held_until_death = os.pipe()
     subprocess.Popen(

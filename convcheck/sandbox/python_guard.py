@@ -1,7 +1,8 @@
-"""The file guard's part inside each Python process of a run.
+"""The part of the file guard that runs inside each Python process of a run.
 
-Where the keeper cannot intercept system calls, Python's audit hooks take its place. They can prepare a path or refuse a
-call, but cannot redirect it, and they see neither C code nor child processes.
+Where the supervisor cannot intercept system calls, Python's audit hooks take its place. A hook can prepare a path or
+refuse a call, but cannot redirect it. It observes neither C code nor child processes, so the files that a child will
+change are read from the child's command line, as far as that is possible.
 """
 
 from __future__ import annotations
@@ -11,19 +12,19 @@ import errno
 import fcntl
 import functools
 import os
+import shlex
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from convcheck.sandbox.actions import Action, Refused, open_action
 from convcheck.sandbox.journal import Journal
 from convcheck.sandbox.links import LinkView
-from convcheck.sandbox.mailbox import Mailbox
 from convcheck.sandbox.policy import Policy, is_within
-from convcheck.sandbox.shell_writes import changed_by
+from convcheck.sandbox.scratch import Mailbox
+from convcheck.sandbox.view import NO_OVERLAY, Action, Refused, open_action
 
-# For each audit event: what it does, the position of the path, and that of the folder's descriptor.
+# For each audit event: the action, and the positions of the path and of its folder's descriptor among the arguments.
 _EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
     "os.chdir": [("enter", 0, None)],
     "os.chmod": [("touch", 0, 2)],
@@ -43,6 +44,10 @@ _EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
 }
 _AUDITED = {*_EVENTS, "open", "os.system", "subprocess.Popen"}
 
+_SHELLS = ("sh", "bash", "dash", "zsh")
+_REDIRECTIONS = (">", ">>", ">|", "&>", "&>>", "<>")
+_OPERANDS: dict[str, Action] = {"rm": "unlink", "mv": "unlink", "tee": "write"}
+
 
 class PythonGuard:
     def __init__(self, policy: Policy) -> None:
@@ -60,49 +65,50 @@ class PythonGuard:
             _keep_realpath_in(self._links)
 
     def writing(self, file: Any) -> None:
-        """Call this before C++ writes a file anew."""
+        """Prepares a file that native code, which the audit hooks do not observe, is about to overwrite."""
         if not self._policy.interception and (path := _absolute(file, None)):
-            with self._alone():
-                self._before("truncate", path)
+            with self._locked():
+                self._prepare("truncate", path)
 
     def loading(self, file: Any) -> None:
+        """Records that the program is loading a checkpoint from this file."""
         if path := _absolute(file, None):
-            self._journal.loading(path)
+            self._journal.record_load(path)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in _AUDITED or getattr(self._thread, "busy", False):
             return
         if paths := list(_affected_paths(event, args)):
-            with self._alone():
-                places = [self._before(action, path) for action, path in paths]
+            with self._locked():
+                places = [self._prepare(action, path) for action, path in paths]
                 links = self._links
                 if event == "os.rename" and links and links.holds(places[0]) and not links.holds(places[-1]):
                     with self._journal.redirecting("unlink", places[0].removeprefix(links.root)):
                         links.copy_all(places[0])
 
-    def _before(self, action: Action, spelt: str) -> str:
-        """Returns where the absolute path leads. Raises OSError if the call must not go ahead."""
-        if action == "create" and os.path.lexists(spelt):
-            return spelt  # the call will fail by itself
+    def _prepare(self, action: Action, unresolved: str) -> str:
+        """Prepares an absolute path for the action, and returns its place. Raises OSError to refuse the call."""
+        if action == "create" and os.path.lexists(unresolved):
+            return unresolved  # the call will fail by itself
         links, policy = self._links, self._policy
-        with self._journal.redirecting("enter", spelt.removeprefix(policy.view)):
-            place = links.prepare(action, spelt) if links else os.path.realpath(spelt)
+        with self._journal.redirecting("enter", unresolved.removeprefix(policy.view)):
+            place = links.prepare(action, unresolved) if links else os.path.realpath(unresolved)
         if action == "enter":
             return place
         path = place.removeprefix(policy.view) if links and links.holds(place) else place
         if path == place and policy.is_real(path):
-            self._journal.real_write(action, path)
+            self._journal.record_real_write(action, path)
         elif not (action == "create" and any(is_within(area, place) for area in policy.areas)):
             with self._journal.redirecting(action, path):
                 if links and not links.holds(place) and _could_change(action, place):
-                    raise Refused("this machine allows no redirection of a write by an absolute path")
+                    raise Refused("this machine does not let convcheck redirect a write to an absolute path")
                 if any(is_within(path, part) for part in policy.read_only):
-                    raise Refused("no overlay can be mounted on its file system")
+                    raise Refused(NO_OVERLAY)
         return place
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Ranks share the view, so they take turns at changing it. The guard's own calls are not audited."""
+    def _locked(self) -> Iterator[None]:
+        """Locks the view, which all ranks share, and stops auditing the guard's own calls meanwhile."""
         self._thread.busy = True
         lock = os.open(Mailbox(self._policy.scratch).folder, os.O_RDONLY)
         try:
@@ -111,22 +117,22 @@ class PythonGuard:
             yield
         finally:
             with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not do if another thread has forked meanwhile
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked meanwhile
             os.close(lock)
             self._thread.busy = False
 
 
 @contextlib.contextmanager
 def refusing_writes(allowed: list[str]) -> Iterator[None]:
-    """For code that runs before any view exists, as a preloaded library's import does."""
+    """Refuses writes outside the allowed folders. It guards code that runs before any view exists."""
     active = True
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        for action, spelt in _affected_paths(event, args) if active and event in _AUDITED else ():
-            path = os.path.realpath(spelt)
+        for action, unresolved in _affected_paths(event, args) if active and event in _AUDITED else ():
+            path = os.path.realpath(unresolved)
             is_harmless = action == "enter" or (action == "create" and os.path.lexists(path))
             if not is_harmless and _could_change(action, path) and not any(is_within(path, x) for x in allowed):
-                raise PermissionError(errno.EACCES, "convcheck lets no preloaded module write here", path)
+                raise PermissionError(errno.EACCES, "convcheck does not let a preloaded module write here", path)
 
     sys.addaudithook(audit)  # a hook cannot be removed
     try:
@@ -136,17 +142,20 @@ def refusing_writes(allowed: list[str]) -> Iterator[None]:
 
 
 def _affected_paths(event: str, args: tuple[Any, ...]) -> Iterator[tuple[Action, str]]:
-    """The absolute paths that the call behind an audit event would change or enter."""
+    """Yields the absolute paths that the call behind an audit event would change or enter."""
     found: list[tuple[Action, Any, int | None]]
     if event == "open":
         action = open_action(args[2])
         is_folder = action == "read" and args[1] is None and os.path.isdir(args[0])  # as `os.fwalk` opens them
         found = [("enter" if is_folder else action, args[0], None)]
     elif event == "os.system":
-        found = [(action, path, None) for action, path in changed_by(["sh", "-c", os.fsdecode(args[0])])]
+        found = [(action, path, None) for action, path in _paths_changed_by_command(["sh", "-c", os.fsdecode(args[0])])]
     elif event == "subprocess.Popen":
         cwd, words = os.fsdecode(args[2] or ""), [os.fsdecode(word) for word in args[1]]
-        found = [("enter", args[2], None), *((x, os.path.join(cwd, path), None) for x, path in changed_by(words))]
+        found = [
+            ("enter", args[2], None),
+            *((x, os.path.join(cwd, path), None) for x, path in _paths_changed_by_command(words)),
+        ]
     elif event == "sqlite3.connect" and os.fsdecode(args[0]).startswith((":memory:", "file:")):
         name, _, options = os.fsdecode(args[0]).removeprefix("file:").partition("?")
         is_written = name != ":memory:" and not {"mode=ro", "mode=memory"} & {*options.split("&")}
@@ -159,14 +168,17 @@ def _affected_paths(event: str, args: tuple[Any, ...]) -> Iterator[tuple[Action,
 
 
 def _could_change(action: Action, path: str) -> bool:
-    """False where the call will fail by itself, or writes to a pipe."""
+    """Whether the action could change a file: False if the call will fail by itself, or writes to a pipe."""
     if action in ("write", "truncate") and os.path.exists(path):
         return os.path.isfile(path)
     return os.path.isdir(os.path.dirname(path))
 
 
 def _enter_folders_by_descriptor() -> None:
-    """The keeper cannot make a `chdir` for the program, but it can hand over a folder that exists only in the view."""
+    """Makes `os.chdir` open the folder first, so that it can enter a folder that exists only in the view.
+
+    The supervisor cannot call `chdir` for the program, but it can answer an `open`.
+    """
     original = os.chdir
 
     @functools.wraps(original)
@@ -181,7 +193,10 @@ def _enter_folders_by_descriptor() -> None:
 
 
 def _cache_library_folders() -> None:
-    """Importing torch resolves the path of every loaded module, which would be most of a run's intercepted calls."""
+    """Caches `realpath` for library folders.
+
+    Importing torch resolves the path of every loaded module, which would be most of a run's intercepted calls.
+    """
     resolve = os.path.realpath
     resolve_folder = functools.cache(resolve)
 
@@ -196,7 +211,7 @@ def _cache_library_folders() -> None:
 
 
 def _keep_realpath_in(view: LinkView) -> None:
-    """Or `Path("out").resolve()` would turn a relative path into the absolute path of the real folder."""
+    """Keeps `realpath` inside the view, or `Path("out").resolve()` would return the path of the real folder."""
     resolve = os.path.realpath
 
     def realpath(filename: Any, **options: Any) -> Any:
@@ -210,7 +225,7 @@ def _keep_realpath_in(view: LinkView) -> None:
 
 
 def _absolute(file: Any, folder: int | None) -> str | None:
-    """With its `..` left in, since a link before one changes its meaning."""
+    """Makes a path absolute. Each `..` stays in it, since a link before one changes its meaning."""
     if not isinstance(file, (str, bytes, os.PathLike)) or not (path := os.fsdecode(file)):
         return None
     if os.path.isabs(path):
@@ -219,3 +234,32 @@ def _absolute(file: Any, folder: int | None) -> str | None:
         return os.path.join(os.getcwd() if folder is None or folder < 0 else os.readlink(f"/dev/fd/{folder}"), path)
     except OSError:
         return None
+
+
+def _paths_changed_by_command(words: list[str]) -> Iterator[tuple[Action, str]]:
+    """Yields only the paths that the command is sure to change, since each is copied, and may be a data set."""
+    program = os.path.basename(words[0]) if words else ""
+    if program in _SHELLS and "-c" in words[:-1]:
+        yield from _paths_changed_by_script(words[words.index("-c") + 1])
+    elif program in _OPERANDS:
+        yield from ((_OPERANDS[program], word) for word in words[1:] if not word.startswith("-"))
+
+
+def _paths_changed_by_script(script: str) -> Iterator[tuple[Action, str]]:
+    lexer = shlex.shlex(script.replace("\n", "\n;"), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        tokens = iter([*lexer, ";"])
+    except ValueError:  # such as a lone quote in a here-document
+        return
+    command: list[str] = []
+    for token in tokens:
+        if token in _REDIRECTIONS:
+            yield "write", next(tokens)  # not "truncate": the shell may never reach this command
+        elif token.strip(";&|()"):
+            command.append(token)
+        elif command[:1] == ["cd"]:
+            return  # later paths start elsewhere
+        else:
+            yield from _paths_changed_by_command(command)
+            command = []

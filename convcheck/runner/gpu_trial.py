@@ -1,6 +1,6 @@
-"""`python questions.py torch|jax`: tries a kernel on the GPUs, and prints what happened as JSON.
+"""`python gpu_trial.py torch|jax` tries a kernel on each GPU, and prints what happened as JSON.
 
-It runs in a process of its own, since a broken driver may crash it, and imports nothing of convcheck's.
+It runs in a process of its own, since a broken driver may crash it, and it imports nothing from convcheck.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def _try_card(torch: Any, index: int) -> dict[str, Any]:
     try:
         properties = torch.cuda.get_device_properties(index)
         card.update(name=properties.name, major=properties.major)
-        # torch lists a card that it has no kernels for. These try its own, cuDNN's and cuBLAS's.
+        # torch also lists GPUs that it has no kernels for. This tries its own kernels, cuDNN's and cuBLAS's.
         ones = torch.ones(2, 2, 4, 4, device=f"cuda:{index}")
         (torch.nn.functional.conv2d(ones, ones, padding=2)[0, 0, :4, :4] @ ones[0, 0]).sum().item()
     except RuntimeError as error:
@@ -30,15 +30,17 @@ def _try_card(torch: Any, index: int) -> dict[str, Any]:
     return card
 
 
-def ask_torch() -> dict[str, Any]:
+def try_torch() -> dict[str, Any]:
     torch = importlib.import_module("torch")
     if not torch.backends.cuda.is_built():
         return {"error": f"torch {torch.__version__} is built without CUDA"}
-    with warnings.catch_warnings(record=True) as said:  # torch tells of a driver that is too old only by a warning
+    with warnings.catch_warnings(record=True) as caught:  # torch reports an outdated driver only in a warning
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
     if not available:
-        return {"error": _first_line(said[0].message) if said else f"torch {torch.__version__} finds no CUDA device"}
+        return {
+            "error": _first_line(caught[0].message) if caught else f"torch {torch.__version__} finds no CUDA device"
+        }
     return {
         "cards": [_try_card(torch, index) for index in range(torch.cuda.device_count())],
         "cuda": str(torch.version.cuda),
@@ -46,7 +48,7 @@ def ask_torch() -> dict[str, Any]:
     }
 
 
-def ask_jax() -> dict[str, Any]:
+def try_jax() -> dict[str, Any]:
     # Naming the platform keeps jax from probing for a TPU, and from falling back to the CPU.
     os.environ.update(JAX_PLATFORMS="cuda", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     jax = importlib.import_module("jax")
@@ -60,4 +62,4 @@ def ask_jax() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps({"torch": ask_torch, "jax": ask_jax}[sys.argv[1]]()))
+    print(json.dumps({"torch": try_torch, "jax": try_jax}[sys.argv[1]]()))
