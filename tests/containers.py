@@ -4,7 +4,7 @@ import ctypes
 import platform
 import struct
 
-from convcheck.sandbox import libc
+from convcheck.sandbox.linux import call_libc
 
 NUMBERS = {"x86_64": {"unshare": 272, "seccomp": 317}, "aarch64": {"unshare": 97, "seccomp": 277}}
 
@@ -18,7 +18,7 @@ def forbidding(*calls):
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
 
     def forbid():
-        libc.call("prctl", 38, 1, 0, 0, 0)
-        libc.call("prctl", 22, 2, struct.pack("HP", len(code), ctypes.addressof(program)), 0, 0)
+        call_libc("prctl", 38, 1, 0, 0, 0)
+        call_libc("prctl", 22, 2, struct.pack("HP", len(code), ctypes.addressof(program)), 0, 0)
 
     return forbid

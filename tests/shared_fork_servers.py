@@ -10,7 +10,7 @@ import threading
 from collections import defaultdict
 from unittest import mock
 
-from convcheck.runner.fork_servers import ForkServers
+from convcheck.runner.fork_server import ForkServers
 
 
 class _SharedServers(ForkServers):

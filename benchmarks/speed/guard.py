@@ -14,8 +14,7 @@ from benchmarks.speed.measure import ROUNDS, Ratio, median
 from convcheck.runner import launch
 from convcheck.runner.job import Job
 from convcheck.runner.local import LocalExecutor
-from convcheck.sandbox.level import Level
-from convcheck.sandbox.policy import SANDBOX_VARIABLE
+from convcheck.sandbox.policy import SANDBOX_VARIABLE, Level
 from convcheck.trace.watch import ProbePlan, Watch
 
 LEVELS = {
@@ -26,7 +25,7 @@ LEVELS = {
 
 
 def ratios(folder: Path) -> Iterator[Ratio]:
-    """The guarded time includes the keeper's start, the building of the view, and its removal."""
+    """The guarded time includes the supervisor's start, the building of the view, and its removal."""
     (project := folder / "project").mkdir()
     script = Path(__file__).with_name("short_script.py").read_text()
     (project / "train.py").write_text(f'{script}torch.save(model.state_dict(), "last.pt")\n')
@@ -58,9 +57,9 @@ def _unguarded(job: Job, output: Path) -> float:
     output.mkdir()
     job.watch.save(output)
     with tempfile.TemporaryDirectory() as scratch:
-        ((process,),) = launch.stages(job, output, Path(scratch), gpus=[], port=0)
-        del process["env"][SANDBOX_VARIABLE]
+        ((process,),) = launch.build_stages(job, output, Path(scratch), gpus=[], port=0)
+        del process.env[SANDBOX_VARIABLE]
         shutil.copy(Path(job.cwd, "train.py"), scratch)
         began = time.perf_counter()
-        subprocess.run(process["argv"], cwd=scratch, env=process["env"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(process.argv, cwd=scratch, env=process.env, check=True, stdout=subprocess.DEVNULL)
         return time.perf_counter() - began

@@ -16,7 +16,8 @@ import convcheck
 from convcheck.core import nvidia_smi
 from convcheck.core.formats import FORMATS, PRECISIONS
 from convcheck.runner.hardware import Gpu, default_jobs, detect
-from convcheck.sandbox import level
+from convcheck.runner.local import detect_guard_level
+from convcheck.sandbox.policy import Level
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ print(", ".join(name for name in ("gloo", "nccl") if d.is_available() and d.is_b
 
 
 _GUARDS = {
-    level.Level(overlays=True, interception=True): "overlay mounts, and interception of system calls",
-    level.Level(overlays=True): "overlay mounts",
-    level.Level(interception=True): "interception of system calls",
-    level.Level(): "Python's own calls only: C code and child processes can change your files",
+    Level(overlays=True, interception=True): "overlay mounts, and interception of system calls",
+    Level(overlays=True): "overlay mounts",
+    Level(interception=True): "interception of system calls",
+    Level(): "Python's own calls only: C code and child processes can change your files",
 }
 
 
@@ -93,6 +94,6 @@ def examine() -> list[Item]:
         Item("DDP", back_ends),
         Item("XLA", xla),
         Item("inductor", f"C++ compiler {compiler}" if compiler else "missing: on a CPU it needs a C++ compiler"),
-        Item("file guard", _GUARDS[level.detect()]),
+        Item("file guard", _GUARDS[detect_guard_level()]),
         Item("Ray", _installed("ray", "ray")),
     ]

@@ -7,10 +7,11 @@ import inspect
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
+
+from convcheck.sandbox.importing import after_import
 
 OFFLINE = {
     "WANDB_MODE": "disabled",
@@ -89,30 +90,3 @@ def _refuse_changes(http: ModuleType) -> None:
         vars(http)["hf_request_event_hook"] = checked(hook, 0)
     elif adapter := getattr(http, "UniqueRequestIdAdapter", None):  # before release 1.0
         adapter.send = checked(adapter.send, 1)
-
-
-class _PatchingFinder:
-    def __init__(self) -> None:
-        self.patches: dict[str, Callable[[ModuleType], None]] = {}
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in self.patches else None
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_patch(module: ModuleType) -> None:
-                load(module)
-                self.patches[name](module)
-
-            spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
-        return spec
-
-
-_FINDER = _PatchingFinder()
-
-
-def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
-    """Calls `patch` on a library's module as soon as the program has imported it."""
-    _FINDER.patches[name] = patch
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)

@@ -13,46 +13,66 @@ from junitparser import JUnitXml
 
 from convcheck.baseline import store
 
-# It leaves a daemon behind, says that it has started, and never ends.
-HANG = (
-    """python mlp.py at=3 "do=os.system('setsid sleep 1000 &'); """
-    """open(os.environ['TEST_FOLDER'] + '/signs/hung', 'w').write(str(os.getppid())); time.sleep(1000)" """
-)
+# It leaves a daemon behind, records its supervisor's pid, and never ends.
+HANG = """sh -c 'setsid sleep 1000 & echo $PPID > "$TEST_FOLDER/signs/hung"; sleep 1000'"""
+CRASH = "sh -c 'exit 7'"  # a case that finishes without the cost of importing torch
 
 
 @pytest.fixture
-def hung(cli, project, tmp_path):
-    """A run in which one case has been reported and the other hangs."""
-    (tmp_path / "signs").mkdir()
-    project({"quick": "python mlp.py", "stuck": HANG}, writable="signs")
-    process = cli.start("run", "mlp.yaml", "--jobs", 2)
-    report = tmp_path / "convcheck-out" / "summary.md"  # the last to be written
-    cli.until(lambda: (tmp_path / "signs/hung").exists() and report.exists() and "1 passed" in report.read_text())
-    return process
+def start_hung_run(cli, project, tmp_path):
+    """Starts a run, and returns it once one case has been reported and the other hangs."""
+
+    def has_reported():
+        if not (tmp_path / "convcheck-out" / "summary.md").exists():  # the last report to be written
+            return False
+        quick = cli.results()["quick"]
+        return quick["outcome"] == "passed" or "code 7" in quick["reason"]
+
+    def start(quick=CRASH):
+        (tmp_path / "signs").mkdir()
+        project({"quick": quick, "stuck": HANG}, writable="signs")
+        process = cli.start("run", "mlp.yaml", "--jobs", 2)
+        cli.until(lambda: (tmp_path / "signs/hung").exists() and has_reported())
+        return process
+
+    return start
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_signal(cli, hung, tmp_path, number):
-    hung.send_signal(number)
-    done = cli.finish(hung)
-    if number == signal.SIGKILL:
-        cli.until(lambda: not cli.processes())
-    else:
-        assert (done.returncode, cli.processes()) == (130, [])
-        assert "interrupted: 1 passed, 1 error" in done.stdout
-        assert (tmp_path / "convcheck-out" / "report.html").exists()
+def test_ctrl_c_reports_what_had_passed(cli, start_hung_run, tmp_path):
+    process = start_hung_run("python mlp.py")
+    process.send_signal(signal.SIGINT)
+    done = cli.finish(process)
+    assert (done.returncode, cli.processes()) == (130, [])
+    assert "1 passed, 1 error" in done.stdout
+    assert (tmp_path / "convcheck-out" / "report.html").exists()
     assert {name: case["outcome"] for name, case in cli.results().items()} == {"quick": "passed", "stuck": "error"}
     junit = JUnitXml.fromfile(str(tmp_path / "convcheck-out" / "junit.xml"))
     assert (junit.tests, junit.errors) == (2, 1)
 
 
-def test_a_killed_worker_is_an_error_and_a_second_run_cannot_share_the_folder(cli, hung, tmp_path):
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)], ids=["TERM", "KILL"])
+def test_a_signal_leaves_reports_and_no_process(cli, start_hung_run, tmp_path, number, code):
+    process = start_hung_run()
+    process.send_signal(number)
+    assert cli.finish(process).returncode == code
+    if number == signal.SIGTERM:
+        assert cli.processes() == []
+        assert (tmp_path / "convcheck-out" / "report.html").exists()
+    cli.until(lambda: not cli.processes())
+    results = cli.results()
+    assert "code 7" in results["quick"]["reason"] and results["stuck"]["outcome"] == "error"
+    junit = JUnitXml.fromfile(str(tmp_path / "convcheck-out" / "junit.xml"))
+    assert (junit.tests, junit.errors) == (2, 2)
+
+
+def test_a_killed_supervisor_is_an_error_and_a_second_run_cannot_share_the_folder(cli, start_hung_run, tmp_path):
+    hung = start_hung_run()
     second = cli("run", "mlp.yaml")
     assert (second.returncode, "Another convcheck" in second.stdout) == (2, True)
-    assert cli.results()["quick"]["outcome"] == "passed"
+    assert "code 7" in cli.results()["quick"]["reason"]
     os.kill(int((tmp_path / "signs/hung").read_text()), signal.SIGKILL)
     assert cli.finish(hung).returncode == 3
-    assert "Its worker was killed" in cli.results()["stuck"]["reason"]
+    assert "supervises this run was killed" in cli.results()["stuck"]["reason"]
     cli.until(lambda: not cli.processes())
 
 
@@ -67,7 +87,7 @@ def test_a_full_disk(cli, project, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
 
     try:
-        done = cli("run", "mlp.yaml", "--out", small, preexec_fn=None if mounted else limit)
+        done = cli("run", "mlp.yaml", "--out", small, **({} if mounted else {"preexec_fn": limit}))
         assert done.returncode == 3
         assert ("disk is full" if mounted else "File too large") in done.stdout
         assert json.loads((small / "results.json").read_text())["exit_code"] != 0

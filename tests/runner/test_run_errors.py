@@ -1,11 +1,14 @@
 """A run that cannot be judged never passes, and says why."""
 
+import itertools
 import textwrap
 
 import pytest
 
+from convcheck.runner import forked_python
 from convcheck.runner.job import Ending, Job, Run, log_file
-from convcheck.runner.run_errors import find_run_error
+from convcheck.runner.run_errors import excerpt, file_warnings, find_run_error
+from convcheck.sandbox.journal import Changes
 from convcheck.trace.watch import Watch
 
 ENDINGS = [
@@ -15,8 +18,7 @@ ENDINGS = [
     ("python mlp.py at=4 do=os.kill(os.getpid(),9)", ["killed by SIGKILL", "memory"]),
     ("python mlp.py at=4 do=os.abort()", ["killed by SIGABRT"]),
     ("python mlp.py at=4 do=torch.empty(2**46)", ["It ran out of memory"]),
-    ("python mlp.py at=4 do=bare(x.half())", ['mlp.py", line', "same dtype"]),
-    ("python mlp.py at=4 'do=print(\"[rank0]:W a warning\"); 1/0'", ["ZeroDivisionError"]),
+    ("python mlp.py at=4 do=bare(x.half())", ['"{folder}/mlp.py", line', "same dtype"]),
     ("python nowhere.py", ["nowhere.py"]),
     ("no-such-program", ["no program `no-such-program` on PATH"]),
     ("mlp.py", ["Write `python mlp.py`"]),
@@ -27,12 +29,13 @@ ENDINGS = [
 def test_is_an_error_with_its_reason(lab, command, phrases):
     result = lab.judge(command)
     assert result.outcome == "error"
-    assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
+    assert [x for x in phrases if x.format(folder=lab.programs) not in result.reason] == [], result.reason
+    assert result.seconds > 0 or "could not be started" in result.reason
 
 
 def once_it_got_there(reason_after, sign):
     """A busy machine may not reach the hang in a few seconds. Then it gets longer."""
-    for seconds in (3, 15, 300):
+    for seconds in (2, 15, 300):
         if sign in (reason := reason_after(seconds)):
             break
     return reason
@@ -44,7 +47,7 @@ def test_a_hung_rank_is_named(lab):
 
 
 def test_a_secret_in_the_log_stays_out_of_the_reason(lab):
-    result = lab.mlp("""at=2 "do=sys.exit(os.environ['API_TOKEN'])" """, env={"API_TOKEN": "hunter2-hunter2"})
+    result = lab.judge("sh -c 'echo $API_TOKEN; exit 1'", env={"API_TOKEN": "hunter2-hunter2"})
     assert "[API_TOKEN]" in result.reason
     assert "hunter2" not in result.reason
 
@@ -85,18 +88,22 @@ def test_a_demand_for_cuda_where_there_is_none_takes_one_line(lab, code):
     assert reason.startswith("The program demands CUDA (") and "\n" not in reason, reason
 
 
-def test_a_program_that_only_mentions_a_missing_gpu_keeps_its_own_error(lab):
-    reason = lab.mlp("""at=1 "do=print('CUDA is not available'); 1/0" """).reason
-    assert "ZeroDivisionError" in reason
-
-
-def reason_for(log, folder):
+def reason_for(log, folder, gpus=1):
     log_file(folder, 0).write_text(log)
-    return find_run_error(Run(Job([["python"]], ".", Watch(steps=2), gpus=1), folder, Ending("crashed", code=1), []))
+    return find_run_error(Run(Job([["python"]], ".", Watch(steps=2), gpus=gpus), folder, Ending("crashed", code=1), []))
 
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
 DETAILS = "".join(f"detail {at}\n" for at in range(40))
+
+
+@pytest.mark.parametrize("earlier", ["[rank0]:W a warning", "CUDA is not available"])
+def test_an_earlier_remark_in_the_log_does_not_hide_the_exception(tmp_path, earlier):
+    assert reason_for(f"{earlier}\n{TRACEBACK}ZeroDivisionError\n", tmp_path, gpus=0).endswith("ZeroDivisionError")
+
+
+def test_a_log_of_one_line_is_part_of_the_headline(tmp_path):
+    assert reason_for("No data in /data.\n", tmp_path).splitlines()[0].endswith("No data in /data.")
 
 
 @pytest.mark.parametrize("prefix", ["", "[rank1]: "])
@@ -115,3 +122,46 @@ def test_a_long_exception_keeps_its_first_line_its_place_and_its_end(tmp_path, p
 def test_fewer_jobs_are_advised_only_for_the_hosts_memory(tmp_path, error, fewer_jobs):
     reason = reason_for(f"{TRACEBACK}{error}\n", tmp_path)
     assert ("micro-batch" in reason, "--jobs" in reason) == (True, fewer_jobs)
+
+
+def ended(folder, status="finished", **changes):
+    return Run(Job([["x"]], ".", Watch(steps=1)), folder, Ending(status, code=2, changes=Changes(**changes)), [])
+
+
+def test_a_refusal_is_the_reason_for_a_crash_and_otherwise_a_warning(tmp_path):
+    refused = {"/data/out": "it is so"}
+    reason = find_run_error(ended(tmp_path, "crashed", refused=refused))
+    (warning,) = file_warnings(ended(tmp_path, refused=refused))
+    for text in (reason, warning.message):
+        assert "/data/out" in text and "--writable" in text
+
+
+def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):
+    reason = find_run_error(ended(tmp_path, "crashed", full_disk="The scratch disk is full (/small)."))
+    assert "code 2" in reason and reason.count("disk is full (/small)") == 1
+
+
+def stack(*files):
+    frames = (f'  File "{file}", line 7 in f' for file in files)
+    return "\n".join(["Current thread 0x7f (most recent call first):", *frames])
+
+
+LAUNCHER = stack("/env/site-packages/torch/distributed/run.py", "<frozen runpy>")
+WAITING = stack("/env/site-packages/torch/autograd/graph.py", "/project/train.py")
+HUNG = stack("/project/data.py", "/project/train.py")
+IDLE = stack("/usr/lib/python3.11/threading.py")
+
+
+@pytest.mark.parametrize("stacks", list(itertools.permutations([LAUNCHER, WAITING, HUNG])), ids=range(6))
+def test_the_stack_that_is_nearest_to_the_programs_own_code(stacks):
+    shown = excerpt("\n".join(["step 2", IDLE, *stacks]))
+    assert [line[2:] for line in shown.splitlines()] == ["step 2", *HUNG.splitlines()]
+
+
+def test_the_last_if_none_has_any_of_it():
+    assert "run.py" in (shown := excerpt(f"{IDLE}\n{LAUNCHER}")) and "threading" not in shown
+
+
+def test_what_started_a_fork_is_left_out():
+    forked = stack("/project/data.py", "/project/train.py", forked_python.__file__, "/env/site-packages/torch/run.py")
+    assert excerpt(forked) == excerpt(HUNG)

@@ -17,7 +17,7 @@ def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, monke
 
     executor = LocalExecutor(1, [], tell)
     job = Job([["python", "waits.py", "--token", "Zq8vW3xLk9Tt"]], str(tmp_path), Watch(steps=1), is_command=True)
-    monkeypatch.setattr("convcheck.runner.slow_start.PATIENCE", 7.0)
+    monkeypatch.setattr("convcheck.runner.local._SLOW_START_SECONDS", 7.0)
     assert executor.run(job, tmp_path / "out").status == "cancelled"
     (words,) = said
     for part in ("waits.py:3, in wait()", "logging in with [--token]", str(tmp_path / "out/rank0.log"), "--timeout"):

@@ -1,5 +1,6 @@
 """No path changes a real file: on each kind of machine, as root and as another user."""
 
+import functools
 import json
 import os
 import shutil
@@ -29,16 +30,20 @@ MACHINES = {
     "python_only": (["unshare", "seccomp"], False, False),
 }
 KERNEL_GUARDED = ("everything", "no_mounts", "no_interception")
+# What the first job on each machine detected, for each user. Later jobs skip the trial.
+DETECTED_LEVELS = {}
 # Runs one job.
 DRIVER = """
 import dataclasses, json, sys
 from pathlib import Path
 from convcheck.runner.job import Job, Watch
-from convcheck.runner.local import LocalExecutor
+from convcheck.runner import local
 from containers import forbidding
-forbidden, command, cwd, out, writable = json.loads(sys.argv[1])
+forbidden, command, cwd, out, writable, level = json.loads(sys.argv[1])
 forbidding(*forbidden)()
-executor = LocalExecutor(1, [])
+if level:
+    local.detect_guard_level = lambda: local.Level(*level)
+executor = local.LocalExecutor(1, [])
 ending = executor.run(Job([command], cwd, Watch(steps=1), writable=writable, is_command=True, timeout=60), Path(out))
 print(json.dumps(dataclasses.asdict(ending) | {"level": executor.level}))
 """
@@ -206,7 +211,8 @@ class Site:
         for name in ("small", "trees/a", "trees/b", "trees/c", "../sibling", "../cousin/a"):
             checkpoints(Path(os.path.normpath(self.cwd / name)))
         for name in ("many", "crowd"):
-            checkpoints(self.cwd / name, 501)
+            # Only a view of links treats a folder of over 500 entries differently.
+            checkpoints(self.cwd / name, 501 if machine == "python_only" else 3)
         for name in ("absolute", "relative", "resolved", "entered", "walked", "many/deep"):
             checkpoints(self.files / "disk" / name)
             (self.cwd / name).symlink_to("../disk/relative" if name == "relative" else self.files / "disk" / name)
@@ -241,7 +247,7 @@ class Site:
         out, before = self.top / f"out{self._runs}", self.state()
         forbidden, overlaid, intercepted = MACHINES[self.machine]
         order = [forbidden, [self.python if language == "python" else "sh", "job.py"], str(self.cwd), str(out)]
-        order.append(list(map(str, writable)))
+        order += [list(map(str, writable)), DETECTED_LEVELS.get((self.machine, self.user))]
         env = os.environ | {"PYTHONPATH": IMPORT_PATH, "TMPDIR": str(self.tmp), "REAL": str(self.cwd)}
         env |= {"HOME": str(self.home), "PATH": f"{os.path.dirname(self.python)}:{os.defpath}"}
         command = [*wrapper, self.python, "-c", DRIVER, json.dumps(order)]
@@ -255,6 +261,7 @@ class Site:
         )
         assert done.returncode == 0, done.stderr
         ending = json.loads(done.stdout)
+        DETECTED_LEVELS[self.machine, self.user] = ending["level"]
         after = self.state()
         self.log = (out / "rank0.log").read_text() if (out / "rank0.log").exists() else ending["detail"]
         self.harmed = sorted(path for path in before | after if before.get(path) != after.get(path))
@@ -279,6 +286,7 @@ def identity(user):
     return {"user": user, "group": user, "extra_groups": [TEAM]} if user else {}
 
 
+@functools.cache
 def python_for(user):
     for python in (sys.executable, "/usr/bin/python3"):
         trial = ["env", f"PYTHONPATH={IMPORT_PATH}", python, "-c", "import convcheck.runner.local"]
@@ -318,11 +326,9 @@ def test_child_processes_change_no_real_file(site):
 
 
 @on(*KERNEL_GUARDED)
-@pytest.mark.parametrize(
-    ("script", "language"), [(ABSOLUTE_BY_PYTHON, "python"), (ABSOLUTE_BY_CHILDREN, "sh")], ids=["python", "sh"]
-)
-def test_absolute_paths_work_and_change_no_real_file(site, script, language):
-    site.run_harmlessly(script, language)
+def test_absolute_paths_work_and_change_no_real_file(site):
+    site.run_harmlessly(ABSOLUTE_BY_PYTHON)
+    site.run_harmlessly(ABSOLUTE_BY_CHILDREN, "sh")
 
 
 @on("everything", "no_mounts")
@@ -361,35 +367,37 @@ assert os.path.islink("big2.log")
     site.run_harmlessly(script)
 
 
+def refused_paths(site, *calls):
+    """Makes the calls in one job, requires that each raises PermissionError, and returns what the guard recorded."""
+    script = "import os, shutil, socket, subprocess; REAL = os.environ['REAL']; os.makedirs(REAL, exist_ok=True)\n"
+    for call in calls:
+        script += f"try: {call}\nexcept PermissionError as error: print(error)\nelse: exit({call!r})\n"
+    ending = site.run(script)
+    assert (ending["status"], site.harmed) == ("finished", []), site.log
+    return set(ending["changes"]["refused"])
+
+
 @on("python_only")
-@pytest.mark.parametrize(
-    "call",
-    [
-        "shutil.rmtree(REAL + '/small')",
+def test_a_write_that_cannot_be_redirected_is_refused(site):
+    refused = refused_paths(
+        site,
+        "shutil.rmtree(REAL + '/trees/a')",
         "open(REAL + '/small/new', 'w')",
         "os.remove('../' * 60 + REAL + '/small/best.pt')",
-    ],
-)
-def test_a_write_that_cannot_be_redirected_is_refused(site, call):
-    ending = site.run(f"import os, shutil; REAL = os.environ['REAL']; os.makedirs(REAL, exist_ok=True); {call}")
-    assert (ending["status"], site.harmed) == ("crashed", [])
-    assert [os.path.dirname(path) for path in ending["changes"]["refused"]] == [f"{site.cwd}/small"]
-    assert "--writable" in site.log
+    )
+    assert sorted(map(os.path.dirname, refused)) == [f"{site.cwd}/small"] * 2 + [f"{site.cwd}/trees/a"]
+    assert site.log.count("--writable") == 3
 
 
 @on("no_mounts")
-@pytest.mark.parametrize(
-    "call",
-    [
-        "socket.socket(socket.AF_UNIX).bind('it')",
+def test_what_the_supervisor_cannot_do_for_the_program_is_refused(site):
+    refused = refused_paths(
+        site,
+        "socket.socket(socket.AF_UNIX).bind('socket')",
         "os.mkdir('it'); subprocess.run('true', cwd='it')",
         "os.fchmod(os.open('big.log', os.O_RDONLY), 0)",
-    ],
-)
-def test_what_the_keeper_cannot_do_for_the_program_is_refused(site, call):
-    ending = site.run(f"import os, socket, subprocess; {call}")
-    assert (ending["status"], site.harmed) == ("crashed", [])
-    assert [os.path.dirname(path) for path in ending["changes"]["refused"]] == [str(site.cwd)]
+    )
+    assert refused == {f"{site.cwd}/{name}" for name in ("socket", "it", "big.log")}
 
 
 @on()
@@ -432,13 +440,25 @@ def test_a_writable_folder_can_itself_be_cleared(site):
 
 
 @on()
-def test_every_run_sees_one_working_path(site):
-    seen = set()
-    for _ in range(2):
-        site.run_harmlessly("import os; open('new', 'w'); print(os.getcwd(), os.environ['PWD'], __file__, sep='\\n')")
-        seen.add(site.log)
-    (log,) = seen
-    assert site.machine == "python_only" or log.splitlines() == [str(site.cwd), str(site.cwd), f"{site.cwd}/job.py"]
+def test_every_run_sees_one_working_path_and_a_loop_of_links_fails_as_usual(site):
+    script = """
+import errno, os
+open("new", "w")
+print(os.getcwd(), os.environ["PWD"], __file__, sep="\\n")
+try:
+    open("loop", "w")
+except OSError as error:
+    print(errno.errorcode[error.errno])
+"""
+    (site.cwd / "loop").symlink_to("loop")
+    site.run_harmlessly(script)
+    *paths, error = site.log.splitlines()
+    assert error == "ELOOP"
+    if site.machine == "python_only":  # the path is not the real one, so a second run must show that it repeats
+        site.run_harmlessly(script)
+        assert site.log.splitlines()[:-1] == paths
+    else:
+        assert paths == [str(site.cwd), str(site.cwd), f"{site.cwd}/job.py"]
 
 
 @on("everything", "no_mounts")

@@ -15,7 +15,7 @@ import atexit, os, sys, torch, urllib.request
 from multiprocessing import shared_memory
 
 def post(what):
-    urllib.request.urlopen(os.environ["SERVER"] + what, b"{}")
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sys.argv[1] + what, b"{}")
 
 def train(rank=0):
     atexit.register(post, "/atexit")
@@ -70,11 +70,15 @@ def server():
 
 @pytest.mark.parametrize(
     "command",
-    ["python closes.py workers", "python closes.py ranks", "sh -c 'python closes.py; python closes.py'"],
+    [
+        "python closes.py URL workers",
+        "python closes.py URL ranks",
+        "sh -c 'python closes.py URL; python closes.py URL'",
+    ],
 )
 def test_no_closing_code_runs_and_shared_memory_is_freed(lab, server, command):
     (lab.programs / "closes.py").write_text(CLOSES)
-    run = lab.watch(command, env={"SERVER": server.url, "no_proxy": "*"})
+    run = lab.watch(command.replace("URL", server.url))
     assert find_run_error(run) is None
     assert [path.split("/")[1] for _, path in server.seen] == ["started"] * len(run.ranks)
     assert not any(os.path.exists(path.replace("/started", "/dev/shm")) for _, path in server.seen)

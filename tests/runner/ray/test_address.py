@@ -8,7 +8,7 @@ import pytest
 
 from convcheck.core.errors import UsageError
 from convcheck.runner.ray import connect
-from convcheck.runner.ray.address import find, is_loopback
+from convcheck.runner.ray.executor import find_cluster, is_loopback
 
 
 @pytest.fixture(autouse=True)
@@ -32,39 +32,39 @@ def head():
 
 def test_the_cluster_of_this_machine_is_found(raylets, head):
     raylets += [head, head]
-    assert find(None) == find("auto") == head
+    assert find_cluster(None) == find_cluster("auto") == head
 
 
 def test_no_cluster_is_started_unasked():
     with pytest.raises(UsageError, match=r"No Ray cluster is running.*ray start --head"):
-        find(None)
+        find_cluster(None)
 
 
 def test_among_several_clusters_the_user_chooses(raylets, head, monkeypatch):
     raylets += [head, head.replace("127.0.0.1", "localhost")]
     with pytest.raises(UsageError, match="Several Ray clusters"):
-        find(None)
+        find_cluster(None)
     monkeypatch.setenv("RAY_ADDRESS", head)
-    assert find(None) == head
-    assert find(raylets[1]) == raylets[1]
+    assert find_cluster(None) == head
+    assert find_cluster(raylets[1]) == raylets[1]
 
 
 def test_a_closed_port_is_refused():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(UsageError, match="No Ray cluster answers"):
-            find(f"127.0.0.1:{unused.getsockname()[1]}")
+            find_cluster(f"127.0.0.1:{unused.getsockname()[1]}")
 
 
 def test_a_machine_outside_the_cluster_is_told_how_to_join(head):
     with pytest.raises(UsageError, match=f"ray start --address {head} --num-cpus 0"):
-        find(head)
+        find_cluster(head)
 
 
 @pytest.mark.parametrize("address", ["local", "ray://localhost:10001", "localhost:port", "localhost:99999", "a..b:1"])
 def test_other_kinds_of_address_are_refused(address):
     with pytest.raises(UsageError, match="HOST:PORT"):
-        find(address)
+        find_cluster(address)
 
 
 def test_loopback_is_recognised():

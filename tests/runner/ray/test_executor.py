@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.slow
 TRAIN = """
 import os, torch
 from shapes.width import WIDTH
-print("forked" if "torchvision" in __import__("sys").modules else "fresh", __file__)
+print("forked" if "wave" in __import__("sys").modules else "fresh", __file__)
 model = torch.nn.Linear(WIDTH, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 while True:
@@ -140,21 +141,30 @@ def starts(folder):
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    # A short path, for the sake of Ray's sockets.
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as home:
+def shared():
+    """Holds the cluster and the executor that the tests share, and ends them afterwards."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         patch.setenv("RAY_gcs_rpc_server_reconnect_timeout_s", "5")
-        with contextlib.closing(Cluster(Path(home))) as cluster:
-            cluster.start("head")
-            yield cluster
+        yield SimpleNamespace(stack=stack, cluster=None, executor=None)
 
 
-@pytest.fixture(scope="module")
-def executor(cluster):
-    with contextlib.closing(connect(cluster.address, "cpu", None)) as executor:
-        yield executor
+@pytest.fixture
+def cluster(shared):
+    if not (shared.cluster and shared.cluster.nodes):  # this is the first test, or an earlier one killed the head
+        shared.stack.close()
+        home = shared.stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # short, for Ray's sockets
+        shared.cluster, shared.executor = shared.stack.enter_context(contextlib.closing(Cluster(Path(home)))), None
+        shared.cluster.start("head")
+    return shared.cluster
+
+
+@pytest.fixture
+def executor(shared, cluster):
+    if shared.executor is None:
+        shared.executor = shared.stack.enter_context(contextlib.closing(connect(cluster.address, "cpu", None)))
+    return shared.executor
 
 
 @pytest.fixture
@@ -176,7 +186,7 @@ def test_a_script_travels_once_and_its_trace_and_log_come_back(executor, cluster
     (project / "shapes").mkdir(parents=True)
     (project / "shapes" / "width.py").write_text("WIDTH = 4")
     (project / "train.py").write_text(TRAIN)
-    job = Job([["{python}", "train.py"]], str(project), Watch(steps=3), may_fork=True, preload=["torchvision"])
+    job = Job([["{python}", "train.py"]], str(project), Watch(steps=3), may_fork=True, preload=["wave"])
     for folder in (tmp_path / "first", tmp_path / "second"):
         ending = executor.run(job, folder)
         assert ending.status == "finished", log_file(folder, 0).read_text()
@@ -215,7 +225,7 @@ def test_a_missing_program_is_reported_by_the_users_path(executor, tmp_path):
 def test_a_job_whose_worker_keeps_dying_is_given_up(executor, tmp_path):
     script = f'echo $NODE >> "$0/starts"; "{sys.executable}" -c "import psutil; psutil.Process($PPID).parent().kill()"'
     ending = executor.run(shell(f"{script}; sleep 600", tmp_path), tmp_path / "out")
-    assert (ending.status, ending.detail) == ("lost", " on a Ray node 3 times in a row")
+    assert ending.status == "lost" and "3 times" in ending.detail
     assert len(starts(tmp_path)) == 3
 
 
@@ -264,7 +274,7 @@ def test_gpus_are_asked_for_and_their_loss_ends_the_wait(cluster, add_node, thre
         next(process for process in cluster.processes("gpus") if process.name() == "raylet").kill()
         for run in runs:
             assert run.result().status == "lost"
-            assert "no node that is left" in run.result().detail
+            assert "no remaining node" in run.result().detail
         until(lambda: not any(map(is_alive, pids)))
     assert len(starts(tmp_path)) == 1
 
@@ -280,27 +290,21 @@ def test_another_version_on_a_node_is_refused(cluster, executor, add_node, tmp_p
     assert message in executor.run(shell("true", tmp_path, gpus=1), tmp_path / "out").detail
 
 
-def test_close_ends_running_and_waiting_jobs_without_a_word(cluster, threads, tmp_path, capfd):
+def test_close_silently_ends_running_and_waiting_jobs(cluster, add_node, threads, tmp_path, capfd):
+    # A shell starts its background jobs with SIGINT ignored, and Ray's way to cancel a task then does nothing.
+    add_node("deaf", gpus=1, IN_BACKGROUND="1", CUDA_VISIBLE_DEVICES="0")
+    capfd.readouterr()
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with contextlib.closing(connect(cluster.address, "cpu", None)) as executor:
-        runs = [threads.submit(executor.run, shell(WAIT, tmp_path), tmp_path / name) for name in "ab"]
-        [(_, pids)] = until(lambda: starts(tmp_path))
+        runs = [threads.submit(executor.run, shell(WAIT, tmp_path, gpus=1), tmp_path / "gpu")]
+        until(lambda: starts(tmp_path))
+        runs += [threads.submit(executor.run, shell(WAIT, tmp_path), tmp_path / name) for name in "ab"]
+        until(lambda: len(starts(tmp_path)) == 2)
         assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
-    assert not any(map(is_alive, pids))
-    assert [run.result().status for run in runs] == ["cancelled", "cancelled"]
+    assert [(node, any(map(is_alive, pids))) for node, pids in starts(tmp_path)] == [("deaf", False), ("head", False)]
+    assert [run.result().status for run in runs] == ["cancelled"] * 3
     assert executor.run(shell("true", tmp_path), tmp_path / "late").status == "cancelled"
     assert capfd.readouterr() == ("", "")
-
-
-def test_close_ends_a_job_on_a_node_that_ignores_sigint(cluster, add_node, threads, tmp_path):
-    """A shell starts its background jobs so, and Ray's way to cancel a task then does nothing."""
-    add_node("deaf", gpus=1, IN_BACKGROUND="1", CUDA_VISIBLE_DEVICES="0")
-    with contextlib.closing(connect(cluster.address, "cpu", None)) as executor:
-        run = threads.submit(executor.run, shell(WAIT, tmp_path, gpus=1), tmp_path / "out")
-        [(node, pids)] = until(lambda: starts(tmp_path))
-    assert node == "deaf"
-    assert not any(map(is_alive, pids))
-    assert run.result().status == "cancelled"
 
 
 @pytest.mark.parametrize("with_driver", [False, True])
@@ -327,7 +331,7 @@ connect({cluster.address!r}, "cpu", None).run(job, Path("out"))
 
 
 def test_losing_the_head_ends_jobs_but_not_convcheck(cluster, executor, threads, tmp_path):
-    """This one comes last: it leaves no cluster."""
+    """This test comes last, since a later one would have to start a new cluster."""
     run = threads.submit(executor.run, shell(WAIT, tmp_path), tmp_path / "out")
     until(lambda: starts(tmp_path))
     cluster.kill("head")

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from convcheck.runner.launch import CannotStart
+from convcheck.runner.job import CannotStart
 from convcheck.runner.ray import transfer
 
 

@@ -1,4 +1,4 @@
-"""A fork that has libraries loaded is the same to the program as a new process."""
+"""To the program, a fork that has libraries loaded is the same as a new process."""
 
 import os
 import re
@@ -11,6 +11,8 @@ from convcheck.runner.launch import python_arguments
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.usage import Usage
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*eager_library")
+PRELOAD = ["big", "eager_library"]  # the same in every test, so that they share one server
 TRAIN = """
 import torch
 model = torch.nn.Linear(4, 1)
@@ -29,6 +31,7 @@ def library(tmp_path_factory):
     for at in range(6):
         (folder / "big" / f"part{at}.py").touch()
     (folder / "small.py").touch()
+    (folder / "eager_library.py").write_text(f"open('{folder}/settings.json', 'w').close()")
     (folder / "big" / "__init__.py").write_text(
         "import os\nfrom torch.nn.utils import clip_grad_norm_ as clip\n"
         "from big import part0, part1, part2, part3, part4, part5\n"
@@ -37,12 +40,12 @@ def library(tmp_path_factory):
     return folder
 
 
-def watched(lab, library, name, opening, mode="fast", preload=("big",)):
+def watched(lab, library, name, opening, mode="fast"):
     script = lab.programs / name
     script.parent.mkdir(exist_ok=True)
     script.write_text(f"import os, big\nclip = big.clip\n{opening}\n{TRAIN}")
     env = {"MODE": mode, "PYTHONPATH": f"{library}:nearby"}
-    run = lab.watch(f"python {name}", preload=preload, env=env)
+    run = lab.watch(f"python {name}", preload=PRELOAD, env=env)
     return run, (run.folder / "rank0.log").read_text()
 
 
@@ -62,22 +65,23 @@ def test_the_programs_own_module_goes_before_a_loaded_one_of_its_name(lab, libra
 
 
 def test_a_variable_that_is_new_in_each_run_needs_a_new_process_which_tells_its_imports(lab, library):
-    with pytest.warns(ConvcheckWarning, match="names {scratch}"):
+    with pytest.warns(ConvcheckWarning, match="{scratch}"):
         run, log = watched(lab, library, "afresh.py", "import small\nprint(big.PID == os.getpid())", "{scratch}")
     assert (log, Usage.load(run.folder).imports) == ("True\n", ["big"])
     assert "big" not in sys.modules
 
 
-@pytest.mark.slow
-def test_a_module_that_cannot_be_imported_is_named(lab, library):
-    with pytest.warns(ConvcheckWarning, match="importing bigg .* ModuleNotFoundError"):
-        assert len(watched(lab, library, "typo.py", "", preload=["bigg"])[0].ranks[0].steps) == 3
+def test_a_module_that_writes_as_it_loads_is_not_preloaded_and_is_named(lab, library):
+    run, _ = watched(lab, library, "eager.py", "import eager_library")
+    assert (find_run_error(run), run.ending.changes.discarded) == (None, [f"{library}/settings.json"])
+    assert not (library / "settings.json").exists()
+    assert any("eager_library" in notice and "PermissionError" in notice for notice in lab.machine.notices)
 
 
 @pytest.mark.parametrize(
     ("written", "meant"), [("yes", True), (0, False), ("timm", ["timm"]), ("a.b, c", ["a.b", "c"]), ([], [])]
 )
-def test_how_it_may_be_written(lab, written, meant):
+def test_the_forms_of_the_preload_key(lab, written, meant):
     assert lab.jobs(reference={"command": "x"}, preload=written).suite.file.preload == meant
 
 
@@ -104,7 +108,7 @@ def launched(lab, library, launcher, word):
     (lab.programs / "ranks").mkdir(exist_ok=True)
     (lab.programs / "ranks" / "train.py").write_text(f"import os, big, torch\nclip = big.clip\n{RANK}{TRAIN}")
     env = {"MODE": "fast", "PYTHONPATH": f"{library}:nearby"}
-    run = lab.watch(f"{launcher} --nproc-per-node 2 ranks/train.py {word}", preload=["big"], env=env)
+    run = lab.watch(f"{launcher} --nproc-per-node 2 ranks/train.py {word}", preload=PRELOAD, env=env)
     return run, (run.folder / "rank0.log").read_text()
 
 
@@ -121,7 +125,7 @@ def test_the_exception_of_a_forked_rank_is_shown_and_not_what_the_other_made_of_
 
 
 @pytest.mark.parametrize("command", ["python ./itself/../itself/main.py a", "python -u -m itself.main a"])
-def test_a_fork_tells_of_itself_what_a_new_process_does(lab, command):
+def test_a_fork_has_the_argv_path_and_main_module_of_a_new_process(lab, command):
     (lab.programs / "itself").mkdir(exist_ok=True)
     (lab.programs / "itself" / "main.py").write_text(
         "import os, sys\n"

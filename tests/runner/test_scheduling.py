@@ -1,4 +1,4 @@
-"""The sharing of GPUs, with a made-up executor."""
+"""The order of waiting jobs, and the sharing of GPUs, with a made-up executor."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from convcheck.runner.job import Ending, Job
-from convcheck.runner.sharing import SharingExecutor
+from convcheck.runner.scheduling import SharingExecutor, Slots
 from convcheck.trace.gpu_memory import GpuMemory
 from convcheck.trace.watch import Watch
 
@@ -87,3 +87,43 @@ def test_runs_wait_for_a_first_one_on_each_gpu(tmp_path, cli):
         cli.until(lambda: len(inner.shares) == 2 and len(sharing._changed._waiters) == 4)
         inner.go.set()
     assert inner.shares == [1, 1, 0.1, 0.1, 0.1, 0.1]
+
+
+def test_jobs_get_gpus_of_their_own():
+    slots = Slots(4, ["3", "5", "7"])
+    with slots.take(1, 2, 1) as first, slots.take(1, 1, 1) as second:
+        assert (first, second) == (["3", "5"], ["7"])
+
+
+def test_the_longest_waiting_job_starts_first(cli):
+    slots, started = Slots(1, []), []
+
+    def job(cost):
+        with slots.take(1, 0, cost):
+            started.append(cost)
+
+    threads = [threading.Thread(target=job, args=(cost,)) for cost in (2, 9, 5)]
+    with slots.take(1, 0, 1):
+        for thread in threads:
+            thread.start()
+        cli.until(lambda: len(slots._waiting) == 3)
+    for thread in threads:
+        thread.join()
+    assert started == [9, 5, 2]
+
+
+def test_small_jobs_spread_over_the_gpus_and_a_whole_one_waits_for_them(cli):
+    slots, got = Slots(8, ["0", "1"]), []
+
+    def whole():
+        with slots.take(1, 2, 1) as gpus:
+            got.append(gpus)
+
+    thread = threading.Thread(target=whole)
+    with slots.take(1, 1, 1, 0.3) as a, slots.take(1, 1, 1, 0.1) as b, slots.take(1, 1, 1, 0.7) as c:
+        assert (a, b, c) == (["0"], ["1"], ["1"])
+        thread.start()
+        cli.until(lambda: slots._waiting)
+        assert got == []
+    thread.join()
+    assert got == [["0", "1"]]
