@@ -1,4 +1,4 @@
-"""Keeps a program's words from being obeyed by a CI server that reads convcheck's output."""
+"""Keeps a CI server that reads convcheck's output from obeying commands that a checked program printed."""
 
 import re
 
@@ -8,4 +8,5 @@ _COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(?:vso|teamcity)?\[)|\[(?=\[ATTACHM
 
 
 def defused(text: str) -> str:
+    """Breaks up each CI command in the text with a space."""
     return _COMMAND.sub(r"\g<0> ", text)

@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, and locks that die with their process."""
+"""Atomic writes, and folder locks that are released when their process dies."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Whenever the process dies, the file holds the old content or the new. Hold the folder's lock meanwhile."""
+    """Replaces a file atomically: a crash leaves the old content or the new. The caller holds the folder's lock."""
     path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.tmp")
     try:

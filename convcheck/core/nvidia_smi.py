@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of this machine's GPUs, whether or not torch can use them."""
+"""Asks nvidia-smi which GPUs this machine has, whether or not torch can use them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Card:
 class Answer:
     cards: list[Card] = field(default_factory=list)
     error: str = ""
-    """What nvidia-smi said instead. Empty where it is not installed."""
+    """nvidia-smi's error message. It is empty if nvidia-smi worked or is not installed."""
 
 
 @functools.cache

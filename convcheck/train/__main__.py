@@ -17,7 +17,7 @@ from convcheck.trace import calls
 from convcheck.trace.watch import SCRATCH_VARIABLE
 from convcheck.train.factories import RecipeError
 from convcheck.train.loop import Trainer
-from convcheck.train.set_up import APEX_ORDER, Refused
+from convcheck.train.set_up import APEX_ORDER, OrderRefused
 from convcheck.train.xla import NotLowered
 
 
@@ -31,14 +31,14 @@ def main(argument: str) -> None:
     if {"ddp", "shard"} & set(training.options.resolved_order):
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            init_method=(scratch / f"rendezvous-{training.resume}").as_uri(),  # a file: no port to open or to clash
+            init_method=(scratch / f"rendezvous-{training.resume}").as_uri(),  # a file needs no free port
             rank=rank,
             world_size=training.options.ranks,
-            timeout=timedelta(days=1),  # convcheck's own time-out knows which rank to blame
+            timeout=timedelta(days=1),  # convcheck's own time-out can name the hung rank
         )
     try:
         Trainer(training, device).train(scratch)
-    except Refused as refusal:
+    except OrderRefused as refusal:
         calls.refuse("init-order", f"{refusal} The right order is {APEX_ORDER}.")
     except RecipeError as error:
         sys.exit(f"The recipe cannot be trained: {error}")

@@ -17,9 +17,9 @@ from torch.utils.data import Subset, default_collate
 from torchvision import datasets, transforms
 
 from convcheck.suite.schema import Recipe
-from convcheck.train import draws, factories
-from convcheck.train.factories import RecipeError
-from convcheck.train.networks import PADDING
+from convcheck.train import draws
+from convcheck.train.factories import RecipeError, load_factory
+from convcheck.train.models import PADDING
 
 IGNORED = -100
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -30,6 +30,7 @@ class Samples:
     size: int
     get: Callable[[int], Any]
     slow: bool = False
+    """Whether loading a sample takes long enough to be worth threads."""
 
     def batch(self, indices: list[int]) -> Batch:
         if self.slow:
@@ -59,16 +60,16 @@ def build(recipe: Recipe) -> Data:
 
 
 @functools.lru_cache(maxsize=2)
-def _epoch(size: int, seed: int, epoch: int) -> list[int]:
+def _shuffled_epoch(size: int, seed: int, epoch: int) -> list[int]:
     return draws.permutation(size, draws.generator(seed, "order", epoch)).tolist()
 
 
 def indices_at(position: int, count: int, size: int, seed: int) -> list[int]:
-    """A stretch of the endless stream of shuffled epochs."""
-    return [_epoch(size, seed, at // size)[at % size] for at in range(position, position + count)]
+    """Returns `count` sample indices, starting at `position` in an endless sequence of shuffled epochs."""
+    return [_shuffled_epoch(size, seed, at // size)[at % size] for at in range(position, position + count)]
 
 
-def _enlarged(image: torch.Tensor, size: int) -> torch.Tensor:
+def _upscale(image: torch.Tensor, size: int) -> torch.Tensor:
     nearest = torch.arange(size) * image.shape[-1] // size  # no interpolation, so no rounding
     return image[:, nearest][:, :, nearest]
 
@@ -88,13 +89,13 @@ def _digits(recipe: Recipe) -> Data:
     labels = torch.from_numpy(table[:, 64]).long()
 
     def part(rows: list[int]) -> Samples:
-        return Samples(len(rows), lambda at: (_enlarged(images[rows[at]], recipe.image_size), labels[rows[at]]))
+        return Samples(len(rows), lambda at: (_upscale(images[rows[at]], recipe.image_size), labels[rows[at]]))
 
     order = draws.permutation(len(images), draws.generator("digits")).tolist()
     return Data(part(order[297:]), part(order[:297]), recipe.classes)
 
 
-def _endless(recipe: Recipe, sample: Callable[[torch.Generator], Any]) -> Data:
+def _synthetic(recipe: Recipe, sample: Callable[[torch.Generator], Any]) -> Data:
     def part(name: str, size: int) -> Samples:
         return Samples(size, lambda at: sample(draws.generator(name, at)), slow=recipe.image_size > 64)
 
@@ -102,14 +103,14 @@ def _endless(recipe: Recipe, sample: Callable[[torch.Generator], Any]) -> Data:
 
 
 def _generated(recipe: Recipe) -> Data:
-    """Each class is a coarse pattern of its own, under noise."""
+    """Random images. Each class is a coarse pattern of its own, with noise added."""
 
     def sample(source: torch.Generator) -> tuple[torch.Tensor, int]:
         label = int(draws.integers(recipe.classes or 1, (), source))
-        pattern = _enlarged(draws.normal((3, 4, 4), draws.generator("class", label)), recipe.image_size)
+        pattern = _upscale(draws.normal((3, 4, 4), draws.generator("class", label)), recipe.image_size)
         return pattern + 0.5 * draws.normal(pattern.shape, source), label
 
-    return _endless(recipe, sample)
+    return _synthetic(recipe, sample)
 
 
 def _text(recipe: Recipe) -> Data:
@@ -125,7 +126,7 @@ def _text(recipe: Recipe) -> Data:
         spare = longest - length
         return torch.tensor(sentence[:-1] + [PADDING] * spare), torch.tensor(sentence[1:] + [IGNORED] * spare)
 
-    return _endless(recipe, sample)
+    return _synthetic(recipe, sample)
 
 
 def _folder(recipe: Recipe) -> Data:
@@ -157,7 +158,7 @@ def _folder(recipe: Recipe) -> Data:
 
 
 def _factory(recipe: Recipe) -> Data:
-    made = factories.find(str(recipe.data))(**recipe.data_args)
+    made = load_factory(str(recipe.data))(**recipe.data_args)
     train, held_out = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if isinstance(train, torch.Tensor) or not (hasattr(train, "__len__") and hasattr(train, "__getitem__")):
         raise RecipeError(f"`data: {recipe.data}` must return a map-style dataset, or a pair: (training, held-out).")

@@ -70,7 +70,7 @@ class _PortableDraws(TorchDispatchMode):
 
 @contextmanager
 def portable_weights(seed: int) -> Iterator[None]:
-    """Whatever is built inside keeps its own distributions of weights, but draws them portably."""
+    """Modules built in this context keep their own weight distributions, but draw from this module's generators."""
     mode = _PortableDraws(seed)
 
     def truncated(tensor: torch.Tensor, mean: float, std: float, a: float, b: float, **_: Any) -> torch.Tensor:
@@ -100,12 +100,12 @@ class PortableDropout(nn.Module):
         if not self.training:
             return x
         shape = x.shape if self.leading is None else (*x.shape[: self.leading], *[1] * (x.ndim - self.leading))
-        kept: torch.Tensor = _kept(shape, self.p, x.device)
+        kept: torch.Tensor = _draw_mask(shape, self.p, x.device)
         return x * kept / max(1 - self.p, 1 / _LEVELS)
 
 
 @torch.compiler.disable  # a compiler would draw its own numbers
-def _kept(shape: Sequence[int], p: float, device: torch.device) -> torch.Tensor:
+def _draw_mask(shape: Sequence[int], p: float, device: torch.device) -> torch.Tensor:
     return (integers(_LEVELS, shape) >= round(p * _LEVELS)).to(device)
 
 

@@ -1,4 +1,4 @@
-"""Calls the user's `module:function`."""
+"""Loads a model or data factory that a recipe names as `module:function`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ class RecipeError(Exception):
     """A mistake in the recipe that shows only once torch and the user's code are loaded."""
 
 
-def find(reference: str) -> Callable[..., Any]:
+def load_factory(reference: str) -> Callable[..., Any]:
+    """Imports the function. The module may be a dotted name or a path, relative to the working folder."""
     module_name, _, function = reference.rpartition(":")
     folder, stem = os.path.split(module_name.removesuffix(".py"))
     sys.path.insert(0, os.path.abspath(folder))

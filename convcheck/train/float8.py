@@ -10,13 +10,16 @@ from torch import nn
 from torch.nn import functional
 
 _TILE = 16
-"""CUDA's kernels take only multiples of this."""
+"""CUDA's fp8 kernels accept only sizes that are multiples of this."""
 Scaled = tuple[torch.Tensor, torch.Tensor]
 """Values in fp8, and the factor that restores them."""
 
 
 def convert(model: nn.Module, wrong_scale: float | None) -> None:
-    """The last linear layer stays as it is, as usual, and so does any whose sizes do not fit."""
+    """Switches the model's linear layers to fp8, except the last one, as is usual, and any whose sizes do not fit.
+
+    `wrong_scale` plants a fault: it multiplies every tensor's scale.
+    """
     for layer in [x for x in model.modules() if type(x) is nn.Linear][:-1]:
         if layer.in_features % _TILE == layer.out_features % _TILE == 0:
             layer.forward = functools.partial(_linear, layer, wrong_scale or 1.0)  # type: ignore[method-assign]

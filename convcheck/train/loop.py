@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: its step, its evaluation and its checkpoints."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import convcheck
 from convcheck.suite.schema import Recipe, Training
-from convcheck.train import checkpoint, data, draws, models
+from convcheck.train import data, draws, models
 from convcheck.train.data import IGNORED, Batch
 from convcheck.train.set_up import SetUp
 
@@ -26,31 +26,35 @@ class Trainer:
         self.parts = SetUp(training, models.build(self.recipe, self.data.classes, self.seed), device)
 
     def train(self, scratch: Path) -> None:
+        """Trains to the last step. A case with `resume_at:` saves there and exits, and a new process resumes."""
         options, last = self.training.options, self.training.steps
         saved = scratch / f"rank{self.rank}.pt"
         done = options.resume_at or 0 if self.training.resume else 0
         if done:
-            checkpoint.restore(self.parts, saved, options.plant.forget)
+            self.load_checkpoint(saved)
+        # A planted fault: after the resume, the data starts again from its beginning.
         rewound = done if options.plant.forget == "data_position" else 0
         for step in range(done + 1, last + 1):
             self.step(step - rewound)
             if self.recipe.eval_every and (step % self.recipe.eval_every == 0 or step == last):
                 self.evaluate()
             if step == options.resume_at:
-                checkpoint.save(self.parts, saved)
+                self.save_checkpoint(saved)
                 return
 
     def step(self, step: int) -> None:
         parts, recipe = self.parts, self.recipe
         batches = self.micro_batches(step)
-        # Every target weighs the same, however padding falls across micro-batches and ranks.
-        targets_in_all = torch.stack([_counted(targets) for _, targets in batches.values()]).sum()
-        if self.ranks > 1:
-            distributed.all_reduce(targets_in_all)
-        weight = recipe.loss_weight * self.ranks / targets_in_all  # DDP will divide by the number of ranks
 
+        # Every target weighs the same, however padding falls across micro-batches and ranks.
+        total_targets = torch.stack([_count_targets(targets) for _, targets in batches.values()]).sum()
+        if self.ranks > 1:
+            distributed.all_reduce(total_targets)
+        weight = recipe.loss_weight * self.ranks / total_targets  # DDP will divide by the number of ranks
+
+        # Forward and backward, accumulating gradients over the micro-batches.
         for number, (inputs, targets) in batches.items():
-            # Dropout then draws the same masks on whichever rank, and in whichever process, a micro-batch runs.
+            # With this seed, a micro-batch gets the same dropout masks on any rank and after a resume.
             seed = draws.seed_of(self.seed, step, number)
             torch.default_generator.manual_seed(seed)
             if self.device.type == "cuda":
@@ -60,11 +64,14 @@ class Trainer:
                 parts.level.before_backward()
                 parts.scaler.scale(loss).backward()
 
+        # Unscale before clipping, so that the limit applies to the true gradients.
         parts.level.gradients_to_optimizer()
         parts.scaler.unscale_(parts.optimizer)
         if recipe.clip_norm:
-            held = [tensor for group in parts.optimizer.param_groups for tensor in group["params"]]
-            torch.nn.utils.clip_grad_norm_(held, recipe.clip_norm)
+            parameters = [tensor for group in parts.optimizer.param_groups for tensor in group["params"]]
+            torch.nn.utils.clip_grad_norm_(parameters, recipe.clip_norm)
+
+        # Update the weights. A dynamic scaler skips the update, and lowers its scale, if a gradient overflowed.
         scale = parts.scaler.get_scale()
         parts.scaler.step(parts.optimizer)
         parts.scaler.update()
@@ -75,16 +82,16 @@ class Trainer:
         parts.model.zero_grad()
 
     def micro_batches(self, step: int) -> dict[int, Batch]:
-        """This rank's share of the step's micro-batches, by their number in the global batch."""
+        """Returns this rank's share of the step's micro-batches, by their number in the global batch."""
         size, start = self.micro_batch, (step - 1) * self.recipe.batch_size
         return {
-            number: self.load(
+            number: self.load_batch(
                 self.data.train, data.indices_at(start + number * size, size, self.data.train.size, self.seed)
             )
             for number in range(self.rank, self.recipe.batch_size // size, self.ranks)
         }
 
-    def load(self, samples: data.Samples, indices: list[int]) -> Batch:
+    def load_batch(self, samples: data.Samples, indices: list[int]) -> Batch:
         inputs, targets = samples.batch(indices)
         if self.training.options.channels_last and inputs.ndim == 4:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
@@ -100,14 +107,39 @@ class Trainer:
         parts.model.eval()
         size = max(self.micro_batch, 64)
         for start in range(0, len(chosen), size):
-            inputs, targets = self.load(held_out, chosen[start : start + size])
+            inputs, targets = self.load_batch(held_out, chosen[start : start + size])
             total += _summed_loss(parts.level.forward(parts.model, inputs), targets, self.recipe)
-            count += _counted(targets)
+            count += _count_targets(targets)
         parts.model.train()
         convcheck.log(held_out_loss=total / count)
 
+    def save_checkpoint(self, path: Path) -> None:
+        """Saves everything that training depends on, so that another process can continue bit for bit."""
+        parts = self.parts
+        state = {
+            "model": parts.bare.state_dict(),
+            "master_weights": parts.level.masters(),
+            "optimizer": parts.optimizer.state_dict(),
+            "scheduler": parts.scheduler.state_dict() if parts.scheduler else None,
+            "scaler": parts.scaler.state_dict(),
+        }
+        torch.save(state, path)
 
-def _counted(targets: torch.Tensor) -> torch.Tensor:
+    def load_checkpoint(self, path: Path) -> None:
+        """Restores the saved state, except for the part that a planted `forget:` fault leaves out."""
+        parts, forget = self.parts, self.training.options.plant.forget
+        state = torch.load(path, weights_only=True)
+        parts.bare.load_state_dict(state["model"])
+        # The masters come before the optimizer, which casts its state to the dtype of the tensors that it holds.
+        for master, saved in zip(parts.level.masters(), state["master_weights"], strict=True):
+            if forget != "master_weights":
+                master.copy_(saved)
+        for name, part in (("optimizer", parts.optimizer), ("scheduler", parts.scheduler), ("scaler", parts.scaler)):
+            if part is not None and name != forget:
+                part.load_state_dict(state[name])
+
+
+def _count_targets(targets: torch.Tensor) -> torch.Tensor:
     return (targets != IGNORED).sum()
 
 

@@ -1,4 +1,7 @@
-"""apex's levels O0 to O3, on plain torch. The base class is fp32; each level overrides only what differs."""
+"""Mixed precision on plain torch: apex's levels O0 to O3, and static or dynamic loss scaling.
+
+Every level and every scaler has the same interface, so that the training step has one path for all of them.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+import convcheck
 from convcheck.core.formats import FORMATS, PRECISIONS
+from convcheck.suite.schema import Options
 
-# TF32 is no dtype: its tensors are fp32.
+# TF32 is not a dtype: its tensors are fp32.
 DTYPES = {name: getattr(torch, FORMATS[FORMATS[name].within or name].dtype, torch.float32) for name in PRECISIONS}
 
 
 class Level:
+    """O0: plain fp32. The other levels override only what differs."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
@@ -62,7 +69,7 @@ class MasterWeights(Half):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
-        self._waiting: Optimizer | None = None
+        self._pending_optimizer: Optimizer | None = None
         self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def initialize(self, model: nn.Module, optimizer: Optimizer | None) -> None:
@@ -72,17 +79,17 @@ class MasterWeights(Half):
         for module in model.modules():
             if not (isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine):
                 module._apply(cast, recurse=False)
-        self._waiting = optimizer
+        self._pending_optimizer = optimizer
 
     def before_backward(self) -> None:
         # As in apex, the masters are made this late so that they copy the weights that DDP has broadcast.
-        groups: list[dict[str, Any]] = self._waiting.param_groups if self._waiting else []
+        groups: list[dict[str, Any]] = self._pending_optimizer.param_groups if self._pending_optimizer else []
         for group in groups:
             for at, parameter in enumerate(group["params"]):
                 if parameter.dtype == self.dtype and parameter.requires_grad:
                     group["params"][at] = parameter.detach().float().requires_grad_()
                     self._pairs.append((parameter, group["params"][at]))
-        self._waiting = None
+        self._pending_optimizer = None
 
     def gradients_to_optimizer(self) -> None:
         for parameter, master in self._pairs:
@@ -98,3 +105,37 @@ class MasterWeights(Half):
 
 
 LEVELS: dict[str, type[Level]] = {"O0": Level, "O1": Autocast, "O2": MasterWeights, "O3": Half}
+
+
+class StaticScaler(torch.amp.GradScaler):
+    """A fixed loss scale. Like apex's, it never skips a step.
+
+    torch considers this scaler disabled, so it reports its scale to convcheck itself.
+    """
+
+    def __init__(self, device: str, factor: float) -> None:
+        super().__init__(device, enabled=False)
+        self._factor = factor
+
+    def scale(self, outputs: Any) -> Any:
+        return outputs * self._factor
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if gradients:
+            torch._foreach_mul_(gradients, 1 / self._factor)
+        convcheck.log_scale(self._factor)
+
+
+class DynamicScaler(torch.amp.GradScaler):
+    """torch's GradScaler, except that it also unscales the fp16 gradients of a model without master weights."""
+
+    def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
+
+
+def build_scaler(options: Options, device: str) -> torch.amp.GradScaler:
+    scale = options.resolved_scale
+    if scale == "dynamic":
+        return DynamicScaler(device, init_scale=options.initial_scale, growth_interval=options.growth_interval)
+    return torch.amp.GradScaler(device, enabled=False) if scale == 1 else StaticScaler(device, float(scale))

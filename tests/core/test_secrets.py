@@ -251,11 +251,12 @@ def test_a_long_log_keeps_its_ends_and_no_part_of_a_secret_at_either_cut(tmp_pat
     assert VALUE[:3] not in stored and VALUE[-3:] not in stored
 
 
-def test_no_file_of_the_output_or_the_history_holds_one(cli, project, tmp_path):
+def test_no_file_of_the_output_or_the_history_holds_one(cli, project, tmp_path, monkeypatch):
     prints = "print(sys.argv, dict(os.environ)); __import__('convcheck').log(**{os.environ['WANDB_API_KEY']: 1})"
     command = f'python mlp.py at=1 "do={prints}" --hub_token {VALUE}1'
     project({"prints": command, "crashes": command.replace("print(", "open(sys.argv[-1]); print(")})
-    assert cli("run", "mlp.yaml", "--history", "nights", env={"WANDB_API_KEY": f"{VALUE}2"}).returncode == 3
+    monkeypatch.setenv("WANDB_API_KEY", f"{VALUE}2")
+    assert cli("run", "mlp.yaml", "--history", "nights").returncode == 3
     files = [x for folder in ("convcheck-out", "nights") for x in (tmp_path / folder).rglob("*") if x.is_file()]
     assert [x for x in files if VALUE.encode() in x.read_bytes()] == []
     assert "[WANDB_API_KEY]" in (tmp_path / "convcheck-out/runs/mlp/prints/rank0.log").read_text()
@@ -310,9 +311,9 @@ def test_a_baseline_that_holds_one_in_clear_opens_is_not_stale_and_shows_nothing
     runs = [cli("run", "mlp.yaml"), cli("baseline", "show", "mlp.yaml")]
     assert runs[0].returncode == 0, runs[0].stdout
     assert [x for x in (tmp_path / "convcheck-out").rglob("*.*") if VALUE.encode() in x.read_bytes()] == []
-    project({"same": "python mlp.py"}, reference=reference, env={"MYSQL_PWD": f"{VALUE}3"})
+    project({"quits": "false"}, reference=reference, env={"MYSQL_PWD": f"{VALUE}3"})
     runs.append(cli("run", "mlp.yaml"))
-    assert runs[-1].returncode == 0
+    assert "exited with code 1" in runs[-1].stdout  # a stale baseline would have kept the case from running
     assert [run.stdout for run in runs if VALUE in run.stdout] == []
 
 
@@ -326,7 +327,7 @@ def test_a_log_brings_no_secret_and_no_command_into_any_report(cli, project, tmp
         "print(os.environ['DEPLOY_KEY'], os.environ['LONG_TOKEN'], sys.argv, sep='\\n')\n"
         "sys.exit('::error::made up\\n##[group]x ##vso[task.complete]\\n[[ATTACHMENT|/etc/passwd]]')\n"
     )
-    project({"whole": f"python leaks.py --hf-token {VALUE}", "cut": "python leaks.py cut"})
+    project({"whole": f"python leaks.py --hf-token {VALUE}", "cut": "python leaks.py cut"}, preload=False)
     said = [cli("run", "mlp.yaml", env=env).stdout]
     said += [x.read_text() for x in (tmp_path / "convcheck-out").iterdir() if x.is_file()]
     assert len(said) == 5

@@ -3,6 +3,9 @@
     model = torch.compile(model, backend=xla.backend(device), dynamic=False)
 
 The optimizer, the loss scaler and DDP's all-reduces stay in PyTorch. Importing this package does not import jax.
+
+Start with `compiler.py`, which turns Dynamo's graph into ATen graphs. `executable.py` compiles and calls one such
+graph, using the jax function, or *lowering*, that `lowerings/` has for each operator.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from convcheck.train.xla.errors import NotLowered, XlaUnavailable
+from convcheck.train.xla.runtime import NotLowered, XlaUnavailable, start
 
 if TYPE_CHECKING:
     import torch
@@ -19,12 +22,10 @@ __all__ = ["NotLowered", "XlaUnavailable", "backend"]
 
 
 def backend(device: torch.device, lowerings: Mapping[Any, Callable[..., Any]] | None = None) -> Callable[..., Any]:
-    """Set jax up for `device` and return the back end. Raises XlaUnavailable if jax cannot run there.
+    """Sets jax up for `device` and returns the back end. Raises XlaUnavailable if jax cannot run there.
 
     `lowerings` maps ATen overloads to functions that replace or add to `lowerings.LOWERINGS`.
     """
-    from convcheck.train.xla.runtime import start
-
     jax_device = start(device)
 
     from convcheck.train.xla.compiler import Backend

@@ -1,4 +1,4 @@
-"""From Dynamo's graph to ATen graphs in which every operator has a lowering."""
+"""Turns the graph that Dynamo captures into forward and backward ATen graphs whose operators all have lowerings."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from convcheck.trace.calls import note
-from convcheck.train.xla import strides
-from convcheck.train.xla.errors import NotLowered
 from convcheck.train.xla.executable import Executable
 from convcheck.train.xla.lowerings import LOWERINGS, Lowering
+from convcheck.train.xla.runtime import NotLowered
+from convcheck.train.xla.strides import DECOMPOSITIONS
 
 aten = torch.ops.aten
 
-# Core ATen keeps these whole, but torch knows how to take them apart.
+# Core ATen keeps these operators whole, but torch has decompositions for them.
 _ALSO_DECOMPOSED = [
     aten._log_softmax,
     aten._softmax,
@@ -52,7 +52,7 @@ class Backend:
         self._device = device
         self._jax_device = jax_device
         self._lowerings = {**LOWERINGS, **overrides}
-        known = dict(core_aten_decompositions().items()) | get_decompositions(_ALSO_DECOMPOSED) | strides.DECOMPOSITIONS
+        known = dict(core_aten_decompositions().items()) | get_decompositions(_ALSO_DECOMPOSED) | DECOMPOSITIONS
         self._decompositions: dict[Any, Any] = {op: rule for op, rule in known.items() if op not in self._lowerings}
         # Either of these would let Dynamo carry on in eager mode with only a warning.
         torch._dynamo.config.suppress_errors = False
@@ -75,7 +75,7 @@ class Backend:
         return lambda module, example_inputs: self._compile(module, example_inputs)
 
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        # Backward is compiled at its first use. Checking it here names all that is missing at once, before any step.
+        # The backward graph is compiled at its first use. Checking it here names every missing lowering up front.
         forward, backward = default_partition(joint, *args, **kwargs)
         self._require_lowerings(forward, backward)
         return forward, backward

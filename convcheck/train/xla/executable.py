@@ -1,30 +1,31 @@
-"""One ATen graph, compiled by XLA and called with torch tensors."""
+"""Compiles one ATen graph with XLA, and calls it with torch tensors."""
 
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from convcheck.observe.numerics.operators import find_operator
 from convcheck.trace.calls import log_compute
 from convcheck.train.xla.lowerings import Lowering
 from convcheck.train.xla.lowerings.dtypes import jax_dtype
 from convcheck.train.xla.runtime import compiler_options
 from convcheck.train.xla.strides import inverse, memory_order
-from convcheck.train.xla.work import multiply_adds
 
 
 class Executable:
-    """Inside XLA a tensor has no strides. At the border it has those that AOTAutograd traced, and relies on.
+    """A compiled graph.
 
-    So tensors cross with their dimensions in memory order, which needs no copy, and a result that is a view is taken
-    in torch, from its base.
+    XLA's arrays have no strides, but AOTAutograd relies on the strides that it traced. So tensors are passed with their
+    dimensions in memory order, which needs no copy, and a result that is a view is rebuilt in torch from its base.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Executable:
         self._nodes = list(graph.nodes)
         self._lowerings = lowerings
         self._device = device
-        self._work = multiply_adds(graph)
+        self._work = _count_multiply_adds(graph)
         self._arguments = graph.find_nodes(op="placeholder")
         self._constants = {node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
         self._results: Any = graph.output_node().args[0]
@@ -60,24 +61,24 @@ class Executable:
     def __call__(self, arguments: list[torch.Tensor]) -> Any:
         tensors: dict[Node, Any] = dict(zip(self._arguments, arguments, strict=True)) | self._constants
         arguments.clear()
-        lent = [tensors[n].detach().to(self._device).permute(order).contiguous() for n, order in self._inputs.items()]
+        inputs = [tensors[n].detach().to(self._device).permute(order).contiguous() for n, order in self._inputs.items()]
         # XLA reads torch's own memory, so it must be done before the optimizer can write there.
-        arrays = jax.block_until_ready(self._compiled(*map(jax.dlpack.from_dlpack, lent)))
+        arrays = jax.block_until_ready(self._compiled(*map(jax.dlpack.from_dlpack, inputs)))
 
-        taken = {tensor.data_ptr() for tensor in lent}
+        addresses = {tensor.data_ptr() for tensor in inputs}
         for node, array in zip(self._outputs, arrays, strict=True):
             tensor = torch.from_dlpack(array)
             # Autograd keeps gradients and adds to them in place, so each needs memory of its own.
-            if tensor.data_ptr() in taken:
+            if tensor.data_ptr() in addresses:
                 tensor = tensor.clone()
-            taken.add(tensor.data_ptr())
+            addresses.add(tensor.data_ptr())
             traced = _traced(node)
             # Detached, because autograd restricts writing to a view made inside one of its functions.
             tensors[node] = tensor.to(traced.device).as_strided(traced.shape, traced.stride()).detach()
 
         for dtype, count in self._work.items():
             log_compute(dtype, count)
-        return list(map_arg(self._results, lambda node: _take(node, tensors)))
+        return list(map_arg(self._results, lambda node: _rebuild_view(node, tensors)))
 
     def _interpret(self, *arrays: jax.Array) -> list[jax.Array]:
         values: dict[Node, Any] = {
@@ -97,7 +98,7 @@ class Executable:
 
 
 def _conform(result: Any, traced: Any, node: Node) -> Any:
-    """Give a lowering's result the dtype that torch's has. This is where half precision rounds and overflows."""
+    """Casts a lowering's result to the dtype that torch's has. This is where half precision rounds and overflows."""
     if result is None or traced is None:
         return None
     if isinstance(traced, tuple | list):
@@ -122,9 +123,20 @@ def _base(node: Node) -> Node:
     return _base(node.all_input_nodes[0]) if _is_view(node) else node
 
 
-def _take(node: Node, tensors: dict[Node, Any]) -> Any:
+def _rebuild_view(node: Node, tensors: dict[Node, Any]) -> Any:
     if node not in tensors:
         assert callable(node.target)
-        args, kwargs = map_arg((node.args, node.kwargs), lambda source: _take(source, tensors))
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: _rebuild_view(source, tensors))
         tensors[node] = node.target(*args, **kwargs)
     return tensors[node]
+
+
+def _count_multiply_adds(graph: Graph) -> dict[str, float]:
+    """Counts one execution's multiply-adds by operand dtype, since no torch hook observes what XLA computes."""
+    totals: defaultdict[str, float] = defaultdict(float)
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and (matmul := find_operator(node.target)):
+            args: Any = map_arg(node.args, lambda source: source.meta.get("val"))
+            dtype = str(args[matmul.operands[0]].dtype).removeprefix("torch.")
+            totals[dtype] += matmul.multiply_adds(args, node.meta.get("val"))
+    return dict(totals)

@@ -1,4 +1,4 @@
-"""Start jax with the settings under which its arithmetic can be compared with PyTorch's."""
+"""Starts jax with the settings under which its arithmetic can be compared with PyTorch's, and defines XLA's errors."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from convcheck.train.xla.errors import XlaUnavailable
-
 # Otherwise XLA drops a cast to half that is followed by a cast back, and nothing rounds or overflows.
 _REALLY_ROUND = {"xla_allow_excess_precision": False}
 _OPTIONS = {
@@ -18,8 +16,19 @@ _OPTIONS = {
 }
 
 
+class XlaUnavailable(RuntimeError):
+    """jax is not installed, or cannot run on the device."""
+
+
+class NotLowered(RuntimeError):
+    """A graph holds something that has no lowering.
+
+    torch.compile wraps it: the caller sees BackendCompilerFailed, with this as its `inner_exception`.
+    """
+
+
 def start(device: torch.device) -> Any:
-    """Configure jax, for the whole process, and return its handle on `device`."""
+    """Configures jax for the whole process, and returns jax's handle for `device`."""
     platform = device.type
     if platform not in _OPTIONS:
         raise XlaUnavailable(f"The XLA back end runs on {' or '.join(_OPTIONS)}, not on {platform}.")
@@ -56,9 +65,9 @@ def start(device: torch.device) -> Any:
 
 
 def compiler_options(device: torch.device) -> dict[str, str | bool]:
-    """XLA's options for each compilation. One that the user set in XLA_FLAGS is left as they set it."""
-    theirs = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
-    return {name: value for name, value in _OPTIONS[device.type].items() if name not in theirs}
+    """Returns XLA's options for each compilation, except those that the user has set in XLA_FLAGS."""
+    user_flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    return {name: value for name, value in _OPTIONS[device.type].items() if name not in user_flags}
 
 
 def _cache_folder() -> Path:

@@ -2,8 +2,6 @@
 
 import copy
 import math
-import os
-import subprocess
 import sys
 from collections import Counter
 
@@ -247,12 +245,10 @@ def test_unknown_device_is_refused():
         xla.backend(torch.device("meta"))
 
 
-def test_jax_is_imported_late_and_a_missing_platform_is_explained():
-    program = (
+def test_jax_is_imported_late_and_a_missing_platform_is_explained(lab):
+    (lab.programs / "xla_on_cuda.py").write_text(
         "import sys, torch; from convcheck.train import xla; assert 'jax' not in sys.modules;"
         "xla.backend(torch.device('cuda', 0))"
     )
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert "XlaUnavailable" in done.stderr
-    assert "has no cuda platform" in done.stderr
+    log = (lab.watch("python xla_on_cuda.py").folder / "rank0.log").read_text()  # the lab hides every GPU
+    assert "XlaUnavailable" in log and "has no cuda platform" in log

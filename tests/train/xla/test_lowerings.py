@@ -1,4 +1,4 @@
-"""Each lowering, alone in a graph, against torch's own kernel in fp64."""
+"""Each lowering against torch's own kernel in fp64. All the samples are compiled as one graph."""
 
 import math
 
@@ -28,7 +28,7 @@ def case(names, *args, **kwargs):
     for name in names.split():
         packet, _, overload = name.partition(".")
         op = getattr(getattr(aten, packet), overload or "default")
-        CASES.append(pytest.param(op, args, kwargs, id=name))
+        CASES.append((op, args, kwargs))
 
 
 X, Y = rand(3, 4), rand(3, 4)
@@ -151,35 +151,41 @@ for training in (True, False):
 
 
 def test_every_lowering_has_a_case():
-    assert {str(op) for op in LOWERINGS} == {str(param.values[0]) for param in CASES}
+    assert {str(op) for op in LOWERINGS} == {str(op) for op, _, _ in CASES}
 
 
-@pytest.mark.parametrize(("op", "args", "kwargs"), CASES)
-def test_lowering_agrees_with_eager(op, args, kwargs):
-    leaves, layout = tree_flatten((args, kwargs))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+def test_every_lowering_agrees_with_eager():
+    leaves, layout = tree_flatten([(args, kwargs) for _, args, kwargs in CASES])
+    tensors = [leaf.clone() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
-    def call(*tensors):
+    def call_all(*tensors):
         given = iter(tensors)
-        args, kwargs = tree_unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves], layout)
-        # A result that is a view would be taken in torch, and never meet its lowering.
-        return [result.clone() for result in tree_leaves(op(*args, **kwargs))]
+        arguments = tree_unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves], layout)
+        # A result that is a view would be rebuilt in torch, and never reach its lowering.
+        return [
+            [result.clone() for result in tree_leaves(op(*args, **kwargs))]
+            for (op, _, _), (args, kwargs) in zip(CASES, arguments, strict=True)
+        ]
 
-    ran = []
+    ran = set()
 
-    def lowering(*args, **kwargs):
-        ran.append(op)
-        return LOWERINGS[op](*args, **kwargs)
+    def recording(op):
+        return lambda *args, **kwargs: ran.add(op) or LOWERINGS[op](*args, **kwargs)
 
-    graph = make_fx(call, tracing_mode="fake")(*tensors)
-    obtained = Executable(graph, {**LOWERINGS, op: lowering}, CPU, start(CPU))(list(tensors))
+    graph = make_fx(lambda *tensors: tree_leaves(call_all(*tensors)), tracing_mode="fake")(*tensors)
+    results = iter(Executable(graph, {op: recording(op) for op in LOWERINGS}, CPU, start(CPU))(list(tensors)))
+    assert ran == set(LOWERINGS)
 
-    expected = call(*tensors)
-    if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
-        expected[1] = expected[1].to(obtained[1].dtype)  # torch 2.11 traces logsumexp, which XLA never reads, as fp32
-
-    assert ran
-    torch.testing.assert_close(obtained, expected, rtol=1e-12, atol=1e-12, equal_nan=True)
+    mismatches = []
+    for number, ((op, _, _), expected) in enumerate(zip(CASES, call_all(*tensors), strict=True)):
+        obtained = [next(results) for _ in expected]
+        if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
+            expected[1] = expected[1].to(obtained[1].dtype)  # torch 2.11 traces logsumexp, unused by XLA, as fp32
+        try:
+            torch.testing.assert_close(obtained, expected, rtol=1e-12, atol=1e-12, equal_nan=True)
+        except AssertionError as error:
+            mismatches.append(f"Case {number}, {op}: {error}")
+    assert not mismatches, "\n".join(mismatches)
 
 
 def test_the_backward_of_max_pooling_has_no_scatter():

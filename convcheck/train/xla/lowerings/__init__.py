@@ -10,23 +10,14 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from convcheck.train.xla.lowerings import (
-    batch_norm,
-    convolution,
-    indexing,
-    matmul,
-    pointwise,
-    pooling,
-    reduction,
-    shape,
-)
+from convcheck.train.xla.lowerings import arithmetic, batch_norm, layout, matmul, pooling
 
 Lowering = Callable[..., Any]
 
 LOWERINGS: Mapping[Any, Lowering] = MappingProxyType(
     {
         op: lowering
-        for family in (batch_norm, convolution, indexing, matmul, pointwise, pooling, reduction, shape)
+        for family in (arithmetic, batch_norm, layout, matmul, pooling)
         for op, lowering in family.TABLE.items()
     }
 )

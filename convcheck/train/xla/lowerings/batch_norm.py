@@ -37,7 +37,7 @@ def _normalize(x: Array, weight: Array | None, bias: Array | None, mean: Array, 
     return y if bias is None else y + _per_channel(bias, x)
 
 
-def _untracked(
+def _without_running_stats(
     x: Array, weight: Array | None, bias: Array | None, training: bool, momentum: float, eps: float
 ) -> tuple[Array, Array, Array]:
     mean, variance = _statistics(widen(x))
@@ -45,7 +45,7 @@ def _untracked(
     return _normalize(widen(x), weight, bias, mean, inverse_std), mean, inverse_std
 
 
-def _frozen(
+def _in_eval_mode(
     x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, momentum: float, eps: float
 ) -> tuple[Array, Array, Array]:
     inverse_std = _inverse_std(variance, eps)
@@ -53,7 +53,7 @@ def _frozen(
     return _normalize(widen(x), weight, bias, mean, inverse_std), mean[:saved], inverse_std[:saved]
 
 
-def _tracked(
+def _with_running_stats(
     x: Array,
     weight: Array | None,
     bias: Array | None,
@@ -64,7 +64,7 @@ def _tracked(
     eps: float,
 ) -> tuple[Array, ...]:
     if not training:
-        return *_frozen(x, weight, bias, running_mean, running_var, momentum, eps), running_mean, running_var
+        return *_in_eval_mode(x, weight, bias, running_mean, running_var, momentum, eps), running_mean, running_var
     mean, variance = _statistics(widen(x))
     inverse_std = _inverse_std(variance, eps)
     count = x.size // x.shape[1]
@@ -105,8 +105,8 @@ def _backward(
 
 
 TABLE: dict[Any, Callable[..., Any]] = {
-    aten._native_batch_norm_legit.no_stats: _untracked,
-    aten._native_batch_norm_legit_functional.default: _tracked,
-    aten._native_batch_norm_legit_no_training.default: _frozen,
+    aten._native_batch_norm_legit.no_stats: _without_running_stats,
+    aten._native_batch_norm_legit_functional.default: _with_running_stats,
+    aten._native_batch_norm_legit_no_training.default: _in_eval_mode,
     aten.native_batch_norm_backward.default: _backward,
 }
