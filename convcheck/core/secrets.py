@@ -125,7 +125,7 @@ def _spellings(value: str) -> Iterator[str]:
 
 
 def masked(name: str, value: str) -> str:
-    """Returns a variable's value as a baseline stores it. A URL loses its query, since any parameter may grant access."""
+    """Returns a variable's value as a baseline stores it. A URL loses its query, which may grant access."""
     if is_named_secret(name, value):
         return MARKER
     in_urls = [(*found.span("query" if found["query"] else 0), "") for found in _LOGIN_OR_QUERY.finditer(value)]

@@ -96,7 +96,7 @@ def unmount(target: str) -> None:
 def list_mounts() -> dict[str, str]:
     """Returns the type of file system at each mount point."""
     found = {}
-    for line in Path("/proc/self/list_mounts").read_bytes().splitlines():
+    for line in Path("/proc/self/mounts").read_bytes().splitlines():
         _, point, kind, *_ = line.split(b" ")
         found[os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point))] = kind.decode()
     return found

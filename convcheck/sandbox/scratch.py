@@ -58,7 +58,7 @@ def make_scratch(parent: Path, reuse_name: bool) -> Path:
 def remove_scratch(scratch: Path) -> None:
     """Removes a scratch folder, including subfolders without permissions, such as the one that an overlay leaves."""
     if os.path.exists("/proc/self/mounts") and any(is_within(point, str(scratch)) for point in list_mounts()):
-        return  # Real folders are still mounted inside it. convcheck removes it later, from outside this namespace
+        return  # real folders are still mounted inside it, so convcheck removes it later, from outside this namespace
     for folder, inside, _ in os.walk(scratch):
         for path in (os.path.join(folder, name) for name in inside):
             if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):

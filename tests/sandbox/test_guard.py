@@ -268,7 +268,7 @@ class Site:
         if overlaid > ending["level"][0] or intercepted > ending["level"][1]:
             pytest.skip("this machine allows no overlay mount, or no interception of system calls")
         assert ending["level"] == [overlaid, intercepted]
-        assert not list(self.tmp.iterdir())
+        assert not list(self.tmp.rglob("*"))
         return ending
 
     def run_harmlessly(self, script, language="python", **options):
