@@ -17,10 +17,10 @@ from typing import Any, NoReturn
 
 from convcheck.core.frames import is_library_file
 from convcheck.observe.recording.imports import IMPORTS
-from convcheck.sandbox.audit import PythonGuard
 from convcheck.sandbox.importing import after_import
-from convcheck.sandbox.mailbox import Mailbox
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, Policy, cache_home
+from convcheck.sandbox.python_guard import PythonGuard
+from convcheck.sandbox.scratch import Mailbox
 from convcheck.sandbox.uploads import block_hub_pushes
 
 _LINE_REPORTS, _SECONDS_BETWEEN_LINE_REPORTS = 6, 5.0

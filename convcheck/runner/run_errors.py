@@ -8,11 +8,11 @@ import os
 import re
 import signal
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from convcheck.core.ci_commands import defused
 from convcheck.core.findings import Finding, found, more, some
+from convcheck.core.frames import is_library_file
 from convcheck.runner.job import Run, log_file
 from convcheck.trace.folder import FAULT
 
@@ -59,9 +59,7 @@ _WANTS_CUDA = re.compile(
 _LOG_BYTES = 65536
 _EXCERPT_LINES, _STACK_LINES = 15, 8
 _LINES_BEFORE_EXCEPTION, _LINES_AT_END = 6, 3
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
-_TRAINER, _RUNNER = f"{_PACKAGE}train{os.sep}", f"{_PACKAGE}runner{os.sep}"
-_LIBRARY = re.compile(rf"-packages/|/lib/python3|^<|^{re.escape(_PACKAGE)}")
+_RUNNER = os.path.dirname(__file__) + os.sep
 _RANK = re.compile(r"^\[rank\d+\]: ")
 _VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w+/view(?=/)""")
 """The prefix that a view of links puts before a real path."""
@@ -272,7 +270,7 @@ def excerpt(text: str) -> str:
 def _depth_in_libraries(stack: list[str]) -> float:
     """Counts the library frames between the top of a stack, which comes first, and the program's own code."""
     files = (match[1] for line in stack if (match := re.match(r'  File "(.*)", line', line)))
-    own = (at for at, file in enumerate(files) if _is_program_file(file))
+    own = (at for at, file in enumerate(files) if not is_library_file(file))
     return next(own, math.inf)
 
 
@@ -307,14 +305,9 @@ def _without_library_frames(lines: list[str]) -> list[str]:
     for line in lines:
         body = _RANK.sub("", line)
         if frame := re.match(r'  File "(.*)", line \d+, in ', body):
-            hiding = not _is_program_file(frame[1])
+            hiding = is_library_file(frame[1])
         elif not body.startswith("    "):
             hiding = False
         if not hiding:
             kept.append(line)
     return kept
-
-
-def _is_program_file(file: str) -> bool:
-    """In a built-in case the trainer is the program, so its frames count too."""
-    return file.startswith(_TRAINER) or not _LIBRARY.search(file)

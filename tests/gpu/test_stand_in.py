@@ -137,7 +137,7 @@ def test_a_whole_step_in_a_cuda_graph_cannot_be_judged_and_a_captured_forward_ca
         return cuda_lab.watch(["python", "on_cuda.py", "at=1", f"do={code}"])
 
     assert find_run_error(captured("model(x).sum().backward(); optimizer.step()")).startswith(
-        "It captures its backward"
+        "The program captures its backward"
     )
     forward = captured("model(x * 0)")
     assert find_run_error(forward) is None
