@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.usage import Usage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eager_library")
+REPOSITORY = Path(__file__).parents[2]
 PRELOAD = ["big", "eager_library"]  # the same in every test, so that they share one server
 TRAIN = """
 import torch
@@ -44,7 +46,7 @@ def watched(lab, library, name, opening, mode="fast"):
     script = lab.programs / name
     script.parent.mkdir(exist_ok=True)
     script.write_text(f"import os, big\nclip = big.clip\n{opening}\n{TRAIN}")
-    env = {"MODE": mode, "PYTHONPATH": f"{library}:nearby"}
+    env = {"MODE": mode, "PYTHONPATH": f"{library}:nearby:{REPOSITORY}"}
     run = lab.watch(f"python {name}", preload=PRELOAD, env=env)
     return run, (run.folder / "rank0.log").read_text()
 
@@ -87,7 +89,7 @@ def test_the_forms_of_the_preload_key(lab, written, meant):
 
 @pytest.mark.parametrize("written", ["scikit-learn", [1], {"a": 1}, 7])
 def test_what_is_no_module_is_refused(lab, written):
-    with pytest.raises(SuiteError, match="no module's name"):
+    with pytest.raises(SuiteError, match=r"`preload`.*module"):
         lab.jobs(reference={"command": "x"}, preload=written)
 
 
@@ -107,7 +109,7 @@ torch.distributed.barrier()
 def launched(lab, library, launcher, word):
     (lab.programs / "ranks").mkdir(exist_ok=True)
     (lab.programs / "ranks" / "train.py").write_text(f"import os, big, torch\nclip = big.clip\n{RANK}{TRAIN}")
-    env = {"MODE": "fast", "PYTHONPATH": f"{library}:nearby"}
+    env = {"MODE": "fast", "PYTHONPATH": f"{library}:nearby:{REPOSITORY}"}
     run = lab.watch(f"{launcher} --nproc-per-node 2 ranks/train.py {word}", preload=PRELOAD, env=env)
     return run, (run.folder / "rank0.log").read_text()
 

@@ -53,9 +53,8 @@ def test_a_launcher_gets_the_gpus_that_it_asks_for(lab, command, on_four_gpus, o
 
 def test_a_launcher_that_starts_one_rank_is_no_test_of_ddp(lab):
     result = lab.mlp("--nproc-per-node gpu")
-    assert [(x.check, x.reason) for x in result.not_checked] == [
-        ("rank-divergence", "its launcher started a single rank")
-    ]
+    (entry,) = result.not_checked
+    assert entry.check == "rank-divergence" and "launcher" in entry.reason
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ class Reports:
     def __init__(self):
         self.work, self.facts = Counter(), {}
 
-    def compute(self, dtype, multiply_adds):
+    def log_compute(self, dtype, multiply_adds):
         self.work[dtype] += multiply_adds
 
     def note(self, facts):
