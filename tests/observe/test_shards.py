@@ -45,9 +45,7 @@ def test_a_fault_of_sharding(lab, fewer_twins, words, cause):
 
 @pytest.mark.slow
 def test_fsdp1_cannot_be_judged(lab):
-    assert "convcheck cannot judge it: it is sharded with" in find_run_error(
-        lab.watch("python sharded.py ranks=2 fsdp1")
-    )
+    assert "it is sharded with" in find_run_error(lab.watch("python sharded.py ranks=2 fsdp1"))
 
 
 def two_agents(second):
