@@ -15,6 +15,7 @@ from markupsafe import Markup
 from convcheck.core.errors import Exit
 from convcheck.core.findings import percent, some
 from convcheck.core.results import CaseResult, Results, SuiteResult
+from convcheck.judge.checks.places import describe_line, describe_operator, describe_scope
 from convcheck.judge.checks.rounding import is_explained, sink_text
 from convcheck.judge.evidence import Evidence
 from convcheck.report import charts, text
@@ -162,34 +163,42 @@ class LossyLine:
     """A row in the table of the program's lines that lose most to rounding, as the shadow step measured them."""
 
     place: Place
+    line: str
+    operation: str
     affected: str
     error: str
-    error_from_matmuls: str = "none"
-    magnified_by: Place | None = None
-
-    @property
-    def source(self) -> str:
-        """The line, with a library's file shortened to its path inside site-packages."""
-        return (self.place.source or "").rpartition("-packages/")[2]
+    error_from_matmuls: str
 
 
 def find_lossy_lines(evidence: Evidence) -> list[LossyLine]:
     """Return each line once, with its largest error. Errors that the rounding of matmuls explains come last."""
-    ranked = [((is_explained(x), -x.error), _describe_deviation(x)) for x in evidence.probed(Deviation)]
-    for change in evidence.probed(LostChange):
-        affected = f"an update of {change.tensor or 'a persistent tensor'}"
-        ranked.append(((False, -change.lost), LossyLine(change.place, affected, percent(change.lost))))
-    worst: dict[object, LossyLine] = {}
-    for _, line in sorted(ranked, key=lambda pair: pair[0]):
-        worst.setdefault((line.place.source, line.place.caller), line)
+    ranked = [((is_explained(x), -x.error), _describe_deviation(x, evidence)) for x in evidence.probed(Deviation)]
+    ranked += [((False, -x.lost), _describe_lost_change(x, evidence)) for x in evidence.probed(LostChange)]
+    worst: dict[str, LossyLine] = {}
+    for _, row in sorted(ranked, key=lambda pair: pair[0]):
+        worst.setdefault(row.line, row)
     return list(worst.values())[:MAX_LOSSY_LINES]
 
 
-def _describe_deviation(deviation: Deviation) -> LossyLine:
+def _describe_deviation(deviation: Deviation, evidence: Evidence) -> LossyLine:
+    place = deviation.rounded
+    operation = _describe_operation(place, evidence)
+    if deviation.magnified:
+        operation += f", magnified by {describe_operator(deviation.magnified.operator)}"
     affected = sink_text(deviation) + (", in evaluation" if deviation.phase == "evaluation" else "")
     error = "inf or NaN" if math.isinf(deviation.error) else percent(deviation.error)
     from_matmuls = percent(deviation.explained) if deviation.explained else "none"
-    return LossyLine(deviation.rounded, affected, error, from_matmuls, deviation.magnified)
+    return LossyLine(place, describe_line(place) or "unknown", operation, affected, error, from_matmuls)
+
+
+def _describe_lost_change(change: LostChange, evidence: Evidence) -> LossyLine:
+    place, affected = change.place, f"an update of {change.tensor or 'a persistent tensor'}"
+    operation = _describe_operation(place, evidence)
+    return LossyLine(place, describe_line(place) or "unknown", operation, affected, percent(change.lost), "none")
+
+
+def _describe_operation(place: Place, evidence: Evidence) -> str:
+    return " in ".join(filter(None, [describe_operator(place.operator), describe_scope(place, evidence)]))
 
 
 def render_template(name: str, **context: Any) -> str:

@@ -177,7 +177,7 @@ def test_a_long_run_makes_a_small_page(made_up):
 
 
 def lossy_lines(*probes):
-    return [(x.source, x.error) for x in html.find_lossy_lines(evidence(healthy().with_probes(*probes)))]
+    return [(x.line, x.error) for x in html.find_lossy_lines(evidence(healthy().with_probes(*probes)))]
 
 
 def test_each_lossy_line_appears_once_with_its_largest_error_and_explained_errors_come_last():
@@ -189,6 +189,12 @@ def test_each_lossy_line_appears_once_with_its_largest_error_and_explained_error
         ("train.py:12", "20%"),
         ("train.py:1", "90%"),
     ]
+
+
+def test_a_lossy_line_names_its_operation_in_the_users_words():
+    cast = Place(operator="aten._to_copy", phase="backward", module="head", source="train.py:3")
+    (row,) = html.find_lossy_lines(evidence(healthy().with_probes(deviation(0.1, rounded=cast))))
+    assert all(words in row.operation for words in ("cast", "backward", "head")) and "aten" not in row.operation
 
 
 def test_the_table_is_short_and_so_are_a_librarys_paths():
