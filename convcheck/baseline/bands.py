@@ -97,10 +97,6 @@ class Band:
     sigma: Series
     threshold: Series
 
-    @property
-    def knee(self) -> Series:
-        return self.threshold
-
     def z(self, values: Series) -> Series:
         scores: Series = (np.arcsinh(values / self.threshold) - self.centre) / self.sigma
         return scores

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from convcheck.runner.job import Cancelled, Ending, Executor, Job
 from convcheck.trace.folder import remove_run
-from convcheck.trace.gpu_memory import GpuMemory
+from convcheck.trace.usage import GpuMemory
 
 _GPU_PARTS = 10_000
 """A GPU is counted in whole parts, so that the shares that jobs return add up exactly."""

@@ -7,8 +7,8 @@ values change it completely, so two runs can be compared without storing their t
 from __future__ import annotations
 
 import functools
-import json
 import math
+import re
 from dataclasses import dataclass
 
 from convcheck.trace.events import Inputs
@@ -48,8 +48,8 @@ class InputKey:
     @functools.cache
     def parse(text: str) -> InputKey:
         head, _, number = text.partition("#")
-        kind, bracket, dimensions = head.partition("[")
-        return InputKey(kind == "float", tuple(json.loads(bracket + dimensions)), int(number or 1) - 1)
+        shape = tuple(map(int, re.findall(r"\d+", head)))
+        return InputKey(head.startswith("float"), shape, int(number) - 1 if number.isdecimal() else 0)
 
 
 def same_sketch(a: list[float], b: list[float], tolerance: float = TOLERANCE) -> bool:
@@ -73,10 +73,3 @@ def same_targets(key: str, a: Inputs, b: Inputs, share: float = 1.0) -> bool:
     if key.endswith(LABELS):  # their rows include padding, which depends on how the batch is split
         return a.sketch == b.sketch
     return same_inputs(a, b, is_float=True, share=share)
-
-
-def input_key(is_float: bool, sample_shape: list[int], earlier: int) -> str:
-    return str(InputKey(is_float, tuple(sample_shape), earlier))
-
-
-same_data = same_targets

@@ -16,7 +16,7 @@ from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.selection import load_suites
 from convcheck.trace.events import Modules, Unprobed
-from convcheck.trace.gpu_memory import GpuMemory
+from convcheck.trace.usage import GpuMemory
 from convcheck.trace.watch import ProbePlan
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]

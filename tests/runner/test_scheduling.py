@@ -7,7 +7,7 @@ import pytest
 
 from convcheck.runner.job import Ending, Job
 from convcheck.runner.scheduling import SharingExecutor, Slots
-from convcheck.trace.gpu_memory import GpuMemory
+from convcheck.trace.usage import GpuMemory
 from convcheck.trace.watch import Watch
 
 SMALL = ("finished", GpuMemory(0.06, 0.02))

@@ -23,8 +23,7 @@ from convcheck.observe.numerics.determinism import pin_convolution_algorithms
 from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.recording.imports import IMPORTS
 from convcheck.observe.wrapping import Probing
-from convcheck.trace.gpu_memory import GpuMemory
-from convcheck.trace.usage import Usage
+from convcheck.trace.usage import GpuMemory, Usage
 
 _LIBRARIES = (
     *("torchvision", "torchaudio", "numpy", "jax", "triton"),

@@ -19,7 +19,7 @@ from convcheck.observe.recording.targets import Target
 from convcheck.observe.shards import Part
 from convcheck.observe.tensors import is_dense, leaves
 from convcheck.trace.events import Inputs
-from convcheck.trace.sketches import BY_SAMPLE, LABELS, input_key
+from convcheck.trace.sketches import BY_SAMPLE, LABELS, InputKey
 
 _PERIOD = 8191  # a prime, so that the signs line up with no tensor's rows
 _DIRECTIONS = 4
@@ -113,7 +113,8 @@ def sketch_inputs(tensors: list[torch.Tensor]) -> Batch:
     earlier: Counter[object] = Counter()
     for x in tensors:
         kind = x.is_floating_point(), x.shape[1:]
-        batch[input_key(kind[0], list(kind[1]), earlier[kind])] = Inputs(rows=len(x), sketch=later(sketch(x)))
+        key = InputKey(kind[0], tuple(kind[1]), earlier[kind])
+        batch[str(key)] = Inputs(rows=len(x), sketch=later(sketch(x)))
         earlier[kind] += 1
     return batch
 

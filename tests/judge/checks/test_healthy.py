@@ -8,7 +8,6 @@ HEALTHY = [
     "fp16 checkpoint=reentrant",
     "fp16 checkpoint=other",
     "fp16 compile=aot_eager",
-    "bf16 forked_ranks parts=2",
     "bf16 parts=4",  # the parts of a bias's gradient nearly cancel
     "bn fp16 scale=4194304",
     "bn bf16",  # the bias before BatchNorm has a true gradient of zero, and Adam amplifies its noise
@@ -38,8 +37,8 @@ def test_fp32_is_said_to_be_bit_identical(lab):
     assert not any("identical" in note for note in in_fp16.notes)
 
 
-def test_an_overflow_on_one_rank_makes_all_skip(lab):
-    result = lab.mlp("fp16 forked_ranks spike=9")
+def test_ddp_with_micro_batches_and_an_overflow_on_one_rank(lab):
+    result = lab.mlp("fp16 forked_ranks parts=2 spike=9")
     assert (result.outcome, result.findings, result.not_checked, result.skipped_steps) == ("passed", [], [], [9])
 
 

@@ -6,7 +6,7 @@ from convcheck.observe.measure import fetch
 from convcheck.observe.recording.sketches import add_batch, find_input_tensors, sketch_inputs, sketch_targets
 from convcheck.observe.recording.targets import LOSSES, Targets
 from convcheck.trace.events import Inputs
-from convcheck.trace.sketches import same_data
+from convcheck.trace.sketches import same_targets
 
 GENERATOR = torch.Generator().manual_seed(0)
 SAMPLES, SCORES = torch.randn(8, 5, generator=GENERATOR), torch.randn(8, 6, 10, generator=GENERATOR).requires_grad_()
@@ -34,7 +34,7 @@ def sketched(targets, loss, parts=(EVERY,)):
 
 def differing(first, second):
     assert first.keys() == second.keys() != set()
-    return [key for key in first if not same_data(key, first[key], second[key])]
+    return [key for key in first if not same_targets(key, first[key], second[key])]
 
 
 def flat(x, rows, classes=CLASSES):

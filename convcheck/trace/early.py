@@ -1,3 +1,0 @@
-"""Moved to baseline/early.py."""
-
-from convcheck.baseline.early import samples_of  # noqa: F401
