@@ -1,4 +1,4 @@
-"""A suite and its cases, as pytest's collector and items."""
+"""The pytest collector for a suite file, and the test item for each of its cases."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ from convcheck.suite.load import load
 from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case
 
-_SHARED = pytest.StashKey[tuple[Machine, Path]]()
+_MACHINE_AND_FOLDER = pytest.StashKey[tuple[Machine, Path]]()
 
 
-class SuiteFile(pytest.File):
+class SuiteCollector(pytest.File):
     def collect(self) -> Iterator[CaseItem]:
         try:
             suite = load(self.path, os.path.relpath(self.path, self.config.invocation_params.dir))
@@ -41,8 +41,8 @@ class SuiteFile(pytest.File):
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, suite: Suite, case: Case, **node: Any) -> None:
-        super().__init__(**node)
+    def __init__(self, *, suite: Suite, case: Case, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self._suite, self._case = suite, case
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -50,37 +50,36 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         try:
-            result = self._judged()
+            result = self._judge()
         except ConvcheckError as error:
             result = CaseResult(self._case.name, "error", reason=str(error))
         command = shlex.join(["convcheck", "run", self._suite.argument, "-k", self._case.name])
-        account = defused(text.account(self._suite.name, replace(result, reproduce=command)))
+        message = defused(text.account(self._suite.name, replace(result, reproduce=command)))
         self.add_report_section("call", "convcheck", defused("\n".join(text.remarks(result))))
         if result.outcome != "passed":
-            pytest.fail(account, pytrace=False)
+            pytest.fail(message, pytrace=False)
         if result.warnings:
-            warnings.warn(account, stacklevel=1)
+            warnings.warn(message, stacklevel=1)
 
-    def _judged(self) -> CaseResult:
-        machine, folder = _shared(self.config)
+    def _judge(self) -> CaseResult:
+        machine, folder = _get_machine_and_folder(self.config)
         strict = self.config.getoption("convcheck_strict")
         if why := why_it_cannot_run(self._suite, self._case, machine.hardware):
             if not strict:
                 pytest.skip(why)
-            return CaseResult(self._case.name, "error", reason=f"It cannot run here: {why}")
+            return CaseResult(self._case.name, "error", reason=f"This case cannot run here: {why}")
         jobs = Jobs(self._suite, machine, folder / file_name(self._suite.argument))
         return judge(jobs, store.load_for(self._suite), self._case, strict=strict)
 
 
-def _shared(config: pytest.Config) -> tuple[Machine, Path]:
-    """One machine and one folder for each pytest process, so that replays are shared and xdist's workers never meet."""
-    if _SHARED not in config.stash:
+def _get_machine_and_folder(config: pytest.Config) -> tuple[Machine, Path]:
+    """Each pytest process has one of each, so that its cases share reruns and xdist workers do not collide."""
+    if _MACHINE_AND_FOLDER not in config.stash:
         stack = ExitStack()
         config.add_cleanup(stack.close)
         out = config.invocation_params.dir / config.getoption("convcheck_out")
-        folder = stack.enter_context(output.claimed(out / "pytest" / os.environ.get("PYTEST_XDIST_WORKER", "main")))
-        config.stash[_SHARED] = (
-            stack.enter_context(open_machine(Placement(config.getoption("convcheck_device")))),
-            folder,
-        )
-    return config.stash[_SHARED]
+        worker = os.environ.get("PYTEST_XDIST_WORKER", "main")
+        folder = stack.enter_context(output.claim_folder(out / "pytest" / worker))
+        machine = stack.enter_context(open_machine(Placement(config.getoption("convcheck_device"))))
+        config.stash[_MACHINE_AND_FOLDER] = machine, folder
+    return config.stash[_MACHINE_AND_FOLDER]

@@ -1,4 +1,8 @@
-"""Collects suites as pytest tests, one for each case. Until it meets a suite it imports nothing else of convcheck's."""
+"""The pytest plugin, which collects each case of a suite as a test.
+
+pytest loads this file in every project that has convcheck installed, so the rest (pytest_items.py) is imported only
+when a suite is found.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +15,14 @@ import pytest
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "convcheck_suites",
-        "patterns of suite files to collect; a YAML suite named on the command line always is",
+        "file patterns of convcheck suites; a suite named on the command line is always collected",
         type="args",
         default=["convcheck.yaml", "convcheck_*.yaml", "*.convcheck.yaml"],
     )
     group = parser.getgroup("convcheck")
     group.addoption("--convcheck-device", default="auto", choices=("auto", "cpu", "cuda"), help="where cases train")
-    group.addoption("--convcheck-out", default="convcheck-out", metavar="DIR", help="where traces and logs go")
-    group.addoption("--convcheck-strict", action="store_true", help="as `convcheck run --strict`")
+    group.addoption("--convcheck-out", default="convcheck-out", metavar="DIR", help="folder for traces and logs")
+    group.addoption("--convcheck-strict", action="store_true", help="fail on skipped cases and missing checks")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -28,12 +32,12 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     matches = any(fnmatch.fnmatch(file_path.name, x) or file_path.match(x) for x in patterns)
     if not matches and not (parent.session.isinitpath(file_path) and _looks_like_a_suite(file_path)):
         return None
-    from convcheck.pytest_items import SuiteFile
+    from convcheck.pytest_items import SuiteCollector
 
-    return SuiteFile.from_parent(parent, path=file_path)
+    return SuiteCollector.from_parent(parent, path=file_path)
 
 
 def _looks_like_a_suite(path: Path) -> bool:
-    """Other plugins collect YAML too."""
+    """Other plugins collect YAML files too. The NUL bytes are those of UTF-16."""
     content = path.read_bytes().replace(b"\0", b"")
     return b"steps" in content and (b"recipe" in content or b"reference" in content)

@@ -12,7 +12,8 @@ from benchmarks.format_cost import labels
 from benchmarks.format_cost.labels import Program
 from benchmarks.format_cost.plain_runs import PlainRuns
 from benchmarks.format_cost.scoring import Score, markdown
-from convcheck.api import check as checking
+from convcheck.api import first_look
+from convcheck.api.check import CheckRequest, check_command
 from convcheck.runner.machine import Placement
 
 STEPS = 40
@@ -32,9 +33,9 @@ def judge(program: Program, plain: PlainRuns, jobs: int | None, out: Path) -> Sc
     command = [sys.executable, "-m", "benchmarks.format_cost.train", program.name, program.precision]
     if checkpoint := plain.checkpoint(program):
         command += ["--checkpoint", str(checkpoint)]
-    request = checking.Request(command, steps=STEPS, placement=Placement("cpu", jobs))
+    request = CheckRequest(first_look.Program(command), steps=STEPS, placement=Placement("cpu", jobs))
     print(f"Checking {program.name}", file=sys.stderr)
-    (result,) = checking.check(request, out / program.name, harness.Lines()).results.cases
+    (result,) = check_command(request, out / program.name, harness.Lines()).results.cases
     # convcheck may stop a run once its verdict is settled, and the peers' rules need all of its losses.
     return Score(program, result, *(plain.losses(program, x, steps=STEPS) for x in ("fp32", program.precision)))
 

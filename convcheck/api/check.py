@@ -1,15 +1,19 @@
-"""Judges a command that has no suite, against an fp32 reference that is derived from it and not kept."""
+"""`convcheck check`: judges a command that has no suite against the same command in fp32.
+
+A first look at the command decides the cases and the number of steps. They become a suite in memory, which runs like
+any other. Its baseline is recorded on the spot and is not stored.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from convcheck.api import first_look as sighting
 from convcheck.api import output
+from convcheck.api.first_look import FIRST_LOOK_STEPS, FirstLookFailed, Program, parse_precisions, take_first_look
 from convcheck.api.session import Session
 from convcheck.baseline import learning
 from convcheck.baseline.model import Baseline
@@ -22,7 +26,6 @@ from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
 from convcheck.judge.verdict import judge_alone
-from convcheck.report.files import refuse_foreign_files, remove_stale_reports
 from convcheck.runner.machine import Machine, Placement, open_machine
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.model import Suite, file_name
@@ -30,168 +33,162 @@ from convcheck.suite.schema import Case, Reference, SuiteFile
 from convcheck.trace.folder import remove_run
 from convcheck.trace.reader import Trace
 
-_STEPS = ((40, 0.5), (20, 2.0))
-"""So many steps, if one takes no more than so many seconds."""
-_FEWEST_STEPS, _FEWEST_WITH_A_SCALE = 10, 20
-"""A dynamic loss scale may skip a dozen steps before it has come down."""
 _LAUNCHES, _QUICK_LAUNCHES = 25, 7
-"""For a program in fp32, which gets two cases. One in mixed precision needs fewer."""
-_QUICK = "This was a quick check, by invariants, probes and the shadow step. No curve was held to fp32's bands."
+"""Roughly how often an fp32 command is started. A command in mixed precision has one case, not two, and needs fewer."""
 
 
 @dataclass(frozen=True)
-class Request:
-    command: list[str]
+class CheckRequest:
+    """The arguments of `convcheck check`."""
+
+    program: Program
     precisions: Sequence[str] = ()
     steps: int | None = None
     quick: bool = False
     strict: bool = False
-    placement: Placement = Placement()  # noqa: RUF009  # it is frozen
-    writable: Sequence[str] = ()
-    timeout: float | None = None
-    max_loss_gap: float | None = None
+    placement: Placement = field(default_factory=Placement)
 
-    @property
-    def program(self) -> sighting.Program:
-        return sighting.Program(self.command, self.writable, self.timeout)
-
-    @property
-    def name(self) -> str:
-        """That of its script or module."""
-        words = self.command
-        module = words[words.index("-m") + 1 :][:1] if "-m" in words else []
-        return next((Path(x).stem for x in words if x.endswith((".py", ".sh"))), [*module, Path(words[0]).name][0])
-
-    def line(self, verb: str, flags: list[str]) -> str:
-        secrets = Secrets([os.environ], [self.command])
-        flags = flags + self.program.flags
-        flags = flags + ([] if self.max_loss_gap is None else ["--max-loss-gap", f"{100 * self.max_loss_gap:g}%"])
-        flags = flags + (["--device", self.placement.device] if self.placement.device != "auto" else [])
-        return secrets.command_line(["convcheck", verb, *flags, "--", *self.command])
+    def command_line(self, subcommand: str, flags: list[str]) -> str:
+        """A convcheck command line for the same program, with secrets hidden."""
+        command = self.program.command
+        device = [] if self.placement.device == "auto" else ["--device", self.placement.device]
+        words = ["convcheck", subcommand, *flags, *self.program.flags, *device, "--", *command]
+        return Secrets([os.environ], [command]).command_line(words)
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckOutcome:
     results: Results
-    init: str | None
-    """The command that writes it as a suite. None if the program could not be watched."""
+    init_command: str | None
+    """The command that saves this check as a suite. It is None if the program did not run."""
 
 
-def check(request: Request, out: Path, progress: Progress) -> Checked:
-    output.retire_reports(out)
-    asked = sighting.forceable(request.precisions)
-    with open_machine(request.placement, progress.remark) as machine:
-        refuse_foreign_files(out)
-        with output.claimed(out / "runs") as folder:
-            remove_stale_reports(out)
-            session = _Check(request, machine, folder, progress)
-            suite = session.plan(asked)
-            results = session.run([(suite, suite.cases)], None)
-    forced = [word for name in asked for word in ("--precision", name)]
-    return Checked(results, None if session.unsighted else request.line("init", ["--steps", str(suite.steps), *forced]))
+def check_command(request: CheckRequest, out: Path, progress: Progress) -> CheckOutcome:
+    output.mark_reports_stale(out)
+    precisions = parse_precisions(request.precisions)
+    with open_machine(request.placement, progress.remark) as machine, output.claim_runs_folder(out) as folder:
+        session = _CheckSession(request, machine, folder, progress)
+        suite = session.plan_suite(precisions)
+        results = session.run([(suite, suite.cases)])
+    if session.failure:
+        return CheckOutcome(results, None)
+    flags = ["--steps", str(suite.steps), *(word for name in precisions for word in ("--precision", name))]
+    return CheckOutcome(results, request.command_line("init", flags))
 
 
-def steps_for(step_seconds: float, precisions: list[str]) -> int:
-    steps = next((steps for steps, most in _STEPS if step_seconds <= most), _FEWEST_STEPS)
-    return max(steps, _FEWEST_WITH_A_SCALE) if any(FORMATS[x].needs_scale for x in precisions) else steps
+def choose_steps(step_seconds: float, precisions: list[str]) -> int:
+    """Slow programs get fewer steps."""
+    if step_seconds <= 0.5:
+        return 40
+    # A dynamic loss scale may skip a dozen steps before it is low enough.
+    if step_seconds <= 2 or any(FORMATS[name].needs_scale for name in precisions):
+        return 20
+    return 10
 
 
-def _later_steps(trace: Trace) -> int:
-    """The steps of the optimizers that begin only once the first has taken its last."""
-    earlier = {0} | {x.optimizer for x in trace.records if x.step < len(trace.steps)}
-    return sum(x.optimizer not in earlier for x in trace.records)
+def _count_later_stage_steps(trace: Trace) -> int:
+    """Counts the steps of optimizers that start only after the first optimizer has taken its last step."""
+    first_stage = {0} | {x.optimizer for x in trace.records if x.step < len(trace.steps)}
+    return sum(x.optimizer not in first_stage for x in trace.records)
 
 
-class _Check(Session):
-    def __init__(self, request: Request, machine: Machine, folder: Path, progress: Progress) -> None:
-        super().__init__(machine, folder, progress, request.strict, fresh=True)
+class _CheckSession(Session):
+    def __init__(self, request: CheckRequest, machine: Machine, folder: Path, progress: Progress) -> None:
+        super().__init__(machine, folder, progress, strict=request.strict, fresh_baseline=True)
         self._request = request
         self._later_steps = 0
-        self.unsighted: sighting.Unsighted | None = None
+        self.failure: FirstLookFailed | None = None
 
-    def plan(self, asked: list[str]) -> Suite:
-        request = self._request
-        folder = self._folder / file_name(request.name)
-        first_look = sighting.jobs_for(request.program, sighting.LOOK, self._machine, folder, self._progress)
-        first_look.announce(_QUICK_LAUNCHES if request.quick else _LAUNCHES)
+    def plan_suite(self, precisions: list[str]) -> Suite:
+        request, program = self._request, self._request.program
+        folder = self._folder / file_name(program.name)
+        launches = _QUICK_LAUNCHES if request.quick else _LAUNCHES
         try:
-            seen = sighting.sight(first_look)
-        except sighting.Unsighted as error:
-            self.unsighted = error
-            declared = error.sighting.precision if error.sighting.taken else "fp32"
-            return self._suite(sighting.LOOK, [Case(name=declared, precision=declared)], False, None)
-        forced = seen.precisions_to_force(asked)
-        cases = [Case(name=name, precision=name, force_amp=bool(forced)) for name in forced or [seen.precision]]
-        steps = request.steps or steps_for(seen.usage.step_seconds or 0, [x.precision for x in cases])
-        what = f"{' and '.join(forced)} will be applied from outside" if forced else "the reference is the same in fp32"
-        self._progress.remark(f"It trains in {seen.precision}, so {what}. Checking {steps} steps.")
-        suite = self._suite(steps, cases, seen.needs_forced_fp32, seen.preload())
-        if (taken := self._start_runs(suite)) < steps:
-            self._later_steps = _later_steps(self._jobs(suite).reference().ranks[0])
-            ends = "Its first stage ends" if self._later_steps else "It ends by itself"
-            self._progress.remark(f"{ends} after {taken} steps, so those are checked.")
-            for case in suite.cases:
-                remove_run(self._jobs(suite).folder_of(case))
-            suite = replace(suite, file=suite.file.model_copy(update={"steps": taken}))
+            look = take_first_look(program, FIRST_LOOK_STEPS, launches, self._machine, folder, self._progress)
+        except FirstLookFailed as failure:
+            self.failure = failure
+            precision = failure.look.precision if failure.look.steps_taken else "fp32"
+            return self._build_suite(FIRST_LOOK_STEPS, [program.make_case(precision, precision)])
+        forced = look.choose_forced_precisions(precisions)
+        cases = [program.make_case(name, name, force_amp=bool(forced)) for name in forced or [look.precision]]
+        steps = request.steps or choose_steps(look.usage.step_seconds or 0, [x.precision for x in cases])
+        plan = f"running it under {' and '.join(forced)} autocast" if forced else "comparing it with itself in fp32"
+        self._progress.remark(f"The command trains in {look.precision}. Checking {steps} steps by {plan}.")
+        suite = self._build_suite(steps, cases, look.needs_forced_fp32, look.find_preload())
+        self._run_reference_and_cases(suite)
         if request.quick:
-            self._machine.notice(_QUICK)
-        return suite
+            self._machine.notice(
+                "This was a quick check: the loss curve and the gradients were not compared with the range that "
+                "rounding explains. Remove --quick to compare them."
+            )
+        return self._shorten_to_steps_taken(suite)
 
-    def _suite(self, steps: int, cases: list[Case], force_fp32: bool, preload: list[str] | None) -> Suite:
+    def _build_suite(
+        self, steps: int, cases: list[Case], force_fp32: bool = False, preload: list[str] | None = None
+    ) -> Suite:
         program = self._request.program
         reference = Reference(command=program.command, force_fp32=force_fp32)
         file = SuiteFile(steps=steps, reference=reference, preload=False if preload is None else preload)
-        own = program.keys | {"max_loss_gap": self._request.max_loss_gap}
-        first, *rest = (x.model_copy(update=own) for x in (Case(name="reference"), *cases))
-        return Suite(Path("convcheck.yaml"), "", self._request.name, file, first, rest)
+        return Suite(Path("convcheck.yaml"), "", program.name, file, program.make_case("reference"), cases)
 
-    def _start_runs(self, suite: Suite) -> int:
-        """Returns how many steps the program has in it. All these runs are needed, and are kept for then."""
-        jobs = self._jobs(suite)
+    def _run_reference_and_cases(self, suite: Suite) -> None:
+        """Starts these runs side by side. The job cache keeps them for the verdicts."""
+        jobs = self._make_jobs(suite)
 
-        def reference() -> None:
+        def run_reference() -> None:
             first = jobs.reference()
             if not find_run_error(first) and not explain_unreadable_layout(first.ranks) and first.ranks[0].applied:
-                record.shadowed_reference(jobs, first)  # meanwhile the cases, which are slower, still run
+                record.shadowed_reference(jobs, first)  # the cases are slower, so they are still running
 
-        runs: list[Callable[[], object]] = [reference]
+        runs: list[Callable[[], object]] = [run_reference]
         runs += [functools.partial(jobs.run, case) for case in suite.cases if jobs.can_run(case)]
         self._machine.map(lambda run: run(), runs)
-        first = jobs.reference()
-        taken = min((len(trace.steps) for trace in first.ranks), default=0)
-        is_whole = first.ending.status == "finished" and all(trace.stop in (None, "done") for trace in first.ranks)
-        return taken if is_whole and taken >= 2 else suite.steps
 
-    def _jobs(self, suite: Suite) -> Jobs:
-        return replace(super()._jobs(suite), quick=self._request.quick, later_steps=self._later_steps)
+    def _shorten_to_steps_taken(self, suite: Suite) -> Suite:
+        """A program that finishes before the planned number of steps is checked up to its end."""
+        jobs = self._make_jobs(suite)
+        reference = jobs.reference()
+        taken = min((len(trace.steps) for trace in reference.ranks), default=0)
+        finished = reference.ending.status == "finished" and all(x.stop in (None, "done") for x in reference.ranks)
+        if not finished or not 2 <= taken < suite.steps:
+            return suite
+        self._later_steps = _count_later_stage_steps(reference.ranks[0])
+        subject = "The program's first optimizer stops" if self._later_steps else "The program finishes"
+        self._progress.remark(f"{subject} after {taken} steps, so only those steps are checked.")
+        for case in suite.cases:
+            remove_run(jobs.folder_of(case))
+        return replace(suite, file=suite.file.model_copy(update={"steps": taken}))
 
-    def _announce(self, jobs: Jobs, cases: list[Case]) -> None:
-        """That was done before the first look."""
+    def _make_jobs(self, suite: Suite) -> Jobs:
+        return replace(super()._make_jobs(suite), quick=self._request.quick, later_steps=self._later_steps)
 
-    def _load(self, jobs: Jobs) -> Baseline:
-        if self.unsighted:
-            raise self.unsighted
+    def _announce_launches(self, jobs: Jobs, cases: list[Case]) -> None:
+        """The first look has already announced them."""
+
+    def _get_baseline(self, jobs: Jobs) -> Baseline:
+        if self.failure:
+            raise self.failure
         baseline = record.record(jobs, formats=[], must_learn=False)
         falls = list(learning.falls(baseline.signals).values())
         if falls and not any(fall.is_clear for fall in falls):
             self._machine.notice(
-                f"In fp32 the loss goes {falls[0]} in these {jobs.suite.steps} steps, which is no clear fall. So this "
-                "does not show that it learns; more --steps may."
+                f"In fp32 the loss goes {falls[0]} in {jobs.suite.steps} steps, which is not a clear decrease. "
+                "This check therefore does not show that the model learns. Try more --steps."
             )
         return baseline
 
-    def _without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
-        """The fault that spoils the reference is in the command too, and is then the answer."""
+    def _judge_without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
+        """The reference is the same program, so the fault that made it unusable may show in the case's own run."""
         if isinstance(error, RefreshRefused | RunError):
-            run = self.unsighted.sighting.run if self.unsighted else jobs.run(case)
+            run = self.failure.look.run if self.failure else jobs.run(case)
             if failed := judge_alone(jobs, case, run, str(error)):
-                return self._placed(jobs.suite, failed)
-        return super()._without_baseline(jobs, case, error)
+                return failed
+        return super()._judge_without_baseline(jobs, case, error)
 
-    def _reproduce(self, suite: Suite, case: Case) -> str:
+    def _reproduce_command(self, suite: Suite, case: Case) -> str:
         request = self._request
-        flags = [] if self.unsighted else ["--steps", str(suite.steps)]
+        flags = [] if self.failure else ["--steps", str(suite.steps)]
         flags += ["--precision", case.precision] if case.force_amp else []
         flags += [flag for flag, given in (("--quick", request.quick), ("--strict", request.strict)) if given]
         flags += ["--threads", str(request.placement.threads)] if request.placement.threads else []
-        return request.line("check", flags)
+        return request.command_line("check", flags)

@@ -1,4 +1,4 @@
-"""Judges the logs of finished runs, and writes the reports."""
+"""`convcheck compare`: judges the logs of finished runs, and writes the reports."""
 
 from __future__ import annotations
 
@@ -20,95 +20,100 @@ from convcheck.logs import plot_data, readers, verdict
 from convcheck.logs.curves import Choice, extract_log
 from convcheck.logs.model import Log, Unreadable
 from convcheck.logs.readers import regex
-from convcheck.report.files import refuse_foreign_files, remove_stale_reports
 from convcheck.report.writing import write_reports
 
 _SUITE = "logs"
 
 
-def compare(logs: Sequence[str], references: Sequence[str], choice: Choice, pattern: str | None, out: Path) -> Results:
-    """A log that cannot be read is an error among the results. A reference that cannot be is bad usage."""
+def compare_logs(
+    logs: Sequence[str], references: Sequence[str], choice: Choice, pattern: str | None, out: Path
+) -> Results:
+    """An unreadable log becomes a case with the outcome `error`. An unreadable reference raises UsageError."""
     started, clock = datetime.now(UTC), time.monotonic()
-    output.retire_reports(out)
-    reading = _Reading(choice, pattern, [*logs, *references])
-    flags = [word for path in references for word in ("--reference", path)] + reading.flags
-    with np.errstate(all="ignore"):  # a diverged run's values overflow any sum
-        standards = [x for path in dict.fromkeys(references) for x in _references(reading, path)]
-        refuse_foreign_files(out)
-        with output.claimed(out / "runs") as folder:
-            remove_stale_reports(out)
+    output.mark_reports_stale(out)
+    reader = _LogReader(choice, pattern)
+    for argument in [*logs, *references]:
+        if not os.path.exists(_split_run_name(argument)[0]):
+            raise UsageError(f"{argument}: no such file or folder.")
+    flags = [word for path in references for word in ("--reference", path)] + reader.flags
+    with np.errstate(all="ignore"):  # the values of a diverged run overflow any sum
+        healthy = [x for path in dict.fromkeys(references) for x in reader.read_references(path)]
+        with output.claim_runs_folder(out) as folder:
             cases: list[CaseResult] = []
             for path in dict.fromkeys(logs):
                 command = shlex.join(["convcheck", "compare", path, *flags])
-                for name, log in reading.runs(path).items():
-                    place = folder / _SUITE / str(len(cases) + 1)
-                    cases.append(replace(_judged(name, log, standards, place, out), reproduce=command))
-            named = ", ".join(x.log.name for x in standards)
-            suite = SuiteResult(_SUITE, f"References: {named}" if named else "No reference", cases, of_logs=True)
+                for name, log in reader.read_runs(path).items():
+                    result = _judge_log(name, log, healthy, folder / _SUITE / str(len(cases) + 1), out)
+                    cases.append(replace(result, reproduce=command))
+            names = ", ".join(x.log.name for x in healthy)
             results = Results(
-                [suite],
+                [SuiteResult(_SUITE, f"References: {names}" if names else "No reference", cases, of_logs=True)],
                 started=started.strftime("%Y-%m-%dT%H:%M:%SZ"),
                 seconds=round(time.monotonic() - clock, 3),
                 device="logs",
                 convcheck=convcheck.__version__,
-                notices=list(dict.fromkeys(f"Reference {x.log.name}: {' '.join(x.log.notes)}" for x in standards)),
+                notices=list(dict.fromkeys(f"Reference {x.log.name}: {' '.join(x.log.notes)}" for x in healthy)),
             )
             return write_reports(results, out)
 
 
-class _Reading:
-    def __init__(self, choice: Choice, pattern: str | None, paths: list[str]) -> None:
-        self._choice, self._pattern = choice, None if pattern is None else regex.compile_pattern(pattern)
+class _LogReader:
+    """Reads logs with the columns and the pattern that the command line chose."""
+
+    def __init__(self, choice: Choice, pattern: str | None) -> None:
+        self._choice = choice
+        self._pattern = None if pattern is None else regex.compile_pattern(pattern)
         given = {"--metric": choice.metric, "--held-out": choice.held_out, "--step": choice.step, "--pattern": pattern}
         self.flags = [word for flag, value in given.items() if value for word in (flag, value)]
-        if missing := [path for path in paths if not os.path.exists(_split(path)[0])]:
-            raise UsageError(f"There is no {missing[0]}.")
 
-    def runs(self, argument: str) -> dict[str, Log | Unreadable]:
-        path, wanted = _split(argument)
+    def read_runs(self, argument: str) -> dict[str, Log | Unreadable]:
+        """Each run in FILE, or the one named by FILE::RUN."""
+        path, wanted = _split_run_name(argument)
         try:
             tables = readers.read(Path(path), self._pattern, self._choice.named)
-        except Unreadable as why:
-            return {argument: why}
+        except Unreadable as error:
+            return {argument: error}
         if wanted and wanted not in (runs := [table.run for table in tables]):
-            raise UsageError(f"{path} has no run {wanted}. It has: {', '.join(filter(None, runs)) or 'only one'}.")
-        found: dict[str, Log | Unreadable] = {}
+            hint = f"Its runs are {', '.join(filter(None, runs))}." if any(runs) else "It has only one run."
+            raise UsageError(f"{path} has no run named {wanted}. {hint}")
+        logs: dict[str, Log | Unreadable] = {}
         for table in (x for x in tables if wanted in ("", x.run)):
             name = f"{path}::{table.run}" if table.run else path
             try:
-                found[name] = extract_log(name, table, self._choice)
-            except Unreadable as why:
-                found[name] = why
-        return found
+                logs[name] = extract_log(name, table, self._choice)
+            except Unreadable as error:
+                logs[name] = error
+        return logs
+
+    def read_references(self, argument: str) -> list[verdict.Reference]:
+        references = []
+        for name, log in self.read_runs(argument).items():
+            try:
+                if isinstance(log, Unreadable):
+                    raise log
+                references.append(verdict.Reference.of(log))
+            except Unreadable as error:
+                raise UsageError(f"The reference {name} cannot be used. {error}") from None
+        return references
 
 
-def _split(argument: str) -> tuple[str, str]:
-    """FILE::RUN names one run of several."""
-    path, _, run = (argument, "", "") if os.path.exists(argument) else argument.partition("::")
+def _split_run_name(argument: str) -> tuple[str, str]:
+    """Splits FILE::RUN, unless the whole argument names a file."""
+    if os.path.exists(argument):
+        return argument, ""
+    path, _, run = argument.partition("::")
     return path, run
 
 
-def _references(reading: _Reading, path: str) -> list[verdict.Reference]:
-    found = []
-    for name, log in reading.runs(path).items():
-        try:
-            if isinstance(log, Unreadable):
-                raise log
-            found.append(verdict.Reference.of(log))
-        except Unreadable as why:
-            raise UsageError(f"The reference {name} cannot be used. {why}") from None
-    return found
-
-
-def _judged(
-    name: str, log: Log | Unreadable, standards: list[verdict.Reference], folder: Path, out: Path
+def _judge_log(
+    name: str, log: Log | Unreadable, references: list[verdict.Reference], folder: Path, out: Path
 ) -> CaseResult:
     if isinstance(log, Unreadable):
         return CaseResult(name, "error", reason=f"Cannot judge {name}. {log}", precision="")
     began = time.monotonic()
-    # A run among its own references would be judged by itself.
-    others = [x for x in standards if not _is_same_run(x.log.name, name)]
-    result, bands = verdict.judge(log, others or standards)
+    # A run that is also given as a reference would be compared with itself, and always pass.
+    others = [x for x in references if not _is_same_run(x.log.name, name)]
+    result, bands = verdict.judge(log, others or references)
     try:
         plot_data.save(log, bands, folder)
     except OSError as error:
@@ -117,5 +122,5 @@ def _judged(
 
 
 def _is_same_run(one: str, other: str) -> bool:
-    (path, run), (other_path, other_run) = _split(one), _split(other)
+    (path, run), (other_path, other_run) = _split_run_name(one), _split_run_name(other)
     return run == other_run and os.path.samefile(path, other_path)

@@ -1,4 +1,8 @@
-"""Finds the smallest set of a failing case's differences from the reference that still fails."""
+"""`convcheck explain`: finds the smallest set of a case's differences from the reference that makes it fail.
+
+Each difference (a flag, a suite key or an environment variable) is undone in turn. If the case still fails with the
+same cause, that difference is dropped for good.
+"""
 
 from __future__ import annotations
 
@@ -6,56 +10,65 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from convcheck.baseline.model import Baseline
-from convcheck.core.errors import RunError
+from convcheck.core.errors import RunError, UsageError
 from convcheck.core.results import CaseResult
-from convcheck.judge.checks import precision
+from convcheck.judge.checks.precision import infer_precision
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.verdict import judge
+from convcheck.suite.differences import Difference, find_differences, undo_differences
 from convcheck.suite.schema import Case
-from convcheck.suite.switches import Switch, switches, without
+
+_LAUNCHES_PER_VERDICT = 3
 
 
 @dataclass(frozen=True)
 class Explanation:
+    needed: list[Difference]
+    """Without any one of these, the case no longer fails in the same way."""
     result: CaseResult
-    needed: list[Switch]
-    """Without any one of these, it no longer fails as it did."""
-    smallest: CaseResult
-    """The verdict with only those switched on."""
+    """The verdict with only the needed differences. It is a pass if the case did not fail to begin with."""
 
 
-def explain(jobs: Jobs, baseline: Baseline, case: Case, tried: Callable[[Switch, CaseResult], None]) -> Explanation:
+def require_one_case(cases: list[Case]) -> Case:
+    if len(cases) > 1:
+        raise UsageError(f"Pick one case with -k: {', '.join(case.name for case in cases)}.")
+    return cases[0]
+
+
+def explain_case(
+    jobs: Jobs, baseline: Baseline, case: Case, on_trial: Callable[[Difference, CaseResult], None]
+) -> Explanation:
+    """`on_trial` is called with each difference that was undone, and the verdict without it."""
     reference = jobs.suite.reference
+    needed = [replace(x, label=jobs.suite.secrets.hidden(x.label)) for x in find_differences(case, reference)]
+    jobs.announce(_LAUNCHES_PER_VERDICT * (1 + len(needed)))
     case = case.model_copy(update={"expect": None, "seeds": 1})
     result = judge(jobs, baseline, case)
     if result.outcome == "error":
         raise RunError(f"{case.name} cannot be judged, so it cannot be explained. {result.reason}")
     if result.outcome == "passed":
-        return Explanation(result, [], result)
+        return Explanation([], result)
     causes = {finding.cause for finding in result.failures}
-    needed = [replace(x, label=jobs.suite.secrets.hidden(x.label)) for x in switches(case, reference)]
-    smallest, trials = result, 0
-    off: list[Switch] = []
-    # Round and round, since a switch that was needed may no longer be once another is off.
-    untried = list(needed)
+    undone: list[Difference] = []
+    untried, trials = list(needed), 0
     while untried:
-        switch, trials = untried.pop(0), trials + 1
-        trial = without(case, reference, [*off, switch]).model_copy(
-            update={"name": f"{case.name}-trial{trials}", "same_as": None}
-        )
-        verdict = judge(jobs, baseline, _declaring_what_ran(jobs, trial, case))
+        difference, trials = untried.pop(0), trials + 1
+        trial = undo_differences(case, reference, [*undone, difference])
+        trial = trial.model_copy(update={"name": f"{case.name}-trial{trials}", "same_as": None})
+        verdict = judge(jobs, baseline, _declare_observed_precision(jobs, trial, case))
         if verdict.outcome == "failed" and causes & {finding.cause for finding in verdict.failures}:
-            kept = needed[: needed.index(switch)]
-            needed.remove(switch)
-            off, smallest = [*off, switch], verdict
-            untried += [x for x in kept if x not in untried]
-        tried(switch, verdict)
-    return Explanation(result, needed, replace(smallest, name=case.name))
+            # A difference that seemed to be needed earlier may not be, now that this one is gone.
+            untried += [x for x in needed[: needed.index(difference)] if x not in untried]
+            needed.remove(difference)
+            undone.append(difference)
+            result = verdict
+        on_trial(difference, verdict)
+    return Explanation(needed, replace(result, name=case.name))
 
 
-def _declaring_what_ran(jobs: Jobs, trial: Case, case: Case) -> Case:
-    """A command does not say which of its words sets the precision. Without that word, fp32 is no fault."""
+def _declare_observed_precision(jobs: Jobs, trial: Case, case: Case) -> Case:
+    """Removing a flag such as --amp changes the precision, and the trial must not fail for that reason alone."""
     if not trial.command or not (ranks := jobs.run(trial).ranks):
         return trial
-    ran, before = precision.infer_precision(ranks), precision.infer_precision(jobs.run(case).ranks)
-    return trial if ran == before else trial.model_copy(update={"precision": ran})
+    observed, original = infer_precision(ranks), infer_precision(jobs.run(case).ranks)
+    return trial if observed == original else trial.model_copy(update={"precision": observed})

@@ -1,4 +1,4 @@
-"""A first look at a command that has no suite: its precision, its pace, and what can be preloaded for it."""
+"""Runs a command that has no suite for a few steps, to learn its precision, its speed and what it imports."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from convcheck.core.errors import RunError, UsageError
 from convcheck.core.formats import FORMATS
-from convcheck.judge.checks import precision
+from convcheck.judge.checks.precision import infer_precision
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.progress import Progress
@@ -20,36 +20,51 @@ from convcheck.suite.schema import Case, SuiteFile
 from convcheck.trace.usage import Usage
 from convcheck.trace.watch import ProbePlan
 
-LOOK = 3
-"""Steps that are enough to time one, and to show whether a fork trains as a new process does."""
+FIRST_LOOK_STEPS = 3
+"""Enough to time a step, and to show whether a forked process trains exactly as a new one does."""
 _FORCEABLE = ("bf16", "fp16")
 
 
 @dataclass(frozen=True)
 class Program:
-    """A command, and the flags that say how it is run. Each has a suite key of the same name."""
+    """A training command, and the flags of `check` and `init` that have a suite key of the same name."""
 
     command: list[str]
     writable: Sequence[str] = ()
     timeout: float | None = None
+    max_loss_gap: float | None = None
 
     @property
-    def keys(self) -> dict[str, object]:
-        return {"command": self.command, "writable": list(self.writable), "timeout": self.timeout}
+    def name(self) -> str:
+        """The name of the command's script or module, or else of its executable."""
+        words = self.command
+        scripts = [Path(word).stem for word in words if word.endswith((".py", ".sh"))]
+        modules = words[words.index("-m") + 1 :] if "-m" in words else []
+        return (scripts or modules or [Path(words[0]).name])[0]
 
     @property
     def flags(self) -> list[str]:
         flags = [word for path in self.writable for word in ("--writable", path)]
-        return flags + (["--timeout", f"{self.timeout:g}"] if self.timeout else [])
+        if self.timeout:
+            flags += ["--timeout", f"{self.timeout:g}"]
+        if self.max_loss_gap is not None:
+            flags += ["--max-loss-gap", f"{100 * self.max_loss_gap:g}%"]
+        return flags
+
+    def make_case(self, name: str, precision: str = "fp32", force_amp: bool = False) -> Case:
+        keys = vars(self) | {"writable": list(self.writable)}
+        return Case(name=name, precision=precision, force_amp=force_amp).model_copy(update=keys)
 
 
 @dataclass(frozen=True)
-class Sighting:
+class FirstLook:
+    """One run of the unchanged command, and what it shows."""
+
     jobs: Jobs
     run: Run
 
     @property
-    def taken(self) -> int:
+    def steps_taken(self) -> int:
         return len(self.run.ranks[0].steps) if self.run.ranks else 0
 
     @property
@@ -58,66 +73,68 @@ class Sighting:
 
     @property
     def precision(self) -> str:
-        return precision.infer_precision(self.run.ranks)
+        return infer_precision(self.run.ranks)
 
     @property
     def needs_forced_fp32(self) -> bool:
         return FORMATS[self.precision].is_half or self.precision == "fp8"
 
-    def precisions_to_force(self, asked: Sequence[str]) -> list[str]:
-        """None for a command that has mixed precision of its own."""
+    def choose_forced_precisions(self, requested: Sequence[str]) -> list[str]:
+        """The precisions to apply from outside. The list is empty if the command uses mixed precision itself."""
         if not self.needs_forced_fp32:
-            return list(asked or (_FORCEABLE if self.precision == "fp32" else ()))
-        if others := [x for x in asked if x != self.precision]:
+            return list(requested or (_FORCEABLE if self.precision == "fp32" else ()))
+        if others := [x for x in requested if x != self.precision]:
             raise UsageError(
-                f"The command trains in {self.precision} already, so --precision {others[0]} cannot be applied to it. "
-                "Leave that out, or give the command in fp32."
+                f"The command already trains in {self.precision}, so --precision {others[0]} cannot be applied to it. "
+                "Remove --precision, or give a command that trains in fp32."
             )
         return []
 
-    def preload(self) -> list[str] | None:
-        """The libraries that it imports, if a fork that has them loaded takes the very same steps."""
+    def find_preload(self) -> list[str] | None:
+        """The libraries that the command imports, or None if a fork that has them loaded trains differently."""
         if not self.run.ending.can_fork:
             return None
-        imports, steps = self.usage.imports, min(self.taken, LOOK)
+        imports, steps = self.usage.imports, min(self.steps_taken, FIRST_LOOK_STEPS)
         job = self.jobs.of(self.jobs.suite.cases[0], replace(UNPROBED, steps=steps))
-        # A library's threads do not survive a fork, and the program may wait for them for ever.
+        # A library's threads do not survive a fork, and the program may wait for them forever.
         job = replace(job, may_fork=True, preload=imports, timeout=3 * self.run.ending.seconds + 30)
         forked = self.jobs.machine.runs.get(job, self.jobs.folder / "+reruns" / f"forked-{job.key}")
-        is_same = not (
-            find_run_error(forked) or forked.ending.not_preloaded or first_difference(forked.ranks, self.run.ranks)
-        )
-        return imports if is_same else None
+        if find_run_error(forked) or forked.ending.not_preloaded or first_difference(forked.ranks, self.run.ranks):
+            return None
+        return imports
 
 
-def forceable(given: Sequence[str]) -> list[str]:
-    """The values of --precision, in any of their spellings."""
-    names = {spelling: name for name in _FORCEABLE for spelling in (name, *FORMATS[name].spellings)}
-    words = [word for value in given for word in value.lower().replace(",", " ").split() or [value]]
-    if unknown := [word for word in words if word not in names]:
-        raise UsageError(f"--precision takes {' or '.join(_FORCEABLE)}, and this is {unknown[0]!r}.")
-    return list(dict.fromkeys(names[word] for word in words))
+class FirstLookFailed(RunError):
+    """The command crashed, timed out or took no step."""
 
-
-def jobs_for(program: Program, steps: int, machine: Machine, folder: Path, progress: Progress) -> Jobs:
-    """Those of a suite whose one case is the command."""
-    case = Case(name="command").model_copy(update=program.keys)
-    suite = Suite(Path("convcheck.yaml"), "", "", SuiteFile(steps=steps), Case(name="reference"), [case])
-    return Jobs(suite, machine, folder, progress)
-
-
-def sight(jobs: Jobs) -> Sighting:
-    """It runs as it is, in a new process. It may end sooner, by itself or by the time-out."""
-    (case,), steps = jobs.suite.cases, jobs.suite.steps
-    seen = Sighting(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))
-    ended_sooner = 2 <= seen.taken < steps and seen.run.ending.status in ("finished", "timeout")
-    if (reason := find_run_error(seen.run)) and not ended_sooner:
-        raise Unsighted(reason, seen)
-    return seen
-
-
-class Unsighted(RunError):
-    def __init__(self, reason: str, sighting: Sighting) -> None:
+    def __init__(self, reason: str, look: FirstLook) -> None:
         super().__init__(reason)
-        self.sighting = sighting
-        """What it left, which may still show a fault."""
+        self.look = look
+        """The partial run, which may still show a fault."""
+
+
+def take_first_look(
+    program: Program, steps: int, launches: int, machine: Machine, folder: Path, progress: Progress
+) -> FirstLook:
+    """Runs the command in a new process, after announcing that it will be started about `launches` times in all.
+
+    The command may finish or time out before `steps`, as long as it takes two.
+    """
+    case = program.make_case("command")
+    suite = Suite(Path("convcheck.yaml"), "", "", SuiteFile(steps=steps), Case(name="reference"), [case])
+    jobs = Jobs(suite, machine, folder, progress)
+    jobs.announce(launches)
+    look = FirstLook(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))
+    ended_early = 2 <= look.steps_taken < steps and look.run.ending.status in ("finished", "timeout")
+    if (reason := find_run_error(look.run)) and not ended_early:
+        raise FirstLookFailed(reason, look)
+    return look
+
+
+def parse_precisions(values: Sequence[str]) -> list[str]:
+    """Reads the values of --precision, in any of their spellings."""
+    names = {spelling: name for name in _FORCEABLE for spelling in (name, *FORMATS[name].spellings)}
+    words = [word for value in values for word in value.lower().replace(",", " ").split() or [value]]
+    if unknown := [word for word in words if word not in names]:
+        raise UsageError(f"--precision takes {' or '.join(_FORCEABLE)}, but got {unknown[0]!r}.")
+    return list(dict.fromkeys(names[word] for word in words))

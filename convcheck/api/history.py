@@ -1,4 +1,4 @@
-"""Adds a run to a history, and gives its results what the history knows."""
+"""`run --history`: adds a run to the history folder, and adds to its results what earlier runs show."""
 
 from __future__ import annotations
 
@@ -20,49 +20,53 @@ from convcheck.report import text
 from convcheck.suite.model import Suite
 from convcheck.trace.usage import Usage
 
-_HARDWARE = ("device", "gpu", "cpu", "threads")
-_MOST_OF_A_REASON = 600
+_HARDWARE_KEYS = ("device", "gpu", "cpu", "threads")
+_MAX_REASON_LENGTH = 600
 
 
-class History:
+class HistoryWriter:
     def __init__(self, folder: Path, suites: list[Suite], jobs: int | None) -> None:
         """Refuses a folder that cannot be written, before any time is spent on training."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UsageError(f"{folder} cannot be made: {error.strerror}. Choose another --history.") from None
+            raise UsageError(f"{folder} cannot be created: {error.strerror}. Choose another --history.") from None
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             raise UsageError(f"{folder} cannot be written. Choose another --history.")
         self._folder, self._jobs = folder, jobs
         self._suites = {suite.name: suite for suite in suites}
-        # Now, since the working tree may move on while the run lasts.
+        # Read now, because someone may check out another commit during the run.
         self._commits = {folder: commit_of(folder) for folder in {suite.folder for suite in suites}}
         self.problems: list[str] = []
 
-    def remember(self, results: Results, started: datetime, out: Path) -> Results:
+    def add_run(self, results: Results, started: datetime, out: Path) -> Results:
+        """Stores the run. The returned results say since when each case has failed, and warn of trends."""
         if not results.cases:
             return results
-        entries = [self._entry(suite, case, out) for suite in results.suites for case in suite.cases]
+        entries = [self._make_entry(suite, case, out) for suite in results.suites for case in suite.cases]
         names = {name: [case.name for case in suite.cases] for name, suite in self._suites.items()}
         record = Record(started, entries, suites=names)
-        past = []
+        earlier = []
         try:
-            past = [x for x in records.read_all(self._folder) if x.started <= started]
+            earlier = [x for x in records.read_all(self._folder) if x.started <= started]
             records.add(self._folder, record)
         except OSError as error:
             self.problems.append(f"{self._folder} cannot be written: {error.strerror}.")
         except UsageError as error:
             self.problems.append(str(error))
-        known = {(x.suite, x.case): x for x in collect_case_histories([*past, record])}
-        suites = [replace(x, cases=[_told(case, known[x.name, case.name]) for case in x.cases]) for x in results.suites]
-        own = [known[entry.suite, entry.case] for entry in record.cases if entry.outcome != "skipped"]
-        trends = [f"{x.suite}::{x.case}: {warning}" for x in own for warning in find_trend_warnings(x)]
+        histories = {(x.suite, x.case): x for x in collect_case_histories([*earlier, record])}
+        suites = [
+            replace(suite, cases=[_add_history_note(case, histories[suite.name, case.name]) for case in suite.cases])
+            for suite in results.suites
+        ]
+        judged = [histories[entry.suite, entry.case] for entry in entries if entry.outcome != "skipped"]
+        trends = [f"{x.suite}::{x.case}: {warning}" for x in judged for warning in find_trend_warnings(x)]
         return replace(results, suites=suites, notices=[*results.notices, *trends])
 
-    def _entry(self, result: SuiteResult, case: CaseResult, out: Path) -> Entry:
+    def _make_entry(self, result: SuiteResult, case: CaseResult, out: Path) -> Entry:
         suite = self._suites[result.name]
         usage = Usage.load(out / case.folder) if case.folder else Usage()
-        hardware = [*(case.environment.get(x, "") for x in _HARDWARE), usage.processor]
+        hardware = [*(case.environment.get(x, "") for x in _HARDWARE_KEYS), usage.processor]
         hardware += [f"{self._jobs} jobs"] if self._jobs else []
         return Entry(
             suite.name,
@@ -73,31 +77,32 @@ class History:
             usage.step_seconds and float(f"{usage.step_seconds:.4g}"),
             usage.memory,
             self._commits[suite.folder],
-            _digest(suite, case.name),
+            _hash_definition(suite, case.name),
             "" if result.fresh_baseline else result.baseline.get("recorded", ""),
             ", ".join(filter(None, hardware)),
             case.environment | {"convcheck": convcheck.__version__},
-            _reason(case),
+            _summarise_reason(case),
         )
 
 
-def _reason(case: CaseResult) -> str | None:
-    """The output folder is gone by the next night, so a crash keeps the last line of its log too."""
+def _summarise_reason(case: CaseResult) -> str | None:
+    """One line on why a case did not pass. A crash keeps the last line of its log, since --out is soon overwritten."""
     if case.reason:
         first, *rest = case.reason.strip().split("\n")
         last = rest[-1].strip() if rest else ""
-        return text.clipped(first if last in first else f"{first} {last}", _MOST_OF_A_REASON)
+        return text.clipped(first if last in first else f"{first} {last}", _MAX_REASON_LENGTH)
     if case.outcome == "failed" and case.failures:
-        return text.clipped(case.failures[0].message.partition("\n")[0], _MOST_OF_A_REASON)
+        return text.clipped(case.failures[0].message.partition("\n")[0], _MAX_REASON_LENGTH)
     return None
 
 
-def _digest(suite: Suite, case: str) -> str:
-    """Keys at their defaults are left out, so that a release with a new key changes no digest."""
+def _hash_definition(suite: Suite, case: str) -> str:
+    """Keys at their defaults are left out, so that a release that adds a key changes no hash."""
     cases = [x.model_dump_json(exclude_defaults=True) for x in (suite.reference, suite.case(case))]
     return hashlib.sha256(suite.secrets.hidden(json.dumps([suite.steps, cases])).encode()).hexdigest()[:12]
 
 
-def _told(case: CaseResult, course: CaseHistory) -> CaseResult:
-    line = case.outcome in ("failed", "error") and course.red_since
-    return case.with_notes([Note("history", line)]) if line else case
+def _add_history_note(case: CaseResult, history: CaseHistory) -> CaseResult:
+    if case.outcome in ("failed", "error") and history.red_since:
+        return case.with_notes([Note("history", history.red_since)])
+    return case

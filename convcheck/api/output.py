@@ -1,4 +1,4 @@
-"""The output folder. convcheck removes nothing there that it cannot prove it wrote."""
+"""The --out folder. convcheck deletes only the files there that it can recognise as its own."""
 
 from __future__ import annotations
 
@@ -9,26 +9,46 @@ from pathlib import Path
 
 from convcheck.core.errors import UsageError
 from convcheck.core.files import locked
-from convcheck.report.files import set_reports_aside
+from convcheck.report.files import refuse_foreign_files, remove_stale_reports, set_reports_aside
 from convcheck.trace.folder import holds_a_run, remove_run
 
 DEFAULT = "convcheck-out"
-MARKER = ".convcheck"
 BASELINE_COPY = "+baseline.json"
 COMPARISON, COMPARISON_PLOT = "comparison.md", "comparison.png"
-_DEEPEST = 3
-"""SUITE/+reruns/RERUN. What lies deeper is a stranger's, and may be large."""
+_MARKER = ".convcheck"
+_MAX_DEPTH = 3
+"""The deepest run folder is SUITE/+reruns/RERUN. Deeper files are not ours, and there may be many."""
+
+
+def mark_reports_stale(out: Path) -> None:
+    """Renames an earlier run's reports. Call this first, so that CI cannot publish them if this run fails to start."""
+    runs = out / "runs"
+    with (
+        contextlib.suppress(BlockingIOError),  # the reports belong to a convcheck that is still running
+        locked(runs, wait=False) if runs.is_dir() else contextlib.nullcontext(),
+    ):
+        set_reports_aside(out)
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, wait: bool = False, keep: bool = False) -> Iterator[Path]:
-    """A folder that no other convcheck uses meanwhile. Unless `keep`, the runs of an earlier one are removed."""
+def claim_runs_folder(out: Path, keep: bool = False) -> Iterator[Path]:
+    """Claims OUT/runs for a command that writes reports. Unless `keep` is set, the stale reports are deleted too."""
+    refuse_foreign_files(out)
+    with claim_folder(out / "runs", keep=keep) as folder:
+        if not keep:
+            remove_stale_reports(out)
+        yield folder
+
+
+@contextlib.contextmanager
+def claim_folder(folder: Path, wait: bool = False, keep: bool = False) -> Iterator[Path]:
+    """Locks a folder against other convcheck processes. Unless `keep` is set, earlier runs in it are deleted."""
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(folder, wait))
-            if not (folder / MARKER).exists() and any(folder.iterdir()):
-                raise UsageError(f"{folder} holds files that convcheck did not write. Choose another --out.")
-            (folder / MARKER).touch()
+            if not (folder / _MARKER).exists() and any(folder.iterdir()):
+                raise UsageError(f"{folder} contains files that convcheck did not write. Choose another --out.")
+            (folder / _MARKER).touch()
             if not keep:
                 _remove_runs(folder, 0)
         except BlockingIOError:
@@ -40,29 +60,21 @@ def claimed(folder: Path, wait: bool = False, keep: bool = False) -> Iterator[Pa
         yield folder.absolute()
 
 
-def retire_reports(out: Path) -> None:
-    """For a run that may never start, so that an earlier run's reports do not pass for this one's."""
-    try:
-        with locked(out / "runs", wait=False) if (out / "runs").is_dir() else contextlib.nullcontext():
-            set_reports_aside(out)
-    except BlockingIOError:
-        pass  # they are those of a convcheck that is still running
-
-
 def _remove_runs(folder: Path, depth: int) -> bool:
-    """Returns whether there was anything of convcheck's."""
+    """Deletes convcheck's files under a folder, and returns whether there were any."""
     found = holds_a_run(folder)
     remove_run(folder)
-    for name in (BASELINE_COPY,) if depth else (BASELINE_COPY, COMPARISON, COMPARISON_PLOT):
-        if (folder / name).is_file() and (name == BASELINE_COPY or folder.parent.name == "refresh"):
+    is_refresh = depth == 0 and folder.parent.name == "refresh"
+    for name in (BASELINE_COPY, COMPARISON, COMPARISON_PLOT) if is_refresh else (BASELINE_COPY,):
+        if (folder / name).is_file():
             (folder / name).unlink()
             found = True
-    if depth < _DEEPEST:
+    if depth < _MAX_DEPTH:
         with os.scandir(folder) as entries:
-            inner = [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
-        for path in inner:
+            subfolders = [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
+        for path in subfolders:
             if os.access(path, os.R_OK | os.X_OK) and _remove_runs(path, depth + 1):
                 found = True
-                with contextlib.suppress(OSError):  # it holds a stranger's files too
+                with contextlib.suppress(OSError):  # the folder also holds files that are not ours
                     path.rmdir()
     return found

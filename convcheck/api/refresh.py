@@ -1,4 +1,4 @@
-"""Records baselines anew, and replaces the stored ones."""
+"""`convcheck baseline refresh`: records new baselines, and replaces the stored ones."""
 
 from __future__ import annotations
 
@@ -23,11 +23,16 @@ from convcheck.suite.model import Suite, file_name
 from convcheck.suite.selection import load_suites
 
 Review = Callable[[Suite, Change, Path], None]
-"""Sees old against new, and the folder of their plot, before anything is replaced. It may raise RefreshRefused."""
+"""Called before a baseline is replaced, with the comparison of old and new and the folder that holds its plot.
+
+It may raise RefreshRefused to keep the old baseline.
+"""
 
 
 @dataclass(frozen=True)
 class Refreshed:
+    """The outcome for one suite."""
+
     suite: str
     path: Path
     exit_code: Exit = Exit.PASSED
@@ -47,57 +52,60 @@ def refresh(
     review: Review | None = None,
     progress: Progress | None = None,
 ) -> list[Refreshed]:
-    """As `convcheck baseline refresh --yes`. One suite's refusal does not stop the others."""
-    loaded = {os.path.realpath(suite.baseline_path): suite for suite in reversed(load_suites(suites))}
-    done = []
+    """Does what `convcheck baseline refresh --yes` does. If one suite is refused, the others are still refreshed."""
+    by_baseline: dict[str, Suite] = {}  # suites can share a baseline, which is then recorded once
+    for suite in load_suites(suites):
+        by_baseline.setdefault(os.path.realpath(suite.baseline_path), suite)
+    outcomes = []
     progress = progress or Progress()
     with open_machine(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
-        for suite in reversed(loaded.values()):
-            outcome = Refreshed(suite.name, suite.baseline_path)
+        for suite in by_baseline.values():
             if why := why_it_cannot_run(suite, suite.reference, machine.hardware):
-                done.append(Refreshed(suite.name, suite.baseline_path, Exit.NOTHING_RAN, f"It cannot run here: {why}"))
+                reason = f"The reference cannot run here: {why}"
+                outcomes.append(Refreshed(suite.name, suite.baseline_path, Exit.NOTHING_RAN, reason))
                 continue
             try:
-                _refuse_strangers(suite.baseline_path)
-                with output.claimed(Path(out) / "refresh" / file_name(suite.name), wait=True) as folder:
+                _require_replaceable(suite.baseline_path)
+                with output.claim_folder(Path(out) / "refresh" / file_name(suite.name), wait=True) as folder:
                     suite_jobs = Jobs(suite, machine, folder, progress)
                     suite_jobs.announce(record.runs_for(record.formats_of(suite)))
-                    new = record.record(suite_jobs)
-                    _replace(suite, new, folder, allow_worse, review)
+                    _replace_baseline(suite, record.record(suite_jobs), folder, allow_worse, review)
+                outcomes.append(Refreshed(suite.name, suite.baseline_path))
             except ConvcheckError as error:
-                outcome = Refreshed(suite.name, suite.baseline_path, error.exit_code, str(error))
-            done.append(outcome)
-    return done
+                outcomes.append(Refreshed(suite.name, suite.baseline_path, error.exit_code, str(error)))
+    return outcomes
 
 
-def _refuse_strangers(path: Path) -> None:
+def _require_replaceable(path: Path) -> None:
     if not store.may_replace(path):
-        raise RefreshRefused(f"{path} is no baseline, and stays as it is. Name another file under `baseline:`.")
+        raise RefreshRefused(
+            f"{path} is not a convcheck baseline, so it will not be overwritten. Name another file under `baseline:`."
+        )
 
 
-def _replace(suite: Suite, new: Baseline, folder: Path, allow_worse: bool, review: Review | None) -> None:
+def _replace_baseline(suite: Suite, new: Baseline, folder: Path, allow_worse: bool, review: Review | None) -> None:
+    from convcheck.report.drawing import png  # imports matplotlib, which is slow
+
     path = Path(os.path.realpath(suite.baseline_path))
     try:
-        # Held from reading the old one to writing the new, so that what is replaced is what was shown.
+        # The lock is held from reading the old baseline to writing the new, so what is replaced is what was reviewed.
         with locked(path.parent):
-            _refuse_strangers(path)
-            change = _change(path, new)
+            _require_replaceable(path)
+            change = _compare_with_stored(path, new)
             (folder / output.COMPARISON).write_text(markdown.change(suite.name, change), encoding="utf-8")
-            from convcheck.report.drawing import png  # imports matplotlib
-
             (folder / output.COMPARISON_PLOT).write_bytes(png.plot_refresh(suite.name, change))
             if review:
                 review(suite, change, folder)
             if change.worse and not allow_worse:
-                raise RefreshRefused(f"{change.worse}\nIf that is meant, add --allow-worse.")
+                raise RefreshRefused(f"{change.worse}\nTo accept this reference anyway, add --allow-worse.")
             write_whole(path, store.dumps(new))
     except OSError as error:
         raise RunError(
-            f"{error.filename or path} cannot be written: {error.strerror}. The baseline is as it was."
+            f"{error.filename or path} cannot be written: {error.strerror}. The stored baseline is unchanged."
         ) from None
 
 
-def _change(path: Path, new: Baseline) -> Change:
+def _compare_with_stored(path: Path, new: Baseline) -> Change:
     try:
         return Change(store.read(path), new)
     except BaselineError as error:

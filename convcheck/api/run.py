@@ -1,4 +1,4 @@
-"""Runs suites against their baselines, and writes the reports."""
+"""`convcheck run`: runs suites against their baselines, and writes the reports."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from convcheck.api import output
 from convcheck.core.errors import UsageError
 from convcheck.judge.progress import Progress
-from convcheck.report.files import refuse_foreign_files, remove_stale_reports
 from convcheck.suite.selection import load_suites, select
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Raised once the reports of an interrupted run are written."""
+    """Raised after the reports of an interrupted run have been written."""
 
     def __init__(self, results: Results) -> None:
         self.results = results
@@ -38,34 +37,31 @@ def run(
     history: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Results:
-    """As `convcheck run`. Bad usage or a bad suite raises ConvcheckError; all else is in the results."""
+    """Does what `convcheck run` does, with the command's options as keywords, and prints nothing.
+
+    A bad argument or an invalid suite raises ConvcheckError. Every other problem is reported in the results.
+    """
     out = Path(out)
-    output.retire_reports(out)  # before anything can go wrong, so that no old report passes for this run's
+    output.mark_reports_stale(out)
     if not suites:
         raise UsageError("Name at least one suite.")
     selection = select(load_suites(suites), k)
-    # Imported only now, which keeps the refusal of a bad suite quick.
-    from convcheck.api.history import History
+    # These import numpy, so an invalid suite is refused sooner if they wait until now.
+    from convcheck.api.history import HistoryWriter
     from convcheck.api.session import Session
     from convcheck.runner.machine import Placement, open_machine
 
     progress = progress or Progress()
+    flags = [] if device == "auto" else ["--device", device]
+    flags += ["--threads", str(threads)] if threads else []
     with open_machine(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
         if strict and machine.hardware.unusable and not machine.hardware.gpus:
             raise UsageError(
-                "--strict forbids running on the CPU in place of a GPU. If that is meant, add --device cpu."
+                "No GPU is usable, and --strict does not fall back to the CPU. To run on the CPU, add --device cpu."
             )
-        refuse_foreign_files(out)
-        nights = None if history is None else History(Path(history), [suite for suite, _ in selection], jobs)
-        with output.claimed(out / "runs", keep=not selection) as folder:
-            if selection:
-                remove_stale_reports(out)
-            session = Session(machine, folder, progress, strict, fresh_baseline)
-            if device != "auto":
-                session.flags += ["--device", device]
-            if threads:
-                session.flags += ["--threads", str(threads)]
-            session.history = nights
+        writer = None if history is None else HistoryWriter(Path(history), [suite for suite, _ in selection], jobs)
+        with output.claim_runs_folder(out, keep=not selection) as folder:
+            session = Session(machine, folder, progress, strict, fresh_baseline, flags, writer)
             results = session.run(selection, max_ranks)
     if results.interrupted:
         raise Interrupted(results)

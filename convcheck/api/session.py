@@ -1,4 +1,7 @@
-"""One run of several suites. Its reports are kept up to date, so that they hold what had finished whenever it dies."""
+"""Judges the selected cases of several suites side by side, and writes the reports.
+
+The reports are rewritten as cases finish, so they hold the finished cases even if convcheck is killed.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import math
 import os
 import shlex
 import time
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +18,7 @@ from pathlib import Path
 
 import convcheck
 from convcheck.api import output
-from convcheck.api.history import History
+from convcheck.api.history import HistoryWriter
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
 from convcheck.core.errors import BaselineError, ConvcheckError, own_fault
@@ -30,7 +34,7 @@ from convcheck.runner.requirements import count_ranks, why_it_cannot_run
 from convcheck.suite.model import Suite, file_name
 from convcheck.suite.schema import Case
 
-UNFINISHED = "convcheck was stopped before this case finished."
+_UNFINISHED = "convcheck was stopped before this case finished."
 
 
 @dataclass(frozen=True)
@@ -41,157 +45,183 @@ class _Task:
 
 
 class Session:
-    def __init__(self, machine: Machine, folder: Path, progress: Progress, strict: bool, fresh: bool) -> None:
-        self.flags = [flag for flag, given in (("--fresh-baseline", fresh), ("--strict", strict)) if given]
-        """What a command needs to reproduce a case."""
-        self.history: History | None = None
-        self._machine, self._folder, self._progress, self._strict, self._fresh = (
-            machine,
-            folder,
-            progress,
-            strict,
-            fresh,
-        )
-        self._out = folder.parent
+    """One invocation of `convcheck run`. `convcheck check` uses a subclass."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        folder: Path,
+        progress: Progress,
+        strict: bool,
+        fresh_baseline: bool,
+        placement_flags: Sequence[str] = (),
+        history: HistoryWriter | None = None,
+    ) -> None:
+        """`folder` is OUT/runs. `placement_flags` go into the command that reproduces a case."""
+        self._machine = machine
+        self._folder, self._out = folder, folder.parent
+        self._progress = progress
+        self._strict, self._fresh_baseline = strict, fresh_baseline
+        self._placement_flags = placement_flags
+        self._history = history
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._suites: dict[str, SuiteResult] = {}
-        self._left_out: list[str] = []
         self._cases: dict[str, dict[str, CaseResult]] = {}
+        self._left_out: list[str] = []
 
-    def run(self, selection: list[tuple[Suite, list[Case]]], max_ranks: int | None) -> Results:
-
-        def fits(case: Case) -> bool:
-            return count_ranks(case, self._machine.hardware) <= (max_ranks or math.inf)
-
-        self._left_out = [f"{suite.name}::{x.name}" for suite, cases in selection for x in cases if not fits(x)]
-        fitting = ((suite, [x for x in cases if fits(x)]) for suite, cases in selection)
-        selection = [(suite, cases) for suite, cases in fitting if cases]
+    def run(self, selection: list[tuple[Suite, list[Case]]], max_ranks: int | None = None) -> Results:
+        selection = self._drop_large_cases(selection, max_ranks or math.inf)
         for suite, cases in selection:
-            self._suites[suite.name] = SuiteResult(suite.name, str(suite.path), [], fresh_baseline=self._fresh)
-            self._cases[suite.name] = {case.name: self._unjudged(suite, case, UNFINISHED) for case in cases}
+            self._suites[suite.name] = SuiteResult(suite.name, str(suite.path), [], fresh_baseline=self._fresh_baseline)
+            self._cases[suite.name] = {}
+            for case in cases:
+                self._store_result(suite, _error_result(suite, case, _UNFINISHED))
+        interrupted = False
         try:
-            self._write(interrupted=True, final=False)
-            self._judge([task for suite, cases in selection for task in self._prepare(suite, cases)])
+            self._write_reports(interrupted=True, final=False)
+            self._judge_all([task for suite, cases in selection for task in self._prepare_tasks(suite, cases)])
         except KeyboardInterrupt:
-            self._machine.close()
-            return self._write(interrupted=True, final=True)
+            interrupted = True
         self._machine.close()
-        return self._write(interrupted=False, final=True)
+        return self._write_reports(interrupted, final=True)
 
-    def _unjudged(self, suite: Suite, case: Case, reason: str) -> CaseResult:
-        return self._placed(suite, replace(unjudged(suite, case), reason=reason))
+    def _drop_large_cases(
+        self, selection: list[tuple[Suite, list[Case]]], max_ranks: float
+    ) -> list[tuple[Suite, list[Case]]]:
+        kept = []
+        for suite, cases in selection:
+            large = {case.name for case in cases if count_ranks(case, self._machine.hardware) > max_ranks}
+            self._left_out += [f"{suite.name}::{case.name}" for case in cases if case.name in large]
+            if small := [case for case in cases if case.name not in large]:
+                kept.append((suite, small))
+        return kept
 
-    def _placed(self, suite: Suite, result: CaseResult) -> CaseResult:
-        folder, replay = (x and os.path.relpath(x, self._out) for x in (result.folder, result.replay_folder))
-        probes, twins = (
-            [os.path.relpath(x, self._out) for x in y] for y in (result.probe_folders, result.twin_folders)
-        )
-        command = self._reproduce(suite, suite.case(result.name))
-        return replace(
-            result, folder=folder, replay_folder=replay, probe_folders=probes, twin_folders=twins, reproduce=command
-        )
-
-    def _reproduce(self, suite: Suite, case: Case) -> str:
-        return shlex.join(["convcheck", "run", suite.argument, "-k", case.name, *self.flags])
-
-    def _jobs(self, suite: Suite) -> Jobs:
-        return Jobs(suite, self._machine, self._folder / file_name(suite.name), self._progress)
-
-    def _announce(self, jobs: Jobs, cases: list[Case]) -> None:
-        recording = record.runs_for(record.formats_of(jobs.suite)) if self._fresh else 0
-        jobs.announce(recording + sum(case.seeds + 1 for case in cases))  # each has a rerun for the shadow step
-
-    def _load(self, jobs: Jobs) -> Baseline:
-        return record.record(jobs) if self._fresh else store.load_for(jobs.suite)
-
-    def _without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
-        return self._unjudged(jobs.suite, case, str(error))
-
-    def _finish(self, suite: Suite, result: CaseResult) -> None:
-        self._cases[suite.name][result.name] = result
-        self._progress.finished(suite.name, result)
-
-    def _prepare(self, suite: Suite, cases: list[Case]) -> list[_Task]:
+    def _prepare_tasks(self, suite: Suite, cases: list[Case]) -> list[_Task]:
+        """Gets the suite's baseline. Cases that cannot run here, or have no baseline, get their result at once."""
         runnable = []
         for case in cases:
             if why := why_it_cannot_run(suite, case, self._machine.hardware):
-                if self._strict:
-                    self._finish(
-                        suite, self._unjudged(suite, case, f"It cannot run here: {why} --strict forbids a skip.")
-                    )
-                else:
-                    self._finish(
-                        suite, replace(self._unjudged(suite, case, f"It cannot run here: {why}"), outcome="skipped")
-                    )
+                self._finish(suite, cannot_run_result(suite, case, why, self._strict))
             else:
                 runnable.append(case)
-        jobs = self._jobs(suite)
-        if runnable:
-            self._announce(jobs, runnable)
+        if not runnable:
+            return []
+        jobs = self._make_jobs(suite)
+        self._announce_launches(jobs, runnable)
         try:
-            baseline = self._baseline(jobs) if runnable else None
+            baseline = self._get_baseline(jobs)
         except ConvcheckError as error:
             if isinstance(error, BaselineError):
                 self._suites[suite.name] = replace(self._suites[suite.name], baseline_problem=str(error))
             for case in runnable:
-                self._finish(suite, self._without_baseline(jobs, case, error))
+                self._finish(suite, self._judge_without_baseline(jobs, case, error))
             return []
-        return [_Task(jobs, baseline, case) for case in runnable if baseline]
+        self._copy_baseline(jobs, baseline)
+        return [_Task(jobs, baseline, case) for case in runnable]
 
-    def _baseline(self, jobs: Jobs) -> Baseline:
-        name = jobs.suite.name
-        baseline = self._load(jobs)
+    def _copy_baseline(self, jobs: Jobs, baseline: Baseline) -> None:
+        """The reports plot from this copy, so `convcheck report` still works after the baseline is refreshed."""
+        name, copy = jobs.suite.name, jobs.folder / output.BASELINE_COPY
         self._suites[name] = replace(self._suites[name], baseline=baseline.provenance)
-        with suppress(OSError):  # on a full disk the cases will say so
-            copy = jobs.folder / output.BASELINE_COPY
+        with suppress(OSError):  # if the disk is full, the cases will report that
             copy.parent.mkdir(exist_ok=True)
             copy.write_text(store.dumps(baseline), encoding="utf-8")
             self._suites[name] = replace(self._suites[name], baseline_copy=str(copy.relative_to(self._out)))
-        return baseline
 
-    def _judge(self, tasks: list[_Task]) -> None:
+    def _judge_all(self, tasks: list[_Task]) -> None:
+        """Judges the cases in threads, the slowest first."""
         costs = {id(task): task.jobs.of(task.case).cost for task in tasks}
         tasks.sort(key=lambda task: -costs[id(task)])
         for task in tasks:
             suite, folder = task.jobs.suite, task.jobs.folder_of(task.case)
             self._progress.planned(suite.name, task.case.name, suite.steps, costs[id(task)], folder)
-        waiting = dict(zip(self._machine.start(self._verdict, tasks), tasks, strict=True))
-        unwritten, next_write = False, 0.0
+        waiting = dict(zip(self._machine.start(self._judge_one, tasks), tasks, strict=True))
+        has_new_results, next_write = False, 0.0
         while waiting:
             for future in wait(waiting, 0.25, FIRST_COMPLETED).done:
                 self._finish(waiting.pop(future).jobs.suite, future.result())
-                unwritten = True
-            if unwritten and waiting and (now := time.monotonic()) >= next_write:
-                self._write(interrupted=True, final=False)
-                # However many cases there are, rewriting the reports takes no more than a twentieth of the time.
-                unwritten, next_write = False, now + 20 * (time.monotonic() - now)
+                has_new_results = True
+            if has_new_results and waiting and (now := time.monotonic()) >= next_write:
+                self._write_reports(interrupted=True, final=False)
+                # However many cases there are, rewriting the reports takes at most a twentieth of the time.
+                has_new_results, next_write = False, now + 20 * (time.monotonic() - now)
             self._progress.tick()
 
-    def _verdict(self, task: _Task) -> CaseResult:
-        suite = task.jobs.suite
+    def _judge_one(self, task: _Task) -> CaseResult:
         try:
-            return self._placed(suite, judge(task.jobs, task.baseline, task.case, strict=self._strict))
+            return judge(task.jobs, task.baseline, task.case, strict=self._strict)
         except Cancelled:
-            return self._unjudged(suite, task.case, UNFINISHED)
+            reason = _UNFINISHED
         except OSError as error:
-            return self._unjudged(suite, task.case, f"{error.filename or self._out}: {error.strerror}.")
-        except Exception as error:  # one case's odd trace must not cost the others their verdicts
-            reason = f"convcheck itself broke while judging it, at {own_fault(error)}. Please report this."
-            return self._unjudged(suite, task.case, reason)
+            reason = f"{error.filename or self._out}: {error.strerror}."
+        except Exception as error:  # a bug that one case triggers must not cost the other cases their verdicts
+            reason = f"convcheck hit an internal error while judging this case: {own_fault(error)}. Please report it."
+        return _error_result(task.jobs.suite, task.case, reason)
 
-    def _write(self, interrupted: bool, final: bool) -> Results:
+    def _finish(self, suite: Suite, result: CaseResult) -> None:
+        self._progress.finished(suite.name, self._store_result(suite, result))
+
+    def _store_result(self, suite: Suite, result: CaseResult) -> CaseResult:
+        """Adds the command that reproduces the case, and makes its folders relative so that --out can be moved."""
+
+        def relative(path: str) -> str:
+            return os.path.relpath(path, self._out)
+
+        stored = self._cases[suite.name][result.name] = replace(
+            result,
+            folder=result.folder and relative(result.folder),
+            replay_folder=result.replay_folder and relative(result.replay_folder),
+            probe_folders=[relative(x) for x in result.probe_folders],
+            twin_folders=[relative(x) for x in result.twin_folders],
+            reproduce=self._reproduce_command(suite, suite.case(result.name)),
+        )
+        return stored
+
+    def _write_reports(self, interrupted: bool, final: bool) -> Results:
         suites = [replace(suite, cases=list(self._cases[name].values())) for name, suite in self._suites.items()]
-        used = {x.environment["device"] for suite in suites for x in suite.cases if "device" in x.environment}
+        devices = {x.environment["device"] for suite in suites for x in suite.cases if "device" in x.environment}
         results = Results(
             suites=suites,
             started=self._started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round(time.monotonic() - self._clock, 3),
-            device="cpu" if used == {"cpu"} else self._machine.hardware.device,
+            device="cpu" if devices == {"cpu"} else self._machine.hardware.device,
             convcheck=convcheck.__version__,
             interrupted=interrupted,
             left_out=self._left_out,
             notices=self._machine.notices,
         )
-        if self.history and not interrupted:
-            results = self.history.remember(results, self._started, self._out)
-        return write_reports(results, self._out, final, self.history.problems if self.history else ())
+        if self._history and not interrupted:
+            results = self._history.add_run(results, self._started, self._out)
+        return write_reports(results, self._out, final, self._history.problems if self._history else ())
+
+    # `convcheck check` overrides the methods below.
+
+    def _make_jobs(self, suite: Suite) -> Jobs:
+        return Jobs(suite, self._machine, self._folder / file_name(suite.name), self._progress)
+
+    def _announce_launches(self, jobs: Jobs, cases: list[Case]) -> None:
+        recording = record.runs_for(record.formats_of(jobs.suite)) if self._fresh_baseline else 0
+        jobs.announce(recording + sum(case.seeds + 1 for case in cases))  # each case is rerun for the shadow step
+
+    def _get_baseline(self, jobs: Jobs) -> Baseline:
+        return record.record(jobs) if self._fresh_baseline else store.load_for(jobs.suite)
+
+    def _judge_without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
+        return _error_result(jobs.suite, case, str(error))
+
+    def _reproduce_command(self, suite: Suite, case: Case) -> str:
+        switches = {"--fresh-baseline": self._fresh_baseline, "--strict": self._strict}
+        flags = [flag for flag, is_on in switches.items() if is_on]
+        return shlex.join(["convcheck", "run", suite.argument, "-k", case.name, *flags, *self._placement_flags])
+
+
+def cannot_run_result(suite: Suite, case: Case, why: str, strict: bool) -> CaseResult:
+    """The result of a case that this machine cannot run: a skip, or an error under --strict."""
+    result = _error_result(suite, case, f"This case cannot run here: {why}")
+    if strict:
+        return replace(result, reason=f"{result.reason} --strict turns a skipped case into an error.")
+    return replace(result, outcome="skipped")
+
+
+def _error_result(suite: Suite, case: Case, reason: str) -> CaseResult:
+    return replace(unjudged(suite, case), reason=reason)

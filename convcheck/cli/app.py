@@ -5,19 +5,7 @@ from typing import Annotated
 import typer
 
 import convcheck
-from convcheck.cli import (
-    baseline,
-    check,
-    compare,
-    doctor,
-    history,
-    init,
-    investigate,
-    list_cases,
-    run,
-    schema,
-    validate,
-)
+from convcheck.cli import audit, baseline, check, compare, doctor, explain, history, init, run, suites
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -27,38 +15,44 @@ app = typer.Typer(
 )
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"convcheck {convcheck.__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _top(
+def _global_options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Does mixed-precision PyTorch training still converge as fp32 does? If not, where and why.
 
-    Start with `convcheck check -- python train.py`, or try `convcheck run smoke`.
+    Start with `convcheck check -- python train.py`, or try the bundled example with `convcheck run smoke`.
+
+    A suite is a YAML file that names an fp32 run (the reference) and the runs to compare with it (the cases). Its
+    baseline is a stored recording of the reference, with the range around it that rounding explains.
     """
 
 
-app.command(context_settings={"allow_interspersed_args": False})(check.check)
+# Options after the training command's first word belong to that command.
+_TAKES_A_COMMAND = {"allow_interspersed_args": False}
+
+app.command(context_settings=_TAKES_A_COMMAND)(check.check)
+app.command(context_settings=_TAKES_A_COMMAND)(init.init)
 app.command()(run.run)
-app.command(context_settings={"allow_interspersed_args": False})(init.init)
 app.command()(compare.compare)
 app.command()(history.history)
-app.command()(investigate.explain)
-app.command()(investigate.audit)
+app.command()(explain.explain)
+app.command()(audit.audit)
 app.command()(run.report)
-app.command("list")(list_cases.list_cases)
-app.command()(validate.validate)
+app.command("list")(suites.list_cases)
+app.command()(suites.validate)
+app.command()(suites.schema)
 app.command()(doctor.doctor)
-app.command()(schema.schema)
 
-_baseline = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Record or print a suite's baseline.")
+_baseline = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Record or print a suite's fp32 baseline.")
 _baseline.command()(baseline.refresh)
 _baseline.command()(baseline.show)
 app.add_typer(_baseline, name="baseline")

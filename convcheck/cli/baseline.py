@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import convcheck
+from convcheck.api import output
 from convcheck.cli import options
 from convcheck.core.errors import BaselineError, Exit, RefreshRefused, first_that_applies
 
@@ -18,7 +20,7 @@ def refresh(
     suites: options.Suites,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Replace an existing baseline without asking.")] = False,
     allow_worse: Annotated[
-        bool, typer.Option("--allow-worse", help="Accept a reference that learns worse than the old band allows.")
+        bool, typer.Option("--allow-worse", help="Replace it even if the new reference learns worse than the old one.")
     ] = False,
     device: options.Device = "auto",
     jobs: options.Jobs = None,
@@ -27,22 +29,25 @@ def refresh(
     executor: options.Executor = "local",
     address: options.Address = None,
 ) -> None:
-    """Record the reference and its twins, show old against new, and replace the baseline."""
-    from convcheck.api import refresh as refreshing
-    from convcheck.cli.live import Live
+    """Record a new baseline, and replace the stored one.
+
+    The fp32 reference runs several times, most of them with added rounding noise. Those runs (its twins) show how far
+    rounding alone can move a result. You see the old and the new baseline side by side before anything is replaced.
+    """
+    from convcheck.cli.progress import TerminalProgress
     from convcheck.report import screen
 
     console = screen.console()
 
     def review(suite: "Suite", change: "Change", folder: Path) -> None:
-        live.pause()
+        progress.clear_bars()
         screen.table(console, (suite.name, "old", "new"), change.rows)
-        screen.say(console, "\n".join([*change.remarks, f"Plot: {folder / 'comparison.png'}"]))
+        screen.say(console, "\n".join([*change.remarks, f"Plot: {folder / output.COMPARISON_PLOT}"]))
         if suite.baseline_path.exists() and not yes and (allow_worse or not change.worse):
-            _ask(f"Replace {suite.baseline_path}?")
+            _require_confirmation(f"Replace {suite.baseline_path}?")
 
-    with Live(console) as live:
-        done = refreshing.refresh(
+    with TerminalProgress(console) as progress:
+        outcomes = convcheck.refresh(
             *suites,
             allow_worse=allow_worse,
             device=device,
@@ -52,63 +57,70 @@ def refresh(
             executor=executor,
             address=address,
             review=review,
-            progress=live,
+            progress=progress,
         )
-    for each in done:
-        if each.reason:
-            screen.say(console, f"The baseline of {each.suite} was not written. {each.reason}", "red")
+    for outcome in outcomes:
+        if outcome.reason:
+            screen.say(console, f"The baseline of {outcome.suite} was not written. {outcome.reason}", "red")
         else:
-            screen.say(console, f"Wrote {each.path}", "green")
-    codes = [each.exit_code for each in done]
+            screen.say(console, f"Wrote {outcome.path}", "green")
+    # A suite that cannot run on this machine decides the exit code only if no other suite ran.
+    codes = [outcome.exit_code for outcome in outcomes]
     raise typer.Exit(first_that_applies([x for x in codes if x != Exit.NOTHING_RAN] or codes))
 
 
-def _ask(question: str) -> None:
+def _require_confirmation(question: str) -> None:
     from convcheck.report.text import one_line
 
     try:
         answer = input(f"{one_line(question)} [y/N] ")
-    except (EOFError, RuntimeError):  # the latter when stdin is closed
+    except (EOFError, RuntimeError):  # RuntimeError means that stdin is closed
         print()
-        raise RefreshRefused("Nobody confirmed the replacement. In a script, add --yes.") from None
+        raise RefreshRefused("There was no answer on standard input. In a script, add --yes.") from None
     if answer.strip().lower() not in ("y", "yes"):
-        raise RefreshRefused("The old one stays.")
+        raise RefreshRefused("The old baseline was kept.")
 
 
 def show(
     suites: Annotated[list[str], typer.Argument(metavar="SUITE...", help="Suites, or baseline files.")],
 ) -> None:
-    """Print a baseline: its provenance, its reference, and the band of its loss."""
-    from convcheck.baseline import store
-    from convcheck.baseline.change import facts, loss_table
-    from convcheck.report import screen
+    """Print a stored baseline.
+
+    This shows when and where it was recorded, its reference, and for each step the fp32 loss and its band, which is
+    the range that rounding explains.
+    """
     from convcheck.suite.selection import load_suites
 
-    console = screen.console()
     for argument in suites:
-        files = (
-            [(Path(argument), None)]
-            if _is_baseline(argument)
-            else [(x.baseline_path, x) for x in load_suites([argument])]
-        )
-        for path, suite in files:
-            try:
-                baseline = store.read(path)
-            except BaselineError as error:
-                raise BaselineError(f"{error}\nRecord it with: {suite.refresh_command}" if suite else error) from None
-            recorded = {"file": str(path), "fingerprint": store.fingerprint(baseline.definition), **facts(baseline)}
-            screen.table(console, (baseline.suite, ""), recorded.items())
-            screen.say(console, f"\nReference: {json.dumps(baseline.definition, ensure_ascii=False)}\n")
-            screen.table(console, ("step", "loss", *(f"{x} band" for x in baseline.spreads)), loss_table(baseline))
-            if suite and (changed := store.differences(baseline.definition, suite.definition())):
-                screen.say(
-                    console, f"\nIt is stale: {'; '.join(changed)}.\nRecord it with: {suite.refresh_command}", "red"
-                )
+        if _is_baseline_file(argument):
+            _print_baseline(Path(argument), None)
+        else:
+            for suite in load_suites([argument]):
+                _print_baseline(suite.baseline_path, suite)
 
 
-def _is_baseline(argument: str) -> bool:
-    """A suite may be JSON too."""
+def _is_baseline_file(argument: str) -> bool:
+    """The extension is not enough, because a suite may be JSON too."""
     if not argument.endswith(".json") or not Path(argument).is_file():
         return False
     with open(argument, "rb") as stream:
         return b'"fingerprint"' in stream.read(200)
+
+
+def _print_baseline(path: Path, suite: "Suite | None") -> None:
+    from convcheck.baseline import store
+    from convcheck.baseline.change import facts, loss_table
+    from convcheck.report import screen
+
+    console = screen.console()
+    advice = f"\nRecord it with: {suite.refresh_command}" if suite else ""
+    try:
+        baseline = store.read(path)
+    except BaselineError as error:
+        raise BaselineError(f"{error}{advice}") from None
+    provenance = {"file": str(path), "fingerprint": store.fingerprint(baseline.definition), **facts(baseline)}
+    screen.table(console, (baseline.suite, ""), provenance.items())
+    screen.say(console, f"\nReference: {json.dumps(baseline.definition, ensure_ascii=False)}\n")
+    screen.table(console, ("step", "loss", *(f"{x} band" for x in baseline.spreads)), loss_table(baseline))
+    if suite and (changes := store.differences(baseline.definition, suite.definition())):
+        screen.say(console, f"\nThis baseline is stale: {'; '.join(changes)}.{advice}", "red")

@@ -12,10 +12,17 @@ def check(
     precision: options.Precisions = None,
     steps: Annotated[
         int | None,
-        typer.Option(metavar="N", min=2, max=100_000, help="Optimizer steps. The default goes by their pace."),
+        typer.Option(
+            metavar="N", min=2, max=100_000, help="Optimizer steps to check. The default is 40, or fewer if slow."
+        ),
     ] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Only what needs no bands: invariants, probes and the shadow step.")
+        bool,
+        typer.Option(
+            "--quick",
+            help="Start the program fewer times, by not comparing its loss curve and gradients with the range that "
+            "rounding explains.",
+        ),
     ] = False,
     strict: options.Strict = False,
     max_loss_gap: options.MaxLossGap = None,
@@ -26,24 +33,30 @@ def check(
     threads: options.Threads = None,
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
-    """Judge your training command against itself in fp32, with no suite and no edit."""
-    from convcheck.api import check as checking
-    from convcheck.cli.live import Live
+    """Compare a training command with itself in fp32.
+
+    If the command already trains in fp32, this tells you whether bf16 and fp16 are safe to switch on. It needs no
+    suite, and no change to your code.
+    """
+    from convcheck.api.check import CheckRequest, check_command
+    from convcheck.cli.progress import TerminalProgress
     from convcheck.report import screen, terminal, writing
     from convcheck.runner.machine import Placement
 
-    program, shown = options.program(command, "check", writable, timeout)
-    limit, console = options.max_loss_gap(max_loss_gap), screen.console()
-    screen.say(console, f"Watching: {shown}")
-    placement = Placement(device, jobs, threads)
-    request = checking.Request(
-        program.command, precision or (), steps, quick, strict, placement, program.writable, program.timeout, limit
-    )
-    with Live(console, tells_findings=True) as live:
-        checked = checking.check(request, out, live)
-    results = writing.append_job_summary(checked.results)
+    program = options.parse_program(command, writable, timeout, max_loss_gap)
+    request = CheckRequest(program, precision or (), steps, quick, strict, Placement(device, jobs, threads))
+    console = screen.console()
+    screen.say(console, f"Checking: {options.hide_secrets(program.command)}")
+    with TerminalProgress(console, is_check=True) as progress:
+        outcome = check_command(request, out, progress)
+    results = writing.append_job_summary(outcome.results)
     terminal.show(console, results, out)
-    if checked.init and all(case.outcome != "error" for case in results.cases):
-        then = "convcheck baseline refresh convcheck.yaml\n  convcheck run convcheck.yaml"
-        screen.say(console, f"\nTo keep this check as a suite, with a stored baseline:\n  {checked.init}\n  {then}")
+    if outcome.init_command and all(case.outcome != "error" for case in results.cases):
+        screen.say(
+            console,
+            "\nTo keep this check as a suite, with a stored baseline:\n"
+            f"  {outcome.init_command}\n"
+            "  convcheck baseline refresh convcheck.yaml\n"
+            "  convcheck run convcheck.yaml",
+        )
     raise typer.Exit(results.exit_code)

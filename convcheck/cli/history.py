@@ -9,15 +9,21 @@ from convcheck.core.errors import Exit, UsageError
 
 
 def history(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of `run --history`.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that was given to `run --history`.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where history.html goes. The default is DIR.")
+        Path | None, typer.Option(metavar="DIR", help="The folder for history.html. The default is the history folder.")
     ] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail if a case is red or has a warning, or if the last night ran nothing.")
+        bool,
+        typer.Option(
+            "--strict", help="Exit with an error if a case fails or has a warning, or if the last run judged nothing."
+        ),
     ] = False,
 ) -> None:
-    """Show each case's outcome, band used, step time and peak memory over the nights."""
+    """Show how each case has changed over past runs.
+
+    This lists the outcomes, the margin to failing, the step time and the peak memory, and writes history.html.
+    """
     from convcheck.core.files import locked, write_whole
     from convcheck.history.records import has_later_than, read_all
     from convcheck.report import files, screen
@@ -25,7 +31,7 @@ def history(
 
     console, records = screen.console(), read_all(folder)
     if not any(record.cases for record in records):
-        screen.say(console, f"{folder} holds no record. `convcheck run --history` adds one for each run.", "yellow")
+        screen.say(console, f"{folder} contains no runs. Add some with `convcheck run --history`.", "yellow")
         raise typer.Exit(Exit.NOTHING_RAN)
     overview = history_report.Overview(records, newest_is_unread=has_later_than(folder, records[-1]))
     history_report.show(console, overview.rows)

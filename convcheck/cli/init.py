@@ -9,12 +9,12 @@ import typer
 from convcheck.cli import options
 from convcheck.core.errors import UsageError
 
+_DEFAULT_FILE = Path("convcheck.yaml")
+
 
 def init(
     command: options.Command,
-    file: Annotated[Path, typer.Option("--file", "-o", metavar="FILE", help="The suite file to write.")] = Path(
-        "convcheck.yaml"
-    ),
+    file: Annotated[Path, typer.Option("--file", "-o", metavar="FILE", help="The suite to write.")] = _DEFAULT_FILE,
     steps: Annotated[int, typer.Option(metavar="N", min=2, max=100_000, help="Optimizer steps in the suite.")] = 40,
     precision: options.Precisions = None,
     max_loss_gap: options.MaxLossGap = None,
@@ -23,35 +23,28 @@ def init(
     device: options.Device = "auto",
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
-    """Watch your training command for a few steps, and write a suite for it."""
-    from convcheck.api import first_look as sighting
-    from convcheck.api import init as starting
-    from convcheck.api import output
-    from convcheck.cli.live import Live
+    """Write a suite for a training command.
+
+    The command runs for a few steps, so that convcheck can see which precision it trains in.
+    """
+    from convcheck.api.init import init_suite
+    from convcheck.cli.progress import TerminalProgress
     from convcheck.report import screen
-    from convcheck.runner.machine import Placement, open_machine
 
     if file.exists():
-        raise UsageError(f"{file} exists, and stays as it is. Name another with --file.")
-    program, shown = options.program(command, "init", writable, timeout)
-    limit = options.max_loss_gap(max_loss_gap)
-    asked, console = sighting.forceable(precision or ()), screen.console()
-    screen.say(console, f"Watching up to {steps} steps of: {shown}")
-    progress = Live(console)
-    with open_machine(Placement(device), progress.remark) as machine, output.claimed(out / "init") as folder:
-        draft = starting.draft(program, file, steps, asked, machine, folder, progress, limit)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("x", encoding="utf-8") as stream:
-            stream.write(draft.suite)
-    except OSError as error:
-        raise UsageError(f"{file} cannot be written: {error.strerror}.") from None
-    screen.say(console, "\n".join(f"  {line}" for line in draft.seen))
+        raise UsageError(f"{file} already exists, and will not be overwritten. Name another file with --file.")
+    program = options.parse_program(command, writable, timeout, max_loss_gap)
+    console, shown = screen.console(), options.hide_secrets(program.command)
+    screen.say(console, f"Running up to {steps} steps of: {shown}")
+    draft = init_suite(program, file, steps, precision or (), device, out, TerminalProgress(console))
+    screen.say(console, "\n".join(f"  {line}" for line in draft.observations))
     if shown != shlex.join(program.command):
-        screen.say(
-            console, f"{file} holds a secret from the command. Pass it in a variable before you commit that.", "yellow"
-        )
-    name, first = shlex.quote(str(file)), "Next:" if draft.ready else "Edit its `reference:`, then:"
+        warning = f"{file} contains a secret from the command. Move it to an environment variable before you commit."
+        screen.say(console, warning, "yellow")
+    name = shlex.quote(str(file))
     screen.say(
-        console, f"Wrote {file}. {draft.cost} {first}\n  convcheck baseline refresh {name}\n  convcheck run {name}"
+        console,
+        f"Wrote {file}. {draft.refresh_estimate} {'Edit its `reference:`, then:' if draft.needs_edit else 'Next:'}\n"
+        f"  convcheck baseline refresh {name}\n"
+        f"  convcheck run {name}",
     )

@@ -3,106 +3,112 @@
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from convcheck.api import output
 from convcheck.core.errors import UsageError
 from convcheck.core.formats import MAX_LOSS_GAP
+from convcheck.core.secrets import Secrets
 
 if TYPE_CHECKING:
     from convcheck.api.first_look import Program
 
+DEFAULT_OUT = Path(output.DEFAULT)
+
 Suites = Annotated[
-    list[str], Argument(metavar="SUITE...", help="Suite files, folders of them, or names of bundled suites.")
+    list[str], Argument(metavar="SUITE...", help="Suite files, folders of suite files, or names of bundled suites.")
 ]
 OneSuite = Annotated[str, Argument(metavar="SUITE", help="A suite file, or the name of a bundled suite.")]
 Select = Annotated[
-    str | None, Option("-k", metavar="EXPR", help="A case's name, or words in it joined by and, or, not.")
+    str | None,
+    Option("-k", metavar="EXPR", help="Select cases by name, or by an expression as in pytest: 'fp16 and not ddp'."),
 ]
-Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes GPUs when there are any.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to train. auto uses GPUs if there are any.")]
 Jobs = Annotated[
-    int | None, Option("--jobs", "-j", metavar="N", help="Runs at once. The default is one for each core.")
+    int | None,
+    Option("--jobs", "-j", metavar="N", help="How many runs to start at once. The default is one for each core."),
 ]
 Threads = Annotated[
-    int | None, Option(metavar="N", help="CPU threads in each run. The default is OMP_NUM_THREADS, or 1.")
+    int | None, Option(metavar="N", help="CPU threads for each run. The default is OMP_NUM_THREADS, or 1.")
 ]
-Out = Annotated[Path, Option(metavar="DIR", help="Where reports, traces and logs go.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder for reports, traces and logs.")]
 Executor = Annotated[str, Option(metavar="local|ray", help="Run on this machine, or on a Ray cluster.")]
-Address = Annotated[str | None, Option(metavar="HOST:PORT", help="The Ray cluster. The default is RAY_ADDRESS.")]
-Strict = Annotated[
-    bool, Option("--strict", help="A case that cannot run here is an error, and so is a check that should have run.")
+Address = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="The address of the Ray cluster. The default is RAY_ADDRESS.")
 ]
+Strict = Annotated[bool, Option("--strict", help="Treat a skipped case, or a check that could not run, as an error.")]
+
+# The options of `check` and `init`, which take a training command in place of a suite.
 Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="Your training command.")]
 Precisions = Annotated[
     list[str] | None,
-    Option(
-        "--precision", metavar="bf16|fp16", help="What to apply to a command that trains in fp32. The default is both."
-    ),
+    Option("--precision", metavar="bf16|fp16", help="The precision to try on an fp32 command. The default is both."),
 ]
 Writable = Annotated[
     list[str] | None,
-    Option(metavar="PATH", help="A file or folder that the program may really change. Repeat it for several."),
+    Option(
+        metavar="PATH",
+        help="Keep the program's writes to this file or folder; other writes are discarded. Can be repeated.",
+    ),
 ]
 Timeout = Annotated[
     str | None,
     Option(
         metavar="S",
-        help="The limit for one run, in seconds or as `10min`. The default is 30 minutes, and 2 for init's own runs.",
+        help="The time limit for one run, such as 90 (seconds) or 10min. The default is 30min, or 2min for the runs "
+        "that init makes.",
     ),
 ]
 MaxLossGap = Annotated[
     str | None,
     Option(
         metavar="SHARE",
-        help=f"How much higher than fp32's the format may make the loss, as 0.05 or 5%. The default is {MAX_LOSS_GAP}.",
+        help="How much higher the loss may be than in fp32 at the same weights and batch, such as 0.05 or 5%. "
+        f"The default is {MAX_LOSS_GAP:.0%}.",
     ),
 ]
-DEFAULT_OUT = Path(output.DEFAULT)
 
 
-def program(command: list[str], verb: str, writable: list[str] | None, timeout: str | None) -> tuple["Program", str]:
-    """The program to check, and its command line with secrets hidden."""
-    from pydantic import ValidationError
-
+def parse_program(
+    command: list[str], writable: list[str] | None, timeout: str | None, max_loss_gap: str | None
+) -> "Program":
+    """Validates a training command and its options by the rules of the suite keys of the same names."""
     from convcheck.api.first_look import Program
-    from convcheck.suite.schema import Process
+    from convcheck.suite.values import Seconds, ShareOfLoss
 
-    words, shown = _command_words(command, verb)
+    words = _split_command(command)
     if "" in (writable or ()):
-        raise UsageError("--writable needs a path, and was given an empty one.")
-    try:
-        seconds = Process.model_validate({"timeout": timeout}).timeout
-    except ValidationError:
-        raise UsageError(f"--timeout takes a time such as 90 or 10min, and this is {timeout!r}.") from None
-    return Program(words, writable or (), seconds), shown
+        raise UsageError("--writable needs a path, but got an empty string.")
+    seconds = _parse_number(timeout, Seconds, "--timeout takes a time such as 90 or 10min")
+    share = _parse_number(max_loss_gap, ShareOfLoss, "--max-loss-gap takes a fraction below 1 or a percentage")
+    return Program(words, writable or (), seconds, share)
 
 
-def max_loss_gap(text: str | None) -> float | None:
+def hide_secrets(command: list[str]) -> str:
+    """The command as one line that is safe to print."""
+    return Secrets([os.environ], [command]).command_line(command)
+
+
+def _parse_number(text: str | None, kind: Any, expected: str) -> float | None:
     from pydantic import TypeAdapter, ValidationError
 
-    from convcheck.suite.values import ShareOfLoss
-
     try:
-        return None if text is None else TypeAdapter[float](ShareOfLoss).validate_python(text)
+        return None if text is None else TypeAdapter[float](kind).validate_python(text)
     except ValidationError:
-        raise UsageError(
-            f"--max-loss-gap takes a share of the loss such as 0.05 or 5%, and this is {text!r}. From 1 up, it "
-            "needs the percent sign."
-        ) from None
+        raise UsageError(f"{expected}, but got {text!r}.") from None
 
 
-def _command_words(command: list[str], verb: str) -> tuple[list[str], str]:
-    """Its words, though it was quoted as one; and the line with its secrets hidden."""
-    from convcheck.core.secrets import Secrets
+def _split_command(command: list[str]) -> list[str]:
+    """Also accepts a whole command that was quoted as one argument."""
     from convcheck.suite.values import split_command
 
     is_quoted = len(command) == 1 and not os.path.exists(command[0])
     try:
-        words = split_command(command[0] if is_quoted else shlex.join(command))
+        words: list[str] = split_command(command[0] if is_quoted else shlex.join(command))
     except ValueError as error:
-        raise UsageError(f"The command: {error}") from None
+        raise UsageError(f"The command is not valid: {error}") from None
     if not words or not words[0]:
-        raise UsageError(f"The command is empty. Try: convcheck {verb} -- python train.py")
-    return words, Secrets([os.environ], [words]).command_line(words)
+        raise UsageError("The command is empty. Write it after `--`, as in `-- python train.py`.")
+    return words

@@ -1,16 +1,14 @@
-"""`convcheck run` and `convcheck report`."""
+"""`convcheck run`, and `convcheck report`, which rewrites the reports of an earlier run."""
 
-import contextlib
-import itertools
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
-from convcheck.api import output
+import convcheck
 from convcheck.cli import options
-from convcheck.core.errors import Exit, UsageError
-from convcheck.report.files import refuse_foreign_files
+from convcheck.core.errors import Exit
 
 
 def run(
@@ -21,30 +19,30 @@ def run(
     threads: options.Threads = None,
     out: options.Out = options.DEFAULT_OUT,
     max_ranks: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Leave out the cases that need more ranks, and so more GPUs.")
+        int | None, Option(metavar="N", min=1, help="Leave out the cases that need more than N ranks or GPUs.")
     ] = None,
     strict: options.Strict = False,
     fresh_baseline: Annotated[
-        bool, typer.Option("--fresh-baseline", help="Judge against a temporary baseline, recorded in this run.")
+        bool, Option("--fresh-baseline", help="Record a temporary baseline now, and ignore the stored one.")
     ] = False,
-    bisect: Annotated[
-        bool, typer.Option("--bisect", help="Exit as `git bisect run` expects: 125 when it cannot judge.")
+    bisect: Annotated[  # entry_point.py applies it, since it also changes the exit code of errors
+        bool, Option("--bisect", help="For `git bisect run`: exit with 125 (skip) if the commit cannot be judged.")
     ] = False,
     executor: options.Executor = "local",
     address: options.Address = None,
     history: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Add this run to the nights that are kept there.")
+        Path | None, Option(metavar="DIR", help="Add the results to this folder, for `convcheck history`.")
     ] = None,
 ) -> None:
-    """Run suites, and judge each case against its fp32 baseline."""
-    from convcheck.api import run as running
-    from convcheck.cli.live import Live
+    """Run suites, and compare each case with its fp32 baseline."""
+    from convcheck.api.run import Interrupted
+    from convcheck.cli.progress import TerminalProgress
     from convcheck.report import screen
 
     console = screen.console()
     try:
-        with Live(console) as live:
-            results = running.run(
+        with TerminalProgress(console) as progress:
+            results = convcheck.run(
                 *suites,
                 k=k,
                 device=device,
@@ -57,32 +55,23 @@ def run(
                 executor=executor,
                 address=address,
                 history=history,
-                progress=live,
+                progress=progress,
             )
-    except running.Interrupted as interrupted:
+    except Interrupted as interrupted:
         results = interrupted.results
-    from convcheck.report import terminal, writing
+    from convcheck.report import terminal, writing  # slow to import, and not needed to refuse an invalid suite
 
     results = writing.append_job_summary(results)
     terminal.show(console, results, out)
     raise typer.Exit(results.exit_code)
 
 
-def retire_old_reports(arguments: list[str]) -> None:
-    """For a command line that could not be parsed, so that an earlier run's reports do not pass for this one's."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--out=") else [word])]
-    out = next((Path(value) for key, value in itertools.pairwise(words) if key == "--out"), options.DEFAULT_OUT)
-    with contextlib.suppress(OSError, UsageError):
-        output.retire_reports(out)
-
-
 def report(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="The --out folder of an earlier run.")
-    ] = options.DEFAULT_OUT,
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of an earlier run.")] = options.DEFAULT_OUT,
 ) -> None:
-    """Render a run's reports again, from its stored traces."""
+    """Rewrite the reports of an earlier run, without training."""
     from convcheck.report import results_json, screen, terminal, writing
+    from convcheck.report.files import refuse_foreign_files
 
     stored = results_json.read_results(folder)
     refuse_foreign_files(folder)

@@ -17,7 +17,7 @@ def suite(project):
 
 
 @pytest.mark.parametrize("name", REPORTS)
-def test_a_strangers_file_under_a_reports_name_is_refused(suite, tmp_path, name):
+def test_a_foreign_file_under_a_reports_name_is_refused(suite, tmp_path, name):
     out = tmp_path / "results"
     out.mkdir()
     (out / name).write_text('{"accuracy": 0.93}')
@@ -30,20 +30,20 @@ def test_a_strangers_file_under_a_reports_name_is_refused(suite, tmp_path, name)
 def test_a_second_run_keeps_what_others_have_put_among_its_files(suite, tmp_path):
     out = tmp_path / "out"
     convcheck.run(suite, device="cpu", out=out)
-    ours = set(files(out))
-    theirs = ["runs/model.pt", "runs/Dec25/events.1", "runs/Dec25/rank0.log", "runs/mlp/same/notes.txt"]
-    theirs += ["runs/comparison.md", "junit.xml.stale"]
-    for name in theirs:
+    own = set(files(out))
+    foreign = ["runs/model.pt", "runs/Dec25/events.1", "runs/Dec25/rank0.log", "runs/mlp/same/notes.txt"]
+    foreign += ["runs/comparison.md", "junit.xml.stale"]
+    for name in foreign:
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_text("precious")
     (out / "runs" / "empty").mkdir()
     assert convcheck.run(suite, device="cpu", out=out).passed
     after = files(out)
-    assert [after.pop(name) for name in theirs] == [b"precious"] * len(theirs)
-    assert (set(after), (out / "runs" / "empty").is_dir()) == (ours, True)
+    assert [after.pop(name) for name in foreign] == [b"precious"] * len(foreign)
+    assert (set(after), (out / "runs" / "empty").is_dir()) == (own, True)
 
 
-def test_a_strangers_log_where_a_case_would_write_is_not_added_to(suite, tmp_path):
+def test_a_foreign_log_where_a_case_would_write_is_not_added_to(suite, tmp_path):
     log = tmp_path / "out" / "runs" / "mlp" / "same" / "rank0.log"
     convcheck.run(suite, k="absent", device="cpu", out=tmp_path / "out")
     log.parent.mkdir(parents=True)
@@ -68,8 +68,8 @@ def test_a_refresh_replaces_only_what_was_a_baseline(project, tmp_path):
     for damaged in (whole, b"", whole[:9], whole[:500], b"<<<<<<< HEAD\n" + whole, whole.decode().encode("utf-16")):
         path.write_bytes(damaged)
         assert store.may_replace(path)
-    for strangers in (b"{}", b'{"format": 1, "labels": ["cat"]}', b"import torch\n"):
-        path.write_bytes(strangers)
+    for foreign in (b"{}", b'{"format": 1, "labels": ["cat"]}', b"import torch\n"):
+        path.write_bytes(foreign)
         (done,) = convcheck.refresh(project({"same": "x"}, baseline="other.json"), device="cpu", out=tmp_path / "out")
-        assert (done.exit_code, "is no baseline" in done.reason, path.read_bytes()) == (1, True, strangers)
+        assert (done.exit_code, "not a convcheck baseline" in done.reason, path.read_bytes()) == (1, True, foreign)
     assert not (tmp_path / "out").exists()

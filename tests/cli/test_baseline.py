@@ -4,31 +4,33 @@ import convcheck
 from convcheck.baseline import store
 
 
+@pytest.fixture
+def baseline_file(project, fewer_twins, tmp_path):
+    return tmp_path / "baselines" / "mlp.json"
+
+
 @pytest.mark.slow
-def test_a_refresh_shows_old_against_new_and_asks(cli, project, tmp_path):
+def test_a_refresh_shows_old_against_new_and_asks(cli, project, baseline_file, tmp_path):
     project({"fp32": "python mlp.py"}, reference={"command": "python mlp.py lr=0.011"})
-    path = tmp_path / "baselines" / "mlp.json"
-    old = path.read_bytes()
+    old = baseline_file.read_bytes()
     unanswered = cli("baseline", "refresh", "mlp.yaml")
-    assert (unanswered.returncode, path.read_bytes()) == (1, old)
-    assert "add --yes" in unanswered.stdout
-    assert "command changed from `python mlp.py` to `python mlp.py lr=0.011`" in unanswered.stdout
+    assert (unanswered.returncode, baseline_file.read_bytes()) == (1, old)
+    assert "add --yes" in unanswered.stdout and "`python mlp.py lr=0.011`" in unanswered.stdout
     assert (tmp_path / "convcheck-out" / "refresh" / "mlp" / "comparison.png").read_bytes().startswith(b"\x89PNG")
-    assert "It is stale" in cli("baseline", "show", "mlp.yaml").stdout
+    assert "is stale" in cli("baseline", "show", "mlp.yaml").stdout
     assert cli("baseline", "refresh", "mlp.yaml", answer="y\n").returncode == 0
-    assert store.read(path).definition["command"][-1] == "lr=0.011"
+    assert store.read(baseline_file).definition["command"][-1] == "lr=0.011"
 
 
 @pytest.mark.slow
-def test_a_reference_that_learns_worse_needs_a_further_flag(cli, project, tmp_path):
+def test_a_reference_that_learns_worse_needs_another_flag(cli, project, baseline_file):
     project({"fp32": "python mlp.py"}, reference={"command": "python mlp.py lr=0.002"})
-    path = tmp_path / "baselines" / "mlp.json"
-    old = path.read_bytes()
+    old = baseline_file.read_bytes()
     refused = cli("baseline", "refresh", "mlp.yaml", "--yes")
-    assert (refused.returncode, path.read_bytes()) == (1, old)
+    assert (refused.returncode, baseline_file.read_bytes()) == (1, old)
     assert "--allow-worse" in refused.stdout
     assert cli("baseline", "refresh", "mlp.yaml", "--yes", "--allow-worse").returncode == 0
-    assert path.read_bytes() != old
+    assert baseline_file.read_bytes() != old
 
 
 def test_show_takes_a_suite_or_a_file(cli, repository):
@@ -38,11 +40,9 @@ def test_show_takes_a_suite_or_a_file(cli, repository):
     assert cli("baseline", "show", "gpu/rn50_full").returncode == 2
 
 
-def test_a_refresh_says_when_the_old_baseline_cannot_be_compared(project, tmp_path, repository):
-    seen, ours = [], (repository / "baselines" / "smoke.json").read_text()
+def test_a_refresh_says_when_the_old_baseline_cannot_be_compared(project, baseline_file, tmp_path):
+    remarks, text = [], baseline_file.read_text()
+    baseline_file.write_text(f"<<<<<<< HEAD\n{text}=======\n{text}>>>>>>> theirs\n")
     suite = project({"fp32": "python mlp.py"})
-    (tmp_path / "baselines" / "mlp.json").write_text(f"<<<<<<< HEAD\n{ours}=======\n{ours}>>>>>>> theirs\n")
-    convcheck.refresh(
-        suite, device="cpu", out=tmp_path / "out", review=lambda _, change, __: seen.extend(change.remarks)
-    )
-    assert "merge conflict. So nothing shows" in seen[0]
+    convcheck.refresh(suite, device="cpu", out=tmp_path / "out", review=lambda _, x, __: remarks.extend(x.remarks))
+    assert "merge conflict" in remarks[0]

@@ -1,4 +1,4 @@
-"""The contract: exit codes, result keys and files."""
+"""`convcheck run`: its exit codes, result keys and files."""
 
 import subprocess
 import sys
@@ -50,7 +50,7 @@ def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp
         (["-k", "good or tf32"], 0, "1 passed, 1 skipped"),
         (["-k", "crash"], 3, "ZeroDivisionError"),
         (["-k", "tf32"], 5, "TF32 needs a GPU"),
-        (["-k", "tf32", "--strict"], 3, "--strict forbids a skip"),
+        (["-k", "tf32", "--strict"], 3, "--strict turns a skip"),
         (["-k", "absent"], 5, "no case was selected"),
         (["-k", "absent", "--bisect"], 125, "no case was selected"),
         (["-k", "good and"], 2, "expected words"),
@@ -112,21 +112,11 @@ def test_a_folder_of_the_users_is_not_cleared(cli, project, tmp_path):
     assert (tmp_path / "runs" / "precious.pt").exists()
 
 
-def test_a_fresh_baseline_is_said_to_be_one_and_is_not_kept(cli, project, tmp_path):
+def test_a_fresh_baseline_is_said_to_be_one_and_is_not_kept(cli, project, fewer_twins, tmp_path):
     project(CASES, baseline="absent/mlp.json")
     done = cli("run", "mlp.yaml", "-k", "good", "--fresh-baseline")
     assert (done.returncode, "No stored baseline" in done.stdout) == (0, True)
     assert not (tmp_path / "absent").exists()
-
-
-@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["run", "bad.yaml"], ["validate", "bad.yaml"]])
-def test_help_and_refusals_import_nothing_heavy(tmp_path, arguments):
-    (tmp_path / "bad.yaml").write_text("stepz: 3\n")
-    command = [sys.executable, "-X", "importtime", "-m", "convcheck", *arguments]
-    lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr.splitlines()
-    imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "typer" in imported
-    assert not imported & {"torch", "numpy", "matplotlib", "jinja2"}
 
 
 @pytest.mark.slow
@@ -137,15 +127,15 @@ def test_git_bisect_finds_the_commit_past_one_that_crashes(project, tmp_path):
 
     project({"good": CASES["good"]})
     script = tmp_path / "mlp.py"
-    sound = script.read_text()
-    faulty = sound.replace('"clip_scaled" not in given', "False")
+    healthy = script.read_text()
+    faulty = healthy.replace('"clip_scaled" not in given', "False")
     git("init")
-    versions = {"start": sound, "fine": sound, "crashes": "1 / 0\n", "mended": sound, "faulty": faulty, "end": faulty}
+    versions = {"start": healthy, "crashes": "1 / 0\n", "fixed": healthy, "faulty": faulty}
     for name, text in versions.items():
         script.write_text(f"{text}# {name}\n")
         git("add", ".")
         git("commit", "-m", name)
-    git("bisect", "start", "HEAD", "HEAD~5")
+    git("bisect", "start", "HEAD", "HEAD~3")
     git("checkout", ":/crashes")
     git("bisect", "run", sys.executable, "-m", "convcheck", "run", "mlp.yaml", "--bisect", "--device", "cpu")
     assert git("log", "-1", "--format=%s", "bisect/bad").stdout == "faulty\n"

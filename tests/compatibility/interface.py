@@ -1,4 +1,4 @@
-"""Prints every name that a program may rely on, one to a line. Run at a release, it makes that one's interface.txt."""
+"""Prints every name that a program may rely on, one per line. At a release, its output is saved as interface.txt."""
 
 import dataclasses
 import inspect
@@ -28,7 +28,7 @@ def api():
         if inspect.isfunction(value):
             yield from (f"argument {name} {x}" for x in inspect.signature(value).parameters)
         elif dataclasses.is_dataclass(value):
-            yield from (f"field {name} {at} {x.name}" for at, x in enumerate(dataclasses.fields(value)))
+            yield from (f"field {name} {x.name}" for x in dataclasses.fields(value))
             yield from (f"member {name} {x}" for x in vars(value) if not x.startswith("_"))
 
 

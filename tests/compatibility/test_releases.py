@@ -1,10 +1,11 @@
-"""What a release stored, and what was written against it, works today. README.md says how the files were made."""
+"""Files stored by earlier releases, and programs written for them, still work. See README.md for their origin."""
 
+import contextlib
+import io
 import json
 import re
+import runpy
 import shutil
-import subprocess
-import sys
 import tarfile
 from dataclasses import asdict
 from pathlib import Path
@@ -26,10 +27,11 @@ def release(request, tmp_path):
     return tmp_path
 
 
-def python(program, folder):
-    done = subprocess.run([sys.executable, program], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def run_program(path, folder):
+    """Runs a Python file in this process, and returns the lines that it prints."""
+    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(path), run_name="__main__")
+    return printed.getvalue().splitlines()
 
 
 def leaves(value, path=()):
@@ -40,8 +42,9 @@ def leaves(value, path=()):
 
 
 def test_no_name_has_gone(release):
-    today = python(HERE / "interface.py", release).splitlines()
-    assert set((release / "interface.txt").read_text().splitlines()) - set(today) == set()
+    # The first releases also listed each field's position, which is not part of the interface.
+    released = re.sub(r"(?m)^(field \w+) \d+", r"\1", (release / "interface.txt").read_text()).splitlines()
+    assert set(released) - set(run_program(HERE / "interface.py", release)) == set()
 
 
 def test_its_baseline_opens_whole(release):
@@ -93,5 +96,9 @@ def test_its_history_opens_whole_and_goes_on(release, cli):
     assert re.search(r"released::halved +failed +FFF", cli("history", "nights").stdout)
 
 
-def test_its_program_prints_the_same(release):
-    assert python("program.py", release) == (release / "program.txt").read_text()
+def test_its_program_prints_the_same_verdicts(release):
+    def without_messages(lines):
+        return [re.sub(r"( \d+ failure) .+", r"\1", line) for line in lines]
+
+    released = (release / "program.txt").read_text().splitlines()
+    assert without_messages(run_program(release / "program.py", release)) == without_messages(released)

@@ -1,0 +1,102 @@
+"""The entry point of the `convcheck` command: signals, warnings, errors and the exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+
+from convcheck.api import output
+from convcheck.cli.app import app
+from convcheck.core.ci_commands import defused
+from convcheck.core.errors import ConvcheckError, ConvcheckWarning, Exit, UsageError
+from convcheck.core.secrets import Secrets
+from convcheck.sandbox.policy import cache_home
+
+_BISECT_SKIP = 125
+"""The exit code on which `git bisect run` skips a commit."""
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            signal.signal(number, _interrupt)
+    _print_own_warnings_as_plain_lines()
+    # Otherwise matplotlib leaves its settings folder and its font list in the home folder.
+    os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
+    code = _run_command()
+    if "--bisect" in sys.argv and code in (Exit.USAGE, Exit.UNJUDGED, Exit.NOTHING_RAN):
+        code = _BISECT_SKIP
+    sys.exit(code)
+
+
+def _run_command() -> int:
+    try:
+        app(prog_name="convcheck")
+    except SystemExit as stop:
+        # Commands end with typer.Exit. Any other exit with this code means that typer could not parse the options.
+        is_unparsed = stop.code == Exit.USAGE and not isinstance(stop.__context__, typer.Exit)
+        if is_unparsed and sys.argv[1:2] in (["run"], ["compare"]):
+            _mark_reports_stale(sys.argv[2:])
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except ConvcheckError as error:
+        _print_error(str(error))
+        return error.exit_code
+    except Exception as error:
+        if os.environ.get("CONVCHECK_DEBUG"):
+            traceback.print_exc()
+        _print_error(
+            f"convcheck hit an internal error: {type(error).__name__}: {error}\n"
+            "Please report it, with the output of the same command run with CONVCHECK_DEBUG=1."
+        )
+        return Exit.UNJUDGED
+    return Exit.PASSED
+
+
+def _mark_reports_stale(arguments: list[str]) -> None:
+    """Finds --out in a command line that typer refused, so that CI cannot publish an earlier run's reports."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--out=") else [word])]
+    out = next((value for key, value in itertools.pairwise(words) if key == "--out"), output.DEFAULT)
+    with contextlib.suppress(OSError, UsageError):
+        output.mark_reports_stale(Path(out))
+
+
+def _interrupt(*_: object) -> None:
+    # A second Ctrl-C must not cut short the clean-up and the writing of the reports.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _print_own_warnings_as_plain_lines() -> None:
+    show_with_location = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, ConvcheckWarning):
+            _print_error(str(message))
+        else:
+            show_with_location(message, category, *args, **kwargs)
+
+    warnings.simplefilter("always", ConvcheckWarning)
+    warnings.showwarning = show
+
+
+def _print_error(message: str) -> None:
+    from convcheck.report.text import printable
+
+    print(defused(printable(Secrets([os.environ], [sys.argv]).hidden(message))), file=sys.stderr)

@@ -1,0 +1,44 @@
+"""The decisions of `check` and of its first look. tests/cli/test_check.py has the real runs."""
+
+import pytest
+
+from convcheck.api.check import CheckRequest, choose_steps
+from convcheck.api.first_look import FirstLook, Program, parse_precisions
+from convcheck.core.errors import UsageError
+
+
+@pytest.mark.parametrize(
+    ("seconds", "precisions", "steps"), [(0.1, ["fp16"], 40), (1, ["bf16"], 20), (9, ["bf16"], 10), (9, ["fp16"], 20)]
+)
+def test_slow_programs_get_fewer_steps_but_enough_for_a_loss_scale_to_settle(seconds, precisions, steps):
+    assert choose_steps(seconds, precisions) == steps
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("torchrun --nproc-per-node 2 a/train.py x.py", "train"), ("python -m pkg.fit", "pkg.fit"), ("bin/go -m", "go")],
+)
+def test_a_check_is_named_after_its_program(command, name):
+    assert Program(command.split()).name == name
+
+
+def test_precisions_are_read_in_any_spelling():
+    assert parse_precisions(["BFloat16,half", "bf16"]) == ["bf16", "fp16"]
+    for wrong in ("fp32", ""):
+        with pytest.raises(UsageError, match="bf16 or fp16"):
+            parse_precisions([wrong])
+
+
+def test_a_precision_is_forced_only_on_a_command_that_has_none(monkeypatch):
+    def forced(observed, requested):
+        monkeypatch.setattr(FirstLook, "precision", observed)
+        return FirstLook(None, None).choose_forced_precisions(requested)
+
+    assert [forced("fp32", []), forced("fp32", ["fp16"]), forced("fp16", ["fp16"])] == [["bf16", "fp16"], ["fp16"], []]
+    with pytest.raises(UsageError, match="already trains in fp16"):
+        forced("fp16", ["bf16"])
+
+
+def test_a_secret_stays_out_of_the_command_that_reproduces_a_check():
+    request = CheckRequest(Program(["python", "a.py", "--api-key", "hunter2hunter2"]))
+    assert "hunter2hunter2" not in request.command_line("check", [])

@@ -1,0 +1,19 @@
+"""The text of the suite that `init` writes. tests/cli/test_init.py has the real runs."""
+
+from convcheck.api.first_look import Program
+from convcheck.api.init import Draft, render_suite
+from convcheck.suite.load import load
+
+
+def test_every_option_reaches_the_suite_whatever_characters_it_has(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = Program(["python", "my train.py", "--note", "a: #b"], ["cache, old", "null"], 90, 20)
+    draft = Draft(program, ["Two\nlines."], 12, "fp32", ["bf16"], ["timm"], False, False, "")
+    path = tmp_path / "checks" / "convcheck.yaml"
+    path.parent.mkdir()
+    path.write_text(render_suite(draft, path))
+    suite = load(path)
+    assert (suite.name, suite.steps, suite.file.preload, suite.file.max_loss_gap) == ("checks", 12, ["timm"], 20)
+    assert [(case.precision, case.force_amp) for case in suite.cases] == [("fp32", False), ("bf16", True)]
+    for case in (suite.reference, *suite.cases):
+        assert (case.command, case.writable, case.timeout, case.cwd) == (program.command, program.writable, 90, "..")
