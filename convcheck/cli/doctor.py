@@ -6,10 +6,10 @@ from convcheck.core.errors import Exit
 
 
 def doctor() -> None:
-    """Show versions, devices and back ends, and what is missing."""
-    from convcheck.api.doctor import examine
+    """Show what is installed, and what is missing."""
+    from convcheck.api.doctor import examine_installation
     from convcheck.report import screen
 
-    items = examine()
-    screen.table(screen.console(), ("part", "state"), [(item.name, item.state) for item in items])
-    raise typer.Exit(Exit.UNJUDGED if any(item.broken for item in items) else Exit.PASSED)
+    components = examine_installation()
+    screen.table(screen.console(), ("component", "state"), [(x.name, x.state) for x in components])
+    raise typer.Exit(Exit.UNJUDGED if any(x.is_broken for x in components) else Exit.PASSED)

@@ -107,6 +107,6 @@ def test_a_real_first_stage_warns_and_is_an_error_under_strict(lab, fewer_twins)
 def test_check_counts_the_steps_that_follow_a_first_stage(cli, tmp_path):
     (tmp_path / "stages.py").write_text(STAGES)
     done = cli("check", "--quick", "--precision", "bf16", "--", "python", "stages.py")
-    assert (done.returncode, "ends by itself" in done.stdout) == (0, False), done.stdout
+    assert (done.returncode, "program finishes" in done.stdout) == (0, False), done.stdout
     (warning,) = cli.results()["bf16"]["findings"]
     assert (warning["cause"], "50 steps" in warning["seen"]) == ("inconclusive", True)
