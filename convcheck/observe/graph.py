@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.observe.model import module_names, parameter_names
+from convcheck.observe.model import model_labels, module_names, parameter_names
 from convcheck.observe.source import find_running_lines
 from convcheck.trace.shadow_events import Phase, Place
 
@@ -61,6 +61,7 @@ class SiteMap:
         self._node_sites: dict[int, Site] = {}
         """Keyed by the sequence number that autograd gives each node."""
         self._module_names: dict[int, str] = {}
+        self._model_labels: dict[int, str] = {}
 
     def enter_module(self, module: nn.Module) -> None:
         self.modules.append(module)
@@ -105,4 +106,9 @@ class SiteMap:
             return site.place
         if id(site.module) not in self._module_names:
             self._module_names |= module_names()
-        return replace(site.place, module=self._module_names.setdefault(id(site.module), type(site.module).__name__))
+            self._model_labels |= model_labels()
+        module_class = type(site.module).__name__
+        name = self._module_names.setdefault(id(site.module), module_class)
+        return replace(
+            site.place, module=name, module_class=module_class, model=self._model_labels.get(id(site.module))
+        )

@@ -65,6 +65,28 @@ def module_names() -> dict[int, str]:
     return names
 
 
+def model_labels() -> dict[int, str]:
+    """Returns a label for the model of every live module, by the module's id. Empty if there is only one model.
+
+    Module names are relative to their model, so a GAN may have two modules named "0". A label is the model's class,
+    with its parameter count if the class is not enough: "Critic", or "Sequential with 1,234 parameters".
+    """
+    models = [
+        (root, type(next(named_modules(root))[1]).__name__, count)
+        for root in _find_roots_largest_first()
+        if (count := sum(x.numel() for x in root.parameters() if not nn.parameter.is_lazy(x)))
+    ]
+    distinct = {(name, count) for _, name, count in models}
+    if len(distinct) < 2:  # a copy, such as a moving average, is not another model
+        return {}
+    labels: dict[int, str] = {}
+    for root, name, count in models:
+        is_ambiguous = sum(other == name for other, _ in distinct) > 1
+        for module in root.modules():
+            labels.setdefault(id(module), f"{name} with {count:,} parameters" if is_ambiguous else name)
+    return labels
+
+
 def depends_on_mode(module: nn.Module) -> bool:
     """Returns whether train or eval mode changes what the module computes."""
     knows_torch_layers = not private.find_missing("layer classes")

@@ -285,6 +285,8 @@ class Compared:
     gradient: float = 0.0
     stale: float = 0.0
     slope: float = 0.0
+    model: str | None = None
+    """The model that the module belongs to, if the program has several."""
 
 
 @dataclass(kw_only=True)
@@ -329,6 +331,9 @@ class Origin:
     source: str | None = None
     caller: str | None = None
     """The user's own line, if `source` is in a library."""
+    module_class: str | None = None
+    model: str | None = None
+    """The model that the module belongs to, if the program has several."""
 
 
 @dataclass(kw_only=True)

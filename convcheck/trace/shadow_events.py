@@ -25,6 +25,9 @@ class Place:
     """FILE:LINE. For an operator in backward, this is the line of the matching forward operator."""
     caller: str | None = None
     """The user's own line, if `source` is in a library."""
+    module_class: str | None = None
+    model: str | None = None
+    """The model that the module belongs to, if the program has several."""
 
 
 @dataclass(kw_only=True)

@@ -142,7 +142,7 @@ def test_the_probe_of_lost_updates(judge):
 def test_a_nan_is_traced_past_the_inf_that_attention_keeps_by_design(judge):
     result = judge("bad_log")
     assert (result.cause, result.failures[0].step) == ("non-finite", 3), result.reason
-    assert "aten.log " in result.failures[0].message
+    assert "`log`" in result.failures[0].message
 
 
 @pytest.mark.parametrize(("words", "own"), [("bf16", 0), ("fp16", 1), ("fp16 by_hand=64", 0)])

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, module_text, more, percent, some
+from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
 from convcheck.core.formats import FORMATS, band_format
 from convcheck.judge.checks.nonfinite import excessive_skips, failing_step
 from convcheck.judge.checks.number_range import fp8_modules
+from convcheck.judge.checks.places import describe_module_of_model
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import Compared, Modules, Unprobed
 from convcheck.trace.merge import merged
@@ -80,7 +81,7 @@ def _mismatch_finding(wrong: list[Compared], measure: str, limit: float, step: i
     error = percent(getattr(module, measure))
     if measure == "slope":
         seen = f"The gradient that {name} computes is {error} away from finite differences of its forward pass"
-        remedy = "Check the module's custom backward, for example with torch.autograd.gradcheck."
+        remedy = "Check the module's backward pass, for example with torch.autograd.gradcheck."
     else:
         seen = f"The {measure} of {name} is {error} away from that of an fp32 copy of the module, on the same input"
         remedy = "Check the kernels that the module calls, or run it in fp32 and without torch.compile."
@@ -89,7 +90,7 @@ def _mismatch_finding(wrong: list[Compared], measure: str, limit: float, step: i
 
 
 def _describe_compared(module: Compared) -> str:
-    return module_text(module.name) if module.name == module.type else f"{module_text(module.name)} ({module.type})"
+    return describe_module_of_model(module.name, module.type, module.model)
 
 
 def _check_stale_weights(probe: Modules, limit: float, evidence: Evidence) -> Verdicts:

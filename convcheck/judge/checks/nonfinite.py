@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from convcheck.core.findings import Finding, Verdicts, found, scale_text, some
@@ -154,9 +154,7 @@ def _describe_origin(evidence: Evidence) -> str:
         return ""
     trace = next(x for x in evidence.probe_reruns if origin in x.probes)
     when = f"At step {origin.step}" + (f" on rank {trace.rank}" if trace.world > 1 else "")
-    place = Place(
-        operator=origin.operator, phase=origin.phase, module=origin.module, source=origin.source, caller=origin.caller
-    )
+    place = Place(**{field.name: getattr(origin, field.name) for field in fields(Place)})
     if origin.phase == "optimizer":  # there, `module` is the tensor that the operator changed
         when += ", in the optimizer's update" + (f" of {origin.module}" if origin.module else "")
         place = replace(place, module=None)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from convcheck.core.findings import module_text
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.shadow_events import Place
 
@@ -43,7 +44,19 @@ def describe_line(place: Place) -> str | None:
 
 
 def describe_module(place: Place, evidence: Evidence) -> str | None:
-    return evidence.module_text(place.module) if place.module else None
+    """Returns "head" or "module 0 (Linear)"; or if there are several models, "head (Linear) of the model Critic"."""
+    if not place.module:
+        return None
+    if place.model is None:
+        return evidence.module_text(place.module)
+    return describe_module_of_model(place.module, place.module_class, place.model)
+
+
+def describe_module_of_model(name: str, module_class: str | None, model: str | None) -> str:
+    if name == module_class:  # a whole model is named by its class
+        return model or name
+    text = f"{module_text(name)} ({module_class})"
+    return f"{text} of the model {model}" if model else text
 
 
 def describe_scope(place: Place, evidence: Evidence) -> str | None:

@@ -157,6 +157,8 @@ def _precision_finding(fault: list[Deviation], evidence: Evidence) -> Finding:
         magnifier = describe_operator(magnified.operator)
         is_same_line = replace(magnified, operator=rounded.operator, phase=rounded.phase) == rounded
         subject = f"{magnifier} on the same line" if is_same_line else describe_place(magnified, evidence)
+        if is_same_line and magnified.phase == "backward":
+            subject = "the backward pass of that line"
         seen += f" Then {subject} magnifies the rounding error to {percent(worst.peak)}."
         if not is_same_line or magnified.phase != "backward":
             remedy = f"Keep the value in fp32 from that line through {magnifier}, and cast only the result."

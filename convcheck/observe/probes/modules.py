@@ -11,7 +11,7 @@ from torch import nn
 
 from convcheck.observe import module_copy
 from convcheck.observe.listener import Backward
-from convcheck.observe.model import module_names
+from convcheck.observe.model import model_labels, module_names
 from convcheck.observe.numerics.generators import RngState
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.probes.base import Emit, Probe
@@ -99,8 +99,10 @@ class ModuleComparison(Probe):
         if forward.needs_rerun:
             self.emit(Unprobed(probe=self.name, step=step, reason="a module has state of its own", rerun=True))
         if forward.compared or forward.raised:
-            names = module_names()
-            compared = [replace(x, name=names.get(key, "")) for key, x in forward.compared.items()]
+            names, models = module_names(), model_labels()
+            compared = [
+                replace(x, name=names.get(key, ""), model=models.get(key)) for key, x in forward.compared.items()
+            ]
             raised = {names.get(key, ""): kind for key, kind in forward.raised.items()}
             self.emit(Modules(step=step, modules=compared, raised=raised))
         elif forward.has_shards:

@@ -132,6 +132,8 @@ class NonFiniteOriginProbe(Probe):
             overflow=overflow,
             source=place.source,
             caller=place.caller,
+            module_class=place.module_class,
+            model=place.model,
         )
 
     def _without_auxiliary(self, result: Any) -> Any:

@@ -89,19 +89,25 @@ def test_twins_round_each_module_by_the_coarsest_dtype_of_each_direction():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("words", ["emulated delayed", "torchao scaled_mm"])
+def test_healthy_fp8_training_stays_in_the_bands_of_its_own_twins(lab, fewer_twins, words):
+    result = lab.judge(f"python float8.py bf16 {words}", "python float8.py", precision="fp8")
+    assert (result.cause, result.reason) == (None, None)
+    assert "fp8" in result.ran_as
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "precision", "cause"),
     [
-        ("emulated delayed", "fp8", None),
-        ("torchao scaled_mm", "fp8", None),
         ("emulated stale", "fp8", "precision-loss"),
         ("emulated unscaled", "fp8", "gradient-underflow"),
         ("torchao", "bf16", "kernel-mismatch"),
         ("", "fp8", "precision-not-applied"),
     ],
 )
-def test_real_runs(lab, words, precision, cause):
-    result = lab.judge(f"python float8.py bf16 {words}", "python float8.py", precision=precision)
+def test_a_real_fp8_fault_is_found_without_bands(judge_quickly, words, precision, cause):
+    result = judge_quickly(f"python float8.py bf16 {words}", "python float8.py", precision)
     assert (result.cause, result.reason) == (cause, None)
     assert ("fp8" in result.ran_as) == bool(words)
 
