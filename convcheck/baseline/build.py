@@ -13,7 +13,7 @@ from convcheck.baseline import bands, early
 from convcheck.baseline.calibration import calibrated
 from convcheck.baseline.model import Baseline
 from convcheck.suite.model import Suite
-from convcheck.trace.events import PER_TENSOR, Modules, Step
+from convcheck.trace.events import PER_TENSOR, HeldOut, Modules, Step
 from convcheck.trace.flaw_events import FlawEvent
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
@@ -28,15 +28,10 @@ _NOTABLE_SLOPE = 1e-3
 def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace]]]) -> Baseline:
     """`twins` maps each format to its twins, and each twin is a list of ranks."""
     signals = signals_of(reference, suite.steps)
-    whole, whole_twins = merged(reference), {kind: list(map(merged, runs)) for kind, runs in twins.items()}
-    lead = calibrated(whole, whole, [twin for runs in whole_twins.values() for twin in runs])
-    # No check reads the reference's source lines, and stored line numbers would only clutter the file's diffs.
-    records = [
-        replace(without_tensors(x), calls={}, clips=[replace(y, call=None) for y in x.clips]) for x in lead.records
-    ]
-    lead = replace(lead, models=[replace(x, built=None, module_classes={}) for x in lead.models])
-    probes = [replace(x, modules=[y for y in x.modules if y.slope > _NOTABLE_SLOPE]) for x in lead.probed(Modules)]
-    kept = [x for x in lead.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
+    merged_reference = merged(reference)
+    merged_twins = {kind: list(map(merged, runs)) for kind, runs in twins.items()}
+    all_twins = [twin for runs in merged_twins.values() for twin in runs]
+    marked = calibrated(merged_reference, merged_reference, all_twins)
     provenance = {
         "recorded": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "commit": commit_of(suite.folder),
@@ -45,15 +40,15 @@ def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace
     return Baseline(
         suite=suite.name,
         definition=suite.definition(),
-        provenance=provenance | lead.environment | lead.kernels,
-        reference=replace(lead, records=records, probes=[*probes, *kept, *held_out(reference).values()], metrics={}),
+        provenance=provenance | merged_reference.environment | merged_reference.kernels,
+        reference=_reduce_for_storage(marked, list(held_out(reference).values())),
         signals=signals,
         spreads={
             number_format: bands.spreads(signals, [signals_of(ranks, suite.steps) for ranks in runs])
             for number_format, runs in twins.items()
         },
         twins=min(map(len, twins.values()), default=0),
-        early=early.sample_early_signals(whole, whole_twins),
+        early=early.sample_early_signals(merged_reference, merged_twins),
     )
 
 
@@ -65,17 +60,33 @@ def with_twins(baseline: Baseline, kind: str, reference: list[Trace], twins: lis
     """
     steps = baseline.steps
     spreads = bands.spreads(signals_of(reference, steps), [signals_of(ranks, steps) for ranks in twins])
-    whole, whole_twins = merged(reference), list(map(merged, twins))
-    sampled = early.sample_early_signals(whole, {kind: whole_twins})
+    merged_reference, merged_twins = merged(reference), list(map(merged, twins))
+    sampled = early.sample_early_signals(merged_reference, {kind: merged_twins})
     return replace(
         baseline,
-        reference=calibrated(baseline.reference, whole, whole_twins),
+        reference=calibrated(baseline.reference, merged_reference, merged_twins),
         spreads=baseline.spreads | {kind: baseline.spreads.get(kind, {}) | spreads},
         early={
             name: replace(x, spreads=x.spreads | sampled[name].spreads) if name in sampled else x
             for name, x in baseline.early.items()
         },
     )
+
+
+def _reduce_for_storage(reference: Trace, held_out_losses: list[HeldOut]) -> Trace:
+    """Keep only what checks read from the reference. Source lines would merely clutter the file's diffs."""
+    records = [
+        replace(without_tensors(record), calls={}, clips=[replace(clip, call=None) for clip in record.clips])
+        for record in reference.records
+    ]
+    models = [replace(model, built=None, module_classes={}) for model in reference.models]
+    inexact_backwards = [
+        replace(probe, modules=[module for module in probe.modules if module.slope > _NOTABLE_SLOPE])
+        for probe in reference.probed(Modules)
+    ]
+    shareable = [x for x in reference.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
+    probes = [*inexact_backwards, *shareable, *held_out_losses]
+    return replace(reference, records=records, models=models, probes=probes, metrics={})
 
 
 def without_tensors(record: Step) -> Step:

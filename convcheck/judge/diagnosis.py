@@ -30,7 +30,7 @@ from convcheck.judge.checks import (
     rounding,
     scaling,
 )
-from convcheck.judge.checks.data import compare
+from convcheck.judge.checks.data import compare_batches
 from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
 from convcheck.judge.checks.format_cost import differs_in_fp32
 from convcheck.judge.checks.kernels import miscompiled_step
@@ -270,5 +270,5 @@ def _other_explanations(lead: Finding, evidence: Evidence, not_checked: list[Not
                 f"The number of backward passes in this step is {record.backwards}, and {expected.backwards} in the "
                 "reference. The step's loss comes from all of them."
             )
-        if not compare(record, expected).targets:
+        if not compare_batches(record, expected).targets:
             yield "The targets of the loss could not be compared, and different targets would look like this too."

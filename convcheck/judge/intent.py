@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from convcheck.core.causes import traits
-from convcheck.core.findings import Finding, Suspect
+from convcheck.core.findings import Finding, NotChecked, Suspect
 from convcheck.judge.checks import data, gradient_scale, model
-from convcheck.judge.checks.data import compare
+from convcheck.judge.checks.data import compare_batches
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import LOSS
 
@@ -35,7 +35,7 @@ def _find_first_step(cause: str, evidence: Evidence) -> int | None:
         result = result.finding
     if isinstance(result, Finding):
         return max(int(result.step or 1), 1)
-    if result is not None and result.check == cause:  # it could not be checked, so trust the suite
+    if isinstance(result, NotChecked) and result.check == cause:  # it could not be checked, so trust the suite
         return 1
     if cause != "data":
         return None
@@ -51,4 +51,4 @@ def _find_first_step(cause: str, evidence: Evidence) -> int | None:
 
 
 def steps_with_unknown_targets(evidence: Evidence) -> list[int]:
-    return [x.step for x, expected in evidence.paired if not x.optimizer and not compare(x, expected).targets]
+    return [x.step for x, expected in evidence.paired if not x.optimizer and not compare_batches(x, expected).targets]

@@ -40,7 +40,7 @@ class BatchComparison:
 
 def check_data(evidence: Evidence) -> Verdicts:
     same_layout = not evidence.other_layout
-    steps = [(x.step, compare(x, expected, same_layout)) for x, expected in evidence.paired if not x.optimizer]
+    steps = [(x.step, compare_batches(x, expected, same_layout)) for x, expected in evidence.paired if not x.optimizer]
     differences = [(step, difference) for step, compared in steps for difference in compared.differences]
     inexact = sorted({key for record in evidence.reference.steps for key, x in record.data.items() if not x.exact})
     if differences and not differences[0][1].certain and _departs_soon_after(differences[0][0], evidence):
@@ -81,7 +81,7 @@ def _as_finding(step: int, difference: DataDifference) -> Finding:
     return found("data", step, None, difference.seen, remedy, expected=difference.expected)
 
 
-def compare(record: Step, expected: Step, same_layout: bool = False) -> BatchComparison:
+def compare_batches(record: Step, expected: Step, same_layout: bool = False) -> BatchComparison:
     """Compare one step's inputs and targets with the reference's.
 
     Labels are counted only if both runs split the batch in the same way. Otherwise each rank may compute the loss over

@@ -32,22 +32,22 @@ class SettingValue:
     record: Step
     group: int
     """The index of the reference's group."""
-    ours: Setting
+    actual: Setting
     at_same_step: Setting
     after_same_updates: Setting
 
     @property
     def is_a_choice(self) -> bool:
         """Whether it is a string or None, which may select another algorithm or merely another implementation."""
-        return any(x is None or isinstance(x, str) for x in (self.ours, self.at_same_step))
+        return any(x is None or isinstance(x, str) for x in (self.actual, self.at_same_step))
 
     @property
     def as_at_same_step(self) -> bool:
-        return _are_equal(self.ours, self.at_same_step)
+        return _are_equal(self.actual, self.at_same_step)
 
     @property
     def as_after_same_updates(self) -> bool:
-        return _are_equal(self.ours, self.after_same_updates)
+        return _are_equal(self.actual, self.after_same_updates)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class SettingDifference:
     def __str__(self) -> str:
         setting = "The learning rate" if self.first.key == "lr" else f"The optimizer's `{self.first.key}`"
         return (
-            f"{setting} is {_format_setting(self.first.ours)} in the parameter group of {self.first.tensor}, "
+            f"{setting} is {_format_setting(self.first.actual)} in the parameter group of {self.first.tensor}, "
             f"but {self.expected} in the reference."
         )
 
@@ -116,7 +116,7 @@ def find_setting_differences(evidence: Evidence) -> Iterator[SettingDifference]:
         first = max(by_step or by_update, by_update, key=lambda value: value.record.step)
         expected = first.at_same_step if first is by_step else first.after_same_updates
         later = [x for x in values if x.tensor == first.tensor and x.record.step >= first.record.step - 1]
-        is_constant = len({repr(x.ours) for x in later}) == 1 and len(later) >= _LEAST_STUCK_STEPS
+        is_constant = len({repr(x.actual) for x in later}) == 1 and len(later) >= _LEAST_STUCK_STEPS
         stuck = is_constant and len({repr(x.after_same_updates) for x in later}) > 1
         yield SettingDifference(first, _format_setting(expected), only_ahead=by_step is None, stuck=stuck)
 

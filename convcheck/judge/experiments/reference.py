@@ -7,7 +7,7 @@ from dataclasses import replace
 from convcheck.baseline.calibration import moved_inputs, with_inexact
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
-from convcheck.judge.checks.data import compare
+from convcheck.judge.checks.data import compare_batches
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.judge.investigation import Experiment, Investigation
@@ -30,7 +30,7 @@ class WeightDependentInputs(Experiment):
     """
 
     def is_needed(self, investigation: Investigation) -> bool:
-        compared = (compare(x, expected) for x, expected in investigation.evidence.paired if not x.optimizer)
+        compared = (compare_batches(x, expected) for x, expected in investigation.evidence.paired if not x.optimizer)
         return any(difference.certain for x in compared for difference in x.differences)
 
     def run(self, investigation: Investigation) -> None:
