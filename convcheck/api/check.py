@@ -179,11 +179,11 @@ class _CheckSession(Session):
 
     def _judge_without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
         """The reference is the same program, so the fault that made it unusable may show in the case's own run."""
-        if isinstance(error, RefreshRefused | RunError):
-            run = self.failure.look.run if self.failure else jobs.run(case)
-            if failed := judge_alone(jobs, case, run, str(error)):
-                return failed
-        return super()._judge_without_baseline(jobs, case, error)
+        unjudged = super()._judge_without_baseline(jobs, case, error)
+        if not isinstance(error, RefreshRefused | RunError):
+            return unjudged
+        run = self.failure.look.run if self.failure else jobs.run(case)
+        return judge_alone(jobs, case, run, str(error)) or replace(unjudged, seconds=round(run.ending.seconds, 3))
 
     def _reproduce_command(self, suite: Suite, case: Case) -> str:
         request = self._request

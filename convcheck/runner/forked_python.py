@@ -22,7 +22,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import FunctionType, ModuleType, TracebackType
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 import psutil
 
@@ -30,28 +30,37 @@ from convcheck.runner.job import Process
 from convcheck.runner.launch import python_arguments
 from convcheck.runner.supervisor import Starter, execute
 
-_Namespace = dict[str, Any]
-Aliases = list[tuple[_Namespace, str, _Namespace, str]]
-"""For each library global that holds one of torch's functions: its namespace and name, and then torch's own."""
-
 _TORCHRUN = "torch.distributed.run"
 _SUBPROCESS_HANDLER = "torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler"
 
 
-def _list_functions(modules: Iterable[str]) -> Iterator[tuple[_Namespace, str, int]]:
-    for namespace in (getattr(sys.modules[name], "__dict__", {}) for name in modules):
-        yield from ((namespace, key, id(x)) for key, x in list(namespace.items()) if type(x) is FunctionType)
+class Global(NamedTuple):
+    """A global variable of a module."""
+
+    namespace: dict[str, Any]
+    name: str
+
+
+Aliases = list[tuple[Global, Global]]
+"""Pairs of a library's global that holds one of torch's functions, and torch's own global for that function."""
 
 
 def find_torch_aliases(libraries: set[str]) -> Aliases:
     """Finds where these libraries hold a function of torch's, as after `from torch.nn.utils import clip_grad_norm_`."""
-    of_torch = {name for name in sys.modules if name.partition(".")[0] == "torch"}
-    homes = defaultdict(list)
-    for namespace, key, identity in _list_functions(of_torch):
-        homes[identity].append((namespace, key))
-    return [
-        (held, key, *home) for held, key, identity in _list_functions(libraries - of_torch) for home in homes[identity]
-    ]
+    torch_modules = {name for name in sys.modules if name.partition(".")[0] == "torch"}
+    originals = defaultdict(list)
+    for original, function in _list_functions(torch_modules):
+        originals[function].append(original)
+    candidates = _list_functions(libraries - torch_modules)
+    return [(alias, original) for alias, function in candidates for original in originals[function]]
+
+
+def _list_functions(modules: Iterable[str]) -> Iterator[tuple[Global, FunctionType]]:
+    for module in modules:
+        namespace = getattr(sys.modules[module], "__dict__", {})
+        for name, value in list(namespace.items()):
+            if type(value) is FunctionType:
+                yield Global(namespace, name), value
 
 
 def run_in_place(aliases: Aliases, process: Process, is_rank: bool = False) -> NoReturn:
@@ -59,13 +68,16 @@ def run_in_place(aliases: Aliases, process: Process, is_rank: bool = False) -> N
     arguments = python_arguments(process.argv) or execute(process)
     safe_path = arguments[0] == "-P"
     arguments = arguments[safe_path:]
-    first = os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0]))
-    listed = process.env["PYTHONPATH"].split(os.pathsep)[1:]  # after convcheck's own
-    own = [*([] if safe_path else [first]), *map(os.path.abspath, listed)]
+
+    # As Python does, put the script's folder and PYTHONPATH in front of the installed packages.
+    script_folder = os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0]))
+    listed = process.env["PYTHONPATH"].split(os.pathsep)[1:]  # the first entry is convcheck's own
+    own = [*([] if safe_path else [script_folder]), *map(os.path.abspath, listed)]
     if _shadows_loaded_module([folder for folder in own if folder not in sys.path]):
         execute(process)
     servers_path = list(sys.path)
     sys.path[:] = [*own, *(folder for folder in sys.path if folder not in own)]
+
     os.environ.clear()
     os.environ.update(process.env)
     tempfile.tempdir, sys.orig_argv = None, process.argv
@@ -91,6 +103,8 @@ def run_in_place(aliases: Aliases, process: Process, is_rank: bool = False) -> N
         # torch.distributed's hook marks each line with its rank.
         sys.excepthook(type(error), error, _program_traceback(error))
         code = 1
+
+    # Shut down as the interpreter would, but without the slow teardown of its modules.
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     sys.stdout.flush()
@@ -106,10 +120,11 @@ def _shadows_loaded_module(folders: list[str]) -> bool:
 def _start_observer(aliases: Aliases) -> None:
     """Starts the observer, and points the libraries' aliases at its wrappers, as if they were imported after it."""
     importlib.import_module("convcheck.observe.start").start()
-    for held, key, wrapper in [
-        (held, key, home[name]) for held, key, home, name in aliases if home[name] is not held[key]
-    ]:
-        held[key] = wrapper
+    # All are read before any is set, since torch may export one function twice and only one of them be wrapped.
+    current = [(alias, alias.namespace[alias.name], own.namespace[own.name]) for alias, own in aliases]
+    for alias, function, wrapper in current:
+        if wrapper is not function:
+            alias.namespace[alias.name] = wrapper
 
 
 def _run_main(arguments: list[str]) -> None:

@@ -87,8 +87,8 @@ class Ending:
     """How a job ended."""
 
     status: Literal["finished", "stopped", "crashed", "timeout", "unstarted", "lost", "cancelled"]
-    """"stopped" means that convcheck ended the run early because its verdict was certain, and "lost" that the
-    supervisor or the Ray node died.
+    """A run is "stopped" if convcheck ended it because its verdict was certain, and "lost" if its supervisor or its Ray
+    node died.
     """
     seconds: float = 0.0
     code: int = 0

@@ -188,7 +188,7 @@ def _free_port() -> int:
 
 
 def _survives_a_fork(gpus: list[str]) -> bool:
-    """CUDA_VISIBLE_DEVICES is read at start-up, so only a job without GPUs can start from one."""
+    """Whether a job can start as a fork. CUDA's variables are read at start-up, so one with GPUs cannot."""
     return not gpus
 
 

@@ -30,5 +30,6 @@ def test_check_announces_its_launches_and_ends_at_the_timeout(cli, tmp_path):
     assert done.returncode == 3
     assert done.stdout.index("about 25 times") < done.stdout.index("timed out after 2 s")
     assert 'waits.py", line 2' in done.stdout
+    assert cli.results()["fp32"]["seconds"] >= 2
     assert "--writable cache --timeout 2 " in cli.results()["fp32"]["reproduce"]
     assert cli("check", "--timeout", "soon", "--", "python", "waits.py").returncode == 2

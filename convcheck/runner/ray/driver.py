@@ -34,7 +34,6 @@ from convcheck.sandbox.scratch import describe_full_output_disk
 
 _JOINING_SECONDS = 15
 _SURVEY_SECONDS = 120  # a node with GPUs imports torch, perhaps from a cold disk
-
 _MAX_ATTEMPTS = 3
 _NODE_CHECK_SECONDS = 1
 
