@@ -16,7 +16,7 @@ def rows(tokens):
         if token.type == "tr_open":
             found.append([])
         elif token.type == "inline" and before.type == "td_open":
-            found[-1].append("".join(x.content for x in token.children))
+            found[-1].append("".join(x.content for x in token.children).strip())
     return [row for row in found if row]
 
 
