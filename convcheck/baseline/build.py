@@ -13,8 +13,7 @@ from convcheck.baseline import bands, early
 from convcheck.baseline.calibration import calibrated
 from convcheck.baseline.model import Baseline
 from convcheck.suite.model import Suite
-from convcheck.trace.events import PER_TENSOR, HeldOut, Modules, Step
-from convcheck.trace.flaw_events import FlawEvent
+from convcheck.trace.events import PER_TENSOR, FlawEvent, HeldOut, Modules, Step
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace

@@ -20,8 +20,7 @@ from convcheck.core.errors import BaselineError
 from convcheck.core.findings import NotChecked
 from convcheck.core.secrets import same_value
 from convcheck.suite.model import Suite, current_form, without_secrets
-from convcheck.trace.events import Model, ProbeEvent, Step
-from convcheck.trace.flaw_events import Flaws
+from convcheck.trace.events import Flaws, Model, ProbeEvent, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal
 

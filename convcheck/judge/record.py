@@ -27,8 +27,7 @@ from convcheck.judge.shadow_plan import shadow_variation
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import end_of_log, find_run_error
 from convcheck.suite.model import Suite
-from convcheck.trace.events import HeldOut, Unprobed
-from convcheck.trace.flaw_events import FlawEvent, Flaws
+from convcheck.trace.events import FlawEvent, Flaws, HeldOut, Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, LostChange

@@ -13,8 +13,7 @@ from dataclasses import replace
 
 from convcheck.core.findings import Finding, NotChecked, Shared, Suspect, Verdicts, found, more
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.events import Inputs, Step
-from convcheck.trace.flaw_events import DoubleSoftmax, Draw, Draws, Flaws, RepeatedShuffle, Uncleared
+from convcheck.trace.events import DoubleSoftmax, Draw, Draws, Flaws, Inputs, RepeatedShuffle, Step, Uncleared
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, LOSS

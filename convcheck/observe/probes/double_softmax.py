@@ -14,7 +14,7 @@ from convcheck.observe.dispatch import OperatorTap
 from convcheck.observe.graph import SiteMap
 from convcheck.observe.listener import Backward
 from convcheck.observe.probes.base import Emit, NeedsRerun, Probe
-from convcheck.trace.flaw_events import DoubleSoftmax
+from convcheck.trace.events import DoubleSoftmax
 from convcheck.trace.watch import Watch
 
 Function = Literal["softmax", "sigmoid"]

@@ -22,8 +22,7 @@ from convcheck.observe.shards import rank_and_world
 from convcheck.observe.source import find_running_lines
 from convcheck.observe.tensors import leaves
 from convcheck.observe.wrapping import Probing
-from convcheck.trace.events import Random
-from convcheck.trace.flaw_events import Draw, Draws
+from convcheck.trace.events import Draw, Draws, Random
 from convcheck.trace.watch import Watch
 
 _RECORDED_STEPS = (2, 3)

@@ -23,7 +23,7 @@ from convcheck.observe.numerics.generators import digest_rng_state
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.source import find_running_lines
 from convcheck.observe.wrapping import Probing
-from convcheck.trace.flaw_events import RepeatedShuffle
+from convcheck.trace.events import RepeatedShuffle
 from convcheck.trace.watch import Watch
 
 _MIN_SAMPLES = 8

@@ -21,7 +21,7 @@ from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.shards import local_tensor
 from convcheck.observe.source import find_running_lines
-from convcheck.trace.flaw_events import Uncleared
+from convcheck.trace.events import Uncleared
 from convcheck.trace.watch import Watch
 
 LeftBy = Literal["last step", "other optimizer"]

@@ -8,8 +8,7 @@ from convcheck.baseline import store
 from convcheck.judge.checks import lints
 from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Purpose
-from convcheck.trace.events import Inputs, Unprobed
-from convcheck.trace.flaw_events import DoubleSoftmax, Draw, Draws, Flaws, RepeatedShuffle, Uncleared
+from convcheck.trace.events import DoubleSoftmax, Draw, Draws, Flaws, Inputs, RepeatedShuffle, Uncleared, Unprobed
 
 UNCLEARED = Uncleared(step=2, tensors=["first.weight", "first.bias"], left_by="last step", source="train.py:9")
 DOUBLED = DoubleSoftmax(step=1, function="softmax")

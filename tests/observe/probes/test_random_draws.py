@@ -6,8 +6,7 @@ import pytest
 
 from convcheck.judge.checks.lints import collect_lints
 from convcheck.judge.jobs import Variation
-from convcheck.trace.events import Unprobed
-from convcheck.trace.flaw_events import Draws
+from convcheck.trace.events import Draws, Unprobed
 
 DUPLICATED = {
     "normal noise": "x = x + torch.randn_like(x)",

@@ -6,7 +6,7 @@ from torch import nn
 
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.probes import uncleared_gradients
-from convcheck.trace.flaw_events import Uncleared
+from convcheck.trace.events import Uncleared
 from convcheck.trace.watch import ProbePlan, Watch
 
 EACH = "for p in net.parameters(): "
