@@ -71,7 +71,7 @@ def test_a_scale_that_has_to_come_down_passes(lab, fewer_twins, words):
 def test_a_forward_that_it_cannot_reach_is_not_judged(lab, fewer_twins):
     result = lab.judge("python plain.py compiled", "python plain.py", precision="bf16", force_amp=True)
     assert (result.outcome, result.findings) == ("error", [])
-    assert "under `force_amp` it ran as 100% fp32" in result.reason
+    assert "force_amp" in result.reason and "100% fp32" in result.reason
 
 
 def test_the_default_command_is_the_references(lab):
