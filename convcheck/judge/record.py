@@ -92,6 +92,9 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     _require_finished(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
         raise _refused(_not_repeatable(*differs), repeat)
+    for fault in distributed.check_ranks(Evidence(first.ranks, build(suite, first.ranks, {}), "fp32")):
+        if isinstance(fault, Finding):
+            raise _refused(f"The reference has a fault of its own ({fault.cause}). {fault.message}", first)
     _warn_of(flaws, jobs)
     runs: list[Callable[[], list[Trace]]] = [shadowed]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
@@ -108,9 +111,6 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     bands = bands_of(baseline.for_reference(), "fp32")
     if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands).departures:
         raise _refused(_not_repeatable(departures[0].step, "more than rounding explains"), repeat)
-    for fault in distributed.check_ranks(Evidence(first.ranks, baseline, "fp32")):
-        if isinstance(fault, Finding):
-            raise _refused(f"The reference has a fault of its own ({fault.cause}). {fault.message}", first)
     return baseline
 
 

@@ -28,7 +28,7 @@ def test_a_reference_that_crashes_is_an_error_with_its_log(lab):
 
 
 def test_force_fp32_gives_the_reference_of_a_program_with_no_fp32_flag(lab):
-    forced = record(lab.jobs(reference={"command": "python mlp.py fp16", "force_fp32": True}))
+    forced = record(lab.jobs(reference={"command": "python mlp.py fp16", "force_fp32": True}), formats=[])
     assert forced.reference.records[-1].digests == lab.baseline().reference.records[-1].digests
 
 
