@@ -19,7 +19,7 @@ from convcheck.baseline.model import Baseline
 from convcheck.core.causes import traits
 from convcheck.core.findings import NotChecked
 from convcheck.core.formats import MAX_LOSS_GAP
-from convcheck.trace.events import Step, Unprobed
+from convcheck.trace.events import Measurement, Step, Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import (
@@ -205,6 +205,10 @@ class Evidence:
     def probed(self, kind: type[Kind]) -> list[Kind]:
         """Return the probe events of that type, from all ranks and from the probe reruns."""
         return [probe for trace in (self.trace, *self.probe_reruns) for probe in trace.probed(kind)]
+
+    def measured(self, probe: str) -> list[Measurement]:
+        """Return the numbers that the probe of that name wrote with `Probe.record`."""
+        return [x for x in self.probed(Measurement) if x.probe == probe]
 
     def unprobed(self, *probes: str, check: str) -> list[NotChecked]:
         """Report `check` as not checked if one of these probes failed. Deferring to a rerun is no failure."""

@@ -15,3 +15,11 @@ def test_a_numbered_module_is_named_with_its_class_where_the_trace_has_it(name, 
 def test_the_observer_records_the_classes_of_numbered_modules(lab):
     (trace,) = lab.watch("python two_groups.py").ranks
     assert trace.models[0].module_classes["2"] == "Linear"
+from made_up import evidence, healthy
+
+from convcheck.trace.events import Measurement
+
+
+def test_a_check_gets_only_the_measurements_of_its_own_probe():
+    own, other = (Measurement(probe=name, step=1, values={"head.weight": 2.0}) for name in ("own", "other"))
+    assert evidence(healthy().with_probes(own, other)).measured("own") == [own]

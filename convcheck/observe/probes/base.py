@@ -9,8 +9,8 @@
                     self.record(update.step, {name: x.value.abs().max() for name, x in update.trained.items()})
                 self.mark_done(update.step)
 
-It overrides the methods of `Listener` for the moments of training that it needs. A check then finds its numbers among
-`evidence.probed(Measurement)`, under the probe's name. A probe that has more to report than named numbers declares an
+It overrides the methods of `Listener` for the moments of training that it needs. A check then reads its numbers with
+`evidence.measured("largest weights")`. A probe that has more to report than named numbers declares an
 event of its own in `trace/events.py`, and passes it to `self.emit`.
 
 A probe follows two rules:
