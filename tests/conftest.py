@@ -1,4 +1,7 @@
+"""Fixtures for all tests. `lab` runs and judges the programs in tests/programs, and `cli` runs the command."""
+
 import compileall
+import functools
 import importlib.metadata
 import json
 import os
@@ -13,17 +16,18 @@ from command_line import Cli
 from hypothesis import Phase, settings
 from shared_fork_servers import sharing_fork_servers
 
+from convcheck.baseline import store
 from convcheck.core import nvidia_smi
 from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.record import record
 from convcheck.judge.verdict import judge
-from convcheck.runner.hardware import detect
+from convcheck.runner import hardware
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.load import load
 
 pytest_plugins = ["pytester"]
-# Shrinking a failure of the reports' examples takes minutes.
+# Shrinking is off, since it takes minutes on the reports' examples.
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, phases=[Phase.explicit, Phase.generate]
 )
@@ -58,7 +62,7 @@ def repository():
 
 @pytest.fixture
 def fewer_twins(monkeypatch):
-    """For programs that take seconds to start. Fewer twins make bands less sure, and so the test no easier."""
+    """Records baselines with half the twins. The bands are then less exact, which makes no test easier."""
     monkeypatch.setattr("convcheck.judge.record.TWINS", 4)
 
 
@@ -109,6 +113,15 @@ def lab(tmp_path_factory):
         yield Lab(machine, tmp_path_factory.mktemp("lab"))
 
 
+_cached_ask = functools.cache(lambda library, _variables, ask=hardware._ask: ask(library))
+
+
+def _ask_once_for_each_stand_in(library):
+    """Detecting GPUs imports torch and jax in new processes, and the answer depends only on these variables."""
+    variables = [x for x in os.environ.items() if x[0].startswith(("STAND_IN_", "CUDA_VISIBLE_DEVICES"))]
+    return _cached_ask(library, frozenset(variables))
+
+
 @pytest.fixture(scope="module")
 def stand_in():
     """Every process that a test starts sees the stand-in for a CUDA device, and no real one."""
@@ -118,9 +131,10 @@ def stand_in():
         for name in ("PYTHONPATH", "PATH"):
             patch.setenv(name, str(REPOSITORY / "tests" / "cuda_stand_in"), prepend=os.pathsep)
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        # Unlike CUDA, it can be set up after a fork. That spares each of a hundred runs the import of torch.
+        # Unlike CUDA, the stand-in can be set up after a fork, so its runs need not each import torch.
         patch.setattr("convcheck.runner.local._survives_a_fork", lambda gpus: True)
         patch.setattr("convcheck.judge.jobs._PRELOADED", ["after_fork", "torchvision", "convcheck.train.loop"])
+        patch.setattr(hardware, "_ask", _ask_once_for_each_stand_in)
         nvidia_smi.ask.cache_clear()
         yield
     nvidia_smi.ask.cache_clear()
@@ -129,22 +143,20 @@ def stand_in():
 @pytest.fixture(scope="module")
 def gpu(request):
     """This machine's GPU, or else the stand-in."""
-    if not detect("auto").gpus:
+    if not hardware.detect("auto").gpus:
         request.getfixturevalue("stand_in")
 
 
 @pytest.fixture(scope="module")
 def cuda_lab(tmp_path_factory):
-    """Ask for `gpu` or `stand_in` first."""
+    """A lab on a CUDA device. Request the `gpu` or `stand_in` fixture before this one."""
     with open_machine(Placement("cuda", threads=1)) as machine:
         yield Lab(machine, tmp_path_factory.mktemp("cuda"))
 
 
 @pytest.fixture
 def project(tmp_path, lab):
-    """A user's folder: mlp.py, and a function that writes a suite for it, with its baseline already recorded."""
-    from convcheck.baseline import store
-
+    """Puts mlp.py and its recorded baseline in tmp_path, and returns a function that writes mlp.yaml beside them."""
     shutil.copy(lab.programs / "mlp.py", tmp_path)
     (tmp_path / "baselines").mkdir()
     (tmp_path / "baselines" / "mlp.json").write_text(store.dumps(lab.baseline(formats=TWIN_FORMATS)))

@@ -40,20 +40,19 @@ def test_a_card_that_torch_has_no_kernels_for_is_named_and_left_out(monkeypatch)
     ]
 
 
-def test_a_driver_that_is_too_old_is_never_passed_over_in_silence(cli, monkeypatch):
+def test_a_driver_that_is_too_old_is_never_passed_over_in_silence(tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_FAULT", "driver")
     reason = (
         "The stand-in (driver 0.0) cannot be used: CUDA initialization: The NVIDIA driver on your system is too old"
     )
     with pytest.raises(UsageError, match=re.escape(reason)):
         detect("cuda")
-    env = {"CUDA_VISIBLE_DEVICES": "0"}
-    done = cli("run", "smoke", "-k", "fp32", env=env)
-    assert (done.returncode, reason in done.stdout) == (0, True), done.stdout
+    with pytest.warns(ConvcheckWarning, match=re.escape(reason)):
+        assert convcheck.run("smoke", k="fp32", out=tmp_path).passed
     for report in ("results.json", "junit.xml", "summary.md", "report.html"):
-        assert "Cases run on the CPU instead." in (cli.folder / "convcheck-out" / report).read_text(), report
-    strict = cli("run", "smoke", "--strict", env=env)
-    assert (strict.returncode, reason in strict.stdout) == (2, True), strict.stdout
+        assert "Cases run on the CPU instead." in (tmp_path / report).read_text(), report
+    with pytest.warns(ConvcheckWarning, match=re.escape(reason)), pytest.raises(UsageError, match="--strict"):
+        convcheck.run("smoke", strict=True, out=tmp_path / "strict")
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_each_case_that_ran_shows_everything(real_page):
     assert "Band used: " in healthy.text
     assert healthy.all("text", "skipped-step")
     assert not healthy.all(of_class="departure")
-    assert "It cannot run here" in skipped.text
+    assert "cannot run here" in skipped.text
 
 
 def test_an_expected_failure_is_explained(page):

@@ -5,7 +5,8 @@ import pytest
 import convcheck
 
 pytestmark = pytest.mark.slow
-SLOW_REPEATS = {"no_loss_scaling": "not dynamic", "xla_nan": "not one_rank"}
+# These cases are slow, and repeat what another case of the same suite shows.
+SELECTIONS = {"no_loss_scaling": "not dynamic", "xla_nan": "not one_rank"}
 INCIDENTS = [
     ("no_loss_scaling", "unscaled", r"loses .* of its gradient.*\nLoss scales from \S+ to \S+ are safe"),
     ("stale_launch_script", "left_over_fp16", r"(?s)precision is not to blame.*4 of 4 seeds fail"),
@@ -16,10 +17,10 @@ INCIDENTS = [
 
 
 @pytest.mark.parametrize(("suite", "case", "message"), INCIDENTS, ids=[incident[0] for incident in INCIDENTS])
-def test_the_incident_is_caught_and_its_mended_case_passes(suite, case, message, tmp_path):
+def test_the_incident_is_caught_and_its_fixed_case_passes(suite, case, message, tmp_path):
     results = convcheck.run(
         f"incidents/{suite}",
-        k=SLOW_REPEATS.get(suite),
+        k=SELECTIONS.get(suite),
         device="cpu",
         out=tmp_path,
         strict=True,

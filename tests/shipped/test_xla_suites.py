@@ -6,11 +6,9 @@ import convcheck
 
 pytestmark = pytest.mark.slow
 
-# Compiling is slow, so the cases are spread over the two models. rn50_short adds ResNet with a static scale.
-CHOSEN = {
-    "xla/resnet": ["bf16_ranks1", "fp16_dynamic_ranks2"],
-    "xla/transformer": ["fp32_ranks1", "bf16_ranks1", "fp16_static128_ranks1", "fp16_dynamic_ranks2"],
-}
+# Compiling is slow, so each precision runs on one model. ResNet in fp16 with a static scale runs in rn50_short, and a
+# convolutional network on two ranks in incidents/xla_nan.
+CHOSEN = {"xla/resnet": ["bf16_ranks1"], "xla/transformer": ["fp32_ranks1", "fp16_dynamic_ranks2"]}
 
 
 @pytest.mark.parametrize("suite", CHOSEN)
