@@ -1,6 +1,8 @@
 import pytest
 from made_up import evidence, healthy
 
+from convcheck.trace.events import Measurement
+
 
 @pytest.mark.parametrize(
     ("name", "text"),
@@ -15,9 +17,6 @@ def test_a_numbered_module_is_named_with_its_class_where_the_trace_has_it(name, 
 def test_the_observer_records_the_classes_of_numbered_modules(lab):
     (trace,) = lab.watch("python two_groups.py").ranks
     assert trace.models[0].module_classes["2"] == "Linear"
-from made_up import evidence, healthy
-
-from convcheck.trace.events import Measurement
 
 
 def test_a_check_gets_only_the_measurements_of_its_own_probe():
