@@ -1,5 +1,6 @@
 """The CUDA path: on a GPU where there is one, and else on the stand-in."""
 
+import json
 import re
 import subprocess
 import sys
@@ -15,10 +16,33 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 PROGRAM = "python on_cuda.py"
 
 
-def python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+# Importing torch does not initialise CUDA, so each piece of code can still do that in its own fork.
+RUN_EACH_IN_A_FORK = """
+import json, os, sys, torch
+for line in sys.stdin:
+    if not os.fork():
+        exec(json.loads(line), {"__name__": "__main__"})
+        sys.stdout.flush()
+        os._exit(0)
+    print("exit code", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def python(gpu):
+    """Runs code in an unobserved process of its own, and returns the words that it prints."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", RUN_EACH_IN_A_FORK], **pipes) as server:
+
+        def run(code):
+            print(json.dumps(code), file=server.stdin, flush=True)
+            words = []
+            while (line := server.stdout.readline()) and not line.startswith("exit code"):
+                words += line.split()
+            assert line == "exit code 0\n"
+            return words
+
+        yield run
 
 
 @pytest.fixture
@@ -102,14 +126,14 @@ assert next(dropouts(torch.float32)) == plain and torch.backends.cuda.flash_sdp_
 """
 
 
-def test_dropout_draws_one_mask_whatever_the_precision_and_layout():
-    """Unwatched it does not. The attention has heads of a usual size, of a size that only fp32 fuses, and shared."""
+def test_dropout_draws_one_mask_whatever_the_precision_and_layout(python):
+    """Without convcheck the masks differ. Attention is tried with usual, odd-sized and shared heads."""
     kinds = list(map(int, python(MASKS)))
     assert min(kinds[:4]) > 1
     assert kinds[4:] == [1] * 4
 
 
-def test_rnns_and_their_cells_agree_with_the_cpus():
+def test_rnns_and_their_cells_agree_with_the_cpus(python):
     assert python(
         "import copy, torch\n"
         "from torch import nn\n"
@@ -176,7 +200,7 @@ def test_fp32_has_no_tf32_and_tf32_is_a_precision_of_its_own(smoke_suite, tmp_pa
     assert (tf32.outcome, tf32.ran_as) == ("passed", "100% tf32")
 
 
-def test_further_seeds_draw_other_numbers_however_the_program_seeds():
+def test_further_seeds_draw_other_numbers_however_the_program_seeds(python):
     draws = python(
         "import torch\n"
         "from convcheck.observe.numerics.determinism import make_repeatable\n"
@@ -189,8 +213,8 @@ def test_further_seeds_draw_other_numbers_however_the_program_seeds():
     assert [len(set(x)) for x in (draws[:3], draws[3:], draws)] == [1, 1, 2]
 
 
-def test_a_steps_measurements_take_one_transfer():
-    said = python(
+def test_a_steps_measurements_take_one_transfer(python):
+    printed = python(
         "import torch, warnings\n"
         "from convcheck.observe.measure import fetch, norms\n"
         "dtypes = [torch.float32, torch.float16, torch.bfloat16]\n"
@@ -201,7 +225,7 @@ def test_a_steps_measurements_take_one_transfer():
         "    fetched = fetch({'gradients': norms(tensors), 'updates': norms(tensors)})\n"
         "print(len(waits), *(round(fetched['updates'][x]) for x in ('1', '2', '400')))\n"
     )
-    assert said == ["1", "200", "400", "80000"]  # the last is beyond fp16's range
+    assert printed == ["1", "200", "400", "80000"]  # the last is beyond fp16's range
 
 
 @pytest.mark.parametrize(
@@ -214,8 +238,8 @@ def test_the_shadow_step(cuda_lab, fewer_twins, words, causes):
     assert not [x for x in result.not_checked if "precision-loss" in x.check]
 
 
-def test_the_largest_fp16_values_of_a_step_take_one_transfer():
-    said = python(
+def test_the_largest_fp16_values_of_a_step_take_one_transfer(python):
+    printed = python(
         "import torch, warnings\n"
         "from convcheck.observe.dispatch_mode import OperatorCall\n"
         "from convcheck.observe.shadow.fp16_peaks import Fp16Peaks\n"
@@ -230,4 +254,4 @@ def test_the_largest_fp16_values_of_a_step_take_one_transfer():
         "    (peaks,) = ranges.take_events(1)\n"
         "print(len(waits), *(round(x.size) for x in peaks.activations))\n"
     )
-    assert said == ["1", "50", "49"]
+    assert printed == ["1", "50", "49"]
