@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.speed.measure import ROUNDS, Ratio, median
 from convcheck.judge.jobs import Jobs, Variation
-from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.judge.probe_rerun import shadow_variation
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.load import load

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.speed.measure import ROUNDS, Ratio, convcheck, cost_of, median
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.judge.probe_rerun import shadow_variation
 from convcheck.runner.hardware import detect
 from convcheck.runner.job import Job
 from convcheck.runner.machine import Placement, open_machine

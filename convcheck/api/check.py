@@ -138,7 +138,7 @@ class _CheckSession(Session):
         def run_reference() -> None:
             first = jobs.reference()
             if not find_run_error(first) and not explain_unreadable_layout(first.ranks) and first.ranks[0].applied:
-                record.shadowed_reference(jobs, first)  # the cases are slower, so they are still running
+                record.probe_reference(jobs, first)  # the cases are slower, so they are still running
 
         runs: list[Callable[[], object]] = [run_reference]
         runs += [functools.partial(jobs.run, case) for case in suite.cases if jobs.can_run(case)]

@@ -21,13 +21,13 @@ from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.lints import collect_lints
 from convcheck.judge.checks.nonfinite import blow_up_step, find_non_finite
 from convcheck.judge.checks.reproducibility import first_difference
-from convcheck.judge.evidence import Evidence
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
-from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.judge.probe_rerun import has_deferred_probes, run_probes, shadow_variation
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import end_of_log, find_run_error
 from convcheck.suite.model import Suite
-from convcheck.trace.events import FlawEvent, Flaws, HeldOut, Unprobed
+from convcheck.trace.events import FlawEvent, Flaws, Modules
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, LostChange
@@ -44,13 +44,20 @@ def formats_of(suite: Suite) -> list[str]:
 
 
 def runs_for(formats: list[str]) -> int:
-    """Count the runs of a recording: the reference, its repeat, its shadow step and its twins."""
+    """Count the runs of a recording: the reference, its repeat, its probe rerun and its twins."""
     return 3 + TWINS * len(formats)
 
 
-def shadowed_reference(jobs: Jobs, first: Run) -> Run:
-    reference = jobs.suite.reference
-    return jobs.rerun("probe", reference, shadow_variation(merged(first.ranks), logs_all=reference.command is None))
+def probe_reference(jobs: Jobs, first: Run) -> list[Rerun]:
+    """Make the reference's probe rerun. It goes to the last step, because the modules of cases are compared there."""
+    reference, trace = jobs.suite.reference, merged(first.ranks)
+
+    def rerun(variation: Variation) -> Rerun:
+        run = jobs.rerun("probe", reference, variation)
+        return Rerun(Purpose.PROBES, run.ranks, problem=find_run_error(run))
+
+    shadow = shadow_variation(trace, logs_all=reference.command is None) if trace.applied else None
+    return run_probes(rerun, trace, shadow, to_last_step=True)
 
 
 def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
@@ -73,21 +80,18 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         advance()
         return run.ranks
 
-    def shadowed() -> list[Trace]:
-        run = shadowed_reference(jobs, first)
+    def probed() -> list[Trace]:
+        reruns = probe_reference(jobs, first)
         advance()
-        return run.ranks
+        return [trace for rerun in reruns for trace in rerun.ranks]
 
     first, repeat = jobs.machine.map(reference, range(2))
     _require_finished(first, "The reference")
     if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
-    needs_eager = any(probe.rerun for probe in first.ranks[0].probed(Unprobed))
-    eager = jobs.rerun("probe", suite.reference, Variation(eager=True)).ranks if needs_eager else []
-    flaws = collect_lints(first.ranks, eager)
-    # The baseline records which modules have an inexact backward on purpose. Some can be probed only in eager mode.
-    for trace in eager[:1]:
-        first.ranks[0].probes += [x for x in trace.probes if not isinstance(x, HeldOut)]  # those would count twice
+    # The probe rerun normally runs beside the twins. If it can reveal a bug, a refusal must be able to name that bug.
+    eager = probe_reference(jobs, first) if has_deferred_probes(merged(first.ranks)) else []
+    flaws = collect_lints(first.ranks, [trace for rerun in eager for trace in rerun.ranks])
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
     _require_finished(repeat, "The reference's second run")
     if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
@@ -96,14 +100,15 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         if isinstance(fault, Finding):
             raise _refused(f"The reference has a fault of its own ({fault.cause}). {fault.message}", first)
     _warn_of(flaws, jobs)
-    runs: list[Callable[[], list[Trace]]] = [shadowed]
+    runs: list[Callable[[], list[Trace]]] = [probed]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
-    shadow, *of_twins = jobs.machine.map(lambda run: run(), runs)
+    probe_traces, *of_twins = jobs.machine.map(lambda run: run(), runs)
+    shadow = probe_traces[: len(first.ranks)]
     if shadow and "fp8" in precision.work_shares(shadow[0].records):  # only the shadow step sees emulated fp8
         raise _not_fp32(merged(shadow), first)
-    # An fp32 program may have half-precision parts of its own, such as Muon's iteration or a frozen teacher.
-    for trace in shadow[:1]:
-        first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Deviation | LostChange)]
+    # An fp32 program may have a backward that is inexact on purpose, or half-precision parts such as a frozen teacher.
+    for trace in (x for x in probe_traces if x.rank == 0):
+        first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Modules | Deviation | LostChange)]
     twins = iter(of_twins)
     by_format = {x: list(itertools.islice(twins, TWINS)) for x in formats}
     # The round trip makes a fresh baseline judge exactly as it would after being saved.

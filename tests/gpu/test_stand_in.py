@@ -73,7 +73,8 @@ def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab):
     case = {"name": "case", "command": f"{PROGRAM} fp16 device=cuda:1"}
     env = {"STAND_IN_GPUS": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
     jobs = cuda_lab.jobs(steps=4, reference={"command": "x"}, cases=[case], env=env)
-    probed, plain = (jobs.rerun("run", jobs.suite.cases[0], Variation(probes=ProbePlan(x))).ranks for x in ([1, 2], []))
+    plans = ProbePlan([1, 2], module_steps=[1, 2]), ProbePlan()
+    probed, plain = (jobs.rerun("run", jobs.suite.cases[0], Variation(probes=plan)).ranks for plan in plans)
     assert (len(probed[0].probed(Modules)), probed[0].probed(Unprobed), probed[0].drew_random) == (2, [], True)
     assert first_difference(probed, plain) is None
 
@@ -104,7 +105,7 @@ def test_a_probe_that_runs_out_of_memory_says_so(cuda_lab):
     )
     case = {"name": "case", "command": ["python", "on_cuda.py", "bf16", "at=1", f"do={greedy}"]}
     jobs = cuda_lab.jobs(steps=2, reference={"command": "x"}, cases=[case], env={"STAND_IN_MEMORY": 2**26})
-    run = jobs.run(jobs.suite.cases[0])
+    run = jobs.rerun("probe", jobs.suite.cases[0], Variation(probes=ProbePlan(module_steps=[1])))
     assert find_run_error(run) is None
     assert [(x.probe, x.reason) for x in run.ranks[0].probed(Unprobed)] == [("modules", "the probe ran out of memory")]
     assert GpuMemory.load(run.folder).refused == 1

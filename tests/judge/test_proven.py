@@ -149,7 +149,7 @@ def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings
     assert (result.outcome, causes(result.findings)) == ("passed", warnings)
     if warnings:
         assert [x.check for x in result.not_checked if x.due][-1] == "probes"
-        assert "miscounted" in (Path(result.probe_folders[0]) / "rank0.log").read_text()
+        assert "miscounted" in (Path(result.probe_folders[-1]) / "rank0.log").read_text()
     else:
         assert [x.step for folder in result.probe_folders for x in read_run(Path(folder))[0].probed(Modules)] == [1, 20]
 

@@ -11,7 +11,7 @@ from convcheck.judge.checks.nonfinite import excessive_skips, failing_step
 from convcheck.judge.checks.number_range import fp8_modules
 from convcheck.judge.checks.places import describe_module_of_model
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.trace.events import Compared, Modules, Unprobed
+from convcheck.trace.events import Compared, Modules
 from convcheck.trace.merge import merged
 from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.signals import GRADIENT, LOSS
@@ -61,11 +61,7 @@ def _check_modules(evidence: Evidence) -> Verdicts:
 
 
 def _list_unchecked_modules(evidence: Evidence, probes: list[Modules], in_fp8: set[str]) -> Verdicts:
-    if broken := evidence.unprobed("modules", check="kernel-mismatch"):
-        yield from broken
-    elif not probes:
-        deferred = [x.reason for x in evidence.probed(Unprobed) if x.probe == "modules"]
-        yield NotChecked("kernel-mismatch", deferred[-1] if deferred else "no module could be run as an fp32 copy")
+    yield from evidence.unprobed("modules", check="kernel-mismatch")
     if raised := {name: kind for probe in probes for name, kind in probe.raised.items()}:
         reason = f"an fp32 copy of the module raised {min(raised.values())}"
         yield NotChecked(f"kernel-mismatch in {some(list(raised), 3)}", reason)

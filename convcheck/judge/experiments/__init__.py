@@ -9,8 +9,7 @@ from convcheck.judge.experiments import reference, reruns, twins
 EXPERIMENTS = (
     reference.WeightDependentInputs(),
     reference.Replay(),
-    reruns.DeferredProbes(),
-    reruns.ShadowStep(),
+    reruns.ProbeRerun(),
     reruns.WithoutResume(),
     reruns.RequestedRepeat(),
     reruns.SameAs(),

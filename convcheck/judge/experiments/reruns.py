@@ -15,50 +15,39 @@ from convcheck.judge.diagnosis import INVARIANTS_ONLY, Diagnosis
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.investigation import Experiment, Investigation
 from convcheck.judge.jobs import UNPROBED, Variation
-from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.judge.probe_rerun import has_deferred_probes, run_probes, shadow_variation
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
-from convcheck.trace.events import Headroom, Unprobed
+from convcheck.trace.events import Headroom
 from convcheck.trace.folder import FAULT
 from convcheck.trace.reader import Trace
 from convcheck.trace.watch import ProbePlan
 
 
-class DeferredProbes(Experiment):
-    """Run, in eager mode, the probes that could have disturbed the case's own run."""
+class ProbeRerun(Experiment):
+    """Run the shadow step, the comparison of modules and the deferred probes, all in one disposable run."""
 
     def is_needed(self, investigation: Investigation) -> bool:
-        return any(probe.rerun for probe in investigation.evidence.trace.probed(Unprobed))
+        evidence = investigation.evidence
+        return self._has_shadow(investigation) or has_deferred_probes(evidence.trace) or self._is_suspect(evidence)
 
     def run(self, investigation: Investigation) -> None:
-        def probe(steps: list[int]) -> Rerun:
-            variation = Variation(steps=steps[-1], eager=True, probes=ProbePlan(steps))
+        case, evidence, shadow = investigation.case, investigation.evidence, None
+        if self._has_shadow(investigation) and evidence.trace.applied:
+            shadow = shadow_variation(evidence.trace, case.command is None, case.precision)
+
+        def rerun(variation: Variation) -> Rerun:
             return replace(investigation.rerun(Purpose.PROBES, variation), due=True)
 
-        trace = investigation.evidence.trace
-        first_update = trace.applied[0].step if trace.applied else 1
-        steps = sorted({1, first_update, max(len(trace.steps), 1)})
-        if not (rerun := probe(steps)).problem:
-            investigation.add(rerun)
-            return
-        # A program can notice that a probe ran its code twice and exit. One rerun for each step makes that harmless.
-        for step in steps:
-            rerun = probe([step])
-            is_recorded = len(rerun.ranks) == trace.world and all(len(x.steps) >= step for x in rerun.ranks)
-            investigation.add(replace(rerun, problem=None) if is_recorded else rerun)
+        investigation.add(*run_probes(rerun, evidence.trace, shadow, to_last_step=self._is_suspect(evidence)))
 
+    def _has_shadow(self, investigation: Investigation) -> bool:
+        return investigation.case.command is not None or investigation.case.is_half
 
-class ShadowStep(Experiment):
-    """Run the case with its low-precision operators repeated in fp32, to find precision losses and the loss gap."""
-
-    def is_needed(self, investigation: Investigation) -> bool:
-        case = investigation.case
-        return bool(investigation.evidence.trace.applied) and (case.command is not None or case.is_half)
-
-    def run(self, investigation: Investigation) -> None:
-        case = investigation.case
-        variation = shadow_variation(investigation.evidence.trace, case.command is None, case.precision)
-        investigation.add(replace(investigation.rerun(Purpose.PROBES, variation), due=True))
+    def _is_suspect(self, evidence: Evidence) -> bool:
+        """In true fp32, comparing modules can only explain a signal that leaves its band, so it waits for one."""
+        has_coarser_work = evidence.precision == "fp32" and not is_really_fp32(evidence.ranks)
+        return has_coarser_work or evidence.comparison.first is not None
 
 
 class WithoutResume(Experiment):
@@ -191,7 +180,7 @@ class EagerMode(Experiment):
             return
         investigation.add(replace(eager, replay=investigation.replay_for(investigation.evidence_for(eager.ranks))))
         if not failing_step(eager.ranks):
-            one_by_one = Variation(steps=1, eager=True, probes=ProbePlan([1], compile_modules=True))
+            one_by_one = Variation(steps=1, eager=True, probes=ProbePlan([1], module_steps=[1], compile_modules=True))
             investigation.add(investigation.rerun(Purpose.PROBES, one_by_one))
 
 

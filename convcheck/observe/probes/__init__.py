@@ -12,7 +12,7 @@ from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.probes.double_softmax import DoubleSoftmaxProbe
 from convcheck.observe.probes.evaluation_steps import EvaluationStepsProbe
 from convcheck.observe.probes.headroom import HeadroomProbe
-from convcheck.observe.probes.modules import ModuleComparison
+from convcheck.observe.probes.module_comparison import ModuleComparisonProbe
 from convcheck.observe.probes.non_finite_origin import NonFiniteOriginProbe
 from convcheck.observe.probes.persistent_tensors import MasterWeightsProbe, StoredDtypesProbe
 from convcheck.observe.probes.random_draws import RandomForwardProbe, RankNoiseProbe
@@ -28,7 +28,7 @@ PROBES: tuple[type[Probe], ...] = (
     HeadroomProbe,  # before the probes that hook autograd nodes, so that its extra backward passes do not call them
     StoredDtypesProbe,
     MasterWeightsProbe,
-    ModuleComparison,
+    ModuleComparisonProbe,
     RankNoiseProbe,
     OpaqueKernelsProbe,
     TensorDtypesProbe,

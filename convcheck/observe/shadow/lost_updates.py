@@ -44,6 +44,7 @@ _REMAINDER_TOLERANCE = 0.05
 _MIN_STEPS = 2
 """A tensor is persistent if the same operator has changed it, or its predecessors, in this many steps."""
 _SAMPLE_SIZE = 512
+_UNNAMED: tuple[None, Role] = None, "other"
 _NOT_UPDATES = ("empty", "resize", "set_", "_amp_", "zero", "fill", "_like", "batch_norm")
 
 
@@ -169,7 +170,7 @@ class LostUpdates:
 
     def collect_events(self, updates: list[Update]) -> Iterator[LostChange]:
         """Yields an event for each tensor and operator that lost anything. `updates` has each optimizer's latest."""
-        names = None
+        names: dict[int, tuple[str, Role]] | None = None
         for storage, history in list(self._histories.items()):
             if history.dtype is None or history.half_predecessor is not None:
                 continue
@@ -179,7 +180,7 @@ class LostUpdates:
                     continue
                 if names is None:  # only now, because this looks at every object in the process
                     names = {id(x.untyped_storage()): (name, role) for x, name, role in _name_tensors(updates)}
-                name, role = names.get(id(storage), (None, "other"))
+                name, role = names.get(id(storage), _UNNAMED)
                 yield LostChange(
                     step=max(min(total.steps) - (site.place.phase in ("after the step", "evaluation")), 1),
                     tensor=name,

@@ -1,7 +1,7 @@
 """The shadow step: trains as the program does, and keeps an fp32 *shadow* beside every low-precision value.
 
 How it is called
-    After a case's own run, the judge starts one more, with `ProbePlan.shadow_steps` set (`judge/shadow_plan.py`). The
+    After a case's own run, the judge starts one more, with `ProbePlan.shadow_steps` set (`judge/probe_rerun.py`). The
     observer then calls `start_shadow_step`, which enters a dispatch mode before the program builds its model.
     `Shadows.run_operator` receives every operator from then on. `ShadowStep` follows the training loop, switches each
     part on in the planned steps, and writes the measurements to the trace (`trace/shadow_events.py`).
@@ -27,7 +27,7 @@ How it works
 What it trades
     Both sides of the comparison share their weights and their batch, so the chaos of training does not enter, and the
     program needs no fp32 path of its own. In return, a shadowed step takes several times as long as a plain one, the
-    host waits for the GPU, and the run must be eager. That is why it has a rerun of its own and covers only a few
+    host waits for the GPU, and the run must be eager. That is why it runs in a disposable rerun, for only a few
     steps. Errors are norms over whole tensors, so one that hits few elements can go unnoticed. Custom kernels and
     collectives cannot be recomputed, and shadows restart after them.
 """

@@ -74,15 +74,16 @@ def test_torch_compile_must_compile_a_graph(notes, expected):
     assert judge_kernels(run) == expected
 
 
-def test_a_probe_that_did_not_run():
-    run = healthy()
-    run.probes = []
-    assert judge_kernels(run) == [("kernel-mismatch", "not checked")]
-    run.probes = [Unprobed(probe="modules", step=1, reason="it is compiled", rerun=True)]
-    assert judge_kernels(run) == [("kernel-mismatch", "not checked")]
-    assert judge_kernels(run, reruns=[rerun(Purpose.PROBES, probed(output=0.5))]) == FAILS
-    run.probes = [Unprobed(probe="modules", step=1, reason="it raised", rerun=False)]
-    assert judge_kernels(run) == [("kernel-mismatch", "due")]
+def test_modules_are_judged_from_the_probe_rerun():
+    def judged(*probes):
+        own, probe_rerun = healthy(), healthy()
+        own.probes, probe_rerun.probes = [], list(probes)
+        return judge_kernels(own, reruns=[rerun(Purpose.PROBES, probe_rerun)])
+
+    assert judged(*probed(output=0.5).probes) == FAILS
+    assert judged(Unprobed(probe="modules", step=1, reason="it raised", rerun=False)) == [("kernel-mismatch", "due")]
+    sharded = Unprobed(probe="modules", step=1, reason="it is sharded", rerun=False, due=False)
+    assert judged(sharded) == [("kernel-mismatch", "not checked")]
 
 
 def test_a_module_with_no_fp32_form_is_named():

@@ -9,14 +9,15 @@ from made_up_investigations import investigation
 
 from convcheck.judge.evidence import Purpose
 from convcheck.judge.experiments import EXPERIMENTS
+from convcheck.judge.experiments.reruns import ProbeRerun
 from convcheck.judge.experiments.twins import MissingTwins
 from convcheck.judge.investigation import Experiment
-from convcheck.trace.events import Unprobed
 
 
 def needed(run, case=None, **options):
+    """Leaves out the probe rerun, which nearly every case has. test_probe_rerun.py tests it."""
     subject = investigation(evidence(run, **options), **case or {})
-    return [type(x).__name__ for x in EXPERIMENTS if x.is_needed(subject)]
+    return [type(x).__name__ for x in EXPERIMENTS if x.is_needed(subject) and not isinstance(x, ProbeRerun)]
 
 
 def departing(deviations=20):
@@ -30,11 +31,6 @@ def test_a_healthy_run_needs_none(precision):
 
 def test_skips_and_intended_differences_need_a_replay():
     assert needed(healthy("fp16", skipped=[4])) == needed(healthy(), intended=["schedule"]) == ["Replay"]
-
-
-@pytest.mark.parametrize(("deferred", "expected"), [(True, ["DeferredProbes"]), (False, [])])
-def test_a_probe_is_rerun_if_it_was_put_off_and_not_if_it_broke(deferred, expected):
-    assert needed(healthy().with_probes(Unprobed(probe="modules", step=1, reason="why", rerun=deferred))) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 """Which steps the shadow step covers, and its verdicts from end to end."""
 
 import pytest
-from made_up import healthy
 
-from convcheck.judge.shadow_plan import shadow_variation
+from convcheck.judge.probe_rerun import shadow_variation
 from convcheck.trace.shadow_events import Evaluation, Lasting
 
 
@@ -17,15 +16,6 @@ def test_the_rerun_goes_as_far_as_the_first_evaluation_or_with_half_copies_to_th
 
     assert planned("bf16") == (5, [1, 5], 3)
     assert planned("bf16 average") == (8, [1, 8], 8)
-
-
-@pytest.mark.parametrize(
-    ("steps", "precision", "late"),
-    [(40, "bf16", range(33, 41)), (20, "fp8", range(16, 21)), (6, "bf16", [4, 5, 6]), (20, "fp32", [])],
-)
-def test_the_same_rerun_goes_on_to_measure_the_loss_gap_in_the_last_steps(steps, precision, late):
-    variation = shadow_variation(healthy(steps=steps), logs_all=True, precision=precision)
-    assert (variation.probes.gap_steps, variation.steps) == (list(late), max(late, default=3))
 
 
 @pytest.mark.slow
