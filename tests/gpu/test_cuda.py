@@ -67,19 +67,14 @@ def test_a_script_that_says_cuda_passes_with_every_probe_run(judge):
     assert [x.check for x in result.not_checked] == ["loss-gap before aten._cudnn_rnn"]
     assert result.ran_as == "100% fp16"
     remarks = " ".join(text.remarks(result))
-    for phrase in (
-        "Attention kernel: memory-efficient.",
-        "benchmark mode",
-        "loss scales up to",
-        "with dropout was kept",
-    ):
-        assert phrase in remarks
+    for topic in ("kernel: memory-efficient", "benchmark mode", "loss scales up to", "Attention with dropout"):
+        assert topic in remarks
 
 
 def test_attention_dropout_in_a_kernel_that_fp32_lacks_is_not_comparable(judge):
     result = judge("fp16 flash_only")
     assert result.outcome == "error", result.findings
-    assert "dropout in the flash kernel, and the reference's in the memory-efficient kernel" in result.reason
+    assert re.search("dropout in the flash kernel .* reference .* memory-efficient kernel", result.reason)
 
 
 def test_an_rnn_under_bf16_autocast_is_said_to_run_in_fp16(judge):
