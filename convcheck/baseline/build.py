@@ -13,7 +13,7 @@ from convcheck.baseline import bands, early
 from convcheck.baseline.calibration import calibrated
 from convcheck.baseline.model import Baseline
 from convcheck.suite.model import Suite
-from convcheck.trace.events import PER_TENSOR, FlawEvent, HeldOut, Modules, Step
+from convcheck.trace.events import PER_TENSOR, FlawEvent, HeldOut, Modules, ProbeEvent, Step
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -84,7 +84,7 @@ def _reduce_for_storage(reference: Trace, held_out_losses: list[HeldOut]) -> Tra
         for probe in reference.probed(Modules)
     ]
     shareable = [x for x in reference.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
-    probes = [*inexact_backwards, *shareable, *held_out_losses]
+    probes: list[ProbeEvent] = [*inexact_backwards, *shareable, *held_out_losses]
     return replace(reference, records=records, models=models, probes=probes, metrics={})
 
 
