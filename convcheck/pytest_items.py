@@ -54,8 +54,8 @@ class CaseItem(pytest.Item):
         except ConvcheckError as error:
             result = CaseResult(self._case.name, "error", reason=str(error))
         command = shlex.join(["convcheck", "run", self._suite.argument, "-k", self._case.name])
-        message = defused(text.account(self._suite.name, replace(result, reproduce=command)))
-        self.add_report_section("call", "convcheck", defused("\n".join(text.remarks(result))))
+        message = defused(text.describe_case(self._suite.name, replace(result, reproduce=command)))
+        self.add_report_section("call", "convcheck", defused("\n".join(text.describe_background(result))))
         if result.outcome != "passed":
             pytest.fail(message, pytrace=False)
         if result.warnings:

@@ -96,7 +96,7 @@ def healthy(precision="fp32", steps=20, skipped=(), batch_norm=False):
         if count < events.DIRECTION_STEPS:
             record.gradient_directions = {name: [1.0, -1.0] * 8 for name in TENSORS}
             record.update_directions = {name: [1.0, -1.0] * 8 for name in TENSORS}
-        if count < events.TRAVEL_STEPS:
+        if count < events.WEIGHT_CHANGE_STEPS:
             record.travel = {name: 0.05 * math.sqrt(math.prod(shape)) for name, shape in SHAPES.items()}
     run.records[-1].digests = {"weights": "healthy"}
     run.metrics = {"held_out_loss": {step: 2.2 * 0.95**step for step in range(5, steps + 1, 5)}}

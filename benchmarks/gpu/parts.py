@@ -83,13 +83,15 @@ def _table(results: Results, each: bool) -> list[str]:
             count = Counter(case.outcome for case in suite.cases)
             used = [x.band_used for x in suite.cases if x.band_used is not None and not x.expect]
             counts = (count["passed"], count["failed"] + count["error"], count["skipped"])
-            rows.append((suite.name, *map(str, counts), text.share(max(used)) if used else ""))  # type: ignore[arg-type]
+            rows.append((suite.name, *map(str, counts), text.format_band_share(max(used)) if used else ""))  # type: ignore[arg-type]
     return [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)] + [""]
 
 
 def _remarks(results: Results) -> list[str]:
     wrong = [(suite, case) for suite in results.suites for case in text.needing_attention(suite)]
-    lines = [text.clipped(" ".join(text.account(suite.name, case).split()), 400) for suite, case in wrong[:_MOST_NAMED]]
+    lines = [
+        text.clipped(" ".join(text.describe_case(suite.name, case).split()), 400) for suite, case in wrong[:_MOST_NAMED]
+    ]
     skipped = Counter(case.reason for case in results.cases if case.outcome == "skipped")
     lines += [f"{count} skipped. {reason}" for reason, count in skipped.items()]
     lines += dict.fromkeys(note for suite in results.suites for note in text.footnotes(suite))

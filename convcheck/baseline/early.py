@@ -15,7 +15,7 @@ import numpy as np
 from convcheck.baseline.bands import ALARM, Band
 from convcheck.baseline.model import Baseline, Sampled
 from convcheck.core.formats import FORMATS, band_format
-from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Step
+from convcheck.trace.events import DIRECTION_STEPS, WEIGHT_CHANGE_STEPS, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import (
     DIRECTIONS,
@@ -50,7 +50,7 @@ def samples_of(trace: Trace) -> Samples:
             for signal, direction in _directions_of(record).items():
                 samples[signal].setdefault(record.step, direction)
         totals: dict[str, float] = defaultdict(float)
-        for count, record in enumerate(applied[:TRAVEL_STEPS], 1):
+        for count, record in enumerate(applied[:WEIGHT_CHANGE_STEPS], 1):
             for name, change in record.travel.items():
                 totals[name] += change
                 # A running sum changes slowly, so it is sampled only after 1, 2, 4, ... updates, and after the last.
@@ -86,7 +86,7 @@ def sample_early_signals(reference: Trace, twins: dict[str, list[Trace]]) -> dic
     result = {}
     for name, by_step in samples.items():
         spreads = {
-            kind: [_root_mean_square([run[name, step] for run in runs]) for step in by_step]
+            kind: [_stored_spread([run[name, step] for run in runs]) for step in by_step]
             for kind, runs in distances.items()
         }
         values = [[_round_for_storage(name, x) for x in sample] for sample in by_step.values()]
@@ -122,7 +122,8 @@ def _norms_of(trace: Trace) -> dict[tuple[Signal, int], float]:
     }
 
 
-def _root_mean_square(values: list[float]) -> float:
+def _stored_spread(values: list[float]) -> float:
+    """Return the root mean square, rounded to the two digits that a baseline stores."""
     return float(f"{math.hypot(*values) / math.sqrt(len(values)):.2g}")
 
 
@@ -141,7 +142,11 @@ def direction_errors(samples: Samples, centre: Samples) -> Samples:
 
 
 def early_signals(samples: Samples, centre: Samples, steps: int, along: Samples | None = None) -> Signals:
-    """Turn samples into signals. Given another run's errors as `along`, count only the components along those."""
+    """Turn samples into signals.
+
+    A rerun confirms a wrong direction only if it errs in the same way. For such a rerun, `along` holds the errors of
+    the case's own run, and the rerun's errors are projected onto them.
+    """
     signals: Signals = defaultdict(lambda: np.full(steps, np.nan))
     for name, by_step in direction_errors(samples, centre).items():
         for step, error in by_step.items():
@@ -192,7 +197,10 @@ def _median_spreads(spreads: dict[Signal, list[float]]) -> dict[tuple[Signal, in
 
 
 def linear_band(centre: Series, width: Series) -> Band:
-    """Return a band that reaches `width` to each side. Its threshold is so high that it is never logarithmic."""
+    """Return a band that reaches `width` to each side of `centre`.
+
+    A `Band` is logarithmic above its threshold and linear below it, so the threshold is set far above these values.
+    """
     width = np.maximum(width, 1e-20)
     threshold = 1e3 * (centre + width)
     return Band(np.arcsinh(centre / threshold), width / threshold / ALARM, threshold)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.trace.signals import LOSS, Series, Signal, Signals
+from convcheck.trace.signals import LOSS, MAD_TO_SIGMA, Series, Signal, Signals
 
 LEAST_FALL = 0.02
 
@@ -37,8 +37,8 @@ def fall(loss: Series) -> Fall | None:
         return None
     count = max(len(values) // 5, 1)
     changes = np.diff(values)
-    # The median absolute deviation is robust to spikes, and 1.4826 scales it to a standard deviation.
-    jitter = np.median(np.abs(changes - np.median(changes))) * 1.4826 / np.sqrt(2)
+    # The median absolute deviation is robust to spikes.
+    jitter = np.median(np.abs(changes - np.median(changes))) * MAD_TO_SIGMA / np.sqrt(2)
     return Fall(float(values[:count].mean()), float(values[-count:].mean()), float(jitter * np.sqrt(2 / count)))
 
 

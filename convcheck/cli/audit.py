@@ -43,7 +43,7 @@ def audit(
         screen.say(console, f"Auditing {text.label(suite_jobs.suite.name, case.name)}.")
         result = audit_case(suite_jobs, baseline, case, healthy, print_fault)
     if result.case.outcome != "passed":
-        account = text.account(suite_jobs.suite.name, result.case)
+        account = text.describe_case(suite_jobs.suite.name, result.case)
         screen.say(console, f"{account}\nOnly a case that passes can be audited.", "red")
         raise typer.Exit(Exit.FAILED if result.case.outcome == "failed" else Exit.UNJUDGED)
     _print_audit(result)

@@ -41,7 +41,7 @@ def explain(
     if explanation.result.outcome == "passed":
         screen.say(console, "The case passes, so there is nothing to explain.", "green")
         return
-    screen.say(console, "\n" + text.account(suite_jobs.suite.name, explanation.result))
+    screen.say(console, "\n" + text.describe_case(suite_jobs.suite.name, explanation.result))
     if explanation.needed:
         labels = "".join(f"\n  {text.one_line(difference.label)}" for difference in explanation.needed)
         screen.say(console, f"\nThe smallest set of differences that still fails:{labels}", "bold")

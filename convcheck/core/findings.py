@@ -128,9 +128,10 @@ def step_text(step: float) -> str:
     return f"{step:.0f}" if step == int(step) else f"{step:.3g}" if step < 1 else f"{round(step, 2):.12g}"
 
 
-def module_text(name: str) -> str:
-    """A Sequential's children have numbers for names, which would read as quantities."""
-    return f"module {name}" if name[:1].isdigit() else name
+def module_text(name: str, module_class: str | None = None) -> str:
+    """Name a module: `head` or `module 0 (Linear)`. A bare number, as a Sequential gives, would read as a quantity."""
+    text = f"module {name}" if name[:1].isdigit() else name
+    return f"{text} ({module_class})" if module_class else text
 
 
 def scale_text(scale: float) -> str:

@@ -10,12 +10,18 @@ from datetime import UTC, datetime
 
 from convcheck.history.records import Entry, Record
 from convcheck.trace.environment import changes
+from convcheck.trace.signals import MAD_TO_SIGMA
 
 _FLAKY_NIGHTS, _FLAKY_FLIPS = 14, 3
 """A break and its fix are two flips, so a third one within this many nights makes a case flaky."""
 _MAX_NIGHTS = 30
-_MIN_NIGHTS_FOR_CREEP, _MIN_CREEP = 6, 0.15
-_MIN_NIGHTS_FOR_RANGE, _SIGMAS, _MAD_TO_SIGMA = 5, 5, 1.4826
+"""Older nights are left out of a trend."""
+_MIN_NIGHTS_FOR_CREEP = 6
+_MIN_CREEP = 0.15
+"""The rise in the share of the band used that counts as a trend."""
+_MIN_NIGHTS_FOR_RANGE = 5
+_SIGMAS = 5
+"""A night's time or memory is unusual this many standard deviations from that of the earlier nights."""
 _MIN_TIME_CHANGE, _MIN_MEMORY_CHANGE = 0.1, 0.05
 """Smaller changes are ignored, because a few nights can by chance vary less than timing and allocators really do."""
 
@@ -167,7 +173,7 @@ def _check_usual_range(
     # The older half is tested too, because a slow drift widens the range as fast as the value moves.
     for sample in (past, past[: max(len(past) // 2, _MIN_NIGHTS_FOR_RANGE)]):
         usual = statistics.median(sample)
-        reach = max(_SIGMAS * _MAD_TO_SIGMA * statistics.median(abs(x - usual) for x in sample), min_change * usual)
+        reach = max(_SIGMAS * MAD_TO_SIGMA * statistics.median(abs(x - usual) for x in sample), min_change * usual)
         if abs(value - usual) > reach:
             yield (
                 f"{name} is {as_text(value)}, outside its usual range of {as_text(max(usual - reach, 0))} to "

@@ -33,7 +33,7 @@ def checks_that_ran(evidence: Evidence, not_checked: list[NotChecked]) -> list[s
     trace, banded = evidence.trace, {name.family for name in evidence.comparison.bands}
     left_out = evidence.intended | {x.check for x in not_checked}
     ran = {
-        "no inf or NaN": True,
+        "inf and NaN values": True,
         "matmul dtypes": any(record.compute for record in trace.records),
         "starting weights": "starting-weights" not in left_out,
         "input data": "data" not in left_out,
@@ -52,11 +52,11 @@ def checks_that_ran(evidence: Evidence, not_checked: list[NotChecked]) -> list[s
     return [name for name, has_run in ran.items() if has_run]
 
 
-def list_unchecked_parts(case: Case, evidence: Evidence) -> Iterator[NotChecked]:
+def list_unchecked_parts(case: Case, evidence: Evidence, quick: bool) -> Iterator[NotChecked]:
     """List the gaps that no check can report, because checks do not see how a case was configured or run."""
     if not evidence.has_twins:
-        reason = "no runs were made to measure rounding noise, so the curves were not compared with fp32's"
-        yield NotChecked("bands", reason)
+        why = "this is a quick check" if quick else "a failure had already decided the verdict"
+        yield NotChecked("bands", f"the curves were not compared with fp32's, because {why}")
     if rerun := next((x for x in evidence.reruns if x.due and x.problem), None):
         # The case's own run did finish, so this is not a fault of the program.
         reason = f"they need a separate run, and that run did not finish. {str(rerun.problem).splitlines()[0]}"

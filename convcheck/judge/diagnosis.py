@@ -162,7 +162,7 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
 
 
 def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Evidence) -> list[_Entry]:
-    """Drop intended differences, grade suspects and shared faults, and keep one finding for each cause and line."""
+    """Drop what is intended or an echo, grade suspects and shared faults, and keep one finding for each place."""
     results = [
         (x, tier) for x, tier in results if tier is Tier.INVARIANT or _finding_of(x).cause not in evidence.intended
     ]
@@ -173,6 +173,8 @@ def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Ev
     # Suspects go last, so that a certain finding at the same place is the one that is kept.
     for result, tier in sorted(results, key=lambda x: isinstance(x[0], Suspect)):
         finding = _finding_of(result)
+        if _is_explained_by_rounding(finding, [x for x, _ in failures], evidence):
+            continue
         if isinstance(result, Shared):
             finding = replace(finding, severity="warning").with_remarks(_SHARED)
         elif isinstance(result, Suspect) and not (band_failures and band_failures.isdisjoint(result.cannot_explain)):
@@ -189,15 +191,17 @@ def _finding_of(result: Finding | Suspect | Shared) -> Finding:
     return result if isinstance(result, Finding) else result.finding
 
 
+def _is_explained_by_rounding(finding: Finding, failures: list[Finding], evidence: Evidence) -> bool:
+    """A module that contains a loss of precision is far from its fp32 copy, although its kernels are right."""
+    if finding.cause != "kernel-mismatch" or not finding.where or evidence.trace.notes.get("graphs"):
+        return False
+    return any(x.cause == "precision-loss" and f"{x.where}.".startswith(f"{finding.where}.") for x in failures)
+
+
 def _basis(finding: Finding, needs_bands: bool, costs: list[Finding], evidence: Evidence) -> Basis:
     basis = traits(finding.cause).basis
-    if finding.cause == "kernel-mismatch":
-        if miscompiled_step(evidence):  # the same case is healthy in eager mode
-            return Basis.WHOLE_RUN
-        # A module that cancels large terms is far from its fp32 copy, although its kernels are right.
-        has_the_cost = any(f"{cost.where}.".startswith(f"{finding.where}.") for cost in costs)
-        if has_the_cost and not evidence.trace.notes.get("graphs"):
-            return Basis.SYMPTOM
+    if finding.cause == "kernel-mismatch" and miscompiled_step(evidence):  # the same case is healthy in eager mode
+        return Basis.WHOLE_RUN
     if basis is Basis.SYMPTOM and costs and differs_in_fp32(evidence):  # so the format's cost does not explain it
         return Basis.INFERRED
     return max(basis, Basis.INFERRED) if needs_bands else basis

@@ -17,7 +17,7 @@ from convcheck.baseline.early import Samples, direction_errors, early_bands, ear
 from convcheck.baseline.half_weights import widen_for_half_weights
 from convcheck.baseline.model import Baseline
 from convcheck.core.causes import traits
-from convcheck.core.findings import NotChecked
+from convcheck.core.findings import NotChecked, module_text
 from convcheck.core.formats import MAX_LOSS_GAP
 from convcheck.trace.events import Measurement, Step, Unprobed
 from convcheck.trace.merge import merged
@@ -216,10 +216,9 @@ class Evidence:
         return [NotChecked(check, x.reason, due=x.due) for x in broken][:1]
 
     def module_text(self, name: str) -> str:
-        """Name a module in a message: `head`, `net.2 (GELU)` or `module 0 (Linear)`."""
-        text = f"module {name}" if name[:1].isdigit() else name
+        """Name a module in a message, with its class if its name ends in a number."""
         classes = (model.module_classes[name] for model in self.trace.models if name in model.module_classes)
-        return f"{text} ({class_name})" if (class_name := next(classes, None)) else text
+        return module_text(name, next(classes, None))
 
     def scale_at(self, step: int) -> float | None:
         return next((record.scale for record in self.trace.steps if record.step == step), None)

@@ -64,7 +64,7 @@ def _notes_on_fp16_range(evidence: Evidence) -> Iterator[Note]:
 
 def _describe_peak(sizes: number_range.Sizes) -> str:
     size, limit, place = float(f"{sizes.largest:.3g}"), number_range.LARGEST, sizes.place
-    where = module_text(place.module) if place.module else place.source or place.operator
+    where = module_text(place.module, place.module_class) if place.module else place.source or place.operator
     return f"{size:,g} ({percent(size / limit)} of {limit:,.0f}), in {where}"
 
 

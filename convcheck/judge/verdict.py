@@ -179,7 +179,7 @@ def _with_measurements(result: CaseResult, investigation: Investigation, run: Ru
         _with_loss_gap(result, evidence).with_notes(notes),
         findings=[*result.findings, *inconclusive],
         checks=coverage.checks_that_ran(evidence, result.not_checked),
-        not_checked=[*result.not_checked, *coverage.list_unchecked_parts(case, evidence)],
+        not_checked=[*result.not_checked, *coverage.list_unchecked_parts(case, evidence, investigation.jobs.quick)],
         ran_as=f"{ran_as} of what was seen" if ran_as and precision.describe_unobserved_work(evidence) else ran_as,
         has_matmuls=precision.has_matmuls(records),
         intended=sorted(evidence.intended),
@@ -213,14 +213,16 @@ def _decide(result: CaseResult) -> CaseResult:
 
 
 def _flag_unproven(result: CaseResult, strict: bool) -> CaseResult:
-    """Warn if a check that applies did not run. Under --strict, a pass that rests on too little is an error."""
+    """Warn if a pass lacks a check that applies. Under --strict, a pass that rests on too little is an error."""
+    if result.outcome != "passed":
+        return result
     if due := [x for x in result.not_checked if x.due]:
         seen = f"A check that applies to this case could not run: {'; '.join(f'{x.check} ({x.reason})' for x in due)}."
         remedy = "Until that check runs, the faults that it finds can go unnoticed."
         warning = found("not-checked", None, None, seen, remedy, severity="warning")
         result = replace(result, findings=[*result.findings, warning])
     unproven = [x for x in result.warnings if traits(x.cause).unproven]
-    if strict and unproven and result.outcome == "passed":
+    if strict and unproven:
         reason = f"{unproven[0].seen} --strict makes that an error.\n{unproven[0].remedy}"
         return replace(result, outcome="error", reason=reason)
     return result

@@ -9,17 +9,16 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from convcheck.logs.model import Curve
-from convcheck.trace.signals import Series
+from convcheck.trace.signals import MAD_TO_SIGMA, Series
 
 _MAX_SEGMENTS = 200
-_MAD_TO_SIGMA = 1.4826
 
 
 def estimate_noise(values: Series) -> float:
     """Estimate the step-to-step standard deviation. Second differences ignore a trend, and the median a spike."""
     if len(values) < 3:
         return 0.0
-    return float(_MAD_TO_SIGMA * np.median(np.abs(np.diff(values, 2))) / np.sqrt(6))
+    return float(MAD_TO_SIGMA * np.median(np.abs(np.diff(values, 2))) / np.sqrt(6))
 
 
 def find_final_streak(condition: np.ndarray) -> int:
@@ -44,7 +43,11 @@ class Smoothed:
 
     @property
     def initial(self) -> float:
-        """The loss before training had done much."""
+        """The loss at the start of the run.
+
+        The first value is the best estimate, because a loss falls fastest at the start. It is capped at three times the
+        first segment's median in case it is a spike, and the median of the first three values covers a lucky low one.
+        """
         return float(max(np.median(self.curve.values[:3]), min(self.curve.values[0], 3 * abs(self.medians[0]))))
 
     @cached_property

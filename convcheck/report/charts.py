@@ -246,7 +246,7 @@ def _chart_band_used(comparison: Comparison) -> Chart | None:
     top, first = peaks[0], comparison.first
     caption = (
         f"At each step, the most that any of {len(peaks):,} signals uses of its band. The peak is "
-        f"{text.share(top.share)}, in {top.signal.in_words} at step {top.step}."
+        f"{text.format_band_share(top.share)}, in {top.signal.in_words} at step {top.step}."
     )
     if first:
         caption += f" The first to leave its band is {first.signal.in_words}, at step {first.step}."
@@ -290,7 +290,7 @@ def _describe_band_use(chart: Chart, shares: Series, departure: Departure | None
         step = np.flatnonzero(shares > 1)[0] + 1
         return f"Leaves its band at step {step} by chance: reruns with other rounding noise stay inside."
     if departure is None:
-        return f"Stays in its band, and uses {text.share(np.nanmax(shares))} of it."
+        return f"Stays in its band, and uses {text.format_band_share(np.nanmax(shares))} of it."
     if departure.drift:
         side = "above" if departure.z > 0 else "below"
         return f"Drifts {side} the centre of its band over the {DRIFT_STEPS} steps up to step {departure.step}."
@@ -386,7 +386,7 @@ def _chart_curve(case: CaseResult, curve: PlotData, span: Span) -> Chart:
 def _describe_curve(curve: PlotData) -> str:
     caption = [f"Each point is the mean of {curve.each:,} values."] if curve.each > 1 else []
     if used := [abs(share) for *_, share in curve.band or [] if not np.isnan(share)]:
-        caption.append(f"The farthest point uses {text.share(max(used))} of the band.")
+        caption.append(f"The farthest point uses {text.format_band_share(max(used))} of the band.")
     elif curve.values and curve.each == 1:
         lowest, highest, last = min(curve.values), max(curve.values), curve.values[-1]
         caption.append(f"Ranges from {lowest:.4g} to {highest:.4g}. The last finite value is {last:.4g}.")

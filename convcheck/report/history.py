@@ -34,7 +34,7 @@ class _Measure:
     unit_size: float = 1
 
 
-_BAND_USED = _Measure("Band used", lambda x: x.band_used, text.share)
+_BAND_USED = _Measure("Band used", lambda x: x.band_used, text.format_band_share)
 _MEASURES = (
     _BAND_USED,
     _Measure("Step time", lambda x: x.step_seconds, trends.seconds_text, "ms", 1e-3),

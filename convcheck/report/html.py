@@ -97,7 +97,7 @@ def _choose_verdict(results: Results) -> tuple[str, str]:
     code = replace(results, problems=[]).exit_code
     if code == Exit.PASSED and any(case.warnings for case in results.cases):
         return "error", "Passed, with warnings"
-    if code == Exit.PASSED and any(map(text.is_quick_check, results.cases)):
+    if code == Exit.PASSED and any(map(text.lacks_bands, results.cases)):
         return "passed", "Passed a quick check"
     return _VERDICTS[code]
 

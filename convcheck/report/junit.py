@@ -41,7 +41,7 @@ def _build_suite(suite: SuiteResult, results: Results, out: Path) -> TestSuite:
 def _build_case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
     element = TestCase(text.one_line(case.name), classname=text.one_line(suite.name))
     element._elem.set("time", f"{case.seconds:.3f}")
-    lines = text.remarks(case)
+    lines = text.describe_background(case)
     if suite.fresh_baseline:
         lines.append(text.FRESH_BASELINE)
     if case.outcome in _VERDICTS:
@@ -49,10 +49,10 @@ def _build_case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
         verdict = _VERDICTS[case.outcome](
             defused(": ".join([text.headline(case), *first])), case.cause and text.one_line(case.cause)
         )
-        verdict.text = defused(text.account(suite.name, case))  # GitLab reads only the body
+        verdict.text = defused(text.describe_case(suite.name, case))  # GitLab reads only the body
         element.result = [verdict]
     else:
-        lines.insert(0, text.account(suite.name, case) if case.findings else text.sentence(case))
+        lines.insert(0, text.describe_case(suite.name, case) if case.findings else text.conclude(case))
     lines = list(map(defused, lines))
     if case.outcome == "failed" and case.folder and (plot := out / case.folder / files.PLOT).exists():
         # CI servers resolve the path against the workspace, which is where they run commands.

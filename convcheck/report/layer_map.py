@@ -53,7 +53,8 @@ class Row:
             return ""
         tensor = cell.tensor if len(self.layers) > 1 else cell.tensor.removeprefix(f"{self.name}.")
         step = f" at step {cell.step}" if len(column) > 1 else ""
-        return f"{text.one_line(tensor)}{step}: {cell.value:.4g} ({cell.reference:.4g}), {text.share(cell.share)}"
+        used = text.format_band_share(cell.share)
+        return f"{text.one_line(tensor)}{step}: {cell.value:.4g} ({cell.reference:.4g}), {used}"
 
     @property
     def is_out_of_band(self) -> bool:

@@ -59,7 +59,7 @@ def _render_parts(results: Results) -> Iterator[str]:
         if suite.baseline_problem:
             yield _fenced(suite.baseline_problem)
         for case in [*text.needing_attention(suite), *text.passed_with_warnings(suite)]:
-            yield _fenced(text.account(suite.name, case))
+            yield _fenced(text.describe_case(suite.name, case))
     for suite in results.suites:
         yield f"### {escaped(suite.name)}\n\n" + "".join(f"{escaped(note)}\n\n" for note in text.footnotes(suite))
         columns = text.overview(suite)
@@ -67,7 +67,7 @@ def _render_parts(results: Results) -> Iterator[str]:
         yield from map(_row, *columns.values())
         yield "\n"
         for case in text.passed_cleanly(suite):
-            yield f"Case {escaped(text.clipped(f'{case.name}: {text.sentence(case)}'))}\n\n"
+            yield f"Case {escaped(text.clipped(f'{case.name}: {text.conclude(case)}'))}\n\n"
 
 
 def change(suite: str, change: Change) -> str:

@@ -42,12 +42,12 @@ def _list_paragraphs(results: Results, stored: Stored | None) -> Iterator[tuple[
     for suite in results.suites:
         for position, case in enumerate(text.passed_cleanly(suite)):
             yield "\n" * (position == 0) + f"PASSED {text.label(suite.name, case.name)}", f"bold {STYLES['passed']}"
-            yield f"  {text.sentence(case)}", ""
+            yield f"  {text.conclude(case)}", ""
     for suite in results.suites:
         if suite.baseline_problem:
             yield f"\n{suite.baseline_problem}", "red"
         for case in [*text.passed_with_warnings(suite), *text.needing_attention(suite)]:
-            first, *rest = text.account(suite.name, case).split("\n")
+            first, *rest = text.describe_case(suite.name, case).split("\n")
             yield f"\n{first}", f"bold {STYLES[case.outcome]}"
             if case.outcome == "failed" and stored:
                 before_command = len(rest) - bool(case.reproduce)

@@ -1,7 +1,7 @@
 """The sentences that all reports share, so that a verdict reads the same in each of them.
 
-`account` is a case's result in full, `sentence` is its conclusion, and `overview` is a suite's table. Any name or
-message may hold the user's own text, so everything that this file returns has had its control characters escaped.
+`describe_case` gives a case's result in full, `conclude` its one-sentence conclusion, and `overview` a suite's table.
+Any name or message may hold the user's own text, so everything returned here has its control characters escaped.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ TERMS = {
     "band": f"the range of a loss or a norm that rounding alone explains. {_BAND_USED}",
     "twin": "an fp32 run with the rounding error of the case's format added; the spread of the twins sets the band",
     "loss gap": "the case's loss minus the fp32 loss at the same weights and batch, ± its standard error",
+    "replay": "an fp32 run that skips the same steps as the case, and has its intended differences",
     "probe": "an extra measurement within one training step, which does not change the training",
     "shadow step": "a training step in which each operation is also computed in fp32, for comparison",
 }
@@ -53,7 +54,7 @@ def label(suite: str, case: str) -> str:
     return one_line(f"{suite}::{case}")
 
 
-def share(used: float) -> str:
+def format_band_share(used: float) -> str:
     """Format a share of a band: "30%" or "3.5x"."""
     if used < 2:
         return f"{used:.0%}"
@@ -61,7 +62,7 @@ def share(used: float) -> str:
 
 
 def band_used(case: CaseResult) -> str:
-    return "" if case.band_used is None else share(case.band_used)
+    return "" if case.band_used is None else format_band_share(case.band_used)
 
 
 # One finding
@@ -103,7 +104,7 @@ def further_warnings(case: CaseResult) -> list[Finding]:
 # One case
 
 
-def account(suite: str, case: CaseResult) -> str:
+def describe_case(suite: str, case: CaseResult) -> str:
     """Describe a case's result in full: its headline, with the details indented below."""
     first = f"{case.outcome.upper()} {label(suite, case.name)}  {headline(case)}".rstrip()
     return "\n".join([first, *(f"  {line}" for line in details(case))])
@@ -142,13 +143,13 @@ def details(case: CaseResult) -> list[str]:
     """Return the lines under the headline: the findings, the conclusion, and how to reproduce a failure."""
     lines = case.reason.split("\n")[1:] if case.reason else []
     if case.outcome == "passed":
-        lines.append(sentence(case))
+        lines.append(conclude(case))
     lines += _describe_failures(case.failures)
     lines += _describe_warnings(further_warnings(case))
     if case.outcome != "passed" or case.failures:  # the sentence of a pass already has the loss gap
         lines += filter(None, [describe_loss_gap(case)])
     if case.outcome != "passed":
-        lines += filter(None, [sentence(case)])
+        lines += filter(None, [conclude(case)])
     lines += case.notes_of("history")
     if case.outcome in ("failed", "error") and case.reproduce:
         lines.append(f"Reproduce: {one_line(case.reproduce)}")
@@ -181,7 +182,7 @@ def _indent(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines if line]
 
 
-def remarks(case: CaseResult) -> list[str]:
+def describe_background(case: CaseResult) -> list[str]:
     """Return the background of a verdict: what ran, what was and was not checked, and what its terms mean."""
     command = case.command and f"Command: {case.command}"
     checked = f"Checked: {', '.join(list_checks(case))}." if list_checks(case) else ""
@@ -215,7 +216,7 @@ def list_checks(case: CaseResult) -> list[str]:
 # The conclusion
 
 
-def sentence(case: CaseResult) -> str:
+def conclude(case: CaseResult) -> str:
     """Conclude in one sentence, which claims only what was checked and can be pasted into a pull request.
 
     Every pass has one. Another outcome has one only if convcheck applied the format, to say whether it is safe.
@@ -224,7 +225,7 @@ def sentence(case: CaseResult) -> str:
     if case.outcome == "passed" and case.failures:
         conclusion = f"This case fails with {case.cause}, as the suite expects, so it does not show healthy training."
     elif case.outcome == "passed":
-        unchecked = ", ".join(dict.fromkeys(x.check for x in case.not_checked))
+        unchecked = ", ".join(dict.fromkeys(x.check for x in case.not_checked if x.check != "bands"))  # that is a doubt
         conclusion = _conclude_pass(case) + (f"; not checked: {unchecked}." if unchecked else ".")
     elif case.force_amp and case.outcome == "failed" and case.cause != "unexpected-pass":
         unsafe = f"{case.precision} is not safe to switch on"
@@ -234,7 +235,7 @@ def sentence(case: CaseResult) -> str:
     return one_line(conclusion)
 
 
-def is_quick_check(case: CaseResult) -> bool:
+def lacks_bands(case: CaseResult) -> bool:
     return any(x.check == "bands" for x in case.not_checked)
 
 
@@ -272,7 +273,7 @@ def _conclude_pass(case: CaseResult) -> str:
     gap = "" if case.loss_gap is None else f", with a loss gap of {_loss_gap_and_share(case)}"
     intended = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
     if doubts:
-        passed = "passed a quick check of" if is_quick_check(case) else "passed over"
+        passed = "passed a quick check of" if lacks_bands(case) else "passed over"
         unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
         return f"{case.precision} training {passed} {extent}{gap}{intended}{but}{unproven}"
     if case.force_amp:
@@ -293,7 +294,7 @@ def _describe_extent(case: CaseResult) -> str:
 def _list_doubts(case: CaseResult) -> list[str]:
     """List the reasons why a pass does not prove that the case tracks fp32."""
     doubts = []
-    if is_quick_check(case):
+    if lacks_bands(case):
         doubts.append("its curves were not compared with fp32's")
     if any(x.is_whole_loss for x in case.not_checked):
         doubts.append("rounding alone moves its loss too much for any step to be judged")
@@ -352,7 +353,7 @@ def _summarise(suite: SuiteResult, case: CaseResult) -> str:
     parts += [note.rstrip(".") for note in case.notes_of("identical", "chance", "twins", "xla", "seeds")]
     if skips:
         parts.append(f"{skips} skipped steps" if skips > 1 else "1 skipped step")
-    if case.not_checked:
+    if case.not_checked and case.outcome == "passed":
         parts.append(f"not checked: {', '.join(x.check for x in case.not_checked)}")
     parts = list(filter(None, parts))
     return "; ".join([*(part.removesuffix(".") for part in parts[:-1]), *parts[-1:]])
@@ -371,13 +372,13 @@ def footnotes(suite: SuiteResult) -> list[str]:
         lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
     by_case = {case.name: [*case.notes_of("read"), *_describe_fp16_range(case)] for case in suite.cases}
     lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in by_case.items() if notes]
-    if suite.fresh_baseline:
+    if suite.fresh_baseline and any(case.outcome == "passed" for case in suite.cases):
         lines.append(FRESH_BASELINE)
     return list(dict.fromkeys(filter(None, lines)))
 
 
 def _describe_fp16_range(case: CaseResult) -> list[str]:
-    sizes = {"activation": case.largest_activation, "gradient": case.largest_gradient}
+    sizes = {"activation": case.largest_activation, "gradient, with any loss scale,": case.largest_gradient}
     found = [f"largest {kind} is {float(f'{size:.3g}'):,g}" for kind, size in sizes.items() if size is not None]
     return [f"The {' and the '.join(found)}; fp16 overflows above 65,504."] if found else []
 

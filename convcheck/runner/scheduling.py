@@ -99,9 +99,8 @@ class SharingExecutor:
         memory = GpuMemory.load(folder)
         if ending.status in ("cancelled", "stopped", "unstarted"):
             return ending
-        # Any failure may be a neighbour's fault, since out-of-memory errors take many forms and sharing can cause a
-        # time-out.
-        # So may a refused allocation that the run survived: it can cost a probe, or change cuDNN's algorithm.
+        # Another job on the GPU may have caused a failure, through a lack of memory or a time-out. A refused allocation
+        # also matters if the run survived it, because it can cost a probe or change cuDNN's choice of algorithm.
         if ending.status != "finished" or (memory and memory.refused):
             remove_run(folder)
             return self._run_alone(job, folder)

@@ -55,6 +55,7 @@ class UnionView(View):
         self._make_folder(folder)
         real = self.locate(path)
         if is_within(real, self.root) or not os.path.lexists(real):
+            # The path is already private, or is new.
             if action in ("unlink", "rmdir") and os.path.lexists(path):
                 self.complete(folder)  # or the real entry would show through
                 self.complete(path)
@@ -62,10 +63,10 @@ class UnionView(View):
             self._make_folder(path)
             self.make_private(action, path)
         elif action in ("unlink", "rmdir"):
-            self.complete(folder)
+            self.complete(folder)  # the program then deletes the stand-in, and not the real file
         elif os.path.islink(real):
             self._add(path)
-        elif action in CHANGES_A_FILE and os.path.isfile(real):
+        elif action in CHANGES_A_FILE and os.path.isfile(real):  # copy on write
             copy_file(real, self.root + path, content=action != "truncate")
             self._stand_ins.pop(path, None)
 

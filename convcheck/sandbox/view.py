@@ -135,7 +135,7 @@ class View(ABC):
 
     @abstractmethod
     def show_area(self, area: str) -> None:
-        """Makes the view show one of the policy's real areas, which the program may have just created."""
+        """Makes the view show an area (a path where writes are real), which the program may have just created."""
 
     @abstractmethod
     def hide_area(self, area: str) -> None:

@@ -18,7 +18,7 @@ BY_HAND = "by hand"
 """The `optimizer_class` of a program that updates its weights itself, with no torch optimizer."""
 DIRECTION_STEPS = 3
 """Directions are measured at this many of the first applied steps. The third is the first with real momentum."""
-TRAVEL_STEPS = 16
+WEIGHT_CHANGE_STEPS = 16
 """Weight changes are summed over this many. That shows an update of a tenth of the weights' rounding interval."""
 
 
@@ -333,6 +333,8 @@ class Origin:
     module_class: str | None = None
     model: str | None = None
     """The model that the module belongs to, if the program has several."""
+    backward_of: str | None = None
+    """If `operator` ran in the derivative of one of torch's operators, that forward operator."""
 
 
 @dataclass(kw_only=True)

@@ -18,6 +18,9 @@ from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 
+MAD_TO_SIGMA = 1.4826
+"""Scales a median absolute deviation to the standard deviation of a normal distribution."""
+
 
 class Signal(str):
     """A signal's name, as baselines store it: `FAMILY`, `FAMILY#OPTIMIZER` or `FAMILY:SUBJECT`.

@@ -66,7 +66,7 @@ def test_a_script_that_says_cuda_passes_with_every_probe_run(judge):
     assert (result.outcome, result.failures) == ("passed", []), result.reason
     assert [x.check for x in result.not_checked] == ["loss-gap before aten._cudnn_rnn"]
     assert result.ran_as == "100% fp16"
-    remarks = " ".join(text.remarks(result))
+    remarks = " ".join(text.describe_background(result))
     for topic in ("kernel: memory-efficient", "benchmark mode", "loss scales up to", "Attention with dropout"):
         assert topic in remarks
 

@@ -263,6 +263,12 @@ def test_a_loss_gap_goes_before_a_mismatch_of_its_own_module(module, lead):
     assert beside_a_gap(healthy("bf16").with_probes(compared))[0] == (lead, "failure")
 
 
+@pytest.mark.parametrize(("module", "echoes"), [("head", []), ("body", ["kernel-mismatch"])])
+def test_a_module_that_loses_precision_is_not_also_a_kernel_mismatch(module, echoes):
+    run = healthy("bf16").with_probes(deviation(0.5), Modules(step=1, modules=[compared(module, output=0.2)]))
+    assert [cause for cause, _ in causes(run)] == ["precision-loss", *echoes]
+
+
 def test_a_loss_gap_goes_before_a_curve_unless_that_departs_in_fp32_too():
     gap, curve = ("precision-loss", "failure"), ("curve", "failure")
     assert beside_a_gap(departing(healthy("bf16")), reruns=[rerun(Purpose.FP32, healthy())]) == [gap, curve]

@@ -82,7 +82,7 @@ def test_each_row_of_the_map_has_its_own_name_and_its_values(page, made_up):
 def test_the_header_names_the_signal_that_its_figure_is_of(page, made_up):
     evidence = made_up({3: {"gradients": {"body.weight": 1.03, "head.weight": 1.0}}})
     root = page(run_of(replace(PASSED, band_used=evidence.comparison.band_used)), evidence)
-    share, header = text.share(evidence.comparison.band_used), root.all(of_class="band-used")[0].text
+    share, header = text.format_band_share(evidence.comparison.band_used), root.all(of_class="band-used")[0].text
     assert share in header and "gradient norm of body.weight" in header
     assert [x.text for x in root.all(of_class="farthest")[0].all("td")[:2]] == [
         "Gradient norm of body.weight",

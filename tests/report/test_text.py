@@ -14,7 +14,7 @@ from convcheck.core.findings import Finding, NotChecked, found
 from convcheck.core.results import CaseResult, Note, Results, SuiteResult
 from convcheck.report import html, junit, markdown, terminal, text
 from convcheck.report.stored import Stored
-from convcheck.report.text import sentence
+from convcheck.report.text import conclude
 
 PASSED = CaseResult(
     "c",
@@ -48,12 +48,12 @@ def test_a_clipped_log_keeps_both_ends():
 
 @pytest.mark.parametrize(("used", "shown"), [(0.3, "30%"), (1.5, "150%"), (3.51, "3.5x"), (171, "171x")])
 def test_share(used, shown):
-    assert text.share(used) == shown
+    assert text.format_band_share(used) == shown
 
 
 def test_a_failure_leads_with_one_cause_and_ends_with_its_command():
     findings = [Finding("gradient-scale", 1, None, "Too big.\nFix it."), Finding("curve", 2, None, "Out.\nLook.")]
-    assert text.account("s", CaseResult("c", "failed", findings=findings, reproduce="run it")).split("\n") == [
+    assert text.describe_case("s", CaseResult("c", "failed", findings=findings, reproduce="run it")).split("\n") == [
         "FAILED s::c  gradient-scale at step 1",
         "  Too big.",
         "  Fix it.",
@@ -85,7 +85,7 @@ def test_every_part_of_a_verdict_is_made_printable(any_text, data, outcome, seve
     words = data.draw(any_text)
     findings = [Finding(words, 1, words, words, severity, source=words, source_text=words)] * 2
     case = CaseResult(words, outcome, findings=findings, expect=words, ran_as=words, notes=[words], reproduce=words)
-    shown = "\n".join([text.account(words, case), *text.remarks(case)])
+    shown = "\n".join([text.describe_case(words, case), *text.describe_background(case)])
     assert text.printable(shown) == shown
     assert "\n" not in text.headline(case)
 
@@ -93,12 +93,12 @@ def test_every_part_of_a_verdict_is_made_printable(any_text, data, outcome, seve
 def test_a_warning_that_strict_made_the_reason_is_shown_once():
     gap = found("not-checked", None, None, "It did not run.", "Fix it.", severity="warning")
     case = CaseResult("c", "error", findings=[gap], reason="It did not run. --strict forbids that.\nFix it.")
-    assert text.account("s", case) == "ERROR s::c  It did not run. --strict forbids that.\n  Fix it."
+    assert text.describe_case("s", case) == "ERROR s::c  It did not run. --strict forbids that.\n  Fix it."
 
 
 def test_warnings_of_one_cause_are_shown_together():
     findings = [found("files", None, None, seen, "Move it.", severity="warning") for seen in ("Gone.", "New.")]
-    shown = text.account("s", CaseResult("c", "passed", findings=findings))
+    shown = text.describe_case("s", CaseResult("c", "passed", findings=findings))
     assert shown.split("\n")[::2] == ["PASSED s::c  warning: files", "  Warning, files: Gone. New. Move it."]
 
 
@@ -112,7 +112,7 @@ def test_discarded_writes_are_one_footnote():
 def test_fp16s_range_is_a_footnote_of_its_case():
     cases = [CaseResult("a", "passed", largest_activation=6.181, largest_gradient=38_612.0), CaseResult("b", "passed")]
     (note,) = text.footnotes(SuiteResult("s", "s.yaml", cases))
-    assert note.startswith("a: ") and "activation is 6.18" in note and "gradient is 38,600" in note
+    assert note.startswith("a: ") and "activation is 6.18" in note and "is 38,600" in note
 
 
 def test_a_long_remark_ends_between_words():
@@ -138,14 +138,14 @@ def reports(tmp_path, parse_html):
 
 
 def test_a_pass_is_one_sentence_with_its_format_steps_gap_and_what_was_not_checked():
-    said = sentence(replace(PASSED, not_checked=[NotChecked("scale-rule", "No scale. None at all")]))
+    said = conclude(replace(PASSED, not_checked=[NotChecked("scale-rule", "No scale. None at all")]))
     assert all(part in said for part in ("bf16", "40 steps", GAP, "0.2%", "not checked: scale-rule"))
     assert said.endswith(".") and ". " not in said and "but" not in said
 
 
 @pytest.mark.parametrize("case", [PASSED, replace(PASSED, findings=warning("schedule")), FORCED])
 def test_every_report_has_the_same_sentence(reports, case):
-    assert [sentence(case) in report for report in reports(case)] == [True] * 4
+    assert [conclude(case) in report for report in reports(case)] == [True] * 4
 
 
 def test_every_report_gives_a_failures_gap_and_says_that_the_format_is_not_safe(reports):
@@ -160,10 +160,10 @@ def test_what_the_finding_has_said_is_not_repeated(reports):
 
 
 def test_only_a_format_that_convcheck_applied_is_called_safe_or_unsafe():
-    assert sentence(FORCED).startswith("bf16 is safe to switch on")
-    assert "loss scaling" in sentence(replace(FORCED, precision="fp16"))
-    assert "safe" not in sentence(PASSED) + sentence(replace(PASSED, outcome="failed", findings=[FAILURE]))
-    assert "does not show" in sentence(replace(FORCED, outcome="error", reason="It crashed."))
+    assert conclude(FORCED).startswith("bf16 is safe to switch on")
+    assert "loss scaling" in conclude(replace(FORCED, precision="fp16"))
+    assert "safe" not in conclude(PASSED) + conclude(replace(PASSED, outcome="failed", findings=[FAILURE]))
+    assert "does not show" in conclude(replace(FORCED, outcome="error", reason="It crashed."))
 
 
 @pytest.mark.parametrize(
@@ -176,24 +176,24 @@ def test_only_a_format_that_convcheck_applied_is_called_safe_or_unsafe():
     ],
 )
 def test_a_doubtful_pass_claims_neither_that_it_tracked_fp32_nor_that_it_is_safe(change, doubt):
-    own, forced = sentence(replace(PASSED, **change)), sentence(replace(FORCED, **change))
+    own, forced = conclude(replace(PASSED, **change)), conclude(replace(FORCED, **change))
     assert doubt in own and doubt in forced and "tracked" not in own + forced
     assert "does not show that bf16 is safe" in forced
 
 
 def test_fp32_needs_no_gap_and_a_warning_about_files_is_no_doubt():
-    assert "but" not in sentence(replace(PASSED, precision="fp32", loss_gap=None, findings=warning("files")))
+    assert "but" not in conclude(replace(PASSED, precision="fp32", loss_gap=None, findings=warning("files")))
 
 
 def test_an_expected_failure_and_an_intended_difference_are_said():
-    assert "fails with precision-loss" in sentence(replace(FORCED, findings=[FAILURE], expect="precision-loss"))
-    assert "intended differences in schedule" in sentence(replace(PASSED, intended=["schedule"]))
+    assert "fails with precision-loss" in conclude(replace(FORCED, findings=[FAILURE], expect="precision-loss"))
+    assert "intended differences in schedule" in conclude(replace(PASSED, intended=["schedule"]))
 
 
 def test_a_log_says_whether_it_had_a_reference():
     log = CaseResult("c", "passed", precision="", steps=2000)
-    assert "2,000" in sentence(log) and "no reference" in sentence(log)
-    assert "against its references" in sentence(replace(log, band_used=0.3))
+    assert "2,000" in conclude(log) and "no reference" in conclude(log)
+    assert "against its references" in conclude(replace(log, band_used=0.3))
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_the_page_opens_on_the_verdict_the_command_the_steps_and_the_checks(pars
 @pytest.mark.parametrize("is_whole_loss", [True, False])
 def test_a_loss_whose_band_judged_no_step_is_not_said_to_have_tracked_fp32(is_whole_loss):
     case = replace(PASSED, not_checked=[NotChecked("the loss", "its band is too wide", is_whole_loss=is_whole_loss)])
-    assert ("tracked fp32" in sentence(case)) != is_whole_loss
+    assert ("tracked fp32" in conclude(case)) != is_whole_loss
 
 
 def test_every_report_shows_each_line_at_fault_with_its_text(reports):

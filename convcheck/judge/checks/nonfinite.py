@@ -104,7 +104,7 @@ def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
     if applied or len(absorbed) > _MAX_ABSORBED or (absorbed and is_domain_error):
         first = min([*applied, *(x for x in values if x.kind == "loss")], key=lambda x: x.step)
         seen = f"{first} is inf or NaN.{traced}{_describe_fp32_rerun(evidence)}"
-        return found("non-finite", first.step, module or first.name, seen, _advise_on_origin(origin), source=source)
+        return found("non-finite", first.step, module or first.name, seen, _advise_on_origin(evidence), source=source)
     if buffer := next((x for x in values if x.kind == "buffer"), None):
         seen = f"{buffer} is inf or NaN, which ruins evaluation."
         if buffer.skipped:
@@ -134,12 +134,17 @@ def _is_scale_too_high(first: NonFinite, origin: Origin | None, evidence: Eviden
     return origin is not None and origin.overflow and origin.phase == "backward"
 
 
-def _describe_fp32_rerun(evidence: Evidence) -> str:
+def _is_finite_in_fp32(evidence: Evidence) -> bool | None:
+    """Returns None if the case was not rerun in fp32."""
     if (in_fp32 := evidence.rerun(Purpose.FP32)) is None or evidence.precision == "fp32":
+        return None
+    return not find_non_finite(in_fp32.ranks)
+
+
+def _describe_fp32_rerun(evidence: Evidence) -> str:
+    if (is_finite := _is_finite_in_fp32(evidence)) is None:
         return ""
-    if find_non_finite(in_fp32.ranks):
-        return " The same case has an inf or NaN in fp32 too."
-    return " In fp32 the same case stays finite."
+    return " In fp32 the same case stays finite." if is_finite else " The same case has an inf or NaN in fp32 too."
 
 
 def find_origin(evidence: Evidence) -> Origin | None:
@@ -159,13 +164,16 @@ def _describe_origin(evidence: Evidence) -> str:
         when += ", in the optimizer's update" + (f" of {origin.module}" if origin.module else "")
         place = replace(place, module=None)
     operator, dtype = describe_place(place, evidence), name_of(origin.dtype)
+    if origin.backward_of:  # the user wrote `sqrt`, and not the division in its derivative
+        forward = replace(place, operator=origin.backward_of, phase="forward")
+        operator = f"the backward pass of {describe_place(forward, evidence)}"
     if origin.from_finite:
         return f" {when}, {operator} produces the first {origin.value}, in {dtype} and from finite inputs."
     return f" {when}, {operator} returns {origin.value} in {dtype}, but one of its inputs was already inf or NaN."
 
 
-def _advise_on_origin(origin: Origin | None) -> str:
-    if origin is None:
+def _advise_on_origin(evidence: Evidence) -> str:
+    if (origin := find_origin(evidence)) is None:
         return "Check the batch of that step for inf or NaN, and check the learning rate."
     is_half = origin.dtype in HALF_DTYPES
     if origin.phase == "optimizer":
@@ -177,8 +185,14 @@ def _advise_on_origin(origin: Origin | None) -> str:
     if origin.overflow:
         fix = "Compute it in fp32, or use a constant that fits." if is_half else "Find out why its inputs are so large."
         return f"The result is too large for {name_of(origin.dtype)}. {fix}"
-    fix = "Clamp the input or add an epsilon." + (" If rounding made it 0, compute it in fp32." if is_half else "")
-    return f"The operator's input is outside its domain, as in log(0) or a division by 0. {fix}"
+    reason = "The operator's input is outside its domain, as in log(0) or a division by 0."
+    if origin.backward_of:
+        reason = "The operator's derivative is not finite at its input, as that of sqrt is at 0."
+    if is_half and _is_finite_in_fp32(evidence):
+        return f"{reason} Compute that input in fp32, where it is not rounded to such a value."
+    if is_half and _is_finite_in_fp32(evidence) is None:
+        return f"{reason} Clamp the input or add an epsilon. If rounding made it 0, compute it in fp32."
+    return f"{reason} Clamp the input or add an epsilon."
 
 
 def check_skipped_steps(evidence: Evidence) -> Verdicts:
@@ -193,10 +207,10 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
     if first.scale and last.scale and last.scale < first.scale and not lower_scale_helps:
         origin = find_origin(evidence)
         seen = (
-            f"{count}. The loss scale falls from {scale_text(first.scale)} to {scale_text(last.scale)}, and the "
-            f"gradients are still inf or NaN.{_describe_origin(evidence)}"
+            f"{count}. The loss scale falls from {scale_text(first.scale)} to {scale_text(last.scale)}, and step "
+            f"{last.step} still has inf or NaN gradients.{_describe_origin(evidence)}{_describe_fp32_rerun(evidence)}"
         )
-        remedy = f"A lower loss scale does not help. {_advise_on_origin(origin)}"
+        remedy = f"A lower loss scale does not help. {_advise_on_origin(evidence)}"
         module, source = (origin.module, origin.source) if origin else (None, None)
         cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
         yield found(cause, first.step, module, seen, remedy, source=source)

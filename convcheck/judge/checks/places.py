@@ -10,7 +10,7 @@ from convcheck.core.findings import module_text
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.shadow_events import Place
 
-Measurement = TypeVar("Measurement")
+Record = TypeVar("Record")
 
 CAST = "a cast"
 _OPERATOR_WORDS = {
@@ -55,7 +55,7 @@ def describe_module(place: Place, evidence: Evidence) -> str | None:
 def describe_module_of_model(name: str, module_class: str | None, model: str | None) -> str:
     if name == module_class:  # a whole model is named by its class
         return model or name
-    text = f"{module_text(name)} ({module_class})"
+    text = module_text(name, module_class)
     return f"{text} of the model {model}" if model else text
 
 
@@ -77,22 +77,15 @@ def describe_place(place: Place, evidence: Evidence) -> str:
     return text
 
 
-def capitalize(text: str) -> str:
-    """Unlike str.capitalize, this keeps the capitals in the rest of the text."""
-    return text[:1].upper() + text[1:]
+def group_by_fault(records: Iterable[Record], marks: Callable[[Record], set[object]]) -> list[list[Record]]:
+    """Joins records that share a mark, such as a source line, directly or through other records.
 
-
-def group_by_fault(
-    measurements: Iterable[Measurement], marks: Callable[[Measurement], set[object]]
-) -> list[list[Measurement]]:
-    """Joins measurements that share a mark, such as a source line, directly or through other measurements.
-
-    One fault shows in many layers, steps and lines, and must become one finding. If the measurements come worst first,
+    One fault shows in many layers, steps and lines, and must become one finding. If the records come worst first,
     so do the groups, and each group starts with its worst.
     """
-    groups: list[tuple[set[object], list[Measurement]]] = []
-    for measurement in measurements:
-        groups.append((marks(measurement), [measurement]))
+    groups: list[tuple[set[object], list[Record]]] = []
+    for record in records:
+        groups.append((marks(record), [record]))
         first, *others = (group for group in groups if group[0] & groups[-1][0])
         for other in others:
             first[0].update(other[0])

@@ -19,7 +19,6 @@ from convcheck.judge.checks.first_divergence import Phase, causes_beyond
 from convcheck.judge.checks.model import STALE, find_other_starting_weights, is_before_any_update
 from convcheck.judge.checks.places import (
     CAST,
-    capitalize,
     describe_line,
     describe_operator,
     describe_place,
@@ -148,7 +147,7 @@ def _precision_finding(fault: list[Deviation], evidence: Evidence) -> Finding:
     operator, scope = describe_operator(rounded.operator), describe_scope(rounded, evidence)
     action = f"casts a tensor to {dtype}" if operator == CAST else f"computes {operator} in {dtype}"
     seen = f"{describe_line(rounded) or 'The program'} {action}" + (f", in {scope}." if scope else ".")
-    remedy = "Compute that line in fp32, and cast only its result."
+    remedy = "Compute that line in fp32: call `.float()` on its inputs, and cast only its result."
     if magnified == rounded:
         seen += f" The result has a relative error of {percent(worst.peak)}."
         if operator == CAST:
@@ -160,8 +159,9 @@ def _precision_finding(fault: list[Deviation], evidence: Evidence) -> Finding:
         if is_same_line and magnified.phase == "backward":
             subject = "the backward pass of that line"
         seen += f" Then {subject} magnifies the rounding error to {percent(worst.peak)}."
-        if not is_same_line or magnified.phase != "backward":
-            remedy = f"Keep the value in fp32 from that line through {magnifier}, and cast only the result."
+        if magnified.source != rounded.source:
+            through = describe_line(magnified) or magnifier
+            remedy = f"Keep the values in fp32 from that line through {through}, and cast only the final result."
     if worst.sink == "integer":
         remedy = "Keep indices and counts in an integer dtype, or in fp32."
     elif rounded.phase == "optimizer":
@@ -185,7 +185,8 @@ def sink_text(deviation: Deviation) -> str:
     """Names the value at which the error was measured."""
     operator = describe_operator(deviation.subject or "")
     return {
-        "operand": f"an input of {operator}" + (" in the backward pass" if deviation.phase == "backward" else ""),
+        "operand": f"an input of {operator} further on"
+        + (" in the backward pass" if deviation.phase == "backward" else ""),
         "loss": "the loss",
         "gradient": f"the gradient of {deviation.subject}",
         "update": f"a term in the update of {deviation.subject}",
@@ -197,7 +198,7 @@ def sink_text(deviation: Deviation) -> str:
 
 def _describe_effect(deviation: Deviation) -> str:
     subject = sink_text(deviation)
-    subject = f"During evaluation, {subject}" if deviation.phase == "evaluation" else capitalize(subject)
+    subject = f"{'During evaluation' if deviation.phase == 'evaluation' else 'As a result'}, {subject}"
     if deviation.sink == "integer":
         return f"{subject} differs from the fp32 result in {percent(deviation.error)} of its elements."
     explained = f"; ordinary rounding explains {percent(deviation.explained)}" if deviation.explained else ""

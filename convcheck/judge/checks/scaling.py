@@ -58,7 +58,7 @@ def _explain_missing_probe(evidence: Evidence, probes: list[Headroom]) -> Verdic
     elif reason := evidence.trace.notes.get("kernels_unseen"):
         yield NotChecked("gradient-underflow", str(reason), due=True)
     elif not probes and any(record.compute.get(declared.dtype) for record in evidence.trace.records):
-        yield NotChecked("gradient-underflow", f"no measured step had finite {declared.name} gradients", due=True)
+        yield NotChecked("gradient-underflow", "the gradients were inf or NaN in every step that was probed", due=True)
     elif not probes:
         yield NotChecked("gradient-underflow", f"no matmul ran in {declared.name}")
 

@@ -121,6 +121,9 @@ class NonFiniteOriginProbe(Probe):
         module = place.module
         if phase == "forward" and self._weight_names is not None:
             phase, module = "optimizer", self._weight_names.get(id(output))
+        # A hook or a custom backward function runs inside a node too, but it has a line of its own.
+        forward = self._sites.forward_site(node) if (node := running_node()) else None
+        backward_of = forward.place.operator if forward and forward.place.source == place.source else None
         return Origin(
             step=self._step,
             phase=phase,
@@ -134,6 +137,7 @@ class NonFiniteOriginProbe(Probe):
             caller=place.caller,
             module_class=place.module_class,
             model=place.model,
+            backward_of=backward_of,
         )
 
     def _without_auxiliary(self, result: Any) -> Any:

@@ -34,7 +34,7 @@ from convcheck.observe.recording.sketches import sketch_direction
 from convcheck.observe.recording.trained import TrainedTensor, optimizer_tensors, unwrap_optimizer
 from convcheck.observe.shards import local_tensor, model_parallel_ranks, rank_and_world
 from convcheck.observe.tensors import HALF, dtype_name, leaves, stores_values_directly
-from convcheck.trace.events import DIRECTION_STEPS, TRAVEL_STEPS, Call, Model, OptimizerState, Step
+from convcheck.trace.events import DIRECTION_STEPS, WEIGHT_CHANGE_STEPS, Call, Model, OptimizerState, Step
 
 
 @dataclass
@@ -114,7 +114,7 @@ class TrackedOptimizer:
         """Adds the change of each weight to the event."""
         weights = {name: entry.value for name, entry in self.inventory.trained.items()}
         is_early, needs_sums = (
-            self.is_compared and self.updates_applied < steps for steps in (DIRECTION_STEPS, TRAVEL_STEPS)
+            self.is_compared and self.updates_applied < steps for steps in (DIRECTION_STEPS, WEIGHT_CHANGE_STEPS)
         )
         updates, sums = measure_changes(self.before, weights, with_sums=needs_sums, in_place=is_early)
         record = replace(record, updates=later(updates), travel=later(sums))

@@ -274,7 +274,11 @@ class ShadowStep(Probe):
         self._emit_deviations()
 
     def _needs_fp32_lane(self, step: int) -> bool:
-        """The step before counts too: a second optimizer's part of it comes after the first optimizer has ended it."""
+        """The lane stays on for one step more than planned.
+
+        The step number advances when the first optimizer steps. In a GAN, the second optimizer's forward pass for a
+        planned step therefore runs under the next number.
+        """
         return self._stepping_optimizer is None and not {step - 1, step}.isdisjoint(self.plan.gap_steps)
 
     def _measure_gradients(self, gradients: dict[str, torch.Tensor]) -> None:

@@ -123,7 +123,7 @@ def _lay_out_strip(chart: Chart, sampler: _Sampler, edges: tuple[float, float]) 
     used = np.clip(chart.used, -_MAX_DISTANCE, _MAX_DISTANCE)
     farthest = float(used[np.nanargmax(np.abs(used))])
     reach = max(abs(farthest), _MIN_STRIP_REACH)
-    ticks = {0.0: "band"} | ({farthest: text.share(reach)} if reach > _MIN_STRIP_REACH else {})
+    ticks = {0.0: "band"} | ({farthest: text.format_band_share(reach)} if reach > _MIN_STRIP_REACH else {})
     (left, right), values = edges, sampler.lines(used, is_case=True)
     band: Lines = [[(left, -1), (right, -1), (right, 1), (left, 1)]]
     # asinh is about linear inside the band, and logarithmic beyond it.
@@ -302,7 +302,7 @@ def _choose_band_used_axis(shares: Series) -> tuple[Axis, Ticks]:
     if peak <= 2:
         return Axis(0, max(peak, 1.1)), {0: "0", 0.5: "50%", 1: "100%"}
     return Axis(0.1, peak, "log"), {0.1: "≤10%"} | {
-        x: text.share(x) for x in (1, *_locate(LogLocator(numticks=5), 1, peak))
+        x: text.format_band_share(x) for x in (1, *_locate(LogLocator(numticks=5), 1, peak))
     }
 
 

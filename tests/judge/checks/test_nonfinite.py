@@ -52,6 +52,15 @@ def test_an_inf_in_backward_has_the_line_of_its_forward():
     assert "backward pass of head at train.py:12" in finding.seen
 
 
+@pytest.mark.parametrize(("is_finite_in_fp32", "advised"), [(True, "in fp32"), (False, "epsilon")])
+def test_an_infinite_derivative_names_its_operator_and_the_remedy_follows_the_fp32_rerun(is_finite_in_fp32, advised):
+    traced = origin(7, phase="backward", operator="aten.div", backward_of="aten.sqrt", overflow=False)
+    in_fp32 = rerun(Purpose.FP32, healthy() if is_finite_in_fp32 else with_inf("gradients"))
+    finding = the_finding(check_traced(with_inf("gradients"), traced, reruns=[in_fp32]))
+    assert "`sqrt`" in finding.seen and "division" not in finding.message
+    assert [x for x in ("in fp32", "epsilon") if x in finding.remedy] == [advised]
+
+
 def test_the_rank_that_made_the_value_goes_before_one_that_inherited_it():
     ranks = healthy_ranks()
     ranks[0].with_probes(origin(7, module="first", from_finite=False))

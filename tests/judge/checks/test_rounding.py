@@ -56,7 +56,7 @@ def test_the_finding_walks_back_to_the_line_that_rounded():
     finding = the_finding(check_deviations(later, deviation(0.3, magnified=SINE, peak=0.4, explained=0.002)))
     assert finding.source == "train.py:12"
     assert all(x in finding.seen for x in ("bf16", "`sin`", "train.py:14", "40%", "30%", "0.2%", "1 more line"))
-    assert "`sin`" in finding.remedy and "aten" not in finding.message
+    assert "train.py:14" in finding.remedy and "aten" not in finding.message
 
 
 def sources(verdicts):

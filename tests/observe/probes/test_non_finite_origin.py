@@ -26,3 +26,4 @@ def test_the_first_inf_is_traced_to_its_line_in_the_forward_code(lab, words, pha
     origin, line = traced(lab, words)
     assert (origin.phase, origin.module, origin.from_finite, origin.overflow) == (phase, module, True, overflow)
     assert code in line
+    assert (origin.backward_of == "aten.sqrt") == (words == "bad_sqrt")
