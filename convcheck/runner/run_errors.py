@@ -72,9 +72,9 @@ class _Error(NamedTuple):
 
 
 def find_run_error(run: Run) -> str | None:
-    """Returns why the run cannot be judged, with advice and the end of its log.
+    """Return why the run cannot be judged, with advice and the end of its log.
 
-    Returns None for a run that took all its steps, or that was stopped because its verdict was certain.
+    Return None for a run that took all its steps, or that was stopped because its verdict was certain.
     """
     if (run.folder / FAULT).exists():
         return _describe_internal_error(run)
@@ -94,17 +94,19 @@ def find_run_error(run: Run) -> str | None:
         advice = "" if full_disk in headline else full_disk
     if run.ending.code == 1 and not advice and len(lines) == 1:  # as after `sys.exit("reason")`
         advice = lines[0].strip()
+    if run.ending.status == "crashed" and not advice:
+        advice = _find_exception_message(lines)  # tables and JUnit's `message` show only this first line
     return f"{headline} {advice}".rstrip() + end_of_log(run, rank)
 
 
 def end_of_log(run: Run, rank: int = 0) -> str:
-    """Returns the excerpt of a rank's log under a heading, to be appended to a message."""
+    """Return the excerpt of a rank's log under a heading, to be appended to a message."""
     tail = defused(excerpt(_read_log_end(run, rank)))
     return f"\nEnd of {log_file(run.folder, rank)}:\n{tail}" if tail else ""
 
 
 def file_warnings(run: Run) -> Iterator[Finding]:
-    """Yields a warning if the program carried on after the file guard refused a write."""
+    """Yield a warning if the program carried on after the file guard refused a write."""
     if (refused := run.ending.changes.refused) and run.ending.status != "crashed":
         yield found("files", None, next(iter(refused)), _describe_refusal(refused), _REFUSAL_REMEDY, severity="warning")
 
@@ -213,7 +215,7 @@ def _describe_internal_error(run: Run) -> str:
 
 
 def _find_file_error(run: Run, is_complete: bool) -> str:
-    """Returns the file problem that keeps the run from being judged, or "". A complete run survives a refusal."""
+    """Return the file problem that keeps the run from being judged, or "". A complete run survives a refusal."""
     changes = run.ending.changes
     if changes.full_disk and run.ending.status != "finished":
         return changes.full_disk
@@ -232,8 +234,14 @@ def _describe_refusal(refused: dict[str, str]) -> str:
     return f"convcheck refused the program's use of {path}, because {reason}.{more(len(refused) - 1, 'path')}"
 
 
+def _find_exception_message(excerpt_lines: list[str]) -> str:
+    lines = [line.removeprefix("  ") for line in excerpt_lines]
+    at = _find_last_exception(lines)
+    return "" if at is None else _RANK.sub("", lines[at])
+
+
 def _find_cuda_demand(lines: list[str]) -> str | None:
-    """Returns the place, or else the words, with which a log ends by demanding CUDA.
+    """Return the place, or else the words, with which a log ends by demanding CUDA.
 
     Only the last lines count, since many programs mention a missing GPU and carry on.
     """
@@ -252,7 +260,7 @@ def _read_log_end(run: Run, rank: int) -> str:
 
 
 def excerpt(text: str) -> str:
-    """Returns the few lines of a log that show why the program ended, or where it hung."""
+    """Return the few lines of a log that show why the program ended, or where it hung."""
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n") if line.strip()]
     # torchrun ends with a long summary of its own. The first rank to fail has the cause.
     if tagged := [match[0] for line in lines if (match := re.match(r"\[rank\d+\]:(?= Traceback)", line))]:
@@ -268,14 +276,14 @@ def excerpt(text: str) -> str:
 
 
 def _depth_in_libraries(stack: list[str]) -> float:
-    """Counts the library frames between the top of a stack, which comes first, and the program's own code."""
+    """Count the library frames between the top of a stack, which comes first, and the program's own code."""
     files = (match[1] for line in stack if (match := re.match(r'  File "(.*)", line', line)))
     own = (at for at, file in enumerate(files) if not is_library_file(file))
     return next(own, math.inf)
 
 
 def _shorten(lines: list[str]) -> list[str]:
-    """Keeps the last lines. If an exception's message would fill them all, its start and its place are kept too."""
+    """Keep the last lines. If an exception's message would fill them all, its start and its place are kept too."""
     at = _find_last_exception(lines)
     if at is None or max(at - 2, 0) >= len(lines) - _EXCERPT_LINES:
         return lines[-_EXCERPT_LINES:]
@@ -287,7 +295,7 @@ def _shorten(lines: list[str]) -> list[str]:
 
 
 def _find_last_exception(lines: list[str]) -> int | None:
-    """Returns the index of the last exception's message. Those that Python ignores, as in exit hooks, are skipped."""
+    """Return the index of the last exception's message. Those that Python ignores, as in exit hooks, are skipped."""
     first, in_traceback, previous = None, False, ""
     for at, line in enumerate(lines):
         body = _RANK.sub("", line)
@@ -300,7 +308,7 @@ def _find_last_exception(lines: list[str]) -> int | None:
 
 
 def _without_library_frames(lines: list[str]) -> list[str]:
-    """Drops the frames of libraries and of convcheck, which would push the program's own line out of the excerpt."""
+    """Drop the frames of libraries and of convcheck, which would push the program's own line out of the excerpt."""
     kept, hiding = [], False
     for line in lines:
         body = _RANK.sub("", line)

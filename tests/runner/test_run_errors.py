@@ -12,7 +12,7 @@ from convcheck.sandbox.journal import Changes
 from convcheck.trace.watch import Watch
 
 ENDINGS = [
-    ("python mlp.py at=4 do=1/0", ["exited with code 1 after 3 of 20 steps", "ZeroDivisionError"]),
+    ("python mlp.py at=4 do=1/0", ["code 1 after 3 of 20 steps. ZeroDivisionError"]),
     ("python mlp.py at=4 do=sys.exit(0)", ["ended after 3 of 20 steps", "lower `steps:`"]),
     ("python mlp.py at=1 'do=print(777);sys.exit(0)'", ["no optimizer step", "777"]),
     ("python mlp.py at=4 do=os.kill(os.getpid(),9)", ["killed by SIGKILL", "memory"]),
