@@ -28,7 +28,7 @@ __all__ = [
     "run",
 ]
 
-# Imported on first use: a watched program imports this package in an environment that has none of its dependencies.
+# Imported on first use: a training program may import this package where its dependencies are not installed.
 _LAZY = {
     "run": "api.run",
     "refresh": "api.refresh",

@@ -73,7 +73,7 @@ class CaseItem(pytest.Item):
 
 
 def _get_machine_and_folder(config: pytest.Config) -> tuple[Machine, Path]:
-    """Each pytest process has one of each, so that its cases share reruns and xdist workers do not collide."""
+    """Open one machine and folder per pytest process, so that its cases share reruns and xdist workers do not clash."""
     if _MACHINE_AND_FOLDER not in config.stash:
         stack = ExitStack()
         config.add_cleanup(stack.close)

@@ -38,6 +38,6 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 def _looks_like_a_suite(path: Path) -> bool:
-    """Other plugins collect YAML files too. The NUL bytes are those of UTF-16."""
+    """Test the content, because other plugins collect YAML files too. Dropping NUL bytes lets UTF-16 match."""
     content = path.read_bytes().replace(b"\0", b"")
     return b"steps" in content and (b"recipe" in content or b"reference" in content)

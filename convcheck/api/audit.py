@@ -1,6 +1,6 @@
 """`convcheck audit`: mutation testing for a suite.
 
-It plants each kind of fault in a passing case, smaller and smaller until the suite misses it. It then reruns the
+An audit plants each kind of fault in a passing case, at decreasing sizes until the suite misses one. It also reruns the
 healthy reference with new rounding noise, and counts false alarms.
 """
 
@@ -25,7 +25,7 @@ from convcheck.trace.signals import UPDATE
 from convcheck.trace.watch import TwinId
 
 _EXCESSES = (1.0, 0.5, 0.2, 0.1, 0.05, 0.02, 0.01)
-"""How much too high a planted learning rate or gradient is."""
+"""The fractions by which a planted learning rate or gradient is too high: 1.0 doubles it."""
 _LAUNCHES_FOR_FAULTS = 50
 
 
@@ -61,7 +61,7 @@ class Audit:
     """The verdict on the case with no planted fault. Nothing else is tried unless it passes."""
     faults: list[Sensitivity]
     band_used: list[float]
-    """How much of the range that rounding explains each healthy rerun used."""
+    """For each healthy rerun, the largest share of a band that it used."""
     false_alarms: int
 
     @property
@@ -71,7 +71,7 @@ class Audit:
 
 
 def choose_case_to_audit(cases: list[Case]) -> Case:
-    """Prefers fp16, then bf16, among the cases that are expected to pass."""
+    """Prefer fp16, then bf16, among the cases that are expected to pass."""
     if not (healthy := [case for case in cases if not case.expect]):
         raise UsageError("An audit needs a case that passes, but every selected case is expected to fail (`expect:`).")
     return min(healthy, key=lambda x: (not x.is_half, not FORMATS[x.precision].needs_scale))
@@ -138,7 +138,7 @@ def _is_updated(baseline: Baseline, tensor: str) -> bool:
 
 
 def _find_distributed_case(jobs: Jobs, baseline: Baseline, case: Case) -> Case | None:
-    """The first case that has several ranks and can run here, if it passes."""
+    """Find the first case that has several ranks and can run here. Return it only if it passes."""
     for candidate in [case, *(x for x in jobs.suite.cases if not x.expect)]:
         if count_ranks(candidate, jobs.machine.hardware) > 1 and jobs.can_run(candidate):
             candidate = _without_repeats(candidate)
@@ -162,9 +162,9 @@ def _measure_sensitivity(jobs: Jobs, baseline: Baseline, fault: _Fault) -> Sensi
 
 
 def _run_healthy(jobs: Jobs, baseline: Baseline, case: Case, index: int) -> tuple[float, bool]:
-    """Runs the reference with rounding noise that no twin in the baseline had, and judges it by the case's bands.
+    """Run the reference with rounding noise that no twin in the baseline had, and judge it by the case's bands.
 
-    Returns how much of the bands it used, and whether it raised an alarm.
+    Return the largest share of a band that the run used, and whether it raised an alarm.
     """
     twin = TwinId(band_format(case.precision), baseline.twins + index)
     run = jobs.rerun("healthy", jobs.suite.reference, replace(UNPROBED, twin=twin))

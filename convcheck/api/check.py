@@ -1,7 +1,7 @@
 """`convcheck check`: judges a command that has no suite against the same command in fp32.
 
-A first look at the command decides the cases and the number of steps. They become a suite in memory, which runs like
-any other. Its baseline is recorded on the spot and is not stored.
+A short run of the command (the "first look") decides the cases and the number of steps. These form a suite in memory,
+which runs like any other. Its baseline is recorded in the same session and is not stored.
 """
 
 from __future__ import annotations
@@ -34,13 +34,11 @@ from convcheck.trace.folder import remove_run
 from convcheck.trace.reader import Trace
 
 _LAUNCHES, _QUICK_LAUNCHES = 25, 7
-"""Roughly how often an fp32 command is started. A command in mixed precision has one case, not two, and needs fewer."""
+"""About how many times an fp32 command is launched. A mixed-precision command has only one case, and needs fewer."""
 
 
 @dataclass(frozen=True)
 class CheckRequest:
-    """The arguments of `convcheck check`."""
-
     program: Program
     precisions: Sequence[str] = ()
     steps: int | None = None
@@ -49,7 +47,7 @@ class CheckRequest:
     placement: Placement = field(default_factory=Placement)
 
     def command_line(self, subcommand: str, flags: list[str]) -> str:
-        """A convcheck command line for the same program, with secrets hidden."""
+        """Build a convcheck command line for the same program, with secrets hidden."""
         command = self.program.command
         device = [] if self.placement.device == "auto" else ["--device", self.placement.device]
         words = ["convcheck", subcommand, *flags, *self.program.flags, *device, "--", *command]
@@ -77,7 +75,6 @@ def check_command(request: CheckRequest, out: Path, progress: Progress) -> Check
 
 
 def choose_steps(step_seconds: float, precisions: list[str]) -> int:
-    """Slow programs get fewer steps."""
     if step_seconds <= 0.5:
         return 40
     # A dynamic loss scale may skip a dozen steps before it is low enough.
@@ -87,7 +84,7 @@ def choose_steps(step_seconds: float, precisions: list[str]) -> int:
 
 
 def _count_later_stage_steps(trace: Trace) -> int:
-    """Counts the steps of optimizers that start only after the first optimizer has taken its last step."""
+    """Count the steps of optimizers that start only after the first optimizer has taken its last step."""
     first_stage = {0} | {x.optimizer for x in trace.records if x.step < len(trace.steps)}
     return sum(x.optimizer not in first_stage for x in trace.records)
 
@@ -132,7 +129,7 @@ class _CheckSession(Session):
         return Suite(Path("convcheck.yaml"), "", program.name, file, program.make_case("reference"), cases)
 
     def _run_reference_and_cases(self, suite: Suite) -> None:
-        """Starts these runs side by side. The job cache keeps them for the verdicts."""
+        """Run the reference and the cases in parallel. The judge later takes the finished runs from the job cache."""
         jobs = self._make_jobs(suite)
 
         def run_reference() -> None:
@@ -145,7 +142,7 @@ class _CheckSession(Session):
         self._machine.map(lambda run: run(), runs)
 
     def _shorten_to_steps_taken(self, suite: Suite) -> Suite:
-        """A program that finishes before the planned number of steps is checked up to its end."""
+        """Reduce the suite's steps to the number that the program took, if it finished early."""
         jobs = self._make_jobs(suite)
         reference = jobs.reference()
         taken = min((len(trace.steps) for trace in reference.ranks), default=0)
@@ -163,7 +160,7 @@ class _CheckSession(Session):
         return replace(super()._make_jobs(suite), quick=self._request.quick, later_steps=self._later_steps)
 
     def _announce_launches(self, jobs: Jobs, cases: list[Case]) -> None:
-        """The first look has already announced them."""
+        """Do nothing, because `take_first_look` has already printed the number of launches."""
 
     def _get_baseline(self, jobs: Jobs) -> Baseline:
         if self.failure:
@@ -178,7 +175,7 @@ class _CheckSession(Session):
         return baseline
 
     def _judge_without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
-        """The reference is the same program, so the fault that made it unusable may show in the case's own run."""
+        """Diagnose the case's own run, which may show the fault that made the same program unusable as a reference."""
         unjudged = super()._judge_without_baseline(jobs, case, error)
         if not isinstance(error, RefreshRefused | RunError):
             return unjudged

@@ -28,7 +28,7 @@ _SUITE = "logs"
 def compare_logs(
     logs: Sequence[str], references: Sequence[str], choice: Choice, pattern: str | None, out: Path
 ) -> Results:
-    """An unreadable log becomes a case with the outcome `error`. An unreadable reference raises UsageError."""
+    """Judge each log. An unreadable log gets the outcome `error`, and an unreadable reference raises UsageError."""
     started, clock = datetime.now(UTC), time.monotonic()
     output.mark_reports_stale(out)
     reader = _LogReader(choice, pattern)
@@ -67,7 +67,7 @@ class _LogReader:
         self.flags = [word for flag, value in given.items() if value for word in (flag, value)]
 
     def read_runs(self, argument: str) -> dict[str, Log | Unreadable]:
-        """Each run in FILE, or the one named by FILE::RUN."""
+        """Read each run in FILE, or only the one named by FILE::RUN."""
         path, wanted = _split_run_name(argument)
         try:
             tables = readers.read(Path(path), self._pattern, self._choice.named)
@@ -98,7 +98,7 @@ class _LogReader:
 
 
 def _split_run_name(argument: str) -> tuple[str, str]:
-    """Splits FILE::RUN, unless the whole argument names a file."""
+    """Split FILE::RUN, unless the whole argument names a file."""
     if os.path.exists(argument):
         return argument, ""
     path, _, run = argument.partition("::")

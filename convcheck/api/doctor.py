@@ -46,7 +46,7 @@ class Component:
     name: str
     state: str
     is_broken: bool = False
-    """Whether convcheck cannot work until this is fixed."""
+    """If true, convcheck cannot work until this component is fixed."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`convcheck explain`: finds the smallest set of a case's differences from the reference that makes it fail.
 
 Each difference (a flag, a suite key or an environment variable) is undone in turn. If the case still fails with the
-same cause, that difference is dropped for good.
+same cause, that difference stays undone.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Explanation:
     needed: list[Difference]
     """Without any one of these, the case no longer fails in the same way."""
     result: CaseResult
-    """The verdict with only the needed differences. It is a pass if the case did not fail to begin with."""
+    """The verdict with only the needed differences. It is a pass if the original case passes."""
 
 
 def require_one_case(cases: list[Case]) -> Case:
@@ -67,7 +67,7 @@ def explain_case(
 
 
 def _declare_observed_precision(jobs: Jobs, trial: Case, case: Case) -> Case:
-    """Removing a flag such as --amp changes the precision, and the trial must not fail for that reason alone."""
+    """Set the trial's `precision` to the observed one, so that removing a flag such as --amp does not fail it."""
     if not trial.command or not (ranks := jobs.run(trial).ranks):
         return trial
     observed, original = infer_precision(ranks), infer_precision(jobs.run(case).ranks)

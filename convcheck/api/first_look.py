@@ -21,7 +21,7 @@ from convcheck.trace.usage import Usage
 from convcheck.trace.watch import ProbePlan
 
 FIRST_LOOK_STEPS = 3
-"""Enough to time a step, and to show whether a forked process trains exactly as a new one does."""
+"""Enough steps to measure the step time, and to test whether a forked process trains exactly as a new one does."""
 _FORCEABLE = ("bf16", "fp16")
 
 
@@ -80,7 +80,7 @@ class FirstLook:
         return FORMATS[self.precision].is_half or self.precision == "fp8"
 
     def choose_forced_precisions(self, requested: Sequence[str]) -> list[str]:
-        """The precisions to apply from outside. The list is empty if the command uses mixed precision itself."""
+        """Choose the autocast precisions to force on the command. There are none unless it trains in fp32."""
         if not self.needs_forced_fp32:
             return list(requested or (_FORCEABLE if self.precision == "fp32" else ()))
         if others := [x for x in requested if x != self.precision]:
@@ -91,7 +91,7 @@ class FirstLook:
         return []
 
     def find_preload(self) -> list[str] | None:
-        """The libraries that the command imports, or None if a fork that has them loaded trains differently."""
+        """Return the libraries that the command imports, or None if preloading them and forking changes training."""
         if not self.run.ending.can_fork:
             return None
         imports, steps = self.usage.imports, min(self.steps_taken, FIRST_LOOK_STEPS)
@@ -116,9 +116,9 @@ class FirstLookFailed(RunError):
 def take_first_look(
     program: Program, steps: int, launches: int, machine: Machine, folder: Path, progress: Progress
 ) -> FirstLook:
-    """Runs the command in a new process, after announcing that it will be started about `launches` times in all.
+    """Run the command in a new process, after printing that it will be launched about `launches` times in total.
 
-    The command may finish or time out before `steps`, as long as it takes two.
+    The command may finish or time out before `steps`, as long as it takes at least two steps.
     """
     case = program.make_case("command")
     suite = Suite(Path("convcheck.yaml"), "", "", SuiteFile(steps=steps), Case(name="reference"), [case])
@@ -132,7 +132,7 @@ def take_first_look(
 
 
 def parse_precisions(values: Sequence[str]) -> list[str]:
-    """Reads the values of --precision, in any of their spellings."""
+    """Parse the values of --precision into format names, accepting aliases such as `bfloat16`."""
     names = {spelling: name for name in _FORCEABLE for spelling in (name, *FORMATS[name].spellings)}
     words = [word for value in values for word in value.lower().replace(",", " ").split() or [value]]
     if unknown := [word for word in words if word not in names]:

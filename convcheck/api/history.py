@@ -1,4 +1,4 @@
-"""`run --history`: adds a run to the history folder, and adds to its results what earlier runs show."""
+"""`run --history`: stores a run in the history folder, and annotates its results from the earlier runs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MAX_REASON_LENGTH = 600
 
 class HistoryWriter:
     def __init__(self, folder: Path, suites: list[Suite], jobs: int | None) -> None:
-        """Refuses a folder that cannot be written, before any time is spent on training."""
+        """Refuse a folder that cannot be written, before any time is spent on training."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -40,7 +40,7 @@ class HistoryWriter:
         self.problems: list[str] = []
 
     def add_run(self, results: Results, started: datetime, out: Path) -> Results:
-        """Stores the run. The returned results say since when each case has failed, and warn of trends."""
+        """Store the run. The returned results say since when each case has failed, and warn of trends."""
         if not results.cases:
             return results
         entries = [self._make_entry(suite, case, out) for suite in results.suites for case in suite.cases]
@@ -86,7 +86,7 @@ class HistoryWriter:
 
 
 def _summarise_reason(case: CaseResult) -> str | None:
-    """One line on why a case did not pass. A crash keeps the last line of its log, since --out is soon overwritten."""
+    """Say in one line why a case did not pass. Keep a crash log's last line, since the next run overwrites --out."""
     if case.reason:
         first, *rest = case.reason.strip().split("\n")
         last = rest[-1].strip() if rest else ""
@@ -97,7 +97,7 @@ def _summarise_reason(case: CaseResult) -> str | None:
 
 
 def _hash_definition(suite: Suite, case: str) -> str:
-    """Keys at their defaults are left out, so that a release that adds a key changes no hash."""
+    """Hash the case and its reference. Keys at their defaults are left out, so a new key changes no stored hash."""
     cases = [x.model_dump_json(exclude_defaults=True) for x in (suite.reference, suite.case(case))]
     return hashlib.sha256(suite.secrets.hidden(json.dumps([suite.steps, cases])).encode()).hexdigest()[:12]
 

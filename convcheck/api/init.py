@@ -1,4 +1,4 @@
-"""`convcheck init`: watches a training command for a few steps, and writes a suite for it."""
+"""`convcheck init`: observes a training command for a few steps, and writes a suite for it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from convcheck.trace.signals import signals_of
 from convcheck.trace.usage import Usage
 
 _DEFAULT_TIMEOUT = 120.0
-"""Seconds for each of init's own runs."""
+"""The time limit for each run that `init` makes, in seconds."""
 _LAUNCHES = 3
 
 
@@ -53,7 +53,6 @@ class Draft:
 def init_suite(
     program: Program, path: Path, steps: int, precisions: Sequence[str], device: str, out: Path, progress: Progress
 ) -> Draft:
-    """Drafts a suite, and writes it to `path`."""
     forced = parse_precisions(precisions)
     with open_machine(Placement(device), progress.remark) as machine, output.claim_folder(out / "init") as folder:
         draft = draft_suite(program, steps, forced, machine, folder, progress)
@@ -96,7 +95,7 @@ def draft_suite(
 
 
 def _try_reference(look: FirstLook, preload: list[str] | None) -> Run:
-    """Runs two steps in the way that the new suite's reference will run."""
+    """Run two steps in the way that the new suite's reference will run."""
     suite = look.jobs.suite
     file = suite.file.model_copy(update={"preload": False if preload is None else preload})
     jobs = replace(look.jobs, suite=replace(suite, file=file))
@@ -145,7 +144,7 @@ def _describe_run(run: Run, steps: int) -> list[str]:
 
 
 def render_suite(draft: Draft, path: Path) -> str:
-    """The text of the suite file. It is written by hand, not dumped, because its comments explain the keys."""
+    """Return the text of the suite file. A YAML dumper is not used, because the text has comments on its keys."""
     program, folder = draft.program, path.absolute().parent
     name = (folder.name if path.stem == "convcheck" else "") or path.stem
     command = _quote(shlex.join(program.command))
@@ -191,6 +190,6 @@ def render_suite(draft: Draft, path: Path) -> str:
 
 
 def _quote(text: str) -> str:
-    """Quotes a YAML string unless it is safe without quotes."""
+    """Quote a YAML string unless it is safe without quotes."""
     is_plain = text[:1].isalpha() and all(x.isalnum() or x in " -_./=" for x in text) and text.lower() != "null"
     return text if is_plain else json.dumps(text)

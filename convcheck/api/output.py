@@ -21,7 +21,7 @@ _MAX_DEPTH = 3
 
 
 def mark_reports_stale(out: Path) -> None:
-    """Renames an earlier run's reports. Call this first, so that CI cannot publish them if this run fails to start."""
+    """Rename an earlier run's reports. Call this first, so that CI cannot publish them if this run fails to start."""
     runs = out / "runs"
     with (
         contextlib.suppress(BlockingIOError),  # the reports belong to a convcheck that is still running
@@ -32,7 +32,7 @@ def mark_reports_stale(out: Path) -> None:
 
 @contextlib.contextmanager
 def claim_runs_folder(out: Path, keep: bool = False) -> Iterator[Path]:
-    """Claims OUT/runs for a command that writes reports. Unless `keep` is set, the stale reports are deleted too."""
+    """Lock OUT/runs for a command that writes reports. Unless `keep` is set, delete old runs and stale reports."""
     refuse_foreign_files(out)
     with claim_folder(out / "runs", keep=keep) as folder:
         if not keep:
@@ -42,7 +42,7 @@ def claim_runs_folder(out: Path, keep: bool = False) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def claim_folder(folder: Path, wait: bool = False, keep: bool = False) -> Iterator[Path]:
-    """Locks a folder against other convcheck processes. Unless `keep` is set, earlier runs in it are deleted."""
+    """Lock a folder against other convcheck processes. Unless `keep` is set, earlier runs in it are deleted."""
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(folder, wait))
@@ -61,7 +61,7 @@ def claim_folder(folder: Path, wait: bool = False, keep: bool = False) -> Iterat
 
 
 def _remove_runs(folder: Path, depth: int) -> bool:
-    """Deletes convcheck's files under a folder, and returns whether there were any."""
+    """Delete convcheck's files under a folder, and return whether there were any."""
     found = holds_a_run(folder)
     remove_run(folder)
     is_refresh = depth == 0 and folder.parent.name == "refresh"

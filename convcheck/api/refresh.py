@@ -52,7 +52,7 @@ def refresh(
     review: Review | None = None,
     progress: Progress | None = None,
 ) -> list[Refreshed]:
-    """Does what `convcheck baseline refresh --yes` does. If one suite is refused, the others are still refreshed."""
+    """Do what `convcheck baseline refresh --yes` does. If one suite is refused, the others are still refreshed."""
     by_baseline: dict[str, Suite] = {}  # suites can share a baseline, which is then recorded once
     for suite in load_suites(suites):
         by_baseline.setdefault(os.path.realpath(suite.baseline_path), suite)

@@ -37,7 +37,7 @@ def run(
     history: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Results:
-    """Does what `convcheck run` does, with the command's options as keywords, and prints nothing.
+    """Do what `convcheck run` does, with the command's options as keywords, and print nothing.
 
     A bad argument or an invalid suite raises ConvcheckError. Every other problem is reported in the results.
     """
@@ -46,7 +46,7 @@ def run(
     if not suites:
         raise UsageError("Name at least one suite.")
     selection = select(load_suites(suites), k)
-    # These import numpy, so an invalid suite is refused sooner if they wait until now.
+    # These modules import numpy, which is slow, so an invalid suite is refused before they are loaded.
     from convcheck.api.history import HistoryWriter
     from convcheck.api.session import Session
     from convcheck.runner.machine import Placement, open_machine

@@ -1,4 +1,4 @@
-"""Judges the selected cases of several suites side by side, and writes the reports.
+"""Judges the selected cases of several suites in parallel, and writes the reports.
 
 The reports are rewritten as cases finish, so they hold the finished cases even if convcheck is killed.
 """
@@ -97,7 +97,7 @@ class Session:
         return kept
 
     def _prepare_tasks(self, suite: Suite, cases: list[Case]) -> list[_Task]:
-        """Gets the suite's baseline. Cases that cannot run here, or have no baseline, get their result at once."""
+        """Get the suite's baseline. Cases that cannot run here, or have no baseline, get their result at once."""
         runnable = []
         for case in cases:
             if why := why_it_cannot_run(suite, case, self._machine.hardware):
@@ -120,7 +120,7 @@ class Session:
         return [_Task(jobs, baseline, case) for case in runnable]
 
     def _copy_baseline(self, jobs: Jobs, baseline: Baseline) -> None:
-        """The reports plot from this copy, so `convcheck report` still works after the baseline is refreshed."""
+        """Copy the baseline into --out, so that `convcheck report` can still draw its plots after a refresh."""
         name, copy = jobs.suite.name, jobs.folder / output.BASELINE_COPY
         self._suites[name] = replace(self._suites[name], baseline=baseline.provenance)
         with suppress(OSError):  # if the disk is full, the cases will report that
@@ -129,7 +129,7 @@ class Session:
             self._suites[name] = replace(self._suites[name], baseline_copy=str(copy.relative_to(self._out)))
 
     def _judge_all(self, tasks: list[_Task]) -> None:
-        """Judges the cases in threads, the slowest first."""
+        """Judge the cases in threads, the slowest first."""
         costs = {id(task): task.jobs.of(task.case).cost for task in tasks}
         tasks.sort(key=lambda task: -costs[id(task)])
         for task in tasks:
@@ -162,7 +162,7 @@ class Session:
         self._progress.finished(suite.name, self._store_result(suite, result))
 
     def _store_result(self, suite: Suite, result: CaseResult) -> CaseResult:
-        """Adds the command that reproduces the case, and makes its folders relative so that --out can be moved."""
+        """Add the command that reproduces the case, and make its folders relative so that --out can be moved."""
 
         def relative(path: str) -> str:
             return os.path.relpath(path, self._out)
@@ -216,7 +216,7 @@ class Session:
 
 
 def cannot_run_result(suite: Suite, case: Case, why: str, strict: bool) -> CaseResult:
-    """The result of a case that this machine cannot run: a skip, or an error under --strict."""
+    """Return the result of a case that this machine cannot run: a skip, or an error under --strict."""
     result = _error_result(suite, case, f"This case cannot run here: {why}")
     if strict:
         return replace(result, reason=f"{result.reason} --strict turns a skipped case into an error.")

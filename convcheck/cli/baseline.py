@@ -100,7 +100,7 @@ def show(
 
 
 def _is_baseline_file(argument: str) -> bool:
-    """The extension is not enough, because a suite may be JSON too."""
+    """Test the content as well as the extension, because a suite may be JSON too."""
     if not argument.endswith(".json") or not Path(argument).is_file():
         return False
     with open(argument, "rb") as stream:

@@ -35,7 +35,7 @@ def main() -> NoReturn:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, _interrupt)
     _print_own_warnings_as_plain_lines()
-    # Otherwise matplotlib leaves its settings folder and its font list in the home folder.
+    # By default, matplotlib would write its settings and its font cache into the user's home folder.
     os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
     code = _run_command()
     if "--bisect" in sys.argv and code in (Exit.USAGE, Exit.UNJUDGED, Exit.NOTHING_RAN):
@@ -47,7 +47,7 @@ def _run_command() -> int:
     try:
         app(prog_name="convcheck")
     except SystemExit as stop:
-        # Commands end with typer.Exit. Any other exit with this code means that typer could not parse the options.
+        # Commands end with typer.Exit, so any other exit with the usage code is typer's own parsing error.
         is_unparsed = stop.code == Exit.USAGE and not isinstance(stop.__context__, typer.Exit)
         if is_unparsed and sys.argv[1:2] in (["run"], ["compare"]):
             _mark_reports_stale(sys.argv[2:])
@@ -69,7 +69,7 @@ def _run_command() -> int:
 
 
 def _mark_reports_stale(arguments: list[str]) -> None:
-    """Finds --out in a command line that typer refused, so that CI cannot publish an earlier run's reports."""
+    """Mark the reports stale after a parsing error too, so that CI cannot publish those of an earlier run."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--out=") else [word])]
     out = next((value for key, value in itertools.pairwise(words) if key == "--out"), output.DEFAULT)
     with contextlib.suppress(OSError, UsageError):

@@ -74,7 +74,7 @@ MaxLossGap = Annotated[
 def parse_program(
     command: list[str], writable: list[str] | None, timeout: str | None, max_loss_gap: str | None
 ) -> "Program":
-    """Validates a training command and its options by the rules of the suite keys of the same names."""
+    """Validate a training command and its options by the rules of the suite keys of the same names."""
     from convcheck.api.first_look import Program
     from convcheck.suite.values import Seconds, ShareOfLoss
 
@@ -87,7 +87,6 @@ def parse_program(
 
 
 def hide_secrets(command: list[str]) -> str:
-    """The command as one line that is safe to print."""
     return Secrets([os.environ], [command]).command_line(command)
 
 
@@ -101,7 +100,7 @@ def _parse_number(text: str | None, kind: Any, expected: str) -> float | None:
 
 
 def _split_command(command: list[str]) -> list[str]:
-    """Also accepts a whole command that was quoted as one argument."""
+    """Validate the command's words. A whole command that was quoted as one argument is split first."""
     from convcheck.suite.values import split_command
 
     is_quoted = len(command) == 1 and not os.path.exists(command[0])

@@ -95,7 +95,7 @@ class TerminalProgress(Progress):
             self._print(f"Recording the fp32 baseline of {text.one_line(suite)}, in {runs} runs.")
         self._start_overall_bar("recording")
         self._recording = _Recording(time.monotonic(), runs)
-        # A run that `check` has already made ends at once, and would give a wrong estimate of the time left.
+        # Delay the next log line: runs that `check` has cached finish at once, and would skew the time estimate.
         self._last_line_at = time.monotonic()
 
     def making_twins(self, suite: str, number_format: str, runs: int) -> None:

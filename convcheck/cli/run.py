@@ -25,7 +25,7 @@ def run(
     fresh_baseline: Annotated[
         bool, Option("--fresh-baseline", help="Record a temporary baseline now, and ignore the stored one.")
     ] = False,
-    bisect: Annotated[  # entry_point.py applies it, since it also changes the exit code of errors
+    bisect: Annotated[  # read in entry_point.py, because it also changes the exit code of errors
         bool, Option("--bisect", help="For `git bisect run`: exit with 125 (skip) if the commit cannot be judged.")
     ] = False,
     executor: options.Executor = "local",

@@ -78,7 +78,7 @@ def read_all(folder: Path) -> list[Record]:
 
 
 def has_later_than(folder: Path, record: Record) -> bool:
-    """Test whether a file is named for a later run. Given the newest readable record, that file must be damaged."""
+    """Test whether a file's name has a later time than `record`. If that is the newest one read, a file is damaged."""
     return any(_NAME.fullmatch(x.name) and x.name[:15] > f"{record.started:%Y%m%dT%H%M%S}" for x in folder.iterdir())
 
 
@@ -91,7 +91,7 @@ def _read(path: Path) -> Record:
 
 
 def _migrate(entry: Entry) -> Entry:
-    """Bring an entry from an earlier release up to date. Those did not record why a case was an error or skipped."""
+    """Update an entry from an earlier release, which did not record why a case was an error or was skipped."""
     if entry.outcome != "passed" and not entry.cause and not entry.reason:
         return replace(entry, reason="The reason was not recorded.")
     return entry

@@ -13,17 +13,17 @@ from convcheck.trace.environment import changes
 from convcheck.trace.signals import MAD_TO_SIGMA
 
 _FLAKY_NIGHTS, _FLAKY_FLIPS = 14, 3
-"""A break and its fix are two flips, so a third one within this many nights makes a case flaky."""
+"""A flip is a change between pass and fail. A regression and its fix make two, so a third in 14 nights is flaky."""
 _MAX_NIGHTS = 30
 """Older nights are left out of a trend."""
 _MIN_NIGHTS_FOR_CREEP = 6
 _MIN_CREEP = 0.15
-"""The rise in the share of the band used that counts as a trend."""
+"""The smallest rise in `band_used` that counts as a trend: 15 percentage points."""
 _MIN_NIGHTS_FOR_RANGE = 5
 _SIGMAS = 5
-"""A night's time or memory is unusual this many standard deviations from that of the earlier nights."""
+"""Step time or memory is unusual if it is this many standard deviations from the median of the earlier nights."""
 _MIN_TIME_CHANGE, _MIN_MEMORY_CHANGE = 0.1, 0.05
-"""Smaller changes are ignored, because a few nights can by chance vary less than timing and allocators really do."""
+"""Smaller relative changes are ignored, because a few nights can underestimate the noise of timing and allocators."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class CaseHistory:
 
     @property
     def red_since(self) -> str | None:
-        """Since when the case has been red, and what changed then. None if it passed the last time it ran."""
+        """A message on when the case began to fail and what changed then. None if it passed the last time it ran."""
         ran = self.ran
         if not ran or ran[-1].is_green:
             return None
@@ -112,7 +112,7 @@ def _has_exact_commit(entry: Entry) -> bool:
 
 def find_trend_warnings(history: CaseHistory) -> list[str]:
     warnings = list(_check_flakiness(history.nights))
-    # A red run may have been stopped early or have skipped steps, so its figures cannot be compared.
+    # A failing run may have stopped early or skipped steps, so its measurements cannot be compared.
     if history.ran and history.ran[-1].is_green:
         green = [night.entry for night in history.ran if night.is_green]
         warnings += _check_band_creep(green)
@@ -145,7 +145,7 @@ def _check_flakiness(nights: list[Night]) -> Iterator[str]:
 
 def _check_band_creep(green: list[Entry]) -> Iterator[str]:
     latest = green[-1]
-    # A new baseline has new bands.
+    # A new baseline has new bands, so only nights with the same baseline are compared.
     comparable = [x for x in green if (x.baseline, x.definition) == (latest.baseline, latest.definition)]
     used = [x.band_used for x in comparable[-_MAX_NIGHTS:] if x.band_used is not None and not x.cause]
     if len(used) >= _MIN_NIGHTS_FOR_CREEP:

@@ -33,7 +33,7 @@ _HELD_OUT = ("val", "valid", "validation", "eval", "evaluation", "dev", "heldout
 _TRAINING = {"train", "training", "trainer", "tr", "trn"}
 _NEUTRAL = {"total", "avg", "average", "mean", "global", "metrics", "metric", "lm", "out", "per", "current"}
 _NEUTRAL |= {"step", "batch", "iter", "epoch", "running", "reduced", "raw"}
-"""A loss with only these words in its name is the whole loss. Any other, as in `box_loss`, may mean one term of it."""
+"""Words that leave a loss's meaning unchanged. Any other word, as in `box_loss`, may name one term of the loss."""
 _NOT_A_LOSS = {"scale", "scaler", "weight", "best", "min", "max", "std", "time", "samples", "tokens", "coef", "lambda"}
 _RISING = re.compile(
     r"acc(uracy)?\d*|top\d*|f1|auc|auroc|m?ap\d*|m?iou|dice|bleu|rouge\w*|psnr|ssim|reward|return|score"
@@ -51,7 +51,7 @@ def is_held_out(name: str) -> bool:
 
 
 def is_split(name: str) -> bool:
-    """Test whether a folder is named for a data split, as `train` and `Loss_val` are and `test_run_3` is not."""
+    """Test whether a folder is named for a data split. `train` and `Loss_val` are, but `test_run_3` is not."""
     words = split_words(name)
     rest = [word for word in words if word not in _TRAINING and word not in _HELD_OUT]
     return len(rest) < len(words) and all(x in _LOSSES or x in _NEUTRAL or _RISING.fullmatch(x) for x in rest)
@@ -96,5 +96,5 @@ def find_best(names: Iterable[str], role: Role) -> list[str]:
 
 
 def are_one_quantity(names: list[str]) -> bool:
-    """Test whether names mean one quantity, as `train_loss_step` and `val_loss` do and `d_loss` and `g_loss` do not."""
+    """Test whether all names mean one quantity. `train_loss_step` and `val_loss` do; `d_loss` and `g_loss` do not."""
     return len({frozenset(split_words(name)).difference(_NEUTRAL, _TRAINING, _HELD_OUT) for name in names}) == 1

@@ -1,4 +1,4 @@
-"""Turns a table into a log: picks the columns to judge, finds their steps, and undoes restarts and repeats."""
+"""Turns a table into a log: picks the columns to judge, finds their steps, and resolves restarts and duplicates."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def extract_log(name: str, table: Table, choice: Choice) -> Log:
     counters = counters or table.step_columns
     curves: dict[str, Curve] = {}
     notes, taken = [], []
-    # Some programs write NaN where others leave a cell empty. A column that is mostly NaN is the sign of that.
+    # Some programs write NaN where others leave a cell empty. A column that is mostly NaN indicates this.
     values = [table.columns[column]().values for column in picked.values()]
     has_fillers = any(np.isnan(x).sum() >= len(x) / 2 > 0 for x in values)
     for role, column in picked.items():
@@ -63,7 +63,7 @@ def extract_log(name: str, table: Table, choice: Choice) -> Log:
 
 
 def _explain_missing_end(table: Table, loss: Curve, counter: str) -> str | None:
-    """Describe a loss that stops while the steps go on. It may have diverged: pandas writes NaN as an empty cell."""
+    """Describe a loss that ends before the step column does. It may have diverged: pandas writes NaN as empty."""
     if (loss.unit == "epoch") != bool(find_best([counter], "epoch")):
         return None
     steps = table.columns[counter]()
@@ -97,7 +97,7 @@ def _pick_columns(table: Table, choice: Choice) -> dict[str, str]:
     }
     if not losses and not found["held_out"]:
         raise Unreadable(f"No column is named like a loss: {some(list(table.columns), 12)}. Choose with --metric.")
-    # If one quantity is logged at two intervals, the denser column shows more.
+    # If one quantity is logged at two intervals, use the column with more values.
     return {role: max(x, key=lambda name: len(table.columns[name]().rows)) for role, x in found.items() if x}
 
 
@@ -154,7 +154,7 @@ def _derive_steps(counts: dict[str, Series], size: int) -> tuple[Series, str, st
     (name, steps), *rest = counts.items()
     if rest:
         epoch_name, epochs = rest[0]
-        # A step that starts again in each epoch becomes a fraction of the epoch.
+        # A step counter that resets in each epoch is converted to a fraction of the epoch.
         if np.any((np.diff(steps) <= 0) & (np.diff(epochs) >= 1)) and np.nanmax(steps) > 0:
             within = steps / (np.nanmax(steps) + 1)
             return (
@@ -167,7 +167,7 @@ def _derive_steps(counts: dict[str, Series], size: int) -> tuple[Series, str, st
 
 
 def _drop_filler_nans(curve: Curve) -> tuple[Curve, list[str]]:
-    """Drop the NaNs that only stand for empty cells, which is the case if numbers come at fixed intervals."""
+    """Drop NaNs that only stand for empty cells. They are recognised by the numbers coming at fixed intervals."""
     is_nan = np.isnan(curve.values)
     last = np.flatnonzero(~is_nan).max(initial=0)
     ends = np.flatnonzero(is_nan[:last] & ~is_nan[1 : last + 1]) + 1
@@ -177,18 +177,18 @@ def _drop_filler_nans(curve: Curve) -> tuple[Curve, list[str]]:
     usual = np.median(intervals)
     if np.mean(np.abs(intervals - usual) <= 0.1 * usual) < 0.8 or curve.steps[ends[0]] - curve.steps[0] > 2 * usual:
         return curve, []
-    # A NaN is real from the step at which the next number was due and never came.
+    # NaNs count as real from the step at which the next number should have been logged.
     is_real = is_nan & (curve.steps >= curve.steps[last] + usual)
     note = f"Read NaN under {curve.name} as an empty cell, because its numbers come at fixed intervals."
     return curve.select(~is_nan | is_real), [note]
 
 
 def _sort_by_step(curve: Curve) -> tuple[Curve, list[str]]:
-    """Make the steps strictly increasing, and return notes on what that took."""
+    """Make the steps strictly increasing, and return notes on what was changed."""
     steps, notes, nan_before_restart = curve.steps, [], None
     back = np.flatnonzero(np.diff(steps) < 0) + 1
     if len(back) and (len(np.unique(steps)) == len(steps) or not np.any(np.diff(steps) > 0)):
-        curve = curve.select(np.argsort(steps, kind="stable"))  # sorted by something else, or the newest first
+        curve = curve.select(np.argsort(steps, kind="stable"))  # not a restart: the rows are in another order
     elif len(back):
         if (fresh := np.count_nonzero(steps[back] <= steps[0])) > _MAX_FRESH_STARTS:
             raise Unreadable(

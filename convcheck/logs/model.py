@@ -36,7 +36,7 @@ class Table:
     step_columns: list[str] = field(default_factory=list)
     """Columns that are known to count steps, whatever their names."""
     shares_steps: bool = False
-    """Whether the step column also has the steps of other runs or series, and so may go on after this run's loss."""
+    """Whether the step column is shared with other runs or series, and so may continue after this run's loss ends."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Stores a thinned copy of a log's curves, so that `convcheck report` can redraw the plots without the log."""
+"""Stores a downsampled copy of a log's curves, so that `convcheck report` can redraw the plots without the log."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class PlotData:
     not_finite: list[float]
     """Steps at which the value is inf or NaN."""
     each: int
-    """How many logged values each point is the mean of. Only a plot with a band has means."""
+    """The number of logged values that are averaged into each point. It is 1 unless the plot has a band."""
     is_scale: bool = False
     band: list[tuple[float, float, float, float]] | None = None
     """For each point: the references' mean, the band's lower and upper edge, and the share of the band used."""
@@ -68,10 +68,10 @@ def _plot_curve(curve: Curve, is_scale: bool) -> PlotData:
 
 
 def _plot_band(band: BandedCurve, curve: Curve) -> PlotData:
-    """Put each mean at the middle of its window. `curve` is the banded curve with its non-finite values."""
+    """Put each mean at the middle of its window. `curve` is `band.curve` before inf and NaN were removed."""
     finite = band.curve
     compared = np.count_nonzero((finite.steps >= band.first_steps[0]) & (finite.steps <= band.last_step))
-    # The comparison interpolates over windows that have no finite value. Those are not drawn as if they were logged.
+    # The comparison interpolates over windows that have no finite value. Leave those windows out of the plot.
     is_logged = np.diff(np.searchsorted(finite.steps, band.first_steps), append=len(finite)) > 0
     is_logged &= np.isfinite(np.interp(band.middle_steps, curve.steps, curve.values))
     means, used = (np.where(is_logged, x, np.nan).tolist() for x in (band.means, band.used))
@@ -104,5 +104,5 @@ def _find_gaps(curve: Curve) -> list[float]:
         return []
     padded = np.pad(intervals, 1, "reflect")
     long = np.flatnonzero(intervals > _GAP * np.maximum(padded[:-2], padded[2:]))
-    # Many long intervals are just how this program logs, for example the first few steps of each epoch.
+    # Frequent long intervals are not gaps: the program may log only the first few steps of each epoch, for example.
     return (curve.steps[long] + intervals[long] / 2).tolist() if len(long) <= _MAX_SEGMENTS / 8 else []

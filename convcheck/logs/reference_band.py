@@ -22,14 +22,14 @@ _WINDOWS, _MIN_SHARED_STEPS = 20, 4
 _FINAL_SHARE = 0.15
 """A loss fails if it is outside the band throughout this last share of the run."""
 _FAR_OUTSIDE = 2
-"""A loss that goes this many times as far as the band allows gets a warning, however briefly it does so."""
+"""A loss that deviates by this multiple of the band's width gets a warning, even if only in one window."""
 _SIGMAS, _FALSE_ALARM_RATE = 4, 0.001
 _SEED_LAG = 0.25
-"""A run with another seed may reach a given loss this much sooner or later."""
+"""A run with another seed may reach a given loss sooner or later, by this fraction of the steps taken so far."""
 _SEED_SPREAD = 0.02
-"""Runs with other seeds also end this far apart, however smooth their curves are. One reference cannot show that."""
+"""The relative spread of the loss between seeds, even for smooth curves. One reference cannot measure it."""
 _NEAR_ZERO = 0.02
-"""Differences are relative to the loss plus this share of its fall, since near zero any two runs differ many times."""
+"""Differences are relative to the loss plus this fraction of its range, since ratios are unstable near zero loss."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class BandedCurve:
 
     @property
     def band_used(self) -> float:
-        """The share of the band that the farthest window uses. A pass can exceed 1, since a brief excess is allowed."""
+        """The share of the band that the farthest window uses. A pass can exceed 1, if only for a short time."""
         return float(min(np.abs(self.used).max(), 1e6))
 
     @property
@@ -150,7 +150,7 @@ def build_band(curve: Curve, references: list[Curve], training: BandedCurve | No
         variance = reference_means.var(axis=0, ddof=1) / size**2
         variance = np.convolve(np.pad(variance, 2, "edge"), np.ones(5) / 5, "valid")
         spread = np.sqrt(variance * (1 + 1 / len(distinct)))
-        # A few references may lie close by chance. Student's t allows for that, up to the width that one would give.
+        # A few references may agree by chance. Student's t widens the band for that, up to the single-reference width.
         cautious = np.minimum(stdtrit(len(distinct) - 1, 1 - _FALSE_ALARM_RATE) * spread, width)
         width = np.max([_SIGMAS * spread, cautious, error_of_means], axis=0)
     low, high = centre - size * width / (1 + width), centre + size * width

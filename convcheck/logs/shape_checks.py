@@ -1,6 +1,6 @@
 """The checks that need no reference: inf and NaN, a collapsing loss scale, a loss that rises, and one that is stuck.
 
-docs/logs.md gives each rule in words.
+docs/logs.md describes each rule. A "segment" is a part of a smoothed curve (see smoothing.py).
 """
 
 from __future__ import annotations
@@ -54,9 +54,9 @@ def _smooth_if_loss(curve: Curve | None) -> Smoothed | None:
 # inf, NaN and the loss scale
 
 _MAX_SKIPPED_STEPS = 32
-"""No loss scale survives being halved this many times."""
+"""Each skipped step halves the loss scale, and no usable scale is left after this many."""
 _COLLAPSED_SCALE, _SCALE_FALL = 4, 2**8
-"""A loss scale has collapsed if it ends at the first figure or lower, and is the second figure times below its peak."""
+"""A loss scale has collapsed if it ends at `_COLLAPSED_SCALE` or lower, and its peak was `_SCALE_FALL` times higher."""
 
 
 def _check_loss_is_finite(curve: Curve) -> Iterator[Finding]:
@@ -84,7 +84,7 @@ def _check_nan_before_restart(curve: Curve) -> Iterator[Finding]:
 
 
 def _check_gradient_is_finite(curve: Curve) -> Iterator[Finding]:
-    """Allow the few overflows that a loss scaler skips. Hugging Face's Trainer hides a NaN loss, but logs this norm."""
+    """Flag a gradient norm that stays inf or NaN. Hugging Face's Trainer hides a NaN loss, but logs this norm."""
     first = find_final_streak(~np.isfinite(curve.values))
     if len(curve) - first < _PERSISTENT:
         return
@@ -113,13 +113,13 @@ def _check_scale_collapse(curve: Curve) -> Iterator[Finding]:
 # A loss that rises
 
 _UNDONE_TO_FAIL, _UNDONE_TO_WARN = 1 / 3, 0.1
-"""The share of the loss's earlier fall that a rise must undo."""
+"""The fraction of the loss's earlier decrease that a rise must reverse, for a failure and for a warning."""
 _ABOVE_BEST, _HELD_OUT_ABOVE_BEST = 0.25, 0.5
 """A rise must also end this far above the best loss, as a share of it."""
 _OVER_NOISE = 5
 """A rise must also be this many times the noise."""
 _TIMES_BEST = 10
-"""A loss that fell by orders of magnitude can blow up this many times over and still undo little of its fall."""
+"""A rise by this multiple of the best loss can also fail. After a fall by orders of magnitude, it reverses little."""
 _OVERFITTING_EXPONENT = 3
 """In overfitting, the training loss falls by at least the cube root of the factor by which the held-out loss rises."""
 _MIN_SEGMENTS_FOR_NOISE = 8
@@ -142,13 +142,13 @@ class _Rise:
         return cls(loss, best, float(loss.rolling[best]), final, initial)
 
     def threshold(self, undone: float, above_best: float) -> float:
-        """Return the level that undoes a share of the fall, lies a share above the best, and stands out from noise."""
+        """Return the level that reverses `undone` of the fall, is `above_best` above the best, and exceeds noise."""
         medians, fall = self.loss.medians, self.initial - self.best
         if self.best_segment >= _MIN_SEGMENTS_FOR_NOISE:
             noise = self.loss.noise_before(self.best_segment + 1)
         else:
             noise = estimate_noise(medians) if len(medians) >= 2 * _MIN_SEGMENTS_FOR_NOISE else 0
-        # A loss that goes below zero has no natural origin, so only its own fall gives it a size.
+        # A loss that goes below zero has no natural scale, so the size of its fall is used as one.
         size = self.best if self.best >= 0 else min(-self.best, max(fall, -self.best / 10))
         return self.best + max(undone * fall, above_best * size, _OVER_NOISE * noise)
 
@@ -156,7 +156,7 @@ class _Rise:
         """Find the segment from which the loss stays above `threshold` to the end, if that is long enough to count."""
         first = find_final_streak(self.loss.medians > threshold)
         count = len(self.loss.medians) - first
-        # Two segments are enough if they are worse than no training at all.
+        # Two segments are enough if the loss in both is above the initial loss, and at least double the best.
         is_gross = count == 2 and self.loss.medians[first:].min() > max(self.initial, self.best + abs(self.best))
         return first if count >= _PERSISTENT or is_gross else None
 
@@ -203,7 +203,7 @@ def _check_blow_up(loss: Smoothed) -> Iterator[Finding]:
 
 
 def _find_final_explosion(rise: _Rise) -> Finding | None:
-    """Look at the last raw values, which a median hides: a run is often stopped as soon as it diverges."""
+    """Check the last raw values, which medians would hide, because a run is often stopped as soon as it diverges."""
     curve = rise.loss.curve
     threshold = max(rise.initial, rise.best) + 2 * max(abs(rise.initial), rise.initial - rise.best)
     first = find_final_streak(curve.values > threshold)
@@ -229,7 +229,7 @@ def _check_spike(loss: Smoothed) -> Iterator[Finding]:
 
 
 def _check_held_out_rise(held_out: Smoothed, training: Smoothed | None) -> Iterator[Finding]:
-    """Fail a rise that overfitting cannot explain, and warn of any other. `training` is the same loss in training."""
+    """Fail a rise that overfitting cannot explain, and warn of any other. `training` is the matching training loss."""
     curve = held_out.curve
     # An untrained model's first held-out loss can be anything, because BatchNorm has no statistics yet.
     rise = _Rise.of(held_out, training.initial if training else held_out.initial)
@@ -257,10 +257,10 @@ def _check_held_out_rise(held_out: Smoothed, training: Smoothed | None) -> Itera
 
 
 def _find_held_out_divergence(held_out: Series, training: Series, first: int, initial: float) -> tuple[int, int] | None:
-    """Find two segments between which the held-out loss doubles for good, far more than the training loss falls."""
+    """Find two segments between which the held-out loss doubles permanently, by more than overfitting explains."""
     for end in range(first, len(held_out) - 1):
         stays_at = min(held_out[end], np.median(held_out[end:]))
-        # Overfitting is slow, so a slow rise counts only once it is far worse than no training.
+        # Overfitting is slow, so a slow rise counts only once it is far above the untrained model's loss.
         longest = end if stays_at > 3 * initial else max(_PERSISTENT, len(held_out) // 10)
         for start in range(max(end - longest, 0), end):
             # The rise is measured from the higher of two segments, so that one lucky value is not its start.
@@ -276,7 +276,7 @@ _PLATEAU_TOLERANCE, _MIN_PLATEAU_VALUES = 1e-3, 5
 
 
 def _check_collapse(curve: Curve, gradient: Curve | None) -> Iterator[Finding]:
-    """Flag a training loss that ends on a constant which it rose to, jumped to or started at."""
+    """Flag a training loss that ends on a plateau which it rose to, jumped to or started at."""
     values, level = curve.values, curve.values[-1]
     if (first := _find_plateau(curve, _PLATEAU_TOLERANCE)) is None:
         return
@@ -287,7 +287,7 @@ def _check_collapse(curve: Curve, gradient: Curve | None) -> Iterator[Finding]:
         return
     *_, earlier, later = np.array_split(values[first:], 3)
     still_falls = not is_broken and np.median(earlier) - np.median(later) > 5 * estimate_noise(values[first:])
-    # A policy's loss can be zero by construction while the model still trains.
+    # In reinforcement learning, a policy loss can be zero by construction while the model still trains.
     norms = gradient.values[gradient.steps >= curve.steps[first]] if gradient else np.array([])
     has_gradients = level == 0 and len(norms) > 0 and 0 < np.median(norms) < np.inf
     finding = curve.warning if still_falls or has_gradients else curve.failure

@@ -1,4 +1,4 @@
-"""Robust statistics of a noisy curve: its smoothed level, its noise, and where a condition starts to hold for good."""
+"""Robust statistics of a noisy curve: its smoothed level, its noise, and where it crosses a level."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MAX_SEGMENTS = 200
 
 
 def estimate_noise(values: Series) -> float:
-    """Estimate the step-to-step standard deviation. Second differences ignore a trend, and the median a spike."""
+    """Estimate the step-to-step standard deviation. Second differences remove trends; the median ignores spikes."""
     if len(values) < 3:
         return 0.0
     return float(MAD_TO_SIGMA * np.median(np.abs(np.diff(values, 2))) / np.sqrt(6))
@@ -46,7 +46,7 @@ class Smoothed:
         """The loss at the start of the run.
 
         The first value is the best estimate, because a loss falls fastest at the start. It is capped at three times the
-        first segment's median in case it is a spike, and the median of the first three values covers a lucky low one.
+        first segment's median in case it is a spike, and is at least the median of the first three in case it is low.
         """
         return float(max(np.median(self.curve.values[:3]), min(self.curve.values[0], 3 * abs(self.medians[0]))))
 

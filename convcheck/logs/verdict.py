@@ -80,7 +80,7 @@ def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[Bande
 
 
 def _excuse_if_in_references(finding: Finding, references: list[Reference]) -> Finding:
-    """Turn a failure into a warning if every reference has it too: such a loss rises or stands still by its nature."""
+    """Turn a failure into a warning if every reference has it too: that shape is then normal for this loss."""
     if references and all(finding.cause in x.causes for x in references):
         return replace(finding, severity="warning").with_remarks("The references do the same.")
     return finding
@@ -94,7 +94,7 @@ def _compare(curve: Curve, references: list[Curve | None], earlier: list[BandedC
 
 
 def _sort_findings(from_shape: list[Finding], from_bands: list[Finding]) -> list[Finding]:
-    """Put failures first, and then the earliest. Findings from bands come later, because they are less specific."""
+    """Sort failures before warnings, and then by step. Band findings come last in each, being less specific."""
     from_shape = sorted(from_shape, key=lambda x: (x.step, _ORDER.index(x.cause)))
     return sorted(from_shape + from_bands, key=lambda x: x.severity != "failure")
 

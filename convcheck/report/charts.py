@@ -48,13 +48,13 @@ class Span:
 
 @dataclass(frozen=True)
 class SafeScales:
-    """The loss scales that were measured to be safe at one step. They say nothing about any other step."""
+    """The loss scales that were measured to be safe at one step. Other steps may have another safe range."""
 
     step: int
     lowest: float
     highest: float
     is_open: bool
-    """Whether scales below `lowest` were not tried."""
+    """True if the probe tried no scale below `lowest`, so the range may extend lower."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def chart_case(case: CaseResult, evidence: Evidence) -> ChartSet:
 
 
 def chart_case_briefly(case: CaseResult, evidence: Evidence) -> ChartSet:
-    """Choose three charts: the loss, the signal that leaves its band first and the loss scale, or else the norms."""
+    """Choose three charts: the loss, the first signal to leave its band, and the loss scale. Norms fill any gap."""
     (every, legend), first = chart_case(case, evidence), evidence.comparison.first
     by_name: dict[str, Chart] = {chart.signal or chart.kind: chart for chart in every}
     wanted = dict.fromkeys([LOSS, first.signal if first else GRADIENT, "scale", GRADIENT, UPDATE])
@@ -160,14 +160,14 @@ def list_uncharted_metrics(evidence: Evidence) -> list[str]:
 
 
 def _list_metrics(comparison: Comparison, reference: Signals) -> list[Signal]:
-    """List the metrics and the losses of further optimizers. Those that leave their bands come first."""
+    """List the metrics and the losses of additional optimizers, with those that leave their bands first."""
     signals = [x for x in comparison.signals | reference if x.family in (LOSS, METRIC) and x != LOSS]
     departures = {x.signal: x.step for x in comparison.departures}
     return sorted(signals, key=lambda signal: departures.get(signal, math.inf))
 
 
 def _explain_loss(loss: Chart, case: CaseResult, comparison: Comparison) -> Chart:
-    """Relate the loss chart to a failure that no band shows."""
+    """If no signal left its band, add the failing step and an explanatory caption to the loss chart."""
     if comparison.first:
         return loss
     if case.failures and (step := case.failures[0].step) and 1 <= step <= len(loss.values):

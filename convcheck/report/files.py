@@ -16,7 +16,7 @@ _BEGINNINGS = {
     PAGE: rb"(?s)\s*<!doctype html>.*<title>convcheck: ",
     HISTORY: rb"(?s)\s*<!doctype html>.*<title>convcheck: history",
 }
-"""A file counts as convcheck's own only if it begins like this."""
+"""A file counts as convcheck's own only if its content starts with the pattern for its name."""
 
 
 def _is_report(path: Path, name: str) -> bool:

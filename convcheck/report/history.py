@@ -25,7 +25,7 @@ _MARKS = {"passed": ".", "failed": "F", "error": "E", "skipped": "s"}
 
 @dataclass(frozen=True)
 class _Measure:
-    """A figure that is tracked from night to night."""
+    """A quantity that is tracked from night to night."""
 
     name: str
     read: Callable[[Entry], float | None]
@@ -67,7 +67,7 @@ class Row:
 
     @property
     def current(self) -> Entry:
-        """The result that gives the case its colour. Skipping a red case does not make it green."""
+        """The latest result, except that a failure or error stays current while the case is skipped."""
         return self.history.ran[-1].entry if self.red_since else self.nights[-1].entry
 
     @property
@@ -175,14 +175,14 @@ def page(overview: Overview) -> str:
 
 
 def _explain(entry: Entry) -> str:
-    """Give the cause and the reason of a night's outcome. Empty for an ordinary pass."""
+    """Return the cause and the reason of a night's outcome. Empty for an ordinary pass."""
     if entry.outcome == "passed":
         return f"{entry.cause}, as expected" if entry.cause else ""
     return text.one_line(": ".join(filter(None, [entry.cause, entry.reason])))
 
 
 def _draw_bars(nights: list[Night], measure: _Measure) -> str:
-    """Draw one bar for each night. They start at zero, so that noise looks as small as it is."""
+    """Draw one bar for each night. The bars start at zero, so that noise is not exaggerated."""
     values = [measure.read(night.entry) for night in nights]
     top = 1 if measure is _BAND_USED else max(filter(None, values), default=1)
     return "".join(" " if x is None else BARS[min(max(int(x / top * len(BARS)), 0), len(BARS) - 1)] for x in values)

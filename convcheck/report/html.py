@@ -103,7 +103,7 @@ def _choose_verdict(results: Results) -> tuple[str, str]:
 
 
 def _summarise_scope(suite: SuiteResult) -> dict[str, str]:
-    """Say what the suite's passes are based on: the commands, the number of steps and the checks."""
+    """Summarise what the suite's passes are based on: the commands, the number of steps and the checks."""
     cases = [case for case in suite.cases if case.outcome == "passed" and case.checks]
     commands = list(dict.fromkeys(case.command for case in cases if case.command))
     steps = [f"{count:,}" for count in sorted({case.steps for case in cases})]
@@ -160,7 +160,7 @@ def render_charts(plotted: charts.ChartSet, **tables: Any) -> Markup:
 
 @dataclass(frozen=True)
 class LossyLine:
-    """A row in the table of the program's lines that lose most to rounding, as the shadow step measured them."""
+    """A row in the table of source lines with the largest rounding error, as the shadow step measured them."""
 
     place: Place
     line: str

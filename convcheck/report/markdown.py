@@ -14,7 +14,7 @@ _CUT = "\nThe rest does not fit here. It is in report.html.\n"
 
 
 def escaped(words: str) -> str:
-    # Character references, since a backslash does not stop GitHub from making a link or a mention.
+    # Use HTML character references, since a backslash does not stop GitHub from making a link or a mention.
     special = r"[\\`*\[\]<>|&~#@$!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
     line = re.sub(special, lambda found: f"&#{ord(found[0])};", text.one_line(words))
     # At the start of a paragraph, these would begin a list, a rule or a code block.

@@ -18,7 +18,7 @@ _OLD_NOTE_KINDS: dict[str, NoteKind] = {
     "seeds fail": "seeds",
     "precision kernels": "kernels",
 }
-"""Release 0.1.0 stored notes without their kinds. These are its words for the kinds that reports look for."""
+"""Release 0.1.0 stored notes without their kinds, so these phrases identify the kinds that the reports use."""
 
 
 def render(results: Results) -> str:

@@ -44,7 +44,7 @@ def say(screen: Console, words: str, style: str = "") -> None:
 
 
 def _fit_columns(columns: list[tuple[str, ...]], room: int) -> list[int]:
-    """Narrow the widest column first, as rich does, but without splitting a word unless it takes half the room."""
+    """Narrow the widest column first, as rich does, but split a word only if it is wider than half of `room`."""
     widths = [max(1, *map(cell_len, column)) for column in columns]
     longest = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
     least = [min(word, max(room // 2, 10)) for word in longest]
@@ -66,7 +66,7 @@ def table(screen: Console, head: Iterable[str], rows: Iterable[Iterable[str]]) -
     for line in screen.render_lines(grid, screen.options.update_width(sum(widths) + gaps), pad=False):
         joined = Text.assemble(*((part.text, part.style or "") for part in line))
         joined.rstrip()
-        # Wrapping a cell can move a CI command to the start of a line, where it would be obeyed.
+        # Wrapping a cell can move a CI command to the start of a line, where the CI server would run it.
         if (safe := _escape(screen, joined.plain)) != joined.plain:
             joined = Text(safe)
         screen.print(joined, soft_wrap=True)

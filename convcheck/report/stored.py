@@ -1,4 +1,4 @@
-"""Reads back the traces that a run left in its output folder. Plots are drawn from these, so they can be redrawn."""
+"""Reads back the traces that a run left in its output folder. The plots can thus be redrawn later."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from convcheck.trace.reader import read_run
 
 
 class Stored:
-    """The output folder of a run. A file that is missing or damaged costs its case the plots, and nothing else."""
+    """The output folder of a run. If a file is missing or damaged, only that case's plots are left out."""
 
     def __init__(self, out: Path) -> None:
         self._out = out

@@ -14,7 +14,7 @@ from convcheck.core.findings import Finding, estimate_text, percent, some, step_
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
 
-# Characters that XML cannot hold, that a terminal would obey, or that would reorder the text around them.
+# Characters that XML cannot hold, that control a terminal, or that would reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 FRESH_BASELINE = "No stored baseline was used, so a regression that also affects the fp32 run cannot be detected."
 _BAND_USED = '"Band used" is the largest deviation, where 100% is the edge of the band'
@@ -73,7 +73,7 @@ def title(finding: Finding) -> str:
 
 
 def source_line(finding: Finding) -> str:
-    """Return the line of the program as "train.py:35: CODE". Without its text, name it unless the message does."""
+    """Return "train.py:35: CODE". If the code is unknown, return the location, unless the message already has it."""
     if finding.source and finding.source_text:
         return one_line(f"{finding.source}: {finding.source_text.strip()}")
     is_unnamed = finding.source and finding.source not in finding.message.partition("\n")[0]
@@ -87,8 +87,8 @@ def _title_and_source(finding: Finding) -> str:
 def split_message(finding: Finding, lead: Finding | None = None) -> tuple[str, list[str]]:
     """Split a message into what was observed and the lines of advice after it.
 
-    A failure that follows the `lead` one is usually an effect of it, and its advice would mislead. One with a source
-    line is a fault in its own right, so it keeps whatever advice the lead has not already given.
+    `lead` is the case's first failure. A later one is usually its effect, so its advice is dropped as misleading. A
+    later failure with a source line is a separate fault, and keeps the advice that `lead` has not already given.
     """
     observed, *advice = finding.message.split("\n")
     if lead and finding is not lead:
@@ -97,7 +97,7 @@ def split_message(finding: Finding, lead: Finding | None = None) -> tuple[str, l
 
 
 def further_warnings(case: CaseResult) -> list[Finding]:
-    """Return the case's warnings, without the one that --strict has turned into the reason for an error."""
+    """Return the case's warnings, without the one that is the reason for an error under --strict."""
     return [x for x in case.warnings if not (x.seen and case.reason and case.reason.startswith(x.seen))]
 
 
@@ -146,7 +146,7 @@ def details(case: CaseResult) -> list[str]:
         lines.append(conclude(case))
     lines += _describe_failures(case.failures)
     lines += _describe_warnings(further_warnings(case))
-    if case.outcome != "passed" or case.failures:  # the sentence of a pass already has the loss gap
+    if case.outcome != "passed" or case.failures:  # the conclusion of a pass already has the loss gap
         lines += filter(None, [describe_loss_gap(case)])
     if case.outcome != "passed":
         lines += filter(None, [conclude(case)])
@@ -217,15 +217,17 @@ def list_checks(case: CaseResult) -> list[str]:
 
 
 def conclude(case: CaseResult) -> str:
-    """Conclude in one sentence, which claims only what was checked and can be pasted into a pull request.
+    """Return a one-sentence conclusion, which claims only what was checked and can be pasted into a pull request.
 
-    Every pass has one. Another outcome has one only if convcheck applied the format, to say whether it is safe.
+    Every pass has one. A failure or an error has one only under `force_amp`, to say whether the format is safe.
     """
     conclusion = ""
     if case.outcome == "passed" and case.failures:
         conclusion = f"This case fails with {case.cause}, as the suite expects, so it does not show healthy training."
     elif case.outcome == "passed":
-        unchecked = ", ".join(dict.fromkeys(x.check for x in case.not_checked if x.check != "bands"))  # that is a doubt
+        unchecked = ", ".join(
+            dict.fromkeys(x.check for x in case.not_checked if x.check != "bands")
+        )  # see _list_doubts
         conclusion = _conclude_pass(case) + (f"; not checked: {unchecked}." if unchecked else ".")
     elif case.force_amp and case.outcome == "failed" and case.cause != "unexpected-pass":
         unsafe = f"{case.precision} is not safe to switch on"
@@ -254,7 +256,7 @@ def describe_loss_gap(case: CaseResult) -> str:
 
 
 def _first_failure_says(case: CaseResult, words: str) -> bool:
-    """Every report shows the first failure in full, so what it says need not be repeated."""
+    """Test whether the first failure contains `words`. Every report shows it in full, so they need no repeating."""
     return bool(case.failures) and words in case.failures[0].message
 
 

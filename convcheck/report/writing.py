@@ -15,7 +15,7 @@ from convcheck.report.stored import Stored
 
 
 def write_reports(results: Results, out: Path, final: bool = True, unwritten: Sequence[str] = ()) -> Results:
-    """Write the reports, and return the results with every failure to do so among their `problems`.
+    """Write the reports, and return the results with any write errors in their `problems`.
 
     This is also called after each case, so that a killed run leaves reports. Plots and the page wait until `final`.
     `unwritten` describes files that the caller itself failed to write.

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from convcheck.suite.schema import Case
 
-# The built-in trainer's options, each with the keys that undo it. The slow ones come first, so that later trials are
-# fast if those turn out not to matter.
+# The built-in trainer's options, each with the values that undo it. Options that slow a run down come first, so that
+# later trials are fast if those options do not cause the failure.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "compile": {"compile": None},
     "shard": {"shard": None},
@@ -81,7 +81,7 @@ def undo_differences(case: Case, reference: Case, undone: list[Difference]) -> C
 
 
 def _undo_options(case: Case, options: list[str]) -> dict[str, Any]:
-    """The keys that undo these options, and the keys that depend on them."""
+    """Return the updates to the case that undo these options, including those to keys that depend on them."""
     changes = {key: default for option in options for key, default in _OPTIONS[option].items()}
     if case.order and "order" not in options:
         dropped = {"compile": "compile" in options, "half": "precision" in options}
@@ -99,14 +99,14 @@ def _label(key: str, value: Any) -> str:
 
 
 def _split_into_pieces(command: list[str]) -> list[list[str]]:
-    """Splits a command into the launcher with its options, then the script, then each flag with its values."""
+    """Split a command into the launcher with its options, then the script, then each flag with its values."""
     script = next((at for at, word in enumerate(command) if word.endswith((".py", ".sh"))), None)
     if script is None:
         script = max((at for at, word in enumerate(command) if word == "-m"), default=0)
     pieces = [command[:script], command[script : script + 1]]
     for word in command[script + 1 :]:
         current = pieces[-1]
-        # A flag can take several values, but the -m in the script's place takes exactly one.
+        # A flag can take several values, but the -m of `python -m MODULE` takes exactly one.
         takes_value = current[0].startswith("-") and (len(pieces) > 2 or len(current) < 2)
         if takes_value and not re.match(r"--?[A-Za-z]|[\w.+]+=", word):
             current.append(word)
@@ -116,7 +116,7 @@ def _split_into_pieces(command: list[str]) -> list[list[str]]:
 
 
 def _align_commands(case: list[str], reference: list[str]) -> list[tuple[list[str], list[str]]]:
-    """Pairs each piece of the case's command with the reference's piece in its place. Either may be empty."""
+    """Pair each piece of the case's command with the corresponding piece of the reference's. Either may be empty."""
     launcher, script, *flags = _split_into_pieces(case)
     reference_launcher, reference_script, *unmatched = _split_into_pieces(reference)
     pairs = [(launcher, reference_launcher), (script, reference_script)]

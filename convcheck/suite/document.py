@@ -1,4 +1,4 @@
-"""Parses a suite file into mappings, lists and strings, and remembers the line of each.
+"""Parses a suite file into mappings, lists and strings, and records the line of each.
 
 Every scalar stays a string until its key decides its type, so YAML cannot misread `1e-4`, `no` or `010`. Sizes are
 limited, since aliases can make a small file expand without bound.
@@ -23,9 +23,9 @@ from convcheck.suite.values import Unquoted, quoted
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_WRITTEN = 10_000
-"""Keys and values as they stand in the file."""
+"""The limit on keys and values as written in the file."""
 MAX_VALUES = 100_000
-"""Values after aliases are expanded."""
+"""The limit on values after aliases are expanded."""
 MAX_ERRORS = 100
 
 Place = tuple[str | int, ...]
@@ -86,7 +86,7 @@ class Document:
 
 
 def _escape_invisible(text: str) -> str:
-    """Escapes line breaks and invisible characters, since one of those may be the very mistake."""
+    """Escape line breaks and invisible characters, since such a character may itself be the mistake."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -172,7 +172,7 @@ class _Converter:
 
 
 def _join_surrogates(text: str) -> str:
-    """JSON writes a character beyond U+FFFF as two escapes, which YAML does not join."""
+    """Join surrogate pairs. JSON writes a character beyond U+FFFF as two escapes, which YAML leaves separate."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -204,7 +204,7 @@ class _LimitedComposer(Composer):
 
 
 def _normalise_blanks(text: str) -> str:
-    """Replaces separating tabs and no-break spaces. Tabs that indent YAML stay, because their width is unknown."""
+    """Replace separating tabs and no-break spaces. Tabs that indent YAML stay, because their width is unknown."""
     text = re.sub(r"\r\n?", "\n", text)
     if text.lstrip().startswith("{"):  # JSON, in whose strings a tab is always escaped
         return text.replace("\t", " ")
@@ -227,7 +227,7 @@ def _parse(text: str) -> Node | None:
 
 
 def _explain_yaml_error(error: YAMLError, text: str) -> _SyntaxError:
-    """Rewords a parser error as the typing mistake that most likely caused it."""
+    """Reword a parser error as the typing mistake that most likely caused it."""
     problem = getattr(error, "problem", None) or str(error).splitlines()[0]
     mark, opened = getattr(error, "problem_mark", None), getattr(error, "context_mark", None)
     context = getattr(error, "context", None) or ""

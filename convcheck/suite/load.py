@@ -22,7 +22,7 @@ from convcheck.suite.values import quoted, suggestion
 
 
 def load(path: Path, argument: str | None = None) -> Suite:
-    """`argument` is how the command line named the suite. It is repeated in suggested commands."""
+    """Load a suite. `argument` is its name on the command line, which suggested commands repeat."""
     document = read_document(path)
     # Keys that start with `x-` or a dot only hold anchors, and `$schema` is for editors.
     given = {key: value for key, value in document.value.items() if not key.startswith(("x-", ".", "$"))}
@@ -71,7 +71,7 @@ class _Entry:
     document: Document
 
     def place_of(self, inside: Place) -> Place:
-        """Where one of the case's keys stands in the file, which may be inside the matrix."""
+        """Locate one of the case's keys in the file. The key may be inside the matrix."""
         axes = self.keys.get("matrix")
         if isinstance(axes, dict) and inside[0] not in self.keys:
             return (*self.place, "matrix", *inside[:1])
@@ -147,7 +147,7 @@ def _find_case_problems(
 
 
 def _with_inherited_keys(case: Case, file: SuiteFile) -> Case:
-    """Fills in what the case inherits from the suite, and under `force_amp` from the reference."""
+    """Fill in what the case inherits from the suite, and under `force_amp` from the reference."""
     merged: dict[str, Any] = {
         "env": file.env | case.env,
         "cwd": case.cwd or file.cwd,

@@ -17,7 +17,7 @@ from convcheck.suite.values import quoted
 
 
 def count_cases(entry: dict[str, Any]) -> int:
-    """The number of cases in an entry of `cases:`, before any is excluded."""
+    """Count the cases in an entry of `cases:`, before any is excluded."""
     return math.prod(len(values) or 1 for values in _read_axes(entry).values())
 
 
@@ -30,7 +30,7 @@ def _read_axes(entry: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def expand(entry: dict[str, Any], place: Place, document: Document) -> Iterator[dict[str, Any]]:
-    """Yields the keys of each case in an entry. An entry without a matrix is one case."""
+    """Yield the keys of each case in an entry. An entry without a matrix is one case."""
     fixed = {key: value for key, value in entry.items() if key != "matrix"}
     if entry.get("matrix") is None:
         yield fixed
@@ -62,14 +62,14 @@ def expand(entry: dict[str, Any], place: Place, document: Document) -> Iterator[
 
 
 def _combine(axes: dict[str, list[Any]], excluded: list[dict[str, set[int]]]) -> list[dict[str, int]]:
-    """Every combination that is not excluded, as the position of each key's value."""
+    """Return every combination that is not excluded, as the position of each key's value."""
     product = itertools.product(*(range(len(values)) for values in axes.values()))
     combinations = (dict(zip(axes, positions, strict=True)) for positions in product)
     return [x for x in combinations if not any(all(x[key] in rule[key] for key in rule) for rule in excluded)]
 
 
 def _parse_value(key: str, value: Any) -> Any:
-    """Parses a value, so that two spellings of it compare equal."""
+    """Parse a value, so that two spellings of it compare equal."""
     with contextlib.suppress(ValidationError):  # reported when the case itself is validated
         return getattr(Case.model_validate({"name": "x", key: value}), key)
     return value
@@ -78,7 +78,7 @@ def _parse_value(key: str, value: Any) -> Any:
 def _find_excluded_positions(
     rule: dict[str, Any], parsed: dict[str, list[Any]], place: Place, document: Document
 ) -> dict[str, set[int]]:
-    """For each key of an `exclude` rule, the positions of its value in the matrix."""
+    """For each key of an `exclude` rule, find the positions of its value in the matrix."""
     found = {}
     for key, value in rule.items():
         wanted = _parse_value(key, value)
@@ -90,7 +90,7 @@ def _find_excluded_positions(
 
 
 def _name_part(key: str, value: Any, position: int) -> str:
-    """The value's part of a case's name."""
+    """Return what a matrix value contributes to the case's name, such as `fp16` or `ranks2`."""
     if key == "loss_scale" and isinstance(value, float):
         return "unscaled" if value == 1 else f"static{value:.10g}"
     if value is None or isinstance(value, bool):

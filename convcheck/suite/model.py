@@ -62,7 +62,7 @@ class Suite:
         return next(case for case in self.cases if case.name == name)
 
     def definition(self) -> dict[str, Any]:
-        """Everything about the reference whose change makes the baseline stale, with secrets masked."""
+        """Return the settings that make the baseline stale if they change, with secrets masked."""
         reference = self.reference
         definition: dict[str, Any] = {
             "steps": self.steps,
@@ -81,7 +81,7 @@ class Suite:
 
 
 def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
-    """Masks the secrets in a definition. Stored ones are masked too, so an old unmasked one still compares equal."""
+    """Mask a definition's secrets. This is applied to stored ones too, so an old unmasked one still compares equal."""
     hidden = dict(definition)
     if isinstance(env := definition.get("env"), dict):
         hidden["env"] = {name: masked(name, str(value)) for name, value in env.items()}
@@ -93,14 +93,14 @@ def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
 
 
 def current_form(definition: dict[str, Any]) -> dict[str, Any]:
-    """Adds to a stored definition the defaults of recipe keys that did not exist when it was stored."""
+    """Add to a stored definition the defaults of recipe keys that did not exist when it was stored."""
     if "recipe" not in definition:
         return definition
     return definition | {"recipe": Recipe().resolved().model_dump(mode="json") | definition["recipe"]}
 
 
 def file_name(name: str) -> str:
-    """Makes a name safe as one part of a path. Distinct names stay distinct, even if case is ignored."""
+    """Make a name safe as one part of a path. Distinct names stay distinct, even if case is ignored."""
     safe = "".join(letter if letter.isalnum() or letter in "-_." else "_" for letter in name)[:50].strip(".-")
     if safe and safe == name == name.lower():
         return name

@@ -32,7 +32,7 @@ _ALSO_READ = {
 
 
 def drop_follow_on_errors(problems: Iterable[tuple[str, str]], bad_keys: set[str]) -> Problems:
-    """Leaves out the problems that may only follow from a key that has already been reported as bad."""
+    """Leave out the problems that may only follow from a key that has already been reported as bad."""
     return ((key, text) for key, text in problems if not bad_keys & {key, *_ALSO_READ.get(key, ())})
 
 

@@ -82,7 +82,7 @@ DATA = ("digits", "generated", "text", "folder")
 
 
 def _name_or_factory(value: object) -> object:
-    """Built-in names are case-insensitive, but `module:function` is not."""
+    """Convert a built-in name to lower case. A `module:function` is case-sensitive."""
     return value.strip().lower() if isinstance(value, str) and ":" not in value else value
 
 
@@ -140,7 +140,7 @@ class Recipe(Section):
     seed: Annotated[Whole, Field(ge=0, le=2**32)] = 0
 
     def resolved(self) -> Recipe:
-        """Fills in the defaults that depend on other keys, so that writing a default out changes nothing."""
+        """Fill in the defaults that depend on other keys, so that writing a default out changes nothing."""
         data = self.data or ("folder" if self.folder else "text" if self.model == "transformer" else "digits")
         defaults = {
             "data": data,
@@ -309,7 +309,7 @@ class Training(Section):
 
 
 def json_schema() -> dict[str, Any]:
-    """The JSON Schema for editors. It accepts every valid suite, but `convcheck validate` is stricter."""
+    """Build the JSON Schema for editors. It accepts every valid suite, but `convcheck validate` is stricter."""
     schema, case = SuiteFile.model_json_schema(), Case.model_json_schema()
     known = schema["$defs"] | case.pop("$defs")
     for section in (schema, case, *known.values()):
@@ -337,7 +337,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _or_empty(one: dict[str, Any]) -> dict[str, Any]:
-    """Allows null, since a key without a value has its default."""
+    """Allow null, since a key without a value has its default."""
     notes = {key: one[key] for key in ("description", "default") if key in one}
     kinds = one.get("anyOf") or [{key: value for key, value in one.items() if key not in (*notes, "title")}]
     return notes | {"anyOf": [*(kind for kind in kinds if kind != {"type": "null"}), {"type": "null"}]}

@@ -34,7 +34,7 @@ def bundled_names() -> list[str]:
 
 
 def load_suites(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
-    """Loads each suite once. The errors of all suites are raised together."""
+    """Load each suite once. The errors of all suites are raised together."""
     suites: dict[str, Suite] = {}
     problems = []
     for argument in (os.fspath(given) for given in arguments):
@@ -56,7 +56,7 @@ def load_suites(arguments: Iterable[str | os.PathLike[str]]) -> list[Suite]:
 
 
 def _disambiguate_names(suites: list[Suite]) -> list[Suite]:
-    """Prefixes the folder to suites that have the same name in different folders. Their baselines do not move."""
+    """Prefix the folder to the names of suites that would otherwise clash. Their baseline paths stay the same."""
     renamed = []
     for suite in suites:
         folders = {os.path.abspath(other.folder) for other in suites if other.name == suite.name}
@@ -81,7 +81,7 @@ def _find_clashes(suites: list[Suite]) -> Iterable[str]:
 
 
 def _resolve_argument(argument: str) -> list[tuple[Path, str]]:
-    """The files that an argument stands for, each with the argument that would name it alone."""
+    """Return the files that an argument stands for, each with the argument that would name it alone."""
     if os.path.exists(argument):
         return [
             (path, f"./{path}" if str(path).startswith("-") else str(path))
@@ -112,10 +112,10 @@ def _list_suite_files(path: Path) -> list[Path]:
 
 
 def select(suites: list[Suite], expression: str | None) -> list[tuple[Suite, list[Case]]]:
-    """The cases that -k selects, by suite. A case's exact name selects only that case."""
+    """Return the cases that -k selects, by suite. A case's exact name selects only that case."""
     if not expression or not expression.strip():
         return [(suite, suite.cases) for suite in suites]
-    expression = unicodedata.normalize("NFC", expression.strip())  # as the names are
+    expression = unicodedata.normalize("NFC", expression.strip())  # case names are stored in NFC
     picked = [(x, [case for case in x.cases if expression in (case.name, f"{x.name}::{case.name}")]) for x in suites]
     if not any(cases for _, cases in picked):
         tree = _parse_expression(expression)
@@ -124,7 +124,7 @@ def select(suites: list[Suite], expression: str | None) -> list[tuple[Suite, lis
 
 
 def _parse_expression(expression: str) -> ast.expr:
-    """With each word turned into a string, a -k expression is a Python expression. It is parsed, but never run."""
+    """Parse a -k expression as Python, after quoting each word as a string. The expression is never evaluated."""
     tokens = re.findall(r"[()]|[^\s()]+", expression)
     if len(tokens) > _MAX_TOKENS:
         raise UsageError(f"-k: an expression may have at most {_MAX_TOKENS} words.")
@@ -144,5 +144,5 @@ def _matches(node: ast.expr, full_name: str) -> bool:
     if isinstance(node, ast.UnaryOp):
         return not _matches(node.operand, full_name)
     word: str = ast.literal_eval(node)
-    # A word without :: is looked up in the case's name only, or `-k fp16` would select all of a suite fp16_checks.
+    # A word without :: matches only the case's name, or `-k fp16` would select every case of a suite `fp16_checks`.
     return word in (full_name if "::" in word else full_name.partition("::")[2])

@@ -57,9 +57,9 @@ _EXPECTED = {
 def validate_section(
     model: type[Model], given: dict[str, Any], placeholders: dict[str, Any], add_error: Callable[[Place, str], None]
 ) -> tuple[Model, set[str]]:
-    """Returns the section without its bad keys, so that the rest can still be checked, and the names of those keys.
+    """Return the section without its bad keys, so that the rest can still be checked, and the names of those keys.
 
-    A misspelled key is named as it was probably meant. `placeholders` has a value for each required key.
+    A misspelled key is listed under its likely correct name. `placeholders` has a value for each required key.
     """
     try:
         return model.model_validate(given), set()
@@ -112,7 +112,7 @@ def _suggest_fix(key: str, given: Any) -> str:
 
 @functools.lru_cache(maxsize=256)  # a matrix repeats a mistake in each of its cases
 def _guess_key(key: str, section: type[BaseModel]) -> tuple[str, str]:
-    """The key that was probably meant by an unknown one, and the advice to give."""
+    """Return the key that an unknown key was probably meant to be, and the advice to give."""
     known = [*section.model_fields, "matrix"] if section is Case else list(section.model_fields)
     plain = key.strip().lower().replace("-", "_")
     names = (plain, _SYNONYMS.get(plain, plain))

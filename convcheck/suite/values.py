@@ -60,7 +60,7 @@ class Section(BaseModel):
 
 
 def quoted(value: Any) -> str:
-    """Formats a value for an error message."""
+    """Format a value for an error message."""
     if isinstance(value, (list, dict)):
         return "a list" if isinstance(value, list) else "a mapping"
     text = "" if value is None else str(value)
@@ -80,7 +80,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def parse_number(value: Any) -> Any:
-    """Converts a string to a finite number. Anything else is returned unchanged, for pydantic to report."""
+    """Convert a string to a finite number. Anything else is returned unchanged, for pydantic to report."""
     if not isinstance(value, str):
         return value
     text = value.strip().replace("\N{MINUS SIGN}", "-")
@@ -104,7 +104,7 @@ def _parse_share(value: Any) -> Any:
 
 
 def infer_types(value: Any) -> Any:
-    """Guesses the types of values that have no schema, such as `model_args`."""
+    """Guess the types of values that have no schema, such as `model_args`."""
     if isinstance(value, dict):
         return {key: infer_types(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -121,7 +121,7 @@ def infer_types(value: Any) -> Any:
 
 
 def _word_validator(allowed: Iterable[str], **aliases: str) -> BeforeValidator:
-    """Accepts one of the allowed words, in upper or lower case, with `-` or `_`."""
+    """Accept one of the allowed words, in upper or lower case, with `-` or `_`."""
     words = list(allowed)
     known = {word.lower().replace("-", "_"): word for word in words} | aliases
 
@@ -139,13 +139,13 @@ def _word_validator(allowed: Iterable[str], **aliases: str) -> BeforeValidator:
 
 
 def one_of(*words: str, **aliases: str) -> tuple[Any, ...]:
-    """Annotations for a key that takes one of these words. Editors suggest them, but allow others."""
+    """Return the annotations for a key that takes one of these words. Editors suggest them, but allow others."""
     kinds = ["string", "boolean"] if "false" in aliases else "string"
     return _word_validator(words, **aliases), WithJsonSchema({"type": kinds, "examples": list(words)})
 
 
 def parse_list(value: Any) -> Any:
-    """Accepts a list that is written as one string: `a, b`, `a b` or `(a, b)`."""
+    """Accept a list that is written as one string: `a, b`, `a b` or `(a, b)`."""
     return re.findall(r"[^\s,]+", value.strip().strip("()[]")) if isinstance(value, str) else value
 
 
@@ -164,11 +164,11 @@ def parse_off(value: Any) -> Any:
 
 
 def split_command(value: Any) -> Any:
-    """Splits a command by a shell's quoting rules, and refuses syntax that only a shell could run."""
+    """Split a command by a shell's quoting rules, and refuse syntax that only a shell could run."""
     if not isinstance(value, str):
         return value
 
-    # A backslash that continues a line. Outside a `|` block, YAML has already turned the line break into a space.
+    # Remove line-continuation backslashes. Outside a `|` block, YAML has already replaced the line break by a space.
     def join_lines(found: re.Match[str]) -> str:
         folded = found[0] == "\\ " and value[found.start() - 1 : found.start()] == " "
         return " " if folded or found[0] == "\\\n" else found[0]

@@ -1,6 +1,6 @@
 """Reads a file or folder into one `Table` for each run in it. Start with `read`, which chooses the reader.
 
-The kind of a file is decided by its content, because people rename files. The readers of text share `cells.py`, which
+The kind of a file is decided by its content, because people rename files. The text readers share `cells.py`, which
 parses numbers, and `layouts.py`, which separates runs that share a table.
 """
 

@@ -59,9 +59,9 @@ def is_number(cell: str) -> bool:
 def parse_column(
     name: str, lines: Sequence[int], cells: Sequence[object], mark: str = ".", row: str = "Line"
 ) -> Column:
-    """Parse the cells that are not empty. `mark` is the decimal mark, and `row` is what an error calls a row."""
+    """Parse the cells that are not empty. `mark` is the decimal mark, and `row` is the word for a row in errors."""
     if mark == ".":
-        try:  # far quicker, and enough for a file that a program wrote
+        try:  # a fast path, which is enough for a file that a program wrote
             filled = [at for at, cell in enumerate(cells) if cell != "" and cell is not None]
             values = np.array([float(cells[at]) for at in filled])  # type: ignore[arg-type]
             return Column(np.asarray(lines, float)[filled], values)

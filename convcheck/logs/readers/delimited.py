@@ -72,7 +72,7 @@ def _is_known(name: str, named: list[str]) -> bool:
 
 
 def _find_header(lines: list[str], named: list[str]) -> _Header:
-    """Choose the line and delimiter that name the most numeric columns. A title or a line of prose names none."""
+    """Choose the line and delimiter that give the most column names with numbers below them. Prose gives none."""
     found: list[tuple[tuple[int, int], _Header]] = []
     is_known = cache(partial(_is_known, named=named))
     for delimiter in _DELIMITERS:
@@ -93,9 +93,9 @@ def _find_numeric_columns(row: list[str], below: list[list[str]], delimiter: str
     """Return the names in `row` that have numbers below them."""
     if any(map(cells.is_number, row)):
         return []
-    # A program may end its rows with a delimiter, and not its header; or the other way round.
+    # Allow a trailing delimiter on only the rows, or on only the header.
     fitting = [x for x in below if len(x) == len(row) or (abs(len(x) - len(row)) == 1 and not (x[-1] and row[-1]))]
-    if delimiter == " ":  # prose has spaces too
+    if delimiter == " ":  # prose also splits at spaces, so require rows that are mostly numbers
         fitting = [x for x in fitting if 2 * sum(map(cells.is_number, x)) > len(x)]
     if 3 * len(fitting) < len(below):
         return []

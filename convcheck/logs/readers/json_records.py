@@ -28,7 +28,7 @@ def read(text: str) -> list[Table]:
     except ValueError as error:
         damage = error
     records, skipped = {}, []
-    # A line that was built with an f-string has Python's `nan` and `inf`. Those are the lines that matter most.
+    # Lines built with an f-string have Python's `nan` and `inf`, which are invalid JSON but show the divergence.
     text = _NOT_FINITE.sub(lambda found: found[1] + ("NaN" if found[3] == "nan" else f"{found[2]}Infinity"), text)
     for number, line in enumerate(text.splitlines(), 1):
         try:
@@ -68,7 +68,7 @@ def _extract_records(document: Any) -> list[Record]:
     if isinstance(document, list):
         return [x for x in document if isinstance(x, dict)]
     if isinstance(history := document.get("log_history"), list):
-        # The last entry's train_loss is the mean over the whole run.
+        # Drop the Trainer's final summary, whose train_loss is the mean over the whole run.
         return [x for x in history if isinstance(x, dict) and "train_runtime" not in x]
     if golden := {name: x for name, x in document.items() if isinstance(x, dict) and "values" in x}:
         return [record for name, metric in golden.items() for record in _extract_golden_values(name, metric)]
@@ -90,5 +90,5 @@ def _extract_golden_values(name: str, metric: Record) -> list[Record]:
         values = {start + at * interval: value for at, value in enumerate(values)}
     if not isinstance(values, dict):
         raise Unreadable(f"The values of {name} are neither a list nor a mapping from steps.")
-    # Megatron-LM writes the text "nan" for a step that it did not log, and the number NaN for one that was.
+    # Megatron-LM writes the text "nan" for a step that it did not log, and the number NaN for a real NaN.
     return [{"step": step, name: value} for step, value in values.items() if value != "nan"]

@@ -1,4 +1,4 @@
-"""Reshapes a table that holds several runs or data splits, or one row for each value, into one table for each run."""
+"""Reshapes a table with several runs or data splits, or in long format (a row per value), into one table per run."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _select_rows(column: Callable[[], Column], rows: Series) -> Column:
 
 
 def _split_wandb_export(table: Table) -> list[Table]:
-    """Separate the runs of a W&B export, which stand side by side."""
+    """Separate the runs of a W&B export, in which each run has its own columns."""
     shared = {name: x for name, x in table.columns.items() if _WANDB_SEPARATOR not in name}
     runs: dict[str, dict[str, Callable[[], Column]]] = {}
     for name, column in table.columns.items():

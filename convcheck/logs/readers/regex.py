@@ -19,7 +19,7 @@ _NOT_FINITE = re.compile(r"(?i)(?<![a-z])-?(nan|inf)(?![a-z])")
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
     try:
-        # Other languages name a group without the P.
+        # Also accept `(?<name>...)`, the syntax for a named group in other languages.
         found = re.compile(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", pattern))
     except re.error as error:
         raise UsageError(f"--pattern is not a valid regular expression: {error}.") from None

@@ -32,7 +32,7 @@ def read(files: list[Path], root: Path) -> list[Table]:
     """Treat each folder as a run, except that Keras's `train/` and `validation/` belong to their parent's run."""
     runs: dict[Path, list[Point]] = {}
     notes: dict[Path, list[str]] = {}
-    for path in files:  # their names start with the time, so a restart comes after what it replaces
+    for path in files:  # sorted by the timestamp in their names, so a restart follows what it replaces
         folder, prefix = path.parent, ""
         if folder != root and is_split(folder.name):
             folder, prefix = folder.parent, f"{folder.name}/"

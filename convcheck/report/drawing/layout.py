@@ -1,4 +1,4 @@
-"""Lays a chart out as axes, ticks, lines and marks, in data coordinates. The page and the PNG plots paint the same."""
+"""Lays a chart out as axes, ticks, lines and marks, in data coordinates. The page and the PNG plots both use it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Panel:
     reference: Lines
     values: Lines
     dots: list[Point]
-    """A line with few points would not show where it was measured, and a single point would not show at all."""
+    """Markers for the points of a sparse line, and for isolated points, which a line would not show."""
     departure: Point | None
 
 
@@ -51,7 +51,7 @@ class Drawing:
     """The steps at the left and the right of the frame."""
     main: Panel
     strip: Panel | None
-    """The distance from the centre of the band, because a band is often too thin to see in the main panel."""
+    """A second panel with the distance from the band's centre, because a band is often too thin to see in `main`."""
     ticks: Ticks
     skipped: list[float]
     not_finite: list[float]
@@ -149,11 +149,11 @@ def _find_departure(chart: Chart, lines: Lines) -> Point | None:
     return next((point for line in lines for point in line if point[0] == chart.departure), None)
 
 
-# Thinning
+# Downsampling
 
 
 class _Sampler:
-    """Thins all series of a chart at the same steps, so that a point outside the band is also drawn outside it."""
+    """Downsamples all series of a chart at the same steps, so that a point outside the band is drawn outside it."""
 
     def __init__(self, chart: Chart, edges: tuple[float, float]) -> None:
         self._steps = steps = chart.steps
@@ -249,7 +249,7 @@ class Axis:
 
 
 def fit_value_axis(values: Series, band: Series) -> Axis:
-    """Cover the values, and as much of the band as leaves them legible."""
+    """Fit an axis to the values, and to as much of the band as keeps the values readable."""
     values, band = _drop_nan(values), _drop_nan(band)
     if not values.size:
         return Axis(0, 1)
@@ -289,7 +289,7 @@ def _choose_axis(chart: Chart) -> tuple[Axis, Ticks]:
 
 
 def _choose_scale_axis(scales: Series) -> tuple[Axis, Ticks]:
-    """Cover the loss scales, and one doubling beyond them on each side."""
+    """Fit a log axis to the loss scales, with a factor of two to spare on each side."""
     scales = _drop_nan(scales[scales > _TINY])
     axis = Axis(scales.min() / 2, scales.max() * 2, "log") if scales.size else Axis(0.5, 2, "log")
     powers = _locate(LogLocator(base=2, numticks=5), axis.low, axis.high)
@@ -297,7 +297,7 @@ def _choose_scale_axis(scales: Series) -> tuple[Axis, Ticks]:
 
 
 def _choose_band_used_axis(shares: Series) -> tuple[Axis, Ticks]:
-    """Cover the shares, and always include the limit of 100%."""
+    """Fit an axis to the shares, always including the limit of 100%."""
     peak = float(_drop_nan(shares).max(initial=0))
     if peak <= 2:
         return Axis(0, max(peak, 1.1)), {0: "0", 0.5: "50%", 1: "100%"}

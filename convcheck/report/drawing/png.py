@@ -39,7 +39,7 @@ _RC_PARAMS = {
     "figure.dpi": 72,  # so that a point is a pixel
     "font.size": 12,
     "text.color": _GREY,
-    "text.parse_math": False,  # a `$` in a name is not mathematics
+    "text.parse_math": False,  # a `$` in a name must not start mathtext
     "axes.axisbelow": True,
     "axes.edgecolor": _LIGHT_GREY,
     "axes.titley": 1,  # otherwise each panel is measured, to place a title that it does not have
@@ -70,7 +70,7 @@ def fit_label(label: Text, max_width: float) -> None:
     """Make a label one legible line of at most `max_width` pixels, whatever text the user put into it."""
     font = get_font(findfont(label.get_fontproperties()))
     line = text.one_line(label.get_text()[:_MAX_LABEL_LENGTH])
-    # A character that the font lacks is escaped. It would be drawn as an empty box, with a warning.
+    # Escape characters that the font lacks, which matplotlib would draw as empty boxes, with a warning.
     line = "".join(x if font.get_char_index(ord(x)) else ascii(x)[1:-1] for x in line)
     label.set_text(line)
     while line and (width := label.get_window_extent().width) > max_width:
