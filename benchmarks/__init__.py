@@ -1,1 +1,1 @@
-"""Measurements of convcheck. They are not installed with it."""
+"""Benchmarks of convcheck. They are not part of the installed package."""

@@ -1,4 +1,4 @@
-"""What the benchmarks of verdicts share: their options, their suites' form, the run and the tables."""
+"""Shared by the benchmarks that score verdicts: options, writing and running suites, and Markdown tables."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def main(benchmark: Callable[[argparse.Namespace, Path], int], options: argparse
 
 
 def copy_program(program: Path, folder: Path) -> None:
-    """Beside the suites, so that their folder alone reproduces any case."""
+    """Copy the program next to the suites, so that their folder alone reproduces any case."""
     shutil.copytree(program, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
 
 

@@ -57,12 +57,12 @@ class Cli:
         return _completed(process.args, process.returncode, output)
 
     def results(self, out="convcheck-out"):
-        """The cases in results.json, by name."""
+        """Return the cases in results.json, by name."""
         suites = json.loads((self.folder / out / "results.json").read_text())["suites"]
         return {case["name"]: case for suite in suites for case in suite["cases"]}
 
     def processes(self):
-        """The live processes among those that `start` launched and their descendants."""
+        """Return the live processes among those that `start` launched and their descendants."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

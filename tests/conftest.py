@@ -38,7 +38,7 @@ SMOKE_RECIPE = load(REPOSITORY / "suites" / "smoke.yaml").definition()["recipe"]
 
 
 def pytest_configure():
-    # Under PYTHONDONTWRITEBYTECODE, every worker would compile the tests again, and every run the package.
+    # Under PYTHONDONTWRITEBYTECODE, every worker would recompile the tests, and every run would recompile the package.
     sys.dont_write_bytecode = False
     compileall.compile_dir(REPOSITORY / "convcheck", quiet=2)
 
@@ -62,7 +62,7 @@ def repository():
 
 @pytest.fixture
 def fewer_twins(monkeypatch):
-    """Records baselines with half the twins. The bands are then less exact, which makes no test easier."""
+    """Record baselines with half the twins. The bands are then less exact, which makes no test easier."""
     monkeypatch.setattr("convcheck.judge.record.TWINS", 4)
 
 
@@ -97,12 +97,12 @@ class Lab:
         return self.judge(f"python mlp.py {words}", "python mlp.py" + " bn" * ("bn" in words.split()), **case)
 
     def watch(self, command, steps=3, **keys):
-        """One run of a program, with no verdict."""
+        """Run a program once under the observer, without judging it."""
         jobs = self.jobs(steps=steps, reference={"command": "x"}, cases=[{"name": "case", "command": command}], **keys)
         return jobs.rerun("run", jobs.suite.cases[0])
 
     def train(self, recipe, steps=3, **case):
-        """A run of the built-in trainer."""
+        """Run the built-in trainer once, without judging it."""
         jobs = self.jobs(steps=steps, recipe=recipe, cases=[{"name": "case", **case}])
         return jobs.run(jobs.suite.cases[0])
 
@@ -124,7 +124,7 @@ def _ask_once_for_each_stand_in(library):
 
 @pytest.fixture(scope="module")
 def stand_in():
-    """Every process that a test starts sees the stand-in for a CUDA device, and no real one."""
+    """Give every process that a test starts the CUDA stand-in, in place of any real GPU."""
     if importlib.metadata.version("torch").endswith("+cpu") or platform.machine() != "x86_64":
         pytest.skip("the stand-in needs a CUDA build of torch for x86-64")
     with pytest.MonkeyPatch.context() as patch:
@@ -142,7 +142,7 @@ def stand_in():
 
 @pytest.fixture(scope="module")
 def gpu(request):
-    """This machine's GPU, or else the stand-in."""
+    """Use the real GPU if there is one, and otherwise the stand-in."""
     if not hardware.detect("auto").gpus:
         request.getfixturevalue("stand_in")
 
@@ -156,7 +156,7 @@ def cuda_lab(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, lab):
-    """Puts mlp.py and its recorded baseline in tmp_path, and returns a function that writes mlp.yaml beside them."""
+    """Put mlp.py and its recorded baseline in tmp_path, and return a function that writes mlp.yaml beside them."""
     shutil.copy(lab.programs / "mlp.py", tmp_path)
     (tmp_path / "baselines").mkdir()
     (tmp_path / "baselines" / "mlp.json").write_text(store.dumps(lab.baseline(formats=TWIN_FORMATS)))
@@ -172,7 +172,7 @@ def project(tmp_path, lab):
 
 @pytest.fixture
 def smoke_suite(tmp_path):
-    """Writes a suite with these cases that shares the smoke suite's recipe and baseline."""
+    """Return a function that writes a suite of the given cases, with the smoke suite's recipe and baseline."""
 
     def write(*cases):
         suite = {"steps": 24, "recipe": SMOKE_RECIPE, "baseline": str(REPOSITORY / "baselines" / "smoke.json")}

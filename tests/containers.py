@@ -1,4 +1,4 @@
-"""Makes this machine as strict as a container, which forbids system calls by a seccomp filter."""
+"""Imitates a container's restrictions, by forbidding system calls with a seccomp filter."""
 
 import ctypes
 import platform
@@ -10,7 +10,7 @@ NUMBERS = {"x86_64": {"unshare": 272, "seccomp": 317}, "aarch64": {"unshare": 97
 
 
 def forbidding(*calls):
-    """A `preexec_fn`. Docker forbids `unshare`. gVisor has no interception either, as if it forbade `seccomp`."""
+    """Return a `preexec_fn` that forbids the calls: `unshare` to imitate Docker, and also `seccomp` for gVisor."""
     code = [(0x20, 0, 0, 0)]
     for name in calls:
         code += [(0x15, 0, 1, NUMBERS[platform.machine()][name]), (6, 0, 0, 0x50001)]

@@ -34,7 +34,7 @@ RUNNING_MEAN = "norm.running_mean"
 INPUTS = "float[16]"
 ENVIRONMENT = {"torch": "2.11.0", "device": "cpu"}
 SPREAD = 0.005
-"""The twins' standard deviation in every signal, as a share of it."""
+"""The twins' relative standard deviation in every signal."""
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Run(Trace):
         return self.tensors[name][1]
 
     def multiply(self, part, factor, since=1, until=math.inf, only=None):
-        """Multiplies the "loss", or the norms of the "gradients", "updates", "weights" or "buffers" named in `only`."""
+        """Multiply the "loss", or the norms of the "gradients", "updates", "weights" or "buffers" named in `only`."""
         for record in (x for x in self.records if since <= x.step <= until):
             if part == "loss":
                 record.loss *= factor
@@ -63,20 +63,20 @@ class Run(Trace):
         return self
 
     def turn(self, part, distance, since=1, only=None, way=1):
-        """Moves the directions of the "gradient" or "update" of the tensors in `only`. Opposite ways are 1 and -1."""
+        """Shift the "gradient" or "update" direction of the tensors in `only` by `way * distance`. `way` is 1 or -1."""
         for record in (x for x in self.records if x.step >= since):
             table = getattr(record, f"{part}_directions")
             table.update({k: [x + way * distance for x in v] for k, v in table.items() if only is None or k in only})
         return self
 
     def with_probes(self, *probes):
-        """Puts these in place of the healthy probe events of the same kinds."""
+        """Replace the healthy probe events of the same kinds with these."""
         self.probes = [x for x in self.probes if type(x) not in map(type, probes)] + list(probes)
         return self
 
 
 def healthy(precision="fp32", steps=20, skipped=(), batch_norm=False):
-    """A run whose loss falls from 2, at a rate of 0.01, on 64 samples a step. It logs `held_out_loss` every 5 steps.
+    """Return a run whose loss falls from 2, with lr 0.01 and 64 samples a step. It logs `held_out_loss` every 5 steps.
 
     In fp16 it has a GradScaler, which starts at 1024 and halves the scale after each step in `skipped`.
     """
@@ -128,7 +128,7 @@ def _step(step, precision, skipped, buffers):
 
 
 def healthy_ranks(world=2, **options):
-    """The ranks of a data-parallel run that, once merged, is `healthy(**options)`."""
+    """Return the ranks of a data-parallel run that, once merged, is `healthy(**options)`."""
     ranks = [replace(healthy(**options), rank=rank, world=world, data_group=rank) for rank in range(world)]
     for run in ranks:
         off_centre = run.rank - (world - 1) / 2
@@ -142,36 +142,36 @@ def healthy_ranks(world=2, **options):
 
 
 def shard(run, name, part):
-    """Makes this rank hold only one shard of the tensor. Ranks with the same `part` hold the same shard."""
+    """Make this rank hold only one shard of the tensor. Ranks with the same `part` hold the same shard."""
     run.tensor(name).placement, run.tensor(name).part = "sharded", part
     return run
 
 
 def compared(name="head", **errors):
-    """One module's result in the module probe. The module agrees with its fp32 copy, except for `errors`."""
+    """Return one module's result in the module probe. The module agrees with its fp32 copy, except for `errors`."""
     return events.Compared(**{"name": name, "type": "Linear", "compiled": False, "output": 0.0, **errors})
 
 
 def headroom(step=1, tensors=None, **fields):
-    """A result of the headroom probe. Unless `fields` say otherwise, scales from 1/16 to 16 times its own are safe."""
+    """Return a result of the headroom probe. By default, scales from 1/16 to 16 times the run's scale are safe."""
     safe = {"overflows": False, "lowest": -4, "highest": 4}
     return events.Headroom(step=step, tensors=tensors or {}, **safe | fields)
 
 
 def origin(step, **fields):
-    """What the tracer finds. Unless `fields` say otherwise, an overflow in the forward of `head`."""
+    """Return the origin of a non-finite value. By default, it is an overflow in the forward pass of `head`."""
     place = {"phase": "forward", "module": "head", "operator": "aten.exp", "source": "train.py:12"}
     value = {"value": "inf", "dtype": "float16", "from_finite": True, "overflow": True}
     return events.Origin(step=step, **place | value | fields)
 
 
 def away(deviations):
-    """The factor that moves a signal by so many of the twins' standard deviations."""
+    """Return the factor that moves a signal by this many of the twins' standard deviations."""
     return math.exp(deviations * SPREAD)
 
 
 def baseline(reference=None, spread=SPREAD):
-    """A baseline whose two twins lie `spread` above and below the reference, so that is their standard deviation."""
+    """Return a baseline whose two twins lie one standard deviation, `spread`, above and below the reference."""
     reference = reference or healthy()
     signals = signals_of([reference], len(reference.steps))
     twins = [{name: x * math.exp(side * spread) for name, x in signals.items()} for side in (1, -1)]
@@ -193,12 +193,12 @@ def baseline(reference=None, spread=SPREAD):
 
 
 def rerun(purpose, *ranks, **fields):
-    """A further run, for `evidence(run, reruns=[...])`."""
+    """Return a rerun, for `evidence(run, reruns=[...])`."""
     return Rerun(purpose, list(ranks), **fields)
 
 
 def evidence(*ranks, reference=None, intended=(), reruns=(), **fields):
-    """What a check is given for a run, or for its ranks. `fields` are further fields of `Evidence`."""
+    """Return the `Evidence` for a run, or for its ranks. `fields` are its other fields."""
     first = ranks[0]
     reference = reference or healthy(steps=len(first.steps), batch_norm=bool(first.buffers))
     fields = {"baseline": baseline(reference), "precision": first.precision} | fields
@@ -206,7 +206,7 @@ def evidence(*ranks, reference=None, intended=(), reruns=(), **fields):
 
 
 def summary(verdicts):
-    """Gives (cause, step, place, severity) for each finding, and asserts that it has a known cause and a remedy.
+    """Return (cause, step, place, severity) for each finding, and assert that it has a known cause and a remedy.
 
     A suspect's severity is "suspect", or "silent suspect" if it would not even warn. A fault that the reference
     also has is "shared". A check that did not run gives (check, "not checked"), or (check, "due") if it was due.
@@ -229,7 +229,7 @@ def summary(verdicts):
 
 
 def the_finding(verdicts):
-    """Returns the only finding among the verdicts."""
+    """Return the only finding among the verdicts."""
     (finding,) = (
         x.finding if isinstance(x, Suspect | Shared) else x for x in verdicts if not isinstance(x, NotChecked)
     )

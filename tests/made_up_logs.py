@@ -1,4 +1,4 @@
-"""Curves of runs that never took place."""
+"""Made-up training logs."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ STEPS = np.arange(1.0, 2001)
 
 
 def falling(seed=0, noise=0.02, steps=STEPS):
-    """From 5 to 1."""
+    """Return a noisy loss curve that falls from 5 to 1."""
     return (1 + 4 * np.exp(-steps / 200)) * (1 + noise * np.random.default_rng(seed).standard_normal(len(steps)))
 
 

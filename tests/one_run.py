@@ -5,7 +5,7 @@ from convcheck.judge.investigation import Investigation
 
 
 def diagnose_one_run(lab, command, reference, **keys):
-    """Returns the `Diagnosis`. `keys` are further keys of the case."""
+    """Return the `Diagnosis`. `keys` are extra keys of the case."""
     precision = next((word for word in command.split() if word in ("fp16", "bf16")), "fp32")
     baseline = lab.baseline(reference, [band_format(precision)])
     case = {"name": "case", "command": command, "precision": precision, **keys}

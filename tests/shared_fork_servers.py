@@ -23,7 +23,7 @@ class _SharedServers(ForkServers):
             return super().connect(job)
 
     def close(self):
-        """Leaves the servers running for the next executor."""
+        """Leave the servers running for the next executor."""
 
 
 @contextlib.contextmanager

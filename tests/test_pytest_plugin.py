@@ -22,7 +22,7 @@ def test_a_bad_suite_is_a_collection_error(pytester):
     result.stdout.fnmatch_lines(["*convcheck.yaml:1: unknown key `stepz`*"])
 
 
-def test_it_costs_nothing_where_it_is_not_used(pytester):
+def test_the_plugin_imports_nothing_heavy_where_it_is_not_used(pytester):
     pytester.makefile(".yaml", other="steps: 3")
     pytester.makepyfile(
         "import sys\n"

@@ -16,7 +16,7 @@ FORMS = ("The {} was {}.", "I found the {} {}.", "That {} is really {}.", "What 
 ranks = int(os.environ.get("WORLD_SIZE", 1))
 sharding = {}
 if ranks > 1:
-    # Accelerate shards only on accelerators, though nothing that it then does needs one.
+    # Accelerate enables FSDP only on accelerators, although FSDP also works on CPUs.
     PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
     config = {"version": 2, "transformer_layer_cls_to_wrap": "BertLayer"}
     sharding = {"fsdp": True, "fsdp_config": config, "accelerator_config": {"use_configured_state": True}}
@@ -35,7 +35,7 @@ arguments = TrainingArguments(
     use_cpu=True,
     bf16="--bf16" in sys.argv,
     per_device_train_batch_size=16 // ranks,
-    # Otherwise the Trainer multiplies the loss by the number of ranks, though this model has not divided by the batch.
+    # Otherwise the Trainer multiplies the loss by the number of ranks, though this model's loss is already a mean.
     average_tokens_across_devices=False,
     learning_rate=5e-3,
     warmup_steps=2,

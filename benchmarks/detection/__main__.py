@@ -14,7 +14,7 @@ from benchmarks.detection.suites import write_suites
 from convcheck.runner.machine import Placement
 
 FIRST_SEED = 100
-"""Seeds below 10 are for development. Nothing may be tuned on these."""
+"""Seeds from this one up are held out, so tune nothing on them. Use seeds below 10 for development."""
 QUICK_SEED = 0
 
 
@@ -35,7 +35,7 @@ def default_seeds() -> list[int]:
 
 def benchmark(options: argparse.Namespace, out: Path) -> int:
     seeds = list(dict.fromkeys(options.seeds or ([QUICK_SEED] if options.quick else default_seeds())))
-    # Not resolved: a virtual environment's python is a link, and its target has other packages.
+    # Do not resolve the path: a virtual environment's python is a symlink, and its target has other packages.
     other_python = options.other_python and options.other_python.absolute()
     trials = [trial for seed in seeds for trial in catalogue.trials(seed, other_torch=bool(other_python))]
     if options.quick:

@@ -1,6 +1,6 @@
 """Every fault and every healthy change, as flags of program/train.py.
 
-Faults are written from their mechanisms, at the size that those have. None is adjusted to what convcheck detects.
+Each fault reproduces a real mechanism at its natural size. None is adjusted to what convcheck detects.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 BATCH_NORM, GROUP_NORM, TRANSFORMER = MODELS = ("convnet_bn", "convnet_gn", "transformer")
 RECURRENT, EXPERTS = "recurrent", "experts"
-"""Models that only some variants use, since those need a reference with the same feature."""
+"""Models outside `MODELS`. They serve the variants that need a reference with a particular feature."""
 CONV_NETS = (BATCH_NORM, GROUP_NORM)
 ADAM = (BATCH_NORM, TRANSFORMER)
 CLIPPING = (GROUP_NORM, TRANSFORMER)
 SPLITTABLE = (GROUP_NORM, TRANSFORMER)
-"""BatchNorm's arithmetic depends on how a batch is split over ranks or micro-batches."""
+"""Models whose arithmetic does not depend on how a batch is split over ranks or micro-batches, as BatchNorm's does."""
 
 ANY = ("fp32", "fp16", "bf16")
 HALF = ("fp16", "bf16")
@@ -23,7 +23,7 @@ FP32, FP16, BF16 = ("fp32",), ("fp16",), ("bf16",)
 O2 = "--level O2 --scaler hand"
 RANKS = "--ranks 2"
 OVERFLOWS = "--log2-scale 21"
-"""A first scale that every model overflows at, so that a few steps are skipped while it settles."""
+"""An initial loss scale at which every model overflows, so that a few steps are skipped while the scale settles."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Variant:
     precisions: tuple[str, ...] = ANY
     models: tuple[str, ...] = MODELS
     every_precision: bool = False
-    """Otherwise its precisions take turns, over models and seeds."""
+    """If false, each model and seed runs in only one of the precisions, in rotation."""
     every_model: bool = True
-    """Otherwise its models take turns over seeds, to save time."""
+    """If false, each seed runs only one of the models, in rotation, to save time."""
     keys: dict[str, object] = field(default_factory=dict)
-    """Further keys of its case."""
+    """Extra keys for the variant's case in the suite file."""
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,16 @@ class Kind:
     """None for a healthy change."""
     variants: list[Variant]
     warns: bool = False
-    """A mild fault, which a warning is enough for."""
+    """Whether the fault is so mild that a warning counts as catching it."""
 
 
 def planted(name: str, precisions: tuple[str, ...] = ANY, models: tuple[str, ...] = MODELS, flags: str = "") -> Variant:
-    """A variant that the program knows by its name."""
+    """Return a variant that the program enables with `--fault NAME`."""
     return Variant(name, f"--fault {name} {flags}", precisions, models)
 
 
 def in_turn(name: str, precisions: tuple[str, ...] = ANY, flags: str = "") -> Variant:
-    """A planted fault that runs on one model for each seed."""
+    """Return a planted fault that runs on only one model for each seed."""
     return Variant(name, f"--fault {name} {flags}", precisions, every_model=False)
 
 
@@ -75,7 +75,7 @@ FAULTS = [
     Kind("A noise sample rounds to 0 before a logarithm", "non-finite", [planted("noise_in_half", FP16)]),
     Kind(
         "DDP before the cast to half",
-        "rank-divergence",  # only apex refuses this order; in a plain script it runs, and the ranks part
+        "rank-divergence",  # only apex refuses this order; a plain script runs, and its ranks diverge
         [Variant("cast_after_ddp", f"{RANKS} {O2} --reduce ddp-first", HALF, SPLITTABLE)],
     ),
     Kind(
@@ -110,7 +110,7 @@ FAULTS = [
     Kind(
         "Parameters replaced after the optimizer was built",
         "stale-optimizer",
-        # With no gradients at all GradScaler raises, which is no silent fault.
+        # fp16 is left out: GradScaler raises when there are no gradients, so the fault would not be silent.
         [planted("weights_assigned", FP32 + BF16), planted("head_replaced")],
     ),
     Kind("Half weights with no master", "lost-updates", [Variant("no_master_weights", "--level O3", BF16)]),
@@ -186,7 +186,7 @@ FAULTS = [
     Kind(
         "Two identical runs differ",
         "nondeterministic",
-        # A difference of rounding's size shows only to a user who asks for a second run.
+        # A difference as small as rounding error is detected only if the case sets `repeat`.
         [planted("unseeded_noise"), Variant("unordered_sums", "--fault unordered_sums", keys={"repeat": True})],
     ),
     Kind(
@@ -211,7 +211,7 @@ FAULTS = [
     Kind(
         "An update lands on the wrong elements", "update-direction", [planted("update_transposed", ANY, (RECURRENT,))]
     ),
-    # Under a scaler, what is left over has been unscaled, and is negligible beside the next scaled gradient.
+    # fp16 is left out: the leftover gradient has been unscaled, so it is negligible beside the next scaled one.
     Kind("Nothing clears the gradients", "uncleared-gradients", [in_turn("never_cleared", FP32 + BF16)]),
     Kind("Probabilities go into cross-entropy", "double-softmax", [in_turn("softmax_twice")]),
     Kind("Every epoch has the same batches", "repeated-epochs", [planted("set_epoch_forgotten", ANY, (EXPERTS,))]),
@@ -257,7 +257,7 @@ HEALTHY = [
         None,
         [
             Variant("foreach", "--optimizer-kernel foreach"),
-            # A skipped first step would make fused SGD a fault.
+            # The scale is low because fused SGD is faulty after a skipped first step.
             everywhere("fused", "--optimizer-kernel fused --log2-scale 13"),
         ],
     ),
@@ -387,7 +387,7 @@ def trials(seed: int, other_torch: bool = False) -> list[Trial]:
     for kind, variant in variants:
         if variant.name == OTHER_TORCH and not other_torch:
             continue
-        # From the name, so that adding a variant changes the turns of no other.
+        # The rotation depends on the variant's name, not its position, so that adding a variant changes no other.
         turn = seed + sum(variant.name.encode())
         models = variant.models if variant.every_model else [variant.models[turn % len(variant.models)]]
         for index, model in enumerate(models):

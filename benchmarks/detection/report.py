@@ -1,4 +1,4 @@
-"""The scores as Markdown, held to the targets."""
+"""Compares the scores with the targets, and formats them as Markdown."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Target:
 
 
 def targets(scores: list[Score], flawless: bool, whole: bool) -> list[Target]:
-    """`flawless` allows no miss or wrong cause. Only a `whole` run owes the full number of healthy runs."""
+    """`flawless` allows no miss or wrong cause. The number of healthy runs is a target only for a `whole` run."""
     faults, healthy = _split(scores)
     caught, right = (100, 100) if flawless else (CAUGHT_PERCENT, RIGHT_CAUSE_PERCENT)
 

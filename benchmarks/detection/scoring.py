@@ -1,4 +1,4 @@
-"""Scores convcheck's verdicts, and the peers' loss rules on the same traces."""
+"""Scores convcheck's verdicts and, on the same traces, the loss rules of other projects (the peers)."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from convcheck.trace.reader import read_run
 from convcheck.trace.signals import LOSS, Series, signals_of
 
 
-# Each rule says whether a run passes. A loss that is missing or not finite is NaN, and meets no comparison.
+# Each rule returns whether a run passes. A missing or non-finite loss is NaN, which fails every comparison.
 def exact_match(losses: Series, reference: Series) -> bool:
     return bool(np.all(losses == reference))
 
@@ -52,7 +52,7 @@ class Score:
 
     @property
     def alarm(self) -> bool:
-        """For a healthy run. One that could not be judged stops a user's CI too."""
+        """Whether a healthy run is a false alarm. An error counts, because it also stops a user's CI."""
         return self.result.outcome != "passed"
 
     @property
@@ -68,7 +68,7 @@ class Score:
 
 
 def run_to_the_end(results: Results, placement: Placement, out: Path) -> dict[str, Path]:
-    """convcheck stops a case once its verdict is settled. The peers need all of its losses, so it runs again."""
+    """Rerun to the last step each case that convcheck stopped early, because the peers' rules need every loss."""
     stopped: dict[str, tuple[Jobs, Case]] = {}
     with open_machine(placement) as machine:
         for suite in results.suites:
@@ -87,7 +87,7 @@ def score(trials: list[Trial], results: Results, out: Path, whole: dict[str, Pat
         runs = out / "runs" / suite.name
         reference = _losses(next(runs.glob("+reruns/reference-*"), None))
         for result in (case for case in suite.cases if case.outcome != "skipped"):
-            # A case that convcheck could not judge may name no folder. The peers are still owed its losses.
+            # A case that ended in an error may have no `folder`, but the peers' rules still need its losses.
             name, own = f"{suite.name}::{result.name}", out / result.folder if result.folder else runs / result.name
             losses = _losses(whole.get(name, own))
             objections = {peer: not passes(losses, reference) for peer, passes in PEERS.items()}

@@ -1,1 +1,1 @@
-"""Programs with no bug, about half of which end worse in half precision. Does a short check tell which?"""
+"""Measures whether a short check predicts which bug-free programs end worse in half precision. About half do."""

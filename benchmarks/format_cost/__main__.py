@@ -17,7 +17,7 @@ from convcheck.api.check import CheckRequest, check_command
 from convcheck.runner.machine import Placement
 
 STEPS = 40
-"""What `convcheck check` chooses for programs this small. It is given so that a busy machine cannot change it."""
+"""The length that `convcheck check` chooses for programs this small, fixed so that a busy machine cannot change it."""
 
 
 def parse() -> argparse.Namespace:
@@ -36,7 +36,7 @@ def judge(program: Program, plain: PlainRuns, jobs: int | None, out: Path) -> Sc
     request = CheckRequest(first_look.Program(command), steps=STEPS, placement=Placement("cpu", jobs))
     print(f"Checking {program.name}", file=sys.stderr)
     (result,) = check_command(request, out / program.name, harness.Lines()).results.cases
-    # convcheck may stop a run once its verdict is settled, and the peers' rules need all of its losses.
+    # convcheck may stop a run early, so the peers' rules get their losses from separate, plain runs.
     return Score(program, result, *(plain.losses(program, x, steps=STEPS) for x in ("fp32", program.precision)))
 
 

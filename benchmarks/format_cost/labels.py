@@ -1,4 +1,4 @@
-"""The list of programs in labels.json, and the rule that says whether its format harms one."""
+"""The programs in labels.json, and the rule that labels each as harmed by its number format or not."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ class Program:
     def tolerance(self) -> float:
         final = fmean(self.final_fp32)
         fall = abs(self.first_loss - final)
-        size = final if final > 0 else fall  # a share of a signed loss means nothing
+        size = final if final > 0 else fall  # a percentage of a loss that can be negative is meaningless
         spread = max(self.final_fp32) - min(self.final_fp32)
         return max(SHARE_OF_LOSS * size, SHARE_OF_FALL * fall, spread)
 
     @property
     def harmed(self) -> bool:
-        """Whether it ends above fp32 by more than the tolerance in every seed. A NaN is within no tolerance."""
+        """Whether the final loss exceeds fp32's by more than the tolerance for every seed. A NaN counts as worse."""
         pairs = zip(self.final_fp32, self.final_mixed, strict=True)
         return not any(mixed - fp32 <= self.tolerance for fp32, mixed in pairs)
 
@@ -49,6 +49,6 @@ def load() -> dict[str, Program]:
 
 
 def save(programs: dict[str, Program]) -> None:
-    """One line for each program. `harmed` is written for the reader, and is always worked out from the losses."""
+    """Write one line for each program. `harmed` is only for human readers, and `load` ignores it."""
     lines = [json.dumps(asdict(program) | {"harmed": program.harmed}) for program in programs.values()]
     FILE.write_text("[\n" + ",\n".join(lines) + "\n]\n", encoding="utf-8")

@@ -13,7 +13,7 @@ _SUCCESSORS = constants(VOCABULARY, VOCABULARY).argsort(1)
 
 
 def text(size: int = 16) -> tuple[Tensor, Tensor]:
-    """Inputs and targets. A token is one of the likely successors of the token two places before it."""
+    """Return inputs and targets. Each token is a likely successor of the token two places before it."""
     tokens = torch.randint(VOCABULARY, (size, LENGTH + 1))
     choices = torch.empty(size, LENGTH + 1).geometric_(0.6).long().clamp(max=VOCABULARY) - 1
     for at in range(2, LENGTH + 1):

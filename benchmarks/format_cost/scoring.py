@@ -1,4 +1,4 @@
-"""Holds convcheck's verdicts, and the peers' loss rules, to the labels."""
+"""Scores convcheck's verdicts, and the peers' loss rules, against the labels."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class Score:
 
     @property
     def failed(self) -> bool:
-        """A harmless program that cannot be judged stops a user's CI too. A harmed one has not been found."""
+        """An error counts as a false alarm on a harmless program, since it stops CI, and as a miss on a harmed one."""
         return self.result.outcome == "failed" if self.program.harmed else self.result.outcome != "passed"
 
     @property
     def warned(self) -> bool:
-        """Any warning counts against a harmless program. Only one of lost precision finds a harmed one."""
+        """Any warning is a false alarm on a harmless program. Only `precision-loss` detects a harmed one."""
         causes = [warning.cause for warning in self.result.warnings]
         return self.result.outcome == "passed" and ("precision-loss" in causes if self.program.harmed else bool(causes))
 
@@ -41,7 +41,7 @@ class Score:
 
 
 def totals(scores: list[Score]) -> list[tuple[object, ...]]:
-    """For each rule: the harmed that it fails and that it only warns of, and then the same for the harmless."""
+    """Return a row for each rule: harmed programs failed and warned about, then the same for harmless ones."""
 
     def count(harmed: bool, flags: Callable[[Score], bool]) -> str:
         group = [score for score in scores if score.program.harmed == harmed]

@@ -16,7 +16,7 @@ class Task:
     batch: Callable[[], tuple[Tensor, ...]]
     """Draws a new batch, outside autocast."""
     loss: Callable[..., Tensor]
-    """Takes the batch's tensors, under autocast."""
+    """Computes the loss from the batch's tensors, under autocast."""
     lr: float = 1e-2
     steps: int = 1000
     after_pretraining: Callable[[], object] = lambda: None
@@ -29,10 +29,10 @@ def mlp(*widths: int, activation: type[nn.Module] = nn.SiLU) -> nn.Sequential:
 
 
 def constants(*shape: int) -> Tensor:
-    """Normal draws that define a made-up data set, and so are the same under every seed."""
+    """Return normal samples that are the same under every seed, for defining a synthetic dataset."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def signal(x: Tensor) -> Tensor:
-    """A smooth function of four features, with a standard deviation near 1 for normal ones."""
+    """Return a smooth function of four features. For standard normal features, its standard deviation is near 1."""
     return 0.7 * x[:, :1] + x[:, 1:2].sin() * 0.8 + 0.4 * x[:, 2:3] * x[:, 3:4].tanh()

@@ -24,7 +24,7 @@ def build(name: str, seed: int, checkpoint: Path | None = None) -> Task:
 
 
 def train(task: Task, precision: str, lr_factor: float = 1.0) -> Iterator[float]:
-    """Yields the loss of each step."""
+    """Yield the loss of each step."""
     optimizer = torch.optim.Adam(task.model.parameters(), task.lr * lr_factor)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10, enabled=precision == "fp16")
@@ -43,7 +43,7 @@ def train(task: Task, precision: str, lr_factor: float = 1.0) -> Iterator[float]
 
 
 def pretrain(name: str, checkpoint: Path) -> None:
-    """Trains in fp32, at ten times the rate with which the program goes on from the checkpoint."""
+    """Train in fp32 at ten times the program's learning rate, and save the weights."""
     task = build(name, seed=100)
     for _ in train(task, "fp32", lr_factor=10):
         pass

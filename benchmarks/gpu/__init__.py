@@ -1,1 +1,1 @@
-"""Accepts a GPU: everything that convcheck claims for CUDA, run and measured."""
+"""An acceptance test on a real GPU, which runs and measures everything that convcheck claims for CUDA."""

@@ -54,7 +54,7 @@ def main() -> int:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             outcome = PARTS[name](Setting(folder, began + 60 * options.minutes, options.small))
-        except Exception:  # the other parts are still worth their time on the GPU
+        except Exception:  # the remaining parts should still run
             outcome = Outcome("failed", [f"It broke: {traceback.format_exc().splitlines()[-1]}"])
         size = ", small" if options.small else ""
         summary = f"**{outcome.verdict}** in {time.monotonic() - began:.0f} s{size}. {machine}"

@@ -1,4 +1,4 @@
-"""The parts. Each runs commands as a user would, in processes of their own."""
+"""The parts of the GPU benchmark. Each runs commands in new processes, as a user would."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Outcome:
 
 
 def _python(setting: Setting, *arguments: object) -> tuple[int, list[str]]:
-    """The exit code, and what it printed. The part's log.txt gets that too."""
+    """Run Python, and return its exit code and output lines. The output is also appended to the part's log.txt."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))}
     log = setting.folder / "log.txt"
     with log.open("ab") as stream:
@@ -128,7 +128,7 @@ def xla(setting: Setting) -> Outcome:
 
 
 def refresh(setting: Setting) -> Outcome:
-    """Records a baseline on the GPU, in a copy of the suite, and judges a case against it."""
+    """Record a baseline on the GPU, in a copy of the suite, and judge a case against it."""
     name, case = ("smoke", "bf16") if setting.small else ("rn50_short", "fp16_O1_static128")
     suite = setting.folder / "suites" / f"{name}.yaml"
     suite.parent.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The file of results: Markdown, with a section for each part."""
+"""Reads and writes the Markdown results file, which has a section for each part."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Trains on one batch that stays on the GPU, bare or watched. Prints the mean ordinary step, and the peak memory.
+"""Trains with or without the observer, and prints the peak memory and the mean time of the steps without probes.
 
-Both have the same deterministic kernels. Nothing of convcheck's runs in a bare step, and no loading of data hides
-the observer's cost.
+Both modes use the same deterministic kernels, and no convcheck code runs in a bare step. The one batch stays on the
+GPU, so that data loading cannot hide the observer's cost.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.logs [--first-seed N] [--keep DIR]`. Exits 1 at 1% alarms or more."""
+"""`python -m benchmarks.logs [--first-seed N] [--keep DIR]`. Exits 1 if the false alarm rate reaches 1%."""
 
 import argparse
 import random
@@ -17,7 +17,7 @@ from convcheck.logs.curves import Choice, extract_log
 
 SEEDS = {"fp32": 20, "bf16": 8, **dict.fromkeys(FAULTS, 3)}
 DRAWS = 5
-"""Of references of other seeds, for each run."""
+"""How many random sets of references with other seeds each run is compared with."""
 
 
 def _peers(ours: np.ndarray, theirs: np.ndarray) -> dict[str, bool]:
@@ -25,7 +25,7 @@ def _peers(ours: np.ndarray, theirs: np.ndarray) -> dict[str, bool]:
 
 
 def _trials(logs: dict, task: str, variant: str, seed: int):
-    """Each with its setting, and the rules that flag it."""
+    """Yield the name of each choice of references for one run, and whether each rule then flags the run."""
     others = [key for key in logs if key[:2] == (task, "fp32") and key[2] != seed]
     draw = random.Random(f"{task}{variant}{seed}")
     settings = [("No reference", [])]

@@ -1,4 +1,4 @@
-"""Three small tasks, each trained for real, and logged as people log them."""
+"""Trains three small tasks, and logs their losses in the ways that users commonly do."""
 
 import argparse
 import inspect
@@ -33,7 +33,7 @@ def _digits():
 
 @cache
 def _text():
-    """Eight characters of Python's own source, and the next."""
+    """Return windows of eight characters from argparse's source, and the character after each."""
     codes = torch.tensor(list(inspect.getsource(argparse).encode("ascii", "ignore")))
     windows = codes.unfold(0, 9, 1)
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
@@ -44,7 +44,7 @@ def _text():
 class Task:
     logs_every: int
     is_averaged: bool
-    """Whether a logged loss is the mean since the last, as the Trainer's is."""
+    """Whether a logged loss is the mean since the previous entry, as in Hugging Face's Trainer."""
     rate: float
 
 

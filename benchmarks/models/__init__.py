@@ -1,1 +1,1 @@
-"""Whether healthy mixed-precision runs of library models pass. They are held out: tune nothing on them."""
+"""Whether healthy mixed-precision runs of library models pass. The models are held out, so tune nothing on them."""

@@ -9,13 +9,13 @@ from importlib.util import find_spec
 @dataclass(frozen=True)
 class Model:
     name: str
-    """Of its suite, and of the function that builds it."""
+    """The name of the model's suite, and of the function that builds the model."""
     module: str
     """The file of program/ that has that function."""
     kind: str
     libraries: tuple[str, ...] = ()
     pretrained: str | None = None
-    """Its name on the Hugging Face Hub."""
+    """The name of the pretrained weights on the Hugging Face Hub."""
 
 
 TIMM, TORCHVISION, TRANSFORMERS = ("timm",), ("torchvision",), ("transformers",)
@@ -42,7 +42,7 @@ MODELS = [
 
 
 def obstacle(model: Model) -> str | None:
-    """Why the model cannot run here. Pretrained weights are fetched now, so that no watched run has to."""
+    """Return why the model cannot run here, or None. Download its weights now, so that no observed run has to."""
     if missing := [name for name in model.libraries if find_spec(name) is None]:
         return f"Not installed: {', '.join(missing)}."
     if model.pretrained:

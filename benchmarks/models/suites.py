@@ -19,7 +19,7 @@ def write_suites(folder: Path, device: str) -> dict[str, Path]:
 
 def _write(model: Model, folder: Path, device: str) -> Path:
     reference = f"python train.py {model.module}:{model.name} --steps {STEPS} --device {device}"
-    # A bare word of -k matches only a case's name, so that names the model too.
+    # A bare word in -k matches only case names, so each case's name includes the model's.
     cases = [
         {"name": f"{model.name}_{x}", "precision": x, "command": f"{reference} --precision {x}"} for x in PRECISIONS
     ]

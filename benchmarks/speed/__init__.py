@@ -1,1 +1,1 @@
-"""What convcheck costs, as ratios of things measured in one run."""
+"""Measures convcheck's time and memory, as ratios of figures from the same run of the benchmark."""

@@ -30,7 +30,7 @@ def main() -> int:
     parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}")
-    # As pip does for an installed package. Under PYTHONDONTWRITEBYTECODE each process would compile it anew.
+    # Compile the package as pip would. Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile it again.
     compileall.compile_dir(Path(convcheck.__file__).parent, quiet=2)
     print("| Ratio | Measured | Value | Target | |\n|---|---|---|---|---|")
     missed = False

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.speed.measure import ROUNDS, Ratio, convcheck, cost_of, median
 
 _HERE = Path(__file__).parent
-# In fp32, since plain half precision on a CPU is so slow that it would flatter the ratio.
+# The plain runs use fp32, because half precision on a CPU is so slow that it would flatter the ratio.
 _PROGRAMS = {
     "a short script": (_HERE / "short_script.py", [], 40, 5),
     "8 steps of LoRA on distilgpt2": (_HERE / "lora_script.py", ["out"], 8, 8),
@@ -21,7 +21,7 @@ def ratios(folder: Path) -> Iterator[Ratio]:
         shutil.copy(script, folder)
         command = [sys.executable, script.name, *arguments]
         check = ["check", "--device", "cpu", "--precision", "bf16", "--steps", steps]
-        cost_of(command, folder)  # it may have a model to download
+        cost_of(command, folder)  # a warm-up, which may download a model
         quick, whole = [], []
         for _ in range(ROUNDS):
             plain = cost_of(command, folder)

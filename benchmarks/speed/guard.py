@@ -25,7 +25,7 @@ LEVELS = {
 
 
 def ratios(folder: Path) -> Iterator[Ratio]:
-    """The guarded time includes the supervisor's start, the building of the view, and its removal."""
+    """The guarded time includes starting the supervisor, and building and removing the guard's view of the files."""
     (project := folder / "project").mkdir()
     script = Path(__file__).with_name("short_script.py").read_text()
     (project / "train.py").write_text(f'{script}torch.save(model.state_dict(), "last.pt")\n')
@@ -40,7 +40,7 @@ def ratios(folder: Path) -> Iterator[Ratio]:
 
 
 def _at_once(executor: LocalExecutor, job: Job, first: Path, second: Path) -> tuple[float, float]:
-    """On two cores, so that both runs meet the same drift in the machine's speed."""
+    """Time a guarded and an unguarded run concurrently, so that drift in the machine's speed affects both equally."""
     with ThreadPoolExecutor() as pool:
         unguarded = pool.submit(_unguarded, job, second)
         return _guarded(executor, job, first), unguarded.result()

@@ -1,4 +1,4 @@
-"""Three steps of a transformer with 100M parameters, in fp16. With `bare`, under convcheck's kernels but unwatched."""
+"""Three fp16 steps of a 100M-parameter transformer. With `bare`, it uses convcheck's kernels but no observer."""
 
 import resource
 import sys

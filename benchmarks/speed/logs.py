@@ -15,7 +15,7 @@ _POINTS = 1_000_000
 
 
 def _framed(event: Event) -> bytes:
-    """TensorBoard's own writer would take minutes."""
+    """Encode an event as a TFRecord. TensorBoard's own writer would take minutes."""
 
     def with_sum(data: bytes) -> bytes:
         plain = crc32c(data)

@@ -31,7 +31,7 @@ class Ratio:
 class Cost:
     seconds: float
     cpu: float
-    """Seconds of the whole machine's, since no parent waits for a fork server's children."""
+    """CPU seconds of the whole machine. The command's own CPU time would omit the children of fork servers."""
     own_mib: float
     """The peak resident memory of the command's own process."""
     largest_child_mib: float

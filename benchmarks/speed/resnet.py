@@ -1,4 +1,4 @@
-"""The observer's cost on ResNet-50, and how well rn50_short fills the cores."""
+"""The observer's cost on ResNet-50, and how well rn50_short uses the CPU cores."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _COMPARED = ("fp32", "fp16_O1_static128", "fp16_O2", "bf16")
 
 
 def _train(job: Job, mode: str) -> dict[str, Any]:
-    """The first rank's figures, with the CPU time of all."""
+    """Run the trainer, and return rank 0's measurements with the total CPU time of all ranks."""
     with tempfile.TemporaryDirectory() as folder:
         job.watch.save(Path(folder))
         env = os.environ | {
@@ -83,7 +83,7 @@ def ratios(folder: Path) -> Iterator[Ratio]:
 
 @contextmanager
 def _on_one_core() -> Iterator[None]:
-    """A virtual core's speed drifts by a tenth within seconds. Two runs that take turns on one meet the same drift."""
+    """Pin to one core. A virtual core's speed drifts by 10% within seconds, and runs that share it drift equally."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [max(cores)])
     try:

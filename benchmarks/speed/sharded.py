@@ -1,4 +1,4 @@
-"""Sharded cases against their bare commands."""
+"""The time of sharded cases, compared with running their commands without convcheck."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ _LAUNCHER = [str(Path(sys.executable).with_name("torchrun")), "--master-addr", "
 
 def ratios(folder: Path) -> Iterator[Ratio]:
     shutil.copy(Path(__file__).with_name("sharded_script.py"), folder)
-    # In fp32, since plain half precision on a CPU is so slow that it would flatter the ratio.
+    # The cases use fp32, because half precision on a CPU is so slow that it would flatter the ratio.
     cases = [{"name": name, "command": [*_LAUNCHER, "sharded_script.py", name]} for name in _LAYOUTS]
     keys = {"steps": 40, "reference": {"command": "{python} sharded_script.py alone"}, "cases": cases}
     for preload in (True, False):
@@ -46,7 +46,7 @@ def ratios(folder: Path) -> Iterator[Ratio]:
 
 
 def _seconds(suite: Suite, baseline: Baseline, name: str) -> tuple[float, float]:
-    """Of the case's own run, and of all its runs. It has a new fork server, and so pays for that one's imports."""
+    """Return the seconds of the case's own run and of all its runs, including a new fork server's imports."""
     with tempfile.TemporaryDirectory() as folder, open_machine(Placement("cpu", threads=1)) as machine:
         jobs, case = Jobs(suite, machine, Path(folder)), suite.case(name)
         verdict = judge(jobs, baseline, case)

@@ -1,4 +1,4 @@
-"""A short training program of a user's: 40 steps of a small conv net."""
+"""A typical short training script: 40 steps of a small conv net."""
 
 import sys
 

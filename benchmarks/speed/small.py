@@ -1,4 +1,4 @@
-"""Many short runs, growth with steps and cases, and start-up."""
+"""The cost of many short runs, how cost grows with steps and cases, and start-up time."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from benchmarks.speed.measure import Cost, Ratio, convcheck, cost_of
 
 def scripts(folder: Path) -> Iterator[Ratio]:
     shutil.copy(Path(__file__).with_name("short_script.py"), folder)
-    # In fp32, since plain half precision on a CPU is so slow that it would flatter the ratio.
+    # The cases use fp32, because half precision on a CPU is so slow that it would flatter the ratio.
     cases = [{"name": f"case{at}", "command": f"{{python}} short_script.py {at}"} for at in range(8)]
     suite = {"steps": 40, "reference": {"command": "{python} short_script.py"}, "cases": cases}
     (folder / "scripts.yaml").write_text(json.dumps(suite | {"preload": True}))

@@ -30,12 +30,12 @@ def timed(mode: str, training: str) -> None:
     def report(*_: object) -> None:
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}), flush=True)
-        os._exit(0)  # as the trainer itself ends
+        os._exit(0)  # the real trainer also skips interpreter shutdown
 
     process.end = report  # type: ignore[assignment]  # the observer ends a shadow step's rerun early
     kernels = start() if mode == "observed" else apply_numerics(Numerics(tf32="never"))
     main(training)
-    del kernels  # its replacement kernels last only as long as it does
+    del kernels  # held until now, because freeing it unregisters the replacement kernels
     report()
 
 

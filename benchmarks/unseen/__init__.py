@@ -1,1 +1,1 @@
-"""Public bug reports of kinds that no check was written for, each reproduced beside its fixed twin."""
+"""Public bug reports of kinds that no check was written for, each reproduced with and without its fix."""

@@ -1,4 +1,4 @@
-"""Holds the verdicts on each report's two cases to the causes that reports.json accepts."""
+"""Scores the verdicts on each report's two cases against the causes that reports.json accepts."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Score:
     name: str
     report: str
     causes: list[str]
-    """Any of them is right."""
+    """The causes that count as right."""
     fault: CaseResult
     fixed: CaseResult
 
@@ -34,7 +34,7 @@ class Score:
 
 
 def targets(scores: list[Score]) -> list[tuple[str, int, bool]]:
-    """Each with its count, and whether it is met."""
+    """Return each target's description, its measured count, and whether it is met."""
     caught, right = sum(x.caught for x in scores), sum(x.right_cause for x in scores)
     alarms = sum(x.alarm for x in scores)
     return [

@@ -1,4 +1,4 @@
-"""Preloaded by a fork server. Each job then gets a stand-in of its own, without importing torch again."""
+"""A fork server preloads this module, so that each job installs its own stand-in without importing torch again."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Installs the stand-in in every Python that imports torch, before convcheck's observer starts."""
+"""Installs the stand-in in every Python process that imports torch, before convcheck's observer starts."""
 
 import importlib
 import importlib.machinery

@@ -1,4 +1,4 @@
-"""The CUDA path: on a GPU where there is one, and else on the stand-in."""
+"""Tests of the CUDA path. They run on a GPU if there is one, and otherwise on the stand-in."""
 
 import json
 import re
@@ -30,7 +30,7 @@ for line in sys.stdin:
 
 @pytest.fixture(scope="module")
 def python(gpu):
-    """Runs code in an unobserved process of its own, and returns the words that it prints."""
+    """Yield a function that runs code in a new, unobserved process, and returns the words that it prints."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", RUN_EACH_IN_A_FORK], **pipes) as server:
 
@@ -47,7 +47,7 @@ def python(gpu):
 
 @pytest.fixture
 def judge(cuda_lab, fewer_twins):
-    """The baseline is recorded on the GPU. Its second run has no probes, so they must have changed no bit."""
+    """Recording a baseline repeats the reference without probes, so it also checks that they change no bit on a GPU."""
     return lambda words, **case: cuda_lab.judge(f"{PROGRAM} {words}", PROGRAM, **case)
 
 
@@ -61,7 +61,7 @@ def test_smoke_passes_against_its_baseline_from_a_cpu_and_the_reports_name_the_g
         assert named in (tmp_path / report).read_text(), report
 
 
-def test_a_script_that_says_cuda_passes_with_every_probe_run(judge):
+def test_a_cuda_script_passes_and_every_probe_runs(judge):
     result = judge("fp16")
     assert (result.outcome, result.failures) == ("passed", []), result.reason
     assert [x.check for x in result.not_checked] == ["loss-gap before aten._cudnn_rnn"]
@@ -77,7 +77,7 @@ def test_attention_dropout_in_a_kernel_that_fp32_lacks_is_not_comparable(judge):
     assert re.search("dropout in the flash kernel .* reference .* memory-efficient kernel", result.reason)
 
 
-def test_an_rnn_under_bf16_autocast_is_said_to_run_in_fp16(judge):
+def test_an_rnn_under_bf16_autocast_warns_that_it_runs_in_fp16(judge):
     result = judge("bf16")
     assert (result.outcome, [x.cause for x in result.warnings]) == ("passed", ["precision-not-applied"]), result.reason
     assert "Autocast runs cuDNN's RNNs in fp16" in result.warnings[0].seen
@@ -128,7 +128,7 @@ def test_dropout_draws_one_mask_whatever_the_precision_and_layout(python):
     assert kinds[4:] == [1] * 4
 
 
-def test_rnns_and_their_cells_agree_with_the_cpus(python):
+def test_rnns_and_their_cells_give_the_same_results_as_on_the_cpu(python):
     assert python(
         "import copy, torch\n"
         "from torch import nn\n"
@@ -147,13 +147,13 @@ def test_rnns_and_their_cells_agree_with_the_cpus(python):
     ) == ["torch.float16", "True"]
 
 
-def test_the_headroom_probe_sees_through_a_scale_in_a_cuda_tensor(judge):
+def test_the_headroom_probe_handles_a_loss_scale_held_in_a_cuda_tensor(judge):
     healthy = judge("fp16 by_hand=1024")
     assert (healthy.outcome, healthy.failures) == ("passed", []), healthy.reason
     assert judge("fp16 by_hand=1e-4").cause == "gradient-underflow"
 
 
-def test_the_probe_of_lost_updates(judge):
+def test_lost_updates_are_detected_on_cuda(judge):
     result = judge("bf16 half_weights lr=1e-4", intended="schedule")
     assert result.cause == "lost-updates", result.reason
 
@@ -165,14 +165,14 @@ def test_a_nan_is_traced_past_the_inf_that_attention_keeps_by_design(judge):
 
 
 @pytest.mark.parametrize(("words", "own"), [("bf16", 0), ("fp16", 1), ("fp16 by_hand=64", 0)])
-def test_watching_an_ordinary_step_makes_the_host_wait_once(cuda_lab, words, own):
-    """GradScaler waits once by itself, to learn whether to skip."""
+def test_the_observer_adds_one_host_sync_to_an_ordinary_step(cuda_lab, words, own):
+    """`own` counts the program's own syncs. GradScaler makes one, to decide whether to skip the step."""
     run = cuda_lab.watch(f"{PROGRAM} {words} count", steps=5)
     waits = dict(re.findall(r"^waits (\d+) (\d+)$", (run.folder / "rank0.log").read_text(), re.MULTILINE))
     assert [waits["3"], waits["4"]] == [str(own + 1)] * 2
 
 
-def test_a_resume_restores_what_dropout_draws_on_the_gpu(cuda_lab):
+def test_a_resume_restores_the_gpu_generator_for_dropout(cuda_lab):
     (cuda_lab.programs / "dropping.py").write_text(
         "import torch\n"
         "class Model(torch.nn.Linear):\n"
@@ -195,7 +195,7 @@ def test_fp32_has_no_tf32_and_tf32_is_a_precision_of_its_own(smoke_suite, tmp_pa
     assert (tf32.outcome, tf32.ran_as) == ("passed", "100% tf32")
 
 
-def test_further_seeds_draw_other_numbers_however_the_program_seeds(python):
+def test_each_extra_seed_changes_the_random_numbers_however_the_program_seeds(python):
     draws = python(
         "import torch\n"
         "from convcheck.observe.numerics.determinism import make_repeatable\n"
@@ -226,7 +226,7 @@ def test_a_steps_measurements_take_one_transfer(python):
 @pytest.mark.parametrize(
     ("words", "causes"), [("fp16", []), ("bf16 angles", ["precision-loss"]), ("bf16 state", ["lost-updates"])]
 )
-def test_the_shadow_step(cuda_lab, fewer_twins, words, causes):
+def test_the_shadow_step_finds_lost_precision_on_cuda(cuda_lab, fewer_twins, words, causes):
     program = "python half_arithmetic.py cuda"
     result = cuda_lab.judge(f"{program} {words}", program, {"must_learn": False, "steps": 6})
     assert [x.cause for x in result.findings[:1]] == causes, result.reason

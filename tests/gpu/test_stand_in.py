@@ -1,4 +1,4 @@
-"""What only the stand-in can show: an H100's choices, broken drivers, and memory that runs out."""
+"""Tests that need the stand-in: an H100's choice of kernels, broken drivers, and running out of memory."""
 
 import json
 import re
@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
 PROGRAM = "python on_cuda.py"
 
 
-def test_what_cannot_reach_the_gpu_is_skipped_with_its_reason(cuda_lab):
+def test_a_case_that_cannot_use_the_gpu_is_skipped_with_a_reason(cuda_lab):
     (suite,) = load_suites(["rn50_short"])
     whys = {x.name: why for x in suite.cases if (why := why_it_cannot_run(suite, x, cuda_lab.machine.hardware))}
     assert list(whys) == ["fp16_ddp_after_optimizer", "fp16_xla"]
@@ -40,7 +40,7 @@ def test_a_card_that_torch_has_no_kernels_for_is_named_and_left_out(monkeypatch)
     ]
 
 
-def test_a_driver_that_is_too_old_is_never_passed_over_in_silence(tmp_path, monkeypatch):
+def test_a_driver_that_is_too_old_is_always_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_FAULT", "driver")
     reason = (
         "The stand-in (driver 0.0) cannot be used: CUDA initialization: The NVIDIA driver on your system is too old"
@@ -61,10 +61,10 @@ def test_a_driver_that_is_too_old_is_never_passed_over_in_silence(tmp_path, monk
         ("masked", True, ["memory-efficient", "cuDNN"]),
         ("masked grouped", True, ["math", "cuDNN"]),
         ("masked", False, ["cuDNN", None]),
-        ("", True, ["memory-efficient", None]),  # dropout chose it, and would without determinism too
+        ("", True, ["memory-efficient", None]),  # dropout forces this kernel, with or without determinism
     ],
 )
-def test_the_attention_kernel_that_determinism_replaces(cuda_lab, words, deterministic, notes):
+def test_the_trace_names_the_attention_kernel_that_determinism_replaces(cuda_lab, words, deterministic, notes):
     said = cuda_lab.watch(f"{PROGRAM} bf16 {words}", 2, deterministic=deterministic).ranks[0].notes
     assert [said["attention"], said.get("attention_replaced")] == notes
 
@@ -80,7 +80,7 @@ def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab):
 
 
 def test_the_observers_kernel_launches_do_not_grow_with_the_model(cuda_lab):
-    """A launch for each tensor would cost a small model more than its own step. Only the first three have one."""
+    """A launch per tensor would cost more than a small model's step, so only the first three steps may do that."""
     count = (
         "import convcheck.observe.observer as o, stand_in.card as c\n"
         "def counted(f):\n"
@@ -111,8 +111,8 @@ def test_a_probe_that_runs_out_of_memory_says_so(cuda_lab):
     assert GpuMemory.load(run.folder).refused == 1
 
 
-def test_runs_share_the_gpu_and_one_that_meets_a_neighbour_is_retried_alone(cuda_lab, tmp_path):
-    """The second and third runs wait for each other, so they must be on the card at once. Then both run out."""
+def test_a_run_that_runs_out_of_memory_on_a_shared_gpu_is_retried_alone(cuda_lab, tmp_path):
+    """The second and third runs wait for each other, so they must share the GPU. Both then run out of memory."""
     crowd = (
         f"import os, time; folder = {str(tmp_path)!r}; open(f'{{folder}}/{{os.getpid()}}', 'w').close()\n"
         "mine = len(os.listdir(folder))\n"
@@ -151,7 +151,7 @@ def test_each_replay_of_a_graph_counts_the_work_that_was_captured(cuda_lab):
     assert second.compute["float32"] - first.compute["float32"] == 2 * 32 * 8**3
 
 
-def test_an_error_that_leaves_cuda_unusable_is_reported_as_the_programs(cuda_lab):
+def test_an_error_that_leaves_cuda_unusable_is_attributed_to_the_program(cuda_lab):
     code = (
         "def fail(*args): raise torch.AcceleratorError('CUDA error: device-side assert triggered')\n"
         "torch.cuda.mem_get_info = fail; fail()"
@@ -174,7 +174,7 @@ def test_the_gpu_benchmark_goes_on_after_a_failure_and_keeps_earlier_parts(repos
     assert json.loads((tmp_path / "xla" / "results.json").read_text())["device"] == "cuda"
 
 
-def test_a_program_that_passes_over_the_gpu_is_not_said_to_have_run_there(project, tmp_path):
+def test_a_program_that_ignores_the_gpu_is_reported_as_training_on_the_cpu(project, tmp_path):
     suite = project({"fp32": "python mlp.py"})
     with pytest.warns(ConvcheckWarning, match="trained on the CPU"):
         results = convcheck.run(suite, out=tmp_path / "out")

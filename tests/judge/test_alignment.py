@@ -16,7 +16,7 @@ def test_a_healthy_run_is_left_alone():
 
 
 @pytest.mark.parametrize(("start", "renamed"), [([100.0, 9.0], True), ([100.0, -9.0], False)])
-def test_a_tensor_under_another_name_is_known_by_its_starting_values(start, renamed):
+def test_a_renamed_tensor_is_matched_by_its_initial_values(start, renamed):
     run = healthy()
     run.models[0].tensors["net.bias"] = replace(run.models[0].tensors.pop("head.bias"), start=start)
     run.at(1).gradients["net.bias"] = run.at(1).gradients.pop("head.bias")

@@ -11,14 +11,14 @@ WARNING = [("inconclusive", None, None, "warning")]
 FURTHER = "a further model, Sequential (1,348 parameters)"
 
 
-def test_a_check_with_nothing_to_look_at_is_not_listed():
+def test_a_check_that_does_not_apply_is_not_listed():
     bf16, fp16 = (set(checks_that_ran(evidence(healthy(x)), [])) for x in ("bf16", "fp16"))
     assert {"input data", "the loss curve"} <= bf16
     assert "loss scaling" in fp16 - bf16
     assert not {"agreement between ranks", "fp8 scales", "gradient clipping"} & fp16
 
 
-def test_nor_is_one_that_could_not_run_or_whose_difference_is_intended():
+def test_a_check_is_not_listed_if_it_could_not_run_or_its_difference_is_intended():
     run = evidence(healthy("bf16"))
     assert "input data" not in checks_that_ran(run, [NotChecked("data", "it was not seen")])
     assert "learning rates" not in checks_that_ran(replace(run, intended=frozenset({"schedule"})), [])
@@ -28,7 +28,7 @@ def test_nor_is_one_that_could_not_run_or_whose_difference_is_intended():
 
 
 def flat(change=0.1):
-    """Its loss stays at 2, and each tensor's 20 updates add up to `change` of its norm."""
+    """Return a run whose loss stays at 2, and in which each tensor's 20 updates add up to `change` of its norm."""
     run = healthy().multiply("updates", change / 0.1)
     for step in run.records:
         step.loss = 2.0
@@ -44,29 +44,29 @@ def test_a_run_that_learns_is_a_plain_pass_however_short_or_gentle():
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(9, WARNING), (10, [])])
-def test_a_short_stage_before_further_training(steps, expected):
+def test_a_short_stage_before_further_training_is_inconclusive(steps, expected):
     run = healthy(steps=steps)
     run.unjudged = [FURTHER]
     assert warnings_on(run) == expected
 
 
 @pytest.mark.parametrize(("later_steps", "expected"), [(20, []), (21, WARNING)])
-def test_a_stage_of_any_length_before_a_longer_one(later_steps, expected):
+def test_a_stage_of_any_length_before_a_longer_one_is_inconclusive(later_steps, expected):
     assert summary(warn_if_inconclusive(evidence(healthy()), later_steps)) == expected
 
 
 @pytest.mark.parametrize(("change", "expected"), [(4.8e-4, WARNING), (5e-4, [])])
-def test_a_flat_loss_proves_little_only_if_the_weights_hardly_move(change, expected):
+def test_a_flat_loss_is_inconclusive_only_if_the_weights_hardly_change(change, expected):
     assert warnings_on(flat(change)) == expected
 
 
-def test_biases_that_start_at_or_near_zero_do_not_speak_for_the_model():
+def test_biases_that_start_near_zero_do_not_inflate_the_relative_weight_change():
     run = flat(1e-5)
     run.tensor("first.bias").start, run.tensor("head.bias").start = [0.0, 0.0], [1e-10, 0.0]
     assert "0.001%" in the_finding(warn_if_inconclusive(evidence(run, reference=run))).seen
 
 
-def test_weight_decay_alone_is_no_learning():
+def test_weight_decay_alone_does_not_count_as_learning():
     run = flat().multiply("gradients", 0)
     assert "every gradient is zero" in the_finding(warn_if_inconclusive(evidence(run, reference=run))).seen
 
@@ -75,7 +75,7 @@ def test_a_suite_may_say_that_its_loss_need_not_fall():
     assert warnings_on(flat(1e-5), must_learn=False) == []
 
 
-def test_a_real_run_whose_rate_is_too_small_to_learn(lab, fewer_twins):
+def test_a_real_run_whose_rate_is_too_small_to_learn_is_inconclusive(lab, fewer_twins):
     command = "python mlp.py lr=1e-7"
     baseline = record(lab.jobs(reference={"command": command}), ["fp16"], must_learn=False)
     result = lab.judge(command, command, baseline=baseline)

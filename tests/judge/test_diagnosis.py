@@ -31,7 +31,7 @@ def at_another_rate(run, since=1):
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize("world", [1, 2])
-def test_a_healthy_run_has_no_finding_and_no_gap(precision, world):
+def test_a_healthy_run_has_no_finding_and_nothing_unchecked(precision, world):
     result = diagnosed(*healthy_ranks(world, precision=precision))
     assert (result.findings, result.not_checked, result.fails_without_bands) == ([], [], False)
 
@@ -42,7 +42,7 @@ def finding(cause, step, severity="failure", source=None):
 
 @pytest.fixture
 def ordered(monkeypatch):
-    """Diagnoses a run whose only check yields these results."""
+    """Return a function that diagnoses a run whose only check yields the given results."""
 
     def run(*results):
         monkeypatch.setattr(diagnosis, "CHECKS", [(lambda _: iter(results), Tier.EXACT)])
@@ -56,7 +56,7 @@ def test_measured_faults_go_before_symptoms_and_failures_before_warnings(ordered
     assert [x.cause for x in findings] == ["data", "curve", "non-finite"]
 
 
-def test_of_one_cause_and_place_the_first_failure_is_kept(ordered):
+def test_only_the_first_failure_is_kept_for_each_cause_and_place(ordered):
     findings = ordered(finding("curve", 1, "warning"), finding("curve", 9), finding("curve", 3))
     assert [x.step for x in findings] == [9]
 
@@ -79,7 +79,7 @@ def test_one_cause_at_two_lines_gives_two_findings(ordered):
         (finding("stale-weights", None), True),
     ],
 )
-def test_what_goes_before_a_nan_at_step_7(ordered, other, leads):
+def test_only_a_failure_that_could_explain_a_nan_goes_before_it(ordered, other, leads):
     assert ordered(finding("non-finite", 7), other)[0].cause == (other.cause if leads else "non-finite")
 
 
@@ -108,26 +108,26 @@ def test_a_suspect_is_a_warning_until_a_signal_leaves_its_band():
     assert ([x.cause for x in result.failures], result.fails_without_bands) == (["lost-updates", "curve"], False)
 
 
-def test_a_silent_suspect_is_nothing_until_then():
+def test_a_silent_suspect_is_not_reported_until_a_signal_leaves_its_band():
     run = healthy().with_probes(Modules(step=1, modules=[compared(slope=0.3)]))
     assert causes(run) == []
     assert causes(departing(run)) == [("kernel-mismatch", "failure"), ("curve", "failure")]
 
 
-def test_a_departure_by_chance_vouches_for_no_suspect():
+def test_a_departure_by_chance_does_not_make_a_suspect_a_failure():
     run = departing(healthy().with_probes(lost_change(0.2)))
     reruns = [rerun(Purpose.CONFIRMING, healthy())]
     assert causes(run, reruns=reruns) == [("lost-updates", "warning")]
 
 
-def test_an_intended_difference_is_no_finding_and_hides_no_other():
+def test_an_intended_difference_is_not_reported_and_hides_no_other_finding():
     run = at_another_rate(healthy())
     assert causes(run) == [("schedule", "failure")]
     assert causes(run, intended=["schedule"]) == []
     assert causes(departing(run), intended=["schedule"]) == [("curve", "failure")]
 
 
-def test_an_intended_difference_is_no_suspect():
+def test_an_intended_difference_is_not_reported_as_a_suspect():
     run = healthy()
     run.models[0].optimizer_class = "Adam"
     assert (causes(run), causes(run, intended=["settings"])) == ([("settings", "warning")], [])
@@ -141,7 +141,7 @@ def test_statistics_that_are_not_finite_are_never_intended():
 
 
 @pytest.mark.parametrize(("step", "cause"), [(10, "schedule"), (11, "resume"), (15, "resume"), (16, "schedule")])
-def test_a_first_failure_within_five_steps_of_a_resume_is_the_resumes(step, cause):
+def test_a_first_failure_within_five_steps_of_a_resume_is_blamed_on_the_resume(step, cause):
     run = at_another_rate(healthy(), since=step)
     run.resumed_after = [10]
     assert summary(diagnosed(run).findings)[0] == (cause, step, "first.weight", "failure")
@@ -154,7 +154,7 @@ def test_a_resume_gives_its_symptom_and_is_not_blamed_for_an_earlier_failure():
     assert [cause for cause, _ in causes(departing(run, since=8))] == ["schedule", "curve"]
 
 
-def test_the_compiler_leads_where_an_eager_rerun_is_healthy():
+def test_the_compiler_is_blamed_first_if_an_eager_rerun_is_healthy():
     run = healthy().multiply("loss", math.nan, since=7)
     assert causes(run, reruns=[rerun(Purpose.EAGER, run)])[0][0] == "non-finite"
     assert causes(run, reruns=[rerun(Purpose.EAGER, healthy())])[0][0] == "kernel-mismatch"
@@ -179,7 +179,7 @@ def test_a_changed_environment_is_a_remark_on_a_leading_failure_only():
 
 
 @pytest.mark.parametrize(("world", "batch_norm", "remarked"), [(2, True, True), (2, False, False), (1, True, False)])
-def test_another_layout_is_a_remark_where_the_split_matters(world, batch_norm, remarked):
+def test_a_different_number_of_ranks_is_mentioned_only_for_a_model_with_batch_norm(world, batch_norm, remarked):
     lead = diagnosed(*map(departing, healthy_ranks(world, batch_norm=batch_norm))).findings[0]
     assert (lead.cause, "needs a suite of its own" in lead.message) == ("curve", remarked)
 
@@ -192,18 +192,18 @@ def test_the_earliest_exact_cause_leads(step, lead):
 
 
 @pytest.mark.parametrize(("since", "lead"), [(4, "curve"), (5, "data")])
-def test_data_that_differ_only_after_the_runs_have_parted_are_no_cause(since, lead):
+def test_data_that_differ_only_after_the_runs_diverge_are_not_the_leading_cause(since, lead):
     run = departing(since=since)
     run.at(5).data[INPUTS].rows = 63
     assert causes(run)[0] == (lead, "failure")
     assert "data" in dict(causes(run))
 
 
-def test_an_earlier_departure_from_a_band_is_no_exact_cause():
+def test_an_exact_cause_goes_before_an_earlier_departure_from_a_band():
     assert causes(at_another_rate(healthy().multiply("gradients", 2), since=9))[0][0] == "schedule"
 
 
-def test_a_loss_that_differs_at_step_1_says_what_agrees():
+def test_a_loss_that_differs_at_step_1_is_reported_with_what_matches_the_reference():
     run = departing(since=1).multiply("gradients", 1.5)
     (lead,) = diagnosed(run).findings
     assert (lead.cause, "the inputs" in lead.message) == ("curve", True)
@@ -214,7 +214,7 @@ def test_a_loss_that_differs_at_step_1_says_what_agrees():
     assert ("the starting weights" in message, "the inputs" in message) == (True, False)
 
 
-def test_what_could_not_be_ruled_out_is_said_with_a_vague_cause_at_the_first_step():
+def test_a_generic_cause_at_step_1_lists_what_could_not_be_ruled_out():
     run, reference = departing(since=1).multiply("gradients", 1.5), healthy()
     assert "targets" in diagnosed(run).findings[0].message
     assert "targets" not in diagnosed(departing(since=2)).findings[0].message
@@ -237,7 +237,7 @@ def test_what_could_not_be_ruled_out_is_said_with_a_vague_cause_at_the_first_ste
         (deviation(0.05, phase="evaluation", sink="read"), "loss", 8, "curve"),
     ],
 )
-def test_a_suspect_leads_only_what_it_could_have_caused(probe, part, since, leader):
+def test_a_suspect_goes_first_only_if_it_could_have_caused_the_departure(probe, part, since, leader):
     assert causes(healthy().with_probes(probe).multiply(part, 0.5, since))[0] == (leader, "failure")
 
 

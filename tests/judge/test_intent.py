@@ -1,4 +1,4 @@
-"""`intended:` excuses only a difference that is there."""
+"""`intended:` excuses a difference only if the case really has it."""
 
 import pytest
 from made_up import evidence, healthy
@@ -14,15 +14,15 @@ def checked(run):
 
 
 @pytest.mark.parametrize("cause", [name for name in CAUSES if traits(name).costs_bands])
-def test_a_difference_that_is_not_there_excuses_nothing(cause):
+def test_an_intended_difference_that_is_absent_excuses_nothing(cause):
     assert verify_intent(evidence(healthy(), intended=[cause])).intended == set()
 
 
-def test_other_targets_show_in_the_loss():
+def test_different_targets_are_inferred_from_the_loss():
     assert checked(healthy().multiply("loss", 2, since=5).multiply("gradients", 1.3, since=5)) == ({"data"}, 4)
 
 
-def test_one_factor_in_the_loss_and_the_gradients_is_not_other_targets():
+def test_a_common_factor_on_loss_and_gradients_is_not_taken_for_different_targets():
     assert checked(healthy().multiply("loss", 2, since=5).multiply("gradients", 2, since=5)) == (set(), 0)
 
 
@@ -37,11 +37,11 @@ def with_labels(run):
     return set(result.intended), result.banded_steps
 
 
-def test_targets_that_agree_excuse_no_other_loss():
+def test_intended_data_do_not_excuse_a_different_loss_if_the_targets_match():
     other_loss = healthy().multiply("loss", 2, since=5).multiply("gradients", 1.3, since=5)
     assert with_labels(other_loss) == ({"data"}, 4)
     assert with_labels(labelled(other_loss)) == (set(), 0)
 
 
-def test_targets_that_differ_are_dated():
+def test_the_bands_apply_until_the_targets_first_differ():
     assert with_labels(labelled(healthy(), other_since=8)) == ({"data"}, 7)

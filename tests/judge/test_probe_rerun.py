@@ -15,7 +15,7 @@ def deferring(rerun=True):
 
 
 def requested(trace, to_last_step=False, last_step_that_finishes=None):
-    """Returns the length, the probed steps, the compared steps and the shadowed steps of each run, and their errors."""
+    """Return the length, the probed steps, the compared steps and the shadowed steps of each run, and their errors."""
     runs = []
 
     def rerun(variation):
@@ -42,7 +42,7 @@ def requested(trace, to_last_step=False, last_step_that_finishes=None):
         (healthy().multiply("loss", away(20), since=8), {}, True),
     ],
 )
-def test_only_a_healthy_fp32_case_of_the_built_in_trainer_has_none(run, case, is_needed):
+def test_only_a_healthy_fp32_case_of_the_built_in_trainer_needs_no_probe_rerun(run, case, is_needed):
     assert (
         ProbeRerun().is_needed(investigation(evidence(run, precision=case.get("precision", "fp32")), **case))
         == is_needed

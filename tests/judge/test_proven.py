@@ -40,7 +40,7 @@ def causes(findings):
         ("cast", "fp32", "kernel-mismatch"),
     ],
 )
-def test_a_program_with_no_matmul_shows_its_precision(lab, words, precision, cause):
+def test_precision_is_checked_in_a_program_with_no_matmul(lab, words, precision, cause):
     (lab.programs / "no_matmul.py").write_text(NO_MATMUL)
     result = lab.judge(f"python no_matmul.py {words}", "python no_matmul.py", precision=precision)
     assert (result.cause if cause else result.findings, result.reason) == (cause or [], None)
@@ -54,28 +54,28 @@ def test_a_case_with_little_of_its_work_in_the_declared_precision_warns(lab):
     assert "19%" in result.warnings[0].seen
 
 
-def test_intended_excuses_no_difference_that_is_not_there(lab):
+def test_an_intended_difference_that_is_absent_excuses_no_fault(lab):
     result = lab.mlp("fp16 unscale_twice", intended=["mode", "data", "starting-weights"])
     assert (result.cause, result.intended) == ("gradient-scale", [])
     assert len(result.notes_of("intent")) == 3
 
 
-def test_the_bands_hold_until_an_intended_difference_acts(lab):
+def test_the_bands_apply_until_an_intended_difference_takes_effect(lab):
     healthy = lab.mlp("bn stay_in_eval", intended=["mode"])
     assert (healthy.outcome, [x.check for x in healthy.not_checked]) == ("passed", ["curve after step 5"])
     assert (healthy.banded_steps, causes(healthy.warnings)) == (5, ["no-bands"])
     assert lab.mlp("bn stay_in_eval weight=3", intended=["mode"]).outcome == "failed"
 
 
-def test_other_targets_count_as_other_data(lab):
+def test_intended_data_excuse_different_targets(lab):
     assert lab.mlp("at=3 'do=targets.copy_((targets + 1) % 4)'", intended=["data"]).outcome == "passed"
 
 
-def test_a_loss_that_is_not_divided_is_not_other_data(lab):
+def test_intended_data_do_not_excuse_a_loss_summed_over_micro_batches(lab):
     assert lab.mlp("parts=2 summed", intended=["data"]).cause == "gradient-scale"
 
 
-def test_a_frozen_tensor_excuses_no_other_that_loses_its_gradient(lab):
+def test_an_intended_frozen_tensor_does_not_excuse_another_that_loses_its_gradient(lab):
     result = lab.mlp("frozen at=9 'do=bare.head.bias.requires_grad_(False)'", intended=["parameters"])
     assert (result.cause, result.failures[0].step) == ("missing-gradient", 9)
 
@@ -90,7 +90,7 @@ def test_a_case_with_no_bands_warns_and_under_strict_is_an_error(lab):
 @pytest.mark.parametrize(
     ("words", "intended"), [("lr=0", "schedule"), ("lr=1e-7", "schedule"), ("clip=1e-14", "clipping")]
 )
-def test_an_intended_difference_must_still_learn(lab, words, intended):
+def test_a_case_with_an_intended_difference_must_still_learn(lab, words, intended):
     assert lab.mlp(words, intended=[intended]).cause == "no-progress"
 
 
@@ -138,7 +138,7 @@ def test_compiled_and_checkpointed_cases_keep_their_last_probes(lab, words):
 
 @pytest.mark.parametrize(("asked_in", "warnings"), [("schedule.step", []), ("scaler.scale", ["not-checked"])])
 def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings):
-    """It counts its forwards, and stops at a wrong count: after the step, or before the probes have reported."""
+    """The program asserts how often its forward ran: either after the step, or before the probes have reported."""
     counting = (
         f"calls, original = [], {asked_in}\n"
         "def forward(self, x): calls.append(self.training); return x * 1\n"
@@ -155,7 +155,7 @@ def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings
 
 
 @pytest.mark.slow
-def test_what_trains_only_after_the_last_step_is_named(lab):
+def test_training_after_the_last_judged_step_is_listed_as_not_checked(lab):
     result = lab.mlp("at=2 'do=critic = nn.Linear(3, 2); later = torch.optim.SGD(critic.parameters())'")
     assert [x.check for x in result.not_checked] == ["a further model, Linear (8 parameters)"]
     assert result.notes_of("stopped")
@@ -166,8 +166,8 @@ def test_what_trains_only_after_the_last_step_is_named(lab):
     )
 
 
-def test_an_exception_of_convchecks_own_is_not_the_programs(lab):
-    """Even where the program would have caught it."""
+def test_an_exception_in_convcheck_is_not_blamed_on_the_program(lab):
+    """The exception is reported even if the program would have caught it."""
     broken = "sys.modules['convcheck.observe.recording.optimizers'].measure_changes = None"
     code = f"{broken}; sys.excepthook = lambda *_: os._exit(0)"
     result = lab.mlp(f'at=3 "do={code}"', expect="curve")
@@ -177,7 +177,7 @@ def test_an_exception_of_convchecks_own_is_not_the_programs(lab):
 
 
 @pytest.mark.parametrize("code", ["x @ x", "loss.backward()", "nn.utils.clip_grad_norm_()", "torch.optim.SGD([])"])
-def test_one_that_only_passes_through_convcheck_still_is(lab, code):
+def test_an_exception_that_only_passes_through_convcheck_is_blamed_on_the_program(lab, code):
     assert "code 1" in lab.mlp(f'at=3 "do={code}"').reason
 
 

@@ -20,20 +20,20 @@ def test_another_rate_is_replayed_only_if_it_is_intended():
     assert replay_plan(evidence(run, intended=["schedule"])) == [ReplayedStep(0, 3, groups=[{"lr": 0.02}])]
 
 
-def test_intended_clipping_replaces_the_references_at_every_step():
+def test_intended_clipping_replaces_the_references_clipping_at_every_step():
     run = healthy(steps=2)
     run.at(2).clips = [Clip(kind="2-norm", limit=0.1)]
     assert [step.clips for step in replay_plan(evidence(run, intended=["clipping"]))] == [[], [("2-norm", 0.1)]]
 
 
-def test_a_tensor_that_is_meant_to_be_frozen():
+def test_a_tensor_that_is_meant_to_be_frozen_is_frozen_in_the_replay():
     run = healthy()
     for record in run.records:
         del record.gradients["head.bias"]
     assert replay_plan(evidence(run, intended=["parameters"])) == [ReplayedStep(0, 1, frozen=["head.bias"])]
 
 
-def test_a_choice_is_taken_over_only_if_it_is_intended():
+def test_a_string_setting_of_the_optimizer_is_replayed_only_if_it_is_intended():
     run, reference = healthy("fp16", skipped=(20,)), healthy()
     for ours, theirs in zip(run.records, reference.records, strict=True):
         ours.groups[0]["rule"], theirs.groups[0]["rule"] = "rms", None

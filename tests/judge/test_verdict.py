@@ -14,7 +14,7 @@ def test_an_expected_cause_passes_and_stays_listed(lab):
     assert (result.outcome, result.cause) == ("passed", "clip-before-unscale")
 
 
-def test_an_echo_does_not_satisfy_expect(lab):
+def test_a_secondary_finding_does_not_satisfy_expect(lab):
     result = lab.mlp("fp16 clip_scaled", expect="curve")
     assert result.outcome == "failed"
     assert "curve" in [finding.cause for finding in result.findings]
@@ -40,7 +40,7 @@ def test_a_finding_quotes_its_source_line_with_secrets_masked(lab):
     assert finding.source_text.startswith(line.partition(";")[0]) and "Ab3dEf" not in finding.source_text
 
 
-def test_seeds_count_the_failures(lab):
+def test_a_case_with_several_seeds_reports_which_of_them_fail(lab):
     odd_seeds_break = "at=3 'do=torch.initial_seed() % 2 and bare.head.bias.data.fill_(torch.nan)'"
     result = lab.mlp(odd_seeds_break, seeds=4)
     assert (result.outcome, result.seeds, result.seeds_failed) == ("failed", 4, 2)
@@ -52,15 +52,15 @@ def test_a_program_that_stops_itself_on_a_nan_fails(lab):
     assert (result.outcome, result.cause) == ("failed", "non-finite")
 
 
-def test_a_replay_does_not_launder_a_regression_of_the_reference(lab):
-    """Today the case and the reference share a fault, so the two agree with each other."""
+def test_a_replay_does_not_hide_a_regression_of_the_reference(lab):
+    """The case and the current reference share a fault, so they match each other but not the baseline."""
     result = lab.judge("python mlp.py fp16 spike=2 weight=1.3", "python mlp.py weight=1.3", baseline=lab.baseline())
     assert result.outcome == "failed"
     assert "The fp32 reference itself no longer matches" in result.findings[0].message
 
 
 @pytest.mark.parametrize("change", ["seed=1", "data_seed=1"])
-def test_another_start_is_a_regression_unless_the_environment_changed(lab, change):
+def test_different_initial_weights_or_data_fail_unless_the_environment_changed(lab, change):
     def judged(baseline):
         return lab.judge(f"python mlp.py fp16 {change}", f"python mlp.py {change}", baseline=baseline)
 
@@ -84,8 +84,8 @@ def test_a_layout_that_changes_the_arithmetic_is_named(lab):
     assert "needs a suite of its own" in result.findings[0].message
 
 
-def test_a_departure_that_other_rounding_undoes_is_a_note(lab):
-    """Like a ReLU at its kink, this turns on one rounding: it acts only if the loss has exactly these bits."""
+def test_a_departure_that_disappears_with_different_rounding_is_only_a_note(lab):
+    """Like a ReLU at its kink, the jump depends on one rounding: it happens only if the loss has exactly these bits."""
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
     on_a_knife_edge = f"fp16 at=9 'do=loss.item() == {loss!r} and bare.head.weight.data.mul_(2)'"
     result = lab.mlp(on_a_knife_edge)

@@ -9,7 +9,7 @@ from convcheck.trace.reader import read_run
 
 
 @pytest.mark.slow
-def test_a_case_that_was_settled_early_runs_again_to_its_end(project, tmp_path):
+def test_a_case_that_was_stopped_early_runs_again_to_its_end(project, tmp_path):
     suite = project({"healthy": "python mlp.py", "not_applied": {"command": "python mlp.py", "precision": "fp16"}})
     results = convcheck.run(suite, device="cpu", out=tmp_path / "out")
     whole = run_to_the_end(results, Placement("cpu"), tmp_path / "out")

@@ -35,7 +35,7 @@ def verdict(outcome, cause=None):
         pytest.param(3, [1, 1, 1], [math.nan] * 3, True, id="NaN"),
     ],
 )
-def test_the_labelling_rule(first, fp32, mixed, harmed):
+def test_a_program_is_harmed_only_if_every_seed_ends_worse_by_more_than_the_tolerance(first, fp32, mixed, harmed):
     assert program(first, fp32, mixed).harmed == harmed
 
 

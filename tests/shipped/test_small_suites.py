@@ -20,13 +20,13 @@ def passing_cases(suite, out):
 def test_passes_against_its_committed_baseline_and_its_overflows_happen(suite, overflowing, tmp_path):
     cases = passing_cases(suite, tmp_path)
     assert [bool(case.skipped_steps) for case in cases if "overflow" in case.name] == [True] * overflowing
-    # Its warm-up gives updates of about one spacing of bf16 weights.
+    # lm_short's warm-up makes updates of about one bf16 rounding interval, so bf16_O2 needs twins of its own.
     assert [case.name for case in cases if case.twin_folders] == ["bf16_O2"] * (suite == "lm_short")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", ["fsdp2", "fp8"])
-def test_sharding_and_fp8(suite, tmp_path):
+def test_the_fsdp2_and_fp8_suites_give_their_expected_causes(suite, tmp_path):
     causes = {"fsdp2": [None, None, None, "stale-optimizer"], "fp8": [None, "precision-loss", "update-scale"]}
     assert [case.cause for case in passing_cases(suite, tmp_path)] == causes[suite]
 
@@ -48,7 +48,7 @@ def test_smoke_passes_with_another_instruction_set_and_thread_count(cli):
 
 
 @pytest.mark.slow
-def test_the_example(repository, fewer_twins, tmp_path):
+def test_the_digits_example_passes_and_its_planted_fault_is_caught(repository, fewer_twins, tmp_path):
     results = convcheck.run(repository / "examples" / "digits", fresh_baseline=True, device="cpu", out=tmp_path)
     assert [(case.outcome, case.cause) for case in results.cases] == [("passed", None)] * 3 + [
         ("passed", "clip-before-unscale")

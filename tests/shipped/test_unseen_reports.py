@@ -23,7 +23,7 @@ def verdict(outcome, cause=None):
         (verdict("error"), verdict("error"), [0, 0, 1]),
     ],
 )
-def test_only_a_failure_is_a_catch_and_only_a_pass_is_no_alarm(fault, fixed, counts):
+def test_only_a_failure_counts_as_caught_and_anything_but_a_pass_is_a_false_alarm(fault, fixed, counts):
     assert [count for _, count, _ in targets([Score("x", "a/b#1", ["data"], fault, fixed)])] == counts
 
 

@@ -19,7 +19,7 @@ def install():
     torch._C._ensureCUDADeviceGuardSet()
     _spare_autograd_the_driver()
     _kept.append(library := torch.library.Library("aten", "IMPL"))
-    with warnings.catch_warnings(action="ignore"):  # of each kernel that is replaced
+    with warnings.catch_warnings(action="ignore"):  # torch warns about each kernel that is replaced
         kernels.register(library, attention.KERNELS | dropout.KERNELS | rnn.KERNELS)
         attention.register(library)
         for name in rnn.MODES:
@@ -35,7 +35,7 @@ def _driver_too_old():
 
 
 def _spare_autograd_the_driver():
-    """Backward asks the driver for a context. In the hooks' vtable, isBuilt (2) answers for hasPrimaryContext (4)."""
+    """Keep backward from calling the driver: in the CUDA hooks' vtable, set hasPrimaryContext (4) to isBuilt (2)."""
     get = ctypes.CDLL(os.path.join(torch.__path__[0], "lib", "libtorch_cpu.so"))._ZN2at6detail12getCUDAHooksEv
     get.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
     hooks = get()

@@ -1,4 +1,4 @@
-"""Replaces the functions of torch.cuda that would ask the driver."""
+"""Replaces the functions of torch.cuda that would call the driver."""
 
 import contextlib
 import types
@@ -19,7 +19,7 @@ class CUDAGraph:
         Host.capturing = False
 
     def replay(self):
-        """Computes nothing: the kernels ran as they were captured."""
+        """Do nothing, because the kernels already ran during capture."""
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """CUDA's fused attention kernels, and the choice among them that torch makes on an H100.
 
-Each lays out its dropout in its own way, whatever the dtype, and advances the generator by its own amount.
+Each kernel draws a different dropout mask, independent of the dtype, and advances the generator by a different amount.
 """
 
 import math
@@ -39,7 +39,7 @@ def _choice(query, key, value, mask=None, dropout=0.0, causal=False, *, scale=No
 
 
 def register(library):
-    """In place of torch's own composite kernel, which would ask the driver about the device."""
+    """Replace torch's composite attention kernel, which would query the driver about the device."""
     overload = aten.scaled_dot_product_attention.default
     on_host = torch.library.get_kernel(overload, "CPU")
 

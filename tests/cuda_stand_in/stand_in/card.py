@@ -1,4 +1,4 @@
-"""The devices' state: which are visible, their generators and memory, and what makes the host wait."""
+"""The state of the imitated devices: visibility, random generators, memory, and synchronization with the host."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ class Card:
     def _free(self, size):
         self.used -= size
 
-    # As torch's CUDA generator does, both make cuDNN's RNNs draw a new dropout state.
+    # As in torch's CUDA generator, `seed` and `set_state` both make cuDNN's RNNs draw a new dropout state.
     def seed(self, seed):
         self.generator.manual_seed(seed ^ 1)  # a GPU draws other numbers than a CPU does
         self.reseed_rnn = True

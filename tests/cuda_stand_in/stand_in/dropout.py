@@ -1,4 +1,4 @@
-"""CUDA's fused dropout. A thread draws for up to 16 bytes of memory, so the mask depends on dtype and layout."""
+"""CUDA's fused dropout. Each GPU thread masks up to 16 bytes, so the mask depends on the dtype and the layout."""
 
 import torch
 
@@ -6,7 +6,7 @@ _WIDEST = 8
 
 
 def _elements_per_thread(x):
-    if torch.empty_like(x).stride() != x.stride():  # it has gaps or overlaps
+    if torch.empty_like(x).stride() != x.stride():  # the tensor has gaps or overlaps in memory
         return 1
     size = min(16 // x.element_size(), _WIDEST)
     while size > 1 and (x.data_ptr() % (size * x.element_size()) or x.numel() % size):

@@ -17,7 +17,7 @@ _has = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def register(library, own):
-    """`own` has kernels, on host tensors, for operators that only CUDA has."""
+    """`own` maps the operators that only CUDA has to kernels that take host tensors."""
     for full in torch._C._dispatch_get_all_op_names():
         name, _, overload = full.removeprefix("aten::").partition(".")
         if not full.startswith("aten::") or name in _LEFT_ALONE or _has(full, "CompositeImplicitAutograd"):
@@ -29,7 +29,7 @@ def register(library, own):
 
 
 def gradients(function, inputs, seeds):
-    """Of a function of host tensors, in fp32. Autograd is switched off inside a kernel, and on again here."""
+    """Return the fp32 gradients of a function of host tensors. This re-enables autograd, which is off in a kernel."""
     with torch._C._ForceDispatchKeyGuard(_USUALLY_IN, _USUALLY_OUT), torch.enable_grad():
         leaves = [x.detach().float().requires_grad_() for x in inputs]
         pairs = [(y, seed.float()) for y, seed in zip(function(*leaves), seeds, strict=True) if seed is not None]
@@ -57,18 +57,18 @@ def _kernel(op, own):
     name, draws = op.overloadpacket.__name__, torch.Tag.nondeterministic_seeded in op.tags
 
     def compute(args, kwargs, tensors):
-        """The result, and the dtype that it must be given, if another."""
+        """Return the result, and the dtype to cast it to, or None."""
         if own:
             return own(*args, **kwargs), None
         dtype = None
         if name in _SUMMED_IN_FP32 and "out" not in kwargs and tensors[0].element_size() == 2:
             dtype = tensors[0].dtype
             args = [x.float() if getattr(x, "dtype", None) == dtype else x for x in args]
-        if name in ("_softmax", "_log_softmax") and args[2]:  # half_to_float is CUDA's alone
+        if name in ("_softmax", "_log_softmax") and args[2]:  # only CUDA supports half_to_float
             args = (args[0].float(), args[1], False)
         if name.endswith("softmax_backward_data"):
             dtype, args = args[3], (*args[:3], args[0].dtype)
-        # Straight to the kernel where convcheck intercepts it, which must see each call once.
+        # Skip BackendSelect, where convcheck intercepts operators, so that it records each call only once.
         return op.redispatch(_CPU, *args, **kwargs) if _has(op.name(), "BackendSelect") else op(*args, **kwargs), dtype
 
     def run(args, kwargs):

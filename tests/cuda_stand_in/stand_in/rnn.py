@@ -9,7 +9,7 @@ from stand_in.card import card, drawing_from
 from stand_in.kernels import gradients
 
 MODES = ["rnn_relu", "rnn_tanh", "lstm", "gru"]
-"""As cuDNN numbers them."""
+"""The index of each mode is cuDNN's number for it."""
 _dropout_state = torch.Generator()
 
 
@@ -18,7 +18,7 @@ def by_cudnn(name, inputs, state, weights, biases, layers, dropout, train, bidir
     if train and dropout and device.reseed_rnn:
         _dropout_state.manual_seed(int(torch.randint(2**31, (), generator=device.generator, device="cpu")))
         device.reseed_rnn = False
-    # torch's autocast casts the rest, to fp16 whatever its own dtype. For the weights it would ask cuDNN's layout.
+    # Autocast casts an RNN's inputs to fp16, even under bf16. It would call cuDNN to cast weights, so do that here.
     if torch.is_autocast_enabled("cuda"):
         weights = [x.half() for x in weights]
     settings = MODES.index(name), state[0].shape[-1], 0, layers, batch_first, dropout, train, bidirectional, [], None

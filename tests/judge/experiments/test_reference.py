@@ -55,7 +55,7 @@ def test_frozen_experts_fail(lab):
     assert judged(lab, "experts", "bf16 frozen_experts").cause == "missing-gradient"
 
 
-def test_a_side_loss_is_no_underflow_and_hides_none(lab):
+def test_a_side_loss_neither_looks_like_underflow_nor_hides_it(lab):
     def most_lost(words):
         jobs = lab.jobs(steps=2, reference={"command": f"python feedback.py side_loss fp16 {words}"})
         (trace,) = jobs.rerun("probe", jobs.suite.reference, Variation(eager=True)).ranks
@@ -75,13 +75,13 @@ def test_labels_of_other_samples_fail(lab):
     assert (result.cause, result.failures[0].step) == ("data", 3)
 
 
-def test_intended_data_excuse_no_label_smoothing(lab):
+def test_intended_data_do_not_excuse_label_smoothing(lab):
     code = "plain = functional.cross_entropy; functional.cross_entropy = lambda *x: plain(*x, label_smoothing=0.2)"
     result = lab.mlp(f"at=3 'do={code}'", intended=["data"])
     assert (result.outcome, result.intended, result.not_checked) == ("failed", [], [])
 
 
-def test_targets_of_a_hand_written_loss_are_not_checked_only_where_data_are_intended(lab):
+def test_targets_of_a_hand_written_loss_are_listed_as_not_checked_only_with_intended_data(lab):
     words = "at=1 'do=functional.cross_entropy = lambda x, y: -x.log_softmax(1).gather(1, y[:, None]).mean()'"
     for intended, listed in (([], []), (["data"], ["targets"])):
         result = lab.mlp(words, intended=intended)
@@ -89,13 +89,13 @@ def test_targets_of_a_hand_written_loss_are_not_checked_only_where_data_are_inte
 
 
 @pytest.mark.parametrize("mode", ["eval", "train"])
-def test_an_evaluation_that_forgets_no_grad_is_not_other_data(lab, mode):
+def test_an_evaluation_without_no_grad_is_not_reported_as_different_data(lab, mode):
     result = lab.mlp(f"at=3 'do=bare.{mode}(); loss_of(inputs[:9], targets[:9]); bare.train()'")
     assert (result.outcome, result.findings) == ("passed", [])
 
 
-def test_data_that_move_with_the_weights_are_found_out_though_no_twin_moved_them(lab):
-    """Every twin agrees that the first bias has moved, and so on the data. After skipped steps it has not."""
+def test_inputs_that_depend_on_the_weights_are_detected_even_if_all_twins_agree(lab):
+    """The inputs depend on whether the first bias has changed. It has in every twin, but not after skipped steps."""
     code = "'do=start = bare.first.bias.detach().clone(); plain = loss_of; "
     code += "loss_of = lambda x, y: plain(x + (bare.first.bias != start).any(), y)'"
     result = lab.judge(
@@ -117,18 +117,18 @@ def evidence(case, reference, *intended):
     [
         ("flash", "math", [], False),
         ("math", "math", [], True),
-        (None, "math", [], True),  # dropout that one of them lacks is for the checks to find
+        (None, "math", [], True),  # if only one run has dropout, the checks report that
         ("flash", None, [], True),
-        ("flash", "math", ["data"], True),  # it has no bands anyway
+        ("flash", "math", ["data"], True),  # this case has no bands anyway
     ],
 )
-def test_only_dropout_in_two_kernels_is_not_comparable(ours, theirs, intended, comparable):
+def test_runs_are_not_comparable_only_if_different_kernels_apply_their_dropout(ours, theirs, intended, comparable):
     assert (explain_different_dropout_masks(evidence(trace(ours), trace(theirs), *intended)) is None) == comparable
 
 
 @pytest.mark.parametrize(
     ("reshapes", "drew", "named"), [(False, True, True), (True, True, False), (False, False, False)]
 )
-def test_an_extensions_attention_is_suspected_where_the_forward_draws(reshapes, drew, named):
+def test_an_extensions_attention_is_suspected_if_the_forward_draws_random_numbers(reshapes, drew, named):
     case = trace(probes=[Opaque(name="FlashAttnFunc", dtypes=["bfloat16"], reshapes=reshapes)], drew_random=drew)
     assert ("FlashAttnFunc" in (find_kernel_with_own_dropout(evidence(case, trace())) or "")) == named

@@ -1,4 +1,4 @@
-"""Which experiments a case's evidence asks for."""
+"""Which experiments a case needs, given its evidence."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ from convcheck.judge.investigation import Experiment
 
 
 def needed(run, case=None, **options):
-    """Leaves out the probe rerun, which nearly every case has. test_probe_rerun.py tests it."""
+    """Name the needed experiments, except the probe rerun, which nearly every case has (see test_probe_rerun.py)."""
     subject = investigation(evidence(run, **options), **case or {})
     return [type(x).__name__ for x in EXPERIMENTS if x.is_needed(subject) and not isinstance(x, ProbeRerun)]
 
@@ -25,7 +25,7 @@ def departing(deviations=20):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_a_healthy_run_needs_none(precision):
+def test_a_healthy_run_needs_no_experiment(precision):
     assert needed(healthy(precision)) == []
 
 
@@ -50,7 +50,7 @@ def test_a_nan_in_training_is_traced_and_tried_in_fp32():
     assert needed(healthy().multiply("loss", math.nan, since=20)) == ["NonFiniteOrigin", "InFp32"]
 
 
-def test_hopeless_skips_are_too():
+def test_steps_skipped_until_the_end_are_replayed_traced_and_tried_in_fp32():
     assert needed(healthy("fp16", skipped=range(7, 21))) == ["Replay", "NonFiniteOrigin", "InFp32"]
 
 
@@ -79,13 +79,13 @@ def test_a_departure_is_repeated_and_confirmed():
     assert needed(departing(12.2)) == ["RepeatAfterFailure", "ConfirmDeparture", "TodaysReference"]
 
 
-def test_no_repeat_is_needed_twice_or_without_determinism():
+def test_a_run_is_not_repeated_twice_or_without_determinism():
     assert needed(departing(), reruns=[rerun(Purpose.REPEAT, departing())]) == ["ConfirmDeparture", "TodaysReference"]
     assert needed(departing(), deterministic=False) == ["ConfirmDeparture", "TodaysReference"]
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("lr", ["RepeatAfterFailure"]), ("weight_decay", [])])
-def test_an_exact_failure_needs_no_confirming_and_a_repeat_only_if_it_may_be_chance(setting, expected):
+def test_an_exact_failure_is_not_confirmed_and_is_repeated_only_if_it_may_be_chance(setting, expected):
     run = departing()
     run.at(1).groups[0][setting] = 0.5
     assert needed(run) == expected
