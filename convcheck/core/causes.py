@@ -16,7 +16,7 @@ class Basis(IntEnum):
     INFERRED = 2
     """The fault is deduced from the way in which the run leaves its bands."""
     FORMAT_COST = 3
-    """The number format raises the loss. A bug can exist beside that, and is reported before it."""
+    """The number format raises the loss. A bug that is also present is reported first."""
     SYMPTOM = 4
     """The run differs from the reference, and the finding does not say why."""
 
@@ -29,22 +29,22 @@ class Cause:
     from_start: bool = False
     """The fault acts from the first step, even if it can only be detected at a later one."""
     from_bands: bool = False
-    """A failure with this cause means that a signal left its band, which turns suspects into failures."""
+    """A failure with this cause means that a signal left its band, which makes each `Suspect` a failure too."""
     intendable: bool = False
-    """A suite can list it under `intended:`."""
+    """A suite can list this cause under `intended:`."""
     costs_bands: bool = False
-    """The reference cannot be replayed with this difference, so if it is intended, bands hold only until it acts."""
+    """The reference cannot be replayed with this difference. If it is intended, bands apply only before it begins."""
     may_be_noise: bool = False
-    """A nondeterministic program would also show it, so the case is run again to find out."""
+    """Nondeterminism can also produce this finding, so the case is run again to rule that out."""
     may_be_environment: bool = False
-    """Another library version or device can produce it, so today's reference is run to find out."""
+    """Another library version or device can produce this finding, so the reference is run again to rule that out."""
     stops_early: bool = False
-    """If it is found at the first step, no later step can change the verdict, and the run is stopped."""
+    """If this cause is found at the first step, no later step can change the verdict, and the run is stopped."""
     unproven: bool = False
-    """It warns that a pass rests on too little evidence. --strict turns it into an error."""
+    """The finding warns that a pass rests on too little evidence. --strict makes it an error."""
 
 
-# The order is the rank. Of two findings with the same basis and step, the higher one here is the more likely root.
+# The order is the rank. If two findings have the same basis and step, the earlier row is the likelier root cause.
 _TABLE = (
     Cause("init-order", Basis.WHOLE_RUN),
     Cause("nondeterministic", Basis.WHOLE_RUN),
@@ -100,7 +100,7 @@ INTENDABLE = tuple(cause.name for cause in _TABLE if cause.intendable)
 
 
 def traits(name: str) -> Cause:
-    """Look a cause up. A program that refuses its own set-up may give a name that is not in the table."""
+    """Look up a cause. A program that calls `trace.calls.refuse` may give a name that is not in the table."""
     return _TABLE[CAUSES.index(name)] if name in CAUSES else Cause(name)
 
 

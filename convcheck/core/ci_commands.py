@@ -8,5 +8,5 @@ _COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(?:vso|teamcity)?\[)|\[(?=\[ATTACHM
 
 
 def defused(text: str) -> str:
-    """Breaks up each CI command in the text with a space."""
+    """Break up each CI command in the text with a space."""
     return _COMMAND.sub(r"\g<0> ", text)

@@ -17,7 +17,7 @@ class Exit(IntEnum):
 
 
 def first_that_applies(codes: list[Exit]) -> Exit:
-    """Choose the exit code of a command to which several apply."""
+    """Return the exit code with the highest priority, or PASSED if there is none."""
     order = (Exit.INTERRUPTED, Exit.USAGE, Exit.FAILED, Exit.UNJUDGED, Exit.NOTHING_RAN)
     return next((code for code in order if code in codes), Exit.PASSED)
 
@@ -55,6 +55,6 @@ class RunError(ConvcheckError):
 
 
 def own_fault(error: Exception) -> str:
-    """Describe a bug in convcheck: the innermost line of its own in the traceback, and the exception."""
+    """Describe a bug in convcheck: the innermost convcheck line in the traceback, and the exception."""
     place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(_PACKAGE)][-1]
     return f"convcheck/{place.filename.removeprefix(_PACKAGE)}:{place.lineno}: {type(error).__name__}: {error}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Replaces a file atomically: a crash leaves the old content or the new. The caller holds the folder's lock."""
+    """Replace a file atomically: a crash leaves the old content or the new. Concurrent writers need a lock."""
     path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.tmp")
     try:
@@ -26,7 +26,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Locks the folder itself, which leaves no lock file. Without `wait`, raises BlockingIOError if it is taken."""
+    """Lock the folder itself, which leaves no lock file. Without `wait`, raise BlockingIOError if it is locked."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:

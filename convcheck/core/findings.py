@@ -76,7 +76,7 @@ class Suspect:
 
     finding: Finding
     warn: bool = True
-    """Whether it is a warning when it explains no failure. If not, it is dropped."""
+    """Whether to report the finding as a warning if it explains no failure. Otherwise it is dropped."""
     cannot_explain: tuple[str, ...] = ()
     """The band failures, by cause, that this fault could not have produced."""
 
@@ -95,9 +95,9 @@ class NotChecked:
     check: str
     reason: str
     due: bool = False
-    """Whether the check applies to this case and should have run. That is a warning, and an error under --strict."""
+    """Whether the check applies to this case and should have run. If so, it is a warning (an error with --strict)."""
     is_whole_loss: bool = False
-    """Whether the training loss could be judged at no step, so that a pass must not say that it tracked fp32."""
+    """Whether the training loss went unjudged at every step. A pass must then not claim that the loss tracked fp32."""
 
 
 Verdicts = Iterator[Finding | Suspect | Shared | NotChecked]

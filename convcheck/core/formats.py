@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Format:
     name: str
     dtype: str
-    """The name in torch and in traces. It is also the prefix of variants with no row, such as float8_e5m2."""
+    """The name in torch and in traces. A variant such as float8_e5m2 uses the row whose `dtype` is its prefix."""
     mantissa_bits: int
     band: str | None = None
     """The format whose twins give the bands for a case in this one. None if a case cannot declare this format."""
@@ -18,7 +18,7 @@ class Format:
     largest: float | None = None
     """The largest finite value. It is given only if the range is so narrow that gradients need a loss scale."""
     gpu_major: int = 0
-    """The lowest compute capability that supports it."""
+    """The lowest major compute capability that supports the format."""
     on_cpu: bool = True
     within: str | None = None
     """If only some matmuls use this format, the format of the others. Such a case gets twins of its own."""
@@ -51,7 +51,7 @@ HALF_DTYPES = tuple(each.dtype for each in _TABLE if each.is_half)
 SCALED = {each.dtype: each for each in _TABLE if each.needs_scale}
 FP8_MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e4m3fnuz": 3, "float8_e5m2": 2, "float8_e5m2fnuz": 2}
 MAX_LOSS_GAP = 0.02
-"""The share of the loss that a format may cost by default. docs/shadow-step.md says how it was chosen."""
+"""The default limit on how much a format may raise the loss, as a share of the fp32 loss. See docs/shadow-step.md."""
 
 
 def name_of(dtype: str) -> str:
@@ -62,7 +62,7 @@ def name_of(dtype: str) -> str:
 
 def band_format(precision: str) -> str:
     band = FORMATS[precision].band
-    assert band is not None  # the suite reader accepts no other precision
+    assert band is not None  # suite validation accepts no other precision
     return band
 
 

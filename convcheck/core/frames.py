@@ -1,4 +1,4 @@
-"""Tells the user's own source files from those of libraries, so that a report can point at a line they can edit."""
+"""Distinguishes the user's source files from library files, so that a report can name a line that the user can edit."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ _TRAINER = f"{_PACKAGE}train{os.sep}"
 
 
 def is_installed(path: str) -> bool:
-    """Returns whether the file belongs to an installed package. Debian and Colab install into `dist-packages`."""
+    """Return whether the file belongs to an installed package. Debian and Colab install into `dist-packages`."""
     return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def is_library_file(path: str) -> bool:
-    """Returns whether the file name of a stack frame is anything but the training program's own source.
+    """Return whether the file name of a stack frame is anything but the training program's own source.
 
     That covers installed packages, the standard library, generated code such as `<string>`, and convcheck itself. The
     built-in trainer counts as a training program. Only the path is examined, so it may come from another machine's log.

@@ -78,7 +78,7 @@ class CaseResult:
     note_kinds: list[NoteKind] = field(default_factory=list)
     """The kind of each of `notes`."""
     twin_folders: list[str] = field(default_factory=list)
-    """If twins were made for this case, the folder of today's reference and then those of the twins."""
+    """If twins were made for this case, the folder of the fresh reference run, then the twins' folders."""
     loss_gap: float | None = None
     """The mean of the case's loss minus the fp32 loss, at the same weights and batch. None if that was not measured."""
     loss_gap_error: float | None = None
@@ -131,11 +131,11 @@ class SuiteResult:
     baseline_copy: str | None = None
     """The path of a copy of the baseline, relative to the output folder."""
     baseline_problem: str | None = None
-    """Why its baseline could not be used: missing, stale or damaged."""
+    """Why the suite's baseline could not be used: missing, stale or damaged."""
     fresh_baseline: bool = False
-    """Whether the baseline was recorded in this run, so that a change since an earlier day cannot show."""
+    """Whether the baseline was recorded in this run, so that a regression since an earlier run cannot be detected."""
     of_logs: bool = False
-    """Whether its cases are the logs of finished runs. They have no baseline, and `file` names their references."""
+    """Whether the cases are the logs of finished runs. They have no baseline, and `file` names their references."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""Finds the secrets in a text, by their form or by the name that stands before them.
+"""Finds the secrets in a text, by their form or by the name that precedes them.
 
 The forms are those of a URL's password, a webhook, a well-known token or a private key. A name is read word by word, so
-`keypoints`, `bypass` and `author` mark nothing. Training has keys, tokens and passes of its own, such as `sort_key` and
-`eos_token`. For those the preceding word decides, and failing that, whether the value looks random.
+`keypoints`, `bypass` and `author` mark nothing. Training code also has harmless names such as `sort_key` and
+`eos_token`. For these, the word before `key`, `token` or `pass` decides, or else whether the value looks random.
 """
 
 from __future__ import annotations
@@ -61,11 +61,11 @@ _PRINTED = re.compile(
 )
 _LOGIN = re.compile(r"-u|(?:.*[-_.])?(?:user(?:name)?|login)", re.IGNORECASE)
 _REFERENCE = re.compile(r"\$(?:[({].*|[A-Z_][A-Z0-9_]*)")
-"""A reference such as `$TOKEN`, which a shell or a config will look up, and which is no secret itself."""
+"""A reference such as `$TOKEN`, which a shell or a config will look up, and which is not itself a secret."""
 
 
 def find_by_form(text: str) -> Iterator[Span]:
-    """Finds the secrets that can be recognised in any text, even in a traceback, where `token=args.token` is none."""
+    """Find secrets by their form alone. This is safe in any text: a traceback's `token=args.token` does not match."""
     for name, form in _FORMS:
         yield from ((*found.span("secret"), name) for found in re.finditer(form, text))
     for found in _PARAMETER.finditer(text):
@@ -74,13 +74,13 @@ def find_by_form(text: str) -> Iterator[Span]:
 
 
 def find_in_printed_settings(text: str) -> Iterator[Span]:
-    """Finds secrets in a printed config. Only literals count, so that a traceback keeps `token=args.token`."""
+    """Find secrets in a printed config. Only literals count, so that a traceback keeps `token=args.token`."""
     for found in _PRINTED.finditer(text):
         yield from _find_if_named(found["name"], text, *found.span("quoted" if found["quoted"] else "bare"))
 
 
 def find_in_value(text: str) -> Iterator[Span]:
-    """Finds secrets in a variable or one word of a command, such as `--token=X`, a header, JSON or a shell script."""
+    """Find secrets in a variable or one word of a command, such as `--token=X`, a header, JSON or a shell script."""
     yield from find_by_form(text)
     if bearer := re.fullmatch(r"Bearer +(\S+)", text):
         yield (*bearer.span(1), "bearer token")
@@ -90,7 +90,7 @@ def find_in_value(text: str) -> Iterator[Span]:
 
 
 def find_in_command(words: list[str]) -> Iterator[list[Span]]:
-    """Yields the secrets of each word of a command."""
+    """Yield the secrets of each word of a command."""
     for before, word in zip(["", *words], words, strict=False):
         is_value = _takes_next_word(before) and not word.startswith("--")
         marked = list(_find_if_named(before, word, 0, len(word))) if is_value else []
@@ -107,7 +107,7 @@ def is_named_secret(name: str, value: str) -> bool:
 
 
 def split_fields(value: str) -> Iterator[str]:
-    """Yields the parts that a program may print alone: the strings of a JSON value, or the end of `name:password`."""
+    """Yield the parts that a program may print alone: the strings of a JSON value, or the end of `name:password`."""
     if value.lstrip().startswith(("{", "[")):
         for found in _QUOTED.finditer(value):
             if not value[found.end() :].lstrip().startswith(":"):
@@ -117,7 +117,7 @@ def split_fields(value: str) -> Iterator[str]:
 
 
 def replace_spans(text: str, spans: Iterable[Span], start: int = 0) -> str:
-    """Returns the text from `start` on, with each span replaced by its name. Overlapping spans are merged."""
+    """Return the text from `start` on, with each span replaced by its name. Overlapping spans are merged."""
     parts: list[str] = []
     at = start
     for begin, end, replacement in sorted(spans, key=lambda span: (span[0], -span[1])):

@@ -43,7 +43,7 @@ class Secrets:
 
     def __init__(self, environments: Iterable[Mapping[str, str]], commands: Iterable[list[str]] = ()) -> None:
         self._names: dict[str, str] = {}
-        """The name of each secret, by the pattern whose first group matches it."""
+        """Maps a regex, whose first group matches a secret, to that secret's name."""
         self.longest = 0
         """The length of the longest secret, in bytes."""
         for name, value in dict.fromkeys(item for environment in environments for item in environment.items()):
@@ -57,20 +57,20 @@ class Secrets:
                     self._add(name, word[begin:end], f"{before} {word[:begin]}")
 
     def hidden(self, text: str, start: int = 0, end: int | None = None) -> str:
-        """Returns `text[start:end]` without its secrets. Call it before text is cut or indented, or one is missed."""
+        """Return `text[start:end]` without its secrets. Cutting or indenting the text first can leave one unmasked."""
         return replace_spans(text[:end], (span for span in self._spans(text) if end is None or span[0] < end), start)
 
     def command_line(self, words: Iterable[str]) -> str:
-        # Each word is masked before it is quoted, and then the whole line, since a short secret needs its flag.
+        # Mask each word before quoting it, and then the whole line, since a short secret matches only by its flag.
         return self.hidden(shlex.join(map(self.hidden, words)))
 
     def hidden_in_names(self, text: str) -> str:
-        """Hides secrets in names that are compared with a baseline's, except short ones that could match by chance."""
+        """Hide secrets in names that are compared with a baseline's, except short ones that could match by chance."""
         spans = ((a, b, name) for a, b, name in self._spans(text) if b - a >= 8 and not _WORD.fullmatch(text[a:b]))
         return replace_spans(text, spans)
 
     def hidden_in_prose(self, text: str) -> str:
-        """Hides secrets in convcheck's own sentences. A password such as `test` is hidden only in paths and quotes.
+        """Hide secrets in convcheck's own sentences. A password such as `test` is hidden only in paths and quotes.
 
         Hiding it elsewhere would spoil the sentence, and reveal the password to anyone who can guess the missing word.
         """
@@ -85,13 +85,13 @@ class Secrets:
         spans = [
             (*found.span(1), name) for pattern, name in self._names.items() for found in re.finditer(pattern, text)
         ]
-        # Of equal spans the first wins, so a known name is preferred to a form.
+        # If two spans are equal the first is used, so a known secret's name is preferred to a generic one.
         unknown = [*find_by_form(text), *find_in_printed_settings(text)]
         spans += [(a, b, name) for a, b, name in unknown if not _STAND_IN.fullmatch(text[a:b])]
         return [(a, b, f"[{name}]") for a, b, name in spans]
 
     def _add(self, name: str, secret: str, lead: str) -> None:
-        """Registers a secret in all its spellings. `lead` is the text that stood before it."""
+        """Register a secret in all its spellings. `lead` is the text that preceded it."""
         secret = secret.strip()
         last_word = "".join(re.findall(r"[^\W_]+", lead[-200:])[-1:])
         for value in filter(None, [secret, *(field for field in split_fields(secret) if len(field) >= 6)]):
@@ -101,7 +101,7 @@ class Secrets:
 
 
 def _pattern(value: str, word_before: str) -> str:
-    """Returns a pattern for the value. A short one must also match its context, or it would be found everywhere."""
+    """Return a pattern for the value. A short one must also match its context, or it would be found everywhere."""
     found = f"({re.escape(value)})"
     if len(value) < (6 if value.isdecimal() else 4):
         return rf"(?i:{re.escape(word_before)})\W{{1,8}}{found}(?![^\W_])"
@@ -113,19 +113,19 @@ def _pattern(value: str, word_before: str) -> str:
 
 def _spellings(value: str) -> Iterator[str]:
     readings = [value]
-    with contextlib.suppress(ValueError):  # it may have stood in JSON, and that in JSON again
+    with contextlib.suppress(ValueError):  # the value may have been JSON-escaped once or twice
         for _ in range(2):
             readings.append(json.loads(f'"{readings[-1]}"'))
     for reading in dict.fromkeys(readings):
         yield from (reading, repr(reading)[1:-1], json.dumps(reading)[1:-1], unquote(reading))
         yield from (quote(reading, safe=safe, errors="replace") for safe in ("", "/"))
         yield quote_plus(reading, errors="replace")
-        # Each line counts alone, since a launcher puts its rank before every line.
+        # Each line of a multi-line secret is matched separately, since a launcher puts its rank before every line.
         yield from (line for line in map(str.strip, re.split(r"\r|\n|\\n", reading)) if len(line) >= 8)
 
 
 def masked(name: str, value: str) -> str:
-    """Returns a variable's value as a baseline stores it. A URL loses its query, which may grant access."""
+    """Return a variable's value as a baseline stores it. A URL loses its query, which may grant access."""
     if is_named_secret(name, value):
         return MARKER
     in_urls = [(*found.span("query" if found["query"] else 0), "") for found in _LOGIN_OR_QUERY.finditer(value)]
@@ -137,7 +137,7 @@ def masked_command(words: list[str]) -> list[str]:
 
 
 def masked_arguments(value: Any, *names: str) -> Any:
-    """Masks keyword arguments, however deeply nested. `names` are the keys that lead to the value."""
+    """Mask keyword arguments, however deeply nested. `names` are the keys that lead to the value."""
     if isinstance(value, dict):
         return {key: masked_arguments(item, *names, str(key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -151,7 +151,7 @@ def masked_arguments(value: Any, *names: str) -> Any:
 
 
 def same_value(stored: Any, current: Any) -> bool:
-    """Compares a stored setting with the current one. A marker matches any text, so a new secret keeps a baseline."""
+    """Compare a stored setting with the current one. A marker matches any text, so a new secret is not a change."""
     if isinstance(stored, list) and isinstance(current, list):
         return len(stored) == len(current) and all(map(same_value, stored, current))
     if isinstance(stored, dict) and isinstance(current, dict):

@@ -6,6 +6,6 @@ environments (`launch.py`), and hands them to a supervisor process (`supervisor.
 kills whatever the job leaves behind. A job may start from a fork server that has already imported torch
 (`fork_server.py`, `forked_python.py`). `ray/` does the same on the nodes of a Ray cluster.
 
-`hardware.py` finds the usable GPUs, `requirements.py` says whether a case can run on them, and `run_errors.py` explains
+`hardware.py` finds the usable GPUs, `requirements.py` checks that a case can run on them, and `run_errors.py` explains
 a run that cannot be judged.
 """

@@ -1,8 +1,8 @@
 """Fork servers, which spare each job the seconds that importing torch takes.
 
 A server imports torch and the suite's `preload:` modules, but never uses them. For each job it forks a supervisor,
-whose children run the job's Python code in place (`forked_python.py`). `ForkServers` is convcheck's end, and `main` is
-the server's.
+whose children run the job's Python code in place (`forked_python.py`). `ForkServers` runs in convcheck's own
+process, and `main` runs in the server.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _MAX_SERVERS = 4
 
 
 def why_not_forked(job: Job) -> str:
-    """Returns why the job's environment rules out a fork, or "" if it does not."""
+    """Return why the job's environment rules out a fork, or "" if it does not."""
     if any("{scratch}" in value for value in job.env.values()):
         return "its `env:` uses {scratch}, which differs in each run, so every run must import its libraries again"
     return ""
@@ -50,7 +50,7 @@ class ForkServers:
         """Each server's TMPDIR, which holds what libraries leave there while they are imported."""
 
     def connect(self, job: Job) -> socket.socket:
-        """Has a server fork a new supervisor for the job, and returns the connection to that supervisor."""
+        """Ask a server to fork a new supervisor for the job, and return the connection to that supervisor."""
         key = json.dumps([job.preload, job.env], sort_keys=True)
         server = self._running.pop(key, None)
         if server is None or server[0].poll() is not None:
@@ -58,7 +58,7 @@ class ForkServers:
         self._running[key] = server
         if len(self._running) > _MAX_SERVERS:
             process, control = self._running.pop(next(iter(self._running)))
-            control.close()  # it still serves the jobs that it has been sent
+            control.close()  # the server still starts the jobs that it has already received
             self._retired.append(process)
         ours, supervisors_end = socket.socketpair()
         with supervisors_end:
@@ -85,14 +85,14 @@ class ForkServers:
 
 
 def _server_variables(env: dict[str, str]) -> dict[str, str]:
-    """Drops relative folders from PYTHONPATH. They lie in the job's view, so they are added after the fork."""
+    """Drop relative folders from PYTHONPATH. They are inside the job's view, so are added after the fork."""
     filled = {name: value.replace("{python}", sys.executable) for name, value in env.items()}
     path = filled.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     return filled | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, path.split(os.pathsep)))}
 
 
 def main() -> None:
-    """The entry point of a server process."""
+    """Run a fork server until convcheck disconnects."""
     _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
     with contextlib.suppress(OSError):  # convcheck removes it too, unless convcheck was killed
         os.rmdir(os.environ["TMPDIR"])
@@ -104,12 +104,12 @@ def _serve(control: socket.socket, modules: list[str]) -> None:
     importlib.import_module("convcheck.observe.process").patch_libraries()
     _import_all(_ALWAYS_LOADED)
     before = set(sys.modules)
-    # Some libraries write settings or a cache as they load, and no view guards this process.
+    # Some libraries write settings or a cache as they load, and the file guard does not cover this process.
     allowed = [tempfile.gettempdir(), "/dev", *library_caches(os.environ, os.getcwd())]
     with refusing_writes([os.path.realpath(folder) for folder in allowed]):
         problem = _import_all(modules)
     starter = functools.partial(run_in_place, find_torch_aliases(set(sys.modules) - before))
-    gc.freeze()  # or the first collection in each fork would copy every page
+    gc.freeze()  # otherwise the first garbage collection in each fork would copy every memory page
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
@@ -124,7 +124,7 @@ def _serve(control: socket.socket, modules: list[str]) -> None:
 
 
 def _import_all(modules: Iterable[str]) -> str:
-    """Returns the first import error, or "". A job that needs that module shows the traceback in its own log."""
+    """Import the modules, and return the first error or "". A job that needs a failed one logs the traceback itself."""
     problems = []
     for name in modules:
         try:

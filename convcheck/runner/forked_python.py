@@ -1,6 +1,6 @@
-"""Runs a Python command inside a fork of the fork server, so that the program cannot tell it from a new interpreter.
+"""Runs a Python command inside a fork of the fork server, imitating a new interpreter.
 
-A forked torchrun forks its ranks in turn, so that they import nothing either.
+A forked torchrun also starts its ranks as forks, so that they do not import torch again.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ Aliases = list[tuple[Global, Global]]
 
 
 def find_torch_aliases(libraries: set[str]) -> Aliases:
-    """Finds where these libraries hold a function of torch's, as after `from torch.nn.utils import clip_grad_norm_`."""
+    """Find where these libraries hold a function of torch's, as after `from torch.nn.utils import clip_grad_norm_`."""
     torch_modules = {name for name in sys.modules if name.partition(".")[0] == "torch"}
     originals = defaultdict(list)
     for original, function in _list_functions(torch_modules):
@@ -64,7 +64,7 @@ def _list_functions(modules: Iterable[str]) -> Iterator[tuple[Global, FunctionTy
 
 
 def run_in_place(aliases: Aliases, process: Process, is_rank: bool = False) -> NoReturn:
-    """Does in this process what the command would do in a new interpreter. A rank is a fork of its torchrun."""
+    """Run the command in this process, as a new interpreter would. `is_rank` is True in a fork of torchrun."""
     arguments = python_arguments(process.argv) or execute(process)
     safe_path = arguments[0] == "-P"
     arguments = arguments[safe_path:]
@@ -88,7 +88,7 @@ def run_in_place(aliases: Aliases, process: Process, is_rank: bool = False) -> N
         if not is_rank:
             importlib.import_module("convcheck.observe.process").prepare()
         if _can_fork_ranks(arguments):
-            sys.path[:] = servers_path  # each rank adds its script's folder, and not this one
+            sys.path[:] = servers_path  # each rank will add its own script's folder, and must not inherit torchrun's
         else:
             _start_observer(aliases)
         if _is_torchrun(arguments):
@@ -100,7 +100,7 @@ def run_in_place(aliases: Aliases, process: Process, is_rank: bool = False) -> N
             print(stop.code, file=sys.stderr)
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except BaseException as error:
-        # torch.distributed's hook marks each line with its rank.
+        # torch.distributed installs an excepthook that prefixes each line with the rank.
         sys.excepthook(type(error), error, _program_traceback(error))
         code = 1
 
@@ -118,9 +118,9 @@ def _shadows_loaded_module(folders: list[str]) -> bool:
 
 
 def _start_observer(aliases: Aliases) -> None:
-    """Starts the observer, and points the libraries' aliases at its wrappers, as if they were imported after it."""
+    """Start the observer, and point the libraries' aliases at its wrappers, as if they were imported after it."""
     importlib.import_module("convcheck.observe.start").start()
-    # All are read before any is set, since torch may export one function twice and only one of them be wrapped.
+    # Read every alias before setting any: torch may export a function under two names, of which only one is wrapped.
     current = [(alias, alias.namespace[alias.name], own.namespace[own.name]) for alias, own in aliases]
     for alias, function, wrapper in current:
         if wrapper is not function:
@@ -144,7 +144,7 @@ def _run_main(arguments: list[str]) -> None:
 
 
 def _program_traceback(error: BaseException) -> TracebackType | None:
-    """Returns the traceback without the frames that started the program."""
+    """Return the traceback without the frames that started the program."""
     entry = error.__traceback__
     while entry and entry.tb_frame.f_code.co_filename.startswith((__file__, "<frozen")):
         entry = entry.tb_next

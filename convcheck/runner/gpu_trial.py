@@ -1,6 +1,6 @@
 """`python gpu_trial.py torch|jax` tries a kernel on each GPU, and prints what happened as JSON.
 
-It runs in a process of its own, since a broken driver may crash it, and it imports nothing from convcheck.
+This script runs in its own process, since a broken driver may crash it. It imports nothing from convcheck.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def _try_card(torch: Any, index: int) -> dict[str, Any]:
     try:
         properties = torch.cuda.get_device_properties(index)
         card.update(name=properties.name, major=properties.major)
-        # torch also lists GPUs that it has no kernels for. This tries its own kernels, cuDNN's and cuBLAS's.
+        # torch also lists GPUs that it has no kernels for. This runs a torch, a cuDNN and a cuBLAS kernel.
         ones = torch.ones(2, 2, 4, 4, device=f"cuda:{index}")
         (torch.nn.functional.conv2d(ones, ones, padding=2)[0, 0, :4, :4] @ ones[0, 0]).sum().item()
     except RuntimeError as error:

@@ -19,7 +19,7 @@ import psutil
 from convcheck.core import nvidia_smi
 from convcheck.core.errors import UsageError
 
-_MEMORY_PER_JOB = {"cpu": 1.5 * 2**30, "cuda": 3 * 2**30}  # CUDA's libraries take the host's memory too
+_MEMORY_PER_JOB = {"cpu": 1.5 * 2**30, "cuda": 3 * 2**30}  # CUDA's libraries also use host memory
 _TRIAL_TIMEOUT = 300
 _TRIAL_SCRIPT = Path(__file__).with_name("gpu_trial.py")
 
@@ -52,7 +52,7 @@ def validate_device(device: str) -> None:
 
 
 def detect(device: str) -> Hardware:
-    """Returns the hardware that `--device` selects. Raises UsageError if it demands a GPU and none works."""
+    """Return the hardware that `--device` selects. Raise UsageError if that is cuda and no GPU works."""
     validate_device(device)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     has_jax = importlib.util.find_spec("jax") is not None
@@ -96,7 +96,7 @@ def _device_files() -> list[str]:
 
 
 def _ask(library: str) -> dict[str, Any]:
-    """Runs the library's GPU trial, and returns its answer. Any failure is reported under "error"."""
+    """Run `gpu_trial.py` for the library, and return its result. Any failure is reported under "error"."""
     command = [sys.executable, "-P", str(_TRIAL_SCRIPT), library]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TRIAL_TIMEOUT)
@@ -110,7 +110,7 @@ def _ask(library: str) -> dict[str, Any]:
 
 
 def _split_usable_gpus(torch: dict[str, Any]) -> tuple[list[Gpu], list[str]]:
-    """Returns the GPUs on which a kernel ran, and a message for each of the others."""
+    """Return the GPUs on which a kernel ran, and a message for each of the others."""
     cards, visible = torch.get("cards", []), os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = [part.strip() for part in visible.split(",")] if visible else map(str, range(len(cards)))
     gpus, unusable = [], []

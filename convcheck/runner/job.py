@@ -38,7 +38,7 @@ class Job:
     threads: int = 1
     timeout: float = 1800.0
     spans_nodes: bool = False
-    """Whether the command starts ranks on other machines. They must see the job's folders at the same paths."""
+    """Whether the command starts ranks on other machines. Those machines need the job's folders at the same paths."""
     may_fork: bool = False
     """Whether the job may start from a fork server instead of a new interpreter."""
     preload: list[str] = field(default_factory=list)
@@ -100,11 +100,11 @@ class Ending:
     can_fork: bool = False
     """Whether a fork server could run this command on this machine."""
     not_preloaded: str = ""
-    """Why the job had to import modules itself that `preload:` names, if it did."""
+    """Why the modules that `preload:` names could not be preloaded, or "" if there was no such problem."""
 
     @staticmethod
     def from_error(error: Cancelled | CannotStart | OSError, folder: Path) -> Ending:
-        """Returns the ending of a job that raised this error before it started."""
+        """Return the ending of a job that raised this error before it started."""
         if isinstance(error, Cancelled):
             return Ending("cancelled")
         detail = f"{error.strerror} ({error.filename or folder})." if isinstance(error, OSError) else str(error)
@@ -128,10 +128,10 @@ class Executor(Protocol):
     """How many jobs can run at once."""
 
     def run(self, job: Job, folder: Path) -> Ending:
-        """Waits for room, runs the job, and leaves its traces and logs in the folder. It is thread-safe."""
+        """Wait for free cores and GPUs, run the job, and leave its traces and logs in the folder. Thread-safe."""
 
     def close(self) -> None:
-        """Ends every job, running or waiting."""
+        """End every job, running or waiting."""
 
 
 def log_file(folder: Path, rank: int) -> Path:

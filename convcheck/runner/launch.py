@@ -37,7 +37,7 @@ _DEFAULTS = {
 
 @contextlib.contextmanager
 def on_full_disk(reason: str) -> Iterator[None]:
-    """Turns an error that means a full disk into CannotStart with this reason."""
+    """Convert a disk-full error into CannotStart with this reason."""
     try:
         yield
     except OSError as error:
@@ -47,7 +47,7 @@ def on_full_disk(reason: str) -> Iterator[None]:
 
 
 def base_environment() -> dict[str, str]:
-    """Returns the user's environment, with trackers switched off and without convcheck's own variables."""
+    """Return the user's environment, with experiment trackers off and without convcheck's own variables."""
     cache = f"{cache_home(os.environ)}/convcheck"
     inherited = {
         name: value
@@ -61,7 +61,7 @@ def base_environment() -> dict[str, str]:
 
 
 def build_stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: int) -> list[list[Process]]:
-    """Creates the job's scratch subfolders, and returns the processes of each stage, one for each rank."""
+    """Create the job's scratch subfolders, and return the processes of each stage, one for each rank."""
     own, mailbox = scratch / "scratch", Mailbox(str(scratch)).folder
     for made in (own, scratch / "tmp", mailbox):
         made.mkdir()
@@ -105,7 +105,7 @@ def _find_program(name: str, cwd: Path, path: str) -> str:
 
 @functools.cache
 def _search_path(path: str) -> str:
-    """Returns the user's PATH plus convcheck's environment, which goes first if the user's `python` has no torch."""
+    """Return the user's PATH plus convcheck's bin folder, which goes first if the user's `python` has no torch."""
     python = shutil.which("python", path=path)
     if python and os.path.dirname(python) == _OWN_BIN:
         return path
@@ -115,7 +115,7 @@ def _search_path(path: str) -> str:
 
 
 def python_arguments(argv: list[str]) -> list[str] | None:
-    """Returns the command as arguments to convcheck's own interpreter, or None if a fork of it cannot run them."""
+    """Return the command as arguments to convcheck's own interpreter, or None if a fork of it cannot run them."""
     folder, program = os.path.split(argv[0])
     if folder == _OWN_BIN and program == "torchrun":
         return ["-m", "torch.distributed.run", *argv[1:]]
@@ -126,7 +126,7 @@ def python_arguments(argv: list[str]) -> list[str] | None:
 
 
 def main_command(module: str, *flags: str) -> list[str]:
-    """Returns a command that calls `main()` in one of convcheck's modules, whether or not convcheck is installed."""
+    """Return a command that calls `main()` in one of convcheck's modules, whether or not convcheck is installed."""
     code = f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from {module} import main; main()"
     return [sys.executable, "-P", *flags, "-c", code]
 
@@ -139,7 +139,7 @@ def start_helper(
     cwd: str | None = None,
     log: IO[bytes] | int = subprocess.DEVNULL,
 ) -> subprocess.Popen[bytes]:
-    """Starts a supervisor, a fork server or Ray's driver. Its first argument is the descriptor `connection`."""
+    """Start a supervisor, a fork server or Ray's driver. Its first argument is the descriptor `connection`."""
     return subprocess.Popen(
         [*main_command(module), str(connection), *arguments],
         cwd=cwd,
@@ -153,5 +153,5 @@ def start_helper(
 
 
 def helper_environment(extra: Mapping[str, str]) -> dict[str, str]:
-    """Returns the environment of a process that forks jobs. Neither thread pools nor CUDA survive a fork."""
+    """Return the environment of a process that forks jobs. Neither thread pools nor CUDA survive a fork."""
     return {**base_environment(), **extra, **dict.fromkeys(THREAD_VARIABLES, "1"), "CUDA_VISIBLE_DEVICES": ""}

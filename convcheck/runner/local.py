@@ -45,14 +45,14 @@ _SUPERVISOR_KILLED = (
 
 class LocalExecutor:
     def __init__(self, slots: int, gpus: list[str], on_slow_start: Callable[[str], None] | None = None) -> None:
-        """`on_slow_start` gets one message, about the first program that is slow to take its first step."""
+        """`on_slow_start` is called at most once, for the first program that is slow to take its first step."""
         self.slots, self._on_slow_start = slots, on_slow_start
         self.level = detect_guard_level()
         self._slots = Slots(slots, gpus)
         self._lock = threading.Lock()
         self._one_at_a_time = threading.Lock()
-        """Held by jobs that cannot overlap. Those that span nodes use a fixed port and the same nodes. In a view of
-        links, the working path contains the scratch folder's name, which must be the same in every run.
+        """Held by jobs that cannot overlap. Multi-node jobs use a fixed port and the same nodes. Under `LinkView`,
+        the working folder's path contains the scratch folder's name, which must be the same in every run.
         """
         self._closed = False
         self._connections: set[socket.socket] = set()
@@ -65,7 +65,7 @@ class LocalExecutor:
                 self._one_at_a_time if runs_alone else contextlib.nullcontext(),
                 self._slots.take(job.cores, job.gpus, job.cost, job.gpu_share) as gpus,
             ):
-                # Other machines see the output disk, and not this one's temporary folder.
+                # Other nodes can reach the output disk, but not this machine's temporary folder.
                 place = folder.parent if job.spans_nodes else Path(tempfile.gettempdir())
                 with launch.on_full_disk(describe_full_scratch_disk(place)):
                     place.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ class LocalExecutor:
 
     @contextlib.contextmanager
     def _supervisor(self, job: Job, forked: bool) -> Iterator[socket.socket]:
-        """Starts a supervisor, as a fork of a server or as a new process, and yields the connection to it."""
+        """Start a supervisor, as a fork of a server or as a new process, and yield the connection to it."""
         process = None
         with self._lock:
             if self._closed:
@@ -145,17 +145,17 @@ class LocalExecutor:
 
 
 def detect_guard_level() -> Level:
-    """Finds out by trial which features this machine allows the file guard to use."""
+    """Test which kernel features the file guard can use on this machine."""
     with tempfile.TemporaryDirectory(prefix="convcheck-") as scratch:
         command = [*launch.main_command("convcheck.sandbox.guard", "-I", "-S"), scratch]
         return Level(*json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
 
 
 def _send_order(connection: socket.socket, order: Order, if_slow: Callable[[], None]) -> Ending | None:
-    """Waits for the supervisor's answer, and returns None if the supervisor dies without giving one."""
+    """Send the order, and wait for the job's ending. Return None if the supervisor dies without sending one."""
     try:
         connection.sendall(pickle.dumps(order))
-        # The mailbox may vanish under `if_slow`, when the job ends just then.
+        # If the job ends while `if_slow` runs, the mailbox files that it reads are removed.
         with selectors.DefaultSelector() as selector, contextlib.suppress(FileNotFoundError):
             selector.register(connection, selectors.EVENT_READ)
             if not selector.select(_SLOW_START_SECONDS):
@@ -168,7 +168,7 @@ def _send_order(connection: socket.socket, order: Order, if_slow: Callable[[], N
 
 
 def _kill_orphans(folder: Path) -> None:
-    """Kills what a killed supervisor left. Its children died with it, and theirs are found by their environment."""
+    """Kill a dead supervisor's remaining descendants, found by their environment. Its direct children died with it."""
     for _ in range(100):  # repeated, since a dying process may still have been forking
         found = False
         for process in psutil.process_iter():
@@ -188,12 +188,12 @@ def _free_port() -> int:
 
 
 def _survives_a_fork(gpus: list[str]) -> bool:
-    """Whether a job can start as a fork. CUDA's variables are read at start-up, so one with GPUs cannot."""
+    """Whether a job can start as a fork. CUDA's variables are read at start-up, so a GPU job cannot."""
     return not gpus
 
 
 def _describe_slow_start(job: Job, folder: Path, mailbox: Mailbox) -> str | None:
-    """Says where the program is waiting and where its log is. Returns None if it has taken a step."""
+    """Describe where the program is waiting and where its log is. Return None if it has taken a step."""
     trace = writer.trace_file(folder, 0)
     if trace.exists() and b'{"kind":"step"' in trace.read_bytes():
         return None

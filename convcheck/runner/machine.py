@@ -1,4 +1,4 @@
-"""The judge's handle on the hardware: it runs each distinct job once, and provides threads to wait for the runs."""
+"""The judge's interface to the hardware: it runs each distinct job once, and provides threads to wait for the runs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Placement:
     device: str = "auto"
     jobs: int | None = None
     threads: int | None = None
-    """Threads for each process: by default OMP_NUM_THREADS, or 1. No result may depend on `jobs`, so this does not."""
+    """Threads per process: by default OMP_NUM_THREADS, or 1. It ignores `jobs`, which must not affect results."""
     executor: str = "local"
     address: str | None = None
 
@@ -45,10 +45,10 @@ class JobCache:
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._finished: dict[str, tuple[Path, Ending]] = {}
         self._stopped: dict[tuple[str, Path], Ending] = {}
-        """Runs that were stopped early for one case's verdict. They are not shared, since others need every step."""
+        """Runs that were stopped early for one case's verdict. They are not shared: other cases need every step."""
 
     def get(self, job: Job, folder: Path) -> Run:
-        """Returns the job's run. It runs the job, in `folder`, only if the job has not run yet."""
+        """Return the job's cached run, or run the job in `folder` if there is none."""
         key = job.key
         with self._lock:
             lock = self._locks[key]
@@ -82,7 +82,7 @@ class Machine:
         self._pools: list[ThreadPoolExecutor] = []
 
     def notice(self, message: str, topic: object = None) -> None:
-        """Warns the user once, however many runs it concerns. Of several messages on one topic, the first is given."""
+        """Warn the user, unless the same message or another one on the same `topic` has already been shown."""
         with self._notice_lock:
             if (topic or message) not in self._notices:
                 self._notices[topic or message] = message
@@ -94,7 +94,7 @@ class Machine:
             return list(self._notices.values())
 
     def start(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Future[Result]]:
-        """Starts `work` on each item in a thread, and returns the futures."""
+        """Start `work` on each item in a thread, and return the futures."""
         # More threads than slots, so that a slot never idles while a thread judges or waits for a shared run.
         pool = ThreadPoolExecutor(2 * self.slots + 2)
         self._pools.append(pool)
@@ -106,7 +106,7 @@ class Machine:
         return [future.result() for future in self.start(work, items)]
 
     def close(self) -> None:
-        """Ends every job, and returns once all their processes are gone."""
+        """End every job, and return once all their processes are gone."""
         self._executor.close()
         while self._pools:
             self._pools.pop().shutdown()
@@ -114,7 +114,7 @@ class Machine:
 
 @contextmanager
 def open_machine(placement: Placement, on_slow_start: Callable[[str], None] | None = None) -> Iterator[Machine]:
-    """Finds the hardware or joins the cluster, and ends every job on exit.
+    """Find the hardware or join the cluster, and end every job on exit.
 
     `on_slow_start` gets a message to show at once if a program is slow to take its first step.
     """

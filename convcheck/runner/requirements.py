@@ -33,13 +33,13 @@ def spans_nodes(case: Case) -> bool:
 
 
 def find_launched_count(case: Case) -> str | None:
-    """Returns how many processes the command's launcher starts: a number, or a word such as `gpu` for one per GPU.
+    """Return how many processes the command's launcher starts: a number, or a word such as `gpu` for one per GPU.
 
-    Returns None if the command has no launcher.
+    Return None if the command has no launcher.
     """
     words = " ".join(case.command or ())
     for launcher, option, takes_all in _LAUNCHERS:
-        # The launcher must stand where a program does: first, after shell punctuation, or after `python -m`.
+        # The launcher must be in a program's position: first, after shell punctuation, or after `python -m`.
         if start := re.search(rf"(?:^|[;&|] ?|-[cm] |exec |run )(?:\S*{os.sep})?(?:{launcher}) ", words):
             given = re.search(rf" {option}[= ](\S+)", words[start.end() - 1 :])
             inherited = case.env.get("PET_NPROC_PER_NODE") if "torchrun" in launcher else None
@@ -56,7 +56,7 @@ def count_ranks(case: Case, hardware: Hardware) -> int:
 
 
 def why_it_cannot_run(suite: Suite, case: Case, hardware: Hardware) -> str | None:
-    """Returns the reason to skip the case on this hardware, or None if it can run."""
+    """Return the reason to skip the case on this hardware, or None if it can run."""
     if why := _find_unmet_requirement(suite, case, hardware):
         return why
     if case.same_as and (why := _find_unmet_requirement(suite, suite.case(case.same_as), hardware)):

@@ -15,7 +15,7 @@ from convcheck.trace.folder import remove_run
 from convcheck.trace.usage import GpuMemory
 
 _GPU_PARTS = 10_000
-"""A GPU is counted in whole parts, so that the shares that jobs return add up exactly."""
+"""Shares of a GPU are counted in integer parts, so that taking and releasing them causes no rounding error."""
 
 _MEMORY_MARGIN = 1.25
 """Headroom over the measured peak: twins hold rounded copies of operands, and a suite's cases differ in size."""
@@ -34,7 +34,7 @@ class Slots:
 
     @contextmanager
     def take(self, cores: int, gpus: int, cost: float, share: float = 1.0) -> Iterator[list[str]]:
-        """Waits for the cores and for `share` of each of `gpus` GPUs, and yields the ids of those GPUs."""
+        """Wait for the cores and for `share` of each of `gpus` GPUs, and yield the ids of those GPUs."""
         ticket = (-cost, next(self._arrivals))
         parts = int(share * _GPU_PARTS)
 
@@ -83,7 +83,7 @@ class SharingExecutor:
         self._measuring: Counter[str] = Counter()
 
     def run(self, job: Job, folder: Path) -> Ending:
-        if job.gpus != 1:  # ranks wait for each other, so a neighbour would hold up several GPUs
+        if job.gpus != 1:  # ranks wait for each other, so sharing one GPU would slow down all of them
             return self._executor.run(job, folder)
         share = self._next_share(job.group)
         if share is None:
@@ -99,13 +99,13 @@ class SharingExecutor:
         memory = GpuMemory.load(folder)
         if ending.status in ("cancelled", "stopped", "unstarted"):
             return ending
-        # Another job on the GPU may have caused a failure, through a lack of memory or a time-out. A refused allocation
-        # also matters if the run survived it, because it can cost a probe or change cuDNN's choice of algorithm.
+        # Another job on the GPU may have caused a failure, through a lack of memory or a time-out. A failed allocation
+        # also matters if the run survived it, because it can end a probe or change cuDNN's choice of algorithm.
         if ending.status != "finished" or (memory and memory.refused):
             remove_run(folder)
             return self._run_alone(job, folder)
         if memory:
-            # The GPU's other memory belonged to its neighbours.
+            # On a shared GPU, `other` includes the memory of other jobs.
             self._record_peak(job.group, replace(memory, other=0.0))
         return ending
 
@@ -113,7 +113,7 @@ class SharingExecutor:
         self._executor.close()
 
     def _next_share(self, group: str) -> float | None:
-        """Returns the fraction of a GPU that the group's next job needs, or None if that job must measure it."""
+        """Return the fraction of a GPU that the group's next job needs, or None if that job must measure it."""
         with self._changed:
             self._changed.wait_for(lambda: group in self._peaks or self._measuring[group] < self._gpus)
             if peak := self._peaks.get(group):

@@ -17,7 +17,7 @@ _JSON_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 
 
 def store_logs(raw: Path, folder: Path, secrets: Secrets) -> None:
-    """Copies the logs from the folder `raw`, where the run wrote them, and masks the traces in `folder` in place."""
+    """Copy the logs from the folder `raw`, where the run wrote them, and mask the traces in `folder` in place."""
     for log in raw.glob("rank*.log"):
         (folder / log.name).write_text(masked_log(log, secrets), encoding="utf-8", errors="replace", newline="")
     if (fault := folder / FAULT).exists():
@@ -27,7 +27,7 @@ def store_logs(raw: Path, folder: Path, secrets: Secrets) -> None:
 
 
 def masked_log(log: Path, secrets: Secrets) -> str:
-    """Returns the log without its secrets. Of a very long log, only the start and the end are kept."""
+    """Return the log without its secrets. A very long log is cut down to its start and its end."""
     size, context = log.stat().st_size, _CONTEXT + secrets.longest
     with log.open("rb") as stream:
 
@@ -47,7 +47,7 @@ def masked_log(log: Path, secrets: Secrets) -> str:
 
 
 def _mask_trace(trace: Path, secrets: Secrets) -> None:
-    """Masks the strings in a trace, since paths, exceptions and metric names come from the program."""
+    """Mask the strings in a trace, since paths, exceptions and metric names come from the program."""
     text = trace.read_text(encoding="utf-8")
     strings = {literal: json.loads(literal) for literal in set(_JSON_STRING.findall(text))}
     together = "\n".join(strings.values())

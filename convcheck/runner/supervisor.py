@@ -1,7 +1,7 @@
 """The supervisor: a small process that starts one job's processes, and makes sure that none of them outlives the job.
 
-The supervisor holds one end of a socket whose other end is convcheck's. However convcheck dies, the supervisor reads
-end-of-file, kills the job and removes its scratch folder. While the job runs, the supervisor guards the user's files.
+The supervisor holds one end of a socket whose other end is convcheck's. If convcheck dies, even by SIGKILL, the
+supervisor reads end-of-file, kills the job and removes its scratch folder. It also runs the job's file guard.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from convcheck.sandbox.scratch import NO_SPACE, Mailbox, describe_full_scratch_d
 from convcheck.trace.folder import STOP
 
 Starter = Callable[[Process], NoReturn]
-"""Turns the calling process into one of the job's, either by `exec` or by running its Python code in place."""
+"""A function that runs a job's command in the calling process, either by `exec` or by running its code in place."""
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CLEANERS = ("resource_tracker", "torch_shm_manager")
 """The helper processes that free a program's shared memory and semaphores after it has died."""
@@ -39,7 +39,7 @@ _CLEANERS = ("resource_tracker", "torch_shm_manager")
 
 @dataclass(frozen=True)
 class Order:
-    """What convcheck sends a supervisor, which answers with an `Ending`."""
+    """The request to run a job, which convcheck sends to a supervisor. The reply is an `Ending`."""
 
     stages: list[list[Process]]
     timeout: float
@@ -62,7 +62,7 @@ def execute(process: Process) -> NoReturn:
 
 
 def supervise(connection: socket.socket, starter: Starter, not_preloaded: str = "") -> None:
-    """Reads one order from the connection, runs it, and sends back how it ended."""
+    """Read one order from the connection, run it, and send back how it ended."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans, daemons included, become our children and can still be found
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
@@ -120,7 +120,7 @@ def _run_stages(order: Order, connection: socket.socket, starter: Starter, guard
 
 
 def _start(process: Process, connection: socket.socket, starter: Starter, guard: Guard) -> int:
-    """Forks one process of the job inside the file guard, and returns its pid."""
+    """Fork one process of the job inside the file guard, and return its pid."""
     our_end, childs_end = socket.socketpair()
     if pid := os.fork():
         childs_end.close()
@@ -149,21 +149,21 @@ def _start(process: Process, connection: socket.socket, starter: Starter, guard:
 
 
 def _ask_for_stacks(started: list[int]) -> None:
-    """Makes each Python process write its stacks to the log, so that a time-out can show where the run hung."""
+    """Make each Python process write its stacks to the log, so that a time-out can show where the run hung."""
     processes = psutil.Process().children(recursive=True)
     for process in processes:
         with contextlib.suppress(psutil.Error):
             # Only Python handles this signal. A shell in between would be killed by it.
             if "python" in os.path.basename(process.exe()) or (process.pid in started and not process.children()):
                 process.send_signal(signal.SIGUSR1)
-                time.sleep(min(0.1, 3 / len(processes)))  # they may share one log, and would mix their lines
+                time.sleep(min(0.1, 3 / len(processes)))  # processes that share a log would interleave their lines
     time.sleep(0.3)
 
 
 def _kill_descendants(guard: Guard) -> None:
     processes = psutil.Process().children(recursive=True)
     cleaners = [process for process in processes if _is_cleaner(process)]
-    # All are stopped first, or one would see another die, and run its closing code.
+    # Stop every process before killing any, or one could react to another's death by running its cleanup code.
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in processes:
             with contextlib.suppress(psutil.Error):

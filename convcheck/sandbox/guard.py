@@ -28,7 +28,7 @@ from convcheck.sandbox.view import Refused, is_folder, looks_like_folder
 def build_policy(
     scratch: str, output: str, cwd: str, writable: list[str], env: Mapping[str, str], level: Level
 ) -> Policy:
-    """Returns the policy of a run whose scratch folder, output folder and working folder these are."""
+    """Return a run's policy, given its scratch, output and working folders."""
     own = [f"{scratch}/scratch", f"{scratch}/tmp", str(Mailbox(scratch).folder), os.path.realpath(output)]
     # Without overlays, a socket can be created only in a real folder, and DataLoader creates one under TMPDIR.
     shared = ["/dev/shm"] if level.overlays else ["/dev/shm", os.path.join(cwd, env.get("TMPDIR") or "/tmp")]
@@ -70,7 +70,7 @@ class Guard:
         policy.save()
 
     def confine(self, supervisor: socket.socket, env: dict[str, str]) -> None:
-        """Puts the calling process into the view. Each process of the job calls this just after its fork."""
+        """Put the calling process into the view. Each process of the job calls this just after its fork."""
         # If this process kept a listener open, calls would wait forever after the supervisor was killed.
         for listener in self._listeners:
             os.close(listener)
@@ -83,13 +83,13 @@ class Guard:
             seccomp.hold_calls(supervisor, reads=not self._policy.overlays)
 
     def watch_child(self, child: socket.socket) -> None:
-        """Receives the seccomp listener that a child sends from `confine`, if it sends one."""
+        """Receive the seccomp listener that a child sends from `confine`, if it sends one."""
         if (listener := seccomp.receive_listener(child)) is not None:
             self._listeners.append(listener)
             self._poll.register(listener, select.POLLIN)
 
     def serve(self, convcheck: socket.socket | None, seconds: float) -> bool:
-        """Answers the run's intercepted calls for this many seconds. Returns False once convcheck has disconnected."""
+        """Answer the run's intercepted calls for this many seconds. Return False once convcheck has disconnected."""
         if convcheck:
             self._poll.register(convcheck, select.POLLIN)
         deadline = time.monotonic() + seconds
@@ -98,7 +98,7 @@ class Guard:
                 if descriptor not in self._listeners:
                     self._poll.unregister(descriptor)
                     return False
-                if not events & select.POLLIN:  # its processes have all ended
+                if not events & select.POLLIN:  # all the processes that use this listener have ended
                     self._poll.unregister(descriptor)
                 elif self._interceptor and (call := seccomp.next_call(descriptor)):
                     self._interceptor.answer(call)
@@ -110,7 +110,7 @@ class Guard:
         return summarize_changes(self._policy, self._journal.entries(), self._view.locate, self._cwd, output)
 
     def close(self) -> None:
-        """Unmounts the view, and removes what the run left in shared temporary folders. Its processes must be gone."""
+        """Unmount the view, and remove the run's files from shared temporary folders. Kill its processes first."""
         if isinstance(self._view, OverlayView):
             self._view.close()
         for path in self._journal.temporary:
@@ -119,5 +119,5 @@ class Guard:
 
 
 def main() -> None:
-    """Prints this machine's `Level` as JSON. The trials fork, so they run in a process of their own."""
+    """Print this machine's `Level` as JSON. The trials fork, so they run in a process of their own."""
     print(json.dumps(Level(linux.overlays_work(sys.argv[1]), seccomp.works())))

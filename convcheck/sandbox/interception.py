@@ -67,7 +67,7 @@ class Interceptor:
             call.fail(errno.EFAULT)
 
     def _is_plain_read(self, call: HeldCall) -> bool:
-        """Quickly recognises a read of an unchanged file. Most intercepted calls are such reads, made by imports."""
+        """Quickly recognise a read of an unchanged file. Most intercepted calls are such reads, made by imports."""
         view, paths = self._view, call.syscall.paths
         if not isinstance(view, UnionView) or any(_action(call, x) not in ("read", "enter") for x in paths):
             return False
@@ -77,7 +77,7 @@ class Interceptor:
         return name is not None and os.path.isabs(name) and view.is_untouched(name)
 
     def _resolve_argument(self, call: HeldCall, argument: PathArgument) -> _Target | None:
-        """Returns None if the argument names no file."""
+        """Return None if the argument names no file."""
         name, action, follows = call.name(argument), _action(call, argument), argument.follows
         if name is None or (not name and (argument.folder is None or action == "read")):
             return None
@@ -95,7 +95,7 @@ class Interceptor:
     def _answer(self, call: HeldCall, targets: list[_Target]) -> None:
         view, name, first = self._view, call.syscall.name, targets[0]
         if first.by_descriptor and len(targets) == 1:
-            # An overlay copies the file by itself. Otherwise the descriptor may be one of the real file.
+            # An overlay copies the file automatically. Without one, the descriptor may refer to the real file.
             if isinstance(view, UnionView) and not is_within(first.unresolved, view.root):
                 self._refuse_unless_real(first.path, "it was changed through a descriptor that was opened for reading")
             call.resume()
@@ -120,7 +120,7 @@ class Interceptor:
                 view.show_area(area)
 
     def _prepare(self, target: _Target) -> str:
-        """Returns the place on which the call must act."""
+        """Prepare the path for its action, and return the place (see `view.py`) on which the call must act."""
         view, action, path = self._view, target.action, target.path
         if action == "read" or (action == "enter" and isinstance(view, UnionView)):
             return view.locate(path)
@@ -152,14 +152,14 @@ class Interceptor:
             return not is_stale or name in _CALLER_ONLY
         if place.startswith("/proc/") and target.unresolved.startswith("/proc/"):
             return True
-        # In the view the supervisor makes every call itself, or it would lose track of its stand-ins.
+        # The supervisor makes every call inside the view itself, so that it can track `UnionView`'s stand-in files.
         return not is_within(place, self._view.root) and place == target.unresolved.replace("/./", "/")
 
     def _leave_to_caller(self, call: HeldCall, target: _Target, place: str) -> None:
         name = call.syscall.name
         os.stat(os.path.dirname(place) if name == "bind" else place)
         found = os.path.realpath(target.unresolved)
-        # Any folder with the right path will do for `chdir`, since the supervisor resolves what starts there.
+        # Any folder with the right path will do for `chdir`, since the supervisor resolves relative paths.
         if found == place or (name == "chdir" and os.path.isdir(found) and self._view.path_of(found) == target.path):
             call.resume()
         elif name != "chdir" or not call.resume_in(place):
@@ -177,7 +177,7 @@ class Interceptor:
             return
         if isinstance(view, UnionView) and is_within(place, view.root):
             view.complete(target.path)
-        if os.path.exists(place) and stat.S_ISFIFO(os.stat(place).st_mode):  # it blocks until the other end is opened
+        if os.path.exists(place) and stat.S_ISFIFO(os.stat(place).st_mode):  # blocks until the FIFO's other end opens
             threading.Thread(target=_open, args=[call, place], daemon=True).start()
         else:
             _open(call, place)
@@ -220,7 +220,7 @@ def _is_pipe_or_device(place: str) -> bool:
 
 
 def _call_on(call: HeldCall, place: str) -> int:
-    """Makes the same system call in this process, with the place as its path."""
+    """Make the same system call in this process, with the place as its path."""
     arguments: list[object] = [ctypes.c_ulong(value) for value in call.arguments]
     arguments[call.syscall.paths[0].path or 0] = os.fsencode(place)
     outputs = []
@@ -255,7 +255,7 @@ def _open(call: HeldCall, place: str) -> None:
 
 
 def _link(call: HeldCall, source: str, target: str) -> None:
-    """Makes a hard link. Between two mounts of the view, which may really be one disk, it makes a copy instead."""
+    """Make a hard link. Between two mounts of the view, which may really be one disk, make a copy instead."""
     try:
         # A source under /proc is the descriptor of a file that has no name yet.
         flags = _AT_SYMLINK_FOLLOW if source.startswith("/proc/") else 0

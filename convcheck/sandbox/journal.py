@@ -1,7 +1,7 @@
 """The record of what a run did to files.
 
-The supervisor and the run's Python processes append to one `Journal` while the run lasts. Afterwards,
-`summarize_changes` turns it into the `Changes` that the verdict reports.
+The supervisor and the run's Python processes append to one `Journal` during the run. Afterwards,
+`summarize_changes` converts it into the `Changes` that the verdict reports.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Journal:
         """The entries that the run has created in shared temporary folders and has not removed."""
 
     def entries(self) -> list[Entry]:
-        """Reads the journal. A line that a kill or a full disk cut short is left out."""
+        """Read the journal. A line that a kill or a full disk cut short is left out."""
         entries = []
         for line in self._file.read_text(encoding="utf-8").splitlines() if self._file.exists() else []:
             with contextlib.suppress(ValueError):
@@ -55,7 +55,7 @@ class Journal:
 
     @contextlib.contextmanager
     def redirecting(self, action: Action, path: str) -> Iterator[None]:
-        """Wraps the work that makes a path private, and records the outcome. A failure fails the program's call."""
+        """Wrap the work that makes a path private, and record the outcome. An error is passed on to the program."""
         try:
             yield
         except Refused as why:
@@ -124,7 +124,7 @@ class Changes:
 def summarize_changes(
     policy: Policy, entries: list[Entry], locate: Callable[[str], str], cwd: str, output: Path
 ) -> Changes:
-    """Compares the view with the real files, so call it before the view is removed.
+    """Compare the view with the real files. Call this before the view is removed.
 
     `locate` returns the place of a path in the view.
     """
@@ -149,7 +149,7 @@ def summarize_changes(
 
 
 def _size_and_mtime(path: str) -> tuple[int, int] | None:
-    """Returns None for a missing file, and for a folder, since only the files in it are worth naming."""
+    """Return None for a missing file, and for a folder, since only the files in it are worth naming."""
     try:
         status = os.stat(path)
     except OSError:
@@ -169,7 +169,7 @@ def _find_full_disk(entries: list[Entry], scratch: Path, output: Path) -> str:
 
 
 def _write_fails(folder: Path) -> bool:
-    """Tests for a full disk by writing to it, since a quota does not show in the disk's free space."""
+    """Test for a full disk by writing to it, since a quota does not show in the disk's free space."""
     try:
         with tempfile.TemporaryFile(dir=folder) as trial:
             trial.write(bytes(_MIN_FREE_BYTES))
@@ -179,7 +179,7 @@ def _write_fails(folder: Path) -> bool:
 
 
 def _has_no_free_space(folder: str) -> bool:
-    """Tests for a full disk without writing, as a folder of the user's requires."""
+    """Test for a full disk without writing, since the folder belongs to the user."""
     try:
         disk = os.statvfs(folder)
     except OSError:

@@ -29,7 +29,7 @@ from convcheck.sandbox.view import (
     temporary_beside,
 )
 
-# A placeholder's target begins with this. No one else writes a path so, and the mark survives a rename.
+# A placeholder's target begins with this. Ordinary links do not use this prefix, and it survives a rename.
 _PLACEHOLDER = "/./"
 _KEEPS_LAST_LINK = ("create", "unlink", "rmdir")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -47,7 +47,7 @@ class LinkView:
         self._made: list[str] = []
 
     def build(self, cwd: str) -> None:
-        """Expands the folders under `cwd` and copies their small files, since a program can tell a link from a file."""
+        """Expand the folders under `cwd` and copy their small files, since a link does not behave like a file."""
         os.symlink(_placeholder_for("/"), self.root)
         if not self.holds(self.prepare("enter", self.root + cwd)):
             return  # the working folder is writable
@@ -71,7 +71,7 @@ class LinkView:
                         raise
 
     def _link_missing_writable_paths(self) -> None:
-        """Links the writable paths that do not exist yet, or a relative path would create them inside the view."""
+        """Link writable paths that do not exist yet. Otherwise a relative path would create them inside the view."""
         for path in self._policy.writable:
             if os.path.lexists(path):
                 continue
@@ -95,7 +95,7 @@ class LinkView:
         return is_within(place, self.root)
 
     def shows(self, real: str) -> bool:
-        """Whether the view must stand in for this real path, because the path is guarded or leads to a guarded one."""
+        """Whether this real path must be reached through the view, because it is guarded or contains a guarded one."""
         leads_to_guarded = real == "/dev" or real in self._policy.temporary
         return (leads_to_guarded or not self._policy.is_real(real)) and not is_within(real, self._policy.scratch)
 
@@ -103,7 +103,7 @@ class LinkView:
         return self.root + path
 
     def prepare(self, action: Action, place: str) -> str:
-        """Replaces each link that would lead the action out of the view. Returns where the path then leads."""
+        """Replace each link that would lead the action out of the view. Return where the path then leads."""
 
         def read_link(entry: str, remaining: deque[str]) -> str | None:
             if (target := link_target(entry)) is None:
@@ -124,14 +124,14 @@ class LinkView:
             return place  # the call will fail by itself
 
     def copy_all(self, place: str) -> None:
-        """Copies each placeholder under a place that is about to leave the view, where it would link to a real file."""
+        """Copy each placeholder under a place that is about to leave the view, where it would link to a real file."""
         if real := _placeholder_target(place):
             self._replace_placeholder(place, real, "write", deque())
         for name in os.listdir(place) if is_folder(place) else ():
             self.copy_all(os.path.join(place, name))
 
     def _replace_placeholder(self, entry: str, real: str, action: Action, rest: deque[str]) -> bool:
-        """Replaces a placeholder as far as the action needs. Returns whether the call now stays in the view here."""
+        """Replace a placeholder as far as the action needs. Return whether this entry now stays in the view."""
         if not rest and action in ("create", "unlink"):
             return True
         if not self.shows(real):
@@ -147,7 +147,7 @@ class LinkView:
         return True
 
     def _expand(self, folder: str, real: str, known: Iterable[str] = ()) -> None:
-        """Turns a placeholder into a folder of placeholders. If it cannot be listed, the `known` names are tried."""
+        """Replace a placeholder with a folder of placeholders. If `real` cannot be listed, try the `known` names."""
         try:
             names = os.listdir(real)
         except PermissionError:
@@ -173,13 +173,13 @@ def _placeholder_for(real: str) -> str:
 
 
 def _placeholder_target(place: str) -> str:
-    """Returns the real path that a placeholder stands for, or "" if the place is no placeholder."""
+    """Return the real path that a placeholder stands for, or "" if the place is not a placeholder."""
     target = link_target(place) or ""
     return "/" + target.removeprefix(_PLACEHOLDER) if target.startswith(_PLACEHOLDER) else ""
 
 
 def _swap(folder: str, link: str) -> None:
-    """Puts the folder in the link's place, if possible in one step, since other processes may be reading there."""
+    """Put the folder in the link's place, if possible in one step, since other processes may be reading there."""
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and exchange(_AT_FDCWD, os.fsencode(folder), _AT_FDCWD, os.fsencode(link), _RENAME_EXCHANGE) == 0:
         os.unlink(folder)
@@ -189,13 +189,13 @@ def _swap(folder: str, link: str) -> None:
 
 
 def _is_worth_copying(path: str, neighbours: int) -> bool:
-    # Python looks for a script's modules, and so finds their `__file__`, beside the target of a link.
+    # Python imports a linked script's modules from beside the link's target, so their `__file__` would leave the view.
     wanted = neighbours <= _MAX_FOLDER_ENTRIES or path.endswith((".py", ".sh"))
     return wanted and os.path.isfile(path) and os.path.getsize(path) <= _MAX_COPY_BYTES
 
 
 def _size_if_expanded(path: str) -> int | None:
-    """Returns the number of entries of a folder that `build` should expand, and None for anything else."""
+    """Return the number of entries of a folder that `build` should expand, and None for anything else."""
     if os.path.basename(path) in _UNEXPANDED_NAMES:
         return None
     with contextlib.suppress(OSError), os.scandir(path) as entries:

@@ -19,7 +19,7 @@ _CAPABILITY_VERSION = 0x20080522
 
 
 def call_libc(function: str, *arguments: object) -> int:
-    """Calls a function of the C library, and raises OSError if it fails."""
+    """Call a function of the C library, and raise OSError if it fails."""
     result: int = getattr(_LIBC, function)(*(ctypes.c_long(x) if isinstance(x, int) else x for x in arguments))
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -27,7 +27,7 @@ def call_libc(function: str, *arguments: object) -> int:
 
 
 def start_trial(trial: Callable[[], object]) -> int:
-    """Runs `trial` in a fork, so that it can do what cannot be undone. Returns the fork's pid.
+    """Run `trial` in a fork, so that its irreversible changes do not affect this process. Return the fork's pid.
 
     The fork exits with 0 if `trial` raises nothing.
     """
@@ -41,16 +41,16 @@ def start_trial(trial: Callable[[], object]) -> int:
 
 
 def overlays_work(scratch: str) -> bool:
-    """Tries an overlay mount in a fork.
+    """Try an overlay mount in a fork.
 
-    It can fail in several ways: containers forbid the namespace, AppArmor forbids the mount, and neither NFS nor
+    The mount can fail in several ways: containers forbid the namespace, AppArmor forbids the mount, and neither NFS nor
     another overlay can hold the upper layer.
     """
     return sys.platform == "linux" and os.waitpid(start_trial(lambda: _try_overlay(scratch)), 0)[1] == 0
 
 
 def enter_mount_namespace() -> None:
-    """Moves this process into a mount namespace of its own, so that only its children see what it mounts."""
+    """Move this process into a mount namespace of its own, so that only its children see what it mounts."""
     uid, gid = os.geteuid(), os.getegid()
     # In a user namespace, root would lose its right to other users' files.
     call_libc("unshare", _CLONE_NEWNS if uid == 0 else _CLONE_NEWNS | _CLONE_NEWUSER)
@@ -61,13 +61,13 @@ def enter_mount_namespace() -> None:
 
 
 def drop_privileges() -> None:
-    """Drops the capabilities that a user namespace grants. `exec` would drop them, but a forked job never calls it."""
+    """Drop the capabilities that a user namespace grants. `exec` would drop them, but a forked job never calls it."""
     if os.geteuid() != 0:
         call_libc("capset", (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)())
 
 
 def mount_overlay(target: str, lower: str, layers: str) -> None:
-    """Mounts an overlay of the folder `lower` at `target`. `layers` must hold the folders `upper` and `work`."""
+    """Mount an overlay of the folder `lower` at `target`. `layers` must hold the folders `upper` and `work`."""
     with contextlib.ExitStack() as stack:
         # Without `volatile`, each unmount would wait for the whole scratch disk to be synced.
         options = ["volatile", "redirect_dir=on,metacopy=on" if os.geteuid() == 0 else "userxattr"]
@@ -79,12 +79,12 @@ def mount_overlay(target: str, lower: str, layers: str) -> None:
 
 
 def bind_mount(source: str, target: str, read_only: bool = False) -> None:
-    """Shows `source` at `target`, together with the mounts below it. `read_only` does not apply to those mounts."""
+    """Show `source` at `target`, together with the mounts below it. `read_only` does not apply to those mounts."""
     call_libc("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND | _MS_REC, None)
     if read_only:
         try:
             call_libc("mount", None, os.fsencode(target), None, _MS_REMOUNT | _MS_BIND | _MS_RDONLY, None)
-        except PermissionError:  # a user namespace may not drop these flags, which statvfs and mount number alike
+        except PermissionError:  # a user namespace may not drop these flags; statvfs and mount use the same bits
             locked = os.statvfs(target).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
             call_libc("mount", None, os.fsencode(target), None, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | locked, None)
 
@@ -94,7 +94,7 @@ def unmount(target: str) -> None:
 
 
 def list_mounts() -> dict[str, str]:
-    """Returns the type of file system at each mount point."""
+    """Return the type of file system at each mount point."""
     found = {}
     for line in Path("/proc/self/mounts").read_bytes().splitlines():
         _, point, kind, *_ = line.split(b" ")
@@ -103,7 +103,7 @@ def list_mounts() -> dict[str, str]:
 
 
 def list_socket_files() -> set[str]:
-    """Returns the Unix sockets on which this machine's servers listen, such as those of Slurm, sssd or Ray."""
+    """Return the Unix sockets on which this machine's servers listen, such as those of Slurm, sssd or Ray."""
     rows = (line.split(None, 7) for line in Path("/proc/net/unix").read_bytes().splitlines())
     paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
     return {path for path in paths if os.access(path, os.W_OK) and Path(path).is_socket()}
@@ -115,7 +115,7 @@ def _try_overlay(scratch: str) -> None:
         os.makedirs(f"{scratch}/{name}")
     # As in a real view, the upper layer lies inside the lower one, which older kernels forbid.
     mount_overlay(f"{scratch}/merged", scratch, f"{scratch}/layers")
-    # This needs extended attributes, without which the mount itself succeeds.
+    # Recreating a removed folder needs extended attributes. The mount alone would succeed without them.
     shutil.rmtree(f"{scratch}/merged/old")
     os.mkdir(f"{scratch}/merged/old")
     os.chroot(f"{scratch}/merged")

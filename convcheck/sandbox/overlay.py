@@ -25,7 +25,7 @@ from convcheck.sandbox.view import CHANGES_A_FILE, NO_OVERLAY, Action, Refused, 
 _MAX_SCANNED_ENTRIES = 5000
 _MAX_COPY_BYTES = 256 * 1024
 _DISK_TIMEOUT_SECONDS = 2.0
-_UNMAPPED = 65534  # how a user namespace shows every other user and group
+_UNMAPPED = 65534  # the id that every other user and group has inside a user namespace
 
 
 class OverlayView(View):
@@ -36,7 +36,7 @@ class OverlayView(View):
         self.has_late_mounts = False
         """Whether a folder that the program already holds open may lie under a newer mount."""
         self._is_root = os.geteuid() == 0
-        # In a user namespace the kernel cannot copy up a folder of another user or group, so these are made beforehand.
+        # In a user namespace the kernel cannot copy up a folder of another user or group, so create these first.
         self._premade = [] if self._is_root else [cwd, *_find_shared_folders(cwd), *map(_nearest_folder, policy.areas)]
         linux.enter_mount_namespace()
         self._mounts = linux.list_mounts()
@@ -51,7 +51,7 @@ class OverlayView(View):
         self._cover("/")
         for folder, names in self.policy.temporary.items():
             for name in names:
-                with contextlib.suppress(OSError):  # other programs come and go there
+                with contextlib.suppress(OSError):  # another program may have removed the entry
                     self._cover(f"{folder}/{name}")
         for area in self.policy.areas:
             self.show_area(area)
@@ -95,7 +95,7 @@ class OverlayView(View):
                     (os.rmdir if os.path.isdir(area) else os.unlink)(self.root + area)
 
     def _cover(self, path: str) -> None:
-        """Shows a real file or folder in the view, with every disk that is mounted below it."""
+        """Show a real file or folder in the view, with every disk that is mounted below it."""
         if self.policy.area_of(path):
             return
         if path in KERNEL_FOLDERS:
@@ -115,7 +115,7 @@ class OverlayView(View):
                 self._cover(point)
 
     def _cover_entries(self, folder: str) -> None:
-        """Rebuilds a folder in the scratch folder, and covers its entries one by one."""
+        """Rebuild a folder in the scratch folder, and cover its entries one by one."""
         linux.bind_mount(tempfile.mkdtemp(prefix="folder-", dir=self.policy.scratch), self.root + folder)
         for name in os.listdir(folder):
             path = os.path.join(folder, name)
@@ -154,7 +154,7 @@ class OverlayView(View):
         return max((point for point in self._mounts if is_within(path, point)), key=len, default="/")
 
     def _release_mount_point(self, action: Action, path: str) -> None:
-        """Unmounts a mount point that only the view has, so that the program can remove or replace it."""
+        """Unmount a mount point that only the view has, so that the program can remove or replace it."""
         place = self.root + path
         if os.path.isfile(path):
             require_room(path, self.policy.scratch)
@@ -168,7 +168,7 @@ class OverlayView(View):
         self._own_mounts.remove(path)
 
     def _take_ownership(self, action: Action, path: str) -> None:
-        """Makes private copies of the folders and the file that the kernel cannot copy up: those of other owners."""
+        """Make private copies of the folders and the file of other owners, which the kernel cannot copy up."""
         place = self.root + path
         folder = path if action == "enter" else os.path.dirname(path)
         if not os.access(self.root + folder, os.W_OK) and not os.access(place, os.W_OK):
@@ -184,7 +184,7 @@ class OverlayView(View):
 
 
 def _find_writable_mounts(mounts: dict[str, str]) -> set[str]:
-    """Returns the mount points that need an overlay. A network disk that does not answer in time is left out."""
+    """Return the mount points that need an overlay. A network disk that does not answer in time is left out."""
     found = set()
 
     def ask(point: str) -> None:
@@ -192,7 +192,7 @@ def _find_writable_mounts(mounts: dict[str, str]) -> set[str]:
             if not os.statvfs(point).f_flag & os.ST_RDONLY:
                 found.add(point)
 
-    # An overlay would keep an automounter from seeing the program's requests.
+    # An overlay would keep the program's accesses from triggering an automount.
     points = (x for x, kind in mounts.items() if kind != "autofs" and not x.startswith(("/proc/", "/sys/")))
     threads = [threading.Thread(target=ask, args=[point], daemon=True) for point in points]
     deadline = time.monotonic() + _DISK_TIMEOUT_SECONDS
@@ -225,7 +225,7 @@ def _can_copy_up(folder: str) -> bool:
 
 
 def _find_shared_folders(cwd: str) -> list[str]:
-    """Returns the folders of other owners that we may write to, in the working folder and then beside it."""
+    """Return the folders of other owners that we may write to, in the working folder and then beside it."""
     found, seen, budget = [], set(), _MAX_SCANNED_ENTRIES
     for top in (cwd, os.path.dirname(cwd)):
         waiting = deque([top])

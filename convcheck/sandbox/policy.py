@@ -53,7 +53,7 @@ class Policy:
     temporary: dict[str, list[str]]
     """Shared temporary folders such as /dev/shm, each with the names that it held when the run began.
 
-    Those names are guarded. New entries are real, and are removed when the run ends.
+    Existing entries are guarded. New entries are written to the real folder, and are removed when the run ends.
     """
     read_only: list[str] = field(default_factory=list)
     """The file systems that no overlay could cover. The list is filled in while the view is built."""
@@ -71,7 +71,7 @@ class Policy:
         return next((area for area in self.areas if is_within(path, area)), None)
 
     def new_temporary(self, path: str) -> str | None:
-        """Returns the entry of a shared temporary folder that contains the path, if that entry is new in this run."""
+        """Return the entry of a shared temporary folder that contains the path, if that entry is new in this run."""
         for folder, existing in self.temporary.items():
             if path.startswith(f"{folder}/") and (name := path[len(folder) + 1 :].partition("/")[0]) not in existing:
                 return f"{folder}/{name}"
@@ -108,7 +108,7 @@ def cache_home(env: Mapping[str, str]) -> str:
 
 
 def library_caches(env: Mapping[str, str], cwd: str) -> list[str]:
-    """Returns the download and compile caches of well-known libraries, as those libraries would find them."""
+    """Return the download and compile caches of well-known libraries, as those libraries would find them."""
     home, cache = _home(env), cache_home(env)
     hugging_face = env.get("HF_HOME") or f"{cache}/huggingface"
     torch = env.get("TORCH_HOME") or f"{cache}/torch"

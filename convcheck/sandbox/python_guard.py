@@ -1,8 +1,8 @@
 """The part of the file guard that runs inside each Python process of a run.
 
 Where the supervisor cannot intercept system calls, Python's audit hooks take its place. A hook can prepare a path or
-refuse a call, but cannot redirect it. It observes neither C code nor child processes, so the files that a child will
-change are read from the child's command line, as far as that is possible.
+refuse a call, but cannot redirect it. Hooks cover neither C code nor child processes, so the files that a child will
+change are inferred from its command line, where possible.
 """
 
 from __future__ import annotations
@@ -65,13 +65,13 @@ class PythonGuard:
             _keep_realpath_in(self._links)
 
     def writing(self, file: Any) -> None:
-        """Prepares a file that native code, which the audit hooks do not observe, is about to overwrite."""
+        """Prepare a file that native code, which the audit hooks do not observe, is about to overwrite."""
         if not self._policy.interception and (path := _absolute(file, None)):
             with self._locked():
                 self._prepare("truncate", path)
 
     def loading(self, file: Any) -> None:
-        """Records that the program is loading a checkpoint from this file."""
+        """Record that the program is loading a checkpoint from this file."""
         if path := _absolute(file, None):
             self._journal.record_load(path)
 
@@ -87,7 +87,7 @@ class PythonGuard:
                         links.copy_all(places[0])
 
     def _prepare(self, action: Action, unresolved: str) -> str:
-        """Prepares an absolute path for the action, and returns its place. Raises OSError to refuse the call."""
+        """Prepare an absolute path for the action, and return its place. Raise OSError to refuse the call."""
         if action == "create" and os.path.lexists(unresolved):
             return unresolved  # the call will fail by itself
         links, policy = self._links, self._policy
@@ -108,7 +108,7 @@ class PythonGuard:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Locks the view, which all ranks share, and stops auditing the guard's own calls meanwhile."""
+        """Lock the view, which all ranks share, and stop auditing the guard's own calls meanwhile."""
         self._thread.busy = True
         lock = os.open(Mailbox(self._policy.scratch).folder, os.O_RDONLY)
         try:
@@ -124,7 +124,7 @@ class PythonGuard:
 
 @contextlib.contextmanager
 def refusing_writes(allowed: list[str]) -> Iterator[None]:
-    """Refuses writes outside the allowed folders. It guards code that runs before any view exists."""
+    """Refuse writes outside the allowed folders. This guards code that runs before any view exists."""
     active = True
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
@@ -142,7 +142,7 @@ def refusing_writes(allowed: list[str]) -> Iterator[None]:
 
 
 def _affected_paths(event: str, args: tuple[Any, ...]) -> Iterator[tuple[Action, str]]:
-    """Yields the absolute paths that the call behind an audit event would change or enter."""
+    """Yield the absolute paths that the call behind an audit event would change or enter."""
     found: list[tuple[Action, Any, int | None]]
     if event == "open":
         action = open_action(args[2])
@@ -175,7 +175,7 @@ def _could_change(action: Action, path: str) -> bool:
 
 
 def _enter_folders_by_descriptor() -> None:
-    """Makes `os.chdir` open the folder first, so that it can enter a folder that exists only in the view.
+    """Make `os.chdir` open the folder first, so that it can enter a folder that exists only in the view.
 
     The supervisor cannot call `chdir` for the program, but it can answer an `open`.
     """
@@ -193,7 +193,7 @@ def _enter_folders_by_descriptor() -> None:
 
 
 def _cache_library_folders() -> None:
-    """Caches `realpath` for library folders.
+    """Cache `realpath` for library folders.
 
     Importing torch resolves the path of every loaded module, which would be most of a run's intercepted calls.
     """
@@ -211,7 +211,7 @@ def _cache_library_folders() -> None:
 
 
 def _keep_realpath_in(view: LinkView) -> None:
-    """Keeps `realpath` inside the view, or `Path("out").resolve()` would return the path of the real folder."""
+    """Keep `realpath` inside the view. Otherwise `Path("out").resolve()` would return the real folder's path."""
     resolve = os.path.realpath
 
     def realpath(filename: Any, **options: Any) -> Any:
@@ -225,7 +225,7 @@ def _keep_realpath_in(view: LinkView) -> None:
 
 
 def _absolute(file: Any, folder: int | None) -> str | None:
-    """Makes a path absolute. Each `..` stays in it, since a link before one changes its meaning."""
+    """Make a path absolute. Each `..` stays in it, since a link before one changes its meaning."""
     if not isinstance(file, (str, bytes, os.PathLike)) or not (path := os.fsdecode(file)):
         return None
     if os.path.isabs(path):
@@ -237,7 +237,7 @@ def _absolute(file: Any, folder: int | None) -> str | None:
 
 
 def _paths_changed_by_command(words: list[str]) -> Iterator[tuple[Action, str]]:
-    """Yields only the paths that the command is sure to change, since each is copied, and may be a data set."""
+    """Yield only the paths that the command is sure to change, since each is copied, and may be a data set."""
     program = os.path.basename(words[0]) if words else ""
     if program in _SHELLS and "-c" in words[:-1]:
         yield from _paths_changed_by_script(words[words.index("-c") + 1])
@@ -259,7 +259,7 @@ def _paths_changed_by_script(script: str) -> Iterator[tuple[Action, str]]:
         elif token.strip(";&|()"):
             command.append(token)
         elif command[:1] == ["cd"]:
-            return  # later paths start elsewhere
+            return  # later paths are relative to another folder
         else:
             yield from _paths_changed_by_command(command)
             command = []

@@ -45,7 +45,7 @@ class Mailbox(NamedTuple):
 
 
 def make_scratch(parent: Path, reuse_name: bool) -> Path:
-    """Creates an empty scratch folder. With `reuse_name`, runs that follow each other get the same path."""
+    """Create an empty scratch folder. With `reuse_name`, runs that follow each other get the same path."""
     if not reuse_name:
         return Path(tempfile.mkdtemp(prefix="convcheck-", dir=parent))
     for number in itertools.count():  # another convcheck may be using the first name
@@ -56,7 +56,7 @@ def make_scratch(parent: Path, reuse_name: bool) -> Path:
 
 
 def remove_scratch(scratch: Path) -> None:
-    """Removes a scratch folder, including subfolders without permissions, such as the one that an overlay leaves."""
+    """Remove a scratch folder, including subfolders without permissions, such as the one that an overlay leaves."""
     if os.path.exists("/proc/self/mounts") and any(is_within(point, str(scratch)) for point in list_mounts()):
         return  # real folders are still mounted inside it, so convcheck removes it later, from outside this namespace
     for folder, inside, _ in os.walk(scratch):

@@ -51,7 +51,7 @@ class HeldCall(NamedTuple):
         return BY_NUMBER[self.number]
 
     def read(self, position: int, size: int) -> bytes:
-        """Reads the caller's memory at the address that an argument holds."""
+        """Read the caller's memory at the address that an argument holds."""
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, self.arguments[position])
 
@@ -60,7 +60,7 @@ class HeldCall(NamedTuple):
             os.pwrite(memory.fileno(), content, self.arguments[position])
 
     def name(self, argument: PathArgument) -> str | None:
-        """Returns a path argument as the caller wrote it: "" for a call on a descriptor, None for a network address."""
+        """Return a path argument as the caller wrote it: "" for a call on a descriptor, None for a network address."""
         if argument.path is None or not self.arguments[argument.path]:
             return ""
         text = self.read(argument.path, PATH_MAX)
@@ -71,7 +71,7 @@ class HeldCall(NamedTuple):
         return os.fsdecode(text.partition(b"\0")[0])
 
     def base_path(self, position: int | None = None) -> str:
-        """Returns the path of the descriptor in that argument, or else of the caller's working folder."""
+        """Return the path of the descriptor in that argument, or else of the caller's working folder."""
         descriptor = _AT_FDCWD if position is None else ctypes.c_int(self.arguments[position]).value
         link = f"/proc/{self.thread}/" + ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
         target = os.readlink(link)
@@ -81,11 +81,11 @@ class HeldCall(NamedTuple):
         return int(re.findall(rb"Umask:\s*(\d+)", Path(f"/proc/{self.thread}/status").read_bytes())[0], 8)
 
     def resume(self) -> None:
-        """Lets the kernel run the call as it is."""
+        """Let the kernel run the call as it is."""
         self._send(0, 0, _CONTINUE)
 
     def resume_in(self, folder: str) -> bool:
-        """Makes a `chdir` enter another folder than the one it names. Returns False if that cannot be done.
+        """Make a `chdir` enter a different folder from the one it names. Return False if that cannot be done.
 
         The kernel offers no way to change an argument, so the caller's string is overwritten while the call runs. A
         SIGSTOP holds the caller until the string is restored. Before Linux 5.19 that signal would cancel the call.
@@ -123,9 +123,9 @@ class HeldCall(NamedTuple):
 
 
 def works() -> bool:
-    """Tries interception in a fork.
+    """Try interception in a fork.
 
-    It fails under gVisor, under another seccomp supervisor, and where a process may not read its child's memory.
+    Interception fails under gVisor, under another seccomp supervisor, and if a child's memory cannot be read.
     """
     if sys.platform != "linux" or not BY_NUMBER:
         return False
@@ -153,7 +153,7 @@ def works() -> bool:
 
 
 def hold_calls(supervisor: socket.socket, reads: bool) -> None:
-    """Starts intercepting the calls of this process and its descendants, and sends the supervisor the listener."""
+    """Start intercepting the calls of this process and its descendants, and send the supervisor the listener."""
     code = _build_filter(reads)
     instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
     program = struct.pack("HP", len(code), ctypes.addressof(instructions))
@@ -166,7 +166,7 @@ def hold_calls(supervisor: socket.socket, reads: bool) -> None:
         if error.errno != errno.EINVAL:
             raise
         listener = call_libc("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags, program)  # before Linux 5.19
-    # socket.send_fds would import `array`, and nobody can answer that import's calls yet.
+    # socket.send_fds would import `array`, and the supervisor cannot answer that import's calls yet.
     supervisor.sendmsg([b"l"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
     os.close(listener)
 
@@ -180,7 +180,7 @@ def receive_listener(child: socket.socket) -> int | None:
 
 
 def next_call(listener: int) -> HeldCall | None:
-    """Returns the next paused call, or None if its caller has been killed meanwhile."""
+    """Return the next paused call, or None if its caller has been killed meanwhile."""
     notification = bytearray(_NOTIFICATION.size)
     try:
         fcntl.ioctl(listener, _RECEIVE, notification)
@@ -191,7 +191,7 @@ def next_call(listener: int) -> HeldCall | None:
 
 
 def _build_filter(reads: bool) -> list[tuple[int, int, int, int]]:
-    """Returns a classic BPF program. Each line is an operation, the jumps if true and if false, and an operand."""
+    """Return a classic BPF program. Each line is an operation, the jumps if true and if false, and an operand."""
     allow, notify = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)
     code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE[MACHINE]), allow, (_LOAD, 0, 0, 0)]
     for number, call in BY_NUMBER.items():
@@ -200,7 +200,7 @@ def _build_filter(reads: bool) -> list[tuple[int, int, int, int]]:
         body = [notify]
         if call.open_flags is not None and not reads:
             body = [(_LOAD, 0, 0, 16 + 8 * call.open_flags), (_IF_ANY_BIT, 0, 1, _WRITING_FLAGS), notify, allow]
-        elif call.name in ("newfstatat", "statx"):  # with this flag it is glibc's fstat
+        elif call.name in ("newfstatat", "statx"):  # with AT_EMPTY_PATH these are glibc's fstat, which has no path
             at_flags = 3 if call.name == "newfstatat" else 2
             body = [(_LOAD, 0, 0, 16 + 8 * at_flags), (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), allow, notify]
         code += [(_IF_EQUAL, 0, len(body), number), *body]

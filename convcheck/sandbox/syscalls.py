@@ -121,6 +121,6 @@ _ALL = [
 ]
 
 BY_NUMBER: dict[int, Syscall] = {number: call for call in _ALL if (number := getattr(call, MACHINE, None)) is not None}
-"""The calls by their number on this machine. It is empty on processors other than x86-64 and arm64."""
+"""The calls by their number on this machine. The table is empty on processors other than x86-64 and arm64."""
 UNSUPPORTED = {"io_uring_setup": 425, "openat2": 437, "setxattrat": 463, "removexattrat": 466, "file_setattr": 469}
 """Newer calls that can change a file. Where only interception guards the files, they fail as on an older kernel."""

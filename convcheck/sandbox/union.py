@@ -30,7 +30,7 @@ class UnionView(View):
         """Caches `is_untouched` for each folder, until the next change."""
 
     def is_untouched(self, unresolved: str) -> bool:
-        """Quickly tests that an absolute path leads to the same file in the view as on the real disk."""
+        """Quickly test that an absolute path leads to the same file in the view as on the real disk."""
         folder, name = os.path.split(unresolved)
         if folder not in self._untouched:
             real = os.path.realpath(folder)
@@ -57,7 +57,7 @@ class UnionView(View):
         if is_within(real, self.root) or not os.path.lexists(real):
             # The path is already private, or is new.
             if action in ("unlink", "rmdir") and os.path.lexists(path):
-                self.complete(folder)  # or the real entry would show through
+                self.complete(folder)  # otherwise the real entry would reappear after the deletion
                 self.complete(path)
         elif is_folder(real):
             self._make_folder(path)
@@ -71,7 +71,7 @@ class UnionView(View):
             self._stand_ins.pop(path, None)
 
     def complete(self, folder: str) -> None:
-        """Gives a partial folder an entry for each real one, so that the kernel can list it."""
+        """Give a partial folder an entry for each real one, so that the kernel can list it."""
         if folder in self._partial:
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 for name in os.listdir(folder):
@@ -79,7 +79,7 @@ class UnionView(View):
                 self._partial.remove(folder)
 
     def forget(self, path: str) -> None:
-        """Drops the records of a path that has been removed or replaced."""
+        """Drop the records of a path that has been removed or replaced."""
         self._stand_ins.pop(path, None)
         self._partial.discard(path)
 
@@ -104,7 +104,7 @@ class UnionView(View):
             (os.rmdir if os.path.isdir(self.root + area) else os.unlink)(self.root + area)
 
     def _files_below(self, path: str) -> list[str]:
-        """Lists the files under a path, and completes every folder on the way, since a partial one cannot move."""
+        """List the files under a path, and complete each folder in it, since a partial one cannot be renamed."""
         if not is_folder(self.root + path):
             return [path]
         self._make_folder(path)
@@ -112,7 +112,7 @@ class UnionView(View):
         return [file for name in os.listdir(self.root + path) for file in self._files_below(f"{path}/{name}")]
 
     def _make_folder(self, folder: str) -> None:
-        """Creates a partial folder in the view for a folder that so far exists only on the real disk."""
+        """Create a partial folder in the view for a folder that so far exists only on the real disk."""
         is_own = os.path.lexists(self.root + folder) and folder not in self._stand_ins
         if is_own or not is_folder(self.locate(folder)):
             return
@@ -125,7 +125,7 @@ class UnionView(View):
         os.chmod(self.root + folder, stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
 
     def _add(self, path: str) -> None:
-        """Adds a stand-in for a real file or folder, or a copy of a real link."""
+        """Add a stand-in for a real file or folder, or a copy of a real link."""
         with contextlib.suppress(FileExistsError, FileNotFoundError):
             mode = os.lstat(path).st_mode
             if stat.S_ISLNK(mode):

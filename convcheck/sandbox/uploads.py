@@ -36,13 +36,13 @@ _READS_BY_POST = ("/paths-info", "/validate-yaml")
 
 
 def block_hub_pushes() -> None:
-    """Patches huggingface_hub when it is imported, since no variable stops its uploads and still allows downloads."""
+    """Patch huggingface_hub when it is imported, since no variable stops its uploads and still allows downloads."""
     after_import("huggingface_hub.hf_api", _skip_pushes)
     after_import("huggingface_hub.utils._http", _refuse_changes)
 
 
 def _skip_pushes(hub: ModuleType) -> None:
-    """Makes the calls that training code uses succeed without sending anything."""
+    """Make the calls that training code uses succeed without sending anything."""
 
     def skipped(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -53,7 +53,7 @@ def _skip_pushes(hub: ModuleType) -> None:
             if original.__name__ == "create_repo":
                 result = hub.RepoUrl(url, endpoint=api.endpoint)
             elif original.__name__ in _COMMITS:
-                # Its constructor parses the URL, and accepts only huggingface.co's in some releases.
+                # CommitInfo parses the URL, and in some releases accepts only one on huggingface.co.
                 result = hub.CommitInfo(
                     commit_url=f"{hub.constants.ENDPOINT}/convcheck/skipped/commit/{'0' * 40}",
                     commit_message="",
@@ -75,7 +75,7 @@ def _skip_pushes(hub: ModuleType) -> None:
 
 
 def _refuse_changes(http: ModuleType) -> None:
-    """Makes any other request that would change something on the Hub raise an error."""
+    """Make any other request that would change something on the Hub raise an error."""
 
     def checked(original: Callable[..., Any], position: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -36,7 +36,7 @@ class Refused(Exception):
 
 
 def open_action(flags: int) -> Action:
-    """Returns what `open` does to a path when it is called with these flags."""
+    """Return what `open` does to a path when it is called with these flags."""
     if flags & os.O_CREAT and flags & os.O_EXCL:
         return "create"
     if flags & os.O_TRUNC:
@@ -47,7 +47,7 @@ def open_action(flags: int) -> Action:
 
 
 def require_room(file: str, folder: str) -> None:
-    """Raises Refused if a copy of the file would not fit on the folder's disk."""
+    """Raise Refused if a copy of the file would not fit on the folder's disk."""
     if (size := os.path.getsize(file)) > shutil.disk_usage(folder).free:
         raise Refused(
             f"it was opened for writing, and its private copy ({size / 2**20:,.0f} MiB) does not fit in TMPDIR"
@@ -55,7 +55,7 @@ def require_room(file: str, folder: str) -> None:
 
 
 def copy_file(real: str, private: str, content: bool = True) -> None:
-    """Replaces `private` with a copy of `real` in one step, since other processes may be reading there."""
+    """Replace `private` with a copy of `real` in one step, since other processes may be reading there."""
     draft = temporary_beside(private)
     try:
         if content:
@@ -84,7 +84,7 @@ def link_target(path: str) -> str | None:
 
 
 def looks_like_folder(path: str) -> bool:
-    """Guesses whether a writable path that does not exist yet is meant to be a folder."""
+    """Gues whether a writable path that does not exist yet is meant to be a folder."""
     return not os.path.splitext(path)[1]
 
 
@@ -94,10 +94,10 @@ def is_folder(path: str) -> bool:
 
 
 def follow_links(path: str, read_link: Callable[[str, deque[str]], str | None]) -> str:
-    """Resolves an absolute path one name at a time, as the kernel does.
+    """Resolve an absolute path one name at a time, as the kernel does.
 
-    `read_link` gets each entry on the way and the names that remain. It returns the target of a link that is to be
-    followed, and otherwise None.
+    `read_link` is called with each entry on the way and the names that remain. It returns the target of a link that
+    is to be followed, and otherwise None.
     """
     names, resolved, links = deque(path.split("/")), "/", 0
     while names:
@@ -127,25 +127,25 @@ class View(ABC):
 
     @abstractmethod
     def locate(self, path: str) -> str:
-        """Returns the place of a resolved path."""
+        """Return the place of a resolved path."""
 
     @abstractmethod
     def make_private(self, action: Action, path: str) -> None:
-        """Prepares a guarded path, so that the action on `root + path` has the effect that it would really have."""
+        """Prepare a guarded path, so that the action on `root + path` has the effect that it would really have."""
 
     @abstractmethod
     def show_area(self, area: str) -> None:
-        """Makes the view show an area (a path where writes are real), which the program may have just created."""
+        """Make the view show an area (a path where writes are real), which the program may have just created."""
 
     @abstractmethod
     def hide_area(self, area: str) -> None:
-        """Takes a real area out of the view, before the area itself is removed or replaced."""
+        """Remove an area from the view, before the area itself is removed or replaced."""
 
     def path_of(self, place: str) -> str:
         return place.removeprefix(self.root) or "/" if is_within(place, self.root) else place
 
     def resolve(self, path: str, follow: bool, thread: int) -> str:
-        """Resolves a path as the program's `thread` would. `follow` applies to a link at the end of the path."""
+        """Resolve a path as the program's `thread` would. `follow` applies to a link at the end of the path."""
 
         def read_link(entry: str, remaining: deque[str]) -> str | None:
             if entry in ("/proc/self", "/proc/thread-self"):
@@ -160,7 +160,7 @@ class View(ABC):
         return follow_links(self.path_of(path), read_link)
 
     def rename(self, source: str, target: str) -> None:
-        """Renames one place to another. It falls back to copying, since the view may split one disk into two mounts."""
+        """Rename one place to another. Fall back to copying, since the view may split one disk into two mounts."""
         try:
             os.rename(source, target)
             return

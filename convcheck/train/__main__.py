@@ -53,6 +53,6 @@ def main(argument: str) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1])
-    # The threads of gloo and XLA can abort an interpreter that is shutting down, which would read as a crash.
+    # The threads of gloo and XLA can abort an interpreter that is shutting down, which would be reported as a crash.
     sys.stdout.flush()
     os._exit(0)

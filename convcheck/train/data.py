@@ -65,7 +65,7 @@ def _shuffled_epoch(size: int, seed: int, epoch: int) -> list[int]:
 
 
 def indices_at(position: int, count: int, size: int, seed: int) -> list[int]:
-    """Returns `count` sample indices, starting at `position` in an endless sequence of shuffled epochs."""
+    """Return `count` sample indices, starting at `position` in an endless sequence of shuffled epochs."""
     return [_shuffled_epoch(size, seed, at // size)[at % size] for at in range(position, position + count)]
 
 
@@ -75,8 +75,8 @@ def _upscale(image: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def _digits(recipe: Recipe) -> Data:
-    """The UCI handwritten digits (E. Alpaydin and C. Kaynak, 1998, CC BY 4.0), as scikit-learn ships them."""
-    # Importing scikit-learn takes longer than a small case trains, so its file is read directly where it is found.
+    """Load the UCI handwritten digits (E. Alpaydin and C. Kaynak, 1998, CC BY 4.0), as scikit-learn ships them."""
+    # Importing scikit-learn takes longer than training a small case, so read its data file directly if possible.
     spec = importlib.util.find_spec("sklearn")
     file = Path(spec.origin if spec and spec.origin else "").parent / "datasets" / "data" / "digits.csv.gz"
     if file.exists():
@@ -103,7 +103,7 @@ def _synthetic(recipe: Recipe, sample: Callable[[torch.Generator], Any]) -> Data
 
 
 def _generated(recipe: Recipe) -> Data:
-    """Random images. Each class is a coarse pattern of its own, with noise added."""
+    """Generate random images. Each class is a coarse pattern of its own, with noise added."""
 
     def sample(source: torch.Generator) -> tuple[torch.Tensor, int]:
         label = int(draws.integers(recipe.classes or 1, (), source))
@@ -114,7 +114,7 @@ def _generated(recipe: Recipe) -> Data:
 
 
 def _text(recipe: Recipe) -> Data:
-    """Sentences of unequal length from a Markov chain, in which each token has three successors."""
+    """Generate sentences of unequal length from a Markov chain, in which each token has three successors."""
     tokens, longest = (recipe.classes or 2) - 1, recipe.sequence_length
     successors = (draws.integers(tokens, (tokens + 1, 3), draws.generator("grammar")) + 1).tolist()
 

@@ -1,7 +1,7 @@
 """Random numbers that are the same on every CPU, GPU and torch release.
 
 torch's float draws differ in their last bits between instruction sets, and `trunc_normal_` differs between releases.
-Its integer draws on the CPU agree everywhere, so everything here is built from those.
+Its integer draws on the CPU agree everywhere, so everything here is built from integer draws.
 """
 
 from __future__ import annotations
@@ -104,7 +104,7 @@ class PortableDropout(nn.Module):
         return x * kept / max(1 - self.p, 1 / _LEVELS)
 
 
-@torch.compiler.disable  # a compiler would draw its own numbers
+@torch.compiler.disable  # compiled code would use the compiler's own random number generator
 def _draw_mask(shape: Sequence[int], p: float, device: torch.device) -> torch.Tensor:
     return (integers(_LEVELS, shape) >= round(p * _LEVELS)).to(device)
 

@@ -14,7 +14,7 @@ class RecipeError(Exception):
 
 
 def load_factory(reference: str) -> Callable[..., Any]:
-    """Imports the function. The module may be a dotted name or a path, relative to the working folder."""
+    """Import the function. The module may be a dotted name or a path, relative to the working folder."""
     module_name, _, function = reference.rpartition(":")
     folder, stem = os.path.split(module_name.removesuffix(".py"))
     sys.path.insert(0, os.path.abspath(folder))

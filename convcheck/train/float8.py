@@ -1,4 +1,4 @@
-"""Linear layers that multiply in fp8: e4m3 in the forward, e5m2 for gradients, and a scale for each tensor."""
+"""Linear layers that multiply in fp8: e4m3 in the forward pass, e5m2 for gradients, and a scale for each tensor."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch.nn import functional
 _TILE = 16
 """CUDA's fp8 kernels accept only sizes that are multiples of this."""
 Scaled = tuple[torch.Tensor, torch.Tensor]
-"""Values in fp8, and the factor that restores them."""
+"""Values in fp8, and the inverse scale that dequantizes them."""
 
 
 def convert(model: nn.Module, wrong_scale: float | None) -> None:
-    """Switches the model's linear layers to fp8, except the last one, as is usual, and any whose sizes do not fit.
+    """Switch the model's linear layers to fp8, except the last (as is usual) and any with unsupported sizes.
 
     `wrong_scale` plants a fault: it multiplies every tensor's scale.
     """

@@ -26,7 +26,7 @@ class Trainer:
         self.parts = SetUp(training, models.build(self.recipe, self.data.classes, self.seed), device)
 
     def train(self, scratch: Path) -> None:
-        """Trains to the last step. A case with `resume_at:` saves there and exits, and a new process resumes."""
+        """Train to the last step. A case with `resume_at:` saves there and exits, and a new process resumes."""
         options, last = self.training.options, self.training.steps
         saved = scratch / f"rank{self.rank}.pt"
         done = options.resume_at or 0 if self.training.resume else 0
@@ -46,7 +46,7 @@ class Trainer:
         parts, recipe = self.parts, self.recipe
         batches = self.micro_batches(step)
 
-        # Every target weighs the same, however padding falls across micro-batches and ranks.
+        # Give every target the same weight in the loss, however the padding is spread over micro-batches and ranks.
         total_targets = torch.stack([_count_targets(targets) for _, targets in batches.values()]).sum()
         if self.ranks > 1:
             distributed.all_reduce(total_targets)
@@ -82,7 +82,7 @@ class Trainer:
         parts.model.zero_grad()
 
     def micro_batches(self, step: int) -> dict[int, Batch]:
-        """Returns this rank's share of the step's micro-batches, by their number in the global batch."""
+        """Return this rank's share of the step's micro-batches, by their number in the global batch."""
         size, start = self.micro_batch, (step - 1) * self.recipe.batch_size
         return {
             number: self.load_batch(
@@ -114,7 +114,7 @@ class Trainer:
         convcheck.log(held_out_loss=total / count)
 
     def save_checkpoint(self, path: Path) -> None:
-        """Saves everything that training depends on, so that another process can continue bit for bit."""
+        """Save everything that training depends on, so that another process can continue bit for bit."""
         parts = self.parts
         state = {
             "model": parts.bare.state_dict(),
@@ -126,11 +126,11 @@ class Trainer:
         torch.save(state, path)
 
     def load_checkpoint(self, path: Path) -> None:
-        """Restores the saved state, except for the part that a planted `forget:` fault leaves out."""
+        """Restore the saved state, except for the part that a planted `forget:` fault leaves out."""
         parts, forget = self.parts, self.training.options.plant.forget
         state = torch.load(path, weights_only=True)
         parts.bare.load_state_dict(state["model"])
-        # The masters come before the optimizer, which casts its state to the dtype of the tensors that it holds.
+        # Create the master weights before loading the optimizer, which casts its state to its parameters' dtype.
         for master, saved in zip(parts.level.masters(), state["master_weights"], strict=True):
             if forget != "master_weights":
                 master.copy_(saved)

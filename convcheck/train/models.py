@@ -19,7 +19,7 @@ PADDING = 0
 
 
 def build(recipe: Recipe, classes: int | None, seed: int) -> nn.Module:
-    """Builds the model on the CPU, with starting weights and dropout masks that are the same on every machine."""
+    """Build the model on the CPU, with starting weights and dropout masks that are the same on every machine."""
     constructor = _find_constructor(recipe, classes)
     with draws.portable_weights(seed):
         try:
@@ -52,7 +52,7 @@ def _find_constructor(recipe: Recipe, classes: int | None) -> Callable[..., obje
 
 
 def _set_residual_gain(model: nn.Module, gain: float) -> None:
-    """Sets the gain of each residual branch's last BatchNorm."""
+    """Set the gain of each residual branch's last BatchNorm."""
     resnet = torchvision.models.resnet
     last = [x.bn3 for x in model.modules() if isinstance(x, resnet.Bottleneck)]
     last += [x.bn2 for x in model.modules() if isinstance(x, resnet.BasicBlock)]

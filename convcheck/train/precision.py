@@ -65,7 +65,7 @@ class Half(Level):
 
 
 class MasterWeights(Half):
-    """O2: a half-precision model with fp32 BatchNorm, and an optimizer that steps fp32 masters."""
+    """O2: a half-precision model with fp32 BatchNorm, and an optimizer that updates fp32 master weights."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
@@ -82,7 +82,7 @@ class MasterWeights(Half):
         self._pending_optimizer = optimizer
 
     def before_backward(self) -> None:
-        # As in apex, the masters are made this late so that they copy the weights that DDP has broadcast.
+        # As in apex, the master weights are created this late so that they copy the weights that DDP has broadcast.
         groups: list[dict[str, Any]] = self._pending_optimizer.param_groups if self._pending_optimizer else []
         for group in groups:
             for at, parameter in enumerate(group["params"]):
@@ -110,7 +110,7 @@ LEVELS: dict[str, type[Level]] = {"O0": Level, "O1": Autocast, "O2": MasterWeigh
 class StaticScaler(torch.amp.GradScaler):
     """A fixed loss scale. Like apex's, it never skips a step.
 
-    torch considers this scaler disabled, so it reports its scale to convcheck itself.
+    The base GradScaler is disabled, so this class reports its scale through `convcheck.log_scale`.
     """
 
     def __init__(self, device: str, factor: float) -> None:

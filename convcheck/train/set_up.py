@@ -60,11 +60,11 @@ class SetUp:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        assert self._optimizer is not None  # the suite reader demands one in every order
+        assert self._optimizer is not None  # suite validation requires an `optimizer` step in every order
         return self._optimizer
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
-        """Postpones the gradient all-reduce while more micro-batches are to come."""
+        """Postpone the gradient all-reduce while more micro-batches are to come."""
         if self._options.shard:
             self.bare.set_requires_gradient_sync(not more_to_come)  # type: ignore[operator]
         return self._ddp.no_sync() if self._ddp and more_to_come else nullcontext()
@@ -95,7 +95,7 @@ class SetUp:
         self.model = _compile(self.model, self._options, self._device)
 
     def _load_step(self) -> None:
-        """Replaces the parameters with new ones of the same values, as loading with `assign=True` does."""
+        """Replace the parameters with new ones of the same values, as loading with `assign=True` does."""
         self.bare.load_state_dict({name: x.clone() for name, x in self.bare.state_dict().items()}, assign=True)
 
     def _half_step(self) -> None:
@@ -142,8 +142,8 @@ def _build_scheduler(recipe: Recipe, steps: int, optimizer: optim.Optimizer) -> 
 
 
 def _shard(model: nn.Module, device: torch.device, compute_in: torch.dtype | None) -> None:
-    """Shards the model with FSDP2, block by block. Gradient reduction and BatchNorm stay in fp32, as at apex's O2."""
-    # Imported only now, since it takes a second.
+    """Shard the model with FSDP2, block by block. Gradient reduction and BatchNorm stay in fp32, as at apex's O2."""
+    # Imported lazily, since these imports take about a second.
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -181,7 +181,7 @@ def _find_back_end(options: Options, device: torch.device) -> Any:
 
 
 def _plant_miscompilation(name: str) -> dict[Any, Any]:
-    """Returns lowerings that imitate a compiler bug: in half precision, one operator is 2^12 times too large."""
+    """Return lowerings that imitate a compiler bug: in half precision, one operator's result is scaled by 2^12."""
     from convcheck.train.xla.lowerings import LOWERINGS
 
     def wrong(lowering: Any) -> Any:

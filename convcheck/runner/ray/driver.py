@@ -1,7 +1,7 @@
 """Ray's driver, which runs in a process of its own, surveys the nodes, and sends each job to one of them.
 
-Ray prints from C++, takes over signals, and ends its process when the head is lost, and none of that may reach
-convcheck. However convcheck dies, this process reads end-of-file and cancels every job.
+Ray prints from C++, takes over signals, and exits its process when the head node is lost. None of that may affect
+convcheck's process. If convcheck dies for any reason, this process reads end-of-file and cancels every job.
 """
 
 from __future__ import annotations
@@ -51,8 +51,8 @@ def main() -> None:
 
 
 def _join(address: str, device: str) -> tuple[Hardware, int]:
-    """Joins the cluster, and returns its hardware and how many jobs it can run at once."""
-    # Ray's calls take no time limit. The alarm ends this process, and convcheck says why.
+    """Join the cluster, and return its hardware and how many jobs it can run at once."""
+    # Ray's calls accept no timeout. SIGALRM kills this process instead, and convcheck reports the timeout.
     signal.alarm(_JOINING_SECONDS)
     try:
         ray.init(address, log_to_driver=False, runtime_env={"env_vars": worker.ENVIRONMENT})
@@ -67,13 +67,13 @@ def _join(address: str, device: str) -> tuple[Hardware, int]:
 
 
 def _serve(convcheck: Connection) -> None:
-    """Runs each job that convcheck sends, in a thread of its own, until convcheck disconnects."""
+    """Run each job that convcheck sends, in a thread of its own, until convcheck disconnects."""
     dispatcher, sending = _Dispatcher(), threading.Lock()
 
     def answer(ticket: int, job: Job, folder: Path) -> None:
         try:
             ending = dispatcher.run(job, folder)
-        except Exception as error:  # whatever Ray raises, a thread of convcheck's is waiting
+        except Exception as error:  # a thread in convcheck waits for an ending, whatever Ray raises
             ending = Ending("unstarted", detail=f"Ray raised {type(error).__name__}: {' '.join(str(error).split())}")
         with sending, contextlib.suppress(OSError):
             convcheck.send((ticket, ending))
@@ -90,7 +90,7 @@ def _serve(convcheck: Connection) -> None:
 
 
 def _list_live_nodes() -> list[Node]:
-    """Returns the live nodes that offer a CPU, and so can take jobs."""
+    """Return the live nodes that offer a CPU, and so can take jobs."""
     nodes = []
     for node in ray.nodes():
         cores, gpus = (int(node.get("Resources", {}).get(name, 0)) for name in ("CPU", "GPU"))
@@ -100,7 +100,7 @@ def _list_live_nodes() -> list[Node]:
 
 
 def _survey_nodes(nodes: list[Node], device: str) -> dict[Node, Survey]:
-    """Asks each node for its version of convcheck and its hardware."""
+    """Ask each node for its version of convcheck and its hardware."""
 
     # Ray sends a nested function as code, so it also runs where convcheck is missing or different.
     def inspect_node(wanted: str, device: str) -> tuple[str | None, Any]:
@@ -128,7 +128,7 @@ def _survey_nodes(nodes: list[Node], device: str) -> dict[Node, Survey]:
         except ray.exceptions.RayTaskError as error:
             raise UsageError(f"convcheck does not work on Ray node {node.name}: {error.cause!r}.") from None
         except ray.exceptions.RayError:
-            continue  # it has died, and Ray had not noticed yet
+            continue  # the node has died, although Ray still listed it as alive
     return surveys
 
 
@@ -151,7 +151,7 @@ class _Dispatcher:
             run = importlib.import_module("convcheck.runner.ray.worker").run
             return ray.util.get_node_ip_address(), version, run(pickle.loads(job), *packed)
 
-        # Ray's own retries are off: they would wait for ever for a node that is gone.
+        # Ray's own retries are off: they would wait forever for a node that is gone.
         self._task = ray.remote(max_retries=0, max_calls=0, scheduling_strategy="SPREAD")(convcheck_job)
         self._closed = threading.Event()
         self._packing = threading.Lock()
@@ -183,7 +183,7 @@ class _Dispatcher:
         return Ending("lost", detail=f"The run's Ray worker died {_MAX_ATTEMPTS} times in a row.")
 
     def _attempt(self, job: Job, cores: int) -> tuple[Ending, dict[str, bytes]]:
-        packed = [self._pack(job.cwd)]  # in a list, or Ray would load it for every job
+        packed = [self._pack(job.cwd)]  # Ray would fetch a bare ObjectRef argument for every job
         if self._closed.is_set():
             raise Cancelled
         sized = self._task.options(num_cpus=cores, num_gpus=round(job.gpus * job.gpu_share, 4))
@@ -197,7 +197,7 @@ class _Dispatcher:
         except exceptions.RayTaskError as error:
             raise CannotStart(f"its Ray worker raised {error.cause!r}.") from None
         except (exceptions.NodeDiedError, exceptions.WorkerCrashedError, exceptions.ObjectLostError):
-            # A job's own crash never comes this way: it runs under a supervisor, and the worker reports it.
+            # A job's own crash never raises these: the job runs under a supervisor, and the worker returns its ending.
             raise _WorkerLost from None
         if result is None:
             raise CannotStart(describe_wrong_version(node, version))

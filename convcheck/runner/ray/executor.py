@@ -1,4 +1,4 @@
-"""convcheck's end of a Ray cluster: it finds the cluster, hands jobs to the driver process, and waits for them."""
+"""The Ray executor, which finds the cluster, hands jobs to the driver process, and waits for them."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class RayExecutor:
             return Ending("cancelled")
 
     def close(self) -> None:
-        """Ends every job, and returns once their processes are gone from every node that still answers."""
+        """End every job, and return once their processes are gone from every node that still answers."""
         self._closed = True
         self._slots.close()
         self._send(None)
@@ -78,7 +78,7 @@ class RayExecutor:
         return answer
 
     def _send(self, order: tuple[int, Job, Path] | None) -> None:
-        with self._sending, contextlib.suppress(OSError):  # if the driver has died, the listener answers for it
+        with self._sending, contextlib.suppress(OSError):  # if the driver has died, `_listen` ends the waiting jobs
             self._driver.send(order)
 
     def _listen(self) -> None:
@@ -99,7 +99,7 @@ class RayExecutor:
 
 
 def connect(address: str | None, device: str, jobs: int | None) -> RayExecutor:
-    """Joins the cluster at `address`, $RAY_ADDRESS, or else the one on this machine. It never starts a cluster."""
+    """Join the cluster at `address`, $RAY_ADDRESS, or else the one on this machine. Never start a cluster."""
     validate_device(device)
     if importlib.util.find_spec("ray") is None:
         raise UsageError("--executor ray needs Ray. Install convcheck with its `ray` extra.")
@@ -120,11 +120,11 @@ def _start_driver(address: str, device: str, log: IO[bytes]) -> tuple[subprocess
     environment = os.environ | {"RAY_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
     environment["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # under `uv run`, Ray would upload its driver's folder
     if is_loopback(address):
-        # Despite its name, this stops Ray on Linux from trading 127.0.0.1 for the address of a route to 8.8.8.8.
+        # Despite its name, this stops Ray on Linux from replacing 127.0.0.1 with the address that routes to 8.8.8.8.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ours, drivers_end = Pipe()
     with drivers_end:
-        # It starts in `/`, because Ray puts its driver's folder on every worker's sys.path.
+        # The driver starts in `/`, because Ray puts its driver's folder on every worker's sys.path.
         arguments = [address, device]
         process = start_helper(f"{__package__}.driver", drivers_end.fileno(), arguments, environment, "/", log)
     return process, ours
@@ -133,7 +133,7 @@ def _start_driver(address: str, device: str, log: IO[bytes]) -> tuple[subprocess
 def _wait_until_joined(
     process: subprocess.Popen[bytes], driver: Connection, address: str, log: IO[bytes]
 ) -> tuple[Hardware, int]:
-    """Returns the cluster's hardware and how many jobs it can run at once, as the driver reports them."""
+    """Return the cluster's hardware and how many jobs it can run at once, as the driver reports them."""
     try:
         answer: tuple[Hardware, int] | UsageError = driver.recv()
     except (EOFError, OSError):
@@ -153,7 +153,7 @@ def _wait_until_joined(
 
 
 def find_cluster(address: str | None) -> str:
-    """Returns the HOST:PORT of a head that answers. Ray's own search retries for minutes, and may start a cluster."""
+    """Return the HOST:PORT of a reachable head node. Ray's own search retries for minutes, and may start a cluster."""
     address = address or os.environ.get("RAY_ADDRESS") or "auto"
     joined = _list_joined_clusters()
     if address == "auto":

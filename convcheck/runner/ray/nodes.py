@@ -38,7 +38,7 @@ def describe_wrong_version(node: str, version: str | None) -> str:
 
 
 def combine_hardware(surveys: dict[Node, Survey], device: str) -> Hardware:
-    """Returns the hardware that a job can count on. Raises UsageError if a node would fail the jobs sent to it."""
+    """Return the hardware that a job can count on. Raise UsageError if a node would fail the jobs sent to it."""
     if not surveys:
         raise UsageError("No node of the Ray cluster offers a CPU. Add one with `ray start --address HOST:PORT`.")
     seen: dict[Node, Hardware] = {}
@@ -49,7 +49,7 @@ def combine_hardware(surveys: dict[Node, Survey], device: str) -> Hardware:
     gpus = [] if device == "cpu" else max((found.gpus[: node.gpus] for node, found in seen.items()), key=len)
     if gpus or device == "cuda":
         for node, found in seen.items():
-            if len(found.gpus) < node.gpus:  # Ray would send jobs there all the same
+            if len(found.gpus) < node.gpus:  # Ray would still send GPU jobs to this node
                 raise UsageError(
                     f"Ray node {node.name} offers {node.gpus} GPU(s), but torch finds {len(found.gpus)} there. "
                     + "".join(f"{message} " for message in found.unusable)
@@ -68,6 +68,6 @@ def combine_hardware(surveys: dict[Node, Survey], device: str) -> Hardware:
 
 
 def count_cores_to_request(job: Job, nodes: list[Node]) -> int:
-    """Returns 0 if no node can run the job. As on one machine, ranks may share cores but never GPUs."""
+    """Return 0 if no node can run the job. As on one machine, ranks may share cores but never GPUs."""
     most = max((node.cores for node in nodes if node.gpus >= job.gpus), default=0)
     return min(job.cores * job.threads, most)

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from convcheck.runner.job import CannotStart
 
 LARGEST_FOLDER = 100 * 2**20
-_MIN_ENTRY_BYTES = 4096  # each entry counts at least this much, which limits their number too
+_MIN_ENTRY_BYTES = 4096  # the minimum size charged for an entry, so that the number of entries is limited too
 _SKIPPED_NAMES = (".git", ".hg", "__pycache__", "node_modules")
 _SKIPPED_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
 
@@ -64,7 +64,7 @@ def unpack(entries: list[Entry], folder: Path) -> None:
 
 
 def collect(folder: Path) -> dict[str, bytes]:
-    """Reads a run's regular files. Links are left behind."""
+    """Read a run's regular files. Symbolic links are skipped."""
     return {path.name: path.read_bytes() for path in folder.iterdir() if stat.S_ISREG(path.lstat().st_mode)}
 
 

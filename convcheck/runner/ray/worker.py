@@ -1,4 +1,4 @@
-"""Runs one job inside a Ray worker. The worker keeps its LocalExecutor, and so its fork server, for its next job."""
+"""Runs one job inside a Ray worker. The worker reuses its LocalExecutor and fork server for its next job."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ from convcheck.runner.ray import transfer
 from convcheck.sandbox.scratch import describe_full_scratch_disk
 
 ENVIRONMENT = {
-    # Ray would SIGKILL the supervisors when a worker exits, and only they can find all that a job has started.
+    # Ray would SIGKILL the supervisors when a worker exits, and only they can find every process of a job.
     "RAY_kill_child_processes_on_worker_exit": "0",
-    # The survey must see every GPU of the node. A job is shown only its own, by LocalExecutor.
+    # The hardware survey needs every GPU of the node. LocalExecutor sets CUDA_VISIBLE_DEVICES for each job.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
 }
 _SHUTDOWN_SECONDS = 2
 
 
 def run(job: Job, packed: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes]]:
-    """Returns the job's ending and its output files. `packed` is the working folder, in Ray's object store."""
+    """Return the job's ending and its output files. `packed` is the working folder, in Ray's object store."""
     try:
         with on_full_disk(describe_full_scratch_disk(f"{tempfile.gettempdir()} on its Ray node")):
             cwd = _unpack_once(packed, Path(job.cwd).name)
@@ -43,14 +43,14 @@ def run(job: Job, packed: ray.ObjectRef[Any]) -> tuple[Ending, dict[str, bytes]]
     with tempfile.TemporaryDirectory(dir=_worker_folder()) as folder:
         ending = _run_until_cancelled(_executor(gpus), replace(job, cwd=str(cwd)), Path(folder))
         if ending.status == "lost" or ending.code in (-signal.SIGKILL, -signal.SIGTERM):
-            # A node that is going down may kill the job just before this worker. That must not pass for a crash.
+            # A node that is going down may kill the job just before this worker. Wait, so as not to report a crash.
             time.sleep(_SHUTDOWN_SECONDS)
         detail = ending.detail.replace(str(cwd), f"the node's copy of {job.cwd}")
         return replace(ending, detail=detail), transfer.collect(Path(folder))
 
 
 def _run_until_cancelled(executor: LocalExecutor, job: Job, folder: Path) -> Ending:
-    """Returns only once the job's processes are gone, since the driver concludes that from the end of the task."""
+    """Return only once the job's processes are gone, since the driver assumes that they are when the task ends."""
     raylet, task = os.getppid(), ray.get_runtime_context()
     # Ray cancels a task with a single KeyboardInterrupt. It never arrives on a node that ignores SIGINT, as a shell's
     # background jobs do, and elsewhere it can cut short the wait for the job. So this loop polls instead.
@@ -58,7 +58,7 @@ def _run_until_cancelled(executor: LocalExecutor, job: Job, folder: Path) -> End
         running = thread.submit(executor.run, job, folder)
         while not wait([running], timeout=0.1).done:
             if os.getppid() != raylet:
-                # Ray considers an unreaped raylet alive. The supervisor ends the job once this process is gone.
+                # The raylet has died, which Ray misses until it is reaped. Exiting makes the supervisor end the job.
                 os._exit(1)
             if task.is_canceled():
                 _executor.cache_clear()
@@ -92,11 +92,11 @@ def _unpack_once(packed: ray.ObjectRef[Any], name: str) -> Path:
 
 @functools.cache
 def _worker_folder() -> Path:
-    """Returns a folder that is removed when this process dies. Ray ends workers without running exit handlers."""
+    """Return a folder that is removed when this process dies. Ray ends workers without running exit handlers."""
     home = Path(tempfile.mkdtemp(prefix="convcheck-node-")).resolve()
     end_of_file, _held_until_death = os.pipe()
     subprocess.Popen(
-        # The second try is for what a job wrote in its last moments.
+        # The second `rm` removes files that a job was still writing during the first.
         ["/bin/sh", "-c", 'read _; rm -rf "$0" || { sleep 2; rm -rf "$0"; }', home],
         stdin=end_of_file,
         stdout=subprocess.DEVNULL,

@@ -22,7 +22,7 @@ __all__ = ["NotLowered", "XlaUnavailable", "backend"]
 
 
 def backend(device: torch.device, lowerings: Mapping[Any, Callable[..., Any]] | None = None) -> Callable[..., Any]:
-    """Sets jax up for `device` and returns the back end. Raises XlaUnavailable if jax cannot run there.
+    """Set jax up for `device` and return the back end. Raise XlaUnavailable if jax cannot run there.
 
     `lowerings` maps ATen overloads to functions that replace or add to `lowerings.LOWERINGS`.
     """

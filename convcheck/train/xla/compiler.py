@@ -71,7 +71,7 @@ class Backend:
             return to_aten(module, example_inputs)
 
     def _compiler_of_backward(self) -> Callable[..., Executable]:
-        # aot_autograd sets attributes on this one, which a bound method does not allow.
+        # aot_autograd sets attributes on the backward compiler, which a bound method does not allow.
         return lambda module, example_inputs: self._compile(module, example_inputs)
 
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:

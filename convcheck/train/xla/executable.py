@@ -62,7 +62,7 @@ class Executable:
         tensors: dict[Node, Any] = dict(zip(self._arguments, arguments, strict=True)) | self._constants
         arguments.clear()
         inputs = [tensors[n].detach().to(self._device).permute(order).contiguous() for n, order in self._inputs.items()]
-        # XLA reads torch's own memory, so it must be done before the optimizer can write there.
+        # XLA reads torch's own memory, so it must finish before the optimizer can write to that memory.
         arrays = jax.block_until_ready(self._compiled(*map(jax.dlpack.from_dlpack, inputs)))
 
         addresses = {tensor.data_ptr() for tensor in inputs}
@@ -98,7 +98,7 @@ class Executable:
 
 
 def _conform(result: Any, traced: Any, node: Node) -> Any:
-    """Casts a lowering's result to the dtype that torch's has. This is where half precision rounds and overflows."""
+    """Cast a lowering's result to the dtype that torch traced. This is where half precision rounds and overflows."""
     if result is None or traced is None:
         return None
     if isinstance(traced, tuple | list):
@@ -132,7 +132,7 @@ def _rebuild_view(node: Node, tensors: dict[Node, Any]) -> Any:
 
 
 def _count_multiply_adds(graph: Graph) -> dict[str, float]:
-    """Counts one execution's multiply-adds by operand dtype, since no torch hook observes what XLA computes."""
+    """Count one execution's multiply-adds by operand dtype, since no torch hook observes what XLA computes."""
     totals: defaultdict[str, float] = defaultdict(float)
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload) and (matmul := find_operator(node.target)):

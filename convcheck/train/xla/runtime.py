@@ -23,20 +23,20 @@ class XlaUnavailable(RuntimeError):
 class NotLowered(RuntimeError):
     """A graph holds something that has no lowering.
 
-    torch.compile wraps it: the caller sees BackendCompilerFailed, with this as its `inner_exception`.
+    torch.compile wraps this error: the caller sees BackendCompilerFailed, with this as its `inner_exception`.
     """
 
 
 def start(device: torch.device) -> Any:
-    """Configures jax for the whole process, and returns jax's handle for `device`."""
+    """Configure jax for the whole process, and return jax's handle for `device`."""
     platform = device.type
     if platform not in _OPTIONS:
         raise XlaUnavailable(f"The XLA back end runs on {' or '.join(_OPTIONS)}, not on {platform}.")
 
     # PyTorch shares the GPU, and jax would take three quarters of its memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # The size of XLA's thread pools, read once when its client starts. It decides how sums are split, so left to
-    # follow the number of cores it would change the last bits from one machine to the next.
+    # The size of XLA's thread pools, read once when its client starts. It decides how sums are split, so the default
+    # (the number of cores) would change the last bits from one machine to the next.
     os.environ["PJRT_NPROC"] = str(torch.get_num_threads())
 
     try:
@@ -44,8 +44,8 @@ def start(device: torch.device) -> Any:
     except ImportError as error:
         raise XlaUnavailable(f"The XLA back end needs jax ({error}). Install convcheck's `xla` extra.") from error
 
-    # Unlike their environment variables, these also work where jax was imported earlier.
-    jax.config.update("jax_platforms", platform)  # so that it probes for no TPU
+    # Unlike the matching environment variables, these settings also work if jax is already imported.
+    jax.config.update("jax_platforms", platform)  # so that jax does not probe for a TPU
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest")  # no TF32
     jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(_cache_folder())))
@@ -65,7 +65,7 @@ def start(device: torch.device) -> Any:
 
 
 def compiler_options(device: torch.device) -> dict[str, str | bool]:
-    """Returns XLA's options for each compilation, except those that the user has set in XLA_FLAGS."""
+    """Return XLA's options for each compilation, except those that the user has set in XLA_FLAGS."""
     user_flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
     return {name: value for name, value in _OPTIONS[device.type].items() if name not in user_flags}
 

@@ -12,7 +12,7 @@ Sizes = Sequence[int]
 
 
 def memory_order(strides: Sizes) -> list[int]:
-    """The dimensions, outermost first."""
+    """Return the dimensions in order of decreasing stride."""
     return sorted(range(len(strides)), key=lambda d: -strides[d])
 
 
@@ -30,7 +30,7 @@ def _is_dense(size: Sizes, strides: Sizes) -> bool:
 
 
 def _covers(x: torch.Tensor, size: Sizes, strides: Sizes, offset: int | None) -> bool:
-    """Whether the layout names each element of `x` exactly once."""
+    """Whether the layout addresses each element of `x` exactly once."""
     same_span = offset in (None, x.storage_offset()) and torch.Size(size).numel() == x.numel()
     return same_span and _is_dense(size, strides) and _is_dense(x.shape, x.stride())
 
@@ -54,7 +54,7 @@ def _as_strided_scatter(
     return aten.copy.default(x, _reinterpret(source, stride, x.shape, x.stride()))
 
 
-# Global average pooling in channels_last restrides its result. Only such rearrangements are taken apart; any other use
+# Global average pooling in channels_last restrides its result. Only such rearrangements are decomposed; any other use
 # of as_strided stays in the graph, and is reported as not lowered.
 DECOMPOSITIONS: dict[Any, Any] = {
     aten.as_strided.default: _as_strided,

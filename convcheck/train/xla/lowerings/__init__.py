@@ -1,4 +1,4 @@
-"""The table from ATen operators to jax. Operators that are not in it reach it through torch's decompositions.
+"""The table from ATen operators to jax. torch's decompositions reduce other operators to the ones in it.
 
 A lowering takes its operator's arguments, with jax arrays for tensors, and returns the operator's results. Its caller
 casts each result to the dtype that torch gives it, so a lowering computes half precision in fp32 and does not round.

@@ -75,7 +75,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "tanh.default": jnp.tanh,
 }
 
-# Not widened: torch compares a half tensor with a number rounded to half.
+# These are not upcast to fp32, since torch compares a half tensor with a scalar that is rounded to half.
 _EXACT: dict[str, Callable[..., Any]] = {
     "bitwise_and.Tensor": jnp.bitwise_and,
     "bitwise_not.default": jnp.bitwise_not,
@@ -100,7 +100,7 @@ def _overloads(names: str) -> list[Any]:
 
 
 def _axes(x: Array, dim: Dims) -> tuple[int, ...]:
-    """To torch, an empty list means every dimension, and a scalar has a dimension 0."""
+    """Convert `dim` to axes. In torch, an empty list means every dimension, and a scalar tensor accepts `dim=0`."""
     dims = (dim,) if isinstance(dim, int) else tuple(dim or ())
     return dims if dims and x.ndim else tuple(range(x.ndim))
 
@@ -125,7 +125,7 @@ def _var_mean(
 
 
 def _any_along(x: Array, dim: Sequence[int] | None = None, keepdim: bool = False) -> Array:
-    return jnp.any(x, dim, keepdims=keepdim)  # here alone, an empty list means no dimension
+    return jnp.any(x, dim, keepdims=keepdim)  # for this operator only, an empty list means no dimension
 
 
 def _argmax(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:

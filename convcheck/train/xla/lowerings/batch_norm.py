@@ -92,7 +92,7 @@ def _backward(
     grad, x = widen(grad), widen(x)
     if not training:
         mean, inverse_std = running_mean, _inverse_std(running_var, eps)
-    elif is_half(mean):  # traced as half on a CPU, even where the real kernel saves fp32
+    elif is_half(mean):  # on a CPU the saved statistics are traced as half, although the real kernel saves fp32
         mean, variance = _statistics(x)
         inverse_std = _inverse_std(variance, eps)
     normalized = _normalize(x, None, None, mean, inverse_std)

@@ -18,7 +18,7 @@ def is_half(value: Any) -> bool:
 
 
 def widen(value: Any) -> Any:
-    """Converts a half-precision array to fp32, in which torch's kernels compute. Anything else is unchanged."""
+    """Convert a half-precision array to fp32, in which torch's kernels compute. Anything else is unchanged."""
     return value.astype(jnp.float32) if is_half(value) else value
 
 

@@ -36,7 +36,7 @@ def _squeeze(x: Array, dims: Sequence[int]) -> Array:
 
 
 def _cat(arrays: Sequence[Array], dim: int = 0) -> Array:
-    # torch lets an empty vector join tensors of any shape.
+    # torch.cat accepts a tensor of shape (0,) alongside tensors of any shape.
     return jnp.concatenate([x for x in arrays if x.shape != (0,)] or arrays, dim)
 
 
@@ -75,7 +75,7 @@ def _index_put(x: Array, indices: Sequence[Array | None], values: Array, accumul
 
 
 def _positions(index: Array, dim: int) -> tuple[Array, ...]:
-    """The subscript that gather and scatter mean: `index` along `dim`, each element's own place along the rest."""
+    """Return the subscript of a gather or scatter: `index` along `dim`, and each element's own position elsewhere."""
     places = list(jnp.indices(index.shape, sparse=True))
     places[dim] = index
     return tuple(places)

@@ -33,13 +33,13 @@ def _addmm(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -
 def _attend(
     query: Array, key: Array, value: Array, is_causal: bool, mask: Array | None, scale: float | None
 ) -> tuple[Array, Array]:
-    key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], axis=-3) for x in (key, value))  # grouped queries
+    key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], axis=-3) for x in (key, value))  # for GQA
     scores = _matmul(query, key.mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores += widen(mask)
     if is_causal:
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
-    # A query that may see nothing gives zeros in torch, not NaN.
+    # A fully masked query gives zeros in torch, not NaN.
     peak = lax.stop_gradient(scores.max(-1, keepdims=True))
     fully_masked = peak == -jnp.inf
     peak = jnp.where(fully_masked, 0, peak)
@@ -57,7 +57,7 @@ def _attention(
     attn_mask: Array | None = None,
     scale: float | None = None,
 ) -> tuple[Array, Array]:
-    """torch picks this operator only where there is no dropout, and has made a boolean mask additive by then."""
+    """torch selects this operator only without dropout, and after converting a boolean mask to an additive one."""
     return _attend(widen(query), widen(key), widen(value), is_causal, attn_mask, scale)
 
 
@@ -71,7 +71,7 @@ def _attention_backward(
 def _convolve(x: Array, weight: Array, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Array:
     rank = x.ndim - 2
     stride, padding, dilation = (list(sizes) * (rank // len(sizes)) for sizes in (stride, padding, dilation))
-    if on_cpu():  # cuDNN takes half operands as they are
+    if on_cpu():  # on a GPU, cuDNN accepts half operands directly
         x, weight = widen(x), widen(weight)
     if on_cpu() and groups == 1:
         return _as_matmul(x, weight, stride, padding, dilation)
@@ -88,7 +88,7 @@ def _as_matmul(x: Array, weight: Array, stride: Sizes, padding: Sizes, dilation:
     live = []
     for size, k, s, p, d in zip(x.shape[1:-1], weight.shape[2:], stride, padding, dilation, strict=True):
         span = (size - d * (k - 1) - 1) // s * s + 1
-        # On small images, the kernel's outer taps meet nothing but padding.
+        # On small images, the kernel's outer taps read only padding, so they are skipped.
         taps = [t for t in range(k) if t * d + span > p and t * d < size - p] or [0]
         live.append(slice(taps[0], taps[-1] + 1))
         reads.append([slice(t * d, t * d + span, s) for t in taps])

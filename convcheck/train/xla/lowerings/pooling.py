@@ -23,7 +23,7 @@ def _pair(sizes: Sizes) -> tuple[int, int]:
 
 
 def _taps(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> Any:
-    """For each tap of the kernel and each output, the position read along one dimension; maybe in the padding."""
+    """Return the position, possibly in the padding, that each kernel tap reads for each output along one dimension."""
     room = size + 2 * padding - dilation * (kernel - 1) - 1
     outputs = (-(-room // stride) if ceil_mode else room // stride) + 1
     if (outputs - 1) * stride >= size + padding:
@@ -34,7 +34,7 @@ def _taps(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil
 def _windows(
     x: Array, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> tuple[Any, Any]:
-    """The taps along the rows, and along the columns."""
+    """Return the positions from `_taps` for the rows and for the columns."""
     sizes = zip(x.shape[-2:], _pair(kernel), _pair(stride or kernel), _pair(padding), _pair(dilation), strict=True)
     rows, columns = (_taps(*along, ceil_mode) for along in sizes)
     return rows, columns
@@ -56,7 +56,7 @@ def _max_pool(
             ..., row[0] + top : row[-1] + top + 1 : steps[0], column[0] + left : column[-1] + left + 1 : steps[1]
         ]
         inside = ((row >= 0) & (row < height))[:, None] & (column >= 0) & (column < width)
-        # As in torch, the first of equals wins, and so does NaN.
+        # As in torch, a tie goes to the first position, and NaN counts as the maximum.
         wins = ((seen > best) | jnp.isnan(seen) | (where < 0)) & inside
         best = jnp.where(wins, seen, best)
         where = jnp.where(wins, (row[:, None] * width + column).astype(np.int32), where)
@@ -73,20 +73,20 @@ def _max_pool_backward(
     ceil_mode: bool,
     indices: Array,
 ) -> Array:
-    """A sum over the kernel's taps. On a GPU, deterministic XLA would run a scatter-add one element at a time."""
+    """Sum over the kernel's taps. On a GPU, deterministic XLA would run a scatter-add one element at a time."""
     height, width = x.shape[-2:]
     steps, grad = _pair(stride or kernel), widen(grad)
     total = jnp.zeros(x.shape, grad.dtype)
     for row, column in itertools.product(*_windows(x, kernel, stride, padding, dilation, ceil_mode)):
         won = jnp.where(indices == row[:, None] * width + column, grad, 0)
-        # Spreads the outputs to the places that this tap read. A negative edge drops those in the padding.
+        # Spread the gradients to the positions that this tap read. A negative edge drops those in the padding.
         edges = [(row[0], height - 1 - row[-1], steps[0] - 1), (column[0], width - 1 - column[-1], steps[1] - 1)]
         total += lax.pad(won, jnp.zeros((), grad.dtype), [(0, 0, 0)] * (x.ndim - 2) + edges)
     return total
 
 
 def _adaptive_weights(size: int, outputs: int) -> Any:
-    """Each output's share of each position along one dimension."""
+    """Return the weight of each input position in each output's average, along one dimension."""
     weights = np.zeros((outputs, size))
     for i in range(outputs):
         start, end = i * size // outputs, -(-(i + 1) * size // outputs)
@@ -95,7 +95,7 @@ def _adaptive_weights(size: int, outputs: int) -> Any:
 
 
 def _weighted_sums(x: Array, weights: Any, axis: int) -> Array:
-    # Not a matmul, in which one inf would meet the zeros and turn every output into NaN.
+    # A matmul would multiply an inf by the zero weights, and so put NaN in the other outputs.
     x = jnp.moveaxis(widen(x), axis, -1)[..., None, :]
     return jnp.moveaxis(jnp.where(weights != 0, x * weights.astype(x.dtype), 0).sum(-1), -1, axis)
 
