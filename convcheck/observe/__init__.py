@@ -1,7 +1,7 @@
 """Runs inside the user's training process, and writes a trace of what each optimizer step did.
 
-The observer needs only torch and the standard library, because it loads into the user's environment. It must not
-change a bit of training, and an ordinary step makes the host wait for a GPU only once, when its event is written.
+The observer needs only torch and the standard library, because it loads into the user's environment. Training must stay
+bitwise identical, and an ordinary step synchronises with the GPU only once, when its event is written.
 
 Read `start.py` first, which assembles the parts. Then follow one step through these files:
 

@@ -32,7 +32,7 @@ class NextKernel:
         return pass_through(self._kernel, self._keys, *args, **kwargs)
 
     def for_overload(self, overload: Any) -> NextKernel:
-        """Returns the kernel of another overload for the same device. This is valid only below autograd."""
+        """Return the kernel of another overload for the same device. This is valid only below autograd."""
         return NextKernel(overload.redispatch, self._keys)
 
 
@@ -43,7 +43,7 @@ def new_library() -> torch.library.Library:
 def intercept_above_autograd(
     library: torch.library.Library, overload: Any, interceptor: Interceptor, devices: Iterable[str] = ("CPU", "CUDA")
 ) -> None:
-    """Intercepts an operator before torch decomposes it or records it for backward. Inference mode bypasses this."""
+    """Intercept an operator before torch decomposes it or records it for backward. Inference mode bypasses this."""
     for device in devices:
         if device == "CPU" or torch.backends.cuda.is_built():
             key = f"Autograd{device}"
@@ -51,9 +51,9 @@ def intercept_above_autograd(
 
 
 def intercept_below_autograd(library: torch.library.Library, overload: Any, interceptor: Interceptor) -> None:
-    """Intercepts an operator just above the device's kernel. This needs the private names of the "kernels" feature.
+    """Intercept an operator just above the device's kernel. This needs the private names of the "kernels" feature.
 
-    Every call passes the BackendSelect key, and torch itself uses that key only for operators that create tensors.
+    Every call goes through the BackendSelect dispatch key, where torch itself has kernels only for factory functions.
     """
     try:
         _register(library, overload, "BackendSelect", interceptor, None)
@@ -64,7 +64,7 @@ def intercept_below_autograd(library: torch.library.Library, overload: Any, inte
 
 
 def _register(library: torch.library.Library, overload: Any, key: str, interceptor: Interceptor, replaced: Any) -> None:
-    """`replaced` is the kernel that is registered for this key now, or None to continue at the keys below it."""
+    """Register the interceptor. `replaced` is the key's current kernel, or None to continue at the keys below."""
     below = None if replaced is not None else torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     @uncompiled
@@ -93,7 +93,7 @@ def _report_and_run(overload: Any, callback: TapCallback, next_kernel: NextKerne
 
 
 def _wrap_numbers(overload: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """In `x.mul_(0.5)`, torch wraps the number in a tensor. A Python kernel gets it unwrapped, and must rewrap it."""
+    """Wrap scalars in tensors again. torch wraps the 0.5 of `x.mul_(0.5)`, but unwraps it for a Python kernel."""
     first = next(filter(torch.is_tensor, args), None)
 
     def wrap(value: Any, argument: Any) -> Any:

@@ -36,7 +36,7 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
 _PIECEWISE = ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "elu")
 _PIECEWISE_BACKWARDS = {f"{name}_backward" for name in (*_PIECEWISE, "_prelu_kernel", "rrelu_with_noise")}
 
-# This module must import even if torch drops the class. Its users check `private.py` before they enter the mode.
+# This module must be importable even if torch removes the class. Callers check `private.py` before entering the mode.
 _TorchDispatchMode: Any = getattr(_python_dispatch, "TorchDispatchMode", object)
 
 
@@ -69,7 +69,7 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
             with self:
                 if (result := pass_through(func.decompose, *args, **kwargs)) is not NotImplemented:
                     return result
-        # `convcheck.log` calls `.item()` on the program's behalf, so a read always counts as the program's.
+        # `convcheck.log` calls `.item()` on the program's behalf, so `.item()` is always attributed to the program.
         is_read = func is torch.ops.aten._local_scalar_dense.default
         if _is_view(func) or (called_by_observer() and not is_read):
             return pass_through(func, *args, **kwargs)
@@ -94,7 +94,7 @@ class OperatorCall:
     def recompute(
         self, substitute: Substitute, narrow: Dtypes = HALF, wide: torch.dtype = torch.float32
     ) -> list[torch.Tensor]:
-        """Runs the operator on `substitute(x)` for each input x, and returns its output tensors.
+        """Run the operator on `substitute(x)` for each input x, and return its output tensors.
 
         A `dtype=` argument that is one of `narrow` becomes `wide`. None of the program's tensors is modified.
         """
@@ -114,11 +114,11 @@ class OperatorCall:
         return _collect_outputs(self._find_written(arguments), result)
 
     def outputs(self, result: Any) -> list[torch.Tensor]:
-        """Returns the tensors that were modified in place, followed by the new tensors in `result`."""
+        """Return the tensors that were modified in place, followed by the new tensors in `result`."""
         return _collect_outputs(self.written, result)
 
     def inputs_of(self, output_index: int) -> list[torch.Tensor]:
-        """Returns the inputs that an output depends on. For a foreach operator, that is one tensor of each list."""
+        """Return the inputs that an output depends on. For a foreach operator, that is one tensor of each list."""
         if not self.name.startswith(("_foreach_", "_fused_")):
             return self.inputs
         lists = [x for x in self.arguments.values() if isinstance(x, list) and x and torch.is_tensor(x[0])]
@@ -126,7 +126,7 @@ class OperatorCall:
         return [tensors[output_index % len(tensors)] for tensors in lists] + single
 
     def involves(self, dtypes: Dtypes) -> bool:
-        """Whether an input, or the dtype requested for the output, is one of these."""
+        """Return whether the dtype of an input, or the dtype requested for the output, is in `dtypes`."""
         return any(x.dtype in dtypes for x in self.inputs) or self.kwargs.get("dtype") in dtypes
 
     @property
@@ -141,7 +141,7 @@ class OperatorCall:
 
     @property
     def is_read(self) -> bool:
-        """Whether it reads a tensor's value into Python, as `.item()` does."""
+        """Whether the operator reads a tensor's value into Python, as `.item()` does."""
         return self.name == "_local_scalar_dense"
 
     @property
@@ -150,7 +150,7 @@ class OperatorCall:
 
     @property
     def is_matmul(self) -> bool:
-        """Whether it runs on tensor cores: a matmul, a convolution, an RNN or attention."""
+        """Whether the operator runs on tensor cores: a matmul, a convolution, an RNN or attention."""
         return find_operator(self.operator) is not None
 
     @property
@@ -183,7 +183,7 @@ def _collect_outputs(written: list[torch.Tensor], result: Any) -> list[torch.Ten
 
 @functools.cache
 def _argument_names(operator: Any) -> tuple[tuple[str, ...], frozenset[str]]:
-    """Returns the names of all of the operator's arguments, and the names of those that it modifies."""
+    """Return the names of all of the operator's arguments, and the names of those that it modifies."""
     arguments = operator._schema.arguments
     written = (x.name for x in arguments if x.alias_info and x.alias_info.is_write)
     return tuple(x.name for x in arguments), frozenset(written)
@@ -191,7 +191,7 @@ def _argument_names(operator: Any) -> tuple[tuple[str, ...], frozenset[str]]:
 
 @functools.cache
 def _is_composite(operator: Any) -> bool:
-    """Whether the operator has no kernel of its own, and is only ever computed by calling other operators."""
+    """Return whether the operator has no kernel of its own, and is only ever computed by calling other operators."""
     keys, has_kernel = torch._C.DispatchKey, operator.has_kernel_for_dispatch_key
     return operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
 

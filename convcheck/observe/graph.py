@@ -18,7 +18,7 @@ from convcheck.trace.shadow_events import Phase, Place
 
 
 def nodes_of(roots: list[Any]) -> list[Any]:
-    """Returns every autograd node that backward from these tensors would reach, in the same order in every run."""
+    """Return every autograd node that backward from these tensors would reach, in the same order in every run."""
     nodes: dict[Any, None] = {}
     waiting = [getattr(root, "grad_fn", None) for root in roots]
     while waiting:
@@ -29,13 +29,13 @@ def nodes_of(roots: list[Any]) -> list[Any]:
 
 
 def find_parameters(nodes: list[Any]) -> dict[str, torch.Tensor]:
-    """Returns the parameters into which these nodes accumulate gradients, by name."""
+    """Return the parameters into which these nodes accumulate gradients, by name."""
     leaves = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
     return {name: leaves[key] for key, name in parameter_names().items() if key in leaves}
 
 
 def running_node() -> Any:
-    """Returns the autograd node whose backward is running in this thread, or None outside backward."""
+    """Return the autograd node whose backward is running in this thread, or None outside backward."""
     return torch._C._current_autograd_node()
 
 
@@ -50,7 +50,7 @@ class Site:
 class SiteMap:
     """Finds the site of the running operator, in the forward pass and in backward.
 
-    The owner keeps `phase` and the stack of running modules up to date, and calls `record_node` for each forward
+    The caller keeps `phase` and the stack of running modules up to date, and calls `record_node` for each forward
     operator whose backward it may need to locate.
     """
 
@@ -70,7 +70,7 @@ class SiteMap:
         del self.modules[-1:]
 
     def current_site(self, operator_name: str) -> Site:
-        """Returns the site of the running operator. In backward, that is the site of the matching forward operator.
+        """Return the site of the running operator. In backward, that is the site of the matching forward operator.
 
         A custom backward function or a hook is the program's own code, and keeps its own line.
         """
@@ -84,16 +84,16 @@ class SiteMap:
         return Site(Place(operator=f"aten.{operator_name}", phase=self.phase, source=source, caller=caller), module)
 
     def record_node(self, operator_name: str) -> None:
-        """Records the site of the newest node. Autograd creates an operator's node just before the operator runs."""
+        """Record the site of the newest node. Autograd creates an operator's node just before the operator runs."""
         if (number := torch.autograd._get_sequence_nr() - 1) not in self._node_sites:
             self._node_sites[number] = self.current_site(operator_name)
 
     def forward_site(self, node: Any) -> Site | None:
-        """Returns the site that was recorded for this node, if there is one."""
+        """Return the site that was recorded for this node, if there is one."""
         return self._node_sites.get(node._sequence_nr())
 
     def _next_recorded_site(self, node: Any) -> Site | None:
-        """Views are not recorded, and a custom function may create further nodes before it runs any operator."""
+        """Return the site of the first recorded node after this one, for a view or custom function that has none."""
         own_number = node._sequence_nr()
         return next((site for number, site in self._node_sites.items() if number > own_number), None)
 
@@ -101,7 +101,7 @@ class SiteMap:
         self._node_sites.clear()
 
     def to_place(self, site: Site) -> Place:
-        """Returns the site as the trace stores it, with the name of its module."""
+        """Return the site as the trace stores it, with the name of its module."""
         if site.module is None:
             return site.place
         if id(site.module) not in self._module_names:

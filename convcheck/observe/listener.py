@@ -42,13 +42,13 @@ class Update:
 
 
 class Listener:
-    """Every callback does nothing by default. They are listed in the order in which a step calls them."""
+    """The base class of listeners. The callbacks do nothing by default, and are in the order that a step calls them."""
 
     def optimizer_built(self) -> None:
         """Called after the program has constructed an optimizer."""
 
     def compile_requested(self, compile_: Callable[..., Any]) -> None:
-        """Called when the program calls `torch.compile`. `compile_` compiles anything else with the same options."""
+        """Called when the program calls `torch.compile`. `compile_` is `torch.compile` with the program's options."""
 
     def program_moves_on(self) -> None:
         """Called before each module, backward, `zero_grad`, `convcheck.log` and exit. Any update is over by then."""

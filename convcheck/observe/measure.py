@@ -21,7 +21,7 @@ from convcheck.observe.tensors import HALF, dtype_name, inner_tensors, leaves, m
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
 _SAMPLED_ELEMENTS = 1024
-"""Elements sampled from each tensor. This is ample to tell rounded values from unrounded ones."""
+"""Elements sampled from each tensor. This is ample to distinguish rounded values from unrounded ones."""
 
 
 @dataclass
@@ -33,13 +33,13 @@ class NamedValues:
 
     def extend(self, other: NamedValues) -> None:
         if other.names:
-            # Even an empty tensor makes the host wait, when it is sent to a GPU.
+            # An empty `self.values` is replaced, because even copying an empty tensor to a GPU synchronises with it.
             self.values = torch.cat([self.values.to(other.values), other.values]) if self.names else other.values
             self.names += other.names
 
 
 class FetchedNumber:
-    """A number in an event that the observer also needs. `fetch` sets its `value`, at no extra wait."""
+    """A number in an event that the observer also needs. `fetch` sets `value` in the same transfer as the event."""
 
     def __init__(self, values: torch.Tensor) -> None:
         self.values = values
@@ -47,7 +47,7 @@ class FetchedNumber:
 
 
 def later(value: torch.Tensor | NamedValues | FetchedNumber) -> Any:
-    """Marks a tensor in an event, which `fetch` will replace by a number, a list or a mapping.
+    """Mark a tensor in an event, which `fetch` will replace by a number, a list or a mapping.
 
     The function only returns its argument. It exists so that a tensor passes the type check for the event's field.
     """
@@ -55,7 +55,7 @@ def later(value: torch.Tensor | NamedValues | FetchedNumber) -> Any:
 
 
 def norm(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the 2-norm, computed in fp32."""
+    """Return the 2-norm, computed in fp32."""
     flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
     flat = flat.abs().float() if flat.is_complex() else flat.float()
     if not flat.is_cpu:  # cuBLAS's dot takes no more than 2^31 elements
@@ -66,19 +66,19 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def stack_on_one_device(values: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Stacks tensors on the device of the first one, since a model may span several devices."""
+    """Stack tensors on the device of the first one, since a model may span several devices."""
     device = values[0].device
     return torch.stack([x if x.device == device else x.to(device) for x in values])
 
 
 def _can_use_foreach(tensors: Iterable[torch.Tensor]) -> bool:
-    """On a GPU, launching a kernel for each of hundreds of tensors would cost more than the measurement itself."""
+    """Return whether foreach operators apply. On a GPU they save hundreds of kernel launches, which dominate."""
     plain = all(x.is_cuda and not x.is_sparse and x.dtype in _FOREACH_DTYPES for x in tensors)
     return plain and not private.find_missing("foreach")
 
 
 def _group_by_dtype(tensors: dict[str, torch.Tensor]) -> Iterable[list[str]]:
-    """Groups the names by dtype and device, because a mixed list makes a foreach operator take its slow path."""
+    """Group the names by dtype and device, because a mixed list makes a foreach operator take its slow path."""
     groups: dict[object, list[str]] = {}
     for name, tensor in tensors.items():
         groups.setdefault((tensor.dtype, tensor.device), []).append(name)
@@ -102,7 +102,7 @@ def _foreach_norms(tensors: dict[str, torch.Tensor], order: int) -> NamedValues:
 
 
 def copy_tensors(copies: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
-    """Copies the tensors into `copies`, in fp32 or wider. The memory from an earlier call is reused."""
+    """Copy the tensors into `copies`, in fp32 or wider. The memory from an earlier call is reused."""
     for name, tensor in tensors.items():
         if name not in copies:
             copies[name] = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
@@ -118,7 +118,7 @@ def copy_tensors(copies: dict[str, torch.Tensor], tensors: dict[str, torch.Tenso
 def measure_changes(
     before: dict[str, torch.Tensor], after: dict[str, torch.Tensor], with_sums: bool, in_place: bool
 ) -> tuple[NamedValues, NamedValues]:
-    """Returns the 2-norm of each tensor's change and, if `with_sums`, its 1-norm.
+    """Return the 2-norm of each tensor's change and, if `with_sums`, its 1-norm.
 
     This may overwrite `before`. With `in_place`, `before` is guaranteed to hold the differences afterwards.
     """
@@ -140,7 +140,7 @@ def measure_changes(
 
 
 def measure_ulps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Returns, for each tensor, an upper bound on the norm of a change of one ulp in every element."""
+    """Return, for each tensor, an upper bound on the norm of a change of one ulp in every element."""
     found: dict[str, torch.Tensor] = {}
     for names in _group_by_dtype(tensors):
         sizes = norms({name: tensors[name] for name in names}).values * torch.finfo(tensors[names[0]].dtype).eps
@@ -149,7 +149,7 @@ def measure_ulps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def find_coarsest_dtype(tensors: list[torch.Tensor]) -> str:
-    """Returns the name of the coarsest dtype that represents a sample of the tensors' values exactly."""
+    """Return the name of the coarsest dtype that represents a sample of the tensors' values exactly."""
     device = tensors[0].device
     flat = (x.detach().reshape(-1).real for x in tensors)
     samples = [x[:: max(len(x) // _SAMPLED_ELEMENTS, 1)].to(device, torch.float32) for x in flat]
@@ -158,14 +158,14 @@ def find_coarsest_dtype(tensors: list[torch.Tensor]) -> str:
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Returns the norm of the difference over the norm of `expected`, rescaled first so that neither overflows."""
+    """Return the norm of the difference over the norm of `expected`, rescaled first so that neither overflows."""
     wanted = expected.detach().float()
     size = torch.stack(wanted.aminmax()).abs().max().clamp_min(1e-30) if wanted.numel() else 1.0
     return norm((got.detach().float() - wanted).div_(size)) / norm(wanted / size).clamp_min(1e-30)
 
 
 def fetch(record: Any) -> Any:
-    """Converts an event to plain data, with numbers in place of tensors. This takes one transfer for each device."""
+    """Convert an event to plain data, with numbers in place of tensors. This takes one transfer for each device."""
     record = _convert_dataclasses(record)
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for leaf in leaves(record):
@@ -198,7 +198,7 @@ def _convert_dataclasses(value: Any) -> Any:
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:
-    """Returns a checksum of the tensors' bits that does not depend on the order of the tensors."""
+    """Return a checksum of the tensors' bits that does not depend on the order of the tensors."""
     return f"{sum(_checksum(x) for tensor in tensors for x in inner_tensors(local_tensor(tensor))):x}"
 
 

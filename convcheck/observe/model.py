@@ -10,7 +10,7 @@ from torch import nn
 
 from convcheck.observe import private
 
-# The attribute in which each wrapper class keeps its model. Names omit it, so they match with and without the wrapper.
+# The attribute in which each wrapper class keeps its model. Module names omit it, so wrapping does not change them.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -21,12 +21,12 @@ _WRAPPERS = {
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
-    """Returns the attribute that holds the wrapped model, or None if the module is not a known wrapper."""
+    """Return the attribute that holds the wrapped model, or None if the module is not a known wrapper."""
     return next((_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
 
 
 def find_roots() -> list[nn.Module]:
-    """Returns every live module that is not a submodule of another.
+    """Return every live module that is not a submodule of another.
 
     This searches the heap, because hooks would miss modules in compiled code and models that are never called whole.
     """
@@ -43,7 +43,7 @@ def find_roots() -> list[nn.Module]:
 
 
 def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yields the module and all submodules with their names, skipping wrappers."""
+    """Yield the module and all submodules with their names, skipping wrappers."""
     inner = wrapped_attribute(module)
     if inner is None:
         yield name, module
@@ -57,7 +57,7 @@ def join_names(prefix: str, name: str) -> str:
 
 
 def module_names() -> dict[int, str]:
-    """Returns the name of every live module, by its id. A root is named by its class."""
+    """Return the name of every live module, by its id. A root is named by its class."""
     names: dict[int, str] = {}
     for root in _find_roots_largest_first():
         for name, module in named_modules(root):
@@ -66,7 +66,7 @@ def module_names() -> dict[int, str]:
 
 
 def model_labels() -> dict[int, str]:
-    """Returns a label for the model of every live module, by the module's id. Empty if there is only one model.
+    """Return a label for the model of every live module, by the module's id. Empty if there is only one model.
 
     Module names are relative to their model, so a GAN may have two modules named "0". A label is the model's class,
     with its parameter count if the class is not enough: "Critic", or "Sequential with 1,234 parameters".
@@ -88,7 +88,7 @@ def model_labels() -> dict[int, str]:
 
 
 def depends_on_mode(module: nn.Module) -> bool:
-    """Returns whether train or eval mode changes what the module computes."""
+    """Return whether train or eval mode changes what the module computes."""
     knows_torch_layers = not private.find_missing("layer classes")
     if knows_torch_layers and isinstance(module, nn.modules.dropout._DropoutNd):
         return module.p > 0
@@ -103,7 +103,7 @@ def depends_on_mode(module: nn.Module) -> bool:
 
 
 def parameter_names() -> dict[int, str]:
-    """Returns the name of every live parameter, by its id."""
+    """Return the name of every live parameter, by its id."""
     names: dict[int, str] = {}
     for root in _find_roots_largest_first():
         for path, module in named_modules(root):

@@ -77,12 +77,12 @@ class Observer:
             bound += [getattr(x, name) for x in listeners if getattr(type(x), name) is not callback]
 
     def notify(self, callback: Callable[..., None], *args: Any) -> None:
-        """Calls one of `Listener`'s methods on every listener."""
+        """Call one of `Listener`'s methods on every listener."""
         for bound in self._callbacks[callback]:
             bound(*args)
 
     def emit(self, event: events.Event) -> dict[str, Any]:
-        """Writes an event to the trace, and returns its fields with numbers in place of tensors."""
+        """Write an event to the trace, and return its fields with numbers in place of tensors."""
         self._open_trace()
         return self.trace.write(event)
 
@@ -119,7 +119,7 @@ class Observer:
 
     @contextmanager
     def backward(self, roots: list[Any], seeds: list[Any]) -> Iterator[list[Any]]:
-        """Surrounds one backward pass, and yields the gradients to start it from, which an intervention may scale."""
+        """Surround one backward pass, and yield the gradients to start it from, which an intervention may scale."""
         self.notify(Listener.program_moves_on)
         for intervention in self.interventions:
             seeds = intervention.adjust_seeds(roots, seeds, self.pending)
@@ -168,7 +168,7 @@ class Observer:
 
     @contextmanager
     def scaler_step(self, scaler: Any, optimizer: Optimizer) -> Iterator[None]:
-        """Surrounds `GradScaler.step`, and records a skipped update if the scaler does not call the optimizer."""
+        """Surround `GradScaler.step`, and record a skipped update if the scaler does not call the optimizer."""
         self.stop_if_capturing()
         self.record_scaler(scaler)
         self._track(optimizer)  # before the scaler runs, because it raises for an optimizer with no gradients
@@ -193,7 +193,7 @@ class Observer:
         self.optimizers.built_at[id(optimizer)] = find_running_call()
 
     def enter_optimizer_step(self, optimizer: Optimizer) -> bool:
-        """Returns whether this call of `step()` is the outermost, and so an update of its own."""
+        """Return whether this call of `step()` is the outermost one. Nested calls belong to the same update."""
         self.tracker.depth += 1
         self.optimizers.idle.pop(id(optimizer), None)
         if "step" not in self.pending.calls:
@@ -206,7 +206,7 @@ class Observer:
             self.after_update(optimizer)
 
     def before_update(self, optimizer: Optimizer, only: set[int] | None = None, factor: float | None = None) -> None:
-        """Measures the final gradients, just before the weights change.
+        """Measure the final gradients, just before the weights change.
 
         If the weights change a few tensors at a time, call this for each batch of tensors, with their ids as `only`.
         `factor` is a multiplier that the optimizer itself will apply to their gradients.
@@ -232,7 +232,7 @@ class Observer:
         self.notify(Listener.update_begins, update)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        """Measures how the weights changed, and writes the step's event."""
+        """Measure how the weights changed, and write the step's event."""
         self.before_update(optimizer)  # in case the optimizer never called its closure
         tracked = self._track(optimizer)
         self.notify(Listener.update_ends, self._describe_update(tracked, optimizer))
@@ -240,7 +240,7 @@ class Observer:
         self._record(tracked, tracked.measure_after(self.pending.update))
 
     def _track(self, optimizer: Optimizer, describe: bool = True) -> TrackedOptimizer:
-        """Looks up an optimizer that is about to update. The first time, this writes its `Model` event."""
+        """Look up an optimizer that is about to update. The first time, this writes its `Model` event."""
         self._open_trace()
         with self.stopping_if_unreadable():
             tracked = self.optimizers.find(optimizer, self.tracker.done, self.phase.last_model)
@@ -256,7 +256,7 @@ class Observer:
         return Update(step, tracked.index, optimizer, inventory.trained, inventory.modules)
 
     def _record_skip(self, optimizer: Optimizer | None) -> None:
-        """Writes the event of a skipped update. `optimizer` is None if no optimizer has updated yet."""
+        """Write the event of a skipped update. `optimizer` is None if no optimizer has updated yet."""
         if optimizer is None:
             if reason := self.tracker.begin_update(0):
                 self._stop(reason)
@@ -285,7 +285,7 @@ class Observer:
 
     def _name_modules(self, modules: list[nn.Module]) -> list[str]:
         names = module_names()
-        for tracked in self.optimizers.tracked:  # these names match those of the buffers in the trace
+        for tracked in self.optimizers.tracked:  # use the names under which the trace lists these modules' buffers
             names.update((id(module), name) for name, module in tracked.inventory.modules.items() if name)
         return sorted({names.get(id(module), type(module).__name__) for module in modules})
 
@@ -299,12 +299,12 @@ class Observer:
         self.phase.is_capturing = False
 
     def before_replay(self, graph: Any) -> None:
-        """A replay runs no Python, so it is credited with the work that was counted during its capture."""
+        """Count the multiply-adds that were recorded during the graph's capture, because a replay runs no Python."""
         for dtype, multiply_adds in self._work_of_graphs.get(graph, {}).items():
             self.log_compute(dtype, multiply_adds)
 
     def stop_if_capturing(self) -> None:
-        """A captured backward or update would be replayed without Python, where the observer cannot follow it."""
+        """Stop the run if a CUDA graph captures backward or an update, because its replays could not be observed."""
         if self.phase.is_capturing:
             self._stop("captured")
 
@@ -348,7 +348,7 @@ class Observer:
 
     @contextmanager
     def stopping_if_unreadable(self) -> Iterator[None]:
-        """Stops the run, as one that cannot be judged, if the enclosed code cannot read the program's tensors."""
+        """Stop the run, as one that cannot be judged, if the enclosed code cannot read the program's tensors."""
         try:
             yield
         except Unreadable as error:

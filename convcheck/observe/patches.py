@@ -1,6 +1,6 @@
 """Connects torch to the observer, through torch's global hooks and by wrapping the functions that have no hook.
 
-Each function is patched once, here. A probe that needs to know of such a call gets a callback in `listener.py`.
+Each function is patched once, here. A probe that depends on such a call uses a callback from `listener.py`.
 """
 
 from __future__ import annotations
@@ -179,7 +179,7 @@ def _patch_clipping(observer: Observer) -> None:
 
 
 def _patch_checkpoint_files() -> None:
-    """torch opens these files in C++, where the file guard's audit hooks cannot observe it."""
+    """Report checkpoint files to the file guard. torch opens them in C++, which bypasses Python's audit hooks."""
 
     @around("save", torch)
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -200,15 +200,15 @@ def _patch_checkpoint_files() -> None:
 def _patch_compile(observer: Observer) -> None:
     @around("compile", torch)
     def compile_(original: Any, model: Any = None, **options: Any) -> Any:
-        if model is None:  # it is used as a decorator with options
+        if model is None:  # called as `@torch.compile(...)`, with options only
             return lambda decorated: torch.compile(decorated, **options)
-        # A library may decorate functions that never run. Only a model or the program's own function is expected to.
+        # A library may compile functions that never run, so only a model or the program's own function counts here.
         file = getattr(getattr(model, "__code__", None), "co_filename", "")
         if not is_installed(file) or isinstance(getattr(model, "__self__", None), nn.Module):
             observer.note({"compile_requested": 1})
             observer.notify(Listener.compile_requested, functools.partial(original, **options))
         if options.get("backend", "inductor") == "inductor" and not private.find_missing("inductor"):
-            # Dropout then draws as in eager mode, so that a compiled case is comparable with its reference.
+            # Dropout then draws the same masks as in eager mode, so a compiled case is comparable with its reference.
             importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
         is_allowed = all(intervention.allows_compiling for intervention in observer.interventions)
         return original(model, **options) if is_allowed else model

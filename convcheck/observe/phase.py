@@ -1,10 +1,10 @@
 """Decides whether the running code is a training forward, a backward pass or an evaluation.
 
-Programs do not announce this, and neither `torch.no_grad()` nor `eval()` settles it: an evaluation may forget
-`no_grad`, and a model may train in eval mode. So the observer uses these rules:
+Neither `torch.no_grad()` nor `eval()` is enough to decide this, because an evaluation may omit
+`no_grad`, and a model may train in eval mode. The observer therefore uses these rules:
 
 - A training forward begins at the first trainable module that runs with gradients enabled, and ends at backward.
-- A forward in eval mode that no backward followed was an evaluation, and gives way to the next one in train mode.
+- If a forward in train mode follows one in eval mode, with no backward between them, the first was an evaluation.
 - Any module that runs after a step, before the next forward in train mode or the next backward, may be evaluating.
 - Only a forward that has both eval mode and `no_grad` is certain to be an evaluation, at any time.
 """
@@ -22,7 +22,7 @@ from convcheck.observe.wrapping import Probing
 
 
 def is_certain_evaluation(model: nn.Module) -> bool:
-    """A model in train mode may also run under `no_grad` as part of a step, as in self-conditioning."""
+    """Require eval mode too, because a training step may also run a model under `no_grad`, as in self-conditioning."""
     return not model.training and not torch.is_grad_enabled()
 
 
@@ -38,7 +38,7 @@ class Phase:
         self.last_model: nn.Module | None = None
         """The outermost module of the latest training forward. Unlike `model`, it is kept after backward."""
         self.batch: Batch = {}
-        """The sketches of the inputs of `model`."""
+        """The sketches (see `recording/sketches.py`) of the inputs of `model`."""
         self.samples: torch.Tensor | None = None
         """The first input of `model`."""
         self.has_repeated_forward = False
@@ -49,11 +49,11 @@ class Phase:
         return torch.is_grad_enabled() and not (self.in_backward or self.is_capturing or Probing.active)
 
     def is_training_work(self) -> bool:
-        """Returns whether the running kernel belongs to a training forward or to its backward."""
+        """Return whether the running kernel belongs to a training forward or to its backward."""
         return not Probing.active and (self.in_backward or torch.is_grad_enabled())
 
     def try_begin_forward(self, module: nn.Module) -> bool:
-        """Begins a training forward if `module`, which is about to run, is its outermost. Returns whether it did."""
+        """Begin a training forward if `module`, which is about to run, is the outermost. Return whether one began."""
         replaces_evaluation = self._began_in_eval_mode and module.training and bool(self.batch)
         if self.model is not None and not replaces_evaluation:
             return False
@@ -68,7 +68,7 @@ class Phase:
         return True
 
     def end_module(self, module: nn.Module, inputs: Any) -> None:
-        """Sketches the batch when the outermost module of a training forward returns."""
+        """Sketch the batch when the outermost module of a training forward returns."""
         if module is not self.model:
             return
         if self.batch:

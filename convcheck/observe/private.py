@@ -1,7 +1,7 @@
 """Lists the private torch names that the observer uses, by the feature that needs them.
 
-A release of torch may drop any of them. Code that uses one first calls `find_missing`, so that the loss costs only that
-feature, and `convcheck doctor` reports it. A probe is checked automatically if its `name` is a key of `NEEDS`. An
+A torch release may remove any of them. Code calls `find_missing` before it uses one, so a missing name disables only
+that feature, and `convcheck doctor` reports it. A probe is checked automatically if its `name` is a key of `NEEDS`. An
 attribute that is read by `getattr` with a default needs no entry.
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Need:
     names: tuple[str, ...]
-    """Each is `module:attribute.path`. A class that is followed by `()` stands for an instance of it."""
+    """Each name has the form `module:attribute.path`. A class followed by `()` means an instance of that class."""
     cost: str
     """What the user loses if one of the names is missing."""
 
@@ -93,7 +93,7 @@ NEEDS = {
 
 @functools.cache
 def find_missing(feature: str) -> str | None:
-    """Returns the first name that the feature needs and this torch lacks."""
+    """Return the first name that the feature needs and this torch lacks."""
     return next((name.replace(":", ".") for name in NEEDS[feature].names if not _exists(name)), None)
 
 
@@ -102,7 +102,7 @@ def explain_missing(feature: str) -> str | None:
 
 
 def list_lost_features() -> list[str]:
-    """Returns a sentence for each feature that this torch cannot support, for `convcheck doctor`."""
+    """Return a sentence for each feature that this torch cannot support, for `convcheck doctor`."""
     return [f"{name} is gone, so {need.cost}" for feature, need in NEEDS.items() if (name := find_missing(feature))]
 
 

@@ -31,7 +31,7 @@ _guard: PythonGuard | None = None
 
 
 def prepare() -> None:
-    """Seeds Python's generator, blocks uploads, and installs the part of the file guard that runs in Python."""
+    """Seed Python's generator, block uploads, and install the part of the file guard that runs in Python."""
     global _guard
     random.seed(int(os.environ.get("RANK", "0")))  # covers random numbers drawn before torch is imported
     sys.meta_path.insert(1, IMPORTS)
@@ -47,7 +47,7 @@ def prepare() -> None:
 
 
 def patch_libraries() -> None:
-    """Arranges for libraries that upload or write natively to be patched. Call this before they are imported."""
+    """Arrange for libraries that upload or write natively to be patched. Call this before they are imported."""
     block_hub_pushes()
     after_import("safetensors", _patch_safetensors)
 
@@ -63,19 +63,19 @@ def _patch_safetensors(safetensors: Any) -> None:
 
 
 def announce_write(file: Any) -> None:
-    """Tells the file guard that native code is about to overwrite a file, which audit hooks cannot observe."""
+    """Notify the file guard that native code is about to overwrite a file, which audit hooks cannot observe."""
     if _guard:
         _guard.writing(file)
 
 
 def announce_load(file: Any) -> None:
-    """Tells the file guard that the program is about to load a checkpoint."""
+    """Notify the file guard that the program is about to load a checkpoint."""
     if _guard:
         _guard.loading(file)
 
 
 def end(rank: int, world: int) -> NoReturn:
-    """Ends the run without the program's closing code, which might publish a model that has had only a few steps.
+    """End the run without running the rest of the program, which might publish a model trained for only a few steps.
 
     A plain exit would let a shell script continue, or make a launcher fail the other ranks. So each rank waits for the
     others, and then the supervisor kills all of the job's processes together.
@@ -103,7 +103,7 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
 
 
 def _redirect_bytecode() -> None:
-    """The file guard would discard new bytecode. If torch was installed without any, convcheck's cache keeps it."""
+    """Write no .pyc files, which the file guard would discard. If torch has none, write them to convcheck's cache."""
     torch = None if "torch" in sys.modules else PathFinder.find_spec("torch")
     if torch and torch.cached and not os.path.exists(torch.cached):
         sys.pycache_prefix = f"{cache_home(os.environ)}/convcheck/bytecode"
@@ -112,7 +112,7 @@ def _redirect_bytecode() -> None:
 
 
 def _report_running_line(mailbox: Mailbox, main_thread: int) -> None:
-    """Reports the main thread's line, so that convcheck can say what a program that starts slowly is waiting for."""
+    """Report the main thread's line, so that convcheck can say what a program that starts slowly is waiting for."""
     for _ in range(_LINE_REPORTS):
         time.sleep(_SECONDS_BETWEEN_LINE_REPORTS)
         with contextlib.suppress(OSError, KeyError, IndexError):

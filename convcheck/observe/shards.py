@@ -18,7 +18,7 @@ from convcheck.observe import private
 
 _SHARDING_WRAPPERS = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
 _MAX_ADDEND_ELEMENTS = 2**17
-"""An addend is written to the trace in full at every step. Those of norms and biases are smaller than this."""
+"""The limit for an unreduced gradient, which is written whole at every step. Norm layers and biases are below it."""
 
 
 class Unreadable(Exception):
@@ -42,11 +42,11 @@ class Part:
 
     @property
     def name(self) -> str:
-        """Identifies the part. Two ranks' parts are equal or disjoint, so the first positions and counts suffice."""
+        """An id made of the first positions and the counts, which suffice because parts are equal or disjoint."""
         return ",".join(f"{int(x[0])}+{len(x)}" for x in self.positions) if self.count else "none"
 
     def indices(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
-        """Returns the indices in the flattened whole tensor of this part's elements from `start` to `stop`."""
+        """Return the indices in the flattened whole tensor of this part's elements from `start` to `stop`."""
         rest, found, stride = torch.arange(start, stop, device=device), 0, 1
         for size, along in reversed(list(zip(self.shape, self.positions, strict=True))):
             at, rest = rest % len(along), rest // len(along)
@@ -61,18 +61,18 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def is_distributed(tensor: object) -> bool:
-    """Returns whether computing with the tensor may run a collective."""
+    """Return whether computing with the tensor may run a collective."""
     return is_dtensor(tensor) or hasattr(tensor, "ds_tensor")
 
 
 def communicates_in_backward(module: nn.Module) -> bool:
-    """Returns whether even `torch.autograd.grad` through this module would run collectives."""
+    """Return whether even `torch.autograd.grad` through this module would run collectives."""
     is_wrapped = any(kind.__name__ in _SHARDING_WRAPPERS for kind in type(module).__mro__)
     return is_wrapped or any(map(is_distributed, module._parameters.values()))
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
-    """Returns this rank's shard, or the tensor itself if it is not sharded."""
+    """Return this rank's shard, or the tensor itself if it is not sharded."""
     shard: torch.Tensor = _unwrap_dtensor(tensor) if is_dtensor(tensor) else getattr(tensor, "ds_tensor", tensor)
     part = _part_of_zero_3(tensor)
     return shard if part is None else shard[: part.count]  # ZeRO pads the last rank's shard
@@ -90,7 +90,7 @@ def whole_shape(tensor: torch.Tensor) -> list[int]:
 
 
 def part_of(tensor: Any) -> Part | None:
-    """Returns which elements this rank holds, or None if it holds all of them."""
+    """Return which elements this rank holds, or None if it holds all of them."""
     if not is_dtensor(tensor):
         return _part_of_zero_3(tensor)
     if all(_split_dimension(x) is None for x in tensor.placements):
@@ -110,12 +110,12 @@ def _part_of_zero_3(tensor: Any) -> Part | None:
 
 
 def _split_dimension(placement: Any) -> int | None:
-    """Returns the dimension that a placement shards. In some releases a strided shard is not a `Shard` instance."""
+    """Return the dimension that a placement shards. In some releases a strided shard is not a `Shard` instance."""
     return getattr(placement, "dim", None)
 
 
 def _positions(tensor: Any, dimension: int) -> range | torch.Tensor:
-    """Returns this rank's positions along a dimension. torch shards an `arange`, which also covers uneven shards."""
+    """Return this rank's positions along a dimension. Letting torch shard an `arange` also handles uneven shards."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     size = tensor.shape[dimension]
@@ -130,7 +130,7 @@ def _positions(tensor: Any, dimension: int) -> range | torch.Tensor:
 
 
 def _factor_in_sum(tensor: Any) -> float | None:
-    """Returns the factor that makes the ranks' local values sum to the whole, or None if no such factor exists."""
+    """Return the factor that makes the ranks' local values sum to the whole, or None if no such factor exists."""
     share = 1.0
     for at, placement in enumerate(tensor.placements):
         reduction = getattr(placement, "reduce_op", None) if type(placement).__name__ == "Partial" else None
@@ -142,9 +142,9 @@ def _factor_in_sum(tensor: Any) -> float | None:
 
 
 def gradient_addend(gradient: Any) -> torch.Tensor:
-    """Returns this rank's term of a gradient that is not reduced yet. The terms of all ranks sum to the gradient.
+    """Return this rank's term of a gradient that is not reduced yet. The terms of all ranks sum to the gradient.
 
-    Under sequence parallelism, a norm's gradient stays `Partial` like this until the optimizer reduces it.
+    Under sequence parallelism, a norm layer's gradient stays `Partial` like this until the optimizer reduces it.
     """
     share, part, values = (
         _factor_in_sum(gradient),
@@ -163,24 +163,24 @@ def gradient_addend(gradient: Any) -> torch.Tensor:
 
 
 def local_loss(loss: Any) -> torch.Tensor:
-    """Returns this rank's loss, scaled so that its mean over the ranks of its mesh is the whole loss."""
+    """Return this rank's loss, scaled so that its mean over the ranks of its mesh is the whole loss."""
     return local_tensor(loss) * local_loss_factor(loss) if is_dtensor(loss) else torch.as_tensor(loss)
 
 
 def local_loss_factor(loss: Any) -> float:
-    """Returns the factor that `local_loss` applies to the local value."""
+    """Return the factor that `local_loss` applies to the local value."""
     return float((_factor_in_sum(loss) or math.nan) * loss.device_mesh.size()) if is_dtensor(loss) else 1.0
 
 
 def model_parallel_ranks(roots: list[nn.Module]) -> list[int]:
-    """Returns the ranks that compute one model together with this one, and so may share its batch, if any."""
+    """Return the ranks of this rank's model-parallel group, which may share a batch, or [] if there is no group."""
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     sharded_modules = (x for root in roots for x in root.modules() if isinstance(x, fsdp))
     under_fsdp = {id(parameter) for module in sharded_modules for parameter in module.parameters()}
     parameters: list[Any] = [x for root in roots for x in root.parameters() if is_dtensor(x)]
     ranks: set[int] = set()
     for mesh, placements, is_under_fsdp in {(x.device_mesh, x.placements, id(x) in under_fsdp) for x in parameters}:
-        # FSDP puts its own dimensions first: any that replicate, and then the one that shards.
+        # FSDP's mesh dimensions come first: any that replicate, and then the one that shards.
         splits = [at for at, x in enumerate(placements) if _split_dimension(x) is not None]
         own = min(splits, default=mesh.ndim - 1) + 1 if is_under_fsdp else 0
         ranks.update(mesh.mesh[tuple(mesh.get_coordinate()[:own])].reshape(-1).tolist())

@@ -1,7 +1,7 @@
-"""Finds the line of the training program that is running, and tells the program's operators from the observer's.
+"""Finds the running line of the training program, and distinguishes the program's operators from the observer's.
 
 Both are decided by the folder of each frame's file, so moving a file can change the answers without any error.
-`tests/observe/test_source.py` checks them in a real run.
+`tests/observe/test_source.py` checks both in a real run.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ _AUTOGRAD_ENGINE = torch.autograd.graph.__file__
 
 
 def find_running_lines(within_backward: bool = False) -> tuple[str | None, str | None]:
-    """Returns the innermost line outside torch as FILE:LINE and, if it is a library's, the user's line that called it.
+    """Return the innermost line outside torch as FILE:LINE and, if it is a library's, the user's line that called it.
 
-    With `within_backward`, the search stops at the autograd engine, because the line that called `backward()` says
-    nothing about the node that is running.
+    With `within_backward`, the search stops at the autograd engine, because the line that called `backward()` does
+    not identify the node that is running.
     """
     library_line = None
     frame: FrameType | None = sys._getframe(1)
@@ -51,9 +51,9 @@ def find_running_call() -> Call | None:
 
 
 def called_by_observer() -> bool:
-    """Returns whether the operator that the dispatch mode is handling is one of the observer's own measurements.
+    """Return whether the operator that the dispatch mode is handling is one of the observer's own measurements.
 
-    It must be called directly from `__torch_dispatch__`, whose frame it skips.
+    Call this directly from `__torch_dispatch__`, because the search skips exactly one calling frame.
     """
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_filename.startswith(_TORCH):
@@ -63,11 +63,11 @@ def called_by_observer() -> bool:
 
 
 def is_observer_frame(frame: FrameType) -> bool:
-    """Returns whether the frame does the observer's own work, as opposed to passing on a call of the program's."""
+    """Return whether the frame does the observer's own work, as opposed to passing on a call of the program's."""
     return frame.f_code.co_filename.startswith(_OBSERVER) and frame.f_code is not pass_through.__code__
 
 
 def _format_line(frame: FrameType) -> str:
-    """The path is relative to the working directory, and omits the prefix that the file guard's view adds."""
+    """Return FILE:LINE, relative to the working directory and without the prefix of the file guard's view."""
     path = frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)
     return f"{path.removeprefix(view_in(os.environ.get(SANDBOX_VARIABLE, '')))}:{frame.f_lineno}"

@@ -27,7 +27,7 @@ from convcheck.trace.watch import RUN_VARIABLE, Numerics, Watch
 
 @entry_point
 def start() -> None:
-    """Starts observing. This is called after torch is imported, and before the program uses it."""
+    """Start observing. This is called after torch is imported, and before the program uses it."""
     folder = Path(os.environ[RUN_VARIABLE])
     watch = Watch.load(folder)
     _exit_if_torch_is_unsupported(watch)
@@ -51,7 +51,7 @@ def start() -> None:
 
 
 def apply_numerics(numerics: Numerics) -> Kernels:
-    """Sets seeds, determinism and TF32. The kernels stay intercepted for as long as the result is alive."""
+    """Set seeds, determinism and TF32. The kernels stay intercepted for as long as the result is alive."""
     reuse_freed_memory()
     make_repeatable(numerics.seed, numerics.deterministic)
     tf32.keep_cudnn_flag_readable()

@@ -1,4 +1,4 @@
-"""Decides where each step ends, which steps were skipped, and when the run should stop. This module has no torch.
+"""Decides where each step ends, which steps were skipped, and when the run should stop. It does not import torch.
 
 A step is one update by the program's first optimizer, or one update that was skipped after an overflow. It includes
 all backward passes since the previous step, and the updates of any other optimizers that follow it.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Literal
 
 MAX_BACKWARDS_PER_STEP = 4096
-"""Nobody accumulates more gradients than this, so a program that does has no optimizer that convcheck can observe."""
+"""More backward passes than this without an update mean that convcheck cannot observe the program's optimizer."""
 MAX_UPDATES_BY_OTHERS = 1000
 """If other optimizers update this often while the first one is idle, the program has begun another stage."""
 
@@ -41,12 +41,12 @@ class StepTracker:
         return self.done + 1
 
     def step_of(self, index: int) -> int:
-        """Returns the step to which this optimizer's next update belongs."""
+        """Return the step to which this optimizer's next update belongs."""
         return self.step if index == 0 else self.done
 
     def begin_backward(self) -> StopReason | None:
-        """Counts a backward pass, or returns the reason to stop the run before it."""
-        # A second optimizer may still have its turn in the last step. After one step it may not have appeared yet.
+        """Count a backward pass, or return the reason to stop the run before it."""
+        # With several optimizers, this backward may belong to the last step. After step 1, their number is not known.
         if self.step > self._last_step and self._optimizer_count < 2 and self.done > 1:
             return "done"
         if self._updates_by_others >= MAX_UPDATES_BY_OTHERS:
@@ -57,12 +57,12 @@ class StepTracker:
         return "no-optimizer" if self.backwards > MAX_BACKWARDS_PER_STEP else None
 
     def begin_update(self, index: int) -> StopReason | None:
-        """Notes that an optimizer is about to update or be skipped, or returns the reason to stop the run first."""
+        """Note that an optimizer is about to update or be skipped, or return the reason to stop the run first."""
         self._optimizer_count = max(self._optimizer_count, index + 1)
         return "done" if index == 0 and self.step > self._last_step else None
 
     def end_update(self, index: int, is_finite: bool) -> None:
-        """Counts an update that was taken or skipped. `is_finite` says whether all weight changes were finite."""
+        """Count an update that was taken or skipped. `is_finite` says whether all weight changes were finite."""
         self.done = max(self.done, self.step_of(index))
         self.records += 1
         self._updates_by_others = self._updates_by_others + 1 if index else 0
@@ -71,19 +71,19 @@ class StepTracker:
         self.backwards, self._scaler = 0, None
 
     def use_grad_scaler(self) -> None:
-        """Notes that a GradScaler takes part in the step in progress."""
+        """Note that a GradScaler takes part in the step in progress."""
         self._scaler = "GradScaler"
 
     def assign_manual_scale(self) -> Literal["current", "previous"]:
-        """Returns which update a scale from `convcheck.log_scale` describes. A program may log it before or after."""
+        """Return which update a scale from `convcheck.log_scale` describes. A program may log it before or after."""
         if not self.backwards and self._last_update_lacks_scale:
             self._last_update_lacks_scale = False
             return "previous"
         self._scaler = "manual"
         return "current"
 
-    # A program can skip a step without telling anyone. Confirming such a skip makes the host wait for the GPU, so the
-    # observer does so only where one of the following properties holds.
+    # A program can skip a step by itself, without `GradScaler.step`. Confirming that makes the host wait for the GPU,
+    # so the observer checks only when one of the following properties is true.
 
     @property
     def may_skip_by_scaler_update(self) -> bool:

@@ -21,12 +21,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def is_dense(x: torch.Tensor) -> bool:
-    """Returns whether the tensor has values, a shape and strides. A nested tensor may be `strided` without a shape."""
+    """Return whether the tensor has values, a shape and strides. A nested tensor may be `strided` without a shape."""
     return x.layout == torch.strided and not x.is_nested and not x.is_meta
 
 
 def is_plain(x: object) -> bool:
-    """Returns whether this is a non-empty tensor, and no subclass, whose storage holds its values."""
+    """Return whether `x` is a non-empty, dense `Tensor` or `Parameter`, not a subclass, with memory of its own."""
     if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, nn.Parameter):
         return False
     if not is_dense(x) or not x.numel():
@@ -36,12 +36,12 @@ def is_plain(x: object) -> bool:
 
 
 def is_float(x: object) -> bool:
-    """Returns whether `x` is a plain floating-point tensor of at least 16 bits."""
+    """Return whether `x` is a plain floating-point tensor of at least 16 bits."""
     return isinstance(x, torch.Tensor) and x.dtype in (*HALF, torch.float32, torch.float64) and is_plain(x)
 
 
 def in_fake_mode() -> bool:
-    """Returns whether operators now run on fake tensors, as they do while a DTensor computes a result's shape."""
+    """Return whether operators now run on fake tensors, as they do while a DTensor computes a result's shape."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -49,14 +49,14 @@ def in_fake_mode() -> bool:
 
 
 def leaves(value: Any) -> list[Any]:
-    """Flattens nested lists, tuples and dicts, including their subclasses."""
+    """Flatten nested lists, tuples and dicts, including their subclasses."""
     if isinstance(value, (dict, list, tuple)):
         return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
     return [value]
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Returns a copy of nested lists, tuples and dicts, with the function applied to each leaf."""
+    """Return a copy of nested lists, tuples and dicts, with the function applied to each leaf."""
     if isinstance(value, dict):
         mapped = copy.copy(value)
         for key, item in value.items():
@@ -84,16 +84,16 @@ _DECODERS = (
     lambda x: torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x),
     lambda x: x.reshape(-1).float() + 0,
 )
-"""There is no standard way to ask a tensor subclass for its values, so these are tried in turn."""
+"""There is no standard way to read the values of a tensor subclass, so these are tried in order."""
 
 
 def stores_values_directly(tensor: torch.Tensor) -> bool:
-    """Returns False for a subclass that keeps its values in inner tensors, as a quantised weight does."""
+    """Return False for a subclass that keeps its values in inner tensors, as a quantised weight does."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def read_values(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Returns the values as a plain tensor, sharing memory if possible, or None if a subclass does not give them."""
+    """Return the values as a plain tensor, sharing memory if possible, or None if a subclass cannot be decoded."""
     if type(tensor) in (torch.Tensor, nn.Parameter):
         return tensor.detach()
     if stores_values_directly(tensor):
@@ -109,7 +109,7 @@ def read_values(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
-    """Returns the plain tensors in which a subclass stores its data."""
+    """Return the plain tensors in which a subclass stores its data."""
     if stores_values_directly(tensor):
         return [tensor]
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else list(vars(tensor))
@@ -117,7 +117,7 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
 
 
 def describe_quantisation(tensor: torch.Tensor) -> str | None:
-    """Returns the name of the tensor's class or dtype if it stores at most one byte for each value, or else None."""
+    """Return the name of the tensor's class or dtype if it stores at most one byte for each value, or else None."""
     largest = max(inner_tensors(tensor), key=torch.Tensor.numel, default=None)
     if largest is None or largest.element_size() > 1 or largest.dtype == torch.bool:
         return None
@@ -128,16 +128,16 @@ def describe_quantisation(tensor: torch.Tensor) -> str | None:
 
 
 def whole_storage(x: torch.Tensor) -> torch.Tensor:
-    """Returns a flat view of all of the storage that `x` is a view of."""
+    """Return a flat view of all of the storage that `x` is a view of."""
     return x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
 
 
 def view_like(flat: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """Returns a view of `flat` with the shape, strides and offset of `x`."""
+    """Return a view of `flat` with the shape, strides and offset of `x`."""
     return flat.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def storage_checksum(flat: torch.Tensor) -> int:
-    """Returns a checksum of a whole storage that costs only one pass over it."""
+    """Return a checksum of a whole storage that costs only one pass over it."""
     widest = next(x for x in (torch.int64, torch.int32, torch.int16, torch.int8) if not flat.nbytes % x.itemsize)
     return int(flat.view(widest).sum())

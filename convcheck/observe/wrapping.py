@@ -1,8 +1,8 @@
-"""Puts convcheck's code between the program and torch without disturbing either of them.
+"""Wraps torch's functions with convcheck's code, without changing the program's exceptions or compiled graphs.
 
-Two things can go wrong there. An exception may come from convcheck or from the program's own call, and only the
-program's may reach its `except` clauses: `entry_point` and `pass_through` tell them apart. And torch.compile may try to
-compile convcheck's functions, which `uncompiled` prevents. `around` patches a function with all three.
+An exception may come from convcheck or from the program's own call, and only the program's may reach its `except`
+clauses. `entry_point` and `pass_through` distinguish the two. `uncompiled` keeps torch.compile from compiling
+convcheck's functions. `around` patches a function with all three.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Probing:
 
 
 def around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
-    """Returns a decorator that replaces the function `name` of each owner, which is a module or a class.
+    """Return a decorator that replaces the function `name` of each owner, which is a module or a class.
 
     The decorated function receives the original function, followed by the program's arguments.
     """
@@ -53,7 +53,7 @@ def around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 def pass_through(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Makes a call that the program would also make unobserved. Its exceptions are marked as the program's."""
+    """Make a call that the program would also make without convcheck, and mark its exceptions as the program's."""
     try:
         return function(*args, **kwargs)
     except Exception as error:
@@ -62,14 +62,14 @@ def pass_through(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def entry_point(function: Function) -> Function:
-    """Decorates a function through which the program enters convcheck, so that a bug in convcheck ends the run."""
+    """Decorate a function through which the program enters convcheck, so that a bug in convcheck ends the run."""
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            # A GPU reports a kernel's error to whichever code waits for it next, and a full disk is not a bug.
+            # A CUDA error surfaces in whichever code synchronises next, and a full disk is not a bug in convcheck.
             is_external = type(error).__name__ == "AcceleratorError" or isinstance(error, OSError)
             if is_external or Probing.active or hasattr(error, _RAISED_FOR_PROGRAM) or RUN_VARIABLE not in os.environ:
                 raise
@@ -79,7 +79,7 @@ def entry_point(function: Function) -> Function:
 
 
 def _exit_with_internal_error(error: Exception) -> NoReturn:
-    """Raising would not do, because a program that caught the exception would go on with an incomplete trace."""
+    """Exit without raising, because a program that caught the exception would continue with an incomplete trace."""
     traceback.print_exception(error)
     (Path(os.environ[RUN_VARIABLE]) / FAULT).write_text(own_fault(error), encoding="utf-8", errors="backslashreplace")
     sys.stdout.flush()
@@ -87,7 +87,7 @@ def _exit_with_internal_error(error: Exception) -> NoReturn:
 
 
 def uncompiled(function: Function) -> Function:
-    """Acts as `torch.compiler.disable`, but does not spend seconds importing dynamo in a program that never uses it."""
+    """Act as `torch.compiler.disable`, but without spending seconds to import dynamo if the program never uses it."""
     if private.find_missing("quick start"):
         return cast(Function, torch.compiler.disable(function))
     disabled: list[Callable[..., Any]] = []

@@ -45,7 +45,7 @@ class DeepSpeed(Listener):
             around("step", engine_class)(self._step_engine)
 
     def is_setting_up(self) -> bool:
-        """DeepSpeed's fp16 wrappers create their state by a step with zero gradients, which is not a training step."""
+        """Return True before the first backward, when DeepSpeed's fp16 wrappers take a dummy step to create state."""
         return not self._has_run_backward and _ENGINE_MODULE in sys.modules
 
     def _step_engine(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,12 +97,12 @@ class _ZeroAdapter(OptimizerAdapter):
         super().__init__(type(self._inner).__name__, list(_list_trained_tensors(zero)))
 
     def refresh(self) -> None:
-        """Loading a checkpoint replaces the groups and the state, and during a step only one group is visible."""
+        """Reread the groups and state. Loading a checkpoint replaces them, and during a step ZeRO exposes one group."""
         self.param_groups, self.state = list(self._inner.param_groups), self._inner.state
 
 
 def _find_flat_masters(zero: Any) -> list[torch.Tensor] | None:
-    """Returns this rank's flat fp32 master weights, or None if the optimizer partitions nothing."""
+    """Return this rank's flat fp32 master weights, or None if the optimizer partitions nothing."""
     return next((getattr(zero, name) for name in _FLAT_MASTER_ATTRIBUTES if hasattr(zero, name)), None)
 
 
@@ -122,7 +122,7 @@ def _locate_in_stage_3(zero: Any, index: int, flat: torch.Tensor) -> Iterator[Tr
 
 
 def _locate_fragments(zero: Any, index: int, flat: torch.Tensor) -> Iterator[TrainedTensor]:
-    """Below stage 3, a rank's partition holds one contiguous fragment of each parameter, which may be empty."""
+    """Yield this rank's contiguous fragment of each parameter, which may be empty. This applies below ZeRO stage 3."""
     for parameter in (zero.bit16_groups if hasattr(zero, "bit16_groups") else zero.bf16_groups)[index]:
         span, part = slice(0, 0), Part.of_flat(parameter.numel(), 0, 0)
         if (mapping := parameter._hp_mapping) is not None:

@@ -1,6 +1,6 @@
 """Records the held-out loss that a program computes anyway between its steps.
 
-It is read from two sources: torch's loss functions when they run without gradients after a model has, and the losses
+There are two sources: torch's loss functions, when they follow a forward pass without gradients, and the losses
 that Lightning or the Hugging Face Trainer logs during evaluation.
 """
 

@@ -1,6 +1,6 @@
 """Finds the steps of a program that has no optimizer and updates its weights itself, as in `p -= lr * p.grad`.
 
-An update begins with the first write to a weight after a backward pass. It ends when the program does anything else.
+An update begins with the first write to a weight after a backward pass, and ends at `Listener.program_moves_on`.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class ManualUpdates(Listener):
         self.program_moves_on()
         if self._tap:
             self._tap, self._unwritten = None, {}
-            del torch.Tensor.data  # uncovers torch's own property
+            del torch.Tensor.data  # restores the property that Tensor inherits
 
     def program_moves_on(self) -> None:
         if self._is_updating and not Probing.active:
@@ -84,7 +84,7 @@ class ManualUpdates(Listener):
 
     def _is_active(self) -> bool:
         optimizers = self._observer.optimizers
-        # An optimizer that is running its first closure is neither idle nor tracked, so the depth is needed too.
+        # An optimizer that is running its first closure is neither idle nor tracked, and shows only in `tracker.depth`.
         if optimizers.idle or self._observer.tracker.depth:
             return False
         if any(tracked.optimizer() is not self._adapter for tracked in optimizers.tracked):
@@ -122,5 +122,5 @@ def _list_writing_overloads() -> list[Any]:
     names = (form.format(name) for name in _WRITING_OPERATORS for form in ("{}", "{}_", "_foreach_{}_"))
     packets = [getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)]
     overloads = [getattr(packet, form) for packet in packets for form in packet.overloads()]
-    # TorchScript has overloads of the same names for Python lists, which the dispatcher does not know.
+    # TorchScript has overloads of the same names for Python lists, which are not registered with the dispatcher.
     return [x for x in overloads if x._schema.is_mutable and torch._C._dispatch_has_kernel(x.name())]

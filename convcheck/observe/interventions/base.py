@@ -17,16 +17,16 @@ class Intervention(Listener):
         """Called once, before the program runs."""
 
     def adjust_seeds(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
-        """Returns the gradients that the program's backward starts from. None stands for 1."""
+        """Return the gradients that the program's backward starts from. None stands for 1."""
         return seeds
 
     def adjust_clip_limit(self, limit: float) -> float:
-        """Returns the limit to use where the program clips its gradients at `limit`."""
+        """Return the limit to use where the program clips its gradients at `limit`."""
         return limit
 
     def prepare_update(self, update: Update) -> None:
         """Called before the gradients are measured, so the trace shows any change made to them here."""
 
     def cancel_update(self, update: Update) -> bool:
-        """Called after the gradients are measured. Returns True if it has prevented the update."""
+        """Cancel the update if required, and return whether it was. This is called after the gradients are measured."""
         return False

@@ -17,7 +17,7 @@ from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
 class _Outermost(threading.local):
     module: nn.Module | None = None
     calls = 0
-    """The number of nested calls of that module, which may call itself."""
+    """The number of nested calls of `module`, which may call itself."""
     autocast: Any = None
 
 

@@ -23,9 +23,9 @@ _FSDP_POLICY_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype")
 class ForcedFp32(Intervention):
     def __init__(self, after_set_up: bool) -> None:
         self._is_waiting = after_set_up
-        """Whether widening is deferred until the first forward, so that the model is built as the program would."""
+        """Whether the cast to fp32 is deferred to the first forward, so that the model is first built as usual."""
         self._in_optimizer = False
-        """An optimizer's own casts, such as Muon's to bf16, are part of its algorithm and are left alone."""
+        """True during an update. Casts there, such as Muon's to bf16, are part of the algorithm and are kept."""
         self._policy_is_widened = False
 
     def install(self) -> None:
@@ -93,7 +93,7 @@ def _widened_field(name: str) -> property:
 
 
 def _widen_in_place(tensor: torch.Tensor | None) -> None:
-    """Widens in place, because an optimizer may already hold the tensor. A quantised subclass is left alone."""
+    """Cast to fp32 in place, because an optimizer may already hold the tensor. A quantised subclass is left alone."""
     if tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in HALF:
         tensor.data = tensor.data.float()
 

@@ -72,7 +72,7 @@ class ForcedScaling(Skipping):
         self._clean_steps += 1
 
     def _would_overflow(self, roots: list[Any], seeds: list[Any], leaves: list[torch.Tensor]) -> bool:
-        """Tries the scale in advance, because skipping a manual update would leave inf in the program's momentum."""
+        """Run a trial backward, because an overflow in a manual update would leave inf in the program's momentum."""
         Probing.active = True
         try:
             scaled = [seed * self._scale for seed in seeds]
@@ -112,7 +112,7 @@ class ForcedScaling(Skipping):
 
 
 def _find_non_finite(gradients: list[Any]) -> list[int]:
-    """Returns the positions of the gradients that contain inf or NaN, as shown by their sums."""
+    """Return the positions of the gradients that contain inf or NaN, as shown by their sums."""
     sums = {at: local_tensor(x).sum().real for at, x in enumerate(gradients) if x is not None}
     finite = stack_on_one_device(list(sums.values())).isfinite().tolist() if sums else []
     return [at for at, is_finite in zip(sums, finite, strict=True) if not is_finite]

@@ -21,7 +21,7 @@ class Fp8Twin(Intervention):
         self._matched_models: WeakSet[nn.Module] = WeakSet()
         self._sites = SiteMap()
         self._forward_operands: WeakSet[torch.UntypedStorage] = WeakSet()
-        """Any other operand of a matmul in backward is a gradient."""
+        """The storages that forward matmuls have read. Any other operand of a matmul in backward is a gradient."""
         twin.in_fp8 = self._choose_operand_dtypes
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
@@ -46,7 +46,7 @@ class Fp8Twin(Intervention):
         self._sites = SiteMap()
 
     def _choose_operand_dtypes(self, operands: list[torch.Tensor]) -> list[str] | None:
-        """Returns the fp8 dtype of each operand of the running matmul, or None if the case does not run it in fp8."""
+        """Return the fp8 dtype of each operand of the running matmul, or None if the case does not run it in fp8."""
         running_modules, node = self._sites.modules, running_node()
         if node is not None and not running_modules:
             site = self._sites.forward_site(node)

@@ -16,8 +16,6 @@ from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
 
 
 class Skipping(Intervention):
-    """A subclass implements `should_skip`."""
-
     def __init__(self) -> None:
         self._cancelled = self._in_step = False
         self._to_restore: dict[str, torch.Tensor] = {}
@@ -26,7 +24,7 @@ class Skipping(Intervention):
         raise NotImplementedError
 
     def install(self) -> None:
-        """A hook cannot cancel a step, so this wraps each optimizer's `step` inside torch's own hook wrapper."""
+        """Wrap each optimizer's `step` inside torch's own hook wrapper, because a hook cannot cancel a step."""
         with_hooks = Optimizer.profile_hook_step
 
         def cancellable(step: Callable[..., Any]) -> Callable[..., Any]:

@@ -45,8 +45,8 @@ class Fp32Twin(Intervention):
 class WeightsOnGrid(Intervention):
     """Models half-precision weights with fp32 masters that were initialised from them.
 
-    Masters that start exactly on the format's grid all round an equal update in the same direction. Adam's first
-    updates are equal, so in the model they all come out too large, too small, or as zero.
+    When every master is exactly representable in the format, updates of equal size all round in the same direction.
+    Adam's first updates have equal size, so in the model they all come out too large, too small, or as zero.
     """
 
     def __init__(self, number_format: str) -> None:

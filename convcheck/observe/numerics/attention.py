@@ -43,7 +43,7 @@ class AttentionCall(NamedTuple):
 
     @classmethod
     def of_kernel(cls, overload: Any, args: Arguments) -> AttentionCall:
-        """Reconstructs the call from the arguments of a fused kernel's forward."""
+        """Reconstruct the call from the arguments of a fused kernel's forward."""
         given = {argument.name: value for argument, value in zip(overload._schema.arguments, args, strict=False)}
         query, key, value = args[:3]
         mask, dropout, causal = given.get("attn_bias"), given.get("dropout_p", 0.0), given.get("is_causal", False)
@@ -60,7 +60,7 @@ class AttentionChoice(NamedTuple):
 
 @contextmanager
 def same_masks_in_any_precision(call: AttentionCall) -> Iterator[None]:
-    """With dropout, restricts torch to an enabled kernel that supports both fp32 and half precision."""
+    """With dropout, restrict torch to an enabled kernel that supports both fp32 and half precision."""
     with _backend_lock:
         kernel = _find_common_kernel(call) if call.dropout_p else None
         with nullcontext() if kernel is None else sdpa_kernel(kernel):
@@ -76,7 +76,7 @@ def _find_common_kernel(call: AttentionCall) -> SDPBackend | None:
 
 
 def find_replaced_kernel(kernel: str, call: AttentionCall) -> str | None:
-    """Returns the kernel that torch would choose without deterministic mode, if that is not `kernel`."""
+    """Return the kernel that torch would choose without deterministic mode, if that is not `kernel`."""
     strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     if not strict or not call.query.is_cuda or private.find_missing("attention"):
         return None

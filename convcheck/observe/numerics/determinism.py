@@ -15,7 +15,7 @@ from convcheck.observe import private
 
 
 def make_repeatable(seed: int, strict: bool) -> None:
-    """A nonzero `seed` also shifts every seed that the program sets. With `strict`, nondeterministic kernels raise."""
+    """Seed all generators, and offset the program's own seeds by `seed`. `strict` makes nondeterministic ops raise."""
     # cuBLAS reads this when CUDA starts, and refuses deterministic mode without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
@@ -39,7 +39,7 @@ def make_repeatable(seed: int, strict: bool) -> None:
 
 
 def pin_convolution_algorithms() -> bool:
-    """Switches cuDNN's benchmark mode off, and returns whether it was on.
+    """Switch cuDNN's benchmark mode off, and return whether it was on.
 
     That mode picks algorithms by timing them. Many programs switch it on, so the observer calls this at every forward.
     """

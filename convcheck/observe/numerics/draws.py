@@ -18,7 +18,7 @@ _VECTOR_BYTES = 16
 
 
 def dtype_dependent_draws() -> Iterator[tuple[Any, Callable[..., Any]]]:
-    """Yields each affected overload with its replacement. `rand`, `randn` and similar call the in-place ones."""
+    """Yield each affected overload with its replacement. `rand`, `randn` and similar call the in-place ones."""
     aten = torch.ops.aten
     yield aten.native_dropout.default, _dropout
     yield aten.uniform_.default, _uniform
@@ -32,10 +32,10 @@ def _is_half(x: object) -> bool:
 
 
 def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
-    """Draws the mask as for a new, contiguous fp32 tensor.
+    """Draw the mask as for a new, contiguous fp32 tensor.
 
     On CUDA each thread draws for 16 bytes of memory, or for fewer if the tensor is strided or misaligned, and autocast
-    changes all of that. The output equals that of the half-precision kernel, which also scales in fp32 and rounds once.
+    changes dtype and layout. The output equals the half-precision kernel's, which also scales in fp32 and rounds once.
     """
     if not x.is_cuda or not is_dense(x) or x.dtype not in (torch.float32, *HALF):
         return kernel(x, *args)
@@ -50,7 +50,7 @@ def _dropout(kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
 
 
 def _fill_in_fp32(kernel: Kernel, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Draws in fp32 and rounds. A CPU builds a half-precision number from different random bits than an fp32 one."""
+    """Draw in fp32 and round. A CPU builds a half-precision number from different random bits than an fp32 one."""
     if not _is_half(x):
         return kernel(x, *args, **kwargs)
     return x.copy_(kernel(x.new_empty_strided(x.shape, x.stride(), dtype=torch.float32), *args, **kwargs))

@@ -14,7 +14,7 @@ _rnn_dropouts = 0
 
 
 def count_rnn_dropout() -> None:
-    """Counts a draw by a cuDNN RNN, whose own random state can be neither read nor restored."""
+    """Count a draw by a cuDNN RNN, whose own random state can be neither read nor restored."""
     global _rnn_dropouts
     _rnn_dropouts += 1
 
@@ -34,7 +34,7 @@ class RngState:
         return cls(torch.get_rng_state(), [torch.cuda.get_rng_state(at) for at in range(count)], _rnn_dropouts)
 
     def has_advanced(self) -> bool:
-        """Returns whether anything has drawn a random number since this state was read."""
+        """Return whether anything has drawn a random number since this state was read."""
         now = self.now()
         pairs = zip([self.cpu, *self.gpus], [now.cpu, *now.gpus], strict=False)
         return self.rnn_dropouts != now.rnn_dropouts or not all(torch.equal(*pair) for pair in pairs)
@@ -54,7 +54,7 @@ def preserve_rng_state() -> Iterator[None]:
 
 
 def digest_rng_state(generator: torch.Generator | None, device: torch.device) -> str | None:
-    """Returns a checksum of a generator's state. Unlike reading its draws, this does not wait for a GPU."""
+    """Return a checksum of a generator's state. Unlike reading its draws, this does not wait for a GPU."""
     if device.type == "cpu":
         return digest([(generator or torch.default_generator).get_state()])
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():

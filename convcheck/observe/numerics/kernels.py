@@ -61,7 +61,7 @@ _THREAD = _ThreadState()
 
 @contextmanager
 def count_work_as(dtype: str | None) -> Iterator[None]:
-    """Counts the matmuls within the block as `dtype`, for operands that were widened from that dtype."""
+    """Count the matmuls within the block as `dtype`, for operands that were widened from that dtype."""
     _THREAD.emulated = dtype
     try:
         yield
@@ -111,7 +111,7 @@ class Kernels:
         intercept_below_autograd(self._library, overload, intercept_outermost)
 
     def _intercept_attention(self, device: str) -> None:
-        """torch chooses the attention kernel above autograd, which is also where torch.compile traces the choice."""
+        """Intercept attention above autograd, where torch chooses the kernel and torch.compile traces that choice."""
 
         def attend(choose_and_run: NextKernel, /, *args: Any, **kwargs: Any) -> Any:
             _THREAD.attention = AttentionCall(*args, **kwargs)
@@ -124,13 +124,13 @@ class Kernels:
         intercept_above_autograd(self._library, torch.ops.aten.scaled_dot_product_attention.default, attend, [device])
 
     def _math_attention(self, softmax: NextKernel, /, *args: Any, **kwargs: Any) -> Any:
-        """Recognises torch's unfused attention by its softmax operator, which nothing else uses."""
+        """Recognise torch's unfused attention by its softmax operator, which nothing else uses."""
         if not args[0].is_meta:
             self._report_attention("math", _THREAD.attention)
         return softmax(*args, **kwargs)
 
     def _tensor_core(self, overload: Any, plain: Any, operator: Operator) -> Interceptor:
-        """Returns the interceptor for one overload. `plain` is its out-of-place form, which may be the same."""
+        """Return the interceptor for one overload. `plain` is its out-of-place form, which may be the same."""
         is_cudnn_rnn = overload.__name__.startswith("_cudnn_rnn.")
         added = [plain._schema.arguments[at].name for at in operator.added]
 
@@ -205,7 +205,7 @@ def _map_operand(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> 
 def _run_accumulating_in_fp32(
     compute: Callable[..., Any], operator: Operator, dtype: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Computes as tensor cores do, with half-precision operands, fp32 sums and one rounding of the result."""
+    """Compute as tensor cores do, with half-precision operands, fp32 sums and one rounding of the result."""
 
     def widen(value: Any) -> Any:
         if value is dtype:  # a grouped matmul requires its `out_dtype` to equal the dtype of its operands
@@ -230,7 +230,7 @@ def _sum_gradients_in_fp32(kernel: NextKernel, /, *args: Any, **kwargs: Any) -> 
     with without_nan_fill():
         if not isinstance(result, tuple):
             return result.to(dtype)
-        # Under autocast a norm's weights, which are its last arguments, stay in fp32.
+        # Under autocast, LayerNorm's weight and bias, which are its last tensor arguments, stay in fp32.
         return _map_operand(result[0], lambda x: x.to(dtype)), *_map_operand(
             list(result[1:]), lambda x: x.to(floats[-1].dtype)
         )
@@ -246,7 +246,7 @@ def _run_with_twin_rounding(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """`added` holds the names of the operator's added arguments, because some are passed only by keyword."""
+    """Round inputs and results. `added` names the arguments in `Operator.added`, which may be passed by keyword."""
     dtypes = iter(fp8 or ())
     inputs = [
         _map_operand(x, lambda x: twin.round_operand(x, next(dtypes, None))) if at in operator.operands else x
@@ -258,7 +258,7 @@ def _run_with_twin_rounding(
 
 
 def _sum_rounded_terms(twin: Twin, kernel: NextKernel, terms: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Rounds the terms of a sum in backward, as half precision rounds the output gradient that a bias sums.
+    """Round the terms of a sum in backward. A bias's gradient sums output gradients, which half precision rounds.
 
     For a bias before BatchNorm the exact sum is zero, so that rounding error is its whole gradient.
     """
@@ -270,7 +270,7 @@ def _sum_rounded_terms(twin: Twin, kernel: NextKernel, terms: torch.Tensor, /, *
 def _linear_with_rounded_bias(
     twin: Twin, linear: Callable[..., Any], x: torch.Tensor, weight: torch.Tensor, bias: Any = None
 ) -> Any:
-    """For a non-contiguous batch, torch adds the bias after the matmul, where the twin would not round it."""
+    """Round the bias of a non-contiguous batch here, because torch then adds it outside the intercepted matmul."""
     is_plain = type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x)
     if is_plain and x.ndim != 2 and not (x.ndim == 3 and x.is_contiguous()):
         bias = bias + (twin.round_added(bias.detach()) - bias.detach())

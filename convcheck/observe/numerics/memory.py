@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def reuse_freed_memory() -> None:
-    """Stops glibc from returning large blocks to the system, which makes every step page them in again."""
+    """Stop glibc from returning large blocks to the system, which makes every step page them in again."""
     with contextlib.suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
@@ -20,7 +20,7 @@ def reuse_freed_memory() -> None:
 
 @contextlib.contextmanager
 def without_nan_fill() -> Iterator[None]:
-    """Stops deterministic mode from filling new tensors with NaN, for tensors that are overwritten at once."""
+    """Stop deterministic mode from filling new tensors with NaN, for tensors that are overwritten at once."""
     settings: Any = torch.utils.deterministic
     filling, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
     try:

@@ -126,7 +126,7 @@ def find_operator(overload: Any) -> Operator | None:
 
 
 def tensor_core_operators() -> Iterator[tuple[Any, Any, Operator]]:
-    """Yields each listed overload that this torch has, its out-of-place form, and its description."""
+    """Yield each listed overload that this torch has, its out-of-place form, and its description."""
     for name, operator in OPERATORS.items():
         if (packet := getattr(torch.ops.aten, name, None)) is None:
             continue

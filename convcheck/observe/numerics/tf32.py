@@ -28,7 +28,7 @@ def _leaf_switches() -> list[Any]:
 
 
 def _clear_switches() -> list[tuple[Any, str]]:
-    """Sets every switch to "none" and returns the old values. Parents go first, so no child reads as its parent."""
+    """Set every switch to "none" and return the old values. Parents go first, so that no inherited value is saved."""
     backends: Any = torch.backends
     previous = []
     for switch in (backends, backends.cudnn, backends.mkldnn, *_leaf_switches()):
@@ -45,15 +45,15 @@ def set_tf32(allowed: bool) -> None:
 
 
 def switch_off_in_triton(overrule: bool) -> None:
-    """Triton's `tl.dot` multiplies fp32 as TF32 by default, regardless of torch's switches."""
+    """Disable TF32 in Triton's `tl.dot`, which uses it by default regardless of torch's switches."""
     if overrule or "TRITON_F32_DEFAULT" not in os.environ:
         os.environ["TRITON_F32_DEFAULT"] = "ieee"
 
 
 def keep_cudnn_flag_readable() -> None:
-    """Keeps `cudnn.allow_tf32` from raising after the program has enabled TF32 through the newer switches.
+    """Keep `cudnn.allow_tf32` from raising after the program has enabled TF32 through the newer switches.
 
-    torch starts with that flag on, so reading it, as `cudnn.flags()` does, normally works. convcheck starts it off.
+    `cudnn.flags()` reads the flag. That normally works because the flag starts as True, but convcheck sets it to False.
     """
     if private.find_missing("cudnn flag"):
         return
@@ -73,7 +73,7 @@ def coarse_fp32_allowed() -> bool:
 
 
 def runs_as_tf32(device: torch.device, family: str) -> bool:
-    """Returns whether an fp32 operator of this family uses TF32 on the device."""
+    """Return whether an fp32 operator of this family uses TF32 on the device."""
     if device.type != "cuda" or family not in ("matmul", "conv", "rnn"):
         return False
     by_cudnn = family != "matmul" and torch.backends.cudnn.enabled
@@ -89,7 +89,7 @@ def _has_tf32(device: torch.device) -> bool:
 
 @contextmanager
 def exact_fp32() -> Iterator[None]:
-    """Switches TF32 off within the block, and then restores the program's own settings."""
+    """Switch TF32 off within the block, and then restore the program's own settings."""
     if not coarse_fp32_allowed():
         yield
         return

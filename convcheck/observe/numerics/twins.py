@@ -33,14 +33,14 @@ class Twin:
         """Returns the dtype of each operand if the running matmul is to be rounded as fp8, or else None."""
 
     def stop(self) -> None:
-        """Turns rounding off for the rest of the run."""
+        """Turn rounding off for the rest of the run."""
         self._stopped = True
         self._cache.clear()
 
     def round(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
         if self._stopped:
             return tensor
-        if tensor.dtype in HALF:  # this moves some values to a neighbour, as a different rounding would
+        if tensor.dtype in HALF:  # some values move by one ulp, as if they had been rounded differently
             return self.round(tensor.float(), fp8).to(tensor.dtype)
         if tensor.dtype != torch.float32:
             return tensor
@@ -55,12 +55,12 @@ class Twin:
         return self._round_weights(tensor) if _is_whole_parameter(tensor) and not fp8 else self.round(tensor, fp8)
 
     def round_added(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Rounds a tensor that is added and not multiplied: a bias, a recurrent state or a mask."""
+        """Round a tensor that is added and not multiplied: a bias, a recurrent state or a mask."""
         is_bias = tensor.ndim == 1 and _is_whole_parameter(tensor)
         return self._round_weights(tensor) if is_bias else self._round_keeping_strides(tensor)
 
     def _round_weights(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Caches the result, because weights are used several times between updates and frozen ones never change."""
+        """Round and cache weights, which are used several times between updates and never change if frozen."""
         storage, flat = tensor.untyped_storage(), whole_storage(tensor)
         state = tensor._version, storage_checksum(flat)  # a change through `.data` leaves the version as it was
         cached_state, rounded = self._cache.get(storage, (None, flat))
@@ -71,7 +71,7 @@ class Twin:
         return view_like(rounded, tensor)
 
     def _round_keeping_strides(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Rounds the underlying memory, because attention kernels need a mask's padded or broadcast strides."""
+        """Round the underlying memory, because attention kernels need a mask's padded or broadcast strides."""
         if not tensor.is_floating_point() or not is_dense(tensor) or not tensor.numel():
             return tensor
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -89,7 +89,7 @@ class Twin:
 
 
 def _is_whole_parameter(tensor: torch.Tensor) -> bool:
-    """Returns whether the tensor covers all of a CPU parameter. On a GPU, its checksum would make the host wait."""
+    """Return whether the tensor covers all of a CPU parameter. On a GPU, its checksum would make the host wait."""
     if type(tensor if tensor._base is None else tensor._base) is not torch.nn.Parameter:
         return False
     is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and is_dense(tensor) and not tensor.is_inference()

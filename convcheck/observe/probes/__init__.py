@@ -1,6 +1,6 @@
 """Probes are experiments that run inside a training step, and write what they measure to the trace.
 
-A probe compares values within one step, so the chaos of training does not affect it. It only measures: a check in
+A probe compares values within one step, so divergence between runs does not affect it. It only measures: a check in
 `judge/checks/` decides what the measurement means. Start with `base.py`, which shows a complete probe.
 
 To add a probe, write a subclass of `Probe` in a new file in this folder, and list it in `PROBES` below.

@@ -9,13 +9,13 @@
                     self.record(update.step, {name: x.value.abs().max() for name, x in update.trained.items()})
                 self.mark_done(update.step)
 
-It overrides the methods of `Listener` for the moments of training that it needs. A check then reads its numbers with
+A probe overrides the `Listener` callbacks that it needs. A check then reads the recorded numbers with
 `evidence.measured("largest weights")`. A probe that has more to report than named numbers declares an
 event of its own in `trace/events.py`, and passes it to `self.emit`.
 
 A probe follows two rules:
 
-- It changes no bit of training. If it could disturb the program, it raises `NeedsRerun` unless `self.disposable`.
+- It leaves training bitwise identical. If it cannot guarantee that, it raises `NeedsRerun` unless `self.disposable`.
 - It does not call `.item()` for each tensor, which would make the host wait for the GPU every time. Tensors in an
   event are fetched together, in one transfer, when the event is written.
 """
@@ -55,28 +55,28 @@ class Probe(Listener):
         self.disposable = watch.interventions.eager
         """Whether this run exists only for probes, so that they may disturb the program."""
         self.due_steps = list(watch.probes.steps)
-        """Usually the first step and the last one."""
+        """The steps at which the probe has yet to run, usually the first and the last."""
 
     def is_due(self, step: int) -> bool:
-        """True from a planned step until `mark_done`, so the next step serves if a loss scaler skips that one."""
+        """Return True from a planned step until `mark_done`, so a step that the loss scaler skips is not missed."""
         return bool(self.due_steps) and self.due_steps[0] <= step and self.is_supported(step)
 
     def mark_done(self, step: int) -> None:
         self.due_steps = [due for due in self.due_steps if due > step]
 
     def schedule(self, step: int) -> None:
-        """Makes the probe due at one more step."""
+        """Make the probe due at one more step."""
         bisect.insort(self.due_steps, step)
 
     def record(self, step: int, values: dict[str, torch.Tensor]) -> None:
-        """Writes named one-element tensors to the trace."""
+        """Write named one-element tensors to the trace."""
         self.emit(Measurement(probe=self.name, step=step, values={name: later(x) for name, x in values.items()}))
 
     @contextmanager
     def isolated(self, step: int) -> Iterator[None]:
-        """Suspends recording while the probe works, and restores the random generators afterwards.
+        """Suspend recording while the probe works, and restore the random generators afterwards.
 
-        An exception in the block ends the probe, and training goes on. One outside it makes the case an error.
+        An exception in the block ends the probe, and training continues. An exception outside makes the case an error.
         """
         Probing.active = True
         try:
@@ -90,16 +90,16 @@ class Probe(Listener):
             Probing.active = False
 
     def is_supported(self, step: int) -> bool:
-        """Whether this release of torch has the private names that the probe needs. If not, the probe gives up."""
+        """Return whether this release of torch has the private names that the probe needs. If not, end the probe."""
         if self.name in private.NEEDS and (reason := private.explain_missing(self.name)):
             self.give_up(step, reason)
             return False
         return True
 
     def give_up(self, step: int, reason: str, rerun: bool = False, due: bool = True) -> None:
-        """Ends the probe. The report lists its check as not checked, with this reason.
+        """End the probe. The report lists its check as not checked, with this reason.
 
-        With `rerun`, the probe runs in the eager rerun instead. `due=False` means that it cannot apply to such a
+        With `rerun`, the probe runs in the eager rerun instead. `due=False` means that the probe cannot apply to such a
         program at all, so that `--strict` does not count it as an error.
         """
         self.emit(Unprobed(probe=self.name, step=step, reason=reason, rerun=rerun, due=due))

@@ -27,7 +27,7 @@ _KEEP_PROBABILITIES = frozenset(
     | {"Index", "IndexSelect", "MaskedSelect", "Select", "Slice", "Split", "SplitWithSizes", "Unbind"}
     | {"Mean", "UpsampleBilinear2D", "UpsampleNearest2D"}
 )
-"""Nodes that only cast, move, select or average values. Probabilities that are multiplied may be meant as logits."""
+"""Nodes that only cast, move, select or average. Mul is left out: scaled probabilities may be meant as logits."""
 _IDENTITIES = frozenset({"_DDPSink", "BackwardHookFunction"})
 """Autograd functions of torch that return several inputs unchanged."""
 _LAYERS = frozenset({"Addmm", "Baddbmm", "Bmm", "Convolution", "Linear", "Mm"})
@@ -67,7 +67,7 @@ class DoubleSoftmaxProbe(Probe):
             event.source, event.caller = site.place.source, site.place.caller
         self.emit(event)
         self._tap = None
-        # Source lines are recorded only now, in the next forward pass, so that a healthy program never pays for it.
+        # Recording source lines has a cost, so it starts only after a finding. The next step then reports the line.
         if not self._has_found and not private.find_missing("kernels") and not private.find_missing("origin"):
             operators = [torch.ops.aten._softmax.default, torch.ops.aten.sigmoid.default]
             self._tap = OperatorTap(operators, self._record_site)
@@ -79,12 +79,12 @@ class DoubleSoftmaxProbe(Probe):
 
 
 def _node_type(node: Any) -> str:
-    """Returns `Softmax` for a node that is named `SoftmaxBackward0`."""
+    """Return `Softmax` for a node that is named `SoftmaxBackward0`."""
     return str(node.name()).rstrip("0123456789").removesuffix("Backward")
 
 
 def _find_doubled_function(roots: list[Any]) -> tuple[tuple[Function, Any] | None, bool]:
-    """Returns the doubled function and the node of its first use, if any, and whether the search met compiled code."""
+    """Return the doubled function and the node of its first use, if any, and whether the search met compiled code."""
     visited, is_partly_unreadable = set(), False
     waiting = [getattr(root, "grad_fn", None) for root in roots]
     while waiting:
@@ -101,7 +101,7 @@ def _find_doubled_function(roots: list[Any]) -> tuple[tuple[Function, Any] | Non
 
 
 def _function_applied_by(node: Any) -> Function | None:
-    """Returns the function that the node applies to its first input, if it treats that input as logits."""
+    """Return the function that the node applies to its first input, if it treats that input as logits."""
     node_type = _node_type(node)
     if node_type == "BinaryCrossEntropyWithLogits":
         return "sigmoid"
@@ -115,7 +115,7 @@ def _function_applied_by(node: Any) -> Function | None:
 
 
 def _find_producer(edge: Edge, function: Function) -> Any:
-    """Returns a node of that function if every element of the tensor comes from such nodes, and otherwise None."""
+    """Return a node of `function` if every element of the tensor at `edge` comes from such nodes, or else None."""
     producers, visited, waiting = [], set(), [edge]
     while waiting:
         if (edge := waiting.pop()) in visited:
@@ -135,7 +135,7 @@ def _find_producer(edge: Edge, function: Function) -> Any:
 
 
 def _matching_inputs(edge: Edge) -> list[Edge]:
-    """Returns the inputs that an identity's output may be. Non-tensor outputs shift the indices, so shapes decide."""
+    """Return the inputs that may be this output of an identity node, by shape: non-tensor outputs shift the indices."""
 
     def shape(node: Any, index: int) -> list[int]:
         return list(node._input_metadata[index].shape)

@@ -13,7 +13,7 @@ _MAX_EVALUATIONS = 3
 
 
 class EvaluationStepsProbe(Probe):
-    """Reports a step if a module runs after it that has not run between steps before, in that train or eval mode."""
+    """Reports a step when a module runs between steps for the first time, counting train and eval mode separately."""
 
     name = "evaluations"
 
@@ -25,7 +25,7 @@ class EvaluationStepsProbe(Probe):
     def evaluation_module_entered(self, after_step: int, module: nn.Module) -> None:
         if not self.plan.steps or len(self._reported_steps) >= _MAX_EVALUATIONS:
             return
-        # A teacher model runs between all steps. Only its first run counts, so that it hides no real evaluation.
+        # A teacher model runs after every step, and would use up `_MAX_EVALUATIONS` if each of its runs counted.
         if (key := (id(module), module.training)) in self._known_modules:
             return
         self._known_modules.add(key)

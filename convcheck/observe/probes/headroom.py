@@ -79,7 +79,7 @@ class HeadroomProbe(Probe):
 
 
 def _find_scaled_format(backward: Backward) -> Format | None:
-    """Returns the format that needs loss scaling, if any matmul of this step has run in one."""
+    """Return the format that needs loss scaling, if any matmul of this step has run in one."""
     return next((scaled for dtype, scaled in SCALED.items() if backward.pending.compute.get(dtype)), None)
 
 
@@ -100,18 +100,18 @@ class _Graph:
         return has_function or any(x._backward_hooks for x in self.parameters.values())
 
     def gradients(self, exponent: float) -> Gradients | None:
-        """Runs backward at that scale, and divides the gradients by 2^exponent again. Returns None on an overflow."""
+        """Run backward at 2^exponent times the scale, and return the gradients divided by that, or None on overflow."""
         factor = 2.0**exponent
         scaled = self._backward(factor)
         if not stack_on_one_device([x.sum(dtype=torch.float32) for x in scaled]).isfinite().all():
             return None
         gradients = [self._sample(x) / factor for x in scaled]
-        for index, injected in self._injected.items():  # this part was divided by the factor, but never multiplied
+        for index, injected in self._injected.items():  # an injected gradient was never scaled, so undo its division
             gradients[index] = gradients[index] + injected * (1 - 1 / factor)
         return gradients
 
     def gradients_and_peak(self, exponent: float) -> tuple[Gradients | None, float]:
-        """Also returns the largest half-precision value anywhere in the backward pass."""
+        """Return `gradients(exponent)` and the largest half-precision magnitude anywhere in that backward pass."""
         peaks: list[torch.Tensor] = []
 
         def record_peaks(gradients: Any, _: Any) -> None:
@@ -126,7 +126,7 @@ class _Graph:
                 hook.remove()
 
     def measure_injected(self) -> bool:
-        """Runs backward at scale 0 to find gradients that do not follow the scale, and returns whether there are any.
+        """Run backward at scale 0 to find gradients that do not depend on the scale, and return whether any exist.
 
         A mixture of experts may inject its auxiliary loss in backward. From now on, `gradients` corrects for that.
         """
@@ -148,7 +148,7 @@ class _Graph:
 
 
 def measure(step: int, graph: _Graph) -> Headroom:
-    """Compares the gradients at the scale in use with those at the highest safe scale, where least underflows."""
+    """Compare the gradients at the scale in use with those at the highest safe scale, which underflow the least."""
     actual, peak = graph.gradients_and_peak(0)
     headroom = Headroom(step=step, overflows=actual is None, highest=None, lowest=None, tensors={})
     if (safe := _find_highest_safe_scale(graph, actual, peak)) is None:
@@ -165,7 +165,7 @@ def measure(step: int, graph: _Graph) -> Headroom:
     rounding = torch.zeros_like(lost)
     if lost.max() > UNDERFLOW_LIMIT:
         # A scale that is not a power of two rounds differently, which shows the effect of rounding alone. That also
-        # excuses tensors whose true gradient is zero, since all that they hold is rounding error.
+        # exempts tensors whose true gradient is zero, since they hold only rounding error.
         rounding = _relative_errors(graph.gradients(highest - 0.4) or best, best)
         allowed = (UNDERFLOW_OVER_ROUNDING * rounding).clamp_min(UNDERFLOW_LIMIT)
         if (lost > allowed).any():
@@ -179,7 +179,7 @@ def _relative_errors(gradients: Gradients, best: Gradients) -> torch.Tensor:
 
 
 def _find_highest_safe_scale(graph: _Graph, gradients: Gradients | None, peak: float) -> tuple[int, Gradients] | None:
-    """Returns its exponent and its gradients. `gradients` and `peak` are those at the scale in use."""
+    """Return the highest safe exponent and its gradients. `gradients` and `peak` were measured at exponent 0."""
     exponent = 0
     for _ in range(4):  # find a scale at which nothing overflows and not everything underflows
         if gradients is not None and peak > 0:
@@ -199,7 +199,7 @@ def _find_highest_safe_scale(graph: _Graph, gradients: Gradients | None, peak: f
 
 
 def _find_lowest_safe_scale(graph: _Graph, best: Gradients, allowed: torch.Tensor, highest: int) -> int:
-    """Bisects for the lowest exponent at which every gradient loses at most half of what is allowed."""
+    """Bisect for the lowest exponent at which every gradient loses at most half of what is allowed."""
     unsafe, safe = 0, highest
     while safe - unsafe > 1:
         middle = (safe + unsafe) // 2

@@ -1,10 +1,10 @@
-"""Compares each small module with copies of itself, on the input that it has just received.
+"""Compares each leaf or near-leaf module with copies of itself, on the input that it has just received.
 
 Errors compound through a whole model, but one module at a time can be held to a tight limit. The probe measures:
 
 - `output` and `gradient`: a copy in the module's own precision against a copy in fp32. This finds a wrong kernel.
-- `stale`: the module's real output against that of a fresh copy. This finds autocast's casts of old weights.
-- `slope`: backward against finite differences in fp64. A wrong hand-written backward is just as wrong in fp32.
+- `stale`: the module's real output against that of a fresh copy. This finds outdated weights in autocast's cache.
+- `slope`: backward against finite differences in fp64. This finds a wrong custom backward, which fp32 would share.
 
 A copy has its own tensors, but it shares globals and other objects with the program, and running it can change them.
 So this probe runs only in disposable reruns, at `ProbePlan.module_steps`.
@@ -89,12 +89,12 @@ class ModuleComparisonProbe(Probe):
         if any(map(is_distributed, [*module.parameters(), *leaves((args, kwargs))])):
             forward.has_sharded_modules = True
             return
-        # Compiling is slow, so when modules are compiled, one of each class stands for all.
+        # Compiling is slow, so when modules are compiled, only one module of each class is compared.
         key = type(module) if self._compile else id(module)
         if rng_state is None or key in forward.tried or not _can_compare(module, args, kwargs):
             return
         with self.isolated(forward.step):
-            # A module that draws random numbers has no single right output, and cuDNN's dropout cannot be rewound.
+            # A module that draws random numbers has no single right output, and cuDNN's RNG state cannot be restored.
             if not rng_state.has_advanced():
                 forward.tried.add(key)
                 self._compare(forward, module, (args, kwargs), output)
@@ -135,7 +135,7 @@ def compare_module(
     compile_: Compile | None = None,
     with_gradients: bool = True,
 ) -> Compared | None:
-    """Returns the module's relative errors, or None if it has no single right output. `inputs` is (args, kwargs)."""
+    """Return the module's relative errors, or None if it has no single right output. `inputs` is (args, kwargs)."""
     actual = _first_float_tensor(output)
     if actual is None or not actual.numel():
         return None
@@ -161,7 +161,7 @@ def _measure_errors(
     if compile_ is None and not all(map(_is_builtin, module.modules())) and not _is_repeatable(module, inputs, output):
         return None
     with _uncached_autocast(device, enabled=False):
-        # Signs are exact in every format, and this size keeps fp16 gradients away from both ends of its range.
+        # An output gradient of ±2^-4 is exact in every format, and is far from both ends of fp16's range.
         shape = actual.shape if output.requires_grad else ()
         signs = torch.randint(2, shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
         seed = signs.to(actual.device) * 2.0**-4
@@ -170,7 +170,7 @@ def _measure_errors(
         output_error = later(relative_error(output, expected))
         errors = Compared(name="", type=type(module).__name__, compiled=compile_ is not None, output=output_error)
         if gradients:
-            # All gradients are compared as one vector, so that a tensor whose true gradient is zero has no weight.
+            # The gradients are compared as one vector, so that a tensor whose true gradient is zero cannot dominate.
             errors.gradient = later(relative_error(_concatenate(gradients), _concatenate(expected_gradients)))
         if module._parameters and not list(module.buffers()) and compile_ is None:
             errors.stale = later(relative_error(actual, output))
@@ -218,7 +218,7 @@ class _ModuleCopy:
             else:
                 value = map_tensors(torch.clone, value)
             vars(duplicate)[key] = value
-        # These layers have the largest weights and only read them. Finite differences, in fp64, do move the weights.
+        # These layers only read their weights, which are large, so the copy shares them. The fp64 copy perturbs them.
         only_reads = type(module) in (nn.Linear, nn.Conv2d, nn.Embedding) and getattr(module, "max_norm", None) is None
         shares_weights = only_reads and self._dtype != torch.float64
         tables: list[tuple[Any, bool]] = [(duplicate._parameters, shares_weights), (duplicate._buffers, False)]
@@ -237,7 +237,7 @@ def _run_in_fp32(module: nn.Module, inputs: Any, seed: torch.Tensor) -> tuple[to
 
 
 def _measure_slope_error(module: nn.Module, inputs: Any, seed: torch.Tensor) -> float:
-    """Moves each tensor along its gradient, and returns the worst relative error of the predicted change in output."""
+    """Move each tensor along its gradient, and return the worst relative error of the predicted change in output."""
     try:
         in_fp64 = _ModuleCopy(module, inputs, torch.float64)
         output = in_fp64.forward()
@@ -265,7 +265,7 @@ def _measure_slope_error(module: nn.Module, inputs: Any, seed: torch.Tensor) -> 
 
 
 def _can_compare(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """Whether the module is small, takes only tensors and scalars, and can be copied apart from the original."""
+    """Return whether the module is a leaf or near-leaf, takes only tensors and scalars, and is safe to copy."""
     children = list(module.children())
     is_small = not children or (bool(module._parameters) and len(children) == 1 and not list(children[0].children()))
     has_plain_inputs = all(x is None or isinstance(x, (torch.Tensor, int, float, str)) for x in leaves((args, kwargs)))
@@ -282,21 +282,21 @@ def _is_builtin(module: nn.Module) -> bool:
 
 
 def _is_repeatable(module: nn.Module, inputs: Any, output: torch.Tensor) -> bool:
-    """False for a module that counts its calls, or that draws from a generator of its own."""
+    """Return False for a module that counts its calls, or that draws from a generator of its own."""
     with _uncached_autocast(output.device.type, enabled=True):
         second_output = _ModuleCopy(module, inputs, None).forward()
     return second_output is not None and torch.equal(second_output.nan_to_num(), output.nan_to_num())
 
 
 def _runs_in_fp32(module: nn.Module, inputs: Any, device: str) -> bool:
-    """Whether an fp32 copy would do exactly the same arithmetic as the module."""
+    """Return whether an fp32 copy would do exactly the same arithmetic as the module."""
     tensors = [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, leaves(inputs))]
     all_fp32 = all(x.dtype == torch.float32 or not x.is_floating_point() for x in tensors)
     return all_fp32 and not torch.is_autocast_enabled(device) and not coarse_fp32_allowed()
 
 
 def _settings_key(module: nn.Module) -> object:
-    """Returns a key that is equal for large modules which differ only in the values of their tensors."""
+    """Return a key that is equal for large modules which differ only in the values of their tensors."""
     shapes = tuple((x.shape, x.requires_grad) for x in module.parameters())
     if sum(shape.numel() for shape, _ in shapes) < _LARGE_MODULE_PARAMETERS or module._modules:
         return object()
@@ -305,7 +305,7 @@ def _settings_key(module: nn.Module) -> object:
 
 
 def _backward_kernel_key(module: nn.Module, args: Any) -> object:
-    """Returns a key that is equal for torch's own modules which run the same backward kernel, and otherwise unique."""
+    """Return a key that is equal for torch's own modules which run the same backward kernel, and otherwise unique."""
     if not _is_builtin(module):
         return object()
     tensors = [*module.parameters(), *filter(torch.is_tensor, leaves(args))]
@@ -316,7 +316,7 @@ def _backward_kernel_key(module: nn.Module, args: Any) -> object:
 
 @contextmanager
 def _uncached_autocast(device: str, enabled: bool) -> Iterator[None]:
-    """Sets the flags directly. Leaving a `torch.autocast` block can clear the program's cache, and hide stale casts."""
+    """Set autocast's flags directly. Leaving a `torch.autocast` block can clear its cache, which hides stale casts."""
     was_enabled, was_cached = torch.is_autocast_enabled(device), torch.is_autocast_cache_enabled()
     torch.set_autocast_enabled(device, enabled and was_enabled)
     torch.set_autocast_cache_enabled(False)

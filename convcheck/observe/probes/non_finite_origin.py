@@ -23,7 +23,7 @@ from convcheck.trace.watch import Watch
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "fsdp")
 _OVERWRITERS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_")
-"""These do not read their first argument."""
+"""The operators that overwrite their first argument without reading it."""
 
 
 class _Values(IntEnum):
@@ -35,7 +35,7 @@ class _Values(IntEnum):
 
 
 class _Role(IntEnum):
-    """What an operator had to do with a non-finite value. The most informative role comes first."""
+    """How an operator came to output a non-finite value. The most informative role comes first."""
 
     CREATED = 0
     TURNED_INF_INTO_NAN = 1
@@ -141,7 +141,7 @@ class NonFiniteOriginProbe(Probe):
         )
 
     def _without_auxiliary(self, result: Any) -> Any:
-        """A forward kernel's further outputs may hold inf by design: efficient attention pads its logsumexp with it."""
+        """Keep only a forward kernel's first output. Others may hold inf by design, as attention's logsumexp does."""
         if not isinstance(result, tuple) or running_node():
             return result
         for x in filter(torch.is_tensor, result[1:]):
@@ -170,7 +170,7 @@ def _recompute_in_fp64(call: OperatorCall) -> list[torch.Tensor]:
 
 
 def _is_finite_in_fp64(call: OperatorCall) -> bool:
-    """True for an overflow, and false for an input outside the operator's domain, as in the logarithm of 0."""
+    """Return True for an overflow, and False for an input outside the operator's domain, as in log(0)."""
     try:
         return all(_classify(x) is _Values.FINITE for x in _recompute_in_fp64(call))
     except RuntimeError:  # the operator has no fp64 kernel
@@ -178,7 +178,7 @@ def _is_finite_in_fp64(call: OperatorCall) -> bool:
 
 
 def _has_new_positive_inf(call: OperatorCall, outputs: list[torch.Tensor]) -> bool:
-    """Whether the output has +inf where fp64 has a finite number. A new -inf is just one more masked score."""
+    """Return whether the output has +inf where fp64 has a finite number. A new -inf is just one more masked score."""
     if not outputs or outputs[0].dtype not in HALF or _classify(outputs[0]) is not _Values.INF:
         return False
     is_inf = outputs[0].isposinf()

@@ -1,6 +1,6 @@
 """Two probes of the tensors that persist from step to step: master weights, optimizer state and constants.
 
-A fault in how they are kept can take thousands of steps to reach the loss, so they are inspected directly.
+A fault in how they are stored can take thousands of steps to show in the loss, so they are inspected directly.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class StoredDtypesProbe(Probe):
     def __init__(self, watch: Watch, emit: Emit) -> None:
         super().__init__(watch, emit)
         self._probed_step = 0
-        """The latest probed step. Further optimizers still have their turn in it."""
+        """The latest probed step. Any other optimizer that updates in that step is probed too."""
         self._state_dtypes_before: dict[str, str] = {}
         self._initial_tensors: dict[int, dict[str, weakref.ref[torch.Tensor]]] = {}
         """The buffers and tensor attributes that each module had before its first forward, by the module's `id`."""
@@ -93,7 +93,7 @@ class StoredDtypesProbe(Probe):
         self.mark_done(update.step)
 
     def _find_constants(self, update: Update) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields the tensors that modules have held since before their first forward."""
+        """Yield the tensors that modules have held since before their first forward."""
         for path, module in update.modules.items():
             for key, reference in self._initial_tensors.get(id(module), {}).items():
                 tensor = reference()
@@ -102,7 +102,7 @@ class StoredDtypesProbe(Probe):
 
 
 def _find_masters(update: Update) -> dict[str, TrainedTensor]:
-    """Returns the trained tensors for which the optimizer holds a copy, and not the model's own parameter."""
+    """Return the trained tensors for which the optimizer holds a copy, and not the model's own parameter."""
     return {name: x for name, x in update.trained.items() if x.parameter is not None and x.parameter is not x.held}
 
 
@@ -112,7 +112,7 @@ def _distance_from_master(trained: TrainedTensor) -> torch.Tensor:
 
 
 def _collect_state(update: Update) -> dict[str, list[torch.Tensor]]:
-    """Groups the optimizer's state tensors by key, such as `exp_avg`. Scalars such as the step count are left out."""
+    """Group the optimizer's state tensors by key, such as `exp_avg`. Scalars such as the step count are left out."""
     by_key: dict[str, list[torch.Tensor]] = {}
     for state in unwrap_optimizer(update.optimizer).state.values():
         for key, value in state.items() if isinstance(state, dict) else ():
@@ -122,17 +122,17 @@ def _collect_state(update: Update) -> dict[str, list[torch.Tensor]]:
 
 
 def _is_copy_of_half_values(state: list[torch.Tensor]) -> bool:
-    """If fp32 state fits in half precision right after an update, it is a copy, such as of an autocast gradient."""
+    """Detect fp32 state that fits in half precision right after an update, such as a copy of an autocast gradient."""
     return _stored_dtype(state) not in HALF_DTYPES and find_coarsest_dtype(state) in HALF_DTYPES
 
 
 def _stored_dtype(tensors: list[torch.Tensor]) -> str:
-    """Returns the coarsest of the tensors' dtypes."""
+    """Return the coarsest of the tensors' dtypes."""
     return dtype_name(max((x.dtype for x in tensors), key=lambda dtype: torch.finfo(dtype).eps))
 
 
 def _has_half_copies(update: Update) -> bool:
-    """Whether any half-precision tensor in the process has the shape of a trained one, as a weight average does."""
+    """Return whether any other half-precision tensor has the shape of a trained one, as an EMA of the weights does."""
     shapes = {local_tensor(x.held).shape for x in update.trained.values()}
     parameters = [x.parameter for x in _find_masters(update).values() if x.parameter is not None]
     expected = {id(x) for parameter in parameters for x in (parameter, parameter.grad)}

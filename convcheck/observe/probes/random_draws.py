@@ -28,7 +28,7 @@ from convcheck.trace.watch import Watch
 _RECORDED_STEPS = (2, 3)
 """Draws before the end of step 1 include initial weights and data sets, which all ranks should draw alike."""
 _DROPOUT = re.compile(r"drop_?(out|path|block|connect)|stochastic_?depth", re.IGNORECASE)
-"""Hand-written dropout draws the same way as input masking. Only the name of its function or class tells them apart."""
+"""Hand-written dropout draws like input masking, so it can be recognised only by its function or class name."""
 _COMPILED_FILES = re.compile(r"<eval_with_key>|_aot_autograd")
 """The files of the frames that run a compiled graph, which no longer has the program's names and lines."""
 
@@ -71,7 +71,7 @@ class RankNoiseProbe(Probe):
         self._drew_in_compiled_code = False
 
     def step_ends(self, step: int) -> None:
-        if step <= self._last_ended_step or step > _RECORDED_STEPS[-1]:  # every optimizer ends the step once
+        if step <= self._last_ended_step or step > _RECORDED_STEPS[-1]:  # this is called once for each optimizer
             return
         self._last_ended_step = step
         if self._tap and self._drew_in_compiled_code:
@@ -131,7 +131,7 @@ class RankNoiseProbe(Probe):
 
 
 def _distribution_names() -> dict[Any, str]:
-    """Maps the operators behind `randn`, `rand` and `randint` to distributions. torch's dropout uses other ones."""
+    """Map the operators behind `randn`, `rand` and `randint` to distributions. torch's dropout uses other ones."""
     aten = torch.ops.aten
     normal = (aten.normal_.default, aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
     return dict.fromkeys(normal, "normal") | {
@@ -143,6 +143,6 @@ def _distribution_names() -> dict[Any, str]:
 
 
 def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Compares addresses, because a factory such as `randint` returns another Python object than the one it filled."""
+    """Compare addresses, because a factory such as `randint` does not return the Python object that it filled."""
     are_plain = all(type(x) is torch.Tensor and x.layout == torch.strided for x in (first, second))
     return are_plain and first.numel() == second.numel() and first.data_ptr() == second.data_ptr()

@@ -99,7 +99,7 @@ class RepeatedShufflesProbe(Probe):
 
 
 def _reference_to_data(sampler: Sampler[Any]) -> weakref.ref[Any]:
-    """Identifies the sampler's data set. A loader that is rebuilt for each epoch has a new sampler of the same one."""
+    """Identify the sampler's data set, which stays the same if the loader and sampler are rebuilt for each epoch."""
     data_set = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
     # A list cannot be weakly referenced, and a strong reference could keep a finished shard in memory.
     return weakref.ref(data_set if type(data_set).__weakrefoffset__ else sampler)

@@ -2,7 +2,7 @@
 
 There are many ways to clear a gradient, so the probe inspects the gradients themselves and not calls of `zero_grad`.
 A gradient that the program has dropped, replaced or modified is recognised by its storage and version counter, which
-needs no arithmetic. Only one that appears untouched is sampled, before and after backward and again at the update.
+needs no arithmetic. Only a gradient that looks untouched is sampled: before and after backward, and at the update.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from convcheck.trace.watch import Watch
 LeftBy = Literal["last step", "other optimizer"]
 
 _SAMPLE_SIZE = 256
-"""This many elements are enough to tell a gradient from zeros, and from another gradient."""
+"""This many elements are enough to distinguish a gradient from zeros, and from another gradient."""
 _MIN_COSINE = 0.99
 """Unscaling and clipping keep a gradient's direction. Overwriting it with another gradient does not."""
 _MAX_IDLE_STEPS = 16
@@ -67,7 +67,7 @@ class UnclearedGradientsProbe(Probe):
         self._already_sampled: set[int] = set()
         """These parameters are ignored until the next planned step, so that ordinary steps stay cheap."""
         self._unconfirmed: Uncleared | None = None
-        """A gradient from another optimizer's backward. It is reported at the next backward, unless both stepped."""
+        """A leftover from another optimizer's backward, to report at the next backward unless both have stepped."""
         self._backward_lines: tuple[str | None, str | None] = None, None
         self._step = 1
 
@@ -122,7 +122,7 @@ class UnclearedGradientsProbe(Probe):
             self._record_step(update.optimizer, _model_parameters(update))
 
     def scaler_step_ends(self, optimizer: Optimizer) -> None:
-        """A skipped step never reaches the optimizer, and an inf that stays in a gradient skips all later steps too."""
+        """Check skipped steps too, because an inf that is never cleared makes the scaler skip all later steps."""
         if self._is_on and id(optimizer) not in self._stepped:
             parameters = self._parameters.get(optimizer) or optimizer_tensors(optimizer)
             self._report_leftovers(self._step, parameters)
@@ -166,12 +166,12 @@ class UnclearedGradientsProbe(Probe):
 
 
 def _model_parameters(update: Update) -> list[torch.Tensor]:
-    """Backward adds to the gradients of the model's own parameters, even if the optimizer holds master weights."""
+    """Return the model's own parameters, into which backward accumulates even if the optimizer holds master weights."""
     return [x.held if x.parameter is None else x.parameter for x in update.trained.values()]
 
 
 def _storage_of(gradient: torch.Tensor) -> object:
-    """Identifies a gradient by its storage, because torch refuses to swap a tensor that is weakly referenced."""
+    """Identify a gradient by its storage, because torch refuses to swap a tensor that is weakly referenced."""
     local = local_tensor(gradient)
     return local.untyped_storage() if type(local) is torch.Tensor and local.layout == torch.strided else local
 
@@ -189,7 +189,7 @@ def _sample_gradient(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _find_applied(leftovers: list[_Leftover]) -> list[_Leftover]:
-    """Returns the leftovers that backward added to, unless the program has overwritten the gradients since."""
+    """Return the leftovers that backward added to, unless the program has overwritten the gradients since."""
     rows = []
     for leftover in leftovers:
         then, now = leftover.sample, _sample_gradient(leftover.parameter)

@@ -23,7 +23,7 @@ class OpaqueKernelsProbe(Probe):
     """Finds matmuls that bypass torch's kernels, such as those in a Triton kernel or a CUDA extension.
 
     Any such kernel trains through a custom autograd function. If that function returns gradients for several matrices
-    without running a matmul that the observer knows, it has multiplied them by other means.
+    without running an operator from `numerics/operators.py`, it has multiplied them by other means.
     """
 
     name = "opaque"
@@ -95,7 +95,7 @@ class TensorDtypesProbe(Probe):
 
 
 def _detect_matmul(name: str, grad_inputs: Any, grad_outputs: Any) -> Opaque | None:
-    """Returns an event if the shapes of a custom function's gradients are those of a matmul or of attention."""
+    """Return an event if the shapes of a custom function's gradients are those of a matmul or of attention."""
     received = [x for x in grad_outputs if x is not None]
     # A function that only hooks into backward returns the gradients that it received.
     computed = [x for x in grad_inputs if x is not None and all(x is not y for y in received)]

@@ -58,7 +58,7 @@ def _count_compiled_graphs() -> dict[str, int | str]:
 
 
 def measure_gpu_memory() -> GpuMemory:
-    """Measures the first GPU only, because only single-GPU runs ever share a GPU."""
+    """Measure the first GPU only, because the result is used only to let single-GPU runs share a GPU."""
     if not torch.cuda.is_initialized():
         return GpuMemory()
     (free, total), stats = torch.cuda.mem_get_info(0), torch.cuda.memory_stats(0)
@@ -79,7 +79,7 @@ def measure_usage(step_ends: list[float]) -> Usage:
 
 
 def _describe_processor() -> str:
-    """Names the CPU model, because a CI service's runners may share an instruction set and differ in speed."""
+    """Name the CPU model, because a CI service's runners may share an instruction set and differ in speed."""
     listing = Path("/proc/cpuinfo").read_text() if os.access("/proc/cpuinfo", os.R_OK) else ""
     model = re.search(r"model name\s*: (.*)", listing)
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"

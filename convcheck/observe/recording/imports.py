@@ -15,7 +15,7 @@ _ALWAYS_PRELOADED = ("torch", "torch._dynamo", "convcheck")
 
 
 class ImportCounter:
-    """A `sys.meta_path` finder that only counts. It also counts lazy imports, which are most of transformers' cost."""
+    """A `sys.meta_path` finder that counts the modules each import loads, including transformers' costly lazy ones."""
 
     def __init__(self) -> None:
         self._module_counts: Counter[str] = Counter()

@@ -31,7 +31,7 @@ _MAX_SETTING_LENGTH = 64
 
 
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Returns the hyperparameters of each parameter group, such as `lr` and `betas`."""
+    """Return the hyperparameters of each parameter group, such as `lr` and `betas`."""
 
     def is_recordable(value: Any) -> bool:
         if isinstance(value, (tuple, list)):
@@ -80,7 +80,7 @@ class Inventory:
             self.trained[f"{self.kind}.tensor{at}"] = entry
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        # They are looked up each time, because casting a model replaces its buffers.
+        # The buffers are looked up each time, because casting a model replaces them.
         return {
             join_names(path, key): local_tensor(buffer)
             for path, module in self.modules.items()
@@ -92,7 +92,7 @@ class Inventory:
         return [name or type(module).__name__ for name, module in self._mode_dependent.items() if not module.training]
 
     def describe_tensors(self, with_starts: bool) -> dict[str, Tensor]:
-        """Describes every parameter and trained tensor. `with_starts` adds a sketch of its starting values."""
+        """Describe every parameter and trained tensor. `with_starts` adds a sketch of its starting values."""
         tensors = {names[0]: _describe_tensor(tensor, names[1:]) for tensor, names in self._parameters.values()}
         for tensor, names in self._parameters.values() if with_starts else ():
             is_frozen = names[0] not in self.trained and not tensor.is_meta
@@ -139,7 +139,7 @@ def _list_entries(optimizer: Optimizer) -> list[TrainedTensor]:
 def _match_to_parameters(
     optimizer: Optimizer, last_model: nn.Module | None
 ) -> tuple[list[TrainedTensor], list[nn.Module]]:
-    """Returns the optimizer's tensors, each with its parameter where one is found, and the models that own those."""
+    """Return the optimizer's tensors, each with its parameter where one is found, and the models that own those."""
     entries = _list_entries(optimizer)
     all_roots = find_roots()
     owned = {id(root): {id(p): p for p in root.parameters()} for root in all_roots}
@@ -188,7 +188,7 @@ def _match_to_parameters(
 
 
 def _match_master(entry: TrainedTensor, half_parameters: dict[int, nn.Parameter]) -> list[TrainedTensor]:
-    """Returns an entry for each parameter whose master this tensor holds, and removes those from `half_parameters`."""
+    """Return an entry for each parameter whose master this tensor holds, and remove those from `half_parameters`."""
     master = entry.value
 
     def equal(values: torch.Tensor, parameter: torch.Tensor) -> bool:
@@ -198,7 +198,7 @@ def _match_master(entry: TrainedTensor, half_parameters: dict[int, nn.Parameter]
         p for p in half_parameters.values() if p.shape == entry.held.shape and local_tensor(p).shape == master.shape
     ]
     if same_shape:
-        # A master that equals no parameter has already diverged from its own, so the order is the best guide.
+        # If no parameter has equal values, the master has diverged from its parameter, so match them by order.
         parameter = next((p for p in same_shape if equal(master, p)), same_shape[0])
         return [replace(entry, parameter=half_parameters.pop(id(parameter)))]
     # Otherwise the master may be a flat buffer that holds several parameters end to end.

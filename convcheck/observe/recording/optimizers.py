@@ -51,7 +51,7 @@ class TrackedOptimizer:
     updates_applied: int = 0
     _gradients: NamedValues = field(default_factory=lambda: norms({}))
     _skipped: FetchedNumber | None = None
-    """Whether a fused optimizer skipped its last update. The host learns this only when the event is written."""
+    """Whether a fused optimizer skipped its last update. The value reaches the host only when the event is written."""
 
     def describe(self, step: int, built: Call | None) -> Model:
         self.is_described = True
@@ -74,7 +74,7 @@ class TrackedOptimizer:
         )
 
     def measure_before(self, optimizer: Optimizer, step: int) -> Step:
-        """Begins the step's event, and copies the weights so that their change can be measured."""
+        """Begin the step's event, and copy the weights so that their change can be measured."""
         if self._skipped is not None:
             self.updates_applied += not self._skipped.value
             self._skipped = None
@@ -97,7 +97,7 @@ class TrackedOptimizer:
     def measure_gradients(
         self, record: Step, due: dict[str, TrainedTensor], factor: torch.Tensor | float | None
     ) -> None:
-        """Adds the gradients of the `due` tensors to the event, times a `factor` that the optimizer will apply."""
+        """Add the gradients of the `due` tensors to the event, times a `factor` that the optimizer will apply."""
         given = {name: gradient for name, x in due.items() if (gradient := x.gradient) is not None}
         addends = {name: addend for name in given if (addend := due[name].addend) is not None}
         gradients = norms(given | addends)
@@ -111,7 +111,7 @@ class TrackedOptimizer:
         record.gradient_directions |= self._sketch_directions(given | addends, whole=addends)
 
     def measure_after(self, record: Step) -> Step:
-        """Adds the change of each weight to the event."""
+        """Add the change of each weight to the event."""
         weights = {name: entry.value for name, entry in self.inventory.trained.items()}
         is_early, needs_sums = (
             self.is_compared and self.updates_applied < steps for steps in (DIRECTION_STEPS, WEIGHT_CHANGE_STEPS)
@@ -141,7 +141,7 @@ class TrackedOptimizer:
         }
 
     def add_model_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
-        """Adds buffers and modes. `eval_modules` is from the step's first backward, or None if that is not known."""
+        """Add buffer norms and module modes. `eval_modules` is as of the step's first backward, or None if unknown."""
         record = replace(
             record,
             eval_modules=self.inventory.find_modules_in_eval_mode() if eval_modules is None else eval_modules,
@@ -154,7 +154,7 @@ class TrackedOptimizer:
 
 
 def _measure_state(optimizer: Optimizer) -> OptimizerState:
-    """Counts the tensors that have optimizer state, and measures the state of the smallest one."""
+    """Count the tensors that have optimizer state, and measure the state of the smallest one."""
     states = ((x, optimizer.state.get(x)) for x in optimizer_tensors(optimizer))
     with_state = [(x, state) for x, state in states if isinstance(state, dict) and state]
     sizes: dict[str, float] = {}
@@ -184,9 +184,9 @@ class Optimizers:
         return [name for tracked in self.tracked for name in tracked.inventory.find_modules_in_eval_mode()]
 
     def describe_untrained_models(self, running: nn.Module | None) -> list[str]:
-        """Describes the models that the program was about to train, and that no recorded update has touched.
+        """Describe the models that the program was about to train, and that no recorded update has touched.
 
-        Those are the models of idle optimizers, and the `running` one, whose backward was about to begin.
+        These are the models of optimizers that never stepped, and `running`, whose backward was about to begin.
         """
         untrained = {id(tensor) for optimizer in self.idle.values() for tensor in optimizer_tensors(optimizer)}
         if running is not None:
@@ -196,14 +196,14 @@ class Optimizers:
         if not untrained:
             return []
         descriptions = []
-        for root in sorted(find_roots(), key=lambda root: len(list(root.modules()))):  # a model before its wrappers
+        for root in sorted(find_roots(), key=lambda root: len(list(root.modules()))):  # models sort before wrappers
             if own := [p for p in root.parameters() if id(p) in untrained]:
                 untrained -= set(map(id, own))
                 descriptions.append(f"{type(root).__name__} ({sum(p.numel() for p in own):,} parameters)")
         return descriptions
 
     def find(self, optimizer: Optimizer, steps_done: int, last_model: nn.Module | None) -> TrackedOptimizer:
-        """Returns the `TrackedOptimizer`, which is created anew if the optimizer or its set of tensors is new."""
+        """Return the `TrackedOptimizer`, which is created anew if the optimizer or its set of tensors is new."""
         old = next((x for x in self.tracked if x.optimizer() is optimizer), None)
         if old and old.inventory.identity == [id(tensor) for tensor in optimizer_tensors(optimizer)]:
             return old
@@ -226,7 +226,7 @@ class Optimizers:
 
 
 def _continues(optimizer: Optimizer, old: TrackedOptimizer) -> bool:
-    """Returns whether the optimizer resumes the old one's training, as opposed to training a new model."""
+    """Return whether the optimizer resumes the old one's training, as opposed to training a new model."""
     new = optimizer_tensors(optimizer)
     previous = {id(entry.held): entry.held for entry in old.inventory.trained.values()}
     before = [previous[key] for key in old.inventory.identity if key in previous]

@@ -38,7 +38,7 @@ class PendingStep:
     compute: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """Multiply-adds of matmuls, convolutions and attention, by dtype."""
     elements: Counter[str] = field(default_factory=Counter)
-    """Gradient elements by dtype. They show the precision when no matmul was observed."""
+    """The number of gradient elements by dtype, which gives the precision when no matmul was observed."""
     data: Batch = field(default_factory=dict)
     targets: Batch = field(default_factory=dict)
     recomputed: list[nn.Module] = field(default_factory=list)
@@ -56,7 +56,7 @@ class PendingStep:
         self.is_loss_scaled = False
 
     def count_cleared_backwards(self, optimizer: Optimizer, trained: dict[str, TrainedTensor]) -> int:
-        """Returns the number of this step's backward passes whose gradients a zero_grad discarded.
+        """Return the number of this step's backward passes whose gradients a zero_grad discarded.
 
         A zero_grad after the last backward does not count, because the program then sets the gradients itself.
         """
@@ -82,7 +82,7 @@ class PendingStep:
             value = value / (self.scale.to(value.device) if isinstance(self.scale, torch.Tensor) else self.scale)
         self.losses.append(value.to(self.losses[0].device) if self.losses else value)
         if not self.is_loss_scaled and not is_dtensor(loss) and (factor := _find_last_factor(loss)) is not None:
-            # A dispatch mode turns a constant that autograd saved back into a float, which only arithmetic accepts.
+            # Under a dispatch mode, autograd returns a saved constant as a float. Multiplying works for both types.
             self.loss_factor = (torch.ones_like(value) * factor).detach().reshape(())
 
     def add_clip(self, kind: str, limit: float, norm: Any) -> None:
@@ -92,7 +92,7 @@ class PendingStep:
         self.clips.append(Clip(kind=kind, limit=limit, norm=norm, scaled=scaled, call=find_running_call()))
 
     def read_scaler(self, scaler: Any) -> bool:
-        """Records a GradScaler's scale and settings. Returns False if it has no scale yet."""
+        """Record a GradScaler's scale and settings. Return False if it has no scale yet."""
         if state := _read_scaler_state(scaler):
             self.scale = state[0].clone().reshape(())
             self.scaler = Scaler(
@@ -128,7 +128,7 @@ def _clears_gradients_of(owner: Optimizer | nn.Module, optimizer: Optimizer, tra
 
 
 def _find_last_factor(loss: torch.Tensor) -> torch.Tensor | None:
-    """Returns the constant that the loss was last multiplied by, which is how a hand-written scaler shows."""
+    """Return the constant that the loss was last multiplied by, which may be a hand-written loss scale."""
     if type(loss.grad_fn).__name__ != "MulBackward0":
         return None
     # Autograd saves an operand only for the other's gradient. If it has saved both, neither is a constant.
@@ -137,7 +137,7 @@ def _find_last_factor(loss: torch.Tensor) -> torch.Tensor | None:
 
 
 def _read_scaler_state(scaler: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Returns a GradScaler's scale and its count of steps without overflow, or None before its first use."""
+    """Return a GradScaler's scale and its count of steps without overflow, or None before its first use."""
     attributes = vars(scaler)
     if "_scale" in attributes and "_growth_tracker" in attributes:
         return None if attributes["_scale"] is None else (attributes["_scale"], attributes["_growth_tracker"])

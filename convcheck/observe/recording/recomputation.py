@@ -22,7 +22,7 @@ class Recomputation:
         self._saved_buffers: list[tuple[nn.Module, str, torch.Tensor]] = []
 
     def module_runs_again(self, module: nn.Module) -> None:
-        """Saves the persistent buffers of a module whose forward is about to run inside backward."""
+        """Save the persistent buffers of a module whose forward is about to run inside backward."""
         if not module._buffers or not module.training or id(module) in self._measured:
             return
         self._measured[id(module)] = module
@@ -32,7 +32,7 @@ class Recomputation:
                 self._saved_buffers.append((module, key, buffer.detach().clone()))
 
     def changed(self) -> list[nn.Module]:
-        """Returns the modules whose buffers differ once backward has ended. A careful program has restored them."""
+        """Return the modules whose buffers differ after backward. A program that restores them is not reported."""
         saved, self._saved_buffers = self._saved_buffers, []
         if not saved:
             return []

@@ -38,7 +38,7 @@ def _signs(device: torch.device) -> torch.Tensor:
 
 
 def sketch(rows: torch.Tensor) -> torch.Tensor:
-    """Returns the sum of squares, followed by the projections. Both are sums over the rows, in any order."""
+    """Return the sum of squares, followed by the projections. Neither depends on the order of the rows."""
     rows = rows.detach().float().reshape(len(rows), -1)
     total = rows[0] if len(rows) == 1 else rows.sum(0)
     folded = torch.nn.functional.pad(total, (0, -len(total) % _PERIOD)).view(-1, _PERIOD).sum(0)
@@ -46,7 +46,7 @@ def sketch(rows: torch.Tensor) -> torch.Tensor:
 
 
 def sketch_of_part(values: torch.Tensor, part: Part | None) -> torch.Tensor:
-    """Returns the sketch of a whole tensor, or a shard's contribution to it."""
+    """Return the sketch of a whole tensor, or a shard's contribution to it."""
     if part is None:
         # Splitting avoids temporaries as large as the tensor, which may be a big embedding.
         return torch.stack([sketch(x[None]) for x in values.reshape(-1).split(512 * _PERIOD)]).sum(0)
@@ -56,7 +56,7 @@ def sketch_of_part(values: torch.Tensor, part: Part | None) -> torch.Tensor:
 
 
 def _fold_part(flat: torch.Tensor, part: Part, period: int, signed: bool) -> torch.Tensor:
-    """Adds each element of a shard at its index in the whole tensor, modulo `period`."""
+    """Add each element of a shard at its index in the whole tensor, modulo `period`."""
     folded = flat.new_zeros(period)
     for start in range(0, len(flat), _CHUNK_ELEMENTS):
         values = flat[start : start + _CHUNK_ELEMENTS]
@@ -73,7 +73,7 @@ def _column_signs(device: torch.device) -> torch.Tensor:
 
 @torch.no_grad()
 def sketch_direction(tensor: torch.Tensor, part: Part | None = None) -> torch.Tensor:
-    """Returns projections of the tensor divided by its norm, or zeros for a zero tensor.
+    """Return projections of the tensor divided by its norm, or zeros for a zero tensor.
 
     A large tensor is first folded into a short vector, so that one pass serves all projections. No matmul is used,
     because autocast, TF32 or a twin would round it. The results for shards add up if each is multiplied by its norm.
@@ -103,7 +103,7 @@ _ELEMENTS_PER_SAMPLE = 64
 
 
 def find_input_tensors(inputs: Any) -> list[torch.Tensor]:
-    """Returns the tensors among a model's arguments that are data, as opposed to computed activations."""
+    """Return the tensors among a model's arguments that are data, as opposed to computed activations."""
     plain = (x for x in leaves(inputs) if type(x) is torch.Tensor and x.grad_fn is None and is_dense(x))
     return [x for x in plain if x.ndim and x.numel() and not x.is_complex()]
 
@@ -121,7 +121,7 @@ def sketch_inputs(tensors: list[torch.Tensor]) -> Batch:
 
 @torch.no_grad()
 def sketch_targets(target: Target, samples: torch.Tensor | None) -> Batch:
-    """Sketches a loss's targets, in any shape and order. With `samples`, a second sketch pairs them with the inputs."""
+    """Sketch a loss's targets, ignoring shape and order. With `samples`, also sketch how they pair with the inputs."""
     values = target.values.reshape(-1)
     if target.key.endswith(LABELS):
         labels = values.long()
@@ -146,7 +146,7 @@ def add_batch(total: Batch, batch: Batch) -> None:
 
 
 def _sketch_pairs(samples: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Sums, over the samples, a projection of each sample times a projection of its targets."""
+    """Sum, over the samples, a projection of each sample times a projection of its targets."""
     weights = _sample_weights(samples.device)
     x = samples.reshape(len(samples), -1)
     x = x[:, :: -(-x.shape[1] // _ELEMENTS_PER_SAMPLE)].float()

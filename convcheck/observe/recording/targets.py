@@ -25,7 +25,7 @@ _CLASSES, _PROBABILITIES = f"class {LABELS}", "target probabilities"
 @dataclass(frozen=True)
 class Loss:
     key: str
-    """The name of its targets in the trace. Equivalent losses share a key, so that they can be compared."""
+    """The name of the loss's targets in the trace. Equivalent losses share a key, so that they can be compared."""
     target: int = 1
     """The position of the target among the arguments."""
     symmetric: bool = False
@@ -96,7 +96,7 @@ class Targets:
             intercept_above_autograd(self._library, overload, functools.partial(self._call, overload, loss))
 
     def install_for_inference_mode(self) -> None:
-        """Inference mode bypasses autograd, so the losses must be intercepted a second time, below it."""
+        """Intercept the losses a second time, below autograd, because inference mode bypasses autograd."""
         if self._covers_inference_mode or private.find_missing("kernels"):
             return
         self._covers_inference_mode = True

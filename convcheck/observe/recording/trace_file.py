@@ -28,9 +28,9 @@ class TraceFile:
         return self._pid == os.getpid()
 
     def open(self) -> int:
-        """Starts or continues this rank's file, and returns the number of steps that earlier processes wrote to it.
+        """Start or continue this rank's file, and return the number of steps that earlier processes wrote to it.
 
-        This is not called until training begins. By then the process knows its rank, and a launcher never gets there.
+        This is called only when training begins, so the process has its rank by then, and a launcher never calls it.
         """
         rank, world = rank_and_world()
         self.rank = rank
@@ -40,7 +40,7 @@ class TraceFile:
         return done
 
     def write(self, event: Event) -> dict[str, Any]:
-        """Appends the event, and returns its fields with numbers in place of tensors."""
+        """Append the event, and return its fields with numbers in place of tensors."""
         assert self._path is not None
         fields: dict[str, Any] = fetch(event)
         writer.append(self._path, fields.pop("kind"), **fields)

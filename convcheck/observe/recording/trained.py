@@ -20,11 +20,11 @@ class TrainedTensor:
     held: torch.Tensor
     """The tensor in the optimizer's `param_groups`: the parameter itself, its fp32 master, or a flat buffer."""
     group: int
-    """The index of its parameter group."""
+    """The index of the tensor's parameter group."""
     parameter: torch.Tensor | None = None
-    """The model's parameter that it corresponds to, if one was found."""
+    """The corresponding parameter of the model, if one was found."""
     span: slice | None = None
-    """Its position within `held`, if that is a flat buffer."""
+    """The parameter's position within `held`, if that is a flat buffer."""
     part: Part | None = None
     """The elements that this rank's optimizer holds, if it does not hold all of them."""
 
@@ -83,6 +83,6 @@ def optimizer_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
-    """Returns the optimizer inside a ZeroRedundancyOptimizer, which has the update rule and the state."""
+    """Return the optimizer inside a ZeroRedundancyOptimizer, which has the update rule and the state."""
     is_wrapper = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
     return getattr(optimizer, "optim", optimizer) if is_wrapper else optimizer

@@ -18,9 +18,9 @@ from convcheck.observe.tensors import is_plain
 from convcheck.trace.shadow_events import Peak, Peaks
 
 _MAX_REPORTED_PEAKS = 48
-"""For a step's forward pass, and again for its backward pass."""
+"""The limit applies separately to the forward pass and the backward pass of each step."""
 _NEVER_MASKED = ("mm", "addmm", "bmm", "mv", "addmv", "dot", "convolution", "sum", "cumsum")
-"""Other forward operators may pass on an attention mask's -65,504, so only their positive values count."""
+"""Negative outputs count only for these forward operators. Others may pass on an attention mask's -65,504."""
 
 
 class Fp16Peaks:
@@ -31,7 +31,7 @@ class Fp16Peaks:
         self._peaks: dict[Site, torch.Tensor] = {}
 
     def applies_to(self, call: OperatorCall) -> bool:
-        """Whether the operator computes an activation or a gradient. Unscaling and clipping compute neither."""
+        """Return whether the operator computes an activation or a gradient, which unscaling and clipping do not."""
         if not self.is_on or self._sites.phase not in ("forward", "backward", "after the step"):
             return False
         # Uninitialised memory holds no result yet, and neither does the output of a collective that is still running.

@@ -43,11 +43,11 @@ from convcheck.trace.shadow_events import LossInFp32, RoundingCost
 
 _NO_ARITHMETIC = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_local_scalar")
 _SMOOTH_RANDOM_OPERATORS = ("native_dropout", "normal")
-"""Their results are smooth functions of their inputs, and `numerics/draws.py` makes them draw alike in any dtype."""
+"""These random operators are smooth in their inputs, and `numerics/draws.py` makes them draw alike in any dtype."""
 _CROSS_ENTROPY_OPERATORS = {"_log_softmax", "logsumexp", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 _MAX_REPORTED_LINES = 12
 _SAMPLE_SIZE = 2**18
-"""Of a rounding error with more elements than this, only an evenly spaced sample is kept until backward."""
+"""A rounding error with more elements than this is kept until backward only as an evenly spaced sample."""
 _MAX_ERROR_BYTES = 128 * 2**20
 """The part of the memory budget that rounding errors may use. Beyond it, those of the earliest layers are dropped."""
 
@@ -86,7 +86,7 @@ class Fp32Lane:
         attribute = None if in_backward else self._attribution.prepare(call)
 
         def store_outputs(result: Any) -> None:
-            if attribute:  # first, so that its shadows are evicted before the lane's own if memory is short
+            if attribute:  # runs first, so that its older shadows are evicted before the lane's if memory is short
                 attribute(result)
             for output, values in zip(call.outputs(result), exact, strict=True):
                 if is_plain(output) and output.shape == values.shape and _as_real(output).is_floating_point():
@@ -97,7 +97,7 @@ class Fp32Lane:
         return store_outputs
 
     def restart_after(self, call: OperatorCall) -> None:
-        """Continues from the real result of an operator that cannot be recomputed, and notes that for the report."""
+        """Continue from the real result of an operator that cannot be recomputed, and note that for the report."""
         # A loss that is gathered from all ranks only to be logged is not part of the forward pass.
         is_in_model = bool(self._sites.modules) or any(x.requires_grad for x in call.inputs)
         if self._sites.phase == "forward" and is_in_model and any(map(self._store.has, call.inputs)):
@@ -109,7 +109,7 @@ class Fp32Lane:
         self._attribution.drop(tensors)
 
     def add_loss(self, loss: torch.Tensor, weight: float) -> None:
-        """Records a tensor on which backward is about to be called. The weighted losses add up to the step's loss."""
+        """Record a tensor on which backward is about to be called. The weighted losses add up to the step's loss."""
         self._attribution.attach_hook(loss)
         real = local_tensor(loss).detach()
         shadow = self._shadow_of(real)
@@ -139,7 +139,7 @@ class Fp32Lane:
         self._losses, self._forward_operators, self._restarts, self._needed_evicted_shadow = [], set(), set(), False
 
     def _shadow_of(self, x: torch.Tensor) -> torch.Tensor | None:
-        """Returns None if no rounding error has reached x."""
+        """Return the fp32 value of x, or None if no rounding error has reached x."""
         if (shadow := self._store.get(_as_real(x))) is None:
             return None
         return torch.view_as_complex(shadow.exact) if x.is_complex() else shadow.exact
@@ -162,7 +162,7 @@ class GapAttribution:
     ) -> None:
         self._sites, self._budget, self._shadow_of = sites, budget, shadow_of
         self._untracked = Store(budget)
-        """For a tensor that autograd does not track, what fp32 computes from the last real values that it tracks."""
+        """For each tensor that autograd does not track, its fp32 value computed from the nearest tracked tensors."""
         self._errors: dict[object, torch.Tensor] = {}
         """Samples of the rounding errors, oldest first."""
         self._awaiting_hook: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Blame]] = WeakKeyDictionary()
@@ -200,7 +200,7 @@ class GapAttribution:
         return keep_errors
 
     def attach_hook(self, x: torch.Tensor) -> None:
-        """Hooks the gradient of x on its first use. An output gets its `grad_fn` only after the operator returns."""
+        """Hook the gradient of x on its first use. An output gets its `grad_fn` only after the operator returns."""
         base = x if x._base is None else x._base
         if not is_plain(base) or base.grad_fn is None:
             return
@@ -211,7 +211,7 @@ class GapAttribution:
             base.grad_fn.register_prehook(functools.partial(self._add_terms, *waiting, base.output_nr))
 
     def collect_costs(self) -> Iterator[RoundingCost]:
-        """Yields one cost for each module and source line, under the name of the operator with the largest floor."""
+        """Yield one cost for each module and source line, under the name of the operator with the largest floor."""
         by_line: defaultdict[object, list[_Cost]] = defaultdict(list)
         for blame, terms in self._terms.items():
             gap, floor = (sum(map(float, column)) for column in zip(*terms, strict=True))
@@ -264,7 +264,7 @@ class GapAttribution:
 
 
 def _recompute_in_fp32(call: OperatorCall, substitute: Substitute) -> list[torch.Tensor]:
-    """The random generators are restored afterwards, so the real call that follows draws the same numbers."""
+    """Recompute the operator, and restore the random generators so that the real call draws the same numbers."""
     with preserve_rng_state() if call.is_random else nullcontext(), exact_fp32() if call.is_matmul else nullcontext():
         if call.name == "_scaled_mm":  # its kernel accepts only fp8
             left, right, left_scale, right_scale = (widen(substitute(x), LOW_PRECISION) for x in call.args[:4])
@@ -274,13 +274,13 @@ def _recompute_in_fp32(call: OperatorCall, substitute: Substitute) -> list[torch
 
 
 def _has_hidden_state(call: OperatorCall) -> bool:
-    """cuDNN's RNNs change a dropout state, and an RNN's backward reads a workspace that is laid out for its dtype."""
+    """Detect RNN kernels that cannot be rerun: they advance a dropout state or read a dtype-specific workspace."""
     operator = find_operator(call.operator)
     return operator is not None and operator.family == "rnn" and call.name != "mkldnn_rnn_layer"
 
 
 def _uses_real_result(call: OperatorCall, in_backward: bool) -> bool:
-    """Whether the lane takes the operator's result from the real run: a random draw, a mask or an index."""
+    """Return whether the lane takes the operator's result from the real run: a random draw, a mask or an index."""
     if call.is_random and not call.is_matmul:
         return call.name not in _SMOOTH_RANDOM_OPERATORS or call.arguments.get("generator") is not None
     # In backward, a sign is the derivative of an absolute value, and must follow the lane's own value.
@@ -289,10 +289,10 @@ def _uses_real_result(call: OperatorCall, in_backward: bool) -> bool:
 
 
 def _as_real(x: torch.Tensor) -> torch.Tensor:
-    """Rotary embeddings and Fourier layers view real tensors as complex ones, which then share a shadow."""
+    """View a complex tensor as real, so that it shares a shadow with the real tensor it views, as in RoPE."""
     return torch.view_as_real(x) if x.is_complex() and not x.is_conj() else x
 
 
 def _sample(x: torch.Tensor) -> torch.Tensor:
-    """The stride is odd, so that the sample covers all columns of a layer whose width is a power of two."""
+    """Sample with an odd stride, which covers all columns of a layer whose width is a power of two."""
     return _as_real(x).detach().reshape(-1)[:: -(-x.numel() // _SAMPLE_SIZE) | 1]

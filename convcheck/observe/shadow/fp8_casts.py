@@ -1,7 +1,7 @@
 """Measures what each cast to fp8 loses to underflow and saturation, and follows the values to their matmul.
 
-Emulated fp8 widens its operands again before the matmul, so their dtype does not show that they were fp8. Following
-them from the cast does.
+Emulated fp8 casts its operands back to a wider dtype before the matmul. They can then be recognised as fp8 only by
+tracking their values from the cast.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Fp8Casts:
         self._casts: WeakKeyDictionary[torch.UntypedStorage, _Cast] = WeakKeyDictionary()
         """The cast that each storage's values have been through."""
         self._clamped_norms: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
-        """The norm of what a clamp to fp8's range has cut off from each storage."""
+        """For each storage, the norm of the excess that a clamp to fp8's range has removed."""
         self._straight_through: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
         """Maps the `rounded - x` of a straight-through estimator to `rounded`."""
         self._worst_operands: dict[object, tuple[Site, _Cast]] = {}
@@ -54,7 +54,7 @@ class Fp8Casts:
         return bool(self._casts or self._clamped_norms) or call.involves(FP8) or _is_clamp_to_fp8_range(call)
 
     def record_matmul(self, call: OperatorCall) -> str | None:
-        """Records a matmul that has at least two fp8 operands, and returns the dtype of the first.
+        """Record a matmul that has at least two fp8 operands, and return the dtype of the first.
 
         A single fp8 operand is a quantised weight, which is part of the model and not of its training precision.
         """
@@ -116,7 +116,7 @@ class Fp8Casts:
         return self._casts.get(x.untyped_storage()) or (_Cast(x.dtype) if x.dtype in FP8 else None)
 
     def _find_output_cast(self, call: OperatorCall, inputs: list[torch.Tensor], output: torch.Tensor) -> _Cast | None:
-        """Returns the cast whose values the output holds: this very operator, or one that an input went through."""
+        """Return the cast whose values the output holds: this very operator, or one that an input went through."""
         if call.family in _CASTS and output.dtype in FP8 and inputs[0].dtype not in FP8:
             return replace(self._measure_cast(inputs[0], output), site=self._sites.current_site(call.name))
         if call.family in ("add", "sub"):
@@ -154,5 +154,5 @@ def _is_clamp_to_fp8_range(call: OperatorCall) -> bool:
 
 
 def _excess_norm(values: torch.Tensor, limit: float) -> float:
-    """Returns the norm of the amounts by which the values' magnitudes exceed the limit."""
+    """Return the norm of the amounts by which the values' magnitudes exceed the limit."""
     return float(norm((values.float().abs() - limit).clamp_min(0)))

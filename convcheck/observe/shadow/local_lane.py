@@ -5,7 +5,7 @@ what fp32 computes from those results. `noisy` is what fp32 computes after round
 so its distance from `exact` is the error that any mixed-precision program would have.
 
 An error is measured at a *sink*, where it starts to affect training: a matmul's operand, the loss, a gradient, a weight
-update, a conversion to integers, or a value that the program reads. A `Blame` travels with each shadow, and names the
+update, a conversion to integers, or a value that the program reads. Each shadow carries a `Blame`, which names the
 operator that rounded and the operator that magnified the error.
 """
 
@@ -37,7 +37,7 @@ _NOT_SHADOWED = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quan
 """Parts of the names of operators that do no arithmetic, or that compute in fp32 internally as fused optimizers do."""
 _NOISE_PERIOD = 8191
 _NOISE_ROUNDOFFS = 0.75
-"""Noise that is uniform within this many roundoffs has the same size as a rounding error."""
+"""Uniform noise within this many unit roundoffs (half of the dtype's eps) is as large as a real rounding error."""
 _TYPICAL_ROUNDOFFS = 0.75
 """One rounding moves a tensor by about 0.4 roundoffs, and a few operators in a row by this many."""
 _MAGNIFYING_FACTOR = 3
@@ -45,7 +45,7 @@ _MAGNIFYING_FACTOR = 3
 _ROUNDING_FACTOR = 1.1
 """An operator has added a rounding error of its own if its output's error is this many times that of its inputs."""
 _DOMINANT_FACTOR = 2
-"""A magnified error keeps the blame as long as it is this many times the error of the operator's other inputs."""
+"""The operator that magnified an error stays blamed while the error is this many times that of other inputs."""
 
 
 class LocalLane:
@@ -62,7 +62,7 @@ class LocalLane:
         self.is_on = on
 
     def begin_update(self, weights: dict[str, torch.Tensor]) -> None:
-        """Restarts from the real weights and gradients, so that only the optimizer's own arithmetic is measured."""
+        """Restart from the real weights and gradients, so that only the optimizer's own arithmetic is measured."""
         self.store.drop_all_but_constants()
         self.store.drop(weights.values())
         self._weight_names = {id(x.untyped_storage()): name for name, x in weights.items() if is_plain(x)}
@@ -96,11 +96,11 @@ class LocalLane:
         return lambda result: self._store_outputs(call, shadows, call.outputs(result), exact, noisy, term_norm)
 
     def _is_outer_product(self, call: OperatorCall) -> bool:
-        """An outer product sums nothing, so it is shadowed as a multiplication. Rotary angles often are one."""
+        """Detect an outer product, such as rotary angles. It sums nothing, so it is shadowed as a multiplication."""
         return call.name in ("mm", "bmm") and call.args[0].shape[-1] == 1 and self._sites.phase != "backward"
 
     def _largest_term_norm(self, call: OperatorCall) -> float:
-        """Returns 0 unless the operator is a sum whose terms may rightly cancel: a reduction, or of two gradients."""
+        """Return the largest input norm of a reduction or a sum of gradients, whose terms may cancel. Otherwise 0."""
         if call.name in ("sum", "mean") or (call.name in ("add", "add_") and self._sites.phase == "backward"):
             return max(float(norm(x)) for x in call.inputs)
         return 0.0
@@ -177,7 +177,7 @@ class LocalLane:
         return apply_real_mask
 
     def _prepare_discontinuous(self, call: OperatorCall, shadows: InputShadows) -> Finish:
-        """Near a discontinuity either result is acceptable. Only inputs that are whole numbers in fp32 are checked."""
+        """Check only inputs that are whole numbers in fp32. For others, rounding may validly change the result."""
         inputs = list(shadows.values())
         inexact = next((x for x in inputs if x.blame and 0 < x.error < math.inf), None)
         if inexact is None or not all(torch.equal(x.exact, x.exact.round()) for x in inputs):
@@ -204,7 +204,7 @@ class Sinks:
         if (shadow := self._store.get(x)) is None or shadow.blame is None:
             return
         error = shadow_error(x, shadow.exact, min_norm)
-        # Rounding may rightly change an argmax, and -inf is how an option is masked. Only +inf and NaN count there.
+        # Rounding may validly change an argmax, and -inf masks an option. So only +inf and NaN count as errors here.
         if sink == "choice" and not (math.isinf(error) and (x.isnan() | x.isposinf()).any()):
             return
         self.record(shadow, sink, subject, error, shadow_error(shadow.noisy, shadow.exact, min_norm))
@@ -220,7 +220,7 @@ class Sinks:
             self._unreported[key] = blame, fields
 
     def take_events(self, step: int) -> Iterator[Deviation]:
-        """Yields the errors that are worse than any that was reported before for the same line and sink."""
+        """Yield the errors that are worse than any that was reported before for the same line and sink."""
         unreported, self._unreported = self._unreported, {}
         for blame, fields in unreported.values():
             yield Deviation(
@@ -240,7 +240,7 @@ def _assign_blame(
     inputs: list[Shadow],
     find_site: Callable[[], Site],
 ) -> Blame | None:
-    """Decides whether the running operator or an earlier one is responsible for the error of an output.
+    """Decide whether the running operator or an earlier one is responsible for the error of an output.
 
     `explained_error` returns the error that the rounding of matmuls' results causes in the same output. It and
     `find_site` are functions because both are costly and seldom needed.
@@ -271,7 +271,7 @@ def _assign_blame(
 def _discount_cancellation(
     term_norm: float, output: torch.Tensor, exact: torch.Tensor, noisy: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Moves the shadows of a sum towards the real value, so that its error counts relative to the size of its terms.
+    """Move the shadows of a sum towards the real value, so that its error counts relative to the size of its terms.
 
     Terms that cancel are normal: the true gradient of a bias before BatchNorm is zero.
     """
@@ -285,16 +285,16 @@ def _discount_cancellation(
 def _discount_fp16_range(
     output: torch.Tensor, exact: torch.Tensor, noisy: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Gives the shadows the real values where a gradient underflows or overflows. The headroom probe checks those."""
+    """Copy the real values into the shadows where a gradient leaves fp16's range, which the headroom probe checks."""
     real, is_normal = output.to(exact.dtype), exact.abs().ge_(torch.finfo(output.dtype).tiny)
-    if (real.sum() + exact.sum() + noisy.sum()).isfinite():  # then lerp selects, many times faster than `where`
+    if (real.sum() + exact.sum() + noisy.sum()).isfinite():  # on finite values, lerp is a much faster `where`
         return real.lerp(exact, is_normal), real.lerp_(noisy, is_normal)
     in_range = is_normal.bool() & output.isfinite()
     return exact.where(in_range, output), noisy.where(in_range, output)
 
 
 def _noise_factors(like: torch.Tensor) -> torch.Tensor:
-    """Returns factors that differ from 1 by as much as rounding to the tensor's dtype changes a value."""
+    """Return factors that differ from 1 by as much as rounding to the tensor's dtype changes a value."""
     period, (repeats, rest) = _noise_period(like.device, like.dtype), divmod(like.numel(), _NOISE_PERIOD)
     return torch.cat([*[period] * repeats, period[:rest]]).view(like.shape)
 

@@ -78,7 +78,7 @@ class _NetChange:
     """The norm of the largest single change."""
 
     def add_to(self, totals: dict[Site, _Totals]) -> dict[Site, _Totals]:
-        """Returns the totals with this change added, if its parts mostly cancelled."""
+        """Return the totals with this change added, if its parts mostly cancelled."""
         exact_norm = float(norm(self.exact))
         if not _MIN_RELATIVE_CHANGE * float(norm(self.start)) < exact_norm < _CANCELLING_SHARE * self.largest_norm:
             return totals
@@ -101,7 +101,7 @@ class _History:
     """The net changes of earlier steps, by the step's last operator."""
 
     def add_change(self, step: int, site: Site, old: torch.Tensor, exact: torch.Tensor, new: torch.Tensor) -> None:
-        """Adds one operator's change to the net change of its step."""
+        """Add one operator's change to the net change of its step."""
         start, change = _sample(old), _sample(exact) - _sample(old)
         largest_norm, net = float(norm(change)), self.net_change
         # One storage may hold many tensors, so a change continues the last one only if it starts where that ended.
@@ -112,7 +112,7 @@ class _History:
         self.net_change = _NetChange(step, site, start, _sample(new), change, largest_norm)
 
     def final_totals(self) -> dict[Site, _Totals]:
-        """Returns the totals of the operators that recur, with the net change in place of any that it outdoes."""
+        """Return the totals of recurring operators. A step's net change replaces a total if it loses a larger share."""
         totals = {site: replace(x, lost=0.0) if site in self.compensated else x for site, x in self.totals.items()}
         if self.net_change and not self.compensated:
             for site, net in self.net_change.add_to(self.net_totals).items():
@@ -129,7 +129,7 @@ class LostUpdates:
         self._histories: WeakKeyDictionary[torch.UntypedStorage, _History] = WeakKeyDictionary()
         self._created_this_step: WeakSet[torch.UntypedStorage] = WeakSet()
         self._random: WeakSet[torch.UntypedStorage] = WeakSet()
-        """Random numbers, and all that was computed from them in this step. That covers stochastic rounding."""
+        """This step's random numbers and all values computed from them, which exempts stochastic rounding."""
         self._rounding_errors: dict[int, list[tuple[torch.Tensor, _History, Site]]] = {}
         """Samples of this step's rounding errors, by the number of elements of the tensor."""
 
@@ -169,7 +169,7 @@ class LostUpdates:
         self._histories = WeakKeyDictionary(in_half)
 
     def collect_events(self, updates: list[Update]) -> Iterator[LostChange]:
-        """Yields an event for each tensor and operator that lost anything. `updates` has each optimizer's latest."""
+        """Yield an event for each tensor and operator with a lost change. `updates` has one for each optimizer."""
         names: dict[int, tuple[str, Role]] | None = None
         for storage, history in list(self._histories.items()):
             if history.dtype is None or history.half_predecessor is not None:
@@ -207,7 +207,7 @@ class LostUpdates:
         exact: torch.Tensor,
         old_values: dict[int, torch.Tensor],
     ) -> None:
-        """Finds the input whose next value this output is, and adds the change to that input's history."""
+        """Find the input whose next value this output is, and add the change to that input's history."""
         in_place = index < len(call.written) and call.family != "copy" and "out" not in call.kwargs
         inputs = [output] if in_place else [x for x in call.inputs_of(index) if x is not output]
         candidates = [
@@ -234,7 +234,7 @@ class LostUpdates:
                 self._rounding_errors.setdefault(output.numel(), []).append((error, history, site))
 
     def _detect_kahan_summation(self, output: torch.Tensor) -> None:
-        """Marks an earlier operator as compensated if this output equals its rounding error, with either sign."""
+        """Mark an earlier operator as compensated if this output equals its rounding error, with either sign."""
         earlier = [x for x in self._rounding_errors.get(output.numel(), ()) if x[0].device == output.device]
         if not earlier:
             return
@@ -254,7 +254,7 @@ def _may_be_update(call: OperatorCall) -> bool:
 
 
 def _name_tensors(updates: list[Update]) -> list[tuple[torch.Tensor, str, Role]]:
-    """Returns every tensor that has a name. If a tensor is listed twice, the later name is the better one."""
+    """Return every tensor that has a name. If a tensor is listed twice, the later name is the better one."""
     named: list[tuple[Any, str, Role]] = []
     for table in (x for x in gc.get_objects() if type(x) in (dict, OrderedDict)):  # a state_dict, or a module's globals
         items = list(table.items())

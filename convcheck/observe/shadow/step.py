@@ -25,7 +25,7 @@ How it works
     that come closest to fp16's largest value.
 
 What it trades
-    Both sides of the comparison share their weights and their batch, so the chaos of training does not enter, and the
+    Both sides of the comparison share their weights and their batch, so runs cannot drift apart, and the
     program needs no fp32 path of its own. In return, a shadowed step takes several times as long as a plain one, the
     host waits for the GPU, and the run must be eager. That is why it runs in a disposable rerun, for only a few
     steps. Errors are norms over whole tensors, so one that hits few elements can go unnoticed. Custom kernels and
@@ -71,7 +71,7 @@ _PEAK_STEPS = 20
 
 
 def start_shadow_step(watch: Watch, emit: Emit) -> list[Probe]:
-    """Starts the shadow step if this run is meant to have one, and returns it as a listener."""
+    """Start the shadow step if this run is meant to have one, and return it as a listener."""
     if not watch.probes.shadow_steps:
         return []
     shadow_step = ShadowStep(watch, emit)
@@ -82,7 +82,7 @@ def start_shadow_step(watch: Watch, emit: Emit) -> list[Probe]:
 
 
 class Shadows:
-    """Holds the five parts of the shadow step, and shows each operator to those that are switched on.
+    """Holds the five parts of the shadow step, and passes each operator to those that are switched on.
 
     A part's `prepare(call)` runs before the real operator, which may overwrite its inputs. It returns a function that
     is called with the real result.
@@ -141,7 +141,7 @@ class Shadows:
 
     @contextmanager
     def _contain_errors(self, call: OperatorCall, on_error: Callable[[OperatorCall], None]) -> Iterator[None]:
-        """Suspends recording, and catches exceptions: an operator that has no fp32 kernel only loses its shadow."""
+        """Suspend recording, and catch exceptions: an operator that has no fp32 kernel only loses its shadow."""
         Probing.active = True
         try:
             with without_nan_fill():
@@ -174,10 +174,10 @@ class ShadowStep(Probe):
         """The parameters that the running backward pass reaches."""
 
     def start(self) -> None:
-        """Enters the dispatch mode for the rest of the process. Constants are often rounded as the model is built."""
+        """Enter the dispatch mode for the rest of the process. Constants are often rounded as the model is built."""
         OperatorMode(self._run_operator).__enter__()
 
-        # These read a tensor's values without running an operator.
+        # These methods read a tensor's values without running an operator.
         for name in ("tolist", "numpy", "__repr__"):
 
             @around(name, torch.Tensor)
@@ -203,7 +203,7 @@ class ShadowStep(Probe):
         self._training_pid = os.getpid()
         self._step = self._shadows.lost_updates.step = step
         self._emit_deviations()
-        # Weights are taken as they are, however they were cast, flattened or gathered.
+        # Shadows start from the real weights, however those were cast, flattened or gathered.
         self._local_lane.store.drop(model.parameters())
         self._fp32_lane.drop(list(model.parameters()))
         # An evaluation without no_grad also arrives here. If a backward follows, it was training after all.
@@ -274,7 +274,7 @@ class ShadowStep(Probe):
         self._emit_deviations()
 
     def _needs_fp32_lane(self, step: int) -> bool:
-        """The lane stays on for one step more than planned.
+        """Return True in each planned step, and in the step after it.
 
         The step number advances when the first optimizer steps. In a GAN, the second optimizer's forward pass for a
         planned step therefore runs under the next number.
@@ -306,7 +306,7 @@ class ShadowStep(Probe):
             self._emit_all(shadows.lost_updates.collect_events(list(self._last_updates.values())))
 
     def _emit_all(self, events: Iterator[ShadowEvent]) -> None:
-        """`events` is a generator, so its measurements also run with recording suspended."""
+        """Write the events. `events` is a generator, so its measurements also run with recording suspended."""
         with self._measuring():
             for event in events:
                 self.emit(event)

@@ -24,12 +24,12 @@ from convcheck.observe.tensors import HALF, is_plain, storage_checksum, view_lik
 FP8 = tuple(getattr(torch, name) for name in FP8_MANTISSA_BITS)
 LOW_PRECISION = (*HALF, *FP8)
 Finish = Callable[[Any], None]
-"""The second half of a part's work on an operator. It is called with the result of the real operator."""
+"""The callback that a `prepare` method returns. It is called with the result of the real operator."""
 
 _MAX_BYTES = 768 * 2**20
-"""Beyond this, the least recently used large shadows are evicted, and restart from the real values."""
+"""The memory budget. Beyond it, the least recently used large shadows are evicted, and restart from real values."""
 _FILL_AFTER_EVICTION = 0.75
-"""Eviction frees more than it must, so that the next shadow does not trigger it again."""
+"""Eviction continues down to this share of the budget, so that the next shadow does not trigger it again."""
 _NEVER_EVICTED_BYTES = 2**20
 """Constants such as rotary frequencies are smaller than this, and must keep their shadows."""
 _CHECKSUM_SHARE = 1 / 8
@@ -42,7 +42,7 @@ def widen(x: torch.Tensor, narrow: Dtypes = HALF) -> torch.Tensor:
 
 
 def shadow_error(real: torch.Tensor, exact: torch.Tensor, min_norm: float = 0.0) -> float:
-    """Returns the relative error of `real`, from 0 to 1. It is inf if `real` is not finite where `exact` is."""
+    """Return the relative error of `real`, from 0 to 1. It is inf if `real` is not finite where `exact` is."""
     gap, size = float(norm(real - exact)), float(norm(exact))
     if not math.isfinite(gap + size) or not size:
         finite = exact.isfinite()
@@ -150,7 +150,7 @@ class Store:
         return replace(entry.shadow, versions=tuple(view_like(version, x) for version in entry.shadow.versions))
 
     def put(self, x: torch.Tensor, shadow: Shadow, is_constant: bool = False) -> None:
-        """Stores the shadow of x. The store may keep the shadow's tensors without copying them."""
+        """Store the shadow of x. The store may keep the shadow's tensors without copying them."""
         flat, old = whole_storage(x), self.entries.pop(x.untyped_storage(), None)
         if old and old.dtype == x.dtype and len(old.shadow.exact) == len(flat):
             buffers = old.shadow.versions
@@ -178,6 +178,6 @@ class Store:
 
 
 def _flat_buffer(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """Returns memory for the shadow of x: the storage of `values` if it has the layout of x, and otherwise new."""
+    """Return memory for the shadow of x: the storage of `values` if it has the layout of x, and otherwise new."""
     flat = whole_storage(values)
     return flat if len(flat) == x.numel() and values.stride() == x.stride() else values.new_empty(x.numel())
