@@ -24,7 +24,7 @@ DRIFT_STEPS = 10
 _POOLED_STEPS = 2
 """The twins' variance is averaged over this many steps to each side."""
 _FIRST_UPDATE_MARGIN = 3
-"""At the first update, the pooled deviation is limited to this many times that step's own."""
+"""At the first update, the pooled standard deviation is capped at this many times the unpooled one."""
 _LEAST_TENSOR_SPREAD = 1e-3
 
 
@@ -67,7 +67,7 @@ def spreads(reference: Signals, twins: list[Signals]) -> dict[Signal, Spread]:
 
 
 def _half_count(runs: Series) -> float:
-    """Return half a count for a discrete metric such as accuracy, where all twins may agree and a case be one off."""
+    """Return half the step size of a discrete metric, such as accuracy. A healthy case may differ by one count."""
     present = runs[:, ~np.isnan(runs).any(0)]
     if not present.size or not any(len(set(column)) < len(column) - 1 for column in present.T):
         return 0.0
@@ -138,7 +138,7 @@ def _compute_bands(baseline: Baseline, number_format: str, replay: Signals | Non
         else:
             sigma = _widen_for_replay(np.hypot(sigma, spreads[name].offset), name, replay)
         if name in (UPDATE, RATIO) and np.isfinite(centre).any():
-            # The first update is free of chaos, and so the sharpest test of a learning rate. Pooling would blunt it.
+            # Errors have not yet compounded at the first update, so it tests the learning rate best. Keep it narrow.
             first = int(np.isfinite(centre).argmax())
             sigma[first] = min(sigma[first], _FIRST_UPDATE_MARGIN * spreads[name].deviation[0])
         result[name] = Band(centre, np.maximum(sigma, floors[name]), threshold)
@@ -146,7 +146,7 @@ def _compute_bands(baseline: Baseline, number_format: str, replay: Signals | Non
 
 
 def _least_sigmas(baseline: Baseline, sigmas: Signals, roundoff: float) -> dict[Signal, Series | float]:
-    """Return a floor for each signal's deviation. Among a thousand tensors, some have twins that agree by luck."""
+    """Return a floor for each standard deviation. Among a thousand tensors, some have twins that agree by luck."""
     floors: dict[Signal, Series | float] = dict.fromkeys(sigmas, roundoff)
     sizes = {name: max(math.prod(tensor.shape), 1) for name, (_, tensor) in baseline.reference.tensors.items()}
     for family in (GRADIENT, UPDATE, BUFFER):
@@ -166,6 +166,6 @@ def _widen_for_replay(sigma: Series, name: Signal, replay: Signals) -> Series:
     # After skipped steps, a run has the weights of an earlier step and the batch of this one. Use the wider spread.
     behind = np.cumsum(np.isnan(replay.get(GRADIENT, np.zeros_like(sigma))))
     earlier = sigma[np.maximum(np.arange(len(sigma)) - behind, 0)]
-    # The replay is a single run, as noisy as the case. It also takes a different path from the twins'.
+    # The replay is a single run, as noisy as the case, and its trajectory differs from the twins'.
     widened: Series = np.fmax(sigma, earlier) * np.sqrt(2)
     return widened

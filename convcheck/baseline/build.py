@@ -21,11 +21,11 @@ from convcheck.trace.shadow_events import Deviation, Lasting, LostChange
 from convcheck.trace.signals import signals_of
 
 _NOTABLE_SLOPE = 1e-3
-"""The baseline lists the modules whose backward is this far from finite differences, and so inexact on purpose."""
+"""The baseline keeps the modules whose backward differs from finite differences by more than this relative error."""
 
 
 def build(suite: Suite, reference: list[Trace], twins: dict[str, list[list[Trace]]]) -> Baseline:
-    """`twins` maps each format to its twins, and each twin is a list of ranks."""
+    """Build a baseline. `twins` maps each format to its twins, and each twin is a list of ranks."""
     signals = signals_of(reference, suite.steps)
     merged_reference = merged(reference)
     merged_twins = {kind: list(map(merged, runs)) for kind, runs in twins.items()}

@@ -14,7 +14,7 @@ from convcheck.trace.reader import Trace
 from convcheck.trace.sketches import InputKey, same_inputs, same_targets
 
 _TWINS_SHARE = 1 / 3
-"""If a twin uses more than this share of an input's tolerance, a healthy case could use all of it."""
+"""An input is inexact if a twin uses more than this share of its tolerance, as a healthy case could use all of it."""
 
 
 def calibrated(reference: Trace, fresh_reference: Trace, twins: list[Trace]) -> Trace:

@@ -14,7 +14,7 @@ from convcheck.trace.signals import LOSS, Series, Signal, Signals
 
 @dataclass(frozen=True)
 class Departure:
-    """A signal's value at one step, with its band. With `drift`, `z` is the mean over the preceding steps."""
+    """A signal's value at one step, with its band. With `drift`, `z` is the mean over the last DRIFT_STEPS steps."""
 
     signal: Signal
     step: int
@@ -48,9 +48,9 @@ class Comparison:
     ) -> None:
         """A departure counts only if every `confirming` rerun goes at least half as far in the same direction.
 
-        Rounding has heavy tails: a ReLU that flips, or a tie in a saturated softmax, can throw one run in twenty far
-        beyond all twins. A rerun with different rounding removes such an outlier, but not a fault. A report does not
-        have those reruns, so it passes the departures that they `confirmed` instead.
+        Rounding error has heavy tails: a ReLU that flips, or a tie in a saturated softmax, can put one run in twenty
+        far beyond all twins. A rerun with different rounding removes such an outlier, but not a fault. A report does
+        not have those reruns, so it passes their result as `confirmed` instead.
         """
         self.signals, self.confirming, self._confirmed = signals, confirming, confirmed
         self.bands = {name: band for name, band in bands.items() if name in signals}

@@ -1,4 +1,4 @@
-"""The signals that are measured only at an optimizer's first steps, before chaos sets in, and their bands.
+"""The signals that are measured only at an optimizer's first steps, before rounding errors compound, and their bands.
 
 A direction signal is the distance between this run's normalised gradient or update and the reference's, estimated from
 a few fixed projections. It is 0 for equal directions, 1.41 for orthogonal ones, and 2 for opposite ones. The cumulative
@@ -31,15 +31,15 @@ Samples = dict[Signal, dict[int, Series]]
 """By signal and then by step: the projections of a direction, or a weight change as a single number."""
 
 _DIRECTION_ALARM = 5.0
-"""A multiple of the twins' distance. It is below ALARM because a distance over many projections scatters little."""
+"""A direction band is this many times the twins' distance. It is below ALARM because that distance varies little."""
 _NARROWEST_BAND = {GRADIENT_DIRECTION: 0.01, UPDATE_DIRECTION: 0.05}
-"""Twins round only matmuls. Other rounding shows most in the smallest elements, to which Adam gives full weight."""
+"""Twins round only matmuls. This allows for other rounding, which most affects tiny elements that Adam scales up."""
 _SIGN_FLIPS = 3
-"""Adam may move this many elements with near-zero gradients the other way. That is too rare for twins to show."""
+"""Adam may reverse the update of this many elements with near-zero gradients. That is too rare for twins to show."""
 _REPLAY_MARGIN = math.sqrt(2)
-"""A replay's first updates use different batches from the twins' first updates."""
+"""Bands on a replay are this much wider, because its first updates use different batches from the twins'."""
 _NEGLIGIBLE_GRADIENT = 1e-4
-"""A smaller share of the whole gradient is noise from a cancellation, as in a bias before BatchNorm."""
+"""A gradient below this share of the total norm is only cancellation noise, as in a bias before BatchNorm."""
 
 
 def samples_of(trace: Trace) -> Samples:
@@ -161,7 +161,7 @@ def early_signals(samples: Samples, centre: Samples, steps: int, along: Samples 
 
 
 def early_bands(baseline: Baseline, precision: str, replay: Samples | None = None) -> dict[Signal, Band]:
-    """With a replay, its first applied steps get the spreads of the reference's first steps."""
+    """Return the early signals' bands. A replay's nth applied step uses the spread of the reference's nth step."""
     kind = band_format(precision)
     spreads = {name: x.spreads[kind] for name, x in baseline.early.items() if kind in x.spreads}
     medians = _median_spreads(spreads)

@@ -1,7 +1,7 @@
 """Widens the bands for weights that are stored in half precision, with no fp32 master weights.
 
-Stochastic rounding and Kahan summation move a few elements far, where fp32 moves all of them a little. A single update
-therefore says little. The cumulative weight change over several steps is the same as in fp32, so that is checked too.
+Stochastic rounding and Kahan summation move a few elements far, where fp32 moves all of them a little, so single
+updates are not comparable. The cumulative weight change over several steps matches fp32's, so that is checked too.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from convcheck.trace.signals import Series, Signal, Signals
 
 @dataclass(frozen=True)
 class Spread:
-    """How the reference and its twins scatter, on the band's axis: mean minus reference, and standard deviation."""
+    """The mean of the reference and its twins minus the reference, and their standard deviation, in asinh units."""
 
     offset: Series
     deviation: Series
@@ -44,11 +44,11 @@ class Baseline:
     """The number of twins of each format. A baseline that was recorded for one quick check has none."""
     early: dict[Signal, Sampled] = field(default_factory=dict)
     not_checked: tuple[NotChecked, ...] = ()
-    """The checks that need something that an older release did not record. Set on load."""
+    """The checks that cannot run because an older release recorded this baseline. Set on load."""
     unknown_lints: frozenset[str] = frozenset()
     """The lints for which an older release did not record whether the reference has them. Set on load."""
     cached_bands: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
-    """By twin format. Most cases of a suite need the same bands."""
+    """A cache by twin format, since most cases of a suite need the same bands."""
 
     @property
     def steps(self) -> int:
@@ -58,7 +58,7 @@ class Baseline:
         return band_format(precision) in self.spreads
 
     def for_reference(self) -> Baseline:
-        """Return a baseline with bands for fp32 runs. If it lacks their twins, its most precise twins stand in."""
+        """Return a baseline with bands for fp32 runs, using its most precise twins if it lacks the usual ones."""
         finest = next((kind for kind in TWIN_FORMATS if kind in self.spreads), None)
         if finest is None or self.has_bands("fp32"):
             return self

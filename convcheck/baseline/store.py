@@ -145,9 +145,9 @@ def _to_baseline(file: _File) -> Baseline:
 
 
 def _migrate(baseline: Baseline) -> Baseline:
-    """Note what an older release did not record, so that no check needs to know about formats.
+    """Mark what an older release did not record, so that no check needs to know about file formats.
 
-    This goes by the content, since a run's output folder holds a copy of an old baseline in the current format.
+    The format number is not used, since a run's output folder holds a copy of an old baseline in the current format.
     """
     if not baseline.early:
         reason = "the baseline has no gradient directions or cumulative weight changes; refresh it to check them"

@@ -1,4 +1,4 @@
-"""Rewrites a case's trace in the reference's terms, so that the checks see no differences of mere form.
+"""Rewrites a case's trace to match the reference's conventions, so that checks do not report harmless differences.
 
 The case may name its tensors differently, step its optimizers in another order, evaluate on other samples, or call
 backward() on a multiple of the loss.
@@ -35,7 +35,7 @@ def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
 
 
 def _drop_incomparable_held_out(ranks: list[Trace], reference: Trace) -> list[Trace]:
-    """Drop the held-out losses on other samples than the reference's. They differ without any fault."""
+    """Drop held-out losses computed on different samples from the reference's, since they differ without a fault."""
     expected = held_out([reference])
     other = {key for key, x in held_out(ranks).items() if key in expected and not same_samples(x, expected[key])}
     if not other:

@@ -1,4 +1,4 @@
-"""What a verdict rests on: the checks that ran, the parts that none covered, and passes that prove little."""
+"""Reports what a verdict covers: the checks that ran, the parts that were not checked, and inconclusive passes."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from convcheck.trace.signals import GRADIENT, LOSS, METRIC, UPDATE
 
 _SHELL = re.compile(r"(?:ba|da|z)?sh|.*\.sh")
 _SHORT_STAGE = 10
-"""Steps. `check` never chooses fewer by itself."""
+"""A first stage of fewer steps is too short to judge. `convcheck check` never chooses fewer by itself."""
 _MIN_WEIGHT_CHANGE = FORMATS["fp16"].roundoff
 """Weights that change by a smaller share are still the same numbers in half precision."""
 
 
 def checks_that_ran(evidence: Evidence, not_checked: list[NotChecked]) -> list[str]:
-    """Name the checks for the reports. A check that had nothing to look at is left out."""
+    """Name the checks for the reports. A check that had no data to examine is left out."""
     trace, banded = evidence.trace, {name.family for name in evidence.comparison.bands}
     left_out = evidence.intended | {x.check for x in not_checked}
     ran = {
@@ -95,7 +95,7 @@ def _check_first_stage_only(trace: Trace, later_steps: int) -> Iterator[tuple[st
 
 
 def _check_nothing_learned(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    """A flat loss alone is not enough, because a run from a late checkpoint has one too."""
+    """Require tiny updates as well as a flat loss, because a run from a late checkpoint also has a flat loss."""
     trace = evidence.trace
     falls = [x for signals in (evidence.signals, evidence.baseline.signals) for x in learning.falls(signals).values()]
     if not evidence.must_learn or not falls or any(fall.is_clear for fall in falls):

@@ -1,7 +1,7 @@
 """Runs the checks on a case's evidence, and puts the most likely root cause first.
 
 `diagnose` has two stages. The filter decides which results count, and keeps one finding for each cause and source
-line. The sort orders those by severity, kind of evidence, step and rank.
+line. The sort orders the findings by severity, kind of evidence, step, and the cause's rank in core/causes.py.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from convcheck.judge.evidence import Evidence
 from convcheck.trace.environment import changes
 
 _RESUME_SHOWS_WITHIN = 5
-"""Steps. State that a resume lost shows at once in the exact checks, and within a few steps in the bands."""
+"""State lost in a resume fails the exact checks at once, and the band checks within this many steps."""
 _SHARED = "The fp32 reference has this fault too, so it does not fail the case. Fix both, then refresh the baseline."
 
 
@@ -46,17 +46,17 @@ class Tier(Enum):
     """What a check needs, which decides when it runs."""
 
     INVARIANT = auto()
-    """It holds for any seed and any length of run, and `intended:` cannot excuse it."""
+    """The check holds for any seed and any length of run, and `intended:` cannot excuse it."""
     EXACT = auto()
-    """It compares the case with the reference, or reads a probe."""
+    """The check compares the case with the reference, or reads a probe."""
     BANDS = auto()
-    """It needs the bands."""
+    """The check needs the bands."""
     COST = auto()
-    """It measures what the number format costs."""
+    """The check measures how much the number format itself raises the loss."""
     NO_BANDS = auto()
-    """It replaces a band check when no band applies, as for another seed."""
+    """The check replaces a band check when no band applies, as for another seed."""
     NO_TWINS = auto()
-    """It replaces a band check when the baseline has no twins."""
+    """The check replaces a band check when the baseline has no twins."""
 
 
 # If two checks report the same cause at the same line, the finding of the earlier row is kept.
@@ -105,7 +105,7 @@ class _Entry:
     finding: Finding
     basis: Basis
     needs_bands: bool
-    """Whether it fails only because a signal left its band, which can happen by chance."""
+    """Whether the finding fails only because a signal left its band, which can happen by chance."""
 
     @property
     def fails(self) -> bool:
@@ -128,7 +128,7 @@ class Diagnosis:
 
     @property
     def fails_without_bands(self) -> bool:
-        """Whether it found a bug that does not depend on the bands."""
+        """Whether a bug was found that does not depend on the bands."""
         return any(x.fails and not x.needs_bands and x.basis is not Basis.FORMAT_COST for x in self.entries)
 
     @property
@@ -162,7 +162,7 @@ def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagn
 
 
 def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Evidence) -> list[_Entry]:
-    """Drop what is intended or an echo, grade suspects and shared faults, and keep one finding for each place."""
+    """Drop intended and redundant findings, set the severity of suspects and shared faults, and deduplicate."""
     results = [
         (x, tier) for x, tier in results if tier is Tier.INVARIANT or _finding_of(x).cause not in evidence.intended
     ]
@@ -170,7 +170,7 @@ def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Ev
     band_failures = {x.cause for x, _ in failures if traits(x.cause).from_bands}
     costs = [x for x, tier in failures if tier is Tier.COST]
     entries = []
-    # Suspects go last, so that a certain finding at the same place is the one that is kept.
+    # Suspects go last, so that a definite finding with the same cause and line is kept instead.
     for result, tier in sorted(results, key=lambda x: isinstance(x[0], Suspect)):
         finding = _finding_of(result)
         if _is_explained_by_rounding(finding, [x for x, _ in failures], evidence):
@@ -192,7 +192,7 @@ def _finding_of(result: Finding | Suspect | Shared) -> Finding:
 
 
 def _is_explained_by_rounding(finding: Finding, failures: list[Finding], evidence: Evidence) -> bool:
-    """A module that contains a loss of precision is far from its fp32 copy, although its kernels are right."""
+    """Whether a kernel mismatch is only the effect of a precision-loss failure inside the same module."""
     if finding.cause != "kernel-mismatch" or not finding.where or evidence.trace.notes.get("graphs"):
         return False
     return any(x.cause == "precision-loss" and f"{x.where}.".startswith(f"{finding.where}.") for x in failures)
@@ -221,7 +221,7 @@ def _blame_resume(entries: list[_Entry], evidence: Evidence) -> Iterator[_Entry]
 
 
 def _one_for_each_place(entries: list[_Entry]) -> list[_Entry]:
-    """Keep the first failure, or else the first warning. A later finding with no line is taken to be the same fault."""
+    """Keep one finding per cause and line, preferring a failure. A later one with no line counts as a duplicate."""
     kept: list[_Entry] = []
     for entry in sorted(entries, key=lambda x: not x.fails):
         cause, source = entry.finding.cause, entry.finding.source
@@ -231,7 +231,7 @@ def _one_for_each_place(entries: list[_Entry]) -> list[_Entry]:
 
 
 def _order(entry: _Entry) -> tuple[bool, Basis, float, int]:
-    """Nothing causes what came before it, so measured faults go by step. The step of any other is only approximate."""
+    """Sort measured faults by step, since a cause precedes its effects. Other findings have only approximate steps."""
     cause = entry.finding.cause
     has_exact_step = entry.basis is Basis.MEASURED and not traits(cause).from_start
     return not entry.fails, entry.basis, (entry.finding.step or 1) if has_exact_step else 1, rank(cause)

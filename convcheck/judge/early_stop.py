@@ -1,6 +1,6 @@
 """Stops a case's run once its first steps have decided its verdict and its cause.
 
-The verdict then rests on those steps alone, however far the run had got, so that it does not depend on timing.
+The verdict then uses only those steps, however many more the run completed, so that it does not depend on timing.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def find_deciding_failures(investigation: Investigation) -> list[Finding]:
 def _may_stop(jobs: Jobs, case: Case) -> bool:
     is_partner = any(x.same_as == case.name for x in jobs.suite.cases)
     end_is_compared = case.repeat or case.resume_at or case.same_as or is_partner
-    # A case with `expect:` passes, so it must run on to show any later failure. Only the shadow step may see fp8.
+    # A case with `expect:` must finish, or its pass could hide a later failure. Emulated fp8 needs the shadow step.
     return not end_is_compared and not case.expect and case.seeds == 1 and not FORMATS[case.precision].within
 
 

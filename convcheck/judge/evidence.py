@@ -42,7 +42,7 @@ _EXCUSED_SIGNALS = {
     "precision-loss": DIRECTIONS,
     "lost-updates": (*DIRECTIONS, WEIGHT_CHANGE),
 }
-"""For each intended cause that a replay cannot reproduce, the signals that would only report it a second time."""
+"""For each intended cause that a replay cannot reproduce, the signals to ignore because that cause changes them."""
 
 
 class Purpose(Enum):
@@ -72,7 +72,7 @@ class Rerun:
     """The name of the case that was run, if it is a different case."""
     folder: Path | None = None
     problem: str | None = None
-    """Why it did not finish."""
+    """Why the rerun did not finish, or None if it did."""
     due: bool = False
     """Whether a pass is incomplete without this rerun."""
 
@@ -91,11 +91,11 @@ class Evidence:
     """If different data, starting weights or modes are intended, the number of steps before they take effect."""
     reruns: tuple[Rerun, ...] = ()
     confirmed: list[tuple[str, int, bool]] | None = None
-    """For a report, the departures that the confirming reruns confirmed: signal, step, and whether it is a drift."""
+    """For a report, the departures that reruns confirmed, each as (signal, step, whether it is a drift)."""
     max_loss_gap: float = MAX_LOSS_GAP
 
     def with_reruns(self, reruns: list[Rerun]) -> Evidence:
-        """Return a copy with more reruns. It keeps the cached properties that they cannot change."""
+        """Return a copy with more reruns, keeping the cached properties that those reruns cannot change."""
         extended = replace(self, reruns=(*self.reruns, *reruns))
         kept = ["trace", "signals", "paired", "running_statistics"]
         if not any(x.purpose in (Purpose.REPLAY, Purpose.CONFIRMING) for x in reruns):
@@ -211,7 +211,7 @@ class Evidence:
         return [x for x in self.probed(Measurement) if x.probe == probe]
 
     def unprobed(self, *probes: str, check: str) -> list[NotChecked]:
-        """Report `check` as not checked if one of these probes failed. Deferring to a rerun is no failure."""
+        """Report `check` as not checked if one of these probes failed, unless the probe only asked for a rerun."""
         broken = (x for x in self.probed(Unprobed) if x.probe in probes and not x.rerun)
         return [NotChecked(check, x.reason, due=x.due) for x in broken][:1]
 

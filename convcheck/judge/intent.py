@@ -39,7 +39,7 @@ def _find_first_step(cause: str, evidence: Evidence) -> int | None:
         return 1
     if cause != "data":
         return None
-    # Targets that could not be compared show first in the loss.
+    # If the targets could not be compared, a difference in them first appears in the loss.
     first = evidence.comparison.first
     if first is None or first.family != LOSS or first.drift:
         return None

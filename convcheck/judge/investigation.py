@@ -28,7 +28,7 @@ class Experiment:
     """One or more further runs that a verdict may need. Subclasses are listed in `experiments/__init__.py`."""
 
     only_explains = False
-    """Whether it only adds detail to a failure, so that the outcome would be the same without it."""
+    """Whether the experiment only adds detail to a failure, and cannot change the outcome."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         raise NotImplementedError
@@ -52,7 +52,7 @@ class Investigation:
     """The duration of each run that the verdict used, by folder, so that a cached run counts once."""
     notes: list[Note] = field(default_factory=list)
     own_twin: TwinId | None = None
-    """The first of the twins that were made for this case, if the baseline's did not fit it."""
+    """The first of the twins that were made for this case, if the baseline's twins did not apply to it."""
     twin_folders: list[Path] = field(default_factory=list)
     failed_seeds: list[int] | None = None
     """None unless further seeds were run."""

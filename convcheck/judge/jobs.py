@@ -32,7 +32,7 @@ class Variation:
     steps: int | None = None
     seed: int = 0
     attempt: int = 0
-    """A run that is repeated on purpose gets another number, so that it does not come from the job cache."""
+    """A deliberate repeat uses a different number, so that the job cache does not return the earlier run."""
     twin: TwinId | None = None
     probes: ProbePlan | None = None
     """The default is to probe the first step and the last."""
@@ -40,7 +40,7 @@ class Variation:
     eager: bool = False
     force_fp32: bool = False
     after_set_up: bool | None = None
-    """Whether forced fp32 begins only at the first forward pass. By default it does so for a quantised model."""
+    """Whether forced fp32 begins only at the first forward pass. The default is True for a quantised model."""
 
 
 UNCHANGED = Variation()
@@ -111,7 +111,7 @@ class Jobs:
         return self.rerun("reference", self.suite.reference)
 
     def _is_quantised(self, case: Case) -> bool:
-        """A quantiser gives different codes for fp32 weights, so such a model must be built before fp32 is forced."""
+        """Whether the model is quantised. fp32 weights would quantise differently, so fp32 is then forced later."""
         trial = replace(UNPROBED, steps=1, force_fp32=True, after_set_up=False)
         ranks = self.rerun("set-up", case, trial).ranks
         # If there is no trace, a quantiser may have raised an error on the fp32 weights.

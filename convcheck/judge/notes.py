@@ -24,7 +24,7 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
         yield Note("identical", "Bit-identical to the baseline.")
     if (partner := evidence.rerun(Purpose.PARTNER)) and weights and weights == final_weights(partner.ranks):
         yield Note("same-as", f"The final weights are the same as in {partner.case}.")
-    if not fails:  # beside a failure, a departure from a band may be more than chance
+    if not fails:  # if the case fails, an unconfirmed departure may be an effect of the fault
         yield from _notes_on_chance(evidence.comparison)
     for tail in (x for x in worse_final_losses(evidence) if x.has_converged):
         levels = f"{tail.level(tail.case):.3g}, against {tail.level(tail.reference):.3g} in fp32"

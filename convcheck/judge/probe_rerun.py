@@ -1,7 +1,7 @@
 """Plans and makes the probe rerun: one disposable, eager run for everything that could disturb a case's own run.
 
-It hosts the shadow step, the comparison of modules with their fp32 copies, and any probe that the case's own run
-deferred. Cases and references both have one.
+The rerun includes the shadow step, the comparison of modules with their fp32 copies, and any probe that the case's own
+run deferred. Both a case and a reference have a probe rerun.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from convcheck.trace.shadow_events import Evaluation, Lasting
 from convcheck.trace.watch import ProbePlan
 
 _SHADOWED_UPDATES = 3
-"""An update to optimizer state can only be seen to round away once that state has existed for a step or two."""
+"""Shadow this many updates, since lost updates to optimizer state appear only after it has existed a step or two."""
 _FEWEST_GAP_STEPS, _MOST_GAP_STEPS = 5, 8
-"""A quarter of the steps, within these limits. Each costs about five plain steps."""
+"""The loss gap is measured at a quarter of the steps, within these limits. Each costs about five plain steps."""
 
 
 def has_deferred_probes(trace: Trace) -> bool:
@@ -46,7 +46,7 @@ def run_probes(
     together = run_at(steps, shadow.probes if shadow and shadow.probes else ProbePlan())
     if not together.problem:
         return [together]
-    # A program can notice that a probe ran its code twice, and exit. That is harmless in a run that ends at the probe.
+    # A program may detect that a probe ran its code twice, and exit. So retry with runs that each end at their probe.
     separate = [rerun(shadow)] if shadow else []
     for step in steps:
         run = run_at([step], ProbePlan())
@@ -56,7 +56,7 @@ def run_probes(
 
 
 def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> Variation:
-    """Plan the shadow step from the case's own trace. With `logs_all`, the bands already cover every evaluation."""
+    """Plan the shadow step from a trace. With `logs_all`, bands cover every evaluation, so none is shadowed."""
     evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
     last = trace.applied[:_SHADOWED_UPDATES][-1].step
     # Some faults appear late: a weight average may start late, updates shrink, and an fp8 scale goes stale.
@@ -70,7 +70,7 @@ def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> V
 
 
 def _late_steps(trace: Trace) -> list[int]:
-    """At the start, the loss is too large for the format's rounding to show in it."""
+    """Choose the steps for the loss gap. Early in training, the loss is too large for rounding to affect it."""
     later_half = trace.applied[len(trace.applied) // 2 :]
     count = min(max(len(trace.applied) // 4, _FEWEST_GAP_STEPS), _MOST_GAP_STEPS)
     return [x.step for x in later_half[-count:] if x.step > 1]

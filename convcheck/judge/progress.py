@@ -12,22 +12,22 @@ if TYPE_CHECKING:
 
 class Progress:
     def remark(self, words: str) -> None:
-        """Tell the user something now that the reports do not need to keep."""
+        """Show the user a message now. The reports do not include it."""
 
     def recording(self, suite: str, runs: int) -> None:
         """A baseline is about to be recorded, in that many runs."""
 
     def making_twins(self, suite: str, number_format: str, runs: int) -> None:
-        """A case needs twins that the baseline lacks. May come from any thread."""
+        """A case needs twins that the baseline lacks. Any thread may call this."""
 
     def recorded_one(self, suite: str) -> None:
-        """One run of a baseline or one twin has finished. May come from any thread."""
+        """One run of a baseline or one twin has finished. Any thread may call this."""
 
     def planned(self, suite: str, case: str, steps: int, cost: float, folder: Path) -> None:
-        """A case is about to run. Its trace will grow in `folder`."""
+        """A case is about to run, and will write its trace to `folder`."""
 
     def found(self, suite: str, case: str, findings: list[Finding]) -> None:
-        """These findings are known before the case's twins are made. May come from any thread."""
+        """These findings are known before the case's twins are made. Any thread may call this."""
 
     def finished(self, suite: str, result: CaseResult) -> None:
         """A case has its verdict."""

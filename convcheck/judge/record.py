@@ -1,4 +1,4 @@
-"""Records a baseline: runs the reference, checks that it is fit to be one, and runs its twins."""
+"""Records a baseline: runs the reference, checks that it is a valid baseline, and runs its twins."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def runs_for(formats: list[str]) -> int:
 
 
 def probe_reference(jobs: Jobs, first: Run) -> list[Rerun]:
-    """Make the reference's probe rerun. It goes to the last step, because the modules of cases are compared there."""
+    """Make the reference's probe rerun. It includes the last step, where cases also compare their modules."""
     reference, trace = jobs.suite.reference, merged(first.ranks)
 
     def rerun(variation: Variation) -> Rerun:
@@ -89,7 +89,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     _require_finished(first, "The reference")
     if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
-    # The probe rerun normally runs beside the twins. If it can reveal a bug, a refusal must be able to name that bug.
+    # The probe rerun normally runs with the twins. Deferred probes run now, so a refusal can name the bugs they find.
     eager = probe_reference(jobs, first) if has_deferred_probes(merged(first.ranks)) else []
     flaws = collect_lints(first.ranks, [trace for rerun in eager for trace in rerun.ranks])
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
@@ -111,7 +111,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Modules | Deviation | LostChange)]
     twins = iter(of_twins)
     by_format = {x: list(itertools.islice(twins, TWINS)) for x in formats}
-    # The round trip makes a fresh baseline judge exactly as it would after being saved.
+    # Serialising rounds the values, so a fresh baseline gives the same verdicts as a saved one.
     baseline = loads(dumps(build(suite, _with_flaws(first.ranks, flaws), by_format)))
     bands = bands_of(baseline.for_reference(), "fp32")
     if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands).departures:
@@ -120,7 +120,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
 
 
 def _with_flaws(ranks: list[Trace], flaws: list[Finding]) -> list[Trace]:
-    """Store the causes of the reference's own faults. Their events cannot be judged once the ranks are merged."""
+    """Replace the reference's lint events with their causes, since the events cannot be judged after ranks merge."""
     kept = [replace(trace, probes=[x for x in trace.probes if not isinstance(x, FlawEvent)]) for trace in ranks]
     kept[0].probes.append(Flaws(causes=[flaw.cause for flaw in flaws]))
     return kept
@@ -135,7 +135,7 @@ def _warn_of(flaws: list[Finding], jobs: Jobs) -> None:
 
 
 def _advice(flaws: list[Finding], otherwise: str) -> str:
-    """Prefer a fault that was measured to a general remedy."""
+    """Describe the reference's measured faults, or return the general advice `otherwise` if it has none."""
     faults = [f"The reference has a fault of its own ({x.cause} at step {x.step}). {x.message}" for x in flaws]
     return "\n".join(faults) or otherwise
 

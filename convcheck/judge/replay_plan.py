@@ -1,6 +1,6 @@
 """Plans a replay: a rerun of the reference with a case's skipped steps and intended differences forced on it.
 
-Both move a healthy case out of the baseline's bands, so the bands are centred on the replay instead.
+Either would move a healthy case out of the baseline's bands, so the bands are centred on the replay instead.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
     for record in evidence.trace.records:
         if record.skipped:
             entry(record.optimizer, record.step).skipped = True
-    # A program that skips a step by itself calls none of its optimizers, and only the first one records the skip.
+    # A program that skips a step by itself calls none of its optimizers, and the trace has the skip only for the first.
     called = {(record.optimizer, record.step) for record in evidence.trace.records}
     for record in evidence.reference.records:
         if (0, record.step) in plan and (record.optimizer, record.step) not in called:
@@ -29,8 +29,8 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
     if plan or evidence.intended & {"schedule", "settings"}:
         for value in setting_values(evidence):
             if value.is_a_choice and "settings" not in evidence.intended:
-                continue  # forcing it would hide its effect from the bands
-            # The reference's scheduler may or may not advance on a suppressed step, so both values must match.
+                continue  # replaying an undeclared choice of algorithm would hide its effect from the bands
+            # The reference's scheduler may or may not advance on a skipped step, so force the value unless both match.
             if not value.as_at_same_step or not value.as_after_same_updates:
                 groups = entry(value.record.optimizer, value.record.step).groups
                 groups.extend({} for _ in range(value.group + 1 - len(groups)))

@@ -106,7 +106,7 @@ def _judge_by_invariants(
 
 
 def _judge_unfinished_run(result: CaseResult, run: Run, investigation: Investigation, reason: str) -> CaseResult:
-    """A program may exit on a NaN, or hang because its ranks disagree. Its trace so far can still show the fault."""
+    """Look for a fault in a partial trace. A program may exit on a NaN, or hang because its ranks disagree."""
     if not _has_started_training(run):
         raise RunError(reason)
     investigation = investigate_invariants(investigation, run.ranks, ended_early=True)
@@ -124,7 +124,7 @@ def _has_started_training(run: Run) -> bool:
 
 
 def _require_forced_precision(case: Case, run: Run) -> None:
-    """If `force_amp` did not reach the matmuls, that is a limit of convcheck and not a fault of the program."""
+    """Raise RunError if `force_amp` missed the matmuls. That is a limit of convcheck, not a fault of the program."""
     if not case.force_amp or not run.ranks or not (records := run.ranks[0].records):
         return
     if precision.work_shares(records).get(case.precision, 0) < precision.MIN_SHARE:
@@ -213,7 +213,7 @@ def _decide(result: CaseResult) -> CaseResult:
 
 
 def _flag_unproven(result: CaseResult, strict: bool) -> CaseResult:
-    """Warn if a pass lacks a check that applies. Under --strict, a pass that rests on too little is an error."""
+    """Warn if a passing case missed a check that applies. --strict turns any weakly supported pass into an error."""
     if result.outcome != "passed":
         return result
     if due := [x for x in result.not_checked if x.due]:

@@ -22,7 +22,7 @@ def listen(listener: Listener) -> None:
 
 
 def log(**metrics: SupportsFloat) -> None:
-    """Put each metric, such as `held_out_loss=0.4`, under a band at the step that was last taken."""
+    """Record metrics, such as `held_out_loss=0.4`, at the latest step, for comparison with the baseline."""
     if _listener:
         _listener.log_metrics(metrics)
 
@@ -46,6 +46,6 @@ def note(**facts: str | int) -> None:
 
 
 def refuse(cause: str, message: str) -> None:
-    """Report that the program will not train as it was set up. The case fails with this cause; it is no crash."""
+    """Report that the program will not train as it was set up. The case fails with this cause, instead of an error."""
     if _listener:
         _listener.refuse(cause, message)

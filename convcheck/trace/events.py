@@ -19,7 +19,7 @@ BY_HAND = "by hand"
 DIRECTION_STEPS = 3
 """Directions are measured at this many of the first applied steps. The third is the first with real momentum."""
 WEIGHT_CHANGE_STEPS = 16
-"""Weight changes are summed over this many. That shows an update of a tenth of the weights' rounding interval."""
+"""Weight changes are summed over this many applied steps, enough to detect updates of 0.1 rounding intervals."""
 
 
 @dataclass(kw_only=True)
@@ -54,7 +54,7 @@ class Tensor:
     gradient: bool = False
     """Whether the model's parameter had a gradient when the optimizer first stepped."""
     start: list[float] = field(default_factory=list)
-    """A sketch of its initial values, or of its master weights if it has them."""
+    """A sketch (see sketches.py) of the initial values, or of the master weights if there are any."""
     in_model: bool = True
     group: int | None = None
     """The index of its parameter group, or None if the optimizer does not hold it."""
@@ -70,7 +70,7 @@ class Tensor:
     part: str | None = None
     """A name for the shard that this rank measured, or None if it measured the whole tensor."""
     quantised: str | None = None
-    """Its class or its dtype, if it stores at most one byte per value."""
+    """The tensor's class or dtype, if it stores at most one byte per value."""
 
 
 @dataclass(kw_only=True)
@@ -134,7 +134,7 @@ class OptimizerState:
     tensors: int
     """The number of parameters that have any state."""
     sizes: dict[str, float] = field(default_factory=dict)
-    """The norm of each entry in the state of the smallest such parameter."""
+    """The norm of each state entry, for the smallest parameter that has state."""
 
     @property
     def step_count(self) -> float:
@@ -152,7 +152,7 @@ class Step:
     skipped: bool = False
     backwards: int = 0
     cleared_backwards: int | None = None
-    """The number of those backward passes whose gradients zero_grad() then cleared. None if it was not recorded."""
+    """The number of backward passes whose gradients zero_grad() cleared before this step. None if not recorded."""
     loss: float | None = None
     loss_factor: float | None = None
     """A constant by which the loss was multiplied just before backward(). It may be an unreported loss scale."""
@@ -164,7 +164,7 @@ class Step:
     compute: dict[str, float] = field(default_factory=dict)
     """Multiply-adds of one rank, by dtype."""
     elements: dict[str, float] = field(default_factory=dict)
-    """The elements of the computed tensors, by dtype. They are counted only if the step has no matmul."""
+    """The number of elements computed, by dtype. Counted only if the step has no matmul."""
     data: dict[str, Inputs] = field(default_factory=dict)
     targets: dict[str, Inputs] = field(default_factory=dict)
     """The targets that were passed to torch's standard loss functions."""
@@ -176,7 +176,7 @@ class Step:
     in_autocast: bool = False
     gradients: dict[str, float] = field(default_factory=dict)
     addends: dict[str, list[float]] = field(default_factory=dict)
-    """Projections of this rank's term of each gradient that the optimizer has yet to sum over the ranks."""
+    """Projections of this rank's local gradients, where the optimizer has yet to sum them over the ranks."""
     updates: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     buffers: dict[str, float] = field(default_factory=dict)
@@ -191,7 +191,7 @@ class Step:
     digests: dict[str, str] = field(default_factory=dict)
     notes: dict[str, int | str] = field(default_factory=dict)
     calls: dict[str, Call] = field(default_factory=dict)
-    """The lines of the optimizer's `step`, of the `zero_grad` in `cleared_backwards`, and of the scaler's `update`."""
+    """The source lines of optimizer.step(), the zero_grad() behind `cleared_backwards`, and scaler.update()."""
 
 
 PER_TENSOR = (
@@ -270,7 +270,7 @@ class Headroom:
     """The highest and lowest safe loss scales, as exponents of two relative to the scale in use."""
     lowest: int | None
     tensors: dict[str, tuple[float, float]]
-    """The share of each gradient that is lost to underflow, and the share that rounding alone changes."""
+    """For each gradient: the share lost to underflow, and the share that rounding alone changes."""
 
 
 @dataclass(kw_only=True)
@@ -311,7 +311,7 @@ class Masters:
     kind: Literal["masters"] = "masters"
     step: int
     apart: dict[str, float]
-    """How far each half-precision parameter is from its master, relative to its size."""
+    """The relative distance of each half-precision parameter from its fp32 master weights."""
 
 
 @dataclass(kw_only=True)
@@ -345,7 +345,7 @@ class Opaque:
     name: str
     dtypes: list[str]
     reshapes: bool
-    """Whether an input has another shape than its outputs, as in a linear layer and unlike in attention."""
+    """Whether an input's shape differs from the outputs', as in a linear layer but not in attention."""
 
 
 @dataclass(kw_only=True)
@@ -434,7 +434,7 @@ class Draw:
     shape: list[int]
     count: int
     state: str
-    """A digest of the generator's state before the first of them."""
+    """A digest of the generator's state before the first of these tensors was drawn."""
     in_dataset: bool = False
     is_input: bool = False
     """Whether the drawn tensor itself was passed to a module."""

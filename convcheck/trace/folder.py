@@ -19,7 +19,7 @@ _OWN = re.compile(
 
 
 def own_names(folder: Path) -> list[Path]:
-    """List the files that a run would overwrite. The file that marks the folder as a run's comes last."""
+    """List the files that a run would overwrite. The file that `holds_a_run` looks for comes last."""
     paths = list(folder.iterdir()) if folder.is_dir() else []
     return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP)] + [
         x for x in paths if x.name in (WATCH, CURVES)

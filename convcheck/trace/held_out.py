@@ -14,7 +14,7 @@ _CHECKSUM_TOLERANCE = 1e-2
 
 
 def held_out(ranks: Iterable[Trace]) -> dict[tuple[str, int], HeldOut]:
-    """Return the losses by name and step. A loss that is passed to `convcheck.log` replaces those of its step."""
+    """Return the losses by name and step. Steps at which a loss was passed to `convcheck.log` are left out."""
     totals: dict[tuple[str, int], HeldOut] = {}
     logged: set[int] = set()
     for trace in ranks:

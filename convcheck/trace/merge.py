@@ -18,7 +18,7 @@ Holders = dict[str, list[int]]
 def merged(ranks: list[Trace]) -> Trace:
     """Combine shards into whole tensors, and the ranks' batches into the global batch.
 
-    Whatever must be equal on all ranks is taken from the first. judge/checks/distributed.py checks that it is equal.
+    Values that must be equal on all ranks are taken from rank 0. judge/checks/distributed.py checks that they are.
     """
     first = ranks[0]
     if len(ranks) == 1:

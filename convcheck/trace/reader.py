@@ -65,7 +65,7 @@ class Trace:
 
     @property
     def tensors(self) -> dict[str, tuple[int, Tensor]]:
-        """Each tensor's optimizer index and first description. An optimizer that holds the tensor takes priority."""
+        """Each tensor's optimizer index and earliest record, preferring an optimizer that holds the tensor."""
         found: dict[str, tuple[int, Tensor]] = {}
         for model in self.models:
             for name, tensor in model.tensors.items():
@@ -116,7 +116,7 @@ def read_trace(path: Path) -> Trace:
 
 
 def _without_lone_surrogate(escape: re.Match[bytes]) -> bytes:
-    """Keep a lone surrogate as its escape. Python makes them from non-UTF-8 file names, and pydantic rejects them."""
+    """Escape a lone surrogate again. Python makes them from non-UTF-8 file names, and pydantic rejects them."""
     return b"\\" + escape[0] if escape[1] else escape[0]
 
 

@@ -65,14 +65,14 @@ class LostChange:
     dtype: str
     place: Place
     lost: float
-    """The share of the exact changes, by norm, that fell on elements which did not move."""
+    """The share of the exact changes, by norm, that went to elements whose stored value did not change."""
     share: float
     """This operator's share of all exact changes to the tensor, by norm."""
 
 
 @dataclass(kw_only=True)
 class Shadowed:
-    """The local lane has covered this step."""
+    """The shadow step checked this step's operators outside matmuls (the local lane of docs/shadow-step.md)."""
 
     kind: Literal["shadowed"] = "shadowed"
     step: int
@@ -108,14 +108,14 @@ class LossInFp32:
     is_cross_entropy: bool = False
     """Whether the forward pass ran the operators of a cross-entropy loss."""
     restarts: list[str] = field(default_factory=list)
-    """The operators after which the fp32 lane restarted from the real values, so that earlier rounding is left out."""
+    """The operators after which the fp32 computation restarted from the real values, omitting earlier rounding."""
     evicted: bool = False
-    """Whether the lane also restarted for lack of memory."""
+    """Whether the fp32 computation also restarted for lack of memory."""
 
 
 @dataclass(kw_only=True)
 class Evaluation:
-    """After this step, the program ran a model that it had not run between steps before, in that train or eval mode."""
+    """The program evaluated after this step: for the first time, it ran this model between steps in this mode."""
 
     kind: Literal["evaluation"] = "evaluation"
     step: int
@@ -154,12 +154,12 @@ class Fp8Operand:
     underflow: float
     """The share of the operand's norm that is lost below the format's smallest normal number."""
     saturation: float
-    """The share that is lost above its largest number."""
+    """The share of the operand's norm that is lost above the format's largest number."""
 
 
 @dataclass(kw_only=True)
 class Fp8:
-    """A step's fp8 matmuls. For each module, phase and dtype, it has the operand that loses most."""
+    """A step's fp8 matmuls, with only the operand that loses most for each module, phase and dtype."""
 
     kind: Literal["fp8"] = "fp8"
     step: int

@@ -16,7 +16,7 @@ from convcheck.trace.events import Inputs
 TOLERANCE = 0.03
 """A share of the norm. Rounding to bf16 moves a projection by less than 1%, and different values by about 140%."""
 _TOLERANCE_PER_ROOT_OF_ROWS = 2**-8
-"""Equal pixels of different samples round in the same way in half precision, so their errors add up over the batch."""
+"""Added per sqrt(rows). Equal pixels of different samples round alike in half precision, so their errors add up."""
 _INTEGER_TOLERANCE = 1e-3
 """Sketches of equal integers differ only by the order of their sums."""
 _ABSOLUTE_TOLERANCE = 1e-6

@@ -1,4 +1,4 @@
-"""The time and memory that a run used. They have files of their own, so that identical runs have identical traces."""
+"""The time and memory that a run used, stored apart from its trace so that identical runs have identical traces."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class GpuMemory:
     reserved: float = 0.0
     """The peak of torch's allocator, as a share of the card."""
     other: float = 0.0
-    """The share that was in use otherwise: CUDA's context, other allocators, other processes."""
+    """The share used outside torch's allocator: by CUDA's context, other allocators and other processes."""
     refused: int = 0
     """The number of allocations that failed, whether or not the run survived them."""
 

@@ -12,11 +12,11 @@ from convcheck.trace.folder import WATCH
 RUN_VARIABLE = "CONVCHECK_RUN"
 SCRATCH_VARIABLE = "CONVCHECK_SCRATCH"
 
-# A gradient underflows when it loses more than this share, and this many times what rounding alone changes.
+# A gradient underflows if it loses more than UNDERFLOW_LIMIT of itself, and this many times its rounding error.
 UNDERFLOW_LIMIT = 0.01
 UNDERFLOW_OVER_ROUNDING = 4.0
-# A value has lost precision when it is this many roundoffs from its fp32 shadow, and this many times farther than the
-# rounding of matmuls' results moves it.
+# A value has lost precision if its error against its fp32 shadow exceeds SHADOW_ROUNDOFFS unit roundoffs, and also
+# SHADOW_OVER_MATMULS times the error that comes from rounding the results of matmuls.
 SHADOW_ROUNDOFFS = 8
 SHADOW_OVER_MATMULS = 4.0
 
@@ -40,7 +40,7 @@ class TwinId:
     """Whether the weights are stored in the format itself, with master weights that start from those values."""
     fp8: list[Fp8Module] = field(default_factory=list)
     until: int | None = None
-    """For an fp32 twin, the last step with rounding. It then goes on in plain fp32."""
+    """For an fp32 twin, the last step with rounding. Later steps run in plain fp32."""
 
 
 @dataclass(frozen=True)

@@ -37,13 +37,13 @@ _LEAST_BANDED_SHARE = 1 / 2
 _LEAST_SHARE_OF_FALL = 1 / 4
 """A loss that falls by this share of the reference's fall is learning, even if noise makes its own fall unclear."""
 _WIDE_RATIO, _WIDE_SHARE = 3.0, 1 / 2
-"""A band is too wide if its top is this many times its bottom, and it spans this share of the signal's peak."""
+"""A band is too wide if its top exceeds _WIDE_RATIO times its bottom and it spans _WIDE_SHARE of the signal's peak."""
 _LEAST_WIDE_STEPS = 1 / 10
-"""If a band is too wide at a smaller share of its steps, the other steps can still show a fault."""
+"""A band that is too wide at less than this share of its steps is not reported: the rest can still show a fault."""
 _NEGLIGIBLE_NORM_CHANGE = 0.05
-"""A missing term of a gradient is seldom quite orthogonal to the rest, so it changes the norm a little too."""
+"""A smaller relative error in a norm is ignored, since a missing term of a gradient also changes its norm a little."""
 _ORTHOGONAL = 1.41
-"""The distance between orthogonal unit vectors. A direction band that reaches so far catches nothing."""
+"""The distance between orthogonal unit vectors. A direction band this wide detects nothing."""
 _LARGEST_HIDDEN_RATE_ERROR = 1 / 4
 """If a larger error in the learning rate would stay inside every band, the learning rate counts as not checked."""
 _DIRECTION_CAUSES = {GRADIENT_DIRECTION: "gradient-direction", UPDATE_DIRECTION: "update-direction"}
@@ -107,7 +107,7 @@ def _describe_band(departure: Departure) -> str:
 
 
 def _format_cosine(distance: float) -> str:
-    """Give the cosine similarity of two unit vectors at this distance, with two digits of its gap from 1."""
+    """Format the cosine similarity of unit vectors at this distance, showing two digits of its gap from 1."""
     gap = min(max(distance**2 / 2, 1e-9), 2)  # the distance is an estimate, and can exceed 2
     return f"{1 - gap:.{max(1 - math.floor(math.log10(gap)), 2)}f}"
 
@@ -189,8 +189,8 @@ def check_progress(evidence: Evidence) -> Verdicts:
     if not evidence.must_learn:
         yield NotChecked("no-progress", "the suite has `must_learn: false`")
         return
-    # Skipped steps may rightly delay learning, so their replay sets the bar. A replay of an intended difference
-    # cannot, because it would fail to learn whenever the case does.
+    # Skipped steps may delay learning, so compare with their replay. Do not use the replay of an intended difference,
+    # because it would fail to learn whenever the case does.
     replay = None if evidence.intended - {"buffers"} else evidence.replay
     expected_falls = learning.falls(replay or evidence.baseline.signals)
     for name, fall in learning.falls(evidence.signals).items():
@@ -259,8 +259,8 @@ def _find_norm_error(direction: Departure, evidence: Evidence) -> float:
 def _batch_split_may_explain(first: FirstDivergence, evidence: Evidence) -> bool:
     """Whether the way that the batch is split over ranks or micro-batches could cause these direction errors.
 
-    The parts of a batch can be weighted wrongly, and BatchNorm normalises each part by itself. The loss is then another
-    function, even if its value matches, and most gradients change direction, starting at the last layer.
+    The parts of a batch can be weighted wrongly, and BatchNorm normalises each part by itself. The loss is then a
+    different function, even if its value matches, and most gradients change direction, starting at the last layer.
     """
     is_split = any(x.world > 1 or x.records[0].backwards > 1 for x in (evidence.trace, evidence.reference))
     if not is_split or first.phase is not Phase.BACKWARD:

@@ -21,7 +21,7 @@ _SCALED_NORM_TOLERANCE = 1 / 3
 _OUTLIER_SHARE = 0.15
 """The share of tensors to ignore at each extreme, because their gradients may be mostly rounding error."""
 _LIMIT_DIGITS = 5
-"""Limits are compared to this many digits. One that was multiplied by the loss scale may have been rounded to fp32."""
+"""Limits are compared to this many digits, since a limit times the loss scale may have been rounded to fp32."""
 _MANUAL_LIMIT_TOLERANCE = 0.01
 """Hand-written clipping may run in half precision, and then meets its limit only roughly."""
 
@@ -32,7 +32,7 @@ class ClippingDifference:
     actual: str
     """How this run clips, in words. Empty if it does not."""
     expected: str
-    """How the reference clips, likewise."""
+    """How the reference clips, in words. Empty if it does not."""
     scale: float | None
     """The loss scale, if the gradients were still multiplied by it when they were clipped."""
     call: Call | None
@@ -106,7 +106,7 @@ def _clips_scaled_gradients(record: Step, expected: Step, evidence: Evidence) ->
         return False
     if abs(math.log(norm / reference_norm / scale)) >= _SCALED_NORM_TOLERANCE * math.log(scale):
         return False
-    # If only some gradients are too large, the fault is not the order of the calls: those were never unscaled.
+    # If only some gradients are too large, they were never unscaled at all. That is not a fault of the call order.
     ratios = [
         gradient / series[record.step - 1]
         for name, gradient in record.gradients.items()
@@ -129,7 +129,7 @@ def _clips_manually(trace: Trace, signals: Signals, other: Trace) -> bool:
 
 
 def _find_faulty_call(record: Step, expected: Step, scale: float | None) -> Call | None:
-    """Pick among the step's clipping calls. Return None if all of them are right, and a call is missing."""
+    """Return the step's first wrong clipping call, or None if the fault is a missing call."""
     if scale:
         return next((clip for clip in record.clips if clip.scaled), record.clips[0]).call
     return next((clip.call for clip in record.clips if _limit(clip) not in _limits(expected)), None)

@@ -88,7 +88,7 @@ def compare_batches(record: Step, expected: Step, same_layout: bool = False) -> 
     all ranks' samples, and the counts need not add up.
     """
     compared = BatchComparison()
-    # Only one forward pass of several is sketched, and it may be an evaluation or a part of the batch.
+    # If a step has several forward passes, only one is sketched, and it may be an evaluation or part of the batch.
     same_forward = record.notes.get(SEVERAL_FORWARDS) == expected.notes.get(SEVERAL_FORWARDS)
     for inputs, expected_inputs in _pair_by_shape(record, expected):
         compared.inputs = True
@@ -150,7 +150,7 @@ def _compare_inputs(actual: InputBatch, expected: InputBatch) -> DataDifference 
     if len(actual) != len(expected) and same_inputs(_add_up(actual), _add_up(expected), is_float=True):
         return None  # the same list of samples, split differently
     key = unmatched[0]
-    # If the reference has several inputs of one kind and this run has other ones, they may not correspond.
+    # If the reference has several inputs of one kind and this run's keys differ, the inputs may not correspond.
     certain = key in unused and (actual.keys() == expected.keys() or not any(x.index for x in expected))
     rows, expected_rows = unused.get(key, next(iter(unused.values()))).rows, expected[key].rows
     if rows != expected_rows:

@@ -69,7 +69,7 @@ def _pair_ranks(ranks: list[Trace]) -> Iterator[tuple[Trace, Trace]]:
 def _find_per_shard_clipping(ranks: list[Trace]) -> Finding | None:
     """Detect ranks that each clip by the norm of their own shards.
 
-    Either their clipping calls compute different norms, or different shards keep ending up with exactly one norm.
+    Either their clipping calls compute different norms, or their different shards have the same norm at several steps.
     """
     lead = ranks[0]
     other = next((x for x in ranks[1:] if x.parts != lead.parts), None)
@@ -113,7 +113,7 @@ class _RankPair:
         self._lead, self._other = f"rank {lead.rank}", f"rank {other.rank}"
         self._is_model_parallel = lead.data_group == other.data_group
         a, b = lead.parts, other.parts
-        # The two ranks hold different shards of these tensors, so those cannot be compared.
+        # The two ranks hold different shards of these tensors, so their norms cannot be compared.
         self._split = {name for name in a | b if a.get(name) != b.get(name)}
         # Under ZeRO only the optimizer is sharded, so the weights can still be compared.
         self._split_weights = self._split & lead.sharded

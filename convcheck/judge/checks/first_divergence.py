@@ -1,6 +1,6 @@
 """Finds where a run first leaves its bands: the step, the phase of that step, and the tensor.
 
-Everything after that point may be a mere effect, so the checks that rest on bands look only there.
+Every later departure may be only an effect, so the checks that use bands examine only that point.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import BUFFER, DIRECTIONS, GRADIENT, GRADIENT_DIRECTION, LOSS, METRIC, UNCLIPPED
 
 _SHARE_OF_WORST_CHANGE = 1 / 2
-"""A gradient whose norm changed less than this may only have been shrunk by clipping, and is not blamed."""
+"""A gradient that changed by less than this share of the largest change is not blamed: clipping may have shrunk it."""
 
 
 class Phase(IntEnum):
@@ -38,7 +38,7 @@ class FirstDivergence:
 
 
 def find_first_divergence(evidence: Evidence) -> FirstDivergence | None:
-    """Return None if training stays in its bands. Buffers and held-out metrics do not count as training."""
+    """Find the first departure, ignoring buffers and held-out metrics. Return None if there is none."""
     training = [x for x in evidence.comparison.departures if x.family not in (BUFFER, METRIC)]
     if not training:
         return None
@@ -51,7 +51,7 @@ def causes_beyond(evidence: Evidence, phase: Phase | None, *others: str) -> tupl
     """Return the causes that a suspect cannot explain, for `Suspect.cannot_explain`.
 
     `phase` is the part of a step in which the suspect first acts, or None if it acts outside training. If the run
-    diverged before that, the suspect explains nothing that the bands show. Otherwise it explains all but `others`.
+    diverged before that, return every cause that comes from the bands. Otherwise return only `others`.
     """
     first = find_first_divergence(evidence)
     diverged_before = first is not None and (phase is None or (first.step, first.phase) < (1, phase))

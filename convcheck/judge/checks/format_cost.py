@@ -3,7 +3,7 @@
 Bands cannot show this cost, because they are centred on twins that have the format's rounding too. Two measures can:
 
 - The loss gap is the case's loss minus the loss that fp32 computes from the same weights and batch. The shadow step
-  measures it, and attributes it to modules and lines (docs/shadow-step.md).
+  measures it, and attributes it to modules and lines (docs/shadow-step.md). Its systematic part is the "floor".
 - The final loss is compared with that of fp32 runs. This finds harm that leaves no gap at equal weights, such as a line
   search that stalls on rounding noise.
 """
@@ -48,15 +48,15 @@ _MIN_STEPS = 3
 _MIN_FLOOR_SHARE = 0.25
 """A floor is reported only if it accounts for this share of the gap."""
 _LIMITS_WITHOUT_FLOOR = 3
-"""A gap with no floor under it fails only at this many times the limit. A smaller one may be luck in the rounding."""
+"""Unless its floor also exceeds the limit, a gap fails only at this many times the limit. Less may be chance."""
 _CONVERGED_SHARE = 1e-4
 """A loss, or a cost, that is below this share of the first loss never fails a case."""
 _FURTHER_FALL = 20
-"""A loss that is still falling may well end this many times lower, while its floor stays where it is."""
+"""A falling loss may end this many times lower while its floor stays, so warn at a floor this far below the limit."""
 _FURTHER_FALL_OF_CROSS_ENTROPY = 2
-"""A cross-entropy's curvature falls with it, and so does the cost of rounding."""
+"""The same margin for a cross-entropy. It is smaller because the cost of rounding falls together with that loss."""
 _EXPLAINED_SHARE, _MAX_PLACES = 0.8, 3
-"""A message names places until they account for this share of the cost, but no more than this many."""
+"""A message names at most _MAX_PLACES places, and stops once they account for _EXPLAINED_SHARE of the cost."""
 _MIN_PLACE_SHARE = 0.03
 """A place with a smaller share of the cost is not named, even if no place has more."""
 _SAME_LOSS = 1e-3
@@ -120,7 +120,7 @@ class LossGap:
 
     @property
     def loss_size(self) -> float:
-        """The size that the limit is a share of. A signed loss is measured by how far it moves."""
+        """The loss that `max_loss_gap` is relative to. For a signed loss, this is at least the range of its values."""
         return self.in_fp32 if self.is_positive else max(abs(self.in_fp32), max(self.losses) - min(self.losses))
 
     @property
@@ -129,7 +129,7 @@ class LossGap:
 
 
 def loss_gaps(evidence: Evidence) -> list[LossGap]:
-    """Returns a gap for each optimizer whose loss was measured. The largest share of its loss comes first."""
+    """Return a gap for each optimizer whose loss was measured, the largest relative gap first."""
     by_optimizer: defaultdict[int, defaultdict[int, list[LossInFp32]]] = defaultdict(lambda: defaultdict(list))
     for trace in evidence.probe_reruns:
         for sample in _collect_unscaled_samples(trace):
@@ -139,7 +139,7 @@ def loss_gaps(evidence: Evidence) -> list[LossGap]:
 
 
 def _collect_unscaled_samples(trace: Trace) -> Iterator[LossInFp32]:
-    """Divides each sample by its loss scale, and leaves out the steps that overflowed."""
+    """Divide each sample by its loss scale, and leave out the steps that overflowed."""
     scales = {(x.optimizer, x.step): x.scale or 1.0 for x in trace.records if not x.skipped}
     for x in trace.probed(LossInFp32):
         if (scale := scales.get((x.optimizer, x.step))) and math.isfinite(x.loss + x.in_fp32 + x.floor):
@@ -148,7 +148,7 @@ def _collect_unscaled_samples(trace: Trace) -> Iterator[LossInFp32]:
 
 
 def _average_gap(evidence: Evidence, optimizer: int, steps: dict[int, list[LossInFp32]]) -> LossGap:
-    """Each step has one sample from each rank, and the step's loss is their mean."""
+    """Average the samples over the ranks of each step, and then over the steps."""
     samples = [x for ranks in steps.values() for x in ranks]
     in_fp32 = [statistics.fmean(x.in_fp32 for x in ranks) for ranks in steps.values()]
     recorded = (x.loss for x in evidence.trace.records if x.optimizer == optimizer)
@@ -181,7 +181,7 @@ def _average_costs(samples: list[LossInFp32]) -> list[RoundingCost]:
 
 
 def check_loss_gap(evidence: Evidence) -> Verdicts:
-    """Judges the loss gap against `max_loss_gap`. Of several optimizers' losses, the worst is reported."""
+    """Judge the loss gap against `max_loss_gap`. Of several optimizers' losses, the worst is reported."""
 
     def priority(verdict: Finding | Suspect) -> int:
         if isinstance(verdict, Suspect):
@@ -233,13 +233,13 @@ def _judge_gap(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
 
 
 def _suspect(finding: Finding, evidence: Evidence) -> Suspect:
-    """Rounding cannot explain a common factor in the gradients or updates, nor a departure that fp32 has too."""
+    """Make a suspect that cannot explain a common factor on gradients or updates, or a departure that fp32 has too."""
     cannot_explain = CAUSES if differs_in_fp32(evidence) else ("gradient-scale", "update-scale")
     return Suspect(replace(finding, severity="failure"), cannot_explain=cannot_explain)
 
 
 def _is_falling(gap: LossGap, evidence: Evidence) -> bool:
-    """The reference's loss counts too, since the format may be what keeps the case's loss from falling."""
+    """Whether the case's or the reference's loss falls. The format may be what stops the case's from falling."""
     name = LOSS.of_optimizer(gap.optimizer)
     falls = (learning.falls(signals).get(name) for signals in (evidence.signals, evidence.baseline.signals))
     return any(fall and fall.is_clear for fall in falls)
@@ -272,7 +272,7 @@ def _gap_finding(gap: LossGap, evidence: Evidence, severity: Severity) -> Findin
 
 
 def _main_costs(gap: LossGap) -> list[tuple[RoundingCost, float]]:
-    """Returns the places that cost most, each with its share. Shares of the floor are less noisy than the gap's."""
+    """Return the places that cost most, each with its share. Shares of the floor are less noisy than the gap's."""
     whole = gap.floor.mean if gap.has_floor else gap.gap.mean
     shares = [(cost, (cost.floor if gap.has_floor else cost.gap) / whole) for cost in gap.costs]
     main: list[tuple[RoundingCost, float]] = []
@@ -306,7 +306,7 @@ def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, f
 
 
 def differs_in_fp32(evidence: Evidence) -> bool:
-    """Whether the case's fp32 rerun has other losses than the reference. The format cannot explain that."""
+    """Whether the case's fp32 rerun has different losses from the reference. The format cannot explain that."""
     if (in_fp32 := evidence.rerun(Purpose.FP32)) is None:
         return False
     rerun, reference = signals_of(in_fp32.ranks, evidence.baseline.steps), evidence.baseline.signals
@@ -327,7 +327,7 @@ class LossTail:
     """The smallest difference in the final loss that counts."""
 
     def level(self, loss: Series) -> float:
-        """Returns the mean of a loss curve over these steps."""
+        """Return the mean of a loss curve over these steps."""
         return float(loss[self.at].mean())
 
     @property
@@ -344,7 +344,7 @@ class LossTail:
 
 
 def check_final_loss(evidence: Evidence) -> Verdicts:
-    """Finds a loss that ends above fp32's by more than the chaos of fp32 training explains."""
+    """Find a loss that ends above fp32's by more than the variation between fp32 runs explains."""
     twin_runs = (x for x in evidence.reruns if x.purpose in (Purpose.TWIN, Purpose.FP32_TWIN))
     if problem := next((x.problem for x in twin_runs if x.problem), None):
         reason = f"the loss ends higher than in fp32, and a rerun to find out why failed. {problem.splitlines()[0]}"
@@ -368,7 +368,7 @@ def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Serie
         f"Rounding alone causes this: {len(rounded)} runs of the reference with simulated {name} rounding end at "
         f"{span(rounded)}, while {len(exact)} runs with that rounding only in their first steps end at {span(exact)}."
     )
-    # The places of a gap that is too small to be reported are noise.
+    # Name places only if the gap is large enough to report. Otherwise their costs are noise.
     gaps = (x for x in loss_gaps(evidence) if LOSS.of_optimizer(x.optimizer) == tail.signal)
     costs = next((_main_costs(gap) for gap in gaps if _judge_gap(gap, evidence)), [])
     finding = _cost_finding(None, seen + _describe_costs(costs, evidence), costs, evidence)
@@ -376,7 +376,7 @@ def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Serie
 
 
 def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
-    """Yields the losses that end clearly above fp32's, in the case and in its twins' mean. That may still be chance."""
+    """Yield each loss that ends clearly above fp32's in both the case and the twins' mean. This may be chance."""
     if evidence.precision == "fp32" or evidence.meant_to_differ or not evidence.must_learn:
         return
     stored, share = evidence.baseline.signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
@@ -396,7 +396,7 @@ def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
 
 
 def _final_loss_size(loss: Series, at: list[int]) -> float:
-    """Returns the final loss, or for a signed loss how far it falls. That is 0 if it does not, as a policy's loss."""
+    """Return the final loss, or how far a signed loss falls. That is 0 if it has no clear fall, like a policy loss."""
     if np.nanmin(loss) >= 0:
         return float(loss[at].mean())
     fall = learning.fall(loss)
@@ -404,7 +404,7 @@ def _final_loss_size(loss: Series, at: list[int]) -> float:
 
 
 def rerun_losses(evidence: Evidence, purpose: Purpose, name: Signal) -> list[Series]:
-    """Returns the loss curves of the reruns with that purpose. A missing value is NaN, and then nothing separates."""
+    """Return the loss curves of the reruns with that purpose. Missing values are NaN, so `separates` gives False."""
     steps = evidence.baseline.steps
     runs = (signals_of(x.ranks, steps) if x.ranks else {} for x in evidence.reruns if x.purpose is purpose)
     return [signals.get(name, np.full(steps, np.nan)) for signals in runs]

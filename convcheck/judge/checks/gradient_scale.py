@@ -1,6 +1,6 @@
 """Explains a departure from the bands as one common factor on the gradients or on the updates.
 
-A factor that equals the loss scale, the number of ranks or the number of micro-batches points straight at its bug.
+A factor that equals the loss scale, the number of ranks or the number of micro-batches identifies the bug.
 """
 
 from __future__ import annotations
@@ -32,22 +32,22 @@ _FACTOR_TOLERANCE = 0.05
 _LEAST_AGREEING_SHARE = 0.75
 """This share of the out-of-band tensors must agree on a factor. The others may be mostly rounding error."""
 _RELATIVE_SPREAD, _MOST_SPREAD = 1 / 4, 0.2
-"""A tensor agrees if its logarithm is within this share of the factor's, and within this absolute distance of it."""
+"""A tensor agrees if |log(ratio / factor)| is within _RELATIVE_SPREAD * |log(factor)| and within _MOST_SPREAD."""
 _LEAST_RATIO = 1e-30
 """Keeps the logarithms of zero and of infinity finite."""
 _GRADIENTS_SHARE = 0.5
-"""The optimizer is not at fault if the gradients carry this share of the logarithm of the updates' factor."""
+"""The optimizer is not at fault if log(the gradients' ratio) exceeds this share of log(the updates' factor)."""
 _FITS_WITHIN = 3
 """A tensor fits a factor if dividing by it brings the tensor within this many standard deviations."""
 _RELATIVE_DIRECTION_ERROR, _MOST_DIRECTION_ERROR = 1 / 2, 0.5
-"""A pure factor changes no direction. An error above this share of its logarithm, or above this, rules one out."""
+"""Scaling changes no direction, so a direction error above min(relative * |log(factor)|, most) rules out a factor."""
 _LEAST_SCALE = 8
 """A smaller loss scale could equal a factor by chance."""
 
 
 @dataclass(frozen=True)
 class _CommonFactor:
-    """A factor, and how well it fits the tensors of the affected optimizers. Those in no list are too noisy to tell."""
+    """A factor, and how well it fits the tensors of the affected optimizers. A tensor in no list is too noisy."""
 
     value: float
     first: Departure
@@ -121,7 +121,7 @@ def _check_update_factor(step: int, earliest: list[Departure], evidence: Evidenc
 
 
 def _compare_gradients(comparison: Comparison, undo_clipping: bool) -> Comparison:
-    """Compare the gradient norms alone. Clipping makes all of them look too small where one is too large."""
+    """Compare only the gradient norms. Clipping is undone because one large gradient makes it shrink all the rest."""
     signals, bands, undo = comparison.signals, comparison.bands, np.ones(1)
     if undo_clipping and UNCLIPPED in bands and GRADIENT in bands:
         with np.errstate(all="ignore"):

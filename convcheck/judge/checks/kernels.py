@@ -17,7 +17,7 @@ from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.signals import GRADIENT, LOSS
 
 _MAX_ROUNDOFFS = 16
-"""A healthy module agrees with its fp32 copy within one roundoff. The rest is room for long sums."""
+"""A healthy module agrees with its fp32 copy within one unit roundoff. The margin allows for long sums."""
 _MAX_FP32_ERROR = 5e-5
 """Two fp32 kernels differ by many fp32 roundoffs, but by far less than TF32 does."""
 _LARGE_GRADIENT_ERROR = 0.25
@@ -26,20 +26,20 @@ in half precision, with an error that grows with the batch."""
 _MAX_SLOPE_ERROR = 0.005
 """Finite differences in fp64 are this accurate, even across a kink such as ReLU's."""
 _INTENDED_SLOPE_ERROR = _MAX_SLOPE_ERROR / 2
-"""A module with this error in the reference is excused. It is half the limit, so that chance does not decide."""
+"""A module with this slope error in the reference is excused. It is half the limit, so that noise cannot decide."""
 _STALE_SHARE = 1 / 4
-"""The share of the output limit that applies to stale weights. The same kernel runs twice, so only weights differ."""
+"""The limit for stale weights, as a share of the output limit. It is tighter because both runs use the same kernel."""
 
 
 def check_kernels(evidence: Evidence) -> Verdicts:
     yield from _check_compile_ran(evidence)
     yield from _check_modules(evidence)
-    # This comes last, because a module that is wrong when it is compiled alone is a more exact place.
+    # This comes last, because a module that fails when compiled alone locates the fault more precisely.
     yield from _check_against_eager(evidence)
 
 
 def _check_modules(evidence: Evidence) -> Verdicts:
-    # The copy of an fp8 module casts to fp8 too, which can turn a tiny difference into a whole fp8 step.
+    # The copy of an fp8 module casts to fp8 too, which can magnify a tiny difference to a whole rounding interval.
     in_fp8 = {module.name for module in fp8_modules(evidence.probed(Fp8))}
     probes = [replace(x, modules=[y for y in x.modules if y.name not in in_fp8]) for x in evidence.probed(Modules)]
     yield from _list_unchecked_modules(evidence, probes, in_fp8)
@@ -138,7 +138,7 @@ def _check_against_eager(evidence: Evidence) -> Verdicts:
 
 
 def miscompiled_step(evidence: Evidence) -> int | None:
-    """Returns the step at which a compiled run goes wrong, if its rerun in eager mode is healthy."""
+    """Return the step at which a compiled run goes wrong, if its rerun in eager mode is healthy."""
     eager = evidence.rerun(Purpose.EAGER)
     if eager is None or failing_step(eager.ranks) or excessive_skips(merged(eager.ranks)):
         return None

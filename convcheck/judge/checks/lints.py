@@ -26,7 +26,7 @@ _BATCH_TOLERANCE = 1e-5
 _LEAST_NOISY_STEPS = 2
 """Numbers that the ranks share at only one step come from set-up, such as a lazy module's initialisation."""
 _FIRST_AFFECTED = {"uncleared-gradients": GRADIENT, "double-softmax": LOSS}
-"""The signal that each lint changes at the very step at which it is found."""
+"""The signal that each lint changes in the same step in which the lint is found."""
 
 
 def check_lints(evidence: Evidence) -> Verdicts:
@@ -37,7 +37,7 @@ def check_lints(evidence: Evidence) -> Verdicts:
     in_reference = {cause for event in evidence.reference.probed(Flaws) for cause in event.causes}
     unknown = set(evidence.baseline.unknown_lints)
 
-    # The batches themselves tell whether the reference repeats its epochs, whichever library shuffles them.
+    # Comparing the batches shows whether the reference repeats its epochs, whichever library shuffles them.
     common_steps = _count_steps_with_same_batches(evidence.trace, evidence.reference)
     if common_steps == len(evidence.trace.steps):
         in_reference.add("repeated-epochs")
@@ -114,7 +114,7 @@ def _find_double_softmaxes(events: list[DoubleSoftmax]) -> Iterator[Finding]:
 
 
 def _find_repeated_shuffle(trace: Trace) -> Finding | None:
-    """Find a shuffle that gave the same order twice, and that is the one which orders the training data."""
+    """Find a shuffle of the training data that gave the same order twice."""
     for shuffle in trace.probed(RepeatedShuffle):
         epoch = [x for x in trace.steps if shuffle.first_step <= x.step < shuffle.step]
         later = [x for x in trace.steps if x.step >= shuffle.step]
@@ -122,7 +122,7 @@ def _find_repeated_shuffle(trace: Trace) -> Finding | None:
         if len(epoch) < _LEAST_BATCHES or not later or shuffle.step - 1 in trace.resumed_after:
             continue
         coverage = _measure_coverage(epoch, shuffle.size, trace.world)
-        # Augmentation changes the batches, so one Sampler that covers the whole epoch is proof enough.
+        # Augmentation changes the batches, so they need not repeat if one Sampler covers the whole epoch.
         if (shuffle.sampler is not None and any(coverage)) or (coverage and _repeats(epoch, later)):
             seen = (
                 f"{shuffle.sampler or 'The program'} shuffles {shuffle.size} samples into the same order before step "
@@ -139,7 +139,7 @@ def _find_repeated_shuffle(trace: Trace) -> Finding | None:
 
 
 def _measure_coverage(epoch: list[Step], size: int, world: int) -> list[bool]:
-    """For each way in which the epoch could come from a shuffle of `size` samples, tell whether it used them all."""
+    """For each input that could come from a shuffle of `size` samples, return whether the epoch used them all."""
     coverage = []
     for key in epoch[0].data:
         rows = [step.data[key].rows for step in epoch if key in step.data]
@@ -223,7 +223,7 @@ def _find_shared_draws(event: Draws, trace: Trace, other: Trace) -> list[Draw]:
         return []
     batch_sizes = {inputs.rows for key, inputs in record.data.items() if inputs != other_record.data.get(key)}
     per_sample = [x for x in event.draws if _is_per_sample(x, batch_sizes, max(record.backwards, 1))]
-    # A line that also draws other shapes loops over the weights, and one of those may have as many rows as the batch.
+    # A line that also draws other shapes is probably looping over weights, whose rows may equal the batch size.
     over_weights = {(x.source, x.caller) for x in event.draws if x not in per_sample}
     of_other = [
         (x.distribution, x.shape, x.state) for y in other.probed(Draws) if y.step == event.step for x in y.draws

@@ -19,7 +19,7 @@ from convcheck.trace.sketches import same_sketch
 STALE = 0.01
 """A parameter that is farther than this share from its master weights is stale. Rounding to bf16 moves it less."""
 _TOO_MANY_IDLE_STEPS = 4
-"""An expert that gets no gradient for this many steps in a row, where every twin's got one, is not idle by chance."""
+"""An expert is faulty if it gets no gradient for this many steps in a row at which it got one in every twin."""
 
 
 def check_starting_weights(evidence: Evidence) -> Verdicts:
@@ -51,7 +51,7 @@ def check_starting_weights(evidence: Evidence) -> Verdicts:
 
 
 def find_other_starting_weights(evidence: Evidence) -> list[str]:
-    """Return the tensors whose initial values differ from the reference's. Master weights count where there are any."""
+    """Return the tensors whose initial values, or master weights if they have any, differ from the reference's."""
     tensors = evidence.trace.tensors
     return [
         name
@@ -183,7 +183,7 @@ def _first_trained_step(name: str, signals: Signals) -> int | None:
 
 
 def _find_experts(baseline: Baseline) -> dict[str, list[str]]:
-    """Map each tensor that gets a gradient only when samples are routed to it, as an expert's does, to its peers.
+    """Map each expert's tensor (one that gets a gradient only when samples are routed to it) to its peers.
 
     Peers have the same shape, and names that differ only in their numbers. A healthy run may leave an expert idle that
     no twin did, so if one peer is ever idle, all of them count as experts.
@@ -197,7 +197,7 @@ def _find_experts(baseline: Baseline) -> dict[str, list[str]]:
 
 
 def _take_turns(peers: list[str], baseline: Baseline) -> bool:
-    """Whether the peers' gradients come and go separately in the reference. One change alone may be (un)freezing."""
+    """Whether the reference's peers get gradients at different steps. A single change may be only (un)freezing."""
     series = (baseline.signals.get(GRADIENT.of(name)) for name in peers)
     patterns = {tuple(x > 0) for x in series if x is not None}
     return len(patterns) > 1 and any(np.count_nonzero(np.diff(pattern)) > 1 for pattern in patterns)

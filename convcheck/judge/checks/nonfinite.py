@@ -29,11 +29,11 @@ from convcheck.trace.signals import BUFFER
 _MAX_ABSORBED = 2
 """Up to this many forward overflows on skipped steps are only a warning, since unusual batches explain them."""
 _COLLAPSE_SKIPS = 8
-"""This many skips in a row are a collapse. No healthy batch needs a scale that much lower than the batch before."""
+"""This many skips in a row mean that the scale has collapsed. No healthy batch needs such a sudden drop in scale."""
 _MIN_TRAINING_SHARE = 1 / 4
-"""The share of the steps that must be left once a dynamic scale has settled."""
+"""This share of the steps must remain after the initial skips, during which a dynamic scale settles."""
 _SPARE_SKIPS, _SPARE_SHARE = 4, 1 / 5
-"""Unusual batches explain this many later skips, or this share of the steps."""
+"""The later skips allowed for unusual batches: this many, or this share of the steps if that is more."""
 _BLOW_UP_FACTOR = 10.0
 """A loss this many times its first value has blown up. A spike early in training reaches only a few times it."""
 _RECOVERED_FACTOR = 2.0
@@ -60,7 +60,7 @@ class NonFinite:
 
 
 def find_non_finite(ranks: list[Trace]) -> list[NonFinite]:
-    """Lists a run's infs and NaNs, in the order in which they happened."""
+    """List a run's infs and NaNs, in the order in which they happened."""
     values = [x for trace in ranks for record in trace.records for x in _find_in_step(record)]
     for trace in ranks:
         for name, logged in trace.metrics.items():
@@ -135,7 +135,7 @@ def _is_scale_too_high(first: NonFinite, origin: Origin | None, evidence: Eviden
 
 
 def _is_finite_in_fp32(evidence: Evidence) -> bool | None:
-    """Returns None if the case was not rerun in fp32."""
+    """Whether the case's fp32 rerun stays finite, or None if there is no such rerun."""
     if (in_fp32 := evidence.rerun(Purpose.FP32)) is None or evidence.precision == "fp32":
         return None
     return not find_non_finite(in_fp32.ranks)
@@ -148,7 +148,7 @@ def _describe_fp32_rerun(evidence: Evidence) -> str:
 
 
 def find_origin(evidence: Evidence) -> Origin | None:
-    """Returns the operator that produced the first inf or NaN, if a rerun traced it."""
+    """Return the operator that produced the first inf or NaN, if a rerun traced it."""
     origins = [origin for trace in evidence.probe_reruns for origin in trace.probed(Origin)]
     # The other ranks only inherit the value, through the all-reduce.
     return min(origins, key=lambda x: (not x.from_finite, x.phase != "forward"), default=None)
@@ -196,7 +196,7 @@ def _advise_on_origin(evidence: Evidence) -> str:
 
 
 def check_skipped_steps(evidence: Evidence) -> Verdicts:
-    """Finds a scaler that skips so many steps that the model hardly trains."""
+    """Find a scaler that skips so many steps that the model hardly trains."""
     if not (skipped := excessive_skips(evidence.trace)):
         return
     first, last, steps = skipped[0], skipped[-1], evidence.trace.steps
@@ -225,7 +225,7 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
 
 
 def excessive_skips(trace: Trace) -> list[Step]:
-    """Returns the skipped steps if they are too many for the run to count as training, and else an empty list."""
+    """Return the skipped steps if they are too many for the run to count as training, and else an empty list."""
     steps = trace.steps
     settling = list(itertools.takewhile(lambda step: step.skipped, steps))
     later = steps[len(settling) :]
@@ -241,7 +241,7 @@ def excessive_skips(trace: Trace) -> list[Step]:
 
 
 def check_fp32_stability(evidence: Evidence) -> Verdicts:
-    """Blames the training settings, and not the precision, for a case that diverges in fp32 too."""
+    """Blame the training settings, and not the precision, for a case that diverges in fp32 too."""
     in_fp32 = evidence.rerun(Purpose.FP32)
     if in_fp32 is None or (step := failing_step(in_fp32.ranks)) is None:
         return
@@ -255,19 +255,19 @@ def check_fp32_stability(evidence: Evidence) -> Verdicts:
 
 
 def _loses_precision_by(step: int, evidence: Evidence) -> bool:
-    """The fp32 rerun cannot undo an optimizer's own casts, so a line that loses precision may still be the cause."""
+    """Whether a line loses precision by that step. An optimizer's own casts still do so in the fp32 rerun."""
     return any(x.step <= step and x.error > LARGE_ERROR and not is_explained(x) for x in evidence.probed(Deviation))
 
 
 def check_blow_up(evidence: Evidence) -> Verdicts:
-    """Finds a loss that explodes, in a run that has no bands to leave."""
+    """Find a loss that explodes, in a run that has no bands."""
     if (step := blow_up_step(evidence.ranks)) and not blow_up_step([evidence.reference]):
         seen = f"The loss climbs to over {_BLOW_UP_FACTOR:g} times its first value, and does not recover."
         yield found("curve", step, None, seen, "Lower the learning rate, warm up for longer, or clip the gradients.")
 
 
 def blow_up_step(ranks: list[Trace]) -> int | None:
-    """Returns the first step at which the loss is far above its first value, unless the run recovers."""
+    """Return the first step at which the loss is far above its first value, unless the run recovers."""
     losses = [(step.step, step.loss) for step in merged(ranks).steps if step.loss is not None]
     start = abs(losses[0][1]) if losses else 0.0
     high = [step for step, loss in losses if loss > _BLOW_UP_FACTOR * start > 0]
@@ -277,6 +277,6 @@ def blow_up_step(ranks: list[Trace]) -> int | None:
 
 
 def failing_step(ranks: list[Trace]) -> int | None:
-    """Returns the first step at which the loss blows up, or at which a step with an inf or NaN is applied."""
+    """Return the first step at which the loss blows up, or at which a step with an inf or NaN is applied."""
     applied = [x.step for x in find_non_finite(ranks) if not x.skipped and x.kind != "buffer"]
     return min(filter(None, [blow_up_step(ranks), *applied[:1]]), default=None)

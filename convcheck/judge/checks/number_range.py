@@ -1,7 +1,7 @@
 """Checks that values fit the narrow ranges of fp8 and fp16.
 
 An fp8 operand needs a scale that moves it into the format's range. An fp16 value that keeps growing will overflow in a
-longer run. The shadow step measures both. Underflow of fp16 gradients is the loss scale's subject, in scaling.py.
+longer run. The shadow step measures both. scaling.py checks for underflow of fp16 gradients.
 """
 
 from __future__ import annotations
@@ -21,17 +21,17 @@ from convcheck.trace.shadow_events import Fp8, Fp8Operand, Peaks, Place
 from convcheck.trace.watch import Fp8Module
 
 _TYPICAL_ROUNDOFFS = 0.43
-"""Rounding moves a tensor that fits the format's range by this many roundoffs."""
+"""The relative error of rounding a tensor that fits the format's range, in unit roundoffs."""
 _PERSISTENT_STEPS = 3
-"""A scale that is taken from earlier steps misses a sudden change, but it has caught up within this many steps."""
+"""Delayed scaling misses a sudden change in a tensor, but catches up within this many steps."""
 
 LARGEST = 65504.0
 """The largest finite fp16 number."""
 _MAX_PLAIN_LOSS_FACTOR = 8
-"""A larger factor on the loss is taken for a loss scale that the program does not report."""
+"""A larger factor on the loss is assumed to be a loss scale that the program does not report."""
 _MIN_SAMPLES = 5
 _STEADY_CORRELATION = 0.9
-"""The correlation of a value's logarithm with the step that counts as growth. Noise rarely reaches it."""
+"""A value grows steadily if its logarithm has this correlation with the step. Noise rarely reaches it."""
 _HORIZON = 25
 """A trend is extrapolated to at most this many times the length of the run."""
 
@@ -39,7 +39,7 @@ _OperandAtStep = tuple[int, Fp8Operand]
 
 
 def check_fp8_scales(evidence: Evidence) -> Verdicts:
-    """Finds the casts to fp8 whose scale makes an operand underflow or saturate. Each line gives one finding."""
+    """Find the casts to fp8 whose scale makes an operand underflow or saturate. Each line gives one finding."""
     operands = [(x.step, operand) for x in evidence.probed(Fp8) for operand in x.operands]
     if evidence.precision == "fp8" and not any(operand.cast for _, operand in operands):
         yield NotChecked("scales of fp8 operands", "no torch operator cast a tensor to fp8; a custom kernel may do so")
@@ -60,7 +60,7 @@ def check_fp8_scales(evidence: Evidence) -> Verdicts:
 
 
 def fp8_modules(events: list[Fp8]) -> list[Fp8Module]:
-    """Returns the modules that multiply in fp8, each with the coarsest dtype of its forward and its backward pass."""
+    """Return the modules that multiply in fp8, each with the coarsest dtype of its forward and its backward pass."""
     dtypes: dict[tuple[str, bool], str] = {}
     operands = (operand for event in events for operand in event.operands)
     for operand in sorted(operands, key=lambda x: -FP8_MANTISSA_BITS[x.dtype]):
@@ -123,7 +123,7 @@ class Sizes:
 
 
 def check_fp16_growth(evidence: Evidence) -> Verdicts:
-    """Warns of the value that will overflow fp16 first, if it keeps growing as it does in the run's second half."""
+    """Warn of the value that will overflow fp16 first, if it keeps growing as it does in the run's second half."""
     sampled = sorted({x.step for x in evidence.probed(Peaks)})
     late = sampled[len(sampled) // 2 :]  # the first steps are a transient, in either direction
     # A dynamic loss scale keeps gradients near the limit on purpose, and the headroom probe judges a static one.
@@ -148,7 +148,7 @@ def check_fp16_growth(evidence: Evidence) -> Verdicts:
 
 
 def _predict_overflow_step(by_step: dict[int, float]) -> float | None:
-    """Extrapolates steady growth along a straight line."""
+    """Extrapolate steady growth along a straight line."""
     steps, values = list(by_step), list(by_step.values())
     if len(steps) < _MIN_SAMPLES or values[-1] <= values[0]:
         return None
@@ -161,12 +161,12 @@ def _predict_overflow_step(by_step: dict[int, float]) -> float | None:
 
 
 def activation_peaks(evidence: Evidence) -> list[Sizes]:
-    """Returns the forward pass's values, the largest first. Derivatives taken in the forward pass count as its own."""
+    """Return the peaks of the forward pass, the largest first. They include derivatives taken within that pass."""
     return _group_peaks((x.place, peaks.step, x.size) for peaks in evidence.probed(Peaks) for x in peaks.activations)
 
 
 def gradient_peaks(evidence: Evidence) -> list[Sizes]:
-    """Returns the gradients of the applied steps, the largest first. They still include the loss scale."""
+    """Return the gradients of the applied steps, the largest first. They still include the loss scale."""
     skipped = {x.step for trace in evidence.probe_reruns for x in trace.records if x.skipped}
     applied = (peaks for peaks in evidence.probed(Peaks) if peaks.step not in skipped)
     return _group_peaks((x.place, peaks.step, x.size) for peaks in applied for x in peaks.gradients)

@@ -23,12 +23,12 @@ _LEAST_STUCK_STEPS = 3
 class SettingValue:
     """One setting of one parameter group at one applied step, with the reference's values for it.
 
-    After a skipped step the reference has two, because a scheduler may count either steps or applied updates.
+    After a skipped step, the reference has two candidate values, since a scheduler may count steps or applied updates.
     """
 
     key: str
     tensor: str
-    """A tensor in the group. Messages name the group by it."""
+    """The name of a tensor in the group, which identifies the group in messages."""
     record: Step
     group: int
     """The index of the reference's group."""
@@ -38,7 +38,7 @@ class SettingValue:
 
     @property
     def is_a_choice(self) -> bool:
-        """Whether it is a string or None, which may select another algorithm or merely another implementation."""
+        """Whether the value is a string or None, which may select another algorithm or only another implementation."""
         return any(x is None or isinstance(x, str) for x in (self.actual, self.at_same_step))
 
     @property
@@ -55,9 +55,9 @@ class SettingDifference:
     first: SettingValue
     expected: str
     only_ahead: bool
-    """Whether it equals the reference's at every step, and differs only by advancing on skipped steps."""
+    """Whether the setting equals the reference's at every step, and differs only by advancing on skipped steps."""
     stuck: bool
-    """Whether it stays constant from then on, while the reference's changes."""
+    """Whether the setting stays constant from then on, while the reference's changes."""
 
     def __str__(self) -> str:
         setting = "The learning rate" if self.first.key == "lr" else f"The optimizer's `{self.first.key}`"
@@ -112,7 +112,7 @@ def find_setting_differences(evidence: Evidence) -> Iterator[SettingDifference]:
         if by_update is None:
             continue
         by_step = next((x for x in values if not x.as_at_same_step), None)
-        # The setting is wrong from the step at which neither way of counting explains it any more.
+        # The setting is wrong once it has failed to match the reference both by step and by number of updates.
         first = max(by_step or by_update, by_update, key=lambda value: value.record.step)
         expected = first.at_same_step if first is by_step else first.after_same_updates
         later = [x for x in values if x.tensor == first.tensor and x.record.step >= first.record.step - 1]

@@ -25,18 +25,18 @@ _OPERATOR_WORDS = {
     ".*attention.*": "attention",
     "fused_(sgd|ada).*": "the fused optimizer kernel",
 }
-"""Patterns of the ATen operators that a program calls by another name, or by none."""
+"""Plain names for the ATen operators, by pattern, whose own names do not appear in a user's code."""
 
 
 def describe_operator(operator: str) -> str:
-    """Names an ATen operator as a user knows it: "a matmul" for aten.addmm, "`softmax`" for aten._softmax."""
+    """Name an ATen operator as a user knows it: "a matmul" for aten.addmm, "`softmax`" for aten._softmax."""
     name = operator.removeprefix("aten.").strip("_")
     name = re.sub("^(foreach|native|safe)_|_backward.*", "", name)
     return next((words for pattern, words in _OPERATOR_WORDS.items() if re.fullmatch(pattern, name)), f"`{name}`")
 
 
 def describe_line(place: Place) -> str | None:
-    """Returns "train.py:12", or for a line of a library "timm/rope.py:3 (called from train.py:12)"."""
+    """Return "train.py:12", or for a line of a library "timm/rope.py:3 (called from train.py:12)"."""
     if place.source is None:
         return None
     line = place.source.rpartition("-packages/")[2]
@@ -44,7 +44,7 @@ def describe_line(place: Place) -> str | None:
 
 
 def describe_module(place: Place, evidence: Evidence) -> str | None:
-    """Returns "head" or "module 0 (Linear)"; or if there are several models, "head (Linear) of the model Critic"."""
+    """Return "head" or "module 0 (Linear)"; or if there are several models, "head (Linear) of the model Critic"."""
     if not place.module:
         return None
     if place.model is None:
@@ -60,7 +60,7 @@ def describe_module_of_model(name: str, module_class: str | None, model: str | N
 
 
 def describe_scope(place: Place, evidence: Evidence) -> str | None:
-    """Returns the module, or "the backward pass of" the module."""
+    """Return the module, or "the backward pass of" the module."""
     module = describe_module(place, evidence)
     if place.phase == "backward":
         return f"the backward pass of {module}" if module else "the backward pass"
@@ -68,7 +68,7 @@ def describe_scope(place: Place, evidence: Evidence) -> str | None:
 
 
 def describe_place(place: Place, evidence: Evidence) -> str:
-    """Returns a phrase such as "a matmul in head at train.py:12"."""
+    """Return a phrase such as "a matmul in head at train.py:12"."""
     text = describe_operator(place.operator)
     if scope := describe_scope(place, evidence):
         text += f" in {scope}"
@@ -78,10 +78,10 @@ def describe_place(place: Place, evidence: Evidence) -> str:
 
 
 def group_by_fault(records: Iterable[Record], marks: Callable[[Record], set[object]]) -> list[list[Record]]:
-    """Joins records that share a mark, such as a source line, directly or through other records.
+    """Join records that share a mark, such as a source line, directly or through other records.
 
-    One fault shows in many layers, steps and lines, and must become one finding. If the records come worst first,
-    so do the groups, and each group starts with its worst.
+    One fault appears in many layers, steps and lines, and must become one finding. If the records are sorted worst
+    first, so are the groups, and each group starts with its worst record.
     """
     groups: list[tuple[set[object], list[Record]]] = []
     for record in records:

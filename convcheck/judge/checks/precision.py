@@ -18,9 +18,9 @@ from convcheck.trace.reader import Trace
 MIN_SHARE = 0.1
 """Programs keep some work in fp32 on purpose. With less than this share, the declared precision was not tested."""
 _USUAL_SHARE = 0.5
-"""Autocast puts nearly all of the work in its precision, but attention that torch computes in fp32 can take a third."""
+"""Warn below this share. Autocast covers nearly all work, but attention that torch runs in fp32 can take a third."""
 _MIN_OBSERVED_SHARE = 0.5
-"""A model does about the same work in any precision. With less of the reference's work, some was not observed."""
+"""A model does about the same work in any precision, so below this share of the reference's, some was not observed."""
 _RNN_IN_FP16 = "Autocast runs cuDNN's RNNs in fp16 even when it is set to bf16, and fp16 gradients need loss scaling."
 _RNN_REMEDY = (
     "Call the RNN outside autocast, with its weights and inputs cast to bf16. Or train in fp16 with a GradScaler, "
@@ -57,7 +57,7 @@ def check_precision(evidence: Evidence) -> Verdicts:
 
 
 def _find_wrong_step(ranks: list[Trace], declared: str, min_share: float, rnn_in_fp16: bool) -> Finding | None:
-    """Reports the first step with too little work in the declared precision, or with any work in a coarser one."""
+    """Report the first step with too little work in the declared precision, or with any work in a coarser one."""
     for trace in ranks:
         multiplies = has_matmuls(trace.records)
         subject = "its matmuls and convolutions" if multiplies else "its operators (it has no matmul)"
@@ -95,7 +95,7 @@ def has_matmuls(records: list[Step]) -> bool:
 
 
 def work_shares(records: list[Step]) -> dict[str, float]:
-    """Returns each precision's share of the work, the largest first.
+    """Return each precision's share of the work, the largest first.
 
     For a program with no matmul, the shares are of the tensor elements that it computed.
     """
@@ -109,7 +109,7 @@ def work_shares(records: list[Step]) -> dict[str, float]:
 
 
 def describe_work(records: list[Step]) -> str:
-    """Returns a text such as "98% bf16, 2% fp32"."""
+    """Return a text such as "98% bf16, 2% fp32"."""
     return ", ".join(f"{percent(share)} {name}" for name, share in work_shares(records).items())
 
 
@@ -121,7 +121,7 @@ def describe_observed_work(trace: Trace) -> str:
 
 
 def describe_unobserved_work(evidence: Evidence) -> str | None:
-    """Returns the reason to believe that some matmuls ran outside torch's kernels, if there is one."""
+    """Return the reason to believe that some matmuls ran outside torch's kernels, if there is one."""
     if kernels := _describe_opaque_kernels(evidence.probed(Opaque)):
         return kernels
     if (share := _observed_share(evidence)) < _MIN_OBSERVED_SHARE:
@@ -130,7 +130,7 @@ def describe_unobserved_work(evidence: Evidence) -> str | None:
 
 
 def infer_precision(ranks: list[Trace]) -> str:
-    """Returns the precision that a case with this run should declare."""
+    """Return the precision that a case with this run should declare."""
     used = _precisions_used(merged(ranks))
     return next((name for name in reversed(PRECISIONS) if name in used), "fp32")
 
@@ -141,7 +141,7 @@ def is_really_fp32(ranks: list[Trace]) -> bool:
 
 
 def traces_with_work(evidence: Evidence) -> list[Trace]:
-    """Returns the ranks of the run that shows best which precisions ran. Usually that is the case's own run.
+    """Return the ranks of the run that shows best which precisions ran. Usually that is the case's own run.
 
     A compiled graph with no matmul records no work, so its eager rerun is used. Emulated fp8 looks like the dtype that
     it is widened to, except in the shadow step's rerun.
@@ -155,7 +155,7 @@ def traces_with_work(evidence: Evidence) -> list[Trace]:
 
 
 def _precisions_used(trace: Trace) -> set[str]:
-    """For a custom kernel, only the dtypes of its tensors are known."""
+    """Return the precisions that ran. For a custom kernel, use the dtypes of its tensors, as nothing else is known."""
     return work_shares(trace.records).keys() | {name_of(dtype) for x in trace.probed(Opaque) for dtype in x.dtypes}
 
 
@@ -172,7 +172,7 @@ def _may_be_unobserved(evidence: Evidence) -> bool:
 
 
 def _observed_share(evidence: Evidence) -> float:
-    """Returns the case's work as a share of the reference's, at the step where that share is lowest."""
+    """Return the case's work as a share of the reference's, at the step where that share is lowest."""
     if evidence.intended & {"parameters", "data"}:
         return 1.0
     ranks = [_work_by_step(trace) for trace in evidence.ranks]

@@ -1,4 +1,4 @@
-"""Checks that runs which must be identical are: a repeat, a resumed run, and a case that declares `same_as`.
+"""Compares runs that must be identical: a repeat, a resumed run, and a case that declares `same_as`.
 
 They must agree bit for bit. Under `deterministic: false`, they must agree within the bands.
 """
@@ -19,7 +19,7 @@ RESUME = (
     "Save and restore all training state: the loss scaler, master weights, optimizer, scheduler, random number "
     "generators and position in the data."
 )
-# The compared fields of a step, in the order in which a step produces them. A table's words precede a key of it.
+# The fields to compare, in the order in which a step produces them. For a dict, the differing key follows the words.
 _FIELD_WORDS = {
     "data": "the data",
     "scale": "the loss scale",
@@ -107,7 +107,7 @@ def _first_difference_beyond_rounding(evidence: Evidence, other: list[Trace]) ->
         if what := _describe_difference(record, other_record, ("scale", "scaler", "groups")):
             differences.append((record.step, what))
             break
-        if record.skipped != other_record.skipped:  # rounding can tip an overflow, and the runs then stay apart
+        if record.skipped != other_record.skipped:  # rounding can decide an overflow, so later steps differ
             last_step = record.step - 1
             break
     bands = evidence.bands(signals_of(other, evidence.baseline.steps))

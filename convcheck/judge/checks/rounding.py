@@ -35,17 +35,17 @@ Record = TypeVar("Record", Deviation, LostChange)
 LARGE_ERROR = 0.1
 """A value with this relative error has one correct digit left, in any format."""
 _LARGE_FORWARD_ERROR = 0.02
-"""With this error, the model computes another function. It is 40 roundoffs of fp16; healthy models stay within 3."""
+"""A forward error this large changes the model's function. It is 40 fp16 roundoffs; healthy models stay within 3."""
 _NOTABLE_ERROR = 0.03
 """The warning threshold for noise in the backward pass, which training averages out, and for evaluation."""
 _DILUTED_ROUNDOFFS = 1.5
-"""A magnified error that is later diluted to fewer roundoffs cannot be told from ordinary rounding."""
+"""A magnified error that later shrinks below this many roundoffs is indistinguishable from ordinary rounding."""
 _NOTABLE_LOST_SHARE = 0.05
 """The share of a change that may round away without a warning. Some elements of any change are tiny."""
 _LARGE_LOST_SHARE = 0.5
-"""A tensor that loses more than this share of its changes mostly stands still."""
+"""A tensor that loses more than this share of its changes hardly trains, which fails the case."""
 _OVER_REFERENCE = 2
-"""The case may lose this many times what the reference loses in the same place, since their weights differ a little."""
+"""A fault counts as shared if the case loses at most this many times what the reference loses in the same place."""
 MEASURED_IN_EAGER_MODE = "This was measured in a rerun without torch.compile, which may keep these values in fp32."
 _PHASES = {"backward": Phase.BACKWARD, "optimizer": Phase.UPDATE}
 _LOST_UPDATE_REMEDIES = {
@@ -63,7 +63,7 @@ class _Harm(IntEnum):
 
 
 def check_precision_loss(evidence: Evidence) -> Verdicts:
-    """Finds the lines whose half-precision result is farther from fp32's than ordinary rounding explains."""
+    """Find the lines whose half-precision result is farther from fp32's than ordinary rounding explains."""
     yield from evidence.unprobed("shadow", check="precision-loss")
     if raised := sorted({name for x in evidence.probed(Shadowed) for name in x.raised}):
         yield NotChecked(f"precision-loss in {some(raised, 3)}", "the operator raised an error when it was run in fp32")
@@ -76,7 +76,7 @@ def check_precision_loss(evidence: Evidence) -> Verdicts:
 
 
 def sorted_deviations(evidence: Evidence) -> list[Deviation]:
-    """Returns the deviations with the largest first. Those that ordinary rounding explains come last."""
+    """Return the deviations with the largest first. Those that ordinary rounding explains come last."""
     return sorted(evidence.probed(Deviation), key=lambda x: (is_explained(x), -x.error))
 
 
@@ -108,7 +108,7 @@ def _group_deviations(deviations: list[Deviation]) -> list[list[Deviation]]:
 
     faults: list[list[Deviation]] = []
     for group in group_by_fault(sorted(deviations, key=priority), _blamed_lines):
-        # Where no operator magnified the error, most of it came in with the line's inputs, from an earlier fault.
+        # If no operator magnified the error, most of it was already in the line's inputs, from an earlier fault.
         if faults and group[0].magnified is None and group[0].sink != "integer":
             faults[0] += group
         else:
@@ -182,7 +182,7 @@ def _overflow_finding(deviation: Deviation, evidence: Evidence) -> Finding:
 
 
 def sink_text(deviation: Deviation) -> str:
-    """Names the value at which the error was measured."""
+    """Name the value at which the error was measured."""
     operator = describe_operator(deviation.subject or "")
     return {
         "operand": f"an input of {operator} further on"
@@ -206,7 +206,7 @@ def _describe_effect(deviation: Deviation) -> str:
 
 
 def check_lost_updates(evidence: Evidence) -> Verdicts:
-    """Finds changes that round away in half-precision tensors, and weights that lag behind their fp32 masters."""
+    """Find changes that round away in half-precision tensors, and weights that lag behind their fp32 masters."""
     yield from evidence.unprobed("masters", check="lost-updates")
     # BatchNorm's running statistics are judged under the cause `buffers`.
     changes = [x for x in evidence.probed(LostChange) if x.tensor not in evidence.running_statistics]
@@ -235,7 +235,7 @@ def _line_and_tensor(change: LostChange) -> set[object]:
 
 
 def _lost_share(change: LostChange) -> float:
-    """For weights, this is a share of the whole update, of which weight decay is only a small part."""
+    """Return the share that rounds away. For weights it is relative to the whole update, not just this operator's."""
     return change.lost * change.share if change.role == "weights" else change.lost
 
 
@@ -253,7 +253,7 @@ def _lost_update_finding(fault: list[LostChange]) -> Finding:
         tensor = f"the optimizer state {tensor}"
     elif worst.tensor and worst.role == "other":
         tensor += " (a tensor that no optimizer trains, such as a moving average)"
-    # One line, such as optimizer.step(), may change a tensor several times. Weight decay is a small part of them.
+    # One line, such as optimizer.step(), may change a tensor several times. Name the operator of a minor change.
     part = "" if worst.share > _LARGE_LOST_SHARE else f" made by {describe_operator(worst.place.operator)}"
     seen = (
         f"{describe_line(worst.place) or 'The program'} updates {tensor} in {name_of(worst.dtype)}, and "
@@ -283,7 +283,7 @@ def _check_master_weights(evidence: Evidence) -> Verdicts:
 
 
 def check_stored_dtypes(evidence: Evidence) -> Verdicts:
-    """Finds optimizer state and constants that are in half precision in the case, and in fp32 in the reference."""
+    """Find optimizer state and constants that are in half precision in the case, and in fp32 in the reference."""
     check = "dtypes of state and constants"
     yield from evidence.unprobed("lasting", check=check)
     # Each optimizer's last record is used, since its state has had time to fill by then.
@@ -313,7 +313,7 @@ def check_stored_dtypes(evidence: Evidence) -> Verdicts:
 
 
 def _find_coarser(case: dict[str, Kept], reference: dict[str, Kept]) -> list[tuple[str, Kept]]:
-    """Compares the values and not only the dtypes: half precision holds a mask or a small counter exactly."""
+    """Compare the values and not only the dtypes: half precision holds a mask or a small counter exactly."""
     needs_fp32 = {name for name, kept in reference.items() if kept.holds not in HALF_DTYPES}
     return [(name, kept) for name, kept in case.items() if name in needs_fp32 and kept.holds in HALF_DTYPES]
 
@@ -332,7 +332,7 @@ def _describe_storage(kept: Kept) -> str:
 def _as_verdict(
     finding: Finding, harm: _Harm, worst_harm: _Harm, phase: Phase | None, evidence: Evidence
 ) -> Finding | Suspect:
-    """`worst_harm` is that of the check's worst fault. If that one fails the case, a milder one is not the cause."""
+    """Set a finding's severity. If the check's worst fault (`worst_harm`) fails the case, milder ones only warn."""
     if harm is _Harm.FAILURE:
         return finding
     if worst_harm is _Harm.FAILURE:
@@ -349,7 +349,7 @@ def _suspect(finding: Finding, phase: Phase | None, evidence: Evidence) -> Suspe
 def _judge_beside_reference(
     records: list[Record], judge: Callable[[list[Record], Evidence], Iterator[Finding | Suspect]], evidence: Evidence
 ) -> Verdicts:
-    """Judges the case's own records apart from those that the reference has too, so that neither hides the other."""
+    """Judge the case's own records apart from those that the reference has too, so that neither hides the other."""
     shared = [x for x in records if _is_in_reference(x, evidence)]
     yield from judge([x for x in records if x not in shared], evidence)
     yield from (Shared(x) for x in judge(shared, evidence) if isinstance(x, Finding) and x.severity == "failure")

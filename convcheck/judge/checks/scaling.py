@@ -22,7 +22,7 @@ _LATE_UNDERFLOW_LIMIT = 0.05
 _CONVERGED_SHARE = 0.1
 """Once the loss is below this share of its first value, gradients are tiny, and their underflow does no harm."""
 _SCALE_MARGIN = 4
-"""If no lowest safe scale is known, the advice is this far below the highest: other batches have larger gradients."""
+"""If no lowest safe scale is known, advise the highest divided by this, since other batches have larger gradients."""
 _SCALE_TOLERANCE = 1e-5
 """The scale is an fp32 number, and its growth and backoff factors need not be powers of two."""
 _FP32_RANGE = 1e-37, 3e38
@@ -30,7 +30,7 @@ _FP32_RANGE = 1e-37, 3e38
 
 
 def check_underflow(evidence: Evidence) -> Verdicts:
-    """Finds the first probed step at which a gradient loses more to underflow than rounding explains."""
+    """Find the first probed step at which a gradient loses more to underflow than rounding explains."""
     probes = sorted((x for x in evidence.probed(Headroom) if not x.overflows), key=lambda probe: probe.step)
     if FORMATS[evidence.precision].needs_scale:
         yield from _explain_missing_probe(evidence, probes)
@@ -64,7 +64,7 @@ def _explain_missing_probe(evidence: Evidence, probes: list[Headroom]) -> Verdic
 
 
 def _find_underflowing(probe: Headroom) -> list[str]:
-    """Returns the tensors whose gradient underflows, the worst first."""
+    """Return the tensors whose gradient underflows, the worst first."""
     losses = {
         name: lost
         for name, (lost, rounding) in probe.tensors.items()
@@ -79,7 +79,7 @@ def _has_converged(evidence: Evidence, step: int) -> bool:
 
 
 def safe_scales(evidence: Evidence, probe: Headroom) -> tuple[float | None, float] | None:
-    """Returns the lowest loss scale that is known to be safe, if one is, and the highest."""
+    """Return the lowest loss scale that is known to be safe, if one is, and the highest."""
     if probe.highest is None:
         return None
     in_use = evidence.scale_at(probe.step) or 1.0
@@ -90,7 +90,7 @@ def safe_scales(evidence: Evidence, probe: Headroom) -> tuple[float | None, floa
 
 
 def advise_loss_scale(evidence: Evidence, probe: Headroom | None = None, is_dynamic: bool = False) -> str:
-    """Returns a remedy that gives the safe scales, from this probe or else from the first one that overflowed."""
+    """Return a remedy that gives the safe scales, from this probe or else from the first one that overflowed."""
     probe = probe or next((x for x in evidence.probed(Headroom) if x.overflows), None)
     if probe is None or (scales := safe_scales(evidence, probe)) is None:
         return "Use a lower loss scale, or dynamic loss scaling (torch.amp.GradScaler)."
@@ -105,7 +105,7 @@ def advise_loss_scale(evidence: Evidence, probe: Headroom | None = None, is_dyna
 
 
 def check_scale_rule(evidence: Evidence) -> Verdicts:
-    """Finds the first step at which a dynamic loss scale changes otherwise than its scaler's settings say."""
+    """Find the first step at which a dynamic loss scale does not follow its scaler's settings."""
     trace = evidence.trace
     if FORCED_AMP in trace.notes:  # the scaler is convcheck's own
         return

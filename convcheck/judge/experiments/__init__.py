@@ -1,7 +1,7 @@
 """The further runs that a verdict may need. A healthy case needs few, and each kind of failure has its own.
 
-Each is an `Experiment` that says when it is needed. They run in the order below, and each sees what the earlier ones
-found. Checks read their traces through `Evidence.rerun(purpose)`.
+Each is an `Experiment` with an `is_needed` condition. They run in the order below, and each can use the results of
+the earlier ones. Checks read their traces through `Evidence.rerun(purpose)`.
 """
 
 from convcheck.judge.experiments import reference, reruns, twins

@@ -23,7 +23,7 @@ _COARSEST_TWIN = TwinId("bf16", 0)
 
 
 class WeightDependentInputs(Experiment):
-    """Before different data fail a case, find out whether those data depend on the weights, as sampled actions do.
+    """Finds out whether data that differ from the reference's depend on the weights, as sampled actions do.
 
     The twins' weights stay close to the reference's, so they may all sample the same actions where a healthy case does
     not. This runs the reference with no updates, and stops comparing the inputs that then change.
@@ -37,7 +37,7 @@ class WeightDependentInputs(Experiment):
         baseline, reference = investigation.baseline, investigation.jobs.suite.reference
         no_updates = [ReplayedStep(x.optimizer, x.step, skipped=True) for x in baseline.reference.records]
         untrained = investigation.run("untrained", replace(UNPROBED, twin=_COARSEST_TWIN, replay=no_updates), reference)
-        # A comparison with the stored reference would excuse a change to the dataset, which all of today's runs share.
+        # Compare with a fresh reference. Against the stored one, a changed dataset would look weight-dependent.
         today = investigation.run("reference", UNCHANGED, reference)
         if untrained.ranks and today.ranks:
             moved = moved_inputs(merged(today.ranks), [merged(untrained.ranks)])
@@ -45,7 +45,7 @@ class WeightDependentInputs(Experiment):
 
 
 class Replay(Experiment):
-    """Centre the bands on a reference that skips the same steps as the case, and has its intended differences."""
+    """Centres the bands on a reference that skips the same steps as the case, and has its intended differences."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
@@ -57,9 +57,9 @@ class Replay(Experiment):
 
 
 class TodaysReference(Experiment):
-    """Judge today's reference against the stored one, to tell a fault of the case from a change in every run.
+    """Judges a fresh run of the reference against the baseline, to detect a change that affects every run.
 
-    A replay is a run of today's reference, so without this it would hide such a change.
+    A replay is also a fresh run of the reference, so without this experiment it would hide such a change.
     """
 
     def is_needed(self, investigation: Investigation) -> bool:

@@ -25,7 +25,7 @@ from convcheck.trace.watch import ProbePlan
 
 
 class ProbeRerun(Experiment):
-    """Run the shadow step, the comparison of modules and the deferred probes, all in one disposable run."""
+    """Runs the shadow step, the comparison of modules and the deferred probes, all in one disposable run."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
@@ -45,13 +45,13 @@ class ProbeRerun(Experiment):
         return investigation.case.command is not None or investigation.case.is_half
 
     def _is_suspect(self, evidence: Evidence) -> bool:
-        """In true fp32, comparing modules can only explain a signal that leaves its band, so it waits for one."""
+        """Whether to compare modules. In a true fp32 run, that is useful only once a signal has left its band."""
         has_coarser_work = evidence.precision == "fp32" and not is_really_fp32(evidence.ranks)
         return has_coarser_work or evidence.comparison.first is not None
 
 
 class WithoutResume(Experiment):
-    """Run a case that has `resume_at` without the interruption."""
+    """Runs a case that has `resume_at` without the interruption."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.case.resume_at is not None
@@ -63,7 +63,7 @@ class WithoutResume(Experiment):
 
 
 class RequestedRepeat(Experiment):
-    """Run a case that has `repeat: true` again, to see whether it is deterministic."""
+    """Runs a case that has `repeat: true` again, to see whether it is deterministic."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.case.repeat
@@ -73,7 +73,7 @@ class RequestedRepeat(Experiment):
 
 
 class SameAs(Experiment):
-    """Run the case that `same_as` names."""
+    """Runs the case that `same_as` names."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.case.same_as is not None
@@ -87,7 +87,7 @@ class SameAs(Experiment):
 
 
 class NonFiniteOrigin(Experiment):
-    """Watch every operator in the step that first had an inf or a NaN, and probe the loss scale there."""
+    """Watches every operator in the step that first had an inf or a NaN, and probes the loss scale there."""
 
     only_explains = True
 
@@ -116,7 +116,7 @@ class NonFiniteOrigin(Experiment):
 
 
 class InFp32(Experiment):
-    """Run a case that diverges in fp32, to see whether precision is the cause."""
+    """Reruns a diverging case in fp32, to see whether precision is the cause."""
 
     only_explains = True
 
@@ -141,7 +141,7 @@ class InFp32(Experiment):
 
 
 class InFp32BesideLossGap(InFp32):
-    """Run a case in fp32 if its loss gap is too large and it also leaves its bands, to see whether it has a bug too."""
+    """Reruns a case in fp32 if its loss gap is too large and it leaves its bands, to see whether it has a bug too."""
 
     only_explains = False
 
@@ -152,7 +152,7 @@ class InFp32BesideLossGap(InFp32):
 
 
 class RepeatAfterFailure(Experiment):
-    """Run a failing case again up to its failure, to see whether it is deterministic."""
+    """Runs a failing case again up to its failure, to see whether it is deterministic."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         failures, evidence = investigation.diagnosis.failures, investigation.evidence
@@ -167,7 +167,7 @@ class RepeatAfterFailure(Experiment):
 
 
 class EagerMode(Experiment):
-    """Run a compiled case that fails in eager mode, and then with one module at a time compiled."""
+    """Reruns a failing compiled case in eager mode, and then with one module at a time compiled."""
 
     only_explains = True
 
@@ -185,7 +185,7 @@ class EagerMode(Experiment):
 
 
 class OtherSeeds(Experiment):
-    """Run the further seeds that `seeds:` asks for. They start from other weights, so only the invariants apply."""
+    """Runs the further seeds that `seeds:` asks for. They start from other weights, so only the invariants apply."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.case.seeds > 1

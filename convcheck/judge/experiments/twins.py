@@ -30,7 +30,7 @@ _FP32_TWINS = 4
 
 
 class MissingTwins(Experiment):
-    """Make twins for a case whose format the baseline has none for. An fp8 case always needs its own."""
+    """Makes twins for a case whose format the baseline has none for. An fp8 case always needs its own."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
@@ -57,10 +57,10 @@ class MissingTwins(Experiment):
 
 
 class HalfWeightTwins(Experiment):
-    """Make twins whose weights start as half-precision numbers, for a case whose weights do.
+    """Makes twins whose weights start as half-precision numbers, for a case whose weights do.
 
-    Equal updates to such weights all round the same way, which the baseline's twins do not show. That can only explain
-    a case that leaves its bands after its first update.
+    Equal updates to such weights all round the same way, which the baseline's twins do not show. That effect can
+    only explain a departure from the bands after the first update.
     """
 
     def is_needed(self, investigation: Investigation) -> bool:
@@ -77,10 +77,10 @@ class HalfWeightTwins(Experiment):
 
 
 class FinalLoss(Experiment):
-    """For a case that ends with a higher loss than fp32, tell the cost of the format from a lucky reference.
+    """Finds out whether a case ends above fp32's loss because of its format, or because the reference was lucky.
 
-    The fp32 twins measure the luck. Each has the format's rounding for the first quarter of the updates, and none after
-    that. A change in fp32's last bit would be too small to grow into the run's chaos in so few steps.
+    The fp32 twins measure how much fp32 runs vary. Each has the format's rounding for only the first quarter of the
+    updates, because a change in fp32's last bit would not grow to that variation in so few steps.
     """
 
     def is_needed(self, investigation: Investigation) -> bool:
@@ -112,7 +112,7 @@ class FinalLoss(Experiment):
 
 
 class ConfirmDeparture(Experiment):
-    """Run a case that left its bands again with different rounding, to tell a fault from chance."""
+    """Reruns a case that left its bands with different rounding, to distinguish a fault from chance."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.evidence.comparison.first is not None and not investigation.diagnosis.fails_without_bands
@@ -136,7 +136,7 @@ class ConfirmDeparture(Experiment):
             return replace(UNPROBED, steps=steps, twin=TwinId(band_format(evidence.precision), -1 - grid))
 
         rerun = investigation.rerun(Purpose.CONFIRMING, rounded(index))
-        # A rerun that never overflows cannot clear a run that did, because the fault may be in how a step is skipped.
+        # A rerun with no skips cannot disprove a departure after a skip, as the fault may be in how steps are skipped.
         has_skips = any(x.skipped for x in evidence.trace.records if x.step <= steps)
         if not rerun.ranks or (has_skips and not any(x.skipped for x in rerun.ranks[0].records)):
             return replace(rerun, ranks=[])
@@ -145,7 +145,7 @@ class ConfirmDeparture(Experiment):
 
 
 def use_own_twins(investigation: Investigation, first: TwinId) -> None:
-    """Run today's reference and a set of twins like `first`, and judge the case by their bands from now on."""
+    """Run a fresh reference and a set of twins like `first`, and judge the case by their bands from now on."""
     jobs, suite = investigation.jobs, investigation.jobs.suite
     jobs.progress.making_twins(suite.name, "fp8" if first.fp8 else first.format, record.TWINS)
 
