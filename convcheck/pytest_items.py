@@ -14,8 +14,9 @@ from typing import Any
 import pytest
 
 from convcheck.api import output
+from convcheck.api.session import cannot_run_result
 from convcheck.baseline import store
-from convcheck.core.ci_commands import defused
+from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.core.errors import ConvcheckError
 from convcheck.core.results import CaseResult
 from convcheck.judge.jobs import Jobs
@@ -53,9 +54,12 @@ class CaseItem(pytest.Item):
             result = self._judge()
         except ConvcheckError as error:
             result = CaseResult(self._case.name, "error", reason=str(error))
-        command = shlex.join(["convcheck", "run", self._suite.argument, "-k", self._case.name])
-        message = defused(text.describe_case(self._suite.name, replace(result, reproduce=command)))
-        self.add_report_section("call", "convcheck", defused("\n".join(text.describe_background(result))))
+        device = self.config.getoption("convcheck_device")
+        flags = ["--strict"] if self.config.getoption("convcheck_strict") else []
+        flags += [] if device == "auto" else ["--device", device]
+        command = shlex.join(["convcheck", "run", self._suite.argument, "-k", self._case.name, *flags])
+        message = escape_ci_commands(text.describe_case(self._suite.name, replace(result, reproduce=command)))
+        self.add_report_section("call", "convcheck", escape_ci_commands("\n".join(text.describe_background(result))))
         if result.outcome != "passed":
             pytest.fail(message, pytrace=False)
         if result.warnings:
@@ -67,7 +71,7 @@ class CaseItem(pytest.Item):
         if why := why_it_cannot_run(self._suite, self._case, machine.hardware):
             if not strict:
                 pytest.skip(why)
-            return CaseResult(self._case.name, "error", reason=f"This case cannot run here: {why}")
+            return cannot_run_result(self._suite, self._case, why, strict)
         jobs = Jobs(self._suite, machine, folder / file_name(self._suite.argument))
         return judge(jobs, store.load_for(self._suite), self._case, strict=strict)
 

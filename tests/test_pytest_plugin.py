@@ -12,7 +12,7 @@ def test_each_case_is_a_test_under_xdist(pytester, project):
     )
     result = pytester.runpytest_subprocess(suite, "-n", "2", "--convcheck-device", "cpu")
     result.assert_outcomes(passed=1, failed=1, skipped=1)
-    result.stdout.fnmatch_lines(["FAILED mlp::bad  missing-gradient at step 1"])
+    result.stdout.fnmatch_lines(["FAILED mlp::bad  missing-gradient at step 1", "*Reproduce:* --device cpu"])
 
 
 def test_a_bad_suite_is_a_collection_error(pytester):

@@ -70,7 +70,7 @@ def everywhere(name: str, flags: str, precisions: tuple[str, ...] = ANY, models:
 
 FAULTS = [
     Kind("No loss scaling, small gradients", "gradient-underflow", [Variant("no_scaler", "--scaler none", FP16)]),
-    Kind("Held-out loss parts from training loss", "held-out", [planted("evaluates_old_copy")]),
+    Kind("Held-out loss diverges from training loss", "held-out", [planted("evaluates_old_copy")]),
     Kind("A recipe that diverges in fp32 too", "recipe-unstable", [planted("leftover_recipe", FP32 + FP16)]),
     Kind("A noise sample rounds to 0 before a logarithm", "non-finite", [planted("noise_in_half", FP16)]),
     Kind(
@@ -216,7 +216,7 @@ FAULTS = [
     Kind("Probabilities go into cross-entropy", "double-softmax", [in_turn("softmax_twice")]),
     Kind("Every epoch has the same batches", "repeated-epochs", [planted("set_epoch_forgotten", ANY, (EXPERTS,))]),
     Kind("Ranks draw the same noise", "duplicate-noise", [planted("one_seed_for_all_ranks", ANY, (EXPERTS,), RANKS)]),
-    Kind("Another string in the optimizer's settings", "settings", [planted("coupled_decay", ANY, (RECURRENT,))]),
+    Kind("A different string-valued optimizer setting", "settings", [planted("coupled_decay", ANY, (RECURRENT,))]),
     Kind("Resume without the optimizer's state", "resume", [in_turn("optimizer_state_forgotten", flags="--resume")]),
     Kind("Checkpointing updates BatchNorm twice", "buffers", [planted("batch_norm_checkpointed", ANY, (BATCH_NORM,))]),
     Kind("Other labels", "data", [in_turn("classes_renumbered"), in_turn("labels_misaligned")]),

@@ -73,7 +73,7 @@ def _totals(faults: list[Score], healthy: list[Score]) -> str:
     caught, right = _share([x.caught for x in faults]), _share([x.right_cause for x in faults])
     rows = [("convcheck", caught, right, _share([x.alarm for x in healthy]))]
     for peer in PEERS:
-        caught, alarms = (_share([x.peers_object[peer] for x in runs]) for runs in (faults, healthy))
+        caught, alarms = (_share([x.flagged_by_peer[peer] for x in runs]) for runs in (faults, healthy))
         rows.append((peer, caught, "names none", alarms))
     return table(("Rule", "Faults caught", "Right cause first", "Alarms on healthy runs"), rows)
 
@@ -102,7 +102,7 @@ def _healthy_kinds(healthy: list[Score]) -> str:
 
 
 def _peer_counts(runs: list[Score]) -> list[int]:
-    return [sum(x.peers_object[peer] for x in runs) for peer in PEERS]
+    return [sum(x.flagged_by_peer[peer] for x in runs) for peer in PEERS]
 
 
 def _listed(scores: Iterable[Score]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.detection.catalogue import Trial
 from benchmarks.detection.suites import STEPS
 from convcheck import CaseResult, Results
-from convcheck.judge.early_stop import DECIDING_STEPS
+from convcheck.judge.early_stop import REST_OF_RUN
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.load import load
@@ -44,7 +44,7 @@ PEERS: dict[str, Callable[[Series, Series], bool]] = {
 class Score:
     trial: Trial
     result: CaseResult
-    peers_object: dict[str, bool]
+    flagged_by_peer: dict[str, bool]
 
     @property
     def healthy(self) -> bool:
@@ -74,7 +74,7 @@ def run_to_the_end(results: Results, placement: Placement, out: Path) -> dict[st
         for suite in results.suites:
             jobs = Jobs(load(Path(suite.file)), machine, out / "whole" / suite.name)
             for result in suite.cases:
-                if any(x.check == f"all after step {DECIDING_STEPS}" for x in result.not_checked):
+                if any(x.check == REST_OF_RUN for x in result.not_checked):
                     stopped[f"{suite.name}::{result.name}"] = jobs, jobs.suite.case(result.name)
         runs = machine.map(lambda pair: pair[0].rerun("whole", pair[1], UNPROBED), list(stopped.values()))
     return {name: run.folder for name, run in zip(stopped, runs, strict=True)}

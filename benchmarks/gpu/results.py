@@ -10,7 +10,7 @@ from pathlib import Path
 from convcheck.baseline.build import commit_of
 from convcheck.core import nvidia_smi
 from convcheck.core.errors import UsageError
-from convcheck.core.files import write_whole
+from convcheck.core.files import write_atomically
 from convcheck.runner.hardware import Hardware
 
 _TITLE = "# python -m benchmarks.gpu\n"
@@ -27,7 +27,7 @@ def describe(hardware: Hardware) -> str:
 def sections(path: Path) -> dict[str, str]:
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else _TITLE
     if not text.startswith(_TITLE) or path.is_dir():
-        raise UsageError(f"{path} is no file of results, and stays as it is. Name another with --results.")
+        raise UsageError(f"{path} is not a results file, so it was not overwritten. Name another with --results.")
     _, *pieces = re.split(r"^## (\w+)\n", text, flags=re.MULTILINE)
     return {name: body.strip() for name, body in zip(pieces[::2], pieces[1::2], strict=True)}
 
@@ -35,4 +35,4 @@ def sections(path: Path) -> dict[str, str]:
 def record(path: Path, part: str, section: str, order: list[str]) -> None:
     found = sections(path) | {part: section}
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, _TITLE + "".join(f"\n## {name}\n\n{found[name]}\n" for name in order if name in found))
+    write_atomically(path, _TITLE + "".join(f"\n## {name}\n\n{found[name]}\n" for name in order if name in found))

@@ -44,7 +44,7 @@ def targets(scores: list[Score]) -> list[tuple[str, int, bool]]:
             right,
             100 * right >= RIGHT_CAUSE_PERCENT * len(scores),
         ),
-        ("Alarms on the fixed twins: none", alarms, not alarms),
+        ("Alarms on the fixed programs: none", alarms, not alarms),
     ]
 
 

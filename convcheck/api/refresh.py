@@ -12,7 +12,7 @@ from convcheck.baseline import store
 from convcheck.baseline.change import Change
 from convcheck.baseline.model import Baseline
 from convcheck.core.errors import BaselineError, ConvcheckError, Exit, RefreshRefused, RunError
-from convcheck.core.files import locked, write_whole
+from convcheck.core.files import locked, write_atomically
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
@@ -98,7 +98,7 @@ def _replace_baseline(suite: Suite, new: Baseline, folder: Path, allow_worse: bo
                 review(suite, change, folder)
             if change.worse and not allow_worse:
                 raise RefreshRefused(f"{change.worse}\nTo accept this reference anyway, add --allow-worse.")
-            write_whole(path, store.dumps(new))
+            write_atomically(path, store.dumps(new))
     except OSError as error:
         raise RunError(
             f"{error.filename or path} cannot be written: {error.strerror}. The stored baseline is unchanged."

@@ -21,7 +21,7 @@ from convcheck.api import output
 from convcheck.api.history import HistoryWriter
 from convcheck.baseline import store
 from convcheck.baseline.model import Baseline
-from convcheck.core.errors import BaselineError, ConvcheckError, own_fault
+from convcheck.core.errors import BaselineError, ConvcheckError, describe_internal_error
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
@@ -155,7 +155,8 @@ class Session:
         except OSError as error:
             reason = f"{error.filename or self._out}: {error.strerror}."
         except Exception as error:  # a bug that one case triggers must not cost the other cases their verdicts
-            reason = f"convcheck hit an internal error while judging this case: {own_fault(error)}. Please report it."
+            bug = describe_internal_error(error)
+            reason = f"convcheck hit an internal error while judging this case: {bug}. Please report it."
         return _error_result(task.jobs.suite, task.case, reason)
 
     def _finish(self, suite: Suite, result: CaseResult) -> None:

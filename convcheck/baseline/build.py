@@ -17,7 +17,7 @@ from convcheck.trace.events import PER_TENSOR, FlawEvent, HeldOut, Modules, Prob
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
-from convcheck.trace.shadow_events import Deviation, Lasting, LostChange
+from convcheck.trace.shadow_events import Deviation, LostChange, PersistentDtypes
 from convcheck.trace.signals import signals_of
 
 _NOTABLE_SLOPE = 1e-3
@@ -83,7 +83,7 @@ def _reduce_for_storage(reference: Trace, held_out_losses: list[HeldOut]) -> Tra
         replace(probe, modules=[module for module in probe.modules if module.slope > _NOTABLE_SLOPE])
         for probe in reference.probed(Modules)
     ]
-    shareable = [x for x in reference.probes if isinstance(x, FlawEvent | Lasting | Deviation | LostChange)]
+    shareable = [x for x in reference.probes if isinstance(x, FlawEvent | PersistentDtypes | Deviation | LostChange)]
     probes: list[ProbeEvent] = [*inexact_backwards, *shareable, *held_out_losses]
     return replace(reference, records=records, models=models, probes=probes, metrics={})
 

@@ -24,10 +24,10 @@ def calibrated(reference: Trace, fresh_reference: Trace, twins: list[Trace]) -> 
         differing = _tensors_with_gradient(record) ^ _tensors_with_gradient(twin)
         sporadic.setdefault((record.optimizer, record.step), set()).update(differing)
     records = [replace(x, sporadic=sorted(sporadic.get((x.optimizer, x.step), ()))) for x in reference.records]
-    return with_inexact(replace(reference, records=records), moved_inputs(fresh_reference, twins))
+    return with_inexact(replace(reference, records=records), find_weight_dependent_inputs(fresh_reference, twins))
 
 
-def moved_inputs(reference: Trace, others: list[Trace]) -> set[str]:
+def find_weight_dependent_inputs(reference: Trace, others: list[Trace]) -> set[str]:
     """Return the keys of the inputs and targets that change when the same program runs with different weights."""
     moved = set()
     for record, other in _pair_records(reference, others):

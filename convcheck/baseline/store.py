@@ -19,7 +19,7 @@ from convcheck.baseline.model import Baseline, Sampled, Spread
 from convcheck.core.errors import BaselineError
 from convcheck.core.findings import NotChecked
 from convcheck.core.secrets import same_value
-from convcheck.suite.model import Suite, current_form, without_secrets
+from convcheck.suite.model import Suite, with_recipe_defaults, without_secrets
 from convcheck.trace.events import Flaws, Model, ProbeEvent, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal
@@ -199,7 +199,7 @@ def load_for(suite: Suite) -> Baseline:
 
 def differences(stored: dict[str, Any], definition: dict[str, Any]) -> list[str]:
     """Describe each setting in which a suite's definition differs from the stored one."""
-    old, new = _flatten(current_form(stored)), _flatten(definition)
+    old, new = _flatten(with_recipe_defaults(stored)), _flatten(definition)
     return [
         f"{key} changed from {_format_value(old.get(key))} to {_format_value(new.get(key))}"
         for key in sorted(old.keys() | new.keys())

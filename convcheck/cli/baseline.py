@@ -9,7 +9,7 @@ import typer
 import convcheck
 from convcheck.api import output
 from convcheck.cli import options
-from convcheck.core.errors import BaselineError, Exit, RefreshRefused, first_that_applies
+from convcheck.core.errors import BaselineError, Exit, RefreshRefused, choose_exit_code
 
 if TYPE_CHECKING:
     from convcheck.baseline.change import Change
@@ -66,7 +66,7 @@ def refresh(
             screen.say(console, f"Wrote {outcome.path}", "green")
     # A suite that cannot run on this machine decides the exit code only if no other suite ran.
     codes = [outcome.exit_code for outcome in outcomes]
-    raise typer.Exit(first_that_applies([x for x in codes if x != Exit.NOTHING_RAN] or codes))
+    raise typer.Exit(choose_exit_code([x for x in codes if x != Exit.NOTHING_RAN] or codes))
 
 
 def _require_confirmation(question: str) -> None:

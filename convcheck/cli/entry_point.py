@@ -17,7 +17,7 @@ import typer
 
 from convcheck.api import output
 from convcheck.cli.app import app
-from convcheck.core.ci_commands import defused
+from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.core.errors import ConvcheckError, ConvcheckWarning, Exit, UsageError
 from convcheck.core.secrets import Secrets
 from convcheck.sandbox.policy import cache_home
@@ -38,7 +38,9 @@ def main() -> NoReturn:
     # By default, matplotlib would write its settings and its font cache into the user's home folder.
     os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
     code = _run_command()
-    if "--bisect" in sys.argv and code in (Exit.USAGE, Exit.UNJUDGED, Exit.NOTHING_RAN):
+    # Only `run` has this flag. After `check --`, it would belong to the user's own command.
+    is_bisecting = sys.argv[1:2] == ["run"] and "--bisect" in sys.argv
+    if is_bisecting and code in (Exit.USAGE, Exit.UNJUDGED, Exit.NOTHING_RAN):
         code = _BISECT_SKIP
     sys.exit(code)
 
@@ -99,4 +101,4 @@ def _print_own_warnings_as_plain_lines() -> None:
 def _print_error(message: str) -> None:
     from convcheck.report.text import printable
 
-    print(defused(printable(Secrets([os.environ], [sys.argv]).hidden(message))), file=sys.stderr)
+    print(escape_ci_commands(printable(Secrets([os.environ], [sys.argv]).hidden(message))), file=sys.stderr)

@@ -24,7 +24,7 @@ def history(
 
     This lists the outcomes, the margin to failing, the step time and the peak memory, and writes history.html.
     """
-    from convcheck.core.files import locked, write_whole
+    from convcheck.core.files import locked, write_atomically
     from convcheck.history.records import has_later_than, read_all
     from convcheck.report import files, screen
     from convcheck.report import history as history_report
@@ -39,7 +39,7 @@ def history(
     files.refuse_foreign_files(page.parent, (files.HISTORY,))
     try:
         with locked(page.parent):
-            write_whole(page, history_report.page(overview))
+            write_atomically(page, history_report.page(overview))
     except OSError as error:
         raise UsageError(f"{page} cannot be written: {error.strerror}. Choose another --out.") from None
     screen.say(console, f"\n{overview.verdict.words}: {overview.tally}. Page: {page}", "bold")

@@ -32,7 +32,7 @@ class Cause:
     """A failure with this cause means that a signal left its band, which makes each `Suspect` a failure too."""
     intendable: bool = False
     """A suite can list this cause under `intended:`."""
-    costs_bands: bool = False
+    invalidates_bands: bool = False
     """The reference cannot be replayed with this difference. If it is intended, bands apply only before it begins."""
     may_be_noise: bool = False
     """Nondeterminism can also produce this finding, so the case is run again to rule that out."""
@@ -61,11 +61,11 @@ _TABLE = (
     Cause("stale-weights", from_start=True),
     Cause("missing-gradient", may_be_noise=True),
     Cause("parameters", intendable=True),
-    Cause("starting-weights", intendable=True, costs_bands=True, may_be_noise=True, may_be_environment=True),
+    Cause("starting-weights", intendable=True, invalidates_bands=True, may_be_noise=True, may_be_environment=True),
     Cause("repeated-epochs", intendable=True),
     Cause("duplicate-noise", from_start=True, intendable=True),
-    Cause("data", intendable=True, costs_bands=True, may_be_noise=True, may_be_environment=True),
-    Cause("mode", intendable=True, costs_bands=True),
+    Cause("data", intendable=True, invalidates_bands=True, may_be_noise=True, may_be_environment=True),
+    Cause("mode", intendable=True, invalidates_bands=True),
     Cause("uncleared-gradients", intendable=True),
     Cause("double-softmax", intendable=True),
     Cause("clip-before-unscale"),

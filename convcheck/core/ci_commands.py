@@ -7,6 +7,6 @@ import re
 _COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(?:vso|teamcity)?\[)|\[(?=\[ATTACHMENT\|)", re.MULTILINE)
 
 
-def defused(text: str) -> str:
+def escape_ci_commands(text: str) -> str:
     """Break up each CI command in the text with a space."""
     return _COMMAND.sub(r"\g<0> ", text)

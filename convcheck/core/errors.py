@@ -16,7 +16,7 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-def first_that_applies(codes: list[Exit]) -> Exit:
+def choose_exit_code(codes: list[Exit]) -> Exit:
     """Return the exit code with the highest priority, or PASSED if there is none."""
     order = (Exit.INTERRUPTED, Exit.USAGE, Exit.FAILED, Exit.UNJUDGED, Exit.NOTHING_RAN)
     return next((code for code in order if code in codes), Exit.PASSED)
@@ -54,7 +54,7 @@ class RunError(ConvcheckError):
     exit_code = Exit.UNJUDGED
 
 
-def own_fault(error: Exception) -> str:
+def describe_internal_error(error: Exception) -> str:
     """Describe a bug in convcheck: the innermost convcheck line in the traceback, and the exception."""
     place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(_PACKAGE)][-1]
     return f"convcheck/{place.filename.removeprefix(_PACKAGE)}:{place.lineno}: {type(error).__name__}: {error}"

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace a file atomically: a crash leaves the old content or the new. Concurrent writers need a lock."""
     path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.tmp")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from convcheck.core.errors import Exit, first_that_applies
+from convcheck.core.errors import Exit, choose_exit_code
 from convcheck.core.findings import Finding, NotChecked
 
 FORMAT = 1
@@ -171,7 +171,7 @@ class Results:
             Exit.UNJUDGED: self.count("error") or self.problems,
             Exit.NOTHING_RAN: not self.count("passed"),
         }
-        return first_that_applies([code for code, so in applies.items() if so])
+        return choose_exit_code([code for code, so in applies.items() if so])
 
     @property
     def passed(self) -> bool:

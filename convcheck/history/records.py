@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import AwareDatetime, FiniteFloat, TypeAdapter, ValidationError
 
 from convcheck.core.errors import ConvcheckWarning, UsageError
-from convcheck.core.files import write_whole
+from convcheck.core.files import write_atomically
 from convcheck.core.results import Outcome
 
 FORMAT = 1
@@ -59,7 +59,7 @@ _FILE = TypeAdapter(Record)
 
 def add(folder: Path, record: Record) -> None:
     name = f"{record.started:%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:8]}.json"
-    write_whole(folder / name, json.dumps(_FILE.dump_python(record, mode="json"), indent=1) + "\n")
+    write_atomically(folder / name, json.dumps(_FILE.dump_python(record, mode="json"), indent=1) + "\n")
 
 
 def read_all(folder: Path) -> list[Record]:

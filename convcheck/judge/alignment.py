@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from convcheck.baseline.model import Baseline
-from convcheck.trace.events import PER_TENSOR, HeldOut, ProbeEvent, Step
+from convcheck.trace.events import PER_TENSOR, HeldOut, Masters, ProbeEvent, Step
 from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.shadow_events import PersistentDtypes
 from convcheck.trace.signals import GRADIENT, LOSS, Signal, signals_of
 from convcheck.trace.sketches import same_sketch
 
@@ -96,8 +97,14 @@ def _rename_tensors(trace: Trace, names: dict[str, str]) -> Trace:
         tables: dict[str, Any] = {part: keys(getattr(x, part)) for part in (*PER_TENSOR, "buffers")}
         return replace(x, **tables)
 
+    def renamed_probe(x: ProbeEvent) -> ProbeEvent:
+        if isinstance(x, Masters):
+            return replace(x, apart=keys(x.apart))
+        return replace(x, constants=keys(x.constants)) if isinstance(x, PersistentDtypes) else x
+
     return replace(
         trace,
+        probes=[renamed_probe(x) for x in trace.probes],
         models=[replace(x, tensors=keys(x.tensors), buffers=keys(x.buffers)) for x in trace.models],
         records=[renamed(x) for x in trace.records],
     )

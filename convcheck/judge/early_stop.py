@@ -24,6 +24,8 @@ from convcheck.trace.folder import STOP
 from convcheck.trace.reader import Trace, read_run
 
 DECIDING_STEPS = 2
+REST_OF_RUN = f"the steps after step {DECIDING_STEPS}"
+"""What a case that was stopped early lists as not checked."""
 _POLL_SECONDS = 0.5
 
 

@@ -50,7 +50,7 @@ class Purpose(Enum):
 
     REPLAY = "replay"
     PROBES = "probe"
-    UNBROKEN = "unbroken"
+    UNINTERRUPTED = "unbroken"
     REPEAT = "repeat"
     PARTNER = "partner"
     FP32 = "fp32"
@@ -146,9 +146,9 @@ class Evidence:
         return bool(self.trace.records) and _layout(self.trace) != _layout(self.reference)
 
     @property
-    def meant_to_differ(self) -> str | None:
+    def why_no_bands(self) -> str | None:
         """The reason why no band applies after `banded_steps`, or None if the bands apply throughout."""
-        if other := [cause for cause in self.intended if traits(cause).costs_bands]:
+        if other := [cause for cause in self.intended if traits(cause).invalidates_bands]:
             return f"this case declares `intended: [{min(other)}]`"
         return None
 
@@ -159,7 +159,7 @@ class Evidence:
 
     def bands(self, centre: Signals | None, early: dict[Signal, Band] | None = None) -> dict[Signal, Band]:
         """Return the bands that apply to this case, centred on `centre` or else on the baseline."""
-        if self.meant_to_differ and not self.banded_steps:
+        if self.why_no_bands and not self.banded_steps:
             return {}
         left_out = {family for cause in self.intended for family in _EXCUSED_SIGNALS.get(cause, ())}
         if self.statistics_differ:
@@ -170,7 +170,7 @@ class Evidence:
             first = self.trace.applied[0].step
             bands |= {name: band.until(first) for name, band in bands.items() if name.family == GRADIENT_DIRECTION}
         bands = {name: band for name, band in bands.items() if name.family not in left_out}
-        return {name: band.until(self.banded_steps) for name, band in bands.items()} if self.meant_to_differ else bands
+        return {name: band.until(self.banded_steps) for name, band in bands.items()} if self.why_no_bands else bands
 
     @cached_property
     def comparison(self) -> Comparison:

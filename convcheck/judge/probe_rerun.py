@@ -14,7 +14,7 @@ from convcheck.judge.evidence import Rerun
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Unprobed
 from convcheck.trace.reader import Trace
-from convcheck.trace.shadow_events import Evaluation, Lasting
+from convcheck.trace.shadow_events import Evaluation, PersistentDtypes
 from convcheck.trace.watch import ProbePlan
 
 _SHADOWED_UPDATES = 3
@@ -60,7 +60,7 @@ def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> V
     evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
     last = trace.applied[:_SHADOWED_UPDATES][-1].step
     # Some faults appear late: a weight average may start late, updates shrink, and an fp8 scale goes stale.
-    if precision == "fp8" or any(x.half_copies for x in trace.probed(Lasting)):
+    if precision == "fp8" or any(x.half_copies for x in trace.probed(PersistentDtypes)):
         last = trace.applied[-1].step
     steps = max([last, *evaluations])
     last_applied = max(x.step for x in trace.applied if x.step <= steps)

@@ -28,7 +28,7 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
             entry(record.optimizer, record.step).skipped = True
     if plan or evidence.intended & {"schedule", "settings"}:
         for value in setting_values(evidence):
-            if value.is_a_choice and "settings" not in evidence.intended:
+            if value.is_categorical and "settings" not in evidence.intended:
                 continue  # replaying an undeclared choice of algorithm would hide its effect from the bands
             # The reference's scheduler may or may not advance on a skipped step, so force the value unless both match.
             if not value.as_at_same_step or not value.as_after_same_updates:

@@ -17,7 +17,7 @@ from convcheck.judge import coverage
 from convcheck.judge.checks import number_range, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
-from convcheck.judge.early_stop import DECIDING_STEPS, find_deciding_failures, run_until_decided
+from convcheck.judge.early_stop import REST_OF_RUN, find_deciding_failures, run_until_decided
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.judge.experiments import EXPERIMENTS
 from convcheck.judge.experiments.reference import explain_different_dropout_masks
@@ -82,7 +82,7 @@ def _examine(result: CaseResult, run: Run, investigation: Investigation, explain
         raise RunError(reason)
     _require_forced_precision(investigation.case, run)
     if failures := find_deciding_failures(investigation):
-        rest = NotChecked(f"all after step {DECIDING_STEPS}", "the first steps had already decided the verdict")
+        rest = NotChecked(REST_OF_RUN, "the first steps had already decided the verdict")
         return replace(result, findings=failures, not_checked=[rest])
     if reason := find_run_error(run):
         return _judge_unfinished_run(result, run, investigation, reason)
@@ -101,7 +101,7 @@ def _judge_by_invariants(
     diagnosis = investigate_invariants(investigation, investigation.ranks, ended_early).diagnosis
     if not diagnosis.failures:
         raise RunError(why)
-    rest = NotChecked("all that needs a reference", why.splitlines()[0])
+    rest = NotChecked("the checks that need a reference", why.splitlines()[0])
     return replace(result, findings=diagnosis.findings, not_checked=[rest])
 
 

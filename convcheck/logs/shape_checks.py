@@ -157,8 +157,10 @@ class _Rise:
         first = find_final_streak(self.loss.medians > threshold)
         count = len(self.loss.medians) - first
         # Two segments are enough if the loss in both is above the initial loss, and at least double the best.
-        is_gross = count == 2 and self.loss.medians[first:].min() > max(self.initial, self.best + abs(self.best))
-        return first if count >= _PERSISTENT or is_gross else None
+        is_worse_than_untrained = count == 2 and self.loss.medians[first:].min() > max(
+            self.initial, self.best + abs(self.best)
+        )
+        return first if count >= _PERSISTENT or is_worse_than_untrained else None
 
     def jumps_and_stays(self, threshold: float) -> bool:
         """Test for a sudden jump that lasts a tenth of the run, without the fall that follows a warm restart."""

@@ -122,7 +122,7 @@ class Observer:
         """Surround one backward pass, and yield the gradients to start it from, which an intervention may scale."""
         self.notify(Listener.program_moves_on)
         for intervention in self.interventions:
-            seeds = intervention.adjust_seeds(roots, seeds, self.pending)
+            seeds = intervention.adjust_grad_outputs(roots, seeds, self.pending)
         backward = self._begin_backward(roots, seeds)
         samples = self.phase.samples
         self.phase.end_forward()

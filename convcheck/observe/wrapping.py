@@ -17,7 +17,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
-from convcheck.core.errors import own_fault
+from convcheck.core.errors import describe_internal_error
 from convcheck.observe import private
 from convcheck.trace.folder import FAULT
 from convcheck.trace.watch import RUN_VARIABLE
@@ -81,7 +81,9 @@ def entry_point(function: Function) -> Function:
 def _exit_with_internal_error(error: Exception) -> NoReturn:
     """Exit without raising, because a program that caught the exception would continue with an incomplete trace."""
     traceback.print_exception(error)
-    (Path(os.environ[RUN_VARIABLE]) / FAULT).write_text(own_fault(error), encoding="utf-8", errors="backslashreplace")
+    (Path(os.environ[RUN_VARIABLE]) / FAULT).write_text(
+        describe_internal_error(error), encoding="utf-8", errors="backslashreplace"
+    )
     sys.stdout.flush()
     os._exit(70)
 

@@ -175,7 +175,8 @@ def _explain_loss(loss: Chart, case: CaseResult, comparison: Comparison) -> Char
     if LOSS not in comparison.bands and case.loss_gap is not None:
         return replace(loss, caption=f"The loss gap is {text.loss_gap(case)}. {loss.caption}")
     if LOSS in comparison.bands and case.cause == "precision-loss":
-        return replace(loss, caption=f"{loss.caption} The band includes the format's rounding, so it hides this loss.")
+        remark = "The band includes the format's rounding, so a loss of precision can stay inside it."
+        return replace(loss, caption=f"{loss.caption} {remark}")
     return loss
 
 

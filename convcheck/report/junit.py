@@ -7,7 +7,7 @@ from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from convcheck.core.ci_commands import defused
+from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import files, text
 
@@ -47,13 +47,13 @@ def _build_case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
     if case.outcome in _VERDICTS:
         first = text.details(case)[:1] if case.outcome == "failed" else []
         verdict = _VERDICTS[case.outcome](
-            defused(": ".join([text.headline(case), *first])), case.cause and text.one_line(case.cause)
+            escape_ci_commands(": ".join([text.headline(case), *first])), case.cause and text.one_line(case.cause)
         )
-        verdict.text = defused(text.describe_case(suite.name, case))  # GitLab reads only the body
+        verdict.text = escape_ci_commands(text.describe_case(suite.name, case))  # GitLab reads only the body
         element.result = [verdict]
     else:
         lines.insert(0, text.describe_case(suite.name, case) if case.findings else text.conclude(case))
-    lines = list(map(defused, lines))
+    lines = list(map(escape_ci_commands, lines))
     if case.outcome == "failed" and case.folder and (plot := out / case.folder / files.PLOT).exists():
         # CI servers resolve the path against the workspace, which is where they run commands.
         path = os.path.relpath(plot) if plot.absolute().is_relative_to(Path.cwd()) else str(plot.absolute())

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from convcheck.core.ci_commands import defused
+from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.report import text
 
 STYLES = {"passed": "green", "failed": "red", "error": "magenta", "skipped": "yellow"}
@@ -34,7 +34,7 @@ def console() -> Console:
 def _escape(screen: Console, words: str) -> str:
     """Escape what the stream cannot encode, and what a CI server that reads the log would take for a command."""
     if not screen.is_interactive:
-        words = defused(words)
+        words = escape_ci_commands(words)
     return words.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from convcheck.core.files import write_whole
+from convcheck.core.files import write_atomically
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import charts, files, html, junit, markdown, results_json
 from convcheck.report.stored import Stored
@@ -27,7 +27,7 @@ def write_reports(results: Results, out: Path, final: bool = True, unwritten: Se
     def write(path: Path, render: Callable[[], str | bytes | None]) -> None:
         try:
             if (content := render()) is not None:
-                write_whole(path, content)
+                write_atomically(path, content)
         except OSError as error:
             problems.append(f"{path} cannot be written: {error.strerror}.")
         except Exception as error:  # an unusual trace must not cost a run its verdict or its other reports

@@ -120,9 +120,10 @@ def python_arguments(argv: list[str]) -> list[str] | None:
     if folder == _OWN_BIN and program == "torchrun":
         return ["-m", "torch.distributed.run", *argv[1:]]
     arguments = argv[2:] if argv[1:2] == ["-u"] else argv[1:]  # output is unbuffered anyway
-    if folder != _OWN_BIN or not program.startswith("python") or not arguments:
+    target = arguments[1:] if arguments[:1] == ["-P"] else arguments
+    if folder != _OWN_BIN or not program.startswith("python") or not target:
         return None
-    return arguments if arguments[0] in ("-m", "-P") or not arguments[0].startswith("-") else None
+    return arguments if target[0] == "-m" or not target[0].startswith("-") else None
 
 
 def main_command(module: str, *flags: str) -> list[str]:

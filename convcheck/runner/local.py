@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from convcheck.core.ci_commands import defused
+from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.runner import launch
 from convcheck.runner.fork_server import ForkServers, why_not_forked
 from convcheck.runner.job import Cancelled, CannotStart, Ending, Job, log_file
@@ -207,4 +207,4 @@ def _describe_slow_start(job: Job, folder: Path, mailbox: Mailbox) -> str | None
         lines.append(f"Its last output was: {output.splitlines()[-1][-200:]}")
     lines.append(f"Its log is {log} while it runs, and {log_file(folder, 0)} afterwards.")
     lines.append(f"The run times out after {job.timeout:g} s. Change that with --timeout, or `timeout:` in a suite.")
-    return defused("\n  ".join(lines))
+    return escape_ci_commands("\n  ".join(lines))

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convcheck.core.ci_commands import defused
+from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.core.findings import Finding, found, more, some
 from convcheck.core.frames import is_library_file
 from convcheck.runner.job import Run, log_file
@@ -83,7 +83,7 @@ def find_run_error(run: Run) -> str | None:
     headline = run.job.secrets.hidden_in_prose(error.headline)
     rank = error.rank if run.job.ranks > 1 else 0  # a launcher's ranks all write to one log
     log = _read_log_end(run, rank)
-    lines = defused(excerpt(log)).splitlines()
+    lines = escape_ci_commands(excerpt(log)).splitlines()
     if run.ending.status == "crashed" and not run.job.gpus and (place := _find_cuda_demand(lines)):
         return (
             f"The program demands CUDA ({place}), but this run has no GPU. Run convcheck on a machine with one, pass "
@@ -101,7 +101,7 @@ def find_run_error(run: Run) -> str | None:
 
 def end_of_log(run: Run, rank: int = 0) -> str:
     """Return the excerpt of a rank's log under a heading, to be appended to a message."""
-    tail = defused(excerpt(_read_log_end(run, rank)))
+    tail = escape_ci_commands(excerpt(_read_log_end(run, rank)))
     return f"\nEnd of {log_file(run.folder, rank)}:\n{tail}" if tail else ""
 
 
@@ -205,7 +205,7 @@ def _describe_exit(code: int) -> str:
 
 def _describe_internal_error(run: Run) -> str:
     first_line = (run.folder / FAULT).read_text(encoding="utf-8").partition("\n")[0]
-    fault = defused(first_line[:500].rstrip("."))
+    fault = escape_ci_commands(first_line[:500].rstrip("."))
     if "out of memory" in fault:
         return f"convcheck's own measurements ran out of memory, at {fault}. Lower the micro-batch."
     return (

@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from convcheck.core.files import write_whole
+from convcheck.core.files import write_atomically
 from convcheck.core.secrets import Secrets
 from convcheck.trace.folder import FAULT
 
@@ -21,7 +21,7 @@ def store_logs(raw: Path, folder: Path, secrets: Secrets) -> None:
     for log in raw.glob("rank*.log"):
         (folder / log.name).write_text(masked_log(log, secrets), encoding="utf-8", errors="replace", newline="")
     if (fault := folder / FAULT).exists():
-        write_whole(fault, secrets.hidden(fault.read_text(encoding="utf-8")))
+        write_atomically(fault, secrets.hidden(fault.read_text(encoding="utf-8")))
     for trace in folder.glob("trace-rank*.jsonl"):
         _mask_trace(trace, secrets)
 
@@ -53,4 +53,4 @@ def _mask_trace(trace: Path, secrets: Secrets) -> None:
     together = "\n".join(strings.values())
     if secrets.hidden_in_names(together) != together:
         masked = {literal: json.dumps(secrets.hidden_in_names(value)) for literal, value in strings.items()}
-        write_whole(trace, _JSON_STRING.sub(lambda found: masked[found[0]], text))
+        write_atomically(trace, _JSON_STRING.sub(lambda found: masked[found[0]], text))

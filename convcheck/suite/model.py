@@ -92,7 +92,7 @@ def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
     return hidden
 
 
-def current_form(definition: dict[str, Any]) -> dict[str, Any]:
+def with_recipe_defaults(definition: dict[str, Any]) -> dict[str, Any]:
     """Add to a stored definition the defaults of recipe keys that did not exist when it was stored."""
     if "recipe" not in definition:
         return definition

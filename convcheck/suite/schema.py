@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from convcheck.core.causes import CAUSES, INTENDABLE
 from convcheck.core.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS
 from convcheck.suite.values import (
-    NOTHING,
+    OFF_WORDS,
     Amount,
     Arguments,
     Command,
@@ -48,7 +48,7 @@ def _parse_loss_scale(value: Any) -> Any:
     text = str(value).strip().lower()
     if text == "dynamic":
         return text
-    scale = 1.0 if text in NOTHING else parse_number(value)
+    scale = 1.0 if text in OFF_WORDS else parse_number(value)
     if isinstance(scale, (int, float)) and 0 < scale < 2**127:
         return float(scale)
     raise ValueError(f"{quoted(value)} is not a loss scale. Use dynamic, none, or a positive number such as 128.")
@@ -58,7 +58,7 @@ def _parse_back_end(value: Any) -> Any:
     if isinstance(value, (list, dict)):
         raise ValueError("takes one back end, such as inductor or xla. For several cases, use a `matrix:`.")
     text = str(value).strip().lower()
-    return None if text in ("", "0", *NOTHING) else "inductor" if text in ("true", "yes", "on", "1") else text
+    return None if text in ("", "0", *OFF_WORDS) else "inductor" if text in ("true", "yes", "on", "1") else text
 
 
 def _some_of(*words: str) -> tuple[Any, ...]:
@@ -132,7 +132,7 @@ class Recipe(Section):
     eps: Amount = 1e-8
     weight_decay: Amount = 0.0
     warmup_steps: Annotated[Whole, Field(ge=0)] = 0
-    decay: Annotated[str, *one_of(*DECAYS, constant="none", **dict.fromkeys(NOTHING, "none"))] = "none"
+    decay: Annotated[str, *one_of(*DECAYS, constant="none", **dict.fromkeys(OFF_WORDS, "none"))] = "none"
     clip_norm: Annotated[Positive | None, *_OR_OFF] = None
     eval_every: Annotated[Whole, Field(ge=0)] = 10
     """Steps between held-out evaluations; there is also one after the last step. 0 for none."""
@@ -290,7 +290,7 @@ class SuiteFile(Process):
     deterministic: Flag = True
     """False lets CUDA operators run that have no deterministic algorithm."""
     preload: Preload = False
-    """Fork `python ...` commands from a process that has already imported torch, and any modules parse_list here."""
+    """Fork `python ...` commands from a process that has already imported torch, and any modules listed here."""
     must_learn: Flag = True
     """False for a loss that is not meant to fall, such as a GAN's."""
     max_loss_gap: ShareOfLoss = MAX_LOSS_GAP

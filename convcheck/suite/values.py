@@ -27,7 +27,7 @@ from pydantic import (
     model_validator,
 )
 
-NOTHING = ("none", "off", "no", "false")
+OFF_WORDS = ("none", "off", "no", "false")
 
 _POWER = re.compile(r"([1-9]\d{0,2})(?:\.0?)?\s*(?:\*\*|\^)\s*(-?\d{1,2})")
 _WHOLE = re.compile(r"[+-]?\d{1,30}")
@@ -160,7 +160,7 @@ def _parse_preload(value: Any) -> bool | list[str]:
 
 
 def parse_off(value: Any) -> Any:
-    return None if str(value).strip().lower() in NOTHING else value
+    return None if str(value).strip().lower() in OFF_WORDS else value
 
 
 def split_command(value: Any) -> Any:

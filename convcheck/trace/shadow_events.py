@@ -122,7 +122,7 @@ class Evaluation:
 
 
 @dataclass(kw_only=True)
-class Kept:
+class StoredDtype:
     """How precisely a persistent tensor is stored."""
 
     dtype: str
@@ -131,15 +131,15 @@ class Kept:
 
 
 @dataclass(kw_only=True)
-class Lasting:
+class PersistentDtypes:
     """The dtypes of the tensors that persist from step to step, apart from the weights."""
 
     kind: Literal["lasting"] = "lasting"
     step: int
     optimizer: int
-    state: dict[str, Kept]
+    state: dict[str, StoredDtype]
     """The optimizer's state, by its own keys such as `exp_avg_sq`."""
-    constants: dict[str, Kept]
+    constants: dict[str, StoredDtype]
     """Buffers, and tensors that are plain attributes of modules."""
     half_copies: bool
     """Whether the process has a half-precision tensor with the shape of a trained one, such as a weight average."""
@@ -182,4 +182,4 @@ class Peaks:
     gradients: list[Peak]
 
 
-ShadowEvent = Deviation | LostChange | Shadowed | LossInFp32 | Evaluation | Lasting | Fp8 | Peaks
+ShadowEvent = Deviation | LostChange | Shadowed | LossInFp32 | Evaluation | PersistentDtypes | Fp8 | Peaks

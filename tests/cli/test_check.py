@@ -74,3 +74,7 @@ def test_a_program_that_does_not_start_is_an_error_in_the_reports(cli):
     (result,) = cli.results().values()
     assert (done.returncode, result["outcome"], "missing.py" in result["reason"]) == (3, "error", True)
     assert "convcheck init" not in done.stdout
+
+
+def test_a_bisect_flag_in_the_users_command_does_not_change_the_exit_code(cli):
+    assert cli("check", "--jobs", 0, "--", "python", "train.py", "--bisect").returncode == 2

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from convcheck.core.errors import Exit, first_that_applies
+from convcheck.core.errors import Exit, choose_exit_code
 
 CASES = {
     "good": {"command": "python mlp.py fp16", "precision": "fp16"},
@@ -68,7 +68,7 @@ def test_exit_codes(cli, project, arguments, code, phrase):
 
 def test_the_first_exit_code_that_applies():
     codes = [Exit(code) for code in (130, 2, 1, 3, 5, 0)]
-    assert [first_that_applies(codes[at:][::-1]) for at in range(6)] == codes
+    assert [choose_exit_code(codes[at:][::-1]) for at in range(6)] == codes
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 from made_up import TENSORS, baseline, healthy
 
 from convcheck.judge.alignment import aligned
+from convcheck.trace.events import Masters
 
 
 def in_reference_terms(run):
@@ -20,8 +21,9 @@ def test_a_renamed_tensor_is_matched_by_its_initial_values(start, renamed):
     run = healthy()
     run.models[0].tensors["net.bias"] = replace(run.models[0].tensors.pop("head.bias"), start=start)
     run.at(1).gradients["net.bias"] = run.at(1).gradients.pop("head.bias")
-    trace = in_reference_terms(run)
+    trace = in_reference_terms(run.with_probes(Masters(step=1, apart={"net.bias": 0.0})))
     assert (list(trace.tensors) == TENSORS, list(trace.steps[0].gradients) == TENSORS) == (renamed, renamed)
+    assert list(trace.probed(Masters)[-1].apart) == ["head.bias" if renamed else "net.bias"]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def checked(run):
     return set(result.intended), result.banded_steps
 
 
-@pytest.mark.parametrize("cause", [name for name in CAUSES if traits(name).costs_bands])
+@pytest.mark.parametrize("cause", [name for name in CAUSES if traits(name).invalidates_bands])
 def test_an_intended_difference_that_is_absent_excuses_nothing(cause):
     assert verify_intent(evidence(healthy(), intended=[cause])).intended == set()
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.core.ci_commands import defused
+from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.core.findings import found
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.report import junit, text
@@ -55,9 +55,9 @@ def test_any_results_make_valid_xml_with_the_same_names_and_counts(any_results, 
         verdicts = [x for x in element if x.tag != "system-out"]
         assert [x.tag for x in verdicts] == TAGS[case.outcome]
         for verdict in verdicts:
-            assert verdict.get("message", "").startswith(defused(text.headline(case)))
+            assert verdict.get("message", "").startswith(escape_ci_commands(text.headline(case)))
             # It follows the case's name, and `::` is a command only at the start of a line.
-            assert defused(f"name {text.headline(case)}").removeprefix("name").strip() in verdict.text
+            assert escape_ci_commands(f"name {text.headline(case)}").removeprefix("name").strip() in verdict.text
     assert "[[ATTACHMENT|" not in "".join(x.text for x in root.iter("system-out"))
 
 

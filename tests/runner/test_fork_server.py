@@ -153,6 +153,8 @@ def test_torchrun_learns_how_a_forked_rank_ended(lab, library):
         ("{bin}/torchrun train.py", "-m torch.distributed.run train.py"),
         ("{bin}/python -O train.py", None),
         ("{bin}/python -u", None),
+        ("{bin}/python -P -m train", "-P -m train"),
+        ("{bin}/python -P -c pass", None),
         ("/elsewhere/python train.py", None),
         ("/elsewhere/torchrun train.py", None),
     ],

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.suite.model import current_form, file_name
+from convcheck.suite.model import file_name, with_recipe_defaults
 
 RECIPE = "steps: 20\nrecipe: {lr: 0.0001, folder: data}\ncases: [{name: a}]\n"
 COMMAND = "steps: 20\nenv: {A: 1}\nreference: {command: python train.py --lr 1}\ncases: [{name: a, command: b}]\n"
@@ -68,7 +68,7 @@ def test_a_secret_is_not_kept_even_as_a_hash(loaded):
 def test_a_recipe_key_that_a_stored_definition_lacks_has_its_default(loaded):
     definition = loaded(RECIPE).definition()
     stored = definition | {"recipe": {key: x for key, x in definition["recipe"].items() if key != "eps"}}
-    assert current_form(stored) == definition
+    assert with_recipe_defaults(stored) == definition
 
 
 def test_the_baseline_is_relative_to_the_suite(loaded):

@@ -123,7 +123,7 @@ def _describe_divergence(divergence: FirstDivergence) -> str:
 
 
 def _list_unbanded(evidence: Evidence) -> Verdicts:
-    if reason := evidence.meant_to_differ:
+    if reason := evidence.why_no_bands:
         after = f" after step {evidence.banded_steps}" if evidence.banded_steps else ""
         yield NotChecked(f"curve{after}", reason)
         if evidence.banded_steps < _LEAST_BANDED_SHARE * evidence.baseline.steps:
@@ -138,7 +138,7 @@ def _list_unbanded(evidence: Evidence) -> Verdicts:
 
 
 def _list_unmatched_metrics(evidence: Evidence) -> Verdicts:
-    if not (evidence.meant_to_differ or evidence.statistics_differ):
+    if not (evidence.why_no_bands or evidence.statistics_differ):
         for name in (name for name in evidence.signals if name.family == METRIC):
             if np.isnan(evidence.comparison.z.get(name, np.nan)).all():
                 reason = "the baseline does not have this metric at the same steps; refresh the baseline to check it"
@@ -278,7 +278,7 @@ def _upper_limits(evidence: Evidence, family: str, step: int) -> list[float]:
 
 
 def _list_unchecked_directions(evidence: Evidence) -> Verdicts:
-    if not evidence.trace.applied or (evidence.meant_to_differ and not evidence.banded_steps):
+    if not evidence.trace.applied or (evidence.why_no_bands and not evidence.banded_steps):
         return
     yield from evidence.baseline.not_checked
     if find_half_weights(evidence.trace):

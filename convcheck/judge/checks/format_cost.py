@@ -377,7 +377,7 @@ def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Serie
 
 def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
     """Yield each loss that ends clearly above fp32's in both the case and the twins' mean. This may be chance."""
-    if evidence.precision == "fp32" or evidence.meant_to_differ or not evidence.must_learn:
+    if evidence.precision == "fp32" or evidence.why_no_bands or not evidence.must_learn:
         return
     stored, share = evidence.baseline.signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
     for name, band in bands_of(evidence.baseline, evidence.precision).items():

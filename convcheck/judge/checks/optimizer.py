@@ -37,7 +37,7 @@ class SettingValue:
     after_same_updates: Setting
 
     @property
-    def is_a_choice(self) -> bool:
+    def is_categorical(self) -> bool:
         """Whether the value is a string or None, which may select another algorithm or only another implementation."""
         return any(x is None or isinstance(x, str) for x in (self.actual, self.at_same_step))
 
@@ -74,7 +74,7 @@ def check_settings(evidence: Evidence) -> Verdicts:
                 seen = "The learning rate scheduler advances on skipped steps, so the rates of those steps go unused."
                 remedy = "This is common and mild. To avoid it, step the scheduler only if the loss scale did not fall."
                 yield found("schedule", difference.first.record.step, None, seen, remedy, severity="warning")
-        elif difference.first.is_a_choice:
+        elif difference.first.is_categorical:
             yield Suspect(_as_finding(difference, evidence), cannot_explain=causes_beyond(evidence, Phase.UPDATE))
         else:
             yield _as_finding(difference, evidence)

@@ -26,7 +26,7 @@ _FIELD_WORDS = {
     "scaler": "the loss scaler's state",
     "loss": "the loss",
     "skipped": "whether the step is skipped",
-    "groups": "the learning rate",
+    "groups": "the learning rate or another optimizer setting",
     "gradients": "the gradient of",
     "updates": "the update of",
     "buffers": "the buffer",
@@ -43,7 +43,9 @@ def check_reproducibility(evidence: Evidence) -> Verdicts:
             "from an earlier run."
         )
         yield found("nondeterministic", step or None, None, seen, remedy)
-    if (unbroken := evidence.rerun(Purpose.UNBROKEN)) and (difference := _find_difference(evidence, unbroken.ranks)):
+    if (unbroken := evidence.rerun(Purpose.UNINTERRUPTED)) and (
+        difference := _find_difference(evidence, unbroken.ranks)
+    ):
         step, what = difference
         yield found("resume", step or None, None, f"The resumed run and an uninterrupted one differ in {what}.", RESUME)
     yield from _check_master_weights_restored(evidence.trace)

@@ -27,7 +27,7 @@ from convcheck.judge.checks.places import (
 )
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Masters
-from convcheck.trace.shadow_events import Deviation, Kept, Lasting, LostChange, Shadowed
+from convcheck.trace.shadow_events import Deviation, LostChange, PersistentDtypes, Shadowed, StoredDtype
 from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
 
 Record = TypeVar("Record", Deviation, LostChange)
@@ -287,7 +287,9 @@ def check_stored_dtypes(evidence: Evidence) -> Verdicts:
     check = "dtypes of state and constants"
     yield from evidence.unprobed("lasting", check=check)
     # Each optimizer's last record is used, since its state has had time to fill by then.
-    case, reference = ({x.optimizer: x for x in run.probed(Lasting)} for run in (evidence.trace, evidence.reference))
+    case, reference = (
+        {x.optimizer: x for x in run.probed(PersistentDtypes)} for run in (evidence.trace, evidence.reference)
+    )
     if case and not reference:
         yield NotChecked(check, "the baseline does not record them; refresh the baseline to check them")
     pairs = [(case[index], reference[index]) for index in case if index in reference]
@@ -312,18 +314,18 @@ def check_stored_dtypes(evidence: Evidence) -> Verdicts:
         yield _suspect(finding, Phase.FORWARD, evidence)
 
 
-def _find_coarser(case: dict[str, Kept], reference: dict[str, Kept]) -> list[tuple[str, Kept]]:
+def _find_coarser(case: dict[str, StoredDtype], reference: dict[str, StoredDtype]) -> list[tuple[str, StoredDtype]]:
     """Compare the values and not only the dtypes: half precision holds a mask or a small counter exactly."""
     needs_fp32 = {name for name, kept in reference.items() if kept.holds not in HALF_DTYPES}
     return [(name, kept) for name, kept in case.items() if name in needs_fp32 and kept.holds in HALF_DTYPES]
 
 
 def _first_coarse_step(evidence: Evidence, name: str) -> int:
-    by_step = ((x.step, (x.state | x.constants).get(name)) for x in evidence.trace.probed(Lasting))
+    by_step = ((x.step, (x.state | x.constants).get(name)) for x in evidence.trace.probed(PersistentDtypes))
     return min(step for step, kept in by_step if kept and kept.holds in HALF_DTYPES)
 
 
-def _describe_storage(kept: Kept) -> str:
+def _describe_storage(kept: StoredDtype) -> str:
     if kept.dtype in HALF_DTYPES:
         return f"is stored in {name_of(kept.dtype)}, while the reference stores it in fp32."
     return f"holds values that were rounded to {name_of(kept.holds)}, while the reference's have fp32 precision."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from convcheck.baseline.calibration import moved_inputs, with_inexact
+from convcheck.baseline.calibration import find_weight_dependent_inputs, with_inexact
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.judge.checks.data import compare_batches
@@ -40,7 +40,7 @@ class WeightDependentInputs(Experiment):
         # Compare with a fresh reference. Against the stored one, a changed dataset would look weight-dependent.
         today = investigation.run("reference", UNCHANGED, reference)
         if untrained.ranks and today.ranks:
-            moved = moved_inputs(merged(today.ranks), [merged(untrained.ranks)])
+            moved = find_weight_dependent_inputs(merged(today.ranks), [merged(untrained.ranks)])
             investigation.use_baseline(replace(baseline, reference=with_inexact(baseline.reference, moved)))
 
 
@@ -63,7 +63,7 @@ class TodaysReference(Experiment):
     """
 
     def is_needed(self, investigation: Investigation) -> bool:
-        return self._fails_in_doubt(investigation) or investigation.evidence.replay is not None
+        return self._failure_may_be_environmental(investigation) or investigation.evidence.replay is not None
 
     def run(self, investigation: Investigation) -> None:
         diagnosis, reference = investigation.diagnosis, investigation.jobs.suite.reference
@@ -81,12 +81,14 @@ class TodaysReference(Experiment):
                 diagnosis = diagnosis.with_failures_of(today.diagnosis)
             remark = "The fp32 reference itself no longer matches the baseline, so precision is not the cause."
             investigation.diagnosis = diagnosis.with_remarks(remark)
-        elif self._fails_in_doubt(investigation) and (kernel := find_kernel_with_own_dropout(investigation.evidence)):
+        elif self._failure_may_be_environmental(investigation) and (
+            kernel := find_kernel_with_own_dropout(investigation.evidence)
+        ):
             investigation.diagnosis = diagnosis.with_remarks(
                 f"If {kernel} has dropout, it may draw different masks from the reference. Set it to 0 in both."
             )
 
-    def _fails_in_doubt(self, investigation: Investigation) -> bool:
+    def _failure_may_be_environmental(self, investigation: Investigation) -> bool:
         causes = [traits(x.cause) for x in investigation.diagnosis.failures[:1]]
         return any(x.from_bands or x.may_be_environment for x in causes)
 
@@ -124,7 +126,7 @@ def find_kernel_with_own_dropout(evidence: Evidence) -> str | None:
 def explain_different_dropout_masks(evidence: Evidence) -> str | None:
     """Explain why a case is not comparable, if the program left it no attention kernel in common with the reference."""
     kernel, reference_kernel = (x.notes.get("attention_dropout") for x in (evidence.trace, evidence.reference))
-    if not kernel or not reference_kernel or kernel == reference_kernel or evidence.meant_to_differ:
+    if not kernel or not reference_kernel or kernel == reference_kernel or evidence.why_no_bands:
         return None
     return (
         f"This case is not comparable with the baseline. It runs attention dropout in the {kernel} kernel and the "

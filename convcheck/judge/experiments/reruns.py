@@ -59,7 +59,7 @@ class WithoutResume(Experiment):
     def run(self, investigation: Investigation) -> None:
         case = investigation.case
         unbroken = case.model_copy(update={"resume_at": None, "plant": case.plant.model_copy(update={"forget": None})})
-        investigation.add(investigation.required_rerun(Purpose.UNBROKEN, Variation(), unbroken))
+        investigation.add(investigation.required_rerun(Purpose.UNINTERRUPTED, Variation(), unbroken))
 
 
 class RequestedRepeat(Experiment):

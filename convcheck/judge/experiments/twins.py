@@ -190,7 +190,7 @@ def _find_fp8_modules(evidence: Evidence) -> list[Fp8Module]:
         raise RunError(f"The rerun in eager mode that finds this case's fp8 matmuls did not finish. {reason}")
     if not modules:
         obstacle = describe_unobserved_work(evidence)
-        if obstacle or "fp8" in infer_precision(evidence.ranks):
+        if obstacle or infer_precision(evidence.ranks) == "fp8":
             raise RunError(
                 "convcheck cannot judge this case. It must know which modules multiply in fp8, and "
                 f"{obstacle or 'those matmuls are in no module'}."

@@ -16,7 +16,7 @@ class Intervention(Listener):
     def install(self) -> None:
         """Called once, before the program runs."""
 
-    def adjust_seeds(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
+    def adjust_grad_outputs(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
         """Return the gradients that the program's backward starts from. None stands for 1."""
         return seeds
 

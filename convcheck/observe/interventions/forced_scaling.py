@@ -44,7 +44,7 @@ class ForcedScaling(Skipping):
     def forward_begins(self, step: int, model: nn.Module) -> None:
         self._models.add(model)
 
-    def adjust_seeds(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
+    def adjust_grad_outputs(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
         self._is_scaled = not pending.is_loss_scaled and all(map(torch.is_tensor, roots))
         if not self._is_scaled:
             return seeds

@@ -29,7 +29,7 @@ from typing import ClassVar
 
 import torch
 
-from convcheck.core.errors import own_fault
+from convcheck.core.errors import describe_internal_error
 from convcheck.observe import private
 from convcheck.observe.listener import Listener
 from convcheck.observe.measure import later
@@ -85,7 +85,9 @@ class Probe(Listener):
         except NeedsRerun as reason:
             self.give_up(step, str(reason), rerun=not self.disposable)
         except Exception as error:
-            self.give_up(step, "the probe ran out of memory" if is_out_of_memory(error) else own_fault(error))
+            self.give_up(
+                step, "the probe ran out of memory" if is_out_of_memory(error) else describe_internal_error(error)
+            )
         finally:
             Probing.active = False
 

@@ -38,7 +38,7 @@ class _Role(IntEnum):
     """How an operator came to output a non-finite value. The most informative role comes first."""
 
     CREATED = 0
-    TURNED_INF_INTO_NAN = 1
+    INF_TO_NAN = 1
     COPIED_INTO_FINITE_TENSOR = 2
 
 
@@ -102,7 +102,7 @@ class NonFiniteOriginProbe(Probe):
         if overflows_beside_mask or (before is _Values.FINITE and after > before):
             role = _Role.CREATED
         elif after > before:
-            role = _Role.TURNED_INF_INTO_NAN
+            role = _Role.INF_TO_NAN
         elif spoiled:
             role = _Role.COPIED_INTO_FINITE_TENSOR
         else:

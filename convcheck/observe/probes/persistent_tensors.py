@@ -22,7 +22,7 @@ from convcheck.observe.recording.trained import TrainedTensor, unwrap_optimizer
 from convcheck.observe.shards import local_tensor
 from convcheck.observe.tensors import HALF, dtype_name, is_float
 from convcheck.trace.events import Masters
-from convcheck.trace.shadow_events import Kept, Lasting
+from convcheck.trace.shadow_events import PersistentDtypes, StoredDtype
 from convcheck.trace.watch import Watch
 
 
@@ -75,7 +75,7 @@ class StoredDtypesProbe(Probe):
             return
         with self.isolated(update.step):
             state = {
-                key: Kept(
+                key: StoredDtype(
                     dtype=_stored_dtype(tensors),
                     holds=self._state_dtypes_before.get(key) or find_coarsest_dtype(tensors),
                 )
@@ -83,12 +83,14 @@ class StoredDtypesProbe(Probe):
                 if not _is_copy_of_half_values(tensors)
             }
             constants = {
-                name: Kept(dtype=dtype_name(x.dtype), holds=find_coarsest_dtype([x]))
+                name: StoredDtype(dtype=dtype_name(x.dtype), holds=find_coarsest_dtype([x]))
                 for name, x in self._find_constants(update)
             }
             copies = update.step >= max(self.plan.steps) and _has_half_copies(update)
             self.emit(
-                Lasting(step=update.step, optimizer=update.index, state=state, constants=constants, half_copies=copies)
+                PersistentDtypes(
+                    step=update.step, optimizer=update.index, state=state, constants=constants, half_copies=copies
+                )
             )
         self.mark_done(update.step)
 

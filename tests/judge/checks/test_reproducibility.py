@@ -22,7 +22,7 @@ def with_other_final_weights(run):
     return run
 
 
-@pytest.mark.parametrize("purpose", [Purpose.REPEAT, Purpose.UNBROKEN, Purpose.PARTNER])
+@pytest.mark.parametrize("purpose", [Purpose.REPEAT, Purpose.UNINTERRUPTED, Purpose.PARTNER])
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_equal_runs_pass(purpose, deterministic):
     assert summary(against(purpose, healthy("fp16"), deterministic=deterministic)) == []
@@ -30,7 +30,7 @@ def test_equal_runs_pass(purpose, deterministic):
 
 @pytest.mark.parametrize(
     ("purpose", "cause"),
-    [(Purpose.REPEAT, "nondeterministic"), (Purpose.UNBROKEN, "resume"), (Purpose.PARTNER, "weights-differ")],
+    [(Purpose.REPEAT, "nondeterministic"), (Purpose.UNINTERRUPTED, "resume"), (Purpose.PARTNER, "weights-differ")],
 )
 def test_one_bit_is_a_difference(purpose, cause):
     verdicts = against(
@@ -72,7 +72,7 @@ def test_without_determinism_two_runs_may_differ_by_the_rounding_of_both(deviati
 def test_without_determinism_the_scale_must_still_be_equal():
     unbroken = healthy("fp16")
     unbroken.at(6).scale = 2048.0
-    assert summary(against(Purpose.UNBROKEN, unbroken, deterministic=False)) == [("resume", 6, None, "failure")]
+    assert summary(against(Purpose.UNINTERRUPTED, unbroken, deterministic=False)) == [("resume", 6, None, "failure")]
 
 
 def test_without_determinism_runs_may_diverge_at_an_overflow():

@@ -7,7 +7,7 @@ from made_up_shadows import BF16, deviation, lost_change, place
 from convcheck.core.findings import Finding, Shared
 from convcheck.judge.checks.rounding import check_lost_updates, check_precision_loss, check_stored_dtypes
 from convcheck.trace.events import Masters, Unprobed
-from convcheck.trace.shadow_events import Kept, Lasting, Shadowed
+from convcheck.trace.shadow_events import PersistentDtypes, Shadowed, StoredDtype
 
 BACKWARD = {"phase": "backward", "rounded": place(phase="backward")}
 EVALUATION = {"phase": "evaluation", "sink": "read", "rounded": place(phase="evaluation")}
@@ -194,12 +194,12 @@ def test_lost_updates_are_reported_once_for_each_line_that_has_tensors_of_its_ow
     ]
 
 
-FP32, HALF = Kept(dtype="float32", holds="float32"), Kept(dtype="bfloat16", holds="bfloat16")
-ROUNDED = Kept(dtype="float32", holds="bfloat16")
+FP32, HALF = StoredDtype(dtype="float32", holds="float32"), StoredDtype(dtype="bfloat16", holds="bfloat16")
+ROUNDED = StoredDtype(dtype="float32", holds="bfloat16")
 
 
 def storing(state=None, constants=None):
-    probe = Lasting(step=20, optimizer=0, state=state or {}, constants=constants or {}, half_copies=False)
+    probe = PersistentDtypes(step=20, optimizer=0, state=state or {}, constants=constants or {}, half_copies=False)
     return healthy(batch_norm=True).with_probes(probe)
 
 

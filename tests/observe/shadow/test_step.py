@@ -3,14 +3,14 @@
 import pytest
 
 from convcheck.judge.probe_rerun import shadow_variation
-from convcheck.trace.shadow_events import Evaluation, Lasting
+from convcheck.trace.shadow_events import Evaluation, PersistentDtypes
 
 
 def test_the_rerun_goes_as_far_as_the_first_evaluation_or_with_half_copies_to_the_end(lab):
     def planned(words):
         trace = lab.watch(f"python half_arithmetic.py {words}", steps=8).ranks[0]
         assert [x.step for x in trace.probed(Evaluation)] == [5]
-        assert trace.probed(Lasting)[-1].state["square"].holds == "float32"
+        assert trace.probed(PersistentDtypes)[-1].state["square"].holds == "float32"
         variation = shadow_variation(trace, logs_all=False)
         return variation.steps, variation.probes.shadow_steps, shadow_variation(trace, logs_all=True).steps
 
