@@ -31,6 +31,8 @@ Dtypes = tuple[torch.dtype, ...]
 Substitute = Callable[[torch.Tensor], torch.Tensor]
 """Maps an input of an operator to the tensor that takes its place when the operator is recomputed."""
 
+_NO_ARITHMETIC = ("set_", "_amp_", "record_stream", "fake_quantize", "unique")
+"""Parts of the names of operators that have no rounding error to measure."""
 _ROUNDING = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod", "heaviside"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
 _PIECEWISE = ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "elu")
@@ -138,6 +140,20 @@ class OperatorCall:
     def is_aten(self) -> bool:
         """False for a collective or a custom kernel."""
         return bool(self.operator.namespace == "aten")
+
+    @property
+    def is_collective(self) -> bool:
+        """Whether the operator communicates with other ranks. It may still write to its inputs after it returns."""
+        return "c10d" in self.operator.namespace
+
+    @property
+    def is_allocation(self) -> bool:
+        """Whether the operator returns uninitialised memory."""
+        return "empty" in self.name or "resize" in self.name
+
+    @property
+    def has_no_arithmetic(self) -> bool:
+        return self.is_allocation or any(word in self.name for word in _NO_ARITHMETIC)
 
     @property
     def is_read(self) -> bool:

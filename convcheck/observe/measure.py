@@ -7,6 +7,7 @@ marked with `later`, and `fetch` copies all of them to the host in one transfer 
 from __future__ import annotations
 
 import ctypes
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, is_dataclass
@@ -20,7 +21,7 @@ from convcheck.observe.tensors import HALF, dtype_name, inner_tensors, leaves, m
 
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _COARSEST_FIRST = sorted(HALF, key=lambda dtype: -torch.finfo(dtype).eps)
-_SAMPLED_ELEMENTS = 1024
+_SAMPLED_ELEMENTS = 2048
 """Elements sampled from each tensor. This is ample to distinguish rounded values from unrounded ones."""
 
 
@@ -63,6 +64,15 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
         return size
     # torch.norm sums large CPU tensors naively, with an error that depends on the instruction set.
     return torch.dot(flat, flat).sqrt()
+
+
+def sample_evenly(tensor: torch.Tensor, limit: int) -> torch.Tensor:
+    """Return at most `limit` evenly spaced elements. Tensors of the same size are sampled at the same positions."""
+    flat = tensor.detach().reshape(-1)
+    stride = max(math.ceil(len(flat) / limit), 1)
+    while math.gcd(stride, len(flat)) > 1:  # a stride that shares a factor with a dimension would miss some columns
+        stride += 1
+    return flat[::stride]
 
 
 def stack_on_one_device(values: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -151,8 +161,7 @@ def measure_ulps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 def find_coarsest_dtype(tensors: list[torch.Tensor]) -> str:
     """Return the name of the coarsest dtype that represents a sample of the tensors' values exactly."""
     device = tensors[0].device
-    flat = (x.detach().reshape(-1).real for x in tensors)
-    samples = [x[:: max(len(x) // _SAMPLED_ELEMENTS, 1)].to(device, torch.float32) for x in flat]
+    samples = [sample_evenly(x, _SAMPLED_ELEMENTS).real.to(device, torch.float32) for x in tensors]
     sample = torch.cat(samples).cpu().nan_to_num(0, 0, 0)
     return dtype_name(next((dtype for dtype in _COARSEST_FIRST if (sample.to(dtype) == sample).all()), torch.float32))
 

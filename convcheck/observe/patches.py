@@ -21,7 +21,7 @@ from convcheck.observe import private, process
 from convcheck.observe.integrations.deepspeed import DeepSpeed
 from convcheck.observe.listener import Listener
 from convcheck.observe.observer import Observer
-from convcheck.observe.wrapping import Probing, around, entry_point, pass_through, uncompiled
+from convcheck.observe.wrapping import Probing, around, entry_point, module_hook, pass_through, uncompiled
 
 
 def install(observer: Observer) -> None:
@@ -39,20 +39,9 @@ def install(observer: Observer) -> None:
 
 
 def _hook_modules(observer: Observer) -> None:
-    before_forward = uncompiled(entry_point(observer.before_forward))
-    after_forward = uncompiled(entry_point(observer.after_forward))
-
-    # torch.compile traces through hooks. They must do nothing while it does, or they would split its graph.
-    def before(module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            before_forward(module)
-
-    def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling():
-            after_forward(module, args, kwargs, output)
-
-    nn.modules.module.register_module_forward_pre_hook(before)
-    nn.modules.module.register_module_forward_hook(after, with_kwargs=True)
+    hooks = nn.modules.module
+    hooks.register_module_forward_pre_hook(module_hook(lambda module, args: observer.before_forward(module)))
+    hooks.register_module_forward_hook(module_hook(observer.after_forward), with_kwargs=True)
     warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global hooks")
 
 

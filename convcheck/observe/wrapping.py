@@ -27,8 +27,15 @@ _RAISED_FOR_PROGRAM = "_convcheck_raised_for_program"
 
 
 class Probing:
+    """Marks a `with` block as a probe's work. The observer records none of it, and the probe handles its exceptions."""
+
     active = False
-    """True while a probe runs. The observer then records nothing, and the probe handles its own exceptions."""
+
+    def __enter__(self) -> None:
+        self._was_active, Probing.active = Probing.active, True
+
+    def __exit__(self, *exception: object) -> None:
+        Probing.active = self._was_active
 
 
 def around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
@@ -50,6 +57,16 @@ def around(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
             setattr(owner, name, wrapped)
 
     return replace
+
+
+def module_hook(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a module's forward hook. It does nothing while torch.compile traces, or it would split the graph."""
+    guarded = uncompiled(entry_point(function))
+
+    def hook(*args: Any) -> Any:
+        return None if torch.compiler.is_compiling() else guarded(*args)
+
+    return hook
 
 
 def pass_through(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

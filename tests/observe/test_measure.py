@@ -1,9 +1,18 @@
 import mmap
 import zlib
 
+import pytest
 import torch
 
-from convcheck.observe.measure import digest
+from convcheck.observe.measure import digest, sample_evenly
+
+
+@pytest.mark.parametrize("shape", [(1024, 64), (3072, 3), (5000, 15), (10, 10), (0, 0)])
+def test_a_sample_is_bounded_and_covers_every_column(shape):
+    columns = torch.arange(shape[1]).expand(shape)
+    sample = sample_evenly(columns, 1024)
+    assert len(sample) <= 1024
+    assert set(sample.tolist()) == set(range(shape[1]))
 
 
 def test_a_digest_covers_the_end_of_a_tensor_of_over_2_gib():

@@ -11,7 +11,7 @@ from torch import nn
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.tensors import HALF, has_half_tensor, map_tensors
-from convcheck.observe.wrapping import entry_point, pass_through, uncompiled
+from convcheck.observe.wrapping import module_hook, pass_through
 
 
 class _Outermost(threading.local):
@@ -27,20 +27,10 @@ class ForcedAutocast(Intervention):
         self._open = _Outermost()
 
     def install(self) -> None:
-        enter, leave = uncompiled(entry_point(self._enter)), uncompiled(entry_point(self._leave))
+        nn.modules.module.register_module_forward_pre_hook(module_hook(self._enter))
+        nn.modules.module.register_module_forward_hook(module_hook(self._leave), always_call=True)
 
-        # torch.compile traces through hooks. They must do nothing while it does, or they would split its graph.
-        def before(module: nn.Module, args: Any) -> None:
-            if not torch.compiler.is_compiling():
-                enter(module)
-
-        def after(module: nn.Module, args: Any, output: Any) -> Any:
-            return None if torch.compiler.is_compiling() else leave(module, output)
-
-        nn.modules.module.register_module_forward_pre_hook(before)
-        nn.modules.module.register_module_forward_hook(after, always_call=True)
-
-    def _enter(self, module: nn.Module) -> None:
+    def _enter(self, module: nn.Module, args: Any) -> None:
         state = self._open
         if state.module is not None:
             state.calls += module is state.module
@@ -50,7 +40,7 @@ class ForcedAutocast(Intervention):
             state.autocast = torch.autocast(first.device.type, self._dtype)
             state.autocast.__enter__()
 
-    def _leave(self, module: nn.Module, output: Any) -> Any:
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         state = self._open
         state.calls -= module is state.module
         if module is not state.module or state.calls:

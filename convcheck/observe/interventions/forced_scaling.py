@@ -73,12 +73,9 @@ class ForcedScaling(Skipping):
 
     def _would_overflow(self, roots: list[Any], seeds: list[Any], leaves: list[torch.Tensor]) -> bool:
         """Run a trial backward, because an overflow in a manual update would leave inf in the program's momentum."""
-        Probing.active = True
-        try:
+        with Probing():
             scaled = [seed * self._scale for seed in seeds]
             return bool(_find_non_finite(list(torch.autograd.grad(roots, leaves, scaled, True, allow_unused=True))))
-        finally:
-            Probing.active = False
 
     def backward_begins(self, backward: Backward) -> None:
         for leaf in self._leaves if self._is_scaled else ():

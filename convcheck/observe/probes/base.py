@@ -78,9 +78,8 @@ class Probe(Listener):
 
         An exception in the block ends the probe, and training continues. An exception outside makes the case an error.
         """
-        Probing.active = True
         try:
-            with preserve_rng_state():
+            with Probing(), preserve_rng_state():
                 yield
         except NeedsRerun as reason:
             self.give_up(step, str(reason), rerun=not self.disposable)
@@ -88,8 +87,6 @@ class Probe(Listener):
             self.give_up(
                 step, "the probe ran out of memory" if is_out_of_memory(error) else describe_internal_error(error)
             )
-        finally:
-            Probing.active = False
 
     def is_supported(self, step: int) -> bool:
         """Return whether this release of torch has the private names that the probe needs. If not, end the probe."""

@@ -16,7 +16,7 @@ from torch import nn
 from convcheck.core.formats import SCALED, Format
 from convcheck.observe.graph import find_parameters, nodes_of
 from convcheck.observe.listener import Backward
-from convcheck.observe.measure import norm, stack_on_one_device
+from convcheck.observe.measure import norm, sample_evenly, stack_on_one_device
 from convcheck.observe.probes.base import NeedsRerun, Probe
 from convcheck.observe.shards import communicates_in_backward
 from convcheck.trace.events import Headroom
@@ -26,7 +26,7 @@ Gradients = list[torch.Tensor]
 
 _MAX_ELEMENTS = 2**23
 """Three sets of gradients are kept at once, so those of a model with more parameters than this are sampled."""
-_MIN_SAMPLE_SIZE = 2**16
+_MIN_SAMPLE_SIZE = 2**17
 
 
 class HeadroomProbe(Probe):
@@ -76,6 +76,9 @@ class HeadroomProbe(Probe):
         if headroom.overflows and headroom.highest is not None:
             # A dynamic scale halves at each overflow. The scale that it settles on must be probed too.
             self.schedule(backward.step + max(-headroom.highest, 1))
+        elif headroom.overflows:
+            # No scale helps, which may be due to this batch alone. Doubling bounds the cost if every step is like it.
+            self.schedule(2 * backward.step)
 
 
 def _find_scaled_format(backward: Backward) -> Format | None:
@@ -140,11 +143,7 @@ class _Graph:
         return torch.autograd.grad(self._roots, parameters, seeds, retain_graph=True, materialize_grads=True)
 
     def _sample(self, gradient: torch.Tensor) -> torch.Tensor:
-        dense = gradient.to_dense()
-        stride = min(self._stride, max(dense.numel() // _MIN_SAMPLE_SIZE, 1))
-        while stride > 1 and math.gcd(stride, dense.numel()) > 1:  # otherwise the sample would miss some columns
-            stride += 1
-        return dense.reshape(-1)[::stride].float()
+        return sample_evenly(gradient.to_dense(), max(gradient.numel() // self._stride, _MIN_SAMPLE_SIZE)).float()
 
 
 def measure(step: int, graph: _Graph) -> Headroom:

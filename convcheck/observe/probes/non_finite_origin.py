@@ -21,7 +21,6 @@ from convcheck.observe.tensors import HALF, dtype_name, leaves
 from convcheck.trace.events import Origin
 from convcheck.trace.watch import Watch
 
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "fsdp")
 _OVERWRITERS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_")
 """The operators that overwrite their first argument without reading it."""
 
@@ -84,7 +83,7 @@ class NonFiniteOriginProbe(Probe):
             self._sites.phase = "backward" if running_node() else "forward"
             self._sites.record_node(call.name)
         # Deterministic mode fills new memory with NaN, and the result of a collective arrives later.
-        if "empty" in call.name or "resize" in call.name or call.operator.namespace in _COLLECTIVES:
+        if call.is_allocation or call.is_collective or call.operator.namespace == "fsdp":
             return call.run()
 
         keywords = [value for name, value in call.kwargs.items() if name != "out"]

@@ -70,20 +70,23 @@ class RankNoiseProbe(Probe):
         self._last_ended_step = 0
         self._drew_in_compiled_code = False
 
+    def give_up(self, step: int, reason: str, rerun: bool = False, due: bool = True) -> None:
+        super().give_up(step, reason, rerun, due)
+        self._tap = None
+
     def step_ends(self, step: int) -> None:
         if step <= self._last_ended_step or step > _RECORDED_STEPS[-1]:  # this is called once for each optimizer
             return
         self._last_ended_step = step
-        if self._tap and self._drew_in_compiled_code:
-            self.give_up(step, "compiled code draws random numbers", rerun=not self.disposable)
-            self._drew_in_compiled_code = False
         if self._tap:
             draws = [draw for key, draw in self._draws.items() if key in self._used_in_training]
             self.emit(Draws(step=step, draws=draws, inputs=self._input_shapes))
+            if self._drew_in_compiled_code:
+                self.give_up(step, "compiled code draws random numbers", rerun=not self.disposable)
         self._draws, self._used_in_training, self._integer_draws, self._input_shapes = {}, set(), [], []
         if step + 1 not in _RECORDED_STEPS:
             self._tap = None
-        elif self._tap is None and self.plan.steps and rank_and_world()[1] > 1 and not private.find_missing("kernels"):
+        elif self._tap is None and self.due_steps and rank_and_world()[1] > 1 and not private.find_missing("kernels"):
             self._distributions, self._training_pid = _distribution_names(), os.getpid()
             self._tap = OperatorTap(self._distributions, self._record_draw)
 

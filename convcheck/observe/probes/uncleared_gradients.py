@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from convcheck.observe.listener import Backward, Update
-from convcheck.observe.measure import fetch, stack_on_one_device
+from convcheck.observe.measure import fetch, sample_evenly, stack_on_one_device
 from convcheck.observe.model import parameter_names
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.recording.trained import optimizer_tensors
@@ -26,7 +26,7 @@ from convcheck.trace.watch import Watch
 
 LeftBy = Literal["last step", "other optimizer"]
 
-_SAMPLE_SIZE = 256
+_SAMPLE_SIZE = 512
 """This many elements are enough to distinguish a gradient from zeros, and from another gradient."""
 _MIN_COSINE = 0.99
 """Unscaling and clipping keep a gradient's direction. Overwriting it with another gradient does not."""
@@ -182,10 +182,7 @@ def _sample_gradient(parameter: torch.Tensor) -> torch.Tensor:
     gradient = local_tensor(parameter.grad).detach()
     if gradient.is_sparse:
         gradient = gradient.coalesce().values().sum(0)
-    flat = (gradient.real if gradient.is_complex() else gradient).reshape(-1)
-    # The stride is odd, so that the sample does not stay in one column.
-    sample: torch.Tensor = flat[:: (len(flat) // _SAMPLE_SIZE) | 1].to(torch.float64, copy=True)
-    return sample
+    return sample_evenly(gradient, _SAMPLE_SIZE).real.to(torch.float64, copy=True)
 
 
 def _find_applied(leftovers: list[_Leftover]) -> list[_Leftover]:

@@ -35,7 +35,7 @@ class Fp16Peaks:
         if not self.is_on or self._sites.phase not in ("forward", "backward", "after the step"):
             return False
         # Uninitialised memory holds no result yet, and neither does the output of a collective that is still running.
-        if not call.is_aten or "empty" in call.name or "resize" in call.name:
+        if not call.is_aten or call.is_allocation:
             return False
         is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
         return bool(is_differentiated or self._sites.modules or running_node())

@@ -23,6 +23,7 @@ import torch
 
 from convcheck.observe.dispatch_mode import OperatorCall, Substitute
 from convcheck.observe.graph import SiteMap
+from convcheck.observe.measure import sample_evenly
 from convcheck.observe.numerics.generators import preserve_rng_state
 from convcheck.observe.numerics.operators import OPERATORS, find_operator
 from convcheck.observe.numerics.tf32 import exact_fp32
@@ -41,7 +42,6 @@ from convcheck.observe.tensors import dtype_name, is_plain
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.shadow_events import LossInFp32, RoundingCost
 
-_NO_ARITHMETIC = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_local_scalar")
 _SMOOTH_RANDOM_OPERATORS = ("native_dropout", "normal")
 """These random operators are smooth in their inputs, and `numerics/draws.py` makes them draw alike in any dtype."""
 _CROSS_ENTROPY_OPERATORS = {"_log_softmax", "logsumexp", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
@@ -74,7 +74,7 @@ class Fp32Lane:
             return None
         if not call.is_aten:  # a collective may write to any of its inputs, at any time
             self.restart_after(call)
-            return lambda _: self.drop(call.inputs if "c10d" in call.operator.namespace else call.written)
+            return lambda _: self.drop(call.inputs if call.is_collective else call.written)
         if _has_hidden_state(call):
             return lambda _: self.restart_after(call)
         if _uses_real_result(call, in_backward):
@@ -240,7 +240,8 @@ class GapAttribution:
 
     def _keep_error(self, x: torch.Tensor, unrounded: torch.Tensor, blame: Blame) -> None:
         self._untracked.drop([x])
-        key, error = object(), (_sample(x).to(unrounded.dtype) - _sample(unrounded)).bfloat16()
+        real, exact = sample_evenly(x, _SAMPLE_SIZE), sample_evenly(unrounded, _SAMPLE_SIZE)
+        key, error = object(), (real.to(exact.dtype) - exact).bfloat16()
         self._errors[key] = error.nan_to_num_(0, 0, 0)  # a mask's -inf has no rounding error
         self._awaiting_hook[x.untyped_storage()] = key, blame
         self._budget.reserved += error.nbytes
@@ -252,15 +253,12 @@ class GapAttribution:
         # The forward pass and other probes may take derivatives too, and those are not the gradients of the loss.
         if self._sites.phase != "backward" or Probing.active or error is None or not is_plain(gradient):
             return
-        Probing.active = True
-        try:
-            with torch.no_grad():
-                shadow = self._shadow_of(gradient)
-                real, exact = _sample(gradient).float(), _sample(gradient if shadow is None else shadow).float()
-                weights = error.float() * (gradient.numel() / len(error) / 2)
-                self._terms[blame].append(((weights * (real + exact)).sum(), (weights * (real - exact)).sum()))
-        finally:
-            Probing.active = False
+        with Probing(), torch.no_grad():
+            shadow = self._shadow_of(gradient)
+            real = sample_evenly(gradient, _SAMPLE_SIZE).float()
+            exact = real if shadow is None else sample_evenly(shadow, _SAMPLE_SIZE).float()
+            weights = error.float() * (gradient.numel() / len(error) / 2)
+            self._terms[blame].append(((weights * (real + exact)).sum(), (weights * (real - exact)).sum()))
 
 
 def _recompute_in_fp32(call: OperatorCall, substitute: Substitute) -> list[torch.Tensor]:
@@ -285,14 +283,9 @@ def _uses_real_result(call: OperatorCall, in_backward: bool) -> bool:
         return call.name not in _SMOOTH_RANDOM_OPERATORS or call.arguments.get("generator") is not None
     # In backward, a sign is the derivative of an absolute value, and must follow the lane's own value.
     is_mask = call.is_discontinuous and not (in_backward and call.family in ("sign", "sgn"))
-    return is_mask or any(word in call.name for word in _NO_ARITHMETIC)
+    return is_mask or call.has_no_arithmetic or call.is_read
 
 
 def _as_real(x: torch.Tensor) -> torch.Tensor:
     """View a complex tensor as real, so that it shares a shadow with the real tensor it views, as in RoPE."""
     return torch.view_as_real(x) if x.is_complex() and not x.is_conj() else x
-
-
-def _sample(x: torch.Tensor) -> torch.Tensor:
-    """Sample with an odd stride, which covers all columns of a layer whose width is a power of two."""
-    return _as_real(x).detach().reshape(-1)[:: -(-x.numel() // _SAMPLE_SIZE) | 1]

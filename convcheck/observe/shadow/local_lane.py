@@ -33,8 +33,6 @@ InputShadows = dict[int, Shadow]
 """The shadows of an operator's inputs, by the `id` of the input."""
 
 _CHOICES = {"argmax", "argmin", "topk", "sort", "multinomial"}
-_NOT_SHADOWED = ("empty", "resize", "set_", "_amp_", "record_stream", "fake_quantize", "unique", "_fused_")
-"""Parts of the names of operators that do no arithmetic, or that compute in fp32 internally as fused optimizers do."""
 _NOISE_PERIOD = 8191
 _NOISE_ROUNDOFFS = 0.75
 """Uniform noise within this many unit roundoffs (half of the dtype's eps) is as large as a real rounding error."""
@@ -83,7 +81,8 @@ class LocalLane:
         if call.name == "native_dropout":
             return self._prepare_dropout(call)
         is_weight_cast = call.name == "_to_copy" and isinstance(call.inputs[0], nn.Parameter)
-        if call.is_random or is_weight_cast or any(word in call.name for word in _NOT_SHADOWED):
+        computes_in_fp32 = "_fused_" in call.name  # as fused optimizers do
+        if call.is_random or is_weight_cast or call.has_no_arithmetic or computes_in_fp32:
             return lambda _: self.store.drop(call.written)
         shadows = {id(x): shadow for x in call.smooth_inputs if (shadow := self.store.get(x))}
         if not shadows and call.is_cast_to_fp32:

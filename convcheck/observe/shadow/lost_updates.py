@@ -23,7 +23,7 @@ import torch
 from convcheck.observe.dispatch_mode import OperatorCall
 from convcheck.observe.graph import Site, SiteMap
 from convcheck.observe.listener import Update
-from convcheck.observe.measure import norm
+from convcheck.observe.measure import norm, sample_evenly
 from convcheck.observe.model import find_roots, join_names, named_modules
 from convcheck.observe.recording.trained import unwrap_optimizer
 from convcheck.observe.shadow.store import Finish, widen
@@ -43,9 +43,9 @@ _REMAINDER_TOLERANCE = 0.05
 """A tensor holds the remainder of a Kahan summation if it matches the rounding error to within this share."""
 _MIN_STEPS = 2
 """A tensor is persistent if the same operator has changed it, or its predecessors, in this many steps."""
-_SAMPLE_SIZE = 512
+_SAMPLE_SIZE = 1024
 _UNNAMED: tuple[None, Role] = None, "other"
-_NOT_UPDATES = ("empty", "resize", "set_", "_amp_", "zero", "fill", "_like", "batch_norm")
+_NOT_UPDATES = ("zero", "fill", "_like", "batch_norm")
 
 
 @dataclass(frozen=True)
@@ -247,7 +247,7 @@ class LostUpdates:
 
 
 def _may_be_update(call: OperatorCall) -> bool:
-    if not call.is_aten or any(word in call.name for word in _NOT_UPDATES):
+    if not call.is_aten or call.has_no_arithmetic or any(word in call.name for word in _NOT_UPDATES):
         return False
     is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
     return not is_differentiated and not call.is_matmul
@@ -272,4 +272,4 @@ def _name_tensors(updates: list[Update]) -> list[tuple[torch.Tensor, str, Role]]
 
 
 def _sample(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(-1)[:: max(x.numel() // _SAMPLE_SIZE, 1)].float()
+    return sample_evenly(x, _SAMPLE_SIZE).float()

@@ -142,15 +142,13 @@ class Shadows:
     @contextmanager
     def _contain_errors(self, call: OperatorCall, on_error: Callable[[OperatorCall], None]) -> Iterator[None]:
         """Suspend recording, and catch exceptions: an operator that has no fp32 kernel only loses its shadow."""
-        Probing.active = True
-        try:
-            with without_nan_fill():
-                yield
-        except Exception as error:
-            self.out_of_memory |= is_out_of_memory(error)
-            on_error(call)
-        finally:
-            Probing.active = False
+        with Probing():
+            try:
+                with without_nan_fill():
+                    yield
+            except Exception as error:
+                self.out_of_memory |= is_out_of_memory(error)
+                on_error(call)
 
 
 class ShadowStep(Probe):

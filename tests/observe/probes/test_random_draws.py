@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from convcheck.judge.checks.lints import collect_lints
 from convcheck.judge.jobs import Variation
+from convcheck.observe.probes import random_draws
 from convcheck.trace.events import Draws, Unprobed
+from convcheck.trace.watch import ProbePlan, Watch
 
 DUPLICATED = {
     "normal noise": "x = x + torch.randn_like(x)",
@@ -54,6 +57,18 @@ def test_noise_on_the_batch_is_reported_with_its_line(ranks, duplicated_lines):
 
 def test_other_draws_are_not_reported(ranks, duplicated_lines):
     assert lints_for(ranks, lambda line: line not in duplicated_lines) == []
+
+
+def test_the_probe_records_nothing_after_it_gives_up(monkeypatch):
+    monkeypatch.setattr(random_draws, "rank_and_world", lambda: (0, 2))
+    events = []
+    probe = random_draws.RankNoiseProbe(Watch(4, probes=ProbePlan([1, 4])), events.append)
+    probe.step_ends(1)
+    probe.give_up(2, "a reason")
+    for step in (2, 3):
+        torch.randn(8)
+        probe.step_ends(step)
+    assert [type(x) for x in events] == [Unprobed]
 
 
 @pytest.mark.slow
