@@ -15,12 +15,13 @@ import pytest
 from command_line import Cli
 from hypothesis import Phase, settings
 from shared_fork_servers import sharing_fork_servers
+from shared_twins import SharedTwins
 
 from convcheck.baseline import store
 from convcheck.core import nvidia_smi
 from convcheck.core.formats import TWIN_FORMATS, band_format
+from convcheck.judge import record
 from convcheck.judge.jobs import Jobs
-from convcheck.judge.record import record
 from convcheck.judge.verdict import judge
 from convcheck.runner import hardware
 from convcheck.runner.machine import Placement, open_machine
@@ -81,9 +82,9 @@ class Lab:
         return Jobs(load(path), self.machine, self.folder / f"runs{self._count}")
 
     def baseline(self, reference="python mlp.py", formats=("fp16",), **keys):
-        key = json.dumps([reference, formats, keys])
+        key = json.dumps([reference, formats, keys, record.TWINS])
         if key not in self._baselines:
-            self._baselines[key] = record(self.jobs(reference={"command": reference}, **keys), list(formats))
+            self._baselines[key] = record.record(self.jobs(reference={"command": reference}, **keys), list(formats))
         return self._baselines[key]
 
     def judge(self, command, reference="python mlp.py", suite=None, baseline=None, strict=False, **case):
@@ -110,6 +111,8 @@ class Lab:
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
     with open_machine(Placement("cpu", threads=1)) as machine:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            machine.runs = SharedTwins(machine.runs, tmp_path_factory.getbasetemp().parent / "twins")
         yield Lab(machine, tmp_path_factory.mktemp("lab"))
 
 
