@@ -15,7 +15,7 @@ import threading
 from typing import NamedTuple
 
 from convcheck.sandbox.journal import Journal
-from convcheck.sandbox.linux import call_libc
+from convcheck.sandbox.linux import AT_FDCWD, call_libc
 from convcheck.sandbox.overlay import OverlayView
 from convcheck.sandbox.policy import is_within
 from convcheck.sandbox.seccomp import HeldCall
@@ -23,7 +23,7 @@ from convcheck.sandbox.syscalls import PathArgument
 from convcheck.sandbox.union import UnionView
 from convcheck.sandbox.view import Action, Refused, copy_file, open_action
 
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x200, 0x400
+_AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = 0x100, 0x200, 0x400
 _AT_LINK_FLAGS = _AT_SYMLINK_NOFOLLOW | _AT_SYMLINK_FOLLOW
 _RENAME_NOREPLACE = 1
 _MAX_BUFFER_BYTES = 65536
@@ -259,7 +259,7 @@ def _link(call: HeldCall, source: str, target: str) -> None:
     try:
         # A source under /proc is the descriptor of a file that has no name yet.
         flags = _AT_SYMLINK_FOLLOW if source.startswith("/proc/") else 0
-        call_libc("linkat", _AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flags)
+        call_libc("linkat", AT_FDCWD, os.fsencode(source), AT_FDCWD, os.fsencode(target), flags)
     except OSError as error:
         if error.errno != errno.EXDEV or not os.path.isfile(source):
             raise

@@ -144,7 +144,7 @@ def summarize_changes(
         missing_writable=[path for path in policy.writable if not os.path.exists(path)],
         resumed_from=resumed_from,
         full_disk=_find_full_disk(entries, Path(policy.scratch), output),
-        python_only=not policy.overlays and not policy.interception,
+        python_only=policy.level.is_python_only,
     )
 
 

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
+from convcheck.sandbox.linux import AT_FDCWD
 from convcheck.sandbox.policy import Policy, is_within
 from convcheck.sandbox.scratch import NO_SPACE
 from convcheck.sandbox.view import (
@@ -32,13 +33,14 @@ from convcheck.sandbox.view import (
 # A placeholder's target begins with this. Ordinary links do not use this prefix, and it survives a rename.
 _PLACEHOLDER = "/./"
 _KEEPS_LAST_LINK = ("create", "unlink", "rmdir")
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_RENAME_EXCHANGE = 2
 
 _MAX_ENTRIES = 3000
 _MAX_FOLDER_ENTRIES = 500
 _MAX_COPY_BYTES = 256 * 1024
 _UNEXPANDED_NAMES = (".git", ".hg", "node_modules", "site-packages")
-_UNEXPANDED_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
+GENERATED_FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
+"""A folder with one of these entries is a Python environment, a cache or convcheck's output, and not source code."""
 
 
 class LinkView:
@@ -181,7 +183,7 @@ def _placeholder_target(place: str) -> str:
 def _swap(folder: str, link: str) -> None:
     """Put the folder in the link's place, if possible in one step, since other processes may be reading there."""
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    if exchange and exchange(_AT_FDCWD, os.fsencode(folder), _AT_FDCWD, os.fsencode(link), _RENAME_EXCHANGE) == 0:
+    if exchange and exchange(AT_FDCWD, os.fsencode(folder), AT_FDCWD, os.fsencode(link), _RENAME_EXCHANGE) == 0:
         os.unlink(folder)
     else:
         os.unlink(link)
@@ -200,6 +202,6 @@ def _size_if_expanded(path: str) -> int | None:
         return None
     with contextlib.suppress(OSError), os.scandir(path) as entries:
         names = {entry.name for entry in itertools.islice(entries, _MAX_FOLDER_ENTRIES + 1)}
-        if len(names) <= _MAX_FOLDER_ENTRIES and names.isdisjoint(_UNEXPANDED_MARKERS):
+        if len(names) <= _MAX_FOLDER_ENTRIES and names.isdisjoint(GENERATED_FOLDER_MARKERS):
             return len(names)
     return None

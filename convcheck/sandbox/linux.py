@@ -13,6 +13,8 @@ from pathlib import Path
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
+AT_FDCWD = -100
+"""In place of a folder's descriptor, this makes a path relative to the working folder."""
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE, _MNT_DETACH = 1, 0x20, 0x1000, 0x4000, 0x80000, 2
 _CAPABILITY_VERSION = 0x20080522

@@ -59,6 +59,10 @@ class Policy:
     """The file systems that no overlay could cover. The list is filled in while the view is built."""
 
     @property
+    def level(self) -> Level:
+        return Level(self.overlays, self.interception)
+
+    @property
     def view(self) -> str:
         return view_in(self.scratch)
 

@@ -52,7 +52,7 @@ _OPERANDS: dict[str, Action] = {"rm": "unlink", "mv": "unlink", "tee": "write"}
 class PythonGuard:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._journal = policy, Journal(policy)
-        self._links = None if policy.overlays or policy.interception else LinkView(policy)
+        self._links = LinkView(policy) if policy.level.is_python_only else None
         self._thread = threading.local()
 
     def install(self) -> None:

@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from convcheck.sandbox.linux import call_libc, start_trial
+from convcheck.sandbox.linux import AT_FDCWD, call_libc, start_trial
 from convcheck.sandbox.syscalls import BY_NUMBER, MACHINE, PATH_MAX, UNSUPPORTED, PathArgument, Syscall
 
 _SECCOMP_CALL = {"x86_64": 317, "aarch64": 277}
@@ -34,7 +34,7 @@ _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x4018210
 _CONTINUE, _WAKE_ON_THIS_CORE = 1, 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+_AT_EMPTY_PATH = 0x1000
 
 
 class HeldCall(NamedTuple):
@@ -72,8 +72,8 @@ class HeldCall(NamedTuple):
 
     def base_path(self, position: int | None = None) -> str:
         """Return the path of the descriptor in that argument, or else of the caller's working folder."""
-        descriptor = _AT_FDCWD if position is None else ctypes.c_int(self.arguments[position]).value
-        link = f"/proc/{self.thread}/" + ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
+        descriptor = AT_FDCWD if position is None else ctypes.c_int(self.arguments[position]).value
+        link = f"/proc/{self.thread}/" + ("cwd" if descriptor == AT_FDCWD else f"fd/{descriptor}")
         target = os.readlink(link)
         return target if os.path.isabs(target) and not target.endswith(" (deleted)") else link
 

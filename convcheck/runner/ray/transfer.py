@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from convcheck.runner.job import CannotStart
+from convcheck.sandbox.links import GENERATED_FOLDER_MARKERS
 
 LARGEST_FOLDER = 100 * 2**20
 _MIN_ENTRY_BYTES = 4096  # the minimum size charged for an entry, so that the number of entries is limited too
 _SKIPPED_NAMES = (".git", ".hg", "__pycache__", "node_modules")
-_SKIPPED_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".convcheck")
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _walk(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
             status = path.lstat()
             if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
                 yield path, status
-            elif stat.S_ISDIR(status.st_mode) and not any((path / mark).exists() for mark in _SKIPPED_MARKERS):
+            elif stat.S_ISDIR(status.st_mode) and not any((path / x).exists() for x in GENERATED_FOLDER_MARKERS):
                 yield path, status
                 yield from _walk(path)
         except (FileNotFoundError, PermissionError):
