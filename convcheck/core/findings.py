@@ -5,12 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from convcheck.trace.events import Call
+from typing import Literal, Protocol
 
 Severity = Literal["failure", "warning"]
+
+
+class Located(Protocol):
+    """An event or a place that was traced to a line. If that line is a library's, `caller` is the program's own."""
+
+    @property
+    def source(self) -> str | None: ...
+    @property
+    def caller(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -38,11 +44,11 @@ class Finding:
     def with_remarks(self, *remarks: str) -> Finding:
         return replace(self, message="\n".join([self.message, *remarks]))
 
-    def at_call(self, what: str, call: Call | None) -> Finding:
+    def at_call(self, what: str, call: Located | None) -> Finding:
         """Add the line of the call that the finding is about. `what` starts the sentence: "The optimizer was built"."""
         if call is None or self.seen is None:
             return self
-        seen = f"{self.seen} {what} at {call.source}{f', called from {call.caller}' if call.caller else ''}."
+        seen = f"{self.seen} {what} at {describe_line(call)}."
         return replace(self, seen=seen, message=seen + self.message.removeprefix(self.seen), source=call.source)
 
     def with_text(self, change: Callable[[str], str]) -> Finding:
@@ -126,6 +132,14 @@ def estimate_text(mean: float, error: float | None) -> str:
 
 def step_text(step: float) -> str:
     return f"{step:.0f}" if step == int(step) else f"{step:.3g}" if step < 1 else f"{round(step, 2):.12g}"
+
+
+def describe_line(place: Located) -> str | None:
+    """Return "train.py:12", or for a line of a library "timm/rope.py:3 (called from train.py:12)"."""
+    if place.source is None:
+        return None
+    line = place.source.rpartition("-packages/")[2]
+    return f"{line} (called from {place.caller})" if place.caller else line
 
 
 def module_text(name: str, module_class: str | None = None) -> str:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from convcheck.baseline.model import Baseline
+from convcheck.core.formats import MIN_LOSS_SCALE
 from convcheck.trace.events import PER_TENSOR, HeldOut, Masters, ProbeEvent, Step
 from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged
@@ -22,8 +23,6 @@ from convcheck.trace.sketches import same_sketch
 Value = TypeVar("Value")
 _UNIT_TOLERANCE = 1.5
 """Two losses within this factor have the same unit, since the smallest change of unit is a factor of 2."""
-_LEAST_SCALE = 8
-"""A smaller factor on the loss is more likely a loss weight than a loss scale."""
 
 
 def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
@@ -133,7 +132,7 @@ def _normalise_loss(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
     for known in (own_factor, 1.0):
         if (
             first.loss_factor
-            and first.loss_factor / known > _LEAST_SCALE
+            and first.loss_factor / known > MIN_LOSS_SCALE
             and near(ratio(LOSS), first.loss_factor / known)
         ):
             return [_record_as_loss_scale(trace, known) for trace in ranks]

@@ -128,7 +128,7 @@ class Jobs:
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         return Job(
             stages=[case.command] if case.command else self._trainer_stages(case),
-            cwd=os.path.normpath(suite.folder / os.path.expanduser(case.cwd or ".")),
+            cwd=suite.working_folder(case),
             watch=watch,
             env=case.env,
             writable=[os.path.expanduser(path) for path in case.writable],

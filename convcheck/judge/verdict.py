@@ -247,6 +247,6 @@ def _read_source_line(source: str | None, suite: Suite, case: Case) -> str | Non
     file, _, line = (source or "").rpartition(":")
     if not line.isdecimal():
         return None
-    path = os.path.join(suite.folder, os.path.expanduser(case.cwd or "."), file)
+    path = os.path.join(suite.working_folder(case), file)
     linecache.checkcache(path)  # the file may have been edited since an earlier run in this process
     return suite.secrets.hidden(linecache.getline(path, int(line)).strip())[:_LONGEST_SOURCE_TEXT] or None

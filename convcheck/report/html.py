@@ -13,9 +13,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from convcheck.core.errors import Exit
-from convcheck.core.findings import percent, some
+from convcheck.core.findings import describe_line, percent, some
 from convcheck.core.results import CaseResult, Results, SuiteResult
-from convcheck.judge.checks.places import describe_line, describe_operator, describe_scope
+from convcheck.judge.checks.places import describe_operator, describe_scope
 from convcheck.judge.checks.rounding import is_explained, sink_text
 from convcheck.judge.evidence import Evidence
 from convcheck.report import charts, text

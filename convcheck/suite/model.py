@@ -61,6 +61,9 @@ class Suite:
     def case(self, name: str) -> Case:
         return next(case for case in self.cases if case.name == name)
 
+    def working_folder(self, case: Case) -> str:
+        return os.path.normpath(self.folder / os.path.expanduser(case.cwd or "."))
+
     def definition(self) -> dict[str, Any]:
         """Return the settings that make the baseline stale if they change, with secrets masked."""
         reference = self.reference

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.core.findings import Verdicts, found, scale_text
+from convcheck.core.formats import MIN_LOSS_SCALE
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Call, Clip, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import GRADIENT, Signals
 
-_LEAST_SCALE = 8
-"""A smaller loss scale cannot be told apart from the normal variation of gradient norms."""
 _SCALED_NORM_TOLERANCE = 1 / 3
 """A norm counts as scaled if it is this close to the scaled norm, as a share of the loss scale's logarithm."""
 _OUTLIER_SHARE = 0.15
@@ -102,7 +101,7 @@ def _clips_scaled_gradients(record: Step, expected: Step, evidence: Evidence) ->
     # A hand-written scaler does not report when it unscales, so infer that from the norm before clipping.
     norm, scale = record.clips[0].norm, record.scale
     reference_norm = expected.clips[0].norm if expected.clips else None
-    if not norm or not reference_norm or scale < _LEAST_SCALE:
+    if not norm or not reference_norm or scale < MIN_LOSS_SCALE:
         return False
     if abs(math.log(norm / reference_norm / scale)) >= _SCALED_NORM_TOLERANCE * math.log(scale):
         return False

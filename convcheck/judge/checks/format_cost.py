@@ -27,13 +27,14 @@ from convcheck.core.findings import (
     Severity,
     Suspect,
     Verdicts,
+    describe_line,
     estimate_text,
     found,
     percent,
     some,
 )
 from convcheck.core.formats import FORMATS, name_of
-from convcheck.judge.checks.places import describe_line, describe_module, describe_operator, describe_place
+from convcheck.judge.checks.places import describe_module, describe_operator, describe_place
 from convcheck.judge.checks.rounding import MEASURED_IN_EAGER_MODE
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP

@@ -13,6 +13,7 @@ import numpy as np
 from convcheck.baseline.bands import ALARM
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.core.findings import Finding, Verdicts, found, scale_text
+from convcheck.core.formats import MIN_LOSS_SCALE
 from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import (
@@ -41,8 +42,6 @@ _FITS_WITHIN = 3
 """A tensor fits a factor if dividing by it brings the tensor within this many standard deviations."""
 _RELATIVE_DIRECTION_ERROR, _MOST_DIRECTION_ERROR = 1 / 2, 0.5
 """Scaling changes no direction, so a direction error above min(relative * |log(factor)|, most) rules out a factor."""
-_LEAST_SCALE = 8
-"""A smaller loss scale could equal a factor by chance."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +180,7 @@ def _is_near(a: float, b: float) -> bool:
 
 
 def _is_loss_scale(factor: float, scale: float | None) -> bool:
-    return scale is not None and scale >= _LEAST_SCALE and (_is_near(factor, scale) or _is_near(factor, 1 / scale))
+    return scale is not None and scale >= MIN_LOSS_SCALE and (_is_near(factor, scale) or _is_near(factor, 1 / scale))
 
 
 def _fill_parameter_groups(names: list[str], evidence: Evidence) -> bool:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from convcheck.core.findings import Finding, NotChecked, Shared, Suspect, Verdicts, found, more
+from convcheck.core.findings import Finding, Located, NotChecked, Shared, Suspect, Verdicts, describe_line, found, more
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import DoubleSoftmax, Draw, Draws, Flaws, Inputs, RepeatedShuffle, Step, Uncleared
 from convcheck.trace.merge import merged
@@ -77,10 +77,8 @@ def _is_first_departure(lint: Finding, evidence: Evidence) -> bool:
     return any(x.step == lint.step and x.family == _FIRST_AFFECTED.get(lint.cause) for x in departures)
 
 
-def _describe_line(source: str | None, caller: str | None) -> str:
-    if source is None:
-        return ""
-    return f" at {source}, called from {caller}" if caller else f" at {source}"
+def _at_line(event: Located) -> str:
+    return f" at {describe_line(event)}" if event.source else ""
 
 
 def _find_uncleared_gradients(events: list[Uncleared]) -> Iterator[Finding]:
@@ -95,7 +93,7 @@ def _find_uncleared_gradients(events: list[Uncleared]) -> Iterator[Finding]:
         else:
             origin = "a gradient from another optimizer's backward pass"
             remedy = "Call zero_grad() on this tensor's optimizer after the other backward pass, and before its own."
-        name, line = event.tensors[0], _describe_line(event.source, event.caller)
+        name, line = event.tensors[0], _at_line(event)
         seen = f"{name} still holds {origin} when backward() adds to it{line}.{more(len(event.tensors) - 1, 'tensor')}"
         yield found("uncleared-gradients", event.step, name, seen, remedy, source=event.source)
 
@@ -107,7 +105,7 @@ def _find_double_softmaxes(events: list[DoubleSoftmax]) -> Iterator[Finding]:
         # The probe can trace the line only from the step after it first finds the fault.
         by_line = {x.source: x for x in of_function if x.source}
         for event in by_line.values() or of_function[:1]:
-            line = _describe_line(event.source, event.caller)
+            line = _at_line(event)
             seen = f"The loss function applies its own {function}, but its input already went through one{line}."
             remedy = f"Remove the model's final {function}, and pass the logits to the loss function."
             yield found("double-softmax", of_function[0].step, None, seen, remedy, source=event.source)
@@ -208,7 +206,7 @@ def _find_duplicate_noise(ranks: Sequence[Trace]) -> Finding | None:
         draw = max(by_step[step], key=lambda x: math.prod(x.shape))
         seen = (
             f"Ranks {trace.rank} and {other.rank} train on different samples, but draw the same random numbers for "
-            f"them ({draw.distribution}, shape {draw.shape}){_describe_line(draw.source, draw.caller)}."
+            f"them ({draw.distribution}, shape {draw.shape}){_at_line(draw)}."
             f"{more(len(by_step[step]) - 1, 'draw', 'identical')}"
         )
         remedy = "After building the model, seed each data-parallel rank differently: torch.manual_seed(seed + rank)."

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent
-from convcheck.core.formats import FP8_MANTISSA_BITS
-from convcheck.judge.checks.places import describe_line, describe_place, group_by_fault
+from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, describe_line, found, more, percent
+from convcheck.core.formats import FP8_MANTISSA_BITS, MIN_LOSS_SCALE
+from convcheck.judge.checks.places import describe_place, group_by_fault
 from convcheck.judge.checks.rounding import LARGE_ERROR
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.shadow_events import Fp8, Fp8Operand, Peaks, Place
@@ -27,8 +27,6 @@ _PERSISTENT_STEPS = 3
 
 LARGEST = 65504.0
 """The largest finite fp16 number."""
-_MAX_PLAIN_LOSS_FACTOR = 8
-"""A larger factor on the loss is assumed to be a loss scale that the program does not report."""
 _MIN_SAMPLES = 5
 _STEADY_CORRELATION = 0.9
 """A value grows steadily if its logarithm has this correlation with the step. Noise rarely reaches it."""
@@ -178,7 +176,7 @@ def largest_peak(sizes: list[Sizes]) -> float | None:
 
 def uses_loss_scale(evidence: Evidence) -> bool:
     records = evidence.trace.records
-    return any(x.scaler or (x.scale or 1) > 1 or (x.loss_factor or 1) > _MAX_PLAIN_LOSS_FACTOR for x in records)
+    return any(x.scaler or (x.scale or 1) > 1 or (x.loss_factor or 1) > MIN_LOSS_SCALE for x in records)
 
 
 def _group_peaks(peaks: Iterator[tuple[Place, int, float]]) -> list[Sizes]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from convcheck.core.findings import module_text
+from convcheck.core.findings import describe_line, module_text
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.shadow_events import Place
 
@@ -33,14 +33,6 @@ def describe_operator(operator: str) -> str:
     name = operator.removeprefix("aten.").strip("_")
     name = re.sub("^(foreach|native|safe)_|_backward.*", "", name)
     return next((words for pattern, words in _OPERATOR_WORDS.items() if re.fullmatch(pattern, name)), f"`{name}`")
-
-
-def describe_line(place: Place) -> str | None:
-    """Return "train.py:12", or for a line of a library "timm/rope.py:3 (called from train.py:12)"."""
-    if place.source is None:
-        return None
-    line = place.source.rpartition("-packages/")[2]
-    return f"{line} (called from {place.caller})" if place.caller else line
 
 
 def describe_module(place: Place, evidence: Evidence) -> str | None:

@@ -13,13 +13,23 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import TypeVar
 
-from convcheck.core.findings import Finding, NotChecked, Shared, Suspect, Verdicts, found, more, percent, some
+from convcheck.core.findings import (
+    Finding,
+    NotChecked,
+    Shared,
+    Suspect,
+    Verdicts,
+    describe_line,
+    found,
+    more,
+    percent,
+    some,
+)
 from convcheck.core.formats import FORMATS, HALF_DTYPES, name_of
 from convcheck.judge.checks.first_divergence import Phase, causes_beyond
 from convcheck.judge.checks.model import STALE, find_other_starting_weights, is_before_any_update
 from convcheck.judge.checks.places import (
     CAST,
-    describe_line,
     describe_operator,
     describe_place,
     describe_scope,
