@@ -8,7 +8,7 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -74,6 +74,26 @@ def run(suites: list[Path], options: argparse.Namespace, out: Path) -> convcheck
 
 def machine() -> str:
     return f"convcheck {convcheck.__version__}, torch {version('torch')}, {os.cpu_count()} {platform.machine()} cores."
+
+
+def publish(text: str, path: Path) -> None:
+    path.write_text(text + "\n", encoding="utf-8")
+    print(text)
+
+
+def verdict_cell(case: convcheck.CaseResult) -> str:
+    if case.outcome == "failed":
+        return f"fails: `{case.cause}`"
+    if case.outcome != "passed":
+        return cell(f"{case.outcome}: {case.reason}")
+    causes = dict.fromkeys(f"`{warning.cause}`" for warning in case.warnings)
+    return f"warns: {', '.join(causes)}" if causes else "passes"
+
+
+def targets_table(targets: Iterable[tuple[str, str, bool]]) -> str:
+    """Each target is what is wanted, what was measured, and whether that meets it."""
+    rows = [(wanted, measured, "met" if met else "**missed**") for wanted, measured, met in targets]
+    return table(("Target", "Measured", "Verdict"), rows)
 
 
 def cell(text: str) -> str:

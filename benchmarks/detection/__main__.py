@@ -55,8 +55,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
         f"Seeds: {', '.join(map(str, seeds))}. {len(scores)} cases in {results.seconds:.0f} s."
     )
     text = report.markdown(scores, goals, provenance)
-    (out / "detection.md").write_text(text + "\n", encoding="utf-8")
-    print(text)
+    harness.publish(text, out / "detection.md")
     return 0 if all(goal.met for goal in goals) else 1
 
 

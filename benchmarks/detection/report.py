@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from benchmarks.detection.catalogue import FAULTS, HEALTHY
 from benchmarks.detection.scoring import PEERS, Score
 from benchmarks.detection.suites import STEPS
-from benchmarks.harness import cell, table
+from benchmarks.harness import cell, table, targets_table
 
 CAUGHT_PERCENT, RIGHT_CAUSE_PERCENT, HEALTHY_RUNS = 97, 90, 300
 
@@ -21,8 +21,7 @@ LIMITS = f"""\
 - The peers' rules are applied against the fp32 reference. Their own projects mostly compare like with like."""
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     wanted: str
     measured: str
     met: bool
@@ -49,9 +48,8 @@ def targets(scores: list[Score], flawless: bool, whole: bool) -> list[Target]:
 
 def markdown(scores: list[Score], goals: list[Target], provenance: str) -> str:
     faults, healthy = _split(scores)
-    verdicts = [(goal.wanted, goal.measured, "met" if goal.met else "**missed**") for goal in goals]
     sections = {
-        "Targets": table(("Target", "Measured", "Verdict"), verdicts),
+        "Targets": targets_table(goals),
         "convcheck and the peers' rules": _totals(faults, healthy),
         "Faults": _fault_kinds(faults),
         "Healthy changes": _healthy_kinds(healthy),

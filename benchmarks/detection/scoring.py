@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.detection.catalogue import Trial
 from benchmarks.detection.suites import STEPS
 from convcheck import CaseResult, Results
+from convcheck.core.errors import RunError
 from convcheck.judge.early_stop import REST_OF_RUN
 from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.runner.machine import Placement, open_machine
@@ -85,8 +86,10 @@ def score(trials: list[Trial], results: Results, out: Path, whole: dict[str, Pat
     scores = []
     for suite in results.suites:
         runs = out / "runs" / suite.name
-        reference = _losses(next(runs.glob("+reruns/reference-*"), None))
-        for result in (case for case in suite.cases if case.outcome != "skipped"):
+        if not (judged := [case for case in suite.cases if case.outcome != "skipped"]):
+            continue
+        reference = _reference_losses(runs)
+        for result in judged:
             # A case that ended in an error may have no `folder`, but the peers' rules still need its losses.
             name, own = f"{suite.name}::{result.name}", out / result.folder if result.folder else runs / result.name
             losses = _losses(whole.get(name, own))
@@ -95,7 +98,15 @@ def score(trials: list[Trial], results: Results, out: Path, whole: dict[str, Pat
     return scores
 
 
-def _losses(folder: Path | None) -> Series:
-    ranks = read_run(folder) if folder else []
+def _reference_losses(runs: Path) -> Series:
+    """Raise RunError if the reference has no losses, since every peer's rule would then flag every case."""
+    for folder in runs.glob("+reruns/reference-*"):
+        if np.isfinite(losses := _losses(folder)).any():
+            return losses
+    raise RunError(f"{runs} holds no run of the reference, so the peers' rules cannot be scored.")
+
+
+def _losses(folder: Path) -> Series:
+    ranks = read_run(folder)
     signals = signals_of(ranks, STEPS) if ranks else {}
     return signals.get(LOSS, np.full(STEPS, np.nan))

@@ -54,8 +54,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
     started = time.monotonic()
     scores = [judge(program, plain, options.jobs, out) for program in chosen]
     text = markdown(scores, f"{harness.machine()} {len(scores)} programs in {time.monotonic() - started:.0f} s.")
-    (out / "format_cost.md").write_text(text + "\n", encoding="utf-8")
-    print(text)
+    harness.publish(text, out / "format_cost.md")
     return 1 if any(score.failed and not score.program.harmed for score in scores) else 0
 
 

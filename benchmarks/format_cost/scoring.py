@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.detection.scoring import PEERS
 from benchmarks.format_cost.labels import Program
-from benchmarks.harness import cell, table
+from benchmarks.harness import table, verdict_cell
 from convcheck import CaseResult
 
 _RULE_COLUMNS = ("Rule", "Harmed: failed", "Harmed: warned", "Harmless: failed", "Harmless: warned")
@@ -74,7 +74,7 @@ def _row(score: Score) -> tuple[object, ...]:
         program.precision,
         "harmed" if program.harmed else "harmless",
         f"{fmean(program.final_fp32):.4g}, {fmean(program.final_mixed):.4g}",
-        _verdict(score.result),
+        verdict_cell(score.result),
         _gap(score.result),
     )
 
@@ -84,12 +84,3 @@ def _gap(case: CaseResult) -> str:
         return "not measured"
     share = "" if case.loss_gap_share is None else f" ({case.loss_gap_share:z.1%})"
     return f"{case.loss_gap:.2g}{share}"
-
-
-def _verdict(case: CaseResult) -> str:
-    if case.outcome == "failed":
-        return f"fails: `{case.cause}`"
-    if case.outcome != "passed":
-        return cell(f"{case.outcome}: {case.reason}")
-    causes = dict.fromkeys(f"`{warning.cause}`" for warning in case.warnings)
-    return f"warns: {', '.join(causes)}" if causes else "passes"

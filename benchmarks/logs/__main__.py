@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.detection.scoring import PEERS
+from benchmarks.harness import table
 from benchmarks.logs.training import FAULTS, HEALTHY, TASKS, train
 from convcheck.logs import readers, verdict
 from convcheck.logs.curves import Choice, extract_log
@@ -52,13 +53,11 @@ def _report(logs: dict) -> bool:
     def rate(key: tuple[str, str], group: str) -> str:
         return f"{flagged[key][group]} of {runs[key][group]} ({flagged[key][group] / runs[key][group]:.1%})"
 
-    print("| References | Rule | Caught | False alarms |\n|---|---|---|---|")
-    for key in runs:
-        print(f"| {key[0]} | {key[1]} | {rate(key, 'faulty')} | {rate(key, 'healthy')} |")
+    totals = [(*key, rate(key, "faulty"), rate(key, "healthy")) for key in runs]
+    print(table(("References", "Rule", "Caught", "False alarms"), totals), end="\n\n")
     ours = [key for key in runs if key[1] == "convcheck"]
-    print(f"\n| Fault | {' | '.join(key[0] for key in ours)} |\n{'|---' * (len(ours) + 1)}|")
-    for fault, words in FAULTS.items():
-        print(f"| {words} | {' | '.join(f'{flagged[key][fault] / runs[key][fault]:.0%}' for key in ours)} |")
+    faults = [(words, *(f"{flagged[key][x] / runs[key][x]:.0%}" for key in ours)) for x, words in FAULTS.items()]
+    print(table(("Fault", *(setting for setting, _ in ours)), faults))
     return all(flagged[key]["healthy"] < 0.01 * runs[key]["healthy"] for key in ours)
 
 

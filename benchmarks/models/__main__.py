@@ -44,8 +44,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
         provenance += f" On {results.device}. {len(results.cases)} cases in {results.seconds:.0f} s."
     verdicts.sort(key=lambda verdict: (MODELS.index(verdict[0]), verdict[1].name))
     text = report.markdown(verdicts, provenance)
-    (out / "models.md").write_text(text + "\n", encoding="utf-8")
-    print(text)
+    harness.publish(text, out / "models.md")
 
     outcomes = {case.outcome for _, case in verdicts}
     if outcomes & {"failed", "error"}:

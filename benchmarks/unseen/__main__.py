@@ -34,8 +34,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
         report, cases = reports[suite.name], {case.name: case for case in suite.cases}
         scores.append(Score(suite.name, report["report"], report["causes"], cases["fault"], cases["fixed"]))
     text = markdown(scores, f"{harness.machine()} {len(results.cases)} cases in {results.seconds:.0f} s.")
-    (out / "unseen.md").write_text(text + "\n", encoding="utf-8")
-    print(text)
+    harness.publish(text, out / "unseen.md")
     return 0 if all(met for _, _, met in targets(scores)) else 1
 
 

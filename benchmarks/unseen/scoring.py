@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from benchmarks.harness import cell, table
+from benchmarks.harness import table, targets_table, verdict_cell
 from convcheck import CaseResult
 
 CAUGHT_PERCENT, RIGHT_CAUSE_PERCENT = 90, 80
@@ -49,18 +49,15 @@ def targets(scores: list[Score]) -> list[tuple[str, int, bool]]:
 
 
 def markdown(scores: list[Score], provenance: str) -> str:
-    goals = [(aim, f"{count} of {len(scores)}", "met" if met else "**missed**") for aim, count, met in targets(scores)]
+    goals = [(aim, f"{count} of {len(scores)}", met) for aim, count, met in targets(scores)]
     rows = [
-        (f"`{x.name}`, {x.report}", " or ".join(f"`{y}`" for y in x.causes), _verdict(x.fault), _verdict(x.fixed))
+        (
+            f"`{x.name}`, {x.report}",
+            " or ".join(f"`{y}`" for y in x.causes),
+            verdict_cell(x.fault),
+            verdict_cell(x.fixed),
+        )
         for x in scores
     ]
-    tables = table(("Target", "Measured", "Verdict"), goals), table(("Report", "Right cause", "Fault", "Fixed"), rows)
+    tables = targets_table(goals), table(("Report", "Right cause", "Fault", "Fixed"), rows)
     return "\n\n".join(["# Public reports", provenance, *tables])
-
-
-def _verdict(case: CaseResult) -> str:
-    if case.outcome == "failed":
-        return f"fails: `{case.cause}`"
-    if case.outcome != "passed":
-        return cell(f"{case.outcome}: {case.reason}")
-    return f"warns: `{case.warnings[0].cause}`" if case.warnings else "passes"

@@ -3,9 +3,20 @@
 import pytest
 
 import convcheck
-from benchmarks.detection.scoring import run_to_the_end
+from benchmarks.detection.scoring import run_to_the_end, score
+from convcheck.core.errors import RunError
+from convcheck.core.results import SuiteResult
 from convcheck.runner.machine import Placement
 from convcheck.trace.reader import read_run
+
+
+def test_the_peers_are_not_scored_without_a_reference(tmp_path):
+    def results(outcome):
+        return convcheck.Results([SuiteResult("mlp", "mlp.yaml", [convcheck.CaseResult("case", outcome)])])
+
+    assert score([], results("skipped"), tmp_path, {}) == []
+    with pytest.raises(RunError, match="no run of the reference"):
+        score([], results("passed"), tmp_path, {})
 
 
 @pytest.mark.slow
