@@ -8,6 +8,7 @@ from convcheck.cli import options
 
 
 def check(
+    context: typer.Context,
     command: options.Command,
     precision: options.Precisions = None,
     steps: Annotated[
@@ -50,7 +51,7 @@ def check(
     with TerminalProgress(console, is_check=True) as progress:
         outcome = check_command(request, out, progress)
     results = writing.append_job_summary(outcome.results)
-    terminal.show(console, results, out)
+    terminal.show(console, results, out, printed_notices=context.obj)
     if outcome.init_command and all(case.outcome != "error" for case in results.cases):
         screen.say(
             console,

@@ -34,10 +34,10 @@ def main() -> NoReturn:
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, _interrupt)
-    _print_own_warnings_as_plain_lines()
+    printed_warnings = _print_own_warnings_as_plain_lines()
     # By default, matplotlib would write its settings and its font cache into the user's home folder.
     os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
-    code = _run_command()
+    code = _run_command(printed_warnings)
     # Only `run` has this flag. After `check --`, it would belong to the user's own command.
     is_bisecting = sys.argv[1:2] == ["run"] and "--bisect" in sys.argv
     if is_bisecting and code in (Exit.USAGE, Exit.UNJUDGED, Exit.NOTHING_RAN):
@@ -45,9 +45,9 @@ def main() -> NoReturn:
     sys.exit(code)
 
 
-def _run_command() -> int:
+def _run_command(printed_warnings: set[str]) -> int:
     try:
-        app(prog_name="convcheck")
+        app(prog_name="convcheck", obj=printed_warnings)  # so that a command's final report need not repeat them
     except SystemExit as stop:
         # Commands end with typer.Exit, so any other exit with the usage code is typer's own parsing error.
         is_unparsed = stop.code == Exit.USAGE and not isinstance(stop.__context__, typer.Exit)
@@ -85,17 +85,21 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _print_own_warnings_as_plain_lines() -> None:
+def _print_own_warnings_as_plain_lines() -> set[str]:
+    """Return a set that collects each warning as it is printed."""
+    printed: set[str] = set()
     show_with_location = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if issubclass(category, ConvcheckWarning):
+            printed.add(str(message))
             _print_error(str(message))
         else:
             show_with_location(message, category, *args, **kwargs)
 
     warnings.simplefilter("always", ConvcheckWarning)
     warnings.showwarning = show
+    return printed
 
 
 def _print_error(message: str) -> None:

@@ -12,6 +12,7 @@ from convcheck.core.errors import Exit
 
 
 def run(
+    context: typer.Context,
     suites: options.Suites,
     k: options.Select = None,
     device: options.Device = "auto",
@@ -62,7 +63,7 @@ def run(
     from convcheck.report import terminal, writing  # slow to import, and not needed to refuse an invalid suite
 
     results = writing.append_job_summary(results)
-    terminal.show(console, results, out)
+    terminal.show(console, results, out, printed_notices=context.obj)
     raise typer.Exit(results.exit_code)
 
 

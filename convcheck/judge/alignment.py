@@ -26,12 +26,15 @@ _UNIT_TOLERANCE = 1.5
 
 
 def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
-    names = _match_tensor_names(merged([replace(trace, records=[]) for trace in ranks]), baseline.reference)
-    if names:
-        ranks = [_rename_tensors(trace, names) for trace in ranks]
+    ranks = with_reference_names(ranks, baseline)
     if order := _match_optimizers(ranks[0], baseline.reference):
         ranks = [_reorder_optimizers(trace, order) for trace in ranks]
     return _normalise_loss(_drop_incomparable_held_out(ranks, baseline.reference), baseline)
+
+
+def with_reference_names(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
+    names = _match_tensor_names(merged([replace(trace, records=[]) for trace in ranks]), baseline.reference)
+    return [_rename_tensors(trace, names) for trace in ranks] if names else ranks
 
 
 def _drop_incomparable_held_out(ranks: list[Trace], reference: Trace) -> list[Trace]:

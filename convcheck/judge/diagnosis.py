@@ -140,6 +140,11 @@ class Diagnosis:
         """Whether the first cause would stay first, whatever the bands showed."""
         return any(x.fails and x.basis <= Basis.MEASURED for x in self.entries)
 
+    @property
+    def reportable_before_twins(self) -> list[Finding]:
+        """The findings, without the failures that were not measured directly, since twins may overturn those."""
+        return [x.finding for x in self.entries if not x.fails or x.basis not in (Basis.INFERRED, Basis.SYMPTOM)]
+
     def with_remarks(self, *remarks: str) -> Diagnosis:
         """Add lines to the first finding."""
         first, *rest = self.entries

@@ -11,7 +11,7 @@ from convcheck.baseline.model import Baseline
 from convcheck.core.errors import RunError
 from convcheck.core.formats import band_format
 from convcheck.core.results import Note
-from convcheck.judge.alignment import aligned
+from convcheck.judge.alignment import aligned, with_reference_names
 from convcheck.judge.diagnosis import Diagnosis, Tier, diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.intent import verify_intent
@@ -116,8 +116,9 @@ class Investigation:
     def rerun(self, purpose: Purpose, variation: Variation, case: Case | None = None) -> Rerun:
         """Like `run`, but return the traces in the form that checks read."""
         run = self.run(purpose.value, variation, case)
-        # Probes are compared with the case and not with the reference, so they keep the case's names for tensors.
-        ranks = run.ranks if purpose is Purpose.PROBES or not run.ranks else aligned(run.ranks, self.baseline)
+        # Probes report the case's own losses and optimizers, so only the names of their tensors are changed.
+        align = with_reference_names if purpose is Purpose.PROBES else aligned
+        ranks = align(run.ranks, self.baseline) if run.ranks else []
         return Rerun(purpose, ranks, folder=run.folder, problem=find_run_error(run))
 
     def required_rerun(self, purpose: Purpose, variation: Variation, case: Case | None = None) -> Rerun:

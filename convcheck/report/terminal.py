@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ from convcheck.trace.signals import LOSS, Series
 _MIN_SPARKLINE_STEPS, _MAX_SPARKLINE_WIDTH = 4, 50
 
 
-def show(screen: Console, results: Results, out: Path) -> None:
+def show(screen: Console, results: Results, out: Path, printed_notices: Container[str] = ()) -> None:
+    results = replace(results, notices=[x for x in results.notices if x not in printed_notices])
     shown: list[str] = []
     for suite in results.suites:
         columns, footnotes = text.overview(suite), text.footnotes(suite)

@@ -146,7 +146,8 @@ def _classify(run: Run) -> _Error | None:
         return _describe_timeout(run, world, taken)
     if ending.status == "crashed":
         who = f"Rank {ending.rank}" if run.job.ranks > 1 else "The program"
-        headline = f"{who} {_describe_exit(ending.code)} after {taken.get(ending.rank, 0)} of {wanted} steps."
+        when = f"after step {last}" if (last := taken.get(ending.rank)) else "before its first optimizer step"
+        headline = f"{who} {_describe_exit(ending.code)} {when}."
         return _Error(f"{headline} {_find_file_error(run, is_complete=False)}".rstrip(), ending.rank)
     return _check_complete_run(run) if complete else _describe_early_exit(run, world, taken)
 

@@ -2,11 +2,14 @@
 
 import subprocess
 import sys
+import warnings
 from importlib.metadata import version
 
 import pytest
 
 import convcheck
+from convcheck.core.errors import ConvcheckWarning
+from convcheck.core.results import Results
 
 
 @pytest.mark.parametrize(
@@ -45,3 +48,13 @@ def test_an_internal_error_is_one_message_and_not_a_failure(cli, monkeypatch):
     monkeypatch.setattr("convcheck.suite.schema.json_schema", lambda: 1 / 0)
     done = cli("schema")
     assert (done.returncode, "ZeroDivisionError" in done.stdout, "CONVCHECK_DEBUG=1" in done.stdout) == (3, True, True)
+
+
+def test_a_notice_is_printed_once(cli, monkeypatch):
+    def run(*suites, **options):
+        warnings.warn("Given during the run.", ConvcheckWarning, stacklevel=1)
+        return Results([], notices=["Given during the run.", "Known only at the end."])
+
+    monkeypatch.setattr("convcheck.run", run)
+    output = cli("run", "smoke").stdout
+    assert (output.count("Given during the run."), output.count("Known only at the end.")) == (1, 1)

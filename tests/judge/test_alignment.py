@@ -1,9 +1,13 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-from made_up import TENSORS, baseline, healthy
+from made_up import TENSORS, baseline, evidence, healthy
+from made_up_investigations import investigation
 
 from convcheck.judge.alignment import aligned
+from convcheck.judge.evidence import Purpose
+from convcheck.judge.jobs import UNCHANGED
 from convcheck.trace.events import Masters
 
 
@@ -24,6 +28,15 @@ def test_a_renamed_tensor_is_matched_by_its_initial_values(start, renamed):
     trace = in_reference_terms(run.with_probes(Masters(step=1, apart={"net.bias": 0.0})))
     assert (list(trace.tensors) == TENSORS, list(trace.steps[0].gradients) == TENSORS) == (renamed, renamed)
     assert list(trace.probed(Masters)[-1].apart) == ["head.bias" if renamed else "net.bias"]
+
+
+def test_a_probe_rerun_gets_the_reference_names_too(monkeypatch):
+    run, judged = healthy().with_probes(Masters(step=1, apart={"net.bias": 0.0})), investigation(evidence(healthy()))
+    run.models[0].tensors["net.bias"] = run.models[0].tensors.pop("head.bias")
+    monkeypatch.setattr(judged, "run", lambda *_: SimpleNamespace(ranks=[run], folder=None))
+    monkeypatch.setattr("convcheck.judge.investigation.find_run_error", lambda _: None)
+    (trace,) = judged.rerun(Purpose.PROBES, UNCHANGED).ranks
+    assert list(trace.probed(Masters)[0].apart) == ["head.bias"]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,13 @@ def test_a_healthy_run_has_no_finding_and_nothing_unchecked(precision, world):
     assert (result.findings, result.not_checked, result.fails_without_bands) == ([], [], False)
 
 
+def test_a_failure_that_twins_may_overturn_is_not_reported_before_them():
+    result = diagnose(evidence(healthy().multiply("loss", 1000, since=10)), (Tier.NO_BANDS,))
+    assert ([x.cause for x in result.failures], result.reportable_before_twins) == (["curve"], [])
+    costly = diagnose(with_gap(0.5), (Tier.COST,))
+    assert costly.reportable_before_twins == costly.failures != []
+
+
 def finding(cause, step, severity="failure", source=None):
     return found(cause, step, None, "Seen.", "Remedy.", severity=severity, source=source)
 

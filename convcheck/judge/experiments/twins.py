@@ -42,7 +42,8 @@ class MissingTwins(Experiment):
     def run(self, investigation: Investigation) -> None:
         jobs, evidence = investigation.jobs, investigation.evidence
         if not evidence.has_twins:
-            so_far = [x.with_text(jobs.suite.secrets.hidden_in_prose) for x in investigation.diagnosis.findings]
+            hide = jobs.suite.secrets.hidden_in_prose
+            so_far = [x.with_text(hide) for x in investigation.diagnosis.reportable_before_twins]
             jobs.progress.found(jobs.suite.name, investigation.case.name, so_far)
         if fp8 := _find_fp8_modules(evidence):
             use_own_twins(investigation, replace(investigation.twin, fp8=fp8))
