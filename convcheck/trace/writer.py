@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 FORMAT = 1
 
@@ -13,10 +13,9 @@ def trace_file(folder: Path, rank: int) -> Path:
     return folder / f"trace-rank{rank}.jsonl"
 
 
-def append(path: Path, kind: str, /, **fields: Any) -> None:
-    # The file is opened for each event, so that a killed process loses nothing and a forked one inherits no buffer.
-    with path.open("a", encoding="utf-8") as stream:
-        stream.write(json.dumps({"kind": kind, **fields}, separators=(",", ":")) + "\n")
+def append(stream: TextIO, kind: str, /, **fields: Any) -> None:
+    stream.write(json.dumps({"kind": kind, **fields}, separators=(",", ":")) + "\n")
+    stream.flush()  # so that a killed process loses nothing, and a forked one inherits an empty buffer
 
 
 def steps_written(path: Path) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.utils.data import Subset, default_collate
 from torchvision import datasets, transforms
@@ -69,9 +70,10 @@ def indices_at(position: int, count: int, size: int, seed: int) -> list[int]:
     return [_shuffled_epoch(size, seed, at // size)[at % size] for at in range(position, position + count)]
 
 
-def _upscale(image: torch.Tensor, size: int) -> torch.Tensor:
-    nearest = torch.arange(size) * image.shape[-1] // size  # no interpolation, so no rounding
-    return image[:, nearest][:, :, nearest]
+def _upscale(image: npt.NDArray[np.float32], size: int) -> torch.Tensor:
+    """Repeat pixels, which rounds nothing. numpy does it, because the shadow step slows every torch operator down."""
+    nearest = np.arange(size) * image.shape[-1] // size
+    return torch.from_numpy(image.take(nearest, axis=1).take(nearest, axis=2))
 
 
 def _digits(recipe: Recipe) -> Data:
@@ -85,8 +87,8 @@ def _digits(recipe: Recipe) -> Data:
         from sklearn.datasets import load_digits
 
         table = np.column_stack(load_digits(return_X_y=True))
-    images = ((torch.from_numpy(table[:, :64]) - 4.9) / 6.0).float().view(-1, 1, 8, 8).expand(-1, 3, -1, -1)
-    labels = torch.from_numpy(table[:, 64]).long()
+    images = ((table[:, :64] - 4.9) / 6.0).astype(np.float32).reshape(-1, 1, 8, 8).repeat(3, axis=1)
+    labels = table[:, 64].astype(int).tolist()
 
     def part(rows: list[int]) -> Samples:
         return Samples(len(rows), lambda at: (_upscale(images[rows[at]], recipe.image_size), labels[rows[at]]))
@@ -107,7 +109,7 @@ def _generated(recipe: Recipe) -> Data:
 
     def sample(source: torch.Generator) -> tuple[torch.Tensor, int]:
         label = int(draws.integers(recipe.classes or 1, (), source))
-        pattern = _upscale(draws.normal((3, 4, 4), draws.generator("class", label)), recipe.image_size)
+        pattern = _upscale(draws.normal((3, 4, 4), draws.generator("class", label)).numpy(), recipe.image_size)
         return pattern + 0.5 * draws.normal(pattern.shape, source), label
 
     return _synthetic(recipe, sample)

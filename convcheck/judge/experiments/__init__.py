@@ -9,10 +9,10 @@ from convcheck.judge.experiments import reference, reruns, twins
 EXPERIMENTS = (
     reference.WeightDependentInputs(),
     reference.Replay(),
+    reruns.SameAs(),
     reruns.ProbeRerun(),
     reruns.WithoutResume(),
     reruns.RequestedRepeat(),
-    reruns.SameAs(),
     reruns.NonFiniteOrigin(),
     reruns.InFp32(),
     # The experiments above need no bands. If they decide the verdict, no twins are made.

@@ -11,6 +11,7 @@ from convcheck.core.formats import FORMATS
 from convcheck.core.results import Note
 from convcheck.judge.checks.nonfinite import excessive_skips, failing_step, find_non_finite, find_origin
 from convcheck.judge.checks.precision import is_really_fp32
+from convcheck.judge.checks.reproducibility import final_weights
 from convcheck.judge.diagnosis import INVARIANTS_ONLY, Diagnosis
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.investigation import Experiment, Investigation
@@ -18,6 +19,7 @@ from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.judge.probe_rerun import has_deferred_probes, run_probes, shadow_variation
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
+from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.folder import FAULT
 from convcheck.trace.reader import Trace
@@ -32,14 +34,21 @@ class ProbeRerun(Experiment):
         return self._has_shadow(investigation) or has_deferred_probes(evidence.trace) or self._is_suspect(evidence)
 
     def run(self, investigation: Investigation) -> None:
-        case, evidence, shadow = investigation.case, investigation.evidence, None
+        case, evidence, shadow = self._choose_case(investigation), investigation.evidence, None
         if self._has_shadow(investigation) and evidence.trace.applied:
             shadow = shadow_variation(evidence.trace, case.command is None, case.precision)
 
         def rerun(variation: Variation) -> Rerun:
-            return replace(investigation.rerun(Purpose.PROBES, variation), due=True)
+            return replace(investigation.rerun(Purpose.PROBES, variation, case), due=True)
 
         investigation.add(*run_probes(rerun, evidence.trace, shadow, to_last_step=self._is_suspect(evidence)))
+
+    def _choose_case(self, investigation: Investigation) -> Case:
+        """Share the rerun of the `same_as` case, if the built-in trainer reached the same weights in both."""
+        case, evidence = investigation.case, investigation.evidence
+        partner, weights = evidence.rerun(Purpose.PARTNER), final_weights(evidence.ranks)
+        is_identical = partner is not None and bool(weights) and weights == final_weights(partner.ranks)
+        return investigation.jobs.suite.case(str(case.same_as)) if is_identical and not case.command else case
 
     def _has_shadow(self, investigation: Investigation) -> bool:
         return investigation.case.command is not None or investigation.case.is_half

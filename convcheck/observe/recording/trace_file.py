@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from convcheck.observe.measure import fetch
 from convcheck.observe.shards import rank_and_world
@@ -15,12 +15,13 @@ from convcheck.trace.events import Event, Start
 class TraceFile:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._path: Path | None = None
+        self._stream: TextIO | None = None
+        """Stays open until the process ends, because the file guard makes every `open` slow."""
         self._pid = self.rank = 0
 
     @property
     def is_open(self) -> bool:
-        return self._path is not None
+        return self._stream is not None
 
     @property
     def is_open_in_this_process(self) -> bool:
@@ -34,14 +35,15 @@ class TraceFile:
         """
         rank, world = rank_and_world()
         self.rank = rank
-        self._path, self._pid = writer.trace_file(self.folder, rank), os.getpid()
-        done = writer.steps_written(self._path)
+        path = writer.trace_file(self.folder, rank)
+        done = writer.steps_written(path)
+        self._stream, self._pid = path.open("a", encoding="utf-8"), os.getpid()
         self.write(Start(format=writer.FORMAT, rank=rank, world=world, step=done, data_group=rank))
         return done
 
     def write(self, event: Event) -> dict[str, Any]:
         """Append the event, and return its fields with numbers in place of tensors."""
-        assert self._path is not None
+        assert self._stream is not None
         fields: dict[str, Any] = fetch(event)
-        writer.append(self._path, fields.pop("kind"), **fields)
+        writer.append(self._stream, fields.pop("kind"), **fields)
         return fields
