@@ -2,8 +2,6 @@ import re
 
 import pytest
 
-import convcheck
-
 pytestmark = pytest.mark.slow
 
 # Compiling is slow, so each precision runs on one model. ResNet in fp16 with a static scale runs in rn50_short, and a
@@ -12,9 +10,8 @@ CHOSEN = {"xla/resnet": ["bf16_ranks1"], "xla/transformer": ["fp32_ranks1", "fp1
 
 
 @pytest.mark.parametrize("suite", CHOSEN)
-def test_passes_against_its_committed_baseline(suite, tmp_path):
-    results = convcheck.run(suite, k=" or ".join(CHOSEN[suite]), device="cpu", out=tmp_path, strict=True)
-    assert [(x.name, x.outcome, x.findings, x.reason) for x in results.cases] == [
-        (name, "passed", [], None) for name in CHOSEN[suite]
-    ]
-    assert all(re.search(r"XLA compiled [1-9]\d* graphs for cpu", " ".join(x.notes)) for x in results.cases)
+def test_passes_against_its_committed_baseline(suite, passing_cases):
+    # The shadow step runs in eager mode, so it would show nothing about XLA.
+    cases = passing_cases(suite, shadowed=[], k=" or ".join(CHOSEN[suite]))
+    assert [x.name for x in cases] == CHOSEN[suite]
+    assert all(re.search(r"XLA compiled [1-9]\d* graphs for cpu", " ".join(x.notes)) for x in cases)
