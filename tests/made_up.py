@@ -198,7 +198,7 @@ def rerun(purpose, *ranks, **fields):
 
 
 def evidence(*ranks, reference=None, intended=(), reruns=(), **fields):
-    """Return the `Evidence` for a run, or for its ranks. `fields` are its other fields."""
+    """Return the `Evidence` for a run, or for its ranks. `fields` are its other fields, such as `baseline=None`."""
     first = ranks[0]
     reference = reference or healthy(steps=len(first.steps), batch_norm=bool(first.buffers))
     fields = {"baseline": baseline(reference), "precision": first.precision} | fields

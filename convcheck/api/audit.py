@@ -89,7 +89,7 @@ def audit_case(
     if not baseline.has_bands(case.precision):
         investigation = Investigation(jobs, baseline, case, jobs.run(case).ranks)
         use_own_twins(investigation, investigation.twin)
-        baseline = investigation.baseline
+        baseline = investigation.evidence.required_baseline
 
     def measure(fault: _Fault) -> Sensitivity:
         sensitivity = _measure_sensitivity(jobs, baseline, fault)

@@ -30,6 +30,15 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class NoBaseline:
+    """Takes the place of a baseline where there is no fp32 reference. Cases get the checks that need none."""
+
+    reason: str
+    due: bool = False
+    """Whether a pass is incomplete without the reference."""
+
+
+@dataclass(frozen=True)
 class Baseline:
     suite: str
     definition: dict[str, object]

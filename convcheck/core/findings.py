@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 Severity = Literal["failure", "warning"]
+NEEDS_REFERENCE = "the checks that need a reference"
+"""What a case lists as not checked if it was not compared with an fp32 run."""
 
 
 class Located(Protocol):
@@ -89,7 +91,7 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Shared:
-    """A fault that the fp32 reference has too. It becomes a warning, because the case did not introduce it."""
+    """A fault that the fp32 reference has too, or might have if there is none. It becomes a warning."""
 
     finding: Finding
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from convcheck.baseline import learning
 from convcheck.core.findings import Finding, NotChecked, found, percent, some
 from convcheck.core.formats import FORMATS
 from convcheck.judge.evidence import Evidence
@@ -32,6 +31,8 @@ def checks_that_ran(evidence: Evidence, not_checked: list[NotChecked]) -> list[s
     """Name the checks for the reports. A check that had no data to examine is left out."""
     trace, banded = evidence.trace, {name.family for name in evidence.comparison.bands}
     left_out = evidence.intended | {x.check for x in not_checked}
+    if evidence.baseline is None:
+        left_out |= {"starting-weights", "data", "schedule", "clipping"}
     ran = {
         "inf and NaN values": True,
         "matmul dtypes": any(record.compute for record in trace.records),
@@ -54,7 +55,7 @@ def checks_that_ran(evidence: Evidence, not_checked: list[NotChecked]) -> list[s
 
 def list_unchecked_parts(case: Case, evidence: Evidence, quick: bool) -> Iterator[NotChecked]:
     """List the gaps that no check can report, because checks do not see how a case was configured or run."""
-    if not evidence.has_twins:
+    if evidence.baseline and not evidence.has_twins:
         why = "this is a quick check" if quick else "a failure had already decided the verdict"
         yield NotChecked("bands", f"the curves were not compared with fp32's, because {why}")
     if rerun := next((x for x in evidence.reruns if x.due and x.problem), None):
@@ -97,7 +98,7 @@ def _check_first_stage_only(trace: Trace, later_steps: int) -> Iterator[tuple[st
 def _check_nothing_learned(evidence: Evidence) -> Iterator[tuple[str, str]]:
     """Require tiny updates as well as a flat loss, because a run from a late checkpoint also has a flat loss."""
     trace = evidence.trace
-    falls = [x for signals in (evidence.signals, evidence.baseline.signals) for x in learning.falls(signals).values()]
+    falls = [fall for _, fall in evidence.loss_falls]
     if not evidence.must_learn or not falls or any(fall.is_clear for fall in falls):
         return
     flat = f"In these {len(trace.steps)} steps the loss does not clearly fall (it goes {falls[0]})"

@@ -39,7 +39,11 @@ from convcheck.trace.environment import changes
 
 _RESUME_SHOWS_WITHIN = 5
 """State lost in a resume fails the exact checks at once, and the band checks within this many steps."""
-_SHARED = "The fp32 reference has this fault too, so it does not fail the case. Fix both, then refresh the baseline."
+_SHARED = (
+    "The fp32 reference has this fault too, so it does not fail the case. In a suite, fix both and refresh the "
+    "baseline."
+)
+_MAY_BE_SHARED = "With no fp32 reference to show whether this is deliberate, it does not fail the case."
 
 
 class Tier(Enum):
@@ -47,8 +51,10 @@ class Tier(Enum):
 
     INVARIANT = auto()
     """The check holds for any seed and any length of run, and `intended:` cannot excuse it."""
+    PROBE = auto()
+    """The check reads what was measured in the case's own runs. It uses the reference only if there is one."""
     EXACT = auto()
-    """The check compares the case with the reference, or reads a probe."""
+    """The check compares the case with the reference."""
     BANDS = auto()
     """The check needs the bands."""
     COST = auto()
@@ -67,25 +73,25 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (scaling.check_scale_rule, Tier.INVARIANT),
     (distributed.check_ranks, Tier.INVARIANT),
     (model.check_stale_optimizer, Tier.INVARIANT),
-    (precision.check_precision, Tier.EXACT),
+    (precision.check_precision, Tier.PROBE),
     (model.check_parameters, Tier.EXACT),
     (model.check_starting_weights, Tier.EXACT),
     (data.check_data, Tier.EXACT),
-    (lints.check_lints, Tier.EXACT),
+    (lints.check_lints, Tier.PROBE),
     (model.check_train_mode, Tier.EXACT),
     (optimizer.check_settings, Tier.EXACT),
-    (clipping.check_clipping, Tier.EXACT),
+    (clipping.check_clipping, Tier.PROBE),
     (model.check_buffers, Tier.EXACT),
     (optimizer.check_optimizer_steps, Tier.EXACT),
-    (reproducibility.check_reproducibility, Tier.EXACT),
-    (number_range.check_fp8_scales, Tier.EXACT),
-    (number_range.check_fp16_growth, Tier.EXACT),
-    (scaling.check_underflow, Tier.EXACT),
-    (rounding.check_lost_updates, Tier.EXACT),
-    (rounding.check_precision_loss, Tier.EXACT),
+    (reproducibility.check_reproducibility, Tier.PROBE),
+    (number_range.check_fp8_scales, Tier.PROBE),
+    (number_range.check_fp16_growth, Tier.PROBE),
+    (scaling.check_underflow, Tier.PROBE),
+    (rounding.check_lost_updates, Tier.PROBE),
+    (rounding.check_precision_loss, Tier.PROBE),
     (rounding.check_stored_dtypes, Tier.EXACT),
     (format_cost.check_final_loss, Tier.COST),
-    (kernels.check_kernels, Tier.EXACT),
+    (kernels.check_kernels, Tier.PROBE),
     (gradient_scale.check_accumulation, Tier.BANDS),
     (gradient_scale.check_common_factor, Tier.BANDS),
     (bands.check_directions, Tier.BANDS),
@@ -95,8 +101,9 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (nonfinite.check_blow_up, Tier.NO_BANDS),
     (bands.check_progress, Tier.NO_TWINS),
 )
-_WITH_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.BANDS, Tier.COST)
-_WITHOUT_TWINS = (Tier.INVARIANT, Tier.EXACT, Tier.NO_BANDS, Tier.NO_TWINS, Tier.COST)
+_WITH_TWINS = (Tier.INVARIANT, Tier.PROBE, Tier.EXACT, Tier.BANDS, Tier.COST)
+_WITHOUT_BASELINE = (Tier.INVARIANT, Tier.PROBE, Tier.NO_BANDS, Tier.NO_TWINS, Tier.COST)
+_WITHOUT_TWINS = (*_WITHOUT_BASELINE, Tier.EXACT)
 INVARIANTS_ONLY = (Tier.INVARIANT, Tier.NO_BANDS)
 
 
@@ -156,7 +163,7 @@ class Diagnosis:
 
 
 def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagnosis:
-    tiers = tiers or (_WITH_TWINS if evidence.has_twins else _WITHOUT_TWINS)
+    tiers = tiers or (_WITH_TWINS if evidence.has_twins else _WITHOUT_TWINS if evidence.baseline else _WITHOUT_BASELINE)
     results = [(result, tier) for check, tier in CHECKS if tier in tiers for result in check(evidence)]
     not_checked = list(dict.fromkeys(x for x, _ in results if isinstance(x, NotChecked)))
     entries = _filter([(x, tier) for x, tier in results if not isinstance(x, NotChecked)], evidence)
@@ -181,7 +188,9 @@ def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Ev
         if _is_explained_by_rounding(finding, [x for x, _ in failures], evidence):
             continue
         if isinstance(result, Shared):
-            finding = replace(finding, severity="warning").with_remarks(_SHARED)
+            finding = replace(finding, severity="warning").with_remarks(
+                _SHARED if evidence.baseline else _MAY_BE_SHARED
+            )
         elif isinstance(result, Suspect) and not (band_failures and band_failures.isdisjoint(result.cannot_explain)):
             if not result.warn:
                 continue
@@ -244,6 +253,8 @@ def _order(entry: _Entry) -> tuple[bool, Basis, float, int]:
 
 def _remarks(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -> Iterator[str]:
     """Give the context that helps to act on the first failure."""
+    if evidence.baseline is None:
+        return
     if lead.cause in ("curve", "gradient-direction"):
         yield from _other_explanations(lead, evidence, not_checked)
     if changed := changes(evidence.baseline.provenance, evidence.trace.environment):

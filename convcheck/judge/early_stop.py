@@ -29,8 +29,8 @@ REST_OF_RUN = f"the steps after step {DECIDING_STEPS}"
 _POLL_SECONDS = 0.5
 
 
-def run_until_decided(jobs: Jobs, baseline: Baseline, case: Case) -> Run:
-    if not _may_stop(jobs, case):
+def run_until_decided(jobs: Jobs, baseline: Baseline | None, case: Case) -> Run:
+    if baseline is None or not _may_stop(jobs, case):
         return jobs.run(case)
     folder, ended = jobs.folder_of(case), threading.Event()
 
@@ -58,11 +58,11 @@ def find_deciding_failures(investigation: Investigation) -> list[Finding]:
     ranks, baseline = investigation.ranks, investigation.baseline
     if not _may_stop(investigation.jobs, investigation.case) or not _has_enough_steps(ranks):
         return []
-    if explain_unreadable_layout(ranks, baseline.reference):
+    if baseline is None or explain_unreadable_layout(ranks, baseline.reference):
         return []
     evidence = investigation.evidence_for([_first_steps(trace) for trace in ranks])
     without_twins = replace(evidence, baseline=replace(baseline, spreads={}, early={}))
-    failures = diagnose(without_twins, (Tier.INVARIANT, Tier.EXACT)).failures
+    failures = diagnose(without_twins, (Tier.INVARIANT, Tier.PROBE, Tier.EXACT)).failures
     deciding = [x for x in failures if traits(x.cause).stops_early and x.step == 1]
     return deciding if failures[:1] == deciding[:1] else []
 

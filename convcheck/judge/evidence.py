@@ -15,6 +15,7 @@ from convcheck.baseline.bands import Band, bands_of
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.early import Samples, direction_errors, early_bands, early_signals, samples_of, stored_samples
 from convcheck.baseline.half_weights import widen_for_half_weights
+from convcheck.baseline.learning import Fall, falls
 from convcheck.baseline.model import Baseline
 from convcheck.core.causes import traits
 from convcheck.core.findings import NotChecked, module_text
@@ -80,7 +81,8 @@ class Rerun:
 @dataclass(frozen=True)
 class Evidence:
     ranks: list[Trace]
-    baseline: Baseline
+    baseline: Baseline | None
+    """None if the case has no reference. The checks and experiments that need one are then not run."""
     precision: str
     intended: frozenset[str] = frozenset()
     """The causes that the case declares as deliberate differences from the reference."""
@@ -106,7 +108,7 @@ class Evidence:
     @property
     def has_twins(self) -> bool:
         """Whether the baseline has twins for this case's precision. Without them there are no bands."""
-        return self.baseline.has_bands(self.precision)
+        return self.baseline is not None and self.baseline.has_bands(self.precision)
 
     def rerun(self, purpose: Purpose) -> Rerun | None:
         return next((rerun for rerun in self.reruns if rerun.purpose is purpose), None)
@@ -120,30 +122,52 @@ class Evidence:
     def replay(self) -> Signals | None:
         """The signals of the reference when it is rerun with the case's skipped steps and intended differences."""
         replay = self.rerun(Purpose.REPLAY)
-        return signals_of(replay.ranks, self.baseline.steps) if replay else None
+        return signals_of(replay.ranks, self.steps) if replay else None
 
     @property
     def probe_reruns(self) -> list[Trace]:
         return [trace for rerun in self.reruns if rerun.purpose is Purpose.PROBES for trace in rerun.ranks]
 
     @property
+    def required_baseline(self) -> Baseline:
+        assert self.baseline is not None, "this code needs a reference, and the case has none"
+        return self.baseline
+
+    @property
     def reference(self) -> Trace:
-        return self.baseline.reference
+        return self.required_baseline.reference
+
+    @property
+    def reference_signals(self) -> Signals:
+        return self.required_baseline.signals
+
+    @property
+    def steps(self) -> int:
+        """The length of every signal. A case that stopped early took fewer steps."""
+        return self.baseline.steps if self.baseline else len(self.trace.steps)
+
+    @cached_property
+    def loss_falls(self) -> list[tuple[Signal, Fall]]:
+        """How far each loss falls, in the case and then in the reference."""
+        runs = [self.signals, self.baseline.signals] if self.baseline else [self.signals]
+        return [x for signals in runs for x in falls(signals).items()]
 
     @cached_property
     def signals(self) -> Signals:
-        return signals_of([self.trace], self.baseline.steps)
+        return signals_of([self.trace], self.steps)
 
     @cached_property
     def running_statistics(self) -> list[str]:
         """The reference's buffers that change as it trains. The others are constants, such as masks."""
+        if self.baseline is None:
+            return []
         series = {name: self.baseline.signals.get(BUFFER.of(name)) for name in self.reference.buffers}
         return [name for name, x in series.items() if x is not None and x.max() > x.min()]
 
     @property
     def other_layout(self) -> bool:
         """Whether the case has a different number of ranks or micro-batches from the reference."""
-        return bool(self.trace.records) and _layout(self.trace) != _layout(self.reference)
+        return bool(self.baseline and self.trace.records) and _layout(self.trace) != _layout(self.reference)
 
     @property
     def why_no_bands(self) -> str | None:
@@ -159,13 +183,13 @@ class Evidence:
 
     def bands(self, centre: Signals | None, early: dict[Signal, Band] | None = None) -> dict[Signal, Band]:
         """Return the bands that apply to this case, centred on `centre` or else on the baseline."""
-        if self.why_no_bands and not self.banded_steps:
+        if self.baseline is None or (self.why_no_bands and not self.banded_steps):
             return {}
         left_out = {family for cause in self.intended for family in _EXCUSED_SIGNALS.get(cause, ())}
         if self.statistics_differ:
             left_out |= {BUFFER, METRIC}
         bands = bands_of(self.baseline, self.precision, centre) | (early or {})
-        bands = widen_for_half_weights(bands, self.trace, self.baseline.steps)
+        bands = widen_for_half_weights(bands, self.trace, self.steps)
         if "update-direction" in self.intended and self.trace.applied:  # later gradients use different weights
             first = self.trace.applied[0].step
             bands |= {name: band.until(first) for name, band in bands.items() if name.family == GRADIENT_DIRECTION}
@@ -175,20 +199,22 @@ class Evidence:
     @cached_property
     def comparison(self) -> Comparison:
         """The case's signals, scored against their bands."""
+        if self.baseline is None:
+            return Comparison(self.signals, {})
         replay = self.rerun(Purpose.REPLAY)
         samples, centre = samples_of(self.trace), self._early_centre(replay)
         along = direction_errors(samples, centre)
         confirming = [self.comparison_of(x, along) for x in self.reruns if x.purpose is Purpose.CONFIRMING]
         bands = self.bands(self.replay, early_bands(self.baseline, self.precision, centre if replay else None))
-        signals = self.signals | early_signals(samples, centre, self.baseline.steps)
+        signals = self.signals | early_signals(samples, centre, self.steps)
         return Comparison(signals, bands, confirming, self.confirmed)
 
     def _early_centre(self, replay: Rerun | None) -> Samples:
-        return samples_of(merged(replay.ranks)) if replay else stored_samples(self.baseline)
+        return samples_of(merged(replay.ranks)) if replay else stored_samples(self.required_baseline)
 
     def comparison_of(self, rerun: Rerun, along: Samples | None = None) -> Comparison:
         """Score a rerun of this case against the same bands, centred on the rerun's own replay."""
-        if not rerun.ranks:
+        if not rerun.ranks or self.baseline is None:
             return Comparison({}, {})
         steps = self.baseline.steps
         centre = signals_of(rerun.replay.ranks, steps) if rerun.replay else None
@@ -199,7 +225,8 @@ class Evidence:
     @cached_property
     def paired(self) -> list[tuple[Step, Step]]:
         """Each of the case's steps, paired with the reference's record for the same optimizer and step."""
-        expected = {(x.optimizer, x.step): x for x in reversed(self.reference.records)}
+        records = self.reference.records if self.baseline else []
+        expected = {(x.optimizer, x.step): x for x in reversed(records)}
         return [(x, expected[x.optimizer, x.step]) for x in self.trace.records if (x.optimizer, x.step) in expected]
 
     def probed(self, kind: type[Kind]) -> list[Kind]:

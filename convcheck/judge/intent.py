@@ -22,7 +22,7 @@ _CHECKS = {"starting-weights": model.check_starting_weights, "data": data.check_
 def verify_intent(evidence: Evidence) -> Evidence:
     """Drop the intended differences that were not found, and set `banded_steps` from those that were."""
     declared = {cause for cause in evidence.intended if traits(cause).invalidates_bands}
-    if not declared or not evidence.trace.records:
+    if not declared or not evidence.trace.records or evidence.baseline is None:
         return evidence
     plain = replace(evidence, intended=evidence.intended - declared)
     steps = {cause: step for cause in declared if (step := _find_first_step(cause, plain))}

@@ -41,7 +41,7 @@ class Experiment:
 @dataclass
 class Investigation:
     jobs: Jobs
-    baseline: Baseline
+    baseline: Baseline | None
     case: Case
     ranks: list[Trace]
     """The traces of the case's own run."""
@@ -97,7 +97,7 @@ class Investigation:
         if case.level == "O3":  # apex's O3 keeps BatchNorm in half precision
             intended.add("buffers")
         evidence = Evidence(
-            aligned(ranks, self.baseline),
+            aligned(ranks, self.baseline) if self.baseline else ranks,
             self.baseline,
             case.precision,
             intended=frozenset(intended),
@@ -118,7 +118,7 @@ class Investigation:
         run = self.run(purpose.value, variation, case)
         # Probes report the case's own losses and optimizers, so only the names of their tensors are changed.
         align = with_reference_names if purpose is Purpose.PROBES else aligned
-        ranks = align(run.ranks, self.baseline) if run.ranks else []
+        ranks = align(run.ranks, self.baseline) if run.ranks and self.baseline else run.ranks
         return Rerun(purpose, ranks, folder=run.folder, problem=find_run_error(run))
 
     def required_rerun(self, purpose: Purpose, variation: Variation, case: Case | None = None) -> Rerun:

@@ -20,7 +20,8 @@ from convcheck.trace.reader import Trace
 
 def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[Note]:
     trace, weights = evidence.trace, final_weights(evidence.ranks)
-    if weights and weights == final_weights([evidence.reference]) and not evidence.comparison.departures:
+    is_identical = evidence.baseline is not None and weights == final_weights([evidence.reference])
+    if weights and is_identical and not evidence.comparison.departures:
         yield Note("identical", "Bit-identical to the baseline.")
     if (partner := evidence.rerun(Purpose.PARTNER)) and weights and weights == final_weights(partner.ranks):
         yield Note("same-as", f"The final weights are the same as in {partner.case}.")

@@ -39,7 +39,7 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
         for record in evidence.trace.records:
             entry(record.optimizer, record.step).clips = [(clip.kind, clip.limit) for clip in record.clips]
     if "parameters" in evidence.intended:
-        trained = [name for name in evidence.reference.tensors if GRADIENT.of(name) in evidence.baseline.signals]
+        trained = [name for name in evidence.reference.tensors if GRADIENT.of(name) in evidence.reference_signals]
         if frozen := [name for name in trained if GRADIENT.of(name) not in evidence.signals]:
             entry(0, 1).frozen = frozen
     return [plan[key] for key in sorted(plan)]

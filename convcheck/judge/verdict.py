@@ -7,11 +7,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from convcheck.baseline.build import build
-from convcheck.baseline.model import Baseline
+from convcheck.baseline.model import Baseline, NoBaseline
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
-from convcheck.core.findings import Finding, NotChecked, found
+from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked, found
 from convcheck.core.results import CaseResult, Note
 from convcheck.judge import coverage
 from convcheck.judge.checks import number_range, precision
@@ -19,7 +18,7 @@ from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
 from convcheck.judge.early_stop import REST_OF_RUN, find_deciding_failures, run_until_decided
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.judge.experiments import EXPERIMENTS
+from convcheck.judge.experiments import EXPERIMENTS, reruns
 from convcheck.judge.experiments.reference import explain_different_dropout_masks
 from convcheck.judge.experiments.reruns import OtherSeeds, explains_crash, investigate_invariants
 from convcheck.judge.investigation import Investigation
@@ -32,9 +31,19 @@ from convcheck.suite.schema import Case
 from convcheck.trace.merge import merged
 
 _LONGEST_SOURCE_TEXT = 200
+_NEED_NO_BASELINE = (
+    reruns.ProbeRerun,
+    reruns.RequestedRepeat,
+    reruns.SameAs,
+    reruns.NonFiniteOrigin,
+    reruns.InFp32,
+    reruns.OtherSeeds,
+)
 
 
-def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, strict: bool = False) -> CaseResult:
+def judge(
+    jobs: Jobs, baseline: Baseline | NoBaseline, case: Case, explained: bool = True, strict: bool = False
+) -> CaseResult:
     """Run and judge a case. The folders in the result are absolute paths.
 
     With `explained=False`, the experiments that only add detail to a failure are left out.
@@ -43,11 +52,15 @@ def judge(jobs: Jobs, baseline: Baseline, case: Case, explained: bool = True, st
     seconds: dict[Path, float] = {}
     warnings: list[Finding] = []
     try:
-        run = run_until_decided(jobs, baseline, case)
+        stored = baseline if isinstance(baseline, Baseline) else None
+        run = run_until_decided(jobs, stored, case)
         seconds[run.folder] = run.ending.seconds
         warnings += file_warnings(run)
         result = _describe_run(result, run)
-        result = _examine(result, run, Investigation(jobs, baseline, case, run.ranks, seconds=seconds), explained)
+        result = _examine(result, run, Investigation(jobs, stored, case, run.ranks, seconds=seconds), explained)
+        if isinstance(baseline, NoBaseline):
+            rest = NotChecked(NEEDS_REFERENCE, baseline.reason, due=baseline.due)
+            result = replace(result, not_checked=[rest, *result.not_checked])
         result = _flag_unproven(_decide(result), strict)
     except RunError as error:
         result = replace(result, outcome="error", reason=str(error))
@@ -59,7 +72,7 @@ def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None
     """Judge a case that has no usable reference, for the reason `why`. Return None unless it breaks an invariant."""
     if not _has_started_training(run) or explain_unreadable_layout(run.ranks):
         return None
-    investigation = Investigation(jobs, build(jobs.suite, run.ranks, {}), case, run.ranks)
+    investigation = Investigation(jobs, None, case, run.ranks)
     try:
         result = _judge_by_invariants(unjudged(jobs.suite, case), investigation, why, bool(find_run_error(run)))
     except RunError:
@@ -78,7 +91,9 @@ def _examine(result: CaseResult, run: Run, investigation: Investigation, explain
     """Add the findings to the result. Raise RunError if the case cannot be judged."""
     if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
-    if reason := explain_unreadable_layout(run.ranks, investigation.baseline.reference):
+    if reason := explain_unreadable_layout(
+        run.ranks, investigation.baseline.reference if investigation.baseline else None
+    ):
         raise RunError(reason)
     _require_forced_precision(investigation.case, run)
     if failures := find_deciding_failures(investigation):
@@ -90,7 +105,8 @@ def _examine(result: CaseResult, run: Run, investigation: Investigation, explain
         _report_unused_gpu(investigation.jobs)
     if reason := explain_different_dropout_masks(investigation.evidence):
         return _judge_by_invariants(result, investigation, reason)
-    investigation.run_experiments([x for x in EXPERIMENTS if explained or not x.only_explains])
+    experiments = [x for x in EXPERIMENTS if investigation.baseline or type(x) in _NEED_NO_BASELINE]
+    investigation.run_experiments([x for x in experiments if explained or not x.only_explains])
     return _with_measurements(_with_diagnosis(result, investigation), investigation, run)
 
 
@@ -101,7 +117,7 @@ def _judge_by_invariants(
     diagnosis = investigate_invariants(investigation, investigation.ranks, ended_early).diagnosis
     if not diagnosis.failures:
         raise RunError(why)
-    rest = NotChecked("the checks that need a reference", why.splitlines()[0])
+    rest = NotChecked(NEEDS_REFERENCE, why.splitlines()[0])
     return replace(result, findings=diagnosis.findings, not_checked=[rest])
 
 

@@ -123,16 +123,17 @@ class Peak(NamedTuple):
 
 def chart_case(case: CaseResult, evidence: Evidence) -> ChartSet:
     """Chart the loss, the signal that leaves its band first, the norms, the metrics, the scale and the band used."""
-    comparison, steps = evidence.comparison, evidence.baseline.steps
+    comparison, steps = evidence.comparison, evidence.steps
     first, reference = comparison.first, reference_signals(evidence)
-    signals = [LOSS, GRADIENT, UPDATE, *_list_metrics(comparison, evidence.baseline.signals)[:_MAX_METRICS]]
+    signals = [LOSS, GRADIENT, UPDATE, *_list_metrics(comparison, reference)[:_MAX_METRICS]]
     if first and first.signal not in signals:
         signals.insert(1, first.signal)
     loss, *others = (chart_signal(signal, comparison, reference, steps) for signal in signals)
     every = [_explain_loss(loss, case, comparison), *others, _chart_scale(evidence), _chart_band_used(comparison)]
+    in_fp32 = "fp32" if evidence.replay is None else "fp32, replayed with this case's skipped steps and learning rates"
     legend = Legend(
         "this case",
-        "fp32" if evidence.replay is None else "fp32, replayed with this case's skipped steps and learning rates",
+        in_fp32 if reference else "",
         f"band: the range that {band_format(evidence.precision)} rounding explains" if comparison.bands else "",
     )
     return ChartSet([_mark_events(chart, evidence) for chart in every if chart], legend)
@@ -148,14 +149,16 @@ def chart_case_briefly(case: CaseResult, evidence: Evidence) -> ChartSet:
 
 def reference_signals(evidence: Evidence) -> Signals:
     """Return the fp32 run that the case is compared with: the baseline, or its replay with the case's skipped steps."""
+    if evidence.baseline is None:
+        return {}
     replay = evidence.rerun(Purpose.REPLAY)
     samples = samples_of(merged(replay.ranks)) if replay else stored_samples(evidence.baseline)
-    return (evidence.replay or evidence.baseline.signals) | early_signals(samples, samples, evidence.baseline.steps)
+    return (evidence.replay or evidence.reference_signals) | early_signals(samples, samples, evidence.steps)
 
 
 def list_uncharted_metrics(evidence: Evidence) -> list[str]:
     first = evidence.comparison.first
-    rest = _list_metrics(evidence.comparison, evidence.baseline.signals)[_MAX_METRICS:]
+    rest = _list_metrics(evidence.comparison, reference_signals(evidence))[_MAX_METRICS:]
     return [signal.in_words for signal in rest if not first or signal != first.signal]
 
 
@@ -183,7 +186,7 @@ def _explain_loss(loss: Chart, case: CaseResult, comparison: Comparison) -> Char
 def _mark_events(chart: Chart, evidence: Evidence) -> Chart:
     """Mark skipped steps, inf and NaN, and the end of a run that stopped early."""
     records = evidence.trace.steps
-    if (last := max((x.step for x in records), default=0)) < evidence.baseline.steps:
+    if (last := max((x.step for x in records), default=0)) < evidence.steps:
         chart = replace(chart, stopped_after=last)
     if chart.kind == "scale" or (chart.signal and chart.signal.family in (GRADIENT, UPDATE)):
         chart = replace(chart, skipped=[x.step for x in records if x.skipped])
@@ -205,7 +208,7 @@ def _find_non_finite(signal: Signal, evidence: Evidence) -> list[float]:
 
 
 def _chart_scale(evidence: Evidence) -> Chart | None:
-    scales = np.full(evidence.baseline.steps, np.nan)
+    scales = np.full(evidence.steps, np.nan)
     for record in evidence.trace.steps:
         if 1 <= record.step <= len(scales) and record.scale and 0 < record.scale < math.inf:
             scales[record.step - 1] = record.scale
@@ -232,7 +235,7 @@ def _find_safe_scales(evidence: Evidence, step: int) -> SafeScales | None:
     """Intersect the ranks' safe ranges, since each rank measures its own batch."""
     probes = [x for x in evidence.probed(Headroom) if x.step == step]
     ranges = [found for x in probes if (found := safe_scales(evidence, x))]
-    if len(ranges) < len(probes) or not 1 <= step <= evidence.baseline.steps:
+    if len(ranges) < len(probes) or not 1 <= step <= evidence.steps:
         return None
     highest = min(top for _, top in ranges)
     lowest = max((bottom for bottom, _ in ranges if bottom), default=highest)

@@ -99,6 +99,8 @@ def _choose_verdict(results: Results) -> tuple[str, str]:
         return "error", "Passed, with warnings"
     if code == Exit.PASSED and any(map(text.lacks_bands, results.cases)):
         return "passed", "Passed a quick check"
+    if code == Exit.PASSED and any(map(text.lacks_reference, results.cases)):
+        return "passed", "Passed without a reference"
     return _VERDICTS[code]
 
 

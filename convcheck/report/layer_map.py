@@ -83,7 +83,7 @@ class LayerMap:
 
 
 def build_layer_map(evidence: Evidence) -> LayerMap | None:
-    steps, comparison, reference = evidence.baseline.steps, evidence.comparison, reference_signals(evidence)
+    steps, comparison, reference = evidence.steps, evidence.comparison, reference_signals(evidence)
     used = band_shares(comparison)
     by_layer: dict[str, list[Signal]] = {}
     for name, share in used.items():

@@ -13,6 +13,7 @@ from convcheck.core.results import CaseResult, SuiteResult
 from convcheck.judge.alignment import aligned
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.logs import plot_data
+from convcheck.report import text
 from convcheck.trace.reader import read_run
 
 
@@ -37,12 +38,10 @@ class Stored:
 
     def evidence(self, suite: SuiteResult, case: CaseResult) -> Evidence | None:
         """Rebuild the evidence that the case was judged on. None if it took no step, or if its files are gone."""
-        if not case.folder or not suite.baseline_copy:
+        if not case.folder or not (suite.baseline_copy or text.lacks_reference(case)):
             return None
         try:
-            if suite.baseline_copy not in self._baselines:
-                self._baselines = {suite.baseline_copy: store.read(self._out / suite.baseline_copy)}
-            baseline = self._baselines[suite.baseline_copy]
+            baseline = self._read_baseline(suite.baseline_copy) if suite.baseline_copy else None
             ranks = read_run(self._out / case.folder)
             replayed = read_run(self._out / case.replay_folder) if case.replay_folder else []
             probes = [trace for folder in case.probe_folders for trace in read_run(self._out / folder)]
@@ -61,9 +60,11 @@ class Stored:
         if not all(twins):
             self.problems.append(f"The traces in {self._out / case.twin_folders[twins.index([])]} are missing.")
             return None
+        reruns = [Rerun(Purpose.PROBES, probes)]
+        if baseline is None:
+            return Evidence(ranks, None, case.precision, reruns=tuple(reruns))
         if twins:
             baseline = with_twins(baseline, band_format(case.precision), twins[0], twins[1:])
-        reruns = [Rerun(Purpose.PROBES, probes)]
         if replayed:
             reruns.append(Rerun(Purpose.REPLAY, aligned(replayed, baseline)))
         return Evidence(
@@ -75,3 +76,8 @@ class Stored:
             reruns=tuple(reruns),
             confirmed=case.confirmed,
         )
+
+    def _read_baseline(self, copy: str) -> Baseline:
+        if copy not in self._baselines:
+            self._baselines = {copy: store.read(self._out / copy)}
+        return self._baselines[copy]

@@ -69,7 +69,7 @@ def _list_paragraphs(results: Results, stored: Stored | None) -> Iterator[tuple[
 def _plot_failure(stored: Stored, suite: SuiteResult, case: CaseResult) -> list[str]:
     """Plot the signal that leaves its band first, or else the loss."""
     evidence = stored.evidence(suite, case)
-    if evidence is None or evidence.baseline.steps < _MIN_SPARKLINE_STEPS:
+    if evidence is None or evidence.steps < _MIN_SPARKLINE_STEPS:
         return []
     first, plotted = evidence.comparison.first, charts.chart_case(case, evidence)
     chart = next(x for x in plotted.charts if x.signal == (first.signal if first else LOSS))

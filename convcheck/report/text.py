@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 
 from convcheck.core.causes import traits
-from convcheck.core.findings import Finding, estimate_text, percent, some, step_text
+from convcheck.core.findings import NEEDS_REFERENCE, Finding, estimate_text, percent, some, step_text
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
 
@@ -225,9 +225,8 @@ def conclude(case: CaseResult) -> str:
     if case.outcome == "passed" and case.failures:
         conclusion = f"This case fails with {case.cause}, as the suite expects, so it does not show healthy training."
     elif case.outcome == "passed":
-        unchecked = ", ".join(
-            dict.fromkeys(x.check for x in case.not_checked if x.check != "bands")
-        )  # see _list_doubts
+        among_doubts = ("bands", NEEDS_REFERENCE)
+        unchecked = ", ".join(dict.fromkeys(x.check for x in case.not_checked if x.check not in among_doubts))
         conclusion = _conclude_pass(case) + (f"; not checked: {unchecked}." if unchecked else ".")
     elif case.force_amp and case.outcome == "failed" and case.cause != "unexpected-pass":
         unsafe = f"{case.precision} is not safe to switch on"
@@ -239,6 +238,10 @@ def conclude(case: CaseResult) -> str:
 
 def lacks_bands(case: CaseResult) -> bool:
     return any(x.check == "bands" for x in case.not_checked)
+
+
+def lacks_reference(case: CaseResult) -> bool:
+    return any(x.check == NEEDS_REFERENCE for x in case.not_checked)
 
 
 def loss_gap(case: CaseResult) -> str:
@@ -298,6 +301,8 @@ def _list_doubts(case: CaseResult) -> list[str]:
     doubts = []
     if lacks_bands(case):
         doubts.append("its curves were not compared with fp32's")
+    if lacks_reference(case):
+        doubts.append("it had no fp32 reference, so its loss curve, gradients, data and settings were not compared")
     if any(x.is_whole_loss for x in case.not_checked):
         doubts.append("rounding alone moves its loss too much for any step to be judged")
     if case.loss_gap is None and case.precision not in ("", "fp32", "tf32"):
@@ -374,7 +379,7 @@ def footnotes(suite: SuiteResult) -> list[str]:
         lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
     by_case = {case.name: [*case.notes_of("read"), *_describe_fp16_range(case)] for case in suite.cases}
     lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in by_case.items() if notes]
-    if suite.fresh_baseline and any(case.outcome == "passed" for case in suite.cases):
+    if suite.fresh_baseline and any(case.outcome == "passed" and not lacks_reference(case) for case in suite.cases):
         lines.append(FRESH_BASELINE)
     return list(dict.fromkeys(filter(None, lines)))
 

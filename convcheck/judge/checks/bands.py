@@ -126,7 +126,7 @@ def _list_unbanded(evidence: Evidence) -> Verdicts:
     if reason := evidence.why_no_bands:
         after = f" after step {evidence.banded_steps}" if evidence.banded_steps else ""
         yield NotChecked(f"curve{after}", reason)
-        if evidence.banded_steps < _LEAST_BANDED_SHARE * evidence.baseline.steps:
+        if evidence.banded_steps < _LEAST_BANDED_SHARE * evidence.steps:
             seen = f"The loss, gradients and updates were not compared with the reference's{after}, because {reason}."
             remedy = "Move this case to a suite of its own, whose reference has the same difference."
             yield found("no-bands", None, None, seen, remedy, severity="warning")
@@ -134,7 +134,7 @@ def _list_unbanded(evidence: Evidence) -> Verdicts:
         reason = "running statistics depend on how the batch is split, and the reference splits it differently"
         yield NotChecked("buffers and held-out", reason)
     if LOSS not in evidence.signals:
-        yield NotChecked("loss", "backward() was not called on a scalar", due=LOSS in evidence.baseline.signals)
+        yield NotChecked("loss", "backward() was not called on a scalar", due=LOSS in evidence.reference_signals)
 
 
 def _list_unmatched_metrics(evidence: Evidence) -> Verdicts:
@@ -144,7 +144,7 @@ def _list_unmatched_metrics(evidence: Evidence) -> Verdicts:
                 reason = "the baseline does not have this metric at the same steps; refresh the baseline to check it"
                 yield NotChecked(name.in_words, reason)
     held_out_losses = {x.name for x in evidence.reference.probed(HeldOut)}  # check_held_out covers these
-    for name, series in evidence.baseline.signals.items():
+    for name, series in evidence.reference_signals.items():
         if name.family == METRIC and name.subject not in held_out_losses:
             logged = {step for trace in evidence.ranks for step in trace.metrics.get(str(name.subject), ())}
             expected = {int(index) + 1 for index in np.flatnonzero(~np.isnan(series[: len(evidence.trace.steps)]))}
@@ -189,10 +189,12 @@ def check_progress(evidence: Evidence) -> Verdicts:
     if not evidence.must_learn:
         yield NotChecked("no-progress", "the suite has `must_learn: false`")
         return
+    if evidence.baseline is None:
+        return
     # Skipped steps may delay learning, so compare with their replay. Do not use the replay of an intended difference,
     # because it would fail to learn whenever the case does.
     replay = None if evidence.intended - {"buffers"} else evidence.replay
-    expected_falls = learning.falls(replay or evidence.baseline.signals)
+    expected_falls = learning.falls(replay or evidence.reference_signals)
     for name, fall in learning.falls(evidence.signals).items():
         expected = expected_falls.get(name)
         if expected and expected.is_clear and not fall.is_clear and fall.size < _LEAST_SHARE_OF_FALL * expected.size:
@@ -265,7 +267,9 @@ def _batch_split_may_explain(first: FirstDivergence, evidence: Evidence) -> bool
     is_split = any(x.world > 1 or x.records[0].backwards > 1 for x in (evidence.trace, evidence.reference))
     if not is_split or first.phase is not Phase.BACKWARD:
         return False
-    last = next(name for name in reversed(evidence.reference.tensors) if GRADIENT.of(name) in evidence.baseline.signals)
+    last = next(
+        name for name in reversed(evidence.reference.tensors) if GRADIENT.of(name) in evidence.reference_signals
+    )
     starts_at_last_layer = str(first.tensor).rpartition(".")[0] == last.rpartition(".")[0]
     is_widespread = 2 * len(first.direction_departures) > len(_upper_limits(evidence, GRADIENT_DIRECTION, first.step))
     return is_widespread and (starts_at_last_layer or evidence.other_layout)
@@ -280,7 +284,7 @@ def _upper_limits(evidence: Evidence, family: str, step: int) -> list[float]:
 def _list_unchecked_directions(evidence: Evidence) -> Verdicts:
     if not evidence.trace.applied or (evidence.why_no_bands and not evidence.banded_steps):
         return
-    yield from evidence.baseline.not_checked
+    yield from evidence.required_baseline.not_checked
     if find_half_weights(evidence.trace):
         bands = (band for name, band in evidence.comparison.bands.items() if name.family == WEIGHT_CHANGE)
         margins = [top / mid - 1 for x in bands for top, mid in zip(x.at(ALARM), x.at(0), strict=True) if mid > 0]

@@ -19,6 +19,8 @@ _SCALED_NORM_TOLERANCE = 1 / 3
 """A norm counts as scaled if it is this close to the scaled norm, as a share of the loss scale's logarithm."""
 _OUTLIER_SHARE = 0.15
 """The share of tensors to ignore at each extreme, because their gradients may be mostly rounding error."""
+_LEAST_LIMIT = 1e-3
+"""A program that multiplies its clipping limit by the loss scale starts from a larger limit than this."""
 _LIMIT_DIGITS = 5
 """Limits are compared to this many digits, since a limit times the loss scale may have been rounded to fp32."""
 _MANUAL_LIMIT_TOLERANCE = 0.01
@@ -68,9 +70,12 @@ def find_clipping_difference(evidence: Evidence) -> ClippingDifference | None:
 
 
 def _find_differences(evidence: Evidence) -> Iterator[ClippingDifference]:
+    if evidence.baseline is None:
+        yield from _find_unscaled_limits(evidence.trace)
+        return
     if _clips_manually(evidence.trace, evidence.signals, evidence.reference):
         return
-    reference_clips_manually = _clips_manually(evidence.reference, evidence.baseline.signals, evidence.trace)
+    reference_clips_manually = _clips_manually(evidence.reference, evidence.reference_signals, evidence.trace)
     for record, expected in evidence.paired:
         if record.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
             continue
@@ -79,6 +84,16 @@ def _find_differences(evidence: Evidence) -> Iterator[ClippingDifference]:
         if _limits(record, scale or 1.0) != _limits(expected) and (scale or not reference_clips_manually):
             call = _find_faulty_call(record, expected, scale)
             yield ClippingDifference(record.step, _describe_limits(record), _describe_limits(expected), scale, call)
+
+
+def _find_unscaled_limits(trace: Trace) -> Iterator[ClippingDifference]:
+    """Without a reference, find the calls that clip scaled gradients by a limit that cannot include the loss scale."""
+    calls = [(x, clip) for x in trace.records if x.scaler for clip in x.clips if clip.scaled]
+    for record, clip in calls:
+        scale = record.scale or 1.0
+        ignores_scale = any(x.scale != scale and other.limit == clip.limit for x, other in calls)
+        if scale > 1 and not record.skipped and (ignores_scale or clip.limit / scale < _LEAST_LIMIT):
+            yield ClippingDifference(record.step, _describe_limits(record), "", scale, clip.call)
 
 
 def _limit(clip: Clip, divisor: float = 1.0) -> tuple[str, float]:
@@ -109,7 +124,7 @@ def _clips_scaled_gradients(record: Step, expected: Step, evidence: Evidence) ->
     ratios = [
         gradient / series[record.step - 1]
         for name, gradient in record.gradients.items()
-        if (series := evidence.baseline.signals.get(GRADIENT.of(name))) is not None and series[record.step - 1] > 0
+        if (series := evidence.reference_signals.get(GRADIENT.of(name))) is not None and series[record.step - 1] > 0
     ]
     if not ratios:
         return True

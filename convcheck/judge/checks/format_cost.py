@@ -242,8 +242,7 @@ def _suspect(finding: Finding, evidence: Evidence) -> Suspect:
 def _is_falling(gap: LossGap, evidence: Evidence) -> bool:
     """Whether the case's or the reference's loss falls. The format may be what stops the case's from falling."""
     name = LOSS.of_optimizer(gap.optimizer)
-    falls = (learning.falls(signals).get(name) for signals in (evidence.signals, evidence.baseline.signals))
-    return any(fall and fall.is_clear for fall in falls)
+    return any(fall.is_clear for loss, fall in evidence.loss_falls if loss == name)
 
 
 def _gap_finding(gap: LossGap, evidence: Evidence, severity: Severity) -> Finding:
@@ -308,9 +307,9 @@ def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, f
 
 def differs_in_fp32(evidence: Evidence) -> bool:
     """Whether the case's fp32 rerun has different losses from the reference. The format cannot explain that."""
-    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None:
+    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None or evidence.baseline is None:
         return False
-    rerun, reference = signals_of(in_fp32.ranks, evidence.baseline.steps), evidence.baseline.signals
+    rerun, reference = signals_of(in_fp32.ranks, evidence.steps), evidence.reference_signals
     losses = (name for name in reference if name.family == LOSS and name in rerun)
     return not all(np.allclose(rerun[name], reference[name], _SAME_LOSS, 0, equal_nan=True) for name in losses)
 
@@ -378,9 +377,9 @@ def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Serie
 
 def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
     """Yield each loss that ends clearly above fp32's in both the case and the twins' mean. This may be chance."""
-    if evidence.precision == "fp32" or evidence.why_no_bands or not evidence.must_learn:
+    if evidence.baseline is None or evidence.precision == "fp32" or evidence.why_no_bands or not evidence.must_learn:
         return
-    stored, share = evidence.baseline.signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
+    stored, share = evidence.reference_signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
     for name, band in bands_of(evidence.baseline, evidence.precision).items():
         case, reference = evidence.signals.get(name), (evidence.replay or stored).get(name)
         if name.family != LOSS or case is None or reference is None:
@@ -406,6 +405,6 @@ def _final_loss_size(loss: Series, at: list[int]) -> float:
 
 def rerun_losses(evidence: Evidence, purpose: Purpose, name: Signal) -> list[Series]:
     """Return the loss curves of the reruns with that purpose. Missing values are NaN, so `separates` gives False."""
-    steps = evidence.baseline.steps
+    steps = evidence.steps
     runs = (signals_of(x.ranks, steps) if x.ranks else {} for x in evidence.reruns if x.purpose is purpose)
     return [signals.get(name, np.full(steps, np.nan)) for signals in runs]

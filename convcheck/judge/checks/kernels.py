@@ -47,8 +47,10 @@ def _check_modules(evidence: Evidence) -> Verdicts:
     roundoff = FORMATS[band_format(evidence.precision)].roundoff
     limit = _MAX_FP32_ERROR if evidence.precision == "fp32" else _MAX_ROUNDOFFS * roundoff
     # A detach or a straight-through estimator disagrees with finite differences on purpose, in the reference too.
-    in_reference = (module for probe in evidence.reference.probed(Modules) for module in probe.modules)
-    intended = {module.name for module in in_reference if module.slope > _INTENDED_SLOPE_ERROR}
+    in_reference = evidence.reference.probed(Modules) if evidence.baseline else []
+    intended = {
+        module.name for probe in in_reference for module in probe.modules if module.slope > _INTENDED_SLOPE_ERROR
+    }
     for probe in probes:
         yield from _check_stale_weights(probe, _STALE_SHARE * limit, evidence)
         if wrong := [x for x in probe.modules if limit < x.output < math.inf]:

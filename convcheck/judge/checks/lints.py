@@ -1,7 +1,7 @@
 """Lints: faults that a run shows by itself, without a comparison with the reference.
 
 There are four: uncleared gradients, a double softmax, epochs that repeat their order, and ranks that draw the same
-noise. The reference can have them too. A lint fails a case only if the reference does not have it.
+noise. The reference can have them too. A lint fails a case only if there is a reference that does not have it.
 """
 
 from __future__ import annotations
@@ -34,6 +34,9 @@ def check_lints(evidence: Evidence) -> Verdicts:
     yield from evidence.unprobed("double softmax", check="double-softmax")
     yield from evidence.unprobed("noise", check="duplicate-noise")
     lints = collect_lints(evidence.ranks, evidence.probe_reruns)
+    if evidence.baseline is None:
+        yield from map(Shared, lints)
+        return
     in_reference = {cause for event in evidence.reference.probed(Flaws) for cause in event.causes}
     unknown = set(evidence.baseline.unknown_lints)
 

@@ -52,6 +52,8 @@ def check_starting_weights(evidence: Evidence) -> Verdicts:
 
 def find_other_starting_weights(evidence: Evidence) -> list[str]:
     """Return the tensors whose initial values, or master weights if they have any, differ from the reference's."""
+    if evidence.baseline is None:
+        return []
     tensors = evidence.trace.tensors
     return [
         name
@@ -70,7 +72,7 @@ def _describe_quantisation(quantised: str | None) -> str:
 
 def check_stale_optimizer(evidence: Evidence) -> Verdicts:
     """Report each optimizer that was built before the model's parameters were replaced."""
-    signals = evidence.baseline.signals
+    signals = evidence.reference_signals if evidence.baseline else {}
     reference_trains = any(name.family == GRADIENT and name.subject for name in signals)
     for model in evidence.trace.models:
         orphans = [x for x in model.tensors.values() if x.group is not None and not x.in_model and not x.held_gradient]
@@ -117,20 +119,20 @@ def _check_shapes_and_ties(evidence: Evidence) -> Verdicts:
 
 
 def _check_trained_set(evidence: Evidence) -> Verdicts:
-    tensors, expected = evidence.trace.tensors, evidence.replay or evidence.baseline.signals
+    tensors, expected = evidence.trace.tensors, evidence.replay or evidence.reference_signals
     absent, unoptimized = {}, {}
     for name in (name for name in evidence.reference.tensors if GRADIENT.of(name) in expected):
         if name not in tensors:
             absent[name] = _first_trained_step(name, expected)
         elif tensors[name][1].group is None and tensors[name][1].gradient:
             unoptimized[name] = _first_recorded_step(name, evidence)
-    experts = _find_experts(evidence.baseline)
+    experts = _find_experts(evidence.required_baseline)
     extra = {
         signal.subject: _first_trained_step(signal.subject, evidence.signals)
         for signal, norms in evidence.signals.items()
         if signal.family == GRADIENT and signal.subject and signal.subject not in experts
         # A flat gradient buffer, such as DeepSpeed's, holds zeros for a tensor that the model does not use.
-        if signal not in expected and signal not in evidence.baseline.signals and np.any(norms > 0)
+        if signal not in expected and signal not in evidence.reference_signals and np.any(norms > 0)
     }
     remedy = "Train the same parameters as the reference, or declare `intended: [parameters]`."
     for steps, problem in (
@@ -144,9 +146,9 @@ def _check_trained_set(evidence: Evidence) -> Verdicts:
 
 
 def _check_missing_gradients(evidence: Evidence) -> Verdicts:
-    tensors, expected = evidence.trace.tensors, evidence.replay or evidence.baseline.signals
+    tensors, expected = evidence.trace.tensors, evidence.replay or evidence.reference_signals
     applied = {(x.optimizer, x.step) for x in evidence.trace.records if not x.skipped}
-    experts = _find_experts(evidence.baseline)
+    experts = _find_experts(evidence.required_baseline)
     first_missing = {}
     for name, (optimizer, _) in evidence.reference.tensors.items():
         if GRADIENT.of(name) not in expected or name not in tensors:
@@ -210,7 +212,7 @@ def _find_unexplained_idle_steps(
     certain = sorted(due - {x.step for x in evidence.reference.records if name in x.sporadic})
     windows = (certain[i : i + _TOO_MANY_IDLE_STEPS] for i in range(len(certain) - _TOO_MANY_IDLE_STEPS + 1))
     idle = {window[0] for window in windows if received.isdisjoint(window)}
-    others_in_reference = [evidence.baseline.signals.get(GRADIENT.of(peer)) for peer in peers if peer != name]
+    others_in_reference = [evidence.reference_signals.get(GRADIENT.of(peer)) for peer in peers if peer != name]
     for step in set(certain) - received:
         another_was_active = any(x is not None and x[step - 1] > 0 for x in others_in_reference)
         all_are_idle = all(x.gradients.keys().isdisjoint(peers) for x in evidence.trace.records if x.step == step)

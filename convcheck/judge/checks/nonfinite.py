@@ -82,8 +82,7 @@ def _find_in_step(record: Step) -> Iterator[NonFinite]:
 
 
 def check_non_finite(evidence: Evidence) -> Verdicts:
-    # A buffer that is not finite in the reference either is a mask, or a running minimum that starts at inf.
-    values = [x for x in find_non_finite(evidence.ranks) if x.kind != "buffer" or _is_finite_in_reference(x, evidence)]
+    values = [x for x in find_non_finite(evidence.ranks) if x.kind != "buffer" or _should_be_finite(x, evidence)]
     if values:
         yield from evidence.unprobed("origin", check="origin of the inf or NaN")
         yield _non_finite_finding(values, evidence)
@@ -121,8 +120,11 @@ def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
     return found("non-finite", absorbed[0], module, seen, remedy, source=source, severity="warning")
 
 
-def _is_finite_in_reference(buffer: NonFinite, evidence: Evidence) -> bool:
-    series = evidence.baseline.signals.get(BUFFER.of(str(buffer.name)))
+def _should_be_finite(buffer: NonFinite, evidence: Evidence) -> bool:
+    """False for a mask, or a running minimum that starts at inf. Without a reference, the first step shows those."""
+    if evidence.baseline is None:
+        return math.isfinite(evidence.trace.records[0].buffers.get(str(buffer.name), 0.0))
+    series = evidence.reference_signals.get(BUFFER.of(str(buffer.name)))
     return series is not None and math.isfinite(series[min(max(buffer.step, 1), len(series)) - 1])
 
 
@@ -261,7 +263,7 @@ def _loses_precision_by(step: int, evidence: Evidence) -> bool:
 
 def check_blow_up(evidence: Evidence) -> Verdicts:
     """Find a loss that explodes, in a run that has no bands."""
-    if (step := blow_up_step(evidence.ranks)) and not blow_up_step([evidence.reference]):
+    if (step := blow_up_step(evidence.ranks)) and not (evidence.baseline and blow_up_step([evidence.reference])):
         seen = f"The loss climbs to over {_BLOW_UP_FACTOR:g} times its first value, and does not recover."
         yield found("curve", step, None, seen, "Lower the learning rate, warm up for longer, or clip the gradients.")
 

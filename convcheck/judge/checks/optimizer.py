@@ -123,6 +123,8 @@ def find_setting_differences(evidence: Evidence) -> Iterator[SettingDifference]:
 
 def setting_values(evidence: Evidence) -> Iterator[SettingValue]:
     """Yield every setting that both runs have, for each parameter group at each applied step."""
+    if evidence.baseline is None:
+        return
     groups = _pair_groups(evidence)
     reference_records = {key[0]: [x for x in evidence.reference.records if x.optimizer == key[0]] for key in groups}
     updates: Counter[int] = Counter()

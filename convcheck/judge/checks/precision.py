@@ -173,7 +173,7 @@ def _may_be_unobserved(evidence: Evidence) -> bool:
 
 def _observed_share(evidence: Evidence) -> float:
     """Return the case's work as a share of the reference's, at the step where that share is lowest."""
-    if evidence.intended & {"parameters", "data"}:
+    if evidence.baseline is None or evidence.intended & {"parameters", "data"}:
         return 1.0
     ranks = [_work_by_step(trace) for trace in evidence.ranks]
     shares = [

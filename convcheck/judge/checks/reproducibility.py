@@ -103,7 +103,7 @@ def first_difference(ranks: list[Trace], other_ranks: list[Trace]) -> tuple[int,
 
 def _first_difference_beyond_rounding(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
     """Compare the loss scale and the learning rates exactly, and the signals by bands centred on the other run."""
-    last_step = evidence.baseline.steps
+    last_step = evidence.steps
     differences = []
     for record, other_record in zip(evidence.trace.records, merged(other).records, strict=False):
         if what := _describe_difference(record, other_record, ("scale", "scaler", "groups")):
@@ -112,7 +112,7 @@ def _first_difference_beyond_rounding(evidence: Evidence, other: list[Trace]) ->
         if record.skipped != other_record.skipped:  # rounding can decide an overflow, so later steps differ
             last_step = record.step - 1
             break
-    bands = evidence.bands(signals_of(other, evidence.baseline.steps))
+    bands = evidence.bands(signals_of(other, evidence.steps))
     for departure in Comparison(evidence.signals, bands).departures:
         if departure.step <= last_step:
             differences.append((departure.step, f"{departure.signal.in_words}, by more than rounding explains"))

@@ -375,6 +375,8 @@ def _is_in_reference(record: Deviation | LostChange, evidence: Evidence) -> bool
             return (x.dtype, x.place.operator, x.tensor), x.lost
         return (x.dtype, x.rounded.operator, x.rounded.module, x.rounded.phase, x.sink), x.error
 
+    if evidence.baseline is None:  # an optimizer's own casts, such as Muon's, would be in a forced reference too
+        return isinstance(record, Deviation) and record.rounded.phase == "optimizer"
     place, size = place_and_size(record)
     in_reference = (place_and_size(x) for x in evidence.reference.probes if isinstance(x, Deviation | LostChange))
     return any(other_place == place and size <= _OVER_REFERENCE * other for other_place, other in in_reference)

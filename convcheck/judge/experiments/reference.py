@@ -34,7 +34,7 @@ class WeightDependentInputs(Experiment):
         return any(difference.certain for x in compared for difference in x.differences)
 
     def run(self, investigation: Investigation) -> None:
-        baseline, reference = investigation.baseline, investigation.jobs.suite.reference
+        baseline, reference = investigation.evidence.required_baseline, investigation.jobs.suite.reference
         no_updates = [ReplayedStep(x.optimizer, x.step, skipped=True) for x in baseline.reference.records]
         untrained = investigation.run("untrained", replace(UNPROBED, twin=_COARSEST_TWIN, replay=no_updates), reference)
         # Compare with a fresh reference. Against the stored one, a changed dataset would look weight-dependent.
@@ -72,9 +72,10 @@ class TodaysReference(Experiment):
             if diagnosis.failures:
                 return
             raise RunError(f"The reference is needed to judge the skipped steps, and it did not finish. {reason}")
-        today = Investigation(investigation.jobs, investigation.baseline.for_reference(), reference, run.ranks)
+        baseline = investigation.evidence.required_baseline
+        today = Investigation(investigation.jobs, baseline.for_reference(), reference, run.ranks)
         today.run_experiments([ConfirmDeparture()])
-        _require_comparable("the reference", today, investigation.baseline.provenance)
+        _require_comparable("the reference", today, baseline.provenance)
         _require_comparable("this case", investigation, today.evidence.trace.environment)
         if today.diagnosis.failures:
             if not diagnosis.failures:
@@ -125,6 +126,8 @@ def find_kernel_with_own_dropout(evidence: Evidence) -> str | None:
 
 def explain_different_dropout_masks(evidence: Evidence) -> str | None:
     """Explain why a case is not comparable, if the program left it no attention kernel in common with the reference."""
+    if evidence.baseline is None:
+        return None
     kernel, reference_kernel = (x.notes.get("attention_dropout") for x in (evidence.trace, evidence.reference))
     if not kernel or not reference_kernel or kernel == reference_kernel or evidence.why_no_bands:
         return None

@@ -49,7 +49,7 @@ class MissingTwins(Experiment):
             use_own_twins(investigation, replace(investigation.twin, fp8=fp8))
             investigation.notes.append(_own_twins_note(f"fp8 rounding in {some([x.name for x in fp8], 3)}"))
         elif not evidence.has_twins:
-            has_other_formats = bool(investigation.baseline.twins)
+            has_other_formats = bool(evidence.required_baseline.twins)
             use_own_twins(investigation, investigation.twin)
             if has_other_formats:
                 made = f"The baseline has no {investigation.twin.format} twins, so this run made them."
@@ -122,7 +122,7 @@ class ConfirmDeparture(Experiment):
         evidence, first = investigation.evidence, investigation.evidence.comparison.first
         assert first is not None
         # A real fault is confirmed at its first step, which is usually early, so short reruns are tried first.
-        for steps in sorted({first.step, evidence.baseline.steps}):
+        for steps in sorted({first.step, evidence.steps}):
             rerun = partial(self._rerun, investigation, steps)
             reruns = investigation.jobs.machine.map(rerun, range(_CONFIRMING_RERUNS))
             if any(x.step <= steps for x in evidence.with_reruns(reruns).comparison.departures):
@@ -169,7 +169,7 @@ def use_own_twins(investigation: Investigation, first: TwinId) -> None:
         )
     investigation.own_twin, investigation.twin_folders = first, [x.folder for x in runs]
     twins = [x.ranks for x in runs[1:]]
-    investigation.use_baseline(with_twins(investigation.baseline, first.format, runs[0].ranks, twins))
+    investigation.use_baseline(with_twins(investigation.evidence.required_baseline, first.format, runs[0].ranks, twins))
 
 
 def _twin_variations(first: TwinId, count: int) -> list[Variation]:
