@@ -1,7 +1,8 @@
 """A fork server preloads this module, so that each job installs its own stand-in without importing torch again."""
 
-import importlib
 import os
+
+import stand_in
 
 from convcheck.observe import process
 
@@ -10,8 +11,9 @@ _prepare = process.prepare
 
 def _install_and_prepare():
     if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        importlib.import_module("stand_in").install()
+        stand_in.install()
     _prepare()
 
 
+stand_in.register_kernels()
 process.prepare = _install_and_prepare

@@ -7,9 +7,7 @@ import warnings
 
 import torch
 
-from stand_in import api, attention, dropout, kernels, rnn
-
-_kept = []
+from stand_in import api, attention, card, dropout, kernels, rms_norm, rnn
 
 
 def install():
@@ -18,13 +16,21 @@ def install():
         return
     torch._C._ensureCUDADeviceGuardSet()
     _spare_autograd_the_driver()
-    _kept.append(library := torch.library.Library("aten", "IMPL"))
+    register_kernels()
+    card.find_cards()
+    api.replace()
+
+
+@functools.cache
+def register_kernels():
+    """This is the slow part of `install`, and reads no environment variable. The cache keeps the library alive."""
+    library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns about each kernel that is replaced
-        kernels.register(library, attention.KERNELS | dropout.KERNELS | rnn.KERNELS)
+        kernels.register(library, attention.KERNELS | dropout.KERNELS | rms_norm.KERNELS | rnn.KERNELS)
         attention.register(library)
         for name in rnn.MODES:
             library.impl(f"{name}.input", functools.partial(rnn.by_cudnn, name), "AutogradCUDA")
-    api.replace()
+    return library
 
 
 def _driver_too_old():

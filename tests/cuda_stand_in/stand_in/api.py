@@ -6,9 +6,9 @@ import types
 import torch
 
 from stand_in.attention import can_use_efficient
-from stand_in.card import MEMORY, Host, card, cards, current, index, storage_on_device
+from stand_in.card import Host, card, cards, current, index, storage_on_device
 
-_PROPERTIES = types.SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=MEMORY, multi_processor_count=132)
+_PROPERTIES = {"name": "stand-in", "major": 9, "minor": 0, "multi_processor_count": 132}
 
 
 class CUDAGraph:
@@ -50,6 +50,10 @@ def _seed_all(seed):
         each.seed(seed)
 
 
+def _properties(device=None):
+    return types.SimpleNamespace(**_PROPERTIES, total_memory=card(device).memory)
+
+
 def _memory_stats(device=None):
     own = card(device)
     return {"reserved_bytes.all.peak": own.peak, "reserved_bytes.all.current": own.used, "num_ooms": own.refused}
@@ -83,7 +87,7 @@ def replace():
         device_count=lambda: len(cards),
         current_device=index,
         set_device=_set_device,
-        get_device_properties=lambda device=None: _PROPERTIES,
+        get_device_properties=_properties,
         synchronize=lambda device=None: Host.wait("synchronize"),
         set_sync_debug_mode=lambda mode: setattr(Host, "sync_debug_mode", mode),
         is_current_stream_capturing=lambda: Host.capturing,
@@ -91,7 +95,7 @@ def replace():
         graph=_graph,
         empty_cache=lambda: None,
         memory_stats=_memory_stats,
-        mem_get_info=lambda device=None: (MEMORY - card(device).used, MEMORY),
+        mem_get_info=lambda device=None: (card(device).memory - card(device).used, card(device).memory),
         max_memory_allocated=lambda device=None: card(device).peak,
         max_memory_reserved=lambda device=None: card(device).peak,
         memory_allocated=lambda device=None: card(device).used,

@@ -8,21 +8,18 @@ import weakref
 
 import torch
 
-_ALL = [str(at) for at in range(int(os.environ.get("STAND_IN_GPUS", "1")))]
-VISIBLE = [x for x in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(_ALL)).split(",") if x in _ALL]
-MEMORY = int(os.environ.get("STAND_IN_MEMORY", 2**36))
-
 
 class Card:
-    def __init__(self, name):
-        self.has_kernels = os.environ.get("STAND_IN_FAULT") != "kernels" or name != _ALL[-1]
+    def __init__(self, is_last):
+        self.has_kernels = os.environ.get("STAND_IN_FAULT") != "kernels" or not is_last
+        self.memory = int(os.environ.get("STAND_IN_MEMORY", 2**36))
         self.generator = torch.Generator()
         self.reseed_rnn = True
         self.used = self.peak = self.refused = 0
 
     def allocate(self, storage):
         size = storage.nbytes()
-        if self.used + size > MEMORY:
+        if self.used + size > self.memory:
             self.refused += 1
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         self.used += size
@@ -55,8 +52,14 @@ class Host:
             warnings.warn(f"called a synchronizing CUDA operation ({operator})", stacklevel=1)
 
 
-cards = [Card(name) for name in VISIBLE]
+cards = []
 current = threading.local()
+
+
+def find_cards():
+    names = [str(at) for at in range(int(os.environ.get("STAND_IN_GPUS", "1")))]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(names)).split(",")
+    cards[:] = [Card(is_last=name == names[-1]) for name in visible if name in names]
 
 
 def index(device=None):

@@ -20,7 +20,9 @@ def register(library, own):
     """`own` maps the operators that only CUDA has to kernels that take host tensors."""
     for full in torch._C._dispatch_get_all_op_names():
         name, _, overload = full.removeprefix("aten::").partition(".")
-        if not full.startswith("aten::") or name in _LEFT_ALONE or _has(full, "CompositeImplicitAutograd"):
+        if not full.startswith("aten::") or name in _LEFT_ALONE:
+            continue
+        if _has(full, "CompositeImplicitAutograd") and name not in own:
             continue
         if _has(full, "CUDA") or _has(full, "CompositeExplicitAutograd"):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
