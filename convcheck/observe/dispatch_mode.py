@@ -31,7 +31,7 @@ Dtypes = tuple[torch.dtype, ...]
 Substitute = Callable[[torch.Tensor], torch.Tensor]
 """Maps an input of an operator to the tensor that takes its place when the operator is recomputed."""
 
-_NO_ARITHMETIC = ("set_", "_amp_", "record_stream", "fake_quantize", "unique")
+_NO_ARITHMETIC = ("set_", "_amp_", "record_stream", "fake_quantize", "_obs_fq_", "unique")
 """Parts of the names of operators that have no rounding error to measure."""
 _ROUNDING = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod", "heaviside"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"}
@@ -111,21 +111,28 @@ class OperatorCall:
             return tensor.clone() if name in self._written_names or name.startswith("running_") else tensor
 
         arguments = {name: map_leaves(functools.partial(convert, name), x) for name, x in self.arguments.items()}
-        positional = list(arguments.values())[: len(self.args)]
-        result = self.operator(*positional, **{name: arguments[name] for name in self.kwargs})
-        return _collect_outputs(self._find_written(arguments), result)
+        args, kwargs = self._bind(arguments)
+        return _collect_outputs(self._find_written(arguments), self.operator(*args, **kwargs))
 
     def outputs(self, result: Any) -> list[torch.Tensor]:
         """Return the tensors that were modified in place, followed by the new tensors in `result`."""
         return _collect_outputs(self.written, result)
 
-    def inputs_of(self, output_index: int) -> list[torch.Tensor]:
-        """Return the inputs that an output depends on. For a foreach operator, that is one tensor of each list."""
-        if not self.name.startswith(("_foreach_", "_fused_")):
-            return self.inputs
-        lists = [x for x in self.arguments.values() if isinstance(x, list) and x and torch.is_tensor(x[0])]
-        single = [x for x in self.arguments.values() if torch.is_tensor(x)]
-        return [tensors[output_index % len(tensors)] for tensors in lists] + single
+    def run_by_index(self, handler: Callable[[OperatorCall], Any]) -> Any:
+        """Pass a foreach operator or a fused optimizer to the handler as one call for each index of its lists.
+
+        These are the default on a GPU, and one call covers every parameter. Any other operator is passed as it is.
+        """
+        returns = len(self.operator._schema.returns)
+        if not (self.name.startswith("_foreach_") or self.is_fused_optimizer) or returns > 1:
+            return handler(self)
+        # `scalars` may be a tensor with one element for each index.
+        lists = {name: x for name, x in self.arguments.items() if isinstance(x, list) or name == "scalars"}
+        results = []
+        for index in range(max(map(len, lists.values()))):
+            arguments = self.arguments | {name: x[index : index + 1] for name, x in lists.items()}
+            results += handler(OperatorCall(self.operator, *self._bind(arguments))) or []
+        return results if returns else None
 
     def involves(self, dtypes: Dtypes) -> bool:
         """Return whether the dtype of an input, or the dtype requested for the output, is in `dtypes`."""
@@ -154,6 +161,16 @@ class OperatorCall:
     @property
     def has_no_arithmetic(self) -> bool:
         return self.is_allocation or any(word in self.name for word in _NO_ARITHMETIC)
+
+    @property
+    def is_fused_optimizer(self) -> bool:
+        """Only the optimizers among the fused operators take lists. RMSNorm is one of the others."""
+        return self.name.startswith("_fused_") and isinstance(self.args[0], list)
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether the operator is being recorded in a CUDA graph. It then computes nothing that could be read."""
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     @property
     def is_read(self) -> bool:
@@ -188,6 +205,10 @@ class OperatorCall:
         """The inputs, without those that only select a branch, as the activations do in ReLU's backward."""
         return self.inputs[:1] if self.name in _PIECEWISE_BACKWARDS else self.inputs
 
+    def _bind(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Divide named arguments into positional and keyword ones, as they were in this call."""
+        return tuple(arguments.values())[: len(self.args)], {name: arguments[name] for name in self.kwargs}
+
     def _find_written(self, arguments: dict[str, Any]) -> list[torch.Tensor]:
         written = [value for name, value in arguments.items() if name in self._written_names]
         return [x for x in leaves(written) if torch.is_tensor(x)]
@@ -209,7 +230,8 @@ def _argument_names(operator: Any) -> tuple[tuple[str, ...], frozenset[str]]:
 def _is_composite(operator: Any) -> bool:
     """Return whether the operator has no kernel of its own, and is only ever computed by calling other operators."""
     keys, has_kernel = torch._C.DispatchKey, operator.has_kernel_for_dispatch_key
-    return operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
+    has_own_kernel = has_kernel(keys.CPU) or has_kernel(keys.CUDA)
+    return operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd) and not has_own_kernel
 
 
 @functools.cache

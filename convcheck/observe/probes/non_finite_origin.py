@@ -77,7 +77,7 @@ class NonFiniteOriginProbe(Probe):
             self.emit(self._first[min(self._first)])
 
     def _run_operator(self, call: OperatorCall) -> Any:
-        if not self._is_tracing or _Role.CREATED in self._first:
+        if not self._is_tracing or _Role.CREATED in self._first or call.is_captured:
             return call.run()
         if self._weight_names is None:
             self._sites.phase = "backward" if running_node() else "forward"

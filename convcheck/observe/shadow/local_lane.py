@@ -81,8 +81,8 @@ class LocalLane:
         if call.name == "native_dropout":
             return self._prepare_dropout(call)
         is_weight_cast = call.name == "_to_copy" and isinstance(call.inputs[0], nn.Parameter)
-        computes_in_fp32 = "_fused_" in call.name  # as fused optimizers do
-        if call.is_random or is_weight_cast or call.has_no_arithmetic or computes_in_fp32:
+        # A fused optimizer computes in fp32, and rounds only what it stores. `lost_updates.py` measures that.
+        if call.is_random or is_weight_cast or call.has_no_arithmetic or call.is_fused_optimizer:
             return lambda _: self.store.drop(call.written)
         shadows = {id(x): shadow for x in call.smooth_inputs if (shadow := self.store.get(x))}
         if not shadows and call.is_cast_to_fp32:
@@ -110,9 +110,9 @@ class LocalLane:
         elif call.family in _CHOICES:
             self.sinks.measure(call.inputs[0], "choice", f"aten.{call.name}")
         elif self._weight_names:
-            for index, written in enumerate(call.written):
+            for written in call.written:
                 if is_plain(written) and (name := self._weight_names.get(id(written.untyped_storage()))):
-                    for operand in call.inputs_of(index):
+                    for operand in call.inputs:
                         if operand is not written:
                             self.sinks.measure(operand, "update", name)
 
@@ -128,7 +128,7 @@ class LocalLane:
         find_site = functools.cache(lambda: self._sites.current_site(call.name))
         for index, (output, exact, noisy) in enumerate(zip(outputs, exact_outputs, noisy_outputs, strict=True)):
             # A norm layer's further outputs are statistics for its backward, or sums that cancel, for its parameters.
-            is_auxiliary = index > 0 and "_norm" in call.name and not call.name.startswith("_foreach_")
+            is_auxiliary = index > 0 and "_norm" in call.name
             if not is_float(output) or output.shape != exact.shape or is_auxiliary:
                 self.store.drop([output])
                 continue
@@ -137,7 +137,7 @@ class LocalLane:
                 exact, noisy = _discount_cancellation(term_norm * share, output, exact, noisy)
             if output.dtype == torch.float16 and self._sites.phase == "backward":
                 exact, noisy = _discount_fp16_range(output, exact, noisy)
-            inputs = [shadows[id(x)] for x in call.inputs_of(index) if id(x) in shadows]
+            inputs = [shadows[id(x)] for x in call.inputs if id(x) in shadows]
             error = shadow_error(output, exact)
             blame = _assign_blame(output.dtype, error, functools.partial(shadow_error, noisy, exact), inputs, find_site)
             if blame or inputs:

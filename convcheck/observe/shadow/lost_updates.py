@@ -209,7 +209,7 @@ class LostUpdates:
     ) -> None:
         """Find the input whose next value this output is, and add the change to that input's history."""
         in_place = index < len(call.written) and call.family != "copy" and "out" not in call.kwargs
-        inputs = [output] if in_place else [x for x in call.inputs_of(index) if x is not output]
+        inputs = [output] if in_place else [x for x in call.inputs if x is not output]
         candidates = [
             x for x in inputs if id(x) in old_values and old_values[id(x)].shape == output.shape == exact.shape
         ]

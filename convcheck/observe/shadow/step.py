@@ -98,9 +98,18 @@ class Shadows:
         self.operator_count = 0
         """How many operators the local lane has shadowed since the last step ended."""
         self.failed_operators: set[str] = set()
-        self.out_of_memory = False
+        self.out_of_memory = self.has_cuda_graph = False
 
     def run_operator(self, call: OperatorCall) -> Any:
+        if call.is_captured:
+            self.has_cuda_graph = True
+            return call.run()
+        if self.local_lane.is_on or self.fp32_lane.is_on or self.lost_updates.is_on:
+            # Recomputing a whole list at once would hold fp32 copies of every parameter, outside the memory budget.
+            return call.run_by_index(self._run_shadowed)
+        return self._run_shadowed(call)
+
+    def _run_shadowed(self, call: OperatorCall) -> Any:
         if self.out_of_memory:
             return call.run()
         finishes: list[Finish] = []
@@ -294,6 +303,9 @@ class ShadowStep(Probe):
         self._emit_deviations()
         self._emit_all(shadows.fp8_casts.take_events(step))
         self._emit_all(shadows.fp16_peaks.take_events(step))
+        if shadows.has_cuda_graph:
+            shadows.has_cuda_graph = False
+            self.give_up(step, "the operators in a CUDA graph cannot be compared with fp32", due=False)
         if shadows.out_of_memory:
             self.give_up(step, "the rerun that compares each operator with fp32 ran out of memory")
         elif step in self.plan.shadow_steps:
