@@ -54,7 +54,10 @@ NEEDS = {
     "shadow": Need(
         (*_DISPATCH_MODE, "torch:Tensor._base"), "low-precision results are not compared with their fp32 values"
     ),
-    "headroom": Need(("torch:Tensor._backward_hooks",), "gradient underflow and safe loss scales are not measured"),
+    "headroom": Need(
+        ("torch:Tensor._backward_hooks", "torch._C:_FunctionBase._raw_saved_tensors"),
+        "gradient underflow and safe loss scales are not measured",
+    ),
     "uncleared gradients": Need(("torch:Tensor._version",), "a missing zero_grad is not detected"),
     "double softmax": Need(
         (*_NODE_NUMBERS, "torch._C:_FunctionBase._input_metadata"), "a softmax before the loss is not detected"

@@ -8,6 +8,8 @@ use, which may be unknown, times 2^exponent.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from convcheck.observe.listener import Backward
 from convcheck.observe.measure import norm, sample_evenly, stack_on_one_device
 from convcheck.observe.probes.base import NeedsRerun, Probe
 from convcheck.observe.shards import communicates_in_backward
+from convcheck.observe.tensors import is_plain, map_tensors, whole_storage
 from convcheck.trace.events import Headroom
 from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
@@ -68,6 +71,9 @@ class HeadroomProbe(Probe):
             raise NeedsRerun("backward runs compiled code, a custom autograd function or a hook")
         self._is_in_extra_backward = True
         try:
+            if graph.runs_custom_code() and not graph.is_repeatable():
+                self.give_up(backward.step, "two backward passes at the same loss scale gave different gradients")
+                return
             headroom = measure(backward.step, graph)
         finally:
             self._is_in_extra_backward = False
@@ -94,13 +100,22 @@ class _Graph:
         self._roots = roots
         self._seeds = [torch.ones_like(x) if seed is None else seed for x, seed in zip(roots, seeds, strict=True)]
         self._nodes = nodes_of(roots)
+        self._custom_nodes = [x for x in self._nodes if isinstance(x, torch.autograd.function.BackwardCFunction)]
         self.parameters = find_parameters(self._nodes)
         self._stride = math.ceil(sum(x.numel() for x in self.parameters.values()) / _MAX_ELEMENTS) or 1
         self._injected: dict[int, torch.Tensor] = {}
 
     def runs_custom_code(self) -> bool:
-        has_function = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in self._nodes)
-        return has_function or any(x._backward_hooks for x in self.parameters.values())
+        return bool(self._custom_nodes) or any(x._backward_hooks for x in self.parameters.values())
+
+    def is_repeatable(self) -> bool:
+        """Return whether two backward passes agree. Non-deterministic kernels differ by much less than the limit."""
+        first, second = self.gradients(0), self.gradients(0)
+        if first is None or second is None:
+            return first is second
+        # All gradients count as one vector, because a tensor whose true gradient is zero holds only noise.
+        difference = norm(stack_on_one_device([norm(x - y) for x, y in zip(first, second, strict=True)]))
+        return bool(difference <= UNDERFLOW_LIMIT * norm(stack_on_one_device([norm(x) for x in first])))
 
     def gradients(self, exponent: float) -> Gradients | None:
         """Run backward at 2^exponent times the scale, and return the gradients divided by that, or None on overflow."""
@@ -140,10 +155,39 @@ class _Graph:
 
     def _backward(self, factor: float) -> tuple[torch.Tensor, ...]:
         parameters, seeds = list(self.parameters.values()), [seed * factor for seed in self._seeds]
-        return torch.autograd.grad(self._roots, parameters, seeds, retain_graph=True, materialize_grads=True)
+        with ExitStack() as stack:
+            for node in self._custom_nodes:
+                stack.enter_context(_preserving_saved_tensors(node))
+            return torch.autograd.grad(self._roots, parameters, seeds, retain_graph=True, materialize_grads=True)
 
     def _sample(self, gradient: torch.Tensor) -> torch.Tensor:
         return sample_evenly(gradient.to_dense(), max(gradient.numel() // self._stride, _MIN_SAMPLE_SIZE)).float()
+
+
+@contextmanager
+def _preserving_saved_tensors(node: Any) -> Iterator[None]:
+    """Undo what the backward of a custom autograd function writes to the tensors that its forward saved.
+
+    Liger's kernels store gradients there through raw pointers, which autograd does not notice. Every later backward
+    pass, including the program's own, would read those gradients as activations.
+    """
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def save(_: Any) -> None:
+        # Unlike `saved_tensors`, this does not make activation checkpointing recompute anything.
+        saved = [getattr(x, "data", None) for x in node._raw_saved_tensors]
+        storages = [whole_storage(x.data) for x in [*saved, *vars(node).values()] if x is not None and is_plain(x)]
+        copies[:] = [(x, x.clone()) for x in storages]
+
+    def restore(gradients: Any, _: Any) -> Any:
+        gradients = map_tensors(torch.clone, gradients)  # they may be the overwritten tensors themselves
+        while copies:
+            storage, values = copies.pop()
+            storage.copy_(values)
+        return gradients
+
+    with node.register_prehook(save), node.register_hook(restore):
+        yield
 
 
 def measure(step: int, graph: _Graph) -> Headroom:
