@@ -138,6 +138,8 @@ class Observer:
 
     def _begin_backward(self, roots: list[Any], seeds: list[Any]) -> Backward:
         self.stop_if_capturing()
+        if any(getattr(root, "is_mps", False) for root in roots):  # MPS has no float64, which the measurements use
+            self._stop("unreadable", "it trains on MPS, and only CPU and CUDA are supported. Pass its own CPU flag")
         self._open_trace()
         if reason := self.tracker.begin_backward():
             self._stop(reason)

@@ -7,7 +7,6 @@ import contextlib
 import faulthandler
 import os
 import random
-import signal
 import sys
 import time
 import traceback
@@ -16,12 +15,14 @@ from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
 from convcheck.core.frames import is_library_file
+from convcheck.observe.launchers import keep_to_given_gpus, use_free_ports
 from convcheck.observe.recording.imports import IMPORTS
 from convcheck.sandbox.importing import after_import
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, Policy, cache_home
 from convcheck.sandbox.python_guard import PythonGuard
 from convcheck.sandbox.scratch import Mailbox
 from convcheck.sandbox.uploads import block_hub_pushes
+from convcheck.trace.watch import STACKS_SIGNAL
 
 _LINE_REPORTS, _SECONDS_BETWEEN_LINE_REPORTS = 6, 5.0
 _SECONDS_FOR_OTHER_RANKS, _SECONDS_FOR_SUPERVISOR = 30.0, 5.0
@@ -36,8 +37,8 @@ def prepare() -> None:
     random.seed(int(os.environ.get("RANK", "0")))  # covers random numbers drawn before torch is imported
     sys.meta_path.insert(1, IMPORTS)
     patch_libraries()
-    # convcheck sends this signal at a time-out, so that the log ends with the stack of each thread.
-    faulthandler.register(signal.SIGUSR1, file=2, all_threads=True)
+    keep_to_given_gpus()
+    faulthandler.register(STACKS_SIGNAL, file=2, all_threads=True)
     if scratch := os.environ.get(SANDBOX_VARIABLE):
         _guard = PythonGuard(Policy.load(scratch))
         _guard.install()
@@ -47,9 +48,10 @@ def prepare() -> None:
 
 
 def patch_libraries() -> None:
-    """Arrange for libraries that upload or write natively to be patched. Call this before they are imported."""
+    """Arrange to patch the libraries that upload, write natively or open ports. Call this before they are imported."""
     block_hub_pushes()
     after_import("safetensors", _patch_safetensors)
+    after_import("torch.distributed", use_free_ports)
 
 
 def _patch_safetensors(safetensors: Any) -> None:

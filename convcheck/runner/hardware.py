@@ -22,6 +22,8 @@ from convcheck.core.errors import UsageError
 _MEMORY_PER_JOB = {"cpu": 1.5 * 2**30, "cuda": 3 * 2**30}  # CUDA's libraries also use host memory
 _TRIAL_TIMEOUT = 300
 _TRIAL_SCRIPT = Path(__file__).with_name("gpu_trial.py")
+_ROCM = "torch is built for ROCm, and convcheck supports only CUDA"
+_AMD_DEVICE_FILE = Path("/dev/kfd")
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,14 @@ def detect(device: str) -> Hardware:
     no_jax = None if has_jax else f"XLA needs jax, which is convcheck's `xla` extra. {_install_advice('jax')}"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     if device == "cpu" or hidden or not (shutil.which("nvidia-smi") or _device_files() or os.path.exists("/dev/dxg")):
+        has_rocm = device != "cpu" and not hidden and _has_rocm()
         if device == "cuda":
             why = "CUDA_VISIBLE_DEVICES hides every GPU" if hidden else "this machine has no NVIDIA driver"
-            raise UsageError(f"--device cuda was asked for, but {why}. Use --device cpu or auto.")
-        return Hardware("cpu", cores, no_xla=no_jax)
+            raise UsageError(
+                f"--device cuda was asked for, but {_ROCM if has_rocm else why}. Use --device cpu or auto."
+            )
+        unusable = [f"The AMD GPU cannot be used: {_ROCM}."] if has_rocm else []
+        return Hardware("cpu", cores, no_xla=no_jax, unusable=unusable)
 
     torch = _ask("torch")
     gpus, unusable = _split_usable_gpus(torch)
@@ -93,6 +99,12 @@ def _install_advice(requirement: str) -> str:
 
 def _device_files() -> list[str]:
     return sorted(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def _has_rocm() -> bool:
+    """Whether torch could use an AMD GPU here. The device file alone also exists for a laptop's integrated graphics."""
+    torch = importlib.util.find_spec("torch") if _AMD_DEVICE_FILE.exists() else None
+    return bool(torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_hip.so").exists())
 
 
 def _ask(library: str) -> dict[str, Any]:

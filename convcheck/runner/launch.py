@@ -16,7 +16,7 @@ from convcheck.runner.job import CannotStart, Job, Process, log_file
 from convcheck.sandbox import uploads
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, cache_home
 from convcheck.sandbox.scratch import NO_SPACE, Mailbox
-from convcheck.trace.watch import RUN_VARIABLE, SCRATCH_VARIABLE
+from convcheck.trace.watch import GPUS_VARIABLE, RUN_VARIABLE, SCRATCH_VARIABLE
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
 _BOOT = Path(__file__).parent.parent / "observe" / "boot"
@@ -76,7 +76,11 @@ def build_stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: i
         # Concurrent runs must not collide on torchrun's default port.
         env = _LOOPBACK | env | {"PET_MASTER_PORT": str(port), "MASTER_PORT": str(port), "MASTER_ADDR": "127.0.0.1"}
         env |= {"TMPDIR": str(scratch / "tmp"), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        if not gpus and any(name in env for name in ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")):
+            env["HIP_VISIBLE_DEVICES"] = ""  # under ROCm, both override CUDA_VISIBLE_DEVICES
     env |= {name: expand(value) for name, value in job.env.items()}
+    if not job.spans_nodes:
+        env[GPUS_VARIABLE] = env["CUDA_VISIBLE_DEVICES"]
     env |= {RUN_VARIABLE: str(folder), SCRATCH_VARIABLE: str(own), SANDBOX_VARIABLE: str(scratch)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))
 

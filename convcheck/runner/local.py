@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from convcheck.core.ci_commands import escape_ci_commands
+from convcheck.core.ports import find_free_port
 from convcheck.runner import launch
 from convcheck.runner.fork_server import ForkServers, why_not_forked
 from convcheck.runner.job import Cancelled, CannotStart, Ending, Job, log_file
@@ -94,7 +95,7 @@ class LocalExecutor:
             folder.mkdir(parents=True, exist_ok=True)
             job.watch.save(folder)
         with launch.on_full_disk(describe_full_scratch_disk(scratch.parent)):
-            stages = launch.build_stages(job, folder, scratch, gpus, _free_port())
+            stages = launch.build_stages(job, folder, scratch, gpus, find_free_port())
         can_fork = _survives_a_fork(gpus) and not job.spans_nodes and sys.platform == "linux"
         can_fork = can_fork and all(launch.python_arguments(stage[0].argv) for stage in stages)
         not_forked = why_not_forked(job) if can_fork and job.may_fork else ""
@@ -179,12 +180,6 @@ def _kill_orphans(folder: Path) -> None:
         if not found:
             return
         time.sleep(0.05)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def _survives_a_fork(gpus: list[str]) -> bool:

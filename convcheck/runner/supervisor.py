@@ -29,6 +29,7 @@ from convcheck.sandbox.linux import call_libc
 from convcheck.sandbox.policy import Level
 from convcheck.sandbox.scratch import NO_SPACE, Mailbox, describe_full_scratch_disk, remove_scratch
 from convcheck.trace.folder import STOP
+from convcheck.trace.watch import STACKS_SIGNAL
 
 Starter = Callable[[Process], NoReturn]
 """A function that runs a job's command in the calling process, either by `exec` or by running its code in place."""
@@ -114,7 +115,7 @@ def _run_stages(order: Order, connection: socket.socket, starter: Starter, guard
             if not pid and os.path.exists(order.output / STOP):
                 return Ending("stopped")
             if time.monotonic() > deadline:
-                _ask_for_stacks(list(running))
+                _ask_for_stacks()
                 return Ending("timeout")
     return Ending("finished")
 
@@ -148,15 +149,13 @@ def _start(process: Process, connection: socket.socket, starter: Starter, guard:
         os._exit(127)
 
 
-def _ask_for_stacks(started: list[int]) -> None:
+def _ask_for_stacks() -> None:
     """Make each Python process write its stacks to the log, so that a time-out can show where the run hung."""
     processes = psutil.Process().children(recursive=True)
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            # Only Python handles this signal. A shell in between would be killed by it.
-            if "python" in os.path.basename(process.exe()) or (process.pid in started and not process.children()):
-                process.send_signal(signal.SIGUSR1)
-                time.sleep(min(0.1, 3 / len(processes)))  # processes that share a log would interleave their lines
+            process.send_signal(STACKS_SIGNAL)
+            time.sleep(min(0.1, 3 / len(processes)))  # processes that share a log would interleave their lines
     time.sleep(0.3)
 
 

@@ -39,6 +39,10 @@ class Mailbox(NamedTuple):
         """A rank creates this file when it has taken all its steps."""
         return self.folder / f"stopped-{rank}"
 
+    def port(self, number: int) -> Path:
+        """A symbolic link whose target is the port that the run uses where the program asks for this one."""
+        return self.folder / f"port-{number}"
+
     def place(self, pid: int | str) -> Path:
         """A process writes its current source line to this file, so that a slow start can be explained."""
         return self.folder / f"waiting-{pid}"

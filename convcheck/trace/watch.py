@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import signal
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,13 @@ from convcheck.trace.folder import WATCH
 
 RUN_VARIABLE = "CONVCHECK_RUN"
 SCRATCH_VARIABLE = "CONVCHECK_SCRATCH"
+GPUS_VARIABLE = "CONVCHECK_GIVEN_GPUS"
+"""The run's own value of CUDA_VISIBLE_DEVICES. It is not set for a run that spans several machines."""
+STACKS_SIGNAL = signal.SIGURG
+"""Sent at a time-out, so that each Python process logs its stacks. Other processes ignore this signal by default.
+
+SIGUSR1 and SIGUSR2 are taken: on those, Lightning and submitit requeue the user's Slurm job.
+"""
 
 # A gradient underflows if it loses more than UNDERFLOW_LIMIT of itself, and this many times its rounding error.
 UNDERFLOW_LIMIT = 0.01

@@ -12,6 +12,7 @@ LIBRARY = """\
 import torch
 def clip(model):
     torch.nn.utils.clip_grad_value_(model.parameters(), 1.0)
+never_called = torch.compile(clip, backend="eager")  # as bitsandbytes does when it is imported
 """
 PROGRAM = """\
 import sys, torch
@@ -39,7 +40,7 @@ def trace(lab):
     (lab.programs / "vendor" / "dist-packages" / "clipping.py").write_text(LIBRARY)
     (lab.programs / "lines.py").write_text(PROGRAM)
     jobs = lab.jobs(steps=5, reference={"command": "python lines.py"})
-    run = jobs.rerun("shadow", jobs.suite.reference, Variation(probes=ProbePlan(shadow_steps=[2, 4, 5])))
+    run = jobs.rerun("shadow", jobs.suite.reference, Variation(eager=True, probes=ProbePlan(shadow_steps=[2, 4, 5])))
     assert find_run_error(run) is None
     return run.ranks[0]
 
@@ -53,6 +54,10 @@ def test_a_call_is_attributed_to_the_programs_line(trace):
 
 def test_a_librarys_call_also_names_the_line_that_called_the_library(trace):
     assert trace.steps[4].clips[0].call == Call(source="vendor/dist-packages/clipping.py:3", caller="lines.py:15")
+
+
+def test_a_function_that_a_library_compiles_is_not_the_programs_request_to_compile(trace):
+    assert "compile_requested" not in trace.notes
 
 
 def test_the_observers_operators_are_not_counted_as_the_programs(trace):

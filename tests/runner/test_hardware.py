@@ -1,9 +1,11 @@
 """How the libraries are asked about the GPUs."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from convcheck.core.errors import UsageError
 from convcheck.runner import hardware
 
 
@@ -24,3 +26,20 @@ def test_jax_is_asked_after_torch_has_left_and_only_if_a_gpu_works(monkeypatch, 
     monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: name)
     hardware.detect("auto")
     assert moments == [library for library in asked for _ in range(2)]
+
+
+def test_an_amd_gpu_is_named_if_torch_is_built_for_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(hardware, "_device_files", list)
+    monkeypatch.setattr(hardware, "_AMD_DEVICE_FILE", tmp_path)
+    spec = SimpleNamespace(origin=tmp_path / "__init__.py")
+    monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: spec)
+    assert hardware.detect("auto").unusable == []
+
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libtorch_hip.so").touch()
+    found = hardware.detect("auto")
+    assert (found.device, ["ROCm" in x for x in found.unusable], hardware.detect("cpu").unusable) == ("cpu", [True], [])
+    with pytest.raises(UsageError, match="ROCm"):
+        hardware.detect("cuda")

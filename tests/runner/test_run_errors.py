@@ -19,6 +19,7 @@ ENDINGS = [
     ("python mlp.py at=4 do=os.abort()", ["killed by SIGABRT"]),
     ("python mlp.py at=4 do=torch.empty(2**46)", ["It ran out of memory"]),
     ("python mlp.py at=4 do=bare(x.half())", ['"{folder}/mlp.py", line', "same dtype"]),
+    ("python mlp.py at=4 do=torch.Tensor.is_mps=True", ["cannot judge this program: it trains on MPS"]),
     ("python nowhere.py", ["before its first optimizer step", "nowhere.py"]),
     ("no-such-program", ["no program `no-such-program` on PATH"]),
     ("mlp.py", ["Write `python mlp.py`"]),
@@ -44,6 +45,13 @@ def once_it_got_there(reason_after, sign):
 def test_a_hung_rank_is_named(lab):
     words = "forked_ranks at=4 do=time.sleep(1000)"
     assert "Rank 1 hung" in once_it_got_there(lambda seconds: lab.mlp(words, timeout=seconds).reason, "Rank 1 hung")
+
+
+def test_a_time_out_does_not_send_the_signals_on_which_slurm_jobs_are_requeued(lab):
+    handlers = "[signal.signal(x, lambda *_: print('requeued')) for x in (signal.SIGUSR1, signal.SIGUSR2)]"
+    command = ["python", "-c", f"import signal, time; {handlers}; print('waiting'); time.sleep(1000)"]
+    reason = once_it_got_there(lambda seconds: find_run_error(lab.watch(command, timeout=seconds / 2)), "waiting")
+    assert 'File "<string>", line 1' in reason and "requeued" not in reason
 
 
 def test_a_secret_in_the_log_stays_out_of_the_reason(lab):
