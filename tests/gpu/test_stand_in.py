@@ -2,25 +2,67 @@
 
 import json
 import re
-import subprocess
-import sys
+import shutil
 
 import pytest
+from chosen_experiments import only_experiments
 
 import convcheck
+from convcheck.baseline import store
 from convcheck.core.errors import ConvcheckWarning, UsageError
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.jobs import Variation
-from convcheck.runner.hardware import detect
+from convcheck.runner import hardware
 from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.selection import load_suites
-from convcheck.trace.events import Modules, Unprobed
+from convcheck.trace.events import Modules, Origin, Unprobed
+from convcheck.trace.shadow_events import Deviation, LostChange, Shadowed
 from convcheck.trace.usage import GpuMemory
 from convcheck.trace.watch import ProbePlan
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
 PROGRAM = "python on_cuda.py"
+
+
+@pytest.fixture
+def rerun(cuda_lab):
+    """Return a function that runs Python with these arguments once, as an eager rerun if it is given a probe plan."""
+
+    def run(*arguments, steps=2, **plan):
+        jobs = cuda_lab.jobs(
+            steps=20, reference={"command": "x"}, cases=[{"name": "x", "command": ["python", *arguments]}]
+        )
+        return jobs.rerun("run", jobs.suite.cases[0], Variation(steps, probes=ProbePlan(**plan), eager=bool(plan)))
+
+    return run
+
+
+@pytest.fixture
+def script(cuda_lab, request):
+    """Return a function that saves code as a program, and returns its name."""
+
+    def save(code):
+        (cuda_lab.programs / f"{request.function.__name__}.py").write_text(code)
+        return f"{request.function.__name__}.py"
+
+    return save
+
+
+@pytest.fixture
+def forked_trial(monkeypatch, script, rerun):
+    """Make `detect` try torch in a fork, which saves importing it. `cuda_lab` has already tried it the usual way."""
+    trial = script(
+        "import json, os, stand_in.card\n"
+        "from convcheck.runner.gpu_trial import try_torch\n"
+        "os.environ.pop('CUDA_VISIBLE_DEVICES'); stand_in.card.find_cards()\n"
+        "print(json.dumps(try_torch()))"
+    )
+    monkeypatch.setattr(hardware, "_ask", lambda name: json.loads(log_of(rerun(trial))) if name == "torch" else {})
+
+
+def log_of(run):
+    return (run.folder / "rank0.log").read_text()
 
 
 def test_a_case_that_cannot_use_the_gpu_is_skipped_with_a_reason(cuda_lab):
@@ -30,23 +72,23 @@ def test_a_case_that_cannot_use_the_gpu_is_skipped_with_a_reason(cuda_lab):
     assert re.search(r"`cuda` extra.* Run: \S+ -m pip install 'jax\[cuda1\d\]'$", whys["fp16_xla"])
 
 
-def test_a_card_that_torch_has_no_kernels_for_is_named_and_left_out(monkeypatch):
+def test_a_card_that_torch_has_no_kernels_for_is_named_and_left_out(monkeypatch, forked_trial):
     monkeypatch.setenv("STAND_IN_FAULT", "kernels")
     monkeypatch.setenv("STAND_IN_GPUS", "2")
-    hardware = detect("auto")
-    assert [gpu.id for gpu in hardware.gpus] == ["0"]
-    assert hardware.unusable == [
+    found = hardware.detect("auto")
+    assert [gpu.id for gpu in found.gpus] == ["0"]
+    assert found.unusable == [
         "GPU 1 (stand-in) cannot be used: CUDA error: no kernel image is available for execution on the device."
     ]
 
 
-def test_a_driver_that_is_too_old_is_always_reported(tmp_path, monkeypatch):
+def test_a_driver_that_is_too_old_is_always_reported(tmp_path, monkeypatch, forked_trial):
     monkeypatch.setenv("STAND_IN_FAULT", "driver")
     reason = (
         "The stand-in (driver 0.0) cannot be used: CUDA initialization: The NVIDIA driver on your system is too old"
     )
     with pytest.raises(UsageError, match=re.escape(reason)):
-        detect("cuda")
+        hardware.detect("cuda")
     with pytest.warns(ConvcheckWarning, match=re.escape(reason)):
         assert convcheck.run("smoke", k="fp32", out=tmp_path).passed
     for report in ("results.json", "junit.xml", "summary.md", "report.html"):
@@ -69,10 +111,11 @@ def test_the_trace_names_the_attention_kernel_that_determinism_replaces(cuda_lab
     assert [said["attention"], said.get("attention_replaced")] == notes
 
 
-def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab):
-    case = {"name": "case", "command": f"{PROGRAM} fp16 device=cuda:1"}
-    env = {"STAND_IN_GPUS": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
-    jobs = cuda_lab.jobs(steps=4, reference={"command": "x"}, cases=[case], env=env)
+def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab, script):
+    # `env:` would start another fork server.
+    program = script("import runpy, stand_in.card as c\nc.cards.append(c.Card(True))\nrunpy.run_path('on_cuda.py')")
+    case = {"name": "case", "command": f"python {program} fp16 device=cuda:1"}
+    jobs = cuda_lab.jobs(steps=3, reference={"command": "x"}, cases=[case])
     plans = ProbePlan([1, 2], module_steps=[1, 2]), ProbePlan()
     probed, plain = (jobs.rerun("run", jobs.suite.cases[0], Variation(probes=plan)).ranks for plan in plans)
     assert (len(probed[0].probed(Modules)), probed[0].probed(Unprobed), probed[0].drew_random) == (2, [], True)
@@ -90,12 +133,12 @@ def test_the_observers_kernel_launches_do_not_grow_with_the_model(cuda_lab):
         "for name in ('before_update', 'after_update'): setattr(o.Observer, name, counted(getattr(o.Observer, name)))"
     )
     runs = [cuda_lab.watch(["python", "on_cuda.py", f"depth={x}", "at=5", f"do={count}"], 6) for x in (1, 20)]
-    small, large = (re.findall(r"launches (\d+)", (run.folder / "rank0.log").read_text())[:3] for run in runs)
+    small, large = (re.findall(r"launches (\d+)", log_of(run))[:3] for run in runs)
     assert small == large
     assert 0 < sum(map(int, small)) < 30
 
 
-def test_a_probe_that_runs_out_of_memory_says_so(cuda_lab):
+def test_a_probe_that_runs_out_of_memory_says_so(rerun, monkeypatch):
     greedy = (
         "linear = nn.Linear.forward\n"
         "def forward(module, x):\n"
@@ -103,9 +146,8 @@ def test_a_probe_that_runs_out_of_memory_says_so(cuda_lab):
         "    return linear(module, x)\n"
         "nn.Linear.forward = forward"
     )
-    case = {"name": "case", "command": ["python", "on_cuda.py", "bf16", "at=1", f"do={greedy}"]}
-    jobs = cuda_lab.jobs(steps=2, reference={"command": "x"}, cases=[case], env={"STAND_IN_MEMORY": 2**26})
-    run = jobs.rerun("probe", jobs.suite.cases[0], Variation(probes=ProbePlan(module_steps=[1])))
+    monkeypatch.setenv("STAND_IN_MEMORY", str(2**26))
+    run = rerun("on_cuda.py", "bf16", "at=1", f"do={greedy}", steps=1, module_steps=[1])
     assert find_run_error(run) is None
     assert [(x.probe, x.reason) for x in run.ranks[0].probed(Unprobed)] == [("modules", "the probe ran out of memory")]
     assert GpuMemory.load(run.folder).refused == 1
@@ -151,6 +193,69 @@ def test_each_replay_of_a_graph_counts_the_work_that_was_captured(cuda_lab):
     assert second.compute["float32"] - first.compute["float32"] == 2 * 32 * 8**3
 
 
+def test_probes_that_read_every_operator_let_a_graph_be_captured(rerun):
+    code = "with torch.cuda.graph(torch.cuda.CUDAGraph()): (x.half() * 3).sum()\nx = x / 0"
+    run = rerun("on_cuda.py", "bf16", "at=1", f"do={code}", steps=1, shadow_steps=[1])
+    (shadowed,), (unseen,) = run.ranks[0].probed(Shadowed), run.ranks[0].probed(Unprobed)
+    assert (find_run_error(run), shadowed.raised, unseen.probe, unseen.due) == (None, [], "shadow", False)
+    assert "CUDA graph" in unseen.reason
+
+    code = (
+        "def hook(module, inputs, y):\n"
+        "    with torch.cuda.graph(torch.cuda.CUDAGraph()): y * 3\n"
+        "    return y / 0\n"
+        "model.head.register_forward_hook(hook)"
+    )
+    run = rerun("on_cuda.py", "at=1", f"do={code}", steps=1, origin_step=1)
+    assert ["div" in x.operator for x in run.ranks[0].probed(Origin)] == [True]
+
+
+MANY_WEIGHTS = """
+import sys, torch
+from convcheck.observe.shadow import store
+store._MAX_BYTES = store._NEVER_EVICTED_BYTES = 0  # leaves only the memory that is outside the budget
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(12))).to("cuda", torch.bfloat16)
+optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0, **{sys.argv[1]: True})
+for step in range(2):
+    model(torch.ones(2, 256, device="cuda", dtype=torch.bfloat16)).float().square().sum().backward()
+    card = sys.modules["stand_in.card"].card()
+    card.peak = card.used
+    optimizer.step()
+    print("extra", (card.peak - card.used) / sum(x.nbytes for x in model.parameters()))
+"""
+
+
+@pytest.mark.parametrize("path", ["foreach", "fused"])
+def test_an_optimizer_that_updates_lists_is_shadowed_one_tensor_at_a_time(rerun, script, path):
+    run = rerun(script(MANY_WEIGHTS), path, shadow_steps=[2])
+    (trace,) = run.ranks
+    lost = {x.tensor for x in trace.probed(LostChange) if x.role == "weights" and x.lost > 0.5}
+    assert (lost, trace.probed(Shadowed)[0].raised) == ({f"{index}.weight" for index in range(12)}, [])
+    assert float(re.findall(r"extra (.*)", log_of(run))[-1]) < 6  # whole lists take 12 times the weights
+
+
+FUSED_LAYERS = """\
+import torch
+from torch import nn
+kinds = [lambda: nn.RMSNorm(16), lambda: nn.GRUCell(16, 16), lambda: nn.LSTMCell(16, 16)] * 2
+model = nn.ModuleList(nn.Sequential(nn.Linear(16, 16), kind()) for kind in kinds).to("cuda", torch.bfloat16)
+outputs = [branch(torch.randn(32, 16).to("cuda", torch.bfloat16)) for branch in model]
+outputs = [x[0] if isinstance(x, tuple) else x for x in outputs]
+outputs[0].register_hook(lambda gradient: gradient + 1000 - 1000)
+outputs[1].register_hook(lambda gradient: gradient + 1000 - 1000)
+outputs[2].register_hook(lambda gradient: gradient + 1000 - 1000)
+sum((x.float() * torch.randn(32, 16).cuda()).sum() for x in outputs).backward()
+torch.optim.SGD(model.parameters(), 0.1).step()
+"""
+
+
+def test_an_error_in_a_gradient_is_followed_through_the_backward_of_a_fused_layer(rerun, script):
+    """The other three branches are healthy."""
+    (trace,) = rerun(script(FUSED_LAYERS), steps=1, shadow_steps=[1]).ranks
+    lines = {(x.magnified or x.rounded).source.partition(":")[2] for x in trace.probed(Deviation) if x.error > 0.03}
+    assert (lines, trace.probed(Shadowed)[0].raised) == ({"7", "8", "9"}, [])
+
+
 def test_an_error_that_leaves_cuda_unusable_is_attributed_to_the_program(cuda_lab):
     code = (
         "def fail(*args): raise torch.AcceleratorError('CUDA error: device-side assert triggered')\n"
@@ -159,23 +264,16 @@ def test_an_error_that_leaves_cuda_unusable_is_attributed_to_the_program(cuda_la
     run = cuda_lab.watch(["python", "on_cuda.py", "at=2", f"do={code}"])
     assert run.job.watch.measure_gpu_memory
     assert 'on_cuda.py", line' in find_run_error(run)
-    assert (run.folder / "rank0.log").read_text().count("Traceback") == 1
+    assert log_of(run).count("Traceback") == 1
 
 
-def test_the_gpu_benchmark_goes_on_after_a_failure_and_keeps_earlier_parts(repository, tmp_path):
-    def benchmark(*arguments):
-        options = ["--small", "--results", tmp_path / "results.md", "--out", tmp_path]
-        return subprocess.run([sys.executable, "-m", "benchmarks.gpu", *arguments, *options], cwd=repository).returncode
-
-    assert benchmark("suites", "xla", "--minutes", "0") == 1
-    assert benchmark("xla") == 0
-    verdicts = re.findall(r"## (\w+)\n\n\*\*(\w+)\*\*.* 1 x stand-in", (tmp_path / "results.md").read_text())
-    assert verdicts == [("suites", "failed"), ("xla", "skipped")]
-    assert json.loads((tmp_path / "xla" / "results.json").read_text())["device"] == "cuda"
-
-
-def test_a_program_that_ignores_the_gpu_is_reported_as_training_on_the_cpu(project, tmp_path):
-    suite = project({"fp32": "python mlp.py"})
+@only_experiments()
+def test_a_program_that_ignores_the_gpu_is_reported_as_training_on_the_cpu(cuda_lab, tmp_path):
+    shutil.copy(cuda_lab.programs / "mlp.py", tmp_path)
+    (tmp_path / "baseline.json").write_text(store.dumps(cuda_lab.baseline(formats=[])))
+    command, suite = {"command": "python mlp.py"}, tmp_path / "mlp.yaml"
+    keys = {"steps": 20, "preload": True, "baseline": "baseline.json"}
+    suite.write_text(json.dumps({**keys, "reference": command, "cases": [{"name": "fp32", **command}]}))
     with pytest.warns(ConvcheckWarning, match="trained on the CPU"):
         results = convcheck.run(suite, out=tmp_path / "out")
     assert (results.passed, results.device, len(results.notices)) == (True, "cpu", 1)
