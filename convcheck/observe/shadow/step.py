@@ -107,7 +107,9 @@ class Shadows:
         if self.local_lane.is_on or self.fp32_lane.is_on or self.lost_updates.is_on:
             # Recomputing a whole list at once would hold fp32 copies of every parameter, outside the memory budget.
             return call.run_by_index(self._run_shadowed)
-        return self._run_shadowed(call)
+        if self.fp16_peaks.is_on or self.fp8_casts.applies_to(call):
+            return self._run_shadowed(call)
+        return call.run()
 
     def _run_shadowed(self, call: OperatorCall) -> Any:
         if self.out_of_memory:
@@ -136,9 +138,10 @@ class Shadows:
         with count_work_as(fp8_dtype):
             result = call.run()
 
-        with self._contain_errors(call, self._drop_local_shadow):
-            for finish in finishes:
-                finish(result)
+        if finishes:
+            with self._contain_errors(call, self._drop_local_shadow):
+                for finish in finishes:
+                    finish(result)
         if finish_fp32_lane:
             with self._contain_errors(call, self.fp32_lane.restart_after):
                 finish_fp32_lane(result)
