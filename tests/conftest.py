@@ -2,6 +2,7 @@
 
 import compileall
 import functools
+import gc
 import importlib.metadata
 import json
 import os
@@ -44,6 +45,17 @@ def pytest_configure():
     compileall.compile_dir(REPOSITORY / "convcheck", quiet=2)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports torch and jax. The garbage collector would scan their objects again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _no_job_summary():
     """Under GitHub Actions, every test's run would otherwise add to the job's summary."""
@@ -82,7 +94,7 @@ class Lab:
         return Jobs(load(path), self.machine, self.folder / f"runs{self._count}")
 
     def baseline(self, reference="python mlp.py", formats=("fp16",), **keys):
-        key = json.dumps([reference, formats, keys, record.TWINS])
+        key = json.dumps([reference, formats, {"steps": 20, **keys}, record.TWINS])
         if key not in self._baselines:
             self._baselines[key] = record.record(self.jobs(reference={"command": reference}, **keys), list(formats))
         return self._baselines[key]
