@@ -9,7 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
@@ -32,20 +32,37 @@ MACHINES = {
 KERNEL_GUARDED = ("everything", "no_mounts", "no_interception")
 # What the first job on each machine detected, for each user. Later jobs skip the trial.
 DETECTED_LEVELS = {}
-# Runs one job.
+# Runs a job for each line of its input. New interpreters would cost more than the jobs, so each job's driver is a fork,
+# and so is its supervisor, as under a fork server.
 DRIVER = """
-import dataclasses, json, sys
+import dataclasses, json, multiprocessing, os, socket, sys
 from pathlib import Path
+from types import SimpleNamespace
+from convcheck.runner import launch, local, supervisor
 from convcheck.runner.job import Job, Watch
-from convcheck.runner import local
 from containers import forbidding
-forbidden, command, cwd, out, writable, level = json.loads(sys.argv[1])
-forbidding(*forbidden)()
-if level:
-    local.detect_guard_level = lambda: local.Level(*level)
-executor = local.LocalExecutor(1, [])
-ending = executor.run(Job([command], cwd, Watch(steps=1), writable=writable, is_command=True, timeout=60), Path(out))
-print(json.dumps(dataclasses.asdict(ending) | {"level": executor.level}))
+
+def fork(work, *arguments):
+    process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+    process.start()
+    return SimpleNamespace(wait=process.join)
+
+def supervise(descriptor):
+    supervisor.supervise(socket.socket(fileno=descriptor), supervisor.execute)
+
+def run(forbidden, command, cwd, out, writable, level, env):
+    os.environ.update(env)
+    forbidding(*forbidden)()
+    if level:
+        local.detect_guard_level = lambda: local.Level(*level)
+    executor = local.LocalExecutor(1, [])
+    job = Job([command], cwd, Watch(steps=1), writable=writable, is_command=True, timeout=60)
+    print(json.dumps(dataclasses.asdict(executor.run(job, Path(out))) | {"level": executor.level}), end="")
+
+launch.start_helper = lambda module, descriptor, *_: fork(supervise, descriptor)
+for line in sys.stdin:
+    fork(run, *json.loads(line)).wait()
+    print(flush=True)
 """
 BY_PYTHON = """
 import glob, os, shutil, sqlite3, tempfile
@@ -200,8 +217,8 @@ def checkpoints(folder, count=3):
 class Site:
     """A user's files, a working folder among them, and a way to run a job there."""
 
-    def __init__(self, top, machine, user):
-        self.top, self.machine, self.user = top, machine, user
+    def __init__(self, top, machine, user, drivers):
+        self.top, self.machine, self.user, self._drivers = top, machine, user, drivers
         self.files, self.tmp = top / "files", top / "tmp"
         self.home = self.files / "home"
         self.cwd = self.files / "my, project: 1"
@@ -247,20 +264,11 @@ class Site:
         out, before = self.top / f"out{self._runs}", self.state()
         forbidden, overlaid, intercepted = MACHINES[self.machine]
         order = [forbidden, [self.python if language == "python" else "sh", "job.py"], str(self.cwd), str(out)]
-        order += [list(map(str, writable)), DETECTED_LEVELS.get((self.machine, self.user))]
-        env = os.environ | {"PYTHONPATH": IMPORT_PATH, "TMPDIR": str(self.tmp), "REAL": str(self.cwd)}
-        env |= {"HOME": str(self.home), "PATH": f"{os.path.dirname(self.python)}:{os.defpath}"}
-        command = [*wrapper, self.python, "-c", DRIVER, json.dumps(order)]
-        done = subprocess.run(
-            command,
-            env=env,
-            cwd="/",
-            capture_output=True,
-            text=True,
-            **identity(self.user),
-        )
-        assert done.returncode == 0, done.stderr
-        ending = json.loads(done.stdout)
+        env = {"TMPDIR": str(self.tmp), "REAL": str(self.cwd), "HOME": str(self.home)}
+        order += [list(map(str, writable)), DETECTED_LEVELS.get((self.machine, self.user)), env]
+        driver = self._drivers(self.user, *wrapper)
+        print(json.dumps(order), file=driver.stdin, flush=True)
+        ending = json.loads(driver.stdout.readline())
         DETECTED_LEVELS[self.machine, self.user] = ending["level"]
         after = self.state()
         self.log = (out / "rank0.log").read_text() if (out / "rank0.log").exists() else ending["detail"]
@@ -295,12 +303,29 @@ def python_for(user):
     pytest.skip("no other user may run this Python, or read this checkout")
 
 
+@pytest.fixture(scope="module")
+def drivers():
+    """Return a function that gives the running DRIVER of a user, behind a command prefix if there is one."""
+    with ExitStack() as running:
+
+        @functools.cache
+        def driver(user, *wrapper):
+            python = python_for(user)
+            env = os.environ | {"PYTHONPATH": IMPORT_PATH, "PATH": f"{os.path.dirname(python)}:{os.defpath}"}
+            options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **identity(user)}
+            return running.enter_context(
+                subprocess.Popen([*wrapper, python, "-c", DRIVER], env=env, cwd="/", **options)
+            )
+
+        yield driver
+
+
 @pytest.fixture(params=[None, USER], ids=["own_user", "another_user"])
-def site(request, machine):
+def site(request, machine, drivers):
     if request.param and os.geteuid() != 0:
         pytest.skip("only root can become another user")
     with tempfile.TemporaryDirectory() as top:  # pytest's own folders are closed to other users
-        yield Site(Path(top).resolve(), machine, request.param)
+        yield Site(Path(top).resolve(), machine, request.param, drivers)
 
 
 def on(*machines):
