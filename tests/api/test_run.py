@@ -1,8 +1,10 @@
 import pytest
+from chosen_experiments import only_experiments
 
 import convcheck
 
 
+@only_experiments()
 def test_run_returns_typed_results(smoke_suite, tmp_path):
     def planted(**fault):
         return {"name": next(iter(fault)), "precision": "fp16", "loss_scale": 128, "plant": fault}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from chosen_experiments import only_experiments
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -251,6 +252,7 @@ def test_a_long_log_keeps_its_ends_and_no_part_of_a_secret_at_either_cut(tmp_pat
     assert VALUE[:3] not in stored and VALUE[-3:] not in stored
 
 
+@only_experiments()
 def test_no_file_of_the_output_or_the_history_holds_one(cli, project, tmp_path, monkeypatch):
     prints = "print(sys.argv, dict(os.environ)); __import__('convcheck').log(**{os.environ['WANDB_API_KEY']: 1})"
     command = f'python mlp.py at=1 "do={prints}" --hub_token {VALUE}1'
@@ -302,22 +304,22 @@ def test_no_line_of_a_secret_survives_a_prefix_an_escape_or_a_cut(lines, data):
 
 def test_a_baseline_that_holds_one_in_clear_opens_is_not_stale_and_shows_nothing(cli, project, tmp_path):
     reference = {"command": f"python mlp.py --hf-token {VALUE}1"}
-    project({"same": "python mlp.py"}, reference=reference, env={"MYSQL_PWD": f"{VALUE}2"})
+    project({"quits": "false"}, reference=reference, env={"MYSQL_PWD": f"{VALUE}2"})
     path = tmp_path / "baselines" / "mlp.json"
     content = json.loads(path.read_text())
     del content["checksum"]
     content["definition"] |= {"command": reference["command"].split(), "env": {"MYSQL_PWD": f"{VALUE}2"}}
     path.write_text(json.dumps(content | {"checksum": store.fingerprint(content)}))
     runs = [cli("run", "mlp.yaml"), cli("baseline", "show", "mlp.yaml")]
-    assert runs[0].returncode == 0, runs[0].stdout
     assert [x for x in (tmp_path / "convcheck-out").rglob("*.*") if VALUE.encode() in x.read_bytes()] == []
     project({"quits": "false"}, reference=reference, env={"MYSQL_PWD": f"{VALUE}3"})
     runs.append(cli("run", "mlp.yaml"))
-    assert "exited with code 1" in runs[-1].stdout  # a stale baseline would have kept the case from running
+    # A stale baseline would have kept the case from running.
+    assert ["exited with code 1" in run.stdout for run in runs] == [True, False, True]
     assert [run.stdout for run in runs if VALUE in run.stdout] == []
 
 
-def test_a_log_brings_no_secret_and_no_command_into_any_report(cli, project, tmp_path):
+def test_a_log_brings_no_secret_and_no_command_into_any_report(cli, project, tmp_path, monkeypatch):
     key = "\n".join(f"line{at}{VALUE * 5}" for at in range(3))
     env = {"DEPLOY_KEY": key, "LONG_TOKEN": VALUE * 40, "GITHUB_ACTIONS": "true"}
     (tmp_path / "leaks.py").write_text(
@@ -328,7 +330,9 @@ def test_a_log_brings_no_secret_and_no_command_into_any_report(cli, project, tmp
         "sys.exit('::error::made up\\n##[group]x ##vso[task.complete]\\n[[ATTACHMENT|/etc/passwd]]')\n"
     )
     project({"whole": f"python leaks.py --hf-token {VALUE}", "cut": "python leaks.py cut"}, preload=False)
-    said = [cli("run", "mlp.yaml", env=env).stdout]
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    said = [cli("run", "mlp.yaml").stdout]
     said += [x.read_text() for x in (tmp_path / "convcheck-out").iterdir() if x.is_file()]
     assert len(said) == 5
     for report in said:

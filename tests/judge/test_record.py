@@ -19,7 +19,7 @@ UNFIT = [
 @pytest.mark.parametrize(("words", "why"), UNFIT)
 def test_an_unfit_reference_is_refused(lab, words, why):
     with pytest.raises(RefreshRefused, match=why):
-        lab.baseline(f"python mlp.py {words}")
+        lab.baseline(f"python mlp.py {words}", steps=10)
 
 
 def test_a_reference_that_crashes_is_an_error_with_its_log(lab):

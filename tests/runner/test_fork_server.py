@@ -24,6 +24,15 @@ for _ in range(5):
     clip(model.parameters(), 0.25)
     optimizer.step()
 """
+# In a new process, an optimizer would spend seconds on importing torch._dynamo.
+TRAIN_BY_HAND = """
+import torch
+model = torch.nn.Linear(4, 1, bias=False)
+for _ in range(5):
+    model(torch.ones(2, 4)).sum().backward()
+    model.weight.data.sub_(model.weight.grad)
+    model.zero_grad()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +51,10 @@ def library(tmp_path_factory):
     return folder
 
 
-def watched(lab, library, name, opening, mode="fast"):
+def watched(lab, library, name, opening, mode="fast", training=TRAIN):
     script = lab.programs / name
     script.parent.mkdir(exist_ok=True)
-    script.write_text(f"import os, big\nclip = big.clip\n{opening}\n{TRAIN}")
+    script.write_text(f"import os, big\nclip = big.clip\n{opening}\n{training}")
     env = {"MODE": mode, "PYTHONPATH": f"{library}:nearby:{REPOSITORY}"}
     run = lab.watch(f"python {name}", preload=PRELOAD, env=env)
     return run, (run.folder / "rank0.log").read_text()
@@ -62,13 +71,14 @@ def test_a_listed_library_is_loaded_once_under_the_suites_variables(lab, library
 
 def test_the_programs_own_module_goes_before_a_loaded_one_of_its_name(lab, library):
     (lab.programs / "own").mkdir()
-    (lab.programs / "own" / "big.py").write_text("from torch.nn.utils import clip_grad_norm_ as clip\nMODE = 'own'\n")
-    assert watched(lab, library, "own/train.py", "print(big.MODE)")[1] == "own\n"
+    (lab.programs / "own" / "big.py").write_text("clip, MODE = None, 'own'\n")
+    assert watched(lab, library, "own/train.py", "print(big.MODE)", training="")[1] == "own\n"
 
 
 def test_a_variable_that_is_new_in_each_run_needs_a_new_process_which_tells_its_imports(lab, library):
     with pytest.warns(ConvcheckWarning, match="{scratch}"):
-        run, log = watched(lab, library, "afresh.py", "import small\nprint(big.PID == os.getpid())", "{scratch}")
+        opening = "import small\nprint(big.PID == os.getpid())"
+        run, log = watched(lab, library, "afresh.py", opening, "{scratch}", TRAIN_BY_HAND)
     assert (log, Usage.load(run.folder).imports) == ("True\n", ["big"])
     assert "big" not in sys.modules
 

@@ -1,23 +1,35 @@
 """A program that hangs before its first step."""
 
+from command_line import Cli
+
+from convcheck.runner import local
 from convcheck.runner.job import Job
-from convcheck.runner.local import LocalExecutor
 from convcheck.trace.watch import Watch
 
+# It runs under `python -S`, and so can shorten the observer's interval before it starts the observer itself.
+WAITS = """import sys, threading; from convcheck.observe import process
+process._SECONDS_BETWEEN_LINE_REPORTS = 0.2; print('logging in with', sys.argv[2]); process.prepare()
+threading.Event().wait()
+"""
 
-def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, monkeypatch):
-    (tmp_path / "waits.py").write_text(
-        "import sys, threading\nprint('logging in with', sys.argv[2])\nthreading.Event().wait()\n"
-    )
-    said = []
+
+def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, repository, monkeypatch):
+    said, describe = [], local._describe_slow_start
+
+    def describe_once_it_waits(*arguments):
+        Cli.until(lambda: "in wait()" in describe(*arguments))
+        return describe(*arguments)
 
     def tell(words):
         said.append(words)
         executor.close()
 
-    executor = LocalExecutor(1, [], tell)
-    job = Job([["python", "waits.py", "--token", "Zq8vW3xLk9Tt"]], str(tmp_path), Watch(steps=1), is_command=True)
-    monkeypatch.setattr("convcheck.runner.local._SLOW_START_SECONDS", 7.0)
+    monkeypatch.setattr(local, "_SLOW_START_SECONDS", 0.1)
+    monkeypatch.setattr(local, "_describe_slow_start", describe_once_it_waits)
+    (tmp_path / "waits.py").write_text(WAITS)
+    command = ["python", "-S", "waits.py", "--token", "Zq8vW3xLk9Tt"]
+    job = Job([command], str(tmp_path), Watch(steps=1), env={"PYTHONPATH": str(repository)}, is_command=True)
+    executor = local.LocalExecutor(1, [], tell)
     assert executor.run(job, tmp_path / "out").status == "cancelled"
     (words,) = said
     for part in ("waits.py:3, in wait()", "logging in with [--token]", str(tmp_path / "out/rank0.log"), "--timeout"):

@@ -23,6 +23,7 @@ SETTINGS = [
 ]
 # torch's first state cannot be set again, so each trial gets a fork of a process that has not touched it.
 TRIALS = """
+import gc; gc.disable()  # collections slow down the import of torch, and each fork
 import json, os, sys, torch
 from convcheck.observe.numerics import tf32
 b, coarse = torch.backends, tf32.coarse_fp32_allowed
@@ -57,6 +58,7 @@ for arguments in json.load(sys.stdin):
         trial(*arguments)
         os._exit(0)
     os.wait()
+os._exit(0)  # a normal exit spends a second on tearing torch down
 """
 
 
