@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from convcheck.baseline.model import Baseline, Sampled, Spread
-from convcheck.core.errors import BaselineError
+from convcheck.core.errors import BaselineError, describe_damage
 from convcheck.core.findings import NotChecked
 from convcheck.core.secrets import same_value
 from convcheck.suite.model import Suite, with_recipe_defaults, without_secrets
@@ -113,8 +113,7 @@ def loads(text: str | bytes) -> Baseline:
     try:
         return _migrate(_to_baseline(_File.model_validate(content)))
     except ValidationError as invalid:
-        first = invalid.errors()[0]
-        raise ValueError(f"is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise ValueError(f"is damaged: {describe_damage(invalid)}.") from None
 
 
 def _to_baseline(file: _File) -> Baseline:

@@ -3,6 +3,10 @@
 import os
 import traceback
 from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # every command imports this module, and pydantic is slow to load
+    from pydantic import ValidationError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -52,6 +56,12 @@ class RunError(ConvcheckError):
     """A run crashed, timed out or left too little to judge."""
 
     exit_code = Exit.UNJUDGED
+
+
+def describe_damage(invalid: "ValidationError") -> str:
+    """Name the first field of a stored file that is not valid, and say what is wrong with it."""
+    first = invalid.errors()[0]
+    return f"{'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"
 
 
 def describe_internal_error(error: Exception) -> str:

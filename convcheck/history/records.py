@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import AwareDatetime, FiniteFloat, TypeAdapter, ValidationError
 
-from convcheck.core.errors import ConvcheckWarning, UsageError
+from convcheck.core.errors import ConvcheckWarning, UsageError, describe_damage
 from convcheck.core.files import write_atomically
 from convcheck.core.results import Outcome
 
@@ -101,6 +101,5 @@ def _describe_error(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"it cannot be read ({error.strerror})"
     if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        return f"it is damaged ({'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']})"
+        return f"it is damaged ({describe_damage(error)})"
     return str(error) if type(error) is ValueError else "it is damaged (not JSON)"

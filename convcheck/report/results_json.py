@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from convcheck.core.errors import UsageError
+from convcheck.core.errors import UsageError, describe_damage
 from convcheck.core.results import FORMAT, CaseResult, NoteKind, Results
 from convcheck.report import files
 
@@ -32,8 +32,7 @@ def read_results(out: Path) -> Results:
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Name the --out folder of a run.") from None
     except ValidationError as invalid:
-        first = invalid.errors()[0]
-        raise UsageError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise UsageError(f"{path} is damaged: {describe_damage(invalid)}.") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: it is not JSON ({error}).") from None
     if results.format > FORMAT:

@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from convcheck.core.errors import RunError
+from convcheck.core.errors import RunError, describe_damage
 from convcheck.trace import events
 from convcheck.trace.events import Event, Model, ProbeEvent, Refusal, Step, Tensor
 from convcheck.trace.writer import FORMAT
@@ -105,9 +105,7 @@ def read_trace(path: Path) -> Trace:
             try:
                 _add_event(trace, _EVENT.validate_json(_ESCAPE.sub(_without_lone_surrogate, line)), path)
             except ValidationError as invalid:
-                error = invalid.errors()[0]
-                place = ".".join(map(str, error["loc"]))
-                raise RunError(f"{path}:{number}: the trace is damaged: {place} {error['msg']}.") from None
+                raise RunError(f"{path}:{number}: the trace is damaged: {describe_damage(invalid)}.") from None
     for record in trace.records:
         # The observer divides out a GradScaler's scale. A hand-written scaler may report its scale too late for that.
         if record.scale and record.scaler is None and record.loss is not None:
