@@ -12,7 +12,7 @@ import numpy as np
 
 from convcheck.baseline.bands import ALARM, DRIFT_ALARM, Band
 from convcheck.baseline.early import linear_band
-from convcheck.core.formats import FORMATS, HALF_DTYPES, coarser_than, name_of
+from convcheck.core.formats import HALF_DTYPES, coarser_than, main_format, name_of
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import RATIO, UPDATE, UPDATE_DIRECTION, WEIGHT_CHANGE, Series, Signal
 
@@ -33,8 +33,8 @@ def find_half_weights(trace: Trace) -> dict[str, int]:
 
 def starts_on_grid(trace: Trace, precision: str) -> bool:
     """Whether most initial weights are exactly representable in that precision, as after a cast or a checkpoint."""
-    precision = FORMATS[precision].within or precision
-    grids = [precision, *coarser_than(precision)] if FORMATS[precision].is_half else []
+    main = main_format(precision)
+    grids = [main.name, *coarser_than(main.name)] if main.is_half else []
     trained = [x for _, x in trace.tensors.values() if x.start_holds and any(x.start)]  # zeros lie on any grid
     on_grid = sum(math.prod(x.shape) for x in trained if name_of(str(x.start_holds)) in grids)
     return 2 * on_grid > sum(math.prod(x.shape) for x in trained)

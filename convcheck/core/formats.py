@@ -62,6 +62,11 @@ def name_of(dtype: str) -> str:
     return names.get(dtype) or names.get(dtype.partition("_")[0], dtype)
 
 
+def main_format(precision: str) -> Format:
+    """Return the format that most of a run in this precision uses: bf16 for fp8, and otherwise the precision's own."""
+    return FORMATS[FORMATS[precision].within or precision]
+
+
 def band_format(precision: str) -> str:
     band = FORMATS[precision].band
     assert band is not None  # suite validation accepts no other precision

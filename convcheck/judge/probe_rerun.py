@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from convcheck.core.formats import FORMATS
+from convcheck.core.formats import main_format
 from convcheck.judge.evidence import Rerun
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Unprobed
@@ -64,7 +64,7 @@ def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> V
         last = trace.applied[-1].step
     steps = max([last, *evaluations])
     last_applied = max(x.step for x in trace.applied if x.step <= steps)
-    gap_steps = _late_steps(trace) if FORMATS[FORMATS[precision].within or precision].is_half else []
+    gap_steps = _late_steps(trace) if main_format(precision).is_half else []
     plan = ProbePlan(shadow_steps=sorted({1, last_applied}), shadow_evaluations=[0, *evaluations], gap_steps=gap_steps)
     return Variation(steps=max([steps, *gap_steps]), eager=True, probes=plan)
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from convcheck.core.causes import CAUSES, INTENDABLE
-from convcheck.core.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS
+from convcheck.core.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS, main_format
 from convcheck.suite.values import (
     OFF_WORDS,
     Amount,
@@ -222,7 +222,7 @@ class Options(Section):
     @property
     def is_half(self) -> bool:
         """True for fp8 too, where everything except the matmuls runs in bf16."""
-        return FORMATS[FORMATS[self.precision].within or self.precision].is_half
+        return main_format(self.precision).is_half
 
     @property
     def resolved_level(self) -> str:

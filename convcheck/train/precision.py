@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 import convcheck
-from convcheck.core.formats import FORMATS, PRECISIONS
+from convcheck.core.formats import PRECISIONS, main_format
 from convcheck.suite.schema import Options
 
 # TF32 is not a dtype: its tensors are fp32.
-DTYPES = {name: getattr(torch, FORMATS[FORMATS[name].within or name].dtype, torch.float32) for name in PRECISIONS}
+DTYPES = {name: getattr(torch, main_format(name).dtype, torch.float32) for name in PRECISIONS}
 
 
 class Level:
