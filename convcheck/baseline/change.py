@@ -14,6 +14,8 @@ from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import differences
 from convcheck.trace.signals import DIRECTIONS, LOSS, METRIC, Series
 
+_LOSS_ROWS = 20
+
 
 def facts(baseline: Baseline) -> dict[str, str]:
     """Return the labelled figures that summarise a baseline."""
@@ -31,7 +33,7 @@ def facts(baseline: Baseline) -> dict[str, str]:
     return rows | baseline.provenance
 
 
-def loss_table(baseline: Baseline, most: int = 20) -> list[list[str]]:
+def loss_table(baseline: Baseline) -> list[list[str]]:
     """Return rows with a step, the reference's loss at that step, and the loss's band for each format."""
     if LOSS not in baseline.signals:
         return []
@@ -39,7 +41,7 @@ def loss_table(baseline: Baseline, most: int = 20) -> list[list[str]]:
     edges = [(band.at(-ALARM), band.at(ALARM)) for band in bands]
     return [
         [str(at + 1), f"{baseline.signals[LOSS][at]:.5g}", *(f"{low[at]:.4g} to {high[at]:.4g}" for low, high in edges)]
-        for at in np.unique(np.linspace(0, baseline.steps - 1, most).round().astype(int))
+        for at in np.unique(np.linspace(0, baseline.steps - 1, _LOSS_ROWS).round().astype(int))
     ]
 
 

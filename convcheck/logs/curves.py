@@ -7,13 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from convcheck.core.findings import some
-from convcheck.logs.column_names import (
-    are_one_quantity,
-    find_best,
-    is_held_out,
-    should_rise,
-    split_words,
-)
+from convcheck.logs.column_names import are_one_quantity, find_best, is_held_out, should_rise, split_words
 from convcheck.logs.model import Column, Curve, Log, Table, Unreadable
 from convcheck.trace.signals import Series
 

@@ -11,10 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convcheck.core.findings import Finding, percent, scale_text
-from convcheck.logs.column_names import (
-    are_one_quantity,
-    should_rise,
-)
+from convcheck.logs.column_names import are_one_quantity, should_rise
 from convcheck.logs.model import Curve, Log
 from convcheck.logs.smoothing import Smoothed, estimate_noise, find_final_streak
 from convcheck.trace.signals import Series

@@ -84,7 +84,7 @@ def link_target(path: str) -> str | None:
 
 
 def looks_like_folder(path: str) -> bool:
-    """Gues whether a writable path that does not exist yet is meant to be a folder."""
+    """Guess whether a writable path that does not exist yet is meant to be a folder."""
     return not os.path.splitext(path)[1]
 
 

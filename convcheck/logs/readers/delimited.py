@@ -8,11 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
-from convcheck.logs.column_names import (
-    find_best,
-    find_role,
-    split_words,
-)
+from convcheck.logs.column_names import find_best, find_role, split_words
 from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells, layouts
 
@@ -146,10 +142,7 @@ def _is_outside_table(row: list[str], counter: int | None, is_last: bool, width:
 
 def _name_columns(header: list[str], stem: str, named: list[str]) -> list[str]:
     if header == ["Wall time", "Step", "Value"] and "Value" not in named:  # a CSV downloaded from TensorBoard
-        return [
-            *header[:2],
-            stem.rpartition("tag-")[2] if find_role(stem.rpartition("tag-")[2]) else "Value",
-        ]
+        return [*header[:2], stem.rpartition("tag-")[2] if find_role(stem.rpartition("tag-")[2]) else "Value"]
     return header
 
 

@@ -8,12 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from convcheck.logs.column_names import (
-    find_best,
-    find_role,
-    is_held_out,
-    split_words,
-)
+from convcheck.logs.column_names import find_best, find_role, is_held_out, split_words
 from convcheck.logs.model import Column, Table
 from convcheck.trace.signals import Series
 

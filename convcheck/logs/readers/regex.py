@@ -6,9 +6,7 @@ import re
 from functools import cache, partial
 
 from convcheck.core.errors import UsageError
-from convcheck.logs.column_names import (
-    find_best,
-)
+from convcheck.logs.column_names import find_best
 from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells
 

@@ -13,10 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convcheck.logs.column_names import (
-    find_best,
-    is_split,
-)
+from convcheck.logs.column_names import find_best, is_split
 from convcheck.logs.model import Column, Table, Unreadable
 
 _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
