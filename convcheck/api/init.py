@@ -55,7 +55,7 @@ def init_suite(
 ) -> Draft:
     forced = parse_precisions(precisions)
     with open_machine(Placement(device), progress.remark) as machine, output.claim_folder(out / "init") as folder:
-        draft = draft_suite(program, steps, forced, machine, folder, progress)
+        draft = _draft_suite(program, steps, forced, machine, folder, progress)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as stream:
@@ -65,7 +65,7 @@ def init_suite(
     return draft
 
 
-def draft_suite(
+def _draft_suite(
     program: Program, steps: int, precisions: list[str], machine: Machine, folder: Path, progress: Progress
 ) -> Draft:
     limited = replace(program, timeout=program.timeout or _DEFAULT_TIMEOUT)

@@ -46,7 +46,7 @@ def on_full_disk(reason: str) -> Iterator[None]:
         raise
 
 
-def base_environment() -> dict[str, str]:
+def _base_environment() -> dict[str, str]:
     """Return the user's environment, with experiment trackers off and without convcheck's own variables."""
     cache = f"{cache_home(os.environ)}/convcheck"
     inherited = {
@@ -69,7 +69,7 @@ def build_stages(job: Job, folder: Path, scratch: Path, gpus: list[str], port: i
     def expand(text: str) -> str:
         return text.replace("{scratch}", str(own)).replace("{python}", sys.executable)
 
-    env = base_environment()
+    env = _base_environment()
     env["PATH"] = _search_path(env.get("PATH", os.defpath))
     env |= dict.fromkeys(THREAD_VARIABLES, str(job.threads))
     if not job.spans_nodes:
@@ -159,4 +159,4 @@ def start_helper(
 
 def helper_environment(extra: Mapping[str, str]) -> dict[str, str]:
     """Return the environment of a process that forks jobs. Neither thread pools nor CUDA survive a fork."""
-    return {**base_environment(), **extra, **dict.fromkeys(THREAD_VARIABLES, "1"), "CUDA_VISIBLE_DEVICES": ""}
+    return {**_base_environment(), **extra, **dict.fromkeys(THREAD_VARIABLES, "1"), "CUDA_VISIBLE_DEVICES": ""}

@@ -77,7 +77,7 @@ def check_precision_loss(evidence: Evidence) -> Verdicts:
     yield from evidence.unprobed("shadow", check="precision-loss")
     if raised := sorted({name for x in evidence.probed(Shadowed) for name in x.raised}):
         yield NotChecked(f"precision-loss in {some(raised, 3)}", "the operator raised an error when it was run in fp32")
-    unexplained = [x for x in sorted_deviations(evidence) if not is_explained(x)]
+    unexplained = [x for x in _sorted_deviations(evidence) if not is_explained(x)]
     for verdict in _judge_beside_reference(unexplained, _judge_deviations, evidence):
         if isinstance(verdict, Finding) and verdict.severity == "failure" and evidence.trace.notes.get("graphs"):
             yield Suspect(verdict.with_remarks(MEASURED_IN_EAGER_MODE))
@@ -85,7 +85,7 @@ def check_precision_loss(evidence: Evidence) -> Verdicts:
             yield verdict
 
 
-def sorted_deviations(evidence: Evidence) -> list[Deviation]:
+def _sorted_deviations(evidence: Evidence) -> list[Deviation]:
     """Return the deviations with the largest first. Those that ordinary rounding explains come last."""
     return sorted(evidence.probed(Deviation), key=lambda x: (is_explained(x), -x.error))
 
