@@ -28,17 +28,18 @@ jobs:
       FULL: ${{ vars.CONVCHECK_FULL }}
       JAX: ${{ vars.CONVCHECK_JAX || 'jax[cuda13]' }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6  # the runner's own may be older than 3.11
+      - uses: actions/setup-python@v7  # the runner's own may be older than 3.11
         with:
           python-version: "3.12"
       - name: Install the newest torch
         run: python3 -m venv .venv && .venv/bin/pip install -e '.[dev]' "$JAX"
       - run: .venv/bin/convcheck doctor
       - name: Restore the history
-        uses: actions/cache/restore@v4
+        id: restored
+        uses: actions/cache/restore@v5
         with:
           path: convcheck-history
           key: convcheck-history-${{ github.run_id }}-${{ github.run_attempt }}
@@ -51,9 +52,19 @@ jobs:
       - name: Show the trend
         if: ${{ !cancelled() }}
         run: .venv/bin/convcheck history convcheck-history --out convcheck-out
+      # A restore that fails looks like the first night's. Saving after it would replace the history with one record.
+      - name: Look for a history that was not restored
+        id: stored
+        if: always() && !steps.restored.outputs.cache-matched-key
+        uses: actions/cache/restore@v5
+        with:
+          path: convcheck-history
+          key: convcheck-history-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: convcheck-history-
+          lookup-only: true
       - name: Keep the history
-        if: always()  # a red night most of all
-        uses: actions/cache/save@v4
+        if: always() && !steps.stored.outputs.cache-matched-key  # a red night most of all
+        uses: actions/cache/save@v5
         with:
           path: convcheck-history
           key: convcheck-history-${{ github.run_id }}-${{ github.run_attempt }}

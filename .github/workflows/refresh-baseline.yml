@@ -27,10 +27,10 @@ jobs:
       DEVICE: ${{ inputs.device }}
       ALLOW_WORSE: ${{ inputs.allow_worse }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6  # the runner's own may be older than 3.11
+      - uses: actions/setup-python@v7  # the runner's own may be older than 3.11
         with:
           python-version: "3.12"
       - run: python3 -m venv .venv && .venv/bin/pip install -e .
@@ -60,7 +60,7 @@ jobs:
       SUITE: ${{ inputs.suite }}
       BRANCH: baseline-${{ github.run_id }}-${{ github.run_attempt }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
       - uses: actions/download-artifact@v8
         with:
           name: refresh
