@@ -6,9 +6,12 @@ import shutil
 
 import pytest
 from chosen_experiments import only_experiments
+from typer.testing import CliRunner
 
 import convcheck
+from benchmarks.gpu import __main__ as benchmark
 from convcheck.baseline import store
+from convcheck.cli.app import app
 from convcheck.core.errors import ConvcheckWarning, UsageError
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.jobs import Variation
@@ -265,6 +268,18 @@ def test_an_error_that_leaves_cuda_unusable_is_attributed_to_the_program(cuda_la
     assert run.job.watch.measure_gpu_memory
     assert 'on_cuda.py", line' in find_run_error(run)
     assert log_of(run).count("Traceback") == 1
+
+
+def test_the_gpu_benchmark_names_the_card_and_reads_what_convcheck_reports(repository, tmp_path, monkeypatch):
+    """The commands run in this process, which has already tried the GPU. test_benchmark.py tests the rest."""
+    monkeypatch.chdir(repository)
+    monkeypatch.setattr(
+        "benchmarks.gpu.parts.run_python",
+        lambda setting, *words: (CliRunner().invoke(app, list(map(str, words[2:]))).exit_code, []),
+    )
+    assert benchmark.main(["xla", "--out", str(tmp_path)]) == 0
+    page = (tmp_path / "gpu-results.md").read_text()
+    assert "1 x stand-in" in page and re.search(r"## xla\s+\*\*skipped.*\s+- \d+ skipped. XLA needs a jax that", page)
 
 
 @only_experiments()

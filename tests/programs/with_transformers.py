@@ -12,7 +12,7 @@ if "--fault" in sys.argv:
 rows = (torch.randint(32, (512, 1)) + torch.arange(16)) % 32
 arguments = TrainingArguments(
     sys.argv[1],
-    use_cpu=True,
+    use_cpu=not torch.cuda.is_available(),
     bf16="--bf16" in sys.argv,
     fp16="--fp16" in sys.argv,
     per_device_train_batch_size=8,
