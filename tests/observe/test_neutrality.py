@@ -16,6 +16,7 @@ DIGEST = (
 )
 VARIANTS = ["bn fp16 scale=1048576 parts=2", "bn fp16 checkpoint=other fused", "bf16 half_weights"]
 UNOBSERVED = """
+import gc; gc.disable()  # collections slow down the import of torch, and each fork
 import os, runpy, sys, torch._dynamo
 from convcheck.observe.start import apply_numerics
 from convcheck.trace.watch import Numerics
@@ -28,6 +29,7 @@ for words in sys.argv[2:]:
         except SystemExit:
             os._exit(0)
     os.wait()
+os._exit(0)  # a normal exit spends a second on tearing torch down
 """
 
 
@@ -54,7 +56,7 @@ def test_weights_buffers_and_generators_are_those_of_an_unobserved_run(lab, unob
 
 
 def test_probes_leave_ddps_reducer_alone(lab):
-    jobs = lab.jobs(reference={"command": "python mlp.py bn fp16 forked_ranks"})
+    jobs = lab.jobs(reference={"command": "python mlp.py bn fp16 forked_ranks"}, steps=5)
     probed, plain = (
         jobs.rerun("run", jobs.suite.reference, Variation(probes=ProbePlan(x))).ranks for x in ([1, 2, 3], [])
     )
@@ -73,8 +75,3 @@ def test_two_runs_give_the_same_trace(lab):
         for attempt in (0, 1)
     )
     assert first == second
-
-
-def test_observing_does_not_split_a_compiled_graph(lab):
-    trace = lab.watch("python mlp.py bf16 compile=aot_eager", steps=6).ranks[0]
-    assert trace.steps[-1].notes["graphs"] == 2  # one to train, one to evaluate

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
+from chosen_experiments import only_experiments
 from made_up import TENSORS, away, baseline, evidence, healthy
 from made_up_investigations import investigation
 
 from convcheck.baseline.build import with_twins
 from convcheck.baseline.half_weights import starts_on_grid
 from convcheck.core.errors import ConvcheckWarning
-from convcheck.judge.experiments.twins import HalfWeightTwins
+from convcheck.judge.experiments.twins import HalfWeightTwins, MissingTwins
 from convcheck.trace.signals import LOSS
 
 
@@ -50,6 +51,7 @@ def test_new_twins_set_the_width_of_the_bands_but_not_their_centre():
     assert evidence(healthy("bf16").multiply("loss", 2), baseline=own).comparison.departures
 
 
+@only_experiments(MissingTwins)
 def test_a_case_in_another_format_makes_its_own_twins_and_says_so(lab):
     stored = lab.baseline(formats=["fp16"])
     assert list(stored.spreads) == ["fp16"]
@@ -59,6 +61,7 @@ def test_a_case_in_another_format_makes_its_own_twins_and_says_so(lab):
     assert lab.mlp("bf16 held_out=1.2", baseline=stored).cause == "held-out"
 
 
+@only_experiments(MissingTwins)
 def test_a_case_that_fails_without_bands_makes_no_twins(lab):
     result = lab.mlp("bf16 seed=1", baseline=lab.baseline(formats=["fp16"]))
     assert (result.cause, result.twin_folders) == ("starting-weights", [])

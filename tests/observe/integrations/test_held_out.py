@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from chosen_experiments import only_experiments
 
 from convcheck.trace.events import HeldOut
 from convcheck.trace.held_out import held_out, same_samples
@@ -43,19 +44,21 @@ def judge(lab, words):
     return lab.judge(f"python plain.py bf16 {words}", "python plain.py", {"steps": 10})
 
 
-def test_other_batches_of_the_same_samples_pass(lab):
+def test_other_batches_of_the_same_samples_pass(lab, fewer_twins):
     result = judge(lab, "eval_batch=100 inference half_loss")
     assert (result.outcome, result.failures, result.not_checked) == ("passed", [], [])
 
 
 @pytest.mark.parametrize("gain", ["2", "inf"])
-def test_a_fault_that_only_evaluation_shows(lab, gain):
+@only_experiments()
+def test_a_fault_that_only_evaluation_shows(lab, fewer_twins, gain):
     lead = judge(lab, f"eval_gain={gain}").failures[0]
     assert (lead.cause, lead.step, lead.where) == ("held-out", 5, NAME)
     assert ("nan" in lead.message.lower()) == (gain == "inf")
 
 
-def test_other_samples_are_not_compared(lab):
+@only_experiments()
+def test_other_samples_are_not_compared(lab, fewer_twins):
     result = judge(lab, "held_out=32")
     assert (result.outcome, result.findings, [x.check for x in result.not_checked]) == ("passed", [], [NAME])
 
@@ -70,5 +73,5 @@ def test_it_counts_once_where_the_references_probes_need_a_rerun(lab):
         "torch.nn.Linear = Talking\n"
         "runpy.run_path('plain.py')\n"
     )
-    baseline, run = lab.baseline("python impure.py", formats=()), lab.watch("python plain.py", steps=10)
+    baseline, run = lab.baseline("python impure.py", formats=(), steps=10), lab.watch("python plain.py", steps=10)
     assert held_out([baseline.reference])[NAME, 5].count == held_out(run.ranks)[NAME, 5].count

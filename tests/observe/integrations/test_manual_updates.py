@@ -1,4 +1,5 @@
 import pytest
+from chosen_experiments import only_experiments
 
 REFERENCE = "python by_hand.py"
 SUITE = {"steps": 10}
@@ -6,7 +7,8 @@ SUITE = {"steps": 10}
 
 def test_a_loop_with_no_optimizer_is_judged_like_any_other(lab, fewer_twins):
     assert lab.judge("python by_hand.py bf16", REFERENCE, SUITE, strict=True).outcome == "passed"
-    lead = lab.judge("python by_hand.py bf16 fast", REFERENCE, SUITE).failures[0]
+    with only_experiments():
+        lead = lab.judge("python by_hand.py bf16 fast", REFERENCE, SUITE).failures[0]
     assert (lead.cause, lead.step) == ("update-scale", 1)
 
 
