@@ -128,7 +128,7 @@ class OperatorCall:
             return handler(self)
         # `scalars` may be a tensor with one element for each index.
         lists = {name: x for name, x in self.arguments.items() if isinstance(x, list) or name == "scalars"}
-        results = []
+        results: list[Any] = []
         for index in range(max(map(len, lists.values()))):
             arguments = self.arguments | {name: x[index : index + 1] for name, x in lists.items()}
             results += handler(OperatorCall(self.operator, *self._bind(arguments))) or []
