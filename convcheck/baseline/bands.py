@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convcheck.baseline.model import Baseline, Spread
 from convcheck.core.formats import FORMATS, band_format
@@ -26,6 +27,10 @@ _POOLED_STEPS = 2
 _FIRST_UPDATE_MARGIN = 3
 """At the first update, the pooled standard deviation is capped at this many times the unpooled one."""
 _LEAST_TENSOR_SPREAD = 1e-3
+NEGLIGIBLE_GRADIENT = 1e-4
+"""A gradient below this share of the total norm may be only cancellation noise, as in a bias before BatchNorm."""
+_NOISE_OVER_FP32 = 10
+"""Such a gradient is noise if the twins' is this many times the reference's. A real one has the same size in both."""
 
 
 def linear_thresholds(reference: Signals) -> Signals:
@@ -142,7 +147,28 @@ def _compute_bands(baseline: Baseline, number_format: str, replay: Signals | Non
             first = int(np.isfinite(centre).argmax())
             sigma[first] = min(sigma[first], _FIRST_UPDATE_MARGIN * spreads[name].deviation[0])
         result[name] = Band(centre, np.maximum(sigma, floors[name]), threshold)
+    # Such noise comes mostly from outside matmuls, so it can be 30 times the twins'. Adam scales it up to any size.
+    for tensor, is_noise in _find_noise_gradients(baseline, spreads).items():
+        for name in {GRADIENT.of(tensor), UPDATE.of(tensor)} & result.keys():
+            result[name] = replace(result[name], centre=np.where(is_noise, np.nan, result[name].centre))
     return result
+
+
+def _find_noise_gradients(baseline: Baseline, spreads: dict[Signal, Spread]) -> dict[str, NDArray[np.bool_]]:
+    """Find the tensors whose gradient is zero in exact arithmetic, each with the steps at which it is.
+
+    Examples are a bias before a normalisation, and the key bias of attention.
+    """
+    signals, thresholds, found = baseline.signals, linear_thresholds(baseline.signals), {}
+    for tensor, (optimizer, _) in baseline.reference.tensors.items():
+        if (name := GRADIENT.of(tensor)) not in spreads:
+            continue
+        in_fp32, threshold = signals[name], thresholds[name]
+        in_twins = np.sinh(np.arcsinh(in_fp32 / threshold) + spreads[name].offset) * threshold
+        is_negligible = in_fp32 < NEGLIGIBLE_GRADIENT * signals[GRADIENT.of_optimizer(optimizer)]
+        if (is_noise := is_negligible & (in_twins > _NOISE_OVER_FP32 * in_fp32)).any():
+            found[tensor] = is_noise
+    return found
 
 
 def _least_sigmas(baseline: Baseline, sigmas: Signals, roundoff: float) -> dict[Signal, Series | float]:

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from convcheck.baseline.bands import ALARM, Band
+from convcheck.baseline.bands import ALARM, NEGLIGIBLE_GRADIENT, Band
 from convcheck.baseline.model import Baseline, Sampled
 from convcheck.core.formats import FORMATS, band_format
 from convcheck.trace.events import DIRECTION_STEPS, WEIGHT_CHANGE_STEPS, Step
@@ -38,8 +38,6 @@ _SIGN_FLIPS = 3
 """Adam may reverse the update of this many elements with near-zero gradients. That is too rare for twins to show."""
 _REPLAY_MARGIN = math.sqrt(2)
 """Bands on a replay are this much wider, because its first updates use different batches from the twins'."""
-_NEGLIGIBLE_GRADIENT = 1e-4
-"""A gradient below this share of the total norm is only cancellation noise, as in a bias before BatchNorm."""
 
 
 def samples_of(trace: Trace) -> Samples:
@@ -60,7 +58,7 @@ def samples_of(trace: Trace) -> Samples:
 
 
 def _directions_of(record: Step) -> dict[Signal, Series]:
-    least = _NEGLIGIBLE_GRADIENT * math.hypot(*record.gradients.values())
+    least = NEGLIGIBLE_GRADIENT * math.hypot(*record.gradients.values())
     tables = {GRADIENT_DIRECTION: record.gradient_directions, UPDATE_DIRECTION: record.update_directions}
     return {
         family.of(name): np.array(projections)
