@@ -144,12 +144,7 @@ def _require_forced_precision(case: Case, run: Run) -> None:
     if not case.force_amp or not run.ranks or not (records := run.ranks[0].records):
         return
     if precision.work_shares(records).get(case.precision, 0) < precision.MIN_SHARE:
-        raise RunError(
-            f"convcheck cannot judge this case. It applied {case.precision} autocast from outside (`force_amp`), but "
-            f"the program ran as {precision.describe_observed_work(merged(run.ranks))}.\n"
-            "That autocast reaches only matmuls and convolutions in an nn.Module that is called from uncompiled code, "
-            f"outside the program's own autocast blocks. Enable {case.precision} in the program and check that command."
-        )
+        raise RunError(precision.explain_idle_autocast(merged(run.ranks), case.precision))
 
 
 def _report_unused_gpu(jobs: Jobs) -> None:

@@ -66,10 +66,10 @@ class Listener:
         """Called after any module has returned."""
 
     def module_begins(self, module: nn.Module) -> None:
-        """Called before each module of a training forward runs."""
+        """Called before each module of a training forward runs, unless a `torch.func` transform has called it."""
 
     def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        """Called after each module of a training forward has returned."""
+        """Called after each of those modules has returned."""
 
     def kernel_ran(self) -> None:
         """Called after each matmul, convolution or attention kernel of a training forward or a backward."""

@@ -27,7 +27,7 @@ from convcheck.observe.listener import Backward, Listener, Update
 from convcheck.observe.measure import norms
 from convcheck.observe.model import module_names
 from convcheck.observe.numerics.kernels import Kernels
-from convcheck.observe.phase import Phase
+from convcheck.observe.phase import Phase, in_transform
 from convcheck.observe.recording.environment import RunNotes, measure_gpu_memory, measure_usage
 from convcheck.observe.recording.inventory import group_settings
 from convcheck.observe.recording.optimizers import Optimizers, TrackedOptimizer
@@ -100,7 +100,7 @@ class Observer:
             self.notify(Listener.forward_abandoned)
         if phase.in_backward and not Probing.active:
             self._recomputation.module_runs_again(module)
-        is_training = phase.is_training_forward()
+        is_training = phase.module_had_gradients = phase.is_training_forward()
         if is_training and phase.try_begin_forward(module):
             self._open_trace()
             self._notes.keep_benchmark_mode_off()
@@ -108,13 +108,15 @@ class Observer:
         self.notify(Listener.module_entered, module)
         if phase.after_step is not None and not Probing.active:
             self.notify(Listener.evaluation_module_entered, phase.after_step, module)
-        if is_training:
+        if is_training and not in_transform():
             self.notify(Listener.module_begins, module)
 
     def after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self.notify(Listener.module_left)
-        if self.phase.is_training_forward():
+        is_training = self.phase.module_had_gradients = self.phase.is_training_forward()
+        if is_training:
             self.phase.end_module(module, (args, kwargs))
+        if is_training and not in_transform():
             self.notify(Listener.module_ends, module, args, kwargs, output)
 
     @contextmanager
@@ -239,7 +241,7 @@ class Observer:
         tracked = self._track(optimizer)
         self.notify(Listener.update_ends, self._describe_update(tracked, optimizer))
         assert self.pending.update is not None
-        self._record(tracked, tracked.measure_after(self.pending.update))
+        self._record(tracked, tracked.measure_after(optimizer, self.pending.update))
 
     def _track(self, optimizer: Optimizer, describe: bool = True) -> TrackedOptimizer:
         """Look up an optimizer that is about to update. The first time, this writes its `Model` event."""

@@ -22,7 +22,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def is_dense(x: torch.Tensor) -> bool:
     """Return whether the tensor has values, a shape and strides. A nested tensor may be `strided` without a shape."""
-    return x.layout == torch.strided and not x.is_nested and not x.is_meta
+    return x.layout == torch.strided and not x.is_nested and not x.is_meta and unwrap_transforms(x) is x
+
+
+def unwrap_transforms(x: torch.Tensor) -> torch.Tensor:
+    """Return the tensor inside the wrappers of `torch.func.vmap` or `grad`. A wrapper has no memory of its own."""
+    return torch.func.debug_unwrap(x)
 
 
 def is_plain(x: object) -> bool:

@@ -160,6 +160,10 @@ class Step:
     scaler: Scaler | None = None
     """None if there is no loss scaler, or only a hand-written one."""
     groups: list[dict[str, Setting]] = field(default_factory=list)
+    estimates: list[str] = field(default_factory=list)
+    """The keys of `groups` that the optimizer itself wrote in this step, as Prodigy does its `d`."""
+    gradient_factor: float | None = None
+    """The last constant by which a hand-written update multiplied the gradients in place, such as its learning rate."""
     clips: list[Clip] = field(default_factory=list)
     compute: dict[str, float] = field(default_factory=dict)
     """Multiply-adds of one rank, by dtype."""

@@ -155,6 +155,8 @@ class Fp8Operand:
     """The share of the operand's norm that is lost below the format's smallest normal number."""
     saturation: float
     """The share of the operand's norm that is lost above the format's largest number."""
+    bypassed: list[str] = field(default_factory=list)
+    """The layers inside the matmul's module that are never called, as when it passes their weights to a function."""
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,8 @@
 import torch
+from chosen_experiments import only_experiments
 from torch import nn
 
+from convcheck.judge.experiments.reruns import ProbeRerun
 from convcheck.observe.phase import Phase
 
 
@@ -35,3 +37,29 @@ def test_a_model_that_runs_twice_before_one_backward_is_noted():
     phase.end_forward()
     assert (forward(phase, model), phase.has_repeated_forward) == (True, False)
     assert (forward(phase, model), phase.has_repeated_forward) == (False, True)
+
+
+def test_the_forward_of_a_custom_function_is_training_work_unless_its_module_runs_without_gradients():
+    phase, answers = Phase(), []
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            answers.append(phase.is_training_work())
+            return x
+
+    forward(phase, nn.Linear(4, 4))
+    for phase.module_had_gradients in (False, True):
+        Custom.apply(torch.ones(1))
+    with torch.no_grad():
+        answers.append(phase.is_training_work())
+    assert answers == [False, True, False]
+
+
+def test_a_model_that_runs_only_under_vmap_and_grad_is_judged_with_its_data(lab):
+    reference, suite = "python unusual.py transforms", {"steps": 3, "must_learn": False}
+    baseline = lab.baseline(reference, [], **suite)
+    assert [x.rows for x in baseline.reference.steps[0].data.values()] == [64]
+    with only_experiments(ProbeRerun):
+        result = lab.judge(reference, reference, suite, baseline, precision="bf16", force_amp=True)
+    assert (result.outcome, result.findings, result.ran_as) == ("passed", [], "100% bf16")

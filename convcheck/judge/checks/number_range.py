@@ -62,8 +62,9 @@ def fp8_modules(events: list[Fp8]) -> list[Fp8Module]:
     dtypes: dict[tuple[str, bool], str] = {}
     operands = (operand for event in events for operand in event.operands)
     for operand in sorted(operands, key=lambda x: -FP8_MANTISSA_BITS[x.dtype]):
-        if operand.matmul.module:
-            dtypes[operand.matmul.module, operand.matmul.phase == "backward"] = operand.dtype
+        # The reference may call the layers whose weights this module multiplies by itself.
+        for name in filter(None, [operand.matmul.module, *operand.bypassed]):
+            dtypes[name, operand.matmul.phase == "backward"] = operand.dtype
     names = sorted({name for name, _ in dtypes})
     return [Fp8Module(name, dtypes.get((name, False)), dtypes.get((name, True))) for name in names]
 

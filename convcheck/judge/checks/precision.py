@@ -90,6 +90,30 @@ def _advise_on_missing_precision(declared: str, multiplies: bool) -> str:
     )
 
 
+def explain_idle_autocast(trace: Trace, forced: str) -> str:
+    """Explain why the autocast that convcheck put around the model reached too little work to judge the format."""
+    shares, dtype = work_shares(trace.records), f"torch.{FORMATS[forced].dtype}"
+    seen = (
+        f"Autocast around the model changes {'almost ' * (forced in shares)}nothing, so convcheck cannot judge "
+        f"{forced} for this program. It still ran as {describe_observed_work(trace)}."
+    )
+    if next(iter(shares), None) == name_of("float64"):
+        reason = "Autocast leaves float64 tensors alone."
+        edit = "make the model and its data float32"
+    elif shares and not has_matmuls(trace.records):
+        reason = "The program has no matmul or convolution, and autocast casts little else."
+        edit = f"cast the model and its data with `.to({dtype})`"
+    else:
+        reason = (
+            "Its matmuls run where that autocast does not reach. That can be outside a module's forward, as when a "
+            "module returns a lazy object; in a compiled function; or in a block that switches autocast off."
+        )
+        device = trace.environment.get("device", "cuda")
+        edit = f'put the lines that compute the loss under `with torch.autocast("{device}", dtype={dtype}):`'
+        edit += ", scale the loss with a torch.amp.GradScaler" if FORMATS[forced].needs_scale else ""
+    return f"{seen}\n{reason} To test {forced}, {edit}, and check the edited program."
+
+
 def has_matmuls(records: list[Step]) -> bool:
     return any(record.compute for record in records)
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
-from convcheck.observe.tensors import HALF, has_half_tensor, map_tensors
-from convcheck.observe.wrapping import module_hook, pass_through
+from convcheck.observe.objects import widen_to_fp32
+from convcheck.observe.wrapping import module_hook
 
 
 class _Outermost(threading.local):
@@ -47,10 +47,7 @@ class ForcedAutocast(Intervention):
             return None
         state.module = None
         state.autocast.__exit__(None, None, None)
-        if not has_half_tensor(output):
-            return None
-        # `pass_through` makes the cast count as the program's, so that the shadow step follows the values through it.
-        return map_tensors(lambda x: pass_through(x.float) if x.dtype in HALF else x, output)
+        return widen_to_fp32(output)
 
 
 def _can_enable_autocast(device: str) -> bool:

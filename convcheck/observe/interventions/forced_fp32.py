@@ -12,8 +12,9 @@ from torch import nn
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
 from convcheck.observe.model import find_roots
+from convcheck.observe.objects import widen_to_fp32
 from convcheck.observe.source import is_observer_frame
-from convcheck.observe.tensors import HALF, has_half_tensor, map_tensors
+from convcheck.observe.tensors import HALF
 from convcheck.observe.wrapping import around, pass_through
 
 _ORIGINAL_TO = torch.Tensor.to
@@ -99,9 +100,7 @@ def _widen_in_place(tensor: torch.Tensor | None) -> None:
 
 
 def _widen_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if torch.compiler.is_compiling() or not has_half_tensor(args):
-        return None
-    return tuple(map_tensors(lambda x: x.float() if x.dtype in HALF else x, args))
+    return None if torch.compiler.is_compiling() else tuple(widen_to_fp32(args))
 
 
 def _force_disabled(kind: type) -> None:

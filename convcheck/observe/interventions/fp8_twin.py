@@ -11,6 +11,7 @@ from convcheck.observe.graph import SiteMap, running_node
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.model import module_names
 from convcheck.observe.numerics.twins import Twin
+from convcheck.observe.phase import in_custom_function
 from convcheck.trace.watch import Fp8Module
 
 
@@ -57,7 +58,7 @@ class Fp8Twin(Intervention):
             return [saved if x.untyped_storage() in self._forward_operands else module.gradient for x in operands]
         if not running_modules or (module := self._by_module_id.get(id(running_modules[-1]))) is None:
             return None
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or in_custom_function():
             self._sites.record_node("matmul")
             self._forward_operands.update(x.untyped_storage() for x in operands)
         return [module.forward] * len(operands) if module.forward else None

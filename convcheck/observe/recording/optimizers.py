@@ -10,6 +10,7 @@ import math
 import weakref
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -49,6 +50,8 @@ class TrackedOptimizer:
     before: dict[str, torch.Tensor] = field(default_factory=dict)
     """A copy of the weights before the update. Its memory is reused from step to step."""
     updates_applied: int = 0
+    _settings: dict[tuple[int, str], object] = field(default_factory=dict)
+    """The entries of the parameter groups before the update, from `_identify_settings`."""
     _gradients: NamedValues = field(default_factory=lambda: norms({}))
     _skipped: FetchedNumber | None = None
     """Whether a fused optimizer skipped its last update. The value reaches the host only when the event is written."""
@@ -89,6 +92,7 @@ class TrackedOptimizer:
             gradients=later(self._gradients),
             state=_measure_state(unwrap_optimizer(optimizer)),
         )
+        self._settings = _identify_settings(record.groups)
         if rank_and_world()[1] > 1:
             record.weights = later(norms({name: x.in_model for name, x in trained.items()}))
         copy_tensors(self.before, {name: entry.value for name, entry in trained.items()})
@@ -110,14 +114,16 @@ class TrackedOptimizer:
         record.addends |= {name: later(nn.functional.pad(x, (0, 1))) for name, x in addends.items()}
         record.gradient_directions |= self._sketch_directions(given | addends, whole=addends)
 
-    def measure_after(self, record: Step) -> Step:
-        """Add the change of each weight to the event."""
+    def measure_after(self, optimizer: Optimizer, record: Step) -> Step:
+        """Add the change of each weight to the event, and the settings that the optimizer has written."""
         weights = {name: entry.value for name, entry in self.inventory.trained.items()}
         is_early, needs_sums = (
             self.is_compared and self.updates_applied < steps for steps in (DIRECTION_STEPS, WEIGHT_CHANGE_STEPS)
         )
         updates, sums = measure_changes(self.before, weights, with_sums=needs_sums, in_place=is_early)
         record = replace(record, updates=later(updates), travel=later(sums))
+        settings = _identify_settings(group_settings(optimizer)).items() - self._settings.items()
+        record.estimates = sorted({key for (_, key), _ in settings})
         record.update_directions = self._sketch_directions({name: self.before[name] for name in weights})
         coarse = (x for x in weights if weights[x].dtype in HALF or is_early)
         record.spacing = {name: later(x) for name, x in measure_ulps({name: weights[name] for name in coarse}).items()}
@@ -151,6 +157,19 @@ class TrackedOptimizer:
             state = [x for x in leaves(list(unwrap_optimizer(optimizer).state.values())) if isinstance(x, torch.Tensor)]
             record.digests = {"weights": digest(optimizer_tensors(optimizer)), "optimizer state": digest(state)}
         return record
+
+
+def _identify_settings(groups: list[dict[str, Any]]) -> dict[tuple[int, str], object]:
+    """Give each setting a token that changes when it is written. Reading a tensor's value would wait for the GPU."""
+
+    def identify(x: Any) -> object:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return id(x), None if x.is_inference() else getattr(x, "_version", None)
+
+    return {
+        (at, str(key)): tuple(map(identify, leaves(x))) for at, group in enumerate(groups) for key, x in group.items()
+    }
 
 
 def _measure_state(optimizer: Optimizer) -> OptimizerState:

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 
 from convcheck.observe.measure import later, norm
+from convcheck.observe.objects import find_tensors
 from convcheck.observe.recording.targets import Target
 from convcheck.observe.shards import Part
-from convcheck.observe.tensors import is_dense, leaves
+from convcheck.observe.tensors import is_dense, unwrap_transforms
 from convcheck.trace.events import Inputs
 from convcheck.trace.sketches import BY_SAMPLE, LABELS, InputKey
 
@@ -104,7 +105,8 @@ _ELEMENTS_PER_SAMPLE = 64
 
 def find_input_tensors(inputs: Any) -> list[torch.Tensor]:
     """Return the tensors among a model's arguments that are data, as opposed to computed activations."""
-    plain = (x for x in leaves(inputs) if type(x) is torch.Tensor and x.grad_fn is None and is_dense(x))
+    tensors = map(unwrap_transforms, find_tensors(inputs))
+    plain = (x for x in tensors if type(x) is torch.Tensor and x.grad_fn is None and is_dense(x))
     return [x for x in plain if x.ndim and x.numel() and not x.is_complex()]
 
 

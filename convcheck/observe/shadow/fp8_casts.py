@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
 from convcheck.observe.dispatch_mode import OperatorCall
 from convcheck.observe.graph import Site, SiteMap
@@ -49,6 +50,8 @@ class Fp8Casts:
         self._straight_through: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
         """Maps the `rounded - x` of a straight-through estimator to `rounded`."""
         self._worst_operands: dict[object, tuple[Site, _Cast]] = {}
+        self.called_modules: set[int] = set()
+        """The ids of the modules that have run."""
 
     def applies_to(self, call: OperatorCall) -> bool:
         return bool(self._casts or self._clamped_norms) or call.involves(FP8) or _is_clamp_to_fp8_range(call)
@@ -104,11 +107,17 @@ class Fp8Casts:
                 cast=self._sites.to_place(cast.site) if cast.site else None,
                 underflow=cast.underflow,
                 saturation=cast.saturation,
+                bypassed=self._find_bypassed_layers(matmul),
             )
             for matmul, cast in worst.values()
         ]
         if operands:
             yield Fp8(step=step, operands=operands)
+
+    def _find_bypassed_layers(self, matmul: Site) -> list[str]:
+        inner: Iterator[nn.Module] = matmul.module.modules() if matmul.module is not None else iter(())
+        layers = (x for x in inner if id(x) not in self.called_modules and list(x.parameters(recurse=False)))
+        return [str(self._sites.to_place(replace(matmul, module=x)).module) for x in layers]
 
     def _cast_of(self, x: Any) -> _Cast | None:
         if not is_plain(x):

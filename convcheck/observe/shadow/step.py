@@ -226,6 +226,7 @@ class ShadowStep(Probe):
         if Probing.active:
             return
         self._sites.enter_module(module)
+        self._shadows.fp8_casts.called_modules.add(id(module))
         if self._sites.phase in ("set-up", "after the step") and next(module.parameters(), None) is not None:
             self._sites.phase = "evaluation"
         if self._sites.phase == "evaluation" and self._shadows.operator_count > _MAX_EVALUATION_OPERATORS:

@@ -80,6 +80,23 @@ def test_a_module_that_multiplies_in_fp8_is_not_held_to_its_copy():
     ]
 
 
+def test_twins_also_round_a_layer_whose_weights_its_parent_multiplies():
+    modules = fp8_modules([Fp8(step=1, operands=[operand(bypassed=["head.base"])])])
+    assert modules == [Fp8Module("head", E4M3, None), Fp8Module("head.base", E4M3, None)]
+
+
+@pytest.mark.slow
+def test_fp8_in_a_custom_autograd_function_is_judged(lab, fewer_twins):
+    reference, suite = "python unusual.py", {"steps": 4, "must_learn": False}
+    baseline = lab.baseline(reference, [], **suite)
+    healthy, faulty = (
+        lab.judge(f"{reference} bf16 fp8 {words}", reference, suite, baseline, precision="fp8")
+        for words in ("", "zero_scale")
+    )
+    assert (healthy.outcome, healthy.findings, "fp8" in healthy.ran_as) == ("passed", [], True)
+    assert (faulty.cause, "/ scale" in faulty.failures[0].source_text) == ("non-finite", True)
+
+
 def test_twins_round_each_module_by_the_coarsest_dtype_of_each_direction():
     operands = [operand("backward", dtype=E5M2), operand("backward"), operand(), operand(module="first")]
     assert fp8_modules([Fp8(step=1, operands=operands)]) == [

@@ -72,6 +72,20 @@ def test_an_rnn_that_bf16_autocast_runs_in_fp16_is_named_with_its_remedy(share, 
     assert finding.remedy.startswith("Call the RNN outside autocast")
 
 
+@pytest.mark.parametrize(
+    ("step", "forced", "words"),
+    [
+        ({"compute": {"float32": 9}}, "bf16", ["changes nothing", 'torch.autocast("cuda", dtype=torch.bfloat16)']),
+        ({"compute": {"float32": 99, "float16": 1}}, "fp16", ["changes almost nothing", "GradScaler"]),
+        ({"compute": {"float64": 9}}, "bf16", ["changes nothing", "float32"]),
+        ({"elements": {"float32": 9}}, "bf16", ["no matmul", ".to(torch.bfloat16)"]),
+    ],
+)
+def test_autocast_that_changes_nothing_gets_the_advice_that_fits(step, forced, words):
+    text = precision.explain_idle_autocast(Trace(records=[Step(step=1, **step)]), forced)
+    assert [x for x in words if x not in text] == []
+
+
 def test_such_an_rnn_is_as_declared_in_fp16():
     assert check_ranks("fp16", trace({"float16": 100}, notes={"rnn_in_fp16": 1})) == []
 
