@@ -5,7 +5,8 @@ That covers inputs that depend on the weights, such as sampled actions, and an e
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -44,6 +45,21 @@ def find_weight_dependent_inputs(reference: Trace, others: list[Trace]) -> set[s
     varying = {key: _ignore_lengths(InputKey.parse(key)) for key, n in counts.items() if n < len(reference.steps)}
     moved_forms = {form for key, form in varying.items() if key in moved}
     return moved | {key for key, form in varying.items() if form in moved_forms}
+
+
+def measure_data_distances(reference: Trace, other: Trace, until: int) -> dict[str, float]:
+    """Return how far each input and target is from the reference's, as a share of its size, summed up to that step."""
+    distances: dict[str, float] = defaultdict(float)
+    for record, other_record in _pair_records(reference, [other]):
+        if record.optimizer or record.step > until:
+            continue
+        batch = other_record.data | other_record.targets
+        for key, x in (record.data | record.targets).items():
+            if key not in batch or batch[key].rows != x.rows:
+                distances[key] += 1.0
+            elif size := math.hypot(*x.sketch[1:]):
+                distances[key] += min(math.dist(x.sketch[1:], batch[key].sketch[1:]) / size, 1.0)
+    return distances
 
 
 def with_inexact(reference: Trace, keys: set[str]) -> Trace:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from convcheck.core.findings import NotChecked
 from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal, Signals
+
+Adaptation = Literal["continuous", "switched"]
+"""How an optimizer setting follows training: smoothly, as a Polyak step size does, or by fixed factors."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Baseline:
     """The checks that cannot run because an older release recorded this baseline. Set on load."""
     unknown_lints: frozenset[str] = frozenset()
     """The lints for which an older release did not record whether the reference has them. Set on load."""
+    adaptive_settings: dict[str, Adaptation] = field(default_factory=dict)
+    """The keys of `param_groups` that follow the loss or the gradients. An experiment sets this for one case."""
     cached_bands: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
     """A cache by twin format, since most cases of a suite need the same bands."""
 

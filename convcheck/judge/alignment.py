@@ -1,7 +1,7 @@
 """Rewrites a case's trace to match the reference's conventions, so that checks do not report harmless differences.
 
-The case may name its tensors differently, step its optimizers in another order, evaluate on other samples, or call
-backward() on a multiple of the loss.
+The case may name its tensors differently, step its optimizers in another order, evaluate on other samples, call
+backward() on a multiple of the loss, or multiply its gradients by the learning rate in place.
 """
 
 from __future__ import annotations
@@ -23,12 +23,15 @@ from convcheck.trace.sketches import same_sketch
 Value = TypeVar("Value")
 _UNIT_TOLERANCE = 1.5
 """Two losses within this factor have the same unit, since the smallest change of unit is a factor of 2."""
+_GRADIENT_TOLERANCE = 0.05
+"""Rounding alone may change the logarithm of the first gradient's norm by this much."""
 
 
 def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
     ranks = with_reference_names(ranks, baseline)
     if order := _match_optimizers(ranks[0], baseline.reference):
         ranks = [_reorder_optimizers(trace, order) for trace in ranks]
+    ranks = _normalise_gradients(ranks, baseline)
     return _normalise_loss(_drop_incomparable_held_out(ranks, baseline.reference), baseline)
 
 
@@ -65,7 +68,7 @@ def _match_optimizers(trace: Trace, reference: Trace) -> dict[int, int]:
 
 def _reorder_optimizers(trace: Trace, order: dict[int, int]) -> Trace:
     # The loss and the data stay with whichever optimizer steps first. Only an optimizer's own fields move.
-    own = ("skipped", "groups", "state", "digests", *PER_TENSOR)
+    own = ("skipped", "groups", "estimates", "state", "digests", *PER_TENSOR)
     sources = {(order.get(x.optimizer, x.optimizer), x.step): x for x in trace.records}
     records = [
         replace(x, **{key: getattr(sources.get((x.optimizer, x.step), x), key) for key in own}) for x in trace.records
@@ -109,6 +112,39 @@ def _rename_tensors(trace: Trace, names: dict[str, str]) -> Trace:
         probes=[renamed_probe(x) for x in trace.probes],
         models=[replace(x, tensors=keys(x.tensors), buffers=keys(x.buffers)) for x in trace.models],
         records=[renamed(x) for x in trace.records],
+    )
+
+
+def _normalise_gradients(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
+    """Convert the gradients to the reference's unit, if a hand-written update in either run scales them in place.
+
+    The factor may be the learning rate, as in `p -= p.grad.mul_(lr)`, or may undo a loss scale. Only the first kind
+    must be converted, so the choice is whichever fits the reference better. Updates are compared as they are.
+    """
+    units = {x.step: x.gradient_factor or 1.0 for x in baseline.reference.steps}
+
+    def conversion(record: Step) -> float:
+        return units.get(record.step, 1.0) / (record.gradient_factor or 1.0)
+
+    first = next(iter(ranks[0].applied), None)
+    if first is None or conversion(first) == 1 or GRADIENT not in baseline.signals:
+        return ranks
+    size, expected = math.hypot(*merged(ranks).applied[0].gradients.values()), baseline.signals[GRADIENT][0]
+    if not (size > 0 and expected > 0):
+        return ranks
+    gain = abs(math.log(size / expected)) - abs(math.log(size * abs(conversion(first)) / expected))
+    # A factor with the other sign comes from `p += p.grad.mul_(-lr)`, and may leave the norm as it is.
+    if gain <= (_GRADIENT_TOLERANCE if conversion(first) > 0 else -_GRADIENT_TOLERANCE):
+        return ranks
+    return [replace(trace, records=[_multiply_gradients(x, conversion(x)) for x in trace.records]) for trace in ranks]
+
+
+def _multiply_gradients(record: Step, factor: float) -> Step:
+    sign = math.copysign(1, factor)
+    return replace(
+        record,
+        gradients={name: norm * abs(factor) for name, norm in record.gradients.items()},
+        gradient_directions={name: [sign * x for x in row] for name, row in record.gradient_directions.items()},
     )
 
 

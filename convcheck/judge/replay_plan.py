@@ -26,12 +26,16 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
     for record in evidence.reference.records:
         if (0, record.step) in plan and (record.optimizer, record.step) not in called:
             entry(record.optimizer, record.step).skipped = True
-    if plan or evidence.intended & {"schedule", "settings"}:
+    adaptive = evidence.required_baseline.adaptive_settings
+    if plan or evidence.intended & {"schedule", "settings"} or "switched" in adaptive.values():
         for value in setting_values(evidence):
+            if adaptive.get(value.key) == "continuous":
+                continue  # the replay computes its own, as the twins did
             if value.is_categorical and "settings" not in evidence.intended:
                 continue  # replaying an undeclared choice of algorithm would hide its effect from the bands
             # The reference's scheduler may or may not advance on a skipped step, so force the value unless both match.
-            if not value.as_at_same_step or not value.as_after_same_updates:
+            # A switched setting is forced at every step, or the reference would add its own switches to the case's.
+            if not value.as_at_same_step or not value.as_after_same_updates or value.key in adaptive:
                 groups = entry(value.record.optimizer, value.record.step).groups
                 groups.extend({} for _ in range(value.group + 1 - len(groups)))
                 groups[value.group][value.key] = value.actual

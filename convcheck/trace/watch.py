@@ -49,6 +49,10 @@ class TwinId:
     fp8: list[Fp8Module] = field(default_factory=list)
     until: int | None = None
     """For an fp32 twin, the last step with rounding. Later steps run in plain fp32."""
+    other_weights: bool = False
+    """Whether the weights get large noise before their first use, to show which data depend on them."""
+    other_draws: bool = False
+    """Whether the random generators get new seeds when a model first runs, so that it samples other data."""
 
 
 @dataclass(frozen=True)

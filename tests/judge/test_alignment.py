@@ -55,3 +55,32 @@ def test_micro_batches_may_be_averaged_after_backward(on_gradients, loss):
     run = healthy().multiply("loss", 4).multiply("gradients", on_gradients)
     run.at(1).backwards = 4
     assert in_reference_terms(run).steps[0].loss == loss
+
+
+def scaled_in_place(size, factor):
+    """A run whose gradients are `size` times a healthy run's, after a hand-written update multiplied by `factor`."""
+    run = healthy().multiply("gradients", abs(size))
+    for record in run.records:
+        record.gradient_factor = factor
+        record.gradient_directions = {
+            k: [x * size / abs(size) for x in v] for k, v in record.gradient_directions.items()
+        }
+    return run
+
+
+@pytest.mark.parametrize(
+    ("case", "reference", "size"),
+    [
+        ((0.1, 0.1), (1, None), 1),  # by the learning rate, in one run or in the other
+        ((1, None), (0.1, 0.1), 0.1),
+        ((-0.1, -0.1), (0.1, 0.1), 0.1),
+        ((1, 1 / 1024), (1, None), 1),  # by the inverse of a loss scale, which leaves the true gradient
+        ((0.1, 0.1), (0.1, None), 0.1),  # an older baseline has no factor
+        ((0.2, 0.1), (1, None), 2),  # a gradient that is really twice too large stays so
+        ((0.1, None), (1, None), 0.1),
+    ],
+)
+def test_gradients_that_are_scaled_in_place_get_the_references_unit(case, reference, size):
+    (trace,) = aligned([scaled_in_place(*case)], baseline(scaled_in_place(*reference)))
+    assert trace.steps[4].gradients == pytest.approx(dict.fromkeys(TENSORS, 0.5 * size))
+    assert trace.steps[0].gradient_directions == healthy().at(1).gradient_directions

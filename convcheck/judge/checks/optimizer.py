@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convcheck.core.findings import Finding, Suspect, Verdicts, found, some
+from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, some
 from convcheck.judge.checks.first_divergence import Phase, causes_beyond
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import OptimizerState, Setting, Step
@@ -43,11 +43,11 @@ class SettingValue:
 
     @property
     def as_at_same_step(self) -> bool:
-        return _are_equal(self.actual, self.at_same_step)
+        return are_equal(self.actual, self.at_same_step)
 
     @property
     def as_after_same_updates(self) -> bool:
-        return _are_equal(self.actual, self.after_same_updates)
+        return are_equal(self.actual, self.after_same_updates)
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,9 @@ class SettingDifference:
 
 
 def check_settings(evidence: Evidence) -> Verdicts:
+    for key in evidence.required_baseline.adaptive_settings:
+        reason = f"`{key}` adapts to the loss or the gradients, so only the updates were compared with the reference's"
+        yield NotChecked("schedule" if key == "lr" else f"the optimizer's `{key}`", reason)
     for difference in find_setting_differences(evidence):
         if difference.only_ahead:
             if difference.first.key == "lr":
@@ -105,7 +108,7 @@ def _as_finding(difference: SettingDifference, evidence: Evidence) -> Finding:
 
 def find_setting_differences(evidence: Evidence) -> Iterator[SettingDifference]:
     """Yield the first difference in each setting, beginning with the learning rate."""
-    all_values = list(setting_values(evidence))
+    all_values = [x for x in setting_values(evidence) if x.key not in evidence.required_baseline.adaptive_settings]
     for key in dict.fromkeys(["lr", *(value.key for value in all_values)]):
         values = [value for value in all_values if value.key == key]
         by_update = next((x for x in values if not x.as_after_same_updates), None)
@@ -122,7 +125,11 @@ def find_setting_differences(evidence: Evidence) -> Iterator[SettingDifference]:
 
 
 def setting_values(evidence: Evidence) -> Iterator[SettingValue]:
-    """Yield every setting that both runs have, for each parameter group at each applied step."""
+    """Yield every setting that both runs have, for each parameter group at each applied step.
+
+    An entry that the optimizer itself writes is its state and not a setting, unless it is the learning rate.
+    """
+    estimates = {key for x in (*evidence.trace.records, *evidence.reference.records) for key in x.estimates} - {"lr"}
     if evidence.baseline is None:
         return
     groups = _pair_groups(evidence)
@@ -138,7 +145,7 @@ def setting_values(evidence: Evidence) -> Iterator[SettingValue]:
                 continue
             actual, by_update = record.groups[group], same_updates.groups[expected]
             by_step = same_step.groups[min(expected, len(same_step.groups) - 1)]
-            for key in (key for key in by_step if key in actual and key in by_update):
+            for key in (key for key in by_step if key in actual and key in by_update and key not in estimates):
                 yield SettingValue(key, tensor, record, expected, actual[key], by_step[key], by_update[key])
 
 
@@ -155,11 +162,11 @@ def _pair_groups(evidence: Evidence) -> dict[tuple[int, int, int], str]:
     return pairs
 
 
-def _are_equal(a: Setting, b: Setting) -> bool:
+def are_equal(a: Setting, b: Setting) -> bool:
     if a is None or b is None or isinstance(a, str) or isinstance(b, str):
         return a == b or not (a or b)  # None, False and 0 all switch an option off
     if isinstance(a, list) or isinstance(b, list):
-        return isinstance(a, list) and isinstance(b, list) and len(a) == len(b) and all(map(_are_equal, a, b))
+        return isinstance(a, list) and isinstance(b, list) and len(a) == len(b) and all(map(are_equal, a, b))
     return math.isclose(a, b, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE)
 
 

@@ -4,10 +4,11 @@ Each is an `Experiment` with an `is_needed` condition. They run in the order bel
 the earlier ones. Checks read their traces through `Evidence.rerun(purpose)`.
 """
 
-from convcheck.judge.experiments import reference, reruns, twins
+from convcheck.judge.experiments import feedback, reference, reruns, twins
 
 EXPERIMENTS = (
-    reference.WeightDependentInputs(),
+    feedback.WeightDependentInputs(),
+    feedback.AdaptiveSettings(),
     reference.Replay(),
     reruns.SameAs(),
     reruns.ProbeRerun(),
@@ -23,6 +24,7 @@ EXPERIMENTS = (
     twins.ConfirmDeparture(),
     reruns.EagerMode(),
     twins.HalfWeightTwins(),
+    feedback.ResampledTwins(),
     # These two edit the diagnosis, so they must come after all that add evidence.
     reference.TodaysReference(),
     reruns.OtherSeeds(),

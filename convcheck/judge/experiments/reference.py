@@ -2,46 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from convcheck.baseline.calibration import find_weight_dependent_inputs, with_inexact
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
-from convcheck.judge.checks.data import compare_batches
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.judge.investigation import Experiment, Investigation
-from convcheck.judge.jobs import UNCHANGED, UNPROBED
+from convcheck.judge.jobs import UNCHANGED
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.environment import changes
 from convcheck.trace.events import Opaque
-from convcheck.trace.merge import merged
 from convcheck.trace.signals import LOSS
-from convcheck.trace.watch import ReplayedStep, TwinId
-
-_COARSEST_TWIN = TwinId("bf16", 0)
-
-
-class WeightDependentInputs(Experiment):
-    """Finds out whether data that differ from the reference's depend on the weights, as sampled actions do.
-
-    The twins' weights stay close to the reference's, so they may all sample the same actions where a healthy case does
-    not. This runs the reference with no updates, and stops comparing the inputs that then change.
-    """
-
-    def is_needed(self, investigation: Investigation) -> bool:
-        compared = (compare_batches(x, expected) for x, expected in investigation.evidence.paired if not x.optimizer)
-        return any(difference.certain for x in compared for difference in x.differences)
-
-    def run(self, investigation: Investigation) -> None:
-        baseline, reference = investigation.evidence.required_baseline, investigation.jobs.suite.reference
-        no_updates = [ReplayedStep(x.optimizer, x.step, skipped=True) for x in baseline.reference.records]
-        untrained = investigation.run("untrained", replace(UNPROBED, twin=_COARSEST_TWIN, replay=no_updates), reference)
-        # Compare with a fresh reference. Against the stored one, a changed dataset would look weight-dependent.
-        today = investigation.run("reference", UNCHANGED, reference)
-        if untrained.ranks and today.ranks:
-            moved = find_weight_dependent_inputs(merged(today.ranks), [merged(untrained.ranks)])
-            investigation.use_baseline(replace(baseline, reference=with_inexact(baseline.reference, moved)))
 
 
 class Replay(Experiment):
@@ -49,7 +19,8 @@ class Replay(Experiment):
 
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
-        return bool(evidence.intended) or any(x.skipped for x in evidence.trace.records)
+        has_switches = "switched" in evidence.required_baseline.adaptive_settings.values()
+        return bool(evidence.intended) or has_switches or any(x.skipped for x in evidence.trace.records)
 
     def run(self, investigation: Investigation) -> None:
         if replay := investigation.replay_for(investigation.evidence):

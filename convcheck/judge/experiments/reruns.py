@@ -133,20 +133,23 @@ class InFp32(Experiment):
         return bool(excessive_skips(investigation.evidence.trace) or failing_step(investigation.evidence.ranks))
 
     def run(self, investigation: Investigation) -> None:
-        case, evidence = investigation.case, investigation.evidence
-        if case.precision == "fp32":
-            investigation.add(Rerun(Purpose.FP32, evidence.ranks))
-            return
-        if case.command:
-            is_quantised = any(tensor.quantised for _, tensor in evidence.trace.tensors.values())
-            rerun = investigation.rerun(Purpose.FP32, replace(UNPROBED, force_fp32=True, after_set_up=is_quantised))
-        else:
-            order = [step for step in case.resolved_order if step != "half"]
-            in_fp32 = case.model_copy(update={"precision": "fp32", "level": None, "loss_scale": None, "order": order})
-            rerun = investigation.rerun(Purpose.FP32, UNPROBED, in_fp32)
-        # A program with its own kernels or fp8 layers cannot be switched to fp32 from outside.
-        if not rerun.problem and is_really_fp32(rerun.ranks):
+        if rerun := rerun_in_fp32(investigation):
             investigation.add(rerun)
+
+
+def rerun_in_fp32(investigation: Investigation) -> Rerun | None:
+    """Run the case in fp32. Return None if that fails, as it does for a program with its own kernels or fp8 layers."""
+    case, evidence = investigation.case, investigation.evidence
+    if case.precision == "fp32":
+        return Rerun(Purpose.FP32, evidence.ranks)
+    if case.command:
+        is_quantised = any(tensor.quantised for _, tensor in evidence.trace.tensors.values())
+        rerun = investigation.rerun(Purpose.FP32, replace(UNPROBED, force_fp32=True, after_set_up=is_quantised))
+    else:
+        order = [step for step in case.resolved_order if step != "half"]
+        in_fp32 = case.model_copy(update={"precision": "fp32", "level": None, "loss_scale": None, "order": order})
+        rerun = investigation.rerun(Purpose.FP32, UNPROBED, in_fp32)
+    return rerun if not rerun.problem and is_really_fp32(rerun.ranks) else None
 
 
 class InFp32BesideLossGap(InFp32):
@@ -169,7 +172,7 @@ class RepeatAfterFailure(Experiment):
         return may_be_noise and evidence.deterministic and evidence.rerun(Purpose.REPEAT) is None
 
     def run(self, investigation: Investigation) -> None:
-        last = investigation.baseline.steps
+        last = investigation.evidence.steps
         steps = min(int(investigation.diagnosis.failures[0].step or last) + 1, last)
         if (repeat := investigation.rerun(Purpose.REPEAT, replace(UNPROBED, attempt=1, steps=steps))).ranks:
             investigation.add(repeat)

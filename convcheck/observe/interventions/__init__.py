@@ -15,7 +15,13 @@ from convcheck.observe.interventions.forced_scaling import ForcedScaling
 from convcheck.observe.interventions.fp8_twin import Fp8Twin
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
-from convcheck.observe.interventions.twin_variants import CompiledTwin, Fp32Twin, WeightsOnGrid
+from convcheck.observe.interventions.twin_variants import (
+    CompiledTwin,
+    Fp32Twin,
+    OtherDraws,
+    OtherWeights,
+    WeightsOnGrid,
+)
 from convcheck.observe.numerics.kernels import Kernels
 from convcheck.trace.watch import Watch
 
@@ -32,6 +38,8 @@ def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
         CompiledTwin(kernels.twin) if kernels.twin else None,
         Fp32Twin(kernels.twin, twin.until) if twin and twin.until and kernels.twin else None,
         WeightsOnGrid(twin.format) if twin and twin.on_grid else None,
+        OtherWeights() if twin and twin.other_weights else None,
+        OtherDraws(twin.index) if twin and twin.other_draws else None,
         Fp8Twin(kernels.twin, twin.fp8) if twin and twin.fp8 and kernels.twin else None,
     ]
     return [intervention for intervention in candidates if intervention]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import random
+import sys
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
@@ -13,6 +16,7 @@ from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
 from convcheck.observe.numerics.twins import Twin
+from convcheck.observe.tensors import is_float
 
 
 class CompiledTwin(Intervention):
@@ -80,6 +84,43 @@ class WeightsOnGrid(Intervention):
 
     def _round(self, weights: torch.Tensor) -> torch.Tensor:
         return weights.to(self._dtype).to(weights.dtype) if weights.dtype == torch.float32 else weights
+
+
+class OtherWeights(Intervention):
+    """Adds noise the size of a fresh initialisation to each weight matrix, before its module first runs.
+
+    Noise in proportion to the weights would not do, because a policy's last layer starts near zero.
+    """
+
+    def __init__(self) -> None:
+        self._changed: WeakSet[nn.Module] = WeakSet()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def module_entered(self, module: nn.Module) -> None:
+        if module in self._changed:
+            return
+        for part in [x for x in module.modules() if x not in self._changed]:
+            self._changed.add(part)
+            for weights in (x for x in part.parameters(recurse=False) if is_float(x) and x.ndim > 1):
+                noise = torch.randn(weights.shape, generator=self._generator, device="cpu")
+                weights.data.add_(noise.to(weights), alpha=1 / math.sqrt(weights.shape[1:].numel()))
+
+
+class OtherDraws(Intervention):
+    """Seeds the global generators anew when a model first runs, which is after it has been initialised."""
+
+    def __init__(self, index: int) -> None:
+        self._offset, self._is_done = index + 1, False
+
+    def module_entered(self, module: nn.Module) -> None:
+        if self._is_done or next(module.parameters(), None) is None:
+            return
+        self._is_done = True
+        # Each seed is drawn from its own generator, so that ranks share their draws only if they did before.
+        torch.manual_seed(int(torch.randint(2**31, (), device="cpu")) + self._offset)
+        random.seed(random.getrandbits(31) + self._offset)
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed(numpy_random.randint(2**31 - 1) + self._offset)
 
 
 def _round_initial_weights(model: nn.Module, rounded: Callable[[torch.Tensor], torch.Tensor]) -> None:

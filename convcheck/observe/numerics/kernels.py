@@ -95,6 +95,7 @@ class Kernels:
             self._intercept(overload, _sum_gradients_in_fp32)
         if twin:
             self._intercept(torch.ops.aten.sum.dim_IntList, functools.partial(_sum_rounded_terms, twin))
+            self._intercept(torch.ops.aten.multinomial.default, functools.partial(_sample_from_rounded, twin))
             linear = functools.partial(_linear_with_rounded_bias, twin)
             intercept_above_autograd(self._library, torch.ops.aten.linear.default, linear)
 
@@ -265,6 +266,14 @@ def _sum_rounded_terms(twin: Twin, kernel: NextKernel, terms: torch.Tensor, /, *
     if torch._C._current_graph_task_id() != -1 and terms.layout == torch.strided and not terms.is_meta:
         terms = twin.round(terms)
     return kernel(terms, *args, **kwargs)
+
+
+def _sample_from_rounded(twin: Twin, kernel: NextKernel, weights: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Round the probabilities that a training forward samples from. In half precision, that changes a few samples.
+
+    Probabilities with no gradient may be constants from which the program draws its data, so they stay exact.
+    """
+    return kernel(twin.round(weights) if weights.requires_grad else weights, *args, **kwargs)
 
 
 def _linear_with_rounded_bias(

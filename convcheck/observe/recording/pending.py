@@ -29,6 +29,7 @@ class PendingStep:
     losses: list[torch.Tensor] = field(default_factory=list)
     loss_factor: torch.Tensor | None = None
     """The constant that the loss was last multiplied by, which may be an unreported loss scale."""
+    gradient_factor: float | None = None
     scale: torch.Tensor | float | None = None
     scaler: Scaler | None = None
     is_loss_scaled: bool = False
@@ -111,6 +112,7 @@ class PendingStep:
             loss_factor=None if self.loss_factor is None else later(self.loss_factor),
             scale=later(self.scale) if isinstance(self.scale, torch.Tensor) else self.scale,
             scaler=self.scaler,
+            gradient_factor=self.gradient_factor,
             clips=self.clips,
             compute=dict(self.compute),
             elements={} if self.compute else dict(self.elements),
