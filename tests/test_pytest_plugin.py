@@ -6,8 +6,8 @@ def test_each_case_is_a_test_under_xdist(pytester, project):
     suite = project(
         {
             "good": "python mlp.py",
+            "tf32": {"command": "python mlp.py", "precision": "tf32"},  # the second worker's, so it never imports torch
             "bad": "python mlp.py frozen",
-            "tf32": {"command": "python mlp.py", "precision": "tf32"},
         }
     )
     result = pytester.runpytest_subprocess(suite, "-n", "2", "--convcheck-device", "cpu")

@@ -9,9 +9,20 @@ def baseline_file(project, fewer_twins, tmp_path):
     return tmp_path / "baselines" / "mlp.json"
 
 
+@pytest.fixture
+def change_reference(lab, project, fewer_twins, monkeypatch):
+    """Give the suite another reference. Its baseline is recorded once, however many refreshes ask for it."""
+
+    def change(command):
+        project({"fp32": "python mlp.py"}, reference={"command": command})
+        monkeypatch.setattr("convcheck.judge.record.record", lambda jobs: lab.baseline(command))
+
+    return change
+
+
 @pytest.mark.slow
-def test_a_refresh_shows_old_against_new_and_asks(cli, project, baseline_file, tmp_path):
-    project({"fp32": "python mlp.py"}, reference={"command": "python mlp.py lr=0.011"})
+def test_a_refresh_shows_old_against_new_and_asks(cli, change_reference, baseline_file, tmp_path):
+    change_reference("python mlp.py lr=0.011")
     old = baseline_file.read_bytes()
     unanswered = cli("baseline", "refresh", "mlp.yaml")
     assert (unanswered.returncode, baseline_file.read_bytes()) == (1, old)
@@ -23,8 +34,8 @@ def test_a_refresh_shows_old_against_new_and_asks(cli, project, baseline_file, t
 
 
 @pytest.mark.slow
-def test_a_reference_that_learns_worse_needs_another_flag(cli, project, baseline_file):
-    project({"fp32": "python mlp.py"}, reference={"command": "python mlp.py lr=0.002"})
+def test_a_reference_that_learns_worse_needs_another_flag(cli, change_reference, baseline_file):
+    change_reference("python mlp.py lr=0.002")
     old = baseline_file.read_bytes()
     refused = cli("baseline", "refresh", "mlp.yaml", "--yes")
     assert (refused.returncode, baseline_file.read_bytes()) == (1, old)

@@ -1,14 +1,23 @@
+import functools
 import shlex
 import shutil
 
 import pytest
 
-from convcheck.suite.load import load
+from convcheck.judge.jobs import _PRELOADED
+from convcheck.suite.schema import SuiteFile
 
 
 @pytest.fixture
 def plain(repository, tmp_path, fewer_twins):
     shutil.copy(repository / "tests" / "programs" / "plain.py", tmp_path)
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Start even the first look from the tests' fork server. A new interpreter takes seconds to import torch."""
+    monkeypatch.setattr("convcheck.api.first_look.SuiteFile", functools.partial(SuiteFile, preload=True))
+    monkeypatch.setattr("convcheck.api.first_look.FirstLook.find_preload", lambda look: _PRELOADED)
 
 
 def suggested_commands(done):
@@ -31,7 +40,7 @@ def test_an_fp32_command_is_tried_in_both_formats_and_leaves_only_reports(cli, p
 
 
 @pytest.mark.slow
-def test_a_quick_check_ends_with_commands_that_keep_it_as_a_suite(cli, plain, tmp_path):
+def test_a_quick_check_ends_with_commands_that_keep_it_as_a_suite(cli, plain, forked, tmp_path):
     done = cli("check", "--quick", "--precision", "bf16", "--steps", 10, "--", "python", "plain.py")
     assert (done.returncode, "quick check" in done.stdout) == (0, True), done.stdout
     result = cli.results()["bf16"]
@@ -39,13 +48,12 @@ def test_a_quick_check_ends_with_commands_that_keep_it_as_a_suite(cli, plain, tm
     assert not list(tmp_path.glob("convcheck-out/runs/*/+reruns/twin-*"))
     init, refresh, run = suggested_commands(done)
     assert "11 runs" in cli(*init).stdout  # three of the reference, and four twins in each of two formats
-    assert load(tmp_path / "convcheck.yaml").file.preload is not False
     assert [cli(*refresh).returncode, cli(*run).returncode] == [0, 0]
     assert {name: x["ran_as"] for name, x in cli.results().items()} == {"fp32": "100% fp32", "bf16": "100% bf16"}
 
 
 @pytest.mark.slow
-def test_the_limit_on_the_loss_gap_reaches_the_verdict_and_the_suggested_commands(cli, repository, tmp_path):
+def test_the_limit_on_the_loss_gap_reaches_the_verdict_and_the_suggested_commands(cli, forked, repository, tmp_path):
     shutil.copy(repository / "tests" / "programs" / "coarse.py", tmp_path)
     flags = ["--quick", "--steps", 12, "--max-loss-gap", "2000%"]
     done = cli("check", *flags, "--", "python", "coarse.py", "energy", "bf16")
@@ -56,7 +64,7 @@ def test_the_limit_on_the_loss_gap_reaches_the_verdict_and_the_suggested_command
 
 
 @pytest.mark.slow
-def test_a_half_precision_command_is_judged_as_it_is(cli, plain):
+def test_a_half_precision_command_is_judged_as_it_is(cli, plain, forked):
     done = cli("check", "--steps", 10, "--", "python", "plain.py", "fp16", "clip_scaled")
     result = cli.results()["fp16"]
     assert (done.returncode, result["findings"][0]["cause"]) == (1, "clip-before-unscale")
@@ -64,9 +72,18 @@ def test_a_half_precision_command_is_judged_as_it_is(cli, plain):
 
 
 @pytest.mark.slow
-def test_a_fault_that_also_makes_the_reference_unusable_is_reported_as_the_cause(cli, plain):
+def test_a_fault_that_also_makes_the_reference_unusable_is_reported_as_the_cause(cli, plain, forked):
     done = cli("check", "--", "python", "plain.py", "bf16", "stale")
     assert (done.returncode, cli.results()["bf16"]["findings"][0]["cause"]) == (1, "stale-optimizer")
+
+
+@pytest.mark.slow
+def test_the_steps_that_follow_a_first_stage_are_counted(cli, forked, repository, tmp_path):
+    shutil.copy(repository / "tests" / "programs" / "stages.py", tmp_path)
+    done = cli("check", "--quick", "--precision", "bf16", "--", "python", "stages.py")
+    assert (done.returncode, "program finishes" in done.stdout) == (0, False), done.stdout
+    (warning,) = cli.results()["bf16"]["findings"]
+    assert (warning["cause"], "50 steps" in warning["seen"]) == ("inconclusive", True)
 
 
 def test_a_program_that_does_not_start_is_an_error_in_the_reports(cli):

@@ -1,11 +1,12 @@
 """`convcheck run`: its exit codes, result keys and files."""
 
 import subprocess
-import sys
 
 import pytest
+from chosen_experiments import only_experiments
 
 from convcheck.core.errors import Exit, choose_exit_code
+from convcheck.judge.experiments.twins import ConfirmDeparture
 
 CASES = {
     "good": {"command": "python mlp.py fp16", "precision": "fp16"},
@@ -16,6 +17,7 @@ CASES = {
 
 
 @pytest.mark.slow
+@only_experiments(ConfirmDeparture)
 def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp_path):
     project(CASES)
     baseline = (tmp_path / "baselines" / "mlp.json").read_bytes()
@@ -120,7 +122,8 @@ def test_a_fresh_baseline_is_said_to_be_one_and_is_not_kept(cli, project, fewer_
 
 
 @pytest.mark.slow
-def test_git_bisect_finds_the_commit_past_one_that_crashes(project, tmp_path):
+@only_experiments()
+def test_git_bisect_finds_the_commit_past_one_that_crashes(cli, project, tmp_path):
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         return subprocess.run(["git", *identity, *arguments], cwd=tmp_path, check=True, capture_output=True, text=True)
@@ -130,13 +133,15 @@ def test_git_bisect_finds_the_commit_past_one_that_crashes(project, tmp_path):
     healthy = script.read_text()
     faulty = healthy.replace('"clip_scaled" not in given', "False")
     git("init")
-    versions = {"start": healthy, "crashes": "1 / 0\n", "fixed": healthy, "faulty": faulty}
+    versions = {"start": healthy, "crashes": "1 / 0\n", "fixed": healthy, "faulty": faulty, "later": faulty}
     for name, text in versions.items():
         script.write_text(f"{text}# {name}\n")
         git("add", ".")
         git("commit", "-m", name)
-    git("bisect", "start", "HEAD", "HEAD~3")
+    git("bisect", "start", "HEAD", "HEAD~4")
     git("checkout", ":/crashes")
-    git("bisect", "run", sys.executable, "-m", "convcheck", "run", "mlp.yaml", "--bisect", "--device", "cpu")
+    meanings, answer = {0: "good", 1: "bad", 125: "skip"}, ""  # as `git bisect run` reads exit codes
+    while "first bad commit" not in answer:
+        answer = git("bisect", meanings[cli("run", "mlp.yaml", "--bisect").returncode]).stdout
     assert git("log", "-1", "--format=%s", "bisect/bad").stdout == "faulty\n"
     assert "git bisect skip" in git("bisect", "log").stdout

@@ -82,31 +82,7 @@ def test_a_real_run_whose_rate_is_too_small_to_learn_is_inconclusive(lab, fewer_
     assert (result.outcome, summary(result.findings)) == ("passed", WARNING)
 
 
-STAGES = """
-import torch
-from torch import nn
-torch.manual_seed(0)
-x = torch.randn(32, 4)
-for width, steps in ((8, 3), (16, 50)):
-    model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 4))
-    optimizer = torch.optim.SGD(model.parameters(), 0.3)
-    for _ in range(steps):
-        optimizer.zero_grad(); (model(x) - x).square().mean().backward(); optimizer.step()
-    kept = optimizer if width == 8 else kept
-"""
-
-
 def test_a_real_first_stage_warns_and_is_an_error_under_strict(lab, fewer_twins):
-    (lab.programs / "stages.py").write_text(STAGES)
     loose, strict = (lab.judge(*["python stages.py"] * 2, suite={"steps": 3}, strict=x) for x in (False, True))
     assert (loose.outcome, summary(loose.findings)) == ("passed", WARNING)
     assert (strict.outcome, "first stage of 3 steps" in strict.reason) == ("error", True)
-
-
-@pytest.mark.slow
-def test_check_counts_the_steps_that_follow_a_first_stage(cli, tmp_path):
-    (tmp_path / "stages.py").write_text(STAGES)
-    done = cli("check", "--quick", "--precision", "bf16", "--", "python", "stages.py")
-    assert (done.returncode, "program finishes" in done.stdout) == (0, False), done.stdout
-    (warning,) = cli.results()["bf16"]["findings"]
-    assert (warning["cause"], "50 steps" in warning["seen"]) == ("inconclusive", True)

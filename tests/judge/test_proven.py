@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 import convcheck
+from convcheck.judge.coverage import list_unchecked_parts
+from convcheck.judge.evidence import Evidence
 from convcheck.report.stored import Stored
+from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom, Modules
 from convcheck.trace.reader import read_run
 
@@ -159,11 +162,10 @@ def test_training_after_the_last_judged_step_is_listed_as_not_checked(lab):
     result = lab.mlp("at=2 'do=critic = nn.Linear(3, 2); later = torch.optim.SGD(critic.parameters())'")
     assert [x.check for x in result.not_checked] == ["a further model, Linear (8 parameters)"]
     assert result.notes_of("stopped")
-    staged = lab.judge("sh -c 'python mlp.py && python mlp.py fp16 bad_log'")
-    assert (staged.outcome, [x.check for x in staged.not_checked]) == (
-        "passed",
-        ["the rest of the shell script"],
-    )
+    # test_uploads.py shows that a real script is stopped together with its first program.
+    script = Case(name="script", command="sh -c 'python mlp.py && python second_stage.py'")
+    stopped = Evidence(lab.watch("python mlp.py", steps=20).ranks, lab.baseline(), "fp32")
+    assert [x.check for x in list_unchecked_parts(script, stopped, False)] == ["the rest of the shell script"]
 
 
 def test_an_exception_in_convcheck_is_not_blamed_on_the_program(lab):

@@ -3,8 +3,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from chosen_experiments import only_experiments
 
 import convcheck
+from convcheck.judge.experiments.reruns import WithoutResume
 from convcheck.judge.verdict import judge_alone
 from convcheck.trace.reader import read_run
 
@@ -116,11 +118,11 @@ def test_without_determinism_a_repeat_need_only_agree_within_rounding(lab):
     assert lab.judge(unseeded, baseline=lab.baseline(), suite=loose, repeat=True).cause == "nondeterministic"
 
 
-@pytest.mark.parametrize(("forget", "cause"), [(None, None), ("optimizer", "resume"), ("scaler", "resume")])
 @pytest.mark.slow
-def test_without_determinism_a_resume_is_still_judged(smoke_suite, tmp_path, forget, cause):
-    case = {"name": "x", "precision": "fp16", "initial_scale": 1024, "resume_at": 9, "plant": {"forget": forget}}
-    suite = smoke_suite(case)
+@only_experiments(WithoutResume)
+def test_without_determinism_a_resume_is_still_judged(smoke_suite, tmp_path):
+    case = {"precision": "fp16", "initial_scale": 1024, "resume_at": 9}
+    suite = smoke_suite(*({"name": str(x), "plant": {"forget": x}, **case} for x in (None, "optimizer", "scaler")))
     suite.write_text(json.dumps(json.loads(suite.read_text()) | {"deterministic": False}))
-    (result,) = convcheck.run(suite, device="cpu", out=tmp_path / "out").cases
-    assert (result.cause, result.reason) == (cause, None)
+    results = convcheck.run(suite, device="cpu", out=tmp_path / "out").cases
+    assert [(x.cause, x.reason) for x in results] == [(None, None), ("resume", None), ("resume", None)]

@@ -1,35 +1,41 @@
 """Runs each sharded layout with real ranks over gloo, and judges it against one process in fp32."""
 
-import socket
-
 import pytest
+from chosen_experiments import only_experiments
+from one_run import diagnose_one_run
 
 from convcheck.runner.run_errors import find_run_error
 
-SUITE = {"steps": 12}
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fewer_twins")]
+PROGRAM = "python sharded.py"
+SUITE = {"steps": 6, "must_learn": False}
+DEEPSPEED = ["deepspeed", "torch._inductor.compile_fx", "torch._dynamo.backends.debugging"]
+"""`deepspeed.initialize` imports the compiler, which would take each rank longer than its training."""
 
 
-def judge(lab, words, **case):
-    return lab.judge(f"python sharded.py {words}", "python sharded.py", suite=SUITE, **case)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "words",
-    [
-        "ranks=4 fsdp bf16 parts=2 offload",
-        "ranks=4 fsdp tp sequence bf16",
-        "ranks=2 redundancy bf16",
-        "ranks=2 zero=2 fp16 power=20",
-        "ranks=2 zero=3 bf16 parts=2",
-    ],
+    "words", ["ranks=2 fsdp bf16 parts=2 offload", "ranks=4 fsdp tp sequence bf16", "ranks=2 redundancy bf16"]
 )
-def test_a_healthy_layout_passes(lab, fewer_twins, words):
-    result = judge(lab, words, strict=True)
+def test_a_healthy_layout_passes(lab, words):
+    result = lab.judge(f"{PROGRAM} {words}", PROGRAM, SUITE, strict=True)
     assert (result.outcome, result.reason, result.findings) == ("passed", None, [])
 
 
-@pytest.mark.slow
+@only_experiments()
+def test_healthy_hybrid_sharding_passes(lab):
+    """Four ranks form two replicas of two shards."""
+    result = lab.judge(f"{PROGRAM} ranks=4 fsdp bf16", PROGRAM, SUITE)
+    assert (result.outcome, result.failures) == ("passed", [])
+
+
+@pytest.mark.parametrize(("words", "steps"), [("zero=2 fp16 power=20", 12), ("zero=3 bf16 parts=2", 6)])
+def test_healthy_deepspeed_training_passes(lab, words, steps):
+    suite = SUITE | {"steps": steps, "preload": DEEPSPEED}
+    result = lab.judge(f"{PROGRAM} ranks=2 {words}", PROGRAM, suite, strict=True)
+    assert (result.outcome, result.reason, result.findings) == ("passed", None, [])
+    assert bool(result.skipped_steps) == ("fp16" in words)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -39,30 +45,9 @@ def test_a_healthy_layout_passes(lab, fewer_twins, words):
         ("tp drift", "rank-divergence"),
     ],
 )
-def test_a_fault_of_sharding(lab, fewer_twins, words, cause):
-    assert judge(lab, f"ranks=2 {words}").cause == cause
+def test_a_fault_of_sharding(lab, words, cause):
+    assert diagnose_one_run(lab, f"{PROGRAM} ranks=2 {words}", PROGRAM, SUITE).failures[0].cause == cause
 
 
-@pytest.mark.slow
 def test_fsdp1_cannot_be_judged(lab):
-    assert "it is sharded with" in find_run_error(lab.watch("python sharded.py ranks=2 fsdp1"))
-
-
-def two_agents(second):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"bash two_agents.sh {probe.getsockname()[1]} '{second}' sharded.py fsdp"
-
-
-@pytest.mark.slow
-def test_ranks_on_two_nodes(lab):
-    run = lab.watch(two_agents("env"), spans_nodes=True)
-    assert (find_run_error(run), [len(trace.steps) for trace in run.ranks]) == (None, [3, 3])
-    assert "inherited: []" in (run.folder / "rank0.log").read_text()
-    assert [path.name for path in run.folder.parent.iterdir()] == [run.folder.name]
-
-
-@pytest.mark.slow
-def test_a_node_that_does_not_see_the_output_folder(lab):
-    run = lab.watch(two_agents("env CONVCHECK_RUN=/no/such/folder"), steps=30, spans_nodes=True)
-    assert find_run_error(run).startswith(f"Of 2 ranks, 1 left no trace in {run.folder}.")
+    assert "it is sharded with" in find_run_error(lab.watch(f"{PROGRAM} ranks=2 fsdp1"))

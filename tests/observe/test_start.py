@@ -1,16 +1,21 @@
 """The observer starts in any interpreter, under any launcher and framework."""
 
 import os
+import socket
 import subprocess
 import sys
 import venv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from one_run import diagnose_one_run
 
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.runner.run_errors import find_run_error
+
+FRAMEWORKS = ["lightning", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2"]
 
 
 def create_environment_without_convcheck(folder):
@@ -40,13 +45,36 @@ def test_a_shell_script_that_starts_another_environment_gives_the_trace_of_a_for
     assert fresh.ranks[0].metrics == forked.ranks[0].metrics != {}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("preload", [False, True])
-def test_each_rank_of_torchrun_writes_a_trace_and_its_launcher_and_workers_do_not(lab, preload):
-    run = lab.watch("torchrun --nproc-per-node 2 mlp.py fp16 workers=1", preload=preload)
+def assert_only_the_two_ranks_were_observed(lab, run):
+    """Neither the launcher nor the data loader's workers may write a trace."""
     assert sorted(path.name for path in run.folder.glob("trace*")) == ["trace-rank0.jsonl", "trace-rank1.jsonl"]
     assert find_run_error(run) is None
     assert first_difference(run.ranks, lab.watch("python mlp.py fp16 forked_ranks").ranks) is None
+
+
+@pytest.mark.slow
+def test_the_ranks_of_torchrun(lab):
+    assert_only_the_two_ranks_were_observed(lab, lab.watch("torchrun --nproc-per-node 2 mlp.py fp16 workers=1"))
+
+
+@pytest.mark.slow
+def test_ranks_on_two_nodes(lab):
+    """Unlike on one node, each launcher and each rank is a new interpreter, and not a fork."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    run = lab.watch(f"bash two_agents.sh {port} mlp.py fp16 workers=1", spans_nodes=True)
+    assert_only_the_two_ranks_were_observed(lab, run)
+    assert "inherited: []" in (run.folder / "rank0.log").read_text()
+    assert [path.name for path in run.folder.parent.iterdir()] == [run.folder.name]
+    one_trace = replace(run, ranks=run.ranks[:1])
+    assert find_run_error(one_trace).startswith(f"Of 2 ranks, 1 left no trace in {run.folder}.")
+
+
+@pytest.mark.slow
+def test_a_node_that_does_not_see_the_output_folder_runs_unobserved(lab):
+    code = "import sys; print('convcheck' in sys.modules)"
+    run = lab.watch(f'env CONVCHECK_RUN=/no/such/folder python -c "{code}"', spans_nodes=True)
+    assert (run.ending.status, (run.folder / "rank0.log").read_text()) == ("finished", "False\n")
 
 
 def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
@@ -57,21 +85,20 @@ def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("library", "command", "fp32", "bf16", "fp16"),
+    ("command", "fp32", "bf16", "fp16"),
     [
-        ("lightning", "python with_lightning.py", "32-true", "bf16-mixed", "16-mixed"),
-        ("transformers.trainer", "python with_transformers.py {scratch}", "", "--bf16", "--fp16"),
+        ("python with_lightning.py", "32-true", "bf16-mixed", "16-mixed"),
+        ("python with_transformers.py {scratch}", "", "--bf16", "--fp16"),
     ],
     ids=["lightning", "transformers"],
 )
-def test_a_frameworks_trainer(lab, fewer_twins, library, command, fp32, bf16, fp16):
-    def judge(flags, precision):
-        return lab.judge(f"{command} {flags}", f"{command} {fp32}", {"preload": [library]}, precision=precision)
-
-    healthy = judge(bf16, "bf16")
-    assert (healthy.outcome, healthy.failures, healthy.not_checked) == ("passed", [], [])
+def test_a_frameworks_trainer(lab, fewer_twins, command, fp32, bf16, fp16):
+    reference, suite = f"{command} {fp32}", {"preload": FRAMEWORKS, "steps": 10, "must_learn": False}
+    healthy = lab.judge(f"{command} {bf16}", reference, suite, precision="bf16")
+    assert (healthy.outcome, healthy.failures) == ("passed", [])
+    assert [x.check for x in healthy.not_checked] == ["no-progress"]  # because of `must_learn`
     # On a CPU, neither framework applies fp16 autocast.
-    assert "float16" not in lab.watch(f"{command} {fp16}", preload=[library]).ranks[0].steps[0].compute
-    lead = judge(f"{bf16} --fault", "bf16").failures[0]
+    assert "float16" not in lab.watch(f"{command} {fp16}", steps=1, preload=FRAMEWORKS).ranks[0].steps[0].compute
+    lead = diagnose_one_run(lab, f"{command} {bf16} --fault", reference, suite, precision="bf16").failures[0]
     assert (lead.cause, lead.step) == ("curve", 1)
     assert lead.where in ("net.0.weight", "transformer.h.1.mlp.c_fc.weight")

@@ -6,11 +6,13 @@ import resource
 import shutil
 import signal
 import subprocess
-from pathlib import Path
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from junitparser import JUnitXml
 
+import convcheck
 from convcheck.baseline import store
 
 # It leaves a daemon behind, records its supervisor's pid, and never ends.
@@ -97,25 +99,31 @@ def test_a_full_disk(cli, project, tmp_path):
             subprocess.run(["umount", "--lazy", str(small)], check=True)
 
 
-@pytest.mark.slow
-def test_a_refresh_killed_as_it_writes_leaves_the_old_baseline(cli, project, tmp_path):
-    project({"fp32": "python mlp.py"})
-    path = tmp_path / "baselines" / "mlp.json"
-    old = path.read_bytes()
-    (tmp_path / "killer").mkdir()
-    (tmp_path / "killer" / "sitecustomize.py").write_text(
-        "import os, sys\n"
-        "sys.addaudithook(lambda event, args: event == 'os.rename' and str(args[1]).endswith('mlp.json') "
-        "and os.kill(os.getpid(), 9))\n"
-    )
-    assert (
-        cli("baseline", "refresh", "mlp.yaml", "--yes", env={"PYTHONPATH": str(tmp_path / "killer")}).returncode == -9
-    )
-    assert path.read_bytes() == old
-    cli.until(lambda: not cli.processes())
+KILLED_REFRESH = """
+import os, pathlib, sys, convcheck
+from convcheck.baseline import store
+from convcheck.judge import record
+record.record = lambda jobs: store.read(pathlib.Path("new.json"))
+def kill_at_rename(event, args):
+    if event == "os.rename" and str(args[1]).endswith("mlp.json"):
+        os.kill(os.getpid(), 9)
+sys.addaudithook(kill_at_rename)
+convcheck.refresh("mlp.yaml", device="cpu")
+"""
 
-    both = [cli.start("baseline", "refresh", "mlp.yaml", "--yes", "--out", out) for out in ("a", "b")]
-    assert [cli.finish(process).returncode for process in both] == [0, 0]
-    assert store.read(path).steps == 20
-    assert path.read_bytes() != old
-    assert list(Path(path.parent).iterdir()) == [path]
+
+@pytest.mark.slow
+def test_a_refresh_killed_as_it_writes_leaves_the_old_baseline(lab, project, monkeypatch, tmp_path):
+    suite, path = project({"fp32": "python mlp.py"}), tmp_path / "baselines" / "mlp.json"
+    old, new = path.read_text(), lab.baseline()
+    (tmp_path / "new.json").write_text(store.dumps(new))
+    assert subprocess.run([sys.executable, "-c", KILLED_REFRESH], cwd=tmp_path).returncode == -signal.SIGKILL
+    assert path.read_text() == old
+
+    # The dead process has left no lock behind, and two refreshes at once take turns.
+    monkeypatch.setattr("convcheck.judge.record.record", lambda jobs: new)
+    with ThreadPoolExecutor() as pool:
+        both = pool.map(lambda out: convcheck.refresh(suite, device="cpu", out=tmp_path / out), "ab")
+    assert [refreshed.reason for (refreshed,) in both] == [None, None]
+    assert path.read_text() == store.dumps(new) != old
+    assert list(path.parent.iterdir()) == [path]

@@ -5,7 +5,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from containers import forbidding
 
 from convcheck.runner.run_errors import find_run_error
 from convcheck.sandbox.uploads import OFFLINE
@@ -111,15 +110,18 @@ def test_the_hub_is_read_and_never_changed(lab, server, tmp_path, preload):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("forbidden", [[], ["unshare"]], ids=["overlays", "no_overlays"])
-def test_a_trainer_keeps_its_checkpoints_and_pushes_none(cli, server, repository, tmp_path, forbidden):
-    checkpoint = tmp_path / "real/checkpoint-1/model.safetensors"
-    checkpoint.parent.mkdir(parents=True)
-    checkpoint.write_text("precious")
-    command = ["python", repository / "tests/programs/publishes.py", tmp_path / "real"]
-    env = {"HF_ENDPOINT": server.url, "no_proxy": "*"}
-    done = cli("init", "--steps", 6, "--", *command, env=env, preexec_fn=forbidding(*forbidden))
-    assert done.returncode == 0, done.stdout
-    assert "real/checkpoint-1/" in done.stdout  # among what it deleted in its view
-    assert sorted((tmp_path / "real").rglob("*")) == [checkpoint.parent, checkpoint]
-    assert (checkpoint.read_text(), {method for method, _ in server.seen} - {"GET", "HEAD"}) == ("precious", set())
+def test_a_trainer_keeps_its_checkpoints_and_pushes_none(lab, server, monkeypatch, tmp_path):
+    """It runs with this machine's file guard, and then without overlay mounts, as in Docker."""
+    executor = lab.machine._executor
+    keys = {"env": {"HF_ENDPOINT": server.url, "no_proxy": "*"}, "preload": ["transformers.trainer"]}
+    for name, level in (("full", executor.level), ("docker", executor.level._replace(overlays=False))):
+        monkeypatch.setattr(executor, "level", level)
+        checkpoint = tmp_path / name / "checkpoint-1/model.safetensors"
+        checkpoint.parent.mkdir(parents=True)
+        checkpoint.write_text("precious")
+        run = lab.watch(f"python publishes.py {tmp_path / name}", steps=6, **keys)
+        assert find_run_error(run) is None
+        assert any("checkpoint-1/" in path for path in run.ending.changes.discarded)
+        assert sorted((tmp_path / name).rglob("*")) == [checkpoint.parent, checkpoint]
+        assert checkpoint.read_text() == "precious"
+    assert {method for method, _ in server.seen} <= {"GET", "HEAD"}

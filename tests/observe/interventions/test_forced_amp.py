@@ -68,8 +68,10 @@ def test_a_scale_that_has_to_come_down_passes(lab, fewer_twins, words):
 
 
 @pytest.mark.slow
-def test_a_forward_that_it_cannot_reach_is_not_judged(lab, fewer_twins):
-    result = lab.judge("python plain.py compiled", "python plain.py", precision="bf16", force_amp=True)
+def test_a_forward_that_it_cannot_reach_is_not_judged(lab):
+    suite = {"steps": 2, "must_learn": False}
+    baseline = lab.baseline("python plain.py", formats=[], **suite)
+    result = lab.judge("python plain.py compiled", "python plain.py", suite, baseline, precision="bf16", force_amp=True)
     assert (result.outcome, result.findings) == ("error", [])
     assert "force_amp" in result.reason and "100% fp32" in result.reason
 

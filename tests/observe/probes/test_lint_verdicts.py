@@ -1,6 +1,7 @@
 """The four probes for bugs that a reference can have too, from the real run to the verdict."""
 
 import pytest
+from chosen_experiments import only_experiments
 
 from convcheck.core.errors import ConvcheckWarning, RefreshRefused
 from convcheck.judge.checks.lints import collect_lints
@@ -26,13 +27,14 @@ def test_the_probes_change_no_bit(lab, flawed):
         ({"epoch": "pass"}, REPEATED),
     ],
 )
-def test_a_bug_that_only_the_case_has_fails_it(lab, flawed, fewer_twins, lines, cause):
-    result = lab.judge(flawed.command(**lines), flawed.command())
+def test_a_bug_that_only_the_case_has_fails_it(lab, flawed, lines, cause):
+    result = lab.judge(flawed.command(**lines), flawed.command(), baseline=lab.baseline(flawed.command(), formats=[]))
     assert (result.outcome, result.cause) == ("failed", cause)
     assert result.failures[0].source
 
 
 @pytest.mark.slow
+@only_experiments()
 def test_a_bug_that_the_reference_shares_only_warns_and_hides_no_other(lab, flawed, fewer_twins):
     lines = {"ranks": 2, "epoch": "pass", "forward": "model(x + 0.1 * torch.randn_like(x))"}
     reference = flawed.command(setup="torch.manual_seed(rank)", **lines)
