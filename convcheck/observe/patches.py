@@ -19,18 +19,20 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from convcheck.core.frames import is_installed
 from convcheck.observe import private, process
 from convcheck.observe.integrations.deepspeed import DeepSpeed
+from convcheck.observe.integrations.manual_updates import ManualUpdates
 from convcheck.observe.listener import Listener
 from convcheck.observe.observer import Observer
+from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.wrapping import Probing, around, entry_point, module_hook, pass_through, uncompiled
 
 
 def install(observer: Observer) -> None:
-    deepspeed = DeepSpeed(observer)
-    observer.add_listeners(deepspeed)
+    manual, deepspeed = ManualUpdates(observer), DeepSpeed(observer)
+    observer.add_listeners(manual, deepspeed)
     _hook_modules(observer)
     observer.targets.install()
     _patch_autograd(observer)
-    _patch_optimizers(observer, deepspeed)
+    _patch_optimizers(observer, manual, deepspeed)
     _patch_grad_scaler(observer)
     _patch_clipping(observer)
     _patch_checkpoint_files()
@@ -75,15 +77,19 @@ def _patch_autograd(observer: Observer) -> None:
             return original(owner, *args, **kwargs)
 
 
-def _patch_optimizers(observer: Observer, deepspeed: DeepSpeed) -> None:
+def _patch_optimizers(observer: Observer, manual: ManualUpdates, deepspeed: DeepSpeed) -> None:
     @around("__init__", Optimizer)
     def init(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        observer.after_optimizer_init(optimizer)
+        if not manual.try_adopt(optimizer):
+            observer.after_optimizer_init(optimizer)
 
     @uncompiled
     @entry_point
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if optimizer in manual.adopted:
+            manual.before_write(optimizer_tensors(optimizer))
+            return None
         if Probing.active or deepspeed.is_setting_up() or not observer.enter_optimizer_step(optimizer):
             return None
         observer.stop_if_capturing()
@@ -106,7 +112,7 @@ def _patch_optimizers(observer: Observer, deepspeed: DeepSpeed) -> None:
     @uncompiled
     @entry_point
     def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not (Probing.active or deepspeed.is_setting_up()):
+        if not (Probing.active or deepspeed.is_setting_up() or optimizer in manual.adopted):
             observer.leave_optimizer_step(optimizer)
 
     register_optimizer_step_pre_hook(before_step)

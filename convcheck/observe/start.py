@@ -11,7 +11,6 @@ import torch
 
 from convcheck.observe import patches, private, probes
 from convcheck.observe.integrations.held_out import HeldOutLoss
-from convcheck.observe.integrations.manual_updates import ManualUpdates
 from convcheck.observe.interventions import create_interventions
 from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
@@ -39,7 +38,6 @@ def start() -> None:
         *start_shadow_step(watch, observer.emit),
         HeldOutLoss(observer),
         *interventions,
-        ManualUpdates(observer),
     )
     patches.install(observer)
     for intervention in interventions:

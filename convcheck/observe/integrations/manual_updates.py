@@ -1,22 +1,27 @@
 """Finds the steps of a program that has no optimizer and updates its weights itself, as in `p -= lr * p.grad`.
 
 An update begins with the first write to a weight after a backward pass, and ends at `Listener.program_moves_on`.
+
+Pyro builds one optimizer for each weight after backward, and steps them in an order that differs from run to run.
+Together they make one update, so they are observed as writes to the weights and not as optimizers.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from convcheck.observe import private
 from convcheck.observe.dispatch import OperatorTap
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.listener import Backward, Listener
 from convcheck.observe.observer import Observer
-from convcheck.observe.recording.trained import OptimizerAdapter, TrainedTensor
+from convcheck.observe.recording.trained import OptimizerAdapter, TrainedTensor, optimizer_tensors
 from convcheck.observe.tensors import is_plain, leaves
 from convcheck.observe.wrapping import Probing, entry_point
 from convcheck.trace.events import BY_HAND
@@ -35,6 +40,15 @@ class ManualUpdates(Listener):
         """The ids of the weights that have not been written since the last backward pass, by storage address."""
         self._is_updating = False
         self._tap: OperatorTap | None = None
+        self.adopted: WeakSet[Optimizer] = WeakSet()
+        """The optimizers that each update one weight, as part of a manual update."""
+
+    def try_adopt(self, optimizer: Optimizer) -> bool:
+        """Adopt a new optimizer if it holds just one of several weights that a backward pass has already reached."""
+        held, weights = optimizer_tensors(optimizer), {id(entry.held) for entry in self._adapter.entries}
+        if len(held) == 1 < len(weights) and id(held[0]) in weights and self._is_active():
+            self.adopted.add(optimizer)
+        return optimizer in self.adopted
 
     def optimizer_built(self) -> None:
         self.program_moves_on()
@@ -96,7 +110,7 @@ class ManualUpdates(Listener):
 
         @entry_point
         def set_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
-            self._before_write([tensor])
+            self.before_write([tensor])
             _DATA_PROPERTY.__set__(tensor, values)
 
         # `p.data = ...` runs no operator.
@@ -104,9 +118,9 @@ class ManualUpdates(Listener):
 
     def _before_operator(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._unwritten:
-            self._before_write(leaves(kwargs.get("out", args[0])))
+            self.before_write(leaves(kwargs.get("out", args[0])))
 
-    def _before_write(self, targets: list[Any]) -> None:
+    def before_write(self, targets: list[Any]) -> None:
         addresses = (x.untyped_storage().data_ptr() for x in targets if is_plain(x))
         written = {identity for address in addresses for identity in self._unwritten.pop(address, ())}
         if not written:
