@@ -25,6 +25,7 @@ _FRAMES = "torch._C._dynamo.eval_frame"
 _SCHEMA = "torch:ops.aten.mm.default._schema"
 _KERNELS = ("torch._C:_dispatch_keyset_full_after", "torch._C:DispatchKey.BackendSelect", _SCHEMA)
 _NODE_NUMBERS = ("torch.autograd:_get_sequence_nr", "torch._C:_FunctionBase._sequence_nr")
+_NODE_INPUTS = "torch._C:_FunctionBase._input_metadata"
 _NODES = ("torch._C:_current_autograd_node", *_NODE_NUMBERS)
 _DISPATCH_MODE = (
     f"{_MODES}:TorchDispatchMode",
@@ -55,13 +56,11 @@ NEEDS = {
         (*_DISPATCH_MODE, "torch:Tensor._base"), "low-precision results are not compared with their fp32 values"
     ),
     "headroom": Need(
-        ("torch:Tensor._backward_hooks", "torch._C:_FunctionBase._raw_saved_tensors"),
+        ("torch:Tensor._backward_hooks", "torch._C:_FunctionBase._raw_saved_tensors", _NODE_INPUTS),
         "gradient underflow and safe loss scales are not measured",
     ),
     "uncleared gradients": Need(("torch:Tensor._version",), "a missing zero_grad is not detected"),
-    "double softmax": Need(
-        (*_NODE_NUMBERS, "torch._C:_FunctionBase._input_metadata"), "a softmax before the loss is not detected"
-    ),
+    "double softmax": Need((*_NODE_NUMBERS, _NODE_INPUTS), "a softmax before the loss is not detected"),
     "graphs": Need(("torch._dynamo.utils:counters",), "whether torch.compile compiled a graph is not checked"),
     "inductor": Need(
         ("torch._inductor.config:fallback_random",), "inductor may draw different random numbers than eager mode"

@@ -57,10 +57,10 @@ def _explain_missing_probe(evidence: Evidence, probes: list[Headroom]) -> Verdic
         yield from broken
     elif reason := evidence.trace.notes.get("kernels_unseen"):
         yield NotChecked("gradient-underflow", str(reason), due=True)
-    elif not probes and any(record.compute.get(declared.dtype) for record in evidence.trace.records):
+    elif not probes and evidence.probed(Headroom):
         yield NotChecked("gradient-underflow", "the gradients were inf or NaN in every step that was probed", due=True)
     elif not probes:
-        yield NotChecked("gradient-underflow", f"no matmul ran in {declared.name}")
+        yield NotChecked("gradient-underflow", f"no parameter's gradient passed through a matmul in {declared.name}")
 
 
 def _find_underflowing(probe: Headroom) -> list[str]:

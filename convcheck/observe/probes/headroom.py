@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,6 +68,8 @@ class HeadroomProbe(Probe):
         if self._has_tensor_hooks and not self.disposable:
             raise NeedsRerun("an extra backward pass would call the program's gradient hooks again")
         graph = _Graph(backward.roots, backward.seeds, number_format)
+        if not graph.may_underflow():  # as with the loss of SAC's temperature, so wait for another optimizer's loss
+            return
         if graph.runs_custom_code() and not self.disposable:
             raise NeedsRerun("backward runs compiled code, a custom autograd function or a hook")
         self._is_in_extra_backward = True
@@ -101,9 +104,20 @@ class _Graph:
         self._seeds = [torch.ones_like(x) if seed is None else seed for x, seed in zip(roots, seeds, strict=True)]
         self._nodes = nodes_of(roots)
         self._custom_nodes = [x for x in self._nodes if isinstance(x, torch.autograd.function.BackwardCFunction)]
-        self.parameters = find_parameters(self._nodes)
-        self._stride = math.ceil(sum(x.numel() for x in self.parameters.values()) / _MAX_ELEMENTS) or 1
         self._injected: dict[int, torch.Tensor] = {}
+
+    @cached_property
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return find_parameters(self._nodes)
+
+    @cached_property
+    def _stride(self) -> int:
+        return math.ceil(sum(x.numel() for x in self.parameters.values()) / _MAX_ELEMENTS) or 1
+
+    def may_underflow(self) -> bool:
+        """Return whether a parameter's gradient may pass through the format. A custom function hides its dtypes."""
+        dtypes = {x.dtype for node in self._nodes for x in node._input_metadata}
+        return bool((self._dtype in dtypes or self._custom_nodes) and self.parameters)
 
     def runs_custom_code(self) -> bool:
         return bool(self._custom_nodes) or any(x._backward_hooks for x in self.parameters.values())

@@ -10,6 +10,8 @@ from convcheck.observe.recording.pending import PendingStep
 from convcheck.trace.events import Unprobed
 from convcheck.trace.watch import Interventions, ProbePlan, Watch
 
+TEMPERATURE = nn.Parameter(torch.zeros(()))
+
 
 class Gate(torch.autograd.Function):
     """Multiplies two tensors. Like Liger's SwiGLU, backward can overwrite them unnoticed by autograd."""
@@ -29,17 +31,20 @@ class Gate(torch.autograd.Function):
         return a.data.copy_(of_a), b.data.copy_(of_b), None
 
 
-def probe(kind, monkeypatch):
+def probe(kind, monkeypatch, earlier_losses=()):
     """Return the probe's event at a loss scale that is too low, and a gradient from the program's own backward."""
     torch.manual_seed(0)
     layer = nn.Linear(8, 16).half()
-    monkeypatch.setattr("convcheck.observe.graph.parameter_names", lambda: {id(layer.weight): "weight"})
+    names = {id(layer.weight): "weight", id(TEMPERATURE): "temperature"}
+    monkeypatch.setattr("convcheck.observe.graph.parameter_names", lambda: names)
     a, b = (x.clone() for x in layer(torch.randn(32, 8).half()).chunk(2, 1))
     loss = Gate.apply(a, b, kind).float().square().mean() * 2**-14
     events, pending = [], PendingStep(backwards=1)
     pending.compute["float16"] = 1
     watch = Watch(1, probes=ProbePlan([1]), interventions=Interventions(eager=True))
-    HeadroomProbe(watch, events.append).backward_begins(Backward(1, [loss], [None], pending))
+    headroom = HeadroomProbe(watch, events.append)
+    for root in (*earlier_losses, loss):
+        headroom.backward_begins(Backward(1, [root], [None], pending))
     loss.backward()
     (event,) = events
     return event, layer.weight.grad
@@ -55,3 +60,8 @@ def test_a_kernel_that_overwrites_its_saved_tensors_is_measured_like_one_that_do
 def test_no_scale_is_called_safe_if_two_backward_passes_disagree(monkeypatch):
     event, _ = probe("hidden", monkeypatch)
     assert isinstance(event, Unprobed) and "different gradients" in event.reason
+
+
+@pytest.mark.parametrize("weight", [TEMPERATURE, torch.zeros((), requires_grad=True)], ids=["parameter", "tensor"])
+def test_the_probe_waits_for_a_loss_whose_gradient_passes_through_fp16(weight, monkeypatch):
+    assert probe("pure", monkeypatch, [weight.exp()])[0] == probe("pure", monkeypatch)[0]
