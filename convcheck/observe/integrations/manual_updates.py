@@ -38,15 +38,17 @@ class ManualUpdates(Listener):
         """The models that have run since the last backward pass."""
         self._unwritten: dict[int, set[int]] = {}
         """The ids of the weights that have not been written since the last backward pass, by storage address."""
+        self._reached: set[int] = set()
+        """The ids of the weights and other leaf tensors of the last backward pass."""
         self._is_updating = False
         self._tap: OperatorTap | None = None
         self.adopted: WeakSet[Optimizer] = WeakSet()
         """The optimizers that each update one weight, as part of a manual update."""
 
     def try_adopt(self, optimizer: Optimizer) -> bool:
-        """Adopt a new optimizer if it holds just one of several weights that a backward pass has already reached."""
-        held, weights = optimizer_tensors(optimizer), {id(entry.held) for entry in self._adapter.entries}
-        if len(held) == 1 < len(weights) and id(held[0]) in weights and self._is_active():
+        """Adopt a new optimizer if it holds just one of several weights that the last backward pass reached."""
+        held = optimizer_tensors(optimizer)
+        if len(held) == 1 < len(self._reached) and id(held[0]) in self._reached and self._is_active():
             self.adopted.add(optimizer)
         return optimizer in self.adopted
 
@@ -83,6 +85,7 @@ class ManualUpdates(Listener):
             if id(tensor) not in known and is_plain(tensor):
                 known.add(id(tensor))
                 self._adapter.entries.append(TrainedTensor(tensor, 0))
+        self._reached = known | set(map(id, graph_leaves))
 
     def backward_ends(self, backward: Backward) -> None:
         if not self._is_active():

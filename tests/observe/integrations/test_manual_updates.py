@@ -12,7 +12,7 @@ def test_a_loop_with_no_optimizer_is_judged_like_any_other(lab, fewer_twins):
     assert (lead.cause, lead.step) == ("update-scale", 1)
 
 
-@pytest.mark.parametrize("way", ["data", "replace", "foreach", "in_place"])
+@pytest.mark.parametrize("way", ["data", "replace", "foreach", "in_place", "own_optimizers"])
 def test_every_way_to_write_to_the_weights_gives_the_same_steps(lab, way):
     steps, expected_steps = (lab.watch(f"python by_hand.py {words}").ranks[0].steps for words in (way, ""))
     assert len(steps) == 3
