@@ -31,8 +31,11 @@ def unwrap_transforms(x: torch.Tensor) -> torch.Tensor:
 
 
 def is_plain(x: object) -> bool:
-    """Return whether `x` is a non-empty, dense `Tensor` or `Parameter`, not a subclass, with memory of its own."""
-    if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, nn.Parameter):
+    """Return whether `x` is a non-empty, dense tensor whose values are in its own memory.
+
+    That includes subclasses that only carry metadata, as fastai's and torchvision's do.
+    """
+    if not isinstance(x, torch.Tensor) or not stores_values_directly(x) or nn.parameter.is_lazy(x):
         return False
     if not is_dense(x) or not x.numel():
         return False

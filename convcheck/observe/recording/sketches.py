@@ -18,7 +18,7 @@ from convcheck.observe.measure import later, norm
 from convcheck.observe.objects import find_tensors
 from convcheck.observe.recording.targets import Target
 from convcheck.observe.shards import Part
-from convcheck.observe.tensors import is_dense, unwrap_transforms
+from convcheck.observe.tensors import is_plain, unwrap_transforms
 from convcheck.trace.events import Inputs
 from convcheck.trace.sketches import BY_SAMPLE, LABELS, InputKey
 
@@ -106,8 +106,9 @@ _ELEMENTS_PER_SAMPLE = 64
 def find_input_tensors(inputs: Any) -> list[torch.Tensor]:
     """Return the tensors among a model's arguments that are data, as opposed to computed activations."""
     tensors = map(unwrap_transforms, find_tensors(inputs))
-    plain = (x for x in tensors if type(x) is torch.Tensor and x.grad_fn is None and is_dense(x))
-    return [x for x in plain if x.ndim and x.numel() and not x.is_complex()]
+    data = (x for x in tensors if is_plain(x) and x.grad_fn is None and not isinstance(x, torch.nn.Parameter))
+    plain = (x if type(x) is torch.Tensor else x.detach().as_subclass(torch.Tensor) for x in data)
+    return [x for x in plain if x.ndim and not x.is_complex()]
 
 
 def sketch_inputs(tensors: list[torch.Tensor]) -> Batch:

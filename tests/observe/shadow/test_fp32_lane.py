@@ -13,6 +13,7 @@ from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.observe.dispatch_mode import OperatorMode
 from convcheck.observe.shadow import store
 from convcheck.observe.shadow.step import Shadows
+from convcheck.observe.wrapping import Probing
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Unprobed
 from convcheck.trace.shadow_events import LossInFp32
@@ -117,3 +118,27 @@ def test_beyond_the_memory_budget_the_oldest_shadows_go_and_the_last_layer_is_st
     assert 8 * 2**20 < held <= 16 * 2**20
     assert event.in_fp32 < 1e-6 and not event.evicted
     assert event.costs[0].floor == pytest.approx(event.loss, rel=0.05)
+
+
+class Labelled(torch.Tensor):
+    """Like fastai's and MONAI's tensors, this only passes its class on to the results of operators."""
+
+
+def test_a_subclass_that_keeps_its_own_values_has_the_same_gap_as_a_plain_tensor():
+    def measure(kind):
+        torch.manual_seed(0)
+        net, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(32, 8).as_subclass(kind)
+        shadows = Shadows()
+        shadows.fp32_lane.is_on, shadows.sites.phase = True, "forward"
+        with OperatorMode(shadows.run_operator):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = net(x).float().square().mean()
+            with Probing():
+                shadows.fp32_lane.add_loss(loss, 1.0)
+            shadows.sites.phase = "backward"
+            loss.backward()
+        (event,) = shadows.fp32_lane.collect_events(step=1, optimizer=0)
+        assert (type(loss), event.restarts, shadows.failed_operators) == (kind, [], set())
+        return event.loss, event.in_fp32, event.floor
+
+    assert measure(Labelled) == measure(torch.Tensor)
