@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import convcheck
-from convcheck.cli import audit, baseline, check, compare, doctor, explain, history, init, run, suites
+from convcheck.cli import audit, baseline, check, compare, doctor, explain, history, init, report, run, suites
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -46,7 +46,7 @@ app.command()(compare.compare)
 app.command()(history.history)
 app.command()(explain.explain)
 app.command()(audit.audit)
-app.command()(run.report)
+app.command()(report.report)
 app.command("list")(suites.list_cases)
 app.command()(suites.validate)
 app.command()(suites.schema)

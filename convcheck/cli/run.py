@@ -1,14 +1,13 @@
-"""`convcheck run`, and `convcheck report`, which rewrites the reports of an earlier run."""
+"""`convcheck run`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import convcheck
 from convcheck.cli import options
-from convcheck.core.errors import Exit
 
 
 def run(
@@ -65,17 +64,3 @@ def run(
     results = writing.append_job_summary(results)
     terminal.show(console, results, out, printed_notices=context.obj)
     raise typer.Exit(results.exit_code)
-
-
-def report(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of an earlier run.")] = options.DEFAULT_OUT,
-) -> None:
-    """Rewrite the reports of an earlier run, without training."""
-    from convcheck.report import results_json, screen, terminal, writing
-    from convcheck.report.files import refuse_foreign_files
-
-    stored = results_json.read_results(folder)
-    refuse_foreign_files(folder)
-    results = writing.write_reports(stored, folder)
-    terminal.show(screen.console(), results, folder)
-    raise typer.Exit(Exit.UNJUDGED if results.problems else Exit.PASSED)
