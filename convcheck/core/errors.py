@@ -1,14 +1,13 @@
 """Errors that the command line prints without a traceback, and the exit codes."""
 
-import os
 import traceback
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
+from convcheck.core.frames import PACKAGE_FOLDER
+
 if TYPE_CHECKING:  # every command imports this module, and pydantic is slow to load
     from pydantic import ValidationError
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Exit(IntEnum):
@@ -66,5 +65,5 @@ def describe_damage(invalid: "ValidationError") -> str:
 
 def describe_internal_error(error: Exception) -> str:
     """Describe a bug in convcheck: the innermost convcheck line in the traceback, and the exception."""
-    place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(_PACKAGE)][-1]
-    return f"convcheck/{place.filename.removeprefix(_PACKAGE)}:{place.lineno}: {type(error).__name__}: {error}"
+    place = [x for x in traceback.extract_tb(error.__traceback__) if x.filename.startswith(PACKAGE_FOLDER)][-1]
+    return f"convcheck/{place.filename.removeprefix(PACKAGE_FOLDER)}:{place.lineno}: {type(error).__name__}: {error}"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TRAINER = f"{_PACKAGE}train{os.sep}"
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TRAINER = f"{PACKAGE_FOLDER}train{os.sep}"
 
 
 def is_installed(path: str) -> bool:
@@ -21,4 +21,4 @@ def is_library_file(path: str) -> bool:
     """
     if path.startswith(_TRAINER):
         return False
-    return is_installed(path) or "/lib/python3" in path or path.startswith(("<", _PACKAGE))
+    return is_installed(path) or "/lib/python3" in path or path.startswith(("<", PACKAGE_FOLDER))

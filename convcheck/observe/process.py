@@ -14,7 +14,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
-from convcheck.core.frames import is_library_file
+from convcheck.core.frames import PACKAGE_FOLDER, is_library_file
 from convcheck.observe.launchers import keep_to_given_gpus, use_free_ports
 from convcheck.observe.recording.imports import IMPORTS
 from convcheck.sandbox.importing import after_import
@@ -26,7 +26,6 @@ from convcheck.trace.watch import STACKS_SIGNAL
 
 _LINE_REPORTS, _SECONDS_BETWEEN_LINE_REPORTS = 6, 5.0
 _SECONDS_FOR_OTHER_RANKS, _SECONDS_FOR_SUPERVISOR = 30.0, 5.0
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 _guard: PythonGuard | None = None
 
@@ -119,7 +118,7 @@ def _report_running_line(mailbox: Mailbox, main_thread: int) -> None:
         time.sleep(_SECONDS_BETWEEN_LINE_REPORTS)
         with contextlib.suppress(OSError, KeyError, IndexError):
             stack = [(x.f_code, line) for x, line in traceback.walk_stack(sys._current_frames()[main_thread])]
-            stack = [x for x in stack if not x[0].co_filename.startswith((_PACKAGE, "<"))]
+            stack = [x for x in stack if not x[0].co_filename.startswith((PACKAGE_FOLDER, "<"))]
             own = [x for x in stack if not is_library_file(x[0].co_filename)]
             (code, line), innermost = own[0], stack[0][0]
             place = f"{os.path.relpath(code.co_filename)}:{line}"
