@@ -88,11 +88,11 @@ class HistoryWriter:
 def _summarise_reason(case: CaseResult) -> str | None:
     """Say in one line why a case did not pass. Keep a crash log's last line, since the next run overwrites --out."""
     if case.reason:
-        first, *rest = case.reason.strip().split("\n")
-        last = rest[-1].strip() if rest else ""
+        first, rest = text.split_reason(case)
+        last = next(filter(None, map(str.strip, reversed(rest))), "")
         return text.clipped(first if last in first else f"{first} {last}", _MAX_REASON_LENGTH)
     if case.outcome == "failed" and case.failures:
-        return text.clipped(case.failures[0].message.partition("\n")[0], _MAX_REASON_LENGTH)
+        return text.clipped(text.split_message(case.failures[0])[0], _MAX_REASON_LENGTH)
     return None
 
 

@@ -76,7 +76,7 @@ def source_line(finding: Finding) -> str:
     """Return "train.py:35: CODE". If the code is unknown, return the location, unless the message already has it."""
     if finding.source and finding.source_text:
         return one_line(f"{finding.source}: {finding.source_text.strip()}")
-    is_unnamed = finding.source and finding.source not in finding.message.partition("\n")[0]
+    is_unnamed = finding.source and finding.source not in split_message(finding)[0]
     return one_line(f"at {finding.source}") if is_unnamed else ""
 
 
@@ -96,6 +96,12 @@ def split_message(finding: Finding, lead: Finding | None = None) -> tuple[str, l
     return observed, advice
 
 
+def split_reason(case: CaseResult) -> tuple[str, list[str]]:
+    """Split the reason for an error or a skip into its summary and the lines after it, such as the end of a log."""
+    summary, *rest = (case.reason or "").split("\n")
+    return summary, rest
+
+
 def further_warnings(case: CaseResult) -> list[Finding]:
     """Return the case's warnings, without the one that is the reason for an error under --strict."""
     return [x for x in case.warnings if not (x.seen and case.reason and case.reason.startswith(x.seen))]
@@ -113,7 +119,7 @@ def describe_case(suite: str, case: CaseResult) -> str:
 def headline(case: CaseResult) -> str:
     """Say in one line why the case has its outcome. Empty for a pass with no warnings."""
     if case.reason:
-        return one_line(case.reason.partition("\n")[0])
+        return one_line(split_reason(case)[0])
     if not case.failures:
         warnings = sorted(case.warnings, key=lambda x: x.cause != "no-bands")
         return "; ".join(dict.fromkeys(_name_warning(case, x) for x in warnings))
@@ -141,7 +147,7 @@ def _limits_evidence(warning: Finding) -> bool:
 
 def details(case: CaseResult) -> list[str]:
     """Return the lines under the headline: the findings, the conclusion, and how to reproduce a failure."""
-    lines = case.reason.split("\n")[1:] if case.reason else []
+    _, lines = split_reason(case)
     if case.outcome == "passed":
         lines.append(conclude(case))
     lines += _describe_failures(case.failures)
