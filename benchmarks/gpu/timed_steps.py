@@ -49,7 +49,8 @@ def main(mode: str, precision: str, name: str, *sizes: str) -> None:
             Watch(steps, probes=ProbePlan([1, steps])).save(Path(folder))
             start()
         else:
-            make_repeatable(0, strict=True)
+            make_repeatable(0)
+            torch.use_deterministic_algorithms(True)  # the observer does this around attention
             tf32.set_tf32(False)
         print(json.dumps(train(precision, name, size, batch, steps)))
 

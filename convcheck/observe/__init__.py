@@ -11,7 +11,7 @@ Read `start.py` first, which assembles the parts. Then follow one step through t
 
 Each folder has one role:
 
-- `boot/` starts the observer in any Python process, with the help of `process.py`.
+- `boot/` starts the observer in any Python process, with the help of `process.py` and `seeds.py`.
 - `recording/` measures the fields of a step's event.
 - `numerics/` makes runs comparable: determinism, TF32, half precision on a CPU, and the rounding of twins.
 - `integrations/` covers DeepSpeed, weight updates without an optimizer, and the held-out loss.

@@ -103,7 +103,7 @@ class Observer:
         is_training = phase.module_had_gradients = phase.is_training_forward()
         if is_training and phase.try_begin_forward(module):
             self._open_trace()
-            self._notes.keep_benchmark_mode_off()
+            self._notes.keep_settings()
             self.notify(Listener.forward_begins, self.tracker.step, module)
         self.notify(Listener.module_entered, module)
         if phase.after_step is not None and not Probing.active:

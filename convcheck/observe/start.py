@@ -51,13 +51,15 @@ def start() -> None:
 def apply_numerics(numerics: Numerics) -> Kernels:
     """Set seeds, determinism and TF32. The kernels stay intercepted for as long as the result is alive."""
     reuse_freed_memory()
-    make_repeatable(numerics.seed, numerics.deterministic)
+    make_repeatable(numerics.seed)
     tf32.keep_cudnn_flag_readable()
     tf32.set_tf32(numerics.tf32 == "on")
     if numerics.tf32 != "on":
         tf32.switch_off_in_triton(overrule=numerics.tf32 == "never")
     twin = Twin(numerics.twin.format, numerics.twin.index) if numerics.twin else None
-    return Kernels(numerics.native_half, twin, forbid_tf32=numerics.tf32 == "never")
+    return Kernels(
+        numerics.native_half, twin, forbid_tf32=numerics.tf32 == "never", deterministic=numerics.deterministic
+    )
 
 
 def _exit_if_torch_is_unsupported(watch: Watch) -> None:

@@ -14,6 +14,8 @@ Setting = bool | float | list[float] | str | None
 
 FORCED_AMP = "forced_amp"
 """A key in a step's notes, set when convcheck and not the program switched mixed precision on."""
+NONDETERMINISTIC = "nondeterministic_operators"
+"""A key in a step's notes, which lists the operators that ran although torch has no deterministic kernel for them."""
 BY_HAND = "by hand"
 """The `optimizer_class` of a program that updates its weights itself, with no torch optimizer."""
 DIRECTION_STEPS = 3

@@ -7,7 +7,7 @@ reference must be held to the same kernel. Deterministic mode also rules out som
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from convcheck.observe import private
+from convcheck.observe.numerics.determinism import strict_determinism
 from convcheck.observe.numerics.operators import Arguments
 
 _KERNEL_NAMES = {
@@ -73,6 +74,17 @@ def _find_common_kernel(call: AttentionCall) -> SDPBackend | None:
     if cuda.can_use_efficient_attention(asked) and all(x.shape[-1] % _HALF_ALIGNMENT == 0 for x in call[:3]):
         return SDPBackend.EFFICIENT_ATTENTION
     return SDPBackend.MATH if cuda.math_sdp_enabled() else None
+
+
+def prefer_deterministic_kernel(attend: Callable[[], Any]) -> Any:
+    """Run attention in a deterministic kernel, unless the program has disabled all of those."""
+    try:
+        with strict_determinism():
+            return attend()
+    except RuntimeError as error:
+        if "No available kernel" not in str(error):
+            raise
+    return attend()
 
 
 def find_replaced_kernel(kernel: str, call: AttentionCall) -> str | None:

@@ -1,4 +1,7 @@
-"""Makes a training process repeat bit for bit, by seeding its generators and selecting deterministic kernels."""
+"""Makes a training process repeat bit for bit where it can, by seeding it and selecting deterministic kernels.
+
+An operator that has no deterministic kernel still runs. The judge then measures the noise that it causes.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +9,31 @@ import contextlib
 import functools
 import os
 import random
-from collections.abc import Callable
+import re
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from convcheck.observe import private
+from convcheck.observe import private, seeds
+
+_ALERT = re.compile(r"(.+?) does not have a deterministic implementation")
+"""The warning that torch gives for such an operator."""
 
 
-def make_repeatable(seed: int, strict: bool) -> None:
-    """Seed all generators, and offset the program's own seeds by `seed`. `strict` makes nondeterministic ops raise."""
-    # cuBLAS reads this when CUDA starts, and refuses deterministic mode without it.
+def make_repeatable(seed: int) -> None:
+    """Seed the global generators, offset the program's own seeds by `seed`, and select deterministic kernels."""
+    # cuBLAS reads this when CUDA starts, and is not deterministic without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
-    if private.find_missing("quick start"):
-        torch.use_deterministic_algorithms(True, warn_only=not strict)
-    else:  # the public call also imports inductor, which costs seconds in every process that imports torch
-        torch._C._set_deterministic_algorithms(True, warn_only=not strict)
+    _use_deterministic_kernels(warn_only=True)
     torch.backends.cudnn.deterministic = True
     pin_convolution_algorithms()
 
-    # A program that sets no seed expects its ranks to draw different numbers.
-    start = 1000 * seed + int(os.environ.get("RANK", "0"))
+    seeds.set_run_seed(seed)
+    seeds.patch_torch_generator(torch.Generator)
+    start = seeds.global_seed()
     random.seed(start)
     torch.manual_seed(start)
     with contextlib.suppress(ImportError):
@@ -36,6 +42,49 @@ def make_repeatable(seed: int, strict: bool) -> None:
         numpy.random.seed(start)
     if seed:
         _shift_seeds(seed)
+
+
+def _use_deterministic_kernels(warn_only: bool) -> None:
+    if private.find_missing("quick start"):
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    else:  # the public call also imports inductor, which costs seconds in every process that imports torch
+        torch._C._set_deterministic_algorithms(True, warn_only=warn_only)
+
+
+@contextlib.contextmanager
+def strict_determinism() -> Iterator[None]:
+    """Switch `warn_only` off. With it on, attention is not deterministic, although it has deterministic kernels."""
+    if not (torch.are_deterministic_algorithms_enabled() and torch.is_deterministic_algorithms_warn_only_enabled()):
+        yield
+        return
+    _use_deterministic_kernels(warn_only=False)
+    try:
+        yield
+    finally:
+        _use_deterministic_kernels(warn_only=True)
+
+
+class NondeterministicOperators:
+    """Collects the operators that torch warns about, and keeps those warnings, which convcheck caused, from the log."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        show = warnings.showwarning
+
+        def collect(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+            if alert := _ALERT.match(str(message)):
+                self.names.add(alert[1])
+            else:
+                show(message, *args, **kwargs)
+
+        warnings.showwarning = collect
+        self._own_filter: object = None
+
+    def keep_listening(self) -> None:
+        """Overrule the program's own filters, which could hide these warnings or turn them into errors."""
+        if self._own_filter not in warnings.filters[:1]:
+            warnings.filterwarnings("default", _ALERT.pattern)
+            self._own_filter = warnings.filters[0]
 
 
 def pin_convolution_algorithms() -> bool:

@@ -32,8 +32,10 @@ from convcheck.observe.numerics.attention import (
     AttentionCall,
     AttentionChoice,
     find_replaced_kernel,
+    prefer_deterministic_kernel,
     same_masks_in_any_precision,
 )
+from convcheck.observe.numerics.determinism import strict_determinism
 from convcheck.observe.numerics.draws import dtype_dependent_draws
 from convcheck.observe.numerics.generators import count_rnn_dropout
 from convcheck.observe.numerics.memory import without_nan_fill
@@ -72,7 +74,7 @@ def count_work_as(dtype: str | None) -> Iterator[None]:
 class Kernels:
     """Installs the interceptors, which stay registered for as long as this object is alive."""
 
-    def __init__(self, native_half: bool, twin: Twin | None, forbid_tf32: bool) -> None:
+    def __init__(self, native_half: bool, twin: Twin | None, forbid_tf32: bool, deterministic: bool = True) -> None:
         self.on_work: WorkListener | None = None
         self.on_attention: Callable[[AttentionChoice], None] | None = None
         self.overrode_tf32 = False
@@ -80,12 +82,16 @@ class Kernels:
         self.twin = twin
         self._native_half = native_half
         self._forbid_tf32 = forbid_tf32
+        self._deterministic = deterministic
         self._replaced: dict[object, str | None] = {}
         self._library = new_library()
         if private.find_missing("kernels"):
             return
         for overload, plain, operator in tensor_core_operators():
-            self._intercept(overload, self._tensor_core(overload, plain, operator))
+            interceptor = self._tensor_core(overload, plain, operator)
+            if operator.kernel and deterministic:
+                interceptor = strict_determinism()(interceptor)
+            self._intercept(overload, interceptor)
         if hasattr(torch.ops.aten, "_safe_softmax"):
             self._intercept(torch.ops.aten._safe_softmax.default, self._math_attention)
         self._intercept_attention("CUDA")
@@ -118,7 +124,8 @@ class Kernels:
             _THREAD.attention = AttentionCall(*args, **kwargs)
             try:
                 with same_masks_in_any_precision(_THREAD.attention):
-                    return choose_and_run(*args, **kwargs)
+                    run = functools.partial(choose_and_run, *args, **kwargs)
+                    return prefer_deterministic_kernel(run) if self._deterministic else run()
             finally:
                 _THREAD.attention = None
 

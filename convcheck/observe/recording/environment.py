@@ -19,10 +19,11 @@ import torch
 from convcheck.core import nvidia_smi
 from convcheck.observe import private
 from convcheck.observe.numerics.attention import AttentionChoice
-from convcheck.observe.numerics.determinism import pin_convolution_algorithms
+from convcheck.observe.numerics.determinism import NondeterministicOperators, pin_convolution_algorithms
 from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.recording.imports import IMPORTS
 from convcheck.observe.wrapping import Probing
+from convcheck.trace.events import NONDETERMINISTIC
 from convcheck.trace.usage import GpuMemory, Usage
 
 _LIBRARIES = (
@@ -91,17 +92,22 @@ class RunNotes:
     def __init__(self, kernels: Kernels) -> None:
         self.facts: dict[str, str | int] = {}
         self._kernels = kernels
+        self._nondeterministic = NondeterministicOperators()
         self._attention: dict[str, set[str]] = {"attention": set(), "attention_dropout": set()}
         kernels.on_attention = self._note_attention
         if reason := private.explain_missing("kernels"):
             self.facts["kernels_unseen"] = reason
 
-    def keep_benchmark_mode_off(self) -> None:
+    def keep_settings(self) -> None:
+        """Restore the settings that a program may have changed since its last forward pass."""
+        self._nondeterministic.keep_listening()
         if pin_convolution_algorithms():
             self.facts["benchmark_overridden"] = 1
 
     def collect(self) -> dict[str, str | int]:
         self.facts.update(_count_compiled_graphs())
+        if operators := self._nondeterministic.names:
+            self.facts[NONDETERMINISTIC] = ", ".join(sorted(operators))
         if self._kernels.overrode_tf32:
             self.facts["tf32_overridden"] = 1
         if self._kernels.ran_rnn_in_fp16:

@@ -5,6 +5,7 @@ import contextlib
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from stand_in.atomics import add_in_any_order
 from stand_in.card import Host, card, drawing_from, index, on_device, on_host
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -81,6 +82,7 @@ def _kernel(op, own):
         hosts = {id(x): on_host(x) for x in leaves}
         with drawing_from(card(device).generator) if draws else contextlib.nullcontext():
             result, dtype = compute(*tree_map(lambda x: hosts[id(x)], (args, kwargs)), tensors)
+        add_in_any_order(name, args, result)
         originals = {id(hosts[id(x)]): x for x in tensors}
 
         def back(y):
