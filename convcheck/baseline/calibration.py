@@ -1,6 +1,7 @@
 """Marks what a healthy run cannot be expected to repeat exactly, because the twins did not repeat it either.
 
-That covers inputs that depend on the weights, such as sampled actions, and an expert's intermittent gradients.
+That covers inputs that depend on the weights, such as sampled actions, and an expert's intermittent gradients. In a
+program that convcheck cannot seed, it also covers the batches and the starting weights.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import replace
 
 from convcheck.trace.events import Inputs, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.sketches import InputKey, same_inputs, same_targets
+from convcheck.trace.sketches import InputKey, same_inputs, same_sketch, same_targets
 
 _TWINS_SHARE = 1 / 3
 """An input is inexact if a twin uses more than this share of its tolerance, as a healthy case could use all of it."""
@@ -20,12 +21,31 @@ _TWINS_SHARE = 1 / 3
 
 def calibrated(reference: Trace, fresh_reference: Trace, twins: list[Trace]) -> Trace:
     """Mark in `reference` where the twins differ from `fresh_reference`, which was run together with them."""
+    if any(start_differently(fresh_reference, twin) for twin in twins):
+        reference = _without_starting_weights(reference)
     sporadic = {(x.optimizer, x.step): set(x.sporadic) for x in reference.records}
     for record, twin in _pair_records(fresh_reference, twins):
         differing = _tensors_with_gradient(record) ^ _tensors_with_gradient(twin)
         sporadic.setdefault((record.optimizer, record.step), set()).update(differing)
     records = [replace(x, sporadic=sorted(sporadic.get((x.optimizer, x.step), ()))) for x in reference.records]
     return with_inexact(replace(reference, records=records), find_weight_dependent_inputs(fresh_reference, twins))
+
+
+def start_differently(trace: Trace, other: Trace) -> bool:
+    """Whether two runs of one program start from different weights."""
+    others = other.tensors
+    return any(
+        not same_sketch(x.start, others[name][1].start) for name, (_, x) in trace.tensors.items() if name in others
+    )
+
+
+def _without_starting_weights(reference: Trace) -> Trace:
+    """Drop the sketches of all tensors, because a small tensor may have agreed by luck."""
+    models = [
+        replace(model, tensors={name: replace(x, start=[]) for name, x in model.tensors.items()})
+        for model in reference.models
+    ]
+    return replace(reference, models=models)
 
 
 def find_weight_dependent_inputs(reference: Trace, others: list[Trace]) -> set[str]:

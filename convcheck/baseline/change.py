@@ -29,6 +29,8 @@ def facts(baseline: Baseline) -> dict[str, str]:
         if band := bands_of(baseline, number_format).get(LOSS):
             low, high = (_final_mean(band.at(edge)) for edge in (-ALARM, ALARM))
             rows[f"{number_format} range of the final loss"] = f"{low:.4g} to {high:.4g}"
+    if baseline.noise:
+        rows["two identical runs differ"] = f"{baseline.noise}; the bands include that noise"
     rows["signals"] = f"{len(baseline.signals)}, from {baseline.twins} twins for {' and for '.join(baseline.spreads)}"
     return rows | baseline.provenance
 

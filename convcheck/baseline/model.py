@@ -5,10 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from convcheck.core.findings import NotChecked
+from convcheck.core.findings import NotChecked, percent
 from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal, Signals
+
+_NOISE_MARGIN = 6
+"""A multiple of the noise. It is large because one pair of runs gives only a rough estimate."""
+_FLIPPED_ROUNDING = 1e-3
+"""Noise can flip a rounding in half precision and change a loss by this share, even if it did not in one pair."""
 
 Adaptation = Literal["continuous", "switched"]
 """How an optimizer setting follows training: smoothly, as a Polyak step size does, or by fixed factors."""
@@ -42,6 +47,38 @@ class NoBaseline:
 
 
 @dataclass(frozen=True)
+class Noise:
+    """How two identical runs of a program differ."""
+
+    step: int
+    what: str
+    """What differs first, in words."""
+    loss: float
+    """The relative difference between their losses, as a root mean square over the steps."""
+    gradient: float
+    """The same for the norm of the whole gradient."""
+    batches: bool
+    """Whether the runs train on different inputs or targets."""
+
+    @property
+    def loss_margin(self) -> float:
+        """A relative difference in the loss that this noise is unlikely to exceed at any step."""
+        return _NOISE_MARGIN * self.loss
+
+    def explains(self, other: Noise) -> bool:
+        """Whether another pair of runs differs in the same way as this pair, and by about as much."""
+        return (self.batches or not other.batches) and other.loss <= self.loss_margin + _FLIPPED_ROUNDING
+
+    def __str__(self) -> str:
+        """Continue the sentence "Two identical runs differ ..."."""
+        loss, gradient = (percent(x) if x >= 1e-4 else "less than 0.01%" for x in (self.loss, self.gradient))
+        return (
+            f"from step {self.step}, first in {self.what}, and typically by {loss} in the loss and {gradient} in the "
+            "gradient norm"
+        )
+
+
+@dataclass(frozen=True)
 class Baseline:
     suite: str
     definition: dict[str, object]
@@ -55,6 +92,8 @@ class Baseline:
     twins: int
     """The number of twins of each format. A baseline that was recorded for one quick check has none."""
     early: dict[Signal, Sampled] = field(default_factory=dict)
+    noise: Noise | None = None
+    """None if a second run of the reference was identical, or none was made."""
     not_checked: tuple[NotChecked, ...] = ()
     """The checks that cannot run because an older release recorded this baseline. Set on load."""
     unknown_lints: frozenset[str] = frozenset()

@@ -165,7 +165,7 @@ def _normalise_loss(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
     def near(a: float, b: float) -> bool:
         return 1 / _UNIT_TOLERANCE < a / b < _UNIT_TOLERANCE
 
-    if near(ratio(LOSS), 1):
+    if near(ratio(LOSS), 1) or (baseline.noise and abs(ratio(LOSS) - 1) < baseline.noise.loss_margin):
         return ranks
     own_factor = baseline.reference.records[0].loss_factor or 1.0
     for known in (own_factor, 1.0):

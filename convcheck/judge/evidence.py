@@ -16,7 +16,7 @@ from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.early import Samples, direction_errors, early_bands, early_signals, samples_of, stored_samples
 from convcheck.baseline.half_weights import widen_for_half_weights
 from convcheck.baseline.learning import Fall, falls
-from convcheck.baseline.model import Baseline
+from convcheck.baseline.model import Baseline, Noise
 from convcheck.core.causes import traits
 from convcheck.core.findings import NotChecked, module_text
 from convcheck.core.formats import MAX_LOSS_GAP
@@ -53,6 +53,7 @@ class Purpose(Enum):
     PROBES = "probe"
     UNINTERRUPTED = "unbroken"
     REPEAT = "repeat"
+    NOISE = "noise"
     PARTNER = "partner"
     FP32 = "fp32"
     EAGER = "eager"
@@ -88,7 +89,7 @@ class Evidence:
     """The causes that the case declares as deliberate differences from the reference."""
     must_learn: bool = True
     deterministic: bool = True
-    """Whether equal runs must agree in every bit."""
+    """Whether equal runs are compared bit for bit, unless the program turns out not to repeat."""
     banded_steps: int = 0
     """If different data, starting weights or modes are intended, the number of steps before they take effect."""
     reruns: tuple[Rerun, ...] = ()
@@ -152,6 +153,16 @@ class Evidence:
         runs = [self.signals, self.baseline.signals] if self.baseline else [self.signals]
         return [x for signals in runs for x in falls(signals).items()]
 
+    @property
+    def noise(self) -> Noise | None:
+        """How two identical runs of the reference differ, if they do."""
+        return self.baseline.noise if self.baseline else None
+
+    @property
+    def loss_margin(self) -> float:
+        """The relative difference in the loss that noise can explain."""
+        return self.noise.loss_margin if self.noise else 0.0
+
     @cached_property
     def signals(self) -> Signals:
         return signals_of([self.trace], self.steps)
@@ -203,11 +214,17 @@ class Evidence:
             return Comparison(self.signals, {})
         replay = self.rerun(Purpose.REPLAY)
         samples, centre = samples_of(self.trace), self._early_centre(replay)
-        along = direction_errors(samples, centre)
-        confirming = [self.comparison_of(x, along) for x in self.reruns if x.purpose is Purpose.CONFIRMING]
+        confirming = [
+            self.comparison_of(x, self.direction_errors) for x in self.reruns if x.purpose is Purpose.CONFIRMING
+        ]
         bands = self.bands(self.replay, early_bands(self.baseline, self.precision, centre if replay else None))
         signals = self.signals | early_signals(samples, centre, self.steps)
         return Comparison(signals, bands, confirming, self.confirmed)
+
+    @cached_property
+    def direction_errors(self) -> Samples:
+        """How the directions of the case's first gradients and updates differ from the centres of their bands."""
+        return direction_errors(samples_of(self.trace), self._early_centre(self.rerun(Purpose.REPLAY)))
 
     def _early_centre(self, replay: Rerun | None) -> Samples:
         return samples_of(merged(replay.ranks)) if replay else stored_samples(self.required_baseline)

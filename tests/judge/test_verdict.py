@@ -114,7 +114,7 @@ def test_without_determinism_a_repeat_need_only_agree_within_rounding(lab):
     loose = {"deterministic": False}
     assert lab.mlp("jitter=1e-6", repeat=True).cause == "nondeterministic"
     assert lab.judge("python mlp.py jitter=1e-6", baseline=lab.baseline(), suite=loose, repeat=True).outcome == "passed"
-    unseeded = "python mlp.py at=1 'do=torch.seed(); bare.head.reset_parameters()'"
+    unseeded = "python mlp.py at=1 'do=torch.manual_seed(time.time_ns()); bare.head.reset_parameters()'"
     assert lab.judge(unseeded, baseline=lab.baseline(), suite=loose, repeat=True).cause == "nondeterministic"
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from convcheck.baseline import learning
 from convcheck.baseline.bands import ALARM, DRIFT_STEPS
-from convcheck.baseline.comparison import Comparison, Departure
+from convcheck.baseline.comparison import Departure
 from convcheck.baseline.half_weights import find_half_weights
 from convcheck.core.findings import NotChecked, Verdicts, found, more, percent, some
 from convcheck.judge.checks.first_divergence import FirstDivergence, Phase, find_first_divergence
@@ -52,7 +52,7 @@ _DIRECTION_CAUSES = {GRADIENT_DIRECTION: "gradient-direction", UPDATE_DIRECTION:
 def check_curve(evidence: Evidence) -> Verdicts:
     yield from _list_unbanded(evidence)
     yield from _list_unmatched_metrics(evidence)
-    yield from _list_wide_bands(evidence.comparison)
+    yield from _list_wide_bands(evidence)
     yield from _report_departures(evidence)
     yield from check_progress(evidence)
 
@@ -153,7 +153,8 @@ def _list_unmatched_metrics(evidence: Evidence) -> Verdicts:
                 yield NotChecked(name.in_words, reason, due=True)
 
 
-def _list_wide_bands(comparison: Comparison) -> Verdicts:
+def _list_wide_bands(evidence: Evidence) -> Verdicts:
+    comparison = evidence.comparison
     for name, band in comparison.bands.items():
         banded = ~np.isnan(comparison.z[name])
         if name.family not in (LOSS, METRIC) or not banded.any():
@@ -166,12 +167,16 @@ def _list_wide_bands(comparison: Comparison) -> Verdicts:
         if peak and len(wide) >= _LEAST_WIDE_STEPS * banded.sum():
             widest = wide[np.argmax((high - low)[wide])]
             reason = (
-                f"the range that rounding explains is too wide to show a fault ({low[widest]:.2g} to "
+                f"the range that {_name_spread(evidence)} explains is too wide to show a fault ({low[widest]:.2g} to "
                 f"{high[widest]:.2g} at step {widest + 1}); a lower learning rate, a warm-up or a larger batch "
                 "would narrow it"
             )
             check = f"{name.in_words.removeprefix('the ')} at {_describe_steps(wide + 1)}"
             yield NotChecked(check, reason, is_whole_loss=name == LOSS and len(wide) == int(banded.sum()))
+
+
+def _name_spread(evidence: Evidence) -> str:
+    return "rounding or noise" if evidence.noise else "rounding"
 
 
 def _describe_steps(steps: NDArray[np.intp]) -> str:
@@ -197,7 +202,10 @@ def check_progress(evidence: Evidence) -> Verdicts:
     expected_falls = learning.falls(replay or evidence.reference_signals)
     for name, fall in learning.falls(evidence.signals).items():
         expected = expected_falls.get(name)
-        if expected and expected.is_clear and not fall.is_clear and fall.size < _LEAST_SHARE_OF_FALL * expected.size:
+        if not expected or not expected.is_clear or fall.is_clear:
+            continue
+        by_chance = evidence.loss_margin * abs(expected.first)
+        if fall.size < min(_LEAST_SHARE_OF_FALL * expected.size, expected.size - by_chance):
             seen = f"The loss does not fall: it goes {fall}, while the reference's goes {expected}."
             remedy = "Check that the optimizer's updates reach the model's weights."
             yield found("no-progress", None, None, seen, remedy, expected=str(expected))
@@ -298,4 +306,5 @@ def _list_unchecked_directions(evidence: Evidence) -> Verdicts:
         limits = _upper_limits(evidence, family, evidence.trace.applied[0].step)
         useless = sum(limit >= _ORTHOGONAL for limit in limits)
         if 2 * useless > len(limits):
-            yield NotChecked(cause, f"rounding alone could give any direction to {useless} of {len(limits)} tensors")
+            reason = f"{_name_spread(evidence)} alone could give any direction to {useless} of {len(limits)} tensors"
+            yield NotChecked(cause, reason)

@@ -52,6 +52,9 @@ def check_data(evidence: Evidence) -> Verdicts:
             yield Suspect(finding, cannot_explain=causes_beyond(evidence, None))
         else:
             yield finding
+    elif evidence.noise and evidence.noise.batches:
+        check = "some of the data" if any(compared.inputs for _, compared in steps) else "data"
+        yield NotChecked(check, "two runs of the reference train on different batches")
     elif any(compared.inputs for _, compared in steps):
         if inexact:
             reason = f"the inputs with these sample shapes depend on the weights or on rounding: {some(inexact)}"

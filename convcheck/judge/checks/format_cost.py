@@ -311,7 +311,8 @@ def differs_in_fp32(evidence: Evidence) -> bool:
         return False
     rerun, reference = signals_of(in_fp32.ranks, evidence.steps), evidence.reference_signals
     losses = (name for name in reference if name.family == LOSS and name in rerun)
-    return not all(np.allclose(rerun[name], reference[name], _SAME_LOSS, 0, equal_nan=True) for name in losses)
+    tolerance = _SAME_LOSS + evidence.loss_margin
+    return not all(np.allclose(rerun[name], reference[name], tolerance, 0, equal_nan=True) for name in losses)
 
 
 @dataclass(frozen=True)

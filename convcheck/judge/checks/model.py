@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from convcheck.baseline.model import Baseline
-from convcheck.core.findings import Verdicts, found, more, percent
+from convcheck.core.findings import NotChecked, Verdicts, found, more, percent
 from convcheck.core.formats import HALF_DTYPES, name_of
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Masters
@@ -23,6 +23,11 @@ _TOO_MANY_IDLE_STEPS = 4
 
 
 def check_starting_weights(evidence: Evidence) -> Verdicts:
+    if not any(tensor.start for _, tensor in evidence.reference.tensors.values()):
+        reason = (
+            "two runs of the reference start from different weights" if evidence.noise else "they were not recorded"
+        )
+        yield NotChecked("starting-weights", reason)
     if not (differing := find_other_starting_weights(evidence)):
         return
     name = differing[0]

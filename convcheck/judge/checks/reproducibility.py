@@ -1,20 +1,31 @@
-"""Compares runs that must be identical: a repeat, a resumed run, and a case that declares `same_as`.
+"""Compares runs that should be identical: a repeat, a resumed run, and a case that declares `same_as`.
 
-They must agree bit for bit. Under `deterministic: false`, they must agree within the bands.
+They must agree bit for bit. If the program does not repeat, a resumed run and `same_as` need agree only within the
+bands, and so does a repeat under `deterministic: false`. Noise alone fails a case only if it has `repeat: true`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+import numpy as np
+
+from convcheck.baseline.bands import ALARM
+from convcheck.baseline.calibration import start_differently, with_inexact
 from convcheck.baseline.comparison import Comparison
 from convcheck.core.findings import NotChecked, Verdicts, found
+from convcheck.judge.checks.data import compare_batches
+from convcheck.judge.checks.model import find_other_starting_weights
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
-from convcheck.trace.events import Step
+from convcheck.trace.events import NONDETERMINISTIC, Step
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import signals_of
 
+_LARGE_NOISE = ALARM / 3
+"""Two runs that are this many standard deviations apart differ by more than rounding does, which gives about 1.4."""
+_FIND_NOISE = "Look for a seed from the time or the operating system, a race between threads, or a leftover file."
 RESUME = (
     "Save and restore all training state: the loss scaler, master weights, optimizer, scheduler, random number "
     "generators and position in the data."
@@ -35,22 +46,82 @@ _FIELD_WORDS = {
 
 
 def check_reproducibility(evidence: Evidence) -> Verdicts:
-    if (repeat := evidence.rerun(Purpose.REPEAT)) and (difference := _find_difference(evidence, repeat.ranks)):
-        step, what = difference
-        seen = f"Two runs of this case with identical settings differ in {what}."
-        remedy = (
-            "Seed every random number generator, and let nothing depend on the time, on thread timing or on files "
-            "from an earlier run."
-        )
-        yield found("nondeterministic", step or None, None, seen, remedy)
-    if (unbroken := evidence.rerun(Purpose.UNINTERRUPTED)) and (
-        difference := _find_difference(evidence, unbroken.ranks)
-    ):
-        step, what = difference
-        yield found("resume", step or None, None, f"The resumed run and an uninterrupted one differ in {what}.", RESUME)
+    if repeat := evidence.rerun(Purpose.REPEAT):
+        yield from _check_required_repeat(evidence, repeat)
+    if second := evidence.rerun(Purpose.NOISE):
+        yield from _check_noise_explains_failure(evidence, second)
+    if unbroken := evidence.rerun(Purpose.UNINTERRUPTED):
+        yield from _check_resume(evidence, unbroken)
     yield from _check_master_weights_restored(evidence.trace)
     if partner := evidence.rerun(Purpose.PARTNER):
         yield from _check_same_as(evidence, partner)
+
+
+def _check_required_repeat(evidence: Evidence, repeat: Rerun) -> Verdicts:
+    if difference := _find_difference(evidence, repeat.ranks, exact=evidence.deterministic):
+        step, what = difference
+        seen = f"The case has `repeat: true`, but two runs with identical settings differ in {what}."
+        operators = evidence.trace.notes.get(NONDETERMINISTIC)
+        remedy = f"Avoid {operators}, for which torch has no deterministic kernel." if operators else _FIND_NOISE
+        yield found("nondeterministic", step or None, None, seen, f"{remedy} To allow the noise, remove `repeat:`.")
+
+
+def _check_noise_explains_failure(evidence: Evidence, second: Rerun) -> Verdicts:
+    """Blame noise if the case differs from its own second run where it differs from the reference."""
+    if evidence.baseline and (difference := _find_large_noise(evidence, second)):
+        step, what = difference
+        seen = f"Two runs of this case with identical settings differ in {what}, and the baseline has no such noise."
+        remedy = f"{_FIND_NOISE} In a suite, refresh the baseline if the reference now has this noise too."
+        yield found("nondeterministic", step, None, seen, remedy)
+
+
+def _find_large_noise(evidence: Evidence, second: Rerun) -> tuple[int, str] | None:
+    trace, other = evidence.trace, merged(second.ranks)
+    starts_apart = find_other_starting_weights(evidence) and start_differently(trace, other)
+    if starts_apart and "starting-weights" not in evidence.intended:
+        return 1, "the starting weights"
+    batches = (x.data | x.targets for x in evidence.reference.steps)
+    other = with_inexact(other, {key for batch in batches for key, x in batch.items() if not x.exact})
+    first = evidence.comparison.first
+    for record, other_record in zip(trace.steps, other.steps, strict=False):
+        if "data" not in evidence.intended and any(
+            x.certain for x in compare_batches(record, other_record).differences
+        ):
+            return record.step, "the data"
+        if record.skipped != other_record.skipped:  # rounding can decide an overflow, so later steps differ
+            break
+        if first and first.step == record.step:
+            is_apart = _distance_at_departure(evidence, second, first.step) > _LARGE_NOISE
+            return (first.step, f"{first.signal.in_words}, by more than rounding explains") if is_apart else None
+    return None
+
+
+def _distance_at_departure(evidence: Evidence, second: Rerun, step: int) -> float:
+    """Return the median distance between the two runs, in standard deviations, over the signals that depart there."""
+    scores = evidence.comparison_of(replace(second, replay=evidence.rerun(Purpose.REPLAY)), evidence.direction_errors).z
+    departures = (x for x in evidence.comparison.departures if x.step == step and not x.drift and x.signal in scores)
+    distances = [abs(x.z - scores[x.signal][step - 1]) for x in departures]
+    return float(np.median(np.nan_to_num(distances))) if distances else 0.0
+
+
+def _check_resume(evidence: Evidence, unbroken: Rerun) -> Verdicts:
+    if difference := _find_difference(evidence, unbroken.ranks, exact=_compares_bits(evidence)):
+        step, what = difference
+        yield found("resume", step or None, None, f"The resumed run and an uninterrupted one differ in {what}.", RESUME)
+    elif evidence.deterministic and first_difference(evidence.ranks, unbroken.ranks):
+        yield _bits_not_compared("resume", evidence)
+
+
+def _compares_bits(evidence: Evidence) -> bool:
+    """Whether a difference in the last bit means anything. It does not if identical runs differ too."""
+    second = evidence.rerun(Purpose.NOISE)
+    is_noisy = evidence.noise or (second and first_difference(evidence.ranks, second.ranks))
+    return evidence.deterministic and not is_noisy
+
+
+def _bits_not_compared(check: str, evidence: Evidence) -> NotChecked:
+    compared = "the runs were compared within the bands" if evidence.comparison.bands else "there are no bands"
+    return NotChecked(f"{check}, bit for bit", f"identical runs of this program differ too, and {compared}")
 
 
 def _check_master_weights_restored(trace: Trace) -> Verdicts:
@@ -66,11 +137,13 @@ def _check_same_as(evidence: Evidence, partner: Rerun) -> Verdicts:
     if not partner.ranks or not final_weights(partner.ranks):
         yield NotChecked("weights-differ", f"`{partner.case}`, the case in `same_as`, did not finish", due=True)
     elif final_weights(evidence.ranks) != final_weights(partner.ranks):
-        difference = _find_difference(evidence, partner.ranks)
-        if difference or evidence.deterministic:
+        exact = _compares_bits(evidence)
+        if (difference := _find_difference(evidence, partner.ranks, exact)) or exact:
             step, what = difference or (None, "the final weights")
             seen = f"This case does not end with the same weights as `{partner.case}`. The two first differ in {what}."
             yield found("weights-differ", step or None, None, seen, "Compare how the two cases are set up.")
+        elif evidence.deterministic:
+            yield _bits_not_compared("weights-differ", evidence)
 
 
 def final_weights(ranks: list[Trace]) -> list[str]:
@@ -78,10 +151,8 @@ def final_weights(ranks: list[Trace]) -> list[str]:
     return [record.digests["weights"] for record in ranks[0].records if record.digests]
 
 
-def _find_difference(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
-    if evidence.deterministic:
-        return first_difference(evidence.ranks, other)
-    return _first_difference_beyond_rounding(evidence, other)
+def _find_difference(evidence: Evidence, other: list[Trace], exact: bool) -> tuple[int, str] | None:
+    return first_difference(evidence.ranks, other) if exact else _first_difference_beyond_rounding(evidence, other)
 
 
 def first_difference(ranks: list[Trace], other_ranks: list[Trace]) -> tuple[int, str] | None:
@@ -104,9 +175,13 @@ def first_difference(ranks: list[Trace], other_ranks: list[Trace]) -> tuple[int,
 def _first_difference_beyond_rounding(evidence: Evidence, other: list[Trace]) -> tuple[int, str] | None:
     """Compare the loss scale and the learning rates exactly, and the signals by bands centred on the other run."""
     last_step = evidence.steps
-    differences = []
+    has_estimates = any(x.estimates for x in evidence.trace.records)  # rounding moves those, as it moves Prodigy's `d`
+    differences, fields = [], ["scale", "scaler", *([] if has_estimates else ["groups"])]
+    if second := evidence.rerun(Purpose.NOISE):  # a rate that adapts to the loss or the gradients is noisy too
+        pairs = list(zip(evidence.trace.records, merged(second.ranks).records, strict=False))
+        fields = [x for x in fields if not any(_describe_difference(a, b, [x]) for a, b in pairs)]
     for record, other_record in zip(evidence.trace.records, merged(other).records, strict=False):
-        if what := _describe_difference(record, other_record, ("scale", "scaler", "groups")):
+        if what := _describe_difference(record, other_record, fields):
             differences.append((record.step, what))
             break
         if record.skipped != other_record.skipped:  # rounding can decide an overflow, so later steps differ

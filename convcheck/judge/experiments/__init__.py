@@ -7,6 +7,7 @@ the earlier ones. Checks read their traces through `Evidence.rerun(purpose)`.
 from convcheck.judge.experiments import feedback, reference, reruns, twins
 
 EXPERIMENTS = (
+    reference.NoiseInQuickCheck(),
     feedback.WeightDependentInputs(),
     feedback.AdaptiveSettings(),
     reference.Replay(),
@@ -14,17 +15,18 @@ EXPERIMENTS = (
     reruns.ProbeRerun(),
     reruns.WithoutResume(),
     reruns.RequestedRepeat(),
+    reruns.RepeatBeforeComparingBits(),
     reruns.NonFiniteOrigin(),
     reruns.InFp32(),
     # The experiments above need no bands. If they decide the verdict, no twins are made.
     twins.MissingTwins(),
     reruns.InFp32BesideLossGap(),
     twins.FinalLoss(),
-    reruns.RepeatAfterFailure(),
     twins.ConfirmDeparture(),
     reruns.EagerMode(),
     twins.HalfWeightTwins(),
     feedback.ResampledTwins(),
+    reruns.RepeatAfterFailure(),
     # These two edit the diagnosis, so they must come after all that add evidence.
     reference.TodaysReference(),
     reruns.OtherSeeds(),

@@ -126,7 +126,8 @@ class AdaptiveSettings(Experiment):
         return candidates
 
     def _differs_in_fp32(self, investigation: Investigation, key: str) -> bool:
-        if (in_fp32 := rerun_in_fp32(investigation)) is None:
+        # If identical runs differ, a difference in fp32 is no sign of a fault.
+        if investigation.evidence.noise or (in_fp32 := rerun_in_fp32(investigation)) is None:
             return False
         return any(x.first.key == key for x in find_setting_differences(investigation.evidence_for(in_fp32.ranks)))
 

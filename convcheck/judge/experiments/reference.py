@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.judge.investigation import Experiment, Investigation
-from convcheck.judge.jobs import UNCHANGED
+from convcheck.judge.jobs import UNCHANGED, UNPROBED
+from convcheck.judge.noise import with_noise
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.environment import changes
 from convcheck.trace.events import Opaque
 from convcheck.trace.signals import LOSS
+
+
+class NoiseInQuickCheck(Experiment):
+    """Makes the second run of the reference that a quick check leaves out, if noise could explain a failure."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        return investigation.jobs.quick and any(traits(x.cause).may_be_noise for x in investigation.diagnosis.failures)
+
+    def run(self, investigation: Investigation) -> None:
+        reference = investigation.jobs.suite.reference
+        first = investigation.run("reference", UNCHANGED, reference)
+        second = investigation.run("repeat", replace(UNPROBED, attempt=1), reference)
+        if not find_run_error(second):
+            investigation.use_baseline(with_noise(investigation.evidence.required_baseline, first.ranks, second.ranks))
 
 
 class Replay(Experiment):

@@ -11,7 +11,7 @@ from convcheck.core.formats import FORMATS
 from convcheck.core.results import Note
 from convcheck.judge.checks.nonfinite import excessive_skips, failing_step, find_non_finite, find_origin
 from convcheck.judge.checks.precision import is_really_fp32
-from convcheck.judge.checks.reproducibility import final_weights
+from convcheck.judge.checks.reproducibility import final_weights, first_difference
 from convcheck.judge.diagnosis import INVARIANTS_ONLY, Diagnosis
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.investigation import Experiment, Investigation
@@ -95,6 +95,20 @@ class SameAs(Experiment):
         investigation.add(Rerun(Purpose.PARTNER, other.ranks, case=name))
 
 
+class RepeatBeforeComparingBits(Experiment):
+    """Runs a case again if it differs from a run that it should equal, to see whether any two of its runs differ."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        ranks, rerun = investigation.evidence.ranks, investigation.evidence.rerun
+        if (unbroken := rerun(Purpose.UNINTERRUPTED)) and first_difference(ranks, unbroken.ranks):
+            return True
+        partner = rerun(Purpose.PARTNER)
+        return partner is not None and final_weights(partner.ranks) != final_weights(ranks)
+
+    def run(self, investigation: Investigation) -> None:
+        investigation.add(investigation.required_rerun(Purpose.NOISE, Variation(attempt=1)))
+
+
 class NonFiniteOrigin(Experiment):
     """Watches every operator in the step that first had an inf or a NaN, and probes the loss scale there."""
 
@@ -164,18 +178,19 @@ class InFp32BesideLossGap(InFp32):
 
 
 class RepeatAfterFailure(Experiment):
-    """Runs a failing case again up to its failure, to see whether it is deterministic."""
+    """Runs a failing case again up to its failure, to see whether noise that the reference lacks is the cause."""
+
+    only_explains = True
 
     def is_needed(self, investigation: Investigation) -> bool:
         failures, evidence = investigation.diagnosis.failures, investigation.evidence
-        may_be_noise = bool(failures) and traits(failures[0].cause).may_be_noise
-        return may_be_noise and evidence.deterministic and evidence.rerun(Purpose.REPEAT) is None
+        return bool(failures) and traits(failures[0].cause).may_be_noise and evidence.rerun(Purpose.NOISE) is None
 
     def run(self, investigation: Investigation) -> None:
         last = investigation.evidence.steps
         steps = min(int(investigation.diagnosis.failures[0].step or last) + 1, last)
-        if (repeat := investigation.rerun(Purpose.REPEAT, replace(UNPROBED, attempt=1, steps=steps))).ranks:
-            investigation.add(repeat)
+        if (second := investigation.rerun(Purpose.NOISE, replace(UNPROBED, attempt=1, steps=steps))).ranks:
+            investigation.add(second)
 
 
 class EagerMode(Experiment):

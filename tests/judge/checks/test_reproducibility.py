@@ -3,8 +3,9 @@ from copy import deepcopy
 from dataclasses import replace
 
 import pytest
-from made_up import away, evidence, healthy, healthy_ranks, rerun, summary, the_finding
+from made_up import INPUTS, away, baseline, evidence, healthy, healthy_ranks, rerun, summary, the_finding
 
+from convcheck.baseline.model import Noise
 from convcheck.judge.checks.reproducibility import check_reproducibility
 from convcheck.judge.evidence import Purpose
 
@@ -85,6 +86,48 @@ def test_a_partner_is_held_only_to_its_final_weights():
     other = with_other_final_weights(healthy("fp16"))
     assert summary(against(Purpose.PARTNER, other)) == [("weights-differ", 20, None, "failure")]
     assert summary(against(Purpose.PARTNER, other, deterministic=False)) == []
+
+
+def with_atomics(run=None):
+    return with_other_final_weights((run or healthy("fp16")).multiply("gradients", ONE_BIT, since=2))
+
+
+@pytest.mark.parametrize(("purpose", "cause"), [(Purpose.UNINTERRUPTED, "resume"), (Purpose.PARTNER, "weights-differ")])
+@pytest.mark.parametrize("noisy", ["reference", "case"])
+def test_a_program_that_does_not_repeat_is_compared_within_the_bands_and_says_so(purpose, cause, noisy):
+    def compare(other):
+        reruns, stored = [rerun(purpose, other, case="other")], baseline()
+        if noisy == "case":
+            reruns.append(rerun(Purpose.NOISE, with_atomics()))
+        else:
+            stored = replace(stored, noise=Noise(2, "the loss", 1e-7, 1e-7, False))
+        return summary(check_reproducibility(evidence(healthy("fp16"), reruns=reruns, baseline=stored)))
+
+    assert compare(with_atomics()) == [(f"{cause}, bit for bit", "not checked")]
+    assert compare(with_atomics().multiply("loss", 2, since=6)) == [(cause, 6, None, "failure")]
+
+
+def test_a_rate_that_differs_between_identical_runs_is_not_held_against_a_resume():
+    unbroken, second = with_atomics(), with_atomics()
+    unbroken.at(6).groups[0]["lr"] = 0.005
+    reruns = [rerun(Purpose.UNINTERRUPTED, unbroken), rerun(Purpose.NOISE, second)]
+    assert summary(check_reproducibility(evidence(healthy("fp16"), reruns=reruns))) == [("resume", 6, None, "failure")]
+    second.at(9).groups[0]["lr"] = 0.005
+    assert summary(check_reproducibility(evidence(healthy("fp16"), reruns=reruns)))[0][1] == "not checked"
+
+
+@pytest.mark.parametrize(("second", "expected"), [(23.9, []), (24.1, [("nondeterministic", 6, None, "failure")])])
+def test_noise_explains_a_failure_only_if_it_is_large_where_the_case_fails(second, expected):
+    run, again = (healthy().multiply("loss", away(x), since=6) for x in (20, second))
+    assert summary(against(Purpose.NOISE, with_atomics(again), run)) == expected
+
+
+def test_data_that_differ_in_each_run_explain_a_failure_unless_the_references_do_too():
+    again, reference = healthy("fp16"), healthy()
+    again.at(3).data[INPUTS].sketch[1] += 100
+    assert summary(against(Purpose.NOISE, again)) == [("nondeterministic", 3, None, "failure")]
+    reference.at(3).data[INPUTS].exact = False
+    assert summary(against(Purpose.NOISE, again, reference=reference)) == []
 
 
 def test_a_partner_that_did_not_finish_is_due():

@@ -68,20 +68,24 @@ def test_a_nan_in_a_metric_has_no_operator_to_trace():
 def test_an_exploding_loss_is_tried_in_fp32():
     assert needed(healthy().multiply("loss", 100, since=8)) == [
         "InFp32",
-        "RepeatAfterFailure",
         "ConfirmDeparture",
+        "RepeatAfterFailure",
         "TodaysReference",
     ]
 
 
 def test_a_departure_is_repeated_and_confirmed():
     assert needed(departing(11.8)) == []
-    assert needed(departing(12.2)) == ["RepeatAfterFailure", "ConfirmDeparture", "TodaysReference"]
+    assert needed(departing(12.2)) == ["ConfirmDeparture", "RepeatAfterFailure", "TodaysReference"]
 
 
-def test_a_run_is_not_repeated_twice_or_without_determinism():
-    assert needed(departing(), reruns=[rerun(Purpose.REPEAT, departing())]) == ["ConfirmDeparture", "TodaysReference"]
-    assert needed(departing(), deterministic=False) == ["ConfirmDeparture", "TodaysReference"]
+def test_a_run_is_not_repeated_twice():
+    assert needed(departing(), reruns=[rerun(Purpose.NOISE, departing())]) == ["ConfirmDeparture", "TodaysReference"]
+
+
+def test_a_resumed_case_is_repeated_only_if_it_differs_from_the_unbroken_run():
+    assert needed(healthy(), reruns=[rerun(Purpose.UNINTERRUPTED, healthy())]) == []
+    assert "RepeatBeforeComparingBits" in needed(healthy(), reruns=[rerun(Purpose.UNINTERRUPTED, departing(1))])
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("lr", ["RepeatAfterFailure"]), ("weight_decay", [])])
