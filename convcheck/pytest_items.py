@@ -73,7 +73,7 @@ class CaseItem(pytest.Item):
                 pytest.skip(why)
             return cannot_run_result(self._suite, self._case, why, strict)
         jobs = Jobs(self._suite, machine, folder / file_name(self._suite.argument))
-        return judge(jobs, store.load_for(self._suite), self._case, strict=strict)
+        return judge(jobs, store.load_if_any(self._suite), self._case, strict=strict)
 
 
 def _get_machine_and_folder(config: pytest.Config) -> tuple[Machine, Path]:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convcheck.core.errors import RunError, UsageError
 from convcheck.core.formats import FORMATS
+from convcheck.core.secrets import Secrets
 from convcheck.judge.checks.precision import infer_precision
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
-from convcheck.runner.machine import Machine
+from convcheck.runner.machine import Machine, Placement, open_machine
+from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.runner.run_errors import find_run_error
+from convcheck.suite.advice import without_suite_advice
 from convcheck.suite.model import Suite
-from convcheck.suite.schema import Case, SuiteFile
+from convcheck.suite.schema import Case, Reference, SuiteFile
 from convcheck.trace.usage import Usage
 from convcheck.trace.watch import ProbePlan
 
@@ -33,6 +38,13 @@ class Program:
     writable: Sequence[str] = ()
     timeout: float | None = None
     max_loss_gap: float | None = None
+    gpus: int | None = None
+    reference: list[str] | None = None
+    """The command that trains in fp32. The default is `command`, forced into fp32 if necessary."""
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets([os.environ], [self.command, self.reference or []])
 
     @property
     def name(self) -> str:
@@ -49,11 +61,24 @@ class Program:
             flags += ["--timeout", f"{self.timeout:g}"]
         if self.max_loss_gap is not None:
             flags += ["--max-loss-gap", f"{100 * self.max_loss_gap:g}%"]
+        if self.gpus:
+            flags += ["--gpus", str(self.gpus)]
+        if self.reference:
+            flags += ["--reference", self.secrets.command_line(self.reference)]
         return flags
 
     def make_case(self, name: str, precision: str = "fp32", force_amp: bool = False) -> Case:
-        keys = vars(self) | {"writable": list(self.writable)}
+        keys = {key: x for key, x in vars(self).items() if key != "reference"} | {"writable": list(self.writable)}
         return Case(name=name, precision=precision, force_amp=force_amp).model_copy(update=keys)
+
+    def make_suite(
+        self, steps: int, cases: list[Case], force_fp32: bool = False, preload: list[str] | None = None
+    ) -> Suite:
+        command = self.reference or self.command
+        reference = Reference(command=command, force_fp32=force_fp32 and not self.reference)
+        file = SuiteFile(steps=steps, reference=reference, preload=False if preload is None else preload)
+        as_case = replace(self, command=command).make_case("reference")
+        return Suite(Path("convcheck.yaml"), "", self.name, file, as_case, cases)
 
 
 @dataclass(frozen=True)
@@ -79,10 +104,13 @@ class FirstLook:
     def needs_forced_fp32(self) -> bool:
         return FORMATS[self.precision].is_half or self.precision == "fp8"
 
-    def choose_forced_precisions(self, requested: Sequence[str]) -> list[str]:
-        """Choose the autocast precisions to force on the command. There are none unless it trains in fp32."""
+    def choose_forced_precisions(self, requested: Sequence[str], has_reference: bool = False) -> list[str]:
+        """Choose the autocast precisions to force on the command. There are none unless it trains in fp32.
+
+        A command that the user gave a reference for is judged as it is, unless precisions are requested.
+        """
         if not self.needs_forced_fp32:
-            return list(requested or (_FORCEABLE if self.precision == "fp32" else ()))
+            return list(requested or (_FORCEABLE if self.precision == "fp32" and not has_reference else ()))
         if others := [x for x in requested if x != self.precision]:
             raise UsageError(
                 f"The command already trains in {self.precision}, so --precision {others[0]} cannot be applied to it. "
@@ -113,6 +141,17 @@ class FirstLookFailed(RunError):
         """The partial run, which may still show a fault."""
 
 
+@contextmanager
+def open_machine_without_suite(placement: Placement, progress: Progress) -> Iterator[Machine]:
+    """Open a machine whose notices and errors advise flags, and no suite keys."""
+    try:
+        with open_machine(placement, lambda words: progress.remark(without_suite_advice(words))) as machine:
+            machine.reword = without_suite_advice
+            yield machine
+    except RunError as error:
+        raise RunError(without_suite_advice(str(error))) from None
+
+
 def take_first_look(
     program: Program, steps: int, launches: int, machine: Machine, folder: Path, progress: Progress
 ) -> FirstLook:
@@ -121,7 +160,10 @@ def take_first_look(
     The command may finish or time out before `steps`, as long as it takes at least two steps.
     """
     case = program.make_case("command")
-    suite = Suite(Path("convcheck.yaml"), "", "", SuiteFile(steps=steps), Case(name="reference"), [case])
+    suite = program.make_suite(steps, [case])
+    for subject, needs in (("command", case), ("reference", suite.reference)):
+        if why := why_it_cannot_run(suite, needs, machine.hardware):
+            raise UsageError(f"The {subject} cannot run here: {why}")
     jobs = Jobs(suite, machine, folder, progress)
     jobs.announce(launches)
     look = FirstLook(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))

@@ -11,26 +11,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convcheck.api import output
-from convcheck.api.first_look import FirstLook, Program, parse_precisions, take_first_look
+from convcheck.api.first_look import Program, open_machine_without_suite, parse_precisions, take_first_look
+from convcheck.api.reference_trial import explain_failed_forcing, find_refusal, has_level_loss
 from convcheck.baseline import learning
-from convcheck.core.errors import UsageError
+from convcheck.core.errors import RunError, UsageError
 from convcheck.core.findings import scale_text
 from convcheck.core.formats import PRECISIONS, band_format
 from convcheck.judge import record
 from convcheck.judge.checks import precision
-from convcheck.judge.jobs import Variation
 from convcheck.judge.notes import notes_on_overrides
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
-from convcheck.runner.machine import Machine, Placement, open_machine
-from convcheck.runner.run_errors import file_notes, file_warnings
+from convcheck.runner.machine import Machine, Placement
+from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.signals import signals_of
 from convcheck.trace.usage import Usage
 
-_DEFAULT_TIMEOUT = 120.0
-"""The time limit for each run that `init` makes, in seconds."""
+FIRST_RUN_TIMEOUT = 120.0
+"""The default time limit for the run that `init` observes, in seconds. Its other runs take no more steps."""
 _LAUNCHES = 3
 
 
@@ -45,16 +45,21 @@ class Draft:
     forced_precisions: list[str]
     preload: list[str] | None
     force_fp32: bool
-    needs_edit: bool
-    """Whether the user must still give the reference a command that trains in fp32."""
-    refresh_estimate: str
+    has_reference: bool = True
+    must_learn: bool = True
+    refusal: str | None = None
+    """Why a refresh would refuse the reference as it is."""
+    refresh_estimate: str = ""
 
 
 def init_suite(
     program: Program, path: Path, steps: int, precisions: Sequence[str], device: str, out: Path, progress: Progress
 ) -> Draft:
     forced = parse_precisions(precisions)
-    with open_machine(Placement(device), progress.remark) as machine, output.claim_folder(out / "init") as folder:
+    with (
+        open_machine_without_suite(Placement(device), progress) as machine,
+        output.claim_folder(out / "init") as folder,
+    ):
         draft = _draft_suite(program, steps, forced, machine, folder, progress)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,41 +70,42 @@ def init_suite(
     return draft
 
 
+def list_suite_commands(path: Path, device: str, has_reference: bool) -> list[str]:
+    """List the commands that lead from a new suite to its first verdict."""
+    arguments = shlex.join([str(path), *([] if device == "auto" else ["--device", device])])
+    refresh = [f"convcheck baseline refresh {arguments}"] if has_reference else []
+    return [*refresh, f"convcheck run {arguments}"]
+
+
 def _draft_suite(
     program: Program, steps: int, precisions: list[str], machine: Machine, folder: Path, progress: Progress
 ) -> Draft:
-    limited = replace(program, timeout=program.timeout or _DEFAULT_TIMEOUT)
+    limited = replace(program, timeout=program.timeout or FIRST_RUN_TIMEOUT)
     look = take_first_look(limited, steps, _LAUNCHES, machine, folder, progress)
-    forced = look.choose_forced_precisions(precisions)
+    forced = look.choose_forced_precisions(precisions, bool(program.reference))
     observations = _describe_run(look.run, look.steps_taken)
     if look.run.ending.status == "finished" and look.steps_taken < steps:
         steps = look.steps_taken
         observations.append(f"The program finished after {steps} steps, so the suite has that many.")
-
     preload = look.find_preload()
-    timed, needs_edit = look.run, False
-    if look.needs_forced_fp32 or preload is not None:
-        trial = _try_reference(look, preload)
-        if look.needs_forced_fp32:
-            needs_edit = not (trial.ranks and trial.ranks[0].records and precision.is_really_fp32(trial.ranks))
-            observations.append(
-                "convcheck cannot switch this program to fp32, so the reference needs a command that trains in fp32."
-                if needs_edit
-                else "The reference is the same command, with mixed precision switched off by convcheck."
-            )
-        if not needs_edit:
-            timed = trial
-    force_fp32 = look.needs_forced_fp32 and not needs_edit
-    estimate = _estimate_refresh(steps, [look.precision, *forced], timed, machine)
-    return Draft(program, observations, steps, look.precision, forced, preload, force_fp32, needs_edit, estimate)
-
-
-def _try_reference(look: FirstLook, preload: list[str] | None) -> Run:
-    """Run two steps in the way that the new suite's reference will run."""
-    suite = look.jobs.suite
-    file = suite.file.model_copy(update={"preload": False if preload is None else preload})
-    jobs = replace(look.jobs, suite=replace(suite, file=file))
-    return jobs.rerun("fp32", suite.cases[0], Variation(steps=2, force_fp32=look.needs_forced_fp32))
+    trial = program.make_suite(look.steps_taken, look.jobs.suite.cases, look.needs_forced_fp32, preload)
+    reference = replace(look.jobs, suite=trial).reference()
+    draft = Draft(program, observations, steps, look.precision, forced, preload, trial.forces_fp32)
+    if trial.forces_fp32 and (why := explain_failed_forcing(reference, look.run)):
+        machine.notice(why := trial.secrets.hidden_in_prose(why))
+        observations.append(f"The suite has no reference. {machine.reword(why.splitlines()[0])}")
+        return replace(draft, has_reference=False, refresh_estimate="It needs no baseline.")
+    if error := find_run_error(reference):
+        raise RunError(f"The reference did not finish. {error}")
+    if trial.forces_fp32:
+        observations.append("The reference is the same command, with mixed precision switched off by convcheck.")
+    refusal = find_refusal(reference)
+    return replace(
+        draft,
+        must_learn=not has_level_loss(reference),
+        refusal=refusal and trial.secrets.hidden_in_prose(refusal),
+        refresh_estimate=_estimate_refresh(steps, [look.precision, *forced], reference, machine),
+    )
 
 
 def _estimate_refresh(steps: int, precisions: list[str], timed: Run, machine: Machine) -> str:
@@ -135,9 +141,11 @@ def _describe_run(run: Run, steps: int) -> list[str]:
         lines.append(f"The program logs {', '.join(trace.metrics)}.")
     if evaluations := sorted({name for name, _ in held_out(run.ranks)}):
         lines.append(f"These evaluation losses will also be compared with fp32: {', '.join(evaluations)}.")
+    if is_resumed := learning.is_resumed(trace):
+        lines.append("The optimizer's state comes from a checkpoint, so the loss need not fall.")
     for fall in learning.falls(signals_of(run.ranks, steps)).values():
-        doubt = "" if fall.is_clear else ", which is not a clear decrease. Raise `steps:` or shorten the warm-up"
-        lines.append(f"The loss goes {fall}{doubt}.")
+        doubt = ", which is not a clear decrease. Unless it has converged, raise `steps:` or shorten the warm-up"
+        lines.append(f"The loss goes {fall}{'' if fall.is_clear or is_resumed else doubt}.")
     lines += [finding.message.replace("\n", " ") for finding in file_warnings(run)]
     lines += file_notes(run)
     return [run.job.secrets.hidden_in_prose(line) for line in lines]
@@ -147,7 +155,6 @@ def render_suite(draft: Draft, path: Path) -> str:
     """Return the text of the suite file. A YAML dumper is not used, because the text has comments on its keys."""
     program, folder = draft.program, path.absolute().parent
     name = (folder.name if path.stem == "convcheck" else "") or path.stem
-    command = _quote(shlex.join(program.command))
     lines = [
         "# A convcheck suite. `convcheck init` observed this when it wrote the file:",
         *(f"#   {line if line.isprintable() else ascii(line)}" for line in draft.observations),
@@ -164,29 +171,46 @@ def render_suite(draft: Draft, path: Path) -> str:
         lines.append(f"writable: [{paths}]  # writes to these paths are kept; all other writes are discarded")
     if program.max_loss_gap is not None:
         lines.append(f"max_loss_gap: {100 * program.max_loss_gap:g}%  # how much higher than in fp32 the loss may be")
+    if not draft.must_learn:
+        lines.append("must_learn: false  # the loss does not clearly fall; remove this line if it should")
+    lines += ["# env: {NAME: value}", "", *_render_reference(draft), "", "cases:"]
+    process = [f"    command: {_quote(shlex.join(program.command))}"]
+    if program.gpus:
+        process.append(f"    gpus: {program.gpus}")
     lines += [
-        "# env: {NAME: value}",
-        "",
-        "# The reference is the fp32 run that every case is compared with. Commands run without a shell.",
-        "# {scratch} in a command stands for a folder that starts empty in every run.",
-        "reference:",
-        f"  command: {command}",
-    ]
-    if draft.force_fp32:
-        lines.append("  force_fp32: true  # switches mixed precision off; prefer your program's own fp32 flag, if any")
-    lines += [
-        "",
-        "cases:",
         f"  - name: {draft.precision}",
         f"    precision: {draft.precision}  # the precision that the command must train in: {', '.join(PRECISIONS)}",
-        f"    command: {command}",
+        *process,
     ]
     if draft.forced_precisions:
-        lines.append("  # force_amp runs the reference's command under autocast. If your program has a flag for mixed")
-        lines.append("  # precision, give a `command:` with that flag instead.")
+        lines.append(
+            "  # force_amp runs an fp32 command under autocast. If your program has a flag for mixed precision,"
+        )
+        lines.append("  # add that flag to the command instead.")
     for forced in draft.forced_precisions:
-        lines += [f"  - name: {forced}", f"    precision: {forced}", "    force_amp: true"]
+        lines += [f"  - name: {forced}", f"    precision: {forced}", "    force_amp: true", *process]
     return "\n".join(lines) + "\n"
+
+
+def _render_reference(draft: Draft) -> list[str]:
+    program = draft.program
+    lines = [
+        "# The reference is the fp32 run that every case is compared with. Commands run without a shell.",
+        "# {scratch} in a command stands for a folder that starts empty in every run.",
+    ]
+    if not draft.has_reference:
+        return [
+            *lines,
+            "# With none, only the checks that need no reference run. If the program has an fp32 mode of its own,",
+            "# replace none by an indented `command:` that selects it, and record a baseline.",
+            "reference: none",
+        ]
+    lines += ["reference:", f"  command: {_quote(shlex.join(program.reference or program.command))}"]
+    if draft.force_fp32:
+        lines.append("  force_fp32: true  # switches mixed precision off; prefer your program's own fp32 flag, if any")
+    if program.gpus:
+        lines.append(f"  gpus: {program.gpus}")
+    return lines
 
 
 def _quote(text: str) -> str:

@@ -55,11 +55,15 @@ def refresh(
     """Do what `convcheck baseline refresh --yes` does. If one suite is refused, the others are still refreshed."""
     by_baseline: dict[str, Suite] = {}  # suites can share a baseline, which is then recorded once
     for suite in load_suites(suites):
-        by_baseline.setdefault(os.path.realpath(suite.baseline_path), suite)
+        by_baseline.setdefault(os.path.realpath(suite.baseline_path if suite.has_reference else suite.path), suite)
     outcomes = []
     progress = progress or Progress()
     with open_machine(Placement(device, jobs, threads, executor, address), progress.remark) as machine:
         for suite in by_baseline.values():
+            if not suite.has_reference:
+                reason = f"{suite.name} has `reference: none`, so it needs no baseline."
+                outcomes.append(Refreshed(suite.name, suite.baseline_path, reason=reason))
+                continue
             if why := why_it_cannot_run(suite, suite.reference, machine.hardware):
                 reason = f"The reference cannot run here: {why}"
                 outcomes.append(Refreshed(suite.name, suite.baseline_path, Exit.NOTHING_RAN, reason))

@@ -20,7 +20,7 @@ import convcheck
 from convcheck.api import output
 from convcheck.api.history import HistoryWriter
 from convcheck.baseline import store
-from convcheck.baseline.model import Baseline
+from convcheck.baseline.model import Baseline, NoBaseline
 from convcheck.core.errors import BaselineError, ConvcheckError, describe_internal_error
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.judge import record
@@ -40,7 +40,7 @@ _UNFINISHED = "convcheck was stopped before this case finished."
 @dataclass(frozen=True)
 class _Task:
     jobs: Jobs
-    baseline: Baseline
+    baseline: Baseline | NoBaseline
     case: Case
 
 
@@ -114,9 +114,10 @@ class Session:
             if isinstance(error, BaselineError):
                 self._suites[suite.name] = replace(self._suites[suite.name], baseline_problem=str(error))
             for case in runnable:
-                self._finish(suite, self._judge_without_baseline(jobs, case, error))
+                self._finish(suite, self._judge_after_baseline_error(jobs, case, error))
             return []
-        self._copy_baseline(jobs, baseline)
+        if isinstance(baseline, Baseline):
+            self._copy_baseline(jobs, baseline)
         return [_Task(jobs, baseline, case) for case in runnable]
 
     def _copy_baseline(self, jobs: Jobs, baseline: Baseline) -> None:
@@ -195,19 +196,22 @@ class Session:
             results = self._history.add_run(results, self._started, self._out)
         return write_reports(results, self._out, final, self._history.problems if self._history else ())
 
+    def _records_baseline(self, suite: Suite) -> bool:
+        return self._fresh_baseline and suite.has_reference
+
     # `convcheck check` overrides the methods below.
 
     def _make_jobs(self, suite: Suite) -> Jobs:
         return Jobs(suite, self._machine, self._folder / file_name(suite.name), self._progress)
 
     def _announce_launches(self, jobs: Jobs, cases: list[Case]) -> None:
-        recording = record.runs_for(record.formats_of(jobs.suite)) if self._fresh_baseline else 0
+        recording = record.runs_for(record.formats_of(jobs.suite)) if self._records_baseline(jobs.suite) else 0
         jobs.announce(recording + sum(case.seeds + 1 for case in cases))  # each case is rerun for the shadow step
 
-    def _get_baseline(self, jobs: Jobs) -> Baseline:
-        return record.record(jobs) if self._fresh_baseline else store.load_for(jobs.suite)
+    def _get_baseline(self, jobs: Jobs) -> Baseline | NoBaseline:
+        return record.record(jobs) if self._records_baseline(jobs.suite) else store.load_if_any(jobs.suite)
 
-    def _judge_without_baseline(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
+    def _judge_after_baseline_error(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
         return _error_result(jobs.suite, case, str(error))
 
     def _reproduce_command(self, suite: Suite, case: Case) -> str:

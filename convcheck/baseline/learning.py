@@ -1,4 +1,4 @@
-"""Measures whether a loss falls by more than its noise."""
+"""Measures whether a loss falls by more than its noise, and whether it has to."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convcheck.trace.signals import LOSS, MAD_TO_SIGMA, Series, Signal, Signals
+from convcheck.trace.reader import Trace
+from convcheck.trace.signals import LOSS, MAD_TO_SIGMA, Series, Signal, Signals, signals_of
 
 LEAST_FALL = 0.02
 
@@ -46,3 +47,17 @@ def falls(signals: Signals) -> dict[Signal, Fall]:
     """Return the fall of each optimizer's loss."""
     result = {name: fall(series) for name, series in signals.items() if name.family == LOSS}
     return {name: value for name, value in result.items() if value}
+
+
+def is_resumed(trace: Trace) -> bool:
+    """Whether an optimizer had taken steps before the run began, which means that it came from a checkpoint."""
+    first_states = {x.optimizer: x.state for x in reversed(trace.records) if x.state}
+    return any(x.step_count or x.sizes.get("momentum_buffer") or x.sizes.get("exp_avg") for x in first_states.values())
+
+
+def find_missing_fall(ranks: list[Trace]) -> Fall | None:
+    """Return the first loss's change if no loss clearly falls. A resumed run may have converged, so it is exempt."""
+    changes = list(falls(signals_of(ranks, len(ranks[0].steps))).values())
+    if not changes or any(x.is_clear for x in changes) or is_resumed(ranks[0]):
+        return None
+    return changes[0]

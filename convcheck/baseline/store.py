@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from convcheck.baseline.model import Baseline, Sampled, Spread
+from convcheck.baseline.model import Baseline, NoBaseline, Sampled, Spread
 from convcheck.core.errors import BaselineError, describe_damage
 from convcheck.core.findings import NotChecked
 from convcheck.core.secrets import same_value
@@ -184,8 +184,15 @@ def may_replace(path: Path) -> bool:
     return bool(is_marked) or any(content[: len(x)] == x[: len(content)] for x in openings)
 
 
+def load_if_any(suite: Suite) -> Baseline | NoBaseline:
+    """Like `load_for`, but accept a suite that has no reference."""
+    return load_for(suite) if suite.has_reference else NoBaseline("the suite has no reference")
+
+
 def load_for(suite: Suite) -> Baseline:
     """Load a suite's baseline. Raise BaselineError if it is missing, damaged or stale."""
+    if not suite.has_reference:
+        raise BaselineError(f"This command needs a baseline, and {suite.path} has `reference: none`.")
     try:
         baseline = read(suite.baseline_path)
         if changed := differences(baseline.definition, suite.definition()):

@@ -60,7 +60,9 @@ def refresh(
             progress=progress,
         )
     for outcome in outcomes:
-        if outcome.reason:
+        if outcome.reason and outcome.exit_code == Exit.PASSED:
+            screen.say(console, outcome.reason)
+        elif outcome.reason:
             screen.say(console, f"The baseline of {outcome.suite} was not written. {outcome.reason}", "red")
         else:
             screen.say(console, f"Wrote {outcome.path}", "green")
@@ -113,6 +115,8 @@ def _print_baseline(path: Path, suite: "Suite | None") -> None:
     from convcheck.report import screen
 
     console = screen.console()
+    if suite and not suite.has_reference:
+        raise BaselineError(f"{suite.path} has `reference: none`, so it has no baseline.")
     advice = f"\nRecord it with: {suite.refresh_command}" if suite else ""
     try:
         baseline = store.read(path)

@@ -11,6 +11,7 @@ def check(
     context: typer.Context,
     command: options.Command,
     precision: options.Precisions = None,
+    reference: options.Reference = None,
     steps: Annotated[
         int | None,
         typer.Option(
@@ -29,6 +30,7 @@ def check(
     max_loss_gap: options.MaxLossGap = None,
     writable: options.Writable = None,
     timeout: options.Timeout = None,
+    gpus: options.Gpus = None,
     device: options.Device = "auto",
     jobs: options.Jobs = None,
     threads: options.Threads = None,
@@ -44,7 +46,7 @@ def check(
     from convcheck.report import screen, terminal, writing
     from convcheck.runner.machine import Placement
 
-    program = options.parse_program(command, writable, timeout, max_loss_gap)
+    program = options.parse_program(command, writable, timeout, max_loss_gap, gpus, reference)
     request = CheckRequest(program, precision or (), steps, quick, strict, Placement(device, jobs, threads))
     console = screen.console()
     screen.say(console, f"Checking: {options.hide_secrets(program.command)}")
@@ -52,12 +54,6 @@ def check(
         outcome = check_command(request, out, progress)
     results = writing.append_job_summary(outcome.results)
     terminal.show(console, results, out, printed_notices=context.obj)
-    if outcome.init_command and all(case.outcome != "error" for case in results.cases):
-        screen.say(
-            console,
-            "\nTo keep this check as a suite, with a stored baseline:\n"
-            f"  {outcome.init_command}\n"
-            "  convcheck baseline refresh convcheck.yaml\n"
-            "  convcheck run convcheck.yaml",
-        )
+    if outcome.next_commands:
+        screen.say(console, "\n  ".join(["\nTo keep this check as a suite:", *outcome.next_commands]))
     raise typer.Exit(results.exit_code)

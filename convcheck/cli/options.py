@@ -57,8 +57,8 @@ Timeout = Annotated[
     str | None,
     Option(
         metavar="S",
-        help="The time limit for one run, such as 90 (seconds) or 10min. The default is 30min, or 2min for the runs "
-        "that init makes.",
+        help="The time limit for one run, such as 90 (seconds) or 10min. The default is 30min, or 2min for the run "
+        "that init observes.",
     ),
 ]
 MaxLossGap = Annotated[
@@ -69,21 +69,47 @@ MaxLossGap = Annotated[
         f"The default is {MAX_LOSS_GAP:.0%}.",
     ),
 ]
+Gpus = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        max=1024,
+        help="GPUs for each run. The default is as many as the command's launcher starts processes, or 1.",
+    ),
+]
+Reference = Annotated[
+    str | None,
+    Option(
+        metavar="COMMAND",
+        help="The command, in quotes, that trains in fp32. The default is your command, which convcheck forces into "
+        "fp32 if necessary.",
+    ),
+]
 
 
 def parse_program(
-    command: list[str], writable: list[str] | None, timeout: str | None, max_loss_gap: str | None
+    command: list[str],
+    writable: list[str] | None,
+    timeout: str | None,
+    max_loss_gap: str | None,
+    gpus: int | None = None,
+    reference: str | None = None,
 ) -> "Program":
     """Validate a training command and its options by the rules of the suite keys of the same names."""
     from convcheck.api.first_look import Program
     from convcheck.suite.values import Seconds, ShareOfLoss
 
-    words = _split_command(command)
+    if not (words := _split_command(command, "The command")):
+        raise UsageError("The command is empty. Write it after `--`, as in `-- python train.py`.")
+    reference_words = None if reference is None else _split_command([reference], "--reference")
+    if reference_words == []:
+        raise UsageError('--reference needs a command in quotes, as in `--reference "python train.py --fp32"`.')
     if "" in (writable or ()):
         raise UsageError("--writable needs a path, but got an empty string.")
     seconds = _parse_number(timeout, Seconds, "--timeout takes a time such as 90 or 10min")
     share = _parse_number(max_loss_gap, ShareOfLoss, "--max-loss-gap takes a fraction below 1 or a percentage")
-    return Program(words, writable or (), seconds, share)
+    return Program(words, writable or (), seconds, share, gpus, reference_words)
 
 
 def hide_secrets(command: list[str]) -> str:
@@ -99,15 +125,14 @@ def _parse_number(text: str | None, kind: Any, expected: str) -> float | None:
         raise UsageError(f"{expected}, but got {text!r}.") from None
 
 
-def _split_command(command: list[str]) -> list[str]:
+def _split_command(command: list[str], subject: str) -> list[str]:
     """Validate the command's words. A whole command that was quoted as one argument is split first."""
+    from convcheck.suite.advice import without_suite_advice
     from convcheck.suite.values import split_command
 
     is_quoted = len(command) == 1 and not os.path.exists(command[0])
     try:
         words: list[str] = split_command(command[0] if is_quoted else shlex.join(command))
     except ValueError as error:
-        raise UsageError(f"The command is not valid: {error}") from None
-    if not words or not words[0]:
-        raise UsageError("The command is empty. Write it after `--`, as in `-- python train.py`.")
-    return words
+        raise UsageError(f"{subject} is not valid: {without_suite_advice(str(error))}") from None
+    return words if words and words[0] else []

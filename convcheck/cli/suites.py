@@ -39,7 +39,7 @@ def list_cases(
         screen.table(console, (title, "precision", "ranks", "expected failure", "runs here"), rows)
         try:
             if not all(obstacles):
-                store.load_for(suite)
+                store.load_if_any(suite)
         except BaselineError as error:
             screen.say(console, str(error), "yellow")
         console.print()

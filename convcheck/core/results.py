@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -103,6 +104,18 @@ class CaseResult:
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]
         return replace(self, notes=self.notes + texts, note_kinds=self.note_kinds + kinds)
+
+    def with_text(self, change: Callable[[str], str]) -> CaseResult:
+        """Apply a function to each message, and drop the notes that it empties."""
+        notes = [Note(kind, text) for kind, text in zip(self.note_kinds, map(change, self.notes), strict=True) if text]
+        return replace(
+            self,
+            reason=self.reason and change(self.reason),
+            findings=[x.with_text(change) for x in self.findings],
+            not_checked=[replace(x, check=change(x.check), reason=change(x.reason)) for x in self.not_checked],
+            notes=[],
+            note_kinds=[],
+        ).with_notes(notes)
 
     def notes_of(self, *kinds: NoteKind) -> list[str]:
         return [text for text, kind in zip(self.notes, self.note_kinds, strict=False) if kind in kinds]

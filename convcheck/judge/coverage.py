@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+from convcheck.baseline.learning import is_resumed
 from convcheck.core.findings import Finding, NotChecked, found, percent, some
 from convcheck.core.formats import FORMATS
 from convcheck.judge.evidence import Evidence
@@ -96,7 +97,7 @@ def _check_first_stage_only(trace: Trace, later_steps: int) -> Iterator[tuple[st
 
 
 def _check_nothing_learned(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    """Require tiny updates as well as a flat loss, because a run from a late checkpoint also has a flat loss."""
+    """Require tiny updates as well as a flat loss, which converged weights also give. A resumed run may have both."""
     trace = evidence.trace
     falls = [fall for _, fall in evidence.loss_falls]
     if not evidence.must_learn or not falls or any(fall.is_clear for fall in falls):
@@ -105,7 +106,7 @@ def _check_nothing_learned(evidence: Evidence) -> Iterator[tuple[str, str]]:
     gradients = [norm for record in trace.records if not record.skipped for norm in record.gradients.values()]
     if gradients and not any(gradients):
         yield f"{flat}, and every gradient is zero.", "Check that the loss depends on the weights."
-    elif (change := _median_weight_change(trace)) < _MIN_WEIGHT_CHANGE:
+    elif not is_resumed(trace) and (change := _median_weight_change(trace)) < _MIN_WEIGHT_CHANGE:
         seen = f"{flat}, and a typical weight tensor changes by at most {percent(change)}."
         yield seen, "Run more steps, shorten the warm-up or raise the learning rate, so that the run shows learning."
 

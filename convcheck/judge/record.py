@@ -35,6 +35,10 @@ from convcheck.trace.signals import signals_of
 from convcheck.trace.watch import TwinId
 
 TWINS = 8
+_FORCING_MAY_FAIL = (
+    "convcheck forced the program into fp32, which may be the cause. If it cannot train in fp32, set "
+    "`reference: none` to judge its cases by the checks that need no reference."
+)
 
 
 def formats_of(suite: Suite) -> list[str]:
@@ -119,6 +123,12 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     return baseline
 
 
+def require_usable(reference: Run, must_learn: bool) -> None:
+    """Raise the error with which `record` would refuse this first run of a reference."""
+    _require_finished(reference, "The reference")
+    _require_fit(reference, must_learn, collect_lints(reference.ranks))
+
+
 def _with_flaws(ranks: list[Trace], flaws: list[Finding]) -> list[Trace]:
     """Replace the reference's lint events with their causes, since the events cannot be judged after ranks merge."""
     kept = [replace(trace, probes=[x for x in trace.probes if not isinstance(x, FlawEvent)]) for trace in ranks]
@@ -157,13 +167,20 @@ def _require_finished(run: Run, subject: str) -> None:
         advice = _advice(collect_lints(run.ranks), "Fix its learning rate, warm-up or clipping first.")
         raise _refused(f"{fault}\n{advice}", run)
     if reason := find_run_error(run):
-        raise RunError(f"{subject} did not finish. {reason}")
+        advice = (
+            f"\n{_FORCING_MAY_FAIL}"
+            if run.job.watch.interventions.force_fp32 and not run.job.watch.numerics.twin
+            else ""
+        )
+        raise RunError(f"{subject} did not finish. {reason}{advice}")
 
 
 def _not_fp32(trace: Trace, run: Run) -> RefreshRefused:
-    remedy = "Turn mixed precision off in the reference's command, or set `force_fp32: true` under `reference:`."
+    remedy = (
+        "Turn mixed precision off in the reference's command. In a suite, `force_fp32: true` does that from outside."
+    )
     if run.job.watch.interventions.force_fp32 or "fp8" in precision.work_shares(trace.records):
-        remedy = "Turn that off in the reference's command. `force_fp32` changes only autocast, casts and weights."
+        remedy = "Turn that off in the reference's command. Forcing fp32 changes only autocast, casts and weights."
     return _refused(
         f"The reference is not really fp32: it ran as {precision.describe_observed_work(trace)}.\n{remedy}", run
     )
@@ -180,11 +197,10 @@ def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:
         raise _refused(f"The reference diverges at step {step} (recipe-unstable).\n{advice}", run)
     if not any(any(record.updates.values()) for record in trace.records):
         raise _refused("The reference does not learn: no step changes a weight.\nCheck its learning rate.", run)
-    falls = list(learning.falls(signals_of(run.ranks, run.job.watch.steps)).values())
-    if must_learn and falls and not any(fall.is_clear for fall in falls):
+    if must_learn and (fall := learning.find_missing_fall(run.ranks)):
         advice = _advice(flaws, "Raise `steps:` or the learning rate, or shorten the warm-up.")
         raise _refused(
-            f"The reference does not learn: its loss goes {falls[0]}, which is not a clear decrease.\n"
+            f"The reference does not learn: its loss goes {fall}, which is not a clear decrease.\n"
             f"{advice} If this loss is not meant to fall, set `must_learn: false`.",
             run,
         )

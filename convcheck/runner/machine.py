@@ -74,6 +74,8 @@ class Machine:
         self.gpus_demanded = gpus_demanded
         self.guards_python_only = False
         """Whether the file guard is known to cover only Python's calls. On Ray that is known only after a run."""
+        self.reword: Callable[[str], str] = str
+        """Applied to each notice before it is shown. A notice that it empties is dropped."""
         self.hardware, self.threads, self.slots = hardware, threads, executor.slots
         self.runs = JobCache(executor)
         self._notices: dict[object, str] = {}
@@ -83,8 +85,9 @@ class Machine:
 
     def notice(self, message: str, topic: object = None) -> None:
         """Warn the user, unless the same message or another one on the same `topic` has already been shown."""
+        message = self.reword(message)
         with self._notice_lock:
-            if (topic or message) not in self._notices:
+            if message and (topic or message) not in self._notices:
                 self._notices[topic or message] = message
                 warnings.warn(message, ConvcheckWarning, stacklevel=1)
 

@@ -16,7 +16,7 @@ from typing import Any
 from convcheck.suite import matrix, rules
 from convcheck.suite.document import Document, Place, read_document
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite
-from convcheck.suite.schema import MAX_CASES, MAX_STEPS, Case, SuiteFile
+from convcheck.suite.schema import MAX_CASES, MAX_STEPS, NO_REFERENCE, Case, SuiteFile
 from convcheck.suite.validation import validate_section
 from convcheck.suite.values import quoted, suggestion
 
@@ -26,24 +26,27 @@ def load(path: Path, argument: str | None = None) -> Suite:
     document = read_document(path)
     # Keys that start with `x-` or a dot only hold anchors, and `$schema` is for editors.
     given = {key: value for key, value in document.value.items() if not key.startswith(("x-", ".", "$"))}
-    has_reference = given.get("reference") is not None
-    if "recipe" in given and given["recipe"] is None and not has_reference:
+    has_commands = given.get("reference") is not None
+    has_reference = str(given.get("reference")).strip().lower() != NO_REFERENCE or not has_commands
+    if not has_reference:
+        del given["reference"]
+    if "recipe" in given and given["recipe"] is None and not has_commands:
         given["recipe"] = {}
     file, bad_keys = validate_section(SuiteFile, given, {"steps": MAX_STEPS}, document.add_error)
-    if (given.get("recipe") is not None) == has_reference and not bad_keys & {"recipe", "reference"}:
+    if (given.get("recipe") is not None) == has_commands and not bad_keys & {"recipe", "reference"}:
         either = "either `recipe:` (the built-in trainer) or `reference:` (your own program)"
-        ending = ", not both." if has_reference else "."
+        ending = ", not both." if has_commands else "."
         document.add_error(("reference",), f"a suite needs {either}{ending}")
     if file.recipe:
         for key, message in rules.drop_follow_on_errors(rules.recipe_problems(file.recipe.resolved()), bad_keys):
             document.add_error(("recipe", key), message)
     entries = _collect_entries(file, bad_keys, document)
-    cases = _build_cases(entries, file, has_reference, bad_keys)
+    cases = _build_cases(entries, file, has_commands, bad_keys)
 
     reference_keys = file.reference.model_dump(exclude_unset=True, exclude={"force_fp32"}) if file.reference else {}
     reference = _with_inherited_keys(Case(name="reference", **reference_keys), file)
     name = file.name or unicodedata.normalize("NFC", path.stem)
-    suite = Suite(path, argument or str(path), name, file, reference, cases)
+    suite = Suite(path, argument or str(path), name, file, reference, cases, has_reference)
     if problem := _find_baseline_problem(suite):
         document.add_error(("baseline",), problem)
     document.raise_errors()
@@ -104,7 +107,7 @@ def _collect_entries(file: SuiteFile, bad_keys: set[str], document: Document) ->
     return entries
 
 
-def _build_cases(entries: list[_Entry], file: SuiteFile, has_reference: bool, bad_keys: set[str]) -> list[Case]:
+def _build_cases(entries: list[_Entry], file: SuiteFile, has_commands: bool, bad_keys: set[str]) -> list[Case]:
     cases: list[tuple[Case, _Entry]] = []
     lines: dict[str, int] = {}
     for entry in entries:
@@ -121,7 +124,7 @@ def _build_cases(entries: list[_Entry], file: SuiteFile, has_reference: bool, ba
                         ("name",), f"a case called `{case.name}` is already on line {lines[case.name]}. {fix}"
                     )
                 lines.setdefault(case.name, entry.document.line_of(entry.place_of(("name",))))
-            for place, message in _find_case_problems(case, merged, file, has_reference, bad_keys | bad_case_keys):
+            for place, message in _find_case_problems(case, merged, file, has_commands, bad_keys | bad_case_keys):
                 entry.add_error(place, f"case `{case.name}`: {message}{hint}")
     for case, entry in cases:
         if case.same_as and (case.same_as not in lines or case.same_as == case.name):
@@ -131,12 +134,14 @@ def _build_cases(entries: list[_Entry], file: SuiteFile, has_reference: bool, ba
 
 
 def _find_case_problems(
-    case: Case, merged: Case, file: SuiteFile, has_reference: bool, bad_keys: set[str]
+    case: Case, merged: Case, file: SuiteFile, has_commands: bool, bad_keys: set[str]
 ) -> Iterator[tuple[Place, str]]:
     found = list(rules.plant_problems(case, file.steps))
-    if has_reference and not file.recipe:
+    if has_commands and not file.recipe:
         found += rules.command_case_problems(case)
-    elif merged.recipe and file.recipe and not has_reference:
+        if case.force_amp and merged.command is None and not bad_keys:
+            found.append(("command", "this suite has `reference: none`, so each case needs a `command:`."))
+    elif merged.recipe and file.recipe and not has_commands:
         found += rules.trainer_case_problems(case, merged.recipe, file.steps)
         inherited = set(rules.recipe_problems(file.recipe.resolved()))
         for key, message in rules.drop_follow_on_errors(

@@ -26,6 +26,8 @@ class Suite:
     reference: Case
     cases: list[Case]
     """Each case has the suite's recipe, environment, working folder and timeout merged in."""
+    has_reference: bool = True
+    """False under `reference: none`. `reference` is then never run, and the suite has no baseline."""
 
     @property
     def steps(self) -> int:

@@ -38,6 +38,7 @@ from convcheck.suite.values import (
 
 MAX_STEPS = 100_000
 MAX_CASES = 1000
+NO_REFERENCE = "none"
 
 LEVELS = ("O0", "O1", "O2", "O3")
 SET_UP_STEPS = ("device", "optimizer", "precision", "scheduler", "ddp", "shard", "compile", "load", "half")
@@ -191,6 +192,8 @@ class Reference(Process):
     """The command that trains in fp32."""
     force_fp32: Flag = False
     """Let convcheck switch mixed precision off, for a program that has no fp32 flag."""
+    gpus: Annotated[Count, Field(le=1024)] | None = None
+    """GPUs for the command. The default is as many as its launcher starts processes, or 1."""
 
 
 class Options(Section):
@@ -283,6 +286,7 @@ class SuiteFile(Process):
     baseline: Text | None = None
     recipe: Recipe | None = None
     reference: Reference | None = None
+    """Your own program in fp32, or `none` to judge commands by the checks that need no reference."""
     cases: list[Any] = Field(default_factory=list)
     matrix: dict[str, Any] | None = None
     needs_gpu: Flag = False
@@ -316,6 +320,7 @@ def json_schema() -> dict[str, Any]:
         for key, one in section["properties"].items():
             if key not in section.get("required", ()):
                 section["properties"][key] = _or_empty(one)
+    schema["properties"]["reference"]["anyOf"].append({"const": NO_REFERENCE})
     axes = {key: _or_list(one) for key, one in case["properties"].items()}
     matrix = {
         "description": "One case for each combination of the values.",

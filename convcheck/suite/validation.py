@@ -102,7 +102,7 @@ def _describe_error(error: ErrorDetails, key: str) -> str:
 
 def _suggest_fix(key: str, given: Any) -> str:
     if key == "reference":
-        return " Put the training command under it, as `command:`."
+        return " Put the training command under it, as `command:`, or write `reference: none`."
     if key == "timeout":
         return " Write seconds, or a time such as `30 min`."
     if isinstance(given, str) and re.fullmatch(r"\d+(,\d+)+", given):

@@ -188,9 +188,14 @@ def split_command(value: Any) -> Any:
 def _refuse_shell_syntax(unquoted: list[str], words: list[str]) -> None:
     first = words[0] if words else ""
     if first in ("cd", "export", "source"):
-        raise ValueError(f"{_NO_SHELL}, so `{first}` does not work. Use `cwd:`, `env:`, or `bash -c '...'`.")
+        raise ValueError(
+            f"{_NO_SHELL}, so `{first}` does not work. Use `bash -c '...'`. In a suite, `cwd:` and `env:` are simpler."
+        )
     if re.match(r"[A-Za-z_]\w*=", first):
-        raise ValueError(f"{_NO_SHELL}, so `{first.split('=')[0]}=...` sets nothing. Put it under `env:`.")
+        raise ValueError(
+            f"{_NO_SHELL}, so `{first.split('=')[0]}=...` sets nothing. Write `env` before it. In a suite, you can put "
+            "it under `env:`."
+        )
     for word in unquoted:
         if shell := re.search(r"^[\d&]?>>?(&\d)?|^<$|^\|\|?|&&|[;&]$", word):
             raise ValueError(f"{_NO_SHELL}, so `{shell[0]}` would be an argument. Use `bash -c '...'` or a script.")

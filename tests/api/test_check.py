@@ -35,10 +35,13 @@ def test_a_precision_is_forced_only_on_a_command_that_has_none(monkeypatch):
         return FirstLook(None, None).choose_forced_precisions(requested)
 
     assert [forced("fp32", []), forced("fp32", ["fp16"]), forced("fp16", ["fp16"])] == [["bf16", "fp16"], ["fp16"], []]
+    assert FirstLook(None, None).choose_forced_precisions([], has_reference=True) == []
     with pytest.raises(UsageError, match="already trains in fp16"):
         forced("fp16", ["bf16"])
 
 
 def test_a_secret_stays_out_of_the_command_that_reproduces_a_check():
     request = CheckRequest(Program(["python", "a.py", "--api-key", "hunter2hunter2"]))
+    assert "hunter2hunter2" not in request.command_line("check", [])
+    request = CheckRequest(Program(["python", "a.py"], reference=request.program.command))
     assert "hunter2hunter2" not in request.command_line("check", [])

@@ -7,8 +7,8 @@ from convcheck.suite.load import load
 
 def test_every_option_reaches_the_suite_whatever_characters_it_has(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    program = Program(["python", "my train.py", "--note", "a: #b"], ["cache, old", "null"], 90, 20)
-    draft = Draft(program, ["Two\nlines."], 12, "fp32", ["bf16"], ["timm"], False, False, "")
+    program = Program(["python", "my train.py", "--note", "a: #b"], ["cache, old", "null"], 90, 20, 2)
+    draft = Draft(program, ["Two\nlines."], 12, "fp32", ["bf16"], ["timm"], False)
     path = tmp_path / "checks" / "convcheck.yaml"
     path.parent.mkdir()
     path.write_text(render_suite(draft, path))
@@ -17,3 +17,17 @@ def test_every_option_reaches_the_suite_whatever_characters_it_has(tmp_path, mon
     assert [(case.precision, case.force_amp) for case in suite.cases] == [("fp32", False), ("bf16", True)]
     for case in (suite.reference, *suite.cases):
         assert (case.command, case.writable, case.timeout, case.cwd) == (program.command, program.writable, 90, "..")
+        assert case.gpus == 2
+
+
+def written(tmp_path, draft):
+    path = tmp_path / "convcheck.yaml"
+    path.write_text(render_suite(draft, path))
+    return load(path)
+
+
+def test_a_given_reference_is_not_the_command_of_any_case(tmp_path):
+    program = Program(["python", "b.py"], reference=["env", "A=1 2", "python", "a.py"])
+    suite = written(tmp_path, Draft(program, [], 12, "fp32", ["bf16"], None, False, must_learn=False))
+    assert (suite.reference.command, suite.file.must_learn) == (program.reference, False)
+    assert [case.command for case in suite.cases] == [program.command] * 2

@@ -1,23 +1,12 @@
-import functools
 import shlex
 import shutil
 
 import pytest
 
-from convcheck.judge.jobs import _PRELOADED
-from convcheck.suite.schema import SuiteFile
-
 
 @pytest.fixture
 def plain(repository, tmp_path, fewer_twins):
     shutil.copy(repository / "tests" / "programs" / "plain.py", tmp_path)
-
-
-@pytest.fixture
-def forked(monkeypatch):
-    """Start even the first look from the tests' fork server. A new interpreter takes seconds to import torch."""
-    monkeypatch.setattr("convcheck.api.first_look.SuiteFile", functools.partial(SuiteFile, preload=True))
-    monkeypatch.setattr("convcheck.api.first_look.FirstLook.find_preload", lambda look: _PRELOADED)
 
 
 def suggested_commands(done):

@@ -13,6 +13,7 @@ from convcheck.judge.checks.places import describe_module_of_model
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import Compared, Modules
 from convcheck.trace.merge import merged
+from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.signals import GRADIENT, LOSS
 
@@ -152,3 +153,14 @@ def miscompiled_step(evidence: Evidence) -> int | None:
         *(x.step for x in excessive_skips(evidence.trace)),
     ]
     return min(filter(None, steps), default=None)
+
+
+def describe_different_dropout_kernels(trace: Trace, reference: Trace) -> str | None:
+    kernel, reference_kernel = (x.notes.get("attention_dropout") for x in (trace, reference))
+    if not kernel or not reference_kernel or kernel == reference_kernel:
+        return None
+    return (
+        f"It runs attention dropout in the {kernel} kernel and the reference runs it in the {reference_kernel} kernel, "
+        "which draws different masks.\nSet the attention dropout to 0 in both, or allow the same kernels in both, "
+        "including the memory-efficient or the math kernel."
+    )

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
+from convcheck.baseline.learning import is_resumed
 from convcheck.core.findings import Finding, Verdicts, found, scale_text, some
 from convcheck.core.formats import HALF_DTYPES, name_of
 from convcheck.judge.checks.clipping import find_clipping_difference
@@ -271,9 +272,13 @@ def check_blow_up(evidence: Evidence) -> Verdicts:
 def blow_up_step(ranks: list[Trace]) -> int | None:
     """Return the first step at which the loss is far above its first value, unless the run recovers."""
     losses = [(step.step, step.loss) for step in merged(ranks).steps if step.loss is not None]
-    start = abs(losses[0][1]) if losses else 0.0
+    if not losses:
+        return None
+    # A converged loss can differ tenfold between batches, so a resumed run's start and end are each several steps.
+    count = max(len(losses) // 4, 1) if is_resumed(ranks[0]) else 1
+    start, end = max(abs(loss) for _, loss in losses[:count]), min(loss for _, loss in losses[-count:])
     high = [step for step, loss in losses if loss > _BLOW_UP_FACTOR * start > 0]
-    if not high or losses[-1][1] <= _RECOVERED_FACTOR * start:
+    if not high or end <= _RECOVERED_FACTOR * start:
         return None
     return high[0]
 

@@ -1,0 +1,60 @@
+"""`check` and `init` on a program that cannot be forced into fp32, by following what they print."""
+
+import shlex
+
+import pytest
+
+ASSERTS = """
+import sys, torch
+dtype = torch.float32 if "fp32" in sys.argv else torch.bfloat16
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        x = x.to(dtype)
+        assert x.dtype == dtype, "unexpected dtype"
+        return x @ self.weight.to(dtype).T
+model = Net(16, 4, bias=False)
+optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+for step, x in enumerate(torch.randn(8, 64, 16), 1):
+    torch.nn.functional.cross_entropy(model(x).float(), x[:, :4].argmax(1)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step == 5 and "breaks" in sys.argv:
+        sys.exit("the data ran out")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _program(tmp_path, fewer_twins, forked):
+    (tmp_path / "asserts.py").write_text(ASSERTS)
+
+
+def test_it_is_judged_without_a_reference_and_so_is_its_suite(cli, tmp_path):
+    (tmp_path / "convcheck.yaml").write_text("init would refuse to overwrite this")
+    done = cli("check", "--", "python", "asserts.py")
+    result = cli.results()["bf16"]
+    assert (done.returncode, result["findings"], result["steps"]) == (0, [], 8), done.stdout
+    assert "into fp32" in result["not_checked"][0]["reason"] and "unexpected dtype" in done.stdout
+    assert result["loss_gap"] is not None and "<svg" in (tmp_path / "convcheck-out/report.html").read_text()
+    init, run = (shlex.split(line)[1:] for line in done.stdout.splitlines()[-2:])
+    assert [cli(*x).returncode for x in (init, ["baseline", "refresh", run[-1]], [*run, "--strict"])] == [0, 0, 0]
+    assert cli.results()["bf16"]["loss_gap"] == result["loss_gap"]
+
+
+@pytest.mark.slow
+def test_its_own_fp32_mode_can_be_the_reference(cli):
+    done = cli("check", "--reference", "python asserts.py fp32", "--steps", 8, "--", "python", "asserts.py")
+    result = cli.results()["bf16"]
+    assert (done.returncode, "the loss curve" in result["checks"]) == (0, True), done.stdout
+    assert "--reference 'python asserts.py fp32'" in result["reproduce"]
+
+
+def test_forcing_is_not_blamed_if_the_program_fails_by_itself(cli):
+    done = cli("check", "--", "python", "asserts.py", "breaks")
+    assert (done.returncode, "the data ran out" in cli.results()["bf16"]["reason"]) == (3, True)
+    assert "Forcing" not in done.stdout and "convcheck init" not in done.stdout
+
+
+@pytest.mark.parametrize(("reference", "advice"), [("", "in quotes"), ("A=1 python a.py", "Write `env` before it")])
+def test_a_reference_that_is_no_command_is_a_usage_error(cli, reference, advice):
+    done = cli("check", "--reference", reference, "--", "python", "asserts.py")
+    assert (done.returncode, advice in done.stdout, "`env:`" in done.stdout) == (2, True, False)
