@@ -6,7 +6,6 @@ import _thread
 import contextlib
 import faulthandler
 import os
-import random
 import sys
 import time
 import traceback
@@ -15,6 +14,7 @@ from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
 from convcheck.core.frames import PACKAGE_FOLDER, is_library_file
+from convcheck.observe import seeds
 from convcheck.observe.launchers import keep_to_given_gpus, use_free_ports
 from convcheck.observe.recording.imports import IMPORTS
 from convcheck.sandbox.importing import after_import
@@ -31,9 +31,9 @@ _guard: PythonGuard | None = None
 
 
 def prepare() -> None:
-    """Seed Python's generator, block uploads, and install the part of the file guard that runs in Python."""
+    """Seed the random generators, block uploads, and install the part of the file guard that runs in Python."""
     global _guard
-    random.seed(int(os.environ.get("RANK", "0")))  # covers random numbers drawn before torch is imported
+    seeds.install()
     sys.meta_path.insert(1, IMPORTS)
     patch_libraries()
     keep_to_given_gpus()
