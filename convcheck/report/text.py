@@ -380,7 +380,10 @@ def _shorten(line: str, most: int) -> str:
 
 def footnotes(suite: SuiteResult) -> list[str]:
     """Return the notes under the suite's table. A note that several cases share appears once."""
-    lines = [*map(describe_gpu, suite.cases), *(x for case in suite.cases for x in case.notes_of("kernels", "stopped"))]
+    lines = [
+        *map(describe_gpu, suite.cases),
+        *(x for case in suite.cases for x in case.notes_of("noise", "kernels", "stopped")),
+    ]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
         lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
     by_case = {case.name: [*case.notes_of("read"), *_describe_fp16_range(case)] for case in suite.cases}
