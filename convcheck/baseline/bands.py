@@ -174,7 +174,7 @@ def _find_noise_gradients(baseline: Baseline, spreads: dict[Signal, Spread]) -> 
 def _least_sigmas(baseline: Baseline, sigmas: Signals, roundoff: float) -> dict[Signal, Series | float]:
     """Return a floor for each standard deviation. Among a thousand tensors, some have twins that agree by luck."""
     floors: dict[Signal, Series | float] = dict.fromkeys(sigmas, roundoff)
-    sizes = {name: max(math.prod(tensor.shape), 1) for name, (_, tensor) in baseline.reference.tensors.items()}
+    sizes = baseline.reference.sizes
     for family in (GRADIENT, UPDATE, BUFFER):
         names = [name for name in sigmas if name.family == family and name.subject]
         if not names:

@@ -163,7 +163,7 @@ def early_bands(baseline: Baseline, precision: str, replay: Samples | None = Non
     kind = band_format(precision)
     spreads = {name: x.spreads[kind] for name, x in baseline.early.items() if kind in x.spreads}
     medians = _median_spreads(spreads)
-    sizes = {name: max(math.prod(tensor.shape), 1) for name, (_, tensor) in baseline.reference.tensors.items()}
+    sizes = baseline.reference.sizes
     bands = {}
     for name, by_step in (stored_samples(baseline) if replay is None else replay).items():
         if name not in spreads:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,6 +73,11 @@ class Trace:
                 if name not in found or (found[name][1].group is None and tensor.group is not None):
                     found[name] = (model.optimizer, tensor)
         return found
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of elements in each tensor. An empty tensor counts as one, so that a size can be a divisor."""
+        return {name: max(math.prod(tensor.shape), 1) for name, (_, tensor) in self.tensors.items()}
 
     @property
     def parts(self) -> dict[str, str]:
