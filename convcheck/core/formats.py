@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+FP16_MAX = 65504.0
+"""The largest finite fp16 number."""
+
 
 @dataclass(frozen=True)
 class Format:
@@ -38,7 +41,7 @@ _TABLE = (
     Format("fp64", "float64", 52),
     Format("fp32", "float32", 23, band="fp16", spellings=("float32", "float")),
     Format("tf32", "tf32", 10, band="fp16", gpu_major=8, on_cpu=False),
-    Format("fp16", "float16", 10, band="fp16", spellings=("float16", "half"), is_half=True, largest=65504.0),
+    Format("fp16", "float16", 10, band="fp16", spellings=("float16", "half"), is_half=True, largest=FP16_MAX),
     Format("bf16", "bfloat16", 7, band="bf16", spellings=("bfloat16",), is_half=True, gpu_major=8),
     Format("fp8", "float8", 3, band="bf16", spellings=("float8",), gpu_major=8, within="bf16"),
     Format("fp4", "float4", 1),

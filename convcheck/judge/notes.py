@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from convcheck.baseline.comparison import Comparison
 from convcheck.core.findings import module_text, percent, scale_text, some
-from convcheck.core.formats import FORMATS
+from convcheck.core.formats import FORMATS, FP16_MAX
 from convcheck.core.results import Note
 from convcheck.judge.checks import number_range
 from convcheck.judge.checks.format_cost import worse_final_losses
@@ -56,15 +56,13 @@ def _notes_on_fp16_range(evidence: Evidence) -> Iterator[Note]:
     if activations := number_range.activation_peaks(evidence):
         yield Note("range", f"The largest fp16 activation was {_describe_peak(activations[0])}.")
     if gradients := number_range.gradient_peaks(evidence):
-        is_on_purpose = (
-            any(x.scaler for x in evidence.trace.records) and gradients[0].largest > number_range.LARGEST / 4
-        )
+        is_on_purpose = any(x.scaler for x in evidence.trace.records) and gradients[0].largest > FP16_MAX / 4
         remark = " A dynamic scale keeps it near the limit on purpose." if is_on_purpose else ""
         yield Note("range", f"The largest fp16 gradient{scaled} was {_describe_peak(gradients[0])}.{remark}")
 
 
 def _describe_peak(sizes: number_range.Sizes) -> str:
-    size, limit, place = float(f"{sizes.largest:.3g}"), number_range.LARGEST, sizes.place
+    size, limit, place = float(f"{sizes.largest:.3g}"), FP16_MAX, sizes.place
     where = module_text(place.module, place.module_class) if place.module else place.source or place.operator
     return f"{size:,g} ({percent(size / limit)} of {limit:,.0f}), in {where}"
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, describe_line, found, more, percent
-from convcheck.core.formats import FP8_MANTISSA_BITS, MIN_LOSS_SCALE
+from convcheck.core.formats import FP8_MANTISSA_BITS, FP16_MAX, MIN_LOSS_SCALE
 from convcheck.judge.checks.places import describe_place, group_by_fault
 from convcheck.judge.checks.rounding import LARGE_ERROR
 from convcheck.judge.evidence import Evidence
@@ -25,8 +25,6 @@ _TYPICAL_ROUNDOFFS = 0.43
 _PERSISTENT_STEPS = 3
 """Delayed scaling misses a sudden change in a tensor, but catches up within this many steps."""
 
-LARGEST = 65504.0
-"""The largest finite fp16 number."""
 _MIN_SAMPLES = 5
 _STEADY_CORRELATION = 0.9
 """A value grows steadily if its logarithm has this correlation with the step. Noise rarely reaches it."""
@@ -136,8 +134,8 @@ def check_fp16_growth(evidence: Evidence) -> Verdicts:
     (first_step, first), *_, (last_step, last) = trend.by_step.items()
     seen = (
         f"The result of {describe_place(place, evidence)} grows from {first:,.0f} at step {first_step} to {last:,.0f} "
-        f"at step {last_step}, which is {percent(last / LARGEST)} of the largest fp16 number ({LARGEST:,.0f}). At this "
-        f"rate it overflows near step {float(f'{overflow:.2g}'):,.0f}."
+        f"at step {last_step}, which is {percent(last / FP16_MAX)} of the largest fp16 number ({FP16_MAX:,.0f}). At "
+        f"this rate it overflows near step {float(f'{overflow:.2g}'):,.0f}."
     )
     if place.phase == "backward":
         remedy = "Compute that line in fp32 or bf16, or scale the loss down."
@@ -154,9 +152,9 @@ def _predict_overflow_step(by_step: dict[int, float]) -> float | None:
     if statistics.correlation(steps, list(map(math.log, values))) < _STEADY_CORRELATION:
         return None
     slope = statistics.linear_regression(steps, values).slope
-    if slope * _HORIZON * steps[-1] <= LARGEST - values[-1]:
+    if slope * _HORIZON * steps[-1] <= FP16_MAX - values[-1]:
         return None
-    return steps[-1] + (LARGEST - values[-1]) / slope
+    return steps[-1] + (FP16_MAX - values[-1]) / slope
 
 
 def activation_peaks(evidence: Evidence) -> list[Sizes]:
