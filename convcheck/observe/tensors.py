@@ -48,6 +48,11 @@ def is_float(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.dtype in (*HALF, torch.float32, torch.float64) and is_plain(x)
 
 
+def widen(x: torch.Tensor, narrow: tuple[torch.dtype, ...] = HALF) -> torch.Tensor:
+    """Return `x` in fp32 if it has one of the narrow dtypes, and otherwise `x` itself."""
+    return x.float() if x.dtype in narrow else x
+
+
 def in_fake_mode() -> bool:
     """Return whether operators now run on fake tensors, as they do while a DTensor computes a result's shape."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

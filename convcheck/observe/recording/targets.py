@@ -15,7 +15,7 @@ import torch
 
 from convcheck.observe import private
 from convcheck.observe.dispatch import NextKernel, intercept_above_autograd, intercept_below_autograd, new_library
-from convcheck.observe.tensors import HALF, is_dense, map_tensors
+from convcheck.observe.tensors import is_dense, map_tensors, widen
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.sketches import LABELS
 
@@ -121,7 +121,7 @@ class Targets:
             is_weighted = given.get("weight") is not None or name == "ctc_loss"
 
             def recompute_in_fp32() -> Any:
-                return kernel(*map_tensors(lambda x: x.float() if x.dtype in HALF else x, args), **kwargs)
+                return kernel(*map_tensors(widen, args), **kwargs)
 
             reduction = given.get("reduction", MEAN_REDUCTION)
             self.on_loss_without_gradients(LossCall(target, result, reduction, is_weighted, recompute_in_fp32))

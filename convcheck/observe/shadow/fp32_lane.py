@@ -35,10 +35,9 @@ from convcheck.observe.shadow.store import (
     Shadow,
     Store,
     shadow_error,
-    widen,
 )
 from convcheck.observe.shards import local_tensor
-from convcheck.observe.tensors import dtype_name, is_plain
+from convcheck.observe.tensors import dtype_name, is_plain, widen
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.shadow_events import LossInFp32, RoundingCost
 

@@ -24,8 +24,8 @@ from convcheck.observe.dispatch_mode import OperatorCall
 from convcheck.observe.graph import Site, SiteMap
 from convcheck.observe.measure import norm
 from convcheck.observe.numerics.operators import Operator, find_operator
-from convcheck.observe.shadow.store import Blame, Finish, MemoryBudget, Shadow, Store, shadow_error, widen
-from convcheck.observe.tensors import HALF, dtype_name, is_float, is_plain, leaves
+from convcheck.observe.shadow.store import Blame, Finish, MemoryBudget, Shadow, Store, shadow_error
+from convcheck.observe.tensors import HALF, dtype_name, is_float, is_plain, leaves, widen
 from convcheck.trace.shadow_events import Deviation, Sink
 from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
 

@@ -26,9 +26,9 @@ from convcheck.observe.listener import Update
 from convcheck.observe.measure import norm, sample_evenly
 from convcheck.observe.model import find_roots, join_names, named_modules
 from convcheck.observe.recording.trained import unwrap_optimizer
-from convcheck.observe.shadow.store import Finish, widen
+from convcheck.observe.shadow.store import Finish
 from convcheck.observe.shards import local_tensor
-from convcheck.observe.tensors import HALF, dtype_name, is_float, is_plain
+from convcheck.observe.tensors import HALF, dtype_name, is_float, is_plain, widen
 from convcheck.trace.shadow_events import LostChange
 
 Role = Literal["weights", "state", "other"]

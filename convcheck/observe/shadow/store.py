@@ -16,10 +16,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from convcheck.core.formats import FP8_MANTISSA_BITS
-from convcheck.observe.dispatch_mode import Dtypes
 from convcheck.observe.graph import Site
 from convcheck.observe.measure import norm
-from convcheck.observe.tensors import HALF, is_plain, storage_checksum, view_like, whole_storage
+from convcheck.observe.tensors import HALF, is_plain, storage_checksum, view_like, whole_storage, widen
 
 FP8 = tuple(getattr(torch, name) for name in FP8_MANTISSA_BITS)
 LOW_PRECISION = (*HALF, *FP8)
@@ -35,10 +34,6 @@ _NEVER_EVICTED_BYTES = 2**20
 _CHECKSUM_SHARE = 1 / 8
 """A storage's checksum is verified only when an operator reads at least this share of the storage."""
 _clock = itertools.count()
-
-
-def widen(x: torch.Tensor, narrow: Dtypes = HALF) -> torch.Tensor:
-    return x.float() if x.dtype in narrow else x
 
 
 def shadow_error(real: torch.Tensor, exact: torch.Tensor, min_norm: float = 0.0) -> float:
