@@ -88,7 +88,11 @@ def model_labels() -> dict[int, str]:
 
 
 def depends_on_mode(module: nn.Module) -> bool:
-    """Return whether train or eval mode changes what the module computes."""
+    """Return whether train or eval mode changes what the module computes.
+
+    A class of the program's own counts if its `forward` uses the name `training`. Baselines store the modules that this
+    selects, so a different rule would fail a healthy run that keeps such a module in eval mode.
+    """
     knows_torch_layers = not private.find_missing("layer classes")
     if knows_torch_layers and isinstance(module, nn.modules.dropout._DropoutNd):
         return module.p > 0

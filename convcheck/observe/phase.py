@@ -8,6 +8,10 @@ Neither `torch.no_grad()` nor `eval()` is enough to decide this, because an eval
 - torch disables gradients in a custom autograd function's forward, which belongs to the module that called it.
 - Any module that runs after a step, before the next forward in train mode or the next backward, may be evaluating.
 - Only a forward that has both eval mode and `no_grad` is certain to be an evaluation, at any time.
+
+Three listeners need less than certainty. The held-out loss is any loss that is computed without gradients between
+steps. A shuffle that the model reads without gradients is not trained on. The shadow step treats a forward in eval
+mode as an evaluation, but only after a step at which the case's own run had one.
 """
 
 from __future__ import annotations

@@ -26,31 +26,31 @@ from convcheck.trace.sketches import LABELS
 class HeldOutLoss(Listener):
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._has_run_model = False
+        self._ran_without_gradients = False
         """Whether a module with parameters has run without gradients since the last step or training forward."""
         self._has_patched_frameworks = False
         observer.targets.on_loss_without_gradients = self._record_torch_loss
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
-        self._has_run_model = False
+        self._ran_without_gradients = False
 
     def step_ends(self, step: int) -> None:
-        self._has_run_model = False
+        self._ran_without_gradients = False
         if not self._has_patched_frameworks:  # by its first step, the program has imported its framework
             self._has_patched_frameworks = True
             self._patch_transformers()
             self._patch_lightning()
 
     def evaluation_module_entered(self, after_step: int, module: nn.Module) -> None:
-        if self._has_run_model or torch.is_grad_enabled():
+        if self._ran_without_gradients or torch.is_grad_enabled():
             return
-        self._has_run_model = next(module.parameters(), None) is not None
+        self._ran_without_gradients = next(module.parameters(), None) is not None
         if torch.is_inference_mode_enabled():
             self._observer.targets.install_for_inference_mode()
 
     def _record_torch_loss(self, call: LossCall) -> None:
         step = self._observer.phase.after_step
-        if step is None or not self._has_run_model or Probing.active:
+        if step is None or not self._ran_without_gradients or Probing.active:
             return
         # Rounding the loss itself to half precision would hide the model's own error.
         loss = call.recompute_in_fp32() if call.result.dtype in HALF else call.result

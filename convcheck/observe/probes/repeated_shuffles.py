@@ -49,8 +49,8 @@ class RepeatedShufflesProbe(Probe):
         """For each size and generator state, the first step that trained on the shuffle, and the data set."""
         self._reported_sizes: set[int] = set()
         self._model: weakref.ref[nn.Module] | None = None
-        self._unused_size: int | None = None
-        """The size of the newest shuffle, until the model's next forward shows whether it is for evaluation."""
+        self._unread_size: int | None = None
+        """The size of the newest shuffle, until the model's next forward shows whether it is read with gradients."""
         if self.plan.steps and not private.find_missing("kernels"):
             aten = torch.ops.aten
             self._tap = OperatorTap([aten.randperm.generator_out, aten.multinomial.default], self._record_shuffle)
@@ -64,21 +64,21 @@ class RepeatedShufflesProbe(Probe):
         if (is_permutation or sampler is not None) and (state := digest_rng_state(kwargs.get("generator"), device)):
             source, caller = find_running_lines() if (size, state) in self._first_uses else (None, None)
             self._latest[size] = _Shuffle(state, sampler, source, caller)
-            self._unused_size = size
+            self._unread_size = size
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
         self._model = weakref.ref(model)
 
     def module_entered(self, module: nn.Module) -> None:
-        if self._unused_size is None or Probing.active:
+        if self._unread_size is None or Probing.active:
             return
         if self._model is not None and module is self._model():
             if not torch.is_grad_enabled():
-                self._latest.pop(self._unused_size, None)
-            self._unused_size = None
+                self._latest.pop(self._unread_size, None)
+            self._unread_size = None
 
     def backward_begins(self, backward: Backward) -> None:
-        latest, self._latest, self._unused_size = self._latest, {}, None
+        latest, self._latest, self._unread_size = self._latest, {}, None
         for size, shuffle in latest.items():
             data = None if shuffle.sampler is None else _reference_to_data(shuffle.sampler)
             first_step, first_data = self._first_uses.setdefault((size, shuffle.rng_state), (backward.step, data))

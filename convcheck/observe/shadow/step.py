@@ -217,9 +217,9 @@ class ShadowStep(Probe):
         self._local_lane.store.drop(model.parameters())
         self._fp32_lane.drop(list(model.parameters()))
         # An evaluation without no_grad also arrives here. If a backward follows, it was training after all.
-        is_evaluation = not model.training and step - 1 in self.plan.shadow_evaluations
-        self._sites.phase, self._sites.modules = "evaluation" if is_evaluation else "forward", []
-        self._local_lane.switch(is_evaluation or step in self.plan.shadow_steps)
+        is_planned_evaluation = not model.training and step - 1 in self.plan.shadow_evaluations
+        self._sites.phase, self._sites.modules = "evaluation" if is_planned_evaluation else "forward", []
+        self._local_lane.switch(is_planned_evaluation or step in self.plan.shadow_steps)
         self._fp32_lane.is_on = self._needs_fp32_lane(step)
 
     def module_entered(self, module: nn.Module) -> None:
