@@ -95,7 +95,7 @@ def test_a_departure_counts_only_where_every_confirming_rerun_follows_it(scores,
     assert bool(Comparison(run(20), found, confirming).departures) == departs
 
 
-def test_a_gradient_of_pure_noise_keeps_its_knee_while_the_first_optimizer_skips():
+def test_a_gradient_of_pure_noise_keeps_its_threshold_while_the_first_optimizer_skips():
     bias = GRADIENT.of("bias")
     replay = {GRADIENT: np.array([np.nan, np.nan, 2.0]), bias: np.full(3, 5e-9)}
     assert bands.linear_thresholds(replay)[bias].tolist() == [2e-4] * 3

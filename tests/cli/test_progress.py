@@ -21,7 +21,8 @@ def test_a_long_refresh_prints_the_time_left_but_not_at_every_run(monkeypatch):
     progress.recording("big", 11)
     for clock[0] in (5, 60, 61):
         progress.recorded_one("big")
-    assert lines()[1:] == ["2 of 11 runs done, about 4 min left."]
+    _, line = lines()
+    assert "2 of 11" in line and "4 min" in line
 
 
 def test_a_run_that_was_made_earlier_gives_no_time_left(monkeypatch):

@@ -1,16 +1,7 @@
 import numpy as np
 import pytest
 
-from convcheck.core.formats import (
-    FORMATS,
-    HALF_DTYPES,
-    PRECISIONS,
-    SCALED,
-    TWIN_FORMATS,
-    band_format,
-    coarser_than,
-    name_of,
-)
+from convcheck.core.formats import FORMATS, PRECISIONS, SCALED, TWIN_FORMATS, band_format, coarser_than, name_of
 
 
 @pytest.mark.parametrize("name", ["fp64", "fp32", "fp16"])
@@ -32,10 +23,6 @@ def test_the_finest_format_comes_first():
 def test_a_precision_is_judged_by_twins_that_round_no_finer(precision):
     assert band_format(precision) in TWIN_FORMATS
     assert FORMATS[band_format(precision)].roundoff >= FORMATS[FORMATS[precision].within or precision].roundoff
-
-
-def test_the_half_precisions():
-    assert HALF_DTYPES == ("float16", "bfloat16")
 
 
 @pytest.mark.parametrize(

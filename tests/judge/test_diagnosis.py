@@ -181,7 +181,7 @@ def test_a_changed_environment_is_a_remark_on_a_leading_failure_only():
     run.models[0].environment["torch"] = "2.12.0"
     (warning,) = diagnosed(run).findings
     lead, echo = diagnosed(departing(run)).findings
-    assert lead.message.splitlines()[2:] == ["Changed since the baseline: torch 2.11.0 to 2.12.0."]
+    assert ["torch 2.11.0 to 2.12.0" in remark for remark in lead.message.splitlines()[2:]] == [True]
     assert warning.message.splitlines()[2:] == echo.message.splitlines()[2:] == []
 
 

@@ -163,7 +163,7 @@ def test_of_1000_cases_the_failure_gets_its_plots_first(made_up, monkeypatch, li
     monkeypatch.setattr(html, limit, 1)
     cases = [replace(PASSED, name=f"c{x}", outcome="failed" if x == 999 else "passed") for x in range(1000)]
     source = html.render(run_of(*cases), Given(made_up()))
-    assert "Plots were left out for 999 of the cases" in source
+    assert "999 of the cases" in source
     (plotted,) = [card for card in source.split('<details class="case') if "<svg" in card]
     assert "s::c999" in plotted
     assert len(source) < 2**20

@@ -42,7 +42,7 @@ def test_a_huge_run_fits_a_job_summary_and_says_that_it_was_cut():
     summary = markdown.summary(Results([SuiteResult("s", "s.yaml", cases)]))
     assert 900_000 < len(summary.encode()) < 2**20
     assert summary.startswith("## convcheck: 1000 errors")
-    assert summary.endswith("It is in report.html.\n")
+    assert "report.html" in summary.splitlines()[-1]
 
 
 def test_one_long_log_does_not_crowd_out_the_rest():

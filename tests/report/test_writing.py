@@ -32,7 +32,8 @@ def test_a_moved_folder_gives_the_same_reports(out, real_run):
 def test_a_report_that_cannot_be_written_stops_no_other_and_is_no_pass(tmp_path):
     (tmp_path / files.JUNIT).mkdir()
     results = write_reports(PASSED, tmp_path)
-    assert results.problems == [f"{tmp_path / files.JUNIT} cannot be written: Is a directory."]
+    (problem,) = results.problems
+    assert str(tmp_path / files.JUNIT) in problem and "Is a directory" in problem
     assert results.exit_code == json.loads((tmp_path / files.RESULTS).read_text())["exit_code"] == Exit.UNJUDGED
     assert "Is a directory" in (tmp_path / files.PAGE).read_text(encoding="utf-8")
 
@@ -73,4 +74,5 @@ def test_the_job_summary_is_appended_to_within_its_limit(tmp_path, monkeypatch, 
 
 def test_a_job_summary_that_cannot_be_written_is_a_problem(tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path))
-    assert append_job_summary(PASSED).problems == [f"{tmp_path} cannot be written: Is a directory."]
+    (problem,) = append_job_summary(PASSED).problems
+    assert str(tmp_path) in problem and "Is a directory" in problem

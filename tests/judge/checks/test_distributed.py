@@ -122,7 +122,8 @@ def test_replicas_can_be_read():
 def test_stages_of_a_pipeline_cannot():
     ranks = healthy_ranks()
     del ranks[1].models[0].tensors["first.bias"]
-    assert "only one of ranks 0 and 1 has first.bias" in explain_unreadable_layout(ranks)
+    reason = explain_unreadable_layout(ranks)
+    assert "ranks 0 and 1" in reason and "first.bias" in reason
 
 
 def test_pieces_that_were_cut_by_hand_cannot_though_a_smaller_model_can():

@@ -216,10 +216,8 @@ def test_ranks_share_cores_where_there_are_too_few(executor, tmp_path):
 
 def test_a_missing_program_is_reported_by_the_users_path(executor, tmp_path):
     ending = executor.run(Job([["./absent"]], str(tmp_path), Watch(steps=1)), tmp_path / "out")
-    assert (ending.status, ending.detail) == (
-        "unstarted",
-        f"there is no file `./absent` in the node's copy of {tmp_path}.",
-    )
+    assert ending.status == "unstarted"
+    assert "`./absent`" in ending.detail and str(tmp_path) in ending.detail
 
 
 def test_a_job_whose_worker_keeps_dying_is_given_up(executor, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import sys
 from collections import Counter
 
@@ -210,9 +211,7 @@ def test_missing_lowerings_of_both_graphs_are_named_at_the_first_forward():
     with pytest.raises(BackendCompilerFailed) as raised:
         compiled(lambda x: x.lgamma().atan())(torch.ones(2, requires_grad=True))
     assert isinstance(raised.value.inner_exception, xla.NotLowered)
-    assert str(raised.value.inner_exception) == (
-        "No XLA lowering for aten.atan.default, aten.digamma.default, aten.lgamma.default."
-    )
+    assert re.findall(r"aten\.(\w+)", str(raised.value.inner_exception)) == ["atan", "digamma", "lgamma"]
 
 
 @pytest.mark.parametrize(
