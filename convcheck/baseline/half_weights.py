@@ -42,7 +42,7 @@ def starts_on_grid(trace: Trace, precision: str) -> bool:
 
 def widen_for_half_weights(bands: dict[Signal, Band], trace: Trace, steps: int) -> dict[Signal, Band]:
     """Return the bands for this run. Only half-precision tensors keep a band on their cumulative weight change."""
-    spacings, half, tensors = _collect_spacings(trace, steps), find_half_weights(trace), trace.tensors
+    spacings, half, sizes = _collect_spacings(trace, steps), find_half_weights(trace), trace.sizes
     result = {name: band for name, band in bands.items() if name.family != WEIGHT_CHANGE}
     for name, spacing in spacings.items():
         direction, update, change = UPDATE_DIRECTION.of(name), UPDATE.of(name), WEIGHT_CHANGE.of(name)
@@ -52,7 +52,7 @@ def widen_for_half_weights(bands: dict[Signal, Band], trace: Trace, steps: int) 
         if name in half and update in bands:
             result[update] = _widen_update(bands[update], spacing, ALARM)
         if name in half and change in bands:
-            result[change] = _widen_weight_change(bands[change], spacing, max(math.prod(tensors[name][1].shape), 1))
+            result[change] = _widen_weight_change(bands[change], spacing, sizes[name])
     for optimizer in set(half.values()):
         update, ratio = UPDATE.of_optimizer(optimizer), RATIO.of_optimizer(optimizer)
         own = [x for name, x in spacings.items() if half.get(name) == optimizer]
