@@ -80,7 +80,8 @@ class Record:
             return "Not run yet."
         if self._is_stale(name):
             return f"Not run yet with this source and machine. It last ran on {section.setup}."
-        headline = f"**{section.verdict}** after {section.seconds:.0f} s, on {section.date}."
+        duration = f" after {section.seconds:.0f} s" if section.seconds else ""
+        headline = f"**{section.verdict}**{duration} on {section.date}."
         return "\n".join([headline, "", *section.lines]).strip()
 
     def _is_stale(self, name: str) -> bool:

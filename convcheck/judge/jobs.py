@@ -13,7 +13,7 @@ from convcheck.judge.progress import Progress
 from convcheck.runner.job import Job, Run
 from convcheck.runner.machine import Machine
 from convcheck.runner.requirements import count_ranks, spans_nodes, why_it_cannot_run
-from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, file_warnings
+from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, file_warnings, ran_out_of_memory
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options, Training
 from convcheck.trace.folder import holds_a_run, own_names
@@ -38,6 +38,7 @@ class Variation:
     """The default is to probe the first step and the last."""
     replay: list[ReplayedStep] = field(default_factory=list)
     eager: bool = False
+    keep_checkpointing: bool = False
     force_fp32: bool = False
     after_set_up: bool | None = None
     """Whether forced fp32 begins only at the first forward pass. The default is True for a quantised model."""
@@ -88,7 +89,10 @@ class Jobs:
     def rerun(self, purpose: str, case: Case, variation: Variation = UNCHANGED) -> Run:
         job = self.of(case, variation)
         # No case's folder can have this name, because `file_name` drops the plus.
-        return self._get(case, job, self.folder / "+reruns" / f"{purpose}-{job.key}")
+        run = self._get(case, job, self.folder / "+reruns" / f"{purpose}-{job.key}")
+        if variation.eager and not variation.keep_checkpointing and ran_out_of_memory(run):
+            return self.rerun(purpose, case, replace(variation, keep_checkpointing=True))
+        return run
 
     def _get(self, case: Case, job: Job, folder: Path) -> Run:
         if job.spans_nodes or self.machine.guards_python_only:
@@ -164,6 +168,7 @@ class Jobs:
             interventions=Interventions(
                 replay=variation.replay,
                 eager=variation.eager,
+                keep_checkpointing=variation.keep_checkpointing,
                 force_fp32=is_forced,
                 after_set_up=is_forced and (self._is_quantised(case) if after_set_up is None else after_set_up),
                 force_amp=case.precision if case.force_amp and not is_forced else None,

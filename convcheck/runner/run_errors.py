@@ -14,6 +14,7 @@ from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.core.findings import Finding, found, more, some
 from convcheck.core.frames import is_library_file
 from convcheck.runner.job import Run, log_file
+from convcheck.trace.events import Unprobed
 from convcheck.trace.folder import FAULT
 
 _GUARD_LIMITS = (
@@ -97,6 +98,15 @@ def find_run_error(run: Run) -> str | None:
     if run.ending.status == "crashed" and not advice:
         advice = _find_exception_message(lines)  # tables and JUnit's `message` show only this first line
     return f"{headline} {advice}".rstrip() + end_of_log(run, rank)
+
+
+def ran_out_of_memory(run: Run) -> bool:
+    """Return whether the program or one of its probes ran out of memory, on a GPU or on the host."""
+    texts = [x.reason for trace in run.ranks for x in trace.probed(Unprobed)]
+    if run.ending.status == "crashed":
+        texts.append(_read_log_end(run, run.ending.rank))
+    phrases = [phrase for phrase, advice in _ADVICE.items() if advice in (_GPU_IS_FULL, _HOST_IS_FULL)]
+    return run.ending.code == -signal.SIGKILL or any(phrase in text for phrase in phrases for text in texts)
 
 
 def end_of_log(run: Run, rank: int = 0) -> str:

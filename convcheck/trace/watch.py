@@ -105,6 +105,8 @@ class Interventions:
     replay: list[ReplayedStep] = field(default_factory=list)
     eager: bool = False
     """torch.compile and activation checkpointing are off. Such a rerun is disposable, so every probe can run."""
+    keep_checkpointing: bool = False
+    """With `eager`, activation checkpointing stays on, because the program does not fit in memory without it."""
     force_fp32: bool = False
     """Autocast and GradScaler are off, and casts to half precision give fp32."""
     after_set_up: bool = False

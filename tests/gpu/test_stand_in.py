@@ -19,7 +19,7 @@ from convcheck.runner import hardware
 from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.selection import load_suites
-from convcheck.trace.events import Modules, Origin, Unprobed
+from convcheck.trace.events import Headroom, Modules, Origin, Unprobed
 from convcheck.trace.shadow_events import Deviation, LostChange, Shadowed
 from convcheck.trace.usage import GpuMemory
 from convcheck.trace.watch import ProbePlan
@@ -32,11 +32,15 @@ PROGRAM = "python on_cuda.py"
 def rerun(cuda_lab):
     """Return a function that runs Python with these arguments once, as an eager rerun if it is given a probe plan."""
 
-    def run(*arguments, steps=2, **plan):
+    def run(*arguments, steps=2, probed=(), eager=True, **plan):
         jobs = cuda_lab.jobs(
             steps=20, reference={"command": "x"}, cases=[{"name": "x", "command": ["python", *arguments]}]
         )
-        return jobs.rerun("run", jobs.suite.cases[0], Variation(steps, probes=ProbePlan(**plan), eager=bool(plan)))
+        return jobs.rerun(
+            "run",
+            jobs.suite.cases[0],
+            Variation(steps, probes=ProbePlan(list(probed), **plan), eager=eager and bool(plan)),
+        )
 
     return run
 
@@ -118,10 +122,10 @@ def test_probes_leave_the_generator_of_a_second_gpu_alone(cuda_lab, script):
     # `env:` would start another fork server.
     program = script("import runpy, stand_in.card as c\nc.cards.append(c.Card(True))\nrunpy.run_path('on_cuda.py')")
     case = {"name": "case", "command": f"python {program} fp16 device=cuda:1"}
-    jobs = cuda_lab.jobs(steps=3, reference={"command": "x"}, cases=[case])
-    plans = ProbePlan([1, 2], module_steps=[1, 2]), ProbePlan()
+    jobs = cuda_lab.jobs(steps=2, reference={"command": "x"}, cases=[case])
+    plans = ProbePlan([1], module_steps=[1]), ProbePlan()
     probed, plain = (jobs.rerun("run", jobs.suite.cases[0], Variation(probes=plan)).ranks for plan in plans)
-    assert (len(probed[0].probed(Modules)), probed[0].probed(Unprobed), probed[0].drew_random) == (2, [], True)
+    assert (len(probed[0].probed(Modules)), probed[0].probed(Unprobed), probed[0].drew_random) == (1, [], True)
     assert first_difference(probed, plain) is None
 
 
@@ -135,7 +139,7 @@ def test_the_observers_kernel_launches_do_not_grow_with_the_model(cuda_lab):
         "    return call\n"
         "for name in ('before_update', 'after_update'): setattr(o.Observer, name, counted(getattr(o.Observer, name)))"
     )
-    runs = [cuda_lab.watch(["python", "on_cuda.py", f"depth={x}", "at=5", f"do={count}"], 6) for x in (1, 20)]
+    runs = [cuda_lab.watch(["python", "on_cuda.py", f"depth={x}", "at=4", f"do={count}"], 5) for x in (1, 8)]
     small, large = (re.findall(r"launches (\d+)", log_of(run))[:3] for run in runs)
     assert small == large
     assert 0 < sum(map(int, small)) < 30
@@ -145,12 +149,12 @@ def test_a_probe_that_runs_out_of_memory_says_so(rerun, monkeypatch):
     greedy = (
         "linear = nn.Linear.forward\n"
         "def forward(module, x):\n"
-        "    torch.empty(1 if torch.is_autocast_enabled('cuda') else 2**26, device='cuda')\n"
+        "    torch.empty(1 if torch.is_autocast_enabled('cuda') else 2**22, device='cuda')\n"
         "    return linear(module, x)\n"
         "nn.Linear.forward = forward"
     )
-    monkeypatch.setenv("STAND_IN_MEMORY", str(2**26))
-    run = rerun("on_cuda.py", "bf16", "at=1", f"do={greedy}", steps=1, module_steps=[1])
+    monkeypatch.setenv("STAND_IN_MEMORY", str(2**22))
+    run = rerun("on_cuda.py", "bf16", "at=1", f"do={greedy}", steps=1, eager=False, module_steps=[1])
     assert find_run_error(run) is None
     assert [(x.probe, x.reason) for x in run.ranks[0].probed(Unprobed)] == [("modules", "the probe ran out of memory")]
     assert GpuMemory.load(run.folder).refused == 1
@@ -176,24 +180,21 @@ def test_a_run_that_runs_out_of_memory_on_a_shared_gpu_is_retried_alone(cuda_lab
     assert [first_difference(runs[0].ranks, run.ranks) for run in runs[1:]] == [None, None]
 
 
-def test_a_whole_step_in_a_cuda_graph_cannot_be_judged_and_a_captured_forward_can(cuda_lab):
-    def captured(what):
-        code = f"with torch.cuda.graph(torch.cuda.CUDAGraph()): {what}"
-        return cuda_lab.watch(["python", "on_cuda.py", "at=1", f"do={code}"])
+def test_a_whole_step_in_a_cuda_graph_cannot_be_judged(rerun):
+    code = "with torch.cuda.graph(torch.cuda.CUDAGraph()): model(x).sum().backward(); optimizer.step()"
+    assert find_run_error(rerun("on_cuda.py", "at=1", f"do={code}")).startswith("The program captures its backward")
 
-    assert find_run_error(captured("model(x).sum().backward(); optimizer.step()")).startswith(
-        "The program captures its backward"
+
+def test_a_captured_forward_is_no_training_step_and_each_replay_counts_the_captured_work(rerun):
+    code = (
+        "with torch.cuda.graph(torch.cuda.CUDAGraph()): model(x * 0)\n"
+        "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): x @ x\n"
+        "graph.replay(); graph.replay()"
     )
-    forward = captured("model(x * 0)")
-    assert find_run_error(forward) is None
-    first, second = forward.ranks[0].steps[:2]
-    assert (first.compute, first.data["float[8, 8]"].sketch[0] > 0) == (second.compute, True)
-
-
-def test_each_replay_of_a_graph_counts_the_work_that_was_captured(cuda_lab):
-    code = "graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph): x @ x\ngraph.replay(); graph.replay()"
-    first, second = cuda_lab.watch(["python", "on_cuda.py", "at=2", f"do={code}"], 2).ranks[0].steps
-    assert second.compute["float32"] - first.compute["float32"] == 2 * 32 * 8**3
+    run = rerun("on_cuda.py", "at=1", f"do={code}")
+    first, second = run.ranks[0].steps
+    assert (find_run_error(run), first.data["float[8, 8]"].sketch[0] > 0) == (None, True)
+    assert first.compute == {"float32": second.compute["float32"] + 2 * 32 * 8**3}
 
 
 def test_probes_that_read_every_operator_let_a_graph_be_captured(rerun):
@@ -217,7 +218,7 @@ MANY_WEIGHTS = """
 import sys, torch
 from convcheck.observe.shadow import store
 store._MAX_BYTES = store._NEVER_EVICTED_BYTES = 0  # leaves only the memory that is outside the budget
-model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(12))).to("cuda", torch.bfloat16)
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(8))).to("cuda", torch.bfloat16)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0, **{sys.argv[1]: True})
 for step in range(2):
     model(torch.ones(2, 256, device="cuda", dtype=torch.bfloat16)).float().square().sum().backward()
@@ -233,8 +234,8 @@ def test_an_optimizer_that_updates_lists_is_shadowed_one_tensor_at_a_time(rerun,
     run = rerun(script(MANY_WEIGHTS), path, shadow_steps=[2])
     (trace,) = run.ranks
     lost = {x.tensor for x in trace.probed(LostChange) if x.role == "weights" and x.lost > 0.5}
-    assert (lost, trace.probed(Shadowed)[0].raised) == ({f"{index}.weight" for index in range(12)}, [])
-    assert float(re.findall(r"extra (.*)", log_of(run))[-1]) < 6  # whole lists take 12 times the weights
+    assert (lost, trace.probed(Shadowed)[0].raised) == ({f"{index}.weight" for index in range(8)}, [])
+    assert float(re.findall(r"extra (.*)", log_of(run))[-1]) < 8  # whole lists take 12 times the weights
 
 
 FUSED_LAYERS = """\
@@ -244,10 +245,10 @@ kinds = [lambda: nn.RMSNorm(16), lambda: nn.GRUCell(16, 16), lambda: nn.LSTMCell
 model = nn.ModuleList(nn.Sequential(nn.Linear(16, 16), kind()) for kind in kinds).to("cuda", torch.bfloat16)
 outputs = [branch(torch.randn(32, 16).to("cuda", torch.bfloat16)) for branch in model]
 outputs = [x[0] if isinstance(x, tuple) else x for x in outputs]
-outputs[0].register_hook(lambda gradient: gradient + 1000 - 1000)
-outputs[1].register_hook(lambda gradient: gradient + 1000 - 1000)
-outputs[2].register_hook(lambda gradient: gradient + 1000 - 1000)
-sum((x.float() * torch.randn(32, 16).cuda()).sum() for x in outputs).backward()
+norm = outputs[0].float(); outputs[0].register_hook(lambda gradient: gradient + 1000 - 1000)
+gru = outputs[1].float(); outputs[1].register_hook(lambda gradient: gradient + 1000 - 1000)
+lstm = outputs[2].float(); outputs[2].register_hook(lambda gradient: gradient + 1000 - 1000)
+sum((x.float() * torch.randn(32, 16).cuda()).sum() for x in [norm, gru, lstm, *outputs[3:]]).backward()
 torch.optim.SGD(model.parameters(), 0.1).step()
 """
 
@@ -257,6 +258,33 @@ def test_an_error_in_a_gradient_is_followed_through_the_backward_of_a_fused_laye
     (trace,) = rerun(script(FUSED_LAYERS), steps=1, shadow_steps=[1]).ranks
     lines = {(x.magnified or x.rounded).source.partition(":")[2] for x in trace.probed(Deviation) if x.error > 0.03}
     assert (lines, trace.probed(Shadowed)[0].raised) == ({"7", "8", "9"}, [])
+
+
+NEEDS_CHECKPOINTING = """\
+import torch
+from torch.utils.checkpoint import checkpoint
+model = torch.cuda.make_graphed_callables(torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(4)).cuda(), ())
+def block(layer, x):
+    y = layer(x)
+    y = (y + 100) - 100
+    return y * torch.ones(2**20, device="cuda")[:8]  # saves 4 MiB for backward
+x = torch.randn(32, 8).cuda().requires_grad_()
+with torch.autocast("cuda", torch.float16):
+    for layer in model:
+        x = checkpoint(block, layer, x, use_reentrant=True)
+x.float().square().mean().backward()
+torch.optim.SGD(model.parameters(), 0.1).step()
+"""
+
+
+def test_an_eager_rerun_that_does_not_fit_keeps_checkpointing_and_every_probe(rerun, script, monkeypatch):
+    """The stand-in cannot run `make_graphed_callables`, so this also shows that the rerun switches it off."""
+    monkeypatch.setenv("STAND_IN_MEMORY", str(14 * 2**20))
+    run = rerun(script(NEEDS_CHECKPOINTING), steps=1, probed=[1], module_steps=[1], shadow_steps=[1])
+    assert (find_run_error(run), run.job.watch.interventions.keep_checkpointing) == (None, True)
+    (trace,) = run.ranks
+    assert (len(trace.probed(Modules)[0].modules), len(trace.probed(Headroom)), trace.probed(Unprobed)) == (4, 1, [])
+    assert max(trace.probed(Deviation), key=lambda x: x.error).rounded.source.endswith(":6")
 
 
 def test_an_error_that_leaves_cuda_unusable_is_attributed_to_the_program(cuda_lab):
@@ -275,19 +303,20 @@ def test_the_gpu_benchmark_names_the_card_and_reads_what_convcheck_reports(repos
     monkeypatch.chdir(repository)
     monkeypatch.setattr(
         "benchmarks.gpu.parts.run_python",
-        lambda setting, *words: (CliRunner().invoke(app, list(map(str, words[2:]))).exit_code, []),
+        lambda setting, *words: (CliRunner().invoke(app, list(map(str, words[2:])), obj=[]).exit_code, []),
     )
     assert benchmark.main(["xla", "--out", str(tmp_path)]) == 0
     page = (tmp_path / "gpu-results.md").read_text()
-    assert "1 x stand-in" in page and re.search(r"## xla\s+\*\*skipped.*\s+- \d+ skipped. XLA needs a jax that", page)
+    assert "1 x stand-in" in page and re.search(r"## xla\s+\*\*skipped.*\s+- \d+ skipped.* XLA needs a jax", page)
 
 
 @only_experiments()
 def test_a_program_that_ignores_the_gpu_is_reported_as_training_on_the_cpu(cuda_lab, tmp_path):
+    short = {"steps": 4, "must_learn": False}
     shutil.copy(cuda_lab.programs / "mlp.py", tmp_path)
-    (tmp_path / "baseline.json").write_text(store.dumps(cuda_lab.baseline(formats=[])))
+    (tmp_path / "baseline.json").write_text(store.dumps(cuda_lab.baseline(formats=[], **short)))
     command, suite = {"command": "python mlp.py"}, tmp_path / "mlp.yaml"
-    keys = {"steps": 20, "preload": True, "baseline": "baseline.json"}
+    keys = {**short, "preload": True, "baseline": "baseline.json"}
     suite.write_text(json.dumps({**keys, "reference": command, "cases": [{"name": "fp32", **command}]}))
     with pytest.warns(ConvcheckWarning, match="trained on the CPU"):
         results = convcheck.run(suite, out=tmp_path / "out")

@@ -31,7 +31,7 @@ def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
     candidates = [
         Plant(requested.plant) if requested.plant else None,
         Replay(requested.replay) if requested.replay else None,
-        Eager() if requested.eager else None,
+        Eager(requested.keep_checkpointing) if requested.eager else None,
         ForcedFp32(requested.after_set_up) if requested.force_fp32 else None,
         ForcedAutocast(requested.force_amp) if requested.force_amp else None,
         ForcedScaling() if requested.force_amp and FORMATS[requested.force_amp].needs_scale else None,
