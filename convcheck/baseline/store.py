@@ -43,6 +43,7 @@ class _File(BaseModel):
     provenance: dict[str, str]
     definition: dict[str, Any]
     twins: int
+    noise: Noise | None = None
     reference: _Reference
     signals: dict[str, _Numbers]
     offsets: dict[str, dict[str, _Numbers]]
@@ -66,6 +67,7 @@ def dumps(baseline: Baseline) -> str:
         provenance=baseline.provenance,
         definition=baseline.definition,
         twins=baseline.twins,
+        noise=baseline.noise,
         reference=_Reference.model_validate(baseline.reference, from_attributes=True),
         signals={str(name): _round_series(series, 6) for name, series in baseline.signals.items()},
         offsets=table("offset"),
@@ -138,9 +140,8 @@ def _to_baseline(file: _File) -> Baseline:
         if {len(sampled.values), *map(len, sampled.spreads.values())} != {len(sampled.steps)}:
             raise ValueError(f"is damaged: `{name}` does not have one value for each of its steps.")
     early = {Signal(name): sampled for name, sampled in file.early.items()}
-    return Baseline(
-        file.suite, without_secrets(file.definition), file.provenance, reference, signals, spreads, file.twins, early
-    )
+    definition = without_secrets(file.definition)
+    return Baseline(file.suite, definition, file.provenance, reference, signals, spreads, file.twins, early, file.noise)
 
 
 def _migrate(baseline: Baseline) -> Baseline:

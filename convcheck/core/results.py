@@ -16,6 +16,7 @@ NoteKind = Literal[
     "identical",
     "same-as",
     "chance",
+    "noise",
     "twins",
     "forced",
     "kernels",

@@ -13,6 +13,7 @@ from convcheck.judge.checks.format_cost import worse_final_losses
 from convcheck.judge.checks.reproducibility import final_weights
 from convcheck.judge.checks.scaling import safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
+from convcheck.judge.noise import notes_on_noise
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import Trace
@@ -32,6 +33,7 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
         yield Note(
             "other", f"The loss ends at {levels}. It has fallen by more than 10,000 times, so this is not a failure."
         )
+    yield from notes_on_noise(evidence)
     yield from _notes_on_kernels(case, trace)
     for cause in sorted(set(case.intended) - evidence.intended):
         yield Note("intent", f"`intended: [{cause}]` has no effect, because no such difference was found.")

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from convcheck.baseline import learning
-from convcheck.baseline.bands import bands_of
 from convcheck.baseline.build import build
-from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import dumps, loads
 from convcheck.core.errors import RefreshRefused, RunError
@@ -20,9 +18,9 @@ from convcheck.judge.checks import distributed, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.lints import collect_lints
 from convcheck.judge.checks.nonfinite import blow_up_step, find_non_finite
-from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
+from convcheck.judge.noise import with_noise
 from convcheck.judge.probe_rerun import has_deferred_probes, run_probes, shadow_variation
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import end_of_log, find_run_error
@@ -31,7 +29,6 @@ from convcheck.trace.events import FlawEvent, Flaws, Modules
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, LostChange
-from convcheck.trace.signals import signals_of
 from convcheck.trace.watch import TwinId
 
 TWINS = 8
@@ -71,12 +68,11 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     jobs.progress.recording(suite.name, runs_for(formats))
     advance = functools.partial(jobs.progress.recorded_one, suite.name)
 
-    def reference(attempt: int) -> Run:
-        # The repeat has no probes, so it also proves that probes change nothing. A quick check needs no repeat.
-        repeats = attempt and not jobs.quick
-        run = jobs.rerun("repeat", suite.reference, replace(UNPROBED, attempt=attempt)) if repeats else jobs.reference()
+    def repeated() -> list[Trace]:
+        run = jobs.rerun("repeat", suite.reference, replace(UNPROBED, attempt=1))
+        _require_finished(run, "The reference's second run")
         advance()
-        return run
+        return run.ranks
 
     def twin(which: tuple[str, int]) -> list[Trace]:
         run = jobs.rerun("twin", suite.reference, replace(UNPROBED, twin=TwinId(*which)))
@@ -89,7 +85,8 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         advance()
         return [trace for rerun in reruns for trace in rerun.ranks]
 
-    first, repeat = jobs.machine.map(reference, range(2))
+    first = jobs.reference()
+    advance()
     _require_finished(first, "The reference")
     if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
@@ -97,16 +94,14 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     eager = probe_reference(jobs, first) if has_deferred_probes(merged(first.ranks)) else []
     flaws = collect_lints(first.ranks, [trace for rerun in eager for trace in rerun.ranks])
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
-    _require_finished(repeat, "The reference's second run")
-    if suite.file.deterministic and (differs := first_difference(first.ranks, repeat.ranks)):
-        raise _refused(_not_repeatable(*differs), repeat)
     for fault in distributed.check_ranks(Evidence(first.ranks, build(suite, first.ranks, {}), "fp32")):
         if isinstance(fault, Finding):
             raise _refused(f"The reference has a fault of its own ({fault.cause}). {fault.message}", first)
     _warn_of(flaws, jobs)
-    runs: list[Callable[[], list[Trace]]] = [probed]
+    # The repeat starts after the first run has ended, so that a seed from the clock differs between the two.
+    runs: list[Callable[[], list[Trace]]] = [probed, (lambda: first.ranks) if jobs.quick else repeated]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
-    probe_traces, *of_twins = jobs.machine.map(lambda run: run(), runs)
+    probe_traces, repeat, *of_twins = jobs.machine.map(lambda run: run(), runs)
     shadow = probe_traces[: len(first.ranks)]
     if shadow and "fp8" in precision.work_shares(shadow[0].records):  # only the shadow step sees emulated fp8
         raise _not_fp32(merged(shadow), first)
@@ -115,18 +110,9 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Modules | Deviation | LostChange)]
     twins = iter(of_twins)
     by_format = {x: list(itertools.islice(twins, TWINS)) for x in formats}
+    baseline = with_noise(build(suite, _with_flaws(first.ranks, flaws), by_format), first.ranks, repeat)
     # Serialising rounds the values, so a fresh baseline gives the same verdicts as a saved one.
-    baseline = loads(dumps(build(suite, _with_flaws(first.ranks, flaws), by_format)))
-    bands = bands_of(baseline.for_reference(), "fp32")
-    if departures := Comparison(signals_of(repeat.ranks, suite.steps), bands).departures:
-        raise _refused(_not_repeatable(departures[0].step, "more than rounding explains"), repeat)
-    return baseline
-
-
-def require_usable(reference: Run, must_learn: bool) -> None:
-    """Raise the error with which `record` would refuse this first run of a reference."""
-    _require_finished(reference, "The reference")
-    _require_fit(reference, must_learn, collect_lints(reference.ranks))
+    return loads(dumps(baseline))
 
 
 def _with_flaws(ranks: list[Trace], flaws: list[Finding]) -> list[Trace]:
@@ -152,13 +138,6 @@ def _advice(flaws: list[Finding], otherwise: str) -> str:
 
 def _refused(message: str, run: Run) -> RefreshRefused:
     return RefreshRefused(message + end_of_log(run))
-
-
-def _not_repeatable(step: int, what: str) -> str:
-    return (
-        f"The reference is not reproducible (nondeterministic): at step {step}, two identical runs differ in {what}.\n"
-        "Seed every random generator, and make sure that nothing depends on the clock, threads or leftover files."
-    )
 
 
 def _require_finished(run: Run, subject: str) -> None:

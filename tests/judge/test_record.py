@@ -7,7 +7,6 @@ from convcheck.judge.record import formats_of, record
 
 UNFIT = [
     ("bf16", "not really fp32.*100% bf16"),
-    ("jitter=1e-5", "nondeterministic"),
     ("lr=1e-7", "does not learn"),
     ("lr=0", "no step changes a weight"),
     ("lr=3", "recipe-unstable"),

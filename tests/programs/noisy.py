@@ -1,0 +1,39 @@
+"""A program that no seed can make repeat: its weights and batches come from the operating system's entropy."""
+
+import random
+import sys
+
+import torch
+from torch import nn
+
+given = dict(word.partition("=")[::2] for word in sys.argv[1:])
+torch.manual_seed(random.SystemRandom().getrandbits(32))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(16, 32), nn.Linear(32, 4)
+
+    def forward(self, x):
+        angles = 500 + x
+        if "coarse_angles" in given:
+            angles = angles.bfloat16()
+        return self.head(self.first(x + angles.sin()).relu())
+
+
+model = Net()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+scaler = torch.amp.GradScaler("cpu", float(given.get("scale", 1024)), enabled="fp16" in given)
+dtype = torch.float16 if "fp16" in given else torch.bfloat16
+while True:
+    x = torch.randn(64, 16)
+    with torch.autocast("cpu", dtype, enabled="fp16" in given or "bf16" in given):
+        loss = nn.functional.cross_entropy(model(x), x[:, :4].argmax(1))
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    if "clip_scaled" not in given:
+        scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+    scaler.step(optimizer)
+    scaler.update()
