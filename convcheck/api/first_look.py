@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from convcheck.baseline.model import Noise
 from convcheck.core.errors import RunError, UsageError
 from convcheck.core.formats import FORMATS
 from convcheck.core.secrets import Secrets
 from convcheck.judge.checks.precision import infer_precision
-from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
+from convcheck.judge.noise import measure_noise
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement, open_machine
@@ -22,6 +23,7 @@ from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.advice import without_suite_advice
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, Reference, SuiteFile
+from convcheck.trace.reader import Trace
 from convcheck.trace.usage import Usage
 from convcheck.trace.watch import ProbePlan
 
@@ -120,16 +122,30 @@ class FirstLook:
 
     def find_preload(self) -> list[str] | None:
         """Return the libraries that the command imports, or None if preloading them and forking changes training."""
+        if (forked := self._run_forked()) is None:
+            return None
+        difference = measure_noise(self.run.ranks, forked)
+        if difference is None:
+            return self.usage.imports
+        same_precision = infer_precision(forked) == self.precision
+        return self.usage.imports if same_precision and self.noise and self.noise.explains(difference) else None
+
+    @property
+    def noise(self) -> Noise | None:
+        """How two forked runs differ. The second is made only if the first differs from the first look."""
+        first = self._run_forked()
+        second = self._run_forked(attempt=1) if first and measure_noise(self.run.ranks, first) else None
+        return measure_noise(first, second) if first and second else None
+
+    def _run_forked(self, attempt: int = 0) -> list[Trace] | None:
         if not self.run.ending.can_fork:
             return None
-        imports, steps = self.usage.imports, min(self.steps_taken, FIRST_LOOK_STEPS)
-        job = self.jobs.of(self.jobs.suite.cases[0], replace(UNPROBED, steps=steps))
+        steps = min(self.steps_taken, FIRST_LOOK_STEPS)
+        job = self.jobs.of(self.jobs.suite.cases[0], replace(UNPROBED, steps=steps, attempt=attempt))
         # A library's threads do not survive a fork, and the program may wait for them forever.
-        job = replace(job, may_fork=True, preload=imports, timeout=3 * self.run.ending.seconds + 30)
+        job = replace(job, may_fork=True, preload=self.usage.imports, timeout=3 * self.run.ending.seconds + 30)
         forked = self.jobs.machine.runs.get(job, self.jobs.folder / "+reruns" / f"forked-{job.key}")
-        if find_run_error(forked) or forked.ending.not_preloaded or first_difference(forked.ranks, self.run.ranks):
-            return None
-        return imports
+        return None if find_run_error(forked) or forked.ending.not_preloaded else forked.ranks
 
 
 class FirstLookFailed(RunError):

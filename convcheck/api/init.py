@@ -88,6 +88,8 @@ def _draft_suite(
         steps = look.steps_taken
         observations.append(f"The program finished after {steps} steps, so the suite has that many.")
     preload = look.find_preload()
+    if noise := look.noise:
+        observations.append(f"Two identical runs differ {noise}. The bands will include that noise.")
     trial = program.make_suite(look.steps_taken, look.jobs.suite.cases, look.needs_forced_fp32, preload)
     reference = replace(look.jobs, suite=trial).reference()
     draft = Draft(program, observations, steps, look.precision, forced, preload, trial.forces_fp32)

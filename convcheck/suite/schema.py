@@ -292,7 +292,7 @@ class SuiteFile(Process):
     needs_gpu: Flag = False
     """Skip the suite on a CPU."""
     deterministic: Flag = True
-    """False lets CUDA operators run that have no deterministic algorithm."""
+    """False lets attention use kernels that are not deterministic, and compares equal runs only within the bands."""
     preload: Preload = False
     """Fork `python ...` commands from a process that has already imported torch, and any modules listed here."""
     must_learn: Flag = True
