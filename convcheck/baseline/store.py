@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from convcheck.baseline.model import Baseline, NoBaseline, Sampled, Spread
+from convcheck.baseline.model import Baseline, NoBaseline, Noise, Sampled, Spread
 from convcheck.core.errors import BaselineError, describe_damage
 from convcheck.core.findings import NotChecked
 from convcheck.core.secrets import same_value

@@ -115,6 +115,12 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     return loads(dumps(baseline))
 
 
+def require_usable(reference: Run, must_learn: bool) -> None:
+    """Raise the error with which `record` would refuse this first run of a reference."""
+    _require_finished(reference, "The reference")
+    _require_fit(reference, must_learn, collect_lints(reference.ranks))
+
+
 def _with_flaws(ranks: list[Trace], flaws: list[Finding]) -> list[Trace]:
     """Replace the reference's lint events with their causes, since the events cannot be judged after ranks merge."""
     kept = [replace(trace, probes=[x for x in trace.probes if not isinstance(x, FlawEvent)]) for trace in ranks]
