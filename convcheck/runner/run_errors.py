@@ -33,8 +33,6 @@ _GPU_IS_FULL = "It ran out of GPU memory, although no other convcheck run was us
 _HOST_IS_FULL = "It ran out of memory. Lower --jobs, or the micro-batch."
 _TOO_FEW_GPUS = "It needs more GPUs than convcheck gave it. Set `gpus:` in the case."
 _ADVICE = {
-    "does not have a deterministic implementation": "Set `deterministic: false` in the suite to allow that operator.",
-    "cuDNN SDPA is not deterministic": "Set `deterministic: false` in the suite to allow cuDNN's attention.",
     "invalid device ordinal": _TOO_FEW_GPUS,
     "Duplicate GPU detected": _TOO_FEW_GPUS,
     "CUDA out of memory": _GPU_IS_FULL,
