@@ -1,9 +1,11 @@
 import math
 
 import pytest
+from chosen_experiments import only_experiments
 from made_up import SHAPES, TENSORS, evidence, healthy
 
 from convcheck.judge.diagnosis import diagnose
+from convcheck.judge.experiments.twins import HalfWeightTwins
 
 
 def in_half(spacing, rate=1.0):
@@ -59,10 +61,14 @@ def test_a_rate_that_cannot_show_is_not_checked():
     assert (unchecked(in_half(3.5)), unchecked(in_half(4))) == ([], ["update-scale"])
 
 
-@pytest.mark.parametrize(
-    ("words", "failures"), [("stochastic", set()), ("kahan", set()), ("kahan rate=1.2", {"update-scale", "curve"})]
-)
-def test_a_real_run(lab, words, failures):
+@pytest.mark.parametrize("words", ["stochastic", "kahan"])
+def test_a_real_run_that_keeps_small_updates_passes_its_bands(lab, fewer_twins, words):
     result = lab.judge(f"python own_optimizer.py bf16 {words}", "python own_optimizer.py")
     assert result.band_used is not None, result.reason
-    assert {x.cause for x in result.failures} - {"lost-updates"} == failures
+    assert {x.cause for x in result.failures} <= {"lost-updates"}
+
+
+@only_experiments(HalfWeightTwins)
+def test_a_real_run_with_a_wrong_rate_fails(lab, fewer_twins):
+    result = lab.judge("python own_optimizer.py bf16 kahan rate=1.2", "python own_optimizer.py")
+    assert {x.cause for x in result.failures} == {"update-scale", "curve"}

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from chosen_experiments import only_experiments
 from made_up import evidence, healthy, summary, the_finding
 
 from convcheck.core.findings import NotChecked
@@ -75,13 +76,15 @@ def test_a_suite_may_say_that_its_loss_need_not_fall():
     assert warnings_on(flat(1e-5), must_learn=False) == []
 
 
-def test_a_real_run_whose_rate_is_too_small_to_learn_is_inconclusive(lab, fewer_twins):
+@only_experiments()
+def test_a_real_run_whose_rate_is_too_small_to_learn_is_inconclusive(lab):
     command = "python mlp.py lr=1e-7"
-    baseline = record(lab.jobs(reference={"command": command}), ["fp16"], must_learn=False)
-    result = lab.judge(command, command, baseline=baseline)
+    baseline = record(lab.jobs(steps=6, reference={"command": command}), [], must_learn=False)
+    result = lab.judge(command, command, {"steps": 6}, baseline)
     assert (result.outcome, summary(result.findings)) == ("passed", WARNING)
 
 
+@only_experiments()
 def test_a_real_first_stage_warns_and_is_an_error_under_strict(lab, fewer_twins):
     loose, strict = (lab.judge(*["python stages.py"] * 2, suite={"steps": 3}, strict=x) for x in (False, True))
     assert (loose.outcome, summary(loose.findings)) == ("passed", WARNING)

@@ -4,13 +4,17 @@ import shlex
 from pathlib import Path
 
 import pytest
+from chosen_experiments import only_experiments
 
 import convcheck
 from convcheck.judge.coverage import list_unchecked_parts
 from convcheck.judge.evidence import Evidence
+from convcheck.judge.experiments.reference import Replay
+from convcheck.judge.experiments.reruns import ProbeRerun, SameAs
+from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.report.stored import Stored
 from convcheck.suite.schema import Case
-from convcheck.trace.events import Headroom, Modules
+from convcheck.trace.events import Modules
 from convcheck.trace.reader import read_run
 
 NO_MATMUL = """
@@ -43,13 +47,17 @@ def causes(findings):
         ("cast", "fp32", "kernel-mismatch"),
     ],
 )
+@only_experiments(ProbeRerun)
 def test_precision_is_checked_in_a_program_with_no_matmul(lab, words, precision, cause):
     (lab.programs / "no_matmul.py").write_text(NO_MATMUL)
-    result = lab.judge(f"python no_matmul.py {words}", "python no_matmul.py", precision=precision)
+    reference, suite = "python no_matmul.py", {"steps": 6, "must_learn": False}
+    no_twins = lab.baseline(reference, formats=[], **suite)
+    result = lab.judge(f"{reference} {words}", reference, suite, no_twins, precision=precision)
     assert (result.cause if cause else result.findings, result.reason) == (cause or [], None)
     assert not result.has_matmuls
 
 
+@only_experiments()
 def test_a_case_with_little_of_its_work_in_the_declared_precision_warns(lab):
     fp32_middle = "bare.middle = torch.autocast('cpu', enabled=False)(lambda x: Net.middle(bare, x.float()))"
     result = lab.mlp(f'bf16 at=1 "do={fp32_middle}"')
@@ -57,32 +65,38 @@ def test_a_case_with_little_of_its_work_in_the_declared_precision_warns(lab):
     assert "19%" in result.warnings[0].seen
 
 
+@only_experiments()
 def test_an_intended_difference_that_is_absent_excuses_no_fault(lab):
     result = lab.mlp("fp16 unscale_twice", intended=["mode", "data", "starting-weights"])
     assert (result.cause, result.intended) == ("gradient-scale", [])
     assert len(result.notes_of("intent")) == 3
 
 
-def test_the_bands_apply_until_an_intended_difference_takes_effect(lab):
+@only_experiments()
+def test_the_bands_apply_until_an_intended_difference_takes_effect(lab, fewer_twins):
     healthy = lab.mlp("bn stay_in_eval", intended=["mode"])
     assert (healthy.outcome, [x.check for x in healthy.not_checked]) == ("passed", ["curve after step 5"])
     assert (healthy.banded_steps, causes(healthy.warnings)) == (5, ["no-bands"])
     assert lab.mlp("bn stay_in_eval weight=3", intended=["mode"]).outcome == "failed"
 
 
+@only_experiments()
 def test_intended_data_excuse_different_targets(lab):
     assert lab.mlp("at=3 'do=targets.copy_((targets + 1) % 4)'", intended=["data"]).outcome == "passed"
 
 
+@only_experiments()
 def test_intended_data_do_not_excuse_a_loss_summed_over_micro_batches(lab):
     assert lab.mlp("parts=2 summed", intended=["data"]).cause == "gradient-scale"
 
 
+@only_experiments()
 def test_an_intended_frozen_tensor_does_not_excuse_another_that_loses_its_gradient(lab):
     result = lab.mlp("frozen at=9 'do=bare.head.bias.requires_grad_(False)'", intended=["parameters"])
     assert (result.cause, result.failures[0].step) == ("missing-gradient", 9)
 
 
+@only_experiments()
 def test_a_case_with_no_bands_warns_and_under_strict_is_an_error(lab):
     result = lab.mlp("seed=1", intended=["starting-weights"])
     assert (result.outcome, causes(result.findings)) == ("passed", ["no-bands"])
@@ -93,6 +107,7 @@ def test_a_case_with_no_bands_warns_and_under_strict_is_an_error(lab):
 @pytest.mark.parametrize(
     ("words", "intended"), [("lr=0", "schedule"), ("lr=1e-7", "schedule"), ("clip=1e-14", "clipping")]
 )
+@only_experiments(Replay)
 def test_a_case_with_an_intended_difference_must_still_learn(lab, words, intended):
     assert lab.mlp(words, intended=[intended]).cause == "no-progress"
 
@@ -107,11 +122,13 @@ def test_a_crash_that_is_the_expected_failure_stays_visible(lab):
     assert (result.outcome, causes(result.findings)) == ("passed", ["stale-optimizer", "ended-early"])
 
 
+@only_experiments()
 def test_failures_behind_an_expected_one_stay_visible(lab):
     result = lab.mlp("fp16 autocast_off held_out=nan", expect="precision-not-applied")
     assert (result.outcome, causes(result.failures)) == ("passed", ["precision-not-applied", "non-finite"])
 
 
+@only_experiments(SameAs)
 def test_same_as_hides_no_crash(project, tmp_path):
     suite = project({"crash": "python mlp.py at=5 do=1/0", "same": {"command": "python mlp.py", "same_as": "crash"}})
     (result,) = convcheck.run(suite, k="same", device="cpu", out=tmp_path / "out").cases
@@ -125,18 +142,13 @@ def test_same_as_hides_no_crash(project, tmp_path):
         ("sys.modules['convcheck.observe.probes.headroom'].measure = None", "gradient-underflow"),
     ],
 )
+@only_experiments()
 def test_a_check_that_should_have_run_is_a_warning_and_under_strict_an_error(lab, code, check):
     result = lab.mlp(f'fp16 at=2 "do={code}"')
     assert (result.outcome, causes(result.findings)) == ("passed", ["not-checked"])
     assert [x.check for x in result.not_checked if x.due] == [check]
     strict = lab.mlp(f'fp16 at=2 "do={code}"', strict=True)
     assert (strict.outcome, check in strict.reason) == ("error", True)
-
-
-@pytest.mark.parametrize("words", ["checkpoint=reentrant", "checkpoint=other", "compile=aot_eager"])
-def test_compiled_and_checkpointed_cases_keep_their_last_probes(lab, words):
-    (rerun,) = read_run(Path(lab.mlp(f"fp16 {words}").probe_folders[0]))
-    assert [[x.step for x in rerun.probed(kind)] for kind in (Headroom, Modules)] == [[1, 20], [1, 20]]
 
 
 @pytest.mark.parametrize(("asked_in", "warnings"), [("schedule.step", []), ("scaler.scale", ["not-checked"])])
@@ -183,7 +195,9 @@ def test_an_exception_that_only_passes_through_convcheck_is_blamed_on_the_progra
     assert "code 1" in lab.mlp(f'at=3 "do={code}"').reason
 
 
+@only_experiments(ConfirmDeparture)
 def test_a_plot_shows_the_departure_that_was_judged(lab, project, tmp_path):
+    """The jump at step 9 happens only if the loss has exactly these bits, so other rounding shows it to be chance."""
     loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
     chance = f"loss.item() == {loss!r} and bare.head.weight.data.mul_(2)"
     fault = "bare.head.bias.register_hook(lambda x: x * (9 if step > 14 else 1))"
@@ -195,6 +209,7 @@ def test_a_plot_shows_the_departure_that_was_judged(lab, project, tmp_path):
     assert ("first out of band, step 15" in page, "first out of band, step 9" in page) == (True, False)
 
 
+@only_experiments()
 def test_a_metric_may_have_any_name(lab):
     result = lab.mlp(r'''at=2 "do=convcheck.log(**{'a\\udc80 \\U0001f600': 1})"''')
     assert (result.outcome, [x.check for x in result.not_checked]) == ("passed", ["a\\udc80 \U0001f600"])

@@ -1,29 +1,36 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from chosen_experiments import only_experiments
+from made_up import INPUTS, baseline, healthy
+from made_up_verdicts import healthy_reference, judge_made_up
 
 import convcheck
-from convcheck.judge.experiments.reruns import WithoutResume
+from convcheck.judge.experiments.reference import TodaysReference
+from convcheck.judge.experiments.reruns import OtherSeeds, RequestedRepeat, WithoutResume
 from convcheck.judge.verdict import judge_alone
-from convcheck.trace.reader import read_run
+
+
+def with_another_decay(_):
+    run = healthy("fp16").multiply("loss", 1.5, since=8)
+    run.at(1).groups[0]["weight_decay"] = 0.5
+    return run
 
 
 def test_an_expected_cause_passes_and_stays_listed(lab):
-    result = lab.mlp("fp16 clip_scaled", expect="clip-before-unscale")
-    assert (result.outcome, result.cause) == ("passed", "clip-before-unscale")
+    result = judge_made_up(lab, with_another_decay, expect="settings")
+    assert (result.outcome, result.cause) == ("passed", "settings")
 
 
 def test_a_secondary_finding_does_not_satisfy_expect(lab):
-    result = lab.mlp("fp16 clip_scaled", expect="curve")
+    result = judge_made_up(lab, with_another_decay, expect="curve")
     assert result.outcome == "failed"
     assert "curve" in [finding.cause for finding in result.findings]
 
 
 def test_a_healthy_case_fails_its_expectation(lab):
-    result = lab.mlp("fp16", expect="curve")
+    result = judge_made_up(lab, lambda _: healthy("fp16"), expect="curve")
     assert (result.outcome, result.cause) == ("failed", "unexpected-pass")
 
 
@@ -42,6 +49,7 @@ def test_a_finding_quotes_its_source_line_with_secrets_masked(lab):
     assert finding.source_text.startswith(line.partition(";")[0]) and "Ab3dEf" not in finding.source_text
 
 
+@only_experiments(OtherSeeds)
 def test_a_case_with_several_seeds_reports_which_of_them_fail(lab):
     odd_seeds_break = "at=3 'do=torch.initial_seed() % 2 and bare.head.bias.data.fill_(torch.nan)'"
     result = lab.mlp(odd_seeds_break, seeds=4)
@@ -56,23 +64,38 @@ def test_a_program_that_stops_itself_on_a_nan_fails(lab):
 
 def test_a_replay_does_not_hide_a_regression_of_the_reference(lab):
     """The case and the current reference share a fault, so they match each other but not the baseline."""
-    result = lab.judge("python mlp.py fp16 spike=2 weight=1.3", "python mlp.py weight=1.3", baseline=lab.baseline())
+    result = judge_made_up(
+        lab,
+        lambda _: healthy("fp16", skipped=[2]).multiply("loss", 1.3),
+        lambda watch: healthy_reference(watch).multiply("loss", 1.3),
+    )
     assert result.outcome == "failed"
     assert "The fp32 reference itself no longer matches" in result.findings[0].message
 
 
-@pytest.mark.parametrize("change", ["seed=1", "data_seed=1"])
-def test_different_initial_weights_or_data_fail_unless_the_environment_changed(lab, change):
-    def judged(baseline):
-        return lab.judge(f"python mlp.py fp16 {change}", f"python mlp.py {change}", baseline=baseline)
+def with_other_weights(run):
+    run.tensor("first.weight").start = [200.0, 50.0]
+    return run
 
-    stored = lab.baseline()
-    assert judged(stored).outcome == "failed"
+
+def with_other_data(run):
+    run.at(1).data[INPUTS].sketch = [2048.0, 500.0]
+    return run
+
+
+@pytest.mark.parametrize(("change", "cause"), [(with_other_weights, "starting-weights"), (with_other_data, "data")])
+def test_different_initial_weights_or_data_fail_unless_the_environment_changed(lab, change, cause):
+    def judged(stored):
+        return judge_made_up(lab, lambda _: change(healthy("fp16")), lambda x: change(healthy_reference(x)), stored)
+
+    stored = baseline()
+    assert judged(stored).cause == cause
     moved = judged(replace(stored, provenance=stored.provenance | {"torch": "2.0.0"}))
     assert moved.outcome == "error"
     assert "not comparable" in moved.reason
 
 
+@only_experiments(TodaysReference)
 def test_a_changed_library_excuses_no_fault_and_is_named(lab):
     stored = lab.baseline()
     result = lab.mlp("fp16 seed=1", baseline=replace(stored, provenance=stored.provenance | {"torch": "2.0.0"}))
@@ -80,36 +103,38 @@ def test_a_changed_library_excuses_no_fault_and_is_named(lab):
     assert "Changed since the baseline: torch 2.0.0 to" in result.findings[0].message
 
 
-def test_a_layout_that_changes_the_arithmetic_is_named(lab):
+@only_experiments()
+def test_a_layout_that_changes_the_arithmetic_is_named(lab, fewer_twins):
     result = lab.mlp("bn fp16 parts=4")
     assert result.outcome == "failed"
     assert "needs a suite of its own" in result.findings[0].message
 
 
+def jumping_by_chance(watch, skipped=()):
+    """Like a ReLU at its kink, the jump at step 9 depends on one rounding, so it does not happen with any other."""
+    if watch.numerics.twin:
+        return healthy("fp16")
+    return healthy("fp16", skipped=skipped).multiply("loss", 1.5, since=9, until=10)
+
+
 def test_a_departure_that_disappears_with_different_rounding_is_only_a_note(lab):
-    """Like a ReLU at its kink, the jump depends on one rounding: it happens only if the loss has exactly these bits."""
-    loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
-    on_a_knife_edge = f"fp16 at=9 'do=loss.item() == {loss!r} and bare.head.weight.data.mul_(2)'"
-    result = lab.mlp(on_a_knife_edge)
+    result = judge_made_up(lab, jumping_by_chance)
     assert (result.outcome, result.band_used > 1) == ("passed", True)
     assert result.findings == []
     assert [note.startswith("At step 9, the loss") for note in result.notes_of("chance")] == [True]
 
 
 def test_a_chance_departure_hides_no_later_fault(lab):
-    loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
-    knife_edge = f"loss.item() == {loss!r} and bare.head.weight.data.mul_(2)"
-    late_fault = "bare.head.bias.register_hook(lambda x: x * (9 if step > 14 else 1))"
-    result = lab.mlp(f"fp16 at=9 'do={knife_edge}; {late_fault}'")
+    result = judge_made_up(lab, lambda x: jumping_by_chance(x).multiply("gradients", 9, since=15, only=["head.bias"]))
     assert (result.outcome, result.findings[0].step) == ("failed", 15)
 
 
 def test_a_fault_that_needs_an_overflow_is_not_excused_by_reruns_without_one(lab):
-    loss = read_run(Path(lab.mlp("fp16").folder))[0].steps[7].loss
-    overflow_and_jump = "(given.update(spike=9), bare.head.weight.data.mul_(2))"
-    assert lab.mlp(f"fp16 at=9 'do=loss.item() == {loss!r} and {overflow_and_jump}'").outcome == "failed"
+    result = judge_made_up(lab, lambda watch: jumping_by_chance(watch, skipped=[8]))
+    assert (result.cause, result.findings[0].step) == ("curve", 9)
 
 
+@only_experiments(RequestedRepeat)
 def test_without_determinism_a_repeat_need_only_agree_within_rounding(lab):
     loose = {"deterministic": False}
     assert lab.mlp("jitter=1e-6", repeat=True).cause == "nondeterministic"

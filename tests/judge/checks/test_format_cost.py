@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from chosen_experiments import only_experiments
 from made_up import baseline, evidence, healthy, healthy_ranks, rerun, summary, the_finding
 from made_up_investigations import investigation
 from made_up_shadows import loss_in_fp32, rounding_cost, with_gap
@@ -9,7 +10,7 @@ from convcheck.baseline.bands import spreads
 from convcheck.judge.checks import format_cost
 from convcheck.judge.checks.format_cost import check_final_loss, loss_gaps, worse_final_losses
 from convcheck.judge.evidence import Purpose
-from convcheck.judge.experiments.twins import FinalLoss
+from convcheck.judge.experiments.twins import ConfirmDeparture, FinalLoss
 from convcheck.judge.notes import notes_on
 from convcheck.suite.schema import Case
 from convcheck.trace.events import FORCED_AMP
@@ -300,6 +301,7 @@ for _ in range(30):
 """
 
 
+@only_experiments(FinalLoss, ConfirmDeparture)
 def test_a_line_search_that_stalls_on_rounding_fails(lab, fewer_twins):
     (lab.programs / "line_search.py").write_text(LINE_SEARCH)
     result = lab.judge("python line_search.py bf16", "python line_search.py", {"steps": 12})

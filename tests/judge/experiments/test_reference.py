@@ -8,6 +8,7 @@ from chosen_experiments import only_experiments
 from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import dumps, loads
 from convcheck.judge.evidence import Evidence
+from convcheck.judge.experiments.feedback import WeightDependentInputs
 from convcheck.judge.experiments.reference import explain_different_dropout_masks, find_kernel_with_own_dropout
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Headroom, Opaque, Step
@@ -76,17 +77,20 @@ def test_a_side_loss_at_the_wrong_scale_fails(lab, fewer_twins):
         assert judged(lab, "side_loss", "fp16 unscaled_side_loss").failures[0].where.startswith("gate.")
 
 
+@only_experiments(WeightDependentInputs)
 def test_labels_of_other_samples_fail(lab):
     result = lab.mlp("at=3 'do=y = y.roll(1)'")
     assert (result.cause, result.failures[0].step) == ("data", 3)
 
 
+@only_experiments()
 def test_intended_data_do_not_excuse_label_smoothing(lab):
     code = "plain = functional.cross_entropy; functional.cross_entropy = lambda *x: plain(*x, label_smoothing=0.2)"
     result = lab.mlp(f"at=3 'do={code}'", intended=["data"])
     assert (result.outcome, result.intended, result.not_checked) == ("failed", [], [])
 
 
+@only_experiments()
 def test_targets_of_a_hand_written_loss_are_listed_as_not_checked_only_with_intended_data(lab):
     words = "at=1 'do=functional.cross_entropy = lambda x, y: -x.log_softmax(1).gather(1, y[:, None]).mean()'"
     for intended, listed in (([], []), (["data"], ["targets"])):
@@ -95,12 +99,13 @@ def test_targets_of_a_hand_written_loss_are_listed_as_not_checked_only_with_inte
 
 
 @pytest.mark.parametrize("mode", ["eval", "train"])
+@only_experiments()
 def test_an_evaluation_without_no_grad_is_not_reported_as_different_data(lab, mode):
     result = lab.mlp(f"at=3 'do=bare.{mode}(); loss_of(inputs[:9], targets[:9]); bare.train()'")
     assert (result.outcome, result.findings) == ("passed", [])
 
 
-def test_inputs_that_depend_on_the_weights_are_detected_even_if_all_twins_agree(lab):
+def test_inputs_that_depend_on_the_weights_are_detected_even_if_all_twins_agree(lab, fewer_twins):
     """The inputs depend on whether the first bias has changed. It has in every twin, but not after skipped steps."""
     code = "'do=start = bare.first.bias.detach().clone(); plain = loss_of; "
     code += "loss_of = lambda x, y: plain(x + (bare.first.bias != start).any(), y)'"
