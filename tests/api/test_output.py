@@ -1,6 +1,7 @@
 """--out removes only what convcheck wrote, and only once the arguments are good."""
 
 import pytest
+from chosen_experiments import only_experiments
 
 import convcheck
 from convcheck.baseline import store
@@ -53,6 +54,7 @@ def test_a_foreign_log_where_a_case_would_write_is_not_added_to(suite, tmp_path)
 
 
 @pytest.mark.parametrize("bad", [{"k": "same and"}, {"device": "tpu"}, {"jobs": 0}])
+@only_experiments()
 def test_bad_arguments_lose_nothing_and_leave_no_report_that_passes(suite, tmp_path, bad):
     out = tmp_path / "out"
     convcheck.run(suite, device="cpu", out=out)

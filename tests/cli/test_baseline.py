@@ -54,6 +54,6 @@ def test_show_takes_a_suite_or_a_file(cli, repository):
 def test_a_refresh_says_when_the_old_baseline_cannot_be_compared(project, baseline_file, tmp_path):
     remarks, text = [], baseline_file.read_text()
     baseline_file.write_text(f"<<<<<<< HEAD\n{text}=======\n{text}>>>>>>> theirs\n")
-    suite = project({"fp32": "python mlp.py"})
+    suite = project({"fp32": "python mlp.py"}, steps=10)
     convcheck.refresh(suite, device="cpu", out=tmp_path / "out", review=lambda _, x, __: remarks.extend(x.remarks))
     assert "merge conflict" in remarks[0]

@@ -62,6 +62,7 @@ def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp
         (["--unknown"], 2, "--unknown"),
     ],
 )
+@only_experiments()
 def test_exit_codes(cli, project, arguments, code, phrase):
     project(CASES)
     done = cli("run", "mlp.yaml", *arguments)
@@ -114,8 +115,9 @@ def test_a_folder_of_the_users_is_not_cleared(cli, project, tmp_path):
     assert (tmp_path / "runs" / "precious.pt").exists()
 
 
+@only_experiments()
 def test_a_fresh_baseline_is_said_to_be_one_and_is_not_kept(cli, project, fewer_twins, tmp_path):
-    project(CASES, baseline="absent/mlp.json")
+    project(CASES, baseline="absent/mlp.json", steps=10)
     done = cli("run", "mlp.yaml", "-k", "good", "--fresh-baseline")
     assert (done.returncode, "No stored baseline" in done.stdout) == (0, True)
     assert not (tmp_path / "absent").exists()

@@ -11,10 +11,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from chosen_experiments import only_experiments
 from junitparser import JUnitXml
 
 from convcheck.baseline import store
 from convcheck.history import records
+from convcheck.judge.experiments.reference import Replay
 
 HERE = Path(__file__).parent
 
@@ -86,6 +88,7 @@ def test_its_command_judges_alike_against_its_baseline_and_over_its_output(relea
 
 
 @pytest.mark.parametrize("release", ["486845a"], indirect=True)
+@only_experiments(Replay)
 def test_its_history_opens_whole_and_goes_on(release, cli):
     stored = [json.loads(path.read_text()) for path in sorted((release / "nights").glob("*.json"))]
     for old, record in zip(stored, records.read_all(release / "nights"), strict=True):
@@ -96,6 +99,7 @@ def test_its_history_opens_whole_and_goes_on(release, cli):
     assert re.search(r"released::halved +failed +FFF", cli("history", "nights").stdout)
 
 
+@only_experiments(Replay)
 def test_its_program_prints_the_same_verdicts(release):
     def without_messages(lines):
         return [re.sub(r"( \d+ failure) .+", r"\1", line) for line in lines]

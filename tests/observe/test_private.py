@@ -4,7 +4,9 @@ import ast
 
 import pytest
 import torch
+from chosen_experiments import only_experiments
 
+from convcheck.judge.experiments.reruns import ProbeRerun
 from convcheck.observe import private
 from convcheck.observe.model import depends_on_mode
 
@@ -67,6 +69,7 @@ def find_not_checked(result, name):
     return [x.check for x in result.not_checked if x.reason == f"this torch has no {name}"]
 
 
+@only_experiments()
 def test_the_verdict_stands_and_the_rest_is_listed_as_not_checked(lab, tmp_path):
     kernels = "torch._C._dispatch_keyset_full_after"
     result = lab.mlp("fp16", env=without(tmp_path, kernels, "torch.nn.modules.batchnorm._NormBase"))
@@ -82,6 +85,7 @@ def test_a_failure_stands_without_the_probes_that_would_explain_it(lab, tmp_path
     assert find_not_checked(result, nodes) == ["origin of the inf or NaN", "precision-loss", "loss-gap"]
 
 
+@only_experiments(ProbeRerun)
 def test_a_probe_gives_up_alone(lab):
     name = "torch.utils._python_dispatch._disable_current_modes"
     result = lab.mlp(f"bf16 at=1 'do=del {name}'")

@@ -36,13 +36,16 @@ def test_a_shell_script_that_starts_another_environment_gives_the_trace_of_a_for
     (lab.programs / "inner").mkdir()
     script = lab.programs / "inner" / "launch.sh"
     # The program raises at `sys.chained` unless the environment's own sitecustomize has run.
-    script.write_text(f'#!/bin/sh\nset -e\ncd ..\n{python} -m mlp bn "$MODE" at=1 do=sys.chained\n')
+    code = "sys.chained; print(1); atexit.register(print, 2)"
+    script.write_text(f'#!/bin/sh\ncd ..\n{python} -W ignore -m mlp bn "$MODE" at=1 "do={code}"\necho 3\n')
     script.chmod(0o755)
     fresh = lab.jobs(reference={"command": "./launch.sh", "cwd": "inner", "env": {"MODE": "fp16"}}).reference()
     forked = lab.jobs(reference={"command": "python mlp.py bn fp16"}).reference()
     assert (find_run_error(fresh), len(fresh.ranks[0].steps)) == (None, 20)
     assert first_difference(fresh.ranks, forked.ranks) is None
     assert fresh.ranks[0].metrics == forked.ranks[0].metrics != {}
+    # After the last step, neither the program's closing code nor the rest of the script may run.
+    assert (fresh.folder / "rank0.log").read_text() == "1\n"
 
 
 def assert_only_the_two_ranks_were_observed(lab, run):

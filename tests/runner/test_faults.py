@@ -32,7 +32,7 @@ def start_hung_run(cli, project, tmp_path):
 
     def start(quick=CRASH):
         (tmp_path / "signs").mkdir()
-        project({"quick": quick, "stuck": HANG}, writable="signs")
+        project({"quick": quick, "stuck": HANG}, writable="signs", preload=[])
         process = cli.start("run", "mlp.yaml", "--jobs", 2)
         cli.until(lambda: (tmp_path / "signs/hung").exists() and has_reported())
         return process

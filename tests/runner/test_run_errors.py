@@ -4,6 +4,7 @@ import itertools
 import textwrap
 
 import pytest
+from chosen_experiments import only_experiments
 
 from convcheck.runner import forked_python
 from convcheck.runner.job import Ending, Job, Run, log_file
@@ -36,7 +37,7 @@ def test_is_an_error_with_its_reason(lab, command, phrases):
 
 def once_it_got_there(reason_after, sign):
     """A busy machine may not reach the hang in a few seconds. Then it gets longer."""
-    for seconds in (2, 15, 300):
+    for seconds in (1, 3, 15, 300):
         if sign in (reason := reason_after(seconds)):
             break
     return reason
@@ -50,7 +51,7 @@ def test_a_hung_rank_is_named(lab):
 def test_a_time_out_does_not_send_the_signals_on_which_slurm_jobs_are_requeued(lab):
     handlers = "[signal.signal(x, lambda *_: print('requeued')) for x in (signal.SIGUSR1, signal.SIGUSR2)]"
     command = ["python", "-c", f"import signal, time; {handlers}; print('waiting'); time.sleep(1000)"]
-    reason = once_it_got_there(lambda seconds: find_run_error(lab.watch(command, timeout=seconds / 2)), "waiting")
+    reason = once_it_got_there(lambda seconds: find_run_error(lab.watch(command, timeout=seconds)), "waiting")
     assert 'File "<string>", line 1' in reason and "requeued" not in reason
 
 
@@ -60,6 +61,7 @@ def test_a_secret_in_the_log_stays_out_of_the_reason(lab):
     assert "hunter2" not in result.reason
 
 
+@only_experiments()
 def test_a_program_that_swallows_the_stop_is_still_stopped(lab):
     (lab.programs / "stubborn.py").write_text(
         "import contextlib, runpy\nwhile True:\n  with contextlib.suppress(BaseException): runpy.run_path('mlp.py')\n"

@@ -62,22 +62,16 @@ def server():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         http.seen, http.url = seen, f"http://127.0.0.1:{http.server_port}"
-        threading.Thread(target=http.serve_forever, daemon=True).start()
+        threading.Thread(target=http.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         yield http
         http.shutdown()
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "python closes.py URL workers",
-        "python closes.py URL ranks",
-        "sh -c 'python closes.py URL; python closes.py URL'",
-    ],
-)
-def test_no_closing_code_runs_and_shared_memory_is_freed(lab, server, command):
+@pytest.mark.parametrize("word", ["workers", "ranks"])
+def test_no_closing_code_runs_and_shared_memory_is_freed(lab, server, word):
+    """tests/observe/test_start.py shows that the rest of a shell script does not run either."""
     (lab.programs / "closes.py").write_text(CLOSES)
-    run = lab.watch(command.replace("URL", server.url))
+    run = lab.watch(f"python closes.py {server.url} {word}")
     assert find_run_error(run) is None
     assert [path.split("/")[1] for _, path in server.seen] == ["started"] * len(run.ranks)
     assert not any(os.path.exists(path.replace("/started", "/dev/shm")) for _, path in server.seen)

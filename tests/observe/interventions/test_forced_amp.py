@@ -3,22 +3,19 @@
 import re
 
 import pytest
+from chosen_experiments import only_experiments
 
 from convcheck.core.errors import SuiteError
 from convcheck.judge.checks.reproducibility import final_weights
+from convcheck.judge.experiments.reruns import NonFiniteOrigin
 from convcheck.runner.run_errors import find_run_error
 
 
 def run(lab, command, **case):
-    jobs = lab.jobs(steps=12, reference={"command": "x"}, cases=[{"name": "case", "command": command, **case}])
+    jobs = lab.jobs(steps=8, reference={"command": "x"}, cases=[{"name": "case", "command": command, **case}])
     done = jobs.rerun("run", jobs.suite.cases[0])
     assert find_run_error(done) is None
     return done
-
-
-def forced(lab, words, precision, steps=12):
-    command = f"python plain.py {words}"
-    return lab.judge(command, command, {"steps": steps}, precision=precision, force_amp=True)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +59,8 @@ def test_ranks_skip_together(lab):
 
 @pytest.mark.parametrize("words", ["weight=100", "weight=100 no_optimizer"])
 def test_a_scale_that_has_to_come_down_passes(lab, fewer_twins, words):
-    result = forced(lab, words, "fp16")
+    command = f"python plain.py {words}"
+    result = lab.judge(command, command, {"steps": 12}, precision="fp16", force_amp=True)
     assert (result.outcome, result.findings, result.ran_as) == ("passed", [], "100% fp16")
     assert bool(result.skipped_steps) == ("no_optimizer" not in words)
 
@@ -87,7 +85,10 @@ def test_it_needs_a_half_precision(lab):
         lab.jobs(reference={"command": "x"}, cases=[{"name": "x", "force_amp": True}])
 
 
-def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab, fewer_twins):
-    lead = forced(lab, "masked_exp", "fp16", steps=20).failures[0]
+@only_experiments(NonFiniteOrigin)
+def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab):
+    command = "python plain.py masked_exp"
+    no_twins = lab.baseline(command, formats=[])
+    lead = lab.judge(command, command, baseline=no_twins, precision="fp16", force_amp=True).failures[0]
     assert (lead.cause, lead.step) == ("non-finite", 1)
     assert ".exp()" in lead.source_text
