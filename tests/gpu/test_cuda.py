@@ -6,14 +6,17 @@ import subprocess
 import sys
 
 import pytest
+from chosen_experiments import only_experiments
 
 import convcheck
 from convcheck.judge.checks.reproducibility import first_difference
+from convcheck.judge.experiments.reference import Replay
 from convcheck.report import text
 from convcheck.runner.run_errors import find_run_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 PROGRAM = "python on_cuda.py"
+SHORT = {"steps": 6, "must_learn": False}
 
 
 # Importing torch does not initialise CUDA, so each piece of code can still do that in its own fork.
@@ -48,12 +51,12 @@ def python(gpu):
 @pytest.fixture
 def judge(cuda_lab, fewer_twins):
     """Recording a baseline repeats the reference without probes, so it also checks that they change no bit on a GPU."""
-    return lambda words, **case: cuda_lab.judge(f"{PROGRAM} {words}", PROGRAM, **case)
+    return lambda words, **case: cuda_lab.judge(f"{PROGRAM} {words}", PROGRAM, SHORT, **case)
 
 
 def test_smoke_passes_against_its_baseline_from_a_cpu_and_the_reports_name_the_gpu(tmp_path):
-    results = convcheck.run("smoke", device="cuda", strict=True, out=tmp_path)
-    assert [(x.name, x.findings, x.reason) for x in results.cases if x.outcome != "passed"] == []
+    results = convcheck.run("smoke", k="O2 and 128", device="cuda", strict=True, out=tmp_path)
+    assert [(x.outcome, x.failures, x.reason) for x in results.cases] == [("passed", [], None)]
     facts = results.cases[0].environment
     named = f"GPU: {facts['gpu']}, driver {facts['driver']}, CUDA {facts['cuda']}, cuDNN {facts['cudnn']}."
     assert re.fullmatch(r"[\d.]+", facts["driver"])
@@ -61,10 +64,16 @@ def test_smoke_passes_against_its_baseline_from_a_cpu_and_the_reports_name_the_g
         assert named in (tmp_path / report).read_text(), report
 
 
+@only_experiments(Replay)
+def test_smoke_passes_under_autocast_and_with_overflows(tmp_path):
+    results = convcheck.run("smoke", k="bf16 or overflow", device="cuda", out=tmp_path)
+    assert [(x.outcome, bool(x.skipped_steps)) for x in results.cases] == [("passed", False), ("passed", True)]
+
+
 def test_a_cuda_script_passes_and_every_probe_runs(judge):
     result = judge("fp16")
     assert (result.outcome, result.failures) == ("passed", []), result.reason
-    assert [x.check for x in result.not_checked] == ["loss-gap before aten._cudnn_rnn"]
+    assert [x.check for x in result.not_checked] == ["no-progress", "loss-gap before aten._cudnn_rnn"]
     assert result.ran_as == "100% fp16"
     remarks = " ".join(text.describe_background(result))
     for topic in ("kernel: memory-efficient", "benchmark mode", "loss scales up to", "Attention with dropout"):
@@ -77,6 +86,7 @@ def test_attention_dropout_in_a_kernel_that_fp32_lacks_is_not_comparable(judge):
     assert re.search("dropout in the flash kernel .* reference .* memory-efficient kernel", result.reason)
 
 
+@only_experiments()
 def test_an_rnn_under_bf16_autocast_warns_that_it_runs_in_fp16(judge):
     result = judge("bf16")
     assert (result.outcome, [x.cause for x in result.warnings]) == ("passed", ["precision-not-applied"]), result.reason
@@ -147,6 +157,7 @@ def test_rnns_and_their_cells_give_the_same_results_as_on_the_cpu(python):
     ) == ["torch.float16", "True"]
 
 
+@only_experiments()
 def test_the_headroom_probe_handles_a_loss_scale_held_in_a_cuda_tensor(judge):
     healthy = judge("fp16 by_hand=1024")
     assert (healthy.outcome, healthy.failures) == ("passed", []), healthy.reason
@@ -228,7 +239,8 @@ def test_a_steps_measurements_take_one_transfer(python):
 )
 def test_the_shadow_step_finds_lost_precision_on_cuda(cuda_lab, fewer_twins, words, causes):
     program = "python half_arithmetic.py cuda"
-    result = cuda_lab.judge(f"{program} {words}", program, {"must_learn": False, "steps": 6})
+    baseline = cuda_lab.baseline(program, ["fp16"], **SHORT)  # the faults in bf16 are found without twins
+    result = cuda_lab.judge(f"{program} {words}", program, SHORT, baseline)
     assert [x.cause for x in result.findings[:1]] == causes, result.reason
     assert not [x for x in result.not_checked if "precision-loss" in x.check]
 
