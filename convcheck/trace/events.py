@@ -307,6 +307,8 @@ class Modules:
 
 @dataclass(kw_only=True)
 class Updates:
+    """Older traces and baselines store this event, and keep it when they are rewritten. Nothing reads it."""
+
     kind: Literal["updates"] = "updates"
     step: int
     lost: dict[str, float]
