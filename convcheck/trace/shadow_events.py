@@ -69,6 +69,11 @@ class LostChange:
     share: float
     """This operator's share of all exact changes to the tensor, by norm."""
 
+    @property
+    def parameter(self) -> str | None:
+        """The name of the tensor or, for optimizer state such as "exp_avg of head.bias", that of its parameter."""
+        return self.tensor and self.tensor.rpartition(" of ")[2]
+
 
 @dataclass(kw_only=True)
 class Shadowed:

@@ -237,11 +237,11 @@ def _judge_changes(changes: list[LostChange], evidence: Evidence) -> Iterator[Fi
 
 
 def _line_and_tensor(change: LostChange) -> set[object]:
-    """All lines that change one parameter or its optimizer state ("exp_avg of head.bias") share one fault."""
+    """All lines that change one parameter or its optimizer state share one fault."""
     if change.tensor is None:
         return {change.place.source}
     # A moving average of the weights has their names, but is another tensor.
-    return {change.place.source, (change.tensor.rpartition(" of ")[2], change.role == "other")}
+    return {change.place.source, (change.parameter, change.role == "other")}
 
 
 def _lost_share(change: LostChange) -> float:
