@@ -18,8 +18,10 @@ from pydantic import BaseModel, Field, ValidationError
 from convcheck.baseline.model import Baseline, NoBaseline, Noise, Sampled, Spread
 from convcheck.core.errors import BaselineError, describe_damage
 from convcheck.core.findings import NotChecked
+from convcheck.core.secret_patterns import MARKER
 from convcheck.core.secrets import same_value
-from convcheck.suite.model import Suite, with_recipe_defaults, without_secrets
+from convcheck.suite.model import Suite, without_secrets
+from convcheck.suite.schema import Recipe
 from convcheck.trace.events import Flaws, Model, ProbeEvent, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal
@@ -27,6 +29,8 @@ from convcheck.trace.signals import Series, Signal
 FORMAT = 2
 """Older formats are migrated on load, by `_migrate`."""
 MOST_BYTES = 512 * 2**20
+_HASHED_SECRET = re.compile(r"sha256:[0-9a-f]{8}(?![0-9a-f])")
+"""Older baselines hold this in place of a secret."""
 _Numbers = list[float | None]
 
 
@@ -140,7 +144,7 @@ def _to_baseline(file: _File) -> Baseline:
         if {len(sampled.values), *map(len, sampled.spreads.values())} != {len(sampled.steps)}:
             raise ValueError(f"is damaged: `{name}` does not have one value for each of its steps.")
     early = {Signal(name): sampled for name, sampled in file.early.items()}
-    definition = without_secrets(file.definition)
+    definition = file.definition
     return Baseline(file.suite, definition, file.provenance, reference, signals, spreads, file.twins, early, file.noise)
 
 
@@ -149,6 +153,7 @@ def _migrate(baseline: Baseline) -> Baseline:
 
     The format number is not used, since a run's output folder holds a copy of an old baseline in the current format.
     """
+    baseline = replace(baseline, definition=_migrate_definition(baseline.definition))
     if not baseline.early:
         reason = "the baseline has no gradient directions or cumulative weight changes; refresh it to check them"
         baseline = replace(baseline, not_checked=(NotChecked("directions", reason),))
@@ -158,6 +163,14 @@ def _migrate(baseline: Baseline) -> Baseline:
             lints.add("duplicate-noise")
         baseline = replace(baseline, unknown_lints=frozenset(lints))
     return baseline
+
+
+def _migrate_definition(stored: dict[str, Any]) -> dict[str, Any]:
+    """Mask the secrets that were stored in clear or as hashes, and give newer recipe keys their defaults."""
+    definition: dict[str, Any] = json.loads(_HASHED_SECRET.sub(MARKER, json.dumps(without_secrets(stored))))
+    if "recipe" in definition:
+        definition["recipe"] = Recipe().resolved().model_dump(mode="json") | definition["recipe"]
+    return definition
 
 
 def read(path: Path) -> Baseline:
@@ -206,7 +219,7 @@ def load_for(suite: Suite) -> Baseline:
 
 def differences(stored: dict[str, Any], definition: dict[str, Any]) -> list[str]:
     """Describe each setting in which a suite's definition differs from the stored one."""
-    old, new = _flatten(with_recipe_defaults(stored)), _flatten(definition)
+    old, new = _flatten(stored), _flatten(definition)
     return [
         f"{key} changed from {_format_value(old.get(key))} to {_format_value(new.get(key))}"
         for key in sorted(old.keys() | new.keys())

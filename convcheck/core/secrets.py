@@ -33,8 +33,6 @@ _WORD = re.compile(r"[A-Za-z][a-z]{0,13}")
 _STAND_IN = re.compile(r"\[[\w .-]+\]")
 _BEFORE_DATA, _AFTER_DATA = tuple("/=:_'\""), tuple('/@_"')
 
-_STORED_HASH = re.compile(r"sha256:[0-9a-f]{8}(?![0-9a-f])")
-"""The hash that older baselines hold in place of a secret."""
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/\s]*(?=@)|://[^?\s]*\?(?P<query>\S+)")
 
 
@@ -164,4 +162,4 @@ def same_value(stored: Any, current: Any) -> bool:
 def _with_markers(word: str, spans: list[Span]) -> str:
     markers = [found.span() for found in re.finditer(re.escape(MARKER), word)]
     fresh = [(a, b) for a, b, _ in spans if not any(a < end and begin < b for begin, end in markers)]
-    return _STORED_HASH.sub(MARKER, replace_spans(word, ((a, b, MARKER) for a, b in fresh)))
+    return replace_spans(word, ((a, b, MARKER) for a, b in fresh))

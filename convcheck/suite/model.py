@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from convcheck.core.secrets import Secrets, masked, masked_arguments, masked_command
-from convcheck.suite.schema import Case, Recipe, SuiteFile
+from convcheck.suite.schema import Case, SuiteFile
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -86,7 +86,7 @@ class Suite:
 
 
 def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
-    """Mask a definition's secrets. This is applied to stored ones too, so an old unmasked one still compares equal."""
+    """Mask a definition's secrets."""
     hidden = dict(definition)
     if isinstance(env := definition.get("env"), dict):
         hidden["env"] = {name: masked(name, str(value)) for name, value in env.items()}
@@ -95,13 +95,6 @@ def without_secrets(definition: dict[str, Any]) -> dict[str, Any]:
     if "recipe" in definition:
         hidden["recipe"] = masked_arguments(definition["recipe"])
     return hidden
-
-
-def with_recipe_defaults(definition: dict[str, Any]) -> dict[str, Any]:
-    """Add to a stored definition the defaults of recipe keys that did not exist when it was stored."""
-    if "recipe" not in definition:
-        return definition
-    return definition | {"recipe": Recipe().resolved().model_dump(mode="json") | definition["recipe"]}
 
 
 def file_name(name: str) -> str:

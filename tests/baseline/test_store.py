@@ -33,6 +33,26 @@ def test_each_bundled_suite_has_a_current_baseline_under_1_mb(name):
     assert suite.baseline_path.stat().st_size < 10**6
 
 
+def reopened(definition):
+    return store.loads(store.dumps(replace(store.loads(TEXT), definition=definition))).definition
+
+
+def test_an_older_baselines_hash_of_a_secret_is_dropped_and_equals_any_value():
+    def definition(value, script="t.py"):
+        return {"env": {"KEYPOINTS": value}, "command": ["sh", "-c", f"KEYPOINTS={value} {script} --token {value}"]}
+
+    stored = reopened(definition("sha256:473fc524"))
+    assert "sha256" not in str(stored)
+    assert store.differences(stored, definition("coco")) == []
+    assert len(store.differences(stored, definition("coco", "u.py"))) == 1
+
+
+def test_a_recipe_key_that_a_stored_definition_lacks_has_its_default():
+    definition = load_suites(["smoke"])[0].definition()
+    older = definition | {"recipe": {key: x for key, x in definition["recipe"].items() if key != "eps"}}
+    assert older != reopened(older) == definition
+
+
 def test_other_line_ends_and_layouts_do_no_harm():
     for text in (TEXT.replace("\n", "\r\n"), json.dumps(json.loads(TEXT), indent=4, sort_keys=True)):
         assert store.loads(text).signals["loss"].tolist() == store.loads(TEXT).signals["loss"].tolist()

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import shlex
 import string
@@ -73,10 +72,6 @@ def test_a_command_without_one_stays_as_it_is():
     words = "python t.py --max-tokens 4096 --tokenizer gpt2 --eos-token </s> --label-key labels --use-auth-token --amp"
     assert masked_command(words.split()) == words.split()
     assert masked_command(["sh", "-c", words]) == ["sh", "-c", words]
-
-
-def digest(text):
-    return f"sha256:{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
 def stale(stored, current):
@@ -217,15 +212,6 @@ def test_an_ordinary_setting_is_no_secret(setting):
     assert masked_command(words) == words
     assert masked_arguments({name: value}) == {name: value}
     assert Secrets([{name.upper(): value}], [words]).hidden(repr(words)) == repr(words)
-
-
-def test_an_older_baselines_hash_is_dropped_and_equals_any_value():
-    def definition(value, script="t.py"):
-        return {"env": {"KEYPOINTS": value}, "command": ["sh", "-c", f"KEYPOINTS={value} {script} --token {value}"]}
-
-    assert "sha256" not in str(without_secrets(definition(digest("coco"))))
-    assert not stale(definition(digest("coco")), definition("coco"))
-    assert len(stale(definition(digest("coco")), definition("coco", "u.py"))) == 1
 
 
 @pytest.mark.parametrize("value", ["--lr {} --token Zq8vW3xLk9Tt", "https://store/part{}.tar?grant=Zq8vW3xLk9Tt"])

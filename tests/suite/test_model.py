@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convcheck.suite.model import file_name, with_recipe_defaults
+from convcheck.suite.model import file_name
 
 RECIPE = "steps: 20\nrecipe: {lr: 0.0001, folder: data}\ncases: [{name: a}]\n"
 COMMAND = "steps: 20\nenv: {A: 1}\nreference: {command: python train.py --lr 1}\ncases: [{name: a, command: b}]\n"
@@ -63,12 +63,6 @@ def test_a_secret_is_not_kept_even_as_a_hash(loaded):
     first, second = (loaded(COMMAND.replace("A: 1", f"HF_TOKEN: {x}")).definition() for x in ("hunter2", "other"))
     assert first == second
     assert "hunter2" not in json.dumps(first)
-
-
-def test_a_recipe_key_that_a_stored_definition_lacks_has_its_default(loaded):
-    definition = loaded(RECIPE).definition()
-    stored = definition | {"recipe": {key: x for key, x in definition["recipe"].items() if key != "eps"}}
-    assert with_recipe_defaults(stored) == definition
 
 
 def test_the_baseline_is_relative_to_the_suite(loaded):
