@@ -52,6 +52,10 @@ class InputKey:
         return InputKey(head.startswith("float"), shape, int(number) - 1 if number.isdecimal() else 0)
 
 
+def holds_labels(key: str) -> bool:
+    return key.endswith(LABELS)
+
+
 def same_sketch(a: list[float], b: list[float], tolerance: float = TOLERANCE) -> bool:
     """An empty sketch, of a tensor that could not be measured, matches any other."""
     if not a or not b:
@@ -70,6 +74,6 @@ def same_inputs(a: Inputs, b: Inputs, is_float: bool, share: float = 1.0) -> boo
 
 
 def same_targets(key: str, a: Inputs, b: Inputs, share: float = 1.0) -> bool:
-    if key.endswith(LABELS):  # their rows include padding, which depends on how the batch is split
+    if holds_labels(key):  # their rows include padding, which depends on how the batch is split
         return a.sketch == b.sketch
     return same_inputs(a, b, is_float=True, share=share)

@@ -11,7 +11,7 @@ from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, foun
 from convcheck.judge.checks.first_divergence import causes_beyond, find_first_divergence
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Inputs, Step
-from convcheck.trace.sketches import BY_SAMPLE, LABELS, SEVERAL_FORWARDS, InputKey, same_inputs, same_targets
+from convcheck.trace.sketches import BY_SAMPLE, SEVERAL_FORWARDS, InputKey, holds_labels, same_inputs, same_targets
 
 _EFFECT_WITHIN_STEPS = 2
 """Different data change the loss or the gradients at once, so a signal that departs later has another cause."""
@@ -171,14 +171,14 @@ def _are_comparable(key: str, actual: TargetBatch, expected: TargetBatch) -> boo
     """Different numbers of targets are not comparable, since one run may compute a part of its loss by hand."""
     if key not in actual or key not in expected or not expected[key].exact:
         return False
-    same_labels = key.endswith(LABELS) and actual[key].sketch == expected[key].sketch
+    same_labels = holds_labels(key) and actual[key].sketch == expected[key].sketch
     return actual[key].rows == expected[key].rows or same_labels
 
 
 def _compare_targets(key: str, actual: TargetBatch, expected: TargetBatch, inputs_agree: bool) -> DataDifference | None:
     if not same_targets(key, actual[key], expected[key]):
         seen = f"At this step, the {key} that are passed to the loss differ from the reference's."
-        other_values = DataDifference(seen, certain=key.endswith(LABELS), of_targets=True)
+        other_values = DataDifference(seen, certain=holds_labels(key), of_targets=True)
         return _compare_label_counts(key, actual, expected) or other_values
     pairing = key + BY_SAMPLE
     if not inputs_agree or not _are_comparable(pairing, actual, expected):
@@ -191,7 +191,7 @@ def _compare_targets(key: str, actual: TargetBatch, expected: TargetBatch, input
 
 
 def _compare_label_counts(key: str, actual: TargetBatch, expected: TargetBatch) -> DataDifference | None:
-    if not key.endswith(LABELS) or key not in actual or key not in expected or not expected[key].exact:
+    if not holds_labels(key) or key not in actual or key not in expected or not expected[key].exact:
         return None
     count, expected_count = actual[key].sketch[0], expected[key].sketch[0]
     if count == expected_count:

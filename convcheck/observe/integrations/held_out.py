@@ -20,7 +20,7 @@ from convcheck.observe.recording.targets import MEAN_REDUCTION, LossCall
 from convcheck.observe.tensors import HALF
 from convcheck.observe.wrapping import Probing, around
 from convcheck.trace.events import HeldOut
-from convcheck.trace.sketches import LABELS
+from convcheck.trace.sketches import holds_labels
 
 
 class HeldOutLoss(Listener):
@@ -57,13 +57,13 @@ class HeldOutLoss(Listener):
         key = call.target.key
         targets = sketch_targets(call.target, None)[key]
         sketch: Any = targets.sketch
-        count = sketch[0] if key.endswith(LABELS) else targets.rows
+        count = sketch[0] if holds_labels(key) else targets.rows
         total = loss.double().sum()
         if call.reduction == MEAN_REDUCTION:  # the mean of no samples is NaN
             total = torch.where(torch.as_tensor(count) > 0, total * count, 0)
         # `samples` identifies the held-out set. Weighted means are comparable only over the same number of batches.
         batches = 1.0 if call.is_weighted and call.reduction == MEAN_REDUCTION else 0.0
-        samples = [batches, *(sketch if key.endswith(LABELS) else sketch[::2])]
+        samples = [batches, *(sketch if holds_labels(key) else sketch[::2])]
         self._emit(HeldOut(step=step, name=f"held-out loss on {key}", total=later(total), count=count, samples=samples))
 
     def _record_logged_value(self, name: str, value: Any) -> None:

@@ -20,7 +20,7 @@ from convcheck.observe.recording.targets import Target
 from convcheck.observe.shards import Part
 from convcheck.observe.tensors import is_plain, unwrap_transforms
 from convcheck.trace.events import Inputs
-from convcheck.trace.sketches import BY_SAMPLE, LABELS, InputKey
+from convcheck.trace.sketches import BY_SAMPLE, InputKey, holds_labels
 
 _PERIOD = 8191  # a prime, so that the signs line up with no tensor's rows
 _DIRECTIONS = 4
@@ -126,7 +126,7 @@ def sketch_inputs(tensors: list[torch.Tensor]) -> Batch:
 def sketch_targets(target: Target, samples: torch.Tensor | None) -> Batch:
     """Sketch a loss's targets, ignoring shape and order. With `samples`, also sketch how they pair with the inputs."""
     values = target.values.reshape(-1)
-    if target.key.endswith(LABELS):
+    if holds_labels(target.key):
         labels = values.long()
         counted = labels != target.ignored
         values = _hashes(values.device).index_select(0, labels % _HASHES) * counted
