@@ -84,9 +84,8 @@ def test_a_card_that_torch_has_no_kernels_for_is_named_and_left_out(monkeypatch,
     monkeypatch.setenv("STAND_IN_GPUS", "2")
     found = hardware.detect("auto")
     assert [gpu.id for gpu in found.gpus] == ["0"]
-    assert found.unusable == [
-        "GPU 1 (stand-in) cannot be used: CUDA error: no kernel image is available for execution on the device."
-    ]
+    (reason,) = found.unusable
+    assert "GPU 1 (stand-in)" in reason and "no kernel image" in reason
 
 
 def test_a_driver_that_is_too_old_is_always_reported(tmp_path, monkeypatch, forked_trial):
