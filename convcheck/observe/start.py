@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from convcheck.observe import patches, private, probes
+from convcheck.observe.integrations import flash_attn
 from convcheck.observe.integrations.held_out import HeldOutLoss
 from convcheck.observe.interventions import create_interventions
 from convcheck.observe.numerics import tf32
@@ -31,6 +32,7 @@ def start() -> None:
     watch = Watch.load(folder)
     _exit_if_torch_is_unsupported(watch)
     kernels = apply_numerics(watch.numerics)
+    kernels.adds_fp32_attention = watch.interventions.force_fp32
     interventions = create_interventions(watch, kernels)
     observer = Observer(watch, folder, kernels, interventions)
     observer.add_listeners(
@@ -40,6 +42,7 @@ def start() -> None:
         *interventions,
     )
     patches.install(observer)
+    flash_attn.install(watch.interventions.force_fp32)
     for intervention in interventions:
         intervention.install()
     calls.listen(observer)

@@ -87,6 +87,12 @@ def test_attention_dropout_in_a_kernel_that_fp32_lacks_is_not_comparable(judge):
 
 
 @only_experiments()
+def test_a_program_that_allows_only_flash_attention_can_be_forced_into_fp32(cuda_lab):
+    jobs = cuda_lab.jobs(steps=2, reference={"command": f"{PROGRAM} fp16 flash_only", "force_fp32": True})
+    (trace,) = jobs.reference().ranks
+    assert (len(trace.steps), trace.notes["attention_dropout"]) == (2, "memory-efficient")
+
+
 def test_an_rnn_under_bf16_autocast_warns_that_it_runs_in_fp16(judge):
     result = judge("bf16")
     assert (result.outcome, [x.cause for x in result.warnings]) == ("passed", ["precision-not-applied"]), result.reason

@@ -60,6 +60,15 @@ class AttentionChoice(NamedTuple):
 
 
 @contextmanager
+def enable_fp32_kernels() -> Iterator[None]:
+    """Enable the kernels that have fp32, since a program may have allowed only flash or cuDNN attention."""
+    with _backend_lock:
+        has_fallback = torch.backends.cuda.math_sdp_enabled()
+        with nullcontext() if has_fallback else sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            yield
+
+
+@contextmanager
 def same_masks_in_any_precision(call: AttentionCall) -> Iterator[None]:
     """With dropout, restrict torch to an enabled kernel that supports both fp32 and half precision."""
     with _backend_lock:

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.attention import (
     AttentionCall,
     AttentionChoice,
+    enable_fp32_kernels,
     find_replaced_kernel,
     prefer_deterministic_kernel,
     same_masks_in_any_precision,
@@ -79,6 +80,8 @@ class Kernels:
         self.on_attention: Callable[[AttentionChoice], None] | None = None
         self.overrode_tf32 = False
         self.ran_rnn_in_fp16 = False
+        self.adds_fp32_attention = False
+        """Whether attention may use kernels that the program disabled, as a program that is forced into fp32 needs."""
         self.twin = twin
         self._native_half = native_half
         self._forbid_tf32 = forbid_tf32
@@ -123,7 +126,10 @@ class Kernels:
         def attend(choose_and_run: NextKernel, /, *args: Any, **kwargs: Any) -> Any:
             _THREAD.attention = AttentionCall(*args, **kwargs)
             try:
-                with same_masks_in_any_precision(_THREAD.attention):
+                with (
+                    enable_fp32_kernels() if self.adds_fp32_attention else nullcontext(),
+                    same_masks_in_any_precision(_THREAD.attention),
+                ):
                     run = functools.partial(choose_and_run, *args, **kwargs)
                     return prefer_deterministic_kernel(run) if self._deterministic else run()
             finally:
