@@ -14,6 +14,7 @@ baseline of a healthy fp32 run, or of the `reference` that it is given.
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 from convcheck.baseline.bands import spreads
@@ -24,6 +25,7 @@ from convcheck.core.causes import CAUSES
 from convcheck.core.findings import NotChecked, Shared, Suspect
 from convcheck.core.formats import FORMATS, TWIN_FORMATS
 from convcheck.judge.evidence import Evidence, Rerun
+from convcheck.suite.advice import without_suite_advice
 from convcheck.trace import events
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import signals_of
@@ -33,6 +35,8 @@ TENSORS = list(SHAPES)
 RUNNING_MEAN = "norm.running_mean"
 INPUTS = "float[16]"
 ENVIRONMENT = {"torch": "2.11.0", "device": "cpu"}
+SUITE_ONLY = ("no-bands", "unexpected-pass")
+"""The causes that need a suite key, and that `check` therefore never reports."""
 SPREAD = 0.005
 """The twins' relative standard deviation in every signal."""
 
@@ -208,6 +212,8 @@ def evidence(*ranks, reference=None, intended=(), reruns=(), **fields):
 def summary(verdicts):
     """Return (cause, step, place, severity) for each finding, and assert that it has a known cause and a remedy.
 
+    The remedy must also be of use under `check`, which has no suite.
+
     A suspect's severity is "suspect", or "silent suspect" if it would not even warn. A fault that the reference
     also has is "shared". A check that did not run gives (check, "not checked"), or (check, "due") if it was due.
     """
@@ -224,6 +230,9 @@ def summary(verdicts):
             finding, severity = verdict, verdict.severity
         assert finding.cause in CAUSES, f"{finding.cause} has no row in convcheck/core/causes.py"
         assert finding.remedy, f"{finding.cause} gives no remedy"
+        if finding.cause not in SUITE_ONLY:
+            for_check = without_suite_advice(finding.remedy)
+            assert for_check and not re.search(r"\bsuite\b|refresh|`\w+:", for_check), finding.remedy
         rows.append((finding.cause, finding.step, finding.where, severity))
     return rows
 

@@ -28,7 +28,7 @@ from convcheck.api.reference_trial import explain_failed_forcing, find_refusal
 from convcheck.api.session import Session
 from convcheck.baseline import learning
 from convcheck.baseline.model import Baseline, NoBaseline
-from convcheck.core.errors import ConvcheckError, RefreshRefused, RunError
+from convcheck.core.errors import ConvcheckError, NotFp32, RefreshRefused, RunError
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import CaseResult, Results
 from convcheck.judge import record
@@ -47,6 +47,7 @@ from convcheck.trace.reader import Trace
 
 _LAUNCHES, _QUICK_LAUNCHES = 25, 7
 """About how many times an fp32 command is launched. A mixed-precision command has only one case, and needs fewer."""
+_UNUSABLE = "Forcing the program into fp32 gave no usable reference."
 _WITHOUT_REFERENCE = (
     "The command is judged by the checks that need no reference. If the program has an fp32 mode of its own, give "
     'that command as --reference "COMMAND" to compare the two.'
@@ -84,7 +85,9 @@ def check_command(request: CheckRequest, out: Path, progress: Progress) -> Check
         session = _CheckSession(request, machine, folder, progress)
         suite = session.plan_suite(precisions)
         results = session.run([(suite, suite.cases)])
-    if not session.can_be_kept or results.count("error") or results.interrupted:
+    # `init` runs the command as it is, and refuses one that does not finish.
+    has_crashed = any(x.cause == "ended-early" for case in results.cases if not case.force_amp for x in case.warnings)
+    if not session.can_be_kept or has_crashed or results.count("error") or results.interrupted:
         return CheckOutcome(results, [])
     flags = ["--steps", str(suite.steps), *(word for name in precisions for word in ("--precision", name))]
     if not request.program.timeout and session.first_look_seconds > FIRST_RUN_TIMEOUT / 2:
@@ -200,13 +203,16 @@ class _CheckSession(Session):
         if jobs.suite.forces_fp32:
             own = jobs.run(jobs.suite.cases[0])
             self.failed_forcing = self.failed_forcing or explain_failed_forcing(jobs.reference(), own)
-            if self.failed_forcing and (error := find_run_error(own)):
-                raise RunError(error)  # the program fails by itself, so forcing is not to blame
-        if why := self.failed_forcing:
-            self._machine.notice(f"{jobs.suite.secrets.hidden_in_prose(why)}\n{_WITHOUT_REFERENCE}")
+        if self.failed_forcing:
+            no_baseline = self._drop_reference(jobs, self.failed_forcing)
             self.can_be_kept = True
-            return NoBaseline(why.splitlines()[0].removesuffix("."), due=self._request.strict)
-        baseline = record.record(jobs, formats=[], must_learn=False)
+            return no_baseline
+        try:
+            baseline = record.record(jobs, formats=[], must_learn=False)
+        except (RunError, NotFp32) as error:
+            if not jobs.suite.forces_fp32:
+                raise
+            return self._drop_reference(jobs, f"{_UNUSABLE} {error}")
         reference = jobs.reference()
         self.can_be_kept = find_refusal(reference) is None
         if fall := learning.find_missing_fall(reference.ranks):
@@ -216,6 +222,25 @@ class _CheckSession(Session):
                 f"therefore does not show that the model learns. Unless it has converged already, {advice}."
             )
         return baseline
+
+    def _drop_reference(self, jobs: Jobs, why: str) -> NoBaseline:
+        """Tell the user that forcing fp32 failed. If the program also fails by itself, raise that error instead."""
+        if error := find_run_error(jobs.run(jobs.suite.cases[0])):
+            raise RunError(error)
+        self._machine.notice(f"{jobs.suite.secrets.hidden_in_prose(why)}\n{_WITHOUT_REFERENCE}")
+        return NoBaseline(why.splitlines()[0].removesuffix("."), due=self._request.strict)
+
+    def _judge(self, jobs: Jobs, baseline: Baseline | NoBaseline, case: Case) -> CaseResult:
+        result = super()._judge(jobs, baseline, case)
+        if "fp8" in result.ran_as and case.precision != "fp8":  # emulated fp8, which only the shadow step can see
+            self.can_be_kept = False
+            return self._judge(jobs, baseline, case.model_copy(update={"precision": "fp8"}))
+        is_unjudged = result.outcome == "error" and not result.checks
+        uses_forcing = jobs.suite.forces_fp32 and isinstance(baseline, Baseline)
+        if is_unjudged and uses_forcing and not find_run_error(jobs.run(case)):  # a twin may run out of memory, say
+            self.can_be_kept = False
+            return self._judge(jobs, self._drop_reference(jobs, f"{_UNUSABLE} {result.reason}"), case)
+        return result
 
     def _judge_after_baseline_error(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
         """Diagnose the case's own run, which may show the fault that made the same program unusable as a reference."""

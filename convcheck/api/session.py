@@ -150,7 +150,7 @@ class Session:
 
     def _judge_one(self, task: _Task) -> CaseResult:
         try:
-            return judge(task.jobs, task.baseline, task.case, strict=self._strict)
+            return self._judge(task.jobs, task.baseline, task.case)
         except Cancelled:
             reason = _UNFINISHED
         except OSError as error:
@@ -210,6 +210,9 @@ class Session:
 
     def _get_baseline(self, jobs: Jobs) -> Baseline | NoBaseline:
         return record.record(jobs) if self._records_baseline(jobs.suite) else store.load_if_any(jobs.suite)
+
+    def _judge(self, jobs: Jobs, baseline: Baseline | NoBaseline, case: Case) -> CaseResult:
+        return judge(jobs, baseline, case, strict=self._strict)
 
     def _judge_after_baseline_error(self, jobs: Jobs, case: Case, error: ConvcheckError) -> CaseResult:
         return _error_result(jobs.suite, case, str(error))

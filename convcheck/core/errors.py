@@ -51,6 +51,10 @@ class RefreshRefused(ConvcheckError):
     exit_code = Exit.FAILED
 
 
+class NotFp32(RefreshRefused):
+    """The reference computes in a lower precision."""
+
+
 class RunError(ConvcheckError):
     """A run crashed, timed out or left too little to judge."""
 

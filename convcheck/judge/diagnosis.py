@@ -263,7 +263,7 @@ def _remarks(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -
     if traits(lead.cause).from_bands and evidence.other_layout and split_matters:
         yield (
             "This case splits the batch over ranks or micro-batches differently from the reference. If that changes "
-            "BatchNorm's statistics or the dropout masks, the case needs a suite of its own."
+            "BatchNorm's statistics or the dropout masks, it needs a reference that splits the batch in the same way."
         )
 
 

@@ -29,6 +29,8 @@ class Experiment:
 
     only_explains = False
     """Whether the experiment only adds detail to a failure, and cannot change the outcome."""
+    needs_baseline = True
+    """Whether the experiment is left out for a case that has no reference."""
 
     def is_needed(self, investigation: Investigation) -> bool:
         raise NotImplementedError
@@ -73,7 +75,7 @@ class Investigation:
     def run_experiments(self, experiments: Sequence[Experiment]) -> None:
         for experiment in experiments:
             baseline = self.baseline
-            if experiment.is_needed(self):
+            if (baseline or not experiment.needs_baseline) and experiment.is_needed(self):
                 experiment.run(self)
             if self.baseline is not baseline:
                 # Earlier results depend on the old bands. Starting again is cheap, because finished jobs are cached.

@@ -11,7 +11,7 @@ from convcheck.baseline import learning
 from convcheck.baseline.build import build
 from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import dumps, loads
-from convcheck.core.errors import RefreshRefused, RunError
+from convcheck.core.errors import NotFp32, RefreshRefused, RunError
 from convcheck.core.findings import Finding
 from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.judge.checks import distributed, precision
@@ -160,15 +160,14 @@ def _require_finished(run: Run, subject: str) -> None:
         raise RunError(f"{subject} did not finish. {reason}{advice}")
 
 
-def _not_fp32(trace: Trace, run: Run) -> RefreshRefused:
+def _not_fp32(trace: Trace, run: Run) -> NotFp32:
     remedy = (
         "Turn mixed precision off in the reference's command. In a suite, `force_fp32: true` does that from outside."
     )
     if run.job.watch.interventions.force_fp32 or "fp8" in precision.work_shares(trace.records):
         remedy = "Turn that off in the reference's command. Forcing fp32 changes only autocast, casts and weights."
-    return _refused(
-        f"The reference is not really fp32: it ran as {precision.describe_observed_work(trace)}.\n{remedy}", run
-    )
+    seen = f"The reference is not really fp32: it ran as {precision.describe_observed_work(trace)}."
+    return NotFp32(f"{seen}\n{remedy}{end_of_log(run)}")
 
 
 def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:

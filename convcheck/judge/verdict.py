@@ -18,7 +18,7 @@ from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
 from convcheck.judge.early_stop import REST_OF_RUN, find_deciding_failures, run_until_decided
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.judge.experiments import EXPERIMENTS, reruns
+from convcheck.judge.experiments import EXPERIMENTS
 from convcheck.judge.experiments.reference import explain_different_dropout_masks
 from convcheck.judge.experiments.reruns import OtherSeeds, explains_crash, investigate_invariants
 from convcheck.judge.investigation import Investigation
@@ -31,14 +31,6 @@ from convcheck.suite.schema import Case
 from convcheck.trace.merge import merged
 
 _LONGEST_SOURCE_TEXT = 200
-_NEED_NO_BASELINE = (
-    reruns.ProbeRerun,
-    reruns.RequestedRepeat,
-    reruns.SameAs,
-    reruns.NonFiniteOrigin,
-    reruns.InFp32,
-    reruns.OtherSeeds,
-)
 
 
 def judge(
@@ -105,8 +97,7 @@ def _examine(result: CaseResult, run: Run, investigation: Investigation, explain
         _report_unused_gpu(investigation.jobs)
     if reason := explain_different_dropout_masks(investigation.evidence):
         return _judge_by_invariants(result, investigation, reason)
-    experiments = [x for x in EXPERIMENTS if investigation.baseline or type(x) in _NEED_NO_BASELINE]
-    investigation.run_experiments([x for x in experiments if explained or not x.only_explains])
+    investigation.run_experiments([x for x in EXPERIMENTS if explained or not x.only_explains])
     return _with_measurements(_with_diagnosis(result, investigation), investigation, run)
 
 
@@ -241,17 +232,8 @@ def _flag_unproven(result: CaseResult, strict: bool) -> CaseResult:
 
 def _prepare_for_reports(result: CaseResult, suite: Suite, case: Case) -> CaseResult:
     """Quote each finding's source line, and mask secrets, which paths, names and exceptions can contain."""
-    hide = suite.secrets.hidden_in_prose
-    findings = [
-        replace(x.with_text(hide), source_text=_read_source_line(x.source, suite, case)) for x in result.findings
-    ]
-    return replace(
-        result,
-        reason=result.reason and hide(result.reason),
-        findings=findings,
-        not_checked=[replace(x, check=hide(x.check), reason=hide(x.reason)) for x in result.not_checked],
-        notes=list(map(hide, result.notes)),
-    )
+    findings = [replace(x, source_text=_read_source_line(x.source, suite, case)) for x in result.findings]
+    return replace(result, findings=findings).with_text(suite.secrets.hidden_in_prose)
 
 
 def _read_source_line(source: str | None, suite: Suite, case: Case) -> str | None:

@@ -201,5 +201,5 @@ def _describe_slow_start(job: Job, folder: Path, mailbox: Mailbox) -> str | None
     if log.exists() and (output := masked_log(log, job.secrets).strip()):
         lines.append(f"Its last output was: {output.splitlines()[-1][-200:]}")
     lines.append(f"Its log is {log} while it runs, and {log_file(folder, 0)} afterwards.")
-    lines.append(f"The run times out after {job.timeout:g} s. Change that with --timeout, or `timeout:` in a suite.")
-    return escape_ci_commands("\n  ".join(lines))
+    limit = f"The run times out after {job.timeout:g} s. Change that with `timeout:`."
+    return escape_ci_commands("\n  ".join(lines) + f"\n{limit}")

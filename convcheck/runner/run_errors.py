@@ -25,13 +25,13 @@ PYTHON_ONLY = f"This machine allows neither overlay mounts nor the interception 
 ACROSS_NODES = f"A command spans several nodes, so {_GUARD_LIMITS}"
 _REFUSAL_REMEDY = (
     "Have the program write under {scratch}, which convcheck replaces with a new folder in each run. To let every run "
-    "really write to that path, pass --writable PATH, or list it under `writable:` in a suite."
+    "really write to that path, add it to `writable:`."
 )
 
 # A run that fails on a shared GPU is retried alone, so fewer jobs would not help.
 _GPU_IS_FULL = "It ran out of GPU memory, although no other convcheck run was using the GPU. Lower the micro-batch."
 _HOST_IS_FULL = "It ran out of memory. Lower --jobs, or the micro-batch."
-_TOO_FEW_GPUS = "It needs more GPUs than convcheck gave it. Set `gpus:` in the case."
+_TOO_FEW_GPUS = "It needs more GPUs than convcheck gave it. Give their number as `gpus:`."
 _ADVICE = {
     "invalid device ordinal": _TOO_FEW_GPUS,
     "Duplicate GPU detected": _TOO_FEW_GPUS,
@@ -85,8 +85,8 @@ def find_run_error(run: Run) -> str | None:
     lines = escape_ci_commands(excerpt(log)).splitlines()
     if run.ending.status == "crashed" and not run.job.gpus and (place := _find_cuda_demand(lines)):
         return (
-            f"The program demands CUDA ({place}), but this run has no GPU. Run convcheck on a machine with one, pass "
-            "the program's own CPU flag, or set `needs_gpu: true` to skip the suite here."
+            f"The program demands CUDA ({place}), but this run has no GPU. Run convcheck on a machine with one, or "
+            "pass the program's own CPU flag. To skip the suite here, set `needs_gpu: true`."
         )
     advice = next((text for phrase, text in _ADVICE.items() if phrase in log), "")
     if full_disk := run.ending.changes.full_disk:
@@ -177,7 +177,7 @@ def _describe_timeout(run: Run, world: int, taken: dict[int, int]) -> _Error:
     who = f"Rank {slowest} hung, and the run" if is_behind else "The run"
     return _Error(
         f"{who} timed out after {run.job.timeout:g} s, with {taken.get(slowest, 0)} of {run.job.watch.steps} steps "
-        "taken. If the program is only slow, raise --timeout, or `timeout:` in a suite.",
+        "taken. If the program is only slow, raise `timeout:`.",
         slowest,
     )
 
@@ -190,7 +190,7 @@ def _describe_early_exit(run: Run, world: int, taken: dict[int, int]) -> _Error:
     if any(taken.values()):
         rank = min(range(world), key=lambda rank: taken.get(rank, 0))
         who = f"Rank {rank}" if world > 1 else "The program"
-        advice = "Let it train longer, or lower `steps:`."
+        advice = "Let it train longer, or lower `steps:`." if taken.get(rank, 0) > 1 else "Let it train longer."
         return _Error(f"{who} ended after {taken.get(rank, 0)} of {wanted} steps. {advice}", rank)
     no_step = (
         "took no optimizer step that convcheck could observe. It must either step a torch.optim.Optimizer, or build "
@@ -233,7 +233,7 @@ def _find_file_error(run: Run, is_complete: bool) -> str:
     if path := changes.resumed_from:
         return (
             f"The program resumed from {path} and also wrote to it, so each run would start from the previous "
-            "run's checkpoint. Keep checkpoints out of the paths given to --writable or `writable:`."
+            "run's checkpoint. Keep checkpoints out of the paths given to `writable:`."
         )
     return ""
 

@@ -4,13 +4,15 @@ import shlex
 
 import pytest
 
+from convcheck.core.errors import RunError
+
 ASSERTS = """
 import sys, torch
 dtype = torch.float32 if "fp32" in sys.argv else torch.bfloat16
 class Net(torch.nn.Linear):
     def forward(self, x):
         x = x.to(dtype)
-        assert x.dtype == dtype, "unexpected dtype"
+        assert x.dtype == dtype or "lenient" in sys.argv, "unexpected dtype"
         return x @ self.weight.to(dtype).T
 model = Net(16, 4, bias=False)
 optimizer = torch.optim.AdamW(model.parameters(), 0.05)
@@ -46,6 +48,24 @@ def test_its_own_fp32_mode_can_be_the_reference(cli):
     result = cli.results()["bf16"]
     assert (done.returncode, "the loss curve" in result["checks"]) == (0, True), done.stdout
     assert "--reference 'python asserts.py fp32'" in result["reproduce"]
+
+
+def test_a_twin_that_fails_costs_only_the_comparison(cli, monkeypatch):
+    def run_out_of_memory(*_):
+        raise RunError("A twin ran out of memory.")
+
+    monkeypatch.setattr("convcheck.judge.experiments.twins.use_own_twins", run_out_of_memory)
+    done = cli("check", "--steps", 8, "--", "python", "asserts.py", "lenient")
+    result = cli.results()["bf16"]
+    assert (done.returncode, "out of memory" in result["not_checked"][0]["reason"]) == (0, True), done.stdout
+    assert "convcheck init" not in done.stdout
+
+
+@pytest.mark.slow
+def test_emulated_fp8_which_forcing_cannot_switch_off_is_judged_as_fp8(cli, lab):
+    done = cli("check", "--steps", 6, "--", "python", lab.programs / "float8.py", "bf16", "emulated")
+    (result,) = cli.results().values()
+    assert (done.returncode, result["precision"], "fp8 scales" in result["checks"]) == (0, "fp8", True), done.stdout
 
 
 def test_forcing_is_not_blamed_if_the_program_fails_by_itself(cli):

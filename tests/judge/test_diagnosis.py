@@ -188,7 +188,7 @@ def test_a_changed_environment_is_a_remark_on_a_leading_failure_only():
 @pytest.mark.parametrize(("world", "batch_norm", "remarked"), [(2, True, True), (2, False, False), (1, True, False)])
 def test_a_different_number_of_ranks_is_mentioned_only_for_a_model_with_batch_norm(world, batch_norm, remarked):
     lead = diagnosed(*map(departing, healthy_ranks(world, batch_norm=batch_norm))).findings[0]
-    assert (lead.cause, "needs a suite of its own" in lead.message) == ("curve", remarked)
+    assert (lead.cause, "splits the batch in the same way" in lead.message) == ("curve", remarked)
 
 
 @pytest.mark.parametrize(("step", "lead"), [(3, "schedule"), (4, "data")])

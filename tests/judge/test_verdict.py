@@ -107,7 +107,7 @@ def test_a_changed_library_excuses_no_fault_and_is_named(lab):
 def test_a_layout_that_changes_the_arithmetic_is_named(lab, fewer_twins):
     result = lab.mlp("bn fp16 parts=4")
     assert result.outcome == "failed"
-    assert "needs a suite of its own" in result.findings[0].message
+    assert "splits the batch in the same way" in result.findings[0].message
 
 
 def jumping_by_chance(watch, skipped=()):

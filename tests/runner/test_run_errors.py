@@ -143,7 +143,7 @@ def test_a_refusal_is_the_reason_for_a_crash_and_otherwise_a_warning(tmp_path):
     reason = find_run_error(ended(tmp_path, "crashed", refused=refused))
     (warning,) = file_warnings(ended(tmp_path, refused=refused))
     for text in (reason, warning.message):
-        assert "/data/out" in text and "--writable" in text
+        assert "/data/out" in text and "`writable:`" in text
 
 
 def test_a_crash_on_a_full_disk_names_the_disk(tmp_path):

@@ -32,7 +32,7 @@ def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, repos
     executor = local.LocalExecutor(1, [], tell)
     assert executor.run(job, tmp_path / "out").status == "cancelled"
     (words,) = said
-    for part in ("waits.py:3, in wait()", "logging in with [--token]", str(tmp_path / "out/rank0.log"), "--timeout"):
+    for part in ("waits.py:3, in wait()", "logging in with [--token]", str(tmp_path / "out/rank0.log"), "`timeout:`"):
         assert part in words
 
 

@@ -70,4 +70,4 @@ def test_where_only_python_is_guarded_that_is_said_before_the_launch(cli, projec
     assert (done.returncode, real.read_text()) == (3, "mine")
     assert done.stdout.index("Python's own calls") < done.stdout.index("mlp::saves")
     for case in cli.results().values():
-        assert f"use of {real}" in case["reason"] and "--writable" in case["reason"]
+        assert f"use of {real}" in case["reason"] and "`writable:`" in case["reason"]

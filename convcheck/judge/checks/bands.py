@@ -65,8 +65,8 @@ def _report_departures(evidence: Evidence) -> Verdicts:
         place = "" if first.drift else f" {_describe_divergence(divergence)}"  # a drift has no one starting point
         seen = _describe_departure(first) + place + more(len(departures) - 1, "signal", "out of range")
         remedy = (
-            "In a suite, run `convcheck explain` to find which difference from the reference causes this. If the "
-            "change is deliberate, refresh the baseline."
+            "Look for code that computes this differently in the case and in the reference. In a suite, `convcheck "
+            "explain` finds the flag or variable responsible, and a refresh accepts a deliberate change."
         )
         yield found("curve", first.step, divergence.tensor, seen, remedy, expected=_describe_band(first))
     for family, cause, remedy in (
@@ -141,7 +141,9 @@ def _list_unmatched_metrics(evidence: Evidence) -> Verdicts:
     if not (evidence.why_no_bands or evidence.statistics_differ):
         for name in (name for name in evidence.signals if name.family == METRIC):
             if np.isnan(evidence.comparison.z.get(name, np.nan)).all():
-                reason = "the baseline does not have this metric at the same steps; refresh the baseline to check it"
+                reason = (
+                    "the baseline does not have this metric at the same steps. In a suite, refresh it to check that"
+                )
                 yield NotChecked(name.in_words, reason)
     held_out_losses = {x.name for x in evidence.reference.probed(HeldOut)}  # check_held_out covers these
     for name, series in evidence.reference_signals.items():

@@ -66,7 +66,7 @@ _CLEARLY_WORSE = 0.1
 """A final loss counts as worse if it exceeds fp32's by this share. A larger `max_loss_gap` replaces it."""
 _CONSISTENT_SHARE = 3 / 4
 """The loss must be higher in this share of the final steps, so that one spike does not decide."""
-_TO_ACCEPT = "To accept the cost, raise `max_loss_gap` (--max-loss-gap)."
+_TO_ACCEPT = "To accept the cost, raise `max_loss_gap:`."
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def _check_shapes_and_ties(evidence: Evidence) -> Verdicts:
         step = _first_recorded_step(name, evidence)
         if tensor.shape != expected.shape:
             seen = f"{name} has shape {tensor.shape}, but {expected.shape} in the reference."
-            remedy = "A different model needs its own reference. Move this case to a suite of its own."
+            remedy = "A different model needs its own reference. In a suite, move this case to a suite of its own."
             yield found("parameters", step, name, seen, remedy, expected=str(expected.shape))
         elif alias := next((x for x in expected.tied if x in tensors), None):
             seen = f"{name} is tied to {alias} in the reference, but not in this run."
@@ -139,7 +139,7 @@ def _check_trained_set(evidence: Evidence) -> Verdicts:
         # A flat gradient buffer, such as DeepSpeed's, holds zeros for a tensor that the model does not use.
         if signal not in expected and signal not in evidence.reference_signals and np.any(norms > 0)
     }
-    remedy = "Train the same parameters as the reference, or declare `intended: [parameters]`."
+    remedy = "Train the same parameters as the reference. If this is deliberate, declare `intended: [parameters]`."
     for steps, problem in (
         (unoptimized, "gets a gradient, but is in no optimizer's parameter groups"),
         (absent, "is trained in the reference, but not in this run"),
@@ -267,7 +267,7 @@ def _check_buffer_dtypes(evidence: Evidence) -> Verdicts:
     if in_half:
         name = in_half[0]
         seen = f"The running statistic {name} is stored in {name_of(dtypes[name])}, so small updates to it round away."
-        remedy = "Keep BatchNorm layers in fp32, or declare `intended: [buffers]`."
+        remedy = "Keep BatchNorm layers in fp32. If this is deliberate, declare `intended: [buffers]`."
         step = next(model.step for model in evidence.trace.models if name in model.buffers)
         yield found("buffers", step, name, seen + more(len(in_half) - 1, "buffer"), remedy, expected="fp32")
 

@@ -93,7 +93,7 @@ def check_settings(evidence: Evidence) -> Verdicts:
 def _as_finding(difference: SettingDifference, evidence: Evidence) -> Finding:
     first, seen = difference.first, str(difference)
     if first.key != "lr":
-        cause, remedy = "settings", "Use the reference's value, or declare `intended: [settings]`."
+        cause, remedy = "settings", "Use the reference's value. If this is deliberate, declare `intended: [settings]`."
     elif difference.stuck and "schedule" not in evidence.intended:
         cause, seen = "stale-scheduler", f"{seen} It stays constant from here on, while the reference's changes."
         remedy = "Build the scheduler from the optimizer that steps, after anything that replaces its parameter groups."

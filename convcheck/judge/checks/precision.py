@@ -23,8 +23,8 @@ _MIN_OBSERVED_SHARE = 0.5
 """A model does about the same work in any precision, so below this share of the reference's, some was not observed."""
 _RNN_IN_FP16 = "Autocast runs cuDNN's RNNs in fp16 even when it is set to bf16, and fp16 gradients need loss scaling."
 _RNN_REMEDY = (
-    "Call the RNN outside autocast, with its weights and inputs cast to bf16. Or train in fp16 with a GradScaler, "
-    "and declare `precision: fp16`."
+    "Call the RNN outside autocast, with its weights and inputs cast to bf16. Or train in fp16 with a GradScaler. "
+    "The case must then declare `precision: fp16`."
 )
 
 
@@ -71,15 +71,15 @@ def _find_wrong_step(ranks: list[Trace], declared: str, min_share: float, rnn_in
                     seen, remedy = f"{seen} {_RNN_IN_FP16}", _RNN_REMEDY
                 return found("precision-not-applied", step, None, seen, remedy, expected=declared)
             if coarser := next((name for name in coarser_than(declared) if name in shares), None):
-                declare = f", or declare `precision: {coarser}`" if coarser in PRECISIONS else ""
-                remedy = f"Find the code that computes in {coarser} and switch it to {declared}{declare}."
+                declare = f" If it is deliberate, declare `precision: {coarser}`." if coarser in PRECISIONS else ""
+                remedy = f"Find the code that computes in {coarser} and switch it to {declared}.{declare}"
                 return found("kernel-mismatch", step, None, seen, remedy, expected=declared)
     return None
 
 
 def _advise_on_missing_precision(declared: str, multiplies: bool) -> str:
     if not multiplies:
-        return "Autocast and TF32 affect little besides matmuls. Cast the model itself, or declare `precision: fp32`."
+        return "Autocast and TF32 affect little besides matmuls. Cast the model itself. Or declare `precision: fp32`."
     if declared == "fp8":
         return "Check that the fp8 conversion matches some layers, and runs before the model is wrapped or copied."
     if declared == "tf32":

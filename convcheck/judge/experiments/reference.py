@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
+from convcheck.judge.checks.kernels import describe_different_dropout_kernels
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.judge.investigation import Experiment, Investigation
@@ -90,7 +91,8 @@ def _require_comparable(subject: str, investigation: Investigation, other_enviro
         listed = ", ".join(f"{x.name} {x.now} against {x.then}" for x in changed)
         raise RunError(
             f"This case is not comparable with the baseline. The environment differs ({listed}), and {subject} now "
-            f"{how}.\nRecord a baseline in this environment, or generate weights and data from integers on the CPU."
+            f"{how}.\nRun the reference in this environment, or generate weights and data from integers on the CPU. "
+            "In a suite, that means a new baseline."
         )
 
 
@@ -114,13 +116,7 @@ def find_kernel_with_own_dropout(evidence: Evidence) -> str | None:
 
 def explain_different_dropout_masks(evidence: Evidence) -> str | None:
     """Explain why a case is not comparable, if the program left it no attention kernel in common with the reference."""
-    if evidence.baseline is None:
+    if evidence.baseline is None or evidence.why_no_bands:
         return None
-    kernel, reference_kernel = (x.notes.get("attention_dropout") for x in (evidence.trace, evidence.reference))
-    if not kernel or not reference_kernel or kernel == reference_kernel or evidence.why_no_bands:
-        return None
-    return (
-        f"This case is not comparable with the baseline. It runs attention dropout in the {kernel} kernel and the "
-        f"reference runs it in the {reference_kernel} kernel, which draws different masks.\nSet the attention dropout "
-        "to 0 in both, or allow the same kernels in both, including the memory-efficient or the math kernel."
-    )
+    kernels = describe_different_dropout_kernels(evidence.trace, evidence.reference)
+    return kernels and f"This case is not comparable with the baseline. {kernels}"

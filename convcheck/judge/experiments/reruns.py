@@ -29,6 +29,8 @@ from convcheck.trace.watch import ProbePlan
 class ProbeRerun(Experiment):
     """Runs the shadow step, the comparison of modules and the deferred probes, all in one disposable run."""
 
+    needs_baseline = False
+
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
         return self._has_shadow(investigation) or has_deferred_probes(evidence.trace) or self._is_suspect(evidence)
@@ -74,6 +76,8 @@ class WithoutResume(Experiment):
 class RequestedRepeat(Experiment):
     """Runs a case that has `repeat: true` again, to see whether it is deterministic."""
 
+    needs_baseline = False
+
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.case.repeat
 
@@ -83,6 +87,8 @@ class RequestedRepeat(Experiment):
 
 class SameAs(Experiment):
     """Runs the case that `same_as` names."""
+
+    needs_baseline = False
 
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.case.same_as is not None
@@ -97,6 +103,8 @@ class SameAs(Experiment):
 
 class RepeatBeforeComparingBits(Experiment):
     """Runs a case again if it differs from a run that it should equal, to see whether any two of its runs differ."""
+
+    needs_baseline = False
 
     def is_needed(self, investigation: Investigation) -> bool:
         ranks, rerun = investigation.evidence.ranks, investigation.evidence.rerun
@@ -113,6 +121,7 @@ class NonFiniteOrigin(Experiment):
     """Watches every operator in the step that first had an inf or a NaN, and probes the loss scale there."""
 
     only_explains = True
+    needs_baseline = False
 
     def is_needed(self, investigation: Investigation) -> bool:
         return self._find_step(investigation.evidence) is not None
@@ -142,6 +151,7 @@ class InFp32(Experiment):
     """Reruns a diverging case in fp32, to see whether precision is the cause."""
 
     only_explains = True
+    needs_baseline = False
 
     def is_needed(self, investigation: Investigation) -> bool:
         return bool(excessive_skips(investigation.evidence.trace) or failing_step(investigation.evidence.ranks))
@@ -213,6 +223,8 @@ class EagerMode(Experiment):
 
 class OtherSeeds(Experiment):
     """Runs the further seeds that `seeds:` asks for. They start from other weights, so only the invariants apply."""
+
+    needs_baseline = False
 
     def is_needed(self, investigation: Investigation) -> bool:
         return investigation.case.seeds > 1
