@@ -199,8 +199,10 @@ def _describe_difference(record: Step, other: Step, fields: Iterable[str]) -> st
         words, a, b = _FIELD_WORDS[field], getattr(record, field), getattr(other, field)
         if field == "digests" and not (a and b):  # a shorter rerun has its digests at an earlier step
             continue
-        if repr(a) != repr(b):  # compared as text, so that NaN equals NaN
-            if field != "data" and isinstance(a, dict):
-                return f"{words} {next(name for name in a | b if repr(a.get(name)) != repr(b.get(name)))}"
+        # Values are compared as text, so that NaN equals NaN. The order of a dict's tensors may change between runs.
+        if isinstance(a, dict):
+            if differing := [name for name in a | b if repr(a.get(name)) != repr(b.get(name))]:
+                return words if field == "data" else f"{words} {differing[0]}"
+        elif repr(a) != repr(b):
             return words
     return None

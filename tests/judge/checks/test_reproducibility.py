@@ -41,6 +41,12 @@ def test_one_bit_is_a_difference(purpose, cause):
     assert "the gradient of head.bias" in the_finding(verdicts).seen
 
 
+def test_the_order_in_which_tensors_were_updated_is_no_difference():
+    other = healthy("fp16")
+    other.at(3).gradients = dict(reversed(other.at(3).gradients.items()))
+    assert summary(against(Purpose.REPEAT, other)) == []
+
+
 def test_nan_equals_nan():
     run = healthy().multiply("loss", math.nan, since=6)
     assert summary(against(Purpose.REPEAT, deepcopy(run), run)) == []
