@@ -31,7 +31,9 @@ def nodes_of(roots: list[Any]) -> list[Any]:
 def find_parameters(nodes: list[Any]) -> dict[str, torch.Tensor]:
     """Return the parameters into which these nodes accumulate gradients, by name."""
     leaves = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
-    return {name: leaves[key] for key, name in parameter_names().items() if key in leaves}
+    named = {name: leaves[key] for key, name in parameter_names().items() if key in leaves}
+    # `functional_call` can train tensors that belong to no module.
+    return named or {f"tensor{at}": x for at, x in enumerate(leaves.values())}
 
 
 def running_node() -> Any:

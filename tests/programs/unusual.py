@@ -64,12 +64,12 @@ class NormAdagrad(torch.optim.Optimizer):
 
 def roll_out():
     """Collect states that follow from the sampled actions, before the first step."""
-    states = [torch.randn(8, 8, generator=source)]
+    states = [torch.randn(64, 8, generator=source)]
     with torch.no_grad():
         for _ in range(127):
             with autocast:
                 actions = policy(Batch(states[-1])).sample()
-            states.append(0.9 * states[-1].roll(1, 1) + functional.one_hot(actions, 8) - 0.125)
+            states.append((3 * states[-1].roll(1, 1) + functional.one_hot(actions, 8)).sin())
     return torch.cat(states)
 
 
@@ -89,11 +89,11 @@ optimizer = torch.optim.Adam(policy.parameters(), 0.01)
 if on("estimates"):
     optimizer = NormAdagrad(policy.parameters(), {"lr": 0.5, "total": torch.zeros(()), "rate": 0.0})
 data = roll_out() if on("rollout") else torch.randn(1024, 8, generator=source)
-for rows in torch.randperm(1024, generator=source).split(64):
+for rows in torch.randperm(len(data), generator=source).split(64):
     with autocast:
         loss = compute_loss(data[rows])
     optimizer.zero_grad()
-    (loss * (1.5 if on("weighted") else 1)).backward()
+    loss.backward()
     if on("polyak"):
         optimizer.param_groups[0]["lr"] = loss.item() * (0.02 if on("fast") else 0.01)
     optimizer.step()

@@ -144,7 +144,11 @@ def classify_setting(
     """Say how a setting follows training, or return None if that cannot explain its difference from the reference's."""
     first = difference.first
     with_updates, without_updates = (
-        {x.step: x.groups[first.group].get(first.key) for x in trace.records if x.optimizer == first.record.optimizer}
+        {
+            x.step: x.groups[first.group].get(first.key)
+            for x in trace.records
+            if x.optimizer == first.record.optimizer and first.group < len(x.groups)
+        }
         for trace in (reference, untrained)
     )
     moved_at = [step for step, x in without_updates.items() if not are_equal(x, with_updates.get(step, x))]

@@ -40,6 +40,8 @@ class ManualUpdates(Listener):
         """The ids of the weights that have not been written since the last backward pass, by storage address."""
         self._reached: set[int] = set()
         """The ids of the weights and other leaf tensors of the last backward pass."""
+        self._owners: dict[int, int] = {}
+        """The storage address of each weight, by that of its gradient."""
         self._is_updating = False
         self._tap: OperatorTap | None = None
         self.adopted: WeakSet[Optimizer] = WeakSet()
@@ -92,9 +94,12 @@ class ManualUpdates(Listener):
             return
         if self._tap is None:
             self._intercept_writes()
-        self._unwritten = defaultdict(set)
-        for entry in self._adapter.entries:
-            self._unwritten[entry.held.untyped_storage().data_ptr()].add(id(entry.held))
+        self._unwritten, self._owners = defaultdict(set), {}
+        for weight in (entry.held for entry in self._adapter.entries):
+            address = weight.untyped_storage().data_ptr()
+            self._unwritten[address].add(id(weight))
+            if weight.grad is not None and is_plain(weight.grad):
+                self._owners[weight.grad.untyped_storage().data_ptr()] = address
 
     def step_ends(self, step: int) -> None:
         self._unwritten = {}
@@ -120,8 +125,18 @@ class ManualUpdates(Listener):
         torch.Tensor.data = property(_DATA_PROPERTY.__get__, set_data)  # type: ignore[assignment]
 
     def _before_operator(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._unwritten:
-            self.before_write(leaves(kwargs.get("out", args[0])))
+        if not self._unwritten:
+            return
+        targets = leaves(kwargs.get("out", args[0]))
+        operator = overload.overloadpacket.__name__.removeprefix("_foreach_")
+        is_scaling = operator in ("mul_", "div_") and isinstance(args[1], (int, float)) and args[1] != 0
+        if is_scaling and self._is_unused_gradient(targets[0]):
+            self._observer.pending.gradient_factor = args[1] if operator == "mul_" else 1 / args[1]
+        self.before_write(targets)
+
+    def _is_unused_gradient(self, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor is the gradient of a weight that has yet to be written."""
+        return is_plain(tensor) and self._owners.get(tensor.untyped_storage().data_ptr()) in self._unwritten
 
     def before_write(self, targets: list[Any]) -> None:
         addresses = (x.untyped_storage().data_ptr() for x in targets if is_plain(x))

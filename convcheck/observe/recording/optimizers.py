@@ -209,7 +209,7 @@ class Optimizers:
         """
         untrained = {id(tensor) for optimizer in self.idle.values() for tensor in optimizer_tensors(optimizer)}
         if running is not None:
-            untrained |= {id(p) for p in running.parameters() if p.requires_grad}
+            untrained |= {id(p) for p in running.parameters() if p.requires_grad and not p.is_meta}
         for tracked in self.tracked:
             untrained -= {id(p) for module in tracked.inventory.modules.values() for p in module.parameters(False)}
         if not untrained:

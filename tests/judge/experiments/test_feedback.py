@@ -154,5 +154,5 @@ def test_a_real_optimizers_estimates_and_a_real_adaptive_rate_pass_and_a_faster_
 def test_a_real_rollout_passes_and_one_from_another_seed_fails(lab, fewer_twins):
     result = judge_unusual(lab, "objects rollout", "bf16")
     assert (result.outcome, result.findings) == ("passed", [])
-    assert "data" in [x.check for x in result.not_checked]
+    assert any("draw other samples" in note for note in result.notes)
     assert judge_unusual(lab, "objects rollout", "bf16 other_data").cause == "data"

@@ -21,6 +21,7 @@ def test_every_way_to_write_to_the_weights_gives_the_same_steps(lab, way):
         assert step.updates == pytest.approx(expected.updates, rel=1e-4)
         # This variant scales each gradient in place before the write, where it is measured.
         factor = 0.3 if way == "in_place" else 1
+        assert (step.gradient_factor or 1) == factor
         assert step.gradients == pytest.approx({name: factor * x for name, x in expected.gradients.items()}, rel=1e-4)
 
 

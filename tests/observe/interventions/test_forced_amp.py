@@ -71,7 +71,7 @@ def test_a_forward_that_it_cannot_reach_is_not_judged(lab):
     baseline = lab.baseline("python plain.py", formats=[], **suite)
     result = lab.judge("python plain.py compiled", "python plain.py", suite, baseline, precision="bf16", force_amp=True)
     assert (result.outcome, result.findings) == ("error", [])
-    assert "force_amp" in result.reason and "100% fp32" in result.reason
+    assert "changes nothing" in result.reason and "100% fp32" in result.reason
 
 
 def test_the_default_command_is_the_references(lab):
