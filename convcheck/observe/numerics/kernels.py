@@ -42,7 +42,8 @@ from convcheck.observe.numerics.generators import count_rnn_dropout
 from convcheck.observe.numerics.memory import without_nan_fill
 from convcheck.observe.numerics.operators import Arguments, Operator, tensor_core_operators
 from convcheck.observe.numerics.twins import Twin
-from convcheck.observe.tensors import HALF, dtype_name, is_dense
+from convcheck.observe.tensors import HALF, dtype_name, is_dense, is_plain
+from convcheck.observe.wrapping import pass_through
 
 WorkListener = Callable[[str, float], None]
 """Receives the dtype of the operands and the number of multiply-adds."""
@@ -102,6 +103,8 @@ class Kernels:
             self._intercept(overload, draw)
         for overload in () if native_half else _SUMMED_IN_HALF_ON_A_CPU:
             self._intercept(overload, _sum_gradients_in_fp32)
+        if not native_half:
+            intercept_above_autograd(self._library, torch.ops.aten.dropout.default, _dropout_scaled_in_fp32, ["CPU"])
         if twin:
             self._intercept(torch.ops.aten.sum.dim_IntList, functools.partial(_sum_rounded_terms, twin))
             self._intercept(torch.ops.aten.multinomial.default, functools.partial(_sample_from_rounded, twin))
@@ -250,6 +253,13 @@ def _sum_gradients_in_fp32(kernel: NextKernel, /, *args: Any, **kwargs: Any) -> 
         )
 
 
+def _dropout_scaled_in_fp32(dropout: NextKernel, x: torch.Tensor, p: float, train: bool) -> Any:
+    """Scale in fp32, as CUDA does. A CPU rounds 1 / (1 - p) to half precision, which biases every activation."""
+    if train and 0 < p < 1 and x.is_cpu and x.dtype in HALF and is_plain(x):
+        return pass_through(dropout(pass_through(x.float), p, train).to, x.dtype)
+    return dropout(x, p, train)
+
+
 def _run_with_twin_rounding(
     compute: Callable[..., Any],
     operator: Operator,
@@ -293,8 +303,8 @@ def _linear_with_rounded_bias(
     twin: Twin, linear: Callable[..., Any], x: torch.Tensor, weight: torch.Tensor, bias: Any = None
 ) -> Any:
     """Round the bias of a non-contiguous batch here, because torch then adds it outside the intercepted matmul."""
-    is_plain = type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x)
-    if is_plain and x.ndim != 2 and not (x.ndim == 3 and x.is_contiguous()):
+    is_simple = type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x)
+    if is_simple and x.ndim != 2 and not (x.ndim == 3 and x.is_contiguous()):
         bias = bias + (twin.round_added(bias.detach()) - bias.detach())
     return linear(x, weight, bias)
 

@@ -62,6 +62,20 @@ def test_so_is_that_of_a_norms_fp32_weights_under_autocast(kernels, name):
     torch.testing.assert_close(gradients[1:], exact, rtol=0.004, atol=0)
 
 
+def test_dropout_in_bf16_draws_fp32s_mask_and_does_not_round_its_scale(kernels):
+    def run(x):
+        torch.manual_seed(0)
+        output = functional.dropout(x.requires_grad_().T, 0.1)
+        return output, *torch.autograd.grad(output, x, x.T.detach())
+
+    x = torch.randn(64, 32).bfloat16()
+    for found, exact in zip(run(x), run(x.detach().float()), strict=True):
+        assert found.dtype == torch.bfloat16
+        assert torch.equal(found == 0, exact == 0)
+        # Rounding 1 / 0.9 to bf16 would make the ratio 0.9984.
+        assert (found.float().norm() / exact.norm()).item() == pytest.approx(1, abs=3e-4)
+
+
 def test_a_result_beyond_fp16_overflows(kernels):
     big = torch.full((2, 2), 300.0, dtype=torch.float16)
     assert (big @ big).isinf().all()
