@@ -8,8 +8,11 @@ import contextlib
 import os
 import threading
 from collections import defaultdict
+from dataclasses import replace
 from unittest import mock
 
+from convcheck.core.secrets import masked
+from convcheck.judge.jobs import _PRELOADED
 from convcheck.runner.fork_server import ForkServers
 
 
@@ -19,6 +22,11 @@ class _SharedServers(ForkServers):
         self._sharing = threading.Lock()
 
     def connect(self, job):
+        # Each environment has a server of its own, but no library reads a test's made-up password as it loads.
+        job = replace(job, env={name: value for name, value in job.env.items() if masked(name, value) == value})
+        # Only the built-in trainer uses these modules, and a larger server makes every fork slower.
+        if job.is_command and job.preload == _PRELOADED:
+            job = replace(job, preload=[])
         with self._sharing:
             return super().connect(job)
 

@@ -284,7 +284,7 @@ LINE_SEARCH = """
 import sys, torch
 from torch import nn
 torch.manual_seed(0)
-net = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 1))
+net = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1))
 x = torch.linspace(-1, 1, 32)[:, None].requires_grad_()
 optimizer = torch.optim.LBFGS(net.parameters(), max_iter=5, line_search_fn="strong_wolfe")
 def closure():
