@@ -217,7 +217,7 @@ def test_each_extra_seed_changes_the_random_numbers_however_the_program_seeds(py
         "import torch\n"
         "from convcheck.observe.numerics.determinism import make_repeatable\n"
         "for seed in (0, 1):\n"
-        "    make_repeatable(seed, True)\n"
+        "    make_repeatable(seed)\n"
         "    for set_seed in (torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all):\n"
         "        set_seed(5)\n"
         "        print(torch.rand((), device='cuda').item())\n"
