@@ -65,6 +65,10 @@ class Noise:
         """A relative difference in the loss that this noise is unlikely to exceed at any step."""
         return _NOISE_MARGIN * self.loss
 
+    @property
+    def gradient_margin(self) -> float:
+        return _NOISE_MARGIN * self.gradient
+
     def explains(self, other: Noise) -> bool:
         """Whether another pair of runs differs in the same way as this pair, and by about as much."""
         return (self.batches or not other.batches) and other.loss <= self.loss_margin + _FLIPPED_ROUNDING

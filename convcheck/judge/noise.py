@@ -81,10 +81,17 @@ def _describe_cost(noise: Noise, bands: dict[Signal, Band]) -> str | None:
     width = "less than 1%" if share < 0.01 else f"about {percent(min(share, 1.0))}"
     limits = []
     if LOSS in bands and (margins := _margins(bands[LOSS])).size:
-        limits.append(f"a loss that is {percent(float(np.median(margins)))} too high at a typical step")
+        limits.append(f"a loss that is {_describe_excess(float(np.median(margins)))} at a typical step")
     if firsts := [x[0] for name in (UPDATE, RATIO) if name in bands and (x := _margins(bands[name])).size]:
-        limits.append(f"a first update that is {percent(min(firsts))} too large")
-    return f"It makes up {width} of their width." + (f" They still show {', or '.join(limits)}." if limits else "")
+        limits.append(f"a first update that is {_describe_excess(min(firsts))}")
+    needed = f" To leave them takes {', or '.join(limits)}." if limits else ""
+    return f"By those two runs, it makes up {width} of their width.{needed}"
+
+
+def _describe_excess(margin: float) -> str:
+    if margin < 1:
+        return f"{percent(margin)} too large"
+    return f"{1 + margin:.1f} times too large" if margin < 9 else "more than 10 times too large"
 
 
 def _margins(band: Band) -> Series:

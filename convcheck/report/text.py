@@ -310,7 +310,8 @@ def _list_doubts(case: CaseResult) -> list[str]:
     if lacks_reference(case):
         doubts.append("it had no fp32 reference, so its loss curve, gradients, data and settings were not compared")
     if any(x.is_whole_loss for x in case.not_checked):
-        doubts.append("rounding alone moves its loss too much for any step to be judged")
+        cause = "the noise between runs" if case.notes_of("noise") else "rounding alone"
+        doubts.append(f"{cause} moves its loss too much for any step to be judged")
     if case.loss_gap is None and case.precision not in ("", "fp32", "tf32"):
         doubts.append("its loss gap was not measured")
     # A warning about the program's files says nothing about its training.

@@ -12,6 +12,7 @@ from convcheck.baseline.change import facts
 from convcheck.baseline.model import Noise
 from convcheck.judge.checks.bands import check_progress
 from convcheck.judge.checks.data import check_data
+from convcheck.judge.checks.gradient_scale import check_common_factor
 from convcheck.judge.checks.model import check_starting_weights
 from convcheck.judge.experiments.reference import NoiseInQuickCheck
 from convcheck.judge.experiments.reruns import ProbeRerun
@@ -62,7 +63,7 @@ def test_a_baseline_stores_and_shows_its_noise():
 def test_the_note_gives_the_share_of_the_bands_and_the_errors_that_they_still_show(deviations, share):
     *_, cost = notes_on_noise(beside(healthy(), healthy().multiply("loss", away(deviations))))
     assert share in cost.text
-    assert "loss that is 6.2% too high" in cost.text  # twelve standard deviations of 0.5%
+    assert "loss that is 6.2% too large" in cost.text  # twelve standard deviations of 0.5%
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,13 @@ def test_a_flat_loss_fails_only_if_noise_cannot_explain_the_references_fall(nois
     for step in run.records:
         step.loss = 2.0
     assert bool(summary(check_progress(beside(run, healthy().multiply("loss", 1 + noise))))) == fails
+
+
+@pytest.mark.parametrize(("noise", "causes"), [(0.001, []), (0.05, ["update-scale"])])
+def test_gradients_that_noise_has_raised_do_not_hide_a_wrong_learning_rate(noise, causes):
+    run = healthy().multiply("updates", away(14)).multiply("gradients", away(9))
+    found = summary(check_common_factor(beside(run, healthy().multiply("gradients", 1 + noise))))
+    assert [x[0] for x in found] == causes
 
 
 @pytest.mark.parametrize(("run", "quick", "needed"), [(1, True, True), (1, False, False), (0, True, False)])
@@ -107,7 +115,7 @@ UNSEEDED = "python noisy.py"
     [
         ("fp16", {}, None),
         ("fp16 clip_scaled", {}, "clip-before-unscale"),
-        ("fp16 scale=0.0009765625", {}, "gradient-underflow"),
+        ("fp16 scale=0.0001220703125", {}, "gradient-underflow"),
         ("fp16", {"plant": {"learning_rate": 1.5}}, "update-scale"),
     ],
 )

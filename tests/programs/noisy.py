@@ -19,7 +19,7 @@ class Net(nn.Module):
         angles = 500 + x
         if "coarse_angles" in given:
             angles = angles.bfloat16()
-        return self.head(self.first(x + angles.sin()).relu())
+        return self.head(nn.functional.silu(self.first(x + angles.sin())))
 
 
 model = Net()

@@ -168,10 +168,11 @@ def _list_wide_bands(evidence: Evidence) -> Verdicts:
         wide = np.flatnonzero(banded & (farthest > _WIDE_RATIO * nearest) & (high - low > _WIDE_SHARE * peak))
         if peak and len(wide) >= _LEAST_WIDE_STEPS * banded.sum():
             widest = wide[np.argmax((high - low)[wide])]
+            is_unseeded = evidence.noise is not None and evidence.noise.batches
+            remedy = "a fixed seed" if is_unseeded else "a lower learning rate, a warm-up or a larger batch"
             reason = (
                 f"the range that {_name_spread(evidence)} explains is too wide to show a fault ({low[widest]:.2g} to "
-                f"{high[widest]:.2g} at step {widest + 1}); a lower learning rate, a warm-up or a larger batch "
-                "would narrow it"
+                f"{high[widest]:.2g} at step {widest + 1}); {remedy} would narrow it"
             )
             check = f"{name.in_words.removeprefix('the ')} at {_describe_steps(wide + 1)}"
             yield NotChecked(check, reason, is_whole_loss=name == LOSS and len(wide) == int(banded.sum()))

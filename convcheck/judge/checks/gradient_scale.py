@@ -111,7 +111,7 @@ def _check_update_factor(step: int, earliest: list[Departure], evidence: Evidenc
     updates = [x for x in earliest if x.family in (UPDATE, RATIO)]
     departures = updates or [x for x in earliest if x.family == WEIGHT_CHANGE]
     factor = _fit_factor(departures, UPDATE if updates else WEIGHT_CHANGE, evidence.comparison, evidence)
-    if factor is None or _gradients_carry(factor.value, step, evidence.comparison):
+    if factor is None or _gradients_carry(factor.value, step, evidence):
         return
     if any(x.family == GRADIENT_DIRECTION for x in earliest) or _changes_direction(factor, UPDATE_DIRECTION, earliest):
         return
@@ -198,11 +198,13 @@ def _changes_direction(factor: _CommonFactor, family: Signal, departures: list[D
     return 2 * len(changed.intersection(factor.fitting)) > len(factor.fitting)
 
 
-def _gradients_carry(factor: float, step: int, comparison: Comparison) -> bool:
+def _gradients_carry(factor: float, step: int, evidence: Evidence) -> bool:
     """Whether the gradients already have the updates' factor, though their own bands are too wide to show it."""
-    if not factor or GRADIENT not in comparison.bands:
+    if not factor or GRADIENT not in evidence.comparison.bands:
         return False
-    ratio = _ratio(comparison.departure(GRADIENT, step))
+    ratio = _ratio(evidence.comparison.departure(GRADIENT, step))
+    if evidence.noise and abs(ratio - 1) < evidence.noise.gradient_margin:  # another batch would give this ratio too
+        return False
     return ratio > 0 and math.log(ratio) / math.log(factor) > _GRADIENTS_SHARE
 
 
