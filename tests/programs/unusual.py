@@ -42,6 +42,9 @@ class Policy(nn.Module):
         nn.init.orthogonal_(self.head.weight, 0.01)
         nn.init.zeros_(self.head.bias)
 
+    def named_parameters(self, prefix="", recurse=True):  # without `remove_duplicate`, as in TorchRL
+        return super().named_parameters(prefix, recurse)
+
     def forward(self, batch):
         x = self.first(batch.features if on("objects") else batch).tanh()
         if on("zero_scale"):

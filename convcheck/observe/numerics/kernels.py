@@ -47,6 +47,8 @@ from convcheck.observe.wrapping import pass_through
 
 WorkListener = Callable[[str, float], None]
 """Receives the dtype of the operands and the number of multiply-adds."""
+_SAMPLING_ROUNDINGS = 8
+"""A twin's probabilities get this many times one rounding's error, since a case also rounds their logarithms."""
 _SUMMED_IN_HALF_ON_A_CPU = (
     torch.ops.aten.native_layer_norm_backward.default,
     torch.ops.aten.embedding_dense_backward.default,
@@ -296,7 +298,10 @@ def _sample_from_rounded(twin: Twin, kernel: NextKernel, weights: torch.Tensor, 
 
     Probabilities with no gradient may be constants from which the program draws its data, so they stay exact.
     """
-    return kernel(twin.round(weights) if weights.requires_grad else weights, *args, **kwargs)
+    if weights.requires_grad:
+        exact = weights.float()
+        weights = exact.lerp(twin.round(exact), _SAMPLING_ROUNDINGS).to(weights.dtype)
+    return kernel(weights, *args, **kwargs)
 
 
 def _linear_with_rounded_bias(

@@ -69,8 +69,10 @@ class Inventory:
         self._parameters: dict[int, tuple[torch.Tensor, list[str]]] = {}
         """Each parameter by id, with its names. A tied parameter has several."""
         for path, module in self.modules.items():
-            for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                self._parameters.setdefault(id(parameter), (parameter, []))[1].append(join_names(path, key))
+            # A subclass may override `named_parameters` without its `remove_duplicate`, as TorchRL's losses do.
+            for key, parameter in module._parameters.items():
+                if parameter is not None:
+                    self._parameters.setdefault(id(parameter), (parameter, []))[1].append(join_names(path, key))
         self.trained: dict[str, TrainedTensor] = {}
         by_parameter = {id(entry.parameter): entry for entry in entries}
         for identity, (_, names) in self._parameters.items():
