@@ -1,9 +1,11 @@
 """The decisions of `check` and of its first look. tests/cli/test_check.py has the real runs."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from convcheck.api.check import CheckRequest, choose_steps
-from convcheck.api.first_look import FirstLook, Program, parse_precisions
+from convcheck.api.first_look import FirstLook, Program, parse_precisions, take_first_look
 from convcheck.core.errors import UsageError
 
 
@@ -38,6 +40,12 @@ def test_a_precision_is_forced_only_on_a_command_that_has_none(monkeypatch):
     assert FirstLook(None, None).choose_forced_precisions([], has_reference=True) == []
     with pytest.raises(UsageError, match="already trains in fp16"):
         forced("fp16", ["bf16"])
+
+
+def test_more_gpus_than_the_machine_has_are_refused_before_any_launch(tmp_path):
+    machine = SimpleNamespace(hardware=SimpleNamespace(device="cuda", gpus=["the only one"]))
+    with pytest.raises(UsageError, match="needs 2 GPUs"):
+        take_first_look(Program(["python", "a.py"], gpus=2), 3, 25, machine, tmp_path, None)
 
 
 def test_a_secret_stays_out_of_the_command_that_reproduces_a_check():

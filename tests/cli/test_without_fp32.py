@@ -30,6 +30,7 @@ def _program(tmp_path, fewer_twins, forked):
     (tmp_path / "asserts.py").write_text(ASSERTS)
 
 
+@pytest.mark.slow
 def test_it_is_judged_without_a_reference_and_so_is_its_suite(cli, tmp_path):
     (tmp_path / "convcheck.yaml").write_text("init would refuse to overwrite this")
     done = cli("check", "--", "python", "asserts.py")
@@ -50,6 +51,7 @@ def test_its_own_fp32_mode_can_be_the_reference(cli):
     assert "--reference 'python asserts.py fp32'" in result["reproduce"]
 
 
+@pytest.mark.slow
 def test_a_twin_that_fails_costs_only_the_comparison(cli, monkeypatch):
     def run_out_of_memory(*_):
         raise RunError("A twin ran out of memory.")
@@ -66,6 +68,12 @@ def test_emulated_fp8_which_forcing_cannot_switch_off_is_judged_as_fp8(cli, lab)
     done = cli("check", "--steps", 6, "--", "python", lab.programs / "float8.py", "bf16", "emulated")
     (result,) = cli.results().values()
     assert (done.returncode, result["precision"], "fp8 scales" in result["checks"]) == (0, "fp8", True), done.stdout
+
+
+def test_a_given_reference_in_half_precision_is_refused_with_advice_that_needs_no_suite(cli):
+    done = cli("check", "--quick", "--reference", "python asserts.py", "--steps", 2, "--", "python", "asserts.py")
+    reason = cli.results()["bf16"]["reason"]
+    assert (done.returncode, "ran as 100% bf16" in reason, "force_fp32" in reason) == (3, True, False)
 
 
 def test_forcing_is_not_blamed_if_the_program_fails_by_itself(cli):
