@@ -95,7 +95,7 @@ def _convcheck(setting: Setting, command: str, *arguments: object) -> tuple[Outc
 
 def _describe(results: Results) -> list[str]:
     rows = [
-        [escaped(f"{suite.name}::{x.name}"), x.outcome, x.ran_as, text.band_used(x), f"{x.seconds:.0f}"]
+        [f"`{suite.name}::{x.name}`", x.outcome, x.ran_as, text.band_used(x), f"{x.seconds:.0f}"]
         for suite in results.suites
         for x in suite.cases
         if x.outcome != "skipped"
