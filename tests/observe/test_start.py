@@ -88,20 +88,20 @@ def test_the_optional_calls_do_nothing_outside_convcheck(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("command", "fp32", "bf16", "fp16"),
+    ("command", "steps", "fp32", "bf16", "fp16"),
     [
-        ("python with_lightning.py", "32-true", "bf16-mixed", "16-mixed"),
-        ("python with_transformers.py {scratch}", "", "--bf16", "--fp16"),
+        ("python with_lightning.py", 10, "32-true", "bf16-mixed", "16-mixed"),  # it validates after step 8
+        ("python with_transformers.py {scratch}", 6, "", "--bf16", "--fp16"),
     ],
     ids=["lightning", "transformers"],
 )
-def test_a_frameworks_trainer(lab, fewer_twins, command, fp32, bf16, fp16):
-    reference, suite = f"{command} {fp32}", {"preload": FRAMEWORKS, "steps": 10, "must_learn": False}
+def test_a_frameworks_trainer(lab, fewer_twins, command, steps, fp32, bf16, fp16):
+    reference, suite = f"{command} {fp32}", {"preload": FRAMEWORKS, "steps": steps, "must_learn": False}
     healthy = lab.judge(f"{command} {bf16}", reference, suite, precision="bf16")
     assert (healthy.outcome, healthy.failures) == ("passed", [])
     assert [x.check for x in healthy.not_checked] == ["no-progress"]  # because of `must_learn`
     # On a CPU, neither framework applies fp16 autocast.
-    assert "float16" not in lab.watch(f"{command} {fp16}", steps=1, preload=FRAMEWORKS).ranks[0].steps[0].compute
+    assert "float16" not in lab.watch(f"{command} {fp16}", steps=2, preload=FRAMEWORKS).ranks[0].steps[0].compute
     lead = diagnose_one_run(lab, f"{command} {bf16} --fault", reference, suite, precision="bf16").failures[0]
     assert (lead.cause, lead.step) == ("curve", 1)
     assert lead.where in ("net.0.weight", "transformer.h.1.mlp.c_fc.weight")

@@ -92,7 +92,8 @@ def test_several_optimizers_and_losses(lab, fewer_twins):
 
     result = judged("fp16 overflow")
     assert (result.outcome, result.failures, bool(result.skipped_steps)) == ("passed", [], True)
-    assert judged("fp16 fault").cause == "gradient-scale"
+    with only_experiments():
+        assert judged("fp16 fault").cause == "gradient-scale"
 
 
 @pytest.mark.slow
