@@ -19,7 +19,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils import _python_dispatch
 
 from convcheck.observe.numerics.operators import find_operator
@@ -62,7 +61,8 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if in_fake_mode():
             return pass_through(func, *args, **kwargs)
-        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
+        # A subclass with no dispatch of its own, such as a lazy module's parameter, has nothing to unwrap.
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass unwraps itself, and its plain tensors come back here
         if not hasattr(func, "overloadpacket") or Probing.active:
             return pass_through(func, *args, **kwargs)

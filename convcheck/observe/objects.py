@@ -49,10 +49,11 @@ def widen_to_fp32(value: Any) -> Any:
         return pass_through(x.float) if x.dtype in HALF else x
 
     for holder, attributes in _find_objects(value):
+        kind: type = type(holder)
         for name, attribute in attributes.items():
             if not has_half_tensor(attribute):
                 continue
-            if name in _list_slots(type(holder)):
+            if name in _list_slots(kind):
                 object.__setattr__(holder, name, map_tensors(widen, attribute))
             else:
                 vars(holder)[name] = map_tensors(widen, attribute)

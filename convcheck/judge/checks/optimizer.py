@@ -129,9 +129,9 @@ def setting_values(evidence: Evidence) -> Iterator[SettingValue]:
 
     An entry that the optimizer itself writes is its state and not a setting, unless it is the learning rate.
     """
-    estimates = {key for x in (*evidence.trace.records, *evidence.reference.records) for key in x.estimates} - {"lr"}
     if evidence.baseline is None:
         return
+    estimates = {key for x in (*evidence.trace.records, *evidence.reference.records) for key in x.estimates} - {"lr"}
     groups = _pair_groups(evidence)
     reference_records = {key[0]: [x for x in evidence.reference.records if x.optimizer == key[0]] for key in groups}
     updates: Counter[int] = Counter()
