@@ -227,8 +227,10 @@ class _CheckSession(Session):
         """Tell the user that forcing fp32 failed. If the program also fails by itself, raise that error instead."""
         if error := find_run_error(jobs.run(jobs.suite.cases[0])):
             raise RunError(error)
-        self._machine.notice(f"{jobs.suite.secrets.hidden_in_prose(why)}\n{_WITHOUT_REFERENCE}")
-        return NoBaseline(why.splitlines()[0].removesuffix("."), due=self._request.strict)
+        headline, *log = jobs.suite.secrets.hidden_in_prose(why).splitlines()
+        headline = headline.removesuffix(".")
+        self._machine.notice("\n".join([f"{headline}. {_WITHOUT_REFERENCE}", *log]))
+        return NoBaseline(headline, due=self._request.strict)
 
     def _judge(self, jobs: Jobs, baseline: Baseline | NoBaseline, case: Case) -> CaseResult:
         result = super()._judge(jobs, baseline, case)

@@ -118,6 +118,8 @@ class Session:
             return []
         if isinstance(baseline, Baseline):
             self._copy_baseline(jobs, baseline)
+        else:
+            self._suites[suite.name] = replace(self._suites[suite.name], fresh_baseline=False)
         return [_Task(jobs, baseline, case) for case in runnable]
 
     def _copy_baseline(self, jobs: Jobs, baseline: Baseline) -> None:

@@ -51,7 +51,8 @@ def summary(results: Results, max_bytes: int = MAX_BYTES) -> str:
 
 def _render_parts(results: Results) -> Iterator[str]:
     yield f"## convcheck: {text.tally(results)}\n\nOn {escaped(results.device)}, in {results.seconds:.0f} s.\n\n"
-    yield from (f"{escaped(notice)}\n\n" for notice in results.notices)
+    for words, _, log in (notice.partition("\n") for notice in results.notices):
+        yield f"{escaped(words)}\n\n" + (_fenced(log) if log else "")
     if results.left_out:
         yield f"{escaped(text.describe_left_out(results))}\n\n"
     yield from map(_fenced, results.problems)

@@ -389,7 +389,7 @@ def footnotes(suite: SuiteResult) -> list[str]:
         lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
     by_case = {case.name: [*case.notes_of("read"), *_describe_fp16_range(case)] for case in suite.cases}
     lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in by_case.items() if notes]
-    if suite.fresh_baseline and any(case.outcome == "passed" and not lacks_reference(case) for case in suite.cases):
+    if suite.fresh_baseline and any(case.outcome == "passed" for case in suite.cases):
         lines.append(FRESH_BASELINE)
     return list(dict.fromkeys(filter(None, lines)))
 

@@ -37,7 +37,9 @@ def test_it_is_judged_without_a_reference_and_so_is_its_suite(cli, tmp_path):
     result = cli.results()["bf16"]
     assert (done.returncode, result["findings"], result["steps"]) == (0, [], 8), done.stdout
     assert "into fp32" in result["not_checked"][0]["reason"] and "unexpected dtype" in done.stdout
-    assert result["loss_gap"] is not None and "<svg" in (tmp_path / "convcheck-out/report.html").read_text()
+    page = (tmp_path / "convcheck-out/report.html").read_text()
+    assert result["loss_gap"] is not None and "<svg" in page
+    assert "<pre>End of" in page and "Fresh baseline" not in page and "same as the baseline" not in page
     init, run = (shlex.split(line)[1:] for line in done.stdout.splitlines()[-2:])
     assert [cli(*x).returncode for x in (init, ["baseline", "refresh", run[-1]], [*run, "--strict"])] == [0, 0, 0]
     assert cli.results()["bf16"]["loss_gap"] == result["loss_gap"]
