@@ -38,12 +38,9 @@ class Fp8Matmul(torch.autograd.Function):
 class Policy(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.middle, self.head = nn.Linear(8, 32), nn.Linear(32, 32, bias=False), nn.Linear(32, 4)
+        self.first, self.middle, self.head = nn.LazyLinear(32), nn.Linear(32, 32, bias=False), nn.Linear(32, 4)
         nn.init.orthogonal_(self.head.weight, 0.01)
         nn.init.zeros_(self.head.bias)
-
-    def named_parameters(self, prefix="", recurse=True):  # without `remove_duplicate`, as in TorchRL
-        return super().named_parameters(prefix, recurse)
 
     def forward(self, batch):
         x = self.first(batch.features if on("objects") else batch).tanh()
@@ -51,6 +48,11 @@ class Policy(nn.Module):
             x = x * (torch.arange(len(x)) > 0)[:, None]
         x = Fp8Matmul.apply(x, self.middle.weight) if on("fp8") else self.middle(x)
         return Categorical(logits=self.head(x)) if on("objects") else self.head(x)
+
+
+class Overriding(Policy):
+    def named_parameters(self, prefix="", recurse=True):  # without `remove_duplicate`, as in TorchRL
+        return super().named_parameters(prefix, recurse)
 
 
 class NormAdagrad(torch.optim.Optimizer):
@@ -87,7 +89,10 @@ def compute_loss(x):
     return -output.log_prob(labels).mean() if on("objects") else functional.cross_entropy(output.float(), labels)
 
 
-policy, autocast = Policy(), torch.autocast("cpu", torch.bfloat16, enabled=on("bf16"))
+policy = Overriding() if on("objects") else Policy()
+autocast = torch.autocast("cpu", torch.bfloat16, enabled=on("bf16"))
+with torch.no_grad():  # gives the lazy layer its weights
+    policy.first(torch.zeros(1, 8))
 optimizer = torch.optim.Adam(policy.parameters(), 0.01)
 if on("estimates"):
     optimizer = NormAdagrad(policy.parameters(), {"lr": 0.5, "total": torch.zeros(()), "rate": 0.0})

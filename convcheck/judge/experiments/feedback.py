@@ -70,7 +70,7 @@ class ResampledTwins(Experiment):
             return False
         if not evidence.comparison.first or not any(traits(x.cause).from_bands for x in diagnosis.failures):
             return False
-        distances = measure_data_distances(evidence.reference, evidence.trace, evidence.comparison.first.step)
+        distances = measure_data_distances(evidence.reference, evidence.trace, evidence.steps)
         return any(x > _SAME_DATA for x in distances.values())
 
     def run(self, investigation: Investigation) -> None:
@@ -79,7 +79,12 @@ class ResampledTwins(Experiment):
         twin = investigation.run("twin", replace(UNPROBED, twin=investigation.twin), investigation.jobs.suite.reference)
         if not twin.ranks:
             return
-        differing = find_unmodelled_inputs(evidence, merged(twin.ranks), first.step)
+        differing, ever = (
+            find_unmodelled_inputs(evidence, merged(twin.ranks), x) for x in (first.step, evidence.steps)
+        )
+        if ever and not differing:
+            # Data that differ only after the departure may be its effect, unless they were sampled before any update.
+            differing = ever - _find_moved_inputs(investigation, other_weights=False)
         if not differing or differing.isdisjoint(_find_moved_inputs(investigation, other_weights=True)):
             return
         # In fp32 the case has the reference's samples, so the narrow bands still judge any fault that it keeps there.

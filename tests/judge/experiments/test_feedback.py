@@ -36,10 +36,10 @@ def conclude(monkeypatch):
     return run_experiment
 
 
-def sampled(shift):
+def sampled(shift, since=1):
     """A run whose batches have a norm of 32, with their projections moved by `shift`."""
     run = healthy("bf16")
-    for record in run.records:
+    for record in run.since(since):
         record.data[INPUTS].sketch[1] += shift
     return run
 
@@ -70,6 +70,13 @@ def test_other_samples_are_excused_if_the_model_drew_them_and_fp32_draws_the_ref
 def test_twins_draw_other_samples_only_if_that_can_explain_a_departure(conclude, shift, reruns, resamples):
     run = sampled(shift).multiply("loss", 1.5)
     subject = conclude(ResampledTwins(), run, sampled(0), **{"other_weights": sampled(20)} | reruns)
+    assert subject.twin.other_draws == resamples
+
+
+@pytest.mark.parametrize(("reruns", "resamples"), [({}, True), ({"untrained": sampled(20, since=2)}, False)])
+def test_samples_that_differ_after_the_departure_count_only_if_training_cannot_change_them(conclude, reruns, resamples):
+    run = sampled(1, since=2).multiply("loss", 1.5)
+    subject = conclude(ResampledTwins(), run, sampled(0), other_weights=sampled(20), **reruns)
     assert subject.twin.other_draws == resamples
 
 
