@@ -30,6 +30,7 @@ from convcheck.observe.wrapping import Probing
 
 _is_forward_ad_enabled: Callable[[], bool] = getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)
 _are_transforms_active: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
+_running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
 _outside_transforms = getattr(torch._C, "_DisableFuncTorch", nullcontext)
 
 
@@ -46,6 +47,12 @@ def in_custom_function() -> bool:
 def in_transform() -> bool:
     """Return whether the running code was called by `torch.func.vmap`, `grad` or a similar transform."""
     return _are_transforms_active()
+
+
+def _in_backward_of_solver() -> bool:
+    """Solvers and factorisations have no half-precision kernels, so the matmuls of their derivatives do not count."""
+    node = _running_node()
+    return node is not None and type(node).__name__.startswith(("Linalg", "Cholesky", "TriangularSolve"))
 
 
 def _is_trainable(module: nn.Module) -> bool:
@@ -81,7 +88,9 @@ class Phase:
         """Return whether the running kernel belongs to a training forward or to its backward."""
         if Probing.active:
             return False
-        if self.in_backward or torch.is_grad_enabled():
+        if self.in_backward:
+            return not _in_backward_of_solver()
+        if torch.is_grad_enabled():
             return True
         return self.model is not None and self.module_had_gradients and in_custom_function()
 

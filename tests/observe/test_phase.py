@@ -63,3 +63,14 @@ def test_a_model_that_runs_only_under_vmap_and_grad_is_judged_with_its_data(lab)
     with only_experiments(ProbeRerun):
         result = lab.judge(reference, reference, suite, baseline, precision="bf16", force_amp=True)
     assert (result.outcome, result.findings, result.ran_as) == ("passed", [], "100% bf16")
+
+
+def test_the_derivative_of_a_factorisation_is_not_training_work():
+    phase, answers = Phase(), []
+    phase.in_backward = True
+    product = torch.eye(2, requires_grad=True) @ torch.eye(2)
+    factor = torch.linalg.cholesky(product)
+    for x in (factor, product):
+        x.grad_fn.register_prehook(lambda _: answers.append(phase.is_training_work()))
+    factor.sum().backward()
+    assert answers == [False, True]
