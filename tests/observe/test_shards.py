@@ -2,7 +2,6 @@
 
 import pytest
 from chosen_experiments import only_experiments
-from one_run import diagnose_one_run
 
 from convcheck.runner.run_errors import find_run_error
 
@@ -45,8 +44,9 @@ def test_healthy_deepspeed_training_passes(lab, words, steps):
         ("tp drift", "rank-divergence"),
     ],
 )
+@only_experiments()
 def test_a_fault_of_sharding(lab, words, cause):
-    assert diagnose_one_run(lab, f"{PROGRAM} ranks=2 {words}", PROGRAM, SUITE).failures[0].cause == cause
+    assert lab.judge(f"{PROGRAM} ranks=2 {words}", PROGRAM, SUITE).cause == cause
 
 
 def test_fsdp1_cannot_be_judged(lab):

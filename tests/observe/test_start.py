@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from one_run import diagnose_one_run
+from chosen_experiments import only_experiments
 
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.runner.run_errors import find_run_error
@@ -102,6 +102,7 @@ def test_a_frameworks_trainer(lab, fewer_twins, command, steps, fp32, bf16, fp16
     assert [x.check for x in healthy.not_checked] == ["no-progress"]  # because of `must_learn`
     # On a CPU, neither framework applies fp16 autocast.
     assert "float16" not in lab.watch(f"{command} {fp16}", steps=2, preload=FRAMEWORKS).ranks[0].steps[0].compute
-    lead = diagnose_one_run(lab, f"{command} {bf16} --fault", reference, suite, precision="bf16").failures[0]
+    with only_experiments():
+        lead = lab.judge(f"{command} {bf16} --fault", reference, suite, precision="bf16").failures[0]
     assert (lead.cause, lead.step) == ("curve", 1)
     assert lead.where in ("net.0.weight", "transformer.h.1.mlp.c_fc.weight")

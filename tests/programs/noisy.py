@@ -1,13 +1,17 @@
-"""A program that no seed can make repeat: its weights and batches come from the operating system's entropy."""
+"""A program that convcheck cannot make repeat: each run of a verdict has other weights and batches."""
 
-import random
+import os
 import sys
+import zlib
+from pathlib import Path
 
 import torch
 from torch import nn
 
 given = dict(word.partition("=")[::2] for word in sys.argv[1:])
-torch.manual_seed(random.SystemRandom().getrandbits(32))
+# The run's purpose and plan stand in for the clock, so that the tests themselves repeat.
+run = Path(os.environ["CONVCHECK_RUN"])
+torch.manual_seed(zlib.crc32((run.name.partition("-")[0] + (run / "watch.json").read_text()).encode()))
 
 
 class Net(nn.Module):

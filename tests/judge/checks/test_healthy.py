@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 from chosen_experiments import only_experiments
-from one_run import diagnose_one_run
 
 from convcheck.judge.experiments.reference import Replay
 from convcheck.trace.events import Headroom, Modules
@@ -100,9 +99,8 @@ def test_several_optimizers_and_losses(lab, fewer_twins):
 def test_closures(lab, fewer_twins):
     healthy = lab.judge("python closure.py bf16", "python closure.py")
     assert (healthy.outcome, healthy.findings) == ("passed", [])
-    assert (
-        diagnose_one_run(lab, "python closure.py bf16 fault", "python closure.py").failures[0].cause == "gradient-scale"
-    )
+    with only_experiments():
+        assert lab.judge("python closure.py bf16 fault", "python closure.py").cause == "gradient-scale"
 
 
 @pytest.mark.parametrize("words", ["fp16", "fp16 reports rebuilt"])
