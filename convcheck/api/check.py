@@ -219,7 +219,7 @@ class _CheckSession(Session):
             advice = "let the program train for longer" if self._is_shortened else "raise --steps"
             self._machine.notice(
                 f"In fp32 the loss goes {fall} in {jobs.suite.steps} steps, which is not a clear decrease. This check "
-                f"therefore does not show that the model learns. Unless it has converged already, {advice}."
+                f"therefore does not show that the model learns. If this loss should still be falling, {advice}."
             )
         return baseline
 

@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-import time
+import time  # noqa: F401  (for the code in `do=`)
 
 import torch
 from torch import distributed, nn
@@ -107,7 +107,7 @@ for step, (x, y) in enumerate(
     if step == int(given.get("at", 0)) and rank == ranks - 1:
         exec(given["do"])
     if "jitter" in given:
-        x = x + (1 + time.time() % 1) * float(given["jitter"])
+        x = x + (1 + ("+reruns" in os.environ["CONVCHECK_RUN"])) * float(given["jitter"])
     mine = slice(0 if "same_batch" in given else rank, None, ranks)
     optimizer.zero_grad()
     for part_x, part_y in zip(x[mine].chunk(parts), y[mine].chunk(parts), strict=True):

@@ -37,6 +37,8 @@ _SPARE_SKIPS, _SPARE_SHARE = 4, 1 / 5
 """The later skips allowed for unusual batches: this many, or this share of the steps if that is more."""
 _BLOW_UP_FACTOR = 10.0
 """A loss this many times its first value has blown up. A spike early in training reaches only a few times it."""
+_CANCELLED_LOSS = 1e-3
+"""A loss below this share of its gradient's norm is a sum whose terms cancel, as GRPO's is at its first step."""
 _RECOVERED_FACTOR = 2.0
 """A run whose last loss is within this many times its first has recovered."""
 
@@ -271,12 +273,17 @@ def check_blow_up(evidence: Evidence) -> Verdicts:
 
 def blow_up_step(ranks: list[Trace]) -> int | None:
     """Return the first step at which the loss is far above its first value, unless the run recovers."""
-    losses = [(step.step, step.loss) for step in merged(ranks).steps if step.loss is not None]
+    trace = merged(ranks)
+    losses = [(step.step, step.loss) for step in trace.steps if step.loss is not None]
     if not losses:
         return None
     # A converged loss can differ tenfold between batches, so a resumed run's start and end are each several steps.
     count = max(len(losses) // 4, 1) if is_resumed(ranks[0]) else 1
     start, end = max(abs(loss) for _, loss in losses[:count]), min(loss for _, loss in losses[-count:])
+    # The first value of a signed loss may be near zero. Its gradient then shows how large the loss is meant to be.
+    gradient = next((math.hypot(*x.gradients.values()) for x in trace.applied), 0.0)
+    if start < _CANCELLED_LOSS * gradient or any(loss < 0 for _, loss in losses):
+        start = max(start, gradient)
     high = [step for step, loss in losses if loss > _BLOW_UP_FACTOR * start > 0]
     if not high or end <= _RECOVERED_FACTOR * start:
         return None

@@ -217,6 +217,16 @@ def check_with_fp32_rerun(run, in_fp32):
     return list(check_fp32_stability(evidence(run, reruns=[rerun(Purpose.FP32, in_fp32)])))
 
 
+@pytest.mark.parametrize("first", [3e-8, -0.002], ids=["cancelled", "signed"])
+@pytest.mark.parametrize(("share_of_gradient", "diverges"), [(9, False), (11, True)])
+def test_a_loss_that_starts_near_zero_is_measured_by_its_gradient(first, share_of_gradient, diverges):
+    run = healthy()
+    gradient = math.hypot(*run.records[0].gradients.values())
+    for step in run.records:
+        step.loss = first if step.step == 1 else share_of_gradient * gradient
+    assert bool(summary(check_blow_up(evidence(run)))) == diverges
+
+
 def test_a_healthy_run_does_not_diverge():
     assert summary(check_fp32_stability(evidence(healthy()))) == summary(check_blow_up(evidence(healthy()))) == []
 
