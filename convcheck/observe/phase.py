@@ -28,6 +28,7 @@ from convcheck.observe.recording.sketches import Batch, find_input_tensors, sket
 from convcheck.observe.tensors import unwrap_transforms
 from convcheck.observe.wrapping import Probing
 
+# These are listed in `private.py`. Every run calls them, so each has a default for a torch that lacks it.
 _is_forward_ad_enabled: Callable[[], bool] = getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)
 _are_transforms_active: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
 _running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)

@@ -76,6 +76,14 @@ NEEDS = {
         ("torch.nn.modules.dropout:_DropoutNd", "torch.nn.modules.batchnorm:_NormBase"),
         "train or eval mode is also compared for layers that it cannot affect, such as Dropout(p=0)",
     ),
+    "work shares": Need(
+        ("torch._C:_is_fwd_grad_enabled", "torch._C:_current_autograd_node"),
+        "the precision of a program with custom autograd functions or solvers may be misjudged",
+    ),
+    "transforms": Need(
+        ("torch._C:_are_functorch_transforms_active", "torch._C:_DisableFuncTorch"),
+        "a program that calls its model under torch.func may not be judged",
+    ),
     "zero tensors": Need(("torch:Tensor._is_zerotensor",), "probes may fail on a program that uses forward-mode AD"),
     "dtensor": Need(("torch.distributed.tensor:DTensor._local_tensor",), "observing a sharded model is slower"),
     "foreach": Need(
