@@ -16,6 +16,7 @@ from convcheck.baseline.learning import is_resumed
 from convcheck.core.findings import Finding, Verdicts, found, scale_text, some
 from convcheck.core.formats import HALF_DTYPES, name_of
 from convcheck.judge.checks.clipping import find_clipping_difference
+from convcheck.judge.checks.cuda_autocast import describe_cuda_autocast
 from convcheck.judge.checks.optimizer import find_setting_differences
 from convcheck.judge.checks.places import describe_place
 from convcheck.judge.checks.rounding import LARGE_ERROR, is_explained
@@ -173,7 +174,8 @@ def _describe_origin(evidence: Evidence) -> str:
         forward = replace(place, operator=origin.backward_of, phase="forward")
         operator = f"the backward pass of {describe_place(forward, evidence)}"
     if origin.from_finite:
-        return f" {when}, {operator} produces the first {origin.value}, in {dtype} and from finite inputs."
+        on_cuda = describe_cuda_autocast(place, origin.dtype, evidence)
+        return f" {when}, {operator} produces the first {origin.value}, in {dtype} and from finite inputs.{on_cuda}"
     return f" {when}, {operator} returns {origin.value} in {dtype}, but one of its inputs was already inf or NaN."
 
 

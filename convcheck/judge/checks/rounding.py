@@ -26,6 +26,7 @@ from convcheck.core.findings import (
     some,
 )
 from convcheck.core.formats import FORMATS, HALF_DTYPES, name_of
+from convcheck.judge.checks.cuda_autocast import describe_cuda_autocast
 from convcheck.judge.checks.first_divergence import Phase, causes_beyond
 from convcheck.judge.checks.model import STALE, find_other_starting_weights, is_before_any_update
 from convcheck.judge.checks.places import (
@@ -177,6 +178,7 @@ def _precision_finding(fault: list[Deviation], evidence: Evidence) -> Finding:
     elif rounded.phase == "optimizer":
         remedy = "Keep the optimizer's state in fp32, and compute the update in fp32."
     seen += f" {_describe_effect(worst)}{more(len({x.rounded.source for x in fault}) - 1, 'line')}"
+    seen += describe_cuda_autocast(rounded, worst.dtype, evidence)
     where = (magnified or rounded).module or rounded.module
     return found("precision-loss", worst.step or None, where, seen, remedy, source=rounded.source)
 
@@ -187,6 +189,7 @@ def _overflow_finding(deviation: Deviation, evidence: Evidence) -> Finding:
         f"During evaluation, {describe_place(place, evidence)} produces an inf or NaN in {name_of(deviation.dtype)}, "
         f"which reaches {sink_text(deviation)}. In fp32 the same value is finite."
     )
+    seen += describe_cuda_autocast(place, deviation.dtype, evidence)
     remedy = "Compute that line in fp32. Loss scaling has no effect on evaluation."
     return found("non-finite", deviation.step or None, place.module, seen, remedy, source=place.source)
 
