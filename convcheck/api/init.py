@@ -24,6 +24,7 @@ from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement
 from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
+from convcheck.trace.events import BY_HAND
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.signals import signals_of
@@ -123,6 +124,7 @@ def _describe_run(run: Run, steps: int) -> list[str]:
     trace = merged(run.ranks)
     trained = [tensor for _, tensor in trace.tensors.values() if tensor.group is not None]
     optimizers = " and ".join(model.optimizer_class for model in trace.models if not model.rebuilt) or "An optimizer"
+    optimizers = optimizers.replace(BY_HAND, "A hand-written update")
     device = trace.environment.get("gpu") or "the CPU"
     ranks = f", on {trace.world} ranks" if trace.world > 1 else ""
     lines = [

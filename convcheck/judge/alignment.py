@@ -1,12 +1,14 @@
 """Rewrites a case's trace to match the reference's conventions, so that checks do not report harmless differences.
 
 The case may name its tensors differently, step its optimizers in another order, evaluate on other samples, call
-backward() on a multiple of the loss, or multiply its gradients by the learning rate in place.
+backward() on a multiple of the loss, multiply its gradients by the learning rate in place, or divide by the loss scale
+only as it updates the weights.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,7 +19,7 @@ from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import PersistentDtypes
-from convcheck.trace.signals import GRADIENT, LOSS, Signal, signals_of
+from convcheck.trace.signals import GRADIENT, LOSS, UPDATE, Signal, signals_of
 from convcheck.trace.sketches import same_sketch
 
 Value = TypeVar("Value")
@@ -31,8 +33,8 @@ def aligned(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
     ranks = with_reference_names(ranks, baseline)
     if order := _match_optimizers(ranks[0], baseline.reference):
         ranks = [_reorder_optimizers(trace, order) for trace in ranks]
-    ranks = _normalise_gradients(ranks, baseline)
-    return _normalise_loss(_drop_incomparable_held_out(ranks, baseline.reference), baseline)
+    ranks = _normalise_loss(_drop_incomparable_held_out(ranks, baseline.reference), baseline)
+    return _normalise_gradients(ranks, baseline)
 
 
 def with_reference_names(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
@@ -116,27 +118,53 @@ def _rename_tensors(trace: Trace, names: dict[str, str]) -> Trace:
 
 
 def _normalise_gradients(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
-    """Convert the gradients to the reference's unit, if a hand-written update in either run scales them in place.
+    """Convert the gradients to the reference's unit, if a hand-written update in either run uses another.
 
-    The factor may be the learning rate, as in `p -= p.grad.mul_(lr)`, or may undo a loss scale. Only the first kind
-    must be converted, so the choice is whichever fits the reference better. Updates are compared as they are.
+    An update may multiply them in place by the learning rate, as in `p -= p.grad.mul_(lr)`, which must be converted,
+    or by the inverse of a loss scale, which must not. It may also leave them scaled, as in `p -= lr * p.grad / scale`.
+    So the choice is whichever conversion fits the reference best. Updates are compared as they are.
     """
-    units = {x.step: x.gradient_factor or 1.0 for x in baseline.reference.steps}
-
-    def conversion(record: Step) -> float:
-        return units.get(record.step, 1.0) / (record.gradient_factor or 1.0)
-
     first = next(iter(ranks[0].applied), None)
-    if first is None or conversion(first) == 1 or GRADIENT not in baseline.signals:
+    if first is None or GRADIENT not in baseline.signals:
+        return ranks
+    factors = {x.step: x.gradient_factor or 1.0 for x in baseline.reference.steps}
+
+    def undo_factor(record: Step) -> float:
+        return factors.get(record.step, 1.0) / (record.gradient_factor or 1.0)
+
+    def undo_scale(record: Step) -> float:
+        return 1 / relative_scale(record, baseline.reference)
+
+    conversions: list[Callable[[Step], float]] = [undo_factor] if undo_factor(first) != 1 else []
+    if ranks[0].has_manual_updates and _unscales_in_update(merged(ranks).applied[0], baseline):
+        conversions += [undo_scale, lambda record: undo_factor(record) * undo_scale(record)]
+    if not conversions:
         return ranks
     size, expected = math.hypot(*merged(ranks).applied[0].gradients.values()), baseline.signals[GRADIENT][0]
     if not (size > 0 and expected > 0):
         return ranks
-    gain = abs(math.log(size / expected)) - abs(math.log(size * abs(conversion(first)) / expected))
-    # A factor with the other sign comes from `p += p.grad.mul_(-lr)`, and may leave the norm as it is.
-    if gain <= (_GRADIENT_TOLERANCE if conversion(first) > 0 else -_GRADIENT_TOLERANCE):
+
+    def misfit(factor: float) -> float:
+        # A factor with the other sign comes from `p += p.grad.mul_(-lr)`, and may leave the norm as it is.
+        return abs(math.log(size * abs(factor) / expected)) + math.copysign(_GRADIENT_TOLERANCE, factor)
+
+    best = min(conversions, key=lambda conversion: misfit(conversion(first)))
+    if misfit(best(first)) >= abs(math.log(size / expected)):
         return ranks
-    return [replace(trace, records=[_multiply_gradients(x, conversion(x)) for x in trace.records]) for trace in ranks]
+    return [replace(trace, records=[_multiply_gradients(x, best(x)) for x in trace.records]) for trace in ranks]
+
+
+def relative_scale(record: Step, reference: Trace) -> float:
+    """Return a step's loss scale, divided by that of the reference if it has one."""
+    return (record.scale or 1.0) / next((x.scale or 1.0 for x in reference.steps if x.step == record.step), 1.0)
+
+
+def _unscales_in_update(first: Step, baseline: Baseline) -> bool:
+    """Whether the step has a loss scale, and its update is nearer to the reference's than to a scaled one."""
+    scale = relative_scale(first, baseline.reference)
+    if scale <= 1 or UPDATE not in baseline.signals:
+        return False
+    return bool(math.hypot(*first.updates.values()) < math.sqrt(scale) * baseline.signals[UPDATE][0])
 
 
 def _multiply_gradients(record: Step, factor: float) -> Step:

@@ -94,6 +94,7 @@ CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
     (kernels.check_kernels, Tier.PROBE),
     (gradient_scale.check_accumulation, Tier.BANDS),
     (gradient_scale.check_common_factor, Tier.BANDS),
+    (gradient_scale.check_unscaling, Tier.NO_TWINS),
     (bands.check_directions, Tier.BANDS),
     (bands.check_curve, Tier.BANDS),
     (bands.check_held_out, Tier.EXACT),

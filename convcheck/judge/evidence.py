@@ -5,6 +5,7 @@ Nothing here reveals how the case was configured, or whether a fault was planted
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
@@ -18,9 +19,9 @@ from convcheck.baseline.half_weights import widen_for_half_weights
 from convcheck.baseline.learning import Fall, falls
 from convcheck.baseline.model import Baseline, Noise
 from convcheck.core.causes import traits
-from convcheck.core.findings import NotChecked, module_text
+from convcheck.core.findings import NotChecked, module_text, some
 from convcheck.core.formats import MAX_LOSS_GAP
-from convcheck.trace.events import Measurement, Step, Unprobed
+from convcheck.trace.events import BY_HAND, Measurement, Step, Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import (
@@ -263,6 +264,18 @@ class Evidence:
         """Name a module in a message, with its class if its name ends in a number."""
         classes = (model.module_classes[name] for model in self.trace.models if name in model.module_classes)
         return module_text(name, next(classes, None))
+
+    def modules_text(self, names: list[str]) -> str:
+        return some([self.module_text(name) for name in names], 3)
+
+    def describe_unnamed_weights(self, text: str) -> str:
+        """Reword the names under which traces and baselines store the weights that are in no module or optimizer."""
+
+        def describe(match: re.Match[str]) -> str:
+            known = self.trace.tensors.get(match[0])
+            return f"weight tensor {match[1]}" + (f" (shape {known[1].shape})" if known else "")
+
+        return re.sub(rf"{BY_HAND}\.tensor(\d+)", describe, text)
 
     def scale_at(self, step: int) -> float | None:
         return next((record.scale for record in self.trace.steps if record.step == step), None)

@@ -177,7 +177,7 @@ def _with_measurements(result: CaseResult, investigation: Investigation, run: Ru
     records = next(iter(precision.traces_with_work(evidence)), evidence.trace).records
     ran_as = precision.describe_work(records)
     replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
-    return replace(
+    result = replace(
         _with_loss_gap(result, evidence).with_notes(notes),
         findings=[*result.findings, *inconclusive],
         checks=coverage.checks_that_ran(evidence, result.not_checked),
@@ -194,6 +194,10 @@ def _with_measurements(result: CaseResult, investigation: Investigation, run: Ru
         probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
         twin_folders=list(map(str, investigation.twin_folders)),
     )
+    reworded = result.with_text(evidence.describe_unnamed_weights)
+    # `where` is for scripts, so it keeps the stored name.
+    findings = [replace(x, where=stored.where) for x, stored in zip(reworded.findings, result.findings, strict=True)]
+    return replace(reworded, findings=findings)
 
 
 def _with_loss_gap(result: CaseResult, evidence: Evidence) -> CaseResult:

@@ -41,6 +41,7 @@ from convcheck.observe.source import find_running_call
 from convcheck.observe.steps import StepTracker, StopReason
 from convcheck.observe.wrapping import Probing, entry_point
 from convcheck.trace import events
+from convcheck.trace.folder import IDLE
 from convcheck.trace.sketches import SEVERAL_FORWARDS
 from convcheck.trace.watch import Watch
 
@@ -374,6 +375,8 @@ class Observer:
         with suppress(RuntimeError, OSError):
             if self.trace.is_open_in_this_process:
                 self.notify(Listener.program_moves_on)
+            elif not self.trace.is_open:
+                (self.trace.folder / IDLE).touch()
             self._finish()
 
     def _finish(self) -> None:

@@ -33,8 +33,8 @@ def install(observer: Observer) -> None:
     observer.targets.install()
     _patch_autograd(observer)
     _patch_optimizers(observer, manual, deepspeed)
-    _patch_grad_scaler(observer)
-    _patch_clipping(observer)
+    _patch_grad_scaler(observer, manual)
+    _patch_clipping(observer, manual)
     _patch_checkpoint_files()
     _patch_compile(observer)
     _patch_cuda_graphs(observer)
@@ -119,9 +119,10 @@ def _patch_optimizers(observer: Observer, manual: ManualUpdates, deepspeed: Deep
     register_optimizer_step_post_hook(after_step)
 
 
-def _patch_grad_scaler(observer: Observer) -> None:
+def _patch_grad_scaler(observer: Observer, manual: ManualUpdates) -> None:
     @around("scale", torch.amp.GradScaler)
     def scale(original: Any, scaler: Any, outputs: Any) -> Any:
+        manual.program_moves_on()  # in a program with no module, nothing else has ended the previous step
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
             observer.record_scaler(scaler)
@@ -146,13 +147,14 @@ def _patch_grad_scaler(observer: Observer) -> None:
 
     @around("update", torch.amp.GradScaler)
     def update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        manual.program_moves_on()
         result = original(scaler, *args, **kwargs)
         if scaler.is_enabled():
             observer.after_scaler_update(scaler)
         return result
 
 
-def _patch_clipping(observer: Observer) -> None:
+def _patch_clipping(observer: Observer, manual: ManualUpdates) -> None:
     def patch(name: str, limit_name: str) -> None:
         signature = inspect.signature(getattr(nn.utils, name))
 
@@ -161,6 +163,7 @@ def _patch_clipping(observer: Observer) -> None:
             arguments = pass_through(signature.bind, *args, **kwargs).arguments
             for intervention in observer.interventions:
                 arguments[limit_name] = intervention.adjust_clip_limit(arguments[limit_name])
+            observer.pending.is_unscaled |= manual.has_changed_gradients()
             result = original(**arguments)
             limit = float(arguments[limit_name])
             if math.isfinite(limit):  # frameworks clip at infinity just to read the norm

@@ -131,12 +131,12 @@ def chart_case(case: CaseResult, evidence: Evidence) -> ChartSet:
     loss, *others = (chart_signal(signal, comparison, reference, steps) for signal in signals)
     every = [_explain_loss(loss, case, comparison), *others, _chart_scale(evidence), _chart_band_used(comparison)]
     in_fp32 = "fp32" if evidence.replay is None else "fp32, replayed with this case's skipped steps and learning rates"
-    legend = Legend(
-        "this case",
-        in_fp32 if reference else "",
-        f"band: the range that {band_format(evidence.precision)} rounding explains" if comparison.bands else "",
-    )
-    return ChartSet([_mark_events(chart, evidence) for chart in every if chart], legend)
+    # An fp8, TF32 or fp32 case has twins that round in more than one format, or in another one.
+    rounding = f"{evidence.precision} rounding" if band_format(evidence.precision) == evidence.precision else "rounding"
+    band = f"band: the range that {rounding} explains" if comparison.bands else ""
+    titled = (replace(chart, title=evidence.describe_unnamed_weights(chart.title)) for chart in every if chart)
+    legend = Legend("this case", in_fp32 if reference else "", band)
+    return ChartSet([_mark_events(chart, evidence) for chart in titled], legend)
 
 
 def chart_case_briefly(case: CaseResult, evidence: Evidence) -> ChartSet:

@@ -34,6 +34,8 @@ def show(screen: Console, results: Results, out: Path, printed_notices: Containe
         shown.append(paragraph)
     if definitions := text.define_terms(shown, of_logs=any(suite.of_logs for suite in results.suites)):
         say(screen, "\n" + "\n".join(definitions), "dim")
+    if any("not checked: " in paragraph for paragraph in shown):
+        say(screen, '\nThe report gives the reason for each item that is "not checked".', "dim")
     page = f" Report: {out / files.PAGE}" if (out / files.PAGE).exists() else ""
     verdict = f"\n{text.tally(results)} in {results.seconds:.0f} s on {results.device}.{page}"
     say(screen, verdict, "bold green" if results.passed else "bold red")

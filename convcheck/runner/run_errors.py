@@ -15,7 +15,7 @@ from convcheck.core.findings import Finding, found, more, some
 from convcheck.core.frames import is_library_file
 from convcheck.runner.job import Run, log_file
 from convcheck.trace.events import Unprobed
-from convcheck.trace.folder import FAULT
+from convcheck.trace.folder import FAULT, IDLE
 
 _GUARD_LIMITS = (
     "convcheck can protect your files only from Python's own calls, torch.save and safetensors. It refuses their "
@@ -196,8 +196,14 @@ def _describe_early_exit(run: Run, world: int, taken: dict[int, int]) -> _Error:
         "took no optimizer step that convcheck could observe. It must either step a torch.optim.Optimizer, or build "
         "no optimizer and update its weights in place after `backward()`."
     )
+    resumed = "If it resumes from a checkpoint, it needs steps left to take, so raise its last step or epoch."
     if run.ranks:
-        return _Error(f"The program ran a model, but {no_step}")
+        return _Error(f"The program ran a model, but {no_step} {resumed}")
+    if (run.folder / IDLE).exists() and not run.job.spans_nodes:
+        return _Error(
+            "The program imported torch and ended normally, but took no optimizer step and never called `backward()`. "
+            f"{resumed} If it starts another process to train, that process must inherit its environment variables."
+        )
     nodes = " Its nodes must see --out and convcheck at the same paths." if run.job.spans_nodes else ""
     return _Error(
         f"The program {no_step} Its Python must also read PYTHONPATH, which rules out `python -I`, `python -E` and "

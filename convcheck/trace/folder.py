@@ -11,6 +11,8 @@ WATCH = "watch.json"
 FAULT = "convcheck-fault.txt"
 STOP = "convcheck-stop"
 """Creating this file ends the run."""
+IDLE = "convcheck-idle"
+"""Marks a run in which an observed process ended without having begun to train."""
 CURVES = "+curves.json"
 """The curves that `convcheck compare` read from a log."""
 _OWN = re.compile(
@@ -21,7 +23,7 @@ _OWN = re.compile(
 def own_names(folder: Path) -> list[Path]:
     """List the files that a run would overwrite. The file that `holds_a_run` looks for comes last."""
     paths = list(folder.iterdir()) if folder.is_dir() else []
-    return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP)] + [
+    return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP, IDLE)] + [
         x for x in paths if x.name in (WATCH, CURVES)
     ]
 

@@ -60,6 +60,11 @@ class Trace:
         return self.records[-1].notes if self.records else {}
 
     @property
+    def has_manual_updates(self) -> bool:
+        """Whether the program updates its weights itself, with no optimizer."""
+        return any(model.optimizer_class == events.BY_HAND for model in self.models)
+
+    @property
     def kernels(self) -> dict[str, str]:
         """The kernels that torch picked among several. Reports list them with the environment."""
         return {"attention": str(self.notes["attention"])} if "attention" in self.notes else {}

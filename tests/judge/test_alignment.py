@@ -8,7 +8,7 @@ from made_up_investigations import investigation
 from convcheck.judge.alignment import aligned
 from convcheck.judge.evidence import Purpose
 from convcheck.judge.jobs import UNCHANGED
-from convcheck.trace.events import Masters
+from convcheck.trace.events import BY_HAND, Masters
 
 
 def in_reference_terms(run):
@@ -84,3 +84,12 @@ def test_gradients_that_are_scaled_in_place_get_the_references_unit(case, refere
     (trace,) = aligned([scaled_in_place(*case)], baseline(scaled_in_place(*reference)))
     assert trace.steps[4].gradients == pytest.approx(dict.fromkeys(TENSORS, 0.5 * size))
     assert trace.steps[0].gradient_directions == healthy().at(1).gradient_directions
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "updates", "size"), [(BY_HAND, 1, 1), (BY_HAND, 1.3, 1), (BY_HAND, 1024, 1024), ("AdamW", 1, 1024)]
+)
+def test_scaled_gradients_are_converted_only_if_a_hand_written_update_unscales_them(optimizer, updates, size):
+    run = healthy("fp16").multiply("gradients", 1024).multiply("updates", updates)
+    run.models[0].optimizer_class = optimizer
+    assert in_reference_terms(run).steps[4].gradients == pytest.approx(dict.fromkeys(TENSORS, 0.5 * size))

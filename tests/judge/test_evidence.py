@@ -22,3 +22,9 @@ def test_the_observer_records_the_classes_of_numbered_modules(lab):
 def test_a_check_gets_only_the_measurements_of_its_own_probe():
     own, other = (Measurement(probe=name, step=1, values={"head.weight": 2.0}) for name in ("own", "other"))
     assert evidence(healthy().with_probes(own, other)).measured("own") == [own]
+
+
+def test_a_weight_with_no_name_is_described_by_its_shape():
+    run = healthy()
+    run.models[0].tensors["by hand.tensor2"] = run.tensor("head.bias")
+    assert evidence(run).describe_unnamed_weights("of by hand.tensor2.") == "of weight tensor 2 (shape [256])."

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from made_up import evidence, healthy
 
 from convcheck.baseline.change import Change
 from convcheck.baseline.model import Spread
@@ -141,3 +142,8 @@ def test_of_many_metrics_the_one_that_departs_is_kept(made_up):
 def test_a_refresh_to_more_steps_keeps_the_old_band_where_it_was(made_up):
     loss = charts.chart_refresh(Change(made_up(steps=20).baseline, made_up(steps=30).baseline)).charts[0]
     assert [np.count_nonzero(~np.isnan(x)) for x in (loss.values, loss.reference, loss.high)] == [30, 20, 20]
+
+
+def test_the_band_of_an_fp8_case_is_not_called_bf16s():
+    legends = [charts.chart_case(CASE, evidence(healthy(name))).legend.band for name in ("bf16", "fp8")]
+    assert ["bf16" in x for x in legends if "rounding explains" in x] == [True, False]

@@ -16,6 +16,7 @@ ENDINGS = [
     ("python mlp.py at=4 do=1/0", ["code 1 after step 3. ZeroDivisionError"]),
     ("python mlp.py at=4 do=sys.exit(0)", ["ended after 3 of 20 steps", "lower `steps:`"]),
     ("python mlp.py at=1 'do=print(777);sys.exit(0)'", ["no optimizer step", "777"]),
+    ("python raw_weights.py finished", ["ended normally", "steps left to take"]),
     ("python mlp.py at=4 do=os.kill(os.getpid(),9)", ["killed by SIGKILL", "memory"]),
     ("python mlp.py at=4 do=os.abort()", ["killed by SIGABRT"]),
     ("python mlp.py at=4 do=torch.empty(2**46)", ["It ran out of memory"]),

@@ -34,7 +34,7 @@ class BatchComparison:
     inputs: bool = False
     """Whether any input could be compared."""
     targets: bool = False
-    """Whether there are targets, and all of them could be compared."""
+    """Whether there are targets, and each of them matches or could be compared."""
     differences: list[DataDifference] = field(default_factory=list)
 
 
@@ -101,7 +101,9 @@ def compare_batches(record: Step, expected: Step, same_layout: bool = False) -> 
 
     kinds = [key for key in record.targets | expected.targets if not key.endswith(BY_SAMPLE)]
     comparable = [key for key in kinds if _are_comparable(key, record.targets, expected.targets)]
-    compared.targets = bool(kinds) and comparable == kinds
+    # Targets that rounding may change cannot be held to the reference's, but they are known if they do match.
+    known = [key for key in kinds if key in comparable or _are_identical(key, record.targets, expected.targets)]
+    compared.targets = bool(kinds) and known == kinds
     for key in comparable:
         if difference := _compare_targets(key, record.targets, expected.targets, inputs_agree):
             compared.differences.append(difference)
@@ -173,6 +175,10 @@ def _are_comparable(key: str, actual: TargetBatch, expected: TargetBatch) -> boo
         return False
     same_labels = holds_labels(key) and actual[key].sketch == expected[key].sketch
     return actual[key].rows == expected[key].rows or same_labels
+
+
+def _are_identical(key: str, actual: TargetBatch, expected: TargetBatch) -> bool:
+    return key in actual and key in expected and actual[key].sketch == expected[key].sketch
 
 
 def _compare_targets(key: str, actual: TargetBatch, expected: TargetBatch, inputs_agree: bool) -> DataDifference | None:

@@ -12,9 +12,11 @@ import numpy as np
 
 from convcheck.baseline.bands import ALARM
 from convcheck.baseline.comparison import Comparison, Departure
-from convcheck.core.findings import Finding, Verdicts, found, scale_text
+from convcheck.core.findings import Finding, Verdicts, found, more, scale_text
 from convcheck.core.formats import MIN_LOSS_SCALE
+from convcheck.judge.alignment import relative_scale
 from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
+from convcheck.judge.checks.nonfinite import failing_step
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import (
     GRADIENT,
@@ -30,6 +32,8 @@ from convcheck.trace.signals import (
 
 _FACTOR_TOLERANCE = 0.05
 """A factor this close to the loss scale, or to the number of ranks, is taken to be that number."""
+_SCALED_WITHIN = 2
+"""Without bands, a gradient counts as scaled if its ratio to the reference's is within this factor of the scale."""
 _LEAST_AGREEING_SHARE = 0.75
 """This share of the out-of-band tensors must agree on a factor. The others may be mostly rounding error."""
 _RELATIVE_SPREAD, _MOST_SPREAD = 1 / 4, 0.2
@@ -76,6 +80,32 @@ def check_accumulation(evidence: Evidence) -> Verdicts:
             remedy = "Call zero_grad() once per optimizer step, not once per micro-batch."
             finding = found("gradient-scale", record.step, None, seen, remedy)
             yield finding.at_call("The call is", record.calls.get("zero_grad"))
+
+
+def check_unscaling(evidence: Evidence) -> Verdicts:
+    """Explain a run that blows up by gradients that were never unscaled. Such a run gets no bands."""
+    first = next(iter(evidence.trace.applied), None)
+    if first is None or evidence.baseline is None or failing_step(evidence.ranks) is None:
+        return
+    scale, signals = relative_scale(first, evidence.reference), evidence.reference_signals
+    # Skipped steps leave the weights as they were, so the first applied step compares with the reference's first.
+    expected = {name: float(signals[GRADIENT.of(name)][0]) for name in first.gradients if GRADIENT.of(name) in signals}
+    ratios = {name: first.gradients[name] / norm for name, norm in expected.items() if norm > 0}
+    names = [name for name, ratio in ratios.items() if scale / _SCALED_WITHIN < ratio < scale * _SCALED_WITHIN]
+    if names and scale >= MIN_LOSS_SCALE:
+        seen = (
+            f"The gradient of {names[0]} is still multiplied by the loss scale, {scale_text(first.scale or 1)}, when "
+            f"the weights are updated: it is {ratios[names[0]]:.3g} times the reference's."
+        )
+        seen += more(len(names) - 1, "tensor")
+        remedy = _advise_unscaling(evidence)
+        yield found("gradient-scale", first.step, names[0], seen, remedy, expected=f"{expected[names[0]]:.4g}")
+
+
+def _advise_unscaling(evidence: Evidence) -> str:
+    if evidence.trace.has_manual_updates:
+        return "Divide every gradient by the loss scale before the update, as in `p.grad /= scaler.get_scale()`."
+    return "Unscale every parameter group before the optimizer step."
 
 
 def check_common_factor(evidence: Evidence) -> Verdicts:
@@ -224,7 +254,7 @@ def _describe_gradient_factor(factor: _CommonFactor, evidence: Evidence) -> Find
     scale, world = evidence.scale_at(step) or 1.0, len({trace.data_group for trace in evidence.ranks})
     backwards = evidence.trace.steps[step - 1].backwards
     explanations = [
-        (scale, f"the loss scale, {scale_text(scale)}. Unscale every parameter group before the optimizer step."),
+        (scale, f"the loss scale, {scale_text(scale)}. {_advise_unscaling(evidence)}"),
         (1 / scale, f"one over the loss scale, {scale_text(scale)}. Unscale the gradients only once."),
     ]
     # A factor from ranks or micro-batches would have been there from the first applied step.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
+from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent
 from convcheck.core.formats import FORMATS, band_format
 from convcheck.judge.checks.nonfinite import excessive_skips, failing_step
 from convcheck.judge.checks.number_range import fp8_modules
@@ -67,10 +67,10 @@ def _list_unchecked_modules(evidence: Evidence, probes: list[Modules], in_fp8: s
     yield from evidence.unprobed("modules", check="kernel-mismatch")
     if raised := {name: kind for probe in probes for name, kind in probe.raised.items()}:
         reason = f"an fp32 copy of the module raised {min(raised.values())}"
-        yield NotChecked(f"kernel-mismatch in {some(list(raised), 3)}", reason)
+        yield NotChecked(f"kernel-mismatch in {evidence.modules_text(list(raised))}", reason)
     if in_fp8:
         reason = "a copy of an fp8 module multiplies in fp8 too, so there is no fp32 result to compare with"
-        yield NotChecked(f"kernel-mismatch in {some(sorted(in_fp8), 3)}", reason)
+        yield NotChecked(f"kernel-mismatch in {evidence.modules_text(sorted(in_fp8))}", reason)
 
 
 def _mismatch_finding(wrong: list[Compared], measure: str, limit: float, step: int) -> Finding:

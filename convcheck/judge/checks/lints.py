@@ -67,7 +67,7 @@ def collect_lints(ranks: list[Trace], reruns: Sequence[Trace] = ()) -> list[Find
     once_per_run = (_find_repeated_shuffle(trace), _find_duplicate_noise(ranks) or _find_duplicate_noise(reruns))
     return [
         *filter(None, once_per_run),
-        *_find_uncleared_gradients(trace.probed(Uncleared)),
+        *_find_uncleared_gradients(trace),
         *_find_double_softmaxes([event for run in (trace, *reruns) for event in run.probed(DoubleSoftmax)]),
     ]
 
@@ -84,15 +84,17 @@ def _at_line(event: Located) -> str:
     return f" at {describe_line(event)}" if event.source else ""
 
 
-def _find_uncleared_gradients(events: list[Uncleared]) -> Iterator[Finding]:
+def _find_uncleared_gradients(trace: Trace) -> Iterator[Finding]:
     reported: set[str] = set()
-    for event in sorted(events, key=lambda x: x.step):
+    for event in sorted(trace.probed(Uncleared), key=lambda x: x.step):
         if not reported.isdisjoint(event.tensors):  # one missing zero_grad() shows at every later backward
             continue
         reported.update(event.tensors)
         if event.left_by == "last step":
             origin = "its gradient from the previous step"
             remedy = "Call zero_grad() on this tensor's optimizer or model between steps, including skipped steps."
+            if trace.has_manual_updates:
+                remedy = "Set `p.grad = None` for each weight `p` between steps, including skipped steps."
         else:
             origin = "a gradient from another optimizer's backward pass"
             remedy = "Call zero_grad() on this tensor's optimizer after the other backward pass, and before its own."

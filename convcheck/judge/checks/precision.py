@@ -110,8 +110,20 @@ def explain_idle_autocast(trace: Trace, forced: str) -> str:
         )
         device = trace.environment.get("device", "cuda")
         edit = f'put the lines that compute the loss under `with torch.autocast("{device}", dtype={dtype}):`'
-        edit += ", scale the loss with a torch.amp.GradScaler" if FORMATS[forced].needs_scale else ""
+        if FORMATS[forced].needs_scale:
+            return f"{seen}\n{reason} To test {forced}, {edit}. {_advise_scaler(trace, device)} Then check it again."
     return f"{seen}\n{reason} To test {forced}, {edit}, and check the edited program."
+
+
+def _advise_scaler(trace: Trace, device: str) -> str:
+    if trace.has_manual_updates:  # nothing would lower the default scale after an overflow
+        settings, finish = ", init_scale=1024.0", "and then `p.grad /= scaler.get_scale()` for each weight `p`"
+    else:
+        settings, finish = "", "`scaler.step(optimizer)` and `scaler.update()`"
+    return (
+        f'Create `scaler = torch.amp.GradScaler("{device}"{settings})` once, and in each step run '
+        f"`scaler.scale(loss).backward()`, {finish}."
+    )
 
 
 def has_matmuls(records: list[Step]) -> bool:

@@ -119,6 +119,8 @@ def check_scale_rule(evidence: Evidence) -> Verdicts:
         return
     overflowed = {record.step for record in trace.records if record.skipped}
     steps = [replace(step, skipped=step.step in overflowed) for step in trace.steps]
+    if trace.has_manual_updates:  # a GradScaler sees overflows only through an optimizer, so its rule does not apply
+        steps = [replace(step, scaler=None) for step in steps]
     for before, after in itertools.pairwise(steps):
         if finding := _find_broken_rule(before, after):
             yield finding

@@ -9,7 +9,6 @@ from convcheck.baseline.build import with_twins
 from convcheck.baseline.half_weights import starts_on_grid
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
-from convcheck.core.findings import some
 from convcheck.core.formats import band_format
 from convcheck.core.results import Note
 from convcheck.judge import record
@@ -47,7 +46,8 @@ class MissingTwins(Experiment):
             jobs.progress.found(jobs.suite.name, investigation.case.name, so_far)
         if fp8 := _find_fp8_modules(evidence):
             use_own_twins(investigation, replace(investigation.twin, fp8=fp8))
-            investigation.notes.append(_own_twins_note(f"fp8 rounding in {some([x.name for x in fp8], 3)}"))
+            modules = evidence.modules_text([x.name for x in fp8])
+            investigation.notes.append(_own_twins_note(f"fp8 rounding in {modules}"))
         elif not evidence.has_twins:
             has_other_formats = bool(evidence.required_baseline.twins)
             use_own_twins(investigation, investigation.twin)
@@ -163,8 +163,9 @@ def use_own_twins(investigation: Investigation, first: TwinId) -> None:
             f"One of those runs did not finish. {reason}"
         )
     if first.fp8 and "fp8" not in work_shares(runs[-1].ranks[0].records):
+        modules = investigation.evidence.modules_text([x.name for x in first.fp8])
         raise RunError(
-            f"convcheck cannot judge this case. It multiplies in fp8 in {some([x.name for x in first.fp8], 3)}, and "
+            f"convcheck cannot judge this case. It multiplies in fp8 in {modules}, and "
             "the reference has no matmul in a module of that name to which the same rounding could be added."
         )
     investigation.own_twin, investigation.twin_folders = first, [x.folder for x in runs]

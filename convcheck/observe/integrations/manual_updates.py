@@ -104,6 +104,13 @@ class ManualUpdates(Listener):
     def step_ends(self, step: int) -> None:
         self._unwritten = {}
 
+    def has_changed_gradients(self) -> bool:
+        """Return whether the program has multiplied or replaced a gradient since backward, as it must to unscale it."""
+        if not self._unwritten:
+            return False
+        gradients = (x.held.grad for x in self._adapter.entries if x.held.grad is not None and is_plain(x.held.grad))
+        return self._observer.pending.gradient_factor is not None or not all(map(self._is_unused_gradient, gradients))
+
     def _is_active(self) -> bool:
         optimizers = self._observer.optimizers
         # An optimizer that is running its first closure is neither idle nor tracked, and shows only in `tracker.depth`.

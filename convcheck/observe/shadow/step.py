@@ -50,6 +50,7 @@ from convcheck.observe.measure import norm, norms
 from convcheck.observe.numerics.kernels import count_work_as
 from convcheck.observe.numerics.memory import is_out_of_memory, without_nan_fill
 from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.recording.trained import OptimizerAdapter
 from convcheck.observe.shadow.fp8_casts import Fp8Casts
 from convcheck.observe.shadow.fp16_peaks import Fp16Peaks
 from convcheck.observe.shadow.fp32_lane import Fp32Lane
@@ -177,6 +178,8 @@ class ShadowStep(Probe):
         self._peak_steps = range(watch.steps, 0, -max(round(watch.steps / _PEAK_STEPS), 1))
         self._stepping_optimizer: int | None = None
         """The optimizer whose gradients are final. A line search evaluates the loss again after that point."""
+        self._has_ended_fp32_lane = False
+        """Whether the fp32 lane has ended the step early. Without modules, `step_ends` follows the next forward."""
         self._training_pid: int | None = None
         """Only the process that trains may write to the trace; a launcher or a DataLoader worker may not."""
         self._last_updates: dict[int, Update] = {}
@@ -199,6 +202,12 @@ class ShadowStep(Probe):
                 return original(tensor, *args, **kwargs)
 
     def _run_operator(self, call: OperatorCall) -> Any:
+        if self._has_ended_fp32_lane and _builds_graph(call):
+            if not self._fp32_lane.is_on:  # the write that began the update has left a shadow on its weight
+                self._fp32_lane.end_step()
+            self._fp32_lane.is_on = self._step + 1 in self.plan.gap_steps
+            if call.is_matmul:  # an update may read its weights with gradients enabled too, but has no matmul
+                self._sites.phase = "forward"
         result = self._shadows.run_operator(call)
         if call.is_read:  # the program may exit because of the value that it has read
             self._emit_deviations()
@@ -265,17 +274,21 @@ class ShadowStep(Probe):
             self._measure_gradients({name: x for name, x in gradients.items() if x is not None and is_plain(x)})
         self._last_updates[update.index] = update
         self._stepping_optimizer, self._fp32_lane.is_on = update.index, False
+        if isinstance(update.optimizer, OptimizerAdapter) and not update.modules:
+            self._end_fp32_lane(update.step)
+            self._step, self._has_ended_fp32_lane = update.step, True
         self._sites.phase = "optimizer"
         self._local_lane.begin_update({name: local_tensor(x.held) for name, x in update.trained.items()})
 
     def step_ends(self, step: int) -> None:
         self._emit_step(step)
-        shadows = self._shadows
+        if not self._has_ended_fp32_lane:
+            self._end_fp32_lane(step)
+        shadows, self._has_ended_fp32_lane = self._shadows, False
         self._step, self._stepping_optimizer, shadows.operator_count = step + 1, None, 0
         self._sites.phase, self._sites.modules = "after the step", []
         self._local_lane.end_step()
         self._local_lane.switch(step in self.plan.shadow_evaluations or step + 1 in self.plan.shadow_steps)
-        self._fp32_lane.end_step()
         self._fp32_lane.is_on = self._needs_fp32_lane(step + 1)
         shadows.lost_updates.end_step(step)
         shadows.lost_updates.is_on = step <= self._last_local_step
@@ -283,6 +296,11 @@ class ShadowStep(Probe):
 
     def run_ends(self) -> None:
         self._emit_deviations()
+
+    def _end_fp32_lane(self, step: int) -> None:
+        if step in self.plan.gap_steps and self._stepping_optimizer is not None:
+            self._emit_all(self._fp32_lane.collect_events(step, self._stepping_optimizer))
+        self._fp32_lane.end_step()
 
     def _needs_fp32_lane(self, step: int) -> bool:
         """Return True in each planned step, and in the step after it.
@@ -314,8 +332,6 @@ class ShadowStep(Probe):
             self.give_up(step, "the rerun that compares each operator with fp32 ran out of memory")
         elif step in self.plan.shadow_steps:
             self.emit(Shadowed(step=step, operators=shadows.operator_count, raised=sorted(shadows.failed_operators)))
-        if step in self.plan.gap_steps and self._stepping_optimizer is not None:
-            self._emit_all(self._fp32_lane.collect_events(step, self._stepping_optimizer))
         if step == self._last_local_step:
             self._emit_all(shadows.lost_updates.collect_events(list(self._last_updates.values())))
 
@@ -324,3 +340,8 @@ class ShadowStep(Probe):
         with self._measuring():
             for event in events:
                 self.emit(event)
+
+
+def _builds_graph(call: OperatorCall) -> bool:
+    """Return whether autograd records the operator. `p.data` runs `detach`, which it does not."""
+    return torch.is_grad_enabled() and call.name != "detach" and any(x.requires_grad for x in call.inputs)

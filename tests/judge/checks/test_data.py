@@ -1,9 +1,10 @@
 import math
+from dataclasses import replace
 
 import pytest
 from made_up import INPUTS, evidence, healthy, healthy_ranks, summary, the_finding
 
-from convcheck.judge.checks.data import check_data
+from convcheck.judge.checks.data import check_data, compare_batches
 from convcheck.trace.events import Inputs
 from convcheck.trace.sketches import SEVERAL_FORWARDS
 
@@ -160,3 +161,11 @@ def test_one_of_several_forwards_need_not_be_the_references():
     assert findings(run, reference) == []
     reference.at(5).notes[SEVERAL_FORWARDS] = 1
     assert findings(run, reference) == AT_5
+
+
+@pytest.mark.parametrize(("hashes", "are_known"), [(1e9, True), (2e9, False)])
+def test_targets_that_rounding_may_change_are_known_where_they_match(hashes, are_known):
+    expected = labelled().at(5)
+    expected.targets = {key: replace(x, exact=False) for key, x in expected.targets.items()}
+    compared = compare_batches(labelled(hashes=hashes).at(5), expected)
+    assert (compared.targets, compared.differences) == (are_known, [])

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -5,7 +6,7 @@ from made_up import TENSORS, away, baseline, evidence, healthy, healthy_ranks, s
 
 from convcheck.judge.checks.gradient_scale import check_accumulation, check_common_factor
 from convcheck.judge.diagnosis import diagnose
-from convcheck.trace.events import Call, Clip
+from convcheck.trace.events import BY_HAND, Call, Clip
 from convcheck.trace.signals import GRADIENT
 
 
@@ -195,3 +196,13 @@ def test_the_call_of_zero_grad_is_named():
     run.at(1).calls = {"zero_grad": Call(source="train.py:9")}
     (finding,) = check_accumulation(evidence(run, reference=cleared(0)))
     assert finding.source == "train.py:9"
+
+
+@pytest.mark.parametrize(("optimizer", "advice"), [(BY_HAND, "p.grad /="), ("SGD", "every parameter group")])
+@pytest.mark.parametrize(("factor", "cause"), [(1024, "gradient-scale"), (1, "non-finite")])
+def test_a_run_that_blows_up_is_told_first_if_its_gradients_were_still_scaled(optimizer, advice, factor, cause):
+    run, reference = healthy("fp16").multiply("gradients", factor), healthy()
+    run.models[0].optimizer_class = reference.models[0].optimizer_class = optimizer
+    run.at(2).loss = math.inf
+    lead = diagnose(evidence(run, baseline=replace(baseline(reference), spreads={}, twins=0))).failures[0]
+    assert (lead.cause, advice in lead.remedy) == (cause, factor > 1)

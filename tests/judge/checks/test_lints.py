@@ -8,6 +8,7 @@ from convcheck.baseline import store
 from convcheck.judge.checks import lints
 from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Purpose
+from convcheck.trace import events
 from convcheck.trace.events import DoubleSoftmax, Draw, Draws, Flaws, Inputs, RepeatedShuffle, Uncleared, Unprobed
 
 UNCLEARED = Uncleared(step=2, tensors=["first.weight", "first.bias"], left_by="last step", source="train.py:9")
@@ -197,3 +198,9 @@ def test_noise_is_drawn_for_each_micro_batch():
 def test_a_reference_of_one_rank_cannot_share_duplicate_noise():
     assert findings(*drawing(draw()), baseline=old_baseline())[0][-1] == "failure"
     assert findings(*drawing(draw()), baseline=old_baseline(replace(healthy(), world=2)))[0][-1] == "warning"
+
+
+def test_a_program_with_no_optimizer_is_not_told_to_call_zero_grad():
+    run = healthy().with_probes(UNCLEARED)
+    run.models[0].optimizer_class = events.BY_HAND
+    assert "`p.grad = None`" in lints.collect_lints([run])[0].remedy

@@ -1,3 +1,4 @@
+import made_up
 import pytest
 
 from convcheck.baseline.model import Baseline
@@ -5,7 +6,7 @@ from convcheck.core.errors import RefreshRefused
 from convcheck.core.findings import NotChecked
 from convcheck.judge.checks import precision
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.events import Opaque, Step
+from convcheck.trace.events import BY_HAND, Opaque, Step
 from convcheck.trace.reader import Trace
 
 FAILS, WARNS = ("precision-not-applied", "failure"), ("precision-not-applied", "warning")
@@ -144,3 +145,10 @@ def test_its_precision_is_inferred_from_its_tensors_and_it_is_refused_as_a_refer
     assert precision.infer_precision(lab.watch("python own_kernel.py").ranks) == "bf16"
     with pytest.raises(RefreshRefused, match=r"100% fp32.* Matmul on bf16"):
         lab.baseline("python own_kernel.py", [], steps=3, must_learn=False)
+
+
+@pytest.mark.parametrize(("optimizer", "words"), [(BY_HAND, "p.grad /= scaler"), ("SGD", "scaler.step(optimizer)")])
+def test_the_edit_for_fp16_says_how_to_unscale(optimizer, words):
+    run = made_up.healthy()
+    run.models[0].optimizer_class = optimizer
+    assert words in precision.explain_idle_autocast(run, "fp16")

@@ -4,7 +4,7 @@ import pytest
 from made_up import evidence, headroom, healthy, healthy_ranks, summary, the_finding
 
 from convcheck.judge.checks.scaling import check_scale_rule, check_underflow
-from convcheck.trace.events import Unprobed
+from convcheck.trace.events import BY_HAND, Unprobed
 
 
 def judge_underflow(run):
@@ -169,3 +169,12 @@ def test_optimizers_with_scalers_of_their_own_are_not_checked():
     run = with_second_optimizer(healthy("fp16"))
     run.records[1].scale = 8.0
     assert judge_scaler(run) == [("scale-rule", "not checked")]
+
+
+@pytest.mark.parametrize(("optimizer", "failures"), [(BY_HAND, 0), ("SGD", 1)])
+def test_a_program_with_no_optimizer_may_grow_a_gradscalers_scale_itself(optimizer, failures):
+    run = healthy("fp16")
+    run.models[0].optimizer_class = optimizer
+    for record in run.since(5):
+        record.scale *= 2
+    assert len(summary(check_scale_rule(evidence(run)))) == failures
