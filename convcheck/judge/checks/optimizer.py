@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, some
 from convcheck.judge.checks.first_divergence import Phase, causes_beyond
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.events import OptimizerState, Setting, Step
+from convcheck.trace.events import FORCED_AMP, OptimizerState, Setting, Step
 from convcheck.trace.reader import Trace
 
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-5, 1e-15
@@ -71,9 +71,11 @@ def check_settings(evidence: Evidence) -> Verdicts:
     for key in evidence.required_baseline.adaptive_settings:
         reason = f"`{key}` adapts to the loss or the gradients, so only the updates were compared with the reference's"
         yield NotChecked("schedule" if key == "lr" else f"the optimizer's `{key}`", reason)
+    # The program cannot see the steps that convcheck's own scaler skips, so its scheduler cannot wait for them.
+    can_see_skips = FORCED_AMP not in evidence.trace.notes or any(x.scaler for x in evidence.trace.records)
     for difference in find_setting_differences(evidence):
         if difference.only_ahead:
-            if difference.first.key == "lr":
+            if difference.first.key == "lr" and can_see_skips:
                 seen = "The learning rate scheduler advances on skipped steps, so the rates of those steps go unused."
                 remedy = "This is common and mild. To avoid it, step the scheduler only if the loss scale did not fall."
                 yield found("schedule", difference.first.record.step, None, seen, remedy, severity="warning")

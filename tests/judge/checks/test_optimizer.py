@@ -4,7 +4,7 @@ import pytest
 from made_up import evidence, healthy, summary, the_finding
 
 from convcheck.judge.checks.optimizer import check_optimizer_steps, check_settings
-from convcheck.trace.events import Call, OptimizerState
+from convcheck.trace.events import FORCED_AMP, Call, OptimizerState
 
 FALLING = [0.01 * (1 - done / 100) for done in range(20)]
 
@@ -48,6 +48,15 @@ def test_a_schedule_may_wait_on_a_skipped_step():
 
 def test_a_schedule_that_advances_on_a_skipped_step_is_a_warning():
     assert scheduled(FALLING, skipped=[5]) == [("schedule", 6, None, "warning")]
+
+
+def test_a_schedule_need_not_wait_on_a_step_that_convchecks_own_scaler_skipped():
+    run, reference = with_setting("lr", FALLING, precision="fp16", skipped=[5]), with_setting("lr", FALLING)
+    run.records[-1].notes[FORCED_AMP] = "fp16"
+    assert setting_findings(run, reference=reference) == [("schedule", 6, None, "warning")]
+    for record in run.records:
+        record.scaler = None  # the program has no scaler
+    assert setting_findings(run, reference=reference) == []
 
 
 def test_a_rate_that_never_changes_again():
