@@ -15,7 +15,8 @@ def change_reference(lab, project, fewer_twins, monkeypatch):
 
     def change(command):
         project({"fp32": "python mlp.py"}, reference={"command": command})
-        monkeypatch.setattr("convcheck.judge.record.record", lambda jobs: lab.baseline(command))
+        recorded = lab.baseline(command)
+        monkeypatch.setattr("convcheck.judge.record.record", lambda jobs: recorded)
 
     return change
 
