@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from convcheck.trace.events import Inputs, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.sketches import InputKey, same_inputs, same_sketch, same_targets
+from convcheck.trace.sketches import LABELS, InputKey, same_inputs, same_sketch, same_targets
 
 _TWINS_SHARE = 1 / 3
 """An input is inexact if a twin uses more than this share of its tolerance, as a healthy case could use all of it."""
@@ -67,18 +67,23 @@ def find_weight_dependent_inputs(reference: Trace, others: list[Trace]) -> set[s
     return moved | {key for key, form in varying.items() if form in moved_forms}
 
 
-def measure_data_distances(reference: Trace, other: Trace, until: int) -> dict[str, float]:
-    """Return how far each input and target is from the reference's, as a share of its size, summed up to that step."""
+def measure_data_distances(reference: Trace, other: Trace, until: int, tolerance: float = 0.0) -> dict[str, float]:
+    """Return how far each input and target is from the reference's, as a share of its size, summed up to that step.
+
+    A batch of floats counts only if its distance exceeds `tolerance`.
+    """
     distances: dict[str, float] = defaultdict(float)
     for record, other_record in _pair_records(reference, [other]):
         if record.optimizer or record.step > until:
             continue
         batch = other_record.data | other_record.targets
         for key, x in (record.data | record.targets).items():
+            is_float = InputKey.parse(key).is_float if key in record.data else LABELS not in key
             if key not in batch or batch[key].rows != x.rows:
                 distances[key] += 1.0
             elif size := math.hypot(*x.sketch[1:]):
-                distances[key] += min(math.dist(x.sketch[1:], batch[key].sketch[1:]) / size, 1.0)
+                distance = min(math.dist(x.sketch[1:], batch[key].sketch[1:]) / size, 1.0)
+                distances[key] += distance if distance > tolerance or not is_float else 0.0
     return distances
 
 

@@ -26,6 +26,7 @@ from convcheck.judge.jobs import UNCHANGED, UNPROBED
 from convcheck.trace.events import Setting
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.sketches import TOLERANCE
 from convcheck.trace.watch import ReplayedStep, TwinId
 
 _COARSEST_TWIN = TwinId("bf16", 0)
@@ -70,7 +71,7 @@ class ResampledTwins(Experiment):
             return False
         if not evidence.comparison.first or not any(traits(x.cause).from_bands for x in diagnosis.failures):
             return False
-        distances = measure_data_distances(evidence.reference, evidence.trace, evidence.steps)
+        distances = _measure_resampling(evidence, evidence.steps)
         return any(x > _SAME_DATA for x in distances.values())
 
     def run(self, investigation: Investigation) -> None:
@@ -139,8 +140,13 @@ class AdaptiveSettings(Experiment):
 
 def find_unmodelled_inputs(evidence: Evidence, twin: Trace, until: int) -> set[str]:
     """Return the keys of the inputs and targets that are far more different in the case than in a twin."""
-    in_case, in_twin = (measure_data_distances(evidence.reference, x, until) for x in (evidence.trace, twin))
+    in_case, in_twin = _measure_resampling(evidence, until), measure_data_distances(evidence.reference, twin, until)
     return {key for key, x in in_case.items() if x > _BEYOND_TWIN * in_twin.get(key, 0.0) + _SAME_DATA}
+
+
+def _measure_resampling(evidence: Evidence, until: int) -> dict[str, float]:
+    """Floats that agree within rounding are the same samples, as a teacher's outputs in bf16 are, and do not count."""
+    return measure_data_distances(evidence.reference, evidence.trace, until, TOLERANCE)
 
 
 def classify_setting(

@@ -62,6 +62,7 @@ def test_other_samples_are_excused_if_the_model_drew_them_and_fp32_draws_the_ref
     [
         (0.1, {}, True),
         (0.0, {}, False),  # the samples are the reference's
+        (0.01, {}, False),  # they are only rounded, as the targets of distillation are
         (0.1, {"twin": sampled(0.05)}, False),  # the twins differ about as much, as with a frozen encoder's outputs
         (0.1, {"other_weights": sampled(0)}, False),  # the model did not draw them
         (0.1, {"in_fp32": healthy().multiply("loss", 1.5)}, False),  # the fault remains with the reference's samples
