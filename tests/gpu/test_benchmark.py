@@ -108,5 +108,7 @@ def test_a_command_that_is_cut_off_keeps_its_output(tmp_path, monkeypatch):
         return wait(process, timeout)
 
     monkeypatch.setattr(parts.subprocess.Popen, "wait", expire_after_output)
-    code = "import time\ntry: print('so far'); time.sleep(1000)\nexcept KeyboardInterrupt: print('reported')"
+    # Like convcheck, the program sets its own handler. A shell's background job starts with SIGINT ignored.
+    code = "import signal, time\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += "try: print('so far'); time.sleep(1000)\nexcept KeyboardInterrupt: print('reported')"
     assert parts.run_python(setting, "-c", code) == (130, ["so far", "reported"])
