@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from convcheck.api.check import CheckRequest, choose_steps
+from convcheck.api.check import CheckRequest
+from convcheck.api.check_plan import choose_steps
 from convcheck.api.first_look import FirstLook, Program, parse_precisions, take_first_look
 from convcheck.core.errors import UsageError
 
