@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from benchmarks.harness import table
 from convcheck.core.errors import Exit
 from convcheck.core.results import Results
 from convcheck.report import text
@@ -79,10 +80,6 @@ def _last_lines(output: list[str]) -> list[str]:
     return [f"- {escaped(line[:300])}" for line in output if line.strip()][-_MOST_NAMED:]
 
 
-def _table(head: list[str], rows: list[list[str]]) -> list[str]:
-    return [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)] + [""]
-
-
 def _convcheck(setting: Setting, command: str, *arguments: object) -> tuple[Outcome, Results | None]:
     code, output = run_python(
         setting, "-m", "convcheck", command, "--device", "cuda", "--out", setting.folder, *arguments
@@ -95,7 +92,7 @@ def _convcheck(setting: Setting, command: str, *arguments: object) -> tuple[Outc
 
 def _describe(results: Results) -> list[str]:
     rows = [
-        [f"`{suite.name}::{x.name}`", x.outcome, x.ran_as, text.band_used(x), f"{x.seconds:.0f}"]
+        (f"`{suite.name}::{x.name}`", x.outcome, x.ran_as, text.band_used(x), f"{x.seconds:.0f}")
         for suite in results.suites
         for x in suite.cases
         if x.outcome != "skipped"
@@ -105,8 +102,8 @@ def _describe(results: Results) -> list[str]:
     skipped = Counter(case.reason for case in results.cases if case.outcome == "skipped")
     remarks += [f"{count} skipped. {reason}" for reason, count in skipped.items()]
     remarks += dict.fromkeys(note for suite in results.suites for note in text.footnotes(suite))
-    table = _table(["Case", "Outcome", "Ran as", "Band used", "Seconds"], rows) if rows else []
-    return table + [f"- {escaped(x)}" for x in remarks]
+    cases = [table(("Case", "Outcome", "Ran as", "Band used", "Seconds"), rows), ""] if rows else []
+    return cases + [f"- {escaped(x)}" for x in remarks]
 
 
 def _suites(*paths: object, small: str, cases: str = "") -> Callable[[Setting], Outcome]:
@@ -138,25 +135,25 @@ def _checks(*programs: tuple[str, str | None]) -> Callable[[Setting], Outcome]:
 
 def overhead(setting: Setting) -> Outcome:
     size = ("resnet18", 32, 8, 4) if setting.small else ("resnet50", 224, 128, 40)
-    head = ["{} at {} pixels, batch {}".format(*size), "Bare", "Watched", "Ratio", "Target"]
-    rows: list[list[str]] = []
+    head = "{} at {} pixels, batch {}".format(*size), "Bare", "Watched", "Ratio", "Target"
+    rows: list[tuple[object, ...]] = []
     verdict: Verdict = "passed"
     for precision in ("fp16",) if setting.small else ("fp16", "bf16", "fp32"):
         figures = []
         for mode in ("bare", "watched"):
             code, output = run_python(setting, "-m", "benchmarks.gpu.timed_steps", mode, precision, *size)
             if code:
-                return Outcome(_verdict(code), _table(head, rows) + _last_lines(output))
+                return Outcome(_verdict(code), [table(head, rows), "", *_last_lines(output)])
             figures.append(json.loads(next(line for line in reversed(output) if line.startswith("{"))))
         for what, unit, target in (("step", "ms", STEP_TARGET), ("peak memory", "MiB", MEMORY_TARGET)):
             bare, watched = (x[what] for x in figures)
             ratio = watched / bare
             rows.append(
-                [f"{precision} {what}", f"{bare:.1f} {unit}", f"{watched:.1f} {unit}", f"{ratio:.2f}", f"≤ {target:g}"]
+                (f"{precision} {what}", f"{bare:.1f} {unit}", f"{watched:.1f} {unit}", f"{ratio:.2f}", f"≤ {target:g}")
             )
             if ratio > target:
                 verdict = "failed"
-    return Outcome(verdict, _table(head, rows))
+    return Outcome(verdict, [table(head, rows)])
 
 
 def tests(setting: Setting) -> Outcome:
@@ -189,8 +186,8 @@ def detection(setting: Setting) -> Outcome:
     arguments = "--quick", "--device", "cuda", "--out", setting.folder
     code, output = run_python(setting, "-m", "benchmarks.detection", *arguments, *picked)
     rows = [line for line in output if line.startswith(("| Rule", "| convcheck"))]
-    table = [rows[0], "|---" * 4 + "|", rows[1], ""] if len(rows) == 2 else []
-    return Outcome(_verdict(code), table + (_last_lines(output) if code else []))
+    scores = [rows[0], "|---" * 4 + "|", rows[1], ""] if len(rows) == 2 else []
+    return Outcome(_verdict(code), scores + (_last_lines(output) if code else []))
 
 
 _RN50, _EXAMPLE = "suites/rn50_short.yaml", "examples/digits/train.py"
