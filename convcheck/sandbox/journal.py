@@ -72,7 +72,7 @@ class Journal:
 
     def refuse(self, path: str, reason: str) -> NoReturn:
         self._record("refused", path, reason)
-        raise PermissionError(errno.EACCES, "convcheck refused this write. To allow it, pass --writable", path)
+        raise PermissionError(errno.EACCES, "convcheck refused this write, and its report says how to allow it", path)
 
     def record_real_write(self, action: Action, path: str) -> None:
         if action == "enter":

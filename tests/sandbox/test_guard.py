@@ -411,7 +411,7 @@ def test_a_write_that_cannot_be_redirected_is_refused(site):
         "os.remove('../' * 60 + REAL + '/small/best.pt')",
     )
     assert sorted(map(os.path.dirname, refused)) == [f"{site.cwd}/small"] * 2 + [f"{site.cwd}/trees/a"]
-    assert site.log.count("--writable") == 3
+    assert site.log.count("convcheck refused") == 3
 
 
 @on("no_mounts")
