@@ -37,6 +37,8 @@ def _find_first_step(cause: str, evidence: Evidence) -> int | None:
         return max(int(result.step or 1), 1)
     if isinstance(result, NotChecked) and result.check == cause:  # it could not be checked, so trust the suite
         return 1
+    if cause == "mode":  # a module of the program's own may leave the bands only later
+        return min(model.find_mode_changes(evidence), default=None)
     if cause != "data":
         return None
     # If the targets could not be compared, a difference in them first appears in the loss.

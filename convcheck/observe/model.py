@@ -87,12 +87,8 @@ def model_labels() -> dict[int, str]:
     return labels
 
 
-def depends_on_mode(module: nn.Module) -> bool:
-    """Return whether train or eval mode changes what the module computes.
-
-    A class of the program's own counts if its `forward` uses the name `training`. Baselines store the modules that this
-    selects, so a different rule would fail a healthy run that keeps such a module in eval mode.
-    """
+def depends_on_mode(module: nn.Module) -> bool | None:
+    """Return whether train or eval mode changes what the module computes, or None if its class does not tell."""
     knows_torch_layers = not private.find_missing("layer classes")
     if knows_torch_layers and isinstance(module, nn.modules.dropout._DropoutNd):
         return module.p > 0
@@ -101,9 +97,7 @@ def depends_on_mode(module: nn.Module) -> bool:
     rate = getattr(module, "dropout", None)
     if isinstance(rate, (int, float)):
         return rate > 0
-    if knows_torch_layers and type(module).__module__.startswith("torch."):
-        return False
-    return "training" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    return False if knows_torch_layers and type(module).__module__.startswith("torch.") else None
 
 
 def parameter_names() -> dict[int, str]:

@@ -74,7 +74,7 @@ NEEDS = {
     ),
     "layer classes": Need(
         ("torch.nn.modules.dropout:_DropoutNd", "torch.nn.modules.batchnorm:_NormBase"),
-        "train or eval mode is also compared for layers that it cannot affect, such as Dropout(p=0)",
+        "Dropout or BatchNorm in the wrong mode is found only if a signal leaves its band",
     ),
     "work shares": Need(
         ("torch._C:_is_fwd_grad_enabled", "torch._C:_current_autograd_node"),

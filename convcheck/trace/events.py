@@ -179,6 +179,9 @@ class Step:
     sporadic: list[str] = field(default_factory=list)
     """In a baseline, the tensors that got a gradient at this step in only some of the reference and its twins."""
     eval_modules: list[str] = field(default_factory=list)
+    """The modules in eval mode that are known to depend on their mode, such as Dropout and BatchNorm."""
+    other_eval_modules: list[str] = field(default_factory=list)
+    """The modules in eval mode that may ignore their mode. Most modules of a program's own classes do."""
     in_autocast: bool = False
     gradients: dict[str, float] = field(default_factory=dict)
     addends: dict[str, list[float]] = field(default_factory=dict)

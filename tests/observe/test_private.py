@@ -58,10 +58,10 @@ def test_every_private_attribute_that_the_observer_reads_is_listed(repository):
     assert read - own - listed - NOT_TORCHS == set()
 
 
-def test_without_the_layer_classes_dropout_and_batch_norm_still_depend_on_the_mode(remove):
+def test_without_the_layer_classes_any_layer_may_depend_on_the_mode(remove):
     layers = torch.nn.Dropout(), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2)
     remove(torch.nn.modules.dropout, "_DropoutNd")
-    assert list(map(depends_on_mode, layers)) == [True, True, False]
+    assert list(map(depends_on_mode, layers)) == [None] * 3
     assert [x.split()[0] for x in private.list_lost_features()] == ["torch.nn.modules.dropout._DropoutNd"]
 
 

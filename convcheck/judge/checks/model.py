@@ -8,12 +8,12 @@ from collections import Counter
 import numpy as np
 
 from convcheck.baseline.model import Baseline
-from convcheck.core.findings import NotChecked, Verdicts, found, more, percent
+from convcheck.core.findings import Finding, NotChecked, Verdicts, found, more, percent
 from convcheck.core.formats import HALF_DTYPES, name_of
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.events import Masters
+from convcheck.trace.events import Masters, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.signals import BUFFER, GRADIENT, Signals
+from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, Signals
 from convcheck.trace.sketches import same_sketch
 
 STALE = 0.01
@@ -230,24 +230,61 @@ def _find_unexplained_idle_steps(
 
 
 def check_train_mode(evidence: Evidence) -> Verdicts:
-    """Compare the modes of the modules whose output depends on them, such as Dropout and BatchNorm."""
+    """Compare the modules' modes. One that may ignore its mode counts only if the run leaves its bands as that changes.
+
+    Counts are compared and not names, because a wrapper around the model changes the names.
+    """
+    applied = [(record, expected) for record, expected in evidence.paired if not record.skipped]
+    for record, expected in applied:
+        surplus = len(record.eval_modules) - len(expected.eval_modules)
+        # An older baseline lists some of the other modules in `eval_modules`.
+        if surplus > 0 or (surplus < 0 and _count_listed(record.other_eval_modules, expected.eval_modules) < -surplus):
+            yield _wrong_mode(evidence, record.step, record.eval_modules, expected.eval_modules)
+            return
+    first = evidence.comparison.first
+    # At step 1 any fault coincides with a mode that differs from the start, so the forward pass must differ too.
+    if first and first.step in find_mode_changes(evidence) and (first.step > 1 or first.family == LOSS):
+        for record, expected in applied:
+            in_eval, expected_in_eval = _all_in_eval_mode(record), _all_in_eval_mode(expected)
+            if record.step == first.step and len(in_eval) != len(expected_in_eval):
+                yield _wrong_mode(evidence, record.step, in_eval, expected_in_eval)
+                return
+
+
+def find_mode_changes(evidence: Evidence) -> list[int]:
+    """List the steps at which any module's mode begins to differ from the reference's."""
+    steps, last = [], Counter[int]()
     for record, expected in evidence.paired:
-        in_eval, expected_in_eval = Counter(record.eval_modules), Counter(expected.eval_modules)
-        # Compare counts and not names, because a wrapper around the model changes the names.
-        if record.skipped or in_eval.total() == expected_in_eval.total():
-            continue
-        if in_eval.total() > expected_in_eval.total():
-            mode, expected_mode, names = "eval", "train", list(in_eval - expected_in_eval)
-            remedy = "Call model.train() again after each evaluation."
-        else:
-            mode, expected_mode, names = "train", "eval", list(expected_in_eval - in_eval)
-            remedy = "Call eval() on it after each model.train(), which puts every submodule in train mode."
-        seen = (
-            f"This step trains with {evidence.module_text(names[0])} in {mode} mode, but the reference has it in "
-            f"{expected_mode} mode.{more(len(names) - 1, 'module')}"
-        )
-        yield found("mode", record.step, names[0], seen, remedy, expected=expected_mode)
-        return
+        surplus = len(_all_in_eval_mode(record)) - len(_all_in_eval_mode(expected))
+        if not record.skipped:
+            if surplus not in (0, last[record.optimizer]):
+                steps.append(record.step)
+            last[record.optimizer] = surplus
+    return steps
+
+
+def _all_in_eval_mode(record: Step) -> list[str]:
+    return record.eval_modules + record.other_eval_modules
+
+
+def _count_listed(names: list[str], listed: list[str]) -> int:
+    """Count the names that are in `listed`, but for a wrapper's prefix."""
+    suffixes = tuple(f".{x}" for x in listed)
+    return sum(f".{name}".endswith(suffixes) for name in names)
+
+
+def _wrong_mode(evidence: Evidence, step: int, in_eval: list[str], expected_in_eval: list[str]) -> Finding:
+    if len(in_eval) > len(expected_in_eval):
+        mode, expected_mode, names = "eval", "train", list(Counter(in_eval) - Counter(expected_in_eval))
+        remedy = "Call model.train() again after each evaluation."
+    else:
+        mode, expected_mode, names = "train", "eval", list(Counter(expected_in_eval) - Counter(in_eval))
+        remedy = "Call eval() on it after each model.train(), which puts every submodule in train mode."
+    seen = (
+        f"This step trains with {evidence.module_text(names[0])} in {mode} mode, but the reference has it in "
+        f"{expected_mode} mode.{more(len(names) - 1, 'module')}"
+    )
+    return found("mode", step, names[0], seen, remedy, expected=expected_mode)
 
 
 def check_buffers(evidence: Evidence) -> Verdicts:

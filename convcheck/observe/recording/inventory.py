@@ -64,7 +64,7 @@ class Inventory:
         for root in self.roots:
             prefix = prefixes.setdefault(id(root), f"{type(root).__name__}#{len(prefixes) + 1}" if prefixes else "")
             self.modules.update(named_modules(root, prefix))
-        self._mode_dependent = {name: module for name, module in self.modules.items() if depends_on_mode(module)}
+        self._may_depend_on_mode = {name: x for name, x in self.modules.items() if depends_on_mode(x) is not False}
 
         self._parameters: dict[int, tuple[torch.Tensor, list[str]]] = {}
         """Each parameter by id, with its names. A tied parameter has several."""
@@ -90,8 +90,8 @@ class Inventory:
             if buffer is not None and buffer.is_floating_point() and key not in module._non_persistent_buffers_set
         }
 
-    def find_modules_in_eval_mode(self) -> list[str]:
-        return [name or type(module).__name__ for name, module in self._mode_dependent.items() if not module.training]
+    def find_modules_in_eval_mode(self) -> list[tuple[str, nn.Module]]:
+        return [(name or type(x).__name__, x) for name, x in self._may_depend_on_mode.items() if not x.training]
 
     def describe_tensors(self, with_starts: bool) -> dict[str, Tensor]:
         """Describe every parameter and trained tensor. `with_starts` adds a sketch of its starting values."""

@@ -28,7 +28,7 @@ from convcheck.observe.measure import (
     norms,
     relative_error,
 )
-from convcheck.observe.model import find_roots
+from convcheck.observe.model import depends_on_mode, find_roots
 from convcheck.observe.recording.environment import describe_environment
 from convcheck.observe.recording.inventory import Inventory, group_settings
 from convcheck.observe.recording.sketches import sketch_direction
@@ -146,11 +146,15 @@ class TrackedOptimizer:
             for name, x in tensors.items()
         }
 
-    def add_model_state(self, record: Step, eval_modules: list[str] | None, with_digests: bool) -> Step:
+    def add_model_state(
+        self, record: Step, eval_modules: list[tuple[str, nn.Module]] | None, with_digests: bool
+    ) -> Step:
         """Add buffer norms and module modes. `eval_modules` is as of the step's first backward, or None if unknown."""
+        in_eval = self.inventory.find_modules_in_eval_mode() if eval_modules is None else eval_modules
         record = replace(
             record,
-            eval_modules=self.inventory.find_modules_in_eval_mode() if eval_modules is None else eval_modules,
+            eval_modules=[name for name, module in in_eval if depends_on_mode(module)],
+            other_eval_modules=[name for name, module in in_eval if not depends_on_mode(module)],
             buffers=later(norms(self.inventory.buffers())),
         )
         if with_digests and self.is_compared and (optimizer := self.optimizer()):
@@ -199,8 +203,8 @@ class Optimizers:
     def first(self) -> Optimizer | None:
         return self.tracked[0].optimizer() if self.tracked else None
 
-    def find_modules_in_eval_mode(self) -> list[str]:
-        return [name for tracked in self.tracked for name in tracked.inventory.find_modules_in_eval_mode()]
+    def find_modules_in_eval_mode(self) -> list[tuple[str, nn.Module]]:
+        return [x for tracked in self.tracked for x in tracked.inventory.find_modules_in_eval_mode()]
 
     def describe_untrained_models(self, running: nn.Module | None) -> list[str]:
         """Describe the models that the program was about to train, and that no recorded update has touched.

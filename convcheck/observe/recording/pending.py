@@ -43,7 +43,7 @@ class PendingStep:
     data: Batch = field(default_factory=dict)
     targets: Batch = field(default_factory=dict)
     recomputed: list[nn.Module] = field(default_factory=list)
-    eval_modules: list[str] | None = None
+    eval_modules: list[tuple[str, nn.Module]] | None = None
     update: Step | None = None
     """The step's event as far as it was measured when the update began."""
 

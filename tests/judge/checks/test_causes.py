@@ -95,6 +95,14 @@ def test_master_weights_that_never_reach_the_model(lab, fewer_twins):
     assert result.cause == "stale-weights"
 
 
+@only_experiments()
+def test_a_module_of_the_programs_own_in_eval_mode_fails_only_if_it_reads_its_mode(lab):
+    assert lab.mlp("fp16 stay_in_eval").findings == []
+    hook = "bare.gate.register_forward_hook(lambda gate, x, y: y if gate.training else y / 2)"
+    lead = lab.mlp(f"fp16 at=3 'do={hook}; bare.gate.eval()'").failures[0]
+    assert (lead.cause, lead.step, lead.where) == ("mode", 3, "gate")
+
+
 @only_experiments(SameAs)
 def test_a_case_that_does_not_equal_its_partner(lab):
     cases = [

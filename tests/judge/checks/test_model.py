@@ -262,6 +262,34 @@ def test_two_models_may_give_a_module_the_same_name():
     ]
 
 
+def own_in_eval(*names, since=1):
+    run = healthy()
+    for record in run.since(since):
+        record.other_eval_modules = list(names)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("since", "signal", "leaves_at", "is_cause"),
+    [
+        (6, "gradients", 6, True),
+        (1, "loss", 1, True),
+        (6, "loss", 21, False),
+        (6, "loss", 12, False),
+        (1, "gradients", 1, False),
+    ],
+)
+def test_a_module_that_may_ignore_its_mode_is_the_cause_only_if_it_has_an_effect(since, signal, leaves_at, is_cause):
+    run = own_in_eval("block", since=since).multiply(signal, 1.5, since=leaves_at)
+    assert summary(check_train_mode(evidence(run))) == [("mode", since, "block", "failure")] * is_cause
+
+
+def test_an_older_baseline_lists_the_programs_own_modules_with_torchs():
+    old = in_eval("block")
+    assert summary(check_train_mode(evidence(own_in_eval("net", "net.block"), reference=old))) == []
+    assert summary(check_train_mode(evidence(own_in_eval("net"), reference=old))) == [("mode", 1, "block", "failure")]
+
+
 def test_a_skipped_step_says_nothing():
     assert summary(check_train_mode(evidence(in_eval("norm", since=6, skipped=[6])))) == [
         ("mode", 7, "norm", "failure")
