@@ -31,7 +31,7 @@ from convcheck.judge.checks import (
     scaling,
 )
 from convcheck.judge.checks.data import compare_batches
-from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
+from convcheck.judge.checks.first_departure import Phase, find_first_departure
 from convcheck.judge.checks.format_cost import differs_in_fp32
 from convcheck.judge.checks.kernels import miscompiled_step
 from convcheck.judge.evidence import Evidence
@@ -270,7 +270,7 @@ def _remarks(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -
 
 def _other_explanations(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -> Iterator[str]:
     """For an unexplained difference at the first step, say what was ruled out and what was not."""
-    first = find_first_divergence(evidence)
+    first = find_first_departure(evidence)
     first_update = min((x.step for x in evidence.trace.applied), default=1)
     if first is None or first.phase is Phase.UPDATE or first.step > first_update:
         return

@@ -16,7 +16,7 @@ from convcheck.baseline.bands import ALARM, DRIFT_STEPS
 from convcheck.baseline.comparison import Departure
 from convcheck.baseline.half_weights import find_half_weights
 from convcheck.core.findings import NotChecked, Verdicts, found, more, percent, some
-from convcheck.judge.checks.first_divergence import FirstDivergence, Phase, find_first_divergence
+from convcheck.judge.checks.first_departure import FirstDeparture, Phase, find_first_departure
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import HeldOut
 from convcheck.trace.held_out import held_out
@@ -58,7 +58,7 @@ def check_curve(evidence: Evidence) -> Verdicts:
 
 
 def _report_departures(evidence: Evidence) -> Verdicts:
-    departures, divergence = evidence.comparison.departures, find_first_divergence(evidence)
+    departures, divergence = evidence.comparison.departures, find_first_departure(evidence)
     if divergence:
         of_tensor = (x for x in divergence.departures if x.subject == divergence.tensor)
         first = min(of_tensor, key=lambda x: x.family in DIRECTIONS)  # a norm is easier to read than a direction
@@ -112,7 +112,7 @@ def _format_cosine(distance: float) -> str:
     return f"{1 - gap:.{max(1 - math.floor(math.log10(gap)), 2)}f}"
 
 
-def _describe_divergence(divergence: FirstDivergence) -> str:
+def _describe_divergence(divergence: FirstDeparture) -> str:
     tensor = divergence.tensor
     place = {
         Phase.FORWARD: "the forward pass",
@@ -234,7 +234,7 @@ def check_held_out(evidence: Evidence) -> Verdicts:
 def check_directions(evidence: Evidence) -> Verdicts:
     """Report a first divergence at which a gradient or an update differs more in direction than in norm."""
     yield from _list_unchecked_directions(evidence)
-    first = find_first_divergence(evidence)
+    first = find_first_departure(evidence)
     if first is None:
         return
     departure = next((x for x in first.direction_departures if x.subject == first.tensor), None)
@@ -269,7 +269,7 @@ def _find_norm_error(direction: Departure, evidence: Evidence) -> float:
     return error if abs(norm.z) > ALARM and error > _NEGLIGIBLE_NORM_CHANGE else 0.0
 
 
-def _batch_split_may_explain(first: FirstDivergence, evidence: Evidence) -> bool:
+def _batch_split_may_explain(first: FirstDeparture, evidence: Evidence) -> bool:
     """Whether the way that the batch is split over ranks or micro-batches could cause these direction errors.
 
     The parts of a batch can be weighted wrongly, and BatchNorm normalises each part by itself. The loss is then a

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, some
-from convcheck.judge.checks.first_divergence import causes_beyond, find_first_divergence
+from convcheck.judge.checks.first_departure import causes_beyond, find_first_departure
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Inputs, Step
 from convcheck.trace.sketches import BY_SAMPLE, SEVERAL_FORWARDS, InputKey, holds_labels, same_inputs, same_targets
@@ -71,7 +71,7 @@ def _departs_soon_after(step: int, evidence: Evidence) -> bool:
 
 
 def _diverged_earlier_on_same_data(step: int, comparisons: dict[int, BatchComparison], evidence: Evidence) -> bool:
-    first = find_first_divergence(evidence)
+    first = find_first_departure(evidence)
     at_divergence = comparisons.get(first.step) if first and first.step < step else None
     return at_divergence is not None and at_divergence.inputs and not at_divergence.differences
 

@@ -15,7 +15,7 @@ from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.core.findings import Finding, Verdicts, found, more, scale_text
 from convcheck.core.formats import MIN_LOSS_SCALE
 from convcheck.judge.alignment import relative_scale
-from convcheck.judge.checks.first_divergence import Phase, find_first_divergence
+from convcheck.judge.checks.first_departure import Phase, find_first_departure
 from convcheck.judge.checks.nonfinite import failing_step
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import (
@@ -68,7 +68,7 @@ class _CommonFactor:
 def check_accumulation(evidence: Evidence) -> Verdicts:
     """Report a zero_grad() between the backward passes of one step, if the reference has none there."""
     # A program may copy its gradients before it clears them, so this is a fault only if they then differ.
-    first = find_first_divergence(evidence)
+    first = find_first_departure(evidence)
     if first is None or first.phase is not Phase.BACKWARD:
         return
     for record, expected in evidence.paired:

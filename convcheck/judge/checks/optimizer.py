@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, some
-from convcheck.judge.checks.first_divergence import Phase, causes_beyond
+from convcheck.judge.checks.first_departure import Phase, causes_beyond
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import FORCED_AMP, OptimizerState, Setting, Step
 from convcheck.trace.reader import Trace

@@ -27,7 +27,7 @@ from convcheck.core.findings import (
 )
 from convcheck.core.formats import FORMATS, HALF_DTYPES, name_of
 from convcheck.judge.checks.cuda_autocast import describe_cuda_autocast
-from convcheck.judge.checks.first_divergence import Phase, causes_beyond
+from convcheck.judge.checks.first_departure import Phase, causes_beyond
 from convcheck.judge.checks.model import STALE, find_other_starting_weights, is_before_any_update
 from convcheck.judge.checks.places import (
     CAST,

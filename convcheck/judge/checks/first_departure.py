@@ -24,7 +24,7 @@ class Phase(IntEnum):
 
 
 @dataclass(frozen=True)
-class FirstDivergence:
+class FirstDeparture:
     step: int
     phase: Phase
     departures: list[Departure]
@@ -37,14 +37,14 @@ class FirstDivergence:
         return [x for x in self.departures if x.family in DIRECTIONS]
 
 
-def find_first_divergence(evidence: Evidence) -> FirstDivergence | None:
+def find_first_departure(evidence: Evidence) -> FirstDeparture | None:
     """Find the first departure, ignoring buffers and held-out metrics. Return None if there is none."""
     training = [x for x in evidence.comparison.departures if x.family not in (BUFFER, METRIC)]
     if not training:
         return None
     step, phase = min((x.step, _phase_of(x)) for x in training)
     first = [x for x in training if (x.step, _phase_of(x)) == (step, phase)]
-    return FirstDivergence(step, phase, first, _find_nearest_tensor(first, phase, evidence))
+    return FirstDeparture(step, phase, first, _find_nearest_tensor(first, phase, evidence))
 
 
 def causes_beyond(evidence: Evidence, phase: Phase | None, *others: str) -> tuple[str, ...]:
@@ -53,7 +53,7 @@ def causes_beyond(evidence: Evidence, phase: Phase | None, *others: str) -> tupl
     `phase` is the part of a step in which the suspect first acts, or None if it acts outside training. If the run
     diverged before that, return every cause that comes from the bands. Otherwise return only `others`.
     """
-    first = find_first_divergence(evidence)
+    first = find_first_departure(evidence)
     diverged_before = first is not None and (phase is None or (first.step, first.phase) < (1, phase))
     return tuple(name for name in CAUSES if traits(name).from_bands) if diverged_before else others
 
