@@ -177,6 +177,7 @@ class Session:
             replay_folder=result.replay_folder and relative(result.replay_folder),
             probe_folders=[relative(x) for x in result.probe_folders],
             twin_folders=[relative(x) for x in result.twin_folders],
+            noise_folders=[relative(x) for x in result.noise_folders],
             reproduce=self._reproduce_command(suite, suite.case(result.name)),
         )
         return stored

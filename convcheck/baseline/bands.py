@@ -31,6 +31,10 @@ NEGLIGIBLE_GRADIENT = 1e-4
 """A gradient below this share of the total norm may be only cancellation noise, as in a bias before BatchNorm."""
 _NOISE_OVER_FP32 = 10
 """Such a gradient is noise if the twins' is this many times the reference's. A real one has the same size in both."""
+_NOISE_REACH = 4
+"""A band reaches at least this many times the typical difference between identical runs of the case."""
+MOST_WIDENING = 5.0
+"""Noise that needs a band wider than this is over ten times the format's rounding, and is a fault of its own."""
 
 
 def linear_thresholds(reference: Signals) -> Signals:
@@ -110,10 +114,24 @@ class Band:
         """Return a copy that ends with that step."""
         return Band(np.where(np.arange(len(self.centre)) < step, self.centre, np.nan), self.sigma, self.threshold)
 
+    def widened(self, factors: Series) -> Band:
+        return replace(self, sigma=self.sigma * np.minimum(factors, MOST_WIDENING))
+
     def at(self, z: float) -> Series:
         """Return the values that would score z."""
         values: Series = np.sinh(np.clip(self.centre + z * self.sigma, -100, 100)) * self.threshold
         return values
+
+
+def measure_widening(band: Band, values: Series, repeats: list[Series]) -> Series:
+    """Return the factor by which a band must widen at each step, to hold the noise between a run and its repeats."""
+    squares = np.array([band.z(x) - band.z(values) for x in repeats]) ** 2
+    present = np.isfinite(squares)
+    # Only earlier steps are pooled. Later ones would let the chaos that a fault causes hide the fault's beginning.
+    window = np.ones(2 * _POOLED_STEPS + 1)
+    total, count = (np.convolve(x.sum(0), window)[: len(values)] for x in (np.where(present, squares, 0), present))
+    factors: Series = np.maximum(_NOISE_REACH * np.sqrt(total / np.maximum(count, 1)) / ALARM, 1)
+    return factors
 
 
 def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) -> dict[Signal, Band]:

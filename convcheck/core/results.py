@@ -101,6 +101,8 @@ class CaseResult:
     """The number of optimizer steps that were judged. For a log, the number of values."""
     checks: list[str] = field(default_factory=list)
     """The names of the checks that ran."""
+    noise_folders: list[str] = field(default_factory=list)
+    """The folders of the case's repeats, if the noise between them widened its bands."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]

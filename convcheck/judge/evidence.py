@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from convcheck.baseline.bands import Band, bands_of
+from convcheck.baseline.bands import Band, bands_of, measure_widening
 from convcheck.baseline.comparison import Comparison
 from convcheck.baseline.early import Samples, direction_errors, early_bands, early_signals, samples_of, stored_samples
 from convcheck.baseline.half_weights import widen_for_half_weights
@@ -102,8 +102,8 @@ class Evidence:
         """Return a copy with more reruns, keeping the cached properties that those reruns cannot change."""
         extended = replace(self, reruns=(*self.reruns, *reruns))
         kept = ["trace", "signals", "paired", "running_statistics"]
-        if not any(x.purpose in (Purpose.REPLAY, Purpose.CONFIRMING) for x in reruns):
-            kept += ["replay", "comparison"]
+        if not any(x.purpose in (Purpose.REPLAY, Purpose.CONFIRMING, Purpose.NOISE) for x in reruns):
+            kept += ["replay", "comparison", "widening"]
         vars(extended).update({name: vars(self)[name] for name in kept if name in vars(self)})
         return extended
 
@@ -195,6 +195,31 @@ class Evidence:
 
     def bands(self, centre: Signals | None, early: dict[Signal, Band] | None = None) -> dict[Signal, Band]:
         """Return the bands that apply to this case, centred on `centre` or else on the baseline."""
+        bands = self._bands_of_twins(centre, early)
+        return bands | {name: bands[name].widened(x) for name, x in self.widening.items() if name in bands}
+
+    @cached_property
+    def widening(self) -> Signals:
+        """The factors by which the noise between this case's own runs widens each band, for the bands that it does."""
+        # Noise can decide an overflow, and a run that skips other steps differs by more than its noise.
+        repeats = [merged(x.ranks) for x in self.reruns if x.purpose is Purpose.NOISE]
+        repeats = [x for x in repeats if _skips_alike(x, self.trace)]
+        if not repeats or self.baseline is None:
+            return {}
+        replay, samples = self.rerun(Purpose.REPLAY), samples_of(self.trace)
+        early = early_bands(self.baseline, self.precision, self._early_centre(replay) if replay else None)
+        own, *others = (
+            signals_of([x], self.steps) | early_signals(samples_of(x), samples, self.steps)
+            for x in (self.trace, *repeats)
+        )
+        factors = {
+            name: measure_widening(band, own[name], values)
+            for name, band in self._bands_of_twins(self.replay, early).items()
+            if name in own and (values := [x[name] for x in others if name in x])
+        }
+        return {name: x for name, x in factors.items() if x.max() > 1}
+
+    def _bands_of_twins(self, centre: Signals | None, early: dict[Signal, Band] | None) -> dict[Signal, Band]:
         if self.baseline is None or (self.why_no_bands and not self.banded_steps):
             return {}
         left_out = {family for cause in self.intended for family in _EXCUSED_SIGNALS.get(cause, ())}
@@ -279,6 +304,10 @@ class Evidence:
 
     def scale_at(self, step: int) -> float | None:
         return next((record.scale for record in self.trace.steps if record.step == step), None)
+
+
+def _skips_alike(trace: Trace, other: Trace) -> bool:
+    return all(a.skipped == b.skipped for a, b in zip(trace.records, other.records, strict=False))
 
 
 def _layout(trace: Trace) -> tuple[int, int]:

@@ -1,7 +1,8 @@
 """Measures how far identical runs of a program differ, and says what that costs.
 
-Such noise comes from kernels that add with atomics, or from a seed that convcheck cannot set, such as the time. It
-needs no bands of its own: each twin is a separate run, so the twins' spread already includes it.
+Such noise comes from kernels that add with atomics, or from a seed that convcheck cannot set, such as the time. If the
+reference has it, the twins' spread already includes it, as each twin is a separate run. Noise that only a case has is
+measured in repeats of that case, and widens its bands (`Evidence.widening`).
 """
 
 from __future__ import annotations
@@ -11,13 +12,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from convcheck.baseline.bands import ALARM, Band, linear_thresholds
+from convcheck.baseline.bands import ALARM, MOST_WIDENING, Band, linear_thresholds
 from convcheck.baseline.calibration import calibrated, find_weight_dependent_inputs, start_differently
 from convcheck.baseline.model import Baseline, Noise
 from convcheck.core.findings import percent
 from convcheck.core.results import Note
 from convcheck.judge.checks.reproducibility import first_difference
-from convcheck.judge.evidence import Evidence
+from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import NONDETERMINISTIC
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -69,6 +70,12 @@ def notes_on_noise(evidence: Evidence) -> Iterator[Note]:
         yield Note("noise", f"Two identical fp32 runs differ {noise}. The checks within one step lose nothing by that.")
         if cost := _describe_cost(noise, evidence.comparison.bands):
             yield Note("noise", f"The {evidence.precision} bands include this noise. {cost}")
+    repeats = (measure_noise(evidence.ranks, x.ranks) for x in reversed(evidence.reruns) if x.purpose is Purpose.NOISE)
+    if evidence.widening and (own := next(filter(None, repeats), None)):
+        widest = min(max(x.max() for x in evidence.widening.values()), MOST_WIDENING)
+        bands = evidence.comparison.bands
+        widened = f"That widens {len(evidence.widening)} of its {len(bands)} bands, by up to {widest:.1f} times."
+        yield Note("noise", f"Identical runs of this case differ {own}. {widened}{_describe_limits(bands)}")
 
 
 def _describe_cost(noise: Noise, bands: dict[Signal, Band]) -> str | None:
@@ -79,13 +86,16 @@ def _describe_cost(noise: Noise, bands: dict[Signal, Band]) -> str | None:
     # The difference of two runs varies sqrt(2) times as much as one run does.
     share = max(size / np.sqrt(2) / _root_mean_square(bands[name].sigma) for name, size in measured.items())
     width = "less than 1%" if share < 0.01 else f"about {percent(min(share, 1.0))}"
+    return f"By those two runs, it makes up {width} of their width.{_describe_limits(bands)}"
+
+
+def _describe_limits(bands: dict[Signal, Band]) -> str:
     limits = []
     if LOSS in bands and (margins := _margins(bands[LOSS])).size:
         limits.append(f"a loss that is {_describe_excess(float(np.median(margins)))} at a typical step")
     if firsts := [x[0] for name in (UPDATE, RATIO) if name in bands and (x := _margins(bands[name])).size]:
         limits.append(f"a first update that is {_describe_excess(min(firsts))}")
-    needed = f" To leave them takes {', or '.join(limits)}." if limits else ""
-    return f"By those two runs, it makes up {width} of their width.{needed}"
+    return f" To leave them takes {', or '.join(limits)}." if limits else ""
 
 
 def _describe_excess(margin: float) -> str:

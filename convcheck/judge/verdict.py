@@ -193,6 +193,7 @@ def _with_measurements(result: CaseResult, investigation: Investigation, run: Ru
         replay_folder=str(replay.folder) if replay else None,
         probe_folders=[str(rerun.folder) for rerun in evidence.reruns if rerun.purpose is Purpose.PROBES],
         twin_folders=list(map(str, investigation.twin_folders)),
+        noise_folders=[str(x.folder) for x in evidence.reruns if x.purpose is Purpose.NOISE and evidence.widening],
     )
     reworded = result.with_text(evidence.describe_unnamed_weights)
     # `where` is for scripts, so it keeps the stored name.

@@ -47,7 +47,7 @@ def read_results(out: Path) -> Results:
 def _list_paths(results: Results) -> list[str]:
     paths = [suite.baseline_copy for suite in results.suites]
     for case in results.cases:
-        paths += [case.folder, case.replay_folder, *case.probe_folders, *case.twin_folders]
+        paths += [case.folder, case.replay_folder, *case.probe_folders, *case.twin_folders, *case.noise_folders]
     return list(filter(None, paths))
 
 

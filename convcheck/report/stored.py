@@ -46,6 +46,7 @@ class Stored:
             replayed = read_run(self._out / case.replay_folder) if case.replay_folder else []
             probes = [trace for folder in case.probe_folders for trace in read_run(self._out / folder)]
             twins = [read_run(self._out / folder) for folder in case.twin_folders]
+            repeats = [read_run(self._out / folder) for folder in case.noise_folders]
         except ConvcheckError as error:
             self.problems.append(str(error))
             return None
@@ -57,8 +58,9 @@ class Stored:
         if case.replay_folder and not replayed:  # without the replay, the plots would show false alarms
             self.problems.append(f"The traces in {self._out / case.replay_folder} are missing.")
             return None
-        if not all(twins):
-            self.problems.append(f"The traces in {self._out / case.twin_folders[twins.index([])]} are missing.")
+        if [] in twins + repeats:
+            folder = (case.twin_folders + case.noise_folders)[(twins + repeats).index([])]
+            self.problems.append(f"The traces in {self._out / folder} are missing.")
             return None
         reruns = [Rerun(Purpose.PROBES, probes)]
         if baseline is None:
@@ -67,6 +69,7 @@ class Stored:
             baseline = with_twins(baseline, band_format(case.precision), twins[0], twins[1:])
         if replayed:
             reruns.append(Rerun(Purpose.REPLAY, aligned(replayed, baseline)))
+        reruns += [Rerun(Purpose.NOISE, aligned(x, baseline)) for x in repeats]
         return Evidence(
             aligned(ranks, baseline),
             baseline,

@@ -1,11 +1,14 @@
 """A program that does not repeat gets a verdict, with bands that include its noise."""
 
+import itertools
+import random
 from dataclasses import replace
 
 import pytest
 from chosen_experiments import only_experiments
 from made_up import INPUTS, TENSORS, away, baseline, evidence, healthy, summary
 from made_up_investigations import investigation
+from made_up_verdicts import judge_made_up
 
 from convcheck.baseline import store
 from convcheck.baseline.change import facts
@@ -15,7 +18,7 @@ from convcheck.judge.checks.data import check_data
 from convcheck.judge.checks.gradient_scale import check_common_factor
 from convcheck.judge.checks.model import check_starting_weights
 from convcheck.judge.experiments.reference import NoiseInQuickCheck
-from convcheck.judge.experiments.reruns import ProbeRerun
+from convcheck.judge.experiments.reruns import ProbeRerun, RepeatAfterFailure
 from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.judge.noise import measure_noise, notes_on_noise, with_noise
 from convcheck.judge.record import record
@@ -103,6 +106,36 @@ def test_a_quick_check_repeats_the_reference_only_after_a_failure(run, quick, ne
 def test_noise_explains_another_difference_of_its_own_size_and_kind(forked, explained):
     noise = Noise(1, "the loss", 0.01, 0.01, False)
     assert noise.explains(replace(noise, **forked)) == explained
+
+
+def with_own_noise(deviations, seed, rate=1.0):
+    """Return a program in which each norm of each run has this noise, in the twins' standard deviations."""
+    draws = random.Random(seed)
+
+    def program(watch):
+        run = healthy("fp16").multiply("updates", rate)
+        for step, part, name in itertools.product(range(1, 21), ("gradients", "updates"), TENSORS):
+            run.multiply(part, away(draws.gauss(0, deviations)), step, step, [name])
+        return run
+
+    return program
+
+
+@only_experiments(RepeatAfterFailure)
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("deviations", "rate", "cause"), [(6, 1, None), (6, 1.5, "update-scale"), (99, 1, "nondeterministic")]
+)
+def test_noise_that_only_the_case_has_widens_its_bands_but_hides_no_large_fault(lab, seed, deviations, rate, cause):
+    result = judge_made_up(lab, with_own_noise(deviations, seed, rate))
+    assert (result.cause, len(result.noise_folders)) == (cause, 4)
+    assert "Identical runs of this case differ from step 1" in result.notes_of("noise")[0]
+
+
+@only_experiments(RepeatAfterFailure)
+def test_slight_noise_costs_no_sensitivity(lab):
+    result = judge_made_up(lab, with_own_noise(0.1, seed=0, rate=away(13)))
+    assert (result.cause, result.noise_folders, result.notes_of("noise")) == ("update-scale", [], [])
 
 
 UNSEEDED = "python noisy.py"

@@ -1,17 +1,16 @@
 """Compares runs that should be identical: a repeat, a resumed run, and a case that declares `same_as`.
 
 They must agree bit for bit. If the program does not repeat, a resumed run and `same_as` need agree only within the
-bands, and so does a repeat under `deterministic: false`. Noise alone fails a case only if it has `repeat: true`.
+bands, and so does a repeat under `deterministic: false`. Noise of rounding's size fails only `repeat: true`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
-from convcheck.baseline.bands import ALARM
+from convcheck.baseline.bands import MOST_WIDENING
 from convcheck.baseline.calibration import start_differently, with_inexact
 from convcheck.baseline.comparison import Comparison
 from convcheck.core.findings import NotChecked, Verdicts, found
@@ -23,8 +22,6 @@ from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import signals_of
 
-_LARGE_NOISE = ALARM / 3
-"""Two runs that are this many standard deviations apart differ by more than rounding does, which gives about 1.4."""
 _FIND_NOISE = "Look for a seed from the time or the operating system, a race between threads, or a leftover file."
 RESUME = (
     "Save and restore all training state: the loss scaler, master weights, optimizer, scheduler, random number "
@@ -91,17 +88,15 @@ def _find_large_noise(evidence: Evidence, second: Rerun) -> tuple[int, str] | No
         if record.skipped != other_record.skipped:  # rounding can decide an overflow, so later steps differ
             break
         if first and first.step == record.step:
-            is_apart = _distance_at_departure(evidence, second, first.step) > _LARGE_NOISE
+            is_apart = _widening_at_departure(evidence, first.step) > MOST_WIDENING
             return (first.step, f"{first.signal.in_words}, by more than rounding explains") if is_apart else None
     return None
 
 
-def _distance_at_departure(evidence: Evidence, second: Rerun, step: int) -> float:
-    """Return the median distance between the two runs, in standard deviations, over the signals that depart there."""
-    scores = evidence.comparison_of(replace(second, replay=evidence.rerun(Purpose.REPLAY)), evidence.direction_errors).z
-    departures = (x for x in evidence.comparison.departures if x.step == step and not x.drift and x.signal in scores)
-    distances = [abs(x.z - scores[x.signal][step - 1]) for x in departures]
-    return float(np.median(np.nan_to_num(distances))) if distances else 0.0
+def _widening_at_departure(evidence: Evidence, step: int) -> float:
+    """Return the median factor by which the bands would have to widen, over the signals that depart at that step."""
+    departing, factors = (x.signal for x in evidence.comparison.departures if x.step == step), evidence.widening
+    return float(np.median([factors[x][step - 1] if x in factors else 1 for x in departing]))
 
 
 def _check_resume(evidence: Evidence, unbroken: Rerun) -> Verdicts:

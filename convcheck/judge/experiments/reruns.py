@@ -25,6 +25,8 @@ from convcheck.trace.folder import FAULT
 from convcheck.trace.reader import Trace
 from convcheck.trace.watch import ProbePlan
 
+_NOISE_REPEATS = 3
+
 
 class ProbeRerun(Experiment):
     """Runs the shadow step, the comparison of modules and the deferred probes, all in one disposable run."""
@@ -188,19 +190,27 @@ class InFp32BesideLossGap(InFp32):
 
 
 class RepeatAfterFailure(Experiment):
-    """Runs a failing case again up to its failure, to see whether noise that the reference lacks is the cause."""
+    """Runs a failing case again up to its failure, to see whether noise that the reference lacks is the cause.
 
-    only_explains = True
+    If the two runs differ, further ones measure that noise, and `Evidence.widening` widens the bands by it.
+    """
 
     def is_needed(self, investigation: Investigation) -> bool:
-        failures, evidence = investigation.diagnosis.failures, investigation.evidence
-        return bool(failures) and traits(failures[0].cause).may_be_noise and evidence.rerun(Purpose.NOISE) is None
+        diagnosis = investigation.diagnosis
+        if not diagnosis.failures or investigation.evidence.rerun(Purpose.NOISE):
+            return False
+        return traits(diagnosis.failures[0].cause).may_be_noise or diagnosis.entries[0].needs_bands
 
     def run(self, investigation: Investigation) -> None:
-        last = investigation.evidence.steps
-        steps = min(int(investigation.diagnosis.failures[0].step or last) + 1, last)
-        if (second := investigation.rerun(Purpose.NOISE, replace(UNPROBED, attempt=1, steps=steps))).ranks:
-            investigation.add(second)
+        def repeat(attempt: int, steps: int | None = None) -> Rerun:
+            return investigation.rerun(Purpose.NOISE, replace(UNPROBED, attempt=attempt, steps=steps))
+
+        evidence, diagnosis = investigation.evidence, investigation.diagnosis
+        repeats = [repeat(1, min(int(diagnosis.failures[0].step or evidence.steps) + 1, evidence.steps))]
+        bands_decide = evidence.has_twins and not diagnosis.fails_without_bands
+        if bands_decide and first_difference(evidence.ranks, repeats[0].ranks):
+            repeats += investigation.jobs.machine.map(repeat, range(2, 2 + _NOISE_REPEATS))
+        investigation.add(*(x for x in repeats if x.ranks))
 
 
 class EagerMode(Experiment):

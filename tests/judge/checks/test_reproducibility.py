@@ -122,9 +122,9 @@ def test_a_rate_that_differs_between_identical_runs_is_not_held_against_a_resume
     assert summary(check_reproducibility(evidence(healthy("fp16"), reruns=reruns)))[0][1] == "not checked"
 
 
-@pytest.mark.parametrize(("second", "expected"), [(23.9, []), (24.1, [("nondeterministic", 6, None, "failure")])])
-def test_noise_explains_a_failure_only_if_it_is_large_where_the_case_fails(second, expected):
-    run, again = (healthy().multiply("loss", away(x), since=6) for x in (20, second))
+@pytest.mark.parametrize(("second", "expected"), [(84.5, []), (85.5, [("nondeterministic", 1, None, "failure")])])
+def test_noise_explains_a_failure_only_if_it_is_too_large_for_the_bands_to_hold(second, expected):
+    run, again = (healthy().multiply("loss", away(x)) for x in (70, second))
     assert summary(against(Purpose.NOISE, with_atomics(again), run)) == expected
 
 
