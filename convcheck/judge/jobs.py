@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -46,6 +48,15 @@ class Variation:
 
 UNCHANGED = Variation()
 UNPROBED = Variation(probes=ProbePlan())
+
+
+def split_env(command: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Split `env NAME=VALUE ... PROGRAM` into its variables and the program, which a fork server can then start."""
+    assignments = list(itertools.takewhile(re.compile(r"\w+=").match, command[1:]))
+    variables, rest = dict(x.split("=", 1) for x in assignments), command[1 + len(assignments) :]
+    # Under `env:`, CUDA_VISIBLE_DEVICES would also replace the list of GPUs that the run may use.
+    is_plain = command[:1] == ["env"] and rest and not rest[0].startswith("-")
+    return (variables, rest) if is_plain and "CUDA_VISIBLE_DEVICES" not in variables else ({}, command)
 
 
 @dataclass(frozen=True)
@@ -130,11 +141,12 @@ class Jobs:
         watch = self._watch(case, variation, gpus)
         preload = suite.file.preload
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
+        variables, command = split_env(case.command or [])
         return Job(
-            stages=[case.command] if case.command else self._trainer_stages(case),
+            stages=[command] if command else self._trainer_stages(case),
             cwd=suite.working_folder(case),
             watch=watch,
-            env=case.env,
+            env=case.env | variables,
             writable=[os.path.expanduser(path) for path in case.writable],
             is_command=case.command is not None,
             ranks=case.ranks,
