@@ -20,6 +20,10 @@ for _ in range(0 if on("finished") else 30):
     for x in weights:
         if on("in_place"):
             x.grad /= scale
+        elif on("by_tensor"):
+            x.grad.data.mul_(torch.tensor(1 / scale))
+        elif on("foreach"):
+            torch._foreach_mul_([x.grad], torch.tensor(1 / scale))
         elif on("replace"):
             x.grad = x.grad / scale
     remaining = scale if on("in_update") else 1

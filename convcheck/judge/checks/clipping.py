@@ -111,13 +111,16 @@ def _describe_limits(record: Step) -> str:
 def _clips_scaled_gradients(record: Step, expected: Step, evidence: Evidence) -> bool:
     if record.scale is None or record.scale == 1 or not record.clips:
         return False
-    if record.scaler:
-        return any(clip.scaled for clip in record.clips)
-    # A hand-written scaler does not report when it unscales, so infer that from the norm before clipping.
     norm, scale = record.clips[0].norm, record.scale
     reference_norm = expected.clips[0].norm if expected.clips else None
+    is_marked = any(clip.scaled for clip in record.clips)
     if not norm or not reference_norm or scale < MIN_LOSS_SCALE:
-        return False
+        return is_marked
+    if record.scaler:  # a program may divide its gradients by the scale itself, and never call `unscale_`
+        largest = max(clip.norm or math.inf for clip in record.clips)
+        is_unscaled = largest < reference_norm * math.sqrt(scale) and _limits(record) == _limits(expected)
+        return is_marked and not is_unscaled
+    # A hand-written scaler does not report when it unscales, so infer that from the norm before clipping.
     if abs(math.log(norm / reference_norm / scale)) >= _SCALED_NORM_TOLERANCE * math.log(scale):
         return False
     # If only some gradients are too large, they were never unscaled at all. That is not a fault of the call order.

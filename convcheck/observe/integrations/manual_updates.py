@@ -42,7 +42,7 @@ class ManualUpdates(Listener):
         """The ids of the weights and other leaf tensors of the last backward pass."""
         self._owners: dict[int, int] = {}
         """The storage address of each weight, by that of its gradient."""
-        self._is_updating = False
+        self._is_updating = self._has_scaled_gradients = False
         self._tap: OperatorTap | None = None
         self.adopted: WeakSet[Optimizer] = WeakSet()
         """The optimizers that each update one weight, as part of a manual update."""
@@ -94,7 +94,7 @@ class ManualUpdates(Listener):
             return
         if self._tap is None:
             self._intercept_writes()
-        self._unwritten, self._owners = defaultdict(set), {}
+        self._unwritten, self._owners, self._has_scaled_gradients = defaultdict(set), {}, False
         for weight in (entry.held for entry in self._adapter.entries):
             address = weight.untyped_storage().data_ptr()
             self._unwritten[address].add(id(weight))
@@ -109,7 +109,7 @@ class ManualUpdates(Listener):
         if not self._unwritten:
             return False
         gradients = (x.held.grad for x in self._adapter.entries if x.held.grad is not None and is_plain(x.held.grad))
-        return self._observer.pending.gradient_factor is not None or not all(map(self._is_unused_gradient, gradients))
+        return self._has_scaled_gradients or not all(map(self._is_unused_gradient, gradients))
 
     def _is_active(self) -> bool:
         optimizers = self._observer.optimizers
@@ -136,9 +136,11 @@ class ManualUpdates(Listener):
             return
         targets = leaves(kwargs.get("out", args[0]))
         operator = overload.overloadpacket.__name__.removeprefix("_foreach_")
-        is_scaling = operator in ("mul_", "div_") and isinstance(args[1], (int, float)) and args[1] != 0
-        if is_scaling and self._is_unused_gradient(targets[0]):
-            self._observer.pending.gradient_factor = args[1] if operator == "mul_" else 1 / args[1]
+        if operator in ("mul_", "div_") and self._is_unused_gradient(targets[0]):
+            factor = leaves(args[1])[0]
+            self._has_scaled_gradients |= not torch.is_tensor(factor) or factor.numel() == 1
+            if isinstance(factor, (int, float)) and factor != 0:  # a tensor may be the factor of a clipping call
+                self._observer.pending.gradient_factor = factor if operator == "mul_" else 1 / factor
         self.before_write(targets)
 
     def _is_unused_gradient(self, tensor: torch.Tensor) -> bool:

@@ -61,12 +61,17 @@ def test_steps_that_overflow_say_nothing():
 
 
 def test_clipping_before_unscale():
-    verdicts = checked(clipped(healthy("fp16"), scaled=True))
+    verdicts = checked(clipped(healthy("fp16"), scaled=True, norm=1024.0))
     assert summary(verdicts) == SCALED
     assert "1024 times too large" in the_finding(verdicts).seen
 
 
-@pytest.mark.parametrize("fault", [{"scaled": True}, {"limit": 9.0}])
+@pytest.mark.parametrize(("norm", "verdicts"), [(31, []), (33, SCALED), (None, SCALED)])
+def test_gradients_that_were_unscaled_without_the_scaler_show_it_in_their_norm(norm, verdicts):
+    assert summary(checked(clipped(healthy("fp16"), scaled=True, norm=norm))) == verdicts
+
+
+@pytest.mark.parametrize("fault", [{"scaled": True, "norm": 1024.0}, {"limit": 9.0}])
 def test_of_several_calls_the_faulty_one_is_named_with_its_caller(fault):
     run = clipped(healthy("fp16"), call=Call(source="train.py:5"))
     call = Call(source="site-packages/lib.py:7", caller="train.py:6")

@@ -40,11 +40,15 @@ def test_gradients_may_be_unscaled_in_the_update_itself(lab, fewer_twins):
     assert 0 < abs(result.loss_gap) < 1e-3
 
 
-@pytest.mark.parametrize("way", ["in_place", "replace"])
+@pytest.mark.parametrize("way", ["in_place", "by_tensor", "foreach", "replace"])
 def test_a_scaler_that_never_steps_scales_neither_the_recorded_loss_nor_the_clipping(lab, way):
     steps, expected = (lab.watch(f"python raw_weights.py {words}").ranks[0].steps for words in (way, "fp32"))
     assert [x.loss for x in steps] == pytest.approx([x.loss for x in expected], rel=0.01)
     assert [(x.scale, x.clips[0].scaled) for x in steps] == [(1024, False)] * 3
+
+
+def test_the_multiplication_inside_clipping_is_not_taken_for_unscaling(lab):
+    assert [x.clips[0].scaled for x in lab.watch("python raw_weights.py in_update").ranks[0].steps] == [True] * 3
 
 
 def test_the_loss_gap_of_plain_tensors_is_the_same_as_with_an_optimizer(lab):
