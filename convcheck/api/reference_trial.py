@@ -7,6 +7,7 @@ from convcheck.core.errors import ConvcheckError
 from convcheck.judge import coverage, record
 from convcheck.judge.checks import precision
 from convcheck.judge.checks.kernels import describe_different_dropout_kernels
+from convcheck.judge.checks.nonfinite import excessive_skips, failing_step
 from convcheck.judge.evidence import Evidence
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
@@ -17,12 +18,18 @@ def explain_failed_forcing(forced: Run, own: Run) -> str | None:
     """Explain why the program, forced into fp32, is no reference for its own run. The first line stands alone."""
     if error := find_run_error(forced):
         return f"Forcing the program into fp32 made it fail. {error}"
+    if (step := failing_step(forced.ranks)) and own.ranks and not _breaks_down(own):
+        return f"Forcing the program into fp32 made it diverge at step {step}, although its own run does not."
     trace = merged(forced.ranks)
     if not precision.is_really_fp32(forced.ranks):
         return f"Forcing the program into fp32 did not work: it still ran as {precision.describe_observed_work(trace)}."
     if own.ranks and (kernels := describe_different_dropout_kernels(merged(own.ranks), trace)):
         return f"Forcing the program into fp32 changed its dropout masks. {kernels}"
     return None
+
+
+def _breaks_down(run: Run) -> bool:
+    return bool(failing_step(run.ranks) or excessive_skips(merged(run.ranks)))
 
 
 def has_level_loss(reference: Run) -> bool:

@@ -1,5 +1,6 @@
 """Which references `check` and `init` use, and which a refresh accepts. tests/cli/test_check.py has real runs."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -35,6 +36,14 @@ def test_a_forced_run_that_is_still_in_half_precision_is_no_reference():
     own = as_run(healthy("bf16"))
     assert explain_failed_forcing(as_run(healthy()), own) is None
     assert "still ran as 100% bf16" in explain_failed_forcing(own, own)
+
+
+@pytest.mark.parametrize("factor", [100, math.nan])
+def test_forcing_is_blamed_for_a_divergence_only_if_the_programs_own_run_is_fine(factor):
+    forced = as_run(healthy().multiply("loss", factor, since=8))
+    assert "diverge at step 8" in explain_failed_forcing(forced, as_run(healthy("fp16", skipped=[8])))
+    for own in (healthy("bf16").multiply("loss", factor, since=12), healthy("fp16", skipped=range(8, 21))):
+        assert explain_failed_forcing(forced, as_run(own)) is None
 
 
 def test_a_forced_run_with_other_dropout_masks_is_no_reference():
