@@ -19,11 +19,14 @@ from convcheck.core.findings import scale_text
 from convcheck.core.formats import PRECISIONS, band_format
 from convcheck.judge import record
 from convcheck.judge.checks import precision
+from convcheck.judge.jobs import Jobs
 from convcheck.judge.notes import notes_on_overrides
+from convcheck.judge.probe_rerun import shadow_variation
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement
 from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
+from convcheck.suite.schema import Case
 from convcheck.trace.events import BY_HAND
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
@@ -32,7 +35,7 @@ from convcheck.trace.usage import Usage
 
 FIRST_RUN_TIMEOUT = 120.0
 """The default time limit for the run that `init` observes, in seconds. Its other runs take no more steps."""
-_LAUNCHES = 3
+_LAUNCHES = 4
 
 
 @dataclass(frozen=True)
@@ -83,17 +86,24 @@ def _draft_suite(
 ) -> Draft:
     limited = replace(program, timeout=program.timeout or FIRST_RUN_TIMEOUT)
     look = take_first_look(limited, steps, _LAUNCHES, machine, folder, progress)
-    forced = look.choose_forced_precisions(precisions, bool(program.reference))
+    preload, cases = look.find_preload(), look.jobs.suite.cases
+    jobs = replace(look.jobs, suite=program.make_suite(look.steps_taken, cases, preload=preload))
+    seen = replace(look, run=_reveal_emulated_fp8(jobs, cases[0], look.run))
+    forced = seen.choose_forced_precisions(precisions, bool(program.reference))
     observations = _describe_run(look.run, look.steps_taken)
+    if seen.precision != look.precision:
+        observations.append("Some of its matmuls emulate fp8, so the case declares that precision.")
     if look.run.ending.status == "finished" and look.steps_taken < steps:
         steps = look.steps_taken
         observations.append(f"The program finished after {steps} steps, so the suite has that many.")
-    preload = look.find_preload()
     if noise := look.noise:
         observations.append(f"Two identical runs differ {noise}. The bands will include that noise.")
-    trial = program.make_suite(look.steps_taken, look.jobs.suite.cases, look.needs_forced_fp32, preload)
-    reference = replace(look.jobs, suite=trial).reference()
-    draft = Draft(program, observations, steps, look.precision, forced, preload, trial.forces_fp32)
+    trial = program.make_suite(look.steps_taken, cases, seen.needs_forced_fp32, preload)
+    jobs = replace(jobs, suite=trial)
+    reference = jobs.reference()
+    if seen.precision == "fp8":
+        reference = _reveal_emulated_fp8(jobs, trial.reference, reference)
+    draft = Draft(program, observations, steps, seen.precision, forced, preload, trial.forces_fp32)
     if trial.forces_fp32 and (why := explain_failed_forcing(reference, look.run)):
         machine.notice(why := trial.secrets.hidden_in_prose(why))
         observations.append(f"The suite has no reference. {machine.reword(why.splitlines()[0])}")
@@ -107,8 +117,16 @@ def _draft_suite(
         draft,
         must_learn=not has_level_loss(reference),
         refusal=refusal and trial.secrets.hidden_in_prose(refusal),
-        refresh_estimate=_estimate_refresh(steps, [look.precision, *forced], reference, machine),
+        refresh_estimate=_estimate_refresh(steps, [seen.precision, *forced], reference, machine),
     )
+
+
+def _reveal_emulated_fp8(jobs: Jobs, case: Case, run: Run) -> Run:
+    """Return a rerun with the shadow step if it has fp8 matmuls, and else `run`. No other run sees emulated fp8."""
+    if not run.ranks or not run.ranks[0].applied:
+        return run
+    shadowed = jobs.rerun("shadow", case, shadow_variation(merged(run.ranks), logs_all=True))
+    return shadowed if shadowed.ranks and precision.infer_precision(shadowed.ranks) == "fp8" else run
 
 
 def _estimate_refresh(steps: int, precisions: list[str], timed: Run, machine: Machine) -> str:

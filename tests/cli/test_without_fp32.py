@@ -67,6 +67,9 @@ def test_a_twin_that_fails_costs_only_the_comparison(cli, monkeypatch):
 
 @pytest.mark.slow
 def test_emulated_fp8_which_forcing_cannot_switch_off_is_judged_as_fp8(cli, lab):
+    done = cli("init", "--steps", 6, "--", "python", lab.programs / "float8.py", "bf16", "emulated")
+    assert done.stdout.splitlines()[-2].endswith("Next:"), done.stdout
+    assert cli(*shlex.split(done.stdout.splitlines()[-1])[1:]).returncode == 0
     done = cli("check", "--steps", 6, "--", "python", lab.programs / "float8.py", "bf16", "emulated")
     (result,) = cli.results().values()
     assert (done.returncode, result["precision"], "fp8 scales" in result["checks"]) == (0, "fp8", True), done.stdout
