@@ -23,6 +23,7 @@ from convcheck.core.errors import ConvcheckError, NotFp32, RefreshRefused, RunEr
 from convcheck.core.findings import NEEDS_REFERENCE
 from convcheck.core.results import CaseResult, Results
 from convcheck.judge import record
+from convcheck.judge.checks.nonfinite import is_scale_settling
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
 from convcheck.judge.verdict import judge_alone
@@ -143,7 +144,10 @@ class _CheckSession(Session):
             return self._judge(jobs, baseline, case.model_copy(update={"precision": "fp8"}))
         is_unjudged = result.outcome == "error" and not result.checks
         uses_forcing = jobs.suite.forces_fp32 and isinstance(baseline, Baseline)
-        if is_unjudged and uses_forcing and not find_run_error(jobs.run(case)):  # a twin may run out of memory, say
+        if is_unjudged and uses_forcing and not find_run_error(own := jobs.run(case)):
+            if is_scale_settling(own.ranks[0]):
+                return result
+            # A twin may have run out of memory, say.
             return self._judge(jobs, self._drop_reference(jobs, f"{_UNUSABLE} {result.reason}"), case)
         return result
 

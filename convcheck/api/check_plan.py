@@ -7,6 +7,7 @@ whether the program takes that many steps, and whether it can be forced into fp3
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from convcheck.api.reference_trial import explain_failed_forcing, find_refusal
 from convcheck.core.formats import FORMATS
 from convcheck.judge import record
 from convcheck.judge.checks.distributed import explain_unreadable_layout
+from convcheck.judge.checks.nonfinite import is_scale_settling
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
@@ -80,6 +82,7 @@ def choose_steps(step_seconds: float, precisions: list[str]) -> int:
 
 def _fit_to_first_runs(planned: Jobs) -> Plan:
     _run_reference_and_cases(planned)
+    planned = _lengthen_until_scale_settles(planned)
     case, reference = planned.suite.cases[0], planned.reference()
     if planned.suite.forces_fp32 and _count_steps_if_finished(reference) is None and find_run_error(reference):
         # This run decides. With fewer steps it would be another job, which could time out a second time.
@@ -109,16 +112,30 @@ def _run_reference_and_cases(jobs: Jobs) -> None:
 
 def _shorten_to_steps_taken(jobs: Jobs, run: Run) -> Jobs:
     """Reduce the suite's steps to the number that this run took, if it finished early."""
-    suite = jobs.suite
-    if (taken := _count_steps_if_finished(run)) is None or taken >= suite.steps:
+    if (taken := _count_steps_if_finished(run)) is None or taken >= jobs.suite.steps:
         return jobs
     later_steps = _count_later_stage_steps(run.ranks[0])
     subject = "The program's first optimizer stops" if later_steps else "The program finishes"
     jobs.progress.remark(f"{subject} after {taken} steps, so only those steps are checked.")
-    for case in suite.cases:
+    return replace(_with_steps(jobs, taken), later_steps=later_steps)
+
+
+def _lengthen_until_scale_settles(jobs: Jobs) -> Jobs:
+    """If a loss scale is still coming down, add as many steps as it would take to halve its way to 1."""
+    traces = [x for case in jobs.suite.cases if jobs.can_run(case) for x in jobs.run(case).ranks[:1]]
+    scales = [x.steps[-1].scale or 1 for x in traces if x.stop == "done" and is_scale_settling(x)]
+    if not scales:
+        return jobs
+    steps = jobs.suite.steps + math.ceil(math.log2(max(scales)))
+    jobs.progress.remark(f"Most steps were skipped while the loss scale came down, so {steps} steps are checked.")
+    _run_reference_and_cases(jobs := _with_steps(jobs, steps))
+    return jobs
+
+
+def _with_steps(jobs: Jobs, steps: int) -> Jobs:
+    for case in jobs.suite.cases:
         remove_run(jobs.folder_of(case))
-    shortened = replace(suite, file=suite.file.model_copy(update={"steps": taken}))
-    return replace(jobs, suite=shortened, later_steps=later_steps)
+    return replace(jobs, suite=replace(jobs.suite, file=jobs.suite.file.model_copy(update={"steps": steps})))
 
 
 def _count_steps_if_finished(run: Run) -> int | None:

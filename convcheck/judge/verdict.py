@@ -16,6 +16,7 @@ from convcheck.judge import coverage
 from convcheck.judge.checks import number_range, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
+from convcheck.judge.checks.nonfinite import is_scale_settling
 from convcheck.judge.early_stop import REST_OF_RUN, find_deciding_failures, run_until_decided
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.judge.experiments import EXPERIMENTS
@@ -95,6 +96,7 @@ def _examine(result: CaseResult, run: Run, investigation: Investigation, explain
         return _judge_unfinished_run(result, run, investigation, reason)
     if run.job.gpus and run.ranks[0].environment.get("device") == "cpu":
         _report_unused_gpu(investigation.jobs)
+    _require_settled_scale(investigation)
     if reason := explain_different_dropout_masks(investigation.evidence):
         return _judge_by_invariants(result, investigation, reason)
     investigation.run_experiments([x for x in EXPERIMENTS if explained or not x.only_explains])
@@ -136,6 +138,14 @@ def _require_forced_precision(case: Case, run: Run) -> None:
         return
     if precision.work_shares(records).get(case.precision, 0) < precision.MIN_SHARE:
         raise RunError(precision.explain_idle_autocast(merged(run.ranks), case.precision))
+
+
+def _require_settled_scale(investigation: Investigation) -> None:
+    """Raise RunError if the run is too short for its loss scale to settle. That is no fault of the program."""
+    if is_scale_settling(investigation.evidence.trace) and not investigation.case.expect:
+        failures = investigate_invariants(investigation, investigation.ranks).diagnosis.failures
+        if [x.cause for x in failures] == ["skipped-steps"]:
+            raise RunError(f"Too few steps are left to judge. {failures[0].seen}\n{failures[0].remedy}")
 
 
 def _report_unused_gpu(jobs: Jobs) -> None:

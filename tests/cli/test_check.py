@@ -84,3 +84,10 @@ def test_a_program_that_does_not_start_is_an_error_in_the_reports(cli):
 
 def test_a_bisect_flag_in_the_users_command_does_not_change_the_exit_code(cli):
     assert cli("check", "--jobs", 0, "--", "python", "train.py", "--bisect").returncode == 2
+
+
+@pytest.mark.slow
+def test_it_goes_on_until_a_high_loss_scale_has_settled(cli, lab, forked):
+    done = cli("check", "--quick", "--steps", 6, "--", "python", lab.programs / "mlp.py", "fp16", f"scale={2**26}")
+    result = cli.results()["fp16"]
+    assert (done.returncode, result["steps"], result["skipped_steps"][:6]) == (0, 27, [1, 2, 3, 4, 5, 6]), done.stdout

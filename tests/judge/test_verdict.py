@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 from chosen_experiments import only_experiments
-from made_up import INPUTS, baseline, healthy
+from made_up import INPUTS, baseline, headroom, healthy
 from made_up_verdicts import healthy_reference, judge_made_up
 
 import convcheck
@@ -32,6 +32,24 @@ def test_a_secondary_finding_does_not_satisfy_expect(lab):
 def test_a_healthy_case_fails_its_expectation(lab):
     result = judge_made_up(lab, lambda _: healthy("fp16"), expect="curve")
     assert (result.outcome, result.cause) == ("failed", "unexpected-pass")
+
+
+@pytest.mark.parametrize(
+    ("skips", "probes", "outcome", "cause"),
+    [
+        (16, [], "error", None),
+        (20, [], "error", None),
+        (20, [headroom(overflows=True, highest=-22)], "error", None),
+        (20, [headroom(overflows=True, highest=None)], "failed", "scale-collapse"),
+    ],
+)
+def test_a_scale_that_is_still_settling_is_not_judged_unless_no_scale_helps(lab, skips, probes, outcome, cause):
+    run = replace(healthy("fp16", skipped=range(1, skips + 1)), probes=probes)
+    for step in run.records:  # as in DeepSpeed, the first overflow leaves the scale as it is
+        step.scale, step.scaler = 2.0 ** (32 - min(max(step.step - 2, 0), skips - 1)), None
+    result = judge_made_up(lab, lambda _: run)
+    assert (result.outcome, result.cause) == (outcome, cause)
+    assert cause or ("2^32" in result.reason and "`steps:`" in result.reason)
 
 
 def test_a_crash_does_not_satisfy_expect(lab):

@@ -211,7 +211,11 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
     probes = [x for x in evidence.probed(Headroom) if first.step <= x.step <= last.step and x.overflows]
     lower_scale_helps = bool(probes) and all(probe.highest is not None for probe in probes)
 
-    if first.scale and last.scale and last.scale < first.scale and not lower_scale_helps:
+    if is_scale_settling(evidence.trace) and (lower_scale_helps or not probes or evidence.trace.applied):
+        seen = f"{count} while the loss scale comes down from {scale_text(first.scale or 1)}."
+        start = advise_loss_scale(evidence, is_dynamic=True) if lower_scale_helps else "Or start from a lower scale."
+        yield found("skipped-steps", 1, None, seen, f"Raise `steps:` to let the scale settle. {start}")
+    elif first.scale and last.scale and last.scale < first.scale and not lower_scale_helps:
         origin = find_origin(evidence)
         seen = (
             f"{count}. The loss scale falls from {scale_text(first.scale)} to {scale_text(last.scale)}, and step "
@@ -229,6 +233,15 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
         if lower_scale_helps:
             remedy = advise_loss_scale(evidence, is_dynamic=True)
         yield found("skipped-steps", first.step, None, f"{count}, which leaves too little training.", remedy)
+
+
+def is_scale_settling(trace: Trace) -> bool:
+    """Whether a dynamic scale that started too high took most of the steps to come down, and is still above 1."""
+    settling = list(itertools.takewhile(lambda step: step.skipped, trace.steps))
+    if len(settling) <= (1 - _MIN_TRAINING_SHARE) * len(trace.steps):
+        return False
+    has_finite_losses = all(math.isfinite(step.loss or 0) for step in settling)
+    return has_finite_losses and (settling[0].scale or 0) > (settling[-1].scale or 0) > 1
 
 
 def excessive_skips(trace: Trace) -> list[Step]:

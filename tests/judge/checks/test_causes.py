@@ -61,7 +61,7 @@ FAULTS = [
     Fault("gradient-scale", 1, TENSOR, "bf16 parts=4 summed", "micro-batches, 4"),
     Fault("buffers", 1, r"norm\.running_\w+", "bn fp16 momentum=0.3"),
     Fault("scale-rule", 6, None, "fp16 doubling", "2^11", line="scaler.update("),
-    Fault("skipped-steps", 1, None, f"fp16 scale={2**36}"),
+    Fault("skipped-steps", 1, None, f"fp16 scale={2**36}", case={"expect": "skipped-steps"}),
     Fault("update-scale", 1, TENSOR, "fp16", "1.05 times", case={"plant": {"learning_rate": 1.05}}),
     Fault("held-out", 5, "held_out_loss", "fp16 held_out=1.2"),
     Fault("curve", 12, None, "fp16 at=12 do=bare.head.weight.data.mul_(-1)", "forward pass", needs=EVERY),
