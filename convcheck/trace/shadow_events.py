@@ -11,7 +11,7 @@ from typing import Literal
 Phase = Literal["set-up", "forward", "backward", "optimizer", "after the step", "evaluation"]
 Sink = Literal["operand", "loss", "gradient", "update", "integer", "choice", "read"]
 """A use of a value at which its error starts to matter: as a matmul's operand, as the loss, as a parameter's gradient,
-in a weight update, as a whole number, in an argmax or a similar choice, or by being read into Python."""
+in a weight update, as a whole number, in a choice such as a top-k or a clip, or by being read into Python."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Deviation:
     """The operator that uses the value, or the name of the parameter that it belongs to."""
     dtype: str
     error: float
-    """Infinite if only the shadow is finite. For whole numbers, the share of the elements that differ."""
+    """Infinite if only the shadow is finite. For whole numbers and choices, the share of them that differ."""
     explained: float
     """The error that rounding the results of matmuls causes in the same value. Mixed precision cannot avoid it."""
     rounded: Place
@@ -51,6 +51,10 @@ class Deviation:
     """A later operator that made the error much larger."""
     peak: float = 0.0
     """The error of that operator's output."""
+    is_sample: bool = False
+    """Whether the value that was rounded is a random sample."""
+    unrounded_use: Place | None = None
+    """An operator that uses that sample as it was before it was rounded."""
 
 
 @dataclass(kw_only=True)

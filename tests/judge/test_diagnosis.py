@@ -239,7 +239,7 @@ def test_a_generic_cause_at_step_1_lists_what_could_not_be_ruled_out():
         (lost_change(0.2), "loss", 2, "lost-updates"),
         (lost_change(0.2), "gradients", 2, "gradient-scale"),
         (lost_change(0.2), "updates", 1, "lost-updates"),
-        (deviation(0.01, dtype="float16"), "loss", 1, "precision-loss"),
+        (deviation(0.015, dtype="float16", peak=0.06), "loss", 1, "precision-loss"),
         (deviation(0.01, dtype="float16"), "updates", 1, "update-scale"),
         (deviation(0.05, phase="evaluation", sink="read"), "loss", 8, "curve"),
     ],

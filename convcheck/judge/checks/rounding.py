@@ -26,6 +26,7 @@ from convcheck.core.findings import (
     some,
 )
 from convcheck.core.formats import FORMATS, HALF_DTYPES, name_of
+from convcheck.judge.checks.attribution import describe_account, is_dwarfed, phase_of
 from convcheck.judge.checks.cuda_autocast import describe_cuda_autocast
 from convcheck.judge.checks.first_departure import Phase, causes_beyond
 from convcheck.judge.checks.model import STALE, find_other_starting_weights, is_before_any_update
@@ -49,6 +50,10 @@ _LARGE_FORWARD_ERROR = 0.02
 """A forward error this large changes the model's function. It is 40 fp16 roundoffs; healthy models stay within 3."""
 _NOTABLE_ERROR = 0.03
 """The warning threshold for noise in the backward pass, which training averages out, and for evaluation."""
+_NOTABLE_FLIPS, _MANY_FLIPS = 0.05, 0.25
+"""The shares of flipped choices that warn and that fail. A router's softmax in bf16 flips a few in a hundred."""
+_COARSE_SAMPLE = 0.3
+"""Rounding that causes this error adds a tenth to a sample's variance. With less, it is just another sample."""
 _DILUTED_ROUNDOFFS = 1.5
 """A magnified error that later shrinks below this many roundoffs is indistinguishable from ordinary rounding."""
 _NOTABLE_LOST_SHARE = 0.05
@@ -58,7 +63,7 @@ _LARGE_LOST_SHARE = 0.5
 _OVER_REFERENCE = 2
 """A fault counts as shared if the case loses at most this many times what the reference loses in the same place."""
 MEASURED_IN_EAGER_MODE = "This was measured in a rerun without torch.compile, which may keep these values in fp32."
-_PHASES = {"backward": Phase.BACKWARD, "optimizer": Phase.UPDATE}
+_ACCUMULATORS = ("add_", "addmm_", "baddbmm_", "addcmul_", "index_add", "scatter_add", "cumsum")
 _LOST_UPDATE_REMEDIES = {
     "weights": "Keep the weights in fp32 and use autocast, or keep fp32 master weights, or use stochastic rounding.",
     "state": "Keep the optimizer's state in fp32.",
@@ -70,7 +75,7 @@ class _Harm(IntEnum):
     FAILURE = 0
     WARNING = 1
     SLIGHT = 2
-    """Reported only if the run also leaves its bands."""
+    """Reported only if the run leaves its bands, and the error accounts for that."""
 
 
 def check_precision_loss(evidence: Evidence) -> Verdicts:
@@ -93,7 +98,10 @@ def _sorted_deviations(evidence: Evidence) -> list[Deviation]:
 
 def is_explained(deviation: Deviation) -> bool:
     """Whether the rounding of matmul results, which mixed precision cannot avoid, accounts for the error."""
-    return deviation.error <= SHADOW_OVER_MATMULS * deviation.explained
+    error, explained = deviation.error, deviation.explained
+    if deviation.sink == "choice" and math.isfinite(error):  # a share cannot exceed 1, so compare the odds
+        return error * (1 - explained) <= SHADOW_OVER_MATMULS * explained * (1 - error)
+    return error <= SHADOW_OVER_MATMULS * explained
 
 
 def _judge_deviations(deviations: list[Deviation], evidence: Evidence) -> Iterator[Finding | Suspect]:
@@ -102,14 +110,38 @@ def _judge_deviations(deviations: list[Deviation], evidence: Evidence) -> Iterat
     for fault in group_by_fault(overflows, _blamed_lines):
         yield _overflow_finding(fault[0], evidence)
 
-    faults = _group_deviations([x for x in deviations if math.isfinite(x.error) and _is_beyond_rounding(x)])
+    finite = [x for x in deviations if math.isfinite(x.error)]
+    last_step = max((x.step for x in evidence.probed(Shadowed)), default=0)
+    notable = [x for x in finite if _rate_deviation(x) is not _Harm.SLIGHT and not _has_passed(x, last_step)]
+    faults = _group_deviations(notable)
     for fault in faults:
-        harm = _rate_deviation(fault[0])
+        harm, worst_harm = _rate_deviation(fault[0]), _rate_deviation(faults[0][0])
         worst = [x for x in fault if _rate_deviation(x) is harm]
         finding = _precision_finding(worst, evidence)
-        phase = min((_PHASES.get(x.phase, Phase.FORWARD) for x in worst if x.phase != "evaluation"), default=None)
-        if harm is not _Harm.SLIGHT or fault is faults[0]:
-            yield _as_verdict(finding, harm, _rate_deviation(faults[0][0]), phase, evidence)
+        if harm is _Harm.WARNING and all(is_dwarfed(x, evidence) for x in worst):
+            yield replace(finding, severity="warning")
+        else:
+            phase = min((phase_of(x) for x in worst if x.phase != "evaluation"), default=None)
+            yield _as_verdict(finding, harm, worst_harm, phase, evidence)
+    if not any(_rate_deviation(x) is _Harm.FAILURE for x in notable):
+        yield from _blame_slight_error([x for x in finite if x not in notable], evidence)
+
+
+def _has_passed(deviation: Deviation, last_step: int) -> bool:
+    """A new model's scores are nearly tied, so flips count only if the last shadowed step still has them."""
+    return deviation.sink == "choice" and deviation.step < last_step and deviation.unrounded_use is None
+
+
+def _blame_slight_error(deviations: list[Deviation], evidence: Evidence) -> Iterator[Suspect]:
+    """Name a line that is no finding by itself, if its error accounts for the run's departure from its bands."""
+    for deviation in sorted(deviations, key=lambda x: (x.sink != "gradient", x.step)):
+        if deviation.sink == "choice" and deviation.error <= _NOTABLE_FLIPS:
+            continue
+        if account := describe_account(deviation, evidence, _is_beyond_rounding(deviation)):
+            finding = _precision_finding([deviation], evidence, account)
+            phase = None if deviation.phase == "evaluation" else phase_of(deviation)
+            yield replace(_suspect(finding, phase, evidence), warn=False)
+            return
 
 
 def _group_deviations(deviations: list[Deviation]) -> list[list[Deviation]]:
@@ -120,7 +152,7 @@ def _group_deviations(deviations: list[Deviation]) -> list[list[Deviation]]:
     faults: list[list[Deviation]] = []
     for group in group_by_fault(sorted(deviations, key=priority), _blamed_lines):
         # If no operator magnified the error, most of it was already in the line's inputs, from an earlier fault.
-        if faults and group[0].magnified is None and group[0].sink != "integer":
+        if faults and group[0].magnified is None and group[0].sink not in ("integer", "choice"):
             faults[0] += group
         else:
             faults.append(group)
@@ -135,13 +167,19 @@ def _blamed_lines(deviation: Deviation) -> set[object]:
 
 def _is_beyond_rounding(deviation: Deviation) -> bool:
     roundoffs = deviation.error / FORMATS[name_of(deviation.dtype)].roundoff
-    return deviation.sink == "integer" or roundoffs > (_DILUTED_ROUNDOFFS if deviation.magnified else SHADOW_ROUNDOFFS)
+    return roundoffs > (_DILUTED_ROUNDOFFS if deviation.magnified else SHADOW_ROUNDOFFS)
 
 
 def _rate_deviation(deviation: Deviation) -> _Harm:
     sink, error = deviation.sink, deviation.error
     if sink == "integer":
         return _Harm.FAILURE
+    if deviation.is_sample and not deviation.unrounded_use and max(error, deviation.peak) < _COARSE_SAMPLE:
+        return _Harm.SLIGHT
+    if sink == "choice":
+        return _Harm.FAILURE if error > _MANY_FLIPS else _Harm.WARNING if error > _NOTABLE_FLIPS else _Harm.SLIGHT
+    if not _is_beyond_rounding(deviation):
+        return _Harm.SLIGHT
     if sink == "loss" or (sink == "read" and deviation.phase != "evaluation"):
         # A loss may be a small difference of large terms, as a critic's is. Any real harm shows in its gradient.
         return _Harm.WARNING if error > LARGE_ERROR else _Harm.SLIGHT
@@ -152,17 +190,17 @@ def _rate_deviation(deviation: Deviation) -> _Harm:
     return _Harm.WARNING if error > _NOTABLE_ERROR else _Harm.SLIGHT
 
 
-def _precision_finding(fault: list[Deviation], evidence: Evidence) -> Finding:
+def _precision_finding(fault: list[Deviation], evidence: Evidence, account: str = "") -> Finding:
     worst = fault[0]
     rounded, magnified, dtype = worst.rounded, worst.magnified, name_of(worst.dtype)
     operator, scope = describe_operator(rounded.operator), describe_scope(rounded, evidence)
-    action = f"casts a tensor to {dtype}" if operator == CAST else f"computes {operator} in {dtype}"
+    value = "a random sample" if worst.is_sample else "a tensor"
+    action = f"casts {value} to {dtype}" if operator == CAST else f"computes {operator} in {dtype}"
     seen = f"{describe_line(rounded) or 'The program'} {action}" + (f", in {scope}." if scope else ".")
-    remedy = "Compute that line in fp32: call `.float()` on its inputs, and cast only its result."
+    if worst.unrounded_use:
+        seen += f" The unrounded sample is used too, by {describe_place(worst.unrounded_use, evidence)}."
     if magnified == rounded:
         seen += f" The result has a relative error of {percent(worst.peak)}."
-        if operator == CAST:
-            remedy = f"Keep that tensor in fp32, or rescale it so that it fits the range of {dtype}."
     elif magnified:
         magnifier = describe_operator(magnified.operator)
         is_same_line = replace(magnified, operator=rounded.operator, phase=rounded.phase) == rounded
@@ -170,17 +208,33 @@ def _precision_finding(fault: list[Deviation], evidence: Evidence) -> Finding:
         if is_same_line and magnified.phase == "backward":
             subject = "the backward pass of that line"
         seen += f" Then {subject} magnifies the rounding error to {percent(worst.peak)}."
-        if magnified.source != rounded.source:
-            through = describe_line(magnified) or magnifier
-            remedy = f"Keep the values in fp32 from that line through {through}, and cast only the final result."
-    if worst.sink == "integer":
-        remedy = "Keep indices and counts in an integer dtype, or in fp32."
-    elif rounded.phase == "optimizer":
-        remedy = "Keep the optimizer's state in fp32, and compute the update in fp32."
-    seen += f" {_describe_effect(worst)}{more(len({x.rounded.source for x in fault}) - 1, 'line')}"
+    seen += f" {_describe_effect(worst)}{account}{more(len({x.rounded.source for x in fault}) - 1, 'line')}"
     seen += describe_cuda_autocast(rounded, worst.dtype, evidence)
     where = (magnified or rounded).module or rounded.module
-    return found("precision-loss", worst.step or None, where, seen, remedy, source=rounded.source)
+    return found("precision-loss", worst.step or None, where, seen, _advise(worst), source=rounded.source)
+
+
+def _advise(deviation: Deviation) -> str:
+    rounded, magnified = deviation.rounded, deviation.magnified
+    is_cast = describe_operator(rounded.operator) == CAST
+    if deviation.sink == "integer":
+        return "Keep indices and counts in an integer dtype, or in fp32."
+    if deviation.unrounded_use:
+        return "Keep the sample in fp32, or round it first and compute everything from the rounded sample."
+    if deviation.sink == "choice":
+        return f"Keep the values in fp32 from that line through {describe_operator(deviation.subject or '')}."
+    if rounded.phase == "optimizer":
+        return "Compute the update in fp32, and keep any state that it uses in fp32."
+    if magnified and magnified.source != rounded.source:
+        through = describe_line(magnified) or describe_operator(magnified.operator)
+        return f"Keep the values in fp32 from that line through {through}, and cast only the final result."
+    if is_cast and magnified == rounded:
+        return f"Keep that tensor in fp32, or rescale it so that it fits the range of {name_of(deviation.dtype)}."
+    if is_cast:
+        return "Keep that tensor in fp32, and cast only the results that are computed from it."
+    if rounded.operator.removeprefix("aten.").startswith(_ACCUMULATORS):
+        return "Add the terms up in an fp32 tensor, and cast only the total."
+    return "Compute that line in fp32: call `.float()` on its inputs, and cast only its result."
 
 
 def _overflow_finding(deviation: Deviation, evidence: Evidence) -> Finding:
@@ -204,7 +258,7 @@ def sink_text(deviation: Deviation) -> str:
         "gradient": f"the gradient of {deviation.subject}",
         "update": f"a term in the update of {deviation.subject}",
         "integer": f"the integer result of {operator}",
-        "choice": f"the input of {operator}",
+        "choice": f"the {'input' if math.isinf(deviation.error) else 'choice'} of {operator}",
         "read": "a value that the program reads into Python",
     }[deviation.sink]
 
@@ -212,9 +266,9 @@ def sink_text(deviation: Deviation) -> str:
 def _describe_effect(deviation: Deviation) -> str:
     subject = sink_text(deviation)
     subject = f"{'During evaluation' if deviation.phase == 'evaluation' else 'As a result'}, {subject}"
-    if deviation.sink == "integer":
-        return f"{subject} differs from the fp32 result in {percent(deviation.error)} of its elements."
     explained = f"; ordinary rounding explains {percent(deviation.explained)}" if deviation.explained else ""
+    if deviation.sink in ("integer", "choice"):
+        return f"{subject} differs from the fp32 result in {percent(deviation.error)} of its elements{explained}."
     return f"{subject} ends up {percent(deviation.error)} away from its fp32 value{explained}."
 
 
@@ -352,7 +406,7 @@ def _as_verdict(
         return finding
     if worst_harm is _Harm.FAILURE:
         return replace(finding, severity="warning")
-    return replace(_suspect(finding, phase, evidence), warn=harm is _Harm.WARNING)
+    return _suspect(finding, phase, evidence)
 
 
 def _suspect(finding: Finding, phase: Phase | None, evidence: Evidence) -> Suspect:

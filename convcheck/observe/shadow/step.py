@@ -127,6 +127,8 @@ class Shadows:
             if has_fp8:
                 fp8_dtype = self.fp8_casts.record_matmul(call)
                 finishes.append(self.fp8_casts.prepare(call))
+            if self.local_lane.is_on and self.local_lane.samples.applies_to(call):
+                finishes.append(functools.partial(self.local_lane.samples.follow, call))
             if self.local_lane.applies_to(call):
                 self.operator_count += 1
                 finishes.append(self.local_lane.prepare(call))

@@ -18,6 +18,7 @@ import torch
 from convcheck.core.formats import FP8_MANTISSA_BITS
 from convcheck.observe.graph import Site
 from convcheck.observe.measure import norm
+from convcheck.observe.shadow.samples import Sample
 from convcheck.observe.tensors import HALF, is_plain, storage_checksum, view_like, whole_storage, widen
 
 FP8 = tuple(getattr(torch, name) for name in FP8_MANTISSA_BITS)
@@ -59,6 +60,10 @@ class Blame:
     """A later operator that made the relative error much larger."""
     peak: float = 0.0
     """The relative error of that operator's output."""
+    settled: float = 0.0
+    """The relative error after the last operator that changed it noticeably."""
+    sample: Sample | None = None
+    """The random sample that was rounded, if it was one."""
 
 
 @dataclass

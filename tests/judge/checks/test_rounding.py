@@ -33,16 +33,24 @@ def check_deviations(*probes):
         (1.6 * BF16, {"magnified": SINE, "peak": 0.2}, "failure"),
         (1.6 * BF16, {"magnified": SINE, "peak": 0.09}, "suspect"),
         (0.021, {"magnified": SINE, "peak": 0.09}, "failure"),
-        (0.029, {"dtype": "float16", **BACKWARD}, "silent suspect"),
+        (0.029, {"dtype": "float16", **BACKWARD}, None),
         (0.099, BACKWARD, "suspect"),
         (0.101, BACKWARD, "failure"),
         (0.05, {"phase": "backward"}, "failure"),  # it arose in the forward
         (0.099, EVALUATION, "suspect"),
         (0.101, EVALUATION, "failure"),
-        (0.099, {"sink": "loss"}, "silent suspect"),
+        (0.099, {"sink": "loss"}, None),
         (0.9, {"sink": "loss"}, "suspect"),
         (0.9, {"sink": "read"}, "suspect"),
         (0.001, {"sink": "integer"}, "failure"),
+        (0.049, {"sink": "choice"}, None),
+        (0.051, {"sink": "choice"}, "suspect"),
+        (0.26, {"sink": "choice"}, "failure"),
+        (0.97, {"sink": "choice", "explained": 0.5}, "failure"),
+        (0.6, {"sink": "choice", "explained": 0.3}, None),
+        (0.29, {"is_sample": True}, None),
+        (0.31, {"is_sample": True}, "failure"),  # rounding has replaced the noise
+        (0.04, {"is_sample": True, "unrounded_use": SINE}, "failure"),
         (math.inf, {}, None),  # in training, that is for the checks of finite values
     ],
 )
@@ -57,6 +65,30 @@ def test_the_finding_walks_back_to_the_line_that_rounded():
     assert finding.source == "train.py:12"
     assert all(x in finding.seen for x in ("bf16", "`sin`", "train.py:14", "40%", "30%", "0.2%", "1 more line"))
     assert "train.py:14" in finding.remedy and "aten" not in finding.message
+
+
+@pytest.mark.parametrize(
+    ("step", "fields", "count"), [(1, {}, 0), (3, {}, 1), (1, {"is_sample": True, "unrounded_use": SINE}, 1)]
+)
+def test_flips_that_only_a_new_model_has_are_no_finding(step, fields, count):
+    flips = deviation(0.4, step=step, sink="choice", subject="aten.topk", **fields)
+    assert len(summary(check_deviations(flips, Shadowed(step=3, operators=9)))) == count
+
+
+@pytest.mark.parametrize(
+    ("fields", "advised"),
+    [
+        ({}, "that line in fp32"),
+        ({"sink": "integer"}, "integer"),
+        ({"sink": "choice", "subject": "aten.clamp"}, "`clamp`"),
+        ({"is_sample": True, "unrounded_use": SINE}, "round it first"),
+        ({"rounded": place(operator="aten.add_")}, "Add the terms"),
+        ({"rounded": place(operator="aten._to_copy")}, "that tensor in fp32"),
+    ],
+)
+def test_the_remedy_follows_what_was_seen(fields, advised):
+    remedy = the_finding(check_deviations(deviation(0.5, **fields))).remedy
+    assert advised in remedy and ("integer" in remedy) == (advised == "integer")
 
 
 def sources(verdicts):

@@ -10,11 +10,11 @@ from convcheck.trace.watch import ProbePlan
 
 @pytest.fixture(scope="session")
 def shadow_run(lab):
-    """Returns the trace of half_arithmetic.py with these words, shadowed in its first step and its evaluation."""
+    """Returns the trace of a program with these words, shadowed in its first step and its evaluation."""
 
     @functools.cache
-    def run(words):
-        jobs = lab.jobs(reference={"command": f"python half_arithmetic.py {words}"})
+    def run(words, program="half_arithmetic.py"):
+        jobs = lab.jobs(reference={"command": f"python {program} {words}"})
         plan = ProbePlan(shadow_steps=[1], shadow_evaluations=[5])
         finished = jobs.rerun("shadow", jobs.suite.reference, Variation(steps=5, eager=True, probes=plan))
         assert find_run_error(finished) is None
@@ -26,6 +26,10 @@ def shadow_run(lab):
 
 @pytest.fixture(scope="session")
 def source_of(lab):
-    """Returns FILE:LINE for the first line of half_arithmetic.py that has this code."""
-    lines = (lab.programs / "half_arithmetic.py").read_text().splitlines()
-    return lambda code: next(f"half_arithmetic.py:{number}" for number, line in enumerate(lines, 1) if code in line)
+    """Returns FILE:LINE for the first line of a program that has this code."""
+
+    def find(code, program="half_arithmetic.py"):
+        lines = (lab.programs / program).read_text().splitlines()
+        return next(f"{program}:{number}" for number, line in enumerate(lines, 1) if code in line)
+
+    return find

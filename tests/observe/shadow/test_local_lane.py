@@ -43,3 +43,28 @@ def test_healthy_arithmetic_is_measured_and_passes(shadow_run, words):
     assert verdicts(trace.probes) == []
     assert trace.probed(Shadowed)[0].operators > 20
     assert {x.phase for x in trace.probed(Deviation) if 0 < x.error < math.inf} >= {"forward", "backward", "evaluation"}
+
+
+def test_a_sample_that_is_rounded_once_and_an_ordinary_router_pass(shadow_run):
+    trace = shadow_run("", "policy.py")
+    assert verdicts(trace.probes) == []
+    assert any(x.is_sample and not x.unrounded_use and x.error > 0.04 for x in trace.probed(Deviation))
+
+
+def test_each_line_that_flips_choices_is_a_finding(shadow_run, source_of):
+    found = {x.source: x for x in verdicts(shadow_run("scored router", "policy.py").probes)}
+    sample, router = (found.pop(source_of(code, "policy.py")) for code in ("action = drawn", "balanced = "))
+    assert (sample.severity, router.severity, router.where, found) == ("failure", "failure", "Policy", {})
+    assert source_of("action.float() - mean", "policy.py") in sample.seen and "round it first" in sample.remedy
+    assert "`topk`" in router.remedy and "integer" not in sample.message + router.message
+
+
+def test_advantages_that_are_computed_before_the_first_step_count(shadow_run, source_of):
+    finding = the_finding(verdicts(shadow_run("rewards", "policy.py").probes))
+    assert (finding.source, finding.severity) == (source_of("reward = ", "policy.py"), "failure")
+
+
+def test_a_buffer_that_matmuls_add_to_is_followed_to_its_gradient(shadow_run, source_of):
+    (worst, *_) = (x for x in shadow_run("buffer", "policy.py").probed(Deviation) if x.subject == "head")
+    assert worst.rounded.source == source_of("addmm_", "policy.py")
+    assert worst.error > max(0.01, 4 * worst.explained)
