@@ -69,6 +69,8 @@ class Jobs:
     """Whether to judge a case without bands if the baseline has no twins for it, instead of making them."""
     later_steps: int = 0
     """If the judged steps are only a first stage, the number of steps that other optimizers took after it."""
+    amp_until_backward: bool = False
+    """Whether `force_amp` covers the loss too, because autocast around the model changed nothing."""
 
     def can_run(self, case: Case) -> bool:
         return why_it_cannot_run(self.suite, case, self.machine.hardware) is None
@@ -184,6 +186,7 @@ class Jobs:
                 force_fp32=is_forced,
                 after_set_up=is_forced and (self._is_quantised(case) if after_set_up is None else after_set_up),
                 force_amp=case.precision if case.force_amp and not is_forced else None,
+                amp_until_backward=self.amp_until_backward and case.force_amp and not is_forced,
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),

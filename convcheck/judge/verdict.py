@@ -32,6 +32,9 @@ from convcheck.suite.schema import Case
 from convcheck.trace.merge import merged
 
 _LONGEST_SOURCE_TEXT = 200
+_EXTENDED_AUTOCAST = Note(
+    "forced", "Autocast around the model changes little or nothing, so convcheck kept it on until `backward()`."
+)
 
 
 def judge(
@@ -50,6 +53,10 @@ def judge(
         seconds[run.folder] = run.ending.seconds
         warnings += file_warnings(run)
         result = _describe_run(result, run)
+        if _misses_matmuls(case, run):
+            jobs, run = _extend_autocast(jobs, case, run)
+            seconds[run.folder] = run.ending.seconds
+            result = _describe_run(result, run).with_notes([_EXTENDED_AUTOCAST])
         result = _examine(result, run, Investigation(jobs, stored, case, run.ranks, seconds=seconds), explained)
         if isinstance(baseline, NoBaseline):
             rest = NotChecked(NEEDS_REFERENCE, baseline.reason, due=baseline.due)
@@ -88,7 +95,6 @@ def _examine(result: CaseResult, run: Run, investigation: Investigation, explain
         run.ranks, investigation.baseline.reference if investigation.baseline else None
     ):
         raise RunError(reason)
-    _require_forced_precision(investigation.case, run)
     if failures := find_deciding_failures(investigation):
         rest = NotChecked(REST_OF_RUN, "the first steps had already decided the verdict")
         return replace(result, findings=failures, not_checked=[rest])
@@ -132,12 +138,23 @@ def _has_started_training(run: Run) -> bool:
     return bool(run.ranks and (run.ranks[0].models or run.ranks[0].records))
 
 
-def _require_forced_precision(case: Case, run: Run) -> None:
-    """Raise RunError if `force_amp` missed the matmuls. That is a limit of convcheck, not a fault of the program."""
-    if not case.force_amp or not run.ranks or not (records := run.ranks[0].records):
-        return
-    if precision.work_shares(records).get(case.precision, 0) < precision.MIN_SHARE:
-        raise RunError(precision.explain_idle_autocast(merged(run.ranks), case.precision))
+def _misses_matmuls(case: Case, run: Run) -> bool:
+    """Whether `force_amp` reached too little work. That is a limit of convcheck, and no fault of the program."""
+    records = run.ranks[0].records if run.ranks and case.force_amp else []
+    return bool(records) and precision.work_shares(records).get(case.precision, 0) < precision.MIN_SHARE
+
+
+def _extend_autocast(jobs: Jobs, case: Case, missed: Run) -> tuple[Jobs, Run]:
+    """Rerun the case with autocast around its loss, which evaluates a lazy output. Raise RunError if that fails."""
+    trace = merged(missed.ranks)
+    if precision.has_matmuls(trace.records) and precision.work_shares(trace.records).get("fp32"):
+        jobs = replace(jobs, amp_until_backward=True, folder=jobs.folder / "+reruns" / "until-backward")
+        run = jobs.run(case)
+        if error := find_run_error(run):
+            raise RunError(precision.explain_idle_autocast(trace, case.precision, error))
+        if not _misses_matmuls(case, run):
+            return jobs, run
+    raise RunError(precision.explain_idle_autocast(trace, case.precision))
 
 
 def _require_settled_scale(investigation: Investigation) -> None:

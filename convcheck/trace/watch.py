@@ -113,6 +113,8 @@ class Interventions:
     """With `force_fp32`, the program first builds its model as usual, and the model is then cast to fp32."""
     force_amp: str | None = None
     """The precision of an autocast around each outermost forward. fp16 has dynamic loss scaling too."""
+    amp_until_backward: bool = False
+    """With `force_amp`, autocast stays on after a training forward, so that it covers the loss too."""
     plant: dict[str, Any] = field(default_factory=dict)
 
 

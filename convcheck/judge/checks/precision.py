@@ -90,23 +90,34 @@ def _advise_on_missing_precision(declared: str, multiplies: bool) -> str:
     )
 
 
-def explain_idle_autocast(trace: Trace, forced: str) -> str:
-    """Explain why the autocast that convcheck put around the model reached too little work to judge the format."""
+def explain_idle_autocast(trace: Trace, forced: str, error: str | None = None) -> str:
+    """Explain why the autocast that convcheck put around the model reached too little work to judge the format.
+
+    `error` is how the program ended when that autocast also covered the loss, if it did not finish.
+    """
     shares, dtype = work_shares(trace.records), f"torch.{FORMATS[forced].dtype}"
     seen = (
         f"Autocast around the model changes {'almost ' * (forced in shares)}nothing, so convcheck cannot judge "
         f"{forced} for this program. It still ran as {describe_observed_work(trace)}."
     )
+    if error:
+        return (
+            f"{seen}\nconvcheck also tried autocast from the model's call up to `backward()`, and that run did not "
+            f"finish. Keep the program in fp32 unless you can fix this. {error}"
+        )
     if next(iter(shares), None) == name_of("float64"):
         reason = "Autocast leaves float64 tensors alone."
         edit = "make the model and its data float32"
     elif shares and not has_matmuls(trace.records):
-        reason = "The program has no matmul or convolution, and autocast casts little else."
-        edit = f"cast the model and its data with `.to({dtype})`"
+        return (
+            f"{seen}\nconvcheck saw no matmul or convolution in training, and autocast casts little else. If the "
+            f"program uses a solver or a factorisation, such as Cholesky, keep it in fp32: those have no {forced} "
+            f"kernels. Otherwise cast the model and its data with `.to({dtype})`, and check the edited program."
+        )
     else:
         reason = (
-            "Its matmuls run where that autocast does not reach. That can be outside a module's forward, as when a "
-            "module returns a lazy object; in a compiled function; or in a block that switches autocast off."
+            "Its matmuls run where that autocast does not reach. That can be before any module is called, in a "
+            "compiled function, or in a block that switches autocast off."
         )
         device = trace.environment.get("device", "cuda")
         edit = f'put the lines that compute the loss under `with torch.autocast("{device}", dtype={dtype}):`'

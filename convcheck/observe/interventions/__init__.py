@@ -33,7 +33,7 @@ def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
         Replay(requested.replay) if requested.replay else None,
         Eager(requested.keep_checkpointing) if requested.eager else None,
         ForcedFp32(requested.after_set_up) if requested.force_fp32 else None,
-        ForcedAutocast(requested.force_amp) if requested.force_amp else None,
+        ForcedAutocast(requested.force_amp, requested.amp_until_backward) if requested.force_amp else None,
         ForcedScaling() if requested.force_amp and FORMATS[requested.force_amp].needs_scale else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         Fp32Twin(kernels.twin, twin.until) if twin and twin.until and kernels.twin else None,

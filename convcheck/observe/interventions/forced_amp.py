@@ -10,7 +10,9 @@ from torch import nn
 
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.listener import Update
 from convcheck.observe.objects import widen_to_fp32
+from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.wrapping import module_hook
 
 
@@ -22,7 +24,8 @@ class _Outermost(threading.local):
 
 
 class ForcedAutocast(Intervention):
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, until_backward: bool = False) -> None:
+        self._until_backward = until_backward
         self._dtype = getattr(torch, FORMATS[precision].dtype)
         self._open = _Outermost()
 
@@ -46,8 +49,23 @@ class ForcedAutocast(Intervention):
         if module is not state.module or state.calls:
             return None
         state.module = None
-        state.autocast.__exit__(None, None, None)
+        if self._until_backward and torch.is_grad_enabled():
+            return None
+        self._end_autocast()
         return widen_to_fp32(output)
+
+    def adjust_grad_outputs(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
+        self._end_autocast()
+        return seeds
+
+    def prepare_update(self, update: Update) -> None:
+        self._end_autocast()  # a program may take its gradients without calling `backward`
+
+    def _end_autocast(self) -> None:
+        state = self._open
+        if state.module is None and state.autocast is not None:
+            state.autocast.__exit__(None, None, None)
+            state.autocast = None
 
 
 def _can_enable_autocast(device: str) -> bool:

@@ -5,6 +5,7 @@ import re
 import pytest
 from chosen_experiments import only_experiments
 
+from convcheck.baseline.model import NoBaseline
 from convcheck.core.errors import SuiteError
 from convcheck.judge.checks.reproducibility import final_weights
 from convcheck.judge.experiments.reruns import NonFiniteOrigin
@@ -92,3 +93,32 @@ def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab):
     lead = lab.judge(command, command, baseline=no_twins, precision="fp16", force_amp=True).failures[0]
     assert (lead.cause, lead.step) == ("non-finite", 1)
     assert ".exp()" in lead.source_text
+
+
+LAZY = """
+import sys, torch
+class Lazy(torch.nn.Linear):
+    def forward(self, x):
+        return lambda: x @ self.weight.T
+model = Lazy(16, 4, bias=False)
+optimizer = torch.optim.Adam(model.parameters(), 0.05)
+for x in torch.randn(8, 64, 16):
+    scores = model(x)()
+    assert scores.dtype == torch.float32 or "strict" not in sys.argv, "needs fp32"
+    torch.nn.functional.cross_entropy(scores, x[:, :4].argmax(1)).backward()
+    assert not torch.is_autocast_enabled("cpu")
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@only_experiments()
+def test_a_lazy_output_gets_autocast_until_backward(lab):
+    (lab.programs / "lazy.py").write_text(LAZY)
+    lenient, strict = (
+        lab.judge(x, x, {"steps": 8}, NoBaseline("none"), precision="bf16", force_amp=True)
+        for x in ("python lazy.py", "python lazy.py strict")
+    )
+    assert (lenient.outcome, lenient.ran_as) == ("passed", "100% bf16")
+    assert "until `backward()`" in lenient.notes_of("forced")[0]
+    assert (strict.outcome, "changes nothing" in strict.reason, "needs fp32" in strict.reason) == ("error", True, True)
