@@ -53,6 +53,8 @@ TWIN_FORMATS = tuple(dict.fromkeys(each.band for each in _TABLE if each.band))
 HALF_DTYPES = tuple(each.dtype for each in _TABLE if each.is_half)
 SCALED = {each.dtype: each for each in _TABLE if each.needs_scale}
 FP8_MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e4m3fnuz": 3, "float8_e5m2": 2, "float8_e5m2fnuz": 2}
+FP32_TWIN_BITS = 18
+"""A twin of the format fp32 keeps this mantissa. Its error then exceeds that of fp32's sums in any order."""
 MIN_LOSS_SCALE = 8
 """A smaller factor is not taken for a loss scale. It may be a loss weight, or the normal variation of a gradient."""
 MAX_LOSS_GAP = 0.02

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from convcheck.baseline.model import Baseline
 from convcheck.core.formats import MIN_LOSS_SCALE
 from convcheck.trace.events import PER_TENSOR, HeldOut, Masters, ProbeEvent, Step
+from convcheck.trace.flow_events import Flow
 from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -96,6 +97,15 @@ def _match_tensor_names(trace: Trace, reference: Trace) -> dict[str, str]:
     return names
 
 
+def _match_module_names(tensor_names: dict[str, str]) -> dict[str, str]:
+    """Map the names of the modules that hold the matched tensors, and of the modules around those."""
+    return {
+        name.rsplit(".", levels)[0]: other.rsplit(".", levels)[0]
+        for name, other in tensor_names.items()
+        for levels in range(1, min(name.count("."), other.count(".")) + 1)
+    }
+
+
 def _rename_tensors(trace: Trace, names: dict[str, str]) -> Trace:
     def keys(table: dict[str, Value]) -> dict[str, Value]:
         return {names.get(name, name): value for name, value in table.items()}
@@ -107,6 +117,9 @@ def _rename_tensors(trace: Trace, names: dict[str, str]) -> Trace:
     def renamed_probe(x: ProbeEvent) -> ProbeEvent:
         if isinstance(x, Masters):
             return replace(x, apart=keys(x.apart))
+        if isinstance(x, Flow):
+            known = _match_module_names(names) | names
+            return replace(x, landmarks=[replace(y, name=known.get(y.name, y.name)) for y in x.landmarks])
         return replace(x, constants=keys(x.constants)) if isinstance(x, PersistentDtypes) else x
 
     return replace(

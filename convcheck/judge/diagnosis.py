@@ -153,10 +153,14 @@ class Diagnosis:
         """The findings, without the failures that were not measured directly, since twins may overturn those."""
         return [x.finding for x in self.entries if not x.fails or x.basis not in (Basis.INFERRED, Basis.SYMPTOM)]
 
+    def with_lead(self, finding: Finding) -> Diagnosis:
+        """Replace the first finding. One of the others may then repeat its cause."""
+        first, *rest = self.entries
+        return replace(self, entries=_one_for_each_place([replace(first, finding=finding), *rest]))
+
     def with_remarks(self, *remarks: str) -> Diagnosis:
         """Add lines to the first finding."""
-        first, *rest = self.entries
-        return replace(self, entries=[replace(first, finding=first.finding.with_remarks(*remarks)), *rest])
+        return self.with_lead(self.entries[0].finding.with_remarks(*remarks))
 
     def with_failures_of(self, other: Diagnosis) -> Diagnosis:
         entries = _one_for_each_place([*self.entries, *(x for x in other.entries if x.fails)])

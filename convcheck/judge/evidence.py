@@ -61,6 +61,7 @@ class Purpose(Enum):
     CONFIRMING = "confirming"
     TWIN = "twin"
     FP32_TWIN = "fp32-twin"
+    FLOW = "flow"
 
 
 @dataclass(frozen=True)

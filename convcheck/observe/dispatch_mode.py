@@ -44,14 +44,14 @@ _TorchDispatchMode: Any = getattr(_python_dispatch, "TorchDispatchMode", object)
 class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
     """Calls the handler in place of each operator that computes values for the program, on plain tensors.
 
-    Views, operators on fake tensors and the observer's own measurements bypass the handler.
+    Operators on fake tensors, the observer's own measurements and, by default, views bypass the handler.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, handler: Callable[[OperatorCall], Any]) -> None:
+    def __init__(self, handler: Callable[[OperatorCall], Any], with_views: bool = False) -> None:
         super().__init__()
-        self._handler = handler
+        self._handler, self._with_views = handler, with_views
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -73,7 +73,7 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
                     return result
         # `convcheck.log` calls `.item()` on the program's behalf, so `.item()` is always attributed to the program.
         is_read = func is torch.ops.aten._local_scalar_dense.default
-        if _is_view(func) or (called_by_observer() and not is_read):
+        if (_is_view(func) and not self._with_views) or (called_by_observer() and not is_read):
             return pass_through(func, *args, **kwargs)
         return self._handler(OperatorCall(func, args, kwargs))
 
@@ -152,6 +152,10 @@ class OperatorCall:
     def is_collective(self) -> bool:
         """Whether the operator communicates with other ranks. It may still write to its inputs after it returns."""
         return "c10d" in self.operator.namespace
+
+    @property
+    def is_view(self) -> bool:
+        return _is_view(self.operator)
 
     @property
     def is_allocation(self) -> bool:

@@ -52,6 +52,7 @@ NEEDS = {
     "forced scaling": Need(("torch:Tensor._backward_hooks",), "fp16 cannot be forced on an fp32 program"),
     "modules": Need((f"{_MODES}:_disable_current_modes",), "modules are not compared with their fp32 copies"),
     "origin": Need(_DISPATCH_MODE, "the operator that made an inf or NaN is not named"),
+    "flow": Need(_DISPATCH_MODE, "the first divergence from the reference gets no module or line"),
     "shadow": Need(
         (*_DISPATCH_MODE, "torch:Tensor._base"), "low-precision results are not compared with their fp32 values"
     ),

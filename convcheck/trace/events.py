@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from convcheck.trace.flow_events import Flow
 from convcheck.trace.shadow_events import ShadowEvent
 
 Setting = bool | float | list[float] | str | None
@@ -486,5 +487,6 @@ ProbeEvent = (
     | Unprobed
     | FlawEvent
     | ShadowEvent
+    | Flow
 )
 Event = Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | ProbeEvent

@@ -74,6 +74,8 @@ class ProbePlan:
     """The steps at which modules are compared with copies of themselves. Only for a disposable rerun."""
     origin_step: int | None = None
     """The step at which every operator is watched for the first inf or NaN."""
+    flow_step: int | None = None
+    """The step at which every value is sketched, to find a first divergence. Parameters are sketched at all steps."""
     compile_modules: bool = False
     """In an eager rerun, single modules are compiled as the program would have compiled the whole."""
     shadow_steps: list[int] = field(default_factory=list)

@@ -47,6 +47,10 @@ _ORTHOGONAL = 1.41
 _LARGEST_HIDDEN_RATE_ERROR = 1 / 4
 """If a larger error in the learning rate would stay inside every band, the learning rate counts as not checked."""
 _DIRECTION_CAUSES = {GRADIENT_DIRECTION: "gradient-direction", UPDATE_DIRECTION: "update-direction"}
+_COMPARE_THE_CODE = (
+    "Look for code that computes this differently in the case and in the reference. In a suite, `convcheck explain` "
+    "finds the flag or variable responsible, and a refresh accepts a deliberate change."
+)
 
 
 def check_curve(evidence: Evidence) -> Verdicts:
@@ -58,23 +62,18 @@ def check_curve(evidence: Evidence) -> Verdicts:
 
 
 def _report_departures(evidence: Evidence) -> Verdicts:
-    departures, divergence = evidence.comparison.departures, find_first_departure(evidence)
-    if divergence:
-        of_tensor = (x for x in divergence.departures if x.subject == divergence.tensor)
+    departures, training = evidence.comparison.departures, find_first_departure(evidence)
+    if training:
+        of_tensor = (x for x in training.departures if x.subject == training.tensor)
         first = min(of_tensor, key=lambda x: x.family in DIRECTIONS)  # a norm is easier to read than a direction
-        place = "" if first.drift else f" {_describe_divergence(divergence)}"  # a drift has no one starting point
-        seen = _describe_departure(first) + place + more(len(departures) - 1, "signal", "out of range")
-        remedy = (
-            "Look for code that computes this differently in the case and in the reference. In a suite, `convcheck "
-            "explain` finds the flag or variable responsible, and a refresh accepts a deliberate change."
-        )
-        yield found("curve", first.step, divergence.tensor, seen, remedy, expected=_describe_band(first))
+        seen = _describe_departure(first) + more(len(departures) - 1, "signal", "out of range")
+        yield found("curve", first.step, training.tensor, seen, _COMPARE_THE_CODE, expected=_describe_band(first))
     for family, cause, remedy in (
         (BUFFER, "buffers", "Check the momentum of the running statistics, and that evaluation runs in eval mode."),
         (METRIC, "held-out", "Check that evaluation uses eval mode, enough precision, and the current weights."),
     ):
         own = next((x for x in departures if x.family == family), None)
-        if own and not (divergence and divergence.step <= own.step):
+        if own and not (training and training.step <= own.step):
             seen = f"{_describe_departure(own)} Up to this step, the training loss, gradients and updates are normal."
             yield found(cause, own.step, own.subject, seen, remedy, expected=_describe_band(own))
 
@@ -110,16 +109,6 @@ def _format_cosine(distance: float) -> str:
     """Format the cosine similarity of unit vectors at this distance, showing two digits of its gap from 1."""
     gap = min(max(distance**2 / 2, 1e-9), 2)  # the distance is an estimate, and can exceed 2
     return f"{1 - gap:.{max(1 - math.floor(math.log10(gap)), 2)}f}"
-
-
-def _describe_divergence(divergence: FirstDeparture) -> str:
-    tensor = divergence.tensor
-    place = {
-        Phase.FORWARD: "the forward pass",
-        Phase.BACKWARD: "the backward pass" + (f", at the gradient of {tensor}" if tensor else ""),
-        Phase.UPDATE: "the optimizer step" + (f", at the update of {tensor}" if tensor else ""),
-    }
-    return f"The run first diverges from the reference in {place[divergence.phase]}."
 
 
 def _list_unbanded(evidence: Evidence) -> Verdicts:
@@ -232,7 +221,7 @@ def check_held_out(evidence: Evidence) -> Verdicts:
 
 
 def check_directions(evidence: Evidence) -> Verdicts:
-    """Report a first divergence at which a gradient or an update differs more in direction than in norm."""
+    """Report a first departure at which a gradient or an update differs more in direction than in norm."""
     yield from _list_unchecked_directions(evidence)
     first = find_first_departure(evidence)
     if first is None:
@@ -244,19 +233,9 @@ def check_directions(evidence: Evidence) -> Verdicts:
     if norm_error > departure.value:
         return
     norm = f"Its norm is off by {percent(norm_error)}" if norm_error else "Its norm is right"
-    if first.phase is Phase.BACKWARD:
-        context = "the loss matches"
-        remedy = "Look for a missing term in this gradient: a detach(), a custom backward, a hook or a mask."
-    else:
-        context = "the gradients match"
-        remedy = (
-            "Check that the optimizer applies each element of the gradient and of its state to the right weight. "
-            "Look at memory layout, flat buffers and the order of tensors."
-        )
-    seen = f"{_describe_departure(departure)} {norm}, and {context} the reference's."
-    seen += more(len(first.direction_departures) - 1, "tensor")
+    seen = f"{_describe_departure(departure)} {norm}." + more(len(first.direction_departures) - 1, "tensor")
     cause = _DIRECTION_CAUSES[departure.family]
-    yield found(cause, first.step, departure.subject, seen, remedy, expected=_describe_band(departure))
+    yield found(cause, first.step, departure.subject, seen, _COMPARE_THE_CODE, expected=_describe_band(departure))
 
 
 def _find_norm_error(direction: Departure, evidence: Evidence) -> float:

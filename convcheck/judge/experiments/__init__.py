@@ -4,7 +4,7 @@ Each is an `Experiment` with an `is_needed` condition. They run in the order bel
 the earlier ones. Checks read their traces through `Evidence.rerun(purpose)`.
 """
 
-from convcheck.judge.experiments import feedback, reference, reruns, twins
+from convcheck.judge.experiments import divergence, feedback, reference, reruns, twins
 
 EXPERIMENTS = (
     reference.NoiseInQuickCheck(),
@@ -27,7 +27,8 @@ EXPERIMENTS = (
     twins.HalfWeightTwins(),
     feedback.ResampledTwins(),
     reruns.RepeatAfterFailure(),
-    # These two edit the diagnosis, so they must come after all that add evidence.
+    # These edit the diagnosis, so they must come after all that add evidence.
+    divergence.FirstDivergence(),
     reference.TodaysReference(),
     reruns.OtherSeeds(),
 )

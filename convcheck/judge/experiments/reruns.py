@@ -168,14 +168,20 @@ def rerun_in_fp32(investigation: Investigation) -> Rerun | None:
     case, evidence = investigation.case, investigation.evidence
     if case.precision == "fp32":
         return Rerun(Purpose.FP32, evidence.ranks)
-    if case.command:
-        is_quantised = any(tensor.quantised for _, tensor in evidence.trace.tensors.values())
-        rerun = investigation.rerun(Purpose.FP32, replace(UNPROBED, force_fp32=True, after_set_up=is_quantised))
-    else:
-        order = [step for step in case.resolved_order if step != "half"]
-        in_fp32 = case.model_copy(update={"precision": "fp32", "level": None, "loss_scale": None, "order": order})
-        rerun = investigation.rerun(Purpose.FP32, UNPROBED, in_fp32)
+    case, variation = in_fp32(case, evidence.ranks, UNPROBED)
+    rerun = investigation.rerun(Purpose.FP32, variation, case)
     return rerun if not rerun.problem and is_really_fp32(rerun.ranks) else None
+
+
+def in_fp32(case: Case, ranks: list[Trace], variation: Variation) -> tuple[Case, Variation]:
+    """Return what to run in place of a case and a variation, so that the program of these traces trains in fp32."""
+    if case.precision == "fp32" and is_really_fp32(ranks):
+        return case, variation
+    if case.command:
+        is_quantised = any(tensor.quantised for _, tensor in ranks[0].tensors.values())
+        return case, replace(variation, force_fp32=True, after_set_up=is_quantised)
+    order = [step for step in case.resolved_order if step != "half"]
+    return case.model_copy(update={"precision": "fp32", "level": None, "loss_scale": None, "order": order}), variation
 
 
 class InFp32BesideLossGap(InFp32):

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from convcheck.core.formats import FORMATS, FP8_MANTISSA_BITS
+from convcheck.core.formats import FORMATS, FP8_MANTISSA_BITS, FP32_TWIN_BITS
 from convcheck.observe.tensors import HALF, is_dense, storage_checksum, view_like, whole_storage
 
 _MAX_CACHED_BYTES = 512 * 2**20
@@ -25,7 +25,7 @@ class Twin:
 
     def __init__(self, number_format: str, index: int) -> None:
         self._name = f"{number_format}/{index}"
-        self._bits = FORMATS[number_format].mantissa_bits
+        self._bits = min(FORMATS[number_format].mantissa_bits, FP32_TWIN_BITS)
         self._shifts: dict[int, float] = {}
         self._stopped = False
         self._cache: WeakKeyDictionary[torch.UntypedStorage, tuple[object, torch.Tensor]] = WeakKeyDictionary()

@@ -11,6 +11,7 @@ from __future__ import annotations
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.probes.double_softmax import DoubleSoftmaxProbe
 from convcheck.observe.probes.evaluation_steps import EvaluationStepsProbe
+from convcheck.observe.probes.flow import FlowProbe
 from convcheck.observe.probes.headroom import HeadroomProbe
 from convcheck.observe.probes.module_comparison import ModuleComparisonProbe
 from convcheck.observe.probes.non_finite_origin import NonFiniteOriginProbe
@@ -33,6 +34,7 @@ PROBES: tuple[type[Probe], ...] = (
     OpaqueKernelsProbe,
     TensorDtypesProbe,
     NonFiniteOriginProbe,
+    FlowProbe,
     RepeatedShufflesProbe,
     UnclearedGradientsProbe,
 )

@@ -25,6 +25,8 @@ from convcheck.trace.sketches import BY_SAMPLE, InputKey, holds_labels
 _PERIOD = 8191  # a prime, so that the signs line up with no tensor's rows
 _DIRECTIONS = 4
 _COLUMNS = 1021  # a prime too
+PROJECTION_PERIOD = _PERIOD * _COLUMNS
+"""The signs of `sketch_direction` repeat after this many elements, so chunks of this size can be projected apart."""
 _PROJECTIONS = 16
 """This many projections estimate the distance between two directions to within about 20%."""
 _CHUNK_ELEMENTS = 2**22

@@ -177,12 +177,12 @@ def test_a_metric_that_stops_is_due():
 @pytest.mark.parametrize(
     ("parts", "place", "words"),
     [
-        (("loss", "gradients", "updates"), None, "forward pass"),
-        (("gradients", "updates"), "head.weight", "backward pass, at the gradient of head.weight"),
-        (("updates",), "first.bias", "update of first.bias"),
+        (("loss", "gradients", "updates"), None, "The loss"),
+        (("gradients", "updates"), "head.weight", "head.weight"),
+        (("updates",), "first.bias", "first.bias"),
     ],
 )
-def test_it_says_where_the_run_first_diverges(parts, place, words):
+def test_it_names_the_signal_that_departs_first(parts, place, words):
     run = healthy()
     for part in parts:
         run.multiply(part, 1.5, since=4, only=["first.bias"]).multiply(part, 1.4, since=4, only=["head.weight"])

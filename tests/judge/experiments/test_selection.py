@@ -70,17 +70,22 @@ def test_an_exploding_loss_is_tried_in_fp32():
         "InFp32",
         "ConfirmDeparture",
         "RepeatAfterFailure",
+        "FirstDivergence",
         "TodaysReference",
     ]
 
 
 def test_a_departure_is_repeated_and_confirmed():
     assert needed(departing(11.8)) == []
-    assert needed(departing(12.2)) == ["ConfirmDeparture", "RepeatAfterFailure", "TodaysReference"]
+    assert needed(departing(12.2)) == ["ConfirmDeparture", "RepeatAfterFailure", "FirstDivergence", "TodaysReference"]
 
 
 def test_a_run_is_not_repeated_twice():
-    assert needed(departing(), reruns=[rerun(Purpose.NOISE, departing())]) == ["ConfirmDeparture", "TodaysReference"]
+    assert needed(departing(), reruns=[rerun(Purpose.NOISE, departing())]) == [
+        "ConfirmDeparture",
+        "FirstDivergence",
+        "TodaysReference",
+    ]
 
 
 def test_a_resumed_case_is_repeated_only_if_it_differs_from_the_unbroken_run():

@@ -1,0 +1,119 @@
+"""Puts a first divergence into words, and adds it to the finding that it explains."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from convcheck.core.causes import Basis, traits
+from convcheck.core.findings import Finding, percent
+from convcheck.judge.checks.places import describe_place
+from convcheck.judge.divergence.landmarks import Difference
+from convcheck.judge.divergence.origin import Origin
+from convcheck.judge.evidence import Evidence
+
+_PHASES = {
+    "weights": "in the weights that the step starts from",
+    "input": "in the batch",
+    "output": "in the forward pass",
+    "loss": "in the loss",
+    "gradient": "in the gradients that reach the optimizer",
+    "backward": "in the backward pass",
+    "reduction": "in the reduction over ranks",
+    "clip": "in the clipping of the gradients",
+    "after backward": "between backward() and the optimizer step",
+    "update": "in the optimizer's update",
+}
+
+
+@dataclass(frozen=True)
+class Divergence:
+    difference: Difference
+    origin: Origin
+    in_fp32: bool
+    """Whether both runs were in fp32."""
+    other: str = "the reference"
+    """What messages call the run that the case was compared with."""
+
+    @property
+    def source(self) -> str | None:
+        return self.origin.place.source if self.origin.place else None
+
+    @property
+    def where(self) -> str | None:
+        """The layer that computed the first wrong value. For code outside any layer, the name of the landmark."""
+        place = self.origin.own.place if self.origin.own else None
+        if place and place.module not in (None, place.module_class):  # a whole model is named by its class
+            return place.module
+        return self.difference.actual.name or (place.module if place else None)
+
+    @property
+    def phase(self) -> str:
+        """A key of `_PHASES`."""
+        role, stage = self.difference.actual.role, self.origin.stage
+        return stage if role == "gradient" and stage in _PHASES else role
+
+
+def with_divergence(finding: Finding, divergence: Divergence, evidence: Evidence) -> Finding:
+    """Give a finding the line of the divergence. A symptom says less than the divergence, which then leads."""
+    step, told = divergence.difference.step, describe(divergence, evidence)
+    seen, remedy = str(finding.seen), finding.remedy
+    remarks = finding.message.removeprefix(seen).removeprefix(f"\n{remedy}")
+    if traits(finding.cause).basis is Basis.SYMPTOM:
+        shows = "" if finding.step in (None, step) else f"The effect shows at step {finding.step}. "
+        seen, remedy = f"{told} {shows}{seen}", advise(divergence) or remedy
+        # A gradient's direction is no fault of its own if the forward pass already differs.
+        is_effect = finding.cause == "gradient-direction" and divergence.phase in ("input", "output", "loss")
+        finding = replace(finding, cause="curve" if is_effect else finding.cause, step=step, where=divergence.where)
+    else:
+        seen = f"{seen} {told}"
+        remedy = advise(divergence) if divergence.origin.stopped_by else remedy
+    message = (f"{seen}\n{remedy}" if remedy else seen) + remarks
+    return replace(finding, seen=seen, remedy=remedy, message=message, source=divergence.source)
+
+
+def describe(divergence: Divergence, evidence: Evidence) -> str:
+    difference = divergence.difference
+    role, name = difference.actual.role, difference.actual.name
+    subject = {
+        "weights": name,
+        "input": f"an input of {evidence.module_text(name)}",
+        "output": f"the output of {evidence.module_text(name)}",
+        "loss": "it",
+        "gradient": f"the gradient of {name}",
+        "update": f"the update of {name}",
+    }[role]
+    if difference.is_pooled and role in ("input", "output"):
+        size = f"{percent(difference.size)} in its mean and magnitude"
+    else:
+        size = percent(difference.size) if role == "loss" else f"about {percent(difference.size)}"
+    runs = "With both in fp32, this case" if divergence.in_fp32 else "This case"
+    return (
+        f"{runs} first diverges from {divergence.other} at step {difference.step}, {_PHASES[divergence.phase]}: "
+        f"{subject} differs by {size}, where rounding explains {percent(difference.explained)}."
+        f"{_describe_origin(divergence, evidence)}"
+    )
+
+
+def _describe_origin(divergence: Divergence, evidence: Evidence) -> str:
+    origin, other = divergence.origin, divergence.other
+    own, expected = (x and describe_place(x.place, evidence) for x in (origin.own, origin.expected))
+    if origin.stopped_by == "case":
+        return f" A gradient that {other} passes on stops at {own}."
+    if origin.stopped_by == "reference":
+        return f" This case passes on a gradient that {other} stops at {expected}."
+    text = f" The difference begins with {own}." if own else ""
+    if expected and origin.is_omitted:
+        return f"{text} This case leaves out {expected}, which {other} runs."
+    return f"{text} In {other}, it begins with {expected}." if expected else text
+
+
+def advise(divergence: Divergence) -> str | None:
+    origin = divergence.origin
+    if origin.stopped_by:
+        run = "this case" if origin.stopped_by == "case" else divergence.other
+        return f"Look for a detach(), a `.data` or a no_grad block that only {run} has, at that line or before it."
+    if origin.is_omitted:
+        return "Find out why this case skips that code."
+    if divergence.source:
+        return f"Compare that line, and the constants and options that it is given, with those of {divergence.other}."
+    return None

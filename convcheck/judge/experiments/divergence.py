@@ -1,0 +1,115 @@
+"""Reruns a case beside its reference with the flow probe, to find where the two first differ."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from convcheck.core.formats import FORMATS
+from convcheck.judge.checks.precision import is_really_fp32
+from convcheck.judge.divergence.landmarks import Runs, find_first_difference
+from convcheck.judge.divergence.origin import find_origin
+from convcheck.judge.divergence.wording import Divergence, with_divergence
+from convcheck.judge.evidence import Purpose, Rerun
+from convcheck.judge.experiments.reruns import in_fp32
+from convcheck.judge.investigation import Experiment, Investigation
+from convcheck.judge.jobs import Variation
+from convcheck.judge.replay_plan import replay_plan
+from convcheck.suite.schema import Case
+from convcheck.trace.watch import ProbePlan, TwinId
+
+_UNPLACED = (
+    *("curve", "gradient-direction", "update-direction", "gradient-scale", "update-scale", "no-progress"),
+    *("data", "starting-weights", "missing-gradient", "weights-differ"),
+)
+"""The causes that show that the case computes other values than the reference, but not which line does."""
+_LEAST_ROUNDOFF = 2.0**-17
+"""In fp32, a long sum has far more error than one rounding, and it differs between kernels."""
+_EAGER = Variation(eager=True, keep_checkpointing=True)
+"""A compiled graph hides its modules and lines. Checkpointing stays on, because the fault may be in it."""
+_TWINS_IN_LOW_PRECISION = 2
+"""In fp32 one twin is enough, because it has far more error than the runs themselves."""
+
+Launch = tuple[Case, Variation]
+
+
+class FirstDivergence(Experiment):
+    """Gives its step, module and line to a failure that says only how the case differs from the reference."""
+
+    only_explains = True
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        leads = investigation.diagnosis.failures[:1]
+        return not investigation.jobs.quick and any(x.cause in _UNPLACED and not x.source for x in leads)
+
+    def run(self, investigation: Investigation) -> None:
+        evidence, diagnosis = investigation.evidence, investigation.diagnosis
+        lead, partner = diagnosis.failures[0], evidence.rerun(Purpose.PARTNER)
+        pair = Pair(investigation, partner if lead.cause == "weights-differ" else None)
+        step = int(lead.step or len(evidence.trace.steps))
+        agrees_in_fp32, divergence = pair.compare_in_fp32(step)
+        if not divergence and not (agrees_in_fp32 and pair.trains_in_fp32):
+            divergence = pair.compare_as_they_are(step)
+        if divergence:
+            diagnosis = diagnosis.with_lead(with_divergence(lead, divergence, evidence))
+        if agrees_in_fp32:
+            mode = " and in eager mode" if evidence.trace.notes.get("graphs") else ""
+            remark = f"With both in fp32{mode}, the two differ by no more than rounding explains up to step {step}."
+            diagnosis = diagnosis.with_remarks(remark)
+        investigation.diagnosis = diagnosis
+
+
+class Pair:
+    """A case and the run that it should agree with: the reference, or else the `partner` that `same_as` names."""
+
+    def __init__(self, investigation: Investigation, partner: Rerun | None = None) -> None:
+        evidence, suite = investigation.evidence, investigation.jobs.suite
+        self._investigation = investigation
+        self._other = suite.case(str(partner.case)) if partner else suite.reference
+        self._other_ranks = partner.ranks if partner else [evidence.reference]
+        self._other_name = f"`{partner.case}`" if partner else "the reference"
+        self._replay = [] if partner else replay_plan(evidence)
+        self.trains_in_fp32 = is_really_fp32(evidence.ranks) and is_really_fp32(self._other_ranks)
+
+    def compare_in_fp32(self, last_step: int) -> tuple[bool, Divergence | None]:
+        """Return whether the two were seen to agree in fp32, and otherwise where they first differ, if that was found.
+
+        Rounding explains almost nothing in fp32, so this finds even a small difference where it begins.
+        """
+        evidence = self._investigation.evidence
+        replay = [replace(x, skipped=False) for x in self._replay] if evidence.intended else []  # fp32 skips no step
+        case = in_fp32(self._investigation.case, evidence.ranks, _EAGER)
+        other = in_fp32(self._other, self._other_ranks, replace(_EAGER, replay=replay))
+        flow_step = 1  # where most faults begin. A later one needs a second pass.
+        while runs := self._run(case, other, [TwinId("fp32", 0)], last_step, flow_step):
+            if not (is_really_fp32(runs.case) and is_really_fp32(runs.reference)):
+                break
+            if (difference := find_first_difference(runs, range(flow_step, last_step + 1))) is None:
+                return flow_step == 1, None
+            if difference.step == flow_step:
+                return False, Divergence(difference, find_origin(runs, difference), True, self._other_name)
+            flow_step = last_step = difference.step
+        return False, None
+
+    def compare_as_they_are(self, step: int) -> Divergence | None:
+        """Compare the two in their own precisions, at the step where the case failed."""
+        twins = [replace(self._investigation.twin, index=index) for index in range(_TWINS_IN_LOW_PRECISION)]
+        case, other = (self._investigation.case, _EAGER), (self._other, replace(_EAGER, replay=self._replay))
+        runs = self._run(case, other, twins, step, step)
+        if runs is None or (difference := find_first_difference(runs, range(step, step + 1))) is None:
+            return None
+        return Divergence(difference, find_origin(runs, difference), False, self._other_name)
+
+    def _run(self, case: Launch, other: Launch, twins: list[TwinId], steps: int, flow_step: int) -> Runs | None:
+        """Run the case, the other and its twins with the flow probe. Return None if they cannot be compared."""
+
+        def run(launch: Launch) -> Rerun:
+            variation = replace(launch[1], steps=steps, probes=ProbePlan(flow_step=flow_step))
+            return self._investigation.rerun(Purpose.FLOW, variation, launch[0])
+
+        launches = [case, other, *((other[0], replace(other[1], twin=x)) for x in twins)]
+        reruns = self._investigation.jobs.machine.map(run, launches)
+        if any(x.problem for x in reruns):
+            return None
+        roundoff = max(FORMATS[twins[0].format].roundoff, _LEAST_ROUNDOFF)
+        runs = Runs(reruns[0].ranks, reruns[1].ranks, [x.ranks for x in reruns[2:]], roundoff)
+        return runs if runs.share_parameters else None

@@ -1,0 +1,158 @@
+"""The search for the first divergence, on made-up flows. tests/judge/experiments/test_flow_reruns.py has real ones."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from made_up import evidence, healthy
+
+from convcheck.core.findings import found
+from convcheck.judge.divergence.landmarks import Runs, find_first_difference
+from convcheck.judge.divergence.origin import find_origin
+from convcheck.judge.divergence.wording import Divergence, with_divergence
+from convcheck.trace.flow_events import Flow, Landmark, Result, Sketch
+from convcheck.trace.shadow_events import Place
+
+STEP = [
+    # The name of the value, its module, its stage, the values that it reads, and the landmark that it is.
+    ("weights", None, "forward", [], ("weights", "first.weight")),
+    ("mask", None, "forward", [], None),
+    ("batch", None, "forward", [], ("input", "Model")),
+    ("hidden", "first", "forward", ["batch", "weights"], ("output", "first")),
+    ("attended", "block", "forward", ["hidden", "mask"], None),
+    ("logits", "block.head", "forward", ["attended"], ("output", "block.head")),
+    ("loss", None, "forward", ["logits"], ("loss", "")),
+    ("d_attended", "block.head", "backward", ["loss"], None),
+    ("d_hidden", "block", "backward", ["d_attended", "attended"], None),
+    ("d_weights", "first", "backward", ["d_hidden", "batch"], None),
+    ("clipped", None, "after backward", ["d_weights"], ("gradient", "first.weight")),
+    ("stepped", None, "update", ["clipped", "weights"], ("update", "first.weight")),
+]
+
+
+def direction(name):
+    vector = np.random.default_rng(zlib.crc32(name.encode())).normal(size=16)
+    return vector / np.linalg.norm(vector)
+
+
+def run(wrong=None, size=0.1, code=STEP, step=1, only=None, tracked=None):
+    """Make a run in which `wrong` and everything that is computed from it are off by `size`."""
+    results, landmarks, index, spoiled = [], [], {}, {wrong}
+    trace = healthy(steps=step)
+    for name, module, stage, inputs, landmark in code:
+        if spoiled & set(inputs) and only is None:
+            spoiled.add(name)
+        vector = direction(name) + size * (name in spoiled or name in (only or ())) * direction(f"{name} error")
+        sketch = Sketch(elements=16, projections=list(vector), sums=[vector.sum(), abs(vector).sum(), vector @ vector])
+        place = Place(operator="aten.mul", phase="forward", module=module, source=f"train.py:{name}")
+        index[name], reads = len(results), [index[x] for x in inputs]
+        count = (tracked or {}).get(name, 1)
+        results.append(Result(place=place, stage=stage, sketch=sketch, inputs=reads, tracked=count))
+        if landmark:
+            landmarks.append(Landmark(role=landmark[0], name=landmark[1], sketch=sketch, producer=index[name]))
+    trace.at(step).loss *= 1 + size * ("loss" in spoiled)
+    return trace.with_probes(Flow(step=step, landmarks=landmarks, results=results))
+
+
+def diverge(case, reference=None, twin=None, step=1):
+    reference = reference or run(step=step)
+    runs = Runs([case], [reference], [[twin or reference]], roundoff=1e-5)
+    difference = find_first_difference(runs, range(1, step + 1))
+    return difference and Divergence(difference, find_origin(runs, difference), in_fp32=True)
+
+
+def with_step(code, before, row):
+    """Insert a value that the value `before` reads too."""
+    at = [x[0] for x in code].index(before)
+    name, module, stage, inputs, landmark = code[at]
+    return [*code[:at], row, (name, module, stage, [*inputs, row[0]], landmark), *code[at + 1 :]]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "phase", "where"),
+    [
+        ("weights", "weights", "first.weight"),
+        ("batch", "input", "Model"),
+        ("hidden", "output", "first"),
+        ("mask", "output", "block.head"),
+        ("attended", "output", "block"),
+        ("loss", "loss", None),
+        ("d_hidden", "backward", "block"),
+        ("clipped", "after backward", "first.weight"),
+        ("stepped", "update", "first.weight"),
+    ],
+)
+def test_a_difference_is_found_where_it_begins(wrong, phase, where):
+    first = diverge(run(wrong))
+    assert (first.phase, first.where, first.source) == (phase, where, f"train.py:{wrong}")
+    assert first.difference.size == pytest.approx(0.1)
+
+
+def test_rounding_explains_five_times_the_distance_of_a_twin():
+    twin = run("batch", 0.01, step=7)
+    assert diverge(run("hidden", 0.045, step=7), twin=twin, step=7) is None
+    difference = diverge(run("hidden", 0.055, step=7), twin=twin, step=7).difference
+    assert (difference.step, difference.explained) == (7, pytest.approx(0.05))
+
+
+def test_rounding_explains_a_few_roundoffs_where_a_twin_has_no_error():
+    assert diverge(run("hidden", 3e-5)) is None
+    assert diverge(run("hidden", 5e-5)).where == "first"
+
+
+def test_an_output_that_does_not_reach_the_gradients_is_no_divergence():
+    assert diverge(run(only=["hidden"])) is None
+    assert diverge(run(only=["hidden", "stepped"])).phase == "update"
+
+
+def test_other_code_for_the_same_value_is_not_blamed():
+    unfused = with_step(STEP, "attended", ("scores", "block", "forward", ["hidden"], None))
+    saved = [(*x[:3], [*x[3], "scores"], x[4]) if x[0] == "d_hidden" else x for x in unfused]
+    assert diverge(run(code=saved)) is None
+    assert diverge(run("logits", code=saved)).source == "train.py:logits"
+    assert diverge(run("d_attended", code=saved)).source == "train.py:d_attended"
+
+
+def test_code_that_the_case_leaves_out_is_named():
+    reference = run(code=with_step(STEP, "attended", ("documents", None, "forward", ["batch"], None)))
+    first = diverge(run("attended"), reference)
+    assert (first.origin.is_omitted, first.where, first.source) == (True, "block", "train.py:documents")
+
+
+def test_no_line_is_given_for_a_change_that_no_operator_made():
+    case = run()
+    gradient = next(x for x in case.probed(Flow)[0].landmarks if x.role == "gradient")
+    gradient.sketch = replace(gradient.sketch, projections=[2 * x for x in gradient.sketch.projections])
+    first = diverge(case)
+    assert (first.phase, first.source, first.difference.size) == ("gradient", None, pytest.approx(1))
+
+
+def test_runs_with_no_parameter_in_common_cannot_agree():
+    other = [(*x[:4], x[4] and (x[4][0], f"other.{x[4][1]}")) for x in STEP]
+    assert Runs([run()], [run()], [], 1e-5).share_parameters
+    assert not Runs([run(code=other)], [run()], [], 1e-5).share_parameters
+
+
+def placed(cause, case):
+    symptom = found(cause, 3, "head.weight", "It turned.", "Compare the code.").with_remarks("A remark.")
+    return with_divergence(symptom, diverge(case), evidence(healthy()))
+
+
+def test_a_symptom_takes_the_step_the_module_and_the_line_of_the_divergence():
+    finding = placed("gradient-direction", run("attended"))
+    assert (finding.cause, finding.step, finding.where, finding.source) == ("curve", 1, "block", "train.py:attended")
+    assert finding.message.splitlines() == [finding.seen, finding.remedy, "A remark."]
+    assert all(x in finding.seen for x in ("block.head", "10%", "0.004%", "step 3", "It turned."))
+
+
+def test_an_inferred_cause_keeps_its_step_and_its_remedy():
+    finding = placed("gradient-scale", run("clipped"))
+    assert (finding.step, finding.remedy, finding.source) == (3, "Compare the code.", "train.py:clipped")
+
+
+def test_a_detach_is_suggested_only_where_a_gradient_was_seen_to_stop():
+    assert "detach" not in placed("gradient-direction", run("d_hidden")).message
+    finding = placed("gradient-direction", run("d_hidden", tracked={"attended": 0}))
+    assert (finding.cause, finding.source) == ("gradient-direction", "train.py:attended")
+    assert "detach" in finding.remedy
