@@ -23,7 +23,6 @@ from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.advice import without_suite_advice
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, Reference, SuiteFile
-from convcheck.trace.reader import Trace
 from convcheck.trace.usage import Usage
 from convcheck.trace.watch import ProbePlan
 
@@ -121,31 +120,46 @@ class FirstLook:
         return []
 
     def find_preload(self) -> list[str] | None:
-        """Return the libraries that the command imports, or None if preloading them and forking changes training."""
-        if (forked := self._run_forked()) is None:
+        """Return the command's libraries that can be preloaded, or None if any fork changes training.
+
+        A library that cannot load in the fork server, as when it writes its settings, is replaced by its dependencies.
+        If preloading changes training, as when a library reads a variable that the program sets, only torch is shared.
+        """
+        if not self.run.ending.can_fork:
             return None
-        difference = measure_noise(self.run.ranks, forked)
-        if difference is None:
-            return self.usage.imports
-        same_precision = infer_precision(forked) == self.precision
-        return self.usage.imports if same_precision and self.noise and self.noise.explains(difference) else None
+        usage = self.usage
+        failed = self._run_forked(usage.imports).ending.failed_imports
+        loadable = [x for name in usage.imports for x in (usage.dependencies[name] if name in failed else [name])]
+        return next((preload for preload in (loadable, []) if self._trains_alike(preload)), None)
 
     @property
     def noise(self) -> Noise | None:
-        """How two forked runs differ. The second is made only if the first differs from the first look."""
-        first = self._run_forked()
-        second = self._run_forked(attempt=1) if first and measure_noise(self.run.ranks, first) else None
-        return measure_noise(first, second) if first and second else None
+        """How two forked runs differ, or None if they do not or the command cannot be forked."""
+        return self._measure_forked_noise(self.find_preload() or []) if self.run.ending.can_fork else None
 
-    def _run_forked(self, attempt: int = 0) -> list[Trace] | None:
-        if not self.run.ending.can_fork:
+    def _trains_alike(self, preload: list[str]) -> bool:
+        forked = self._run_forked(preload)
+        if find_run_error(forked) or forked.ending.not_preloaded:
+            return False
+        if (difference := measure_noise(self.run.ranks, forked.ranks)) is None:
+            return True
+        noise = self._measure_forked_noise(preload) if infer_precision(forked.ranks) == self.precision else None
+        return noise is not None and noise.explains(difference)
+
+    def _measure_forked_noise(self, preload: list[str]) -> Noise | None:
+        """Compare two forked runs. The second is made only if the first differs from the first look."""
+        first = self._run_forked(preload)
+        if find_run_error(first) or measure_noise(self.run.ranks, first.ranks) is None:
             return None
+        second = self._run_forked(preload, attempt=1)
+        return None if find_run_error(second) else measure_noise(first.ranks, second.ranks)
+
+    def _run_forked(self, preload: list[str], attempt: int = 0) -> Run:
         steps = min(self.steps_taken, FIRST_LOOK_STEPS)
         job = self.jobs.of(self.jobs.suite.cases[0], replace(UNPROBED, steps=steps, attempt=attempt))
         # A library's threads do not survive a fork, and the program may wait for them forever.
-        job = replace(job, may_fork=True, preload=self.usage.imports, timeout=3 * self.run.ending.seconds + 30)
-        forked = self.jobs.machine.runs.get(job, self.jobs.folder / "+reruns" / f"forked-{job.key}")
-        return None if find_run_error(forked) or forked.ending.not_preloaded else forked.ranks
+        job = replace(job, may_fork=True, preload=preload, timeout=3 * self.run.ending.seconds + 30)
+        return self.jobs.machine.runs.get(job, self.jobs.folder / "+reruns" / f"forked-{job.key}")
 
 
 class FirstLookFailed(RunError):

@@ -107,28 +107,35 @@ def _serve(control: socket.socket, modules: list[str]) -> None:
     # Some libraries write settings or a cache as they load, and the file guard does not cover this process.
     allowed = [tempfile.gettempdir(), "/dev", *library_caches(os.environ, os.getcwd())]
     with refusing_writes([os.path.realpath(folder) for folder in allowed]):
-        problem = _import_all(modules)
+        failed = _import_all(modules)
     starter = functools.partial(run_in_place, find_torch_aliases(set(sys.modules) - before))
     gc.freeze()  # otherwise the first garbage collection in each fork would copy every memory page
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, lambda *_: _reap_children())
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         if os.fork() == 0:
             try:
                 control.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                supervise(socket.socket(fileno=descriptors[0]), starter, not_preloaded=problem)
+                supervise(socket.socket(fileno=descriptors[0]), starter, failed)
             finally:
                 os._exit(0)
         os.close(descriptors[0])
 
 
-def _import_all(modules: Iterable[str]) -> str:
-    """Import the modules, and return the first error or "". A job that needs a failed one logs the traceback itself."""
-    problems = []
+def _reap_children() -> None:
+    """Ignoring SIGCHLD would also prevent zombies, but then `time` would not count the jobs' CPU time."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _import_all(modules: Iterable[str]) -> dict[str, str]:
+    """Import the modules, and return the error of each that fails. A job that needs one logs the traceback itself."""
+    failed = {}
     for name in modules:
         try:
             importlib.import_module(name)
         except (Exception, SystemExit) as error:
-            problems.append(f"importing {name} outside the program's folder raised {type(error).__name__}: {error}")
-    return next(iter(problems), "")
+            failed[name] = f"importing {name} outside the program's folder raised {type(error).__name__}: {error}"
+    return failed

@@ -101,6 +101,8 @@ class Ending:
     """Whether a fork server could run this command on this machine."""
     not_preloaded: str = ""
     """Why the modules that `preload:` names could not be preloaded, or "" if there was no such problem."""
+    failed_imports: dict[str, str] = field(default_factory=dict)
+    """The error of each module that the fork server could not import."""
 
     @staticmethod
     def from_error(error: Cancelled | CannotStart | OSError, folder: Path) -> Ending:

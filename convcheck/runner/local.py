@@ -111,7 +111,8 @@ class LocalExecutor:
                 store_logs(mailbox.folder, folder, job.secrets)
                 ending = Ending("cancelled") if self._closed else Ending("lost", detail=_SUPERVISOR_KILLED)
             seconds = time.monotonic() - started
-        return replace(ending, seconds=seconds, can_fork=can_fork, not_preloaded=not_forked or ending.not_preloaded)
+        not_preloaded = next(iter(ending.failed_imports.values()), not_forked)
+        return replace(ending, seconds=seconds, can_fork=can_fork, not_preloaded=not_preloaded)
 
     def _report_slow_start(self, job: Job, folder: Path, mailbox: Mailbox) -> None:
         if job.is_command and (message := _describe_slow_start(job, folder, mailbox)):

@@ -53,7 +53,7 @@ class Order:
 
 
 def main() -> None:
-    supervise(socket.socket(fileno=int(sys.argv[1])), execute)
+    supervise(socket.socket(fileno=int(sys.argv[1])), execute, {})
 
 
 def execute(process: Process) -> NoReturn:
@@ -62,7 +62,7 @@ def execute(process: Process) -> NoReturn:
     os.execve(process.argv[0], process.argv, process.env)
 
 
-def supervise(connection: socket.socket, starter: Starter, not_preloaded: str = "") -> None:
+def supervise(connection: socket.socket, starter: Starter, failed_imports: dict[str, str]) -> None:
     """Read one order from the connection, run it, and send back how it ended."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans, daemons included, become our children and can still be found
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -82,7 +82,7 @@ def supervise(connection: socket.socket, starter: Starter, not_preloaded: str = 
     finally:
         remove_scratch(order.scratch)
     with contextlib.suppress(OSError):
-        connection.sendall(pickle.dumps(replace(ending, not_preloaded=not_preloaded)))
+        connection.sendall(pickle.dumps(replace(ending, failed_imports=failed_imports)))
 
 
 def _run_guarded(order: Order, connection: socket.socket, starter: Starter) -> Ending:

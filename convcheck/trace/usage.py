@@ -20,6 +20,8 @@ class Usage:
     imports: list[str] = field(default_factory=list)
     """The large libraries that the program imported, in order."""
     processor: str = ""
+    dependencies: dict[str, list[str]] = field(default_factory=dict)
+    """For each of `imports`, the modules of other libraries that it loaded."""
 
     def save(self, folder: Path) -> None:
         (folder / _USAGE_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")

@@ -42,9 +42,10 @@ def library(tmp_path_factory):
     for at in range(6):
         (folder / "big" / f"part{at}.py").touch()
     (folder / "small.py").touch()
+    (folder / "dependency.py").touch()
     (folder / "eager_library.py").write_text(f"open('{folder}/settings.json', 'w').close()")
     (folder / "big" / "__init__.py").write_text(
-        "import os\nfrom torch.nn.utils import clip_grad_norm_ as clip\n"
+        "import os, dependency\nfrom torch.nn.utils import clip_grad_norm_ as clip\n"
         "from big import part0, part1, part2, part3, part4, part5\n"
         "PID, MODE = os.getpid(), os.environ.get('MODE')\n"
     )
@@ -80,6 +81,7 @@ def test_a_variable_that_is_new_in_each_run_needs_a_new_process_which_tells_its_
         opening = "import small\nprint(big.PID == os.getpid())"
         run, log = watched(lab, library, "afresh.py", opening, "{scratch}", TRAIN_BY_HAND)
     assert (log, Usage.load(run.folder).imports) == ("True\n", ["big"])
+    assert {"dependency", "big.part0"} & {*Usage.load(run.folder).dependencies["big"]} == {"dependency"}
     assert "big" not in sys.modules
 
 
@@ -87,6 +89,7 @@ def test_a_module_that_writes_as_it_loads_is_not_preloaded_and_is_named(lab, lib
     run, _ = watched(lab, library, "eager.py", "import eager_library")
     assert (find_run_error(run), run.ending.changes.discarded) == (None, [f"{library}/settings.json"])
     assert not (library / "settings.json").exists()
+    assert list(run.ending.failed_imports) == ["eager_library"]
     assert any("eager_library" in notice and "PermissionError" in notice for notice in lab.machine.notices)
 
 

@@ -48,7 +48,7 @@ def fork(work, *arguments):
     return SimpleNamespace(wait=process.join)
 
 def supervise(descriptor):
-    supervisor.supervise(socket.socket(fileno=descriptor), supervisor.execute)
+    supervisor.supervise(socket.socket(fileno=descriptor), supervisor.execute, {})
 
 def run(forbidden, command, cwd, out, writable, level, env):
     os.environ.update(env)

@@ -76,6 +76,7 @@ def measure_usage(step_ends: list[float]) -> Usage:
         on_gpu or resident,
         IMPORTS.list_large_imports(),
         _describe_processor(),
+        IMPORTS.list_dependencies(),
     )
 
 
