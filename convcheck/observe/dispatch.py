@@ -63,9 +63,14 @@ def intercept_below_autograd(library: torch.library.Library, overload: Any, inte
             _register(library, overload, "BackendSelect", interceptor, earlier)
 
 
+def intercept_cpu_autocast(library: torch.library.Library, overload: Any, interceptor: Interceptor) -> None:
+    """Intercept an operator that the CPU's autocast leaves alone, whenever that autocast is enabled."""
+    _register(library, overload, "AutocastCPU", interceptor, None)
+
+
 def _register(library: torch.library.Library, overload: Any, key: str, interceptor: Interceptor, replaced: Any) -> None:
     """Register the interceptor. `replaced` is the key's current kernel, or None to continue at the keys below."""
-    below = None if replaced is not None else torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    below = None if replaced is not None else torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
 
     @uncompiled
     @entry_point

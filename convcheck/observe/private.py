@@ -49,6 +49,10 @@ NEEDS = {
         (*_KERNELS, "torch._C:_dispatch_has_kernel"), "a program with no optimizer cannot be judged"
     ),
     "held-out loss": Need((_SCHEMA,), "the held-out loss is checked only if the program logs it"),
+    "forced autocast": Need(
+        (*_KERNELS, "torch._C:DispatchKey.AutocastCPU", "torch._C:_dispatch_get_registrations_for_dispatch_key"),
+        "mixed precision cannot be forced on an fp32 program",
+    ),
     "forced scaling": Need(("torch:Tensor._backward_hooks",), "fp16 cannot be forced on an fp32 program"),
     "modules": Need((f"{_MODES}:_disable_current_modes",), "modules are not compared with their fp32 copies"),
     "origin": Need(_DISPATCH_MODE, "the operator that made an inf or NaN is not named"),

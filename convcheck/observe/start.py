@@ -71,6 +71,8 @@ def _exit_if_torch_is_unsupported(watch: Watch) -> None:
     required = {"observer": "observe training"}
     if watch.numerics.twin:
         required |= {"kernels": "record a baseline", "twins": "record a baseline"}
+    if watch.interventions.force_amp:
+        required |= {"forced autocast": "force mixed precision"}
     if watch.interventions.force_amp == "fp16":
         required |= {"forced scaling": "force fp16"}
     for feature, task in required.items():

@@ -290,7 +290,8 @@ def _conclude_pass(case: CaseResult) -> str:
     if case.force_amp:
         scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
         safe = f"{case.precision} is safe to switch on, judging by {extent}"
-        return f"{safe}: under autocast{scaling} it tracked fp32{gap}{intended}"
+        lists = " with CUDA's fp32 operators" if case.environment.get("device") == "cpu" else ""
+        return f"{safe}: under autocast{lists}{scaling} it tracked fp32{gap}{intended}"
     reference = "its baseline" if case.precision == "fp32" else "fp32"
     return f"{case.precision} training tracked {reference} over {extent}{gap}{intended}"
 

@@ -23,7 +23,8 @@ class Net(nn.Module):
         else:
             x = self.middle(x)
         if "masked_exp" in given:
-            weights = (x + 12).masked_fill(torch.arange(32) == 0, -torch.inf).exp()
+            scores = (x + 12).masked_fill(torch.arange(32) == 0, -torch.inf)
+            weights = scores.exp() if given["masked_exp"] == "widened" else (1.5 * scores).exp2()
             x = x * weights / weights.sum(-1, keepdim=True)
         return {"logits": self.head(x) * (1 if self.training else float(given.get("eval_gain", 1)))}
 

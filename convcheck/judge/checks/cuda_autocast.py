@@ -5,6 +5,7 @@ from __future__ import annotations
 from convcheck.core.formats import HALF_DTYPES
 from convcheck.judge.checks.places import describe_operator
 from convcheck.judge.evidence import Evidence
+from convcheck.trace.events import FORCED_AMP
 from convcheck.trace.shadow_events import Place
 
 FP32_ONLY_ON_CUDA = frozenset(
@@ -21,7 +22,8 @@ FP32_ONLY_ON_CUDA = frozenset(
 def describe_cuda_autocast(place: Place, dtype: str, evidence: Evidence) -> str:
     """Return a sentence to append to a finding if CUDA's autocast would have run the operator in fp32, or else ""."""
     is_half_on_cpu = dtype in HALF_DTYPES and evidence.trace.environment.get("device") == "cpu"
-    can_be_autocast = place.phase not in ("backward", "optimizer")
+    # The autocast that convcheck forces already follows CUDA's lists.
+    can_be_autocast = place.phase not in ("backward", "optimizer") and FORCED_AMP not in evidence.trace.notes
     if not (is_half_on_cpu and can_be_autocast and place.operator.removeprefix("aten.") in FP32_ONLY_ON_CUDA):
         return ""
     return (

@@ -22,7 +22,7 @@ from convcheck.judge.checks.places import describe_place
 from convcheck.judge.checks.rounding import LARGE_ERROR, is_explained
 from convcheck.judge.checks.scaling import advise_loss_scale
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.trace.events import Headroom, Origin, Step
+from convcheck.trace.events import FORCED_AMP, Headroom, Origin, Step
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, Place
@@ -42,6 +42,11 @@ _CANCELLED_LOSS = 1e-3
 """A loss below this share of its gradient's norm is a sum whose terms cancel, as GRPO's is at its first step."""
 _RECOVERED_FACTOR = 2.0
 """A run whose last loss is within this many times its first has recovered."""
+_UNSEEN_BY_SCALER = (
+    "The loss scale is already dynamic, but a scaler checks and unscales only `.grad`, and not values that a hook "
+    "takes from the backward pass. Use bf16, which needs no loss scale."
+)
+"""The forced scaler skips any step whose `.grad` overflows in backward, so an applied overflow came another way."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,8 @@ def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
         first = applied[0]
         scale = scale_text(evidence.scale_at(first.step) or 1)
         seen = f"{first} overflows at loss scale {scale}, and the optimizer step was not skipped.{traced}"
-        return found("scale-overflow", first.step, first.name, seen, advise_loss_scale(evidence), source=source)
+        remedy = _UNSEEN_BY_SCALER if FORCED_AMP in evidence.trace.notes else advise_loss_scale(evidence)
+        return found("scale-overflow", first.step, first.name, seen, remedy, source=source)
     if applied or len(absorbed) > _MAX_ABSORBED or (absorbed and is_domain_error):
         first = min([*applied, *(x for x in values if x.kind == "loss")], key=lambda x: x.step)
         seen = f"{first} is inf or NaN.{traced}{_describe_fp32_rerun(evidence)}"

@@ -11,6 +11,7 @@ from torch import nn
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
+from convcheck.observe.numerics.cuda_lists import follow_cuda_lists
 from convcheck.observe.objects import widen_to_fp32
 from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.wrapping import module_hook
@@ -30,6 +31,7 @@ class ForcedAutocast(Intervention):
         self._open = _Outermost()
 
     def install(self) -> None:
+        self._library = follow_cuda_lists()  # the user asks whether the format is safe on a GPU
         nn.modules.module.register_module_forward_pre_hook(module_hook(self._enter))
         nn.modules.module.register_module_forward_hook(module_hook(self._leave), always_call=True)
 

@@ -11,6 +11,7 @@ from convcheck.judge.checks.cuda_autocast import FP32_ONLY_ON_CUDA
 from convcheck.judge.checks.nonfinite import check_non_finite
 from convcheck.judge.checks.rounding import check_precision_loss
 from convcheck.judge.evidence import Purpose
+from convcheck.trace.events import FORCED_AMP
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,12 @@ def test_a_rounding_error_says_if_cudas_autocast_would_avoid_it(device, error, r
     run = healthy("bf16").with_probes(deviation(error, rounded=rounded, phase=rounded.phase))
     run.environment["device"] = device
     assert ("CUDA" in the_finding(check_precision_loss(evidence(run))).seen) == mentions_cuda
+
+
+def test_forced_autocast_already_is_cudas():
+    run = healthy("bf16").with_probes(deviation(0.2, rounded=place(operator="aten.logsumexp")))
+    run.environment["device"], run.records[-1].notes[FORCED_AMP] = "cpu", "bf16"
+    assert "CUDA" not in the_finding(check_precision_loss(evidence(run))).seen
 
 
 @pytest.mark.parametrize(("dtype", "mentions_cuda"), [("float16", True), ("float32", False)])

@@ -6,7 +6,7 @@ from made_up_shadows import deviation
 
 from convcheck.judge.checks.nonfinite import check_blow_up, check_fp32_stability, check_non_finite, check_skipped_steps
 from convcheck.judge.evidence import Purpose
-from convcheck.trace.events import Clip, Unprobed
+from convcheck.trace.events import FORCED_AMP, Clip, Unprobed
 
 
 def check_traced(run, *probes, reruns=(), **options):
@@ -118,6 +118,13 @@ def test_a_scale_of_one_is_never_to_blame(scale, cause):
     run = with_inf("gradients")
     run.at(7).scale = scale
     assert the_finding(check_traced(run, origin(7, phase="backward"))).cause == cause
+
+
+def test_an_overflow_that_the_forced_scaler_cannot_see_advises_bf16():
+    run = with_inf("gradients")
+    assert "bf16" not in the_finding(check_traced(run, origin(7, phase="backward"))).remedy
+    run.records[-1].notes[FORCED_AMP] = "fp16"
+    assert "bf16" in the_finding(check_traced(run, origin(7, phase="backward"))).remedy
 
 
 def test_a_skipped_step_that_poisons_running_statistics():

@@ -1,5 +1,6 @@
 """`force_amp` trains as the same program does when it is edited by hand."""
 
+import math
 import re
 
 import pytest
@@ -92,7 +93,7 @@ def test_an_overflow_beside_masked_scores_is_traced_to_its_line(lab):
     no_twins = lab.baseline(command, formats=[])
     lead = lab.judge(command, command, baseline=no_twins, precision="fp16", force_amp=True).failures[0]
     assert (lead.cause, lead.step) == ("non-finite", 1)
-    assert ".exp()" in lead.source_text
+    assert ".exp2()" in lead.source_text
 
 
 LAZY = """
@@ -122,3 +123,8 @@ def test_a_lazy_output_gets_autocast_until_backward(lab):
     assert (lenient.outcome, lenient.ran_as) == ("passed", "100% bf16")
     assert "until `backward()`" in lenient.notes_of("forced")[0]
     assert (strict.outcome, "changes nothing" in strict.reason, "needs fp32" in strict.reason) == ("error", True, True)
+
+
+def test_it_runs_in_fp32_what_cudas_autocast_does(lab):
+    (trace,) = run(lab, "python plain.py masked_exp=widened", precision="fp16", force_amp=True).ranks
+    assert all(math.isfinite(x.loss) for x in trace.steps)
