@@ -166,7 +166,7 @@ def _run_healthy(jobs: Jobs, baseline: Baseline, case: Case, index: int) -> tupl
 
     Return the largest share of a band that the run used, and whether it raised an alarm.
     """
-    twin = TwinId(band_format(case.precision), baseline.twins + index)
+    twin = TwinId(band_format(case.precision, baseline.precision), baseline.twins + index)
     run = jobs.rerun("healthy", jobs.suite.reference, replace(UNPROBED, twin=twin))
     if reason := find_run_error(run):
         raise RunError(f"A healthy rerun of the reference did not finish. {reason}")

@@ -1,4 +1,4 @@
-"""`convcheck check`: judges a command that has no suite against the same command in fp32.
+"""`convcheck check`: judges a command that has no suite against another command, or against itself in fp32.
 
 The command becomes a suite in memory (see `check_plan`), which runs like any other. Its baseline is recorded in the
 same session and is not stored. If the command cannot be forced into fp32, it is judged with no baseline.
@@ -124,8 +124,8 @@ class _CheckSession(Session):
         if fall := learning.find_missing_fall(jobs.reference().ranks):
             advice = "let the program train for longer" if self._plan.is_shortened else "raise --steps"
             self._machine.notice(
-                f"In fp32 the loss goes {fall} in {jobs.suite.steps} steps, which is not a clear decrease. This check "
-                f"therefore does not show that the model learns. If this loss should still be falling, {advice}."
+                f"The reference's loss goes {fall} in {jobs.suite.steps} steps, which is not a clear decrease. This "
+                f"check therefore does not show that the model learns. If this loss should still be falling, {advice}."
             )
         return baseline
 

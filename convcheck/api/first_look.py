@@ -41,7 +41,7 @@ class Program:
     max_loss_gap: float | None = None
     gpus: int | None = None
     reference: list[str] | None = None
-    """The command that trains in fp32. The default is `command`, forced into fp32 if necessary."""
+    """The command to compare with, in any precision. The default is `command`, forced into fp32 if necessary."""
 
     @property
     def secrets(self) -> Secrets:
@@ -75,8 +75,8 @@ class Program:
     def make_suite(
         self, steps: int, cases: list[Case], force_fp32: bool = False, preload: list[str] | None = None
     ) -> Suite:
-        command = self.reference or self.command
-        reference = Reference(command=command, force_fp32=force_fp32 and not self.reference)
+        command, is_given = self.reference or self.command, bool(self.reference)
+        reference = Reference(command=command, force_fp32=force_fp32 and not is_given, compare_in_fp32=is_given)
         file = SuiteFile(steps=steps, reference=reference, preload=False if preload is None else preload)
         as_case = replace(self, command=command).make_case("reference")
         return Suite(Path("convcheck.yaml"), "", self.name, file, as_case, cases)

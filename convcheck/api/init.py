@@ -112,6 +112,8 @@ def _draft_suite(
         raise RunError(f"The reference did not finish. {error}")
     if trial.forces_fp32:
         observations.append("The reference is the same command, with mixed precision switched off by convcheck.")
+    elif program.reference:
+        observations.append(f"The reference ran as {precision.describe_observed_work(merged(reference.ranks))}.")
     refusal = find_refusal(reference)
     return replace(
         draft,
@@ -130,7 +132,7 @@ def _reveal_emulated_fp8(jobs: Jobs, case: Case, run: Run) -> Run:
 
 
 def _estimate_refresh(steps: int, precisions: list[str], timed: Run, machine: Machine) -> str:
-    runs = record.runs_for(list({band_format(name) for name in precisions}))
+    runs = record.runs_for(list({band_format(name, precision.infer_precision(timed.ranks)) for name in precisions}))
     remaining_steps = steps - len(timed.ranks[0].steps)
     one_run = timed.ending.seconds + remaining_steps * (Usage.load(timed.folder).step_seconds or 0)
     seconds = one_run * math.ceil(runs / max(machine.slots // timed.job.cores, 1))
@@ -162,7 +164,7 @@ def _describe_run(run: Run, steps: int) -> list[str]:
     if trace.metrics:
         lines.append(f"The program logs {', '.join(trace.metrics)}.")
     if evaluations := sorted({name for name, _ in held_out(run.ranks)}):
-        lines.append(f"These evaluation losses will also be compared with fp32: {', '.join(evaluations)}.")
+        lines.append(f"These evaluation losses will also be compared with the reference's: {', '.join(evaluations)}.")
     if is_resumed := learning.is_resumed(trace):
         lines.append("The optimizer's state comes from a checkpoint, so the loss need not fall.")
     for fall in learning.falls(signals_of(run.ranks, steps)).values():
@@ -217,7 +219,7 @@ def render_suite(draft: Draft, path: Path) -> str:
 def _render_reference(draft: Draft) -> list[str]:
     program = draft.program
     lines = [
-        "# The reference is the fp32 run that every case is compared with. Commands run without a shell.",
+        "# The reference is the run that every case is compared with. Commands run without a shell.",
         "# {scratch} in a command stands for a folder that starts empty in every run.",
     ]
     if not draft.has_reference:
@@ -230,6 +232,10 @@ def _render_reference(draft: Draft) -> list[str]:
     lines += ["reference:", f"  command: {_quote(shlex.join(program.reference or program.command))}"]
     if draft.force_fp32:
         lines.append("  force_fp32: true  # switches mixed precision off; prefer your program's own fp32 flag, if any")
+    if program.reference:
+        lines.append(
+            "  compare_in_fp32: true  # also compares the first steps of both in fp32, where small changes show"
+        )
     if program.gpus:
         lines.append(f"  gpus: {program.gpus}")
     return lines

@@ -15,7 +15,18 @@ from numpy.typing import NDArray
 
 from convcheck.baseline.model import Baseline, Spread
 from convcheck.core.formats import FORMATS, band_format
-from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, METRIC, RATIO, UPDATE, Series, Signal, Signals
+from convcheck.trace.signals import (
+    BUFFER,
+    GRADIENT,
+    GRADIENT_DIRECTION,
+    LOSS,
+    METRIC,
+    RATIO,
+    UPDATE,
+    Series,
+    Signal,
+    Signals,
+)
 
 ALARM = 12.0
 """The largest |z| that a healthy run may reach."""
@@ -31,6 +42,8 @@ NEGLIGIBLE_GRADIENT = 1e-4
 """A gradient below this share of the total norm may be only cancellation noise, as in a bias before BatchNorm."""
 _NOISE_OVER_FP32 = 10
 """Such a gradient is noise if the twins' is this many times the reference's. A real one has the same size in both."""
+_HALF_NOISE_ROUNDOFFS, _RANDOM_DIRECTION = 4, 0.5
+"""In half precision, such noise reaches this many roundoffs of the total norm. Twins turn it by this distance."""
 _NOISE_REACH = 4
 """A band reaches at least this many times the typical difference between identical runs of the case."""
 MOST_WIDENING = 5.0
@@ -136,7 +149,7 @@ def measure_widening(band: Band, values: Series, repeats: list[Series]) -> Serie
 
 def bands_of(baseline: Baseline, precision: str, replay: Signals | None = None) -> dict[Signal, Band]:
     """Return the bands for a precision, centred on the replay if there is one. Without its twins there are none."""
-    number_format = band_format(precision)
+    number_format = band_format(precision, baseline.precision)
     if number_format not in baseline.spreads:
         return {}
     if replay is not None:
@@ -159,32 +172,41 @@ def _compute_bands(baseline: Baseline, number_format: str, replay: Signals | Non
         if replay is None:
             centre = centre + spreads[name].offset
         else:
-            sigma = _widen_for_replay(np.hypot(sigma, spreads[name].offset), name, replay)
+            sigma = _widen_for_replay(np.hypot(sigma, spreads[name].offset), name, replay, baseline.signals)
         if name in (UPDATE, RATIO) and np.isfinite(centre).any():
             # Errors have not yet compounded at the first update, so it tests the learning rate best. Keep it narrow.
             first = int(np.isfinite(centre).argmax())
-            sigma[first] = min(sigma[first], _FIRST_UPDATE_MARGIN * spreads[name].deviation[0])
+            deviation = spreads[name].deviation
+            sigma[first] = min(sigma[first], _FIRST_UPDATE_MARGIN * deviation[np.isfinite(deviation).argmax()])
         result[name] = Band(centre, np.maximum(sigma, floors[name]), threshold)
     # Such noise comes mostly from outside matmuls, so it can be 30 times the twins'. Adam scales it up to any size.
-    for tensor, is_noise in _find_noise_gradients(baseline, spreads).items():
+    for tensor, is_noise in _find_noise_gradients(baseline, number_format).items():
         for name in {GRADIENT.of(tensor), UPDATE.of(tensor)} & result.keys():
             result[name] = replace(result[name], centre=np.where(is_noise, np.nan, result[name].centre))
     return result
 
 
-def _find_noise_gradients(baseline: Baseline, spreads: dict[Signal, Spread]) -> dict[str, NDArray[np.bool_]]:
+def _find_noise_gradients(baseline: Baseline, number_format: str) -> dict[str, NDArray[np.bool_]]:
     """Find the tensors whose gradient is zero in exact arithmetic, each with the steps at which it is.
 
     Examples are a bias before a normalisation, and the key bias of attention.
     """
     signals, thresholds, found = baseline.signals, linear_thresholds(baseline.signals), {}
+    spreads = baseline.spreads[number_format]
     for tensor, (optimizer, _) in baseline.reference.tensors.items():
         if (name := GRADIENT.of(tensor)) not in spreads:
             continue
-        in_fp32, threshold = signals[name], thresholds[name]
-        in_twins = np.sinh(np.arcsinh(in_fp32 / threshold) + spreads[name].offset) * threshold
-        is_negligible = in_fp32 < NEGLIGIBLE_GRADIENT * signals[GRADIENT.of_optimizer(optimizer)]
-        if (is_noise := is_negligible & (in_twins > _NOISE_OVER_FP32 * in_fp32)).any():
+        norm, threshold, total = signals[name], thresholds[name], signals[GRADIENT.of_optimizer(optimizer)]
+        is_noise = norm < NEGLIGIBLE_GRADIENT * total
+        if baseline.precision == "fp32":
+            in_twins = np.sinh(np.arcsinh(norm / threshold) + spreads[name].offset) * threshold
+            is_noise &= in_twins > _NOISE_OVER_FP32 * norm
+        else:  # the reference has as much noise as its twins, so only the direction gives it away
+            direction = baseline.early.get(GRADIENT_DIRECTION.of(tensor))
+            if direction and min(direction.spreads.get(number_format, [0])) > _RANDOM_DIRECTION:
+                is_noise = norm < _HALF_NOISE_ROUNDOFFS * FORMATS[number_format].roundoff * total
+            is_noise &= norm > 0
+        if is_noise.any():
             found[tensor] = is_noise
     return found
 
@@ -206,10 +228,10 @@ def _least_sigmas(baseline: Baseline, sigmas: Signals, roundoff: float) -> dict[
     return floors
 
 
-def _widen_for_replay(sigma: Series, name: Signal, replay: Signals) -> Series:
+def _widen_for_replay(sigma: Series, name: Signal, replay: Signals, reference: Signals) -> Series:
     # After skipped steps, a run has the weights of an earlier step and the batch of this one. Use the wider spread.
-    behind = np.cumsum(np.isnan(replay.get(GRADIENT, np.zeros_like(sigma))))
-    earlier = sigma[np.maximum(np.arange(len(sigma)) - behind, 0)]
+    updates, expected = (np.cumsum(~np.isnan(x.get(GRADIENT, np.zeros_like(sigma)))) for x in (replay, reference))
+    same_updates = sigma[np.searchsorted(expected, np.minimum(updates, expected[-1]))]
     # The replay is a single run, as noisy as the case, and its trajectory differs from the twins'.
-    widened: Series = np.fmax(sigma, earlier) * np.sqrt(2)
+    widened: Series = np.fmax(sigma, same_updates) * np.sqrt(2)
     return widened

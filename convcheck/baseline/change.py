@@ -19,7 +19,7 @@ _LOSS_ROWS = 20
 
 def facts(baseline: Baseline) -> dict[str, str]:
     """Return the labelled figures that summarise a baseline."""
-    rows = {"steps": str(baseline.steps)}
+    rows = {"steps": str(baseline.steps), "precision": baseline.precision}
     for name, fall in learning.falls(baseline.signals).items():
         rows[f"{name.in_words.removeprefix('the ')}, first to last fifth of the steps"] = str(fall)
     for name, series in baseline.signals.items():

@@ -160,7 +160,7 @@ def early_signals(samples: Samples, centre: Samples, steps: int, along: Samples 
 
 def early_bands(baseline: Baseline, precision: str, replay: Samples | None = None) -> dict[Signal, Band]:
     """Return the early signals' bands. A replay's nth applied step uses the spread of the reference's nth step."""
-    kind = band_format(precision)
+    kind = band_format(precision, baseline.precision)
     spreads = {name: x.spreads[kind] for name, x in baseline.early.items() if kind in x.spreads}
     medians = _median_spreads(spreads)
     sizes = baseline.reference.sizes

@@ -1,4 +1,4 @@
-"""A baseline: the fp32 reference, and the spread that rounding alone gives each of its signals."""
+"""A baseline: the reference, and the spread that rounding alone gives each of its signals."""
 
 from __future__ import annotations
 
@@ -39,11 +39,20 @@ class Sampled:
 
 @dataclass(frozen=True)
 class NoBaseline:
-    """Takes the place of a baseline where there is no fp32 reference. Cases get the checks that need none."""
+    """Takes the place of a baseline where there is no reference. Cases get the checks that need none."""
 
     reason: str
     due: bool = False
     """Whether a pass is incomplete without the reference."""
+
+
+@dataclass(frozen=True)
+class ReferenceGap:
+    """The mean loss gap and floor of one optimizer, in a reference that trains in low precision."""
+
+    optimizer: int
+    gap: float
+    floor: float
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,11 @@ class Baseline:
     early: dict[Signal, Sampled] = field(default_factory=dict)
     noise: Noise | None = None
     """None if a second run of the reference was identical, or none was made."""
+    precision: str = "fp32"
+    """The precision in which the reference was observed to train."""
+    faults: list[str] = field(default_factory=list)
+    """The causes with which a reference in low precision fails the checks that need no reference."""
+    loss_gaps: list[ReferenceGap] = field(default_factory=list)
     not_checked: tuple[NotChecked, ...] = ()
     """The checks that cannot run because an older release recorded this baseline. Set on load."""
     unknown_lints: frozenset[str] = frozenset()
@@ -112,7 +126,7 @@ class Baseline:
         return len(self.reference.steps)
 
     def has_bands(self, precision: str) -> bool:
-        return band_format(precision) in self.spreads
+        return band_format(precision, self.precision) in self.spreads
 
     def for_reference(self) -> Baseline:
         """Return a baseline with bands for fp32 runs, using its most precise twins if it lacks the usual ones."""

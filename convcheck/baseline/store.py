@@ -15,13 +15,13 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from convcheck.baseline.model import Baseline, NoBaseline, Noise, Sampled, Spread
+from convcheck.baseline.model import Baseline, NoBaseline, Noise, ReferenceGap, Sampled, Spread
 from convcheck.core.errors import BaselineError, describe_damage
 from convcheck.core.findings import NotChecked
 from convcheck.core.secret_patterns import MARKER
 from convcheck.core.secrets import same_value
 from convcheck.suite.model import Suite, without_secrets
-from convcheck.suite.schema import Recipe
+from convcheck.suite.schema import Precision, Recipe
 from convcheck.trace.events import Flaws, Model, ProbeEvent, Step
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import Series, Signal
@@ -48,6 +48,9 @@ class _File(BaseModel):
     definition: dict[str, Any]
     twins: int
     noise: Noise | None = None
+    precision: Precision = "fp32"
+    faults: list[str] = []
+    loss_gaps: list[ReferenceGap] = []
     reference: _Reference
     signals: dict[str, _Numbers]
     offsets: dict[str, dict[str, _Numbers]]
@@ -72,6 +75,9 @@ def dumps(baseline: Baseline) -> str:
         definition=baseline.definition,
         twins=baseline.twins,
         noise=baseline.noise,
+        precision=baseline.precision,
+        faults=baseline.faults,
+        loss_gaps=baseline.loss_gaps,
         reference=_Reference.model_validate(baseline.reference, from_attributes=True),
         signals={str(name): _round_series(series, 6) for name, series in baseline.signals.items()},
         offsets=table("offset"),
@@ -144,8 +150,8 @@ def _to_baseline(file: _File) -> Baseline:
         if {len(sampled.values), *map(len, sampled.spreads.values())} != {len(sampled.steps)}:
             raise ValueError(f"is damaged: `{name}` does not have one value for each of its steps.")
     early = {Signal(name): sampled for name, sampled in file.early.items()}
-    definition = file.definition
-    return Baseline(file.suite, definition, file.provenance, reference, signals, spreads, file.twins, early, file.noise)
+    baseline = Baseline(file.suite, file.definition, file.provenance, reference, signals, spreads, file.twins, early)
+    return replace(baseline, noise=file.noise, precision=file.precision, faults=file.faults, loss_gaps=file.loss_gaps)
 
 
 def _migrate(baseline: Baseline) -> Baseline:

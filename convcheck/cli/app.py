@@ -31,7 +31,7 @@ def _global_options(
 
     Start with `convcheck check -- python train.py`, or try the bundled example with `convcheck run smoke`.
 
-    A suite is a YAML file that names an fp32 run (the reference) and the runs to compare with it (the cases). Its
+    A suite is a YAML file that names one run (the reference) and the runs to compare with it (the cases). Its
     baseline is a stored recording of the reference, with the range around it that rounding explains.
     """
 
@@ -52,7 +52,7 @@ app.command()(suites.validate)
 app.command()(suites.schema)
 app.command()(doctor.doctor)
 
-_baseline = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Record or print a suite's fp32 baseline.")
+_baseline = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Record or print a suite's baseline.")
 _baseline.command()(baseline.refresh)
 _baseline.command()(baseline.show)
 app.add_typer(_baseline, name="baseline")

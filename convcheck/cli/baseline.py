@@ -31,7 +31,7 @@ def refresh(
 ) -> None:
     """Record a new baseline, and replace the stored one.
 
-    The fp32 reference runs several times, most of them with added rounding noise. Those runs (its twins) show how far
+    The reference runs several times, most of them with added rounding noise. Those runs (its twins) show how far
     rounding alone can move a result. You see the old and the new baseline side by side before anything is replaced.
     """
     from convcheck.cli.progress import TerminalProgress
@@ -88,7 +88,7 @@ def show(
 ) -> None:
     """Print a stored baseline.
 
-    This shows when and where it was recorded, its reference, and for each step the fp32 loss and its band, which is
+    This shows when and where it was recorded, its reference, and for each step its loss and its band, which is
     the range that rounding explains.
     """
     from convcheck.suite.selection import load_suites

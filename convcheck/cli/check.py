@@ -36,7 +36,7 @@ def check(
     threads: options.Threads = None,
     out: options.Out = options.DEFAULT_OUT,
 ) -> None:
-    """Compare a training command with itself in fp32.
+    """Compare a training command with itself in fp32, or with the command in --reference.
 
     If the command already trains in fp32, this tells you whether bf16 and fp16 are safe to switch on. It needs no
     suite, and no change to your code.

@@ -82,8 +82,8 @@ Reference = Annotated[
     str | None,
     Option(
         metavar="COMMAND",
-        help="The command, in quotes, that trains in fp32. The default is your command, which convcheck forces into "
-        "fp32 if necessary.",
+        help="The command to compare with, in quotes. It may use any precision, environment or number of ranks. The "
+        "default is your own command in fp32.",
     ),
 ]
 

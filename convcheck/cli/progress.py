@@ -92,7 +92,7 @@ class TerminalProgress(Progress):
     def recording(self, suite: str, runs: int) -> None:
         self.clear_bars()
         if not self._is_check:
-            self._print(f"Recording the fp32 baseline of {text.one_line(suite)}, in {runs} runs.")
+            self._print(f"Recording the baseline of {text.one_line(suite)}, in {runs} runs.")
         self._start_overall_bar("recording")
         self._recording = _Recording(time.monotonic(), runs)
         # Delay the next log line: runs that `check` has cached finish at once, and would skew the time estimate.
@@ -105,7 +105,7 @@ class TerminalProgress(Progress):
             self._recording.total += runs
             self._print(
                 f"Measuring the range that {number_format} rounding explains for {text.one_line(suite)}, "
-                f"with {runs} fp32 runs that have rounding noise added."
+                f"with {runs} runs of the reference that have rounding noise added."
             )
 
     def recorded_one(self, suite: str) -> None:

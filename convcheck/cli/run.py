@@ -34,7 +34,7 @@ def run(
         Path | None, Option(metavar="DIR", help="Add the results to this folder, for `convcheck history`.")
     ] = None,
 ) -> None:
-    """Run suites, and compare each case with its fp32 baseline."""
+    """Run suites, and compare each case with its baseline."""
     from convcheck.api.run import Interrupted
     from convcheck.cli.progress import TerminalProgress
     from convcheck.report import screen

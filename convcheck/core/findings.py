@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 Severity = Literal["failure", "warning"]
 NEEDS_REFERENCE = "the checks that need a reference"
-"""What a case lists as not checked if it was not compared with an fp32 run."""
+"""What a case lists as not checked if it was not compared with a reference."""
 
 
 class Located(Protocol):
@@ -91,7 +91,7 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Shared:
-    """A fault that the fp32 reference has too, or might have if there is none. It becomes a warning."""
+    """A fault that the reference has too, or might have if there is none. It becomes a warning."""
 
     finding: Finding
 

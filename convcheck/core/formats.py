@@ -72,8 +72,9 @@ def main_format(precision: str) -> Format:
     return FORMATS[FORMATS[precision].within or precision]
 
 
-def band_format(precision: str) -> str:
-    band = FORMATS[precision].band
+def band_format(precision: str, reference: str = "fp32") -> str:
+    """Return the format of the twins that judge a case. The less precise of the case and its reference decides."""
+    band = FORMATS[max(precision, reference, key=list(FORMATS).index)].band
     assert band is not None  # suite validation accepts no other precision
     return band
 

@@ -15,6 +15,8 @@ OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "error", "skipped")
 NoteKind = Literal[
     "identical",
     "same-as",
+    "closer",
+    "excused",
     "chance",
     "noise",
     "twins",
@@ -101,6 +103,8 @@ class CaseResult:
     """The number of optimizer steps that were judged. For a log, the number of values."""
     checks: list[str] = field(default_factory=list)
     """The names of the checks that ran."""
+    reference_precision: str = "fp32"
+    """The precision in which the reference trains."""
     noise_folders: list[str] = field(default_factory=list)
     """The folders of the case's repeats, if the noise between them widened its bands."""
 

@@ -84,13 +84,16 @@ def _match_tensor_names(trace: Trace, reference: Trace) -> dict[str, str]:
     """Map the case's tensor names to the reference's. A wrapper changes names, but not shapes or initial values."""
     actual, expected = trace.tensors, reference.tensors
     unmatched = [name for name in expected if name not in actual]
-    names = {}
+    names, guessed = {}, set[str]()
     for name in (name for name in actual if name not in expected):
         tensor = actual[name][1]
         same_shape = (x for x in unmatched if expected[x][1].shape == tensor.shape)
-        if match := next((x for x in same_shape if same_sketch(tensor.start, expected[x][1].start)), None):
-            names[name] = match
-            unmatched.remove(match)
+        if matches := [x for x in same_shape if same_sketch(tensor.start, expected[x][1].start)]:
+            names[name] = matches[0]
+            unmatched.remove(matches[0])
+            guessed.update(matches if matches[1:] else ())
+    # Tensors that start alike, as biases of zero do, are matched by their order. Fusing some of them breaks that order.
+    names = {name: match for name, match in names.items() if match not in guessed or guessed.isdisjoint(unmatched)}
     if names and len(trace.buffers) == len(reference.buffers):
         new = [name for name in trace.buffers if name not in reference.buffers]
         names.update(zip(new, (name for name in reference.buffers if name not in trace.buffers), strict=True))

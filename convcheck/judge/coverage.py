@@ -58,7 +58,7 @@ def list_unchecked_parts(case: Case, evidence: Evidence, quick: bool) -> Iterato
     """List the gaps that no check can report, because checks do not see how a case was configured or run."""
     if evidence.baseline and not evidence.has_twins:
         why = "this is a quick check" if quick else "a failure had already decided the verdict"
-        yield NotChecked("bands", f"the curves were not compared with fp32's, because {why}")
+        yield NotChecked("bands", f"the curves were not compared with the reference's, because {why}")
     if rerun := next((x for x in evidence.reruns if x.due and x.problem), None):
         # The case's own run did finish, so this is not a fault of the program.
         reason = f"they need a separate run, and that run did not finish. {str(rerun.problem).splitlines()[0]}"

@@ -40,10 +40,9 @@ from convcheck.trace.environment import changes
 _RESUME_SHOWS_WITHIN = 5
 """State lost in a resume fails the exact checks at once, and the band checks within this many steps."""
 _SHARED = (
-    "The fp32 reference has this fault too, so it does not fail the case. In a suite, fix both and refresh the "
-    "baseline."
+    "The reference has this fault too, so it does not fail the case. In a suite, fix both and refresh the baseline."
 )
-_MAY_BE_SHARED = "With no fp32 reference to show whether this is deliberate, it does not fail the case."
+_MAY_BE_SHARED = "With no reference to show whether this is deliberate, it does not fail the case."
 
 
 class Tier(Enum):
@@ -183,6 +182,8 @@ def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Ev
     results = [
         (x, tier) for x, tier in results if tier is Tier.INVARIANT or _finding_of(x).cause not in evidence.intended
     ]
+    faults = _list_shared_faults(evidence)
+    results = [(Shared(x) if isinstance(x, Finding) and x.cause in faults else x, tier) for x, tier in results]
     failures = [(x, tier) for x, tier in results if isinstance(x, Finding) and x.severity == "failure"]
     band_failures = {x.cause for x, _ in failures if traits(x.cause).from_bands}
     costs = [x for x, tier in failures if tier is Tier.COST]
@@ -204,6 +205,13 @@ def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Ev
         basis = Basis.FORMAT_COST if tier is Tier.COST else _basis(finding, needs_bands, costs, evidence)
         entries.append(_Entry(finding, basis, needs_bands))
     return _one_for_each_place([*entries, *_blame_resume(entries, evidence)])
+
+
+def _list_shared_faults(evidence: Evidence) -> list[str]:
+    """Return the reference's own faults. It trained in spite of them, so they do not excuse a case that does not."""
+    faults = evidence.baseline.faults if evidence.baseline else []
+    has_broken_down = faults and (nonfinite.failing_step(evidence.ranks) or nonfinite.excessive_skips(evidence.trace))
+    return [] if has_broken_down else faults
 
 
 def _finding_of(result: Finding | Suspect | Shared) -> Finding:

@@ -20,7 +20,7 @@ from convcheck.baseline.learning import Fall, falls
 from convcheck.baseline.model import Baseline, Noise
 from convcheck.core.causes import traits
 from convcheck.core.findings import NotChecked, module_text, some
-from convcheck.core.formats import MAX_LOSS_GAP
+from convcheck.core.formats import MAX_LOSS_GAP, band_format
 from convcheck.trace.events import BY_HAND, Measurement, Step, Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -57,6 +57,8 @@ class Purpose(Enum):
     NOISE = "noise"
     PARTNER = "partner"
     FP32 = "fp32"
+    REFERENCE = "reference"
+    REFERENCE_IN_FP32 = "reference-in-fp32"
     EAGER = "eager"
     CONFIRMING = "confirming"
     TWIN = "twin"
@@ -96,7 +98,7 @@ class Evidence:
     """If different data, starting weights or modes are intended, the number of steps before they take effect."""
     reruns: tuple[Rerun, ...] = ()
     confirmed: list[tuple[str, int, bool]] | None = None
-    """For a report, the departures that reruns confirmed, each as (signal, step, whether it is a drift)."""
+    """If set, the only departures that count, each as (signal, step, whether it is a drift)."""
     max_loss_gap: float = MAX_LOSS_GAP
 
     def with_reruns(self, reruns: list[Rerun]) -> Evidence:
@@ -112,6 +114,20 @@ class Evidence:
     def has_twins(self) -> bool:
         """Whether the baseline has twins for this case's precision. Without them there are no bands."""
         return self.baseline is not None and self.baseline.has_bands(self.precision)
+
+    @property
+    def reference_precision(self) -> str:
+        return self.baseline.precision if self.baseline else "fp32"
+
+    @property
+    def band_format(self) -> str:
+        """The format of the twins that give this case's bands."""
+        return band_format(self.precision, self.reference_precision)
+
+    @property
+    def reference_skips(self) -> bool:
+        """Whether the reference skipped steps, as one in fp16 with a dynamic loss scale may."""
+        return self.baseline is not None and any(x.skipped for x in self.reference.records)
 
     def rerun(self, purpose: Purpose) -> Rerun | None:
         return next((rerun for rerun in self.reruns if rerun.purpose is purpose), None)

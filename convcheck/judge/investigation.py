@@ -9,14 +9,14 @@ from pathlib import Path
 
 from convcheck.baseline.model import Baseline
 from convcheck.core.errors import RunError
-from convcheck.core.formats import band_format
 from convcheck.core.results import Note
 from convcheck.judge.alignment import aligned, with_reference_names
+from convcheck.judge.checks.precision import is_really_fp32
 from convcheck.judge.diagnosis import Diagnosis, Tier, diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.intent import verify_intent
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
-from convcheck.judge.replay_plan import replay_plan
+from convcheck.judge.replay_plan import needs_replay, replay_plan
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case
@@ -70,7 +70,15 @@ class Investigation:
     @property
     def twin(self) -> TwinId:
         """The first of the twins that the bands come from. The others differ only in their index."""
-        return self.own_twin or TwinId(band_format(self.case.precision), 0)
+        return self.own_twin or TwinId(self.evidence.band_format, 0)
+
+    @property
+    def compares_in_fp32(self) -> bool:
+        """Whether a case that stays in its bands must also compute what the reference does when both run in fp32."""
+        reference = self.jobs.suite.file.reference
+        if reference is None or reference.compare_in_fp32 is None:
+            return self.evidence.reference_precision != "fp32"
+        return reference.compare_in_fp32
 
     def run_experiments(self, experiments: Sequence[Experiment]) -> None:
         for experiment in experiments:
@@ -101,7 +109,7 @@ class Investigation:
         evidence = Evidence(
             aligned(ranks, self.baseline) if self.baseline else ranks,
             self.baseline,
-            case.precision,
+            self.baseline.precision if self.baseline and case is self.jobs.suite.reference else case.precision,
             intended=frozenset(intended),
             must_learn=file.must_learn,
             deterministic=file.deterministic,
@@ -124,16 +132,27 @@ class Investigation:
         return Rerun(purpose, ranks, folder=run.folder, problem=find_run_error(run))
 
     def required_rerun(self, purpose: Purpose, variation: Variation, case: Case | None = None) -> Rerun:
-        rerun = self.rerun(purpose, variation, case)
-        if rerun.problem:
-            raise RunError(
-                f"The verdict needs a further run ({purpose.value}), and that run did not finish. {rerun.problem}"
-            )
-        return rerun
+        return _require_finished(self.rerun(purpose, variation, case))
 
     def replay_for(self, evidence: Evidence, variation: Variation = UNPROBED) -> Rerun | None:
         """Run the reference with the skipped steps and intended differences of a run. Return None if it has none."""
-        plan = replay_plan(evidence)
-        if not plan or not evidence.trace.applied:
+        if not needs_replay(evidence):
             return None
-        return self.required_rerun(Purpose.REPLAY, replace(variation, replay=plan), self.jobs.suite.reference)
+        # A replay can add skips, but cannot make an overflowed step finite. In fp32 the reference has none of its own.
+        variation = replace(variation, replay=replay_plan(evidence), force_fp32=evidence.reference_skips)
+        replay = self.rerun(Purpose.REPLAY, variation, self.jobs.suite.reference)
+        if variation.force_fp32 and (replay.problem or not is_really_fp32(replay.ranks)):
+            raise RunError(
+                "This case is not comparable with the reference, which skips steps. Replaying the case's own steps "
+                "needs the reference in fp32, and forcing that failed.\nStart both from a loss scale that is low "
+                "enough to skip no step."
+            )
+        return _require_finished(replay)
+
+
+def _require_finished(rerun: Rerun) -> Rerun:
+    if rerun.problem:
+        raise RunError(
+            f"The verdict needs a further run ({rerun.purpose.value}), and that run did not finish. {rerun.problem}"
+        )
+    return rerun

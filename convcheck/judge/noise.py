@@ -67,7 +67,8 @@ def notes_on_noise(evidence: Evidence) -> Iterator[Note]:
     if operators := evidence.trace.notes.get(NONDETERMINISTIC):
         yield Note("noise", f"torch has no deterministic kernel for {operators}, so convcheck ran the usual one.")
     if noise := evidence.noise:
-        yield Note("noise", f"Two identical fp32 runs differ {noise}. The checks within one step lose nothing by that.")
+        runs = f"Two identical {evidence.reference_precision} runs"
+        yield Note("noise", f"{runs} differ {noise}. The checks within one step lose nothing by that.")
         if cost := _describe_cost(noise, evidence.comparison.bands):
             yield Note("noise", f"The {evidence.precision} bands include this noise. {cost}")
     repeats = (measure_noise(evidence.ranks, x.ranks) for x in reversed(evidence.reruns) if x.purpose is Purpose.NOISE)

@@ -29,7 +29,7 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
     if not fails:  # if the case fails, an unconfirmed departure may be an effect of the fault
         yield from _notes_on_chance(evidence.comparison)
     for tail in (x for x in worse_final_losses(evidence) if x.has_converged):
-        levels = f"{tail.level(tail.case):.3g}, against {tail.level(tail.reference):.3g} in fp32"
+        levels = f"{tail.level(tail.case):.3g}, against {tail.level(tail.reference):.3g} in the reference"
         yield Note(
             "other", f"The loss ends at {levels}. It has fallen by more than 10,000 times, so this is not a failure."
         )

@@ -9,15 +9,17 @@ from dataclasses import replace
 
 from convcheck.baseline import learning
 from convcheck.baseline.build import build
-from convcheck.baseline.model import Baseline
+from convcheck.baseline.model import Baseline, ReferenceGap
 from convcheck.baseline.store import dumps, loads
 from convcheck.core.errors import NotFp32, RefreshRefused, RunError
 from convcheck.core.findings import Finding
 from convcheck.core.formats import TWIN_FORMATS, band_format
 from convcheck.judge.checks import distributed, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
+from convcheck.judge.checks.format_cost import loss_gaps
 from convcheck.judge.checks.lints import collect_lints
-from convcheck.judge.checks.nonfinite import blow_up_step, find_non_finite
+from convcheck.judge.checks.nonfinite import blow_up_step, excessive_skips, find_non_finite
+from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.noise import with_noise
@@ -36,11 +38,12 @@ _FORCING_MAY_FAIL = (
     "convcheck forced the program into fp32, which may be the cause. If it cannot train in fp32, set "
     "`reference: none` to judge its cases by the checks that need no reference."
 )
+_CHECK_IT_ALONE = "Run `convcheck check` on the reference's own command to find out why."
 
 
-def formats_of(suite: Suite) -> list[str]:
-    """List the formats whose twins the suite's cases need."""
-    used = {band_format(case.precision) for case in suite.cases}
+def formats_of(suite: Suite, reference: str = "fp32") -> list[str]:
+    """List the formats whose twins the suite's cases need, against a reference in that precision."""
+    used = {band_format(case.precision, reference) for case in suite.cases}
     return [kind for kind in TWIN_FORMATS if kind in used]
 
 
@@ -57,15 +60,18 @@ def probe_reference(jobs: Jobs, first: Run) -> list[Rerun]:
         run = jobs.rerun("probe", reference, variation)
         return Rerun(Purpose.PROBES, run.ranks, problem=find_run_error(run))
 
-    shadow = shadow_variation(trace, logs_all=reference.command is None) if trace.applied else None
+    shadow = (
+        shadow_variation(trace, reference.command is None, precision.infer_precision(first.ranks))
+        if trace.applied
+        else None
+    )
     return run_probes(rerun, trace, shadow, to_last_step=True)
 
 
 def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
     """Record a baseline with twins for these formats. The default is the formats that the suite's cases need."""
     suite = jobs.suite
-    formats = formats_of(suite) if formats is None else formats
-    jobs.progress.recording(suite.name, runs_for(formats))
+    jobs.progress.recording(suite.name, runs_for(formats_of(suite) if formats is None else formats))
     advance = functools.partial(jobs.progress.recorded_one, suite.name)
 
     def repeated() -> list[Trace]:
@@ -98,13 +104,17 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         if isinstance(fault, Finding):
             raise _refused(f"The reference has a fault of its own ({fault.cause}). {fault.message}", first)
     _warn_of(flaws, jobs)
+    ran_in = precision.infer_precision(first.ranks)
+    formats = formats_of(suite, ran_in) if formats is None else formats
     # The repeat starts after the first run has ended, so that a seed from the clock differs between the two.
     runs: list[Callable[[], list[Trace]]] = [probed, (lambda: first.ranks) if jobs.quick else repeated]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
     probe_traces, repeat, *of_twins = jobs.machine.map(lambda run: run(), runs)
     shadow = probe_traces[: len(first.ranks)]
     if shadow and "fp8" in precision.work_shares(shadow[0].records):  # only the shadow step sees emulated fp8
-        raise _not_fp32(merged(shadow), first)
+        ran_in = "fp8"
+        if suite.forces_fp32:
+            raise _not_fp32(merged(shadow), first)
     # An fp32 program may have a backward that is inexact on purpose, or half-precision parts such as a frozen teacher.
     for trace in (x for x in probe_traces if x.rank == 0):
         first.ranks[0].probes += [x for x in trace.probes if isinstance(x, Modules | Deviation | LostChange)]
@@ -112,7 +122,23 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     by_format = {x: list(itertools.islice(twins, TWINS)) for x in formats}
     baseline = with_noise(build(suite, _with_flaws(first.ranks, flaws), by_format), first.ranks, repeat)
     # Serialising rounds the values, so a fresh baseline gives the same verdicts as a saved one.
-    return loads(dumps(baseline))
+    baseline = loads(dumps(replace(baseline, precision=ran_in)))
+    return baseline if ran_in == "fp32" else _with_own_faults(baseline, first.ranks, probe_traces, jobs)
+
+
+def _with_own_faults(baseline: Baseline, ranks: list[Trace], probe_traces: list[Trace], jobs: Jobs) -> Baseline:
+    """Judge a low-precision reference as if it were a case. No case is then blamed for what that finds."""
+    evidence = Evidence(ranks, baseline, baseline.precision, reruns=(Rerun(Purpose.PROBES, probe_traces),))
+    gaps = [
+        ReferenceGap(x.optimizer, float(f"{x.gap.mean:.3g}"), float(f"{x.floor.mean:.3g}")) for x in loss_gaps(evidence)
+    ]
+    faults = diagnose(replace(evidence, baseline=replace(baseline, loss_gaps=gaps))).failures
+    _warn_of(faults, jobs)
+    jobs.machine.notice(
+        f"The reference of {jobs.suite.name} trains in {baseline.precision}, so a pass does not show that "
+        f"{baseline.precision} trains as fp32 does. In a suite, `force_fp32: true` compares with fp32."
+    )
+    return replace(baseline, loss_gaps=gaps, faults=sorted({x.cause for x in faults}))
 
 
 def require_usable(reference: Run, must_learn: bool) -> None:
@@ -147,8 +173,15 @@ def _refused(message: str, run: Run) -> RefreshRefused:
 
 
 def _require_finished(run: Run, subject: str) -> None:
-    if value := next((x for x in find_non_finite(run.ranks) if x.kind != "buffer"), None):
-        fault = f"{subject} is non-finite (recipe-unstable). {value} is inf or NaN at step {value.step}, in fp32."
+    values = [x for x in find_non_finite(run.ranks) if x.kind != "buffer"]
+    if values and (ran_in := precision.infer_precision(run.ranks)) != "fp32":
+        if value := next((x for x in values if not x.skipped), None):  # a loss scaler absorbs the others
+            fault = f"{subject} is non-finite. {value} is inf or NaN at step {value.step}, in {ran_in}."
+            raise _refused(f"{fault}\n{_CHECK_IT_ALONE}", run)
+    elif values:
+        fault = (
+            f"{subject} is non-finite (recipe-unstable). {values[0]} is inf or NaN at step {values[0].step}, in fp32."
+        )
         advice = _advice(collect_lints(run.ranks), "Fix its learning rate, warm-up or clipping first.")
         raise _refused(f"{fault}\n{advice}", run)
     if reason := find_run_error(run):
@@ -161,20 +194,20 @@ def _require_finished(run: Run, subject: str) -> None:
 
 
 def _not_fp32(trace: Trace, run: Run) -> NotFp32:
-    remedy = (
-        "Turn mixed precision off in the reference's command. In a suite, `force_fp32: true` does that from outside."
-    )
-    if run.job.watch.interventions.force_fp32 or "fp8" in precision.work_shares(trace.records):
-        remedy = "Turn that off in the reference's command. Forcing fp32 changes only autocast, casts and weights."
+    remedy = "Turn that off in the reference's command. Forcing fp32 changes only autocast, casts and weights."
     seen = f"The reference is not really fp32: it ran as {precision.describe_observed_work(trace)}."
     return NotFp32(f"{seen}\n{remedy}{end_of_log(run)}")
 
 
 def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:
     trace = merged(run.ranks)
-    if not precision.is_really_fp32(run.ranks):
+    is_fp32 = precision.is_really_fp32(run.ranks)
+    if not is_fp32 and run.job.watch.interventions.force_fp32:
         raise _not_fp32(trace, run)
-    if skipped := [record.step for record in trace.records if record.skipped]:
+    if not is_fp32 and excessive_skips(trace):
+        count = f"{len(trace.steps) - len(trace.applied)} of its {len(trace.steps)} steps"
+        raise _refused(f"The reference skips {count}, which leaves too little training.\n{_CHECK_IT_ALONE}", run)
+    if is_fp32 and (skipped := [record.step for record in trace.records if record.skipped]):
         raise _refused(f"The reference skips step {skipped[0]}.\nTurn its loss scaler off.", run)
     if step := blow_up_step(run.ranks):
         advice = _advice(flaws, "Lower its learning rate.")

@@ -10,9 +10,20 @@ from convcheck.judge.evidence import Evidence
 from convcheck.trace.signals import GRADIENT
 from convcheck.trace.watch import ReplayedStep
 
+_REPLAYED = {"schedule", "settings", "clipping", "parameters"}
+
+
+def needs_replay(evidence: Evidence) -> bool:
+    if not evidence.trace.applied or not evidence.reference_skips:
+        return bool(evidence.trace.applied and replay_plan(evidence))
+    has_switches = "switched" in evidence.required_baseline.adaptive_settings.values()
+    return (
+        has_switches or bool(evidence.intended & _REPLAYED) or any(x.skipped != y.skipped for x, y in evidence.paired)
+    )
+
 
 def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
-    """Return what to force at each step. The plan is empty if the case is already comparable with the reference."""
+    """Return what to force at each step. The plan is empty if a reference that skips nothing is comparable."""
     plan: dict[tuple[int, int], ReplayedStep] = {}
 
     def entry(optimizer: int, step: int) -> ReplayedStep:
@@ -27,7 +38,12 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
         if (0, record.step) in plan and (record.optimizer, record.step) not in called:
             entry(record.optimizer, record.step).skipped = True
     adaptive = evidence.required_baseline.adaptive_settings
-    if plan or evidence.intended & {"schedule", "settings"} or "switched" in adaptive.values():
+    if (
+        plan
+        or evidence.reference_skips
+        or evidence.intended & {"schedule", "settings"}
+        or "switched" in adaptive.values()
+    ):
         for value in setting_values(evidence):
             if adaptive.get(value.key) == "continuous":
                 continue  # the replay computes its own, as the twins did
@@ -35,7 +51,9 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
                 continue  # replaying an undeclared choice of algorithm would hide its effect from the bands
             # The reference's scheduler may or may not advance on a skipped step, so force the value unless both match.
             # A switched setting is forced at every step, or the reference would add its own switches to the case's.
-            if not value.as_at_same_step or not value.as_after_same_updates or value.key in adaptive:
+            # So is every setting of a reference that skips, since its scheduler will not see those skips in a replay.
+            is_expected = value.as_at_same_step and value.as_after_same_updates
+            if not is_expected or value.key in adaptive or evidence.reference_skips:
                 groups = entry(value.record.optimizer, value.record.step).groups
                 groups.extend({} for _ in range(value.group + 1 - len(groups)))
                 groups[value.group][value.key] = value.actual

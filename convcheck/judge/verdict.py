@@ -44,11 +44,12 @@ def judge(
 
     With `explained=False`, the experiments that only add detail to a failure are left out.
     """
+    stored = baseline if isinstance(baseline, Baseline) else None
     result = replace(unjudged(jobs.suite, case), expect=case.expect)
+    result = replace(result, reference_precision=stored.precision) if stored else result
     seconds: dict[Path, float] = {}
     warnings: list[Finding] = []
     try:
-        stored = baseline if isinstance(baseline, Baseline) else None
         run = run_until_decided(jobs, stored, case)
         seconds[run.folder] = run.ending.seconds
         warnings += file_warnings(run)
@@ -213,7 +214,9 @@ def _with_measurements(result: CaseResult, investigation: Investigation, run: Ru
         has_matmuls=precision.has_matmuls(records),
         intended=sorted(evidence.intended),
         banded_steps=evidence.banded_steps,
-        confirmed=[(str(x.signal), x.step, x.drift) for x in comparison.departures] if confirming else None,
+        confirmed=[(str(x.signal), x.step, x.drift) for x in comparison.departures]
+        if confirming
+        else evidence.confirmed,
         band_used=round(comparison.band_used, 3) if comparison.bands else None,
         largest_activation=number_range.largest_peak(number_range.activation_peaks(evidence)),
         largest_gradient=number_range.largest_peak(number_range.gradient_peaks(evidence)),

@@ -16,12 +16,12 @@ from convcheck.baseline.change import Change
 from convcheck.baseline.comparison import Comparison, Departure
 from convcheck.baseline.early import early_signals, samples_of, stored_samples
 from convcheck.core.findings import scale_text, some
-from convcheck.core.formats import band_format
 from convcheck.core.results import CaseResult
 from convcheck.judge.checks.scaling import safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.logs.plot_data import PlotData
 from convcheck.report import text
+from convcheck.report.text import name_reference
 from convcheck.trace.events import Headroom
 from convcheck.trace.merge import merged
 from convcheck.trace.signals import GRADIENT, LOSS, METRIC, UPDATE, Series, Signal, Signals
@@ -130,12 +130,15 @@ def chart_case(case: CaseResult, evidence: Evidence) -> ChartSet:
         signals.insert(1, first.signal)
     loss, *others = (chart_signal(signal, comparison, reference, steps) for signal in signals)
     every = [_explain_loss(loss, case, comparison), *others, _chart_scale(evidence), _chart_band_used(comparison)]
-    in_fp32 = "fp32" if evidence.replay is None else "fp32, replayed with this case's skipped steps and learning rates"
+    label = name_reference(evidence.reference_precision)
+    if evidence.replay is not None:
+        label = "the reference in fp32" if evidence.reference_skips else label
+        label += ", replayed with this case's skipped steps and learning rates"
     # An fp8, TF32 or fp32 case has twins that round in more than one format, or in another one.
-    rounding = f"{evidence.precision} rounding" if band_format(evidence.precision) == evidence.precision else "rounding"
+    rounding = f"{evidence.precision} rounding" if evidence.band_format == evidence.precision else "rounding"
     band = f"band: the range that {rounding} explains" if comparison.bands else ""
     titled = (replace(chart, title=evidence.describe_unnamed_weights(chart.title)) for chart in every if chart)
-    legend = Legend("this case", in_fp32 if reference else "", band)
+    legend = Legend("this case", label if reference else "", band)
     return ChartSet([_mark_events(chart, evidence) for chart in titled], legend)
 
 
@@ -148,7 +151,7 @@ def chart_case_briefly(case: CaseResult, evidence: Evidence) -> ChartSet:
 
 
 def reference_signals(evidence: Evidence) -> Signals:
-    """Return the fp32 run that the case is compared with: the baseline, or its replay with the case's skipped steps."""
+    """Return the run that the case is compared with: the baseline, or its replay with the case's skipped steps."""
     if evidence.baseline is None:
         return {}
     replay = evidence.rerun(Purpose.REPLAY)
@@ -354,7 +357,11 @@ def chart_refresh(change: Change) -> ChartSet:
     signals = [LOSS, *_list_metrics(comparison, reference)[:2], GRADIENT, UPDATE]
     signals += [comparison.first.signal] if comparison.first else []
     band = "band: the range that rounding explains"
-    legend = Legend("new fp32", "old fp32", f"old {band}") if change.old else Legend("fp32", "", band)
+    legend = (
+        Legend(f"new {new.precision}", f"old {old.precision}", f"old {band}")
+        if change.old
+        else Legend(new.precision, "", band)
+    )
     return ChartSet([chart_signal(signal, comparison, reference, steps) for signal in dict.fromkeys(signals)], legend)
 
 

@@ -66,7 +66,7 @@ class Stored:
         if baseline is None:
             return Evidence(ranks, None, case.precision, reruns=tuple(reruns))
         if twins:
-            baseline = with_twins(baseline, band_format(case.precision), twins[0], twins[1:])
+            baseline = with_twins(baseline, band_format(case.precision, baseline.precision), twins[0], twins[1:])
         if replayed:
             reruns.append(Rerun(Purpose.REPLAY, aligned(replayed, baseline)))
         reruns += [Rerun(Purpose.NOISE, aligned(x, baseline)) for x in repeats]

@@ -103,7 +103,10 @@ def draw_sparklines(chart: charts.Chart, legend: charts.Legend) -> list[str]:
 
     lines = [f"    {text.one_line(chart.title)}, steps 1 to {steps}:"]
     if not np.isnan(chart.reference).all():
-        lines.append(row("fp32" if legend.reference == "fp32" else "fp32 replay", chart.reference, []))
+        label = "fp32" if legend.reference.startswith("fp32") else "reference"
+        if "replayed" in legend.reference:
+            label = "fp32 replay" if "fp32" in legend.reference else "replay"
+        lines.append(row(label, chart.reference, []))
     lines.append(row(legend.values, chart.values, chart.not_finite))
     if outside.any():
         marks = "".join("^" if outside[column].any() else " " for column in columns)

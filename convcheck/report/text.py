@@ -16,13 +16,13 @@ from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
 
 # Characters that XML cannot hold, that control a terminal, or that would reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-FRESH_BASELINE = "No stored baseline was used, so a regression that also affects the fp32 run cannot be detected."
+FRESH_BASELINE = "No stored baseline was used, so a regression that also affects the reference cannot be detected."
 _BAND_USED = '"Band used" is the largest deviation, where 100% is the edge of the band'
 TERMS = {
     "band": f"the range of a loss or a norm that rounding alone explains. {_BAND_USED}",
-    "twin": "an fp32 run with the rounding error of the case's format added; the spread of the twins sets the band",
+    "twin": "a run of the reference with rounding error added; the spread of the twins sets the band",
     "loss gap": "the case's loss minus the fp32 loss at the same weights and batch, ± its standard error",
-    "replay": "an fp32 run that skips the same steps as the case, and has its intended differences",
+    "replay": "a run of the reference that skips the same steps as the case, and has its intended differences",
     "probe": "an extra measurement within one training step, which does not change the training",
     "shadow step": "a training step in which each operation is also computed in fp32, for comparison",
 }
@@ -133,8 +133,13 @@ def headline(case: CaseResult) -> str:
     return lead
 
 
+def name_reference(precision: str) -> str:
+    return "fp32" if precision == "fp32" else f"the {precision} reference"
+
+
 def no_bands(case: CaseResult) -> str:
-    return "the curves cannot be compared with fp32" + (f" after step {case.banded_steps}" if case.banded_steps else "")
+    after = f" after step {case.banded_steps}" if case.banded_steps else ""
+    return f"the curves cannot be compared with {name_reference(case.reference_precision)}{after}"
 
 
 def _name_warning(case: CaseResult, finding: Finding) -> str:
@@ -287,12 +292,16 @@ def _conclude_pass(case: CaseResult) -> str:
         passed = "passed a quick check of" if lacks_bands(case) else "passed over"
         unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
         return f"{case.precision} training {passed} {extent}{gap}{intended}{but}{unproven}"
+    reference = name_reference(case.reference_precision)
     if case.force_amp:
         scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
         safe = f"{case.precision} is safe to switch on, judging by {extent}"
         lists = " with CUDA's fp32 operators" if case.environment.get("device") == "cpu" else ""
-        return f"{safe}: under autocast{lists}{scaling} it tracked fp32{gap}{intended}"
-    reference = "its baseline" if case.precision == "fp32" else "fp32"
+        return f"{safe}: under autocast{lists}{scaling} it tracked {reference}{gap}{intended}"
+    if case.precision == case.reference_precision == "fp32":
+        reference = "its baseline"
+    elif case.notes_of("excused"):
+        return f"{case.precision} training is closer to fp32 than {reference} over {extent}{gap}{intended}"
     return f"{case.precision} training tracked {reference} over {extent}{gap}{intended}"
 
 
@@ -304,10 +313,10 @@ def _describe_extent(case: CaseResult) -> str:
 
 
 def _list_doubts(case: CaseResult) -> list[str]:
-    """List the reasons why a pass does not prove that the case tracks fp32."""
+    """List the reasons why a pass does not prove that the case tracks its reference."""
     doubts = []
     if lacks_bands(case):
-        doubts.append("its curves were not compared with fp32's")
+        doubts.append(f"its curves were not compared with {name_reference(case.reference_precision)}'s")
     if lacks_reference(case):
         doubts.append("it had no fp32 reference, so its loss curve, gradients, data and settings were not compared")
     if any(x.is_whole_loss for x in case.not_checked):
@@ -388,7 +397,9 @@ def footnotes(suite: SuiteResult) -> list[str]:
     ]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
         lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
-    by_case = {case.name: [*case.notes_of("read"), *_describe_fp16_range(case)] for case in suite.cases}
+    by_case = {
+        case.name: [*case.notes_of("read", "closer", "excused"), *_describe_fp16_range(case)] for case in suite.cases
+    }
     lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in by_case.items() if notes]
     if suite.fresh_baseline and any(case.outcome == "passed" for case in suite.cases):
         lines.append(FRESH_BASELINE)

@@ -43,7 +43,9 @@ def load(path: Path, argument: str | None = None) -> Suite:
     entries = _collect_entries(file, bad_keys, document)
     cases = _build_cases(entries, file, has_commands, bad_keys)
 
-    reference_keys = file.reference.model_dump(exclude_unset=True, exclude={"force_fp32"}) if file.reference else {}
+    reference_keys = (
+        file.reference.model_dump(exclude_unset=True, include=set(Case.model_fields)) if file.reference else {}
+    )
     reference = _with_inherited_keys(Case(name="reference", **reference_keys), file)
     name = file.name or unicodedata.normalize("NFC", path.stem)
     suite = Suite(path, argument or str(path), name, file, reference, cases, has_reference)

@@ -186,12 +186,14 @@ class Process(Section):
 
 
 class Reference(Process):
-    """Your own program in fp32, which every case is compared with."""
+    """Your own program, which every case is compared with."""
 
     command: Command
-    """The command that trains in fp32."""
+    """The command, in whatever precision it trains."""
     force_fp32: Flag = False
     """Let convcheck switch mixed precision off, for a program that has no fp32 flag."""
+    compare_in_fp32: Flag | None = None
+    """Whether a case must also match the reference when both run in fp32. The default is true unless it is in fp32."""
     gpus: Annotated[Count, Field(le=1024)] | None = None
     """GPUs for the command. The default is as many as its launcher starts processes, or 1."""
 

@@ -75,10 +75,11 @@ def test_emulated_fp8_which_forcing_cannot_switch_off_is_judged_as_fp8(cli, lab)
     assert (done.returncode, result["precision"], "fp8 scales" in result["checks"]) == (0, "fp8", True), done.stdout
 
 
-def test_a_given_reference_in_half_precision_is_refused_with_advice_that_needs_no_suite(cli):
-    done = cli("check", "--quick", "--reference", "python asserts.py", "--steps", 2, "--", "python", "asserts.py")
-    reason = cli.results()["bf16"]["reason"]
-    assert (done.returncode, "ran as 100% bf16" in reason, "force_fp32" in reason) == (3, True, False)
+def test_it_passes_against_itself_as_a_reference_in_half_precision(cli):
+    done = cli("check", "--reference", "python asserts.py", "--steps", 4, "--", "python", "asserts.py")
+    result = cli.results()["bf16"]
+    assert (done.returncode, result["reference_precision"], "the loss curve" in result["checks"]) == (0, "bf16", True)
+    assert "tracked fp32" not in done.stdout and "force_fp32" not in done.stdout
 
 
 def test_forcing_is_not_blamed_if_the_program_fails_by_itself(cli):

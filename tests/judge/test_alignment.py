@@ -30,6 +30,17 @@ def test_a_renamed_tensor_is_matched_by_its_initial_values(start, renamed):
     assert list(trace.probed(Masters)[-1].apart) == ["head.bias" if renamed else "net.bias"]
 
 
+@pytest.mark.parametrize(("renamed", "matched"), [(["first.bias", "head.bias"], 4), (["head.bias"], 2)])
+def test_tensors_that_start_alike_are_matched_by_order_only_if_none_is_left_over(renamed, matched):
+    reference, run = healthy(), healthy()
+    for name in ("first.bias", "head.bias"):
+        reference.tensor(name).start = [0.0, 0.0]
+        del run.models[0].tensors[name]
+    run.models[0].tensors |= {f"net.{name}": reference.tensor(name) for name in renamed}
+    (trace,) = aligned([run], baseline(reference))
+    assert len(trace.tensors.keys() & reference.tensors.keys()) == matched
+
+
 def test_a_probe_rerun_gets_the_reference_names_too(monkeypatch):
     run, judged = healthy().with_probes(Masters(step=1, apart={"net.bias": 0.0})), investigation(evidence(healthy()))
     run.models[0].tensors["net.bias"] = run.models[0].tensors.pop("head.bias")

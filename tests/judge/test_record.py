@@ -6,7 +6,7 @@ from convcheck.core.errors import RefreshRefused, RunError
 from convcheck.judge.record import formats_of, record
 
 UNFIT = [
-    ("bf16", "not really fp32.*100% bf16"),
+    ("bf16 at=5 do=bare.head.bias.data.fill_(torch.nan)", "non-finite.*step 5, in bf16"),
     ("lr=1e-7", "does not learn"),
     ("lr=0", "no step changes a weight"),
     ("lr=3", "recipe-unstable"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -77,10 +77,14 @@ def _find_differences(evidence: Evidence) -> Iterator[ClippingDifference]:
         return
     reference_clips_manually = _clips_manually(evidence.reference, evidence.reference_signals, evidence.trace)
     for record, expected in evidence.paired:
-        if record.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
+        if record.skipped or expected.skipped or not all(math.isfinite(clip.norm or 0) for clip in record.clips):
             continue
         scale = record.scale if _clips_scaled_gradients(record, expected, evidence) else None
         # Clipping scaled gradients is correct if the limit is multiplied by the loss scale too.
+        if any(clip.scaled for clip in expected.clips):
+            expected = replace(
+                expected, clips=[replace(x, limit=x.limit / (expected.scale or 1)) for x in expected.clips]
+            )
         if _limits(record, scale or 1.0) != _limits(expected) and (scale or not reference_clips_manually):
             call = _find_faulty_call(record, expected, scale)
             yield ClippingDifference(record.step, _describe_limits(record), _describe_limits(expected), scale, call)

@@ -25,6 +25,7 @@ from convcheck.core.findings import (
     Finding,
     NotChecked,
     Severity,
+    Shared,
     Suspect,
     Verdicts,
     describe_line,
@@ -33,9 +34,9 @@ from convcheck.core.findings import (
     percent,
     some,
 )
-from convcheck.core.formats import FORMATS, name_of
+from convcheck.core.formats import FORMATS, coarser_than, name_of
 from convcheck.judge.checks.places import describe_module, describe_operator, describe_place
-from convcheck.judge.checks.rounding import MEASURED_IN_EAGER_MODE
+from convcheck.judge.checks.rounding import MEASURED_IN_EAGER_MODE, OVER_REFERENCE
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP
 from convcheck.trace.reader import Trace
@@ -191,8 +192,22 @@ def check_loss_gap(evidence: Evidence) -> Verdicts:
 
     gaps = loss_gaps(evidence)
     yield from _list_unmeasured(evidence, gaps)
-    if verdicts := [verdict for gap in gaps if (verdict := _judge_gap(gap, evidence))]:
-        yield min(verdicts, key=priority)
+    verdicts = [(gap, verdict) for gap in gaps if (verdict := _judge_gap(gap, evidence))]
+    if own := [verdict for gap, verdict in verdicts if not _is_in_reference(gap, evidence)]:
+        yield min(own, key=priority)
+    elif verdicts:
+        worst = min((verdict for _, verdict in verdicts), key=priority)
+        yield Shared(worst.finding if isinstance(worst, Suspect) else worst)
+
+
+def _is_in_reference(gap: LossGap, evidence: Evidence) -> bool:
+    """Whether low precision costs the reference about as much. Floors are compared if they can be, as less noisy."""
+    in_reference = evidence.baseline.loss_gaps if evidence.baseline else []
+    return any(
+        gap.floor.mean <= OVER_REFERENCE * x.floor if gap.has_floor else gap.gap.mean <= OVER_REFERENCE * x.gap
+        for x in in_reference
+        if x.optimizer == gap.optimizer
+    )
 
 
 def _list_unmeasured(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
@@ -306,10 +321,12 @@ def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, f
 
 
 def differs_in_fp32(evidence: Evidence) -> bool:
-    """Whether the case's fp32 rerun has different losses from the reference. The format cannot explain that."""
-    if (in_fp32 := evidence.rerun(Purpose.FP32)) is None or evidence.baseline is None:
+    """Whether the case's fp32 rerun has other losses than the reference in fp32. The format cannot explain that."""
+    in_fp32, forced = evidence.rerun(Purpose.FP32), evidence.rerun(Purpose.REFERENCE_IN_FP32)
+    if in_fp32 is None or evidence.baseline is None or (evidence.reference_precision != "fp32" and forced is None):
         return False
-    rerun, reference = signals_of(in_fp32.ranks, evidence.steps), evidence.reference_signals
+    rerun = signals_of(in_fp32.ranks, evidence.steps)
+    reference = signals_of(forced.ranks, evidence.steps) if forced else evidence.reference_signals
     losses = (name for name in reference if name.family == LOSS and name in rerun)
     tolerance = _SAME_LOSS + evidence.loss_margin
     return not all(np.allclose(rerun[name], reference[name], tolerance, 0, equal_nan=True) for name in losses)
@@ -348,7 +365,7 @@ def check_final_loss(evidence: Evidence) -> Verdicts:
     """Find a loss that ends above fp32's by more than the variation between fp32 runs explains."""
     twin_runs = (x for x in evidence.reruns if x.purpose in (Purpose.TWIN, Purpose.FP32_TWIN))
     if problem := next((x.problem for x in twin_runs if x.problem), None):
-        reason = f"the loss ends higher than in fp32, and a rerun to find out why failed. {problem.splitlines()[0]}"
+        reason = f"the loss ends above the reference's, and a rerun to find out why failed. {problem.splitlines()[0]}"
         yield NotChecked("final loss", reason.removesuffix("."), due=True)
         return
     for tail in worse_final_losses(evidence):
@@ -364,10 +381,11 @@ def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Serie
 
     name = evidence.precision
     seen = (
-        f"Training ends worse in {name} than in fp32: over steps {tail.at[0] + 1} to {tail.at[-1] + 1}, "
-        f"{tail.signal.in_words} averages {tail.level(tail.case):.3g} against {tail.level(tail.reference):.3g}. "
-        f"Rounding alone causes this: {len(rounded)} runs of the reference with simulated {name} rounding end at "
-        f"{span(rounded)}, while {len(exact)} runs with that rounding only in their first steps end at {span(exact)}."
+        f"Training ends worse in {name} than in {evidence.reference_precision}: over steps {tail.at[0] + 1} to "
+        f"{tail.at[-1] + 1}, {tail.signal.in_words} averages {tail.level(tail.case):.3g} against "
+        f"{tail.level(tail.reference):.3g}. Rounding alone causes this: {len(rounded)} runs of the reference with "
+        f"simulated {name} rounding end at {span(rounded)}, while {len(exact)} runs with that rounding only in their "
+        f"first steps end at {span(exact)}."
     )
     # Name places only if the gap is large enough to report. Otherwise their costs are noise.
     gaps = (x for x in loss_gaps(evidence) if LOSS.of_optimizer(x.optimizer) == tail.signal)
@@ -377,8 +395,10 @@ def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Serie
 
 
 def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
-    """Yield each loss that ends clearly above fp32's in both the case and the twins' mean. This may be chance."""
-    if evidence.baseline is None or evidence.precision == "fp32" or evidence.why_no_bands or not evidence.must_learn:
+    """Yield each loss that ends clearly above a more precise reference's, in the case and in the twins' mean."""
+    if evidence.baseline is None or evidence.why_no_bands or evidence.reference_skips or not evidence.must_learn:
+        return
+    if evidence.precision not in coarser_than(evidence.reference_precision):
         return
     stored, share = evidence.reference_signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
     for name, band in bands_of(evidence.baseline, evidence.precision).items():

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 
 import numpy as np
 
 from convcheck.baseline.model import Baseline
-from convcheck.core.findings import Finding, NotChecked, Verdicts, found, more, percent
+from convcheck.core.findings import Finding, NotChecked, Suspect, Verdicts, found, more, percent, some
 from convcheck.core.formats import HALF_DTYPES, name_of
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.events import Masters, Step
+from convcheck.trace.events import Masters, Step, Tensor
 from convcheck.trace.reader import Trace
 from convcheck.trace.signals import BUFFER, GRADIENT, LOSS, Signals
 from convcheck.trace.sketches import same_sketch
 
 STALE = 0.01
 """A parameter that is farther than this share from its master weights is stale. Rounding to bf16 moves it less."""
+_SAME_SQUARES = 1e-4
+"""The same starting values, grouped into other tensors, give the same sum of squares within this share."""
 _TOO_MANY_IDLE_STEPS = 4
 """An expert is faulty if it gets no gradient for this many steps in a row at which it got one in every twin."""
 
@@ -104,6 +107,41 @@ def check_parameters(evidence: Evidence) -> Verdicts:
         yield from _check_shapes_and_ties(evidence)
         yield from _check_missing_gradients(evidence)
         yield from _check_trained_set(evidence)
+        yield from _check_unmatched(evidence)
+
+
+def _find_unmatched(evidence: Evidence) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the trained tensors that only the case has, and those that only the reference has, if both have some."""
+    own, expected = evidence.trace.tensors, evidence.reference.tensors
+    only_own, only_expected = (
+        {name: x for name, (_, x) in tensors.items() if name not in other and x.group is not None}
+        for tensors, other in ((own, expected), (expected, own))
+    )
+    return (only_own, only_expected) if only_own and only_expected else ({}, {})
+
+
+def _check_unmatched(evidence: Evidence) -> Verdicts:
+    """Report parameters that do not correspond, as after fusing Q, K and V. The loss and total norms judge them."""
+    own, expected = _find_unmatched(evidence)
+    if not own:
+        return
+    count, expected_count = (sum(math.prod(x.shape) for x in side.values()) for side in (own, expected))
+    described = (
+        f"{some(list(own), 3)} ({count:,} values) in this run, against {some(list(expected), 3)} "
+        f"({expected_count:,} values) in the reference"
+    )
+    reason = f"the models' parameters do not correspond: {described}. They count in the loss and the total norms"
+    yield NotChecked("the gradients and updates of unmatched tensors", reason)
+    squares = [sum(x.start[0] if x.start else math.nan for x in side.values()) for side in (own, expected)]
+    seen = f"The models' parameters do not correspond: {described}."
+    if count != expected_count:
+        remedy = "Train the same parameters as the reference. If this is deliberate, declare `intended: [parameters]`."
+        yield Suspect(found("parameters", 1, next(iter(expected)), seen, remedy))
+    elif abs(squares[0] - squares[1]) > _SAME_SQUARES * squares[1]:
+        norms = " against ".join(f"{math.sqrt(x):.5g}" for x in squares)
+        seen = f"{seen} They also start from different values, with a total norm of {norms}."
+        remedy = "Load the reference's starting weights into this model. The same seed fills other shapes differently."
+        yield Suspect(found("starting-weights", 1, next(iter(expected)), seen, remedy), warn=False)
 
 
 def _check_shapes_and_ties(evidence: Evidence) -> Verdicts:
@@ -125,8 +163,10 @@ def _check_shapes_and_ties(evidence: Evidence) -> Verdicts:
 
 def _check_trained_set(evidence: Evidence) -> Verdicts:
     tensors, expected = evidence.trace.tensors, evidence.replay or evidence.reference_signals
-    absent, unoptimized = {}, {}
-    for name in (name for name in evidence.reference.tensors if GRADIENT.of(name) in expected):
+    absent, unoptimized, unmatched = {}, {}, {name for side in _find_unmatched(evidence) for name in side}
+    for name in (
+        name for name in evidence.reference.tensors if GRADIENT.of(name) in expected and name not in unmatched
+    ):
         if name not in tensors:
             absent[name] = _first_trained_step(name, expected)
         elif tensors[name][1].group is None and tensors[name][1].gradient:
@@ -135,7 +175,10 @@ def _check_trained_set(evidence: Evidence) -> Verdicts:
     extra = {
         signal.subject: _first_trained_step(signal.subject, evidence.signals)
         for signal, norms in evidence.signals.items()
-        if signal.family == GRADIENT and signal.subject and signal.subject not in experts
+        if signal.family == GRADIENT
+        and signal.subject
+        and signal.subject not in experts
+        and signal.subject not in unmatched
         # A flat gradient buffer, such as DeepSpeed's, holds zeros for a tensor that the model does not use.
         if signal not in expected and signal not in evidence.reference_signals and np.any(norms > 0)
     }

@@ -75,7 +75,11 @@ def check_settings(evidence: Evidence) -> Verdicts:
     can_see_skips = FORCED_AMP not in evidence.trace.notes or any(x.scaler for x in evidence.trace.records)
     for difference in find_setting_differences(evidence):
         if difference.only_ahead:
-            if difference.first.key == "lr" and can_see_skips:
+            if (
+                difference.first.key == "lr"
+                and can_see_skips
+                and len(evidence.trace.applied) < len(evidence.trace.steps)
+            ):
                 seen = "The learning rate scheduler advances on skipped steps, so the rates of those steps go unused."
                 remedy = "This is common and mild. To avoid it, step the scheduler only if the loss scale did not fall."
                 yield found("schedule", difference.first.record.step, None, seen, remedy, severity="warning")
@@ -135,10 +139,11 @@ def setting_values(evidence: Evidence) -> Iterator[SettingValue]:
         return
     estimates = {key for x in (*evidence.trace.records, *evidence.reference.records) for key in x.estimates} - {"lr"}
     groups = _pair_groups(evidence)
-    reference_records = {key[0]: [x for x in evidence.reference.records if x.optimizer == key[0]] for key in groups}
+    applied = [x for x in evidence.reference.records if not x.skipped]
+    reference_records = {key[0]: [x for x in applied if x.optimizer == key[0]] for key in groups}
     updates: Counter[int] = Counter()
     for record, same_step in evidence.paired:
-        if record.skipped or record.optimizer not in reference_records:
+        if record.skipped or not reference_records.get(record.optimizer):
             continue
         updates[record.optimizer] += 1
         same_updates = reference_records[record.optimizer][: updates[record.optimizer]][-1]
@@ -146,6 +151,8 @@ def setting_values(evidence: Evidence) -> Iterator[SettingValue]:
             if optimizer != record.optimizer or group >= len(record.groups) or expected >= len(same_updates.groups):
                 continue
             actual, by_update = record.groups[group], same_updates.groups[expected]
+            if evidence.reference_skips and updates[optimizer] > len(reference_records[optimizer]):
+                by_update = actual  # the reference never made this many updates
             by_step = same_step.groups[min(expected, len(same_step.groups) - 1)]
             for key in (key for key in by_step if key in actual and key in by_update and key not in estimates):
                 yield SettingValue(key, tensor, record, expected, actual[key], by_step[key], by_update[key])

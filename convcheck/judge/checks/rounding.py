@@ -60,7 +60,7 @@ _NOTABLE_LOST_SHARE = 0.05
 """The share of a change that may round away without a warning. Some elements of any change are tiny."""
 _LARGE_LOST_SHARE = 0.5
 """A tensor that loses more than this share of its changes hardly trains, which fails the case."""
-_OVER_REFERENCE = 2
+OVER_REFERENCE = 2
 """A fault counts as shared if the case loses at most this many times what the reference loses in the same place."""
 MEASURED_IN_EAGER_MODE = "This was measured in a rerun without torch.compile, which may keep these values in fp32."
 _ACCUMULATORS = ("add_", "addmm_", "baddbmm_", "addcmul_", "index_add", "scatter_add", "cumsum")
@@ -427,13 +427,15 @@ def _judge_beside_reference(
 def _is_in_reference(record: Deviation | LostChange, evidence: Evidence) -> bool:
     """Line numbers move as a program is edited, so records are matched by their operator and their module or tensor."""
 
-    def place_and_size(x: Deviation | LostChange) -> tuple[object, float]:
+    def describe(x: Deviation | LostChange) -> tuple[object, str | None, float]:
         if isinstance(x, LostChange):
-            return (x.dtype, x.place.operator, x.tensor), x.lost
-        return (x.dtype, x.rounded.operator, x.rounded.module, x.rounded.phase, x.sink), x.error
+            return (x.dtype, x.place.operator), x.tensor, x.lost
+        return (x.dtype, x.rounded.operator, x.rounded.phase, x.sink), x.rounded.module, x.error
 
     if evidence.baseline is None:  # an optimizer's own casts, such as Muon's, would be in a forced reference too
         return isinstance(record, Deviation) and record.rounded.phase == "optimizer"
-    place, size = place_and_size(record)
-    in_reference = (place_and_size(x) for x in evidence.reference.probes if isinstance(x, Deviation | LostChange))
-    return any(other_place == place and size <= _OVER_REFERENCE * other for other_place, other in in_reference)
+    kind, name, size = describe(record)
+    in_reference = [describe(x) for x in evidence.reference.probes if isinstance(x, Deviation | LostChange)]
+    as_large = (x for other, x, other_size in in_reference if other == kind and size <= OVER_REFERENCE * other_size)
+    # A wrapper around either model puts a prefix on its names.
+    return any(f".{x}".endswith(f".{name}") or f".{name}".endswith(f".{x}") for x in as_large)

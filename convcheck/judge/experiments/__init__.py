@@ -4,7 +4,7 @@ Each is an `Experiment` with an `is_needed` condition. They run in the order bel
 the earlier ones. Checks read their traces through `Evidence.rerun(purpose)`.
 """
 
-from convcheck.judge.experiments import divergence, feedback, reference, reruns, twins
+from convcheck.judge.experiments import closer_to_fp32, divergence, feedback, reference, reruns, twins
 
 EXPERIMENTS = (
     reference.NoiseInQuickCheck(),
@@ -20,6 +20,7 @@ EXPERIMENTS = (
     reruns.InFp32(),
     # The experiments above need no bands. If they decide the verdict, no twins are made.
     twins.MissingTwins(),
+    closer_to_fp32.CloserToFp32(),
     reruns.InFp32BesideLossGap(),
     twins.FinalLoss(),
     twins.ConfirmDeparture(),

@@ -54,7 +54,7 @@ class WeightDependentInputs(Experiment):
         if not _has_other_data(investigation.evidence) or not _may_round_its_samples(investigation):
             return
         # All the outputs of a frozen encoder depend on its weights. That must not hide a wrong seed or sampler.
-        in_fp32 = rerun_in_fp32(investigation)
+        in_fp32 = _rerun_as_the_reference_runs(investigation)
         if in_fp32 is None or not _has_other_data(investigation.evidence_for(in_fp32.ranks)):
             _mark_inexact(investigation, _find_moved_inputs(investigation, other_weights=True))
 
@@ -89,7 +89,7 @@ class ResampledTwins(Experiment):
         if not differing or differing.isdisjoint(_find_moved_inputs(investigation, other_weights=True)):
             return
         # In fp32 the case has the reference's samples, so the narrow bands still judge any fault that it keeps there.
-        if (in_fp32 := rerun_in_fp32(investigation)) and self._departs(investigation, in_fp32):
+        if (in_fp32 := _rerun_as_the_reference_runs(investigation)) and self._departs(investigation, in_fp32):
             return
         use_own_twins(investigation, replace(investigation.twin, other_draws=True))
         seen = (
@@ -133,7 +133,7 @@ class AdaptiveSettings(Experiment):
 
     def _differs_in_fp32(self, investigation: Investigation, key: str) -> bool:
         # If identical runs differ, a difference in fp32 is no sign of a fault.
-        if investigation.evidence.noise or (in_fp32 := rerun_in_fp32(investigation)) is None:
+        if investigation.evidence.noise or (in_fp32 := _rerun_as_the_reference_runs(investigation)) is None:
             return False
         return any(x.first.key == key for x in find_setting_differences(investigation.evidence_for(in_fp32.ranks)))
 
@@ -203,8 +203,14 @@ def _has_other_data(evidence: Evidence) -> bool:
 
 
 def _may_round_its_samples(investigation: Investigation) -> bool:
-    """The built-in trainer samples nothing from its model, and an fp32 case rounds as the reference does."""
-    return investigation.case.command is not None and investigation.case.precision != "fp32"
+    """The built-in trainer samples nothing from its model, and two runs in fp32 round alike."""
+    precisions = {investigation.case.precision, investigation.evidence.reference_precision}
+    return investigation.case.command is not None and precisions != {"fp32"}
+
+
+def _rerun_as_the_reference_runs(investigation: Investigation) -> Rerun | None:
+    """Run the case in fp32, where it should sample what the reference does. That holds only for an fp32 reference."""
+    return rerun_in_fp32(investigation) if investigation.evidence.reference_precision == "fp32" else None
 
 
 def _mark_inexact(investigation: Investigation, keys: set[str]) -> None:

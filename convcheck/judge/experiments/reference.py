@@ -12,6 +12,7 @@ from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.judge.investigation import Experiment, Investigation
 from convcheck.judge.jobs import UNCHANGED, UNPROBED
 from convcheck.judge.noise import with_noise
+from convcheck.judge.replay_plan import needs_replay
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.environment import changes
 from convcheck.trace.events import Opaque
@@ -36,9 +37,7 @@ class Replay(Experiment):
     """Centres the bands on a reference that skips the same steps as the case, and has its intended differences."""
 
     def is_needed(self, investigation: Investigation) -> bool:
-        evidence = investigation.evidence
-        has_switches = "switched" in evidence.required_baseline.adaptive_settings.values()
-        return bool(evidence.intended) or has_switches or any(x.skipped for x in evidence.trace.records)
+        return needs_replay(investigation.evidence)
 
     def run(self, investigation: Investigation) -> None:
         if replay := investigation.replay_for(investigation.evidence):
@@ -69,7 +68,9 @@ class TodaysReference(Experiment):
         if today.diagnosis.failures:
             if not diagnosis.failures:
                 diagnosis = diagnosis.with_failures_of(today.diagnosis)
-            remark = "The fp32 reference itself no longer matches the baseline, so precision is not the cause."
+            remark = (
+                f"The {baseline.precision} reference itself no longer matches the baseline, so both share the cause."
+            )
             investigation.diagnosis = diagnosis.with_remarks(remark)
         elif self._failure_may_be_environmental(investigation) and (
             kernel := find_kernel_with_own_dropout(investigation.evidence)

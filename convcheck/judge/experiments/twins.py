@@ -9,7 +9,6 @@ from convcheck.baseline.build import with_twins
 from convcheck.baseline.half_weights import starts_on_grid
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
-from convcheck.core.formats import band_format
 from convcheck.core.results import Note
 from convcheck.judge import record
 from convcheck.judge.checks.format_cost import LossTail, rerun_losses, worse_final_losses
@@ -134,7 +133,7 @@ class ConfirmDeparture(Experiment):
 
         def rounded(grid: int) -> Variation:
             # The baseline's twins have the indices from 0 up, so a negative one gives new rounding.
-            return replace(UNPROBED, steps=steps, twin=TwinId(band_format(evidence.precision), -1 - grid))
+            return replace(UNPROBED, steps=steps, twin=TwinId(evidence.band_format, -1 - grid))
 
         rerun = investigation.rerun(Purpose.CONFIRMING, rounded(index))
         # A rerun with no skips cannot disprove a departure after a skip, as the fault may be in how steps are skipped.
@@ -185,7 +184,8 @@ def _own_twins_note(difference: str) -> Note:
 
 def _find_fp8_modules(evidence: Evidence) -> list[Fp8Module]:
     """List the modules in which an fp8 case multiplies in fp8, as the shadow step recorded them."""
-    if evidence.precision != "fp8" or not evidence.trace.applied:
+    # A reference in fp8 has that rounding already. Its twins change the values that it casts, and so their errors.
+    if evidence.precision != "fp8" or evidence.reference_precision == "fp8" or not evidence.trace.applied:
         return []
     modules = fp8_modules(evidence.probed(Fp8))
     if reason := next((x.problem for x in evidence.reruns if x.due and x.problem), None):

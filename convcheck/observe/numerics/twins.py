@@ -1,6 +1,6 @@
-"""Adds the rounding noise that turns an fp32 run into a twin.
+"""Adds the rounding noise that turns a run into a twin.
 
-A twin is a run of the fp32 reference whose matmuls have rounding errors of the size that a low-precision format would
+A twin is a run of the reference whose matmuls have rounding errors of the size that a low-precision format would
 cause. Each twin rounds differently, so the spread between twins shows how far rounding alone can move a signal.
 """
 

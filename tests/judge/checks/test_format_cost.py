@@ -7,6 +7,7 @@ from made_up_investigations import investigation
 from made_up_shadows import loss_in_fp32, rounding_cost, with_gap
 
 from convcheck.baseline.bands import spreads
+from convcheck.baseline.model import ReferenceGap
 from convcheck.judge.checks import format_cost
 from convcheck.judge.checks.format_cost import check_final_loss, loss_gaps, worse_final_losses
 from convcheck.judge.evidence import Purpose
@@ -44,6 +45,13 @@ def test_the_limit_is_a_share_of_the_loss():
     assert judge_gap(0.021, in_fp32=1.1) == WARNS
     assert judge_gap(0.25, max_loss_gap=0.3) == WARNS
     assert judge_gap(0.25, max_loss_gap=6) == []
+
+
+@pytest.mark.parametrize(("in_reference", "severity"), [(0.25, "shared"), (0.13, "shared"), (0.12, "failure")])
+def test_a_gap_that_the_reference_has_too_does_not_fail(in_reference, severity):
+    made = with_gap(0.25)
+    shared = replace(made.baseline, precision="bf16", loss_gaps=[ReferenceGap(0, in_reference, in_reference)])
+    assert summary(format_cost.check_loss_gap(replace(made, baseline=shared)))[0][-1] == severity
 
 
 def test_a_gap_that_is_chance_or_negative_is_no_finding():

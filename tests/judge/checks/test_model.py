@@ -369,3 +369,29 @@ def test_the_second_update_is_measured(lab, middle, recomputed):
     )
     (trace,) = lab.watch(["python", "mlp.py", "bn", "at=2", f"do={code}"]).ranks
     assert [x.recomputed for x in trace.steps] == [[], recomputed, []]
+
+
+def with_fused_biases(size=512, squares=200.0):
+    """Return a healthy run that keeps its two biases in one tensor."""
+    run = healthy()
+    tensors = run.models[0].tensors
+    del tensors["first.bias"]
+    tensors["biases"] = replace(tensors.pop("head.bias"), shape=[size], start=[squares, 1.0])
+    for record in run.records:
+        for norms in (record.gradients, record.updates):
+            norms["biases"] = (norms.pop("first.bias") ** 2 + norms.pop("head.bias") ** 2) ** 0.5
+    return run
+
+
+def test_fused_parameters_are_named_and_pass_by_the_totals():
+    diagnosis = diagnose(evidence(with_fused_biases()))
+    (unmatched,) = diagnosis.not_checked
+    assert diagnosis.findings == [] and all(x in unmatched.reason for x in ("biases", "first.bias", "head.bias"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"), [({}, "curve"), ({"squares": 203.0}, "starting-weights"), ({"size": 520}, "parameters")]
+)
+def test_unmatched_parameters_explain_another_loss_only_if_they_differ(changes, cause):
+    assert not diagnose(evidence(with_fused_biases(**changes))).failures
+    assert diagnose(evidence(with_fused_biases(**changes).multiply("loss", 1.2))).failures[0].cause == cause

@@ -149,6 +149,7 @@ def test_what_could_not_be_shadowed_is_not_checked():
     ("in_case", "in_reference", "kinds"),
     [
         (deviation(0.2), deviation(0.11, rounded=place(40)), [Shared]),  # its line has moved
+        (deviation(0.2), deviation(0.2, rounded=place(module="wrapped.head")), [Shared]),
         (deviation(0.2), deviation(0.09), [Finding]),
         (deviation(0.2), deviation(0.2, rounded=place(module="body")), [Finding]),
         (deviation(0.05, **BACKWARD), deviation(0.05, **BACKWARD), []),

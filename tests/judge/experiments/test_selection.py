@@ -30,7 +30,10 @@ def test_a_healthy_run_needs_no_experiment(precision):
 
 
 def test_skips_and_intended_differences_need_a_replay():
-    assert needed(healthy("fp16", skipped=[4])) == needed(healthy(), intended=["schedule"]) == ["Replay"]
+    assert needed(healthy("fp16", skipped=[4])) == ["Replay"]
+    slower = healthy()
+    slower.at(3).groups[0]["lr"] /= 2
+    assert needed(slower, intended=["schedule"]) == ["Replay"]
 
 
 @pytest.mark.parametrize(
