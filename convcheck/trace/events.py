@@ -332,7 +332,7 @@ class Origin:
 
     kind: Literal["origin"] = "origin"
     step: int
-    phase: Literal["forward", "backward", "optimizer"]
+    phase: Literal["forward", "backward", "optimizer", "evaluation"]
     module: str | None
     operator: str
     value: str
@@ -347,6 +347,8 @@ class Origin:
     """The model that the module belongs to, if the program has several."""
     backward_of: str | None = None
     """If `operator` ran in the derivative of one of torch's operators, that forward operator."""
+    constant: float | None = None
+    """A number among the operator's arguments that `dtype` cannot hold."""
 
 
 @dataclass(kw_only=True)

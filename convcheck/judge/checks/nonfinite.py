@@ -23,11 +23,13 @@ from convcheck.judge.checks.rounding import LARGE_ERROR, is_explained
 from convcheck.judge.checks.scaling import advise_loss_scale
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP, Headroom, Origin, Step
+from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, Place
 from convcheck.trace.signals import BUFFER
 
+_PHASES = ("forward", "backward", "optimizer", "evaluation")
 _MAX_ABSORBED = 2
 """Up to this many forward overflows on skipped steps are only a warning, since unusual batches explain them."""
 _COLLAPSE_SKIPS = 8
@@ -91,10 +93,20 @@ def _find_in_step(record: Step) -> Iterator[NonFinite]:
 
 
 def check_non_finite(evidence: Evidence) -> Verdicts:
-    values = [x for x in find_non_finite(evidence.ranks) if x.kind != "buffer" or _should_be_finite(x, evidence)]
-    if values:
+    if values := find_unexpected_non_finite(evidence):
         yield from evidence.unprobed("origin", check="origin of the inf or NaN")
         yield _non_finite_finding(values, evidence)
+
+
+def find_unexpected_non_finite(evidence: Evidence) -> list[NonFinite]:
+    """Add the held-out losses to a case's infs and NaNs, and leave out those that are normal for the program."""
+    values = [x for x in find_non_finite(evidence.ranks) if x.kind != "buffer" or _should_be_finite(x, evidence)]
+    expected = held_out([evidence.reference]) if evidence.baseline else {}
+    for (name, step), loss in held_out(evidence.ranks).items():
+        is_shared = (name, step) in expected and not math.isfinite(expected[name, step].total)
+        if not math.isfinite(loss.total) and not is_shared:
+            values.append(NonFinite(step, "metric", name, False))
+    return sorted(values, key=lambda x: x.step)
 
 
 def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
@@ -116,13 +128,17 @@ def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
         return found("non-finite", first.step, module or first.name, seen, _advise_on_origin(evidence), source=source)
     if buffer := next((x for x in values if x.kind == "buffer"), None):
         seen = f"{buffer} is inf or NaN, which ruins evaluation."
+        remedy = _advise_on_origin(evidence)
         if buffer.skipped:
             seen += " The optimizer step was skipped, but the forward pass had already updated the buffer."
-        remedy = "Fix the overflow in the forward pass, or restore the running statistics whenever a step is skipped."
+            remedy += " Or restore the running statistics whenever a step is skipped."
         return found("buffers", buffer.step, buffer.name, seen + traced, remedy, source=source)
     if metric := next((x for x in values if x.kind == "metric"), None):
         seen = f"{metric} is inf or NaN, although the training loss and the gradients of applied steps are finite."
-        remedy = "Look for an overflow or a division by zero in the code that computes the metric."
+        if origin and origin.phase == "evaluation":
+            remedy = _advise_on_origin(evidence)
+            return found("non-finite", metric.step or None, module or metric.name, seen + traced, remedy, source=source)
+        remedy = "It could not be traced to an operator. Look at the code that computes it."
         return found("non-finite", metric.step or None, metric.name, seen, remedy)
     steps = f"step {absorbed[0]}" if len(absorbed) == 1 else f"steps {some(absorbed)}"
     seen = f"The loss is inf or NaN at {steps}, where the optimizer step was skipped.{traced}"
@@ -163,14 +179,16 @@ def find_origin(evidence: Evidence) -> Origin | None:
     """Return the operator that produced the first inf or NaN, if a rerun traced it."""
     origins = [origin for trace in evidence.probe_reruns for origin in trace.probed(Origin)]
     # The other ranks only inherit the value, through the all-reduce.
-    return min(origins, key=lambda x: (not x.from_finite, x.phase != "forward"), default=None)
+    return min(origins, key=lambda x: (not x.from_finite, _PHASES.index(x.phase)), default=None)
 
 
 def _describe_origin(evidence: Evidence) -> str:
     if (origin := find_origin(evidence)) is None:
         return ""
     trace = next(x for x in evidence.probe_reruns if origin in x.probes)
-    when = f"At step {origin.step}" + (f" on rank {trace.rank}" if trace.world > 1 else "")
+    when = f"{'After' if origin.phase == 'evaluation' else 'At'} step {origin.step}" + (
+        f" on rank {trace.rank}" if trace.world > 1 else ""
+    )
     place = Place(**{field.name: getattr(origin, field.name) for field in fields(Place)})
     if origin.phase == "optimizer":  # there, `module` is the tensor that the operator changed
         when += ", in the optimizer's update" + (f" of {origin.module}" if origin.module else "")
@@ -187,21 +205,28 @@ def _describe_origin(evidence: Evidence) -> str:
 
 def _advise_on_origin(evidence: Evidence) -> str:
     if (origin := find_origin(evidence)) is None:
-        return "Check the batch of that step for inf or NaN, and check the learning rate."
+        return "It could not be traced to an operator. Check the batch of that step, and any custom kernel."
     is_half = origin.dtype in HALF_DTYPES
     if origin.phase == "optimizer":
         if origin.from_finite and is_half:
-            return "Keep master weights and the optimizer's state in fp32. In fp16, a small `eps` rounds to 0."
-        return "Check the optimizer's state and settings. If the optimizer is fused, try `fused=False`."
+            eps = " In fp16, a small `eps` rounds to 0." if origin.dtype == "float16" else ""
+            return f"Keep master weights and the optimizer's state in fp32.{eps}"
+        unfused = " Try `fused=False`." if "fused" in origin.operator else ""
+        return f"Check the optimizer's state and settings.{unfused}"
     if not origin.from_finite:
         return "Check the inputs and constants of that operator for inf or NaN."
+    if origin.constant:
+        return f"The constant {origin.constant:g} is too large for {name_of(origin.dtype)}. Use one that fits."
+    if origin.overflow and origin.dtype.startswith("float8"):
+        return f"The result is too large for {origin.dtype}. Scale it into that range, and clamp it before the cast."
     if origin.overflow:
-        fix = "Compute it in fp32, or use a constant that fits." if is_half else "Find out why its inputs are so large."
+        is_fp16 = origin.dtype == "float16"  # bf16 has the range of fp32
+        fix = "Compute that line in fp32." if is_fp16 else "Find out why its inputs are so large."
         return f"The result is too large for {name_of(origin.dtype)}. {fix}"
     reason = "The operator's input is outside its domain, as in log(0) or a division by 0."
     if origin.backward_of:
         reason = "The operator's derivative is not finite at its input, as that of sqrt is at 0."
-    if is_half and _is_finite_in_fp32(evidence):
+    if _is_finite_in_fp32(evidence):  # the operator may be in fp32 itself, and get a rounded input
         return f"{reason} Compute that input in fp32, where it is not rounded to such a value."
     if is_half and _is_finite_in_fp32(evidence) is None:
         return f"{reason} Clamp the input or add an epsilon. If rounding made it 0, compute it in fp32."
@@ -216,29 +241,28 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
     count = f"{sum(step.skipped for step in steps)} of {len(steps)} optimizer steps are skipped"
     probes = [x for x in evidence.probed(Headroom) if first.step <= x.step <= last.step and x.overflows]
     lower_scale_helps = bool(probes) and all(probe.highest is not None for probe in probes)
+    origin, traced = find_origin(evidence), _describe_origin(evidence)
+    module, source = (origin.module, origin.source) if origin else (None, None)
 
     if is_scale_settling(evidence.trace) and (lower_scale_helps or not probes or evidence.trace.applied):
         seen = f"{count} while the loss scale comes down from {scale_text(first.scale or 1)}."
         start = advise_loss_scale(evidence, is_dynamic=True) if lower_scale_helps else "Or start from a lower scale."
         yield found("skipped-steps", 1, None, seen, f"Raise `steps:` to let the scale settle. {start}")
     elif first.scale and last.scale and last.scale < first.scale and not lower_scale_helps:
-        origin = find_origin(evidence)
         seen = (
             f"{count}. The loss scale falls from {scale_text(first.scale)} to {scale_text(last.scale)}, and step "
-            f"{last.step} still has inf or NaN gradients.{_describe_origin(evidence)}{_describe_fp32_rerun(evidence)}"
+            f"{last.step} still has inf or NaN gradients.{traced}{_describe_fp32_rerun(evidence)}"
         )
         remedy = f"A lower loss scale does not help. {_advise_on_origin(evidence)}"
-        module, source = (origin.module, origin.source) if origin else (None, None)
         cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
         yield found(cause, first.step, module, seen, remedy, source=source)
     elif first.scale and first.scale == last.scale and lower_scale_helps:
         seen = f"{count}: the gradients overflow at loss scale {scale_text(first.scale)}, and the scale never falls."
-        yield found("scale-overflow", first.step, None, seen, advise_loss_scale(evidence))
+        yield found("scale-overflow", first.step, None, seen + traced, advise_loss_scale(evidence), source=source)
     else:
-        remedy = "Find out why the gradients of those steps are inf or NaN."
-        if lower_scale_helps:
-            remedy = advise_loss_scale(evidence, is_dynamic=True)
-        yield found("skipped-steps", first.step, None, f"{count}, which leaves too little training.", remedy)
+        seen = f"{count}, which leaves too little training.{traced}"
+        remedy = advise_loss_scale(evidence, is_dynamic=True) if lower_scale_helps else _advise_on_origin(evidence)
+        yield found("skipped-steps", first.step, module, seen, remedy, source=source)
 
 
 def is_scale_settling(trace: Trace) -> bool:

@@ -9,7 +9,7 @@ from convcheck.core.errors import RunError
 from convcheck.core.findings import Finding, NotChecked, some
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import Note
-from convcheck.judge.checks.nonfinite import excessive_skips, failing_step, find_non_finite, find_origin
+from convcheck.judge.checks.nonfinite import excessive_skips, failing_step, find_origin, find_unexpected_non_finite
 from convcheck.judge.checks.precision import is_really_fp32
 from convcheck.judge.checks.reproducibility import final_weights, first_difference
 from convcheck.judge.diagnosis import INVARIANTS_ONLY, Diagnosis
@@ -141,12 +141,15 @@ class NonFiniteOrigin(Experiment):
             step = skips[-1].step
             traced = probe(step, ProbePlan(origin_step=step))
         investigation.add(traced)
+        if origin and origin.phase == "evaluation":
+            return
         if FORMATS[evidence.precision].needs_scale and all(x.step != step for x in evidence.probed(Headroom)):
             investigation.add(probe(step, ProbePlan([step])))
 
     def _find_step(self, evidence: Evidence) -> int | None:
-        steps = [x.step for x in find_non_finite(evidence.ranks) if x.in_training]
-        return next(iter(steps or [x.step for x in excessive_skips(evidence.trace)]), None)
+        values = find_unexpected_non_finite(evidence)
+        steps = [x.step for x in values if x.in_training] or [x.step for x in excessive_skips(evidence.trace)]
+        return next(iter(steps or [max(x.step, 1) for x in values]), None)
 
 
 class InFp32(Experiment):

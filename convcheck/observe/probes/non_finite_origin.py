@@ -1,23 +1,27 @@
 """Finds the operator, module and source line at which an inf or a NaN first appears.
 
-This probe runs only after a case has produced one, in a disposable rerun up to that step. In that step it inspects the
-inputs and outputs of every operator. An operator in backward is reported at the line of its forward operator.
+This probe runs only after a case has produced one, in a disposable rerun up to that step. It inspects the inputs and
+outputs of every operator from the end of the step before, so that it also sees how the batch is prepared, to the end of
+the evaluation that follows. An operator in backward is reported at the line of its forward operator.
 """
 
 from __future__ import annotations
 
+import math
 from enum import IntEnum
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from convcheck.observe.dispatch_mode import OperatorCall, OperatorMode
 from convcheck.observe.graph import SiteMap, running_node
-from convcheck.observe.listener import Update
+from convcheck.observe.listener import Backward, Update
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shards import local_tensor
-from convcheck.observe.tensors import HALF, dtype_name, leaves
+from convcheck.observe.tensors import HALF, dtype_name, is_plain, leaves
+from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Origin
 from convcheck.trace.watch import Watch
 
@@ -37,8 +41,12 @@ class _Role(IntEnum):
     """How an operator came to output a non-finite value. The most informative role comes first."""
 
     CREATED = 0
-    INF_TO_NAN = 1
-    COPIED_INTO_FINITE_TENSOR = 2
+    CREATED_INF_BEFORE_THE_STEP = 1
+    """That inf may be a mask's, which is harmless."""
+    INF_TO_NAN = 2
+    COPIED_INTO_FINITE_TENSOR = 3
+    RECEIVED_NAN = 4
+    RECEIVED_INF = 5
 
 
 class NonFiniteOriginProbe(Probe):
@@ -46,19 +54,28 @@ class NonFiniteOriginProbe(Probe):
 
     def __init__(self, watch: Watch, emit: Emit) -> None:
         super().__init__(watch, emit)
-        self._step = 0
-        self._is_tracing = False
+        self._is_tracing = self._has_step_begun = self._is_evaluating = False
         self._sites = SiteMap()
         self._weight_names: dict[int, str] | None = None
-        """Once the optimizer has begun its update, the names of its tensors by their `id`."""
+        """While an optimizer updates, the names of its tensors by their `id`."""
         self._first: dict[_Role, Origin] = {}
+        self._reported: Origin | None = None
+        self._prepared: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
+        """The origins of the non-finite tensors from before the step. They count only if the step uses them."""
         self._auxiliary: dict[int, torch.Tensor] = {}
         """Non-finite tensors that forward kernels saved for backward. Holding them keeps their addresses unique."""
+        self._trace_if_due(1)
+
+    def _trace_if_due(self, step: int) -> None:
+        """Enter the mode as late as possible, because it can change which kernels torch picks."""
+        if step == self.plan.origin_step and not self._is_tracing and self.is_supported(step):
+            self._is_tracing = True
+            OperatorMode(self._run_operator).__enter__()
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
-        if step == self.plan.origin_step and not self._step and self.is_supported(step):
-            self._step, self._is_tracing = step, True
-            OperatorMode(self._run_operator).__enter__()
+        self._trace_if_due(step)  # a resumed process has not seen the end of the step before
+        self._has_step_begun |= self._is_tracing and model.training
+        self._is_evaluating &= not model.training
 
     def module_entered(self, module: nn.Module) -> None:
         if self._is_tracing:
@@ -67,17 +84,44 @@ class NonFiniteOriginProbe(Probe):
     def module_left(self) -> None:
         self._sites.leave_module()
 
+    def backward_begins(self, backward: Backward) -> None:
+        self._has_step_begun, self._is_evaluating = self._is_tracing, False
+        self._use_prepared(backward.roots)  # the loss of a model that is in eval mode, or is no module
+
     def update_begins(self, update: Update) -> None:
         if self._is_tracing:
             self._weight_names = {id(local_tensor(x.held)): name for name, x in update.trained.items()}
 
     def step_ends(self, step: int) -> None:
-        was_tracing, self._is_tracing = self._is_tracing, False
-        if was_tracing and self._first:
-            self.emit(self._first[min(self._first)])
+        self._weight_names, self._is_evaluating = None, step == self.plan.origin_step
+        self._trace_if_due(step + 1)
+        self._report()
+
+    def run_ends(self) -> None:
+        if self._has_step_begun:
+            self._report()
+
+    def _report(self) -> None:
+        if self._first and (origin := self._first[min(self._first)]) is not self._reported:
+            self._reported = origin
+            self.emit(origin)
+
+    def _use_prepared(self, inputs: list[Any]) -> Origin | None:
+        """Return the origin of an input from before the step. If the step has begun, that origin now counts."""
+        prepared = [x for x in inputs if is_plain(x) and x.untyped_storage() in self._prepared]
+        with Probing():
+            worst = max(prepared, key=_classify, default=None)
+            if worst is None or (values := _classify(worst)) is _Values.FINITE:
+                return None
+        origin = self._prepared[worst.untyped_storage()]
+        if self._has_step_begun and values is _Values.NAN:
+            self._first.setdefault(_Role.CREATED if origin.from_finite else _Role.RECEIVED_NAN, origin)
+        elif self._has_step_begun and origin.from_finite:
+            self._first.setdefault(_Role.CREATED_INF_BEFORE_THE_STEP, origin)
+        return origin
 
     def _run_operator(self, call: OperatorCall) -> Any:
-        if not self._is_tracing or _Role.CREATED in self._first or call.is_captured:
+        if _Role.CREATED in self._first or call.is_captured:
             return call.run()
         if self._weight_names is None:
             self._sites.phase = "backward" if running_node() else "forward"
@@ -89,42 +133,54 @@ class NonFiniteOriginProbe(Probe):
         keywords = [value for name, value in call.kwargs.items() if name != "out"]
         inputs = leaves((call.args[1:] if call.name in _OVERWRITERS else call.args, keywords))
         before = max((_classify(x) for x in inputs if not self._is_auxiliary(x)), default=_Values.FINITE)
+        inherited = self._use_prepared(inputs) if before else None
         written = leaves(call.args[0]) if call.name.endswith("_") else []
         finite_before = [x for x in written if _classify(x) is _Values.FINITE]
         result = call.run()
         outputs = [x for x in [*written, *leaves(self._without_auxiliary(result))] if isinstance(x, torch.Tensor)]
         spoiled = [x for x in finite_before if _classify(x) is not _Values.FINITE]
-        after = max(map(_classify, outputs), default=_Values.FINITE)
+        if (after := max(map(_classify, outputs), default=_Values.FINITE)) is _Values.FINITE:
+            return result
 
         # Masked attention scores hold -inf by design, and the other scores can still overflow.
         overflows_beside_mask = before is _Values.INF and not written and _has_new_positive_inf(call, outputs)
-        if overflows_beside_mask or (before is _Values.FINITE and after > before):
+        if overflows_beside_mask or before is _Values.FINITE:
             role = _Role.CREATED
         elif after > before:
             role = _Role.INF_TO_NAN
         elif spoiled:
             role = _Role.COPIED_INTO_FINITE_TENSOR
         else:
+            role = _Role.RECEIVED_NAN if after is _Values.NAN else _Role.RECEIVED_INF
+        if role in self._first:
             return result
-        if role not in self._first:
-            overflow = role is _Role.CREATED and (bool(written) or overflows_beside_mask or _is_finite_in_fp64(call))
-            worst = spoiled[0] if spoiled else max(outputs, key=_classify)
-            self._first[role] = self._describe(call, worst, after, role is _Role.CREATED, overflow)
+        worst, is_created = spoiled[0] if spoiled else max(outputs, key=_classify), role is _Role.CREATED
+        overflow = is_created and (bool(written) or overflows_beside_mask or _is_finite_in_fp64(call))
+        origin = self._describe(call, worst, after, is_created, overflow)
+        if self._has_step_begun:
+            self._first[role] = origin
+        elif is_plain(worst):
+            is_inherited = not is_created and (after <= before or (inherited and inherited.from_finite))
+            self._prepared[worst.untyped_storage()] = inherited if inherited and is_inherited else origin
         return result
 
     def _describe(
         self, call: OperatorCall, output: torch.Tensor, values: _Values, from_finite: bool, overflow: bool
     ) -> Origin:
         place = self._sites.to_place(self._sites.current_site(call.name))
-        phase: Literal["forward", "backward", "optimizer"] = "backward" if running_node() else "forward"
+        phase: Literal["forward", "backward", "optimizer", "evaluation"] = "backward" if running_node() else "forward"
         module = place.module
         if phase == "forward" and self._weight_names is not None:
             phase, module = "optimizer", self._weight_names.get(id(output))
+        elif self._is_evaluating:
+            phase = "evaluation"
         # A hook or a custom backward function runs inside a node too, but it has a line of its own.
         forward = self._sites.forward_site(node) if (node := running_node()) else None
         backward_of = forward.place.operator if forward and forward.place.source == place.source else None
+        largest = torch.finfo(output.dtype).max
+        constants = (x for x in call.arguments.values() if isinstance(x, int | float) and largest < abs(x) < math.inf)
         return Origin(
-            step=self._step,
+            step=self.plan.origin_step or 1,
             phase=phase,
             module=module,
             operator=place.operator,
@@ -137,6 +193,7 @@ class NonFiniteOriginProbe(Probe):
             module_class=place.module_class,
             model=place.model,
             backward_of=backward_of,
+            constant=next(constants, None),
         )
 
     def _without_auxiliary(self, result: Any) -> Any:

@@ -6,7 +6,7 @@ from made_up_shadows import deviation
 
 from convcheck.judge.checks.nonfinite import check_blow_up, check_fp32_stability, check_non_finite, check_skipped_steps
 from convcheck.judge.evidence import Purpose
-from convcheck.trace.events import FORCED_AMP, Clip, Unprobed
+from convcheck.trace.events import FORCED_AMP, Clip, HeldOut, Unprobed
 
 
 def check_traced(run, *probes, reruns=(), **options):
@@ -73,6 +73,9 @@ def test_the_rank_that_made_the_value_goes_before_one_that_inherited_it():
     ("fields", "remedy"),
     [
         ({}, "too large for fp16"),
+        ({"constant": -1e9}, "-1e+09 is too large"),
+        ({"dtype": "bfloat16"}, "why its inputs"),
+        ({"phase": "optimizer", "dtype": "float32", "operator": "aten._fused_sgd_"}, "fused=False"),
         ({"overflow": False}, "outside its domain"),
         ({"from_finite": False}, "inputs and constants"),
         ({"phase": "optimizer"}, "master weights"),
@@ -145,6 +148,21 @@ def test_a_metric_that_is_not_finite(logged, step):
     assert summary(check_traced(run)) == [("non-finite", step, "held_out_loss", "failure")]
 
 
+@pytest.mark.parametrize(("phase", "source"), [("evaluation", "train.py:12"), ("forward", None)])
+def test_a_metric_has_the_line_only_of_a_value_that_arose_after_the_step(phase, source):
+    run = healthy()
+    run.metrics["held_out_loss"][10] = math.nan
+    assert the_finding(check_traced(run, origin(10, phase=phase))).source == source
+
+
+def test_a_held_out_loss_must_be_finite_unless_the_references_is_not():
+    run = healthy().with_probes(HeldOut(step=7, name="eval_loss", total=math.nan, count=8, samples=[]))
+    traced = origin(7, phase="evaluation")
+    assert summary(check_traced(run, traced)) == [("non-finite", 7, "head", "failure")]
+    assert the_finding(check_traced(run, traced, baseline=None)).source == "train.py:12"
+    assert check_traced(run, traced, reference=run) == []
+
+
 def test_a_tracer_that_could_not_run_is_due():
     broken = Unprobed(probe="origin", step=7, reason="it raised", rerun=False)
     assert summary(check_traced(with_inf("loss"), broken))[0] == ("origin of the inf or NaN", "due")
@@ -207,6 +225,8 @@ def test_a_scale_that_never_falls():
         record.scale = 1024.0
     assert judge_skips(run) == [("skipped-steps", 1, None, "failure")]
     assert judge_skips(run, probe) == [("scale-overflow", 1, None, "failure")]
+    for probes in ([], [probe]):
+        assert the_finding(check_skips(run, origin(1, phase="backward"), *probes)).source == "train.py:12"
     assert all(x in the_finding(check_skips(run, probe)).remedy for x in ("up to 256", "of 64"))
 
 

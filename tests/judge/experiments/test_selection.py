@@ -62,10 +62,10 @@ def test_a_forward_overflow_on_a_skipped_step_is_only_traced():
     assert needed(run) == ["Replay", "NonFiniteOrigin"]
 
 
-def test_a_nan_in_a_metric_has_no_operator_to_trace():
+def test_a_nan_in_a_metric_is_traced_too():
     run = healthy()
     run.metrics["held_out_loss"][10] = math.nan
-    assert needed(run) == ["InFp32"]
+    assert needed(run) == ["NonFiniteOrigin", "InFp32"]
 
 
 def test_an_exploding_loss_is_tried_in_fp32():

@@ -27,3 +27,32 @@ def test_the_first_inf_is_traced_to_its_line_in_the_forward_code(lab, words, pha
     assert (origin.phase, origin.module, origin.from_finite, origin.overflow) == (phase, module, True, overflow)
     assert code in line
     assert (origin.backward_of == "aten.sqrt") == (words == "bad_sqrt")
+
+
+BETWEEN_STEPS = """
+import sys, torch
+torch.manual_seed(0)
+net = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+mask = torch.ones(4, 4).tril().log()
+for step in range(1, 5):
+    unused = torch.zeros(1) / 0
+    x = torch.randn(4, 4).half() * (0 if step == 2 and "batch" in sys.argv else 1)
+    x = (x / x.norm()).float()
+    optimizer.zero_grad(); (net(x) + mask).softmax(1).square().sum().backward(); optimizer.step()
+    if step == 2:
+        with torch.no_grad():
+            print((net(x).half() + 1e5).sum())
+"""
+
+
+@pytest.mark.parametrize(
+    ("word", "phase", "line", "constant"), [("batch", "forward", 10, None), ("evaluation", "evaluation", 14, 1e5)]
+)
+def test_a_value_from_between_steps_has_its_line_and_a_harmless_one_is_passed_over(lab, word, phase, line, constant):
+    (lab.programs / "between_steps.py").write_text(BETWEEN_STEPS)
+    jobs = lab.jobs(reference={"command": f"python between_steps.py {word}"})
+    run = jobs.rerun("probe", jobs.suite.reference, Variation(steps=2, eager=True, probes=ProbePlan(origin_step=2)))
+    origin = run.ranks[0].probed(Origin)[-1]
+    assert (origin.phase, origin.source, origin.constant) == (phase, f"between_steps.py:{line}", constant)
+    assert origin.from_finite
