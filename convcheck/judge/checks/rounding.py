@@ -183,7 +183,9 @@ def _rate_deviation(deviation: Deviation) -> _Harm:
     if sink == "loss" or (sink == "read" and deviation.phase != "evaluation"):
         # A loss may be a small difference of large terms, as a critic's is. Any real harm shows in its gradient.
         return _Harm.WARNING if error > LARGE_ERROR else _Harm.SLIGHT
-    if sink == "operand" and (deviation.magnified or deviation.rounded).phase != "backward":
+    # Unless an operator magnified it earlier, an error that shows in backward may have grown there.
+    grew_in = deviation.magnified.phase if deviation.magnified else deviation.phase
+    if sink == "operand" and (grew_in != "backward" or deviation.unrounded_use):
         return _Harm.FAILURE if error > _LARGE_FORWARD_ERROR or deviation.peak > LARGE_ERROR else _Harm.WARNING
     if error > LARGE_ERROR:
         return _Harm.FAILURE

@@ -36,7 +36,8 @@ def check_deviations(*probes):
         (0.029, {"dtype": "float16", **BACKWARD}, None),
         (0.099, BACKWARD, "suspect"),
         (0.101, BACKWARD, "failure"),
-        (0.05, {"phase": "backward"}, "failure"),  # it arose in the forward
+        (0.05, {"phase": "backward"}, "suspect"),
+        (0.05, {"phase": "backward", "magnified": SINE, "peak": 0.05}, "failure"),  # it grew in the forward
         (0.099, EVALUATION, "suspect"),
         (0.101, EVALUATION, "failure"),
         (0.099, {"sink": "loss"}, None),
