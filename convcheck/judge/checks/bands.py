@@ -204,18 +204,12 @@ def check_progress(evidence: Evidence) -> Verdicts:
 
 
 def check_held_out(evidence: Evidence) -> Verdicts:
-    """Check that each held-out loss is finite where the reference's is. `check_curve` compares their values."""
+    """List the reference's held-out losses that the case lacks. `check_curve` compares the values of the others."""
     actual = held_out(evidence.ranks)
     missing: dict[str, list[int]] = {}
-    for (name, step), expected in held_out([evidence.reference]).items():
-        if (loss := actual.get((name, step))) is None:
+    for name, step in held_out([evidence.reference]):
+        if (name, step) not in actual:
             missing.setdefault(name, []).append(step)
-        elif math.isfinite(expected.total) and not math.isfinite(loss.total):
-            mean = expected.total / expected.count
-            seen = f"After step {step}, {name} is {loss.total}, but the reference's is {mean:.4g}."
-            remedy = "Check the precision of the evaluation, and the running statistics that it uses."
-            yield found("held-out", step, name, seen, remedy)
-            break
     for name, steps in missing.items():
         yield NotChecked(name, f"after step {some(steps)}, no such loss was recorded on the reference's samples")
 

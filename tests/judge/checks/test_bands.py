@@ -1,4 +1,3 @@
-import math
 from dataclasses import replace
 
 import pytest
@@ -222,12 +221,10 @@ def evaluating(*totals):
     ("ours", "theirs", "expected"),
     [
         ([2.0], [1.0], []),
-        ([math.nan], [1.0], [("held-out", 5, "eval_loss", "failure")]),
-        ([math.nan], [math.nan], []),
         ([], [1.0], [("eval_loss", "not checked")]),
     ],
 )
-def test_it_is_there_and_finite_where_the_references_is(ours, theirs, expected):
+def test_it_is_there_where_the_references_is(ours, theirs, expected):
     assert summary(check_held_out(evidence(evaluating(*ours), reference=evaluating(*theirs)))) == expected
 
 

@@ -49,12 +49,11 @@ def test_other_batches_of_the_same_samples_pass(lab, fewer_twins):
     assert (result.outcome, result.failures, result.not_checked) == ("passed", [], [])
 
 
-@pytest.mark.parametrize("gain", ["2", "inf"])
+@pytest.mark.parametrize(("gain", "cause"), [("2", "held-out"), ("inf", "non-finite")])
 @only_experiments()
-def test_a_fault_that_only_evaluation_shows(lab, fewer_twins, gain):
+def test_a_fault_that_only_evaluation_shows(lab, fewer_twins, gain, cause):
     lead = judge(lab, f"eval_gain={gain}").failures[0]
-    assert (lead.cause, lead.step, lead.where) == ("held-out", 5, NAME)
-    assert ("nan" in lead.message.lower()) == (gain == "inf")
+    assert (lead.cause, lead.step, lead.where) == (cause, 5, NAME)
 
 
 @only_experiments()
