@@ -145,7 +145,7 @@ class Jobs:
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         variables, command = split_env(case.command or [])
         return Job(
-            stages=[command] if command else self._trainer_stages(case),
+            stages=[command] if command else self._trainer_stages(case, watch),
             cwd=suite.working_folder(case),
             watch=watch,
             env=case.env | variables,
@@ -192,9 +192,12 @@ class Jobs:
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),
         )
 
-    def _trainer_stages(self, case: Case) -> list[list[str]]:
+    def _trainer_stages(self, case: Case, watch: Watch) -> list[list[str]]:
         assert case.recipe is not None
         options = Options.model_validate(case.model_dump(include=set(Options.model_fields)))
+        if watch.interventions.eager and not watch.probes.compile_modules:  # the back end would start for nothing
+            order = options.order and [step for step in options.order if step != "compile"]
+            options = options.model_copy(update={"compile": None, "order": order})
         training = Training(
             steps=self.suite.steps, recipe=case.recipe, options=options, device=self.machine.hardware.device
         )

@@ -29,10 +29,17 @@ def has_deferred_probes(trace: Trace) -> bool:
 
 
 def run_probes(
-    rerun: Callable[[Variation], Rerun], trace: Trace, shadow: Variation | None, to_last_step: bool
+    rerun: Callable[[Variation], Rerun],
+    trace: Trace,
+    shadow: Variation | None,
+    to_last_step: bool,
+    all_probes: bool = False,
 ) -> list[Rerun]:
-    """Make the probe rerun for the run that gave `trace`. Unless `to_last_step`, it may end with the shadow step."""
-    is_deferred = has_deferred_probes(trace)
+    """Make the probe rerun for the run that gave `trace`. Unless `to_last_step`, it may end with the shadow step.
+
+    With `all_probes`, it repeats the probes of the case's own run even if none was deferred.
+    """
+    is_deferred = all_probes or has_deferred_probes(trace)
     last = shadow.steps if shadow and shadow.steps else 0
     if to_last_step or is_deferred or not last:
         last = max(last, len(trace.steps), 1)

@@ -55,6 +55,28 @@ def test_one_run_serves_the_shadow_step_the_modules_and_the_deferred_probes():
     assert requested(deferring()) == ([(20, [1, 20], [1, 20], [1, 3])], [None])
 
 
+def test_a_compiled_case_shares_the_rerun_of_its_eager_equal(lab):
+    cases = {"eager": {}, "compiled": {"compile": "xla"}, "other": {"channels_last": True}}
+    listed = [{"name": name, "precision": "bf16", **keys} for name, keys in cases.items()]
+    jobs = lab.jobs(recipe={"model": "convnet"}, cases=listed)
+
+    def job_for(name, trace):
+        made, planned = investigation(evidence(trace, precision="bf16")), []
+
+        def rerun(purpose, variation, case):
+            planned.append(jobs.of(case, variation))
+            return Rerun(purpose, [trace])
+
+        made.jobs, made.case, made.rerun = jobs, jobs.suite.case(name), rerun
+        ProbeRerun().run(made)
+        (job,) = planned
+        return job
+
+    shared = job_for("compiled", deferring())
+    assert (shared.key, shared.watch.probes.steps) == (job_for("eager", healthy("bf16")).key, [1, 20])
+    assert job_for("other", healthy("bf16")).watch.probes.steps == []
+
+
 def test_a_program_that_exits_after_a_probe_keeps_its_shadow_step_and_each_step_that_was_recorded():
     runs, errors = requested(healthy(), to_last_step=True, last_step_that_finishes=1)
     assert runs[1:] == [(3, [], [], [1, 3]), (1, [], [1], []), (20, [], [20], [])]

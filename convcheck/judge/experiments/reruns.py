@@ -15,7 +15,7 @@ from convcheck.judge.checks.reproducibility import final_weights, first_differen
 from convcheck.judge.diagnosis import INVARIANTS_ONLY, Diagnosis
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.investigation import Experiment, Investigation
-from convcheck.judge.jobs import UNPROBED, Variation
+from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.probe_rerun import has_deferred_probes, run_probes, shadow_variation
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
@@ -45,7 +45,13 @@ class ProbeRerun(Experiment):
         def rerun(variation: Variation) -> Rerun:
             return replace(investigation.rerun(Purpose.PROBES, variation, case), due=True)
 
-        investigation.add(*run_probes(rerun, evidence.trace, shadow, to_last_step=self._is_suspect(evidence)))
+        is_shared = self._serves_compiled_case(investigation.jobs, case)
+        investigation.add(*run_probes(rerun, evidence.trace, shadow, self._is_suspect(evidence), all_probes=is_shared))
+
+    def _serves_compiled_case(self, jobs: Jobs, case: Case) -> bool:
+        """Whether a compiled case equals this one in eager mode. With all probes, one rerun then serves both."""
+        eager = Variation(eager=True)
+        return any(x.compile and jobs.of(x, eager).key == jobs.of(case, eager).key for x in jobs.suite.cases)
 
     def _choose_case(self, investigation: Investigation) -> Case:
         """Share the rerun of the `same_as` case, if the built-in trainer reached the same weights in both."""
