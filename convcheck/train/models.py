@@ -21,6 +21,9 @@ PADDING = 0
 def build(recipe: Recipe, classes: int | None, seed: int) -> nn.Module:
     """Build the model on the CPU, with starting weights and dropout masks that are the same on every machine."""
     constructor = _find_constructor(recipe, classes)
+    if ":" not in recipe.model:
+        # Deterministic mode fills new tensors with NaN, in case they are read. The built-in models read none.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     with draws.portable_weights(seed):
         try:
             model = constructor(**recipe.model_args)

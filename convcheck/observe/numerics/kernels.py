@@ -232,9 +232,7 @@ def _run_accumulating_in_fp32(
         return _map_operand(value, lambda x: x.float() if x.dtype == dtype else x)
 
     with without_nan_fill():
-        inputs, options = list(map(widen, args)), {name: widen(x) for name, x in kwargs.items()}
-    result = compute(*inputs, **options)
-    with without_nan_fill():
+        result = compute(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
         return _narrow_results(result, operator, lambda x: x.to(dtype))
 
 
@@ -245,8 +243,7 @@ def _sum_gradients_in_fp32(kernel: NextKernel, /, *args: Any, **kwargs: Any) -> 
         return kernel(*args, **kwargs)
     with without_nan_fill():
         inputs = [_map_operand(x, lambda x: x.float() if x.dtype == dtype else x) for x in args]
-    result = kernel(*inputs, **kwargs)
-    with without_nan_fill():
+        result = kernel(*inputs, **kwargs)
         if not isinstance(result, tuple):
             return result.to(dtype)
         # Under autocast, LayerNorm's weight and bias, which are its last tensor arguments, stay in fp32.
