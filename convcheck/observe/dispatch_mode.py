@@ -15,21 +15,23 @@ that cost, use `dispatch.py`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _python_dispatch
 
 from convcheck.observe.numerics.operators import find_operator
 from convcheck.observe.source import called_by_observer
-from convcheck.observe.tensors import HALF, in_fake_mode, leaves, map_leaves
+from convcheck.observe.tensors import HALF, in_fake_mode, map_leaves
 from convcheck.observe.wrapping import Probing, pass_through
 
 Dtypes = tuple[torch.dtype, ...]
 Substitute = Callable[[torch.Tensor], torch.Tensor]
 """Maps an input of an operator to the tensor that takes its place when the operator is recomputed."""
 
+_READ = "_local_scalar_dense"
 _NO_ARITHMETIC = ("set_", "_amp_", "record_stream", "fake_quantize", "_obs_fq_", "unique")
 """Parts of the names of operators that have no rounding error to measure."""
 _ROUNDING = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod", "heaviside"}
@@ -52,6 +54,23 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, handler: Callable[[OperatorCall], Any], with_views: bool = False) -> None:
         super().__init__()
         self._handler, self._with_views = handler, with_views
+        self._paused_for: tuple[str, int] | None = None
+        """The call and its thread. Each thread has a stack of modes of its own."""
+
+    def pause(self, call: str) -> None:
+        """Leave the mode for the length of one call, such as a backward pass, and `resume` it when that call returns.
+
+        A pause must not outlast the program's enclosing `with` blocks. `torch.inference_mode` restores the dispatch
+        keys that it found, and the next operator would fail if the mode had gone in the meantime.
+        """
+        if _python_dispatch._get_current_dispatch_mode() is self and not torch.is_inference_mode_enabled():
+            self.__exit__(None, None, None)
+            self._paused_for = call, threading.get_ident()
+
+    def resume(self, call: str) -> None:
+        if self._paused_for == (call, threading.get_ident()):
+            self._paused_for = None
+            self.__enter__()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -62,20 +81,25 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
         if in_fake_mode():
             return pass_through(func, *args, **kwargs)
         # A subclass with no dispatch of its own, such as a lazy module's parameter, has nothing to unwrap.
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass unwraps itself, and its plain tensors come back here
         if not hasattr(func, "overloadpacket") or Probing.active:
             return pass_through(func, *args, **kwargs)
+        facts = _describe(func)
         # In inference mode and inside a subclass, autograd has not split operators such as linear into their parts.
-        if torch.is_inference_mode_enabled() or _is_composite(func):
+        if facts.is_composite or torch.is_inference_mode_enabled():
             with self:
                 if (result := pass_through(func.decompose, *args, **kwargs)) is not NotImplemented:
                     return result
         # `convcheck.log` calls `.item()` on the program's behalf, so `.item()` is always attributed to the program.
-        is_read = func is torch.ops.aten._local_scalar_dense.default
-        if (_is_view(func) and not self._with_views) or (called_by_observer() and not is_read):
+        if (facts.is_view and not self._with_views) or (facts.name != _READ and called_by_observer()):
             return pass_through(func, *args, **kwargs)
         return self._handler(OperatorCall(func, args, kwargs))
+
+
+def without_modes() -> Any:
+    """Return a context in which operators skip every dispatch mode. The observer's measurements are faster there."""
+    return _python_dispatch._disable_current_modes()
 
 
 class OperatorCall:
@@ -83,10 +107,10 @@ class OperatorCall:
 
     def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator, self.args, self.kwargs = operator, args, kwargs
-        self.name: str = operator.overloadpacket.__name__
-        names, self._written_names = _argument_names(operator)
-        self.arguments = dict(zip(names, args, strict=False)) | kwargs
-        self.inputs = [x for x in leaves(self.arguments) if isinstance(x, torch.Tensor)]
+        facts = _describe(operator)
+        self.name, self._written_names = facts.name, facts.written_names
+        self.arguments = dict(zip(facts.argument_names, args, strict=False), **kwargs)
+        self.inputs = _list_tensors(self.arguments.values())
         self.written = self._find_written(self.arguments)
         """The inputs that the operator modifies in place."""
 
@@ -123,8 +147,8 @@ class OperatorCall:
 
         These are the default on a GPU, and one call covers every parameter. Any other operator is passed as it is.
         """
-        returns = len(self.operator._schema.returns)
-        if not (self.name.startswith("_foreach_") or self.is_fused_optimizer) or returns > 1:
+        takes_lists = self.name.startswith("_foreach_") or self.is_fused_optimizer
+        if not takes_lists or (returns := len(self.operator._schema.returns)) > 1:
             return handler(self)
         # `scalars` may be a tensor with one element for each index.
         lists = {name: x for name, x in self.arguments.items() if isinstance(x, list) or name == "scalars"}
@@ -155,7 +179,7 @@ class OperatorCall:
 
     @property
     def is_view(self) -> bool:
-        return _is_view(self.operator)
+        return _describe(self.operator).is_view
 
     @property
     def is_allocation(self) -> bool:
@@ -179,7 +203,7 @@ class OperatorCall:
     @property
     def is_read(self) -> bool:
         """Whether the operator reads a tensor's value into Python, as `.item()` does."""
-        return self.name == "_local_scalar_dense"
+        return self.name == _READ
 
     @property
     def is_random(self) -> bool:
@@ -214,30 +238,47 @@ class OperatorCall:
         return tuple(arguments.values())[: len(self.args)], {name: arguments[name] for name in self.kwargs}
 
     def _find_written(self, arguments: dict[str, Any]) -> list[torch.Tensor]:
-        written = [value for name, value in arguments.items() if name in self._written_names]
-        return [x for x in leaves(written) if torch.is_tensor(x)]
+        return _list_tensors(arguments[name] for name in self._written_names if name in arguments)
+
+
+def _list_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Return the tensors among an operator's arguments or results."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += _list_tensors(value)
+    return tensors
 
 
 def _collect_outputs(written: list[torch.Tensor], result: Any) -> list[torch.Tensor]:
-    return written + [x for x in leaves(result) if torch.is_tensor(x) and all(x is not y for y in written)]
+    return written + [x for x in _list_tensors([result]) if all(x is not y for y in written)]
+
+
+class _OperatorFacts(NamedTuple):
+    name: str
+    argument_names: tuple[str, ...]
+    written_names: tuple[str, ...]
+    """The names of the arguments that the operator modifies."""
+    is_view: bool
+    is_composite: bool
 
 
 @functools.cache
-def _argument_names(operator: Any) -> tuple[tuple[str, ...], frozenset[str]]:
-    """Return the names of all of the operator's arguments, and the names of those that it modifies."""
+def _describe(operator: Any) -> _OperatorFacts:
     arguments = operator._schema.arguments
-    written = (x.name for x in arguments if x.alias_info and x.alias_info.is_write)
-    return tuple(x.name for x in arguments), frozenset(written)
+    return _OperatorFacts(
+        name=operator.overloadpacket.__name__,
+        argument_names=tuple(x.name for x in arguments),
+        written_names=tuple(x.name for x in arguments if x.alias_info and x.alias_info.is_write),
+        is_view=bool(operator.is_view) or torch.Tag.inplace_view in operator.tags,
+        is_composite=_is_composite(operator),
+    )
 
 
-@functools.cache
 def _is_composite(operator: Any) -> bool:
     """Return whether the operator has no kernel of its own, and is only ever computed by calling other operators."""
     keys, has_kernel = torch._C.DispatchKey, operator.has_kernel_for_dispatch_key
     has_own_kernel = has_kernel(keys.CPU) or has_kernel(keys.CUDA)
     return operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd) and not has_own_kernel
-
-
-@functools.cache
-def _is_view(operator: Any) -> bool:
-    return bool(operator.is_view) or torch.Tag.inplace_view in operator.tags

@@ -58,7 +58,13 @@ NEEDS = {
     "origin": Need(_DISPATCH_MODE, "the operator that made an inf or NaN is not named"),
     "flow": Need(_DISPATCH_MODE, "the first divergence from the reference gets no module or line"),
     "shadow": Need(
-        (*_DISPATCH_MODE, "torch:Tensor._base"), "low-precision results are not compared with their fp32 values"
+        (
+            *_DISPATCH_MODE,
+            f"{_MODES}:_get_current_dispatch_mode",
+            f"{_MODES}:_disable_current_modes",
+            "torch:Tensor._base",
+        ),
+        "low-precision results are not compared with their fp32 values",
     ),
     "headroom": Need(
         ("torch:Tensor._backward_hooks", "torch._C:_FunctionBase._raw_saved_tensors", _NODE_INPUTS),

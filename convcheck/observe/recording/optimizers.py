@@ -95,7 +95,7 @@ class TrackedOptimizer:
         self._settings = _identify_settings(record.groups)
         if rank_and_world()[1] > 1:
             record.weights = later(norms({name: x.in_model for name, x in trained.items()}))
-        copy_tensors(self.before, {name: entry.value for name, entry in trained.items()})
+        copy_tensors(self.before, self._compared_weights())
         return record
 
     def measure_gradients(
@@ -116,7 +116,7 @@ class TrackedOptimizer:
 
     def measure_after(self, optimizer: Optimizer, record: Step) -> Step:
         """Add the change of each weight to the event, and the settings that the optimizer has written."""
-        weights = {name: entry.value for name, entry in self.inventory.trained.items()}
+        weights = self._compared_weights()
         is_early, needs_sums = (
             self.is_compared and self.updates_applied < steps for steps in (DIRECTION_STEPS, WEIGHT_CHANGE_STEPS)
         )
@@ -134,6 +134,9 @@ class TrackedOptimizer:
         else:
             self.updates_applied += not skipped
         return record
+
+    def _compared_weights(self) -> dict[str, torch.Tensor]:
+        return {name: entry.value for name, entry in self.inventory.trained.items()} if self.is_compared else {}
 
     def _sketch_directions(
         self, tensors: dict[str, torch.Tensor], whole: Container[str] = ()

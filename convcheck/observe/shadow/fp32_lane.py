@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from convcheck.observe.dispatch_mode import OperatorCall, Substitute
+from convcheck.observe.dispatch_mode import OperatorCall, Substitute, without_modes
 from convcheck.observe.graph import SiteMap
 from convcheck.observe.measure import sample_evenly
 from convcheck.observe.numerics.generators import preserve_rng_state
@@ -252,7 +252,7 @@ class GapAttribution:
         # The forward pass and other probes may take derivatives too, and those are not the gradients of the loss.
         if self._sites.phase != "backward" or Probing.active or error is None or not is_plain(gradient):
             return
-        with Probing(), torch.no_grad():
+        with Probing(), torch.no_grad(), without_modes():
             shadow = self._shadow_of(gradient)
             real = sample_evenly(gradient, _SAMPLE_SIZE).float()
             exact = real if shadow is None else sample_evenly(shadow, _SAMPLE_SIZE).float()

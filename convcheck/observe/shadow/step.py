@@ -4,7 +4,8 @@ How it is called
     After a case's own run, the judge starts one more, with `ProbePlan.shadow_steps` set (`judge/probe_rerun.py`). The
     observer then calls `start_shadow_step`, which enters a dispatch mode before the program builds its model.
     `Shadows.run_operator` receives every operator from then on. `ShadowStep` follows the training loop, switches each
-    part on in the planned steps, and writes the measurements to the trace (`trace/shadow_events.py`).
+    part on in the planned steps, and writes the measurements to the trace (`trace/shadow_events.py`). The mode itself
+    is slow, so it is paused for each forward pass, backward pass and update that no part measures.
 
 How it works
     Each operator runs on the shadows of its inputs in fp32, and then on the real inputs. The program gets the real
@@ -37,7 +38,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -99,7 +100,17 @@ class Shadows:
         self.operator_count = 0
         """How many operators the local lane has shadowed since the last step ended."""
         self.failed_operators: set[str] = set()
-        self.out_of_memory = self.has_cuda_graph = False
+        self.out_of_memory = self.has_cuda_graph = self.has_seen_fp8 = False
+
+    @property
+    def measures_updates(self) -> bool:
+        """Whether any part needs the operators of an optimizer. Casts to fp8 are followed in every step."""
+        return self.local_lane.is_on or self.lost_updates.is_on or self.has_seen_fp8
+
+    @property
+    def measures_passes(self) -> bool:
+        """Whether any part needs the operators of a forward or backward pass."""
+        return self.measures_updates or self.fp32_lane.is_on or self.fp16_peaks.is_on
 
     def run_operator(self, call: OperatorCall) -> Any:
         if call.is_captured:
@@ -125,6 +136,7 @@ class Shadows:
             if self.fp16_peaks.applies_to(call):
                 finishes.append(functools.partial(self.fp16_peaks.measure, call))
             if has_fp8:
+                self.has_seen_fp8 = True
                 fp8_dtype = self.fp8_casts.record_matmul(call)
                 finishes.append(self.fp8_casts.prepare(call))
             if self.local_lane.is_on and self.local_lane.samples.applies_to(call):
@@ -138,7 +150,7 @@ class Shadows:
             with self._contain_errors(call, self.fp32_lane.restart_after):
                 finish_fp32_lane = self.fp32_lane.prepare(call)
 
-        with count_work_as(fp8_dtype):
+        with count_work_as(fp8_dtype) if fp8_dtype else nullcontext():
             result = call.run()
 
         if finishes:
@@ -175,6 +187,9 @@ class ShadowStep(Probe):
         super().__init__(watch, emit)
         self._shadows = shadows = Shadows()
         self._sites, self._local_lane, self._fp32_lane = shadows.sites, shadows.local_lane, shadows.fp32_lane
+        self._mode = OperatorMode(self._run_operator)
+        self._may_pause_passes = not watch.interventions.keep_checkpointing
+        """A checkpointed function must save the same tensors each time it runs, and the mode can change those."""
         self._step = 1
         self._last_local_step = max([*self.plan.shadow_steps, *self.plan.shadow_evaluations])
         self._peak_steps = range(watch.steps, 0, -max(round(watch.steps / _PEAK_STEPS), 1))
@@ -190,7 +205,7 @@ class ShadowStep(Probe):
 
     def start(self) -> None:
         """Enter the dispatch mode for the rest of the process. Constants are often rounded as the model is built."""
-        OperatorMode(self._run_operator).__enter__()
+        self._mode.__enter__()
 
         # These methods read a tensor's values without running an operator.
         for name in ("tolist", "numpy", "__repr__"):
@@ -211,7 +226,7 @@ class ShadowStep(Probe):
             if call.is_matmul:  # an update may read its weights with gradients enabled too, but has no matmul
                 self._sites.phase = "forward"
         result = self._shadows.run_operator(call)
-        if call.is_read:  # the program may exit because of the value that it has read
+        if call.is_read and self._local_lane.is_on:  # the program may exit because of the value that it has read
             self._emit_deviations()
         return result
 
@@ -221,6 +236,8 @@ class ShadowStep(Probe):
             yield
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
+        self._mode.resume("update")  # a line search evaluates the loss inside the update
+        self._mode.resume("forward")  # the last forward pass may have raised
         self._training_pid = os.getpid()
         self._step = self._shadows.lost_updates.step = step
         self._emit_deviations()
@@ -243,10 +260,15 @@ class ShadowStep(Probe):
         if self._sites.phase == "evaluation" and self._shadows.operator_count > _MAX_EVALUATION_OPERATORS:
             self._local_lane.switch(False)
             self._fp32_lane.is_on = False
+        if len(self._sites.modules) == 1:
+            self._pause_unless_measured("forward")
 
     def module_left(self) -> None:
-        if not Probing.active:
-            self._sites.leave_module()
+        if Probing.active:
+            return
+        self._sites.leave_module()
+        if not self._sites.modules:
+            self._mode.resume("forward")
 
     def backward_begins(self, backward: Backward) -> None:
         self._training_pid, self._sites.phase = os.getpid(), "forward"
@@ -263,8 +285,10 @@ class ShadowStep(Probe):
                         weight = 1.0 if seed is None else float(local_tensor(seed))
                         self._fp32_lane.add_loss(root, weight * local_loss_factor(root))
         self._sites.phase = "backward"
+        self._pause_unless_measured("backward")
 
     def backward_ends(self, backward: Backward) -> None:
+        self._mode.resume("backward")
         parameters, self._parameters = self._parameters, {}
         self._measure_gradients({name: local_tensor(x.grad) for name, x in parameters.items() if x.grad is not None})
         self._sites.phase = "forward"
@@ -281,9 +305,14 @@ class ShadowStep(Probe):
             self._step, self._has_ended_fp32_lane = update.step, True
         self._sites.phase = "optimizer"
         self._local_lane.begin_update({name: local_tensor(x.held) for name, x in update.trained.items()})
+        self._shadows.lost_updates.is_on &= update.step <= self._last_local_step
+        # A hand-written update is not one call, so it has no end at which the mode could safely resume.
+        if not (self._shadows.measures_updates or isinstance(update.optimizer, OptimizerAdapter)):
+            self._mode.pause("update")
 
     def step_ends(self, step: int) -> None:
         self._emit_step(step)
+        self._mode.resume("update")
         if not self._has_ended_fp32_lane:
             self._end_fp32_lane(step)
         shadows, self._has_ended_fp32_lane = self._shadows, False
@@ -299,18 +328,23 @@ class ShadowStep(Probe):
     def run_ends(self) -> None:
         self._emit_deviations()
 
+    def _pause_unless_measured(self, call: str) -> None:
+        if self._may_pause_passes and not self._shadows.measures_passes:
+            self._mode.pause(call)
+
     def _end_fp32_lane(self, step: int) -> None:
         if step in self.plan.gap_steps and self._stepping_optimizer is not None:
             self._emit_all(self._fp32_lane.collect_events(step, self._stepping_optimizer))
         self._fp32_lane.end_step()
 
     def _needs_fp32_lane(self, step: int) -> bool:
-        """Return True in each planned step, and in the step after it.
+        """Return True in each planned step and, if there are several optimizers, in the step after it.
 
         The step number advances when the first optimizer steps. In a GAN, the second optimizer's forward pass for a
         planned step therefore runs under the next number.
         """
-        return self._stepping_optimizer is None and not {step - 1, step}.isdisjoint(self.plan.gap_steps)
+        is_unfinished = step - 1 in self.plan.gap_steps and len(self._last_updates) > 1
+        return self._stepping_optimizer is None and (step in self.plan.gap_steps or is_unfinished)
 
     def _measure_gradients(self, gradients: dict[str, torch.Tensor]) -> None:
         with self._measuring():

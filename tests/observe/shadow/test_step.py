@@ -2,8 +2,52 @@
 
 import pytest
 
+from convcheck.judge.jobs import Variation
 from convcheck.judge.probe_rerun import shadow_variation
-from convcheck.trace.shadow_events import Evaluation, PersistentDtypes
+from convcheck.runner.run_errors import find_run_error
+from convcheck.trace.shadow_events import Evaluation, LossInFp32, PersistentDtypes
+from convcheck.trace.watch import ProbePlan
+
+LOGS_THE_MODE = """\
+import convcheck, torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+seen = {}
+def note(place):
+    seen[place] = _get_current_dispatch_mode() is not None
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        note("forward")
+        return super().forward(x)
+class Descent(torch.optim.Optimizer):
+    def step(self):
+        note("update")
+        model.weight.data -= 0.1 * model.weight.grad
+model = Layer(4, 4, bias=False)
+model.weight.register_hook(lambda gradient: note("backward"))
+optimizer = Descent(model.parameters(), {})
+for step in range(6):
+    with torch.inference_mode(False):  # restores the dispatch keys when it ends
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(torch.rand(2, 4)).float().square().mean()
+        loss.backward()
+        optimizer.step()
+    with torch.inference_mode():
+        torch.nn.Tanh()(loss * 2)
+    convcheck.log(**seen)
+"""
+
+
+def test_the_dispatch_mode_is_on_only_where_something_is_measured(lab):
+    (lab.programs / "logs_the_mode.py").write_text(LOGS_THE_MODE)
+    jobs = lab.jobs(reference={"command": "python logs_the_mode.py"})
+    plan = ProbePlan(shadow_steps=[1], gap_steps=[5])
+    run = jobs.rerun("shadow", jobs.suite.reference, Variation(steps=6, eager=True, probes=plan))
+    assert find_run_error(run) is None
+    (trace,) = run.ranks
+    with_mode = {place: [step for step, is_on in values.items() if is_on] for place, values in trace.metrics.items()}
+    # Step 2 might still belong to a second optimizer's first update.
+    assert with_mode == {"forward": [1, 2, 5], "backward": [1, 2, 5], "update": [1]}
+    assert [(x.step, x.loss != x.in_fp32) for x in trace.probed(LossInFp32)] == [(5, True)]
 
 
 def test_the_rerun_goes_as_far_as_the_first_evaluation_or_with_half_copies_to_the_end(lab):
