@@ -152,14 +152,16 @@ class Diagnosis:
         """The findings, without the failures that were not measured directly, since twins may overturn those."""
         return [x.finding for x in self.entries if not x.fails or x.basis not in (Basis.INFERRED, Basis.SYMPTOM)]
 
-    def with_lead(self, finding: Finding) -> Diagnosis:
-        """Replace the first finding. One of the others may then repeat its cause."""
-        first, *rest = self.entries
-        return replace(self, entries=_one_for_each_place([replace(first, finding=finding), *rest]))
+    def led_by(self, finding: Finding, instead_of: Finding | None = None) -> Diagnosis:
+        """Put a finding first. It is a new symptom, unless it replaces one of the findings."""
+        old = next((x for x in self.entries if x.finding is instead_of), _Entry(finding, Basis.SYMPTOM, False))
+        others = (x for x in self.entries if x is not old)
+        return replace(self, entries=_one_for_each_place([replace(old, finding=finding), *others]))
 
     def with_remarks(self, *remarks: str) -> Diagnosis:
         """Add lines to the first finding."""
-        return self.with_lead(self.entries[0].finding.with_remarks(*remarks))
+        first = self.entries[0].finding
+        return self.led_by(first.with_remarks(*remarks), instead_of=first)
 
     def with_failures_of(self, other: Diagnosis) -> Diagnosis:
         entries = _one_for_each_place([*self.entries, *(x for x in other.entries if x.fails)])

@@ -10,7 +10,7 @@ from convcheck.trace.shadow_events import Place
 Role = Literal["weights", "input", "output", "loss", "gradient", "update"]
 """What a landmark is, in the order of a step."""
 PER_PARAMETER = ("weights", "gradient", "update")
-Stage = Literal["forward", "backward", "after backward", "update"]
+Stage = Literal["forward", "backward", "recomputation", "after backward", "update"]
 
 
 @dataclass(kw_only=True)
@@ -52,7 +52,8 @@ class Result:
     inputs: list[int]
     """The indices of the results that the operator read. They count from the first `Flow` of the run."""
     micro_batch: int = 0
-    is_half: bool = False
+    is_coarse: bool = False
+    """Whether the tensor is in a format that is coarser than fp32."""
     tracked: int | None = None
     """In a forward pass, the number of inputs to which autograd will pass a gradient."""
 

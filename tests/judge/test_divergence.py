@@ -6,11 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from made_up import evidence, healthy
+from made_up_investigations import investigation
 
+from convcheck.core.causes import Basis
 from convcheck.core.findings import found
+from convcheck.judge.diagnosis import Diagnosis, _Entry
 from convcheck.judge.divergence.landmarks import Runs, find_first_difference
 from convcheck.judge.divergence.origin import find_origin
 from convcheck.judge.divergence.wording import Divergence, with_divergence
+from convcheck.judge.experiments.divergence import DifferenceInFp32, Pair, RoundingOrBug
 from convcheck.trace.flow_events import Flow, Landmark, Result, Sketch
 from convcheck.trace.shadow_events import Place
 
@@ -156,3 +160,48 @@ def test_a_detach_is_suggested_only_where_a_gradient_was_seen_to_stop():
     finding = placed("gradient-direction", run("d_hidden", tracked={"attended": 0}))
     assert (finding.cause, finding.source) == ("gradient-direction", "train.py:attended")
     assert "detach" in finding.remedy
+
+
+def coarse(case):
+    for result in case.probed(Flow)[0].results:
+        result.is_coarse = True
+    return case
+
+
+def causes_after(experiment, subject, case_in_fp32, monkeypatch):
+    first = diverge(case_in_fp32)
+    monkeypatch.setattr(Pair, "compare_in_fp32", lambda self, step: (first is None, first))
+    subject.run_experiments([experiment])
+    return [(x.cause, x.source) for x in subject.diagnosis.failures]
+
+
+@pytest.mark.parametrize(
+    ("case_in_fp32", "is_asked", "failures"),
+    [
+        (run("hidden", 3e-4), True, [("curve", "train.py:hidden")]),
+        (run("hidden", 3e-4), None, []),
+        (run(), True, []),
+        (coarse(run("hidden", 3e-4)), True, []),
+        (run("weights", 3e-4), True, []),
+    ],
+)
+def test_a_difference_inside_the_bands_fails_unless_it_may_be_rounding(case_in_fp32, is_asked, failures, monkeypatch):
+    subject = investigation(evidence(healthy("bf16")), compare_in_fp32=is_asked)
+    assert causes_after(DifferenceInFp32(), subject, case_in_fp32, monkeypatch) == failures
+
+
+@pytest.mark.parametrize(
+    ("case_in_fp32", "lead"),
+    [
+        (run("hidden"), ("curve", "train.py:hidden")),
+        (run("hidden", 1e-3), ("precision-loss", "train.py:9")),
+        (coarse(run("hidden")), ("precision-loss", "train.py:9")),
+        (run(), ("precision-loss", "train.py:9")),
+    ],
+)
+def test_mild_rounding_is_not_blamed_for_a_departure_that_remains_in_fp32(case_in_fp32, lead, monkeypatch):
+    subject = investigation(evidence(healthy("bf16")))
+    suspect = _Entry(found("precision-loss", 1, None, "It rounds.", None, source="train.py:9"), Basis.INFERRED, True)
+    subject.diagnosis = Diagnosis([suspect, _Entry(found("curve", 1, None, "It left.", None), Basis.SYMPTOM, True)], [])
+    failures = causes_after(RoundingOrBug(), subject, case_in_fp32, monkeypatch)
+    assert (failures[0], len(failures)) == (lead, 2)

@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from convcheck.judge.divergence.landmarks import Difference, Runs
 from convcheck.judge.divergence.sketches import Vector, moments, numbered, total_projections
-from convcheck.trace.flow_events import Flow, Result, Sketch
+from convcheck.trace.flow_events import Flow, Result, Sketch, Stage
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Place
 
@@ -34,8 +34,8 @@ class Origin:
     """The run that stops a gradient which the other passes on. Its result is then where the gradient stops."""
     stage: str | None = None
     """The part of the step in which a gradient began to differ: a `Stage`, "reduction" or "clip"."""
-    has_half: bool = False
-    """Whether either run has half-precision values that the other lacks, on the way to the landmark."""
+    is_coarse: bool = False
+    """Whether either run has values coarser than fp32 that the other lacks, on the way to the landmark."""
 
     @property
     def place(self) -> Place | None:
@@ -117,7 +117,7 @@ def _find_on_rank(case: _Graph, reference: _Graph, starts: list[int], expected_s
     stage = other.stage if is_omitted else own.stage
     if role == "gradient" and stage in (None, "backward") and (stopped := _find_stopped_gradient(case, reference)):
         return stopped
-    return Origin(own.own, expected, is_omitted, stage=stage, has_half=own.has_half or other.has_half)
+    return Origin(own.own, expected, is_omitted, stage=stage, is_coarse=own.is_coarse or other.is_coarse)
 
 
 def _trace_back(run: _Graph, other: _Graph, starts: list[int], role: str) -> Origin:
@@ -132,7 +132,8 @@ def _trace_back(run: _Graph, other: _Graph, starts: list[int], role: str) -> Ori
         return any(x.place.operator == results[at].place.operator for x in other.find_counterparts(run, at))
 
     # In the stages whose landmarks agree, a value that was kept for later may differ only because the code does.
-    agreed = {"gradient": ("forward",), "update": ("forward", "backward", "after backward")}.get(role, ())
+    stages = get_args(Stage)
+    agreed = {"gradient": stages[:1], "update": stages[:-1]}.get(role, ())
     starts = [at for at in starts if not is_written_alike(at)]
     indices = run.reach(starts, lambda at: results[at].stage not in agreed and is_unmatched(at))
     if not indices:
@@ -140,11 +141,11 @@ def _trace_back(run: _Graph, other: _Graph, starts: list[int], role: str) -> Ori
     first = results[indices[0]]
     # The first result to differ shows which of those kept values to follow.
     reached = [results[at] for at in run.reach(indices[:1], is_unmatched) + indices]
-    stage: str = "clip" if first.place.source in run.clip_lines else first.stage
+    is_coarse = any(x.is_coarse for x in reached)
     if (first.sketch is None or not first.place.source) and any(x.sketch is None for x in reached):
-        return Origin(first, stage="reduction")
-    origin = next((x for x in reached if x.place.source), first)
-    return Origin(origin, stage=stage, has_half=any(x.is_half for x in reached))
+        return Origin(first, stage="reduction", is_coarse=is_coarse)
+    stage = "clip" if first.place.source in run.clip_lines else first.stage
+    return Origin(next((x for x in reached if x.place.source), first), stage=stage, is_coarse=is_coarse)
 
 
 def _find_stopped_gradient(case: _Graph, reference: _Graph) -> Origin | None:

@@ -18,6 +18,7 @@ _PHASES = {
     "loss": "in the loss",
     "gradient": "in the gradients that reach the optimizer",
     "backward": "in the backward pass",
+    "recomputation": "in a forward pass that runs again during backward, as under activation checkpointing",
     "reduction": "in the reduction over ranks",
     "clip": "in the clipping of the gradients",
     "after backward": "between backward() and the optimizer step",

@@ -30,6 +30,8 @@ EXPERIMENTS = (
     reruns.RepeatAfterFailure(),
     # These edit the diagnosis, so they must come after all that add evidence.
     divergence.FirstDivergence(),
+    divergence.RoundingOrBug(),
+    divergence.DifferenceInFp32(),
     reference.TodaysReference(),
     reruns.OtherSeeds(),
 )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from convcheck.core.formats import FORMATS
+from convcheck.baseline.half_weights import find_half_weights
+from convcheck.core.findings import found
+from convcheck.core.formats import FORMATS, main_format
+from convcheck.judge.checks.kernels import miscompiled_step
 from convcheck.judge.checks.precision import is_really_fp32
 from convcheck.judge.divergence.landmarks import Runs, find_first_difference
 from convcheck.judge.divergence.origin import find_origin
-from convcheck.judge.divergence.wording import Divergence, with_divergence
-from convcheck.judge.evidence import Purpose, Rerun
+from convcheck.judge.divergence.wording import Divergence, advise, describe, with_divergence
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.experiments.reruns import in_fp32
 from convcheck.judge.investigation import Experiment, Investigation
 from convcheck.judge.jobs import Variation
@@ -19,9 +22,13 @@ from convcheck.trace.watch import ProbePlan, TwinId
 
 _UNPLACED = (
     *("curve", "gradient-direction", "update-direction", "gradient-scale", "update-scale", "no-progress"),
-    *("data", "starting-weights", "missing-gradient", "weights-differ"),
+    *("data", "starting-weights", "missing-gradient", "kernel-mismatch", "weights-differ"),
 )
 """The causes that show that the case computes other values than the reference, but not which line does."""
+_FROM_ROUNDING = ("precision-loss", "lost-updates", "gradient-underflow")
+_STEPS_IN_FP32 = 3
+"""The third update is the first with real momentum. Later, chaos would hide what the bands do not show."""
+_ALLOW_DIFFERENCE = "In a suite, set `compare_in_fp32: false` on the reference to accept a difference this small."
 _LEAST_ROUNDOFF = 2.0**-17
 """In fp32, a long sum has far more error than one rounding, and it differs between kernels."""
 _EAGER = Variation(eager=True, keep_checkpointing=True)
@@ -38,8 +45,10 @@ class FirstDivergence(Experiment):
     only_explains = True
 
     def is_needed(self, investigation: Investigation) -> bool:
-        leads = investigation.diagnosis.failures[:1]
-        return not investigation.jobs.quick and any(x.cause in _UNPLACED and not x.source for x in leads)
+        lead = next(iter(investigation.diagnosis.failures), None)
+        if lead is None or lead.source or lead.cause not in _UNPLACED or investigation.jobs.quick:
+            return False
+        return not miscompiled_step(investigation.evidence)  # the reruns are in eager mode, where that case is healthy
 
     def run(self, investigation: Investigation) -> None:
         evidence, diagnosis = investigation.evidence, investigation.diagnosis
@@ -50,12 +59,66 @@ class FirstDivergence(Experiment):
         if not divergence and not (agrees_in_fp32 and pair.trains_in_fp32):
             divergence = pair.compare_as_they_are(step)
         if divergence:
-            diagnosis = diagnosis.with_lead(with_divergence(lead, divergence, evidence))
+            diagnosis = diagnosis.led_by(with_divergence(lead, divergence, evidence), instead_of=lead)
         if agrees_in_fp32:
             mode = " and in eager mode" if evidence.trace.notes.get("graphs") else ""
             remark = f"With both in fp32{mode}, the two differ by no more than rounding explains up to step {step}."
             diagnosis = diagnosis.with_remarks(remark)
         investigation.diagnosis = diagnosis
+
+
+class RoundingOrBug(Experiment):
+    """Puts a bug first if a mild loss of precision is blamed for a departure, yet the runs also diverge in fp32."""
+
+    only_explains = True
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        entries = investigation.diagnosis.entries
+        return any(x.fails and x.needs_bands and x.finding.cause in _FROM_ROUNDING for x in entries[:1])
+
+    def run(self, investigation: Investigation) -> None:
+        evidence, diagnosis = investigation.evidence, investigation.diagnosis
+        if (symptom := next((x for x in diagnosis.failures if x.cause in _UNPLACED), None)) is None:
+            return
+        _, divergence = Pair(investigation).compare_in_fp32(int(symptom.step or len(evidence.trace.steps)))
+        if divergence is None or divergence.origin.is_coarse:
+            return
+        if divergence.difference.size > main_format(evidence.precision).roundoff:
+            investigation.diagnosis = diagnosis.led_by(with_divergence(symptom, divergence, evidence), symptom)
+
+
+class DifferenceInFp32(Experiment):
+    """Fails a case that stays in its bands, but computes something else than its reference when both run in fp32."""
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        evidence = investigation.evidence
+        if investigation.diagnosis.failures or evidence.intended or evidence.noise or investigation.jobs.quick:
+            return False
+        # Dropout and BatchNorm depend on how the batch is split.
+        depends_on_split = evidence.other_layout and (evidence.running_statistics or evidence.reference.drew_random)
+        return investigation.compares_in_fp32 and not depends_on_split
+
+    def run(self, investigation: Investigation) -> None:
+        evidence = investigation.evidence
+        _, divergence = Pair(investigation).compare_in_fp32(min(_STEPS_IN_FP32, len(evidence.trace.steps)))
+        if divergence and not _may_be_rounding(divergence, evidence):
+            seen = f"{describe(divergence, evidence)} The loss and the gradients stay in their bands."
+            remedy = f"{advise(divergence) or ''} {_ALLOW_DIFFERENCE}".lstrip()
+            finding = found(
+                "curve", divergence.difference.step, divergence.where, seen, remedy, source=divergence.source
+            )
+            investigation.diagnosis = investigation.diagnosis.led_by(finding)
+
+
+def _may_be_rounding(divergence: Divergence, evidence: Evidence) -> bool:
+    """Whether the program may round in a way that forcing fp32 does not undo, which is for the bands to judge.
+
+    It may create half-precision tensors itself, load rounded weights, or round its weights stochastically.
+    """
+    has_half_weights = bool(find_half_weights(evidence.trace) or find_half_weights(evidence.reference))
+    if has_half_weights and divergence.phase in ("weights", "update"):
+        return True
+    return divergence.origin.is_coarse or (divergence.difference.step, divergence.phase) == (1, "weights")
 
 
 class Pair:

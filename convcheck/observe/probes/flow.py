@@ -25,7 +25,8 @@ from convcheck.observe.phase import in_custom_function
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.recording.sketches import PROJECTION_PERIOD, find_input_tensors, sketch_direction
 from convcheck.observe.shards import Part, local_tensor
-from convcheck.observe.tensors import HALF, is_plain
+from convcheck.observe.source import find_running_lines
+from convcheck.observe.tensors import is_plain
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.flow_events import Flow, Landmark, Result, Role, Sketch, Stage
 from convcheck.trace.shadow_events import Place
@@ -172,7 +173,7 @@ class FlowProbe(Probe):
             index = self._written + len(self._results)
             if not call.is_view:
                 self._writers[x.untyped_storage()] = index
-            elif self._stage == "forward" and _is_new_value(call, x):
+            elif _is_new_value(call, x):
                 self._views[x] = index
             else:
                 self._views[x] = max(inputs, default=None)
@@ -182,11 +183,11 @@ class FlowProbe(Probe):
             site = self._sites.current_site(call.name)
             result = Result(
                 place=site.place,
-                stage=self._stage,
+                stage="recomputation" if self._stage == "backward" and self._sites.modules else self._stage,
                 sketch=sketch,
                 inputs=inputs,
                 micro_batch=self._micro_batch,
-                is_half=x.dtype in HALF,
+                is_coarse=x.is_floating_point() and x.element_size() < 4,
                 tracked=tracked,
             )
             self._results.append((result, site))
@@ -206,6 +207,8 @@ def _is_readable(x: torch.Tensor) -> bool:
 def _is_new_value(call: OperatorCall, view: torch.Tensor) -> bool:
     """Whether a view is worth a result of its own: a detach, a slice, or a transpose of anything but weights."""
     base = call.inputs[0]
+    if running_node() and not find_running_lines(within_backward=True)[0]:  # torch's own derivatives are right
+        return False
     if call.name == "detach":
         return base.requires_grad and torch.is_grad_enabled()
     if view.numel() != base.numel():
