@@ -51,6 +51,8 @@ _ROUNDING_FACTOR = 1.1
 """An operator has added a rounding error of its own if its output's error is this many times that of its inputs."""
 _DROWNING_ROUNDOFFS = 2
 """Beside an inherited error of this many roundoffs, one more rounding is negligible."""
+_MASKED_ROUNDOFFS = 0.25
+"""A sum with a smaller error owes its norm to a mask's large constant, beside which any term looks small."""
 _CREEPING_FACTOR = 1.5
 """An error that has grown by this factor in small steps comes from those steps, as in a long sum."""
 _DOMINANT_FACTOR = 2
@@ -168,9 +170,10 @@ class LocalLane:
             if output.dtype == torch.float16 and self._sites.phase == "backward":
                 exact, noisy = _discount_fp16_range(output, exact, noisy)
             inputs = [shadows[id(x)] for x in call.inputs if id(x) in shadows]
-            if call.family == "add" and output.dtype in HALF and "alpha" not in call.kwargs:
-                inputs = [_dilute(x, exact) if x.blame else x for x in inputs]
             error = shadow_error(output, exact)
+            is_half_sum = call.family == "add" and output.dtype in HALF and "alpha" not in call.kwargs
+            if is_half_sum and error > _MASKED_ROUNDOFFS * _roundoff(output.dtype):
+                inputs = [_dilute(x, exact) if x.blame else x for x in inputs]
             explained, sample = functools.partial(shadow_error, noisy, exact), self.samples.rounded_by(call, output)
             blame = _assign_blame(output.dtype, error, explained, inputs, find_site, sample)
             if blame or inputs:
