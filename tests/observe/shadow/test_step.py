@@ -45,7 +45,7 @@ def test_the_dispatch_mode_is_on_only_where_something_is_measured(lab):
     assert find_run_error(run) is None
     (trace,) = run.ranks
     with_mode = {place: [step for step, is_on in values.items() if is_on] for place, values in trace.metrics.items()}
-    # Step 2 might still belong to a second optimizer's first update.
+    # Lost updates are tracked until step 2's update, because a second optimizer might still take its step 1.
     assert with_mode == {"forward": [1, 2, 5], "backward": [1, 2, 5], "update": [1]}
     assert [(x.step, x.loss != x.in_fp32) for x in trace.probed(LossInFp32)] == [(5, True)]
 
