@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convcheck.baseline.model import Noise
 from convcheck.core.errors import RunError, UsageError
 from convcheck.core.formats import FORMATS
 from convcheck.core.secrets import Secrets
-from convcheck.judge.checks.precision import infer_precision
+from convcheck.judge.checks.precision import explain_unkept_places, infer_precision
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.noise import measure_noise
 from convcheck.judge.progress import Progress
@@ -42,6 +42,8 @@ class Program:
     gpus: int | None = None
     reference: list[str] | None = None
     """The command to compare with, in any precision. The default is `command`, forced into fp32 if necessary."""
+    keep_fp32: list[str] = field(default_factory=list)
+    accept: list[str] = field(default_factory=list)
 
     @property
     def secrets(self) -> Secrets:
@@ -66,7 +68,8 @@ class Program:
             flags += ["--gpus", str(self.gpus)]
         if self.reference:
             flags += ["--reference", self.secrets.command_line(self.reference)]
-        return flags
+        flags += [word for place in self.keep_fp32 for word in ("--keep-fp32", place)]
+        return flags + [word for known in self.accept for word in ("--accept", known)]
 
     def make_case(self, name: str, precision: str = "fp32", force_amp: bool = False) -> Case:
         keys = {key: x for key, x in vars(self).items() if key != "reference"} | {"writable": list(self.writable)}
@@ -78,7 +81,7 @@ class Program:
         command, is_given = self.reference or self.command, bool(self.reference)
         reference = Reference(command=command, force_fp32=force_fp32 and not is_given, compare_in_fp32=is_given)
         file = SuiteFile(steps=steps, reference=reference, preload=False if preload is None else preload)
-        as_case = replace(self, command=command).make_case("reference")
+        as_case = replace(self, command=command, keep_fp32=[], accept=[]).make_case("reference")
         return Suite(Path("convcheck.yaml"), "", self.name, file, as_case, cases)
 
 
@@ -197,6 +200,8 @@ def take_first_look(
     jobs = Jobs(suite, machine, folder, progress)
     jobs.announce(launches)
     look = FirstLook(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))
+    if reason := explain_unkept_places(look.run.ranks, is_complete=look.steps_taken >= steps > FIRST_LOOK_STEPS):
+        raise UsageError(without_suite_advice(reason))
     ended_early = 2 <= look.steps_taken < steps and look.run.ending.status in ("finished", "timeout")
     if (reason := find_run_error(look.run)) and not ended_early:
         raise FirstLookFailed(reason, look)

@@ -201,10 +201,14 @@ def render_suite(draft: Draft, path: Path) -> str:
     process = [f"    command: {_quote(shlex.join(program.command))}"]
     if program.gpus:
         process.append(f"    gpus: {program.gpus}")
+    # These keys are about half precision, so the plain case of an fp32 command does not get them.
+    known = {"keep_fp32": program.keep_fp32, "accept": program.accept}
+    places = [f"    {key}: [{', '.join(map(_quote, values))}]" for key, values in known.items() if values]
     lines += [
         f"  - name: {draft.precision}",
         f"    precision: {draft.precision}  # the precision that the command must train in: {', '.join(PRECISIONS)}",
         *process,
+        *(() if draft.forced_precisions else places),
     ]
     if draft.forced_precisions:
         lines.append(
@@ -212,7 +216,7 @@ def render_suite(draft: Draft, path: Path) -> str:
         )
         lines.append("  # add that flag to the command instead.")
     for forced in draft.forced_precisions:
-        lines += [f"  - name: {forced}", f"    precision: {forced}", "    force_amp: true", *process]
+        lines += [f"  - name: {forced}", f"    precision: {forced}", "    force_amp: true", *process, *places]
     return "\n".join(lines) + "\n"
 
 

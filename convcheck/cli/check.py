@@ -28,6 +28,8 @@ def check(
     ] = False,
     strict: options.Strict = False,
     max_loss_gap: options.MaxLossGap = None,
+    keep_fp32: options.KeepFp32 = None,
+    accept: options.Accept = None,
     writable: options.Writable = None,
     timeout: options.Timeout = None,
     gpus: options.Gpus = None,
@@ -46,7 +48,7 @@ def check(
     from convcheck.report import screen, terminal, writing
     from convcheck.runner.machine import Placement
 
-    program = options.parse_program(command, writable, timeout, max_loss_gap, gpus, reference)
+    program = options.parse_program(command, writable, timeout, max_loss_gap, gpus, reference, keep_fp32, accept)
     request = CheckRequest(program, precision or (), steps, quick, strict, Placement(device, jobs, threads))
     console = screen.console()
     screen.say(console, f"Checking: {options.hide_secrets(program.command)}")

@@ -19,6 +19,8 @@ def init(
     precision: options.Precisions = None,
     reference: options.Reference = None,
     max_loss_gap: options.MaxLossGap = None,
+    keep_fp32: options.KeepFp32 = None,
+    accept: options.Accept = None,
     writable: options.Writable = None,
     timeout: options.Timeout = None,
     gpus: options.Gpus = None,
@@ -35,7 +37,7 @@ def init(
 
     if file.exists():
         raise UsageError(f"{file} already exists, and will not be overwritten. Name another file with --file.")
-    program = options.parse_program(command, writable, timeout, max_loss_gap, gpus, reference)
+    program = options.parse_program(command, writable, timeout, max_loss_gap, gpus, reference, keep_fp32, accept)
     console, shown = screen.console(), options.hide_secrets(program.command)
     screen.say(console, f"Running up to {steps} steps of: {shown}")
     draft = init_suite(program, file, steps, precision or (), device, out, TerminalProgress(console))

@@ -69,6 +69,22 @@ MaxLossGap = Annotated[
         f"The default is {MAX_LOSS_GAP:.0%}.",
     ),
 ]
+KeepFp32 = Annotated[
+    list[str] | None,
+    Option(
+        "--keep-fp32",
+        metavar="PLACE",
+        help="Run this module or these lines in fp32, with no edit to the program: NAME (with * for any characters), "
+        "FILE:LINE or FILE:FIRST-LAST. Can be repeated.",
+    ),
+]
+Accept = Annotated[
+    list[str] | None,
+    Option(
+        metavar="CAUSE@PLACE",
+        help="List this known finding, but do not fail on it, as in precision-loss@train.py:35. Can be repeated.",
+    ),
+]
 Gpus = Annotated[
     int | None,
     Option(
@@ -95,10 +111,12 @@ def parse_program(
     max_loss_gap: str | None,
     gpus: int | None = None,
     reference: str | None = None,
+    keep_fp32: list[str] | None = None,
+    accept: list[str] | None = None,
 ) -> "Program":
     """Validate a training command and its options by the rules of the suite keys of the same names."""
     from convcheck.api.first_look import Program
-    from convcheck.suite.values import Seconds, ShareOfLoss
+    from convcheck.suite.values import Acceptances, Places, Seconds, ShareOfLoss
 
     if not (words := _split_command(command, "The command")):
         raise UsageError("The command is empty. Write it after `--`, as in `-- python train.py`.")
@@ -109,7 +127,8 @@ def parse_program(
         raise UsageError("--writable needs a path, but got an empty string.")
     seconds = _parse_number(timeout, Seconds, "--timeout takes a time such as 90 or 10min")
     share = _parse_number(max_loss_gap, ShareOfLoss, "--max-loss-gap takes a fraction below 1 or a percentage")
-    return Program(words, writable or (), seconds, share, gpus, reference_words)
+    places, known = _parse_list(keep_fp32, Places, "--keep-fp32"), _parse_list(accept, Acceptances, "--accept")
+    return Program(words, writable or (), seconds, share, gpus, reference_words, places, known)
 
 
 def hide_secrets(command: list[str]) -> str:
@@ -123,6 +142,15 @@ def _parse_number(text: str | None, kind: Any, expected: str) -> float | None:
         return None if text is None else TypeAdapter[float](kind).validate_python(text)
     except ValidationError:
         raise UsageError(f"{expected}, but got {text!r}.") from None
+
+
+def _parse_list(values: list[str] | None, kind: Any, flag: str) -> list[str]:
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter[list[str]](kind).validate_python(values or [])
+    except ValidationError as invalid:
+        raise UsageError(f"{flag}: {invalid.errors()[0]['msg'].removeprefix('Value error, ')}") from None
 
 
 def _split_command(command: list[str], subject: str) -> list[str]:

@@ -94,6 +94,7 @@ _TABLE = (
     Cause("no-bands", unproven=True),
     Cause("not-checked", unproven=True),
     Cause("files"),
+    Cause("unused-acceptance"),
 )
 CAUSES = tuple(cause.name for cause in _TABLE)
 INTENDABLE = tuple(cause.name for cause in _TABLE if cause.intendable)

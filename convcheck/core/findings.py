@@ -42,6 +42,8 @@ class Finding:
     """What `step` counts. A finished run's log may have only epochs, or only entries."""
     source_text: str | None = None
     """The text of the line that `source` names, if the file could be read."""
+    accepted: str | None = None
+    """The CAUSE@PLACE under `accept:` that matches the finding. Its severity is then "warning"."""
 
     def with_remarks(self, *remarks: str) -> Finding:
         return replace(self, message="\n".join([self.message, *remarks]))

@@ -33,6 +33,7 @@ NoteKind = Literal[
     "files",
     "read",
     "history",
+    "accepted",
     "other",
 ]
 
@@ -107,6 +108,8 @@ class CaseResult:
     """The precision in which the reference trains."""
     noise_folders: list[str] = field(default_factory=list)
     """The folders of the case's repeats, if the noise between them widened its bands."""
+    keep_fp32: list[str] = field(default_factory=list)
+    """The places that convcheck ran in fp32."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]

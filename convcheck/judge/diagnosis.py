@@ -12,6 +12,7 @@ from enum import Enum, auto
 
 from convcheck.core.causes import Basis, rank, traits
 from convcheck.core.findings import Finding, NotChecked, Shared, Suspect, Verdicts, found
+from convcheck.judge.acceptance import find_acceptance, warn_of_moved_curves
 from convcheck.judge.checks import (
     bands,
     clipping,
@@ -163,6 +164,10 @@ class Diagnosis:
         first = self.entries[0].finding
         return self.led_by(first.with_remarks(*remarks), instead_of=first)
 
+    def accepting(self, acceptances: tuple[str, ...]) -> Diagnosis:
+        """Apply the acceptances again, because an experiment may have given a finding its place."""
+        return replace(self, entries=sorted(_one_for_each_place(_accept(self.entries, acceptances)), key=_order))
+
     def with_failures_of(self, other: Diagnosis) -> Diagnosis:
         entries = _one_for_each_place([*self.entries, *(x for x in other.entries if x.fails)])
         return replace(self, entries=sorted(entries, key=_order))
@@ -206,7 +211,23 @@ def _filter(results: list[tuple[Finding | Suspect | Shared, Tier]], evidence: Ev
         needs_bands = tier is Tier.BANDS or isinstance(result, Suspect)
         basis = Basis.FORMAT_COST if tier is Tier.COST else _basis(finding, needs_bands, costs, evidence)
         entries.append(_Entry(finding, basis, needs_bands))
+    entries = _accept(entries, evidence.accepted)
     return _one_for_each_place([*entries, *_blame_resume(entries, evidence)])
+
+
+def _accept(entries: list[_Entry], acceptances: tuple[str, ...]) -> list[_Entry]:
+    """Turn accepted findings into warnings. If one was a failure, leaving the bands no longer shows another fault."""
+    marked = [replace(x, finding=replace(x.finding, accepted=find_acceptance(x.finding, acceptances))) for x in entries]
+    known = [x.finding for x in marked if x.fails and x.finding.accepted]
+    if known and any(x.fails and traits(x.finding.cause).from_bands for x in marked):
+        marked = [x for x in marked if x.finding.accepted or not traits(x.finding.cause).from_bands]
+        marked.append(_Entry(warn_of_moved_curves(known[0]), Basis.SYMPTOM, needs_bands=False))
+    return [
+        replace(x, finding=replace(x.finding, severity="warning"))
+        if x.finding.accepted or (known and x.needs_bands)
+        else x
+        for x in marked
+    ]
 
 
 def _list_shared_faults(evidence: Evidence) -> list[str]:
@@ -254,7 +275,8 @@ def _one_for_each_place(entries: list[_Entry]) -> list[_Entry]:
     kept: list[_Entry] = []
     for entry in sorted(entries, key=lambda x: not x.fails):
         cause, source = entry.finding.cause, entry.finding.source
-        if not any(x.finding.cause == cause and source in (None, x.finding.source) for x in kept):
+        alike = (x.finding for x in kept if x.finding.accepted == entry.finding.accepted)
+        if not any(x.cause == cause and source in (None, x.source) for x in alike):
             kept.append(entry)
     return kept
 

@@ -100,6 +100,8 @@ class Evidence:
     confirmed: list[tuple[str, int, bool]] | None = None
     """If set, the only departures that count, each as (signal, step, whether it is a drift)."""
     max_loss_gap: float = MAX_LOSS_GAP
+    accepted: tuple[str, ...] = ()
+    """The known findings, as CAUSE@PLACE. Only the diagnosis reads them, and no check does."""
 
     def with_reruns(self, reruns: list[Rerun]) -> Evidence:
         """Return a copy with more reruns, keeping the cached properties that those reruns cannot change."""

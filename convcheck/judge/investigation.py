@@ -11,7 +11,7 @@ from convcheck.baseline.model import Baseline
 from convcheck.core.errors import RunError
 from convcheck.core.results import Note
 from convcheck.judge.alignment import aligned, with_reference_names
-from convcheck.judge.checks.precision import is_really_fp32
+from convcheck.judge.checks.precision import is_really_fp32, list_fp32_modules
 from convcheck.judge.diagnosis import Diagnosis, Tier, diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.intent import verify_intent
@@ -70,7 +70,7 @@ class Investigation:
     @property
     def twin(self) -> TwinId:
         """The first of the twins that the bands come from. The others differ only in their index."""
-        return self.own_twin or TwinId(self.evidence.band_format, 0)
+        return self.own_twin or TwinId(self.evidence.band_format, 0, exact=list_fp32_modules(self.evidence))
 
     @property
     def compares_in_fp32(self) -> bool:
@@ -111,6 +111,7 @@ class Investigation:
             self.baseline,
             self.baseline.precision if self.baseline and case is self.jobs.suite.reference else case.precision,
             intended=frozenset(intended),
+            accepted=tuple(case.accept),
             must_learn=file.must_learn,
             deterministic=file.deterministic,
             max_loss_gap=file.max_loss_gap if case.max_loss_gap is None else case.max_loss_gap,

@@ -187,6 +187,7 @@ class Jobs:
                 after_set_up=is_forced and (self._is_quantised(case) if after_set_up is None else after_set_up),
                 force_amp=case.precision if case.force_amp and not is_forced else None,
                 amp_until_backward=self.amp_until_backward and case.force_amp and not is_forced,
+                keep_fp32=[] if is_forced else case.keep_fp32,
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 from dataclasses import replace
@@ -13,6 +14,7 @@ from convcheck.core.errors import RunError
 from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked, found
 from convcheck.core.results import CaseResult, Note
 from convcheck.judge import coverage
+from convcheck.judge.acceptance import judge_beside_accepted
 from convcheck.judge.checks import number_range, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
@@ -58,7 +60,9 @@ def judge(
             jobs, run = _extend_autocast(jobs, case, run)
             seconds[run.folder] = run.ending.seconds
             result = _describe_run(result, run).with_notes([_EXTENDED_AUTOCAST])
-        result = _examine(result, run, Investigation(jobs, stored, case, run.ranks, seconds=seconds), explained)
+        investigation = Investigation(jobs, stored, case, run.ranks, seconds=seconds)
+        examine_variant = functools.partial(_examine_variant, result, replace(investigation), explained)
+        result = judge_beside_accepted(_examine(result, run, investigation, explained), case, examine_variant)
         if isinstance(baseline, NoBaseline):
             rest = NotChecked(NEEDS_REFERENCE, baseline.reason, due=baseline.due)
             result = replace(result, not_checked=[rest, *result.not_checked])
@@ -85,13 +89,25 @@ def judge_alone(jobs: Jobs, case: Case, run: Run, why: str) -> CaseResult | None
 def unjudged(suite: Suite, case: Case) -> CaseResult:
     """Build the result of a case that has not run yet."""
     command = suite.secrets.command_line(case.command or [])
-    return CaseResult(case.name, "error", precision=case.precision, command=command, force_amp=case.force_amp)
+    result = CaseResult(case.name, "error", precision=case.precision, command=command, force_amp=case.force_amp)
+    return replace(result, keep_fp32=case.keep_fp32)
+
+
+def _examine_variant(result: CaseResult, own: Investigation, explained: bool, variant: Case) -> CaseResult:
+    """Run a changed copy of the case, and examine it in the case's place."""
+    jobs = replace(own.jobs, folder=own.jobs.folder / "+reruns" / f"accepted-{len(variant.keep_fp32)}")
+    run = jobs.run(variant)
+    own.seconds[run.folder] = run.ending.seconds
+    investigation = Investigation(jobs, own.baseline, variant, run.ranks, seconds=own.seconds)
+    return _examine(_describe_run(result, run), run, investigation, explained)
 
 
 def _examine(result: CaseResult, run: Run, investigation: Investigation, explained: bool) -> CaseResult:
     """Add the findings to the result. Raise RunError if the case cannot be judged."""
     if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
+    if reason := precision.explain_unkept_places(run.ranks, is_complete=not find_run_error(run)):
+        raise RunError(reason)
     if reason := explain_unreadable_layout(
         run.ranks, investigation.baseline.reference if investigation.baseline else None
     ):
@@ -142,6 +158,8 @@ def _has_started_training(run: Run) -> bool:
 def _misses_matmuls(case: Case, run: Run) -> bool:
     """Whether `force_amp` reached too little work. That is a limit of convcheck, and no fault of the program."""
     records = run.ranks[0].records if run.ranks and case.force_amp else []
+    if records and case.precision in precision.replaced_formats(run.ranks[0]):
+        return False
     return bool(records) and precision.work_shares(records).get(case.precision, 0) < precision.MIN_SHARE
 
 
@@ -190,7 +208,8 @@ def _describe_run(result: CaseResult, run: Run) -> CaseResult:
 
 
 def _with_diagnosis(result: CaseResult, investigation: Investigation) -> CaseResult:
-    diagnosis = investigation.diagnosis
+    diagnosis, accepted = investigation.diagnosis, investigation.evidence.accepted
+    diagnosis = diagnosis.accepting(accepted) if accepted else diagnosis
     result = replace(result, findings=diagnosis.findings, not_checked=diagnosis.not_checked)
     if investigation.failed_seeds is not None:
         result = replace(result, seeds=investigation.case.seeds, seeds_failed=len(investigation.failed_seeds))

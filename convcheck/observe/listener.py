@@ -71,7 +71,7 @@ class Listener:
     def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """Called after each of those modules has returned."""
 
-    def kernel_ran(self) -> None:
+    def kernel_ran(self, dtype: str) -> None:
         """Called after each matmul, convolution or attention kernel of a training forward or a backward."""
 
     def tensor_hooked(self, tensor: torch.Tensor) -> None:

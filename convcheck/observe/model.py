@@ -87,6 +87,12 @@ def model_labels() -> dict[int, str]:
     return labels
 
 
+def qualified_names() -> dict[int, str]:
+    """Like `module_names`, but if there are several models, each name starts with its model's label."""
+    labels = model_labels()
+    return {key: f"{labels[key]}: {name}" if key in labels else name for key, name in module_names().items()}
+
+
 def depends_on_mode(module: nn.Module) -> bool | None:
     """Return whether train or eval mode changes what the module computes, or None if its class does not tell."""
     knows_torch_layers = not private.find_missing("layer classes")

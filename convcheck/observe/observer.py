@@ -341,7 +341,7 @@ class Observer:
             self._captured_work[dtype] = self._captured_work.get(dtype, 0.0) + multiply_adds
         elif self.phase.is_training_work():
             self.pending.compute[dtype] += multiply_adds
-            self.notify(Listener.kernel_ran)
+            self.notify(Listener.kernel_ran, dtype)
 
     def note(self, facts: dict[str, str | int]) -> None:
         self._notes.facts.update(facts)

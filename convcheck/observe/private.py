@@ -54,6 +54,9 @@ NEEDS = {
         "mixed precision cannot be forced on an fp32 program",
     ),
     "forced scaling": Need(("torch:Tensor._backward_hooks",), "fp16 cannot be forced on an fp32 program"),
+    "kept places": Need(
+        ("torch.utils.checkpoint:_CheckpointFrame", "torch:Tensor._version", _SCHEMA), "no place can be kept in fp32"
+    ),
     "modules": Need((f"{_MODES}:_disable_current_modes",), "modules are not compared with their fp32 copies"),
     "origin": Need(_DISPATCH_MODE, "the operator that made an inf or NaN is not named"),
     "flow": Need(_DISPATCH_MODE, "the first divergence from the reference gets no module or line"),

@@ -13,6 +13,7 @@ from convcheck.observe import patches, private, probes
 from convcheck.observe.integrations import flash_attn
 from convcheck.observe.integrations.held_out import HeldOutLoss
 from convcheck.observe.interventions import create_interventions
+from convcheck.observe.interventions.kept_fp32 import KeptFp32
 from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
 from convcheck.observe.numerics.kernels import Kernels
@@ -35,6 +36,8 @@ def start() -> None:
     kernels.adds_fp32_attention = watch.interventions.force_fp32
     interventions = create_interventions(watch, kernels)
     observer = Observer(watch, folder, kernels, interventions)
+    if places := watch.interventions.keep_fp32:
+        interventions.append(KeptFp32(places, observer.note))
     observer.add_listeners(
         *probes.create_probes(watch, observer.emit),
         *start_shadow_step(watch, observer.emit),
@@ -75,6 +78,8 @@ def _exit_if_torch_is_unsupported(watch: Watch) -> None:
         required |= {"forced autocast": "force mixed precision"}
     if watch.interventions.force_amp == "fp16":
         required |= {"forced scaling": "force fp16"}
+    if watch.interventions.keep_fp32:
+        required |= {"kept places": "keep a place in fp32"}
     for feature, task in required.items():
         if reason := private.explain_missing(feature):
             sys.exit(f"convcheck cannot {task} under torch {torch.__version__}: {reason}. Use an earlier torch.")

@@ -119,11 +119,14 @@ def uncompiled(function: Function) -> Function:
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)
 
-    _skip_frames_of(call)
+    skip_frames_of(call)
     return cast(Function, call)
 
 
-def _skip_frames_of(function: Callable[..., Any]) -> None:
+def skip_frames_of(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from compiling the function by itself. It can still be inlined into a graph."""
+    if private.find_missing("quick start"):
+        return
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

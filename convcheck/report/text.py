@@ -143,7 +143,13 @@ def no_bands(case: CaseResult) -> str:
 
 
 def _name_warning(case: CaseResult, finding: Finding) -> str:
+    if finding.accepted:
+        return f"accepted: {_title_and_source(finding)}"
     return f"warning: {no_bands(case) if finding.cause == 'no-bands' else _title_and_source(finding)}"
+
+
+def warning_kind(finding: Finding) -> str:
+    return "Accepted" if finding.accepted else "Warning"
 
 
 def _limits_evidence(warning: Finding) -> bool:
@@ -161,7 +167,7 @@ def details(case: CaseResult) -> list[str]:
         lines += filter(None, [describe_loss_gap(case)])
     if case.outcome != "passed":
         lines += filter(None, [conclude(case)])
-    lines += case.notes_of("history")
+    lines += case.notes_of("accepted", "history")
     if case.outcome in ("failed", "error") and case.reproduce:
         lines.append(f"Reproduce: {one_line(case.reproduce)}")
     return [printable(line) for line in lines]
@@ -180,12 +186,12 @@ def _describe_warnings(warnings: list[Finding]) -> list[str]:
     """Join the warnings that have the same cause and source line, so that their shared advice appears once."""
     groups: dict[tuple[str, str | None], list[Finding]] = {}
     for warning in warnings:
-        groups.setdefault((title(warning), warning.source), []).append(warning)
+        groups.setdefault((f"{warning_kind(warning)}, {title(warning)}", warning.source), []).append(warning)
     lines = []
     for (name, _), group in groups.items():
         observed, advice = zip(*map(split_message, group), strict=True)
         message = " ".join(dict.fromkeys([*observed, *(line for each in advice for line in each)]))
-        lines += [f"Warning, {name}: {message}", *_indent([source_line(group[0])])]
+        lines += [f"{name}: {message}", *_indent([source_line(group[0])])]
     return lines
 
 
@@ -287,22 +293,23 @@ def _conclude_pass(case: CaseResult) -> str:
         return f"This log{f' of {case.steps:,} values' if case.steps else ''} passed {basis}{but}"
     extent = _describe_extent(case)
     gap = "" if case.loss_gap is None else f", with a loss gap of {_loss_gap_and_share(case)}"
-    intended = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
+    terms = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
+    terms += f", while {some([f'`{x}`' for x in case.keep_fp32])} ran in fp32" if case.keep_fp32 else ""
     if doubts:
         passed = "passed a quick check of" if lacks_bands(case) else "passed over"
         unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
-        return f"{case.precision} training {passed} {extent}{gap}{intended}{but}{unproven}"
+        return f"{case.precision} training {passed} {extent}{gap}{terms}{but}{unproven}"
     reference = name_reference(case.reference_precision)
     if case.force_amp:
         scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
         safe = f"{case.precision} is safe to switch on, judging by {extent}"
         lists = " with CUDA's fp32 operators" if case.environment.get("device") == "cpu" else ""
-        return f"{safe}: under autocast{lists}{scaling} it tracked {reference}{gap}{intended}"
+        return f"{safe}: under autocast{lists}{scaling} it tracked {reference}{gap}{terms}"
     if case.precision == case.reference_precision == "fp32":
         reference = "its baseline"
     elif case.notes_of("excused"):
-        return f"{case.precision} training is closer to fp32 than {reference} over {extent}{gap}{intended}"
-    return f"{case.precision} training tracked {reference} over {extent}{gap}{intended}"
+        return f"{case.precision} training is closer to fp32 than {reference} over {extent}{gap}{terms}"
+    return f"{case.precision} training tracked {reference} over {extent}{gap}{terms}"
 
 
 def _describe_extent(case: CaseResult) -> str:
@@ -325,7 +332,9 @@ def _list_doubts(case: CaseResult) -> list[str]:
     if case.loss_gap is None and case.precision not in ("", "fp32", "tf32"):
         doubts.append("its loss gap was not measured")
     # A warning about the program's files says nothing about its training.
-    warnings = [x for x in case.warnings if x.cause != "files"]
+    warnings = [x for x in case.warnings if x.cause != "files" and not x.accepted]
+    if accepted := list(dict.fromkeys(x.accepted for x in case.warnings if x.accepted)):
+        doubts.append(f"it has {'accepted faults' if accepted[1:] else 'an accepted fault'} ({some(accepted)})")
     if causes := list(dict.fromkeys(x.cause for x in warnings if not _limits_evidence(x))):
         doubts.append(f"it has {'warnings' if causes[1:] else 'a warning'} ({', '.join(causes)})")
     if causes := list(dict.fromkeys(x.cause for x in warnings if _limits_evidence(x))):

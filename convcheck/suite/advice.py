@@ -10,7 +10,7 @@ import re
 
 from convcheck.suite.schema import Case, Reference, SuiteFile
 
-_KEYS_WITH_FLAGS = ("steps", "timeout", "writable", "gpus", "max_loss_gap")
+_KEYS_WITH_FLAGS = ("steps", "timeout", "writable", "gpus", "max_loss_gap", "keep_fp32", "accept")
 _HAS_FLAG = re.compile(rf"`({'|'.join(_KEYS_WITH_FLAGS)}):`")
 _KEYS = "|".join({*SuiteFile.model_fields, *Reference.model_fields, *Case.model_fields})
 _NEEDS_SUITE = re.compile(rf"^In a suite,|`({_KEYS}):[ `]")

@@ -117,7 +117,8 @@ def _build_cases(entries: list[_Entry], file: SuiteFile, has_commands: bool, bad
         hint = " To drop a combination, list it under the matrix's `exclude:`." if in_matrix else ""
         for keys in matrix.expand(entry.keys, entry.place, entry.document):
             case, bad_case_keys = validate_section(Case, keys, {"name": "unnamed"}, entry.add_error)
-            merged = _with_inherited_keys(case, file)
+            lists = {"keep_fp32": file.keep_fp32 + case.keep_fp32, "accept": file.accept + case.accept}
+            merged = _with_inherited_keys(case, file).model_copy(update=lists)
             cases.append((merged, entry))
             if "name" not in bad_case_keys:
                 if case.name in lines:

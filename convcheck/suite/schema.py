@@ -13,6 +13,7 @@ from convcheck.core.causes import CAUSES, INTENDABLE
 from convcheck.core.formats import FORMATS, MAX_LOSS_GAP, PRECISIONS, main_format
 from convcheck.suite.values import (
     OFF_WORDS,
+    Acceptances,
     Amount,
     Arguments,
     Command,
@@ -21,6 +22,7 @@ from convcheck.suite.values import (
     Flag,
     Name,
     Paths,
+    Places,
     Positive,
     Preload,
     Seconds,
@@ -278,6 +280,10 @@ class Case(Options, Process):
     """GPUs for a command. The default is as many as its launcher starts processes, or 1."""
     max_loss_gap: ShareOfLoss | None = None
     """Overrides the suite's `max_loss_gap`."""
+    keep_fp32: Places = Field(default_factory=list)
+    """Modules and source lines that convcheck runs in fp32, besides the suite's."""
+    accept: Acceptances = Field(default_factory=list)
+    """Known findings, as CAUSE@PLACE, besides the suite's. They are listed, and do not fail the case."""
 
 
 class SuiteFile(Process):
@@ -301,6 +307,10 @@ class SuiteFile(Process):
     """False for a loss that is not meant to fall, such as a GAN's."""
     max_loss_gap: ShareOfLoss = MAX_LOSS_GAP
     """How much higher a case's loss may be than in fp32 at the same weights and batch, such as 0.02 or 2%."""
+    keep_fp32: Places = Field(default_factory=list)
+    """Modules and source lines that convcheck runs in fp32 in every case: NAME, FILE:LINE or FILE:FIRST-LAST."""
+    accept: Acceptances = Field(default_factory=list)
+    """Known findings of every case, as CAUSE@PLACE. They are listed, and fail nothing."""
 
 
 class Training(Section):

@@ -27,7 +27,11 @@ from pydantic import (
     model_validator,
 )
 
+from convcheck.core.causes import CAUSES, traits
+from convcheck.core.places import parse_place
+
 OFF_WORDS = ("none", "off", "no", "false")
+_ABOUT_THE_CHECK = ("unexpected-pass", "ended-early", "unused-acceptance", "files")
 
 _POWER = re.compile(r"([1-9]\d{0,2})(?:\.0?)?\s*(?:\*\*|\^)\s*(-?\d{1,2})")
 _WHOLE = re.compile(r"[+-]?\d{1,30}")
@@ -243,6 +247,25 @@ def _require_value(value: Any) -> Any:
     return value
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _require_place(text: str) -> str:
+    return parse_place(text.strip()).text
+
+
+def _require_acceptance(text: str) -> str:
+    cause, separator, place = text.partition("@")
+    if not separator:
+        raise ValueError(f"{quoted(text)} is not CAUSE@PLACE, such as `precision-loss@train.py:35` or `schedule@*`.")
+    if cause not in CAUSES:
+        raise ValueError(f"{quoted(cause)} is not a cause.{suggestion(cause, CAUSES)}")
+    if traits(cause).unproven or cause in _ABOUT_THE_CHECK:
+        raise ValueError(f"`{cause}` is about the check and not about training, so it cannot be accepted.")
+    return f"{cause}@{_require_place(place)}"
+
+
 def _json_types(*kinds: str) -> WithJsonSchema:
     return WithJsonSchema({"type": list(kinds)})
 
@@ -280,7 +303,17 @@ Command = Annotated[
 ]
 Paths = Annotated[
     list[Annotated[Text, Field(min_length=1)]],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    BeforeValidator(_as_list),
+    _json_types("string", "array"),
+]
+Places = Annotated[
+    list[Annotated[Text, AfterValidator(_require_place)]],
+    BeforeValidator(_as_list),
+    _json_types("string", "number", "array"),
+]
+Acceptances = Annotated[
+    list[Annotated[Text, AfterValidator(_require_acceptance)]],
+    BeforeValidator(_as_list),
     _json_types("string", "array"),
 ]
 Environment = dict[

@@ -15,6 +15,15 @@ Setting = bool | float | list[float] | str | None
 
 FORCED_AMP = "forced_amp"
 """A key in a step's notes, set when convcheck and not the program switched mixed precision on."""
+KEPT_FROM = "kept_from"
+"""A key in a step's notes, which lists the dtypes that `keep_fp32:` has replaced by fp32."""
+NOT_KEPT, NOT_REACHED = "not_kept", "not_reached"
+"""Keys in a step's notes, for the places of `keep_fp32:` that cannot be kept, and those that have not run yet.
+
+Each has one line of text for each place, which starts with the place in backticks.
+"""
+FP32_MODULES = "fp32 modules"
+"""The probe whose `Measurement` names the modules that a mixed-precision program runs in fp32."""
 NONDETERMINISTIC = "nondeterministic_operators"
 """A key in a step's notes, which lists the operators that ran although torch has no deterministic kernel for them."""
 BY_HAND = "by hand"

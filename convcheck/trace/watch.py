@@ -53,6 +53,8 @@ class TwinId:
     """Whether the weights get large noise before their first use, to show which data depend on them."""
     other_draws: bool = False
     """Whether the random generators get new seeds when a model first runs, so that it samples other data."""
+    exact: list[str] = field(default_factory=list)
+    """The modules whose matmuls are not rounded, because the case runs them in fp32."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,8 @@ class Interventions:
     """The precision of an autocast around each outermost forward. fp16 has dynamic loss scaling too."""
     amp_until_backward: bool = False
     """With `force_amp`, autocast stays on after a training forward, so that it covers the loss too."""
+    keep_fp32: list[str] = field(default_factory=list)
+    """The places that run in fp32."""
     plant: dict[str, Any] = field(default_factory=dict)
 
 

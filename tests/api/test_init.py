@@ -31,3 +31,11 @@ def test_a_given_reference_is_not_the_command_of_any_case(tmp_path):
     suite = written(tmp_path, Draft(program, [], 12, "fp32", ["bf16"], None, False, must_learn=False))
     assert (suite.reference.command, suite.file.must_learn) == (program.reference, False)
     assert [case.command for case in suite.cases] == [program.command] * 2
+
+
+def test_places_reach_the_half_precision_cases_and_never_the_reference(tmp_path):
+    program = Program(["python", "a.py"], keep_fp32=["*.wo", "2", "a.py:3-5"], accept=["precision-loss@a.py:9"])
+    suite = written(tmp_path, Draft(program, [], 12, "fp32", ["bf16"], None, False))
+    cases = [suite.reference, program.make_suite(12, []).reference, *suite.cases]
+    assert [(x.keep_fp32, x.accept) for x in cases] == [([], [])] * 3 + [(program.keep_fp32, program.accept)]
+    assert program.flags[-4:] == ["--keep-fp32", "a.py:3-5", "--accept", "precision-loss@a.py:9"]

@@ -29,3 +29,19 @@ def test_a_command_may_be_quoted_as_one_argument():
 def test_a_bad_value_is_a_usage_error(arguments, cause):
     with pytest.raises(UsageError, match=cause):
         parse(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"keep_fp32": ["train.py:9-3"]}, "--keep-fp32: .*9-3"),
+        ({"keep_fp32": [" "]}, "--keep-fp32: .*empty"),
+        ({"accept": ["precision-loss"]}, "--accept: .*CAUSE@PLACE"),
+        ({"accept": ["precison-loss@head"]}, "Did you mean `precision-loss`"),
+        ({"accept": ["curve@"]}, "empty"),
+        ({"accept": ["not-checked@*"]}, "cannot be accepted"),
+    ],
+)
+def test_a_bad_place_or_acceptance_is_a_usage_error(arguments, cause):
+    with pytest.raises(UsageError, match=cause):
+        parse_program(["python", "a.py"], None, None, None, **arguments)

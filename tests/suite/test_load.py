@@ -174,3 +174,11 @@ def test_any_typing_mistake_loads_or_is_refused(loaded, edits):
 @given(st.binary(max_size=40))
 def test_any_bytes_load_or_are_refused(loaded, content):
     assert_loads_or_is_refused_by_line(loaded, content)
+
+
+def test_a_case_adds_its_places_to_the_suites(loaded):
+    suite = loaded("steps: 2\nrecipe:\nkeep_fp32: 1.10\naccept: curve@*\ncases: [{name: a, keep_fp32: [2, head]}]")
+    assert [(x.keep_fp32, x.accept) for x in (suite.reference, *suite.cases)] == [
+        ([], []),
+        (["1.10", "2", "head"], ["curve@*"]),
+    ]

@@ -405,15 +405,29 @@ def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
         case, reference = evidence.signals.get(name), (evidence.replay or stored).get(name)
         if name.family != LOSS or case is None or reference is None:
             continue
-        finite = np.flatnonzero(np.isfinite(case + reference + stored[name])).tolist()
-        at = finite[-max(len(finite) // 4, _MIN_STEPS) :]
-        if len(finite) < 2 * _MIN_STEPS or not (size := _final_loss_size(reference, at)):
+        at = _final_steps(case + reference + stored[name])
+        if not at or not (size := _final_loss_size(reference, at)):
             continue
         tail = LossTail(name, at, case, reference, share * size)
         # Half the share is enough: the band's centre is a mean that includes the reference, stored to two digits.
         twins_excess = tail.level(band.at(0)) - tail.level(stored[name])
         if twins_excess > share / 2 * _final_loss_size(stored[name], at) and tail.separates([], []):
             yield tail
+
+
+def twins_end_worse(evidence: Evidence) -> bool:
+    """Whether the mean of the baseline's twins ends clearly above the reference, whatever the case does."""
+    for name, band in bands_of(evidence.required_baseline, evidence.precision).items():
+        at = _final_steps(loss := evidence.reference_signals[name]) if name.family == LOSS else []
+        if at and (band.at(0) - loss)[at].mean() > _CLEARLY_WORSE / 2 * _final_loss_size(loss, at) > 0:
+            return True
+    return False
+
+
+def _final_steps(loss: Series) -> list[int]:
+    """Return the indices of the last quarter of the finite values, or none if there are too few."""
+    finite: list[int] = np.flatnonzero(np.isfinite(loss)).tolist()
+    return finite[-max(len(finite) // 4, _MIN_STEPS) :] if len(finite) >= 2 * _MIN_STEPS else []
 
 
 def _final_loss_size(loss: Series, at: list[int]) -> float:

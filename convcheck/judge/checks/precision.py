@@ -11,7 +11,7 @@ from collections import defaultdict
 from convcheck.core.findings import Finding, NotChecked, Verdicts, found, percent, some
 from convcheck.core.formats import FORMATS, PRECISIONS, coarser_than, name_of
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.trace.events import Opaque, Step
+from convcheck.trace.events import FP32_MODULES, KEPT_FROM, NOT_KEPT, NOT_REACHED, Measurement, Opaque, Step
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 
@@ -43,7 +43,8 @@ def check_precision(evidence: Evidence) -> Verdicts:
     if unobserved:
         yield NotChecked("precision of some kernels", unobserved, due=declared != "fp32" and share < min_share)
 
-    must_show = declared != "fp32" and not _may_be_unobserved(evidence)
+    is_kept_out = declared in replaced_formats(evidence.trace)  # any share of the work may be kept in fp32
+    must_show = declared != "fp32" and not is_kept_out and not _may_be_unobserved(evidence)
     rnn_in_fp16 = declared == "bf16" and any(trace.notes.get("rnn_in_fp16") for trace in ranks)
     if finding := _find_wrong_step(ranks, declared, min_share if must_show else 0, rnn_in_fp16):
         yield finding
@@ -178,13 +179,34 @@ def describe_unobserved_work(evidence: Evidence) -> str | None:
 
 def infer_precision(ranks: list[Trace]) -> str:
     """Return the precision that a case with this run should declare."""
-    used = _precisions_used(merged(ranks))
+    used = _precisions_used(merged(ranks)) | replaced_formats(ranks[0])
     return next((name for name in reversed(PRECISIONS) if name in used), "fp32")
 
 
 def is_really_fp32(ranks: list[Trace]) -> bool:
     """Whether no precision coarser than fp32 was observed."""
     return not _precisions_used(merged(ranks)) & set(coarser_than("fp32"))
+
+
+def replaced_formats(trace: Trace) -> set[str]:
+    """Return the formats in which the places of `keep_fp32:` would have run."""
+    return set(map(name_of, str(trace.notes.get(KEPT_FROM, "")).split()))
+
+
+def explain_unkept_places(ranks: list[Trace], is_complete: bool) -> str | None:
+    """Say which places of `keep_fp32:` the run did not keep. A part of a run need not reach them all."""
+    has_finished = is_complete and not any(x.stop == "lost" for x in ranks)
+    for key in (NOT_KEPT, NOT_REACHED) if has_finished else (NOT_KEPT,):
+        # A pipeline's stage or an expert may be on one rank only.
+        by_rank = [{line.split("`")[1]: line for line in str(x.notes.get(key, "")).splitlines()} for x in ranks]
+        if lines := [line for x in by_rank[:1] for place, line in x.items() if all(place in y for y in by_rank)]:
+            return f"{' '.join(lines)}\nCorrect that place in `keep_fp32:`, or remove it."
+    return None
+
+
+def list_fp32_modules(evidence: Evidence) -> list[str]:
+    """Return the modules that a mixed-precision case runs in fp32, by its own code or by `keep_fp32:`."""
+    return [name for x in evidence.ranks[0].probed(Measurement) if x.probe == FP32_MODULES for name in x.values]
 
 
 def traces_with_work(evidence: Evidence) -> list[Trace]:

@@ -11,7 +11,7 @@ from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.core.results import Note
 from convcheck.judge import record
-from convcheck.judge.checks.format_cost import LossTail, rerun_losses, worse_final_losses
+from convcheck.judge.checks.format_cost import LossTail, rerun_losses, twins_end_worse, worse_final_losses
 from convcheck.judge.checks.number_range import fp8_modules
 from convcheck.judge.checks.precision import describe_unobserved_work, infer_precision, work_shares
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
@@ -33,7 +33,7 @@ class MissingTwins(Experiment):
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
         if evidence.has_twins:
-            return evidence.precision == "fp8"
+            return evidence.precision == "fp8" or _stored_twins_round_too_much(investigation)
         # Twins cost more than everything else, so they are made only if they can change the verdict.
         return not investigation.jobs.quick and not investigation.diagnosis.is_decided
 
@@ -47,6 +47,10 @@ class MissingTwins(Experiment):
             use_own_twins(investigation, replace(investigation.twin, fp8=fp8))
             modules = evidence.modules_text([x.name for x in fp8])
             investigation.notes.append(_own_twins_note(f"fp8 rounding in {modules}"))
+        elif evidence.has_twins and investigation.twin.exact:
+            use_own_twins(investigation, investigation.twin)
+            modules = evidence.modules_text(investigation.twin.exact)
+            investigation.notes.append(_own_twins_note(f"no rounding in {modules}, which this case runs in fp32"))
         elif not evidence.has_twins:
             has_other_formats = bool(evidence.required_baseline.twins)
             use_own_twins(investigation, investigation.twin)
@@ -54,6 +58,13 @@ class MissingTwins(Experiment):
                 made = f"The baseline has no {investigation.twin.format} twins, so this run made them."
                 jobs.machine.notice(f"{made} To store them, run: {jobs.suite.refresh_command}")
                 investigation.notes.append(Note("twins", made))
+
+
+def _stored_twins_round_too_much(investigation: Investigation) -> bool:
+    """Whether rounding harms the baseline's twins, perhaps in a module that the case runs in fp32."""
+    if not investigation.twin.exact or investigation.diagnosis.is_decided:
+        return False
+    return bool(investigation.case.keep_fp32) or twins_end_worse(investigation.evidence)
 
 
 class HalfWeightTwins(Experiment):

@@ -1,7 +1,8 @@
 """Listeners that change a run on purpose, so that an unmodified program can serve in an experiment.
 
 Start with `base.py`, which lists what an intervention can change. To add one, subclass `Intervention`, add a field
-to `Interventions` in `convcheck/trace/watch.py`, and create the subclass in `create_interventions` below.
+to `Interventions` in `convcheck/trace/watch.py`, and create the subclass in `create_interventions` below. Only
+`KeptFp32` is created in `observe/start.py`, because it writes notes through the observer.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.interventions.eager import Eager
+from convcheck.observe.interventions.exact_modules import ExactModules
 from convcheck.observe.interventions.forced_amp import ForcedAutocast
 from convcheck.observe.interventions.forced_fp32 import ForcedFp32
 from convcheck.observe.interventions.forced_scaling import ForcedScaling
@@ -37,6 +39,7 @@ def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
         ForcedScaling() if requested.force_amp and FORMATS[requested.force_amp].needs_scale else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         Fp32Twin(kernels.twin, twin.until) if twin and twin.until and kernels.twin else None,
+        ExactModules(kernels.twin, twin.exact) if twin and twin.exact and kernels.twin else None,
         WeightsOnGrid(twin.format) if twin and twin.on_grid else None,
         OtherWeights() if twin and twin.other_weights else None,
         OtherDraws(twin.index) if twin and twin.other_draws else None,

@@ -31,6 +31,8 @@ class Twin:
         self._cache: WeakKeyDictionary[torch.UntypedStorage, tuple[object, torch.Tensor]] = WeakKeyDictionary()
         self.in_fp8: Callable[[list[torch.Tensor]], list[str] | None] = lambda operands: None
         """Returns the dtype of each operand if the running matmul is to be rounded as fp8, or else None."""
+        self.is_exact: Callable[[], bool] = lambda: False
+        """Returns whether the case runs the running matmul in fp32."""
 
     def stop(self) -> None:
         """Turn rounding off for the rest of the run."""
@@ -38,7 +40,7 @@ class Twin:
         self._cache.clear()
 
     def round(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
-        if self._stopped:
+        if self._stopped or self.is_exact():
             return tensor
         if tensor.dtype in HALF:  # some values move by one ulp, as if they had been rounded differently
             return self.round(tensor.float(), fp8).to(tensor.dtype)
@@ -61,6 +63,8 @@ class Twin:
 
     def _round_weights(self, tensor: torch.Tensor) -> torch.Tensor:
         """Round and cache weights, which are used several times between updates and never change if frozen."""
+        if self.is_exact():
+            return tensor
         storage, flat = tensor.untyped_storage(), whole_storage(tensor)
         state = tensor._version, storage_checksum(flat)  # a change through `.data` leaves the version as it was
         cached_state, rounded = self._cache.get(storage, (None, flat))

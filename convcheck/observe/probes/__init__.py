@@ -12,6 +12,7 @@ from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.probes.double_softmax import DoubleSoftmaxProbe
 from convcheck.observe.probes.evaluation_steps import EvaluationStepsProbe
 from convcheck.observe.probes.flow import FlowProbe
+from convcheck.observe.probes.fp32_modules import Fp32ModulesProbe
 from convcheck.observe.probes.headroom import HeadroomProbe
 from convcheck.observe.probes.module_comparison import ModuleComparisonProbe
 from convcheck.observe.probes.non_finite_origin import NonFiniteOriginProbe
@@ -33,6 +34,7 @@ PROBES: tuple[type[Probe], ...] = (
     RankNoiseProbe,
     OpaqueKernelsProbe,
     TensorDtypesProbe,
+    Fp32ModulesProbe,
     NonFiniteOriginProbe,
     FlowProbe,
     RepeatedShufflesProbe,

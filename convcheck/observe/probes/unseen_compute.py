@@ -34,7 +34,7 @@ class OpaqueKernelsProbe(Probe):
         self._hooks: list[Any] = []
         self._found: dict[str, Opaque] = {}
 
-    def kernel_ran(self) -> None:
+    def kernel_ran(self, dtype: str) -> None:
         self._matmul_count += 1
 
     def backward_begins(self, backward: Backward) -> None:

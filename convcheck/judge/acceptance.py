@@ -1,0 +1,101 @@
+"""Applies `accept:`, so that a known finding fails nothing and hides no other.
+
+An accepted fault also moves the curves, and their bands can then neither fail the case nor clear it. So the rest is
+judged on a variant of the case without that fault: its place is kept in fp32, or the reference is replayed with it.
+Where neither is possible, the case gets a warning that its curves were not judged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from convcheck.core.causes import traits
+from convcheck.core.errors import RunError
+from convcheck.core.findings import Finding, found, some
+from convcheck.core.places import LinePlace, parse_place
+from convcheck.core.results import CaseResult, Note
+from convcheck.suite.schema import Case
+
+_REMOVED_BY_FP32 = ("precision-loss", "non-finite")
+
+
+def find_acceptance(finding: Finding, acceptances: Sequence[str]) -> str | None:
+    """Return the first CAUSE@PLACE that matches the finding. Only `*` matches a finding that has no place."""
+    for acceptance in acceptances:
+        cause, _, text = acceptance.partition("@")
+        place = parse_place(text)
+        name = finding.source if isinstance(place, LinePlace) else finding.where
+        if cause == finding.cause and place.contains(name or ""):
+            return acceptance
+    return None
+
+
+def warn_of_moved_curves(accepted: Finding) -> Finding:
+    seen = (
+        f"The run leaves its bands, as the accepted {accepted.cause} may explain. A further fault that shows only in "
+        "the curves would go unnoticed."
+    )
+    return found("no-bands", None, None, seen, "Fix that fault to have the curves judged again.", severity="warning")
+
+
+def judge_beside_accepted(result: CaseResult, case: Case, examine: Callable[[Case], CaseResult]) -> CaseResult:
+    """Judge the case again without its accepted faults. `examine` runs a variant of it, and gives its findings."""
+    if not case.accept:
+        return result
+    first, variant, accepted = result, case, _list_accepted(result)
+    while (further := _remove_faults(variant, result)) != variant:
+        try:
+            result, variant = examine(further), further
+        except RunError as error:
+            reason = f"A rerun without the accepted faults could not be judged. {str(error).splitlines()[0]}"
+            result = result.with_notes([Note("accepted", reason)])
+            break
+        accepted += [x for x in _list_accepted(result) if all(x.accepted != y.accepted for y in accepted)]
+    if kept := variant.keep_fp32[len(case.keep_fp32) :]:
+        note = Note(
+            "accepted",
+            f"The other checks judged a rerun in which convcheck kept {some([f'`{x}`' for x in kept])} in fp32.",
+        )
+        # The reader should still see what the case itself computes in, and what that costs.
+        own = ("ran_as", "loss_gap", "loss_gap_error", "loss_gap_share", "loss_gap_steps")
+        result = replace(result.with_notes([note]), **{name: getattr(first, name) for name in own})
+    others = [x for x in result.findings if not x.accepted]
+    unused = _warn_of_unused(case, accepted, others)
+    return replace(
+        result, findings=[*result.failures, *accepted, *(x for x in others if x in result.warnings), *unused]
+    )
+
+
+def _list_accepted(result: CaseResult) -> list[Finding]:
+    return [x for x in result.findings if x.accepted]
+
+
+def _remove_faults(case: Case, result: CaseResult) -> Case:
+    """Return the case as it would be without the result's accepted faults, as far as that can be arranged."""
+    accepted, causes = _list_accepted(result), {x.cause for x in result.failures}
+    in_fp32 = [x for x in accepted if x.cause in _REMOVED_BY_FP32]
+    # A loss of precision elsewhere may be an effect of the accepted one. Any other failure has decided the case.
+    if causes - ({"precision-loss"} if in_fp32 else set()):
+        return case
+    places = [str(x.accepted).partition("@")[2] for x in in_fp32]
+    intended = [x.cause for x in accepted if x not in in_fp32 and traits(x.cause).intendable]
+    changes = {
+        "keep_fp32": case.keep_fp32 + [x for x in dict.fromkeys(places) if x not in case.keep_fp32],
+        "intended": case.intended + [x for x in dict.fromkeys(intended) if x not in case.intended],
+    }
+    if all(value == getattr(case, key) for key, value in changes.items()):
+        return case
+    return case.model_copy(update=changes | {"same_as": None})  # the case itself has been held to its partner
+
+
+def _warn_of_unused(case: Case, accepted: list[Finding], others: list[Finding]) -> Iterator[Finding]:
+    for acceptance in dict.fromkeys(case.accept):
+        if any(find_acceptance(x, [acceptance]) for x in accepted):
+            continue
+        cause = acceptance.partition("@")[0]
+        places = [f"`{cause}@{x.source or x.where or '*'}`" for x in others if x.cause == cause]
+        seen = f"`{acceptance}` is accepted, but it matches no finding of this run."
+        seen += f" The run has {some(places, 3)}." if places else ""
+        remedy = "If the fault is fixed, remove it from `accept:`. If its line has moved, give the new one."
+        yield found("unused-acceptance", None, None, seen, remedy, severity="warning")

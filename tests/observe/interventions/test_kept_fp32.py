@@ -1,0 +1,74 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from chosen_experiments import only_experiments
+
+from convcheck.baseline.model import NoBaseline
+from convcheck.judge.checks.precision import list_fp32_modules, work_shares
+from convcheck.judge.evidence import Evidence
+from convcheck.judge.experiments.reruns import ProbeRerun
+from convcheck.judge.jobs import Variation
+from convcheck.judge.verdict import judge
+from convcheck.trace.watch import TwinId
+
+
+def test_a_kept_place_trains_as_the_edit_by_hand_does_and_one_that_cannot_be_kept_is_named(repository):
+    program = repository / "tests" / "programs" / "kept.py"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, program], capture_output=True, text=True, env=environment, check=False)
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    assert {name: x for name, x in printed["results"].items() if not all(x.values())} == {}
+    problems = {name: " ".join(x) for name, x in printed["problems"].items()}
+    assert "`inner`" in problems["module"]
+    assert "`kept.py`" in problems["file"]
+    assert printed["line of plain"].rpartition("-")[2] in problems["line"]
+    assert "`Rounds`" in problems["custom kernel"]
+    assert "torch.compile" in problems["compiled module"]
+    assert "torch.compile" in problems["line that calls compiled code"]
+    assert problems["beside compiled code"] == ""
+
+
+def jobs_of(lab, command, steps=20, **keys):
+    case = {"name": "case", "command": command, "precision": "bf16", **keys}
+    jobs = lab.jobs(steps=steps, reference={"command": "python coarse.py energy"}, cases=[case])
+    return jobs, jobs.suite.cases[0]
+
+
+@only_experiments(ProbeRerun)
+def test_an_accepted_loss_gap_is_listed_and_the_rest_is_judged_with_its_place_kept(lab):
+    jobs, case = jobs_of(lab, "python coarse.py energy bf16", accept="precision-loss@2")
+    result = judge(jobs, NoBaseline("none"), case)
+    assert (result.outcome, [(x.where, x.accepted) for x in result.findings]) == ("passed", [("2", "precision-loss@2")])
+    assert result.loss_gap_share > 0.02
+    assert "kept `2`" in result.notes_of("accepted")[0]
+
+
+def test_twins_do_not_round_a_module_that_the_case_runs_in_fp32(lab):
+    jobs, case = jobs_of(lab, "python coarse.py energy bf16", keep_fp32="2")
+    exact = list_fp32_modules(Evidence(jobs.run(case).ranks, None, "bf16"))
+    assert exact == ["2"]
+    fp32, *twins = (
+        jobs.rerun("twin", jobs.suite.reference, Variation(twin=twin)).ranks[0].steps[-1].loss
+        for twin in (None, TwinId("bf16", 0, exact=exact), TwinId("bf16", 0))
+    )
+    assert 0 < abs(twins[0] / fp32 - 1) < 0.02 < 1 < twins[1] / fp32 - 1
+
+
+@only_experiments()
+def test_a_place_that_never_runs_is_an_error(lab):
+    jobs, case = jobs_of(lab, "python coarse.py energy bf16", steps=2, keep_fp32=["*", "coarse.py:1"])
+    result = judge(jobs, NoBaseline("none"), case)
+    assert (result.outcome, result.reason.split()[0]) == ("error", "`coarse.py:1`")
+
+
+@pytest.mark.slow
+@only_experiments(ProbeRerun)
+def test_a_place_is_kept_on_every_rank_of_a_sharded_model(lab):
+    jobs, case = jobs_of(lab, "python sharded.py ranks=2 fsdp bf16", steps=8, keep_fp32="blocks.*.up")
+    result = judge(jobs, NoBaseline("none"), case)
+    assert (result.outcome, result.findings) == ("passed", [])
+    assert [round(work_shares(x.records)["fp32"], 2) for x in jobs.run(case).ranks] == [0.42, 0.42]
