@@ -206,6 +206,7 @@ def _find_noise_gradients(baseline: Baseline, number_format: str) -> dict[str, N
             if direction and min(direction.spreads.get(number_format, [0])) > _RANDOM_DIRECTION:
                 is_noise = norm < _HALF_NOISE_ROUNDOFFS * FORMATS[number_format].roundoff * total
             is_noise &= norm > 0
+            is_noise |= np.isnan(norm) & is_noise.any()  # a case may apply a step that the reference skips
         if is_noise.any():
             found[tensor] = is_noise
     return found

@@ -17,6 +17,7 @@ NoteKind = Literal[
     "same-as",
     "closer",
     "excused",
+    "unmatched",
     "chance",
     "noise",
     "twins",

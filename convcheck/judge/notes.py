@@ -10,6 +10,7 @@ from convcheck.core.formats import FORMATS, FP16_MAX
 from convcheck.core.results import Note
 from convcheck.judge.checks import number_range
 from convcheck.judge.checks.format_cost import worse_final_losses
+from convcheck.judge.checks.model import describe_unmatched
 from convcheck.judge.checks.reproducibility import final_weights
 from convcheck.judge.checks.scaling import safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
@@ -33,6 +34,8 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
         yield Note(
             "other", f"The loss ends at {levels}. It has fallen by more than 10,000 times, so this is not a failure."
         )
+    if evidence.baseline and not fails and (unmatched := describe_unmatched(evidence)):
+        yield Note("unmatched", f"{unmatched} Only the loss and the total norms cover those tensors.")
     yield from notes_on_noise(evidence)
     yield from _notes_on_kernels(case, trace)
     for cause in sorted(set(case.intended) - evidence.intended):

@@ -407,7 +407,8 @@ def footnotes(suite: SuiteResult) -> list[str]:
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
         lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
     by_case = {
-        case.name: [*case.notes_of("read", "closer", "excused"), *_describe_fp16_range(case)] for case in suite.cases
+        case.name: [*case.notes_of("read", "unmatched", "closer", "excused"), *_describe_fp16_range(case)]
+        for case in suite.cases
     }
     lines += [one_line(f"{name}: {' '.join(notes)}") for name, notes in by_case.items() if notes]
     if suite.fresh_baseline and any(case.outcome == "passed" for case in suite.cases):

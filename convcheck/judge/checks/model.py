@@ -120,21 +120,28 @@ def _find_unmatched(evidence: Evidence) -> tuple[dict[str, Tensor], dict[str, Te
     return (only_own, only_expected) if only_own and only_expected else ({}, {})
 
 
+def describe_unmatched(evidence: Evidence) -> str | None:
+    own, expected = (
+        f"{some(list(x), 3)} ({_count_values(x):,} values)" if x else "" for x in _find_unmatched(evidence)
+    )
+    return (
+        f"The models' parameters do not correspond: this run has {own}, and the reference {expected}." if own else None
+    )
+
+
+def _count_values(tensors: dict[str, Tensor]) -> int:
+    return sum(math.prod(x.shape) for x in tensors.values())
+
+
 def _check_unmatched(evidence: Evidence) -> Verdicts:
     """Report parameters that do not correspond, as after fusing Q, K and V. The loss and total norms judge them."""
-    own, expected = _find_unmatched(evidence)
-    if not own:
+    if (seen := describe_unmatched(evidence)) is None:
         return
-    count, expected_count = (sum(math.prod(x.shape) for x in side.values()) for side in (own, expected))
-    described = (
-        f"{some(list(own), 3)} ({count:,} values) in this run, against {some(list(expected), 3)} "
-        f"({expected_count:,} values) in the reference"
-    )
-    reason = f"the models' parameters do not correspond: {described}. They count in the loss and the total norms"
-    yield NotChecked("the gradients and updates of unmatched tensors", reason)
+    own, expected = _find_unmatched(evidence)
+    reason = "the other model has none with the same name, or with the same shape and starting values"
+    yield NotChecked(f"the gradients and updates of {some(list(own), 3)}", reason)
     squares = [sum(x.start[0] if x.start else math.nan for x in side.values()) for side in (own, expected)]
-    seen = f"The models' parameters do not correspond: {described}."
-    if count != expected_count:
+    if _count_values(own) != _count_values(expected):
         remedy = "Train the same parameters as the reference. If this is deliberate, declare `intended: [parameters]`."
         yield Suspect(found("parameters", 1, next(iter(expected)), seen, remedy))
     elif abs(squares[0] - squares[1]) > _SAME_SQUARES * squares[1]:

@@ -62,7 +62,7 @@ class CloserToFp32(Experiment):
             investigation.add()
             why = "This case differs from the reference by more than rounding explains, and is closer to fp32"
             _set_note(investigation, "excused", f"{why}{errors}")
-        elif conclusion:
+        elif conclusion and evidence.precision != "fp32":
             _set_note(investigation, "closer", f"{conclusion}{errors}")
 
     def _is_more_exact(self, investigation: Investigation, reference: Rerun, exact: Rerun) -> bool:
@@ -104,11 +104,11 @@ def compare_errors(case: Trace, reference: Trace, exact: Trace) -> tuple[str | N
     if _CLEARLY_CLOSER * own < other:
         conclusion = "This case is closer to fp32 than the reference"
     elif _CLEARLY_CLOSER * other < own:
-        conclusion = "The reference is closer to fp32 than this case"
+        conclusion = "The reference is closer to its own fp32 run than this case is"
     else:
         conclusion = "This case is about as close to fp32 as the reference"
-    sizes = (f"its {name} is off by {percent(x)} (the reference's by {percent(y)})" for name, (x, y) in errors.items())
-    return conclusion, f": {', and '.join(sizes)}.".replace("its", "the case's", 1)
+    sizes = (f"{percent(x)} in the {name} (the reference's is {percent(y)})" for name, (x, y) in errors.items())
+    return conclusion, f". The case's error is {' and '.join(sizes)}."
 
 
 def _measure_gradient_error(trace: Trace, exact: Trace) -> float:

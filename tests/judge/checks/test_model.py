@@ -11,6 +11,8 @@ from convcheck.judge.checks.model import (
     check_train_mode,
 )
 from convcheck.judge.diagnosis import diagnose
+from convcheck.judge.notes import notes_on
+from convcheck.suite.schema import Case
 from convcheck.trace.events import Call, Masters, Tensor
 
 OTHER_START = [("starting-weights", 1, "head.bias", "failure")]
@@ -384,9 +386,10 @@ def with_fused_biases(size=512, squares=200.0):
 
 
 def test_fused_parameters_are_named_and_pass_by_the_totals():
-    diagnosis = diagnose(evidence(with_fused_biases()))
-    (unmatched,) = diagnosis.not_checked
-    assert diagnosis.findings == [] and all(x in unmatched.reason for x in ("biases", "first.bias", "head.bias"))
+    fused = evidence(with_fused_biases())
+    diagnosis, (note,) = diagnose(fused), [x for x in notes_on(Case(name="case"), fused) if x.kind == "unmatched"]
+    assert diagnosis.findings == [] and "biases" in diagnosis.not_checked[0].check
+    assert all(x in note.text for x in ("biases", "first.bias", "head.bias", "512 values"))
 
 
 @pytest.mark.parametrize(
