@@ -31,7 +31,7 @@ class Release:
 REFERENCE = Release("4.48.1", "0.21.0")
 CASES = (
     Release("4.45.2", "0.20.3", "Each micro-batch has equal weight, however many tokens it has"),
-    Release("4.48.0", "0.21.0", "The micro-batches' losses are added up, not averaged"),
+    Release("4.48.0", "0.21.0", "The micro-batches' mean losses are added up"),
     Release("4.48.3", "0.21.0"),
 )
 
@@ -80,15 +80,15 @@ def is_right(release: Release, result: CaseResult) -> bool:
 def describe(release: Release, result: CaseResult) -> tuple[object, ...]:
     first = result.failures[0] if result.failures else None
     where = f"step {first.step}, `{str(first.source).rpartition(f'{release.version}/')[2]}`" if first else ""
-    seen = harness.cell(first.seen) if first else ""
-    return release.version, release.bug or "None", harness.verdict_cell(result), where, seen
+    band_used = "" if result.band_used is None else f"{result.band_used:.0%}"
+    return release.version, release.bug or "None", harness.verdict_cell(result), where, band_used
 
 
 def benchmark(options: argparse.Namespace, out: Path) -> int:
     harness.copy_program(Path(__file__).parent / "program", out / "program")
     results = {x: check(x, options, out) for x in CASES if x.version in options.only}
     rows = [describe(release, result) for release, result in results.items()]
-    table = harness.table(("transformers", "Its bug", "Verdict", "Where", "What was seen"), rows)
+    table = harness.table(("transformers", "Its bug", "Verdict", "Where", "Band used"), rows)
     harness.publish(f"{harness.machine()} The reference is {REFERENCE.version}.\n\n{table}", out / "releases.md")
     return 0 if all(is_right(release, result) for release, result in results.items()) else 1
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import made_up
 import pytest
+from chosen_experiments import only_experiments
 from made_up import away, evidence, healthy, summary
 from made_up_verdicts import judge_made_up
 
@@ -12,6 +13,7 @@ from convcheck.baseline.model import ReferenceGap
 from convcheck.judge.checks.clipping import check_clipping
 from convcheck.judge.checks.optimizer import check_settings
 from convcheck.judge.diagnosis import diagnose
+from convcheck.judge.experiments.closer_to_fp32 import CloserToFp32
 from convcheck.judge.replay_plan import needs_replay
 from convcheck.report import text
 from convcheck.trace.events import Clip
@@ -146,3 +148,12 @@ def test_fp32_decides_between_a_more_exact_case_and_a_wrong_one(lab, errors, out
     assert (result.outcome, result.reference_precision) == (outcome, "bf16")
     assert note in result.notes_of("closer", "excused")[0]
     assert outcome == "failed" or "tracked fp32" not in text.conclude(result)
+
+
+@pytest.mark.filterwarnings("ignore:The reference of suite trains in bf16")
+@only_experiments(CloserToFp32)
+def test_fp32_weights_pass_against_a_reference_that_loses_updates_in_bf16(lab, fewer_twins):
+    reference, suite = "python mlp.py bf16 half_weights lr=0.001", {"steps": 6, "must_learn": False}
+    result = lab.judge("python mlp.py bf16 lr=0.001", reference, suite)
+    assert (result.outcome, result.reference_precision) == ("passed", "bf16"), result.findings
+    assert result.band_used > 1 and result.notes_of("excused")
