@@ -13,14 +13,14 @@ def compare(
         list[str],
         Argument(
             metavar="LOG...",
-            help="CSV, TSV, JSON, JSON Lines or TensorBoard logs. FILE::RUN picks one run from a file with several.",
+            help="Console output, CSV, JSON, TensorBoard or MLflow logs. FILE::RUN picks one of several runs.",
         ),
     ],
     reference: Annotated[
         list[str] | None, Option(metavar="LOG", help="The log of a healthy run to compare with. Can be repeated.")
     ] = None,
     metric: Annotated[
-        str | None, Option(metavar="NAME", help="The column to judge. The default is the training loss.")
+        str | None, Option(metavar="NAME", help="The column to judge. The default is every training loss.")
     ] = None,
     held_out: Annotated[str | None, Option(metavar="NAME", help="The column of the validation loss.")] = None,
     step: Annotated[str | None, Option(metavar="NAME", help="The column of the step number.")] = None,

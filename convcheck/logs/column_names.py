@@ -35,6 +35,10 @@ _NEUTRAL = {"total", "avg", "average", "mean", "global", "metrics", "metric", "l
 _NEUTRAL |= {"step", "batch", "iter", "epoch", "running", "reduced", "raw"}
 """Words that leave a loss's meaning unchanged. Any other word, as in `box_loss`, may name one term of the loss."""
 _NOT_A_LOSS = {"scale", "scaler", "weight", "best", "min", "max", "std", "time", "samples", "tokens", "coef", "lambda"}
+_NOT_A_LOSS |= {"lowest", "previous", "prev", "fn", "function", "name", "type"}
+_TRADED = {"d", "dis", "disc", "discriminator", "g", "gen", "generator", "gan", "adv", "adversarial", "real", "fake"}
+_TRADED |= {"actor", "critic", "policy", "pg", "value", "vf", "v", "q", "qf", "entropy", "alpha"}
+_TRADED |= {"kl", "kld", "reg", "aux", "vq", "commit", "commitment", "z", "balancing"}
 _RISING = re.compile(
     r"acc(uracy)?\d*|top\d*|f1|auc|auroc|m?ap\d*|m?iou|dice|bleu|rouge\w*|psnr|ssim|reward|return|score"
 )
@@ -95,6 +99,26 @@ def find_best(names: Iterable[str], role: Role) -> list[str]:
     return [name for name, rank in ranks.items() if rank == min(ranks.values())]
 
 
+def is_wanted(name: str, named: list[str]) -> bool:
+    """Test whether a column has a role, or is one that the user named or its held-out counterpart."""
+    return bool(find_role(name)) or any(are_one_quantity([name, x]) for x in named)
+
+
+def is_partial(name: str) -> bool:
+    """Test whether a loss is named as one of several, as `box_loss` is and `total_loss` is not."""
+    return "loss" in split_words(name) and not name_quantity(name).issubset(_LOSSES)
+
+
+def may_rise(name: str) -> bool:
+    """Test whether a loss is one that healthy training trades against another, as with a GAN's two losses."""
+    return not _TRADED.isdisjoint(split_words(name))
+
+
+def name_quantity(name: str) -> frozenset[str]:
+    """Return the words that say what a column measures, without those for the data split and the averaging."""
+    return frozenset(split_words(name)).difference(_NEUTRAL, _TRAINING, _HELD_OUT)
+
+
 def are_one_quantity(names: list[str]) -> bool:
     """Test whether all names mean one quantity. `train_loss_step` and `val_loss` do; `d_loss` and `g_loss` do not."""
-    return len({frozenset(split_words(name)).difference(_NEUTRAL, _TRAINING, _HELD_OUT) for name in names}) == 1
+    return len(set(map(name_quantity, names))) == 1

@@ -1,4 +1,4 @@
-"""Turns a table into a log: picks the columns to judge, finds their steps, and resolves restarts and duplicates."""
+"""Turns a table into a log: picks the columns to judge, and finds their steps."""
 
 from __future__ import annotations
 
@@ -7,12 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from convcheck.core.findings import some
-from convcheck.logs.column_names import are_one_quantity, find_best, is_held_out, should_rise, split_words
-from convcheck.logs.model import Column, Curve, Log, Table, Unreadable
+from convcheck.logs import restarts
+from convcheck.logs.column_names import (
+    Role,
+    are_one_quantity,
+    find_best,
+    find_role,
+    is_held_out,
+    is_partial,
+    name_quantity,
+    should_rise,
+    split_words,
+)
+from convcheck.logs.model import LINE, Column, Curve, Log, Table, Unreadable
 from convcheck.trace.signals import Series
 
-_MAX_FRESH_STARTS = 2
-"""A step that returns to its start more often than this is probably counted within each epoch."""
 _MIN_REPEATS = 3
 _ROLES = {"loss": "the training loss", "held_out": "the held-out loss"}
 _ROLES |= {"scale": "the loss scale", "gradient": "the gradient norm"}
@@ -36,24 +45,55 @@ def extract_log(name: str, table: Table, choice: Choice) -> Log:
     counters = [_find_named(table, choice.step)] if choice.step else find_best(table.columns, "step")[:1]
     counters += find_best(table.columns, "epoch")[:1]
     counters = counters or table.step_columns
-    curves: dict[str, Curve] = {}
-    notes, taken = [], []
-    # Some programs write NaN where others leave a cell empty. A column that is mostly NaN indicates this.
-    values = [table.columns[column]().values for column in picked.values()]
-    has_fillers = any(np.isnan(x).sum() >= len(x) / 2 > 0 for x in values)
-    for role, column in picked.items():
-        curve, counter, remarks = _build_curve(table, column, counters, has_fillers)
-        if len(curve):
-            curves[role] = curve
-            taken.append(f"'{column}' as {_ROLES[role]}")
-            taken += [counter] if len(curves) == 1 else []
-            notes += remarks
-    if not curves.keys() & {"loss", "held_out"}:
-        raise Unreadable(f"The log has no numbers under {some(list(picked.values()))}.")
-    notes = list(dict.fromkeys([f"Columns used: {', '.join(taken)}.", *notes, *table.notes]))
-    loss, held_out, scale, gradient = map(curves.get, _ROLES)
-    problem = _explain_missing_end(table, loss, counters[0]) if loss and counters and not table.shares_steps else None
-    return Log(name, loss, held_out, scale, gradient, notes, problem, held_out_is_named=bool(choice.held_out))
+    columns = [column for roles in picked for column in roles.values()]
+    has_fillers = any(_is_mostly_nan(table.columns[column]()) for column in columns)
+    parts: list[Log] = []
+    notes: list[str] = []
+    taken: list[str] = []
+    for roles in picked:
+        curves: dict[str, Curve] = {}
+        for role, column in roles.items():
+            curve, counter, remarks = _build_curve(table, column, counters, has_fillers)
+            if len(curve):
+                curves[role] = curve
+                taken += [f"'{column}' as {_ROLES[role]}", *([] if taken else [counter])]
+                notes += remarks
+        if curves.keys() & {"loss", "held_out"}:
+            loss, held_out, scale, gradient = map(curves.get, _ROLES)
+            parts.append(Log(name, loss, held_out, scale, gradient, held_out_is_named=bool(choice.held_out)))
+    if not parts:
+        raise Unreadable(f"The log has no numbers under {some(columns)}.")
+    terms, remarks = _build_terms(table, columns, counters, has_fillers)
+    notes = list(dict.fromkeys([f"Columns used: {', '.join(taken)}.", *notes, *remarks, *table.notes]))
+    losses = [x.loss for x in parts if x.loss] if counters and not table.shares_steps else []
+    problem = next(filter(None, (_explain_missing_end(table, loss, counters[0]) for loss in losses)), None)
+    return replace(parts[0], notes=notes, problem=problem, peers=parts[1:], terms=terms)
+
+
+def _build_terms(
+    table: Table, judged: list[str], counters: list[str], has_fillers: bool
+) -> tuple[list[Curve], list[str]]:
+    """Return the losses that were not picked, and notes on them."""
+    terms, notes = [], []
+    for name in _list_losses(table):
+        if name not in judged and "loss" in split_words(name):  # a perplexity can overflow in a healthy run
+            try:
+                is_filled = has_fillers or _is_mostly_nan(table.columns[name]())
+                terms.append(_build_curve(table, name, counters, is_filled)[0])
+            except Unreadable as error:
+                notes.append(f"Did not check {name}. {error}")
+    if terms := [term for term in terms if len(term)]:
+        notes.insert(0, f"Checked only for inf and NaN: {some([term.name for term in terms], 6)}.")
+    return terms, notes
+
+
+def _is_mostly_nan(column: Column) -> bool:
+    """Such a column shows that the program writes NaN where others leave a cell empty."""
+    return bool(np.isnan(column.values).sum() >= len(column.values) / 2 > 0)
+
+
+def _list_losses(table: Table) -> list[str]:
+    return [name for name in table.columns if (found := find_role(name)) and found[0] in ("loss", "held_out")]
 
 
 def _explain_missing_end(table: Table, loss: Curve, counter: str) -> str | None:
@@ -73,37 +113,55 @@ def _explain_missing_end(table: Table, loss: Curve, counter: str) -> str | None:
     )
 
 
-def _pick_columns(table: Table, choice: Choice) -> dict[str, str]:
-    """Return the name of the column for each role that the table has."""
+def _pick_columns(table: Table, choice: Choice) -> list[dict[str, str]]:
+    """Return the name of the column for each role. Several losses with no total give one such mapping each."""
     metric, held_out = choice.metric, choice.held_out
     if metric and not held_out and is_held_out(metric):
         metric, held_out = None, metric
-    losses = [_find_named(table, metric)] if metric else find_best(table.columns, "loss")
-    if len(losses) > 1 and not are_one_quantity(losses):
-        if not choice.metric:
-            raise Unreadable(f"The training loss could be any of {some(losses)}. Choose one with --metric.")
-        losses = []
-    found = {
-        "loss": losses,
-        "held_out": [_find_named(table, held_out)] if held_out else _find_held_out(table, losses),
-        "scale": find_best(table.columns, "scale"),
-        "gradient": find_best(table.columns, "gradient"),
-    }
-    if not losses and not found["held_out"]:
+    groups = [[_find_named(table, metric)]] if metric else _group_losses(table, "loss")
+    if held_out:
+        named = _find_named(table, held_out)
+        matching = [x for x in groups if len(groups) == 1 or are_one_quantity([x[0], named])]
+        found = [{"loss": matching[0] if matching else [], "held_out": [named]}]
+        found += [] if choice.metric else [{"loss": x} for x in groups if x not in matching]
+    elif groups:
+        found = [{"loss": x, "held_out": _find_held_out(table, x[0], len(groups) == 1)} for x in groups]
+    else:
+        found = [{"held_out": _prefer_epochs(x)} for x in _group_losses(table, "held_out")]
+    if not found:
         raise Unreadable(f"No column is named like a loss: {some(list(table.columns), 12)}. Choose with --metric.")
+    found[0] |= {"scale": find_best(table.columns, "scale"), "gradient": find_best(table.columns, "gradient")}
     # If one quantity is logged at two intervals, use the column with more values.
-    return {role: max(x, key=lambda name: len(table.columns[name]().rows)) for role, x in found.items() if x}
+    return [
+        {role: max(x, key=lambda name: len(table.columns[name]().rows)) for role, x in roles.items() if x}
+        for roles in found
+    ]
 
 
-def _find_held_out(table: Table, losses: list[str]) -> list[str]:
+def _group_losses(table: Table, role: Role) -> list[list[str]]:
+    """Return the names of the total loss or, if there is none, the names of each of the losses."""
+    names = find_best(table.columns, role)
+    if names and is_partial(names[0]):
+        names = [x for x in _list_losses(table) if is_partial(x) and find_best([x], role)]
+    groups: dict[frozenset[str], list[str]] = {}
+    for name in names:
+        groups.setdefault(name_quantity(name), []).append(name)
+    return list(groups.values())
+
+
+def _find_held_out(table: Table, loss: str, is_only_loss: bool) -> list[str]:
     """Find the held-out column that matches the training loss, such as `val/box_loss` for `train/box_loss`."""
     held_out = [name for name in table.columns if is_held_out(name)]
-    if losses and (same := [x for x in held_out if are_one_quantity([losses[0], x])]):
+    if same := [x for x in held_out if are_one_quantity([loss, x])]:
         best = find_best(same, "held_out") or same
     else:
-        best = [] if any(map(should_rise, losses)) else find_best(held_out, "held_out")
-    # Avoid Lightning's `val_loss_step`, which is counted by held-out batches and not by training steps.
-    return sorted(best, key=lambda name: "step" in split_words(name))[:1] if are_one_quantity(best) else []
+        best = find_best(held_out, "held_out") if is_only_loss and not should_rise(loss) else []
+    return _prefer_epochs(best) if are_one_quantity(best) else []
+
+
+def _prefer_epochs(held_out: list[str]) -> list[str]:
+    """Avoid Lightning's `val_loss_step`, which is counted by held-out batches and not by training steps."""
+    return sorted(held_out, key=lambda name: "step" in split_words(name))[:1]
 
 
 def _find_named(table: Table, name: str) -> str:
@@ -125,20 +183,28 @@ def _build_curve(table: Table, name: str, counters: list[str], has_fillers: bool
     notes = []
     if lost := np.count_nonzero(~counted):
         notes.append(f"Ignored {lost:,} of the values of {name}, because they have no {unit}.")
-    curve = Curve(name, steps[counted], column.values[counted], unit)
-    if has_fillers and np.all(np.diff(column.rows) == 1):
+    curve = Curve(name, steps, column.values, unit)
+    curve = curve.select(counted) if lost else curve
+    if has_fillers and not table.shares_steps and _is_in_every_row(column):
         curve, filled = _drop_filler_nans(curve)
         notes += filled
-    curve, restarted = _sort_by_step(curve)
+    curve, restarted = restarts.resolve(curve, table.restarts.get(name, {}))
     return curve, counter, notes + restarted
 
 
-def _look_up(column: Column, rows: Series) -> Series:
+def _is_in_every_row(column: Column) -> bool:
+    """Allow for a blank line after each row, which Python's csv module leaves on Windows."""
+    return bool(np.all(np.diff(column.rows) <= 2))
+
+
+def _look_up(column: Column, rows: np.ndarray) -> Series:
     """Return the column's values in these rows, with NaN for empty cells."""
-    _, in_rows, in_column = np.intersect1d(rows, column.rows, assume_unique=True, return_indices=True)
-    found = np.full(len(rows), np.nan)
-    found[in_rows] = column.values[in_column]
-    return found
+    if np.array_equal(rows, column.rows):
+        return column.values
+    if not len(column.rows):
+        return np.full(len(rows), np.nan)
+    at = np.searchsorted(column.rows, rows).clip(max=len(column.rows) - 1)
+    return np.where(column.rows[at] == rows, column.values[at], np.nan)
 
 
 def _derive_steps(counts: dict[str, Series], size: int) -> tuple[Series, str, str]:
@@ -156,6 +222,8 @@ def _derive_steps(counts: dict[str, Series], size: int) -> tuple[Series, str, st
                 "epoch",
                 f"'{epoch_name}' and '{name}' as the epoch and the step within it",
             )
+    if name == LINE:
+        return steps, "line", "the line number in place of a step"
     unit = "epoch" if find_best([name], "epoch") else "step"
     return steps, unit, f"'{name}' as the {unit}"
 
@@ -175,30 +243,3 @@ def _drop_filler_nans(curve: Curve) -> tuple[Curve, list[str]]:
     is_real = is_nan & (curve.steps >= curve.steps[last] + usual)
     note = f"Read NaN under {curve.name} as an empty cell, because its numbers come at fixed intervals."
     return curve.select(~is_nan | is_real), [note]
-
-
-def _sort_by_step(curve: Curve) -> tuple[Curve, list[str]]:
-    """Make the steps strictly increasing, and return notes on what was changed."""
-    steps, notes, nan_before_restart = curve.steps, [], None
-    back = np.flatnonzero(np.diff(steps) < 0) + 1
-    if len(back) and (len(np.unique(steps)) == len(steps) or not np.any(np.diff(steps) > 0)):
-        curve = curve.select(np.argsort(steps, kind="stable"))  # not a restart: the rows are in another order
-    elif len(back):
-        if (fresh := np.count_nonzero(steps[back] <= steps[0])) > _MAX_FRESH_STARTS:
-            raise Unreadable(
-                f"The {curve.unit} of {curve.name} goes back to its start {fresh} times. It may count within each "
-                "epoch, or these may be several runs. Use --step to name a column that only grows, or split the file."
-            )
-        # A restart from step N replaces all earlier entries for N and later steps.
-        restarts = np.full(len(steps), np.inf)
-        restarts[back - 1] = steps[back]
-        kept = steps < np.minimum.accumulate(restarts[::-1])[::-1]
-        places = some([curve.describe_step(step) for step in np.unique(steps[back])])
-        notes.append(f"{curve.name} goes back to {places}, as after a restart. The later values are used.")
-        nan_before_restart = min(steps[~kept & ~np.isfinite(curve.values)].tolist(), default=None)
-        curve = curve.select(kept)
-    unique, starts, counts = np.unique(curve.steps, return_index=True, return_counts=True)
-    if len(unique) < len(curve):  # as when each rank, or each batch of an epoch, has a line
-        curve = Curve(curve.name, unique, np.add.reduceat(curve.values, starts) / counts, curve.unit)
-        notes.append(f"Used the mean where {curve.name} has several values for one {curve.unit}.")
-    return replace(curve, nan_before_restart=nan_before_restart), notes

@@ -11,6 +11,9 @@ from convcheck.core.errors import UsageError
 from convcheck.core.findings import Finding, Severity, found, step_text
 from convcheck.trace.signals import Series
 
+LINE = "line number"
+"""The column that orders console output which has no usable step."""
+
 
 class Unreadable(UsageError):
     """A log cannot be judged. The message says why."""
@@ -20,7 +23,7 @@ class Unreadable(UsageError):
 class Column:
     """The cells of a column that are not empty, with their row numbers, in the order of the file."""
 
-    rows: Series
+    rows: np.ndarray
     values: Series
 
 
@@ -29,7 +32,7 @@ class Table:
     """The columns of one run, by name. The step is a column like any other."""
 
     columns: dict[str, Callable[[], Column]]
-    """Columns are parsed on demand, so a column that is not judged may hold anything."""
+    """A column raises `Unreadable` only when it is asked for, so one that is not judged may hold anything."""
     run: str = ""
     """The name of the run, if the file holds several."""
     notes: list[str] = field(default_factory=list)
@@ -37,6 +40,8 @@ class Table:
     """Columns that are known to count steps, whatever their names."""
     shares_steps: bool = False
     """Whether the step column is shared with other runs or series, and so may continue after this run's loss ends."""
+    restarts: dict[str, dict[int, float]] = field(default_factory=dict)
+    """The restarts that the file itself marks. For each column: the index of the next value, and the restart's step."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,13 @@ class Curve:
     """Strictly increasing."""
     values: Series
     unit: str = "step"
-    """What `steps` counts: "step", "epoch" or "entry"."""
+    """What `steps` counts: "step", "epoch", "line" or "entry"."""
     nan_before_restart: float | None = None
     """The first step with an inf or NaN among the values that a restart has replaced."""
+    replaced: int = 0
+    """The number of steps whose values a restart has replaced."""
+    attempts: tuple[Curve, ...] = ()
+    """The curve as it stood just before each of the restarts that replaced the most."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -59,7 +68,8 @@ class Curve:
         return Curve(self.name, self.steps[index], self.values[index], self.unit)
 
     def finite(self) -> Curve:
-        return self.select(np.isfinite(self.values))
+        is_finite = np.isfinite(self.values)
+        return self if is_finite.all() else self.select(is_finite)
 
     def describe_step(self, step: float) -> str:
         """Return, for example, "step 700" or "epoch 1.5"."""
@@ -91,7 +101,11 @@ class Log:
     """Why a part of the run cannot be judged."""
     held_out_is_named: bool = False
     """Whether the user chose the held-out column. If so, it is taken to measure the same thing as the training loss."""
+    peers: list[Log] = field(default_factory=list)
+    """Further losses with their held-out losses, if there are several and no total. Each is judged."""
+    terms: list[Curve] = field(default_factory=list)
+    """All other losses, such as the terms of a total. They are only checked for inf and NaN."""
 
     @property
     def losses(self) -> list[Curve]:
-        return [curve for curve in (self.loss, self.held_out) if curve]
+        return [curve for log in (self, *self.peers) for curve in (log.loss, log.held_out) if curve]

@@ -46,7 +46,8 @@ _FILE = TypeAdapter(list[PlotData], config=ConfigDict(ser_json_inf_nan="constant
 
 def save(log: Log, bands: list[BandedCurve], folder: Path) -> None:
     plots = [_plot_band(band, next(x for x in log.losses if x.name == band.curve.name)) for band in bands]
-    plots += [_plot_curve(x, x is log.scale) for x in (log.loss, log.held_out, log.scale, log.gradient) if x]
+    broken = [term for term in log.terms if not np.isfinite(term.values).all()]
+    plots += [_plot_curve(x, x is log.scale) for x in (*log.losses, *broken, log.scale, log.gradient) if x]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CURVES).write_bytes(_FILE.dump_json(plots))
 

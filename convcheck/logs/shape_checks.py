@@ -1,4 +1,4 @@
-"""The checks that need no reference: inf and NaN, a collapsing loss scale, a loss that rises, and one that is stuck.
+"""The checks that need no reference: a collapsing loss scale, a loss that rises or is stuck, and what restarts hide.
 
 docs/logs.md describes each rule. A "segment" is a part of a smoothed curve (see smoothing.py).
 """
@@ -6,38 +6,77 @@ docs/logs.md describes each rule. A "segment" is a part of a smoothed curve (see
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from convcheck.core.findings import Finding, percent, scale_text
-from convcheck.logs.column_names import are_one_quantity, should_rise
+from convcheck.logs.column_names import are_one_quantity, may_rise, should_rise
 from convcheck.logs.model import Curve, Log
+from convcheck.logs.non_finite import MAX_SKIPPED_STEPS, MIN_VALUES, RUN_CHECK, check_finite
 from convcheck.logs.smoothing import Smoothed, estimate_noise, find_final_streak
 from convcheck.trace.signals import Series
 
-MIN_VALUES = 3
 _PERSISTENT = 3
 """A change that holds for this many segments, up to the end of the run, is not a spike."""
-_RUN_CHECK = "To find the cause, run `convcheck check` on the training command, from a checkpoint before that point."
+_EXPLODED = 100
+"""No healthy loss ends at this multiple of its first value."""
+_LARGE_SHARE = 0.25
 _CHECK_EVALUATION = "Check what only evaluation uses: BatchNorm's running statistics, averaged weights, its precision."
 
 
 def check_shape(log: Log) -> list[Finding]:
-    findings = [finding for curve in log.losses for finding in _check_loss_is_finite(curve)]
-    if log.gradient:
-        findings += _check_gradient_is_finite(log.gradient)
+    findings = check_finite(log)
+    has_died = any(finding.severity == "failure" for finding in findings)
     if log.scale:
         findings += _check_scale_collapse(log.scale.finite())
+    parts = [log, *log.peers]
+    # Among several losses, one that never changes is a term that is switched off.
+    for part in [x for x in parts if not x.loss or np.ptp(x.loss.values) != 0] or parts:
+        found = _check_losses(part)
+        findings += [_excuse_trade_off(x, part) for x in found] if log.peers else found
+    if has_died:  # the zeros that the Trainer logs in place of NaN are no finding of their own
+        findings = [finding for finding in findings if finding.cause != "collapse"]
+    return findings + _check_restarts(log)
+
+
+def _check_losses(log: Log) -> list[Finding]:
+    findings: list[Finding] = []
     loss, held_out = _smooth_if_loss(log.loss), _smooth_if_loss(log.held_out)
     if held_out:
         same_quantity = loss and are_one_quantity([loss.curve.name, held_out.curve.name])
         findings += _check_held_out_rise(held_out, loss if same_quantity or log.held_out_is_named else None)
     if held_out and loss:
         findings += _check_frozen_held_out(held_out.curve, loss.curve)
-    findings += [finding for curve in log.losses for finding in _check_nan_before_restart(curve)]
     if loss:
-        findings += [*_check_blow_up(loss), *_check_collapse(loss.curve, log.gradient)] or _check_progress(loss.curve)
+        stuck = list(_check_collapse(loss.curve, log.gradient)) or _check_final_zeros(loss.curve, log.gradient)
+        findings += [*_check_blow_up(loss), *stuck] or _check_progress(loss.curve)
+    return findings
+
+
+def _excuse_trade_off(finding: Finding, part: Log) -> Finding:
+    """Only warn of a rise in a loss that is traded against another, unless it explodes."""
+    curve = part.losses[0].finite()
+    if finding.cause not in ("blow-up", "held-out") or not may_rise(curve.name) or not len(curve):
+        return finding
+    if curve.values[-1] > _EXPLODED * max(abs(curve.values[0]), 1):
+        return finding
+    remark = "By its name, this loss can rise in a healthy run while another falls."
+    return replace(finding, severity="warning", remedy=None).with_remarks(remark)
+
+
+def _check_restarts(log: Log) -> list[Finding]:
+    """Warn if the values that restarts replaced show a failure, or are a large part of the log."""
+    findings = []
+    for attempt in (attempt for part in (log, *log.peers) if part.loss for attempt in part.loss.attempts):
+        failures = [x for x in _check_losses(Log(log.name, attempt)) if x.severity == "failure"]
+        remark = f"That was in an earlier attempt, which ended at {attempt.describe_step(attempt.steps[-1])}."
+        findings += [replace(x, severity="warning").with_remarks(remark) for x in failures]
+    curve = log.losses[0]
+    if curve.replaced >= _LARGE_SHARE * (total := curve.replaced + len(curve)):
+        seen = f"Restarts replaced {curve.replaced:,} of the {total:,} values of {curve.name}."
+        remedy = "If these are separate runs or stages of training, put each in a log of its own."
+        findings.append(curve.warning("inconclusive", max(x.steps[-1] for x in curve.attempts), seen, remedy))
     return findings
 
 
@@ -48,46 +87,10 @@ def _smooth_if_loss(curve: Curve | None) -> Smoothed | None:
     return Smoothed.of(curve.finite())
 
 
-# inf, NaN and the loss scale
+# The loss scale
 
-_MAX_SKIPPED_STEPS = 32
-"""Each skipped step halves the loss scale, and no usable scale is left after this many."""
 _COLLAPSED_SCALE, _SCALE_FALL = 4, 2**8
 """A loss scale has collapsed if it ends at `_COLLAPSED_SCALE` or lower, and its peak was `_SCALE_FALL` times higher."""
-
-
-def _check_loss_is_finite(curve: Curve) -> Iterator[Finding]:
-    not_finite = ~np.isfinite(curve.values)
-    if len(curve) > MIN_VALUES and not_finite[0] and not not_finite[1:].any():
-        seen = f"{curve.name} is {curve.values[0]} in its first entry only. That may be a mean over zero batches."
-        yield curve.warning("non-finite", curve.steps[0], seen)
-    elif not_finite.any():
-        first = int(np.argmax(not_finite))
-        seen = f"{curve.name} is {curve.values[first]} at {curve.describe_step(curve.steps[first])}"
-        if first:
-            seen += f", after {curve.values[first - 1]:.4g} at {curve.describe_step(curve.steps[first - 1])}"
-        later = not_finite[first + 1 :]
-        if len(later) and later.all():
-            seen += ". It never recovers"
-        elif len(later):
-            seen += f". Of the {len(later):,} later values, {later.sum():,} are inf or NaN"
-        yield curve.failure("non-finite", curve.steps[first], f"{seen}.", _RUN_CHECK)
-
-
-def _check_nan_before_restart(curve: Curve) -> Iterator[Finding]:
-    if (step := curve.nan_before_restart) is not None:
-        seen = f"{curve.name} was inf or NaN at {curve.describe_step(step)}, before the run was restarted."
-        yield curve.warning("non-finite", step, seen)
-
-
-def _check_gradient_is_finite(curve: Curve) -> Iterator[Finding]:
-    """Flag a gradient norm that stays inf or NaN. Hugging Face's Trainer hides a NaN loss, but logs this norm."""
-    first = find_final_streak(~np.isfinite(curve.values))
-    if len(curve) - first < _PERSISTENT:
-        return
-    if curve.unit != "step" or curve.steps[-1] - curve.steps[first] >= _MAX_SKIPPED_STEPS:
-        seen = f"{curve.name} is inf or NaN from {curve.describe_step(curve.steps[first])} to the end."
-        yield curve.failure("non-finite", curve.steps[first], seen, _RUN_CHECK)
 
 
 def _check_scale_collapse(curve: Curve) -> Iterator[Finding]:
@@ -103,7 +106,7 @@ def _check_scale_collapse(curve: Curve) -> Iterator[Finding]:
             f"{curve.name} falls from {scale_text(curve.values[before])} at "
             f"{curve.describe_step(curve.steps[before])} to {scale_text(last)} at the end."
         )
-        remedy = f"The gradients overflow at any useful loss scale. {_RUN_CHECK}"
+        remedy = f"The gradients overflow at any useful loss scale. {RUN_CHECK}"
         yield curve.failure("scale-collapse", curve.steps[first], seen, remedy)
 
 
@@ -191,7 +194,7 @@ def _check_blow_up(loss: Smoothed) -> Iterator[Finding]:
     first = rise.find_persistent_excess(to_fail)
     if first is not None and not rise.has_recovered_before(first, to_fail):
         seen = f"{rise.describe()}. It started at {curve.values[0]:.4g}."
-        yield curve.failure("blow-up", loss.find_crossing(first, to_fail), seen, _RUN_CHECK)
+        yield curve.failure("blow-up", loss.find_crossing(first, to_fail), seen, RUN_CHECK)
     elif explosion := _find_final_explosion(rise):
         yield explosion
     elif (first := rise.find_persistent_excess(to_warn)) is not None:
@@ -212,7 +215,7 @@ def _find_final_explosion(rise: _Rise) -> Finding | None:
     step = curve.steps[first]
     seen = f"{curve.name} jumps from {curve.values[first - 1]:.4g}, and ends at {curve.values[-1]:.4g}."
     if count >= _PERSISTENT:
-        return curve.failure("blow-up", step, f"{seen} It started at {curve.values[0]:.4g}.", _RUN_CHECK)
+        return curve.failure("blow-up", step, f"{seen} It started at {curve.values[0]:.4g}.", RUN_CHECK)
     return curve.warning("spike", step, f"{seen} The log ends too soon to show whether it recovers.")
 
 
@@ -287,10 +290,28 @@ def _check_collapse(curve: Curve, gradient: Curve | None) -> Iterator[Finding]:
     *_, earlier, later = np.array_split(values[first:], 3)
     still_falls = not is_broken and np.median(earlier) - np.median(later) > 5 * estimate_noise(values[first:])
     # In reinforcement learning, a policy loss can be zero by construction while the model still trains.
-    norms = gradient.values[gradient.steps >= curve.steps[first]] if gradient else np.array([])
-    has_gradients = level == 0 and len(norms) > 0 and 0 < np.median(norms) < np.inf
+    has_gradients = level == 0 and _has_gradients(gradient, curve.steps[first])
     finding = curve.warning if still_falls or has_gradients else curve.failure
-    yield finding("collapse", curve.steps[first], _describe_plateau(curve, first), _RUN_CHECK)
+    yield finding("collapse", curve.steps[first], _describe_plateau(curve, first), RUN_CHECK)
+
+
+def _check_final_zeros(curve: Curve, gradient: Curve | None) -> list[Finding]:
+    """Flag a drop to exactly 0 that is too short for a plateau. In a sparse log, that is all that a dead run leaves."""
+    first = find_final_streak(curve.values == 0)
+    before = np.abs(curve.values[:first])
+    if first == len(curve) or _has_gradients(gradient, curve.steps[first]):
+        return []
+    if first and (before.min() == 0 or before[-3:].min() < max(0.01, 0.002 * before[0])):
+        return []  # it was converging to 0
+    is_sparse = first > 0 and curve.unit == "step" and curve.steps[-1] - curve.steps[first - 1] >= MAX_SKIPPED_STEPS
+    finding = curve.failure if is_sparse or len(curve) - first >= 2 else curve.warning
+    seen = f"{_describe_plateau(curve, first)} Hugging Face's Trainer, for one, logs a NaN loss as 0."
+    return [finding("collapse", curve.steps[first], seen, RUN_CHECK)]
+
+
+def _has_gradients(gradient: Curve | None, since: float) -> bool:
+    norms = gradient.values[gradient.steps >= since] if gradient else np.array([])
+    return bool(2 * np.count_nonzero((norms > 0) & np.isfinite(norms)) > len(norms))
 
 
 def _check_frozen_held_out(held_out: Curve, training: Curve) -> Iterator[Finding]:

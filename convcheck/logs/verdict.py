@@ -8,13 +8,15 @@ import numpy as np
 
 from convcheck.core.findings import Finding, NotChecked
 from convcheck.core.results import CaseResult, Note
-from convcheck.logs.column_names import should_rise
+from convcheck.logs.column_names import are_one_quantity, is_held_out, should_rise
 from convcheck.logs.model import Curve, Log, Unreadable
+from convcheck.logs.non_finite import MIN_VALUES, explain_unclear_end
 from convcheck.logs.reference_band import BandedCurve, build_band
-from convcheck.logs.shape_checks import MIN_VALUES, check_shape
+from convcheck.logs.shape_checks import check_shape
 
 # Among findings at the same step, the more specific cause comes first.
-_ORDER = ("non-finite", "scale-collapse", "blow-up", "collapse", "held-out", "spike", "overfitting", "no-progress")
+_ORDER = ["non-finite", "scale-collapse", "blow-up", "collapse", "held-out", "spike", "overfitting", "no-progress"]
+_ORDER += ["inconclusive"]
 _ENDED_EARLY = 0.9
 """A run that is shorter than this share of another gets a warning."""
 
@@ -46,17 +48,20 @@ def judge(log: Log, references: list[Reference]) -> tuple[CaseResult, list[Bande
         else:
             healthy.append(reference)
     bands: list[BandedCurve] = []
-    for role in ("loss", "held_out") if healthy else ():
-        if curve := getattr(log, role):
-            try:
-                bands.append(_compare(curve, [getattr(x.log, role) for x in healthy], bands))
-            except Unreadable as error:
-                not_checked.append(NotChecked(f"{curve.name} against the references", str(error).rstrip(".")))
+    for part in (log, *log.peers) if healthy else ():
+        own: list[BandedCurve] = []
+        for role in ("loss", "held_out"):
+            if curve := getattr(part, role):
+                try:
+                    own.append(_compare(curve, [_find_counterpart(curve, role, log, x.log) for x in healthy], own))
+                except Unreadable as error:
+                    not_checked.append(NotChecked(f"{curve.name} against the references", str(error).rstrip(".")))
+        bands += own
     findings = _sort_findings(findings, [x for band in bands for x in band.check()])
     if bands:
         findings += _check_length(log, bands[0], healthy)
 
-    reason = log.problem
+    reason = log.problem or explain_unclear_end(log)
     if references and not bands:
         reason = f"Cannot judge {not_checked[-1].check}: {not_checked[-1].reason}."
     elif max(map(len, log.losses)) < MIN_VALUES:
@@ -84,6 +89,14 @@ def _excuse_if_in_references(finding: Finding, references: list[Reference]) -> F
     if references and all(finding.cause in x.causes for x in references):
         return replace(finding, severity="warning").with_remarks("The references do the same.")
     return finding
+
+
+def _find_counterpart(curve: Curve, role: str, log: Log, reference: Log) -> Curve | None:
+    """Find the reference's curve in the same role. Where there are several losses, it must also have the same name."""
+    if not log.peers and not reference.peers:
+        return reference.loss if role == "loss" else reference.held_out
+    same = [x for x in reference.losses if are_one_quantity([x.name, curve.name])]
+    return next((x for x in same if is_held_out(x.name) == is_held_out(curve.name)), None)
 
 
 def _compare(curve: Curve, references: list[Curve | None], earlier: list[BandedCurve]) -> BandedCurve:
@@ -116,7 +129,7 @@ def _check_length(log: Log, band: BandedCurve, references: list[Reference]) -> l
 
 def _list_checks(log: Log, bands: list[BandedCurve]) -> list[str]:
     return [
-        *(f"no inf or NaN in {x.name}" for x in (*log.losses, log.gradient) if x),
+        *(f"no inf or NaN in {x.name}" for x in (*log.losses, *log.terms, log.gradient) if x),
         *(f"the shape of {x.name}" for x in (*log.losses, log.scale) if x and not should_rise(x.name)),
         *(f"{x.curve.name} against the references" for x in bands),
     ]

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 
 import pytest
 
@@ -51,6 +52,17 @@ FORMS = {
     "cut short": lines("{},{},1", "step,loss,lr\n") + "2500,0",
     "tensors": lines("{},\"tensor({}, device='cuda:0')\"", "iteration,train/loss\n"),
     "a row for each value": lines("{0},loss,{1}\n{0},lr,0.1", "step,tag,value\n"),
+    "a note in a cell": lines("{},{},aux loss=0.1", "step,loss,note\n"),
+    "nanoGPT's console": lines("iter {}: loss {:.4f}, time 310.22ms, mfu 30.00%", "max_iters = 9\nbest loss: inf\n"),
+    "Megatron-LM's console": lines(
+        " [2025-10-06 03:27:07] iteration {:8d}/    2000 | elapsed time per iteration (ms): 4647.8 | global batch size:"
+        "   512 | lm loss: {:.6E} | loss scale: 1.0 | grad norm: 0.231 | number of nan iterations:   0 |"
+    ),
+    "torchtitan's console": lines("[titan] - INFO - \x1b[31mstep: {:2}  \x1b[32mloss: {:8.5f}  \x1b[34mtps: 6,719"),
+    "no-break spaces": lines("step\xa0{}: loss\xa0{}"),
+    "a progress bar": lines(" 25%|██▌  | {}/2000 [00:03<00:09, 5.20it/s, loss={}]").replace("\n", "\r"),
+    "console output in utf-16": lines("Step [{:,}/2,000], Loss: tensor({})").encode("utf-16"),
+    "the step on a line of its own": lines("global step {}\n  loss = {}", '{"lr": 0.1}\n'),
     "torchtitan": lines("{} {}"),
     "torchtitan, with comments": lines("{} {} 1.5", "# config: llama\n# ngpu: 8\n# step loss grad_norm\n"),
     "json lines": lines('{{"step": {}, "train": {{"loss": {}}}}}', '{"seed": 1}\n') + '{"step": 25',
@@ -83,11 +95,13 @@ def test_every_form_gives_the_same_curve(read, form):
         (bytes(range(256)) * 9, "neither text"),
         ("loss went down\nthen up\n", "--pattern"),
         ("1,2,3\n2,3,4\n", "no names"),
-        ("step,d_loss,g_loss\n1,2,3\n", "any of d_loss, g_loss. Choose one with --metric"),
+        (f"```json\n{FORMS['trainer']}\n```\n", "neither JSON nor JSON Lines"),
+        ("iter 1: loss 2,5\n", "Line 1 has '2,5' after loss"),
+        ("1700000000000 2.5 0\n17000\n1700000000002 2 2\n", "Line 2 of log is not a time"),
         ("step,speed\n1,2\n", "step, speed. Choose with --metric"),
         ("step,loss,loss\n1,2,3\n", "Two columns"),
         (CSV.replace("1.25", "oops"), "Line 4 has 'oops' under loss"),
-        (CSV.replace("1.25", "1,25"), "Line 4 has 3 cells"),
+        (CSV.replace("1.25", "1,25"), "Line 4 has more cells"),
         ("step\tloss\n1\t2,345\n2\t1,234\n", "decimal comma or a thousands separator"),
         ("step,loss\n" + "1,3\n2,2\n" * 5, "goes back to its start 4 times"),
         ('{"log_history": [{"step": 1,', "neither JSON nor JSON Lines"),
@@ -184,3 +198,113 @@ def test_a_nan_that_a_restart_replaced_is_remembered(read):
 def test_json_lines_that_were_formatted_by_hand_keep_their_nan(read):
     (log,) = read('# run 7\n{"step": 1, "loss": 2},\n{"step": 2, "loss": nan},\n{"step": 3, "loss": -inf},\n')
     assert str(log.loss.values.tolist()) == "[2.0, nan, -inf]"
+
+
+@pytest.mark.parametrize("form", ["clean", "title, units and totals", "torchtitan", "json lines", "nanoGPT's console"])
+def test_a_file_of_several_blocks_gives_the_same_curve(read, monkeypatch, form):
+    monkeypatch.setattr(readers.text, "_BLOCK", 55)
+    assert points(read(FORMS[form])[0].loss) == POINTS
+
+
+def test_a_pipe_is_read_whole(read, tmp_path):
+    output, source = os.pipe()
+    os.write(source, CSV.encode())
+    os.close(source)
+    (tmp_path / "log").symlink_to(f"/dev/fd/{output}")
+    assert points(read(None)[0].loss) == POINTS
+    os.close(output)
+
+
+def test_a_file_over_the_limit_is_refused_by_its_size(read, tmp_path):
+    with (tmp_path / "log").open("wb") as file:
+        file.truncate(2_100_000_000)
+    with pytest.raises(Unreadable, match=r"2\.1 GB, and the limit is 2 GB"):
+        read(None)
+
+
+def test_keras_console_output_is_counted_in_epochs_and_its_prose_is_no_value(read):
+    text = "".join(
+        f"Epoch {x}/4\n9/9 - 1s - 2ms/step - loss: {1 / x} - val_loss: {2 / x}\nval_loss improved from inf to 2\n"
+        for x in (1, 2, 4)
+    )
+    (log,) = read(text)
+    assert points(log.loss) == [(1, 1), (2, 0.5), (4, 0.25)] and log.loss.unit == "epoch"
+    assert points(log.held_out) == [(1, 2), (2, 1), (4, 0.5)] and not log.terms
+    assert "Read as console output. loss is on 3 lines" in log.notes[-1]
+
+
+def test_a_held_out_loss_in_console_output_is_known_by_its_line_and_takes_the_last_step(read):
+    (log,) = read(lines("Train: step {} loss {}") + "Test: [10/20] step 10 loss 0.75\n")
+    assert points(log.loss) == POINTS and points(log.held_out) == [(2000, 0.75)]
+
+
+def test_a_bar_that_is_reset_is_no_restart(read):
+    bars = [(0, 0, "nan"), (0, 1, 4), (0, 3, 3), (0, 0, 3), (1, 0, 3), (1, 1, 2), (1, 3, 1)]
+    (log,) = read("".join("Epoch {}:  50%|█| {}/3 [00:01<00:01, loss={}]\r".format(*bar) for bar in bars))
+    assert points(log.loss) == [(0.25, 4), (0.75, 3), (1.25, 2), (1.75, 1)]
+
+
+def test_console_output_with_no_usable_step_is_counted_in_lines(read):
+    (log,) = read("start\n" + "".join(f"{{'loss': '{x}', 'epoch': '0.01'}}\n" for x in (3, 2, 1)))
+    assert log.loss.unit == "line" and points(log.loss) == [(2, 3), (3, 2), (4, 1)]
+
+
+def test_mlflows_folders_hold_runs_and_nested_names(read, tmp_path):
+    def write(name, form):
+        (path := tmp_path / "log" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(lines(form))
+
+    write("0/a/metrics/train/loss", "1700000000000 {1} {0}")
+    write("0/a/metrics/val/loss", "1700000000000 {1} {0} digits 8f3a")
+    write("0/b/metrics/loss", "1700000000000 {1} 0")
+    write("0/no_loss/metrics/accuracy", "1700000000000 {1} {0}")
+    write(".trash/1/c/metrics/loss", "1700000000000 nan {0}")
+    first, second = read(None)
+    assert (first.name, first.held_out.name) == ("0/a", "val/loss")
+    assert points(first.loss) == points(first.held_out) == POINTS
+    assert points(second.loss) == [(at, value) for at, (_, value) in enumerate(POINTS)]
+
+
+@pytest.fixture
+def write_events(tmp_path):
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    def write(name, time, values, purge_step=None, other_tag=None):
+        events = [Event(wall_time=time, file_version="brain.Event:2")]
+        if purge_step is not None:
+            events.append(Event(wall_time=time, step=purge_step, session_log={"status": SessionLog.START}))
+        if other_tag:
+            events.append(Event(wall_time=time, summary={"value": [{"tag": other_tag}]}))
+        for at, (step, value) in enumerate(values, 1):
+            summary = {"value": [{"tag": "loss", "simple_value": value}]}
+            events.append(Event(wall_time=time + at, step=step, summary=summary))
+        (path := tmp_path / "log" / f"{name}.tfevents").parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
+
+    return write
+
+
+def test_tensorboards_restart_marker_discards_steps_that_are_never_logged_again(read, write_events):
+    write_events("b", 0, [*POINTS[:2], (1200, math.nan)])
+    write_events("a", 100, POINTS[2:], purge_step=1001)
+    (log,) = read(None)
+    assert points(log.loss) == POINTS and log.loss.nan_before_restart == 1200
+
+
+def test_event_files_written_at_once_are_ranks_and_later_ones_are_restarts(read, write_events):
+    for rank, offset in enumerate((-0.25, 0.25, -0.5, 0.5)):
+        write_events(f"ranks/{rank}", rank / 10, [(step, value + offset) for step, value in POINTS])
+        write_events(f"reruns/{rank}", rank * 100, [(step, value + 3 - rank) for step, value in POINTS])
+    ranks, reruns = read(None)
+    assert points(ranks.loss) == points(reruns.loss) == POINTS
+    assert (ranks.loss.replaced, reruns.loss.replaced) == (0, 12)
+
+
+def test_a_folder_of_hyperparameters_is_no_run(read, write_events):
+    write_events("events", 0, POINTS)
+    write_events("1719642696.82/events", 9, [(0, 0.5)], other_tag="_hparams_/session_start_info")
+    (log,) = read(None)
+    assert points(log.loss) == POINTS

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable
 
 import numpy as np
+import polars as pl
 
 from convcheck.logs.model import Column, Unreadable
 
@@ -27,13 +29,9 @@ def find_decimal_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
-def parse_number(cell: object, mark: str = ".") -> float | None:
+def parse_number(cell: str, mark: str = ".") -> float | None:
     """Return None for an empty cell, and raise ValueError for a cell that is not a number."""
-    if cell is None or isinstance(cell, int | float):
-        return None if cell is None else float(cell)
-    if isinstance(cell, list) and len(cell) == 1:
-        return parse_number(cell[0], mark)
-    text = str(cell).strip().lower()
+    text = cell.strip().lower()
     if text in _EMPTY:
         return None
     if wrapped := _WRAPPED.fullmatch(text):
@@ -56,23 +54,36 @@ def is_number(cell: str) -> bool:
     return False
 
 
-def parse_column(
-    name: str, lines: Sequence[int], cells: Sequence[object], mark: str = ".", row: str = "Line"
-) -> Column:
-    """Parse the cells that are not empty. `mark` is the decimal mark, and `row` is the word for a row in errors."""
-    if mark == ".":
-        try:  # a fast path, which is enough for a file that a program wrote
-            filled = [at for at, cell in enumerate(cells) if cell != "" and cell is not None]
-            values = np.array([float(cells[at]) for at in filled])  # type: ignore[arg-type]
-            return Column(np.asarray(lines, float)[filled], values)
-        except (ValueError, TypeError, OverflowError):
-            pass
-    found = {}
-    for line, cell in zip(lines, cells, strict=True):
-        try:
-            if (value := parse_number(cell, mark)) is not None:
-                found[line] = value
-        except (ValueError, OverflowError):
-            hint = f", if the decimal mark is {mark!r} as elsewhere" if is_number(str(cell)) else ""
-            raise Unreadable(f"{row} {line} has {str(cell)[:40]!r} under {name}, not a number{hint}.") from None
-    return Column(np.array(list(found), float), np.array(list(found.values()), float))
+class ColumnParser:
+    """Parses a column block by block, and keeps only its numbers. `row` is the word for a row in errors."""
+
+    def __init__(self, name: str, row: str = "Line") -> None:
+        self._name, self._row = name, row
+        self._rows, self._values = array("i"), array("d")
+        self.problem: str | None = None
+
+    def add(self, rows: np.ndarray, cells: pl.Series, mark: str = ".") -> None:
+        """`cells` holds text, or null for an empty cell. `mark` is the decimal mark."""
+        if self.problem:
+            return
+        numbers = cells.cast(pl.Float64, strict=False)
+        if mark == ",":
+            plain = cells.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+            numbers = plain.set(cells.str.contains(".", literal=True).fill_null(False), None)
+        values, filled = numbers.to_numpy(writable=True), numbers.is_not_null().to_numpy(writable=True)
+        for at in (numbers.is_null() & (cells != "")).arg_true().to_list():
+            try:
+                if (value := parse_number(cells[at], mark)) is not None:
+                    values[at], filled[at] = value, True
+            except ValueError:
+                hint = f", if the decimal mark is {mark!r} as elsewhere" if is_number(cells[at]) else ""
+                self.problem = f"{self._row} {rows[at]} has {cells[at][:40]!r} under {self._name}, not a number{hint}."
+                return
+        self._rows.frombytes(rows[filled].astype(np.int32).tobytes())
+        self._values.frombytes(values[filled].tobytes())
+
+    def column(self) -> Column:
+        """Raise for a cell that is not a number only now, so that a column that is not judged may hold anything."""
+        if self.problem:
+            raise Unreadable(self.problem)
+        return Column(np.asarray(self._rows), np.asarray(self._values))

@@ -3,74 +3,93 @@
 from __future__ import annotations
 
 import csv
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 
-from convcheck.logs.column_names import find_best, find_role, split_words
+import polars as pl
+
+from convcheck.logs.column_names import find_best, find_role
 from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells, layouts
+from convcheck.logs.readers.text import Text
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
-_SAMPLE_LINES = 2000
-"""The header must be within this many lines from the top."""
-_NO_TABLE = (
-    "The file holds no table. To read free text, describe its lines with "
-    r"--pattern 'step (?P<step>\d+).*loss (?P<loss>\S+)'"
-)
+_MAX_TITLE_LINES = 10
+_DECIMAL_SAMPLE = 2000
+"""The decimal mark is decided from this many rows."""
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     delimiter: str
     line: int
     """The line number, counted from 1, or 0 if the file has no header."""
     names: list[str]
 
-
-def read(text: str, stem: str, named: list[str]) -> list[Table]:
-    lines = re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n")
-    try:
-        header = _find_header(lines[:_SAMPLE_LINES], named)
-        numbers, rows, skipped = _read_rows(lines, header)
-    except csv.Error as error:
-        raise Unreadable(f"The table is damaged: {error}.") from None
-    titles = _name_columns(header.names, stem, named)
-    judged = [at for at, title in enumerate(titles) if _is_known(title, named)]
-    mark = _choose_decimal_mark(
-        [row[at] for row in rows[:_SAMPLE_LINES] + rows[-_SAMPLE_LINES:] for at in judged], header.delimiter
-    )
-
-    def column(at: int) -> cells.Column:
-        if (title := titles[at]) in titles[:at]:
-            raise Unreadable(f"Two columns are named {title}. Rename one.")
-        return cells.parse_column(title, numbers, [row[at] for row in rows], mark)
-
-    columns = {title: cache(partial(column, at)) for at, title in enumerate(titles) if title}
-    notes = (
-        [f"Ignored {len(skipped):,} lines that are not table rows, starting at line {skipped[0]}."] if skipped else []
-    )
-    labels = {title: [row[at].strip() for row in rows] for at, title in enumerate(titles) if layouts.is_label(title)}
-    return layouts.split_runs(Table(dict(columns), notes=notes), numbers, labels)
+    def opens_file(self, named: list[str]) -> bool:
+        return 0 < self.line <= _MAX_TITLE_LINES and any(layouts.is_known(name, named) for name in self.names)
 
 
-def _split(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def read(text: Text, header: Header, named: list[str]) -> list[Table]:
+    titles, builder = _name_columns(header.names, text.path.stem, named), layouts.TableBuilder(named)
+    needed = {title: str(titles.index(title)) for title in titles if title and builder.needs(title)}
+    for title in (title for title in needed if titles.count(title) > 1):
+        builder.parsers[title].problem = f"Two columns are named {title}. Rename one."
+    judged = [key for title, key in needed.items() if layouts.is_known(title, named)]
+    skipped: list[int] = []
+    mark, count = "", 0
+    for first, block in text.blocks():
+        rows = _read_rows(block, first, header, skipped)
+        if not mark:
+            sample = [cell for row in rows.head(_DECIMAL_SAMPLE).select(judged).rows() for cell in row]
+            mark = _choose_decimal_mark(sample, header.delimiter)
+        for title, key in needed.items():
+            builder.add(title, rows["line"].to_numpy(), rows[key], mark)
+        count += len(rows)
+    ignored = f"Ignored {len(skipped):,} lines that are not table rows, starting at line {min(skipped, default=0)}."
+    return builder.build(count, [ignored] if skipped else [])
+
+
+def _read_rows(block: str, first: int, header: Header, skipped: list[int]) -> pl.DataFrame:
+    """Return a block's rows as text, with their line numbers. Other lines are added to `skipped`."""
+    width, delimiter = len(header.names), header.delimiter
+    if header.line >= first:
+        block, first = "".join(block.split("\n", header.line - first + 1)[header.line - first + 1 :]), header.line + 1
     if delimiter == " ":
-        return enumerate(map(str.split, lines), 1)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    return ((reader.line_num, row) for row in reader)
+        block, delimiter = "\n".join("\t".join(line.split()) for line in block.split("\n")), "\t"
+    keys = [str(at) for at in range(width + 1)]  # the extra column shows a row that has too many cells
+    try:
+        source = f"{delimiter.join(keys)}\n{block}".encode()
+        rows = pl.read_csv(source, separator=delimiter, infer_schema=False, truncate_ragged_lines=True)
+    except pl.exceptions.PolarsError as error:
+        raise Unreadable(f"The table is damaged: {str(error).splitlines()[0][:200]}") from None
+    rows = rows.select(pl.all().fill_null("").str.strip_chars(' \t"')).with_row_index("line", first)
+    last_line = block.rpartition("\n")[2]
+    if last_line and last_line.count(delimiter) < width - 1:  # the run was killed while it wrote this line
+        skipped.append(rows["line"][-1])
+        rows = rows.head(-1)
+
+    counter = next((header.names.index(x) for role in ("step", "epoch") for x in find_best(header.names, role)), None)
+    has_number = pl.col(keys if counter is None else keys[counter]).cast(pl.Float64, strict=False).is_not_null()
+    is_usual = pl.any_horizontal(has_number) & (pl.col(keys[-1]) == "") & ~pl.col("0").str.starts_with("#")
+    dropped = []
+    for line, *row in rows.filter(~is_usual).iter_rows():
+        if not any(row) or row[0].startswith("#") or row[:width] == header.names:
+            dropped.append(line)
+        elif not any(map(cells.is_number, row if counter is None or not row[counter] else [row[counter]])):
+            dropped.append(line)  # prose, or a line of totals or units
+            skipped.append(line)
+        elif row[width]:
+            raise Unreadable(f"Line {line} has more cells than the {width} of the header in line {header.line}.")
+    return rows.filter(~pl.col("line").is_in(dropped)) if dropped else rows
 
 
-def _is_known(name: str, named: list[str]) -> bool:
-    name = layouts.strip_run_name(name)
-    return bool(find_role(name)) or any(split_words(name) == split_words(x) for x in named)
-
-
-def _find_header(lines: list[str], named: list[str]) -> _Header:
+def find_header(text: Text, named: list[str]) -> Header | None:
     """Choose the line and delimiter that give the most column names with numbers below them. Prose gives none."""
-    found: list[tuple[tuple[int, int], _Header]] = []
-    is_known = cache(partial(_is_known, named=named))
+    found: list[tuple[tuple[int, int], Header]] = []
+    lines, is_known = text.sample, cache(partial(layouts.is_known, named=named))
     for delimiter in _DELIMITERS:
         rows = [(line, row) for line, row in _split([x.lstrip("#") for x in lines], delimiter) if any(row)]
         for at, (line, row) in enumerate(rows):
@@ -79,10 +98,19 @@ def _find_header(lines: list[str], named: list[str]) -> _Header:
                 numeric = _find_numeric_columns(row, [x for _, x in rows[at + 1 : at + 30]], delimiter)
                 score = sum(map(is_known, numeric)), len(numeric)
                 if score[0] or (is_first and numeric):
-                    found.append((score, _Header(delimiter, line, [x.strip() for x in row])))
+                    found.append((score, Header(delimiter, line, [x.strip() for x in row])))
     if found:
         return max(found, key=lambda x: x[0])[1]
     return _assume_header([x for x in lines if x.strip() and not x.startswith("#")])
+
+
+def _split(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    if delimiter == " ":
+        yield from enumerate(map(str.split, lines), 1)
+        return
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    with suppress(csv.Error):  # prose with a quote that is never closed
+        yield from ((reader.line_num, row) for row in reader)
 
 
 def _find_numeric_columns(row: list[str], below: list[list[str]], delimiter: str) -> list[str]:
@@ -98,46 +126,16 @@ def _find_numeric_columns(row: list[str], below: list[list[str]], delimiter: str
     return [name for name, *under in zip(row, *fitting, strict=False) if name and any(map(cells.is_number, under))]
 
 
-def _assume_header(lines: list[str]) -> _Header:
+def _assume_header(lines: list[str]) -> Header | None:
     """Accept a file with no header if each line has a step and a loss, as torchtitan's loss files do."""
     for delimiter in _DELIMITERS:
         rows = [row for _, row in _split(lines, delimiter)]
         if rows and all(map(cells.is_number, (cell for row in rows for cell in row))):
             if all(len(row) == 2 and row[0].isdigit() for row in rows):
-                return _Header(delimiter, 0, ["step", "loss"])
+                return Header(delimiter, 0, ["step", "loss"])
             if len(rows[0]) > 1:
                 raise Unreadable("The columns have no names. Add a first line that names them, such as step and loss.")
-    raise Unreadable(_NO_TABLE)
-
-
-def _read_rows(lines: list[str], header: _Header) -> tuple[list[int], list[list[str]], list[int]]:
-    """Return the line numbers of the table's rows, the rows, and the line numbers of ignored text."""
-    width = len(header.names)
-    counter = next((header.names.index(x) for role in ("step", "epoch") for x in find_best(header.names, role)), None)
-    numbers, rows, skipped = [], [], []
-    for line, row in _split(lines[header.line :], header.delimiter):
-        line += header.line
-        if len(row) == width and counter is not None and row[counter].isdigit():
-            pass  # the usual case, which needs none of the slower tests below
-        elif not any(map(str.strip, row)) or row[0].startswith("#") or [x.strip() for x in row] == header.names:
-            continue
-        elif _is_outside_table(row, counter, is_last=line == len(lines), width=width):
-            skipped.append(line)
-            continue
-        elif any(map(str.strip, row[width:])):
-            raise Unreadable(f"Line {line} has {len(row)} cells, and the header in line {header.line} has {width}.")
-        numbers.append(line)
-        rows.append(row if len(row) == width else (row + [""] * width)[:width])
-    return numbers, rows, skipped
-
-
-def _is_outside_table(row: list[str], counter: int | None, is_last: bool, width: int) -> bool:
-    """Recognise prose, a line of totals or units, and a last line that was cut short when the run was killed."""
-    if is_last and len(row) < width:
-        return True
-    if counter is None:
-        return not any(map(cells.is_number, row))
-    return counter >= len(row) or not (cells.is_number(row[counter]) or (not row[counter] and len(row) == width))
+    return None
 
 
 def _name_columns(header: list[str], stem: str, named: list[str]) -> list[str]:

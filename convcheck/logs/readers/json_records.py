@@ -5,55 +5,76 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from functools import cache, partial
+from itertools import islice
 from typing import Any
 
+import numpy as np
+import polars as pl
+
 from convcheck.logs.model import Table, Unreadable
-from convcheck.logs.readers import cells, layouts
+from convcheck.logs.readers import layouts
+from convcheck.logs.readers.text import Text
 
 Record = dict[str, Any]
 _NOT_FINITE = re.compile(r'(":\s*)(-?)(nan|inf)\b')
+_JSON_LINE = re.compile(r"""\s*(["}\]]|\{(?!')|\[\s*($|[{"])|([-+.\deE]+|NaN|null),?\s*$)""")
+_MAX_DOCUMENT_BYTES = 10**8
+"""A JSON document, unlike JSON Lines, must be parsed whole, which takes about ten times its size in memory."""
+_BLOCK_RECORDS = 20_000
 
 
-def is_json(text: str) -> bool:
-    """Test whether a JSON object starts within the first few lines."""
-    return re.match(r'(.*\n){0,5}?\s*(\[\s*)?\{\s*["}]', text) is not None
+def is_json(text: Text) -> bool:
+    """Test whether an object starts within the first few lines, and is more than the settings above console output."""
+    lines = [line for line in text.sample if line.strip()]
+    starts = re.match(r'(.*\n){0,5}?\s*(\[\s*)?\{\s*["}]', "\n".join(lines[:8]))
+    others = sum(not _JSON_LINE.match(line) for line in lines)
+    return bool(starts) and others <= max(len(lines) / 2, 2)
 
 
-def read(text: str) -> list[Table]:
-    try:
-        return _build_tables(dict(enumerate(_extract_records(json.loads(text)), 1)), "Entry")
-    except RecursionError:
-        raise Unreadable("The JSON is nested too deeply.") from None
-    except ValueError as error:
-        damage = error
-    records, skipped = {}, []
+def read(text: Text, named: list[str]) -> list[Table]:
+    problem = f"The limit for a JSON document is {_MAX_DOCUMENT_BYTES / 1e6:.0f} MB. Save the log as JSON Lines or CSV."
+    if text.path.stat().st_size <= _MAX_DOCUMENT_BYTES:
+        try:
+            records = _extract_records(json.loads("".join(block for _, block in text.blocks())))
+        except RecursionError:
+            raise Unreadable("The JSON is nested too deeply.") from None
+        except ValueError as error:
+            problem = f"The file is neither JSON nor JSON Lines: {error}."
+        else:
+            builder = layouts.TableBuilder(named, "Entry")
+            return builder.build(_add_records(builder, enumerate(records, 1)), [])
+    skipped: list[int] = []
+    if len(list(_parse_lines("\n".join(text.sample), 1, skipped))) <= len(skipped):
+        raise Unreadable(problem)
+    builder, skipped = layouts.TableBuilder(named), []
+    count = sum(_add_records(builder, _parse_lines(block, first, skipped)) for first, block in text.blocks())
+    notes = [f"Ignored {len(skipped):,} lines that are not JSON, starting at line {skipped[0]}."] if skipped else []
+    return builder.build(count, notes)
+
+
+def _parse_lines(block: str, first: int, skipped: list[int]) -> Iterator[tuple[int, Record]]:
     # Lines built with an f-string have Python's `nan` and `inf`, which are invalid JSON but show the divergence.
-    text = _NOT_FINITE.sub(lambda found: found[1] + ("NaN" if found[3] == "nan" else f"{found[2]}Infinity"), text)
-    for number, line in enumerate(text.splitlines(), 1):
+    block = _NOT_FINITE.sub(lambda found: found[1] + ("NaN" if found[3] == "nan" else f"{found[2]}Infinity"), block)
+    for number, line in enumerate(block.split("\n"), first):
         try:
             if isinstance(record := json.loads(line.rstrip(", ")), dict):
-                records[number] = record
+                yield number, record
         except (ValueError, RecursionError):
             skipped += [number] if line.strip() else []
-    if len(skipped) >= len(records):
-        raise Unreadable(f"The file is neither JSON nor JSON Lines: {damage}.")
-    notes = [f"Ignored {len(skipped):,} lines that are not JSON, starting at line {skipped[0]}."] if skipped else []
-    return _build_tables(records, "Line", notes)
 
 
-def _build_tables(records: dict[int, Record], row: str, notes: list[str] | None = None) -> list[Table]:
-    found: dict[str, dict[int, Any]] = {}
-    for number, record in records.items():
-        for name, value in _flatten(record) if dict in map(type, record.values()) else record.items():
-            found.setdefault(name, {})[number] = value
-    columns = {
-        name: cache(partial(cells.parse_column, name, list(x), list(x.values()), row=row)) for name, x in found.items()
-    }
-    labels = {name: [str(x.get(at, "")) for at in records] for name, x in found.items() if layouts.is_label(name)}
-    # A label that only a few records have, such as a seed among the settings, does not identify runs.
-    labels = {name: texts for name, texts in labels.items() if 2 * len(found[name]) > len(records)}
-    return layouts.split_runs(Table(dict(columns), notes=notes or []), list(records), labels)
+def _add_records(builder: layouts.TableBuilder, records: Iterator[tuple[int, Record]]) -> int:
+    """Add numbered records to the table, and return how many there were."""
+    count = 0
+    while block := list(islice(records, _BLOCK_RECORDS)):
+        found: dict[str, dict[int, Any]] = {}
+        for number, record in block:
+            for name, value in _flatten(record) if dict in map(type, record.values()) else record.items():
+                found.setdefault(name, {})[number] = value
+        for name in filter(builder.needs, found):
+            builder.add(name, np.array(list(found[name])), pl.Series(list(map(str, found[name].values()))))
+        count += len(block)
+    return count
 
 
 def _flatten(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,15 +1,21 @@
-"""Reshapes a table with several runs or data splits, or in long format (a row per value), into one table per run."""
+"""Collects the cells of a file into one table for each run.
+
+A file may hold several runs or data splits, or be in long format, with a row for each value.
+"""
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
+import polars as pl
 
-from convcheck.logs.column_names import find_best, find_role, is_held_out, split_words
+from convcheck.logs.column_names import find_best, find_role, is_held_out, is_wanted, split_words
 from convcheck.logs.model import Column, Table
+from convcheck.logs.readers.cells import ColumnParser
 from convcheck.trace.signals import Series
 
 _RUNS = ("run", "run name", "run id", "run uuid", "experiment", "dir name", "seed", "rank", "global rank")
@@ -19,24 +25,65 @@ _WANDB_SEPARATOR = " - "
 """A W&B export names its columns "RUN - METRIC"."""
 
 
-def is_label(name: str) -> bool:
-    """Test whether a column says which run, metric or data split a row belongs to."""
+class TableBuilder:
+    """Takes the cells of each column, block by block. `named` lists the columns that the user asked for."""
+
+    def __init__(self, named: list[str], row: str = "Line") -> None:
+        self._named, self._row = named, row
+        self.parsers: dict[str, ColumnParser] = {}
+        self._labels: dict[str, dict[str, array[int]]] = {}
+        """The rows of each label, in each column that says which run, metric or data split a row belongs to."""
+
+    def needs(self, name: str) -> bool:
+        """Test whether a column's cells can matter. Of any other column, only the name is kept, for messages."""
+        self.parsers.setdefault(name, ColumnParser(name, self._row))
+        is_first = name == next(iter(self.parsers))  # a W&B export has its steps there, under any name
+        return is_first or _is_label(name) or name.lower() == "value" or is_known(name, self._named)
+
+    def add(self, name: str, rows: np.ndarray, cells: pl.Series, mark: str = ".") -> None:
+        """Add cells to a column for which `needs` was true."""
+        if not _is_label(name):
+            self.parsers[name].add(rows, cells, mark)
+            return
+        block = pl.DataFrame({"label": cells.fill_null(""), "row": rows})
+        for (label,), own in block.group_by("label", maintain_order=True):
+            self._labels.setdefault(name, {}).setdefault(label, array("i")).extend(own["row"].to_list())
+
+    def build(self, row_count: int, notes: list[str]) -> list[Table]:
+        # A label that only a few rows have, such as a seed among the settings, does not identify runs.
+        labels = {
+            name: {label: np.asarray(rows) for label, rows in groups.items()}
+            for name, groups in self._labels.items()
+            if 2 * sum(len(rows) for label, rows in groups.items() if label) > row_count
+        }
+        return _split_runs(Table({name: x.column for name, x in self.parsers.items()}, notes=notes), labels)
+
+
+def join_series(series: dict[str, tuple[Series, Series]], run: str, notes: list[str]) -> Table:
+    """Build a table from the steps and values of metrics that each have their own steps."""
+    steps = np.concatenate([own for own, _ in series.values()])
+    rows = np.arange(len(steps), dtype=np.int32)
+    parts = np.split(rows, np.cumsum([len(own) for own, _ in series.values()])[:-1])
+    # A metric that is itself a counter, such as Lightning's `epoch`, is not needed.
+    columns: dict[str, Callable[[], Column]] = {
+        name: partial(Column, own, values)
+        for (name, (_, values)), own in zip(series.items(), parts, strict=True)
+        if not find_best([name], "step") and not find_best([name], "epoch")
+    }
+    return Table({"step": partial(Column, rows, steps), **columns}, run, notes, shares_steps=True)
+
+
+def is_known(name: str, named: list[str]) -> bool:
+    return is_wanted(name.rpartition(_WANDB_SEPARATOR)[2], named)
+
+
+def _is_label(name: str) -> bool:
     return " ".join(split_words(name)) in _RUNS + _NAMES + _SPLITS
 
 
-def strip_run_name(name: str) -> str:
-    return name.rpartition(_WANDB_SEPARATOR)[2]
-
-
-def split_runs(table: Table, rows: list[int], labels: dict[str, list[str]]) -> list[Table]:
-    """Return a table for each run. `labels` holds the text of each row in the columns that pass `is_label`."""
-
-    def groups(kinds: tuple[str, ...]) -> dict[str, Series]:
-        found: dict[str, list[int]] = {}
-        for name in [name for name in labels if " ".join(split_words(name)) in kinds][:1]:
-            for row, label in zip(rows, labels[name], strict=True):
-                found.setdefault(label, []).append(row)
-        return {label: np.array(own, float) for label, own in found.items()}
+def _split_runs(table: Table, labels: dict[str, dict[str, np.ndarray]]) -> list[Table]:
+    def groups(kinds: tuple[str, ...]) -> dict[str, np.ndarray]:
+        return next((rows for name, rows in labels.items() if " ".join(split_words(name)) in kinds), {})
 
     columns = {name: column for name, column in table.columns.items() if name not in labels}
     if value := next((name for name in columns if name.lower() == "value"), None):
@@ -53,11 +100,11 @@ def split_runs(table: Table, rows: list[int], labels: dict[str, list[str]]) -> l
     return _split_wandb_export(replace(table, columns=columns))
 
 
-def _restrict(column: Callable[[], Column], rows: Series) -> Callable[[], Column]:
+def _restrict(column: Callable[[], Column], rows: np.ndarray) -> Callable[[], Column]:
     return cache(partial(_select_rows, column, rows))
 
 
-def _select_rows(column: Callable[[], Column], rows: Series) -> Column:
+def _select_rows(column: Callable[[], Column], rows: np.ndarray) -> Column:
     whole = column()
     kept = np.isin(whole.rows, rows)
     return Column(whole.rows[kept], whole.values[kept])

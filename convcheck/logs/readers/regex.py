@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
-from functools import cache, partial
+
+import numpy as np
+import polars as pl
 
 from convcheck.core.errors import UsageError
 from convcheck.logs.column_names import find_best
 from convcheck.logs.model import Table, Unreadable
-from convcheck.logs.readers import cells
+from convcheck.logs.readers import cells, layouts
+from convcheck.logs.readers.console import TERMINAL_CODES
+from convcheck.logs.readers.text import Text
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _EXPONENT = re.compile(r"(?<=\d)[eE][-+]?\d+\b")
 _NOT_FINITE = re.compile(r"(?i)(?<![a-z])-?(nan|inf)(?![a-z])")
 
@@ -26,22 +29,29 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     return found
 
 
-def read(text: str, pattern: re.Pattern[str]) -> Table:
-    found: dict[str, dict[int, str]] = {name: {} for name in pattern.groupindex}
-    counters = find_best(found, "step") + find_best(found, "epoch")
+def read(text: Text, pattern: re.Pattern[str], named: list[str]) -> list[Table]:
+    builder = layouts.TableBuilder(named)
+    counters = find_best(pattern.groupindex, "step") + find_best(pattern.groupindex, "epoch")
     latest: dict[str, str] = {}
-    for number, line in enumerate(_COLOUR.sub("", text).splitlines(), 1):
-        groups = _match_line(line, pattern)
-        latest |= {name: groups[name] for name in counters if name in groups}
-        # A held-out loss is often printed with no step, below the line that has one.
-        for name, value in (latest | groups).items() if groups else ():
-            found[name][number] = value.rstrip(",;:|)")
-    if not any(found.values()):
+    mark, count = None, 0
+    for first, block in text.blocks():
+        found: dict[str, dict[int, str]] = {name: {} for name in pattern.groupindex}
+        for number, line in enumerate(TERMINAL_CODES.sub("", block).split("\n"), first):
+            if groups := _match_line(line, pattern):
+                count += 1
+                latest |= {name: groups[name] for name in counters if name in groups}
+                # A held-out loss is often printed with no step, below the line that has one.
+                for name, value in (latest | groups).items():
+                    found[name][number] = value.rstrip(",;:|)")
+        mark = mark or cells.find_decimal_mark(value for column in found.values() for value in column.values())
+        for name in filter(builder.needs, found):
+            column = found[name]
+            builder.add(
+                name, np.array(list(column), int), pl.Series(list(column.values()), dtype=pl.String), mark or "."
+            )
+    if not count:
         raise Unreadable("--pattern matches no line of the file.")
-    mark = cells.find_decimal_mark(value for column in found.values() for value in column.values()) or "."
-    return Table(
-        {name: cache(partial(cells.parse_column, name, list(x), list(x.values()), mark)) for name, x in found.items()}
-    )
+    return builder.build(count, [])
 
 
 def _match_line(line: str, pattern: re.Pattern[str]) -> dict[str, str]:

@@ -1,0 +1,114 @@
+"""Verdicts on whole files, in the layouts of real tools."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+
+from convcheck.logs import readers, verdict
+from convcheck.logs.curves import Choice, extract_log
+
+FALLING = (0.6 + 2 * np.exp(-np.arange(40) / 12) + np.random.default_rng(0).normal(0, 0.02, 40)).round(4).tolist()
+
+
+@pytest.fixture
+def judge(tmp_path):
+    def read(text, choice):
+        (tmp_path / "train_loss").write_text(text)
+        (table,) = readers.read(tmp_path / "train_loss", None, choice.named)
+        return extract_log("log", table, choice)
+
+    def result(text, reference=None, **named):
+        choice = Choice(**named)
+        references = [verdict.Reference.of(read(reference, choice))] if reference else []
+        case, _ = verdict.judge(read(text, choice), references)
+        return case.outcome, [(x.cause, x.where, x.step) for x in case.findings]
+
+    return result
+
+
+def trainer_state(losses, norms=None, every=10):
+    history = [{"step": every * at, "loss": loss} for at, loss in enumerate(losses, 1)]
+    for entry, norm in zip(history, norms or [], strict=False):
+        entry["grad_norm"] = norm
+    return json.dumps({"log_history": history})
+
+
+def table(**columns):
+    rows = enumerate(zip(*columns.values(), strict=True))
+    return f"epoch,{','.join(columns)}\n" + "".join(f"{at},{','.join(map(str, row))}\n" for at, row in rows)
+
+
+@pytest.mark.parametrize(("alive", "dead", "every"), [(37, 3, 10), (0, 4, 5), (5, 1, 500), (0, 1, 500)])
+def test_the_trainers_zero_beside_a_nan_norm_is_a_nan_loss(judge, alive, dead, every):
+    text = trainer_state(FALLING[:alive] + [0.0] * dead, [1.0] * alive + [math.nan] * dead, every)
+    assert judge(text) == ("failed", [("non-finite", "loss", every * (alive + 1))])
+
+
+def test_the_trainers_console_output_shows_the_same_death(judge):
+    entries = [(2.5, 1), (2, 1), (1.5, 1), (0, "nan")]
+    text = "".join(f"{{'loss': '{x}', 'grad_norm': '{y}', 'epoch': '{at / 2}'}}\n" for at, (x, y) in enumerate(entries))
+    assert judge(text) == ("failed", [("non-finite", "loss", 1.5)])
+
+
+def test_a_drop_to_zero_fails_with_no_gradient_norm_and_convergence_to_zero_does_not(judge):
+    assert judge(trainer_state([*FALLING[:9], 0.0], every=500)) == ("failed", [("collapse", "loss", 5000)])
+    assert judge(trainer_state([2, 0.3, 0.01, 0.0002, 0.0, 0.0], every=500)) == ("passed", [])
+
+
+def test_a_policy_loss_of_zero_with_a_skipped_step_is_not_dead(judge):
+    assert judge(trainer_state([0.0] * 4, [math.nan, 1, 1, 1])) == ("passed", [])
+
+
+@pytest.mark.parametrize(("count", "every", "outcome"), [(1, 1, "passed"), (1, 500, "error"), (2, 500, "failed")])
+def test_final_nan_norms_are_weighed_by_the_steps_that_they_cover(judge, count, every, outcome):
+    assert judge(trainer_state(FALLING, [1.0] * (40 - count) + [math.nan] * count, every))[0] == outcome
+
+
+def test_megatron_leaves_a_nan_loss_out_of_its_line(judge):
+    alive = "".join(f"iteration {at}0/ 900 | lm loss: {x:E} | loss scale: 1.0 |\n" for at, x in enumerate(FALLING))
+    dead = "".join(f"iteration {at}0/ 900 | loss scale: 1.0 | number of nan iterations: 10 |\n" for at in range(40, 50))
+    assert (judge(alive)[0], judge(alive + dead)[0]) == ("passed", "error")
+
+
+@pytest.mark.parametrize("named", [{}, {"metric": "train/box_loss"}, {"metric": "val/box_loss"}])
+def test_a_nan_in_any_loss_fails_whichever_is_named(judge, named):
+    columns = {"train/box_loss": FALLING, "train/cls_loss": FALLING[:30] + [math.nan] * 10, "val/box_loss": FALLING}
+    assert judge(table(**columns), **named) == ("failed", [("non-finite", "train/cls_loss", 30)])
+
+
+def test_each_of_several_losses_is_judged_and_one_that_is_switched_off_is_not(judge):
+    assert judge(table(box_loss=FALLING, cls_loss=FALLING, mask_loss=[0] * 40)) == ("passed", [])
+    blown_up = FALLING[:30] + [x + 4 for x in FALLING[30:]]
+    assert judge(table(box_loss=FALLING, cls_loss=blown_up)) == ("failed", [("blow-up", "cls_loss", 30)])
+
+
+def test_each_of_several_losses_meets_its_namesake_in_the_reference(judge):
+    doubled = [2 * x for x in FALLING]
+    reference = table(cls_loss=doubled, box_loss=FALLING)
+    assert judge(table(box_loss=FALLING, cls_loss=doubled), reference) == ("passed", [])
+    outcome, findings = judge(table(box_loss=FALLING, cls_loss=[x + 2 for x in doubled]), reference)
+    assert outcome == "failed" and findings[0][:2] == ("curve", "cls_loss")
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "passed"), (1000, "failed")])
+def test_a_generators_loss_may_rise_but_not_explode(judge, factor, outcome):
+    rising = [(4 - x) * (factor if at >= 30 else 1) for at, x in enumerate(FALLING)]
+    found, findings = judge(table(d_loss=FALLING, g_loss=rising))
+    assert found == outcome and findings[0][:2] == ("blow-up", "g_loss")
+
+
+@pytest.mark.parametrize("line", ["iter {0}: loss {1}, time 310.22ms, mfu 30.00%\n", "1700000000000 {1} {0}\n"])
+def test_nanogpts_output_and_an_mlflow_file_pass_with_no_flag(judge, line):
+    assert judge("".join(line.format(*point) for point in enumerate(FALLING))) == ("passed", [])
+
+
+def test_values_that_a_restart_replaced_get_a_warning_if_they_failed_or_are_many(judge):
+    def restart(first, second):
+        return judge(table(loss=first) + table(loss=second))
+
+    blown_up = FALLING[:10] + [5 * x for x in FALLING[10:]]
+    assert restart(blown_up, FALLING[:3]) == ("passed", [("blow-up", "loss", 10), ("inconclusive", "loss", 39)])
+    assert restart(FALLING, FALLING[:3]) == ("passed", [("inconclusive", "loss", 39)])
+    assert restart(FALLING[:3], FALLING) == ("passed", [])
