@@ -347,7 +347,10 @@ def _find_plateau(curve: Curve, tolerance: float) -> int | None:
 def _is_sudden(values: Series, first: int) -> bool:
     """Test whether the plateau begins abruptly. A loss that converges reaches its constant slowly."""
     before, initial, level = values[max(first - 20, 0) : first], abs(np.median(values[:3])), values[-1]
-    noise_stops = np.ptp(values[first:]) == 0 and estimate_noise(before) > 0.005 * abs(level) + 0.001 * initial
+    # Noise in the last printed digit can pause by chance.
+    digit = next((10.0**-places for places in range(9) if np.array_equal(before, before.round(places))), 0)
+    floor = max(0.005 * abs(level) + 0.001 * initial, 3 * digit)
+    noise_stops = np.ptp(values[first:]) == 0 and estimate_noise(before) > floor
     return len(before) >= 3 and bool(noise_stops or np.abs(before[-3:] - level).min() > 0.02 * initial)
 
 

@@ -78,6 +78,13 @@ def test_a_collapse_to_a_constant_fails(constant):
     assert lead(log(after(1200, LOSS, constant)))[0] == "collapse"
 
 
+def test_a_held_out_loss_is_frozen_only_if_its_noise_was_more_than_the_last_digit():
+    noisy = 0.0005 + 0.03 * np.exp(-STEPS / 200) + np.random.default_rng(0).normal(0, 0.00015, 2000)
+    frozen = after(1950, noisy, 0.0005)
+    assert lead(log(falling(), held_out=frozen)) == ("held-out", 1950)
+    assert found(log(falling(), held_out=frozen.round(4))) == []
+
+
 def test_a_loss_that_never_moves_fails_and_one_that_converges_does_not():
     assert lead(log(np.full(2000, 0.6931))) == ("collapse", 1)
     assert found(log(np.round(2 * np.exp(-STEPS / 100), 4))) == []
