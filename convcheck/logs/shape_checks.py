@@ -71,7 +71,7 @@ def _check_restarts(log: Log) -> list[Finding]:
     for attempt in (attempt for part in (log, *log.peers) if part.loss for attempt in part.loss.attempts):
         failures = [x for x in _check_losses(Log(log.name, attempt)) if x.severity == "failure"]
         remark = f"That was in an earlier attempt, which ended at {attempt.describe_step(attempt.steps[-1])}."
-        findings += [replace(x, severity="warning").with_remarks(remark) for x in failures]
+        findings += [replace(x, severity="warning", remedy=None).with_remarks(remark) for x in failures]
     curve = log.losses[0]
     if curve.replaced >= _LARGE_SHARE * (total := curve.replaced + len(curve)):
         seen = f"Restarts replaced {curve.replaced:,} of the {total:,} values of {curve.name}."
