@@ -4,15 +4,20 @@ import pytest
 
 pytestmark = pytest.mark.slow
 # These cases are slow, and repeat what another case of the same suite shows.
-SELECTIONS = {"no_loss_scaling": "not dynamic", "xla_nan": "not one_rank"}
+SELECTIONS = {
+    "no_loss_scaling": "not dynamic",
+    "stale_launch_script": "fp16",
+    "noise_layer": "not 128",
+    "xla_nan": "one_rank",  # test_xla_suites.py has XLA on two ranks
+}
 # The other suites' fixed cases have the same arithmetic as a case that is shadowed in rn50_short, init_order or smoke.
-SHADOWED = {"noise_layer": ["noise_in_fp32"], "xla_nan": ["sound"]}
+SHADOWED = {"noise_layer": ["noise_in_fp32"], "xla_nan": ["sound_one_rank"]}
 INCIDENTS = [
     ("no_loss_scaling", "unscaled", r"loses .* of its gradient.*\nLoss scales from \S+ to \S+ are safe"),
     ("stale_launch_script", "left_over_fp16", r"(?s)precision is not to blame.*4 of 4 seeds fail"),
     ("noise_layer", "noise_in_fp16_dynamic", r"`log` in noise .* first inf, in fp16"),
     ("set_up_order", "ddp_before_set_up", "The right order is device, optimizer, precision, scheduler, ddp"),
-    ("xla_nan", "miscompiled", r"features.0 \(Conv2d\), when compiled alone"),
+    ("xla_nan", "miscompiled_one_rank", r"features.0 \(Conv2d\), when compiled alone"),
 ]
 
 
