@@ -11,6 +11,7 @@ from chosen_experiments import only_experiments
 import convcheck
 from convcheck.judge.checks.reproducibility import first_difference
 from convcheck.judge.experiments.reference import Replay
+from convcheck.judge.experiments.reruns import NonFiniteOrigin, ProbeRerun
 from convcheck.report import text
 from convcheck.runner.run_errors import find_run_error
 
@@ -51,7 +52,8 @@ def python(gpu):
 @pytest.fixture
 def judge(cuda_lab, fewer_twins):
     """Recording a baseline repeats the reference without probes, so it also checks that they change no bit on a GPU."""
-    return lambda words, **case: cuda_lab.judge(f"{PROGRAM} {words}", PROGRAM, SHORT, **case)
+    baseline = cuda_lab.baseline(PROGRAM, ["fp16"], **SHORT)  # the faults in bf16 are found without twins
+    return lambda words, **case: cuda_lab.judge(f"{PROGRAM} {words}", PROGRAM, SHORT, baseline, **case)
 
 
 def test_smoke_passes_against_its_baseline_from_a_cpu_and_the_reports_name_the_gpu(tmp_path):
@@ -93,6 +95,7 @@ def test_a_program_that_allows_only_flash_attention_can_be_forced_into_fp32(cuda
     assert (len(trace.steps), trace.notes["attention_dropout"]) == (2, "memory-efficient")
 
 
+@only_experiments()
 def test_an_rnn_under_bf16_autocast_warns_that_it_runs_in_fp16(judge):
     result = judge("bf16")
     assert (result.outcome, [x.cause for x in result.warnings]) == ("passed", ["precision-not-applied"]), result.reason
@@ -170,11 +173,13 @@ def test_the_headroom_probe_handles_a_loss_scale_held_in_a_cuda_tensor(judge):
     assert judge("fp16 by_hand=1e-4").cause == "gradient-underflow"
 
 
+@only_experiments(ProbeRerun)
 def test_lost_updates_are_detected_on_cuda(judge):
     result = judge("bf16 half_weights lr=1e-4", intended="schedule")
     assert result.cause == "lost-updates", result.reason
 
 
+@only_experiments(NonFiniteOrigin)
 def test_a_nan_is_traced_past_the_inf_that_attention_keeps_by_design(judge):
     result = judge("bad_log")
     assert (result.cause, result.failures[0].step) == ("non-finite", 3), result.reason
@@ -203,6 +208,7 @@ def test_a_resume_restores_the_gpu_generator_for_dropout(cuda_lab):
     assert first_difference(whole.ranks, resumed.ranks) is None
 
 
+@only_experiments()
 def test_fp32_has_no_tf32_and_tf32_is_a_precision_of_its_own(smoke_suite, tmp_path):
     suite = smoke_suite({"name": "fp32"}, {"name": "tf32", "precision": "tf32"})
     fp32, tf32 = convcheck.run(suite, device="cuda", out=tmp_path / "out").cases
