@@ -1,6 +1,9 @@
 import re
+from dataclasses import replace
 
 import pytest
+
+from convcheck.judge.jobs import Jobs
 
 pytestmark = pytest.mark.slow
 # These cases are slow, and repeat what another case of the same suite shows.
@@ -19,6 +22,17 @@ INCIDENTS = [
     ("set_up_order", "ddp_before_set_up", "The right order is device, optimizer, precision, scheduler, ddp"),
     ("xla_nan", "miscompiled_one_rank", r"features.0 \(Conv2d\), when compiled alone"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _no_probes_at_the_last_step(monkeypatch):
+    """No incident needs them, and in ResNet-50 they cost more than the training."""
+
+    def watch(*arguments, plan=Jobs._watch):
+        planned = plan(*arguments)
+        return replace(planned, probes=replace(planned.probes, steps=planned.probes.steps[:1]))
+
+    monkeypatch.setattr(Jobs, "_watch", watch)
 
 
 @pytest.mark.parametrize(("suite", "case", "message"), INCIDENTS, ids=[incident[0] for incident in INCIDENTS])

@@ -2,7 +2,6 @@ from collections import Counter
 
 import pytest
 
-
 LM_CASES = "fp32 or bf16_O2 or overflow or resumed"
 DDP_CASES = "fp32_ranks4 or bf16 or overflow_ranks2 or resumed"
 
@@ -26,7 +25,8 @@ def test_passes_against_its_committed_baseline_and_its_overflows_happen(suite, c
 
 @pytest.mark.slow
 def test_fsdp2_passes_unless_the_optimizer_is_built_before_sharding(passing_cases):
-    assert [case.cause for case in passing_cases("fsdp2", ["bf16"])] == [None, None, None, "stale-optimizer"]
+    cases = passing_cases("fsdp2", ["bf16"], k="not ranks4")  # test_shards.py runs four ranks
+    assert [case.cause for case in cases] == [None, None, "stale-optimizer"]
 
 
 @pytest.mark.slow
