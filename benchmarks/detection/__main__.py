@@ -39,7 +39,7 @@ def benchmark(options: argparse.Namespace, out: Path) -> int:
     other_python = options.other_python and options.other_python.absolute()
     trials = [trial for seed in seeds for trial in catalogue.trials(seed, other_torch=bool(other_python))]
     if options.quick:
-        trials = [trial for trial in trials if trial.variant.name in catalogue.QUICK.get(trial.model, ())]
+        trials = [trial for trial in trials if trial.case in catalogue.QUICK.get(trial.model, ())]
 
     suites = write_suites(trials, out / "suites", other_python, options.device)
     results = harness.run(suites, options, out)

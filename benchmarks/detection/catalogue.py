@@ -326,36 +326,30 @@ HEALTHY = [
 
 QUICK = {
     BATCH_NORM: (
-        "autocast",
-        "master_weights",
-        "first_steps_skipped",
-        "no_scaler",
-        "unscaled_twice",
-        "activation_spike",
-        "loop_inside_autocast",
-        "head_replaced",
-        "scheduler_ignores_skips",
+        "autocast_fp16",
+        "master_weights_fp16",
+        "first_steps_skipped_fp16",
+        "no_scaler_fp16",
+        "unscaled_twice_fp16",
+        "activation_spike_fp16",
+        "loop_inside_autocast_fp16",
     ),
     TRANSFORMER: (
-        "autocast",
-        "resume",
-        "ddp",
-        "clip_before_unscale",
-        "mask_constant",
-        "ddp_bypassed",
-        "groups_replaced",
-        "position_forgotten",
-        "no_master_weights",
+        "resume_fp16",
+        "ddp_fp16",
+        "clip_before_unscale_fp16",
+        "mask_constant_fp16",
+        "position_forgotten_fp16",
     ),
     RECURRENT: (
-        "carried_state",
-        "stochastic_rounding",
-        "angles_in_half",
-        "second_moment_in_bf16",
-        "evaluation_sum_in_half",
-        "update_transposed",
+        "carried_state_bf16",
+        "stochastic_rounding_bf16",
+        "angles_in_half_bf16",
+        "second_moment_in_bf16_bf16",
+        "update_transposed_bf16",
     ),
 }
+"""The cases of `--quick`. Each model has one format, because a second one would double its twins."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,20 @@
-"""The peers' rules are scored on whole runs."""
+"""The detection benchmark's quick subset, and its scoring of the peers' rules on whole runs."""
 
 import pytest
 
 import convcheck
+from benchmarks.detection import catalogue
+from benchmarks.detection.__main__ import QUICK_SEED
 from benchmarks.detection.scoring import run_to_the_end, score
 from convcheck.core.errors import RunError
 from convcheck.core.results import SuiteResult
 from convcheck.runner.machine import Placement
 from convcheck.trace.reader import read_run
+
+
+def test_every_case_that_the_quick_run_names_exists():
+    named = {(model, case) for model, cases in catalogue.QUICK.items() for case in cases}
+    assert named <= {(x.model, x.case) for x in catalogue.trials(QUICK_SEED)}
 
 
 def test_the_peers_are_not_scored_without_a_reference(tmp_path):
