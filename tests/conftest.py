@@ -4,11 +4,13 @@ import compileall
 import functools
 import gc
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -43,6 +45,16 @@ def pytest_configure():
     # Under PYTHONDONTWRITEBYTECODE, every worker would recompile the tests, and every run would recompile the package.
     sys.dont_write_bytecode = False
     compileall.compile_dir(REPOSITORY / "convcheck", quiet=2)
+    _compile_dependencies()
+
+
+def _compile_dependencies():
+    """Do on all cores what `pip install --no-compile` left out. Guarded runs cannot write bytecode themselves."""
+    torch = importlib.util.find_spec("torch")
+    packages = Path(torch.origin).parents[1]
+    if not os.path.exists(torch.cached) and os.access(packages, os.W_OK):
+        unused = "/tests/|/transformers/models/"
+        subprocess.run([sys.executable, "-m", "compileall", "-j", "0", "-x", unused, packages], capture_output=True)
 
 
 @pytest.hookimpl(wrapper=True)
