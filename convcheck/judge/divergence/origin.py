@@ -8,6 +8,7 @@ because the search stops at its last result.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -59,20 +60,27 @@ class _Graph:
             self._forms = [_plain_forms(x, scale) for x in self.results]
         self._tolerance = difference.explained
         self._scopes: defaultdict[object, list[int]] = defaultdict(list)
+        """The results of each site in a module, of each operator, of each module, and under None, all of them."""
         for at, x in enumerate(self.results):
-            for scope in _list_scopes(x):
+            for scope in {(x.place.module, _site(x)), (x.place.operator,), x.place.module, None}:
                 self._scopes[scope].append(at)
         self._tables: dict[object, tuple[list[int], Vector]] = {}
 
     def find_counterparts(self, other: _Graph, index: int) -> list[Result]:
         """Return this run's results that have the value of the other run's result."""
-        scope = next((x for x in _list_scopes(other.results[index]) if x in self._scopes), None)
         found = []
-        for form in other._forms[index]:
+        for scope, form in itertools.product(self._choose_scopes(other.results[index]), other._forms[index]):
             indices, table = self._get_table(scope, len(form))
             is_near = np.linalg.norm(table - form, axis=1) <= self._tolerance * np.linalg.norm(form)
             found += [self.results[indices[at]] for at in np.flatnonzero(is_near)]
         return found
+
+    def _choose_scopes(self, result: Result) -> list[object]:
+        """Choose where to look for a counterpart. A wider search than needed would find equal values by chance."""
+        module = result.place.module
+        if (module, _site(result)) in self._scopes:
+            return [(module, _site(result))]
+        return [module, (result.place.operator,)] if module and module in self._scopes else [None]
 
     def _get_table(self, scope: object, length: int) -> tuple[list[int], Vector]:
         if (scope, length) not in self._tables:
@@ -88,12 +96,6 @@ class _Graph:
             reached += [x for x in self.results[at].inputs if x not in tried and can_enter(x)]
             tried.update(self.results[at].inputs)
         return sorted(reached)
-
-
-def _list_scopes(result: Result) -> list[object]:
-    """List where to look for a counterpart. The narrowest that the other run has is used, to avoid chance matches."""
-    module = result.place.module
-    return [(module, _site(result)), *([module] if module else []), None]
 
 
 def find_origin(runs: Runs, difference: Difference) -> Origin:

@@ -84,7 +84,8 @@ class FlowProbe(Probe):
         if not self._sites.modules:
             for x in find_input_tensors((args, kwargs)):
                 self._landmarks.append((self._mark("input", "", x), module))
-        if outputs := list(filter(_is_readable, find_tensors(output))):
+        # A single number is the loss or a term of it, which each program may share among micro-batches in its own way.
+        if outputs := [x for x in find_tensors(output) if _is_readable(x) and x.numel() > 1]:
             self._landmarks.append((self._mark("output", "", outputs[0]), module))
 
     def backward_begins(self, backward: Backward) -> None:
