@@ -82,6 +82,8 @@ for step in range(1, 21):
         if ranks > 1:
             dist.all_reduce(parameter.grad, dist.ReduceOp.MAX if "reduce" in words else dist.ReduceOp.SUM)  # reduce
             parameter.grad /= ranks
+        if "doubled" in words:
+            parameter.grad *= 2  # doubled
         if "twice" in words:
             parameter.grad /= scaler.get_scale()  # twice
     nn.utils.clip_grad_norm_(model.parameters(), 0.1 if "clip" in words else 0.5)  # clip

@@ -14,7 +14,8 @@ from typing import get_args
 
 import numpy as np
 
-from convcheck.judge.divergence.sketches import Vector, distance, moments, numbered, total_projections
+from convcheck.judge.divergence.sketches import Vector, distance, moments, numbered, results_of, total_projections
+from convcheck.trace.events import Step
 from convcheck.trace.flow_events import PER_PARAMETER, Flow, Landmark, Role, Sketch
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
@@ -147,8 +148,22 @@ def _read_values(ranks: list[Trace], step: int, is_pooled: bool) -> Values:
             for key, x in zip(_list_keys(flow, rank, is_pooled), flow.landmarks, strict=True):
                 parts[number, key].append((rank, x))
         combined = [(key, value) for key, x in parts.items() if (value := _combine(x, is_pooled, record.loss))]
+        if unclipped := _read_unclipped_norm(record, ranks):
+            combined.append(((number, "unclipped"), unclipped))
         values.update(sorted(combined, key=lambda pair: get_args(Role).index(pair[1].role)))
     return values
+
+
+def _read_unclipped_norm(record: Step, ranks: list[Trace]) -> Value | None:
+    """Return the norm before clipping, as a gradient with no name. Clipping can remove a wrong factor from the rest."""
+    clip = next(iter(record.clips), None)
+    if clip is None or clip.norm is None or clip.scaled:
+        return None
+    producers = {
+        rank: [at for at, x in enumerate(results_of(trace)) if clip.call and x.place.source == clip.call.source]
+        for rank, trace in enumerate(ranks)
+    }
+    return Value("gradient", "", np.array([clip.norm]), producers=producers)
 
 
 def _list_keys(flow: Flow, rank: int, is_pooled: bool) -> list[object]:

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convcheck.judge.divergence.landmarks import Difference, Runs
-from convcheck.judge.divergence.sketches import Vector, moments, numbered, total_projections
+from convcheck.judge.divergence.sketches import Vector, moments, numbered, results_of, total_projections
 from convcheck.trace.flow_events import Flow, Result, Sketch, Stage
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Place
@@ -49,8 +50,10 @@ class _Graph:
 
     def __init__(self, ranks: list[Trace], rank: int, difference: Difference) -> None:
         trace = ranks[rank]
-        self.results = _results_of(trace)
-        self.losses = [y.producer for x in trace.probed(Flow) for y in x.landmarks if y.role == "loss"]
+        self.results = results_of(trace)
+        landmarks = [x for flow in trace.probed(Flow) if flow.step == difference.step for x in flow.landmarks]
+        self.losses = [x.producer for x in landmarks if x.role == "loss"]
+        self._weights = np.array([x.sketch.projections for x in landmarks if x.role == "weights" and x.sketch])
         self.sites = {_site(x) for x in self.results}
         self.clip_lines = {clip.call.source for x in trace.records for clip in x.clips if clip.call}
         scale = next((x.scale or 1.0 for x in trace.steps if x.step == difference.step), 1.0)
@@ -71,9 +74,16 @@ class _Graph:
         found = []
         for scope, form in itertools.product(self._choose_scopes(other.results[index]), other._forms[index]):
             indices, table = self._get_table(scope, len(form))
-            is_near = np.linalg.norm(table - form, axis=1) <= self._tolerance * np.linalg.norm(form)
-            found += [self.results[indices[at]] for at in np.flatnonzero(is_near)]
+            found += [self.results[indices[at]] for at in np.flatnonzero(self._are_near(table, form))]
         return found
+
+    def has_value_of(self, other: _Graph, index: int) -> bool:
+        """Whether this run has the value of the other run's result. That may be a copy of weights, as FSDP makes."""
+        forms = (x for x in other._forms[index] if x.shape == self._weights.shape[1:])
+        return any(self._are_near(self._weights, x).any() for x in forms) or bool(self.find_counterparts(other, index))
+
+    def _are_near(self, table: Vector, form: Vector) -> NDArray[np.bool_]:
+        return np.less_equal(np.linalg.norm(table - form, axis=1), self._tolerance * np.linalg.norm(form))
 
     def _choose_scopes(self, result: Result) -> list[object]:
         """Choose where to look for a counterpart. A wider search than needed would find equal values by chance."""
@@ -127,7 +137,7 @@ def _trace_back(run: _Graph, other: _Graph, starts: list[int], role: str) -> Ori
     results = run.results
 
     def is_unmatched(at: int) -> bool:
-        return not other.find_counterparts(run, at)
+        return not other.has_value_of(run, at)
 
     def is_written_alike(at: int) -> bool:
         # A copy can put a value that both runs have into the wrong tensor, so the operator must be the same too.
@@ -169,10 +179,6 @@ def _find_stopped_gradient(case: _Graph, reference: _Graph) -> Origin | None:
     return None
 
 
-def _results_of(trace: Trace) -> list[Result]:
-    return [x for flow in trace.probed(Flow) for x in flow.results]
-
-
 def _site(result: Result) -> tuple[str | None, str, str]:
     return result.place.source, result.place.operator, result.stage
 
@@ -196,16 +202,19 @@ def _pooled_forms(ranks: list[Trace], rank: int, scale: float) -> list[list[Vect
         return [(module, site, call) for (_, module, site), call in calls]
 
     parts: defaultdict[object, list[Sketch]] = defaultdict(list)
-    for results in map(_results_of, ranks):
+    for results in map(results_of, ranks):
         for key, x in zip(list_keys(results), results, strict=True):
             parts[key] += [x.sketch] if x.sketch else []
 
-    def list_forms(sketches: list[Sketch]) -> list[Vector]:
+    def list_forms(sketches: list[Sketch], stage: str) -> list[Vector]:
         total, world = total_projections(sketches), len(ranks)
         sums = [total / divisor for divisor in {world, len(sketches), world * scale}]
         if all(x.elements == 1 for x in sketches):
             return sums
-        return sums + [moments(sketches) / divisor for divisor in {1, world * scale}]
+        return sums + [moments(sketches) / divisor for divisor in {1, scale * (world if stage == "backward" else 1)}]
 
-    forms = {key: list_forms(x) if x else [] for key, x in parts.items()}
-    return [forms[key] for key in list_keys(_results_of(ranks[rank]))]
+    own = results_of(ranks[rank])
+    keys = list_keys(own)
+    stages = {key: x.stage for key, x in zip(keys, own, strict=True)}
+    forms = {key: list_forms(parts[key], stage) if parts[key] else [] for key, stage in stages.items()}
+    return [forms[key] for key in keys]

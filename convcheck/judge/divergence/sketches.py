@@ -10,10 +10,15 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from convcheck.trace.flow_events import Sketch
+from convcheck.trace.flow_events import Flow, Result, Sketch
+from convcheck.trace.reader import Trace
 
 Vector = NDArray[np.float64]
 Key = TypeVar("Key", bound=Hashable)
+
+
+def results_of(trace: Trace) -> list[Result]:
+    return [x for flow in trace.probed(Flow) for x in flow.results]
 
 
 def distance(actual: Vector, expected: Vector) -> float:

@@ -80,7 +80,7 @@ def describe(divergence: Divergence, evidence: Evidence) -> str:
         "input": f"an input of {evidence.module_text(name)}",
         "output": f"the output of {evidence.module_text(name)}",
         "loss": "it",
-        "gradient": f"the gradient of {name}",
+        "gradient": f"the gradient of {name}" if name else "the gradient norm before clipping",
         "update": f"the update of {name}",
     }[role]
     if difference.is_pooled and role in ("input", "output"):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from convcheck.baseline.half_weights import find_half_weights
 from convcheck.core.findings import found
 from convcheck.core.formats import FORMATS, main_format
+from convcheck.judge.checks.first_departure import Phase, find_first_departure
 from convcheck.judge.checks.kernels import miscompiled_step
 from convcheck.judge.checks.precision import is_really_fp32
 from convcheck.judge.divergence.landmarks import Runs, find_first_difference
@@ -60,8 +61,8 @@ class FirstDivergence(Experiment):
             divergence = pair.compare_as_they_are(step)
         if divergence:
             diagnosis = diagnosis.led_by(with_divergence(lead, divergence, evidence), instead_of=lead)
-        if agrees_in_fp32:
-            mode = " and in eager mode" if evidence.trace.notes.get("graphs") else ""
+        mode = " and in eager mode" if evidence.trace.notes.get("graphs") else ""
+        if agrees_in_fp32 and (mode or not pair.trains_in_fp32):
             remark = f"With both in fp32{mode}, the two differ by no more than rounding explains up to step {step}."
             diagnosis = diagnosis.with_remarks(remark)
         investigation.diagnosis = diagnosis
@@ -159,6 +160,10 @@ class Pair:
         case, other = (self._investigation.case, _EAGER), (self._other, replace(_EAGER, replay=self._replay))
         runs = self._run(case, other, twins, step, step)
         if runs is None or (difference := find_first_difference(runs, range(step, step + 1))) is None:
+            return None
+        # Adam's early updates follow the gradients' signs, and rounding flips too few of those for two twins to show.
+        departure = find_first_departure(self._investigation.evidence)
+        if difference.actual.role == "update" and not (departure and departure.phase is Phase.UPDATE):
             return None
         return Divergence(difference, find_origin(runs, difference), False, self._other_name)
 

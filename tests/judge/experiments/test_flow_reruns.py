@@ -48,9 +48,11 @@ def test_the_line_of_a_difference_is_found(lab, words, step, phase, where):
 
 
 @pytest.mark.slow
-def test_two_ranks_are_compared_with_one(lab):
-    _, first = pair(lab, f"{TWO_RANKS} reduce").compare_in_fp32(1)
-    assert (first.phase, first.source) == ("reduction", line_of(lab, "reduce"))
+@pytest.mark.parametrize(("word", "phase"), [("reduce", "reduction"), ("doubled", "after backward")])
+def test_two_ranks_are_compared_with_one(lab, word, phase):
+    """Clipping removes the doubling again, so only the norm before it differs."""
+    _, first = pair(lab, f"{TWO_RANKS} {word}").compare_in_fp32(1)
+    assert (first.phase, first.source) == (phase, line_of(lab, word))
 
 
 @pytest.mark.slow
