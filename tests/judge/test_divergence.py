@@ -1,7 +1,6 @@
 """The search for the first divergence, on made-up flows. tests/judge/experiments/test_flow_reruns.py has real ones."""
 
 import zlib
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,6 +54,7 @@ def run(wrong=None, size=0.1, code=STEP, step=1, only=None, tracked=None):
         results.append(Result(place=place, stage=stage, sketch=sketch, inputs=reads, tracked=count))
         if landmark:
             landmarks.append(Landmark(role=landmark[0], name=landmark[1], sketch=sketch, producer=index[name]))
+    trace.at(step).gradients["first.weight"] = results[index["clipped"]].sketch.sums[2] ** 0.5
     trace.at(step).loss *= 1 + size * ("loss" in spoiled)
     return trace.with_probes(Flow(step=step, landmarks=landmarks, results=results))
 
@@ -125,11 +125,15 @@ def test_code_that_the_case_leaves_out_is_named():
 
 
 def test_no_line_is_given_for_a_change_that_no_operator_made():
-    case = run()
-    gradient = next(x for x in case.probed(Flow)[0].landmarks if x.role == "gradient")
-    gradient.sketch = replace(gradient.sketch, projections=[2 * x for x in gradient.sketch.projections])
-    first = diverge(case)
+    first = diverge(run().multiply("gradients", 2))
     assert (first.phase, first.source, first.difference.size) == ("gradient", None, pytest.approx(1))
+
+
+def test_a_factor_that_the_optimizer_removes_from_a_gradient_is_no_difference():
+    case = run()
+    gradient = next(x for x in case.probed(Flow)[0].landmarks if x.role == "gradient").sketch
+    gradient.projections, gradient.sums[2] = [128 * x for x in gradient.projections], 128**2 * gradient.sums[2]
+    assert diverge(case) is None
 
 
 def test_runs_with_no_parameter_in_common_cannot_agree():

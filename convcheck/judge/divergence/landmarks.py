@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import get_args
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from convcheck.judge.divergence.sketches import Vector, distance, moments, numbered, results_of, total_projections
 from convcheck.trace.events import Step
-from convcheck.trace.flow_events import PER_PARAMETER, Flow, Landmark, Role, Sketch
+from convcheck.trace.flow_events import PER_PARAMETER, Flow, Landmark, Role
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 
@@ -147,7 +147,7 @@ def _read_values(ranks: list[Trace], step: int, is_pooled: bool) -> Values:
         for rank, flow in enumerate(of_ranks):
             for key, x in zip(_list_keys(flow, rank, is_pooled), flow.landmarks, strict=True):
                 parts[number, key].append((rank, x))
-        combined = [(key, value) for key, x in parts.items() if (value := _combine(x, is_pooled, record.loss))]
+        combined = [(key, value) for key, x in parts.items() if (value := _combine(x, is_pooled, record))]
         if unclipped := _read_unclipped_norm(record, ranks):
             combined.append(((number, "unclipped"), unclipped))
         values.update(sorted(combined, key=lambda pair: get_args(Role).index(pair[1].role)))
@@ -179,20 +179,32 @@ def _list_keys(flow: Flow, rank: int, is_pooled: bool) -> list[object]:
     return keys
 
 
-def _combine(parts: list[tuple[int, Landmark]], is_pooled: bool, loss: float | None) -> Value | None:
+def _combine(parts: list[tuple[int, Landmark]], is_pooled: bool, record: Step) -> Value | None:
+    """Make one value of its parts, each of which comes with its rank. Return None if it cannot be compared."""
     first = parts[0][1]
     producers: dict[int, list[int]] = {rank: [] for rank, _ in parts}
     for rank, x in parts:
         producers[rank] += [] if x.producer is None else [x.producer]
     if first.role == "loss":
-        return None if loss is None else Value("loss", "", np.array([loss]), producers=producers)
+        return None if record.loss is None else Value("loss", "", np.array([record.loss]), producers=producers)
     if first.role in PER_PARAMETER:
-        shards: defaultdict[str | None, list[Sketch]] = defaultdict(list)
-        for _, x in parts:
-            shards[x.part] += [x.sketch] if x.sketch else []
-        vector = np.sum([total_projections(copies) / len(copies) for copies in shards.values()], axis=0)
-        resolution = math.hypot(*{x.part: x.spacing for _, x in parts}.values()) / (np.linalg.norm(vector) or math.inf)
-        return Value(first.role, first.name, vector, producers=producers, resolution=float(resolution))
+        value = _combine_shards([x for _, x in parts], record)
+        return value and replace(value, producers=producers)
     sketches = [x.sketch for _, x in parts if x.sketch]
     vector = moments(sketches) if is_pooled else total_projections(sketches)
     return Value(first.role, first.name, vector, sum(x.elements for x in sketches), producers)
+
+
+def _combine_shards(parts: list[Landmark], record: Step) -> Value | None:
+    """Add up a parameter's shards. Ranks that hold the same shard agree, or `rank-divergence` would have been found."""
+    shards = list({x.part: x for x in reversed(parts)}.values())
+    role, name, sketches = parts[0].role, parts[0].name, [x.sketch for x in shards if x.sketch]
+    vector = total_projections(sketches)
+    if role != "gradient":
+        spacing = math.hypot(*(x.spacing for x in shards))
+        return Value(role, name, vector, resolution=spacing / float(np.linalg.norm(vector) or math.inf))
+    # A gradient may still hold a loss scale or a learning rate. The step's record has its norm without them.
+    norm, recorded = math.sqrt(sum(x.sums[2] for x in sketches)), record.gradients.get(name, 0.0)
+    if (recorded and not norm) or (record.gradient_factor or 1) < 0:
+        return None
+    return Value(role, name, vector * (recorded / norm if norm else 1))

@@ -83,7 +83,8 @@ class _Graph:
         return any(self._are_near(self._weights, x).any() for x in forms) or bool(self.find_counterparts(other, index))
 
     def _are_near(self, table: Vector, form: Vector) -> NDArray[np.bool_]:
-        return np.less_equal(np.linalg.norm(table - form, axis=1), self._tolerance * np.linalg.norm(form))
+        distances: Vector = np.linalg.norm(table - form, axis=1)
+        return distances <= self._tolerance * float(np.linalg.norm(form))
 
     def _choose_scopes(self, result: Result) -> list[object]:
         """Choose where to look for a counterpart. A wider search than needed would find equal values by chance."""

@@ -104,12 +104,11 @@ class FlowProbe(Probe):
         if not self.plan.flow_step:
             return
         self._stage = "update"
-        scale = getattr(update.optimizer, "grad_scale", None)  # a fused optimizer unscales the gradients itself
         for name, x in reversed(update.trained.items()):  # backward reaches the last layer first
             self._weights[name] = self._mark("weights", name, x.value, x.part)
             if x.addend is None:
                 gradient = torch.zeros_like(x.value) if x.gradient is None else x.gradient
-                self._landmarks.append((self._mark("gradient", name, gradient, x.part, scale), None))
+                self._landmarks.append((self._mark("gradient", name, gradient, x.part), None))
 
     def update_ends(self, update: Update) -> None:
         for name, x in update.trained.items():
@@ -136,9 +135,9 @@ class FlowProbe(Probe):
     def _name(self, module: nn.Module) -> str:
         return str(self._sites.to_place(Site(Place(operator="", phase="forward"), module)).module)
 
-    def _mark(self, role: Role, name: str, x: torch.Tensor, part: Part | None = None, scale: Any = None) -> Landmark:
+    def _mark(self, role: Role, name: str, x: torch.Tensor, part: Part | None = None) -> Landmark:
         with Probing():
-            sketch = _sketch(x if scale is None else x / scale, part, may_be_masked=role in ("input", "output"))
+            sketch = _sketch(x, part, may_be_masked=role in ("input", "output"))
         return Landmark(
             role=role,
             name=name,

@@ -64,7 +64,7 @@ FAULTS = [
     Fault("skipped-steps", 1, None, f"fp16 scale={2**36}", case={"expect": "skipped-steps"}),
     Fault("update-scale", 1, TENSOR, "fp16", "1.05 times", case={"plant": {"learning_rate": 1.05}}),
     Fault("held-out", 5, "held_out_loss", "fp16 held_out=1.2"),
-    Fault("curve", 12, None, "fp16 at=12 do=bare.head.weight.data.mul_(-1)", "forward pass", needs=EVERY),
+    Fault("curve", 12, "head.weight", "fp16 at=12 do=bare.head.weight.data.mul_(-1)", "200%", needs=EVERY),
     Fault("resume", 12, None, "fp16 at=12 do=optimizer.state.clear()", "exp_avg"),
     # These reach one of the causes above by another path through the observer.
     Fault("non-finite", 1, TENSOR, "fp16 unscaled half_weights", "master weights", needs=[NonFiniteOrigin]),
