@@ -88,7 +88,7 @@ def audit_case(
         return Audit(result, [], [], 0)
     if not baseline.has_bands(case.precision):
         investigation = Investigation(jobs, baseline, case, jobs.run(case).ranks)
-        use_own_twins(investigation, investigation.twin)
+        use_own_twins(investigation, replace(investigation.twin, exact=[]))  # as the healthy runs below are
         baseline = investigation.evidence.required_baseline
 
     def measure(fault: _Fault) -> Sensitivity:

@@ -141,7 +141,7 @@ class Diagnosis:
 
     @property
     def costs_too_much(self) -> bool:
-        return any(x.fails and x.basis is Basis.FORMAT_COST for x in self.entries)
+        return any((x.fails or x.finding.accepted) and x.basis is Basis.FORMAT_COST for x in self.entries)
 
     @property
     def is_decided(self) -> bool:

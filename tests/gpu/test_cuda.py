@@ -274,3 +274,15 @@ def test_the_largest_fp16_values_of_a_step_take_one_transfer(python):
         "print(len(waits), *(round(x.size) for x in peaks.activations))\n"
     )
     assert printed == ["1", "50", "49"]
+
+
+def test_a_place_is_kept_in_fp32_with_no_wait_for_the_gpu(cuda_lab):
+    run = cuda_lab.watch(f"{PROGRAM} bf16 count", steps=4, keep_fp32=["qkv", "lstm"])
+    plain = cuda_lab.watch(f"{PROGRAM} bf16 count", steps=4)
+    assert find_run_error(run) is None
+    assert [set(x.ranks[0].steps[0].compute) for x in (run, plain)] == [
+        {"bfloat16", "float32"},
+        {"bfloat16", "float16"},
+    ]
+    kept_waits, plain_waits = (re.findall(r"waits 3 \d+", (x.folder / "rank0.log").read_text()) for x in (run, plain))
+    assert kept_waits == plain_waits != []

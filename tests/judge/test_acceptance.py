@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from made_up import healthy
+from made_up import evidence, healthy
 from made_up_shadows import deviation, place
 from made_up_verdicts import healthy_reference, judge_made_up
 
+from convcheck.judge.checks.precision import list_fp32_modules
 from convcheck.report import text
 from convcheck.trace import events
 from convcheck.trace.events import Measurement
@@ -98,3 +99,8 @@ def test_a_case_with_a_kept_module_gets_twins_that_do_not_round_it(lab):
     assert not any(twins)
     assert judge_made_up(lab, lambda _: run, reference, keep_fp32="head").outcome == "passed"
     assert {tuple(x.exact) for x in twins if x} == {("head",)}
+
+
+def test_the_twins_of_an_fp32_case_round_every_module():
+    probe = Measurement(probe=events.FP32_MODULES, step=1, values={"head": 1.0})
+    assert [list_fp32_modules(evidence(healthy(x).with_probes(probe))) for x in ("bf16", "fp32")] == [["head"], []]

@@ -205,7 +205,9 @@ def explain_unkept_places(ranks: list[Trace], is_complete: bool) -> str | None:
 
 
 def list_fp32_modules(evidence: Evidence) -> list[str]:
-    """Return the modules that a mixed-precision case runs in fp32, by its own code or by `keep_fp32:`."""
+    """Return the modules in which neither a half-precision case nor its reference rounds, so that twins must not."""
+    if not FORMATS[evidence.precision].is_half or evidence.reference_precision != "fp32":
+        return []
     return [name for x in evidence.ranks[0].probed(Measurement) if x.probe == FP32_MODULES for name in x.values]
 
 

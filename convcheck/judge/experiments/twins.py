@@ -144,7 +144,8 @@ class ConfirmDeparture(Experiment):
 
         def rounded(grid: int) -> Variation:
             # The baseline's twins have the indices from 0 up, so a negative one gives new rounding.
-            return replace(UNPROBED, steps=steps, twin=TwinId(evidence.band_format, -1 - grid))
+            twin = TwinId(evidence.band_format, -1 - grid, exact=investigation.twin.exact)
+            return replace(UNPROBED, steps=steps, twin=twin)
 
         rerun = investigation.rerun(Purpose.CONFIRMING, rounded(index))
         # A rerun with no skips cannot disprove a departure after a skip, as the fault may be in how steps are skipped.

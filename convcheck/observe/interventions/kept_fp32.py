@@ -258,6 +258,11 @@ class KeptFp32(Intervention):
     def scaler_step_ends(self, optimizer: Any) -> None:
         self._write_notes()
 
+    def run_ends(self) -> None:
+        # A program may stop before its first update for the very reason that a misspelt place was meant to remove.
+        for problem in self.list_problems() if self._names and not self._is_validated else ():
+            print(f"convcheck: {problem}", file=sys.stderr)
+
     def _write_notes(self) -> None:
         self._note(
             {

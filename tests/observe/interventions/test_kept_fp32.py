@@ -12,6 +12,7 @@ from convcheck.judge.evidence import Evidence
 from convcheck.judge.experiments.reruns import ProbeRerun
 from convcheck.judge.jobs import Variation
 from convcheck.judge.verdict import judge
+from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.watch import TwinId
 
 
@@ -72,3 +73,9 @@ def test_a_place_is_kept_on_every_rank_of_a_sharded_model(lab):
     result = judge(jobs, NoBaseline("none"), case)
     assert (result.outcome, result.findings) == ("passed", [])
     assert [round(work_shares(x.records)["fp32"], 2) for x in jobs.run(case).ranks] == [0.42, 0.42]
+
+
+def test_a_misspelt_place_is_named_even_if_the_program_stops_before_its_first_update(lab):
+    program = "import torch\nnet = torch.nn.ModuleDict({'head': torch.nn.Linear(1, 1)})\n"
+    (lab.programs / "stops.py").write_text(f"{program}assert net.head(torch.ones(1)).isnan()")
+    assert "Did you mean `head`" in find_run_error(lab.watch("python stops.py", keep_fp32="haed"))
