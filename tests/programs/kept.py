@@ -179,7 +179,7 @@ SCENARIOS = {
     "checkpoint": ("inner", checkpointed(plain, False), plain_by_hand, {}, {}),
     "reentrant checkpoint": (lines(plain), checkpointed(plain, True), plain_by_hand, {}, {}),
     "line that calls a checkpoint": (lines(calls_checkpoint), calls_checkpoint, plain_by_hand, {}, {}),
-    "ddp": ("inner", rotary, rotary_by_hand, HALF | {"wrap": ddp}, {"prepare": halve_by_hand}),
+    "ddp": ("inner.rates", rotary, rotary_by_hand, HALF | {"wrap": ddp}, {"prepare": halve_by_hand}),
     "fsdp2": (
         "inner",
         plain,

@@ -127,7 +127,7 @@ class KeptFp32(Intervention):
         new = {x: names[id(x)] for root in find_roots() for _, x in named_modules(root) if x not in self._names}
         self._names.update(new)
         self._match(list(new))
-        stored = [x for x, name in new.items() if any(place.contains(name) for place in self._stored_places)]
+        stored = [x for x in new if any(self._is_in(place, x) for place in self._stored_places)]
         for module in (x for outer in stored for x in outer.modules()):
             for name, unrounded in self._unrounded_buffers.pop(module, {}).items():
                 buffer = getattr(module, name, None)
@@ -138,8 +138,13 @@ class KeptFp32(Intervention):
     def _match(self, modules: list[nn.Module]) -> None:
         for place in self._module_places:
             # The submodules are marked too, because a container such as ModuleList is never called itself.
-            for module in {x for outer in modules if place.contains(self._names[outer]) for x in outer.modules()}:
+            for module in {x for outer in modules if self._is_in(place, outer) for x in outer.modules()}:
                 self._kept.setdefault(module, []).append(place.text)
+
+    def _is_in(self, place: ModulePlace, module: nn.Module) -> bool:
+        """A finding may name a weight or a buffer. As a place, that stands for its module."""
+        name = self._names[module]
+        return place.contains(name) or any(place.text == f"{name}.{x}" for x in (*module._parameters, *module._buffers))
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if module not in self._names:
