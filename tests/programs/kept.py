@@ -73,6 +73,18 @@ def in_place_by_hand(net, h):
     return wide.sin() + wide.to(BF16)
 
 
+def changes_buffer(net, h):
+    before = h + net.inner.rates
+    net.inner.rates[:4].mul_(1.5)
+    return before + h * net.inner.rates
+
+
+def changes_buffer_by_hand(net, h):
+    before = (h := h.float()) + net.inner.rates.float()
+    net.inner.rates[:4].mul_(1.5)
+    return (before + h * net.inner.rates.float()).to(BF16)
+
+
 def rotary(net, h):
     return net.inner(h) * net.inner.rates
 
@@ -172,6 +184,7 @@ SCENARIOS = {
     "line": (lines(plain), plain, plain_by_hand, {}, {}),
     "casts": (lines(casts, 1, 2), casts, casts_by_hand, {}, {}),
     "in place": (lines(in_place, 2, 4), in_place, in_place_by_hand, {}, {}),
+    "view of a buffer": (lines(changes_buffer, 1, 3), changes_buffer, changes_buffer_by_hand, HALF, {}),
     "half weights of a module": ("inner", rotary, rotary_by_hand, HALF, {"prepare": halve_by_hand}),
     "half weights on a line": (lines(cast_weights), cast_weights, cast_weights_by_hand, HALF, {}),
     "norm further on": (lines(normed), normed, normed_by_hand, HALF, {}),

@@ -124,9 +124,12 @@ class KeptFp32(Intervention):
 
     def _find_modules(self) -> None:
         names = module_names()
-        new = {x: names[id(x)] for root in find_roots() for _, x in named_modules(root) if x not in self._names}
-        self._names.update(new)
-        self._match(list(new))
+        found = {x: names[id(x)] for root in find_roots() for _, x in named_modules(root) if id(x) in names}
+        # A module that runs while its model is being built gets its final name only later.
+        new = [x for x, name in found.items() if self._names.get(x) != name]
+        self._names.update(found)
+        self._kept.clear()
+        self._match(list(self._names))
         stored = [x for x in new if any(self._is_in(place, x) for place in self._stored_places)]
         for module in (x for outer in stored for x in outer.modules()):
             for name, unrounded in self._unrounded_buffers.pop(module, {}).items():
@@ -188,8 +191,7 @@ class KeptFp32(Intervention):
         try:
             result = self._widener.call(function, args, kwargs)
         except (RuntimeError, AssertionError, TypeError, ValueError) as error:
-            if has_half_tensor((args, kwargs)) or self._widener.replaced:
-                error.args = (f"{error} (convcheck ran `{name}` in fp32, to keep `{place}` in fp32)",)
+            error.args = (f"{error} (convcheck ran `{name}` in fp32, to keep `{place}` in fp32)",)
             raise
         if has_half_tensor(result):
             self._obstacles.setdefault(place, _describe_kernel(f"`{name}`"))

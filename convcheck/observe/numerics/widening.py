@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.observe.tensors import HALF, has_half_tensor, leaves, map_leaves, map_tensors
+from convcheck.observe.tensors import HALF, has_half_tensor, is_plain, leaves, map_leaves, map_tensors
 from convcheck.observe.wrapping import pass_through
 
 Function = Callable[..., Any]
@@ -63,11 +63,18 @@ class Widener:
         for copy in list(self._copies.values()):
             is_statistic = not copy.wide.requires_grad and any(x is copy.wide for x in unversioned)
             if is_statistic or copy.wide._version != copy.version:
-                pass_through(copy.original.copy_, copy.wide)
-                copy.version = copy.wide._version
+                self._write_back(copy)
         if name == "type" and has_half_tensor(result):  # the dtype was given as a tensor class, or by its name
             return pass_through(args[0].float)
         return result
+
+    def _write_back(self, copy: _Copy) -> None:
+        pass_through(copy.original.copy_, copy.wide)
+        copy.version = copy.wide._version
+        for key, other in list(self._copies.items()):  # a copy of another view of that memory is now out of date
+            are_plain = other is not copy and is_plain(other.original) and is_plain(copy.original)
+            if are_plain and other.original.untyped_storage() is copy.original.untyped_storage():
+                del self._copies[key]
 
     def _widen(self, value: Any) -> Any:
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
@@ -77,8 +84,8 @@ class Widener:
         if value is dtype:
             return torch.float32
         key = id(value), (with_gradients := torch.is_grad_enabled())
-        # A tensor that is made in inference mode has no version. Its views are copied separately, and may change it.
-        if key not in self._copies or torch.is_inference_mode_enabled():
+        if key not in self._copies:
+            # A tensor that is made in inference mode has no version.
             with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
                 wide = pass_through(value.float)
             self._copies[key] = _Copy(value, wide, wide._version)
@@ -160,6 +167,6 @@ def store_in_fp32(module: nn.Module) -> None:
     A sharded or quantised tensor, or a view of a flat buffer, belongs to a library and stays as it is.
     """
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-        is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-        if is_plain and tensor.dtype in HALF and tensor.nbytes == tensor.untyped_storage().nbytes():
+        is_own = type(tensor) in (torch.Tensor, nn.Parameter) and is_plain(tensor)
+        if is_own and tensor.dtype in HALF and tensor.nbytes == tensor.untyped_storage().nbytes():
             tensor.data = tensor.data.float()
