@@ -80,7 +80,7 @@ def is_right(release: Release, result: CaseResult) -> bool:
 def describe(release: Release, result: CaseResult) -> tuple[object, ...]:
     first = result.failures[0] if result.failures else None
     where = f"step {first.step}, `{str(first.source).rpartition(f'{release.version}/')[2]}`" if first else ""
-    band_used = "" if result.band_used is None else f"{result.band_used:.0%}"
+    band_used = "" if result.band_used is None else f"{result.band_used:,.0%}"
     return release.version, release.bug or "None", harness.verdict_cell(result), where, band_used
 
 

@@ -20,7 +20,7 @@ from convcheck.trace.held_out import held_out, same_samples
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import PersistentDtypes
-from convcheck.trace.signals import GRADIENT, LOSS, UPDATE, Signal, signals_of
+from convcheck.trace.signals import GRADIENT, LOSS, UNCLIPPED, UPDATE, Signal, signals_of
 from convcheck.trace.sketches import same_sketch
 
 Value = TypeVar("Value")
@@ -219,8 +219,9 @@ def _normalise_loss(ranks: list[Trace], baseline: Baseline) -> list[Trace]:
             and near(ratio(LOSS), first.loss_factor / known)
         ):
             return [_record_as_loss_scale(trace, known) for trace in ranks]
+    gradient = UNCLIPPED if UNCLIPPED in signals and UNCLIPPED in baseline.signals else GRADIENT  # clips hide a factor
     for unit in (first.backwards, 1 / max(baseline.reference.records[0].backwards, 1)):
-        if unit and near(ratio(LOSS), unit) and near(ratio(GRADIENT), 1):
+        if unit and near(ratio(LOSS), unit) and near(ratio(gradient), 1):
             return [_divide_loss(trace, unit) for trace in ranks]
     return ranks
 

@@ -60,11 +60,8 @@ def probe_reference(jobs: Jobs, first: Run) -> list[Rerun]:
         run = jobs.rerun("probe", reference, variation)
         return Rerun(Purpose.PROBES, run.ranks, problem=find_run_error(run))
 
-    shadow = (
-        shadow_variation(trace, reference.command is None, precision.infer_precision(first.ranks))
-        if trace.applied
-        else None
-    )
+    ran_in = precision.infer_precision(first.ranks)
+    shadow = shadow_variation(trace, reference.command is None, ran_in) if trace.applied else None
     return run_probes(rerun, trace, shadow, to_last_step=True)
 
 
@@ -129,9 +126,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
 def _with_own_faults(baseline: Baseline, ranks: list[Trace], probe_traces: list[Trace], jobs: Jobs) -> Baseline:
     """Judge a low-precision reference as if it were a case. No case is then blamed for what that finds."""
     evidence = Evidence(ranks, baseline, baseline.precision, reruns=(Rerun(Purpose.PROBES, probe_traces),))
-    gaps = [
-        ReferenceGap(x.optimizer, float(f"{x.gap.mean:.3g}"), float(f"{x.floor.mean:.3g}")) for x in loss_gaps(evidence)
-    ]
+    gaps = [ReferenceGap(x.optimizer, x.gap.mean, x.floor.mean) for x in loss_gaps(evidence)]
     faults = diagnose(replace(evidence, baseline=replace(baseline, loss_gaps=gaps))).failures
     _warn_of(faults, jobs)
     jobs.machine.notice(

@@ -8,7 +8,7 @@ from made_up_investigations import investigation
 from convcheck.judge.alignment import aligned
 from convcheck.judge.evidence import Purpose
 from convcheck.judge.jobs import UNCHANGED
-from convcheck.trace.events import BY_HAND, Masters
+from convcheck.trace.events import BY_HAND, Clip, Masters
 
 
 def in_reference_terms(run):
@@ -104,3 +104,12 @@ def test_scaled_gradients_are_converted_only_if_a_hand_written_update_unscales_t
     run = healthy("fp16").multiply("gradients", 1024).multiply("updates", updates)
     run.models[0].optimizer_class = optimizer
     assert in_reference_terms(run).steps[4].gradients == pytest.approx(dict.fromkeys(TENSORS, 0.5 * size))
+
+
+@pytest.mark.parametrize(("unclipped", "loss"), [(2.0, 2.0), (8.0, 8.0)])
+def test_clipping_does_not_disguise_a_summed_loss_as_another_unit(unclipped, loss):
+    reference, run = healthy(), healthy().multiply("loss", 4)
+    for expected, record in zip(reference.records, run.records, strict=True):
+        expected.clips = [Clip(kind="2-norm", limit=1.0, norm=2.0)]
+        record.clips, record.backwards = [Clip(kind="2-norm", limit=1.0, norm=unclipped)], 4
+    assert aligned([run], baseline(reference))[0].steps[0].loss == loss
