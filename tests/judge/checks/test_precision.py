@@ -2,7 +2,6 @@ import made_up
 import pytest
 
 from convcheck.baseline.model import Baseline
-from convcheck.core.errors import RefreshRefused
 from convcheck.core.findings import NotChecked
 from convcheck.judge.checks import precision
 from convcheck.judge.evidence import Evidence
@@ -140,11 +139,10 @@ def test_an_elementwise_function_of_its_own_excuses_nothing(lab):
     assert (result.cause, result.ran_as) == ("precision-not-applied", "100% fp32")
 
 
-def test_its_precision_is_inferred_from_its_tensors_and_it_is_refused_as_a_reference(lab):
+@pytest.mark.filterwarnings("ignore:The reference of suite trains in bf16")
+def test_its_precision_is_inferred_from_its_tensors_when_it_is_the_reference(lab):
     (lab.programs / "own_kernel.py").write_text(OWN_KERNEL)
-    assert precision.infer_precision(lab.watch("python own_kernel.py").ranks) == "bf16"
-    with pytest.raises(RefreshRefused, match=r"100% fp32.* Matmul on bf16"):
-        lab.baseline("python own_kernel.py", [], steps=3, must_learn=False)
+    assert lab.baseline("python own_kernel.py", [], steps=3, must_learn=False).precision == "bf16"
 
 
 @pytest.mark.parametrize(("optimizer", "words"), [(BY_HAND, "p.grad /= scaler"), ("SGD", "scaler.step(optimizer)")])
