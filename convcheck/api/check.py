@@ -24,6 +24,7 @@ from convcheck.core.findings import NEEDS_REFERENCE
 from convcheck.core.results import CaseResult, Results
 from convcheck.judge import record
 from convcheck.judge.checks.nonfinite import is_scale_settling
+from convcheck.judge.fix.remedy import is_fixable
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
 from convcheck.judge.verdict import judge_alone
@@ -48,6 +49,8 @@ class CheckRequest:
     quick: bool = False
     strict: bool = False
     placement: Placement = field(default_factory=Placement)
+    fixes: bool = False
+    """Whether this is `convcheck fix`, which goes on to look for a remedy."""
 
     def command_line(self, subcommand: str, flags: list[str]) -> str:
         """Build a convcheck command line for the same program, with secrets hidden."""
@@ -62,6 +65,8 @@ class CheckOutcome:
     results: Results
     next_commands: list[str]
     """The commands that keep this check as a suite. There are none if one of them would refuse."""
+    fix_commands: list[str]
+    """A `convcheck fix` command for each failure that it may remove."""
 
 
 def check_command(request: CheckRequest, out: Path, progress: Progress) -> CheckOutcome:
@@ -75,8 +80,11 @@ def check_command(request: CheckRequest, out: Path, progress: Progress) -> Check
                 "rounding explains. Remove --quick to compare them."
             )
         suite = plan.jobs.suite
-        results = _CheckSession(request, plan, folder).run([(suite, suite.cases)])
-    return CheckOutcome(results, _list_next_commands(request, precisions, plan) if _can_be_kept(plan, results) else [])
+        session = _CheckSession(request, plan, folder)
+        results = session.run([(suite, suite.cases)])
+    next_commands = _list_next_commands(request, precisions, plan) if _can_be_kept(plan, results) else []
+    fixable = [suite.case(x.name) for x in results.cases if x.outcome == "failed" and is_fixable(x)]
+    return CheckOutcome(results, next_commands, [session.command_line("fix", suite, x) for x in fixable])
 
 
 def _can_be_kept(plan: Plan, results: Results) -> bool:
@@ -101,7 +109,8 @@ def _list_next_commands(request: CheckRequest, precisions: list[str], plan: Plan
 
 class _CheckSession(Session):
     def __init__(self, request: CheckRequest, plan: Plan, folder: Path) -> None:
-        super().__init__(plan.jobs.machine, folder, plan.jobs.progress, strict=request.strict, fresh_baseline=True)
+        machine, progress = plan.jobs.machine, plan.jobs.progress
+        super().__init__(machine, folder, progress, strict=request.strict, fresh_baseline=True, fixes=request.fixes)
         self._request, self._plan = request, plan
 
     def _make_jobs(self, suite: Suite) -> Jobs:
@@ -163,9 +172,13 @@ class _CheckSession(Session):
         return super()._store_result(suite, result.with_text(without_suite_advice))
 
     def _reproduce_command(self, suite: Suite, case: Case) -> str:
+        return self.command_line("fix" if self._fixes else "check", suite, case)
+
+    def command_line(self, subcommand: str, suite: Suite, case: Case) -> str:
+        """Build a command for this case alone, with the steps that were checked."""
         request = self._request
         flags = [] if self._plan.failure else ["--steps", str(suite.steps)]
         flags += ["--precision", case.precision] if case.force_amp else []
         flags += [flag for flag, given in (("--quick", request.quick), ("--strict", request.strict)) if given]
         flags += ["--threads", str(request.placement.threads)] if request.placement.threads else []
-        return request.command_line("check", flags)
+        return request.command_line(subcommand, flags)

@@ -24,6 +24,7 @@ from convcheck.baseline.model import Baseline, NoBaseline
 from convcheck.core.errors import BaselineError, ConvcheckError, describe_internal_error
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.judge import record
+from convcheck.judge.fix.remedy import fix_case
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
 from convcheck.judge.verdict import judge, unjudged
@@ -56,8 +57,13 @@ class Session:
         fresh_baseline: bool,
         placement_flags: Sequence[str] = (),
         history: HistoryWriter | None = None,
+        fixes: bool = False,
     ) -> None:
-        """`folder` is OUT/runs. `placement_flags` go into the command that reproduces a case."""
+        """`folder` is OUT/runs. `placement_flags` go into the command that reproduces a case.
+
+        With `fixes`, the session is one of `convcheck fix`, and looks for a remedy after each verdict.
+        """
+        self._fixes = fixes
         self._machine = machine
         self._folder, self._out = folder, folder.parent
         self._progress = progress
@@ -152,6 +158,8 @@ class Session:
 
     def _judge_one(self, task: _Task) -> CaseResult:
         try:
+            if self._fixes:
+                return fix_case(task.jobs, task.case, lambda jobs, case: self._judge(jobs, task.baseline, case))
             return self._judge(task.jobs, task.baseline, task.case)
         except Cancelled:
             reason = _UNFINISHED
@@ -223,7 +231,8 @@ class Session:
     def _reproduce_command(self, suite: Suite, case: Case) -> str:
         switches = {"--fresh-baseline": self._fresh_baseline, "--strict": self._strict}
         flags = [flag for flag, is_on in switches.items() if is_on]
-        return shlex.join(["convcheck", "run", suite.argument, "-k", case.name, *flags, *self._placement_flags])
+        subcommand = "fix" if self._fixes else "run"
+        return shlex.join(["convcheck", subcommand, suite.argument, "-k", case.name, *flags, *self._placement_flags])
 
 
 def cannot_run_result(suite: Suite, case: Case, why: str, strict: bool) -> CaseResult:

@@ -1,7 +1,5 @@
 """`convcheck check`."""
 
-from typing import Annotated
-
 import typer
 
 from convcheck.cli import options
@@ -12,20 +10,8 @@ def check(
     command: options.Command,
     precision: options.Precisions = None,
     reference: options.Reference = None,
-    steps: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", min=2, max=100_000, help="Optimizer steps to check. The default is 40, or fewer if slow."
-        ),
-    ] = None,
-    quick: Annotated[
-        bool,
-        typer.Option(
-            "--quick",
-            help="Start the program fewer times, by not comparing its loss curve and gradients with the range that "
-            "rounding explains.",
-        ),
-    ] = False,
+    steps: options.Steps = None,
+    quick: options.Quick = False,
     strict: options.Strict = False,
     max_loss_gap: options.MaxLossGap = None,
     keep_fp32: options.KeepFp32 = None,
@@ -58,4 +44,6 @@ def check(
     terminal.show(console, results, out, printed_notices=context.obj)
     if outcome.next_commands:
         screen.say(console, "\n  ".join(["\nTo keep this check as a suite:", *outcome.next_commands]))
+    if outcome.fix_commands:
+        screen.say(console, "\n  ".join(["\nTo find a remedy and prove it:", *outcome.fix_commands]))
     raise typer.Exit(results.exit_code)

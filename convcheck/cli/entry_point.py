@@ -51,7 +51,7 @@ def _run_command(printed_warnings: set[str]) -> int:
     except SystemExit as stop:
         # Commands end with typer.Exit, so any other exit with the usage code is typer's own parsing error.
         is_unparsed = stop.code == Exit.USAGE and not isinstance(stop.__context__, typer.Exit)
-        if is_unparsed and sys.argv[1:2] in (["run"], ["compare"]):
+        if is_unparsed and sys.argv[1:2] in (["run"], ["compare"], ["fix"]):
             _mark_reports_stale(sys.argv[2:])
         return int(stop.code or 0)
     except KeyboardInterrupt:

@@ -38,13 +38,28 @@ Executor = Annotated[str, Option(metavar="local|ray", help="Run on this machine,
 Address = Annotated[
     str | None, Option(metavar="HOST:PORT", help="The address of the Ray cluster. The default is RAY_ADDRESS.")
 ]
+FreshBaseline = Annotated[
+    bool, Option("--fresh-baseline", help="Record a temporary baseline now, and ignore the stored one.")
+]
 Strict = Annotated[bool, Option("--strict", help="Treat a skipped case, or a check that could not run, as an error.")]
 
-# The options of `check` and `init`, which take a training command in place of a suite.
+# The options of `check`, `init` and `fix`, which take a training command in place of a suite.
 Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="Your training command.")]
 Precisions = Annotated[
     list[str] | None,
     Option("--precision", metavar="bf16|fp16", help="The precision to try on an fp32 command. The default is both."),
+]
+Steps = Annotated[
+    int | None,
+    Option(metavar="N", min=2, max=100_000, help="Optimizer steps to check. The default is 40, or fewer if slow."),
+]
+Quick = Annotated[
+    bool,
+    Option(
+        "--quick",
+        help="Start the program fewer times, by not comparing its loss curve and gradients with the range that "
+        "rounding explains.",
+    ),
 ]
 Writable = Annotated[
     list[str] | None,

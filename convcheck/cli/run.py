@@ -22,9 +22,7 @@ def run(
         int | None, Option(metavar="N", min=1, help="Leave out the cases that need more than N ranks or GPUs.")
     ] = None,
     strict: options.Strict = False,
-    fresh_baseline: Annotated[
-        bool, Option("--fresh-baseline", help="Record a temporary baseline now, and ignore the stored one.")
-    ] = False,
+    fresh_baseline: options.FreshBaseline = False,
     bisect: Annotated[  # read in entry_point.py, because it also changes the exit code of errors
         bool, Option("--bisect", help="For `git bisect run`: exit with 125 (skip) if the commit cannot be judged.")
     ] = False,

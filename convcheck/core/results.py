@@ -46,6 +46,37 @@ class Note:
 
 
 @dataclass(frozen=True)
+class KeptPlace:
+    place: str
+    lines: list[str] = field(default_factory=list)
+    """The text of its source lines. For a module, the line that the finding names in it, if there is one."""
+    figures: str = ""
+    """The finding's figure without this place and with it, as a sentence. Empty if no trial measured them."""
+
+
+@dataclass(frozen=True)
+class Fix:
+    """What `convcheck fix` found. If the outcome is "proven", the rest of the case's result is that of the proof."""
+
+    outcome: Literal["proven", "not needed", "no gain", "not precision", "not found"]
+    findings: list[Finding] = field(default_factory=list)
+    """The findings that were to be removed."""
+    places: list[KeptPlace] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)
+    """The changes of setting, each as a sentence that says what to do."""
+    obstacle: str = ""
+    """Why no remedy was proven."""
+    ran_as: list[str] = field(default_factory=list)
+    """The precisions of the arithmetic, before and after."""
+    step_seconds: list[float] = field(default_factory=list)
+    """The time of a step under the observer, before and after."""
+    is_transformers: bool = False
+    trials: int = 0
+    search_seconds: float = 0.0
+    """The duration of the search's runs, and of the checks of remedies that were not enough."""
+
+
+@dataclass(frozen=True)
 class CaseResult:
     name: str
     outcome: Outcome
@@ -111,6 +142,8 @@ class CaseResult:
     """The folders of the case's repeats, if the noise between them widened its bands."""
     keep_fp32: list[str] = field(default_factory=list)
     """The places that convcheck ran in fp32."""
+    fix: Fix | None = None
+    """Set by `convcheck fix` only."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]
@@ -124,6 +157,7 @@ class CaseResult:
             reason=self.reason and change(self.reason),
             findings=[x.with_text(change) for x in self.findings],
             not_checked=[replace(x, check=change(x.check), reason=change(x.reason)) for x in self.not_checked],
+            fix=self.fix and replace(self.fix, findings=[x.with_text(change) for x in self.fix.findings]),
             notes=[],
             note_kinds=[],
         ).with_notes(notes)

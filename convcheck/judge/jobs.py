@@ -19,7 +19,8 @@ from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, file_warnings
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options, Training
 from convcheck.trace.folder import holds_a_run, own_names
-from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, TwinId, Watch
+from convcheck.trace.search import SearchPlan
+from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, Settings, TwinId, Watch
 
 _TRAINER_FAULTS = {"forget", "miscompile", "fp8_scale"}
 _PRELOADED = ["torchvision", "convcheck.train.loop"]
@@ -44,6 +45,7 @@ class Variation:
     force_fp32: bool = False
     after_set_up: bool | None = None
     """Whether forced fp32 begins only at the first forward pass. The default is True for a quantised model."""
+    search: SearchPlan | None = None
 
 
 UNCHANGED = Variation()
@@ -71,6 +73,8 @@ class Jobs:
     """If the judged steps are only a first stage, the number of steps that other optimizers took after it."""
     amp_until_backward: bool = False
     """Whether `force_amp` covers the loss too, because autocast around the model changed nothing."""
+    settings: Settings = field(default_factory=Settings)
+    """What `convcheck fix` changes in the cases' commands."""
 
     def can_run(self, case: Case) -> bool:
         return why_it_cannot_run(self.suite, case, self.machine.hardware) is None
@@ -99,10 +103,13 @@ class Jobs:
                 shutil.copy(path, folder)
         return replace(run, folder=folder)
 
+    def folder_of_rerun(self, purpose: str, job: Job) -> Path:
+        # No case's folder can have this name, because `file_name` drops the plus.
+        return self.folder / "+reruns" / f"{purpose}-{job.key}"
+
     def rerun(self, purpose: str, case: Case, variation: Variation = UNCHANGED) -> Run:
         job = self.of(case, variation)
-        # No case's folder can have this name, because `file_name` drops the plus.
-        run = self._get(case, job, self.folder / "+reruns" / f"{purpose}-{job.key}")
+        run = self._get(case, job, self.folder_of_rerun(purpose, job))
         if variation.eager and not variation.keep_checkpointing and ran_out_of_memory(run):
             return self.rerun(purpose, case, replace(variation, keep_checkpointing=True))
         return run
@@ -188,6 +195,8 @@ class Jobs:
                 force_amp=case.precision if case.force_amp and not is_forced else None,
                 amp_until_backward=self.amp_until_backward and case.force_amp and not is_forced,
                 keep_fp32=[] if is_forced else case.keep_fp32,
+                search=variation.search,
+                settings=Settings() if is_reference or is_forced else self.settings,
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),

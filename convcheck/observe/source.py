@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import traceback
 from pathlib import Path
 from types import FrameType
 
@@ -43,6 +44,12 @@ def find_running_lines(within_backward: bool = False) -> tuple[str | None, str |
             library_line = library_line or _format_line(frame)
         frame = frame.f_back
     return library_line, None
+
+
+def list_program_lines() -> list[str]:
+    """Return every line of the user's own files that is on the stack, the innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [_format_line(x) for x in frames if not is_library_file(x.f_code.co_filename)]
 
 
 def find_running_call() -> Call | None:

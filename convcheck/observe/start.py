@@ -14,12 +14,15 @@ from convcheck.observe.integrations import flash_attn
 from convcheck.observe.integrations.held_out import HeldOutLoss
 from convcheck.observe.interventions import create_interventions
 from convcheck.observe.interventions.kept_fp32 import KeptFp32
+from convcheck.observe.interventions.trials import Trials
 from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
 from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.numerics.memory import reuse_freed_memory
 from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.observer import Observer
+from convcheck.observe.probes.base import Emit
+from convcheck.observe.probes.survey import SurveyProbe
 from convcheck.observe.shadow.step import start_shadow_step
 from convcheck.observe.wrapping import entry_point
 from convcheck.trace import calls
@@ -36,11 +39,16 @@ def start() -> None:
     kernels.adds_fp32_attention = watch.interventions.force_fp32
     interventions = create_interventions(watch, kernels)
     observer = Observer(watch, folder, kernels, interventions)
-    if places := watch.interventions.keep_fp32:
+    emit_shadow: Emit = observer.emit
+    if search := watch.interventions.search:
+        interventions.append(trials := Trials(search, observer))
+        emit_shadow = trials.read_shadow
+    elif places := watch.interventions.keep_fp32:
         interventions.append(KeptFp32(places, observer.note))
     observer.add_listeners(
         *probes.create_probes(watch, observer.emit),
-        *start_shadow_step(watch, observer.emit),
+        *start_shadow_step(watch, emit_shadow),
+        *([SurveyProbe(watch, observer.emit)] if watch.probes.survey else []),
         HeldOutLoss(observer),
         *interventions,
     )
@@ -78,7 +86,7 @@ def _exit_if_torch_is_unsupported(watch: Watch) -> None:
         required |= {"forced autocast": "force mixed precision"}
     if watch.interventions.force_amp == "fp16":
         required |= {"forced scaling": "force fp16"}
-    if watch.interventions.keep_fp32:
+    if watch.interventions.keep_fp32 or watch.interventions.search:
         required |= {"kept places": "keep a place in fp32"}
     for feature, task in required.items():
         if reason := private.explain_missing(feature):

@@ -44,6 +44,10 @@ class StepTracker:
         """Return the step to which this optimizer's next update belongs."""
         return self.step if index == 0 else self.done
 
+    def stop_after(self, step: int) -> None:
+        """End the run earlier than was planned."""
+        self._last_step = min(self._last_step, step)
+
     def begin_backward(self) -> StopReason | None:
         """Count a backward pass, or return the reason to stop the run before it."""
         # With several optimizers, this backward may belong to the last step. After step 1, their number is not known.

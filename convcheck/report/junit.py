@@ -52,7 +52,7 @@ def _build_case(suite: SuiteResult, case: CaseResult, out: Path) -> TestCase:
         verdict.text = escape_ci_commands(text.describe_case(suite.name, case))  # GitLab reads only the body
         element.result = [verdict]
     else:
-        lines.insert(0, text.describe_case(suite.name, case) if case.findings else text.conclude(case))
+        lines.insert(0, text.describe_case(suite.name, case) if case.findings or case.fix else text.conclude(case))
     lines = list(map(escape_ci_commands, lines))
     if case.outcome == "failed" and case.folder and (plot := out / case.folder / files.PLOT).exists():
         # CI servers resolve the path against the workspace, which is where they run commands.

@@ -13,6 +13,7 @@ from convcheck.core.causes import traits
 from convcheck.core.findings import NEEDS_REFERENCE, Finding, estimate_text, percent, some, step_text
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import OUTCOMES, CaseResult, Results, SuiteResult
+from convcheck.report.fix import describe_fix
 
 # Characters that XML cannot hold, that control a terminal, or that would reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -122,7 +123,9 @@ def headline(case: CaseResult) -> str:
         return one_line(split_reason(case)[0])
     if not case.failures:
         warnings = sorted(case.warnings, key=lambda x: x.cause != "no-bands")
-        return "; ".join(dict.fromkeys(_name_warning(case, x) for x in warnings))
+        fixed = case.fix.findings if case.fix and case.fix.outcome == "proven" else []
+        parts = [*(f"fixed: {x.cause}" for x in fixed), *(_name_warning(case, x) for x in warnings)]
+        return "; ".join(dict.fromkeys(parts))
     lead = title(case.failures[0])
     if case.outcome == "passed":
         others = [f"also {', '.join(map(_title_and_source, case.failures[1:]))}"] if case.failures[1:] else []
@@ -168,6 +171,7 @@ def details(case: CaseResult) -> list[str]:
     if case.outcome != "passed":
         lines += filter(None, [conclude(case)])
     lines += case.notes_of("accepted", "history")
+    lines += describe_fix(case)
     if case.outcome in ("failed", "error") and case.reproduce:
         lines.append(f"Reproduce: {one_line(case.reproduce)}")
     return [printable(line) for line in lines]
@@ -295,6 +299,7 @@ def _conclude_pass(case: CaseResult) -> str:
     gap = "" if case.loss_gap is None else f", with a loss gap of {_loss_gap_and_share(case)}"
     terms = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
     terms += f", while {some([f'`{x}`' for x in case.keep_fp32])} ran in fp32" if case.keep_fp32 else ""
+    terms += ", with the changed setting" if case.fix and case.fix.outcome == "proven" and case.fix.settings else ""
     if doubts:
         passed = "passed a quick check of" if lacks_bands(case) else "passed over"
         unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
@@ -356,11 +361,12 @@ def needing_attention(suite: SuiteResult) -> list[CaseResult]:
 
 
 def passed_with_warnings(suite: SuiteResult) -> list[CaseResult]:
-    return [case for case in suite.cases if case.outcome == "passed" and case.warnings]
+    """A case of `convcheck fix` is included, because it too has more to say than its conclusion."""
+    return [case for case in suite.cases if case.outcome == "passed" and (case.warnings or case.fix)]
 
 
 def passed_cleanly(suite: SuiteResult) -> list[CaseResult]:
-    return [case for case in suite.cases if case.outcome == "passed" and not case.warnings]
+    return [case for case in suite.cases if case.outcome == "passed" and not (case.warnings or case.fix)]
 
 
 def overview(suite: SuiteResult) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from convcheck.trace.flow_events import Flow
+from convcheck.trace.search import Survey, Trial
 from convcheck.trace.shadow_events import ShadowEvent
 
 Setting = bool | float | list[float] | str | None
@@ -499,5 +500,7 @@ ProbeEvent = (
     | FlawEvent
     | ShadowEvent
     | Flow
+    | Survey
+    | Trial
 )
 Event = Start | Model | Step | Scale | Metrics | Random | Backward | Stop | Refusal | ProbeEvent

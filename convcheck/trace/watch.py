@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from convcheck.trace.folder import WATCH
+from convcheck.trace.search import SearchPlan, Trial
 
 RUN_VARIABLE = "CONVCHECK_RUN"
 SCRATCH_VARIABLE = "CONVCHECK_SCRATCH"
@@ -88,6 +89,8 @@ class ProbePlan:
     """The steps whose loss the shadow step also computes in fp32 throughout."""
     opaque_step: int | None = None
     """In a run with no other probe, the step at which to look for custom kernels that hide their matmuls."""
+    survey: bool = False
+    """Whether to list the modules that run and the lines that call them, for `convcheck fix`."""
 
 
 @dataclass
@@ -102,6 +105,18 @@ class ReplayedStep:
     clips: list[tuple[str, float]] | None = None
     """The kind and limit of each clipping, in place of the program's own."""
     frozen: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Changes to a program's own mixed-precision settings, which `convcheck fix` proves as remedies."""
+
+    loss_scale: float | None = None
+    """Dynamic loss scaling starts from this scale. It is added to a program that has none."""
+    bf16_autocast: bool = False
+    """The program's own autocast uses bf16, and its GradScaler is off."""
+    no_casts: bool = False
+    """The program's casts to half precision give fp32, so its weights stay in fp32. Autocast is not affected."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +136,9 @@ class Interventions:
     """With `force_amp`, autocast stays on after a training forward, so that it covers the loss too."""
     keep_fp32: list[str] = field(default_factory=list)
     """The places that run in fp32."""
+    search: SearchPlan | None = None
+    """The trials of `convcheck fix`, which keep further places."""
+    settings: Settings = field(default_factory=Settings)
     plant: dict[str, Any] = field(default_factory=dict)
 
 
@@ -143,5 +161,8 @@ class Watch:
         if twin := numerics["twin"]:
             numerics["twin"] = TwinId(**twin | {"fp8": [Fp8Module(**module) for module in twin["fp8"]]})
         interventions["replay"] = [ReplayedStep(**step) for step in interventions["replay"]]
+        interventions["settings"] = Settings(**interventions.get("settings", {}))
+        if search := interventions.get("search"):
+            interventions["search"] = SearchPlan(**search | {"known": [Trial(**x) for x in search["known"]]})
         parts = Numerics(**numerics), ProbePlan(**saved["probes"]), Interventions(**interventions)
         return cls(saved["steps"], *parts, saved["measure_gpu_memory"])

@@ -242,10 +242,15 @@ def _judge_gap(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
     if gap.floor.exceeds(limit) or gap.gap.exceeds(limit):
         warning = _gap_finding(gap, evidence, "warning")
         return _suspect(warning, evidence) if max(gap.floor.mean, gap.gap.mean) > negligible else warning
-    further_fall = _FURTHER_FALL_OF_CROSS_ENTROPY if gap.is_cross_entropy else _FURTHER_FALL
-    if is_falling and gap.floor.exceeds(max(limit / further_fall, negligible)):
+    if is_falling and gap.floor.exceeds(harmless_floor(gap, evidence)):
         return _gap_finding(gap, evidence, "warning")
     return None
+
+
+def harmless_floor(gap: LossGap, evidence: Evidence) -> float:
+    """Return the largest floor that gets no warning while the loss is still falling."""
+    further_fall = _FURTHER_FALL_OF_CROSS_ENTROPY if gap.is_cross_entropy else _FURTHER_FALL
+    return max(evidence.max_loss_gap * gap.loss_size / further_fall, _CONVERGED_SHARE * abs(gap.losses[0]))
 
 
 def _suspect(finding: Finding, evidence: Evidence) -> Suspect:

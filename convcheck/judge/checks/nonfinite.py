@@ -29,6 +29,7 @@ from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, Place
 from convcheck.trace.signals import BUFFER
 
+ALSO_IN_FP32 = "The same case has an inf or NaN in fp32 too."
 _PHASES = ("forward", "backward", "optimizer", "evaluation")
 _MAX_ABSORBED = 2
 """Up to this many forward overflows on skipped steps are only a warning, since unusual batches explain them."""
@@ -172,7 +173,7 @@ def _is_finite_in_fp32(evidence: Evidence) -> bool | None:
 def _describe_fp32_rerun(evidence: Evidence) -> str:
     if (is_finite := _is_finite_in_fp32(evidence)) is None:
         return ""
-    return " In fp32 the same case stays finite." if is_finite else " The same case has an inf or NaN in fp32 too."
+    return " In fp32 the same case stays finite." if is_finite else f" {ALSO_IN_FP32}"
 
 
 def find_origin(evidence: Evidence) -> Origin | None:

@@ -89,14 +89,19 @@ def safe_scales(evidence: Evidence, probe: Headroom) -> tuple[float | None, floa
     return (in_use if in_use <= highest else None), highest
 
 
+def choose_scale(lowest: float | None, highest: float) -> float:
+    """Return a power of two well inside the safe range."""
+    middle = math.sqrt(lowest * highest) if lowest else highest / _SCALE_MARGIN
+    return math.ldexp(1, round(math.log2(middle)))
+
+
 def advise_loss_scale(evidence: Evidence, probe: Headroom | None = None, is_dynamic: bool = False) -> str:
     """Return a remedy that gives the safe scales, from this probe or else from the first one that overflowed."""
     probe = probe or next((x for x in evidence.probed(Headroom) if x.overflows), None)
     if probe is None or (scales := safe_scales(evidence, probe)) is None:
         return "Use a lower loss scale, or dynamic loss scaling (torch.amp.GradScaler)."
     lowest, highest = scales
-    middle = math.sqrt(lowest * highest) if lowest else highest / _SCALE_MARGIN
-    advised = scale_text(2.0 ** round(math.log2(middle)))
+    advised = scale_text(choose_scale(lowest, highest))
     span = f"from {scale_text(lowest)} to" if lowest else "up to"
     safe = f"Loss scales {span} {scale_text(highest)} are safe here."
     if is_dynamic:

@@ -2,7 +2,7 @@
 
 Start with `base.py`, which lists what an intervention can change. To add one, subclass `Intervention`, add a field
 to `Interventions` in `convcheck/trace/watch.py`, and create the subclass in `create_interventions` below. Only
-`KeptFp32` is created in `observe/start.py`, because it writes notes through the observer.
+those that write to the trace, such as `KeptFp32`, are created in `observe/start.py`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from convcheck.observe.interventions.forced_scaling import ForcedScaling
 from convcheck.observe.interventions.fp8_twin import Fp8Twin
 from convcheck.observe.interventions.plant import Plant
 from convcheck.observe.interventions.replay import Replay
+from convcheck.observe.interventions.settings import Bf16Autocast, InitialScale
 from convcheck.observe.interventions.twin_variants import (
     CompiledTwin,
     Fp32Twin,
@@ -29,14 +30,18 @@ from convcheck.trace.watch import Watch
 
 
 def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
-    requested, twin = watch.interventions, watch.numerics.twin
+    requested, settings, twin = watch.interventions, watch.interventions.settings, watch.numerics.twin
+    needs_scaler = settings.loss_scale or (requested.force_amp and FORMATS[requested.force_amp].needs_scale)
     candidates = [
         Plant(requested.plant) if requested.plant else None,
         Replay(requested.replay) if requested.replay else None,
         Eager(requested.keep_checkpointing) if requested.eager else None,
         ForcedFp32(requested.after_set_up) if requested.force_fp32 else None,
+        ForcedFp32(after_set_up=False, keeps_amp=True) if settings.no_casts else None,
         ForcedAutocast(requested.force_amp, requested.amp_until_backward) if requested.force_amp else None,
-        ForcedScaling() if requested.force_amp and FORMATS[requested.force_amp].needs_scale else None,
+        ForcedScaling(settings.loss_scale) if needs_scaler else None,
+        InitialScale(settings.loss_scale) if settings.loss_scale else None,
+        Bf16Autocast() if settings.bf16_autocast else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         Fp32Twin(kernels.twin, twin.until) if twin and twin.until and kernels.twin else None,
         ExactModules(kernels.twin, twin.exact) if twin and twin.exact and kernels.twin else None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from typing import Any
 
@@ -10,19 +9,22 @@ import torch
 from torch import nn
 
 from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.interventions.settings import override_arguments
 from convcheck.observe.listener import Update
 from convcheck.observe.model import find_roots
 from convcheck.observe.objects import widen_to_fp32
 from convcheck.observe.source import is_observer_frame
 from convcheck.observe.tensors import HALF
-from convcheck.observe.wrapping import around, pass_through
+from convcheck.observe.wrapping import around
 
 _ORIGINAL_TO = torch.Tensor.to
 _FSDP_POLICY_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype")
 
 
 class ForcedFp32(Intervention):
-    def __init__(self, after_set_up: bool) -> None:
+    def __init__(self, after_set_up: bool, keeps_amp: bool = False) -> None:
+        self._keeps_amp = keeps_amp
+        """Whether autocast and GradScaler stay on, so that only the explicit casts are undone."""
         self._is_waiting = after_set_up
         """Whether the cast to fp32 is deferred to the first forward, so that the model is first built as usual."""
         self._in_optimizer = False
@@ -30,8 +32,9 @@ class ForcedFp32(Intervention):
         self._policy_is_widened = False
 
     def install(self) -> None:
-        _force_disabled(torch.autocast)
-        _force_disabled(torch.amp.GradScaler)
+        if not self._keeps_amp:
+            override_arguments(torch.autocast, enabled=False)
+            override_arguments(torch.amp.GradScaler, enabled=False)
         nn.modules.module.register_module_forward_pre_hook(_widen_inputs)  # type: ignore[arg-type]
         if not self._is_waiting:
             self._widen_from_now_on()
@@ -101,11 +104,3 @@ def _widen_in_place(tensor: torch.Tensor | None) -> None:
 
 def _widen_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return None if torch.compiler.is_compiling() else tuple(widen_to_fp32(args))
-
-
-def _force_disabled(kind: type) -> None:
-    signature = inspect.signature(kind.__init__)  # type: ignore[misc]
-
-    @around("__init__", kind)
-    def disabled(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(**{**pass_through(signature.bind, *args, **kwargs).arguments, "enabled": False})

@@ -27,9 +27,9 @@ _MIN_TRIAL_SCALE = 2.0**-16
 
 
 class ForcedScaling(Skipping):
-    def __init__(self) -> None:
+    def __init__(self, initial_scale: float | None = None) -> None:
         super().__init__()
-        self._scale, self._clean_steps = _INITIAL_SCALE, 0
+        self._scale, self._clean_steps = initial_scale or _INITIAL_SCALE, 0
         self._has_optimizer = self._is_scaled = False
         self._models: WeakSet[nn.Module] = WeakSet()
         self._leaves: list[torch.Tensor] = []
@@ -75,7 +75,7 @@ class ForcedScaling(Skipping):
         """Run a trial backward, because an overflow in a manual update would leave inf in the program's momentum."""
         with Probing():
             scaled = [seed * self._scale for seed in seeds]
-            return bool(_find_non_finite(list(torch.autograd.grad(roots, leaves, scaled, True, allow_unused=True))))
+            return bool(find_non_finite(list(torch.autograd.grad(roots, leaves, scaled, True, allow_unused=True))))
 
     def backward_begins(self, backward: Backward) -> None:
         for leaf in self._leaves if self._is_scaled else ():
@@ -91,7 +91,7 @@ class ForcedScaling(Skipping):
         for hook in self._hooks:
             hook.remove()
         whole = [x for x in self._leaves if not is_dtensor(x)]
-        found = {id(whole[at]) for at in _find_non_finite([x.grad for x in whole])}
+        found = {id(whole[at]) for at in find_non_finite([x.grad for x in whole])}
         self._overflowed = (self._overflowed - set(map(id, self._leaves))) | found
         self._must_back_off |= bool(found)
         self._hooks, self._leaves = [], []
@@ -100,7 +100,7 @@ class ForcedScaling(Skipping):
         held = optimizer_tensors(update.optimizer)
         overflowed = self._is_scaled and not self._overflowed.isdisjoint(map(id, held))
         if self._is_scaled and (shards := [x for x in held if is_dtensor(x)]):  # every rank must decide alike
-            found = torch.tensor(float(overflowed or bool(_find_non_finite([x.grad for x in shards]))))
+            found = torch.tensor(float(overflowed or bool(find_non_finite([x.grad for x in shards]))))
             found = found.to(local_tensor(shards[0]).device)
             torch.distributed.all_reduce(found)
             overflowed = bool(found)
@@ -108,7 +108,7 @@ class ForcedScaling(Skipping):
         return overflowed
 
 
-def _find_non_finite(gradients: list[Any]) -> list[int]:
+def find_non_finite(gradients: list[Any]) -> list[int]:
     """Return the positions of the gradients that contain inf or NaN, as shown by their sums."""
     sums = {at: local_tensor(x).sum().real for at, x in enumerate(gradients) if x is not None}
     finite = stack_on_one_device(list(sums.values())).isfinite().tolist() if sums else []

@@ -274,6 +274,10 @@ class Sinks:
         """Report flips again in the next shadowed step, since those of a freshly initialised model may not last."""
         self._worst = {key: severity for key, severity in self._worst.items() if key[0] != "choice"}
 
+    def forget(self) -> None:
+        """Report every error again, even if it is no worse than before."""
+        self._worst.clear()
+
     def take_events(self, step: int) -> Iterator[Deviation]:
         """Yield the errors that are worse than any that was reported before for the same line and sink."""
         unreported, self._unreported = self._unreported, {}

@@ -190,6 +190,8 @@ class ShadowStep(Probe):
         self._mode = OperatorMode(self._run_operator)
         self._may_pause_passes = not watch.interventions.keep_checkpointing
         """A checkpointed function must save the same tensors each time it runs, and the mode can change those."""
+        self._has_trials = watch.interventions.search is not None
+        """Whether each step runs other places in fp32, and so needs measurements of its own."""
         self._step = 1
         self._last_local_step = max([*self.plan.shadow_steps, *self.plan.shadow_evaluations])
         self._peak_steps = range(watch.steps, 0, -max(round(watch.steps / _PEAK_STEPS), 1))
@@ -319,6 +321,8 @@ class ShadowStep(Probe):
         self._step, self._stepping_optimizer, shadows.operator_count = step + 1, None, 0
         self._sites.phase, self._sites.modules = "after the step", []
         self._local_lane.end_step()
+        if self._has_trials:
+            self._local_lane.sinks.forget()
         self._local_lane.switch(step in self.plan.shadow_evaluations or step + 1 in self.plan.shadow_steps)
         self._fp32_lane.is_on = self._needs_fp32_lane(step + 1)
         shadows.lost_updates.end_step(step)

@@ -1,0 +1,205 @@
+"""Judges a case, applies remedies for its findings, and judges it again. `fix_case` is the entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from convcheck.core.findings import Finding, scale_text, some
+from convcheck.core.formats import FORMATS
+from convcheck.core.results import CaseResult, Fix
+from convcheck.judge.checks.nonfinite import ALSO_IN_FP32
+from convcheck.judge.checks.precision import MIN_SHARE, work_shares
+from convcheck.judge.checks.scaling import choose_scale, safe_scales
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
+from convcheck.judge.fix.search import Search
+from convcheck.judge.investigation import Investigation
+from convcheck.judge.jobs import Jobs
+from convcheck.suite.model import file_name
+from convcheck.suite.schema import Case
+from convcheck.trace.events import Headroom
+from convcheck.trace.reader import read_run
+from convcheck.trace.usage import Usage
+from convcheck.trace.watch import Settings
+
+Judge = Callable[[Jobs, Case], CaseResult]
+
+_OF_PLACES = ("precision-loss", "non-finite", "scale-collapse")
+_OF_LOSS_SCALE = ("gradient-underflow", "scale-overflow", "skipped-steps")
+_OF_ROUNDING = ("precision-loss", "lost-updates")
+_OF_PRECISION = (*_OF_PLACES, *_OF_LOSS_SCALE, *_OF_ROUNDING)
+_MOST_ROUNDS = 3
+"""One finding can hide another, so a remedy is extended for what its check still finds."""
+_DEFAULT_SCALE = 2.0**16
+
+
+def list_targets(result: CaseResult) -> list[Finding]:
+    """Return the findings to remove first: those with the first failure's cause, or else warnings of lost precision."""
+    if result.outcome == "passed":
+        return [x for x in result.warnings if x.cause == "precision-loss" and not x.accepted]
+    rounding = [x for x in result.failures if x.cause == "precision-loss"]
+    if result.cause == "data" and rounding:  # a line that rounds the model's inputs makes them differ
+        return rounding
+    return [x for x in result.failures if x.cause == result.cause]
+
+
+def is_fixable(result: CaseResult) -> bool:
+    """Whether the check traced its first finding to low precision."""
+    lead = next(iter(list_targets(result)), None)
+    is_low_precision = result.precision not in ("fp32", "tf32")
+    return is_low_precision and lead is not None and lead.cause in _OF_PRECISION and ALSO_IN_FP32 not in lead.message
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """A case with the remedies so far, and its verdict."""
+
+    jobs: Jobs
+    case: Case
+    result: CaseResult
+    fix: Fix
+
+    @property
+    def evidence(self) -> Evidence:
+        ranks = read_run(Path(str(self.result.folder)))
+        reruns = [Rerun(Purpose.PROBES, read_run(Path(x))) for x in self.result.probe_folders]
+        return Investigation(self.jobs, None, self.case, ranks).evidence.with_reruns(reruns)
+
+    @property
+    def has_gain(self) -> bool:
+        """Whether enough of the arithmetic is left in low precision to be worth it, if trials chose the places."""
+        shares = work_shares(self.evidence.trace.records)
+        return not any(x.figures for x in self.fix.places) or shares.get("fp32", 0) <= 1 - MIN_SHARE
+
+
+def fix_case(jobs: Jobs, case: Case, judge: Judge) -> CaseResult:
+    """Return the result of the proof if a remedy is proven, and otherwise the case's own. `fix` is set in both."""
+    case = case.model_copy(update={"expect": None})
+    result = judge(jobs, case)
+    if result.outcome not in ("passed", "failed"):
+        return result
+    if not (targets := list_targets(result)):
+        return replace(result, fix=Fix("not needed"))
+    if not is_fixable(result):
+        return replace(result, fix=Fix("not precision" if result.failures else "not needed"))
+    jobs.progress.found(jobs.suite.name, case.name, targets)
+    case = case.model_copy(update={"same_as": None, "precision": result.precision})
+    return _Fixer(_Attempt(replace(jobs, quick=False), case, result, Fix("not found", targets)), judge).run()
+
+
+class _Fixer:
+    def __init__(self, original: _Attempt, judge: Judge) -> None:
+        self._original, self._judge = original, judge
+        self._attempts: list[_Attempt] = []
+        self._searches: list[Search] = []
+
+    def run(self) -> CaseResult:
+        last = self._original
+        for _ in range(_MOST_ROUNDS):
+            if not is_fixable(last.result) or (further := self._apply_remedy(last)) is None:
+                break
+            last = further
+        if fixed := [x for x in self._attempts if self._is_fixed(x) and x.has_gain]:
+            return self._conclude(min(fixed, key=lambda x: len(list_targets(x.result))))
+        return self._conclude(self._replace_fp16() or last)
+
+    def _is_fixed(self, attempt: _Attempt) -> bool:
+        """A case that failed must pass. One that passed with a warning must lose that warning too."""
+        result = attempt.result
+        return result.outcome == "passed" and bool(self._original.result.failures or not list_targets(result))
+
+    def _apply_remedy(self, attempt: _Attempt) -> _Attempt | None:
+        cause = list_targets(attempt.result)[0].cause
+        if cause in _OF_PLACES:
+            return self._keep_places(attempt)
+        if attempt.fix.settings:
+            return None
+        return self._change_loss_scale(attempt) if cause in _OF_LOSS_SCALE else self._store_in_fp32(attempt)
+
+    def _keep_places(self, attempt: _Attempt) -> _Attempt | None:
+        self._searches.append(search := Search(attempt.jobs, attempt.case))
+        found = search.find_places(list_targets(attempt.result), attempt.evidence)
+        if not (new := [x for x in found if x.place not in attempt.case.keep_fp32]):
+            return None
+        case = attempt.case.model_copy(update={"keep_fp32": [*attempt.case.keep_fp32, *(x.place for x in new)]})
+        fix = replace(attempt.fix, places=attempt.fix.places + new)
+        remedy = f"{some([f'`{x.place}`' for x in fix.places])} in fp32"
+        return self._prove(attempt.jobs, case, fix, remedy)
+
+    def _change_loss_scale(self, attempt: _Attempt) -> _Attempt | None:
+        jobs, case, evidence = attempt.jobs, attempt.case, attempt.evidence
+        if not FORMATS[case.precision].needs_scale:
+            return None
+        ranges = (safe_scales(evidence, x) for x in evidence.probed(Headroom))
+        scale = next((choose_scale(*x) for x in ranges if x), _DEFAULT_SCALE)
+        if case.command:
+            jobs = replace(jobs, settings=Settings(loss_scale=scale))
+            device = attempt.result.environment.get("device", "cuda")
+            edit = f'`torch.amp.GradScaler("{device}", init_scale={scale!r})`'
+        else:
+            case = case.model_copy(update={"loss_scale": "dynamic", "initial_scale": scale})
+            edit = f"`loss_scale: dynamic` and `initial_scale: {scale:.12g}`"
+        remedy = f"dynamic loss scaling from {scale_text(scale)}"
+        return self._prove(jobs, case, replace(attempt.fix, settings=[f"Use {remedy}: {edit}."]), remedy)
+
+    def _store_in_fp32(self, attempt: _Attempt) -> _Attempt:
+        """Keep the weights in fp32, and leave the rounding to autocast."""
+        jobs, case = attempt.jobs, attempt.case
+        if case.command:
+            jobs, case = replace(jobs, settings=Settings(no_casts=True)), case.model_copy(update={"force_amp": True})
+            scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
+            edit = f"remove the casts to {case.precision}, and run the model under autocast{scaling}"
+        else:
+            case, edit = case.model_copy(update={"level": "O1"}), "`level: O1`"
+        fix = replace(attempt.fix, settings=[f"Store the weights, and any copies of them, in fp32: {edit}."])
+        return self._prove(jobs, case, fix, "fp32 weights")
+
+    def _switch_to_bf16(self, attempt: _Attempt) -> _Attempt:
+        jobs = replace(attempt.jobs, settings=Settings(bf16_autocast=bool(attempt.case.command)))
+        case = attempt.case.model_copy(update={"precision": "bf16", "loss_scale": None})
+        edit = "autocast with `dtype=torch.bfloat16`, and no loss scaling" if case.command else "`precision: bf16`"
+        return self._prove(jobs, case, replace(attempt.fix, settings=[f"Use bf16 in place of fp16: {edit}."]), "bf16")
+
+    def _replace_fp16(self) -> _Attempt | None:
+        """Try another way of training, for values that do not fit fp16. bf16 fits them, but has fewer digits."""
+        original = self._original
+        if original.case.precision != "fp16" or original.fix.findings[0].cause in _OF_ROUNDING:
+            return None
+        has_fp16_weights = any(x.dtype == "float16" for _, x in original.evidence.trace.tensors.values())
+        attempt = self._store_in_fp32(original) if has_fp16_weights else self._switch_to_bf16(original)
+        return attempt if attempt.result.outcome == "passed" and not list_targets(attempt.result) else None
+
+    def _prove(self, jobs: Jobs, case: Case, fix: Fix, remedy: str) -> _Attempt:
+        jobs.progress.remark(jobs.suite.secrets.hidden_in_prose(f"Checking {case.name} in full, with {remedy}."))
+        # A folder of the suite's own level, so that the next command can find and remove its runs.
+        base = self._original.jobs.folder
+        jobs = replace(jobs, folder=base.with_name(f"{base.name}+fix{len(self._attempts) + 1}-{file_name(case.name)}"))
+        self._attempts.append(_Attempt(jobs, case, self._judge(jobs, case), fix))
+        return self._attempts[-1]
+
+    def _conclude(self, last: _Attempt) -> CaseResult:
+        before, after = self._original.result, last.result
+        in_vain = [x.result.seconds for x in self._attempts if x.result is not after]
+        fix = replace(
+            last.fix,
+            is_transformers=any(x.is_transformers for x in self._searches),
+            trials=sum(len(x.trials) for x in self._searches),
+            search_seconds=round(sum(x.seconds for x in self._searches) + sum(in_vain), 3),
+        )
+        if not self._is_fixed(last):
+            return replace(before, fix=replace(fix, obstacle=self._explain_failure(last)))
+        times = [Usage.load(Path(str(x.folder))).step_seconds for x in (before, after)]
+        step_seconds = [x for x in times if x] if all(times) else []
+        fix = replace(fix, ran_as=[before.ran_as, after.ran_as], step_seconds=step_seconds)
+        if not last.has_gain:
+            return replace(before, fix=replace(fix, outcome="no gain"))
+        return replace(after, fix=replace(fix, outcome="proven"))
+
+    def _explain_failure(self, last: _Attempt) -> str:
+        if last is self._original:
+            return "convcheck has no place or setting that it can change from outside for this finding."
+        if last.result.reason:
+            return f"The check of these changes could not be judged. {last.result.reason.splitlines()[0]}"
+        left = list_targets(last.result)[0]
+        return f"With these changes, the check still finds {left.cause}. {left.seen or ''}".rstrip()

@@ -1,0 +1,39 @@
+"""Lists the modules that a training step calls, and the lines that call them. `convcheck fix` searches among those."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from convcheck.observe.listener import Backward
+from convcheck.observe.model import module_names
+from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.source import list_program_lines
+from convcheck.trace.search import Survey
+from convcheck.trace.watch import Watch
+
+
+class SurveyProbe(Probe):
+    name = "survey"
+
+    def __init__(self, watch: Watch, emit: Emit) -> None:
+        super().__init__(watch, emit)
+        self._modules: dict[nn.Module, None] = {}
+        self._models: dict[nn.Module, None] = {}
+        self._calls: dict[str, None] = {}
+        self._depth = 0
+
+    def module_entered(self, module: nn.Module) -> None:
+        self._modules[module] = None
+        if not self._depth and next(module.parameters(), None) is not None:
+            self._models[module] = None
+            self._calls |= dict.fromkeys(list_program_lines())
+        self._depth += 1
+
+    def module_left(self) -> None:
+        self._depth -= 1
+
+    def backward_begins(self, backward: Backward) -> None:
+        names = module_names()
+        modules, models = ([names[id(x)] for x in found if id(x) in names] for found in (self._modules, self._models))
+        is_transformers = any(kind.__name__ == "PreTrainedModel" for x in self._modules for kind in type(x).__mro__)
+        self.emit(Survey(modules=modules, models=models, model_calls=[*self._calls], is_transformers=is_transformers))

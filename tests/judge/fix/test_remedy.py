@@ -1,0 +1,111 @@
+"""Which remedies are tried, and what is concluded. The verdicts and the search's answers are made up."""
+
+from dataclasses import replace
+
+import made_up
+import pytest
+
+from convcheck.core.findings import found
+from convcheck.core.results import CaseResult, KeptPlace
+from convcheck.judge.checks.nonfinite import ALSO_IN_FP32
+from convcheck.judge.fix import remedy
+
+
+@pytest.fixture
+def fix(lab, monkeypatch):
+    """`find` takes the kept places and the settings, and returns a finding or None. A search returns its `where`."""
+
+    def find_places(search, findings, evidence):
+        return [KeptPlace(x.where, figures="Measured.") for x in findings if x.where]
+
+    def run(find, precision="fp16", **keys):
+        def judge(jobs, case):
+            finding = find(case.keep_fp32, jobs.settings)
+            outcome = "failed" if finding and finding.severity == "failure" else "passed"
+            result = CaseResult(case.name, outcome, findings=[finding] if finding else [], precision=case.precision)
+            return replace(result, keep_fp32=case.keep_fp32, folder="fp32" if "model" in case.keep_fp32 else precision)
+
+        case = {"name": "case", "command": "program", "precision": precision, **keys}
+        jobs = lab.jobs(reference={"command": "reference"}, cases=[case])
+        return remedy.fix_case(jobs, jobs.suite.cases[0], judge)
+
+    monkeypatch.setattr(remedy.Search, "find_places", find_places)
+    monkeypatch.setattr(remedy, "read_run", lambda folder: [made_up.healthy(folder.name)])
+    return run
+
+
+def finding(cause, where=None, seen="Seen.", severity="failure"):
+    return found(cause, 1, where, seen, None, severity=severity)
+
+
+def test_a_finding_that_the_first_one_hid_is_removed_too(fix):
+    def find(kept, settings):
+        return next(
+            (finding(cause, x) for x, cause in (("a", "non-finite"), ("b", "precision-loss")) if x not in kept), None
+        )
+
+    result = fix(find, expect="non-finite")
+    assert (result.outcome, result.fix.outcome, result.keep_fp32) == ("passed", "proven", ["a", "b"])
+
+
+@pytest.mark.parametrize(("warned", "places"), [("b", ["a", "b"]), ("model", ["a"])])
+def test_a_warning_that_is_left_is_removed_too_unless_that_takes_the_whole_model(fix, warned, places):
+    def find(kept, settings):
+        if "a" not in kept:
+            return finding("non-finite", "a")
+        return None if warned in kept else finding("precision-loss", warned, severity="warning")
+
+    assert fix(find).keep_fp32 == places
+
+
+def test_a_remedy_that_the_check_does_not_confirm_is_no_fix(fix):
+    result = fix(lambda kept, settings: finding("curve") if kept else finding("precision-loss", "head"))
+    assert (result.outcome, result.cause, result.keep_fp32) == ("failed", "precision-loss", [])
+    assert result.fix.outcome == "not found" and "curve" in result.fix.obstacle
+
+
+@pytest.mark.parametrize(
+    ("cause", "setting"),
+    [
+        ("gradient-underflow", "loss_scale"),
+        ("gradient-underflow", "bf16_autocast"),
+        ("non-finite", "bf16_autocast"),
+        ("lost-updates", "no_casts"),
+    ],
+)
+def test_the_setting_that_passes_is_the_remedy(fix, cause, setting):
+    result = fix(lambda kept, given: None if getattr(given, setting) else finding(cause, "head"))
+    assert (result.fix.outcome, result.keep_fp32, len(result.fix.settings)) == ("proven", [], 1)
+    assert result.precision == ("bf16" if setting == "bf16_autocast" else "fp16")
+
+
+def test_keeping_the_whole_model_is_no_gain(fix):
+    result = fix(lambda kept, settings: None if kept else finding("precision-loss", "model"))
+    assert (result.outcome, result.fix.outcome, result.keep_fp32) == ("failed", "no gain", [])
+
+
+def test_bf16_is_preferred_to_keeping_the_whole_model(fix):
+    result = fix(lambda kept, settings: None if kept or settings.bf16_autocast else finding("non-finite", "model"))
+    assert (result.fix.outcome, result.precision, result.keep_fp32) == ("proven", "bf16", [])
+
+
+@pytest.mark.parametrize(("is_removed", "outcome"), [(True, "proven"), (False, "not found")])
+def test_a_warning_counts_as_fixed_only_if_it_goes(fix, is_removed, outcome):
+    warning = finding("precision-loss", "head", severity="warning")
+    result = fix(lambda kept, settings: None if kept and is_removed else warning)
+    assert (result.outcome, result.fix.outcome) == ("passed", outcome)
+
+
+@pytest.mark.parametrize(
+    ("fault", "precision", "outcome"),
+    [
+        (None, "fp16", "not needed"),
+        (finding("clip-before-unscale", "head"), "fp16", "not precision"),
+        (finding("non-finite", "head", ALSO_IN_FP32), "fp16", "not precision"),
+        (finding("non-finite", "head"), "fp32", "not precision"),
+    ],
+)
+def test_nothing_is_tried_without_a_fault_of_precision(fix, fault, precision, outcome):
+    verdicts = iter([fault])
+    result = fix(lambda kept, settings: next(verdicts), precision)
+    assert (result.fix.outcome, result.failures) == (outcome, [fault] if fault else [])
