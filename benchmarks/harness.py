@@ -57,12 +57,14 @@ def copy_program(program: Path, folder: Path) -> None:
     shutil.copytree(program, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
 
 
-def write_suite(folder: Path, name: str, steps: int, reference: str, cases: list[dict[str, object]]) -> Path:
+def write_suite(
+    folder: Path, name: str, steps: int, reference: str, cases: list[dict[str, object]], **keys: object
+) -> Path:
     suite = {"name": name, "steps": steps, "preload": True, "timeout": 300, "reference": {"command": reference}}
     path = folder / f"{name}.yaml"
     yaml = YAML()
     yaml.width = 1000
-    yaml.dump(suite | {"cases": cases}, path)
+    yaml.dump(suite | keys | {"cases": cases}, path)
     return path
 
 

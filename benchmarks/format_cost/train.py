@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,8 +58,10 @@ def main() -> None:
     parser.add_argument("name", help="a module of benchmarks/format_cost/programs")
     parser.add_argument("precision", choices=DTYPES)
     parser.add_argument("--checkpoint", type=Path, help="start from these weights")
+    parser.add_argument("--steps", type=int, help="stop after this many steps of the schedule")
     options = parser.parse_args()
-    for step, loss in enumerate(train(build(options.name, 0, options.checkpoint), options.precision), 1):
+    losses = train(build(options.name, 0, options.checkpoint), options.precision)
+    for step, loss in enumerate(itertools.islice(losses, options.steps), 1):
         print(f"step {step} loss {loss:.6g}")
 
 
