@@ -37,7 +37,7 @@ def has_level_loss(reference: Run) -> bool:
 
     The suite then needs `must_learn: false`. It does not if the optimizer's state shows that the run was resumed.
     """
-    if not learning.find_missing_fall(reference.ranks):
+    if find_run_error(reference) or not learning.find_missing_fall(reference.ranks):
         return False
     return not coverage.warn_if_inconclusive(Evidence(reference.ranks, None, "fp32"))
 

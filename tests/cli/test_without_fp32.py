@@ -88,6 +88,11 @@ def test_forcing_is_not_blamed_if_the_program_fails_by_itself(cli):
     assert "Forcing" not in done.stdout and "convcheck init" not in done.stdout
 
 
+def test_a_mistyped_reference_is_an_error_that_names_it(cli):
+    done = cli("check", "--reference", "pyhton asserts.py", "--steps", 2, "--", "python", "asserts.py")
+    assert (done.returncode, "pyhton" in done.stdout) == (3, True)
+
+
 @pytest.mark.parametrize(("reference", "advice"), [("", "in quotes"), ("A=1 python a.py", "Write `env` before it")])
 def test_a_reference_that_is_no_command_is_a_usage_error(cli, reference, advice):
     done = cli("check", "--reference", reference, "--", "python", "asserts.py")
