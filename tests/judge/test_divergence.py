@@ -156,7 +156,14 @@ def test_a_symptom_takes_the_step_the_module_and_the_line_of_the_divergence():
 
 def test_an_inferred_cause_keeps_its_step_and_its_remedy():
     finding = placed("gradient-scale", run("clipped"))
-    assert (finding.step, finding.remedy, finding.source) == (3, "Compare the code.", "train.py:clipped")
+    assert (finding.cause, finding.step, finding.source) == ("gradient-scale", 3, "train.py:clipped")
+    assert finding.remedy.endswith("Compare the code.")
+
+
+def test_a_gradient_scale_that_follows_an_earlier_difference_in_the_forward_pass_is_only_its_effect():
+    finding = placed("gradient-scale", run("attended"))
+    assert (finding.cause, finding.step, finding.source) == ("curve", 1, "train.py:attended")
+    assert "Compare the code." not in finding.message
 
 
 def test_a_detach_is_suggested_only_where_a_gradient_was_seen_to_stop():

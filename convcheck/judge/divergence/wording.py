@@ -59,17 +59,26 @@ def with_divergence(finding: Finding, divergence: Divergence, evidence: Evidence
     step, told = divergence.difference.step, describe(divergence, evidence)
     seen, remedy = str(finding.seen), finding.remedy
     remarks = finding.message.removeprefix(seen).removeprefix(f"\n{remedy}")
-    if traits(finding.cause).basis is Basis.SYMPTOM:
+    is_effect = _is_effect(finding, divergence)
+    if is_effect or traits(finding.cause).basis is Basis.SYMPTOM:
         shows = "" if finding.step in (None, step) else f"The effect shows at step {finding.step}. "
-        seen, remedy = f"{told} {shows}{seen}", advise(divergence) or remedy
-        # A gradient's direction is no fault of its own if the forward pass already differs.
-        is_effect = finding.cause == "gradient-direction" and divergence.phase in ("input", "output", "loss")
+        seen, remedy = f"{told} {shows}{seen}", advise(divergence) or (None if is_effect else remedy)
         finding = replace(finding, cause="curve" if is_effect else finding.cause, step=step, where=divergence.where)
     else:
         seen = f"{seen} {told}"
-        remedy = advise(divergence) if divergence.origin.stopped_by else remedy
+        remedies = advise(divergence), None if divergence.origin.stopped_by else remedy
+        remedy = " ".join(filter(None, remedies))
     message = (f"{seen}\n{remedy}" if remedy else seen) + remarks
     return replace(finding, seen=seen, remedy=remedy, message=message, source=divergence.source)
+
+
+def _is_effect(finding: Finding, divergence: Divergence) -> bool:
+    """Whether the finding blames a gradient that only follows from a difference elsewhere."""
+    if finding.cause == "gradient-direction":
+        return divergence.phase in ("weights", "input", "output", "loss")
+    # At the finding's own step, a model's output may be the loss, which a factor would scale.
+    is_earlier = divergence.difference.step < (finding.step or 0)
+    return finding.cause == "gradient-scale" and is_earlier and divergence.phase in ("weights", "output", "update")
 
 
 def describe(divergence: Divergence, evidence: Evidence) -> str:
