@@ -76,7 +76,7 @@ def test_ranks_on_two_nodes(lab):
 @pytest.mark.slow
 def test_a_node_that_does_not_see_the_output_folder_runs_unobserved(lab):
     code = "import sys; print('convcheck' in sys.modules)"
-    run = lab.watch(f'env CONVCHECK_RUN=/no/such/folder python -c "{code}"', spans_nodes=True)
+    run = lab.watch(f'nice env CONVCHECK_RUN=/no/such/folder python -c "{code}"', spans_nodes=True)
     assert (run.ending.status, (run.folder / "rank0.log").read_text()) == ("finished", "False\n")
 
 
