@@ -43,6 +43,7 @@ _RESUME_SHOWS_WITHIN = 5
 _SHARED = (
     "The reference has this fault too, so it does not fail the case. In a suite, fix both and refresh the baseline."
 )
+UNKNOWN_TARGETS = "The targets of the loss could not be compared, and different targets would look like this too."
 _MAY_BE_SHARED = "With no reference to show whether this is deliberate, it does not fail the case."
 
 
@@ -219,7 +220,9 @@ def _accept(entries: list[_Entry], acceptances: tuple[str, ...]) -> list[_Entry]
     """Turn accepted findings into warnings. If one was a failure, leaving the bands no longer shows another fault."""
     marked = [replace(x, finding=replace(x.finding, accepted=find_acceptance(x.finding, acceptances))) for x in entries]
     known = [x.finding for x in marked if x.fails and x.finding.accepted]
-    if known and any(x.fails and traits(x.finding.cause).from_bands for x in marked):
+    # An accepted difference that was found in fp32 is no sign that the bands were left.
+    others = [x for x in marked if x.needs_bands or not x.finding.accepted]
+    if known and any(x.fails and traits(x.finding.cause).from_bands for x in others):
         marked = [x for x in marked if x.finding.accepted or not traits(x.finding.cause).from_bands]
         marked.append(_Entry(warn_of_moved_curves(known[0]), Basis.SYMPTOM, needs_bands=False))
     return [
@@ -295,7 +298,7 @@ def _remarks(lead: Finding, evidence: Evidence, not_checked: list[NotChecked]) -
     if lead.cause in ("curve", "gradient-direction"):
         yield from _other_explanations(lead, evidence, not_checked)
     if changed := changes(evidence.baseline.provenance, evidence.trace.environment):
-        yield f"Changed since the baseline: {', '.join(f'{x.name} {x.then} to {x.now}' for x in changed)}."
+        yield f"Changed from the reference's run: {', '.join(f'{x.name} {x.then} to {x.now}' for x in changed)}."
     split_matters = evidence.running_statistics or evidence.reference.drew_random
     if traits(lead.cause).from_bands and evidence.other_layout and split_matters:
         yield (
@@ -328,4 +331,4 @@ def _other_explanations(lead: Finding, evidence: Evidence, not_checked: list[Not
                 "reference. The step's loss comes from all of them."
             )
         if not compare_batches(record, expected).targets:
-            yield "The targets of the loss could not be compared, and different targets would look like this too."
+            yield UNKNOWN_TARGETS

@@ -6,6 +6,7 @@ node during the forward pass, and looks that site up when the node runs.
 
 from __future__ import annotations
 
+import traceback
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +40,18 @@ def find_parameters(nodes: list[Any]) -> dict[str, torch.Tensor]:
 def running_node() -> Any:
     """Return the autograd node whose backward is running in this thread, or None outside backward."""
     return torch._C._current_autograd_node()
+
+
+def running_custom_backward() -> str | None:
+    """Return the class name of the custom autograd function whose `backward` is running, unless it is torch's own."""
+    node = running_node()
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return None
+    # A hook on the function's output runs under the same node, but is not called through this file.
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    if torch.autograd.function.__file__ not in files or not find_running_lines(within_backward=True)[0]:
+        return None
+    return type(node).__name__.removesuffix("Backward")
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,9 @@ def split_message(finding: Finding, lead: Finding | None = None) -> tuple[str, l
     observed, *advice = finding.message.split("\n")
     if lead and finding is not lead:
         advice = [line for line in advice if finding.source and line not in lead.message.split("\n")]
+        first, _, rest = observed.partition(". ")
+        if rest and not finding.source and f"{first}." in lead.message:
+            observed = rest
     return observed, advice
 
 

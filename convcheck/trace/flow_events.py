@@ -56,6 +56,8 @@ class Result:
     """Whether the tensor is in a format that is coarser than fp32."""
     tracked: int | None = None
     """In a forward pass, the number of inputs to which autograd will pass a gradient."""
+    function: str | None = None
+    """The class of the custom autograd function whose `backward` ran the operator."""
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,8 @@
 """The search for the first divergence, on made-up flows. tests/judge/experiments/test_flow_reruns.py has real ones."""
 
+import re
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from made_up_investigations import investigation
 
 from convcheck.core.causes import Basis
 from convcheck.core.findings import found
-from convcheck.judge.diagnosis import Diagnosis, _Entry
+from convcheck.judge.checks.gradient_scale import LOOK_FOR_A_FACTOR
+from convcheck.judge.diagnosis import UNKNOWN_TARGETS, Diagnosis, _Entry
 from convcheck.judge.divergence.landmarks import Runs, find_first_difference
 from convcheck.judge.divergence.origin import find_origin
 from convcheck.judge.divergence.wording import Divergence, with_divergence
@@ -142,9 +145,52 @@ def test_runs_with_no_parameter_in_common_cannot_agree():
     assert not Runs([run(code=other)], [run()], [], 1e-5).share_parameters
 
 
-def placed(cause, case):
-    symptom = found(cause, 3, "head.weight", "It turned.", "Compare the code.").with_remarks("A remark.")
-    return with_divergence(symptom, diverge(case), evidence(healthy()))
+def placed(cause, case, remedy="Compare the code.", remark="A remark.", trace=None):
+    symptom = found(cause, 3, "head.weight", "It turned.", remedy).with_remarks(remark)
+    return with_divergence(symptom, diverge(case), evidence(trace or healthy()))
+
+
+def result_of(trace, name):
+    return next(x for x in trace.probed(Flow)[0].results if x.place.source == f"train.py:{name}")
+
+
+def moved(trace, name, **changes):
+    result = result_of(trace, name)
+    result.place = replace(result.place, **changes)
+    return trace
+
+
+def test_the_symptom_after_a_divergence_is_the_signal_that_is_charted():
+    trace = healthy().turn("gradient", 0.3, only=["first.weight"]).turn("gradient", 0.04, only=["head.bias"])
+    seen = placed("gradient-direction", run("attended"), trace=trace).seen
+    assert "first.weight has cosine similarity 0.955" in seen and "It turned." not in seen
+
+
+def test_a_guess_that_the_divergence_rules_out_is_dropped():
+    assert "Compare the code." in placed("data", run("batch")).remedy
+    assert "Compare the code." not in placed("data", moved(run("batch"), "batch", operator="aten.clamp")).remedy
+    assert LOOK_FOR_A_FACTOR not in placed("gradient-scale", run("clipped"), remedy=LOOK_FOR_A_FACTOR).message
+    assert UNKNOWN_TARGETS in placed("curve", run("loss"), remark=UNKNOWN_TARGETS).message
+    assert UNKNOWN_TARGETS not in placed("curve", run("attended"), remark=UNKNOWN_TARGETS).message
+
+
+def test_other_code_is_blamed_as_a_whole():
+    assert "begins at that line" not in placed("curve", run("attended")).remedy
+    assert "begins at that line" in placed("curve", moved(run("attended"), "attended", operator="aten.bmm")).remedy
+
+
+def test_a_custom_backward_is_named():
+    case = run("d_hidden")
+    result_of(case, "d_hidden").function = "Silu"
+    finding = placed("gradient-direction", case)
+    assert "forward pass agrees" in finding.seen and "Silu.backward" in finding.remedy
+
+
+def test_other_code_is_named_by_its_arithmetic_and_not_by_a_transpose():
+    reference = run(code=with_step(STEP, "attended", ("keys", "block", "forward", ["hidden"], None)))
+    moved(reference, "keys", operator="aten.transpose", source="train.py:attended")
+    origin = diverge(moved(run("attended"), "attended", operator="aten.attention"), reference).origin
+    assert (origin.own.place.operator, origin.expected.place.operator) == ("aten.attention", "aten.mul")
 
 
 def test_a_symptom_takes_the_step_the_module_and_the_line_of_the_divergence():
@@ -199,6 +245,15 @@ def causes_after(experiment, subject, case_in_fp32, monkeypatch):
 def test_a_difference_inside_the_bands_fails_unless_it_may_be_rounding(case_in_fp32, is_asked, failures, monkeypatch):
     subject = investigation(evidence(healthy("bf16")), compare_in_fp32=is_asked)
     assert causes_after(DifferenceInFp32(), subject, case_in_fp32, monkeypatch) == failures
+
+
+def test_a_difference_inside_the_bands_can_be_accepted_as_its_remedy_says(monkeypatch):
+    subject = investigation(evidence(healthy("bf16")), compare_in_fp32=True)
+    causes_after(DifferenceInFp32(), subject, moved(run("hidden", 3e-4), "hidden", source="train.py:7"), monkeypatch)
+    acceptance = re.search("--accept (.*?)`", subject.diagnosis.failures[0].remedy)[1]
+    findings = subject.diagnosis.accepting((acceptance,)).findings
+    assert [(x.cause, x.severity, x.accepted) for x in findings] == [("curve", "warning", "curve@train.py:7")]
+    assert subject.diagnosis.accepting(("curve@train.py:8",)).failures
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def judge_by_errors(lab, case_error, reference_error, case_error_in_fp32=0):
 @pytest.mark.parametrize(
     ("errors", "outcome", "note"),
     [
-        ((2, -2), "passed", "about as close"),
+        ((2, -2), "passed", "about as close to fp32 as the reference, judged by the first gradient"),
         ((1, 4), "passed", "case is closer"),
         ((1, 60), "passed", "more than rounding explains, and is closer"),
         ((30, 90), "passed", "more than rounding explains, and is closer"),

@@ -118,7 +118,7 @@ def test_a_changed_library_excuses_no_fault_and_is_named(lab):
     stored = lab.baseline()
     result = lab.mlp("fp16 seed=1", baseline=replace(stored, provenance=stored.provenance | {"torch": "2.0.0"}))
     assert result.cause == "starting-weights"
-    assert "Changed since the baseline: torch 2.0.0 to" in result.findings[0].message
+    assert "Changed from the reference's run: torch 2.0.0 to" in result.findings[0].message
 
 
 @only_experiments()

@@ -249,3 +249,9 @@ def test_a_term_is_defined_in_each_report_that_uses_it(reports):
     assert all(text.TERMS["twin"].split(";")[0] in report for report in reports(with_twins))
     *others, _page = reports(plain)
     assert not any("twin" in report.lower() for report in others)
+
+
+def test_a_later_failure_does_not_repeat_a_sentence_of_the_first():
+    lead = found("gradient-direction", 1, None, "It diverges. The cosine is 0.9.", None)
+    later = found("curve", 1, None, "The cosine is 0.9. 3 more signals are out of range.", None)
+    assert text.split_message(later, lead) == ("3 more signals are out of range.", [])

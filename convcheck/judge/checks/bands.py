@@ -66,19 +66,19 @@ def _report_departures(evidence: Evidence) -> Verdicts:
     if training:
         of_tensor = (x for x in training.departures if x.subject == training.tensor)
         first = min(of_tensor, key=lambda x: x.family in DIRECTIONS)  # a norm is easier to read than a direction
-        seen = _describe_departure(first) + more(len(departures) - 1, "signal", "out of range")
-        yield found("curve", first.step, training.tensor, seen, _COMPARE_THE_CODE, expected=_describe_band(first))
+        seen = describe_departure(first) + more(len(departures) - 1, "signal", "out of range")
+        yield found("curve", first.step, training.tensor, seen, _COMPARE_THE_CODE, expected=describe_band(first))
     for family, cause, remedy in (
         (BUFFER, "buffers", "Check the momentum of the running statistics, and that evaluation runs in eval mode."),
         (METRIC, "held-out", "Check that evaluation uses eval mode, enough precision, and the current weights."),
     ):
         own = next((x for x in departures if x.family == family), None)
         if own and not (training and training.step <= own.step):
-            seen = f"{_describe_departure(own)} Up to this step, the training loss, gradients and updates are normal."
-            yield found(cause, own.step, own.subject, seen, remedy, expected=_describe_band(own))
+            seen = f"{describe_departure(own)} Up to this step, the training loss, gradients and updates are normal."
+            yield found(cause, own.step, own.subject, seen, remedy, expected=describe_band(own))
 
 
-def _describe_departure(departure: Departure) -> str:
+def describe_departure(departure: Departure) -> str:
     if departure.family in DIRECTIONS:
         noun = "gradient" if departure.family == GRADIENT_DIRECTION else "update"
         return (
@@ -93,16 +93,22 @@ def _describe_departure(departure: Departure) -> str:
             f"{subject} stays {side} the reference's for {DRIFT_STEPS} steps, by {abs(departure.z):.1f} standard "
             f"deviations on average. It is now {departure.value:.4g}, where {departure.expected:.4g} is normal."
         )
-    return (
-        f"{subject} is {departure.value:.4g}, outside the range that rounding explains ({_describe_band(departure)})."
-    )
+    value = f"{departure.value:.{_count_digits(departure)}g}"
+    return f"{subject} is {value}, outside the range that rounding explains ({describe_band(departure)})."
 
 
-def _describe_band(departure: Departure) -> str:
+def describe_band(departure: Departure) -> str:
     if departure.family in DIRECTIONS:
         return f"a cosine similarity of at least {_format_cosine(departure.high)}"
     low = max(departure.low, 0) if departure.expected > 0 else departure.low
-    return f"{low:.4g} to {departure.high:.4g}"
+    digits = _count_digits(departure)
+    return f"{low:.{digits}g} to {departure.high:.{digits}g}"
+
+
+def _count_digits(departure: Departure) -> int:
+    """Return the number of significant digits that tells a value from both edges of its band."""
+    value, edges = departure.value, (departure.low, departure.high)
+    return next((n for n in range(4, 10) if all(f"{value:.{n}g}" != f"{x:.{n}g}" for x in edges)), 4)
 
 
 def _format_cosine(distance: float) -> str:
@@ -227,9 +233,9 @@ def check_directions(evidence: Evidence) -> Verdicts:
     if norm_error > departure.value:
         return
     norm = f"Its norm is off by {percent(norm_error)}" if norm_error else "Its norm is right"
-    seen = f"{_describe_departure(departure)} {norm}." + more(len(first.direction_departures) - 1, "tensor")
+    seen = f"{describe_departure(departure)} {norm}." + more(len(first.direction_departures) - 1, "tensor")
     cause = _DIRECTION_CAUSES[departure.family]
-    yield found(cause, first.step, departure.subject, seen, _COMPARE_THE_CODE, expected=_describe_band(departure))
+    yield found(cause, first.step, departure.subject, seen, _COMPARE_THE_CODE, expected=describe_band(departure))
 
 
 def _find_norm_error(direction: Departure, evidence: Evidence) -> float:

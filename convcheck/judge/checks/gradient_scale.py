@@ -46,6 +46,7 @@ _FITS_WITHIN = 3
 """A tensor fits a factor if dividing by it brings the tensor within this many standard deviations."""
 _RELATIVE_DIRECTION_ERROR, _MOST_DIRECTION_ERROR = 1 / 2, 0.5
 """Scaling changes no direction, so a direction error above min(relative * |log(factor)|, most) rules out a factor."""
+LOOK_FOR_A_FACTOR = "Look for a factor on the loss, or on the gradients between backward() and the optimizer step."
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,8 @@ def check_common_factor(evidence: Evidence) -> Verdicts:
 def _check_gradient_factor(
     step: int, earliest: list[Departure], loss: Departure | None, evidence: Evidence
 ) -> Verdicts:
-    comparison = _compare_gradients(evidence.comparison, undo_clipping=any(x.family == UNCLIPPED for x in earliest))
+    unclipped = next((x for x in earliest if x.family == UNCLIPPED), None)
+    comparison = _compare_gradients(evidence.comparison, undo_clipping=unclipped is not None)
     departures = [x for x in comparison.departures if x.step == step and not x.drift]
     factor = _fit_factor(departures, GRADIENT, comparison, evidence)
     if factor is None or _changes_direction(factor, GRADIENT_DIRECTION, earliest):
@@ -133,7 +135,7 @@ def _check_gradient_factor(
     if loss and (factor.still_out_of_band or not _is_near(_ratio(loss), factor.value)):
         return
     if factor.fits_most or _is_loss_scale(factor.value, evidence.scale_at(step)):
-        yield _describe_gradient_factor(factor, evidence)
+        yield _describe_gradient_factor(factor, unclipped, evidence)
 
 
 def _check_update_factor(step: int, earliest: list[Departure], evidence: Evidence) -> Verdicts:
@@ -249,7 +251,23 @@ def _describe_factor(factor: _CommonFactor, noun: str, evidence: Evidence) -> st
     return f"The {noun} of {factor.first.subject} {size}.{others}"
 
 
-def _describe_gradient_factor(factor: _CommonFactor, evidence: Evidence) -> Finding:
+def _describe_clipped_factor(factor: _CommonFactor, unclipped: Departure | None, evidence: Evidence) -> str:
+    """Describe a factor that may have been fitted with clipping undone, which the optimizer then never sees."""
+    seen = _describe_factor(factor, "gradient", evidence)
+    if unclipped is None or GRADIENT not in evidence.comparison.bands:
+        return seen
+    before, after = _ratio(unclipped), _ratio(evidence.comparison.departure(GRADIENT, unclipped.step))
+    if _is_near(before, after):
+        return seen
+    if factor.first.subject and len(factor.fitting) < factor.tensor_count:
+        return f"With clipping undone, {seen[0].lower()}{seen[1:]}"
+    return (
+        f"The gradient norm that reaches the optimizer is {after:.3g} times the reference's, but the norm that "
+        f"clipping measured is {before:.3g} times the reference's."
+    )
+
+
+def _describe_gradient_factor(factor: _CommonFactor, unclipped: Departure | None, evidence: Evidence) -> Finding:
     step = factor.first.step
     scale, world = evidence.scale_at(step) or 1.0, len({trace.data_group for trace in evidence.ranks})
     backwards = evidence.trace.steps[step - 1].backwards
@@ -266,11 +284,8 @@ def _describe_gradient_factor(factor: _CommonFactor, evidence: Evidence) -> Find
             (1 / max(backwards, 1), f"one over the number of micro-batches, {backwards}. Divide by it only once."),
         ]
     matches = [text for value, text in explanations if value != 1 and _is_near(factor.value, value)]
-    if matches:
-        remedy = f"That factor is {' It is also '.join(matches)}"
-    else:
-        remedy = "Look for a factor on the loss, or on the gradients between backward() and the optimizer step."
-    seen = _describe_factor(factor, "gradient", evidence)
+    remedy = f"That factor is {' It is also '.join(matches)}" if matches else LOOK_FOR_A_FACTOR
+    seen = _describe_clipped_factor(factor, unclipped, evidence)
     return found("gradient-scale", step, factor.first.subject, seen, remedy, expected=f"{factor.first.expected:.4g}")
 
 

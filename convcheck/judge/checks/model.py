@@ -226,7 +226,10 @@ def _check_missing_gradients(evidence: Evidence) -> Verdicts:
     if first_missing:
         name = min(first_missing, key=first_missing.__getitem__)
         seen = f"{name} gets no gradient, but it gets one in the reference.{more(len(first_missing) - 1, 'tensor')}"
-        remedy = "Look for requires_grad=False, a detach(), or a no_grad forward earlier in the same autocast block."
+        remedy = (
+            "Check that it requires a gradient, that the loss depends on it, and that no forward under no_grad comes "
+            "earlier in the same autocast block."
+        )
         yield found("missing-gradient", first_missing[name], name, seen, remedy)
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
@@ -22,6 +22,8 @@ from convcheck.judge.divergence.sketches import Vector, moments, numbered, resul
 from convcheck.trace.flow_events import Flow, Result, Sketch, Stage
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Place
+
+_REARRANGING = {f"aten.{x}" for x in ("transpose", "t", "permute", "clone", "_unsafe_view")}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Origin:
     """The part of the step in which a gradient began to differ: a `Stage`, "reduction" or "clip"."""
     is_coarse: bool = False
     """Whether either run has values coarser than fp32 that the other lacks, on the way to the landmark."""
+    is_other_code: bool = False
+    """Whether the reference has other operators here. Any line from `own` on may then hold the fault."""
 
     @property
     def place(self) -> Place | None:
@@ -99,6 +103,12 @@ class _Graph:
             self._tables[scope, length] = [at for at, _ in rows], np.array([x for _, x in rows]).reshape(-1, length)
         return self._tables[scope, length]
 
+    def skip_rearranging(self, result: Result) -> Result:
+        """Return the first result from this one on that does arithmetic, if its line has one."""
+        later = self.results[self.results.index(result) :]
+        on_line = itertools.takewhile(lambda x: x.place.source == result.place.source, later)
+        return next((x for x in on_line if x.place.operator not in _REARRANGING), result)
+
     def reach(self, starts: Iterable[int | None], can_enter: Callable[[int], bool]) -> list[int]:
         """Return the starts, and the results that they were computed from by way of those that can be entered."""
         reached = [at for at in dict.fromkeys(starts) if at is not None]
@@ -130,7 +140,15 @@ def _find_on_rank(case: _Graph, reference: _Graph, starts: list[int], expected_s
     stage = other.stage if is_omitted else own.stage
     if role == "gradient" and stage in (None, "backward") and (stopped := _find_stopped_gradient(case, reference)):
         return stopped
-    return Origin(own.own, expected, is_omitted, stage=stage, is_coarse=own.is_coarse or other.is_coarse)
+    origin = Origin(own.own, expected, is_omitted, stage=stage, is_coarse=own.is_coarse or other.is_coarse)
+    if own.own is None or _site(own.own) in reference.sites:
+        return origin
+    if expected is None:
+        return replace(origin, is_other_code=True)
+    if expected.place.operator == own.own.place.operator:
+        return origin
+    first, expected = case.skip_rearranging(own.own), reference.skip_rearranging(expected)
+    return replace(origin, own=first, expected=expected, is_other_code=True)
 
 
 def _trace_back(run: _Graph, other: _Graph, starts: list[int], role: str) -> Origin:

@@ -100,7 +100,7 @@ def compare_errors(case: Trace, reference: Trace, exact: Trace) -> tuple[str | N
     errors = {name: pair for name, pair in errors.items() if math.isfinite(sum(pair))}
     if not errors:
         return None, "."
-    own, other = next(iter(errors.values()))
+    deciding, (own, other) = next(iter(errors.items()))
     if _CLEARLY_CLOSER * own < other:
         conclusion = "This case is closer to fp32 than the reference"
     elif _CLEARLY_CLOSER * other < own:
@@ -108,7 +108,7 @@ def compare_errors(case: Trace, reference: Trace, exact: Trace) -> tuple[str | N
     else:
         conclusion = "This case is about as close to fp32 as the reference"
     sizes = (f"{percent(x)} in the {name} (the reference's is {percent(y)})" for name, (x, y) in errors.items())
-    return conclusion, f". The case's error is {' and '.join(sizes)}."
+    return f"{conclusion}, judged by the {deciding}", f". The case's error is {' and '.join(sizes)}."
 
 
 def _measure_gradient_error(trace: Trace, exact: Trace) -> float:

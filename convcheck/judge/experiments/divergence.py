@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import replace
 
 from convcheck.baseline.half_weights import find_half_weights
@@ -29,7 +30,6 @@ _UNPLACED = (
 _FROM_ROUNDING = ("precision-loss", "lost-updates", "gradient-underflow")
 _STEPS_IN_FP32 = 3
 """The third update is the first with real momentum. Later, chaos would hide what the bands do not show."""
-_ALLOW_DIFFERENCE = "In a suite, set `compare_in_fp32: false` on the reference to accept a difference this small."
 _LEAST_ROUNDOFF = 2.0**-17
 """In fp32, a long sum has far more error than one rounding, and it differs between kernels."""
 _EAGER = Variation(eager=True, keep_checkpointing=True)
@@ -104,11 +104,16 @@ class DifferenceInFp32(Experiment):
         _, divergence = Pair(investigation).compare_in_fp32(min(_STEPS_IN_FP32, len(evidence.trace.steps)))
         if divergence and not _may_be_rounding(divergence, evidence):
             seen = f"{describe(divergence, evidence)} The loss and the gradients stay in their bands."
-            remedy = f"{advise(divergence) or ''} {_ALLOW_DIFFERENCE}".lstrip()
+            remedy = f"{advise(divergence) or ''} {_advise_accepting(divergence)}".lstrip()
             finding = found(
                 "curve", divergence.difference.step, divergence.where, seen, remedy, source=divergence.source
             )
             investigation.diagnosis = investigation.diagnosis.led_by(finding)
+
+
+def _advise_accepting(divergence: Divergence) -> str:
+    acceptance = shlex.quote(f"curve@{divergence.source or divergence.where or '*'}")
+    return f"If the difference is deliberate, pass `--accept {acceptance}`, or list that under `accept:` in a suite."
 
 
 def _may_be_rounding(divergence: Divergence, evidence: Evidence) -> bool:

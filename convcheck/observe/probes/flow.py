@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from convcheck.observe.dispatch_mode import OperatorCall, OperatorMode
-from convcheck.observe.graph import Site, SiteMap, running_node
+from convcheck.observe.graph import Site, SiteMap, running_custom_backward, running_node
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.measure import later, norm
 from convcheck.observe.objects import find_tensors
@@ -189,6 +189,7 @@ class FlowProbe(Probe):
                 micro_batch=self._micro_batch,
                 is_coarse=x.is_floating_point() and x.element_size() < 4,
                 tracked=tracked,
+                function=None if self._sites.modules else running_custom_backward(),
             )
             self._results.append((result, site))
         return returned

@@ -255,6 +255,12 @@ def test_the_width_of_a_direction_band(part, tensor, spread, limit):
     assert direction_findings(beyond, baseline=baseline(spread=spread)) == [(f"{part}-direction", 2, tensor, "failure")]
 
 
+def test_a_value_just_outside_its_band_is_printed_apart_from_the_edge():
+    finding = the_finding(check_curve(evidence(loss_off(12.001))))
+    value, edge = finding.seen.split(" is ")[1].split(",")[0], finding.expected.split(" to ")[1]
+    assert float(value) > float(edge)
+
+
 def test_the_last_tensor_with_a_wrong_direction_is_named():
     finding = the_finding(check_directions(evidence(healthy().turn("gradient", 0.04, only=TENSORS[:2]))))
     assert (finding.where, finding.expected) == ("first.bias", "a cosine similarity of at least 0.99969")

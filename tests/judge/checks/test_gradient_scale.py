@@ -123,6 +123,14 @@ def test_a_factor_that_comes_late_is_not_read_as_the_number_of_ranks(factor, wor
     assert words in remedy(*(run.multiply("gradients", factor, since=2) for run in healthy_ranks(precision="fp16")))
 
 
+def test_a_factor_before_clipping_is_not_said_to_reach_the_optimizer():
+    reference, run = healthy(), healthy().multiply("gradients", 0.8)
+    for ours, theirs in zip(run.records, reference.records, strict=True):
+        ours.clips, theirs.clips = [Clip(kind="2-norm", limit=1, norm=3)], [Clip(kind="2-norm", limit=1, norm=2)]
+    seen = the_finding(check_common_factor(evidence(run, reference=reference))).seen
+    assert "optimizer is 0.8 times" in seen and "measured is 1.5 times" in seen
+
+
 def test_clipping_does_not_hide_which_tensor_is_off():
     reference, run = healthy(), healthy("fp16").multiply("gradients", 1024, only=["head.bias"])
     norm = (3 * 0.5**2 + 512**2) ** 0.5

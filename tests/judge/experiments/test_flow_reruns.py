@@ -45,6 +45,7 @@ def test_the_line_of_a_difference_is_found(lab, words, step, phase, where):
     _, first = pair(lab, f"{REFERENCE} {words}").compare_in_fp32(step)
     assert (first.difference.step, first.phase, first.where) == (step, phase, where)
     assert first.source == line_of(lab, words.split()[-1])
+    assert first.function == ("Double" if "backward" in words else None)
 
 
 @pytest.mark.slow
