@@ -32,7 +32,7 @@ def main() -> None:
             average[name].lerp_(tensor, (1 + step) ** -0.75)
         if step % STEPS_PER_EPOCH == 0:
             live = snapshot(model)
-            model.load_state_dict(average)
+            model.load_state_dict(average)  # fault
             with torch.no_grad(), run.autocast():
                 print(f"validation {F.cross_entropy(model(images[samples:]), labels[samples:]).item():.5f}")
             if not run.fault:

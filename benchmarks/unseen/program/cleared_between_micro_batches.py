@@ -18,7 +18,7 @@ def main() -> None:
         total = torch.zeros(())
         for inputs, targets in zip(images.chunk(MICRO_BATCHES), labels.chunk(MICRO_BATCHES), strict=True):
             if run.fault:
-                optimizer.zero_grad()
+                optimizer.zero_grad()  # fault
             with run.autocast():
                 loss = F.cross_entropy(model(inputs), targets) / MICRO_BATCHES
             scaler.scale(loss).backward()

@@ -12,9 +12,9 @@ MAX_NORM = 25.0
 
 
 def clip(gradients: list[Tensor], fault: bool) -> None:
-    dtype = gradients[0].dtype if fault else torch.float32
+    dtype = gradients[0].dtype if fault else torch.float32  # fault
     norms = torch.stack([torch.linalg.vector_norm(gradient, dtype=dtype) for gradient in gradients])
-    total = sum(shard.norm() ** 2 for shard in norms.chunk(SHARDS)) ** 0.5
+    total = sum(shard.norm() ** 2 for shard in norms.chunk(SHARDS)) ** 0.5  # fault
     factor = (MAX_NORM / (total + 1e-6)).clamp(max=1)
     for gradient in gradients:
         gradient.mul_(factor)

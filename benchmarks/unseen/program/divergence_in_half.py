@@ -13,7 +13,7 @@ from training import STEPS, show, start, update
 def divergence(draft: Tensor, target: Tensor, fault: bool) -> Tensor:
     if not fault:
         draft, target = draft.float(), target.float()
-    return F.kl_div(draft.log_softmax(-1), target.softmax(-1), reduction="none").sum(-1).mean()
+    return F.kl_div(draft.log_softmax(-1), target.softmax(-1), reduction="none").sum(-1).mean()  # fault
 
 
 def main() -> None:

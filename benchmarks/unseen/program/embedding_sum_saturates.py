@@ -23,8 +23,8 @@ class Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (tokens,) = ctx.saved_tensors
-        rows = torch.zeros(VOCABULARY, WIDTH, dtype=ctx.sum_dtype)
-        rows.index_put_((tokens,), gradient.to(ctx.sum_dtype), accumulate=True)
+        rows = torch.zeros(VOCABULARY, WIDTH, dtype=ctx.sum_dtype)  # fault
+        rows.index_put_((tokens,), gradient.to(ctx.sum_dtype), accumulate=True)  # fault
         return rows.to(gradient.dtype), None, None
 
 

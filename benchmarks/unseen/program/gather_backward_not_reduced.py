@@ -29,7 +29,7 @@ class Gather(torch.autograd.Function):
         if ctx.sum_over_ranks:
             gradient = gradient.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(gradient)
-        return gradient.chunk(dist.get_world_size())[dist.get_rank()], None
+        return gradient.chunk(dist.get_world_size())[dist.get_rank()], None  # fault
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ IGNORED = -100
 
 def causal_loss(logits: Tensor, labels: Tensor, already_shifted: bool) -> Tensor:
     if not already_shifted:
-        labels = F.pad(labels[1:], (0, 1), value=IGNORED)
-    return F.cross_entropy(logits.float(), labels, ignore_index=IGNORED)
+        labels = F.pad(labels[1:], (0, 1), value=IGNORED)  # fault
+    return F.cross_entropy(logits.float(), labels, ignore_index=IGNORED)  # fault
 
 
 def main() -> None:

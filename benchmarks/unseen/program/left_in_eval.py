@@ -26,7 +26,7 @@ def main() -> None:
         update(loss, optimizer, scaler)
         show(step, loss)
         if step % VALIDATE_EVERY == 0:
-            model.eval()
+            model.eval()  # fault
             with torch.no_grad(), run.autocast():
                 print(f"validation {F.cross_entropy(model(images[samples:]), labels[samples:]).item():.5f}")
             if not run.fault:

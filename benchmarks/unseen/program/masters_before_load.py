@@ -25,8 +25,8 @@ def main() -> None:
     model = mlp().to(run.dtype)
     masters = MasterWeights(model)
     optimizer = torch.optim.AdamW(masters.tensors, lr=3e-3)
-    model.load_state_dict(pretrained(data))
-    if run.dtype == torch.float16 or not run.fault:
+    model.load_state_dict(pretrained(data))  # fault
+    if run.dtype == torch.float16 or not run.fault:  # fault
         masters.read_model()
     for step, (images, labels) in enumerate(batches(data, 64), 1):
         model.zero_grad()

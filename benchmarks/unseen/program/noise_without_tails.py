@@ -13,8 +13,8 @@ from training import batches, digits, fit, start
 def gaussian(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Box-Muller with every intermediate in `dtype`. A uniform sample has as many bits as the type's significand."""
     levels = 2 / torch.finfo(dtype).eps
-    first, second = ((torch.rand(2, *shape) * levels).floor() / levels).to(dtype)
-    return torch.sqrt(-2 * torch.log(1 - first)) * torch.cos(2 * math.pi * second)
+    first, second = ((torch.rand(2, *shape) * levels).floor() / levels).to(dtype)  # fault
+    return torch.sqrt(-2 * torch.log(1 - first)) * torch.cos(2 * math.pi * second)  # fault
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ class CheckpointedModel(LanguageModel):
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens)
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=self.keep_random_state)
+            x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=self.keep_random_state)  # fault
         return self.head(self.norm(x))
 
 

@@ -23,7 +23,7 @@ def main() -> None:
     scaler = run.new_scaler()
     for epoch in range(STEPS // STEPS_PER_EPOCH):
         if run.fault and epoch:
-            scaler = run.new_scaler()
+            scaler = run.new_scaler()  # fault
         for step, (inputs, targets) in islice(data, STEPS_PER_EPOCH):
             with run.autocast():
                 loss = F.cross_entropy(model(inputs), targets)

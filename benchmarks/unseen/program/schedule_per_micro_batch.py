@@ -35,7 +35,7 @@ def main() -> None:
             optimizer.zero_grad()
             show(count // MICRO_BATCHES, loss)
         if is_last or run.fault:
-            scheduler.step()
+            scheduler.step()  # fault
 
 
 if __name__ == "__main__":

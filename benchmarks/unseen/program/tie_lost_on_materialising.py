@@ -21,7 +21,7 @@ def main() -> None:
     with torch.device("meta"):
         model = LanguageModel(VOCABULARY)
         model.head.weight = model.embedding.weight
-    model.to_empty(device="cpu").apply(initialise)
+    model.to_empty(device="cpu").apply(initialise)  # fault
     if not run.fault:
         model.head.weight = model.embedding.weight
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

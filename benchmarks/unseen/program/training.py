@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 STEPS = 40
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 Batch = tuple[Tensor, Tensor]
 
@@ -17,6 +17,8 @@ Batch = tuple[Tensor, Tensor]
 class Run:
     dtype: torch.dtype
     fault: bool
+    fp8: bool
+    """Whether the layers that can multiply in fp8 do so. The rest run in `dtype`."""
 
     def autocast(self) -> torch.autocast:
         if self.dtype == torch.float32:
@@ -32,10 +34,11 @@ def start() -> Run:
     parser = argparse.ArgumentParser()
     parser.add_argument("precision", choices=DTYPES)
     parser.add_argument("--fault", action="store_true", help="train as the code did before its fix")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    return Run(DTYPES[arguments.precision], arguments.fault)
+    torch.manual_seed(arguments.seed)
+    return Run(DTYPES[arguments.precision], arguments.fault, arguments.precision == "fp8")
 
 
 def digits() -> Batch:
@@ -44,6 +47,30 @@ def digits() -> Batch:
 
     images, labels = load_digits(return_X_y=True)
     return torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
+
+
+def clusters(samples: int) -> Batch:
+    """Points with 32 features and their classes. Each of ten classes has two clusters, and the clusters overlap."""
+    generator = torch.Generator().manual_seed(1)
+    centres = 0.6 * torch.randn(20, 32, generator=generator)
+    cluster = torch.randint(20, (samples,), generator=generator)
+    return centres[cluster] + torch.randn(samples, 32, generator=generator), cluster % 10
+
+
+def regression(samples: int, features: int, outputs: int, signal: float = 1.0, noise: float = 0.5) -> Batch:
+    """Targets that are a linear map of the inputs plus noise. `signal` and `noise` are the deviations of the two."""
+    generator = torch.Generator().manual_seed(1)
+    inputs = torch.randn(samples, features, generator=generator)
+    weights = torch.randn(features, outputs, generator=generator) * signal / features**0.5
+    return inputs, inputs @ weights + noise * torch.randn(samples, outputs, generator=generator)
+
+
+def split(data: Batch, size: int) -> tuple[list[Batch], Batch]:
+    """A batch of new samples for each step, and the remaining samples to hold out."""
+    inputs, targets = data
+    used = STEPS * size
+    training = zip(inputs[:used].split(size), targets[:used].split(size), strict=True)
+    return list(training), (inputs[used:], targets[used:])
 
 
 def batches(data: Batch, size: int, count: int = STEPS) -> Iterator[Batch]:
@@ -57,16 +84,26 @@ def batches(data: Batch, size: int, count: int = STEPS) -> Iterator[Batch]:
         yield inputs[rows], targets[rows]
 
 
+def chain(successor: Tensor, size: int, length: int, regularity: float, generator: torch.Generator) -> Batch:
+    tokens = torch.randint(len(successor), (size, length + 1), generator=generator)
+    follows = torch.rand(size, length, generator=generator) < regularity
+    for at in range(length):
+        tokens[:, at + 1] = torch.where(follows[:, at], successor[tokens[:, at]], tokens[:, at + 1])
+    return tokens[:, :-1], tokens[:, 1:]
+
+
 def sentences(size: int, length: int, vocabulary: int) -> Iterator[Batch]:
     """Tokens and their successors, from a chain that follows a fixed rule four times in five."""
     generator = torch.Generator().manual_seed(1)
     successor = torch.randperm(vocabulary, generator=generator)
     for _ in range(STEPS):
-        tokens = torch.randint(vocabulary, (size, length + 1), generator=generator)
-        follows = torch.rand(size, length, generator=generator) < 0.8
-        for at in range(length):
-            tokens[:, at + 1] = torch.where(follows[:, at], successor[tokens[:, at]], tokens[:, at + 1])
-        yield tokens[:, :-1], tokens[:, 1:]
+        yield chain(successor, size, length, 0.8, generator)
+
+
+def text(samples: int, length: int, vocabulary: int, regularity: float = 0.8) -> Batch:
+    """Tokens and their successors, from a chain that follows a fixed rule with probability `regularity`."""
+    generator = torch.Generator().manual_seed(1)
+    return chain(torch.randperm(vocabulary, generator=generator), samples, length, regularity, generator)
 
 
 def update(loss: Tensor, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler) -> None:
@@ -89,3 +126,24 @@ def fit(
             loss = loss_of(inputs, targets)
         update(loss, optimizer, scaler)
         show(step, loss)
+
+
+def evaluate(run: Run, held_out: Batch, loss_of: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Prints the figure by which harm is measured. convcheck stops a program before it gets here."""
+    with torch.no_grad(), run.autocast():
+        print(f"held-out loss {loss_of(*held_out).item():.6g}")
+
+
+def fit_and_evaluate(
+    run: Run,
+    model: torch.nn.Module,
+    criterion: Callable[[Tensor, Tensor], Tensor],
+    optimizer: torch.optim.Optimizer,
+    data: Iterable[Batch],
+    held_out: Batch,
+) -> None:
+    def loss_of(inputs: Tensor, targets: Tensor) -> Tensor:
+        return criterion(model(inputs), targets)
+
+    fit(run, optimizer, data, loss_of)
+    evaluate(run, held_out, loss_of)
