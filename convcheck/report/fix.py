@@ -87,9 +87,9 @@ def edit_modules(names: list[str], device: str) -> str:
 
 
 def edit_lines(kept: KeptPlace, device: str) -> list[str]:
-    """The source does not show which names are tensors, so a comment leaves their casts to the user."""
+    """The source does not show which names are tensors or dtypes, so a comment leaves their casts to the user."""
     widened = [_HALF_DTYPE.sub("torch.float32", _HALF_CAST.sub(".float()", line)) for line in kept.lines]
-    opening = f'with torch.autocast("{device}", enabled=False):  # call .float() on any half-precision input'
+    opening = f'with torch.autocast("{device}", enabled=False):  # also make its inputs, and any dtype, fp32'
     return [opening, *_indent(widened, 4)]
 
 

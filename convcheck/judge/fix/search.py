@@ -103,7 +103,7 @@ class Search:
         measured, kept = group_figures(self.trials), frozenset(places)
         before = describe_figure(plan.measure, max(x for place in group for x in measured[kept - {place}]))
         after = describe_figure(plan.measure, max(measured[kept]))
-        figures = f"Without this place, {before}. With the fix, {after}."
+        figures = f"Without this place, {before}. With it, {after}."
         return replace(self._describe(name_group(group), suspects), figures=figures)
 
     def _describe(self, text: str, suspects: list[Suspect]) -> KeptPlace:
