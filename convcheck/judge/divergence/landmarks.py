@@ -205,6 +205,6 @@ def _combine_shards(parts: list[Landmark], record: Step) -> Value | None:
         return Value(role, name, vector, resolution=spacing / float(np.linalg.norm(vector) or math.inf))
     # A gradient may still hold a loss scale or a learning rate. The step's record has its norm without them.
     norm, recorded = math.sqrt(sum(x.sums[2] for x in sketches)), record.gradients.get(name, 0.0)
-    if (recorded and not norm) or (record.gradient_factor or 1) < 0:
+    if not math.isfinite(norm + recorded) or (recorded and not norm) or (record.gradient_factor or 1) < 0:
         return None
     return Value(role, name, vector * (recorded / norm if norm else 1))
