@@ -177,8 +177,8 @@ def _describe_fp32_rerun(evidence: Evidence) -> str:
 
 
 def find_origin(evidence: Evidence) -> Origin | None:
-    """Return the operator that produced the first inf or NaN, if a rerun traced it."""
-    origins = [origin for trace in evidence.probe_reruns for origin in trace.probed(Origin)]
+    """Return the operator that produced the inf or NaN, if a rerun traced it. A rank's last report is its best."""
+    origins = [origin for trace in evidence.probe_reruns for origin in trace.probed(Origin)[-1:]]
     # The other ranks only inherit the value, through the all-reduce.
     return min(origins, key=lambda x: (not x.from_finite, _PHASES.index(x.phase)), default=None)
 

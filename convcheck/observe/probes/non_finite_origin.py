@@ -3,6 +3,9 @@
 This probe runs only after a case has produced one, in a disposable rerun up to that step. It inspects the inputs and
 outputs of every operator from the end of the step before, so that it also sees how the batch is prepared, to the end of
 the evaluation that follows. An operator in backward is reported at the line of its forward operator.
+
+Healthy models make infs too, as T5 does with the logarithm of a distance of 0. So each non-finite tensor carries its
+origin, and the one that reaches the loss, a gradient, an update or a value read into Python goes before any other.
 """
 
 from __future__ import annotations
@@ -40,13 +43,14 @@ class _Values(IntEnum):
 class _Role(IntEnum):
     """How an operator came to output a non-finite value. The most informative role comes first."""
 
-    CREATED = 0
-    CREATED_INF_BEFORE_THE_STEP = 1
+    CREATED_AND_HARMFUL = 0
+    CREATED = 1
+    CREATED_INF_BEFORE_THE_STEP = 2
     """That inf may be a mask's, which is harmless."""
-    INF_TO_NAN = 2
-    COPIED_INTO_FINITE_TENSOR = 3
-    RECEIVED_NAN = 4
-    RECEIVED_INF = 5
+    INF_TO_NAN = 3
+    COPIED_INTO_FINITE_TENSOR = 4
+    RECEIVED_NAN = 5
+    RECEIVED_INF = 6
 
 
 class NonFiniteOriginProbe(Probe):
@@ -60,8 +64,8 @@ class NonFiniteOriginProbe(Probe):
         """While an optimizer updates, the names of its tensors by their `id`."""
         self._first: dict[_Role, Origin] = {}
         self._reported: Origin | None = None
-        self._prepared: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
-        """The origins of the non-finite tensors from before the step. They count only if the step uses them."""
+        self._origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
+        """The origins of the non-finite tensors. Those from before the step count only if the step uses them."""
         self._auxiliary: dict[int, torch.Tensor] = {}
         """Non-finite tensors that forward kernels saved for backward. Holding them keeps their addresses unique."""
         self._trace_if_due(1)
@@ -86,7 +90,7 @@ class NonFiniteOriginProbe(Probe):
 
     def backward_begins(self, backward: Backward) -> None:
         self._has_step_begun, self._is_evaluating = self._is_tracing, False
-        self._use_prepared(backward.roots)  # the loss of a model that is in eval mode, or is no module
+        self._blame(self._inherit(backward.roots))
 
     def update_begins(self, update: Update) -> None:
         if self._is_tracing:
@@ -106,14 +110,19 @@ class NonFiniteOriginProbe(Probe):
             self._reported = origin
             self.emit(origin)
 
-    def _use_prepared(self, inputs: list[Any]) -> Origin | None:
-        """Return the origin of an input from before the step. If the step has begun, that origin now counts."""
-        prepared = [x for x in inputs if is_plain(x) and x.untyped_storage() in self._prepared]
+    def _blame(self, origin: Origin | None) -> None:
+        if origin and origin.from_finite and self._has_step_begun:
+            self._first.setdefault(_Role.CREATED_AND_HARMFUL, origin)
+
+    def _inherit(self, inputs: list[Any]) -> Origin | None:
+        """Return the origin of the worst input. If the step has begun, an origin from before it now counts."""
+        known = [x for x in inputs if is_plain(x) and x.untyped_storage() in self._origins]
         with Probing():
-            worst = max(prepared, key=_classify, default=None)
+            # A tensor with only -inf may be a mask.
+            worst = max(known, key=lambda x: (_classify(x), bool(x.float().isposinf().any())), default=None)
             if worst is None or (values := _classify(worst)) is _Values.FINITE:
                 return None
-        origin = self._prepared[worst.untyped_storage()]
+        origin = self._origins[worst.untyped_storage()]
         if self._has_step_begun and values is _Values.NAN:
             self._first.setdefault(_Role.CREATED if origin.from_finite else _Role.RECEIVED_NAN, origin)
         elif self._has_step_begun and origin.from_finite:
@@ -121,7 +130,7 @@ class NonFiniteOriginProbe(Probe):
         return origin
 
     def _run_operator(self, call: OperatorCall) -> Any:
-        if _Role.CREATED in self._first or call.is_captured:
+        if _Role.CREATED_AND_HARMFUL in self._first or call.is_captured:
             return call.run()
         if self._weight_names is None:
             self._sites.phase = "backward" if running_node() else "forward"
@@ -133,7 +142,9 @@ class NonFiniteOriginProbe(Probe):
         keywords = [value for name, value in call.kwargs.items() if name != "out"]
         inputs = leaves((call.args[1:] if call.name in _OVERWRITERS else call.args, keywords))
         before = max((_classify(x) for x in inputs if not self._is_auxiliary(x)), default=_Values.FINITE)
-        inherited = self._use_prepared(inputs) if before else None
+        inherited = self._inherit(inputs) if before else None
+        if call.is_read:
+            self._blame(inherited)
         written = leaves(call.args[0]) if call.name.endswith("_") else []
         finite_before = [x for x in written if _classify(x) is _Values.FINITE]
         result = call.run()
@@ -152,16 +163,17 @@ class NonFiniteOriginProbe(Probe):
             role = _Role.COPIED_INTO_FINITE_TENSOR
         else:
             role = _Role.RECEIVED_NAN if after is _Values.NAN else _Role.RECEIVED_INF
-        if role in self._first:
-            return result
         worst, is_created = spoiled[0] if spoiled else max(outputs, key=_classify), role is _Role.CREATED
         overflow = is_created and (bool(written) or overflows_beside_mask or _is_finite_in_fp64(call))
         origin = self._describe(call, worst, after, is_created, overflow)
         if self._has_step_begun:
-            self._first[role] = origin
-        elif is_plain(worst):
-            is_inherited = not is_created and (after <= before or (inherited and inherited.from_finite))
-            self._prepared[worst.untyped_storage()] = inherited if inherited and is_inherited else origin
+            self._first.setdefault(role, origin)
+        if inherited and not is_created and (after <= before or inherited.from_finite):
+            origin = inherited
+        if is_plain(worst):
+            self._origins[worst.untyped_storage()] = origin
+        if running_node() or self._weight_names is not None:
+            self._blame(origin)
         return result
 
     def _describe(

@@ -56,3 +56,27 @@ def test_a_value_from_between_steps_has_its_line_and_a_harmless_one_is_passed_ov
     origin = run.ranks[0].probed(Origin)[-1]
     assert (origin.phase, origin.source, origin.constant) == (phase, f"between_steps.py:{line}", constant)
     assert origin.from_finite
+
+
+HARMLESS_INFS = """
+import sys, torch
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        buckets = torch.arange(4.0).log().long().clamp(0, 3)
+        mask = torch.ones(4, 4).tril().log()
+        scores = (super().forward(x)[buckets].half() * (1e6 if "forward" in sys.argv else 1)).float()
+        return (mask + scores).softmax(1)
+torch.manual_seed(0)
+net = Net(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+(net(torch.randn(4, 4)).square().sum() * 1e9).backward(); optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_an_earlier_inf_that_reaches_neither_the_loss_nor_a_gradient_is_passed_over(lab, phase):
+    (lab.programs / "harmless_infs.py").write_text(HARMLESS_INFS)
+    jobs = lab.jobs(reference={"command": f"python harmless_infs.py {phase}"})
+    run = jobs.rerun("probe", jobs.suite.reference, Variation(steps=1, eager=True, probes=ProbePlan(origin_step=1)))
+    origin = run.ranks[0].probed(Origin)[-1]
+    assert (origin.phase, origin.source, origin.overflow) == (phase, "harmless_infs.py:7", True)
