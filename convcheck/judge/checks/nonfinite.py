@@ -20,7 +20,7 @@ from convcheck.judge.checks.cuda_autocast import describe_cuda_autocast
 from convcheck.judge.checks.optimizer import find_setting_differences
 from convcheck.judge.checks.places import describe_place
 from convcheck.judge.checks.rounding import LARGE_ERROR, is_explained
-from convcheck.judge.checks.scaling import advise_loss_scale
+from convcheck.judge.checks.scaling import advise_loss_scale, safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP, Headroom, Origin, Step
 from convcheck.trace.held_out import held_out
@@ -241,7 +241,7 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
     first, last, steps = skipped[0], skipped[-1], evidence.trace.steps
     count = f"{sum(step.skipped for step in steps)} of {len(steps)} optimizer steps are skipped"
     probes = [x for x in evidence.probed(Headroom) if first.step <= x.step <= last.step and x.overflows]
-    lower_scale_helps = bool(probes) and all(probe.highest is not None for probe in probes)
+    lower_scale_helps = _lower_scale_helps(skipped, probes, evidence)
     origin, traced = find_origin(evidence), _describe_origin(evidence)
     module, source = (origin.module, origin.source) if origin else (None, None)
 
@@ -264,6 +264,13 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
         seen = f"{count}, which leaves too little training.{traced}"
         remedy = advise_loss_scale(evidence, is_dynamic=True) if lower_scale_helps else _advise_on_origin(evidence)
         yield found("skipped-steps", first.step, module, seen, remedy, source=source)
+
+
+def _lower_scale_helps(skipped: list[Step], probes: list[Headroom], evidence: Evidence) -> bool:
+    """A probe sees only the backward pass. If steps go on being skipped at its safe scales, the inf is elsewhere."""
+    highest = [scales[1] if (scales := safe_scales(evidence, probe)) else 0 for probe in probes]
+    safe = min(highest, default=0)
+    return safe > 0 and sum(0 < (step.scale or 0) <= safe for step in skipped) < _COLLAPSE_SKIPS
 
 
 def is_scale_settling(trace: Trace) -> bool:

@@ -219,6 +219,11 @@ def test_a_scale_that_starts_far_too_high():
     assert all(x in remedy for x in ("2^-11 to 2^-7", "2^-9", "init_scale"))
 
 
+def test_skips_that_go_on_at_safe_scales_are_a_collapse():
+    run, probe = skipping(range(1, 21)), headroom(1, overflows=True, lowest=-21, highest=-2)
+    assert judge_skips(run, probe) == [("scale-collapse", 1, None, "failure")]
+
+
 def test_a_scale_that_never_falls():
     run, probe = skipping(range(1, 21)), headroom(1, overflows=True, lowest=None, highest=-2)
     for record in run.records:
