@@ -16,7 +16,7 @@ from convcheck.judge.diagnosis import UNKNOWN_TARGETS, Diagnosis, _Entry
 from convcheck.judge.divergence.landmarks import Runs, find_first_difference
 from convcheck.judge.divergence.origin import find_origin
 from convcheck.judge.divergence.wording import Divergence, with_divergence
-from convcheck.judge.experiments.divergence import DifferenceInFp32, Pair, RoundingOrBug
+from convcheck.judge.experiments.divergence import DifferenceInFp32, FirstDivergence, Pair, RoundingOrBug
 from convcheck.trace.flow_events import Flow, Landmark, Result, Sketch
 from convcheck.trace.shadow_events import Place
 
@@ -271,3 +271,23 @@ def test_mild_rounding_is_not_blamed_for_a_departure_that_remains_in_fp32(case_i
     subject.diagnosis = Diagnosis([suspect, _Entry(found("curve", 1, None, "It left.", None), Basis.SYMPTOM, True)], [])
     failures = causes_after(RoundingOrBug(), subject, case_in_fp32, monkeypatch)
     assert (failures[0], len(failures)) == (lead, 2)
+
+
+def led_by(*causes):
+    subject = investigation(evidence(healthy("bf16")))
+    subject.diagnosis = Diagnosis(
+        [_Entry(found(x, 2, None, "It left.", None), Basis.SYMPTOM, True) for x in causes], []
+    )
+    return subject
+
+
+@pytest.mark.parametrize(("other", "source"), [("curve", "train.py:hidden"), ("settings", None)])
+def test_an_unstable_recipe_is_placed_unless_a_setting_explains_it(other, source, monkeypatch):
+    failures = causes_after(FirstDivergence(), led_by("recipe-unstable", other), run("hidden"), monkeypatch)
+    assert failures[0] == ("recipe-unstable", source)
+
+
+def test_rounding_that_forcing_did_not_undo_is_not_taken_for_the_divergence(monkeypatch):
+    monkeypatch.setattr(Pair, "compare_as_they_are", lambda self, step: diverge(run("d_hidden")))
+    failures = causes_after(FirstDivergence(), led_by("curve"), coarse(run("hidden")), monkeypatch)
+    assert failures == [("curve", "train.py:d_hidden")]

@@ -27,6 +27,7 @@ _UNPLACED = (
     *("data", "starting-weights", "missing-gradient", "kernel-mismatch", "weights-differ"),
 )
 """The causes that show that the case computes other values than the reference, but not which line does."""
+_OF_SETTINGS = ("schedule", "settings", "clipping")
 _FROM_ROUNDING = ("precision-loss", "lost-updates", "gradient-underflow")
 _STEPS_IN_FP32 = 3
 """The third update is the first with real momentum. Later, chaos would hide what the bands do not show."""
@@ -46,10 +47,13 @@ class FirstDivergence(Experiment):
     only_explains = True
 
     def is_needed(self, investigation: Investigation) -> bool:
-        lead = next(iter(investigation.diagnosis.failures), None)
-        if lead is None or lead.source or lead.cause not in _UNPLACED or investigation.jobs.quick:
+        failures = investigation.diagnosis.failures
+        if not failures or failures[0].source or investigation.jobs.quick:
             return False
-        return not miscompiled_step(investigation.evidence)  # the reruns are in eager mode, where that case is healthy
+        if failures[0].cause == "recipe-unstable":  # the reference is stable, so the two differ somewhere
+            return not any(x.cause in _OF_SETTINGS for x in failures)
+        # The reruns are in eager mode, where a miscompiled case is healthy.
+        return failures[0].cause in _UNPLACED and not miscompiled_step(investigation.evidence)
 
     def run(self, investigation: Investigation) -> None:
         evidence, diagnosis = investigation.evidence, investigation.diagnosis
@@ -57,6 +61,8 @@ class FirstDivergence(Experiment):
         pair = Pair(investigation, partner if lead.cause == "weights-differ" else None)
         step = int(lead.step or len(evidence.trace.steps))
         agrees_in_fp32, divergence = pair.compare_in_fp32(step)
+        if divergence and divergence.origin.is_coarse:  # forcing left some rounding, such as emulated fp8
+            divergence = None
         if not divergence and not (agrees_in_fp32 and pair.trains_in_fp32):
             divergence = pair.compare_as_they_are(step)
         if divergence:

@@ -15,7 +15,7 @@ from convcheck.observe.model import find_roots
 from convcheck.observe.objects import widen_to_fp32
 from convcheck.observe.source import is_observer_frame
 from convcheck.observe.tensors import HALF
-from convcheck.observe.wrapping import around
+from convcheck.observe.wrapping import around, pass_through
 
 _ORIGINAL_TO = torch.Tensor.to
 _FSDP_POLICY_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype")
@@ -77,11 +77,14 @@ class ForcedFp32(Intervention):
         original = getattr(torch.Tensor, name)
 
         def cast(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            result = original(tensor, *args, **kwargs)
-            if getattr(result, "dtype", None) not in HALF or self._in_optimizer or is_observer_frame(sys._getframe(1)):
+            if is_observer_frame(sys._getframe(1)):
+                return original(tensor, *args, **kwargs)
+            # `pass_through` makes the cast count as the program's, so that probes follow the values through it.
+            result = pass_through(original, tensor, *args, **kwargs)
+            if getattr(result, "dtype", None) not in HALF or self._in_optimizer:
                 return result
             layout = kwargs.get("memory_format", torch.preserve_format)
-            return _ORIGINAL_TO(tensor, result.device, torch.float32, copy=True, memory_format=layout)  # type: ignore[call-overload]
+            return pass_through(_ORIGINAL_TO, tensor, result.device, torch.float32, copy=True, memory_format=layout)
 
         setattr(torch.Tensor, name, cast)
 

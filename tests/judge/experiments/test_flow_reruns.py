@@ -5,6 +5,9 @@ from chosen_experiments import only_experiments
 
 from convcheck.judge.experiments.divergence import FirstDivergence, Pair
 from convcheck.judge.investigation import Investigation
+from convcheck.judge.jobs import Variation
+from convcheck.trace.flow_events import Flow
+from convcheck.trace.watch import ProbePlan
 
 REFERENCE = "python diverging.py"
 TWO_RANKS = (
@@ -69,3 +72,20 @@ def test_a_verdict_names_the_mask_that_a_case_leaves_out(lab, fewer_twins):
     lead = lab.judge(f"{REFERENCE} fp16 wrapped mask", REFERENCE).failures[0]
     assert (lead.cause, lead.step, lead.where, lead.source) == ("curve", 1, "0.blocks.0", line_of(lab, "mask"))
     assert "blocks.0.out" in lead.seen
+
+
+CASTS = """
+import torch
+net = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+net(torch.randn(4, 4).to(torch.float8_e4m3fn).bfloat16()).sum().backward(); optimizer.step()
+"""
+
+
+def test_values_are_followed_through_the_casts_of_a_program_that_is_forced_into_fp32(lab):
+    (lab.programs / "casts.py").write_text(CASTS)
+    jobs = lab.jobs(reference={"command": "python casts.py"})
+    run = jobs.rerun("flow", jobs.suite.reference, Variation(steps=1, force_fp32=True, probes=ProbePlan(flow_step=1)))
+    (flow,) = run.ranks[0].probed(Flow)
+    batch = flow.results[next(x.producer for x in flow.landmarks if x.role == "input")]
+    assert (batch.is_coarse, [flow.results[at].is_coarse for at in batch.inputs]) == (False, [True])
