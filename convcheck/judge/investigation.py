@@ -58,6 +58,8 @@ class Investigation:
     twin_folders: list[Path] = field(default_factory=list)
     failed_seeds: list[int] | None = None
     """None unless further seeds were run."""
+    replays_overflows: bool = False
+    """Whether replays have non-finite gradients at the skipped steps, because the program reacts to those."""
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -140,7 +142,8 @@ class Investigation:
         if not needs_replay(evidence):
             return None
         # A replay can add skips, but cannot make an overflowed step finite. In fp32 the reference has none of its own.
-        variation = replace(variation, replay=replay_plan(evidence), force_fp32=evidence.reference_skips)
+        plan = replay_plan(evidence, self.replays_overflows)
+        variation = replace(variation, replay=plan, force_fp32=evidence.reference_skips)
         replay = self.rerun(Purpose.REPLAY, variation, self.jobs.suite.reference)
         if variation.force_fp32 and (replay.problem or not is_really_fp32(replay.ranks)):
             raise RunError(

@@ -22,8 +22,11 @@ def needs_replay(evidence: Evidence) -> bool:
     )
 
 
-def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
-    """Return what to force at each step. The plan is empty if a reference that skips nothing is comparable."""
+def replay_plan(evidence: Evidence, overflows: bool = False) -> list[ReplayedStep]:
+    """Return what to force at each step. The plan is empty if a reference that skips nothing is comparable.
+
+    With `overflows`, the skipped steps also get non-finite gradients.
+    """
     plan: dict[tuple[int, int], ReplayedStep] = {}
 
     def entry(optimizer: int, step: int) -> ReplayedStep:
@@ -31,7 +34,8 @@ def replay_plan(evidence: Evidence) -> list[ReplayedStep]:
 
     for record in evidence.trace.records:
         if record.skipped:
-            entry(record.optimizer, record.step).skipped = True
+            skipped = entry(record.optimizer, record.step)
+            skipped.skipped, skipped.overflows = True, overflows
     # A program that skips a step by itself calls none of its optimizers, and the trace has the skip only for the first.
     called = {(record.optimizer, record.step) for record in evidence.trace.records}
     for record in evidence.reference.records:

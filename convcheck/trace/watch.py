@@ -105,6 +105,8 @@ class ReplayedStep:
     clips: list[tuple[str, float]] | None = None
     """The kind and limit of each clipping, in place of the program's own."""
     frozen: list[str] = field(default_factory=list)
+    overflows: bool = False
+    """Whether the step's gradients are NaN, so that the program's own code finds an overflow there."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ EXPERIMENTS = (
     twins.HalfWeightTwins(),
     feedback.ResampledTwins(),
     reruns.RepeatAfterFailure(),
+    reference.ReplayWithOverflows(),
     # These edit the diagnosis, so they must come after all that add evidence.
     divergence.FirstDivergence(),
     divergence.RoundingOrBug(),

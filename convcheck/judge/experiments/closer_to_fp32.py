@@ -48,7 +48,7 @@ class CloserToFp32(Experiment):
 
     def run(self, investigation: Investigation) -> None:
         evidence = investigation.evidence
-        exact = _run_reference_in_fp32(investigation, replay_plan(evidence))
+        exact = _run_reference_in_fp32(investigation, replay_plan(evidence, investigation.replays_overflows))
         reference = evidence.rerun(Purpose.REPLAY) or investigation.rerun(
             Purpose.REFERENCE, UNCHANGED, investigation.jobs.suite.reference
         )

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
+from convcheck.core.results import Note
 from convcheck.judge.checks.kernels import describe_different_dropout_kernels
-from convcheck.judge.evidence import Evidence
+from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.experiments.twins import ConfirmDeparture
 from convcheck.judge.investigation import Experiment, Investigation
 from convcheck.judge.jobs import UNCHANGED, UNPROBED
 from convcheck.judge.noise import with_noise
-from convcheck.judge.replay_plan import needs_replay
+from convcheck.judge.replay_plan import needs_replay, replay_plan
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.environment import changes
 from convcheck.trace.events import Opaque
-from convcheck.trace.signals import LOSS
+from convcheck.trace.signals import GRADIENT, LOSS, UPDATE, Signals, signals_of
+
+_HARMLESS_CHANGE = 0.1
+"""The share by which a program's reaction to an overflow may change the loss and the norms at the end of the run."""
 
 
 class NoiseInQuickCheck(Experiment):
@@ -42,6 +48,51 @@ class Replay(Experiment):
     def run(self, investigation: Investigation) -> None:
         if replay := investigation.replay_for(investigation.evidence):
             investigation.add(replay)
+
+
+class ReplayWithOverflows(Experiment):
+    """Replays the skipped steps with non-finite gradients, for a case that fails by the bands of the plain replay.
+
+    A program may update its own state, such as a momentum or an average, only if the gradients are finite. In the
+    plain replay they always are, so that state differs from the case's after the first skipped step.
+    """
+
+    def is_needed(self, investigation: Investigation) -> bool:
+        evidence, diagnosis = investigation.evidence, investigation.diagnosis
+        if evidence.replay is None or not diagnosis.failures or diagnosis.fails_without_bands:
+            return False
+        first = evidence.comparison.first
+        return first is not None and any(x.skipped and x.step <= first.step for x in evidence.trace.records)
+
+    def run(self, investigation: Investigation) -> None:
+        evidence = investigation.evidence
+        assert evidence.replay is not None
+        variation = replace(UNPROBED, replay=replay_plan(evidence, overflows=True), force_fp32=evidence.reference_skips)
+        replay = investigation.rerun(Purpose.REPLAY, variation, investigation.jobs.suite.reference)
+        # The reference may share a fault with the case, such as state that keeps the NaN. That must not excuse it.
+        if replay.problem or not is_reaction_harmless(evidence.replay, signals_of(replay.ranks, evidence.steps)):
+            return
+        comparison = evidence.comparison_of(Rerun(Purpose.REPEAT, evidence.ranks, replay=replay))
+        if comparison.band_used < evidence.comparison.band_used:
+            seen = "The replay has NaN gradients at the skipped steps, because that brings it closer to this case."
+            investigation.notes.append(Note("scale", seen))
+            investigation.replays_overflows = True
+            investigation.use_baseline(replace(evidence.required_baseline))  # a copy starts the experiments again
+
+
+def is_reaction_harmless(plain: Signals, overflowed: Signals) -> bool:
+    """Whether a replay with overflows updates at the same steps as the plain replay, and ends as that one does."""
+    for name, expected in plain.items():
+        if name.subject or name.family not in (LOSS, GRADIENT, UPDATE):
+            continue
+        has_value = ~np.isnan(expected)
+        if name not in overflowed or (np.isnan(overflowed[name]) == has_value).any():
+            return False
+        last_quarter = np.flatnonzero(has_value)[has_value.sum() * 3 // 4 :]
+        change = (overflowed[name] - expected)[last_quarter].sum()
+        if abs(change) > _HARMLESS_CHANGE * np.abs(expected[last_quarter]).sum():
+            return False
+    return True
 
 
 class TodaysReference(Experiment):

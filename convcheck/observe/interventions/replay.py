@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from convcheck.observe.interventions.skipping import Skipping
-from convcheck.observe.listener import Update
+from convcheck.observe.listener import Backward, Update
 from convcheck.observe.model import join_names, named_modules
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.trace.watch import ReplayedStep
@@ -20,12 +20,19 @@ class Replay(Skipping):
         self._plan = {(entry.optimizer, entry.step): entry for entry in plan}
         self._to_freeze = {name for entry in plan for name in entry.frozen}
         self._replaces_clipping = any(entry.clips is not None for entry in plan)
+        self._overflowing_steps = {entry.step for entry in plan if entry.overflows}
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
         for path, module in named_modules(model) if self._to_freeze else ():
             for key, parameter in module.named_parameters(recurse=False):
                 if join_names(path, key) in self._to_freeze:
                     parameter.requires_grad_(False)
+
+    def backward_begins(self, backward: Backward) -> None:
+        for root in backward.roots if backward.step in self._overflowing_steps else ():
+            if torch.is_tensor(root) and root.requires_grad:
+                # Unlike inf, NaN survives a division or a clamp, so it shows in any state that takes it in.
+                root.register_hook(lambda gradient: gradient * math.nan)  # type: ignore[no-untyped-call]
 
     def adjust_clip_limit(self, limit: float) -> float:
         return math.inf if self._replaces_clipping else limit

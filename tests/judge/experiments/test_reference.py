@@ -9,7 +9,12 @@ from convcheck.baseline.model import Baseline
 from convcheck.baseline.store import dumps, loads
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.experiments.feedback import WeightDependentInputs
-from convcheck.judge.experiments.reference import explain_different_dropout_masks, find_kernel_with_own_dropout
+from convcheck.judge.experiments.reference import (
+    Replay,
+    ReplayWithOverflows,
+    explain_different_dropout_masks,
+    find_kernel_with_own_dropout,
+)
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Headroom, Opaque, Step
 from convcheck.trace.reader import Trace
@@ -45,6 +50,18 @@ def test_skipped_steps_are_replayed_on_an_optimizer_that_needs_every_gradient(la
     result = judged(lab, "plain signs", "fp16 skips")
     assert result.skipped_steps and result.replay_folder
     assert (result.outcome, result.findings) == ("passed", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "outcome"), [("guarded", "passed"), ("unguarded", "failed"), ("asserting", "failed")]
+)
+@only_experiments(Replay, ReplayWithOverflows)
+def test_only_a_harmless_reaction_to_an_overflow_is_replayed(lab, fewer_twins, words, outcome):
+    """The reference shares the case's code. With `asserting`, it crashes on a gradient that is not finite."""
+    result = lab.judge(f"python own_state.py fp16 {words}", f"python own_state.py {words}", SHORT)
+    assert (result.outcome, result.skipped_steps) == (outcome, [2])
+    assert (result.band_used < 1) == (outcome == "passed")
 
 
 @pytest.mark.slow
