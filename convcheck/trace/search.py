@@ -33,6 +33,8 @@ class Survey:
     """The modules that were called, in order."""
     models: list[str]
     """The outermost of those that have parameters."""
+    own_modules: list[str]
+    """Those whose `forward` is in the program's own files."""
     model_calls: list[str]
     """The program's lines from which a model was called, directly or not. Keeping one keeps that whole model."""
     is_transformers: bool

@@ -24,11 +24,12 @@ def list_candidates(suspects: list[Suspect], survey: Survey, read: ReadFile) -> 
     parents = {name.rsplit(".", depth)[0] for name in survey.modules for depth in range(1, name.count(".") + 1)}
     layers = [x for x in survey.modules if x not in parents and x not in survey.models]
 
-    # A layer is preferred to its line, which for one of torch's layers is the line that calls it.
-    blamed = [module if module in layers else _find_statement(source, read) for module, source in suspects]
+    # The line of a library's layer is one that the user cannot edit, or else the one that calls the layer.
+    closed = set(layers) - set(survey.own_modules)
+    blamed = [module if module in closed else _find_statement(source, read) for module, source in suspects]
     first = [*blamed[:_SINGLE_SUSPECTS], *map(_for_all_blocks, blamed)]
     own_lines = _unique(x for _, x in suspects if x and not is_library_file(x))
-    scopes = _unique(_find_scope(x, read) for x in [*own_lines, *survey.model_calls])
+    scopes = _unique(find_scope(x, read) for x in [*own_lines, *survey.model_calls])
     nearby = [statement for scope in scopes for statement in _list_statements(scope, read)]
     # Single blocks of a long stack would crowd the list, and the stack follows them anyway.
     blocks = sorted((x for x in parents if not x.rpartition(".")[2].isdecimal()), key=lambda x: (-x.count("."), x))
@@ -81,7 +82,7 @@ def _find_statement(source: str | None, read: ReadFile) -> str | None:
     return _name_lines(str(source).rpartition(":")[0], around[-1].lineno, around[-1].end_lineno)
 
 
-def _find_scope(source: str, read: ReadFile) -> str | None:
+def find_scope(source: str, read: ReadFile) -> str | None:
     """Return the body of the function that the line is in. Outside functions, that of its `with` block or loop."""
     around = _list_enclosing(source, read)
     functions = [x.body for x in around if isinstance(x, ast.FunctionDef)]

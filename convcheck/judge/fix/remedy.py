@@ -20,6 +20,7 @@ from convcheck.suite.model import file_name
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.reader import read_run
+from convcheck.trace.shadow_events import LostChange
 from convcheck.trace.usage import Usage
 from convcheck.trace.watch import Settings
 
@@ -111,7 +112,7 @@ class _Fixer:
 
     def _apply_remedy(self, attempt: _Attempt) -> _Attempt | None:
         cause = list_targets(attempt.result)[0].cause
-        if cause in _OF_PLACES:
+        if cause in _OF_PLACES or (cause == "lost-updates" and _has_only_half_state(attempt.evidence)):
             return self._keep_places(attempt)
         if attempt.fix.settings:
             return None
@@ -203,3 +204,8 @@ class _Fixer:
             return f"The check of these changes could not be judged. {last.result.reason.splitlines()[0]}"
         left = list_targets(last.result)[0]
         return f"With these changes, the check still finds {left.cause}. {left.seen or ''}".rstrip()
+
+
+def _has_only_half_state(evidence: Evidence) -> bool:
+    """Whether all changes that round away are to the optimizer's state, and none to weights or their copies."""
+    return {x.role for x in evidence.probed(LostChange)} == {"state"}

@@ -14,7 +14,7 @@ from convcheck.core.results import KeptPlace
 from convcheck.judge.checks.format_cost import check_loss_gap, harmless_floor, loss_gaps
 from convcheck.judge.checks.rounding import is_explained
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.fix.candidates import Suspect, join_adjacent, list_candidates, name_group
+from convcheck.judge.fix.candidates import Suspect, find_scope, join_adjacent, list_candidates, name_group
 from convcheck.judge.jobs import Jobs, Variation
 from convcheck.runner.job import Run
 from convcheck.suite.schema import Case
@@ -43,6 +43,9 @@ class Search:
     is_transformers: bool = False
 
     def find_places(self, findings: list[Finding], evidence: Evidence) -> list[KeptPlace]:
+        if findings[0].cause == "lost-updates":  # an optimizer often creates its state where it updates it
+            scopes = dict.fromkeys(find_scope(x.source, self._read) for x in findings if x.source)
+            return [self._describe(scope, []) for scope in scopes if scope]
         if (planned := plan_search(findings, evidence)) and (survey := self._take_survey()):
             plan, suspects = planned
             narrow, wide = list_candidates(suspects, survey, self._read)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from convcheck.core.frames import is_library_file
 from convcheck.observe.listener import Backward
 from convcheck.observe.model import module_names
 from convcheck.observe.probes.base import Emit, Probe
@@ -34,6 +35,19 @@ class SurveyProbe(Probe):
 
     def backward_begins(self, backward: Backward) -> None:
         names = module_names()
-        modules, models = ([names[id(x)] for x in found if id(x) in names] for found in (self._modules, self._models))
+        own = [x for x in self._modules if not is_library_file(_find_file_of_forward(x))]
         is_transformers = any(kind.__name__ == "PreTrainedModel" for x in self._modules for kind in type(x).__mro__)
-        self.emit(Survey(modules=modules, models=models, model_calls=[*self._calls], is_transformers=is_transformers))
+        self.emit(
+            Survey(
+                modules=[names[id(x)] for x in self._modules if id(x) in names],
+                models=[names[id(x)] for x in self._models if id(x) in names],
+                own_modules=[names[id(x)] for x in own if id(x) in names],
+                model_calls=list(self._calls),
+                is_transformers=is_transformers,
+            )
+        )
+
+
+def _find_file_of_forward(module: nn.Module) -> str:
+    code = getattr(module.forward, "__code__", None)
+    return code.co_filename if code else "<unknown>"

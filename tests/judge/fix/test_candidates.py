@@ -13,7 +13,13 @@ def loss_of(x):
     return 1 - ssim(restored, x)
 """
 BLOCKS = [f"blocks.{at}{part}" for at in range(100) for part in ("", ".norm", ".mlp", ".mlp.0", ".mlp.2")]
-SURVEY = Survey(modules=["Net", *BLOCKS, "head"], models=["Net"], model_calls=["train.py:8"], is_transformers=False)
+SURVEY = Survey(
+    modules=["Net", *BLOCKS, "head"],
+    models=["Net"],
+    own_modules=["Net", "head"],
+    model_calls=["train.py:8"],
+    is_transformers=False,
+)
 
 
 def candidates(*suspects, source=SOURCE):
@@ -30,6 +36,10 @@ def test_a_blamed_line_becomes_its_statement_and_its_function_is_searched_too():
     narrow, wide = candidates((None, "train.py:4"))
     assert [x for x in narrow if ":" in x] == ["train.py:3-5", "train.py:2", "train.py:9"]
     assert (narrow[0], wide[0]) == ("train.py:3-5", "train.py:2-5")
+
+
+def test_the_line_of_the_programs_own_layer_is_preferred_since_it_covers_every_instance():
+    assert candidates(("head", "train.py:2"))[0][0] == "train.py:2"
 
 
 def test_a_line_that_calls_the_model_is_not_narrow_although_it_is_blamed():

@@ -9,6 +9,7 @@ from convcheck.core.findings import found
 from convcheck.core.results import CaseResult, KeptPlace
 from convcheck.judge.checks.nonfinite import ALSO_IN_FP32
 from convcheck.judge.fix import remedy
+from convcheck.trace.shadow_events import LostChange, Place
 
 
 @pytest.fixture
@@ -77,6 +78,14 @@ def test_the_setting_that_passes_is_the_remedy(fix, cause, setting):
     result = fix(lambda kept, given: None if getattr(given, setting) else finding(cause, "head"))
     assert (result.fix.outcome, result.keep_fp32, len(result.fix.settings)) == ("proven", [], 1)
     assert result.precision == ("bf16" if setting == "bf16_autocast" else "fp16")
+
+
+def test_optimizer_state_in_half_precision_is_kept_as_a_place(fix, monkeypatch):
+    place = Place(operator="aten.mul_", phase="optimizer")
+    change = LostChange(step=2, tensor=None, role="state", dtype="bfloat16", place=place, lost=1, share=1)
+    monkeypatch.setattr(remedy, "read_run", lambda folder: [made_up.healthy("fp16").with_probes(change)])
+    result = fix(lambda kept, settings: None if kept else finding("lost-updates", "adam.py:37-46"))
+    assert (result.keep_fp32, result.fix.settings) == (["adam.py:37-46"], [])
 
 
 def test_keeping_the_whole_model_is_no_gain(fix):
