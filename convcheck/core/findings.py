@@ -44,16 +44,22 @@ class Finding:
     """The text of the line that `source` names, if the file could be read."""
     accepted: str | None = None
     """The CAUSE@PLACE under `accept:` that matches the finding. Its severity is then "warning"."""
+    in_fp32_too: bool = False
+    """Whether a rerun of the case in fp32 had an inf or NaN too, so that no change of precision can remove it."""
 
     def with_remarks(self, *remarks: str) -> Finding:
         return replace(self, message="\n".join([self.message, *remarks]))
+
+    def also_seen(self, sentence: str) -> Finding:
+        """Add a sentence to what was seen, before the remedy."""
+        seen = f"{self.seen} {sentence}"
+        return replace(self, seen=seen, message=seen + self.message.removeprefix(self.seen or ""))
 
     def at_call(self, what: str, call: Located | None) -> Finding:
         """Add the line of the call that the finding is about. `what` starts the sentence: "The optimizer was built"."""
         if call is None or self.seen is None:
             return self
-        seen = f"{self.seen} {what} at {describe_line(call)}."
-        return replace(self, seen=seen, message=seen + self.message.removeprefix(self.seen), source=call.source)
+        return replace(self.also_seen(f"{what} at {describe_line(call)}."), source=call.source)
 
     def with_text(self, change: Callable[[str], str]) -> Finding:
         """Apply a function to each text that convcheck wrote."""

@@ -44,7 +44,7 @@ def start() -> None:
         interventions.append(trials := Trials(search, observer))
         emit_shadow = trials.read_shadow
     elif places := watch.interventions.keep_fp32:
-        interventions.append(KeptFp32(places, observer.note))
+        interventions.append(KeptFp32(places, observer.emit))
     observer.add_listeners(
         *probes.create_probes(watch, observer.emit),
         *start_shadow_step(watch, emit_shadow),

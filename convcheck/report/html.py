@@ -16,7 +16,7 @@ from convcheck.core.errors import Exit
 from convcheck.core.findings import describe_line, percent, some
 from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.judge.checks.places import describe_operator, describe_scope
-from convcheck.judge.checks.rounding import is_explained, sink_text
+from convcheck.judge.checks.rounding import sink_text
 from convcheck.judge.evidence import Evidence
 from convcheck.report import charts, text
 from convcheck.report.layer_map import build_layer_map
@@ -174,7 +174,7 @@ class LossyLine:
 
 def find_lossy_lines(evidence: Evidence) -> list[LossyLine]:
     """Return each line once, with its largest error. Errors that the rounding of matmuls explains come last."""
-    ranked = [((is_explained(x), -x.error), _describe_deviation(x, evidence)) for x in evidence.probed(Deviation)]
+    ranked = [((x.is_explained, -x.error), _describe_deviation(x, evidence)) for x in evidence.probed(Deviation)]
     ranked += [((False, -x.lost), _describe_lost_change(x, evidence)) for x in evidence.probed(LostChange)]
     worst: dict[str, LossyLine] = {}
     for _, row in sorted(ranked, key=lambda pair: pair[0]):

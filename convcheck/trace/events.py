@@ -16,13 +16,6 @@ Setting = bool | float | list[float] | str | None
 
 FORCED_AMP = "forced_amp"
 """A key in a step's notes, set when convcheck and not the program switched mixed precision on."""
-KEPT_FROM = "kept_from"
-"""A key in a step's notes, which lists the dtypes that `keep_fp32:` has replaced by fp32."""
-NOT_KEPT, NOT_REACHED = "not_kept", "not_reached"
-"""Keys in a step's notes, for the places of `keep_fp32:` that cannot be kept, and those that have not run yet.
-
-Each has one line of text for each place, which starts with the place in backticks.
-"""
 FP32_MODULES = "fp32 modules"
 """The probe whose `Measurement` names the modules that a mixed-precision program runs in fp32."""
 NONDETERMINISTIC = "nondeterministic_operators"
@@ -373,6 +366,19 @@ class Opaque:
 
 
 @dataclass(kw_only=True)
+class KeptPlaces:
+    """What `keep_fp32:` has done so far. It is written again whenever that changes."""
+
+    kind: Literal["kept places"] = "kept places"
+    replaced: list[str] = field(default_factory=list)
+    """The dtypes in which the places would have run."""
+    not_kept: dict[str, str] = field(default_factory=dict)
+    """The places that match nothing or cannot be kept, each with a message that says why."""
+    not_reached: dict[str, str] = field(default_factory=dict)
+    """The places that have not run yet, each with a message."""
+
+
+@dataclass(kw_only=True)
 class Measurement:
     """Named numbers that a probe wrote with `Probe.record`, so that a simple probe needs no event of its own."""
 
@@ -500,6 +506,7 @@ ProbeEvent = (
     | FlawEvent
     | ShadowEvent
     | Flow
+    | KeptPlaces
     | Survey
     | Trial
 )

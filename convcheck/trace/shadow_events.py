@@ -5,8 +5,11 @@ The `kind` strings and the field names are stored in traces and baselines, and m
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
+
+from convcheck.trace.watch import SHADOW_OVER_MATMULS
 
 Phase = Literal["set-up", "forward", "backward", "optimizer", "after the step", "evaluation"]
 Sink = Literal["operand", "loss", "gradient", "update", "integer", "choice", "read"]
@@ -55,6 +58,14 @@ class Deviation:
     """Whether the value that was rounded is a random sample."""
     unrounded_use: Place | None = None
     """An operator that uses that sample as it was before it was rounded."""
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether the rounding of matmul results, which mixed precision cannot avoid, accounts for the error."""
+        error, explained = self.error, self.explained
+        if self.sink == "choice" and math.isfinite(error):  # a share cannot exceed 1, so compare the odds
+            return error * (1 - explained) <= SHADOW_OVER_MATMULS * explained * (1 - error)
+        return error <= SHADOW_OVER_MATMULS * explained
 
 
 @dataclass(kw_only=True)

@@ -27,7 +27,7 @@ def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp
     assert [case["outcome"] for case in results.values()] == ["passed", "failed", "error", "skipped"]
     assert results["bad"]["findings"][0].keys() == {
         *("cause", "severity", "step", "where", "message"),
-        *("source", "source_text", "remedy", "seen", "expected", "unit", "accepted"),
+        *("source", "source_text", "remedy", "seen", "expected", "unit", "accepted", "in_fp32_too"),
     }
     assert "FAILED mlp::bad  gradient-scale at step 1\n" in done.stdout
     assert "  Reproduce: convcheck run mlp.yaml -k bad\n" in done.stdout

@@ -10,7 +10,7 @@ from made_up_verdicts import healthy_reference, judge_made_up
 from convcheck.judge.checks.precision import list_fp32_modules
 from convcheck.report import text
 from convcheck.trace import events
-from convcheck.trace.events import Measurement
+from convcheck.trace.events import KeptPlaces, Measurement
 
 A, B = "precision-loss@train.py:12", "precision-loss@train.py:20"
 
@@ -24,7 +24,7 @@ def with_faults(lines, has_bug=False, can_be_kept=True):
         if watch.probes.shadow_steps:
             run.probes += [deviation(0.5, dtype="float16", rounded=place(x), magnified=place(x)) for x in left]
         if kept and not can_be_kept:
-            run.records[-1].notes = {events.NOT_KEPT: f"`{kept[0]}` is compiled."}
+            run.probes.append(KeptPlaces(not_kept={kept[0]: "It is compiled."}))
         return run.multiply("loss", 1.5, since=8) if left or has_bug else run
 
     return program
@@ -80,8 +80,7 @@ def test_the_reference_is_replayed_with_an_accepted_setting(lab, factor, cause):
 def test_a_case_that_keeps_everything_in_fp32_raises_no_alarm_and_says_so(lab):
     run = replace(healthy(), precision="fp16")
     assert judge_made_up(lab, lambda _: run).cause == "precision-not-applied"
-    for record in run.records:
-        record.notes = {events.KEPT_FROM: "float16"}
+    run.probes.append(KeptPlaces(replaced=["float16"]))
     result = judge_made_up(lab, lambda _: run, keep_fp32="*")
     assert describe(result) == ("passed", [])
     assert "`*` ran in fp32" in text.conclude(result)

@@ -226,11 +226,11 @@ def describe_problems(places, middle=plain, **options):
     keeper.choose(places)
     nets = []  # the model must still be alive when its names are looked up
     train(middle, wrap=lambda net: nets.append(net) or net, **options)
-    return keeper.list_problems() or keeper.list_unreached()
+    return list((keeper.describe_problems() or keeper.describe_unreached()).values())
 
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-keeper = KeptFp32([], lambda notes: None)
+keeper = KeptFp32([], lambda event: None)
 by_hand = {name: train(edited, **both | own) for name, (_, _, edited, both, own) in SCENARIOS.items()}
 unedited = {name: train(middle, **both) for name, (_, middle, _, both, _) in SCENARIOS.items()}
 keeper.install()

@@ -19,7 +19,7 @@ from convcheck.judge.checks.clipping import find_clipping_difference
 from convcheck.judge.checks.cuda_autocast import describe_cuda_autocast
 from convcheck.judge.checks.optimizer import find_setting_differences
 from convcheck.judge.checks.places import describe_place
-from convcheck.judge.checks.rounding import LARGE_ERROR, is_explained
+from convcheck.judge.checks.rounding import LARGE_ERROR
 from convcheck.judge.checks.scaling import advise_loss_scale, safe_scales
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP, Headroom, Origin, Step
@@ -29,7 +29,6 @@ from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Deviation, Place
 from convcheck.trace.signals import BUFFER
 
-ALSO_IN_FP32 = "The same case has an inf or NaN in fp32 too."
 _PHASES = ("forward", "backward", "optimizer", "evaluation")
 _MAX_ABSORBED = 2
 """Up to this many forward overflows on skipped steps are only a warning, since unusual batches explain them."""
@@ -125,8 +124,10 @@ def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
         return found("scale-overflow", first.step, first.name, seen, remedy, source=source)
     if applied or len(absorbed) > _MAX_ABSORBED or (absorbed and is_domain_error):
         first = min([*applied, *(x for x in values if x.kind == "loss")], key=lambda x: x.step)
-        seen = f"{first} is inf or NaN.{traced}{_describe_fp32_rerun(evidence)}"
-        return found("non-finite", first.step, module or first.name, seen, _advise_on_origin(evidence), source=source)
+        seen = f"{first} is inf or NaN.{traced}"
+        remedy = _advise_on_origin(evidence)
+        finding = found("non-finite", first.step, module or first.name, seen, remedy, source=source)
+        return _with_fp32_rerun(finding, evidence)
     if buffer := next((x for x in values if x.kind == "buffer"), None):
         seen = f"{buffer} is inf or NaN, which ruins evaluation."
         remedy = _advise_on_origin(evidence)
@@ -170,10 +171,12 @@ def _is_finite_in_fp32(evidence: Evidence) -> bool | None:
     return not find_non_finite(in_fp32.ranks)
 
 
-def _describe_fp32_rerun(evidence: Evidence) -> str:
+def _with_fp32_rerun(finding: Finding, evidence: Evidence) -> Finding:
     if (is_finite := _is_finite_in_fp32(evidence)) is None:
-        return ""
-    return " In fp32 the same case stays finite." if is_finite else f" {ALSO_IN_FP32}"
+        return finding
+    if is_finite:
+        return finding.also_seen("In fp32 the same case stays finite.")
+    return replace(finding, in_fp32_too=True).also_seen("The same case has an inf or NaN in fp32 too.")
 
 
 def find_origin(evidence: Evidence) -> Origin | None:
@@ -252,11 +255,11 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
     elif first.scale and last.scale and last.scale < first.scale and not lower_scale_helps:
         seen = (
             f"{count}. The loss scale falls from {scale_text(first.scale)} to {scale_text(last.scale)}, and step "
-            f"{last.step} still has inf or NaN gradients.{traced}{_describe_fp32_rerun(evidence)}"
+            f"{last.step} still has inf or NaN gradients.{traced}"
         )
         remedy = f"A lower loss scale does not help. {_advise_on_origin(evidence)}"
         cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
-        yield found(cause, first.step, module, seen, remedy, source=source)
+        yield _with_fp32_rerun(found(cause, first.step, module, seen, remedy, source=source), evidence)
     elif first.scale and first.scale == last.scale and lower_scale_helps:
         seen = f"{count}: the gradients overflow at loss scale {scale_text(first.scale)}, and the scale never falls."
         yield found("scale-overflow", first.step, None, seen + traced, advise_loss_scale(evidence), source=source)
@@ -314,7 +317,7 @@ def check_fp32_stability(evidence: Evidence) -> Verdicts:
 
 def _loses_precision_by(step: int, evidence: Evidence) -> bool:
     """Whether a line loses precision by that step. An optimizer's own casts still do so in the fp32 rerun."""
-    return any(x.step <= step and x.error > LARGE_ERROR and not is_explained(x) for x in evidence.probed(Deviation))
+    return any(x.step <= step and x.error > LARGE_ERROR and not x.is_explained for x in evidence.probed(Deviation))
 
 
 def check_blow_up(evidence: Evidence) -> Verdicts:

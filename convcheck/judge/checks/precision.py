@@ -11,7 +11,7 @@ from collections import defaultdict
 from convcheck.core.findings import Finding, NotChecked, Verdicts, found, percent, some
 from convcheck.core.formats import FORMATS, PRECISIONS, coarser_than, name_of
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.trace.events import FP32_MODULES, KEPT_FROM, NOT_KEPT, NOT_REACHED, Measurement, Opaque, Step
+from convcheck.trace.events import FP32_MODULES, KeptPlaces, Measurement, Opaque, Step
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 
@@ -190,18 +190,22 @@ def is_really_fp32(ranks: list[Trace]) -> bool:
 
 def replaced_formats(trace: Trace) -> set[str]:
     """Return the formats in which the places of `keep_fp32:` would have run."""
-    return set(map(name_of, str(trace.notes.get(KEPT_FROM, "")).split()))
+    return {name_of(dtype) for x in trace.probed(KeptPlaces) for dtype in x.replaced}
 
 
 def explain_unkept_places(ranks: list[Trace], is_complete: bool) -> str | None:
     """Say which places of `keep_fp32:` the run did not keep. A part of a run need not reach them all."""
     has_finished = is_complete and not any(x.stop == "lost" for x in ranks)
-    for key in (NOT_KEPT, NOT_REACHED) if has_finished else (NOT_KEPT,):
-        # A pipeline's stage or an expert may be on one rank only.
-        by_rank = [{line.split("`")[1]: line for line in str(x.notes.get(key, "")).splitlines()} for x in ranks]
-        if lines := [line for x in by_rank[:1] for place, line in x.items() if all(place in y for y in by_rank)]:
-            return f"{' '.join(lines)}\nCorrect that place in `keep_fp32:`, or remove it."
-    return None
+    latest = [next(reversed(x.probed(KeptPlaces)), KeptPlaces()) for x in ranks]
+    messages = _list_common_messages([x.not_kept for x in latest])
+    if has_finished and not messages:
+        messages = _list_common_messages([x.not_reached for x in latest])
+    return f"{' '.join(messages)}\nCorrect that place in `keep_fp32:`, or remove it." if messages else None
+
+
+def _list_common_messages(by_rank: list[dict[str, str]]) -> list[str]:
+    """Keep the places that every rank complains of, since a pipeline's stage or an expert may be on one rank only."""
+    return [message for x in by_rank[:1] for place, message in x.items() if all(place in y for y in by_rank)]
 
 
 def list_fp32_modules(evidence: Evidence) -> list[str]:

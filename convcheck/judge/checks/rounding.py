@@ -40,7 +40,7 @@ from convcheck.judge.checks.places import (
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Masters
 from convcheck.trace.shadow_events import Deviation, LostChange, PersistentDtypes, Shadowed, StoredDtype
-from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
+from convcheck.trace.watch import SHADOW_ROUNDOFFS
 
 Record = TypeVar("Record", Deviation, LostChange)
 
@@ -83,7 +83,7 @@ def check_precision_loss(evidence: Evidence) -> Verdicts:
     yield from evidence.unprobed("shadow", check="precision-loss")
     if raised := sorted({name for x in evidence.probed(Shadowed) for name in x.raised}):
         yield NotChecked(f"precision-loss in {some(raised, 3)}", "the operator raised an error when it was run in fp32")
-    unexplained = [x for x in _sorted_deviations(evidence) if not is_explained(x)]
+    unexplained = [x for x in _sorted_deviations(evidence) if not x.is_explained]
     for verdict in _judge_beside_reference(unexplained, _judge_deviations, evidence):
         if isinstance(verdict, Finding) and verdict.severity == "failure" and evidence.trace.notes.get("graphs"):
             yield Suspect(verdict.with_remarks(MEASURED_IN_EAGER_MODE))
@@ -93,15 +93,7 @@ def check_precision_loss(evidence: Evidence) -> Verdicts:
 
 def _sorted_deviations(evidence: Evidence) -> list[Deviation]:
     """Return the deviations with the largest first. Those that ordinary rounding explains come last."""
-    return sorted(evidence.probed(Deviation), key=lambda x: (is_explained(x), -x.error))
-
-
-def is_explained(deviation: Deviation) -> bool:
-    """Whether the rounding of matmul results, which mixed precision cannot avoid, accounts for the error."""
-    error, explained = deviation.error, deviation.explained
-    if deviation.sink == "choice" and math.isfinite(error):  # a share cannot exceed 1, so compare the odds
-        return error * (1 - explained) <= SHADOW_OVER_MATMULS * explained * (1 - error)
-    return error <= SHADOW_OVER_MATMULS * explained
+    return sorted(evidence.probed(Deviation), key=lambda x: (x.is_explained, -x.error))
 
 
 def _judge_deviations(deviations: list[Deviation], evidence: Evidence) -> Iterator[Finding | Suspect]:

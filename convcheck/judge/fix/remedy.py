@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from convcheck.core.findings import Finding, scale_text, some
 from convcheck.core.formats import FORMATS
 from convcheck.core.results import CaseResult, Fix
-from convcheck.judge.checks.nonfinite import ALSO_IN_FP32
 from convcheck.judge.checks.precision import MIN_SHARE, work_shares
 from convcheck.judge.checks.scaling import choose_scale, safe_scales
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
@@ -49,7 +49,7 @@ def is_fixable(result: CaseResult) -> bool:
     """Whether the check traced its first finding to low precision."""
     lead = next(iter(list_targets(result)), None)
     is_low_precision = result.precision not in ("fp32", "tf32")
-    return is_low_precision and lead is not None and lead.cause in _OF_PRECISION and ALSO_IN_FP32 not in lead.message
+    return is_low_precision and lead is not None and lead.cause in _OF_PRECISION and not lead.in_fp32_too
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class _Attempt:
     result: CaseResult
     fix: Fix
 
-    @property
+    @cached_property
     def evidence(self) -> Evidence:
         ranks = read_run(Path(str(self.result.folder)))
         reruns = [Rerun(Purpose.PROBES, read_run(Path(x))) for x in self.result.probe_folders]

@@ -12,7 +12,6 @@ from convcheck.core.findings import Finding, NotChecked, percent, some
 from convcheck.core.places import LinePlace, parse_place
 from convcheck.core.results import KeptPlace
 from convcheck.judge.checks.format_cost import check_loss_gap, harmless_floor, loss_gaps
-from convcheck.judge.checks.rounding import is_explained
 from convcheck.judge.evidence import Evidence
 from convcheck.judge.fix.candidates import Suspect, find_scope, join_adjacent, list_candidates, name_group
 from convcheck.judge.jobs import Jobs, Variation
@@ -146,7 +145,7 @@ def _plan_for_errors(findings: list[Finding], evidence: Evidence) -> tuple[Searc
     blamed = {x.source for x in findings if x.expected is None}  # the finding of a gap gives the expected loss
     # A loss may be a small difference of large terms, so its own error says little.
     telling = [x for x in evidence.probed(Deviation) if x.sink not in ("loss", "read") and math.isfinite(x.error)]
-    in_passes = [x for x in telling if x.rounded.phase not in ("optimizer", "evaluation") and not is_explained(x)]
+    in_passes = [x for x in telling if x.rounded.phase not in ("optimizer", "evaluation") and not x.is_explained]
     deviations = sorted(in_passes, key=lambda x: (x.rounded.source not in blamed, -x.error))
     if not (own := [x for x in deviations if x.rounded.source in blamed]):
         return None

@@ -1,6 +1,6 @@
 """Runs chosen modules and source lines in fp32, forward and backward, in a program that trains in half precision.
 
-    kept = KeptFp32(["head", "train.py:30-32"], note)
+    kept = KeptFp32(["head", "train.py:30-32"], emit)
     kept.install()
     loss = model(batch)
     kept.choose(["blocks.*.norm"])      # takes effect at the next forward pass
@@ -49,7 +49,7 @@ from convcheck.observe.numerics.widening import (
 from convcheck.observe.source import is_observer_frame
 from convcheck.observe.tensors import dtype_name, has_half_tensor, leaves
 from convcheck.observe.wrapping import around, module_hook, pass_through, skip_frames_of, uncompiled
-from convcheck.trace import events
+from convcheck.trace.events import KeptPlaces
 
 _TORCH = torch.__path__[0] + os.sep
 _FSDP = os.path.join(_TORCH, "distributed", "fsdp", "")
@@ -59,8 +59,8 @@ _COMPILED = "it overlaps code that torch.compile or TorchScript has compiled. Sw
 
 
 class KeptFp32(Intervention):
-    def __init__(self, places: Sequence[str], note: Callable[[dict[str, str | int]], None]) -> None:
-        self._note = note
+    def __init__(self, places: Sequence[str], emit: Callable[[KeptPlaces], object]) -> None:
+        self._emit, self._reported = emit, KeptPlaces()
         self._mode, self._widener = _Mode(self._call), Widener()
         self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._unrounded_buffers: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()
@@ -260,32 +260,30 @@ class KeptFp32(Intervention):
     # What the judge is told
 
     def prepare_update(self, update: Update) -> None:
-        self._write_notes()
+        self._report()
 
     def scaler_step_ends(self, optimizer: Any) -> None:
-        self._write_notes()
+        self._report()
 
     def run_ends(self) -> None:
         # A program may stop before its first update for the very reason that a misspelt place was meant to remove.
-        for problem in self.list_problems() if self._names and not self._is_validated else ():
+        for problem in self.describe_problems().values() if self._names and not self._is_validated else ():
             print(f"convcheck: {problem}", file=sys.stderr)
 
-    def _write_notes(self) -> None:
-        self._note(
-            {
-                events.KEPT_FROM: " ".join(sorted(map(dtype_name, self._widener.replaced))),
-                events.NOT_KEPT: "\n".join(self.list_problems()),
-                events.NOT_REACHED: "\n".join(self.list_unreached()),
-            }
-        )
+    def _report(self) -> None:
+        replaced = sorted(map(dtype_name, self._widener.replaced))
+        state = KeptPlaces(replaced=replaced, not_kept=self.describe_problems(), not_reached=self.describe_unreached())
+        if state != self._reported:
+            self._reported = state
+            self._emit(state)
 
-    def list_problems(self) -> list[str]:
-        """Return a sentence for each place that matches nothing, or that cannot be kept."""
+    def describe_problems(self) -> dict[str, str]:
+        """Return a message for each place that matches nothing, or that cannot be kept."""
         if not self._is_validated:
             self._is_validated = True
             self._find_modules()
             self._obstacles |= self._find_obstacles()
-        return [f"`{place}` cannot be kept in fp32: {why}" for place, why in self._obstacles.items()]
+        return {place: f"`{place}` cannot be kept in fp32: {why}" for place, why in self._obstacles.items()}
 
     def _find_obstacles(self) -> Iterator[tuple[str, str]]:
         matched = {place for places in self._kept.values() for place in places}
@@ -299,18 +297,18 @@ class KeptFp32(Intervention):
                 own = sorted({os.path.basename(x) for x in files if not is_library_file(x)})
                 yield place.text, f"the program has loaded no such file. {_suggest(place.file, own)}"
 
-    def list_unreached(self) -> list[str]:
-        """Return a sentence for each place that has not run so far."""
-        sentences = [f"`{x.text}` was never called." for x in self._module_places if x.text not in self._reached]
+    def describe_unreached(self) -> dict[str, str]:
+        """Return a message for each place that has not run so far."""
+        messages = {x.text: f"`{x.text}` was never called." for x in self._module_places if x.text not in self._reached}
         for place in (x for x in self._line_places if x.text not in self._reached):
             lines = {line for file, run in self._lines_run.items() if place.is_in(file) for line in run}
             near = sorted(sorted(lines, key=functools.partial(_distance, place))[:3])
-            sentences.append(
+            messages[place.text] = (
                 f"`{place.text}` called no torch function that convcheck can reach. It cannot reach the inside of "
                 "compiled code or of a custom kernel."
                 + (f" The nearest lines that it can keep are {some(near)}." if near else "")
             )
-        return sentences
+        return messages
 
 
 class _Mode(TorchFunctionMode):

@@ -23,7 +23,6 @@ from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Event
 from convcheck.trace.search import SearchPlan, Trial, advance
 from convcheck.trace.shadow_events import Deviation, LossInFp32
-from convcheck.trace.watch import SHADOW_OVER_MATMULS
 
 
 class Trials(Skipping):
@@ -31,7 +30,7 @@ class Trials(Skipping):
         super().__init__()
         self._plan, self._observer, self._trials = plan, observer, list(plan.known)
         self._always_kept = observer.watch.interventions.keep_fp32
-        self._kept = KeptFp32(self._always_kept, observer.note)
+        self._kept = KeptFp32(self._always_kept, observer.emit)
         self._places: list[str] | None = None
         """The places of the running trial."""
         self._figure, self._last_step = 0.0, 0
@@ -82,7 +81,7 @@ class Trials(Skipping):
             cost = event.floor if plan.measure == "floor" else event.loss - event.in_fp32
             self._figure = max(self._figure, abs(cost) / float(self._observer.pending.scale or 1))
         elif isinstance(event, Deviation) and event.sink in plan.sinks and event.phase != "evaluation":
-            is_unexplained = SHADOW_OVER_MATMULS * event.explained < event.error < math.inf
+            is_unexplained = math.isfinite(event.error) and not event.is_explained
             self._figure = max(self._figure, event.error if is_unexplained else 0)
 
     def adjust_grad_outputs(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:

@@ -7,7 +7,6 @@ import pytest
 
 from convcheck.core.findings import found
 from convcheck.core.results import CaseResult, KeptPlace
-from convcheck.judge.checks.nonfinite import ALSO_IN_FP32
 from convcheck.judge.fix import remedy
 from convcheck.trace.shadow_events import LostChange, Place
 
@@ -35,8 +34,8 @@ def fix(lab, monkeypatch):
     return run
 
 
-def finding(cause, where=None, seen="Seen.", severity="failure"):
-    return found(cause, 1, where, seen, None, severity=severity)
+def finding(cause, where=None, severity="failure"):
+    return found(cause, 1, where, "Seen.", None, severity=severity)
 
 
 def test_a_finding_that_the_first_one_hid_is_removed_too(fix):
@@ -110,7 +109,7 @@ def test_a_warning_counts_as_fixed_only_if_it_goes(fix, is_removed, outcome):
     [
         (None, "fp16", "not needed"),
         (finding("clip-before-unscale", "head"), "fp16", "not precision"),
-        (finding("non-finite", "head", ALSO_IN_FP32), "fp16", "not precision"),
+        (replace(finding("non-finite", "head"), in_fp32_too=True), "fp16", "not precision"),
         (finding("non-finite", "head"), "fp32", "not precision"),
     ],
 )
