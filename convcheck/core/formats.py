@@ -58,7 +58,7 @@ FP32_TWIN_BITS = 18
 MIN_LOSS_SCALE = 8
 """A smaller factor is not taken for a loss scale. It may be a loss weight, or the normal variation of a gradient."""
 MAX_LOSS_GAP = 0.02
-"""The default limit on how much a format may raise the loss, as a share of the fp32 loss. See docs/shadow-step.md."""
+"""The default limit on how much a format may raise the loss, as a share of the fp32 loss. See docs/verdicts.md."""
 
 
 def name_of(dtype: str) -> str:

@@ -1,6 +1,6 @@
 """The checks that need no reference: a collapsing loss scale, a loss that rises or is stuck, and what restarts hide.
 
-docs/logs.md describes each rule. A "segment" is a part of a smoothed curve (see smoothing.py).
+docs/reference/logs.md lists the rules. A "segment" is a part of a smoothed curve (see smoothing.py).
 """
 
 from __future__ import annotations

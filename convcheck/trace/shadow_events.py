@@ -92,7 +92,7 @@ class LostChange:
 
 @dataclass(kw_only=True)
 class Shadowed:
-    """The shadow step checked this step's operators outside matmuls (the local lane of docs/shadow-step.md)."""
+    """The shadow step checked this step's operators outside matmuls (the local lane of docs/verdicts.md)."""
 
     kind: Literal["shadowed"] = "shadowed"
     step: int

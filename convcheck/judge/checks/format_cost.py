@@ -3,7 +3,7 @@
 Bands cannot show this cost, because they are centred on twins that have the format's rounding too. Two measures can:
 
 - The loss gap is the case's loss minus the loss that fp32 computes from the same weights and batch. The shadow step
-  measures it, and attributes it to modules and lines (docs/shadow-step.md). Its systematic part is the "floor".
+  measures it, and attributes it to modules and lines (docs/verdicts.md). Its systematic part is the "floor".
 - The final loss is compared with that of fp32 runs. This finds harm that leaves no gap at equal weights, such as a line
   search that stalls on rounding noise.
 """

@@ -1,6 +1,6 @@
 """Finds the source lines and the stored tensors that lose precision needlessly.
 
-The shadow step runs each half-precision operator again in fp32 (docs/shadow-step.md). It records a `Deviation` where a
+The shadow step runs each half-precision operator again in fp32 (docs/verdicts.md). It records a `Deviation` where a
 value differs from its fp32 shadow, and a `LostChange` where a change to a persistent tensor is too small to move it.
 One fault leaves many such records, so they are grouped by fault, and each fault becomes one finding.
 """
