@@ -61,10 +61,11 @@ def _from_detection() -> Iterator[Program]:
 
 
 def _from_unseen() -> Iterator[Program]:
-    """These programs end after the steps of a check."""
+    folder, long_steps = _ROOT / "benchmarks" / "unseen" / "program", 300
+    keys: dict[str, object] = {"env": {"TRAINING_STEPS": str(long_steps)}}
     for name, precision in _REPORTS.items():
         command, reference = f"{name}.py {precision} --fault", f"{name}.py fp32"
-        yield Program(name, _ROOT / "benchmarks" / "unseen" / "program", precision, command, reference, 40, 40)
+        yield Program(name, folder, precision, command, reference, 40, long_steps, keys=keys)
 
 
 def _from_format_cost(checkpoints: Path) -> Iterator[Program]:

@@ -72,8 +72,6 @@ class Fix:
     """The time of a step under the observer, before and after."""
     is_transformers: bool = False
     trials: int = 0
-    search_seconds: float = 0.0
-    """The duration of the search's runs, and of the checks of remedies that were not enough."""
 
 
 @dataclass(frozen=True)

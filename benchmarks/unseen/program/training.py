@@ -1,13 +1,14 @@
 """What the programs share: the command line, small data sets and a plain mixed-precision loop."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-STEPS = 40
+STEPS = int(os.environ.get("TRAINING_STEPS", "40"))
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 Batch = tuple[Tensor, Tensor]

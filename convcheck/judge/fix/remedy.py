@@ -181,12 +181,10 @@ class _Fixer:
 
     def _conclude(self, last: _Attempt) -> CaseResult:
         before, after = self._original.result, last.result
-        in_vain = [x.result.seconds for x in self._attempts if x.result is not after]
         fix = replace(
             last.fix,
             is_transformers=any(x.is_transformers for x in self._searches),
             trials=sum(len(x.trials) for x in self._searches),
-            search_seconds=round(sum(x.seconds for x in self._searches) + sum(in_vain), 3),
         )
         if not self._is_fixed(last):
             return replace(before, fix=replace(fix, obstacle=self._explain_failure(last)))

@@ -33,12 +33,11 @@ _FIGURES = {"floor": "the floor of the loss gap", "gap": "the loss gap", "error"
 
 @dataclass
 class Search:
-    """Finds the places for one case's findings. It also counts what that costs."""
+    """Finds the places for one case's findings."""
 
     jobs: Jobs
     case: Case
     trials: list[Trial] = field(default_factory=list)
-    seconds: float = 0.0
     is_transformers: bool = False
 
     def find_places(self, findings: list[Finding], evidence: Evidence) -> list[KeptPlace]:
@@ -57,7 +56,6 @@ class Search:
 
     def _take_survey(self) -> Survey | None:
         run = self.jobs.rerun("survey", self.case, Variation(steps=1, eager=True, probes=ProbePlan(survey=True)))
-        self.seconds += run.ending.seconds
         surveys = [x for trace in run.ranks[:1] for x in trace.probed(Survey)]
         self.is_transformers = any(x.is_transformers for x in surveys)
         return surveys[-1] if surveys else None
@@ -65,7 +63,6 @@ class Search:
     def _run_trials(self, plan: SearchPlan) -> list[str]:
         for _ in range(_MOST_LAUNCHES):
             run = self._launch(replace(plan, known=list(self.trials)))
-            self.seconds += run.ending.seconds
             if (due := advance(plan, self.trials)).is_answer:
                 return due.places
             if run.ending.status != "finished" and run.ranks and len(run.ranks[0].steps) + 1 >= plan.first_step:

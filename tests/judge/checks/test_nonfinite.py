@@ -89,7 +89,8 @@ def test_the_remedy_follows_the_origin(fields, remedy):
 
 @pytest.mark.parametrize(("in_fp32", "words"), [(healthy(), "stays finite"), (with_inf("loss", healthy()), "fp32 too")])
 def test_it_says_what_fp32_does(in_fp32, words):
-    assert words in the_finding(check_traced(with_inf("loss"), reruns=[rerun(Purpose.FP32, in_fp32)])).seen
+    finding = the_finding(check_traced(with_inf("loss"), reruns=[rerun(Purpose.FP32, in_fp32)]))
+    assert words in finding.seen and finding.in_fp32_too == (words == "fp32 too")
 
 
 @pytest.mark.parametrize(("steps", "severity"), [((4, 9), "warning"), ((4, 9, 15), "failure")])
