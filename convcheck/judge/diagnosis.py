@@ -167,7 +167,7 @@ class Diagnosis:
 
     def accepting(self, acceptances: tuple[str, ...]) -> Diagnosis:
         """Apply the acceptances again, because an experiment may have given a finding its place."""
-        return replace(self, entries=sorted(_one_for_each_place(_accept(self.entries, acceptances)), key=_order))
+        return replace(self, entries=_one_for_each_place(_accept(self.entries, acceptances)))
 
     def with_failures_of(self, other: Diagnosis) -> Diagnosis:
         entries = _one_for_each_place([*self.entries, *(x for x in other.entries if x.fails)])

@@ -26,7 +26,7 @@ def keep_in_fp32(module):
 
 for name, module in model.named_modules():
     if any(fnmatchcase(name or type(module).__name__, x) for x in {names}):
-        keep_in_fp32(module)"""
+        keep_in_fp32(module)  # under FSDP2, also call fully_shard(module), with no mp_policy"""
 
 
 def describe_fix(case: CaseResult) -> list[str]:

@@ -17,7 +17,7 @@ Setting = bool | float | list[float] | str | None
 FORCED_AMP = "forced_amp"
 """A key in a step's notes, set when convcheck and not the program switched mixed precision on."""
 FP32_MODULES = "fp32 modules"
-"""The probe whose `Measurement` names the modules that a mixed-precision program runs in fp32."""
+"""The probe whose `Measurement` names the modules and lines that a mixed-precision program runs in fp32."""
 NONDETERMINISTIC = "nondeterministic_operators"
 """A key in a step's notes, which lists the operators that ran although torch has no deterministic kernel for them."""
 BY_HAND = "by hand"

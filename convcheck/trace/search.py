@@ -9,6 +9,7 @@ program that ends too soon is launched again with the trials that are already kn
 from __future__ import annotations
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,8 @@ IsEnough = Callable[[list[str]], bool]
 
 _MOST_PLACES = 4
 """If more places than this are needed, the search starts again with larger ones."""
-_STEPS_TO_PASS = {"non-finite": 3}
-"""An overflow may spare some batches, so one finite step proves little."""
+_BATCHES_OF_OVERFLOW = 3
+"""An overflow may spare some batches, so it takes this many steps to show that it recurs, or that it is gone."""
 
 
 @dataclass(kw_only=True)
@@ -79,12 +80,16 @@ class _Untried(Exception):
 
 def advance(plan: SearchPlan, trials: Sequence[Trial]) -> Next:
     measured = group_figures(trials)
+    batches = _BATCHES_OF_OVERFLOW if plan.measure == "non-finite" and not needs_same_batch(plan, trials) else 1
+    unchanged = measured[frozenset()]
+    if len(unchanged) < batches and math.inf not in unchanged:
+        return Next([])
 
     def is_enough(places: list[str]) -> bool:
         figures = measured[frozenset(places)]
         if any(figure > plan.limit for figure in figures):
             return False
-        if len(figures) < _STEPS_TO_PASS.get(plan.measure, 1):
+        if len(figures) < batches:
             raise _Untried(places)
         return True
 
@@ -92,6 +97,12 @@ def advance(plan: SearchPlan, trials: Sequence[Trial]) -> Next:
         return Next(find_places(plan.narrow, plan.wide, is_enough), is_answer=True)
     except _Untried as untried:
         return Next(untried.args[0])
+
+
+def needs_same_batch(plan: SearchPlan, trials: Sequence[Trial]) -> bool:
+    """Whether the first step overflows and a later one does not. Each trial then repeats that step in a new launch."""
+    unchanged = [x.figure for x in trials if not x.places]
+    return plan.measure == "non-finite" and any(unchanged[:1]) and not all(unchanged)
 
 
 def group_figures(trials: Sequence[Trial]) -> defaultdict[frozenset[str], list[float]]:

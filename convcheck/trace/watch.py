@@ -55,7 +55,7 @@ class TwinId:
     other_draws: bool = False
     """Whether the random generators get new seeds when a model first runs, so that it samples other data."""
     exact: list[str] = field(default_factory=list)
-    """The modules whose matmuls are not rounded, because the case runs them in fp32."""
+    """The modules and the FILE:LINEs whose matmuls are not rounded, because the case runs them in fp32."""
 
 
 @dataclass(frozen=True)

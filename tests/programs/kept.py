@@ -102,7 +102,7 @@ def cast_weights_by_hand(net, h):
 
 
 def gathered_by_hand(net, h):
-    return F.linear(h.float(), net.inner.weight.float(), net.inner.bias.float()).sin().to(BF16)
+    return net.inner(h.float()).sin().to(BF16)
 
 
 def normed(net, h):
@@ -166,11 +166,18 @@ def halve_by_hand(net):
     return net
 
 
-def shard(net, parts=("first", "inner", "head")):
-    options = {"mesh": init_device_mesh("cpu", (1,)), "mp_policy": MixedPrecisionPolicy(BF16)}
+def shard(net, parts=("first", "inner", "head"), **options):
+    options |= {"mesh": init_device_mesh("cpu", (1,)), "mp_policy": MixedPrecisionPolicy(BF16)}
     for name in parts:
         fully_shard(getattr(net, name), **options)
     return fully_shard(net, **options)
+
+
+def shard_by_hand(net):
+    """FSDP2 leaves `inner` alone. Its gradients are rounded, as those of a kept module are."""
+    for weight in net.inner.parameters():
+        weight.register_hook(lambda gradient: gradient.to(BF16).float())
+    return shard(net, ("first", "head"), ignored_params=set(net.inner.parameters()))
 
 
 def ddp(net):
@@ -193,12 +200,13 @@ SCENARIOS = {
     "reentrant checkpoint": (lines(plain), checkpointed(plain, True), plain_by_hand, {}, {}),
     "line that calls a checkpoint": (lines(calls_checkpoint), calls_checkpoint, plain_by_hand, {}, {}),
     "ddp": ("inner.rates", rotary, rotary_by_hand, HALF | {"wrap": ddp}, {"prepare": halve_by_hand}),
-    "fsdp2": (
+    "fsdp2": ("inner", plain, gathered_by_hand, {"weights": BF16, "wrap": shard}, {"wrap": shard_by_hand}),
+    "fsdp2, in a larger group": (
         "inner",
         plain,
         gathered_by_hand,
-        {"weights": BF16, "wrap": shard},
-        {"wrap": lambda net: shard(net, ("first", "head"))},
+        {"weights": BF16, "wrap": lambda net: shard(net, ())},
+        {"wrap": shard_by_hand},
     ),
 }
 

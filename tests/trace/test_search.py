@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from convcheck.trace.search import SearchPlan, Trial, advance
+from convcheck.trace.search import SearchPlan, Trial, advance, needs_same_batch
 
 LAYERS = [f"layer{at}" for at in range(500)]
 
@@ -51,5 +51,12 @@ def test_there_is_no_answer_if_the_finding_does_not_recur_or_never_goes(figure, 
 
 
 def test_a_batch_that_happens_not_to_overflow_does_not_clear_a_place():
-    batches = iter(range(1000))
-    assert search(lambda kept: next(batches) % 3 == 0 and "layer7" not in kept, measure="non-finite")[0] == ["layer7"]
+    spared = iter([False] * 3 + [True, True, False] * 100)
+    places, _ = search(lambda kept: not next(spared) and "layer7" not in kept, measure="non-finite")
+    assert places == ["layer7"]
+
+
+@pytest.mark.parametrize(("figures", "is_rare"), [([1, 1, 1], False), ([1, 1, 0], True), ([0, 0, 0], False)])
+def test_an_overflow_that_spares_some_batches_is_tried_on_its_own_batch(figures, is_rare):
+    trials = [Trial(places=[], figure=x) for x in figures]
+    assert needs_same_batch(SearchPlan("non-finite", 0, 1), trials) == is_rare

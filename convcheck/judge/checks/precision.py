@@ -209,7 +209,7 @@ def _list_common_messages(by_rank: list[dict[str, str]]) -> list[str]:
 
 
 def list_fp32_modules(evidence: Evidence) -> list[str]:
-    """Return the modules in which neither a half-precision case nor its reference rounds, so that twins must not."""
+    """Return the modules and lines in which neither a half-precision case nor its reference rounds. Twins must not."""
     if not FORMATS[evidence.precision].is_half or evidence.reference_precision != "fp32":
         return []
     return [name for x in evidence.ranks[0].probed(Measurement) if x.probe == FP32_MODULES for name in x.values]

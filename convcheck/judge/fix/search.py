@@ -22,7 +22,7 @@ from convcheck.trace.search import Measure, SearchPlan, Survey, Trial, advance, 
 from convcheck.trace.shadow_events import Deviation
 from convcheck.trace.watch import ProbePlan
 
-_MOST_TRIALS, _MOST_LAUNCHES = 80, 8
+_MOST_TRIALS, _MOST_LAUNCHES = 80, 24
 _HARMLESS_ERROR = 0.02
 """No local error below this fails a case by itself."""
 _FALL_OF_GAP = 10

@@ -1,4 +1,4 @@
-"""Stops a twin from rounding the matmuls of the modules that the case runs in fp32."""
+"""Stops a twin from rounding the matmuls of the modules and lines that the case runs in fp32."""
 
 from __future__ import annotations
 
@@ -12,17 +12,19 @@ from convcheck.observe.graph import running_node
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.model import qualified_names
 from convcheck.observe.numerics.twins import Twin
+from convcheck.observe.source import find_running_lines
 from convcheck.observe.wrapping import module_hook
 
 
 class ExactModules(Intervention):
     def __init__(self, twin: Twin, names: list[str]) -> None:
         self._names = set(names)
+        self._lines = {x for x in names if ":" in x}
         self._ids: set[int] = set()
         self._known: WeakSet[nn.Module] = WeakSet()
         self._running: list[nn.Module] = []
         self._nodes: set[int] = set()
-        """The sequence numbers of the autograd nodes that those modules have created."""
+        """The sequence numbers of the autograd nodes that those modules and lines have created."""
         self._next_node = 0
         twin.is_exact = self._is_exact
 
@@ -49,6 +51,9 @@ class ExactModules(Intervention):
             self._nodes.update(range(first, self._next_node))
 
     def _is_exact(self) -> bool:
+        if self._lines and find_running_lines(within_backward=True)[0] in self._lines:
+            self._nodes.add(torch.autograd._get_sequence_nr() - 1)  # autograd creates a node before its kernel runs
+            return True
         if self._running:
             return id(self._running[-1]) in self._ids
         return (node := running_node()) is not None and node._sequence_nr() in self._nodes

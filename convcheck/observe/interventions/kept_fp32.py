@@ -37,6 +37,7 @@ from convcheck.core.places import LinePlace, ModulePlace, parse_place
 from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Update
 from convcheck.observe.model import find_roots, module_names, named_modules
+from convcheck.observe.numerics.gathered_weights import GatheredWeights
 from convcheck.observe.numerics.widening import (
     Args,
     Function,
@@ -61,7 +62,8 @@ _COMPILED = "it overlaps code that torch.compile or TorchScript has compiled. Sw
 class KeptFp32(Intervention):
     def __init__(self, places: Sequence[str], emit: Callable[[KeptPlaces], object]) -> None:
         self._emit, self._reported = emit, KeptPlaces()
-        self._mode, self._widener = _Mode(self._call), Widener()
+        self._gathered = GatheredWeights()
+        self._mode, self._widener = _Mode(self._call), Widener(self._gathered.find_unrounded)
         self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._unrounded_buffers: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()
         self._running: list[tuple[nn.Module | None, str]] = []
@@ -158,6 +160,7 @@ class KeptFp32(Intervention):
             if module not in self._names:
                 self._names[module] = type(module).__name__
                 self._match([module])
+        self._gathered.gather_for(module, self._kept)
         if places := self._kept.get(module):
             self._reached.update(places)
             self._running.append((module, places[0]))

@@ -21,7 +21,7 @@ from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.shards import rank_and_world
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Event
-from convcheck.trace.search import SearchPlan, Trial, advance
+from convcheck.trace.search import SearchPlan, Trial, advance, needs_same_batch
 from convcheck.trace.shadow_events import Deviation, LossInFp32
 
 
@@ -52,7 +52,8 @@ class Trials(Skipping):
         self._figure, self._has_overflowed = 0.0, False
         if step < self._plan.first_step:
             return
-        if (due := advance(self._plan, self._trials)).is_answer:
+        due = advance(self._plan, self._trials)
+        if due.is_answer or (step > self._plan.first_step and needs_same_batch(self._plan, self._trials)):
             self._places = None
             self._observer.tracker.stop_after(step - 1)
         else:

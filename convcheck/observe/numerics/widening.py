@@ -41,7 +41,9 @@ class Widener:
     uses are therefore added up in fp32.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, find_unrounded: Callable[[torch.Tensor], torch.Tensor | None] = lambda tensor: None) -> None:
+        """`find_unrounded` returns the fp32 values of a weight, if it is a rounded copy."""
+        self._find_unrounded = find_unrounded
         self.replaced: set[torch.dtype] = set()
         """The half-precision dtypes that the calls would have used."""
         self._copies: dict[tuple[int, bool], _Copy] = {}
@@ -88,6 +90,8 @@ class Widener:
             # A tensor that is made in inference mode has no version.
             with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
                 wide = pass_through(value.float)
+                if (unrounded := self._find_unrounded(value)) is not None:
+                    pass_through(wide.detach().copy_, unrounded)
             self._copies[key] = _Copy(value, wide, wide._version)
         return self._copies[key].wide
 

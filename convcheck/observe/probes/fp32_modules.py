@@ -1,4 +1,4 @@
-"""Finds the modules that a mixed-precision program runs in fp32, so that its twins need not round their matmuls."""
+"""Finds the modules and lines whose matmuls a mixed-precision program runs in fp32. Its twins do not round those."""
 
 from __future__ import annotations
 
@@ -7,15 +7,21 @@ from typing import Any
 
 from torch import nn
 
+from convcheck.core.places import LinePlace, parse_place
 from convcheck.observe.model import qualified_names
 from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.source import find_running_lines, list_program_lines
 from convcheck.observe.tensors import has_half_tensor
 from convcheck.trace.events import FP32_MODULES, Measurement
 from convcheck.trace.watch import Watch
 
 
 class Fp32ModulesProbe(Probe):
-    """A module counts if the matmuls of its own forward are all in fp32, and so are its weights and its output."""
+    """A module counts if the matmuls of its own forward are all in fp32, and so are its weights and its output.
+
+    A line counts if its matmuls are all in fp32, and outside modules or in a place of `keep_fp32:`. The weights that a
+    line uses are not known, so none counts if the model has any in half precision.
+    """
 
     name = FP32_MODULES
 
@@ -25,28 +31,50 @@ class Fp32ModulesProbe(Probe):
         self._running: list[nn.Module] = []
         self._is_exact: dict[int, bool] = {}
         """For each module that has run a matmul, by its id."""
+        self._is_line_exact: dict[str, bool] = {}
+        self._kept_lines = [x for x in map(parse_place, watch.interventions.keep_fp32) if isinstance(x, LinePlace)]
+        self._has_half_weights = self._has_half_matmuls = False
 
     def module_begins(self, module: nn.Module) -> None:
         if self.due_steps:
             self._running.append(module)
 
     def kernel_ran(self, dtype: str) -> None:
+        if not self.due_steps:
+            return
+        is_fp32 = dtype == "float32"
+        self._has_half_matmuls |= not is_fp32
         if self._running:
             key = id(self._running[-1])
-            self._is_exact[key] = self._is_exact.get(key, True) and dtype == "float32"
+            self._is_exact[key] = self._is_exact.get(key, True) and is_fp32
+        if line := find_running_lines(within_backward=True)[0]:
+            is_exact = is_fp32 and (not self._running or self._is_kept(line))
+            self._is_line_exact[line] = self._is_line_exact.get(line, True) and is_exact
+
+    def _is_kept(self, line: str) -> bool:
+        return any(place.contains(x) for place in self._kept_lines for x in (line, *list_program_lines()))
 
     def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self._running and self._running[-1] is module:
             self._running.pop()
+            self._has_half_weights |= has_half_tensor(list(module.parameters(recurse=False)))
             if self._is_exact.get(id(module)) and has_half_tensor([output, *module.parameters(recurse=False)]):
                 self._is_exact[id(module)] = False
 
     def step_ends(self, step: int) -> None:
-        is_exact, self._is_exact, self._running = self._is_exact, {}, []
+        is_mixed = self._has_half_matmuls or not all(self._is_exact.values())
+        if self.due_steps and is_mixed and (exact := [*self._list_modules(), *self._list_lines()]):
+            self.emit(Measurement(probe=self.name, step=step, values=dict.fromkeys(exact, 1.0)))
+        self._running = []
         self.mark_done(step)
-        if len(set(is_exact.values())) < 2:  # the program does not mix precisions
-            return
+
+    def _list_modules(self) -> list[str]:
+        if not any(self._is_exact.values()):
+            return []
         names, by_name = qualified_names(), defaultdict(list)
-        for key in is_exact.keys() & names.keys():
-            by_name[names[key]].append(is_exact[key])
-        self.emit(Measurement(probe=self.name, step=step, values={x: 1.0 for x in sorted(by_name) if all(by_name[x])}))
+        for key in self._is_exact.keys() & names.keys():
+            by_name[names[key]].append(self._is_exact[key])
+        return [x for x in sorted(by_name) if all(by_name[x])]
+
+    def _list_lines(self) -> list[str]:
+        return [] if self._has_half_weights else [x for x, is_exact in self._is_line_exact.items() if is_exact]

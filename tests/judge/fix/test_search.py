@@ -25,14 +25,38 @@ for x in torch.randn(7, 2, 4):
     scaler.update()
     optimizer.zero_grad()
 """
+OVERFLOWS_AT_STEP_3 = """\
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def loss_of(sample):
+    y = model(torch.ones(4))
+    sample = torch.tensor(sample).half()
+    noise = sample.log()
+    return (y - noise).square().sum()
+for sample in [0.5, 0.5, 1e-9] + [0.5] * 50:
+    loss_of(sample).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def start_search(lab, program):
+    (lab.programs / "overflows.py").write_text(program)
+    case = {"name": "case", "command": f"python overflows.py {len(program)}", "precision": "fp16"}
+    jobs = lab.jobs(reference={"command": "x"}, cases=[case])
+    return Search(jobs, jobs.suite.cases[0])
+
+
+def test_an_inf_that_only_one_batch_has_is_traced_to_the_line_that_rounds(lab):
+    finding = found("non-finite", 3, None, "Seen.", None, source="overflows.py:7")
+    places = start_search(lab, OVERFLOWS_AT_STEP_3).find_places([finding], evidence=None)
+    assert [x.place for x in places] == ["overflows.py:6"]
 
 
 def test_an_overflow_on_one_rank_is_found_in_all_blocks_over_several_launches(lab):
     """The finding blames the wrong layer, and the loss scale is so high that every backward pass would overflow."""
-    (lab.programs / "overflows.py").write_text(OVERFLOWS_ON_RANK_1)
-    case = {"name": "case", "command": "python overflows.py", "precision": "fp16"}
-    jobs = lab.jobs(reference={"command": "x"}, cases=[case])
-    search = Search(jobs, jobs.suite.cases[0])
+    search = start_search(lab, OVERFLOWS_ON_RANK_1)
     places = search.find_places([found("non-finite", 1, "blocks.0.small", "Seen.", None)], evidence=None)
     assert [x.place for x in places] == ["blocks.*.large"]
     assert len(search.trials) > 7

@@ -59,6 +59,37 @@ def test_twins_do_not_round_a_module_that_the_case_runs_in_fp32(lab):
     assert 0 < abs(twins[0] / fp32 - 1) < 0.02 < 1 < twins[1] / fp32 - 1
 
 
+FP32_LINES = """\
+import sys, torch
+torch.manual_seed(0)
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        features = (x @ frequencies).sin()
+        return torch.nn.functional.linear(features, self.weight)
+net, frequencies = Net(16, 16), torch.nn.Parameter(100 * torch.randn(4, 16))
+optimizer = torch.optim.SGD([frequencies, net.weight], 0.01)
+for x in torch.randn(9, 64, 4):
+    with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in sys.argv):
+        y = net(x)
+    (y.float() @ frequencies.T).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_twins_do_not_round_a_kept_line_or_an_fp32_matmul_outside_modules(lab):
+    (lab.programs / "lines.py").write_text(FP32_LINES)
+    jobs, case = jobs_of(lab, "python lines.py bf16", steps=2, keep_fp32="lines.py:5")
+    exact = list_fp32_modules(Evidence(jobs.run(case).ranks, None, "bf16"))
+    assert exact == ["lines.py:5", "lines.py:12"]
+    jobs, case = jobs_of(lab, "python lines.py", steps=2)
+    fp32, *twins = (
+        jobs.rerun("twin", case, Variation(twin=twin)).ranks[0].steps[-1].gradients
+        for twin in (None, TwinId("bf16", 0, exact=[*exact, "lines.py:6"]), TwinId("bf16", 0, exact=exact))
+    )
+    assert fp32 == twins[0] != twins[1]
+
+
 @only_experiments()
 def test_a_place_that_never_runs_is_an_error(lab):
     jobs, case = jobs_of(lab, "python coarse.py energy bf16", steps=2, keep_fp32=["*", "coarse.py:1"])
