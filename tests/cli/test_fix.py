@@ -1,10 +1,12 @@
+import json
 import shlex
+import shutil
 
 import pytest
 from chosen_experiments import only_experiments
 
 from convcheck.judge.experiments.reference import Replay
-from convcheck.judge.experiments.reruns import ProbeRerun
+from convcheck.judge.experiments.reruns import NonFiniteOrigin, ProbeRerun
 
 TWO_FAULTS = """\
 import torch
@@ -42,6 +44,48 @@ def test_an_underflow_in_a_suite_is_fixed_by_a_loss_scale(cli, project):
     assert (
         result["fix"]["findings"][0]["cause"] == "gradient-underflow" and "init_scale" in result["fix"]["settings"][0]
     )
+
+
+@only_experiments(ProbeRerun)
+def test_an_fp32_program_gets_the_place_that_makes_a_format_safe(cli, tmp_path, repository, forked):
+    shutil.copy(repository / "tests" / "programs" / "coarse.py", tmp_path)
+    done = cli("fix", "--precision", "bf16", "--steps", 20, "--", "python", "coarse.py", "energy")
+    (result,) = cli.results().values()
+    assert (done.returncode, result["force_amp"], result["keep_fp32"]) == (0, True, ["2"]), done.stdout
+
+
+WIDE_RANGE = """\
+from torch import nn
+class Times(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+    def forward(self, x):
+        return x * self.factor
+def build():
+    layers = nn.Linear(768, 32), Times(1e6), nn.Linear(32, 32), Times(1e-6), nn.ReLU(), nn.Linear(32, 10)
+    return nn.Sequential(nn.Flatten(), *layers)
+"""
+
+
+@pytest.mark.slow
+@only_experiments(ProbeRerun, NonFiniteOrigin)
+@pytest.mark.usefixtures("fewer_twins")
+def test_the_built_in_trainer_gets_a_place_and_a_setting(cli, tmp_path):
+    (tmp_path / "wide_range.py").write_text(WIDE_RANGE)
+    case = {"name": "half", "precision": "fp16", "level": "O1", "initial_scale": 256}
+    recipe = {"model": "wide_range:build", "image_size": 16, "lr": 0.001}
+    suite = {
+        "steps": 8,
+        "must_learn": False,
+        "recipe": recipe,
+        "cases": [case, {"name": "O3", "precision": "bf16", "level": "O3"}],
+    }
+    (tmp_path / "suite.yaml").write_text(json.dumps(suite))
+    done = cli("fix", "suite.yaml", "--fresh-baseline")
+    results = cli.results()
+    assert (done.returncode, sorted(results["half"]["keep_fp32"])) == (0, ["2", "3"]), done.stdout
+    assert "`level: O1`" in results["O3"]["fix"]["settings"][0]
 
 
 @pytest.mark.parametrize(

@@ -340,7 +340,8 @@ def blow_up_step(ranks: list[Trace]) -> int | None:
     gradient = next((math.hypot(*x.gradients.values()) for x in trace.applied), 0.0)
     if start < _CANCELLED_LOSS * gradient or any(loss < 0 for _, loss in losses):
         start = max(start, gradient)
-    high = [step for step, loss in losses if loss > _BLOW_UP_FACTOR * start > 0]
+    # A loss that jumps straight to inf has not climbed there. That is one operator's fault.
+    high = [step for step, loss in losses if math.inf > loss > _BLOW_UP_FACTOR * start > 0]
     if not high or end <= _RECOVERED_FACTOR * start:
         return None
     return high[0]

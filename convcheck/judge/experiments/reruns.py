@@ -165,7 +165,8 @@ class InFp32(Experiment):
     needs_baseline = False
 
     def is_needed(self, investigation: Investigation) -> bool:
-        return bool(excessive_skips(investigation.evidence.trace) or failing_step(investigation.evidence.ranks))
+        evidence, causes = investigation.evidence, {x.cause for x in investigation.diagnosis.failures}
+        return bool("non-finite" in causes or excessive_skips(evidence.trace) or failing_step(evidence.ranks))
 
     def run(self, investigation: Investigation) -> None:
         if rerun := rerun_in_fp32(investigation):

@@ -152,15 +152,18 @@ class _Fixer:
             scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
             edit = f"remove the casts to {case.precision}, and run the model under autocast{scaling}"
         else:
-            case, edit = case.model_copy(update={"level": "O1"}), "`level: O1`"
+            order = [step for step in case.resolved_order if step != "half"]
+            edit = "`level: O1`" + (", and no `half` in `order`" if order != case.resolved_order else "")
+            case = case.model_copy(update={"level": "O1", "order": order})
         fix = replace(attempt.fix, settings=[f"Store the weights, and any copies of them, in fp32: {edit}."])
         return self._prove(jobs, case, fix, "fp32 weights")
 
     def _switch_to_bf16(self, attempt: _Attempt) -> _Attempt:
         jobs = replace(attempt.jobs, settings=Settings(bf16_autocast=bool(attempt.case.command)))
         case = attempt.case.model_copy(update={"precision": "bf16", "loss_scale": None})
-        edit = "autocast with `dtype=torch.bfloat16`, and no loss scaling" if case.command else "`precision: bf16`"
-        return self._prove(jobs, case, replace(attempt.fix, settings=[f"Use bf16 in place of fp16: {edit}."]), "bf16")
+        edit = "autocast with `dtype=torch.bfloat16`" if case.command else "`precision: bf16`"
+        fix = replace(attempt.fix, settings=[f"Use bf16 in place of fp16: {edit}, and no loss scaling."])
+        return self._prove(jobs, case, fix, "bf16")
 
     def _replace_fp16(self) -> _Attempt | None:
         """Try another way of training, for values that do not fit fp16. bf16 fits them, but has fewer digits."""

@@ -62,6 +62,13 @@ def test_a_forward_overflow_on_a_skipped_step_is_only_traced():
     assert needed(run) == ["Replay", "NonFiniteOrigin"]
 
 
+def test_skipped_steps_that_fail_the_case_are_tried_in_fp32_too():
+    run = healthy("fp16", skipped=[7, 11, 15])
+    for step in (7, 11, 15):
+        run.at(step).loss = math.nan
+    assert needed(run) == ["Replay", "NonFiniteOrigin", "InFp32"]
+
+
 def test_a_nan_in_a_metric_is_traced_too():
     run = healthy()
     run.metrics["held_out_loss"][10] = math.nan
