@@ -10,15 +10,14 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
 from convcheck.core.frames import PACKAGE_FOLDER, is_library_file
-from convcheck.observe import seeds
+from convcheck.observe import caches, seeds
 from convcheck.observe.launchers import keep_to_given_gpus, use_free_ports
 from convcheck.observe.recording.imports import IMPORTS
 from convcheck.sandbox.importing import after_import
-from convcheck.sandbox.policy import SANDBOX_VARIABLE, Policy, cache_home
+from convcheck.sandbox.policy import SANDBOX_VARIABLE, Policy
 from convcheck.sandbox.python_guard import PythonGuard
 from convcheck.sandbox.scratch import Mailbox
 from convcheck.sandbox.uploads import block_hub_pushes
@@ -41,7 +40,7 @@ def prepare() -> None:
     if scratch := os.environ.get(SANDBOX_VARIABLE):
         _guard = PythonGuard(Policy.load(scratch))
         _guard.install()
-        _redirect_bytecode()
+        caches.install()
         # A thread from `threading` would be visible to the program.
         _thread.start_new_thread(_report_running_line, (Mailbox(scratch), _thread.get_ident()))
 
@@ -101,15 +100,6 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
-
-
-def _redirect_bytecode() -> None:
-    """Write no .pyc files, which the file guard would discard. If torch has none, write them to convcheck's cache."""
-    torch = None if "torch" in sys.modules else PathFinder.find_spec("torch")
-    if torch and torch.cached and not os.path.exists(torch.cached):
-        sys.pycache_prefix = f"{cache_home(os.environ)}/convcheck/bytecode"
-    else:
-        sys.dont_write_bytecode = True
 
 
 def _report_running_line(mailbox: Mailbox, main_thread: int) -> None:

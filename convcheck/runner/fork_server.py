@@ -101,6 +101,7 @@ def main() -> None:
 
 def _serve(control: socket.socket, modules: list[str]) -> None:
     gc.disable()
+    importlib.import_module("convcheck.observe.caches").install()
     importlib.import_module("convcheck.observe.process").patch_libraries()
     _import_all(_ALWAYS_LOADED)
     before = set(sys.modules)

@@ -128,7 +128,9 @@ def refusing_writes(allowed: list[str]) -> Iterator[None]:
     active = True
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        for action, unresolved in _affected_paths(event, args) if active and event in _AUDITED else ():
+        if not active or event not in _AUDITED:  # every forked run keeps this hook, and even `id()` calls it
+            return
+        for action, unresolved in _affected_paths(event, args):
             path = os.path.realpath(unresolved)
             is_harmless = action == "enter" or (action == "create" and os.path.lexists(path))
             if not is_harmless and _could_change(action, path) and not any(is_within(path, x) for x in allowed):
