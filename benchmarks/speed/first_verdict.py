@@ -1,32 +1,51 @@
-"""What `convcheck check` costs, against one plain run of the same steps."""
+"""What `convcheck check` costs, against one plain run of the same steps.
 
-import shutil
+The plain runs use fp32, because half precision on a CPU is so slow that it would flatter the ratio. In each round
+convcheck goes first, so a download or a cold cache counts against it.
+"""
+
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.speed.measure import ROUNDS, Ratio, convcheck, cost_of, median
-
-_HERE = Path(__file__).parent
-# The plain runs use fp32, because half precision on a CPU is so slow that it would flatter the ratio.
-_PROGRAMS = {
-    "a short script": (_HERE / "short_script.py", [], 40, 5),
-    "8 steps of LoRA on distilgpt2": (_HERE / "lora_script.py", ["out"], 8, 8),
-    "48 steps of LoRA on MiniLM": (_HERE.parent / "adapter" / "train.py", ["out"], 48, 8),
-}
+from benchmarks.speed.measure import Cost, Ratio, Rounds, convcheck, cost_of
 
 
-def ratios(folder: Path) -> Iterator[Ratio]:
-    for name, (script, arguments, steps, target) in _PROGRAMS.items():
-        shutil.copy(script, folder)
-        command = [sys.executable, script.name, *arguments]
-        check = ["check", "--device", "cpu", "--precision", "bf16", "--steps", steps]
-        cost_of(command, folder)  # a warm-up, which may download a model
-        quick, whole = [], []
-        for _ in range(ROUNDS):
-            plain = cost_of(command, folder)
-            ours = convcheck(*check, "--quick", "--", *command, cwd=folder)
-            quick.append(Ratio(f"`check --quick` ÷ a plain run, {name}", ours.seconds, plain.seconds, 3))
-            ours = convcheck(*check, "--", *command, cwd=folder)
-            whole.append(Ratio(f"`check` ÷ a plain run, in CPU time, {name}", ours.cpu, plain.cpu, target))
-        yield from (median(quick), median(whole))
+class Program(NamedTuple):
+    name: str
+    script: str
+    steps: int
+
+
+SHORT = Program("a short script", "short_script.py", 40)
+LORA = Program("LoRA on distilgpt2 under the Trainer", "lora_script.py", 8)
+
+
+def quick(program: Program, folder: Path) -> Rounds:
+    while True:
+        ours, plain, launches = _measure(program, folder, "--quick")
+        yield [
+            Ratio(f"`check --quick` ÷ a plain run: {program.name}", ours.seconds, plain.seconds, 1.5),
+            Ratio(f"Launches under `check --quick`: {program.name}", launches, 1, 1, "launches"),
+        ]
+
+
+def whole(program: Program, folder: Path) -> Rounds:
+    while True:
+        ours, plain, launches = _measure(program, folder)
+        yield [
+            Ratio(f"`check` ÷ a plain run, in CPU time: {program.name}", ours.cpu, plain.cpu, 5),
+            Ratio(f"Launches under `check`: {program.name}", launches, 1, 6, "launches"),
+        ]
+
+
+def _measure(program: Program, folder: Path, *options: str) -> tuple[Cost, Cost, int]:
+    """Return the costs of a check and of a plain run, and the check's launches as the program itself counts them."""
+    (tally := folder / "launches.txt").write_text("")
+    count = f"with open({tally.name!r}, 'a') as tally:\n    tally.write('.')\n"
+    (folder / "train.py").write_text(count + Path(__file__).with_name(program.script).read_text())
+    command = [sys.executable, "train.py"]
+    options += "--device", "cpu", "--precision", "bf16", "--steps", str(program.steps), "--writable", tally.name
+    ours = convcheck("check", *options, "--", *command, cwd=folder)
+    launches = len(tally.read_text())
+    return ours, cost_of(command, folder), launches

@@ -6,11 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.speed.measure import ROUNDS, Ratio, median
+from benchmarks.speed.measure import Ratio, Rounds
 from convcheck.runner import launch
 from convcheck.runner.job import Job
 from convcheck.runner.local import LocalExecutor
@@ -24,7 +23,7 @@ LEVELS = {
 }
 
 
-def ratios(folder: Path) -> Iterator[Ratio]:
+def rounds(folder: Path) -> Rounds:
     """The guarded time includes starting the supervisor, and building and removing the guard's view of the files."""
     (project := folder / "project").mkdir()
     script = Path(__file__).with_name("short_script.py").read_text()
@@ -32,11 +31,14 @@ def ratios(folder: Path) -> Iterator[Ratio]:
     job = Job([[sys.executable, "train.py"]], str(project), Watch(40, probes=ProbePlan([1, 40])), is_command=True)
     executor, outputs = LocalExecutor(1, []), (folder / f"run{number}" for number in itertools.count())
     allowed = executor.level
-    for name, level in LEVELS.items():
-        if level.overlays <= allowed.overlays and level.interception <= allowed.interception:
-            executor.level = level
-            pairs = [_at_once(executor, job, next(outputs), next(outputs)) for _ in range(2 * ROUNDS + 1)]
-            yield median([Ratio(f"A short run under the file guard ÷ without it, {name}", *x, 1.05) for x in pairs])
+    while True:
+        ratios = []
+        for name, level in LEVELS.items():
+            if level.overlays <= allowed.overlays and level.interception <= allowed.interception:
+                executor.level = level
+                seconds = _at_once(executor, job, next(outputs), next(outputs))
+                ratios.append(Ratio(f"A short run under the file guard ÷ without it: {name}", *seconds, 1.05))
+        yield ratios
 
 
 def _at_once(executor: LocalExecutor, job: Job, first: Path, second: Path) -> tuple[float, float]:

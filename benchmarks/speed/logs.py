@@ -1,15 +1,13 @@
 """How long `convcheck compare` takes over a million points."""
 
 import json
-import statistics
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 
-from benchmarks.speed.measure import ROUNDS, Ratio, convcheck
+from benchmarks.speed.measure import Ratio, Rounds, convcheck
 
 _POINTS = 1_000_000
 
@@ -25,14 +23,16 @@ def _framed(event: Event) -> bytes:
     return with_sum(len(record).to_bytes(8, "little")) + with_sum(record)
 
 
-def ratios(folder: Path) -> Iterator[Ratio]:
+def rounds(folder: Path) -> Rounds:
     steps = np.arange(_POINTS)
     losses = (2 + 8 * np.exp(-steps / 1e5) + np.random.default_rng(0).normal(0, 0.05, _POINTS)).tolist()
     (folder / "CSV").write_text("step,loss,lr\n" + "".join(f"{x},{y},0.001\n" for x, y in enumerate(losses)))
     (folder / "JSON Lines").write_text("".join(json.dumps({"step": x, "loss": y}) + "\n" for x, y in enumerate(losses)))
     events = (Event(step=x, summary={"value": [{"tag": "loss", "simple_value": y}]}) for x, y in enumerate(losses))
     (folder / "TensorBoard").write_bytes(_framed(Event(file_version="brain.Event:2")) + b"".join(map(_framed, events)))
-    for name in ("CSV", "JSON Lines", "TensorBoard"):
-        costs = [convcheck("compare", name, cwd=folder) for _ in range(ROUNDS)]
-        what = f"`compare`, a million points of {name} ({costs[0].own_mib:.0f} MiB) ÷ 20 seconds"
-        yield Ratio(what, statistics.median(x.seconds for x in costs), 20, 1)
+    while True:
+        costs = {name: convcheck("compare", name, cwd=folder) for name in ("CSV", "JSON Lines", "TensorBoard")}
+        yield [
+            Ratio(f"`compare`, a million points of {name} ({x.own_mib:.0f} MiB) ÷ 20 seconds", x.seconds, 20, 1)
+            for name, x in costs.items()
+        ]

@@ -1,6 +1,5 @@
 """8 steps of LoRA on the pretrained distilgpt2, under Hugging Face's Trainer."""
 
-import sys
 from pathlib import Path
 
 from peft import LoraConfig, get_peft_model
@@ -13,7 +12,7 @@ ids = AutoTokenizer.from_pretrained(NAME)(Path(__file__).read_text())["input_ids
 rows = [{"input_ids": ids[at : at + TOKENS], "labels": ids[at : at + TOKENS]} for at in range(0, len(ids) - TOKENS, 8)]
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), LoraConfig(task_type="CAUSAL_LM", r=8))
 arguments = TrainingArguments(
-    sys.argv[1],
+    "out",
     use_cpu=True,
     max_steps=8,
     per_device_train_batch_size=4,

@@ -6,12 +6,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-
-ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,10 @@ class Ratio:
         return self.ours / self.theirs
 
 
+Rounds = Iterator[list[Ratio]]
+"""What a part of the benchmark yields: after its set-up, the same figures again for as long as it is asked."""
+
+
 @dataclass(frozen=True)
 class Cost:
     seconds: float
@@ -34,11 +37,6 @@ class Cost:
     """CPU seconds of the whole machine. The command's own CPU time would omit the children of fork servers."""
     own_mib: float
     """The peak resident memory of the command's own process."""
-    largest_child_mib: float
-
-
-def median(rounds: list[Ratio]) -> Ratio:
-    return sorted(rounds, key=lambda ratio: ratio.value)[len(rounds) // 2]
 
 
 def _busy() -> float:
@@ -46,12 +44,12 @@ def _busy() -> float:
     return times.user + times.nice + times.system
 
 
-def convcheck(*arguments: object, cwd: Path, code: int = 0) -> Cost:
-    return cost_of([sys.executable, "-m", "convcheck", *map(str, arguments)], cwd, code)
+def convcheck(*arguments: object, cwd: Path) -> Cost:
+    return cost_of([sys.executable, "-m", "convcheck", *map(str, arguments)], cwd)
 
 
-def cost_of(command: list[str], cwd: Path, code: int = 0) -> Cost:
-    own = child = 0
+def cost_of(command: list[str], cwd: Path) -> Cost:
+    own = 0
     with tempfile.TemporaryFile("w+") as log:
         began, busy = time.perf_counter(), _busy()
         process = psutil.Popen(
@@ -61,11 +59,10 @@ def cost_of(command: list[str], cwd: Path, code: int = 0) -> Cost:
         while ended is None:
             with contextlib.suppress(psutil.Error):
                 own = max(own, process.memory_info().rss)
-                child = max([child, *(x.memory_info().rss for x in process.children(recursive=True))])
             with contextlib.suppress(psutil.TimeoutExpired):
                 ended = process.wait(0.2)
         seconds, busy = time.perf_counter() - began, _busy() - busy
-        if ended != code:
+        if ended:
             log.seek(0)
             sys.exit(f"{command} exited with {ended}:\n{log.read()}")
-    return Cost(seconds, busy, own / 2**20, child / 2**20)
+    return Cost(seconds, busy, own / 2**20)

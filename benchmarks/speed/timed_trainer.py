@@ -1,43 +1,42 @@
-"""One rank of the built-in trainer, bare or observed, under the same numerics. Prints its times and peak memory."""
+"""Prints the CPU seconds of one rank of the built-in trainer, with convcheck's kernels but without the observer.
+
+It builds the model and evaluates it as often as the real run does. It takes only the first steps, and counts each later
+one as their mean. Imports are left out, because they would flatter the ratio.
+"""
 
 import gc
-import json
 import os
-import resource
+import statistics
 import sys
 import time
 
-from convcheck.observe import process
-from convcheck.observe.start import apply_numerics, start
+from convcheck.observe.start import apply_numerics
 from convcheck.trace.watch import Numerics
 from convcheck.train.__main__ import main
 from convcheck.train.loop import Trainer
 
+_WARM_UP_STEPS, _TIMED_STEPS = 2, 4
+seconds_of_steps: list[float] = []
+steps_left_out = 0
+take_step = Trainer.step
 
-def timed(mode: str, training: str) -> None:
-    steps: list[float] = []
-    step = Trainer.step
 
-    def timed_step(self: Trainer, number: int) -> None:
-        began = time.process_time()
-        step(self, number)
-        steps.append(time.process_time() - began)
-
-    Trainer.step = timed_step  # type: ignore[method-assign, assignment]
-    gc.freeze()  # as in the server that the trainer is forked from
-    began = time.process_time()  # after the imports, which would flatter the ratios
-
-    def report(*_: object) -> None:
-        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(json.dumps({"steps": steps, "total": time.process_time() - began, "memory": memory}), flush=True)
-        os._exit(0)  # the real trainer also skips interpreter shutdown
-
-    process.end = report  # type: ignore[assignment]  # the observer ends a shadow step's rerun early
-    kernels = start() if mode == "observed" else apply_numerics(Numerics(tf32="never"))
-    main(training)
-    del kernels  # held until now, because freeing it unregisters the replacement kernels
-    report()
+def timed_step(trainer: Trainer, number: int) -> None:
+    global steps_left_out
+    if number > _WARM_UP_STEPS + _TIMED_STEPS:
+        steps_left_out += 1
+        return
+    began = time.process_time()
+    take_step(trainer, number)
+    seconds_of_steps.append(time.process_time() - began)
 
 
 if __name__ == "__main__":
-    timed(*sys.argv[1:])
+    Trainer.step = timed_step  # type: ignore[method-assign, assignment]
+    gc.freeze()  # as in the server that the trainer is forked from
+    began = time.process_time()
+    kernels = apply_numerics(Numerics(tf32="never"))
+    main(sys.argv[1])
+    later_steps = steps_left_out * statistics.mean(seconds_of_steps[_WARM_UP_STEPS:])
+    print(time.process_time() - began + later_steps, flush=True)
+    os._exit(0)  # the real trainer also skips the interpreter's shutdown
