@@ -33,7 +33,7 @@ ALARM = 12.0
 DRIFT_ALARM = 6.0
 """The limit for the mean of z over DRIFT_STEPS steps. It applies only to signals of the whole network."""
 DRIFT_STEPS = 10
-_POOLED_STEPS = 2
+POOLED_STEPS = 2
 """The twins' variance is averaged over this many steps to each side."""
 _FIRST_UPDATE_MARGIN = 3
 """At the first update, the pooled standard deviation is capped at this many times the unpooled one."""
@@ -100,8 +100,8 @@ def _half_count(runs: Series) -> float:
 def _pooled(deviation: Series) -> Series:
     """Take the root mean square over neighbouring steps, since a few twins give a poor estimate at any one step."""
     present = ~np.isnan(deviation)
-    window = np.ones(2 * _POOLED_STEPS + 1)
-    inner = slice(_POOLED_STEPS, -_POOLED_STEPS)
+    window = np.ones(2 * POOLED_STEPS + 1)
+    inner = slice(POOLED_STEPS, -POOLED_STEPS)
     pooled = np.full_like(deviation, np.nan)
     if present.any():
         squares = deviation[present] ** 2
@@ -141,7 +141,7 @@ def measure_widening(band: Band, values: Series, repeats: list[Series]) -> Serie
     squares = np.array([band.z(x) - band.z(values) for x in repeats]) ** 2
     present = np.isfinite(squares)
     # Only earlier steps are pooled. Later ones would let the chaos that a fault causes hide the fault's beginning.
-    window = np.ones(2 * _POOLED_STEPS + 1)
+    window = np.ones(2 * POOLED_STEPS + 1)
     total, count = (np.convolve(x.sum(0), window)[: len(values)] for x in (np.where(present, squares, 0), present))
     factors: Series = np.maximum(_NOISE_REACH * np.sqrt(total / np.maximum(count, 1)) / ALARM, 1)
     return factors

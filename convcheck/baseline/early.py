@@ -120,9 +120,13 @@ def _norms_of(trace: Trace) -> dict[tuple[Signal, int], float]:
     }
 
 
-def _stored_spread(values: list[float]) -> float:
-    """Return the root mean square, rounded to the two digits that a baseline stores."""
-    return float(f"{math.hypot(*values) / math.sqrt(len(values)):.2g}")
+def _stored_spread(distances: list[float]) -> float:
+    return round_spread(math.hypot(*distances) / math.sqrt(len(distances)))
+
+
+def round_spread(spread: float) -> float:
+    """Round to the two digits that a baseline stores."""
+    return float(f"{spread:.2g}")
 
 
 def _round_for_storage(name: Signal, value: float) -> float:

@@ -103,7 +103,7 @@ class Baseline:
     spreads: dict[str, dict[Signal, Spread]]
     """By twin format, then by signal."""
     twins: int
-    """The number of twins of each format. A baseline that was recorded for one quick check has none."""
+    """The number of twins that were recorded for each format."""
     early: dict[Signal, Sampled] = field(default_factory=dict)
     noise: Noise | None = None
     """None if a second run of the reference was identical, or none was made."""
@@ -124,6 +124,14 @@ class Baseline:
     @property
     def steps(self) -> int:
         return len(self.reference.steps)
+
+    @property
+    def is_on_demand(self) -> bool:
+        """Whether twins, and a second run of the reference, are made only if a case needs them, as under `check`."""
+        return not self.twins
+
+    def without_bands(self) -> Baseline:
+        return replace(self, spreads={}, early={})
 
     def has_bands(self, precision: str) -> bool:
         return band_format(precision, self.precision) in self.spreads

@@ -98,11 +98,14 @@ class TerminalProgress(Progress):
         # Delay the next log line: runs that `check` has cached finish at once, and would skew the time estimate.
         self._last_line_at = time.monotonic()
 
-    def making_twins(self, suite: str, number_format: str, runs: int) -> None:
+    def making_twins(self, suite: str, number_format: str, runs: int, made: int = 0) -> None:
         with self._recording_lock:
             if self._recording.done >= self._recording.total:
                 self._recording = _Recording(time.monotonic())
             self._recording.total += runs
+            if made:
+                self._print(f"Those {made} runs leave the {number_format} verdict in doubt. Making {runs} more.")
+                return
             self._print(
                 f"Measuring the range that {number_format} rounding explains for {text.one_line(suite)}, "
                 f"with {runs} runs of the reference that have rounding noise added."

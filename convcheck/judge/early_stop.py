@@ -61,7 +61,7 @@ def find_deciding_failures(investigation: Investigation) -> list[Finding]:
     if baseline is None or explain_unreadable_layout(ranks, baseline.reference):
         return []
     evidence = investigation.evidence_for([_first_steps(trace) for trace in ranks])
-    without_twins = replace(evidence, baseline=replace(baseline, spreads={}, early={}))
+    without_twins = replace(evidence, baseline=baseline.without_bands())
     failures = diagnose(without_twins, (Tier.INVARIANT, Tier.PROBE, Tier.EXACT)).failures
     deciding = [x for x in failures if traits(x.cause).stops_early and x.step == 1]
     return deciding if failures[:1] == deciding[:1] else []

@@ -17,8 +17,8 @@ class Progress:
     def recording(self, suite: str, runs: int) -> None:
         """A baseline is about to be recorded, in that many runs."""
 
-    def making_twins(self, suite: str, number_format: str, runs: int) -> None:
-        """A case needs twins that the baseline lacks. Any thread may call this."""
+    def making_twins(self, suite: str, number_format: str, runs: int, made: int = 0) -> None:
+        """A case needs twins that the baseline lacks, after the `made` that it has had. Any thread may call this."""
 
     def recorded_one(self, suite: str) -> None:
         """One run of a baseline or one twin has finished. Any thread may call this."""

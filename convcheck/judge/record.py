@@ -66,7 +66,10 @@ def probe_reference(jobs: Jobs, first: Run) -> list[Rerun]:
 
 
 def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
-    """Record a baseline with twins for these formats. The default is the formats that the suite's cases need."""
+    """Record a baseline with twins for these formats. The default is the formats that the suite's cases need.
+
+    With no formats, the reference is not repeated either (see `Baseline.is_on_demand`).
+    """
     suite = jobs.suite
     jobs.progress.recording(suite.name, runs_for(formats_of(suite) if formats is None else formats))
     advance = functools.partial(jobs.progress.recorded_one, suite.name)
@@ -104,7 +107,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     ran_in = precision.infer_precision(first.ranks)
     formats = formats_of(suite, ran_in) if formats is None else formats
     # The repeat starts after the first run has ended, so that a seed from the clock differs between the two.
-    runs: list[Callable[[], list[Trace]]] = [probed, (lambda: first.ranks) if jobs.quick else repeated]
+    runs: list[Callable[[], list[Trace]]] = [probed, repeated if formats else lambda: first.ranks]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
     probe_traces, repeat, *of_twins = jobs.machine.map(lambda run: run(), runs)
     shadow = probe_traces[: len(first.ranks)]

@@ -67,6 +67,8 @@ class Stored:
             return Evidence(ranks, None, case.precision, reruns=tuple(reruns))
         if twins:
             baseline = with_twins(baseline, band_format(case.precision, baseline.precision), twins[0], twins[1:])
+        elif text.lacks_bands(case):  # the baseline's twins may not apply to an fp8 case
+            baseline = baseline.without_bands()
         if replayed:
             reruns.append(Rerun(Purpose.REPLAY, aligned(replayed, baseline)))
         reruns += [Rerun(Purpose.NOISE, aligned(x, baseline)) for x in repeats]

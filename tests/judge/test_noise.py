@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 from chosen_experiments import only_experiments
 from made_up import INPUTS, TENSORS, away, baseline, evidence, healthy, summary
-from made_up_investigations import investigation
 from made_up_verdicts import judge_made_up
 
 from convcheck.baseline import store
@@ -17,9 +16,9 @@ from convcheck.judge.checks.bands import check_progress
 from convcheck.judge.checks.data import check_data
 from convcheck.judge.checks.gradient_scale import check_common_factor
 from convcheck.judge.checks.model import check_starting_weights
-from convcheck.judge.experiments.reference import NoiseInQuickCheck
+from convcheck.judge.experiments.reference import RepeatReference, RepeatReferenceAfterTwins
 from convcheck.judge.experiments.reruns import ProbeRerun, RepeatAfterFailure
-from convcheck.judge.experiments.twins import ConfirmDeparture
+from convcheck.judge.experiments.twins import ConfirmDeparture, MissingTwins
 from convcheck.judge.noise import measure_noise, notes_on_noise, with_noise
 from convcheck.judge.record import record
 from convcheck.judge.verdict import judge
@@ -94,12 +93,6 @@ def test_gradients_that_noise_has_raised_do_not_hide_a_wrong_learning_rate(noise
     assert [x[0] for x in found] == causes
 
 
-@pytest.mark.parametrize(("run", "quick", "needed"), [(1, True, True), (1, False, False), (0, True, False)])
-def test_a_quick_check_repeats_the_reference_only_after_a_failure(run, quick, needed):
-    subject = investigation(evidence(from_other_weights() if run else healthy()), quick)
-    assert NoiseInQuickCheck().is_needed(subject) == needed
-
-
 @pytest.mark.parametrize(
     ("forked", "explained"), [({"loss": 0.05}, True), ({"loss": 0.07}, False), ({"batches": True}, False)]
 )
@@ -161,7 +154,15 @@ def test_faults_are_caught_though_every_run_has_other_data_and_weights(lab, word
     assert cause or not result.warnings
 
 
-@only_experiments(NoiseInQuickCheck, ProbeRerun)
+@only_experiments(RepeatReference, MissingTwins, RepeatReferenceAfterTwins)
+@pytest.mark.parametrize(("program", "is_noisy"), [("python mlp.py", False), (UNSEEDED, True)])
+def test_a_check_with_few_twins_tells_of_noise_that_widens_its_bands(lab, program, is_noisy):
+    result = lab.judge(f"{program} bf16", program, baseline=lab.baseline(program, formats=[]))
+    assert (result.outcome, bool(result.notes_of("noise"))) == ("passed", is_noisy)
+    assert is_noisy or len(result.twin_folders) < 1 + 4
+
+
+@only_experiments(RepeatReference, ProbeRerun)
 @pytest.mark.parametrize(("words", "cause"), [("bf16", None), ("bf16 coarse_angles", "precision-loss")])
 def test_a_quick_check_of_such_a_program_still_finds_the_line_that_loses_precision(lab, words, cause):
     case = {"name": "case", "command": f"{UNSEEDED} {words}", "precision": "bf16"}

@@ -56,7 +56,7 @@ _COMPARE_THE_CODE = (
 def check_curve(evidence: Evidence) -> Verdicts:
     yield from _list_unbanded(evidence)
     yield from _list_unmatched_metrics(evidence)
-    yield from _list_wide_bands(evidence)
+    yield from list_wide_bands(evidence)
     yield from _report_departures(evidence)
     yield from check_progress(evidence)
 
@@ -150,7 +150,7 @@ def _list_unmatched_metrics(evidence: Evidence) -> Verdicts:
                 yield NotChecked(name.in_words, reason, due=True)
 
 
-def _list_wide_bands(evidence: Evidence) -> Verdicts:
+def list_wide_bands(evidence: Evidence) -> Verdicts:
     comparison = evidence.comparison
     for name, band in comparison.bands.items():
         banded = ~np.isnan(comparison.z[name])

@@ -399,14 +399,14 @@ def _final_loss_finding(tail: LossTail, rounded: list[Series], exact: list[Serie
     return replace(finding, expected=span([tail.reference, *exact]))
 
 
-def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
-    """Yield each loss that ends clearly above a more precise reference's, in the case and in the twins' mean."""
+def higher_final_losses(evidence: Evidence) -> Iterator[LossTail]:
+    """Yield each loss that ends clearly above a more precise reference's."""
     if evidence.baseline is None or evidence.why_no_bands or evidence.reference_skips or not evidence.must_learn:
         return
     if evidence.precision not in coarser_than(evidence.reference_precision):
         return
     stored, share = evidence.reference_signals, max(_CLEARLY_WORSE, evidence.max_loss_gap)
-    for name, band in bands_of(evidence.baseline, evidence.precision).items():
+    for name in stored:
         case, reference = evidence.signals.get(name), (evidence.replay or stored).get(name)
         if name.family != LOSS or case is None or reference is None:
             continue
@@ -414,10 +414,19 @@ def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
         if not at or not (size := _final_loss_size(reference, at)):
             continue
         tail = LossTail(name, at, case, reference, share * size)
-        # Half the share is enough: the band's centre is a mean that includes the reference, stored to two digits.
-        twins_excess = tail.level(band.at(0)) - tail.level(stored[name])
-        if twins_excess > share / 2 * _final_loss_size(stored[name], at) and tail.separates([], []):
+        if tail.separates([], []):
             yield tail
+
+
+def worse_final_losses(evidence: Evidence) -> Iterator[LossTail]:
+    """Yield each loss that ends clearly above a more precise reference's, in the case and in the twins' mean."""
+    share = max(_CLEARLY_WORSE, evidence.max_loss_gap)
+    for tail in higher_final_losses(evidence):
+        if band := bands_of(evidence.required_baseline, evidence.precision).get(tail.signal):
+            stored = evidence.reference_signals[tail.signal]
+            # Half the share is enough: the band's centre is a mean that includes the reference, stored to two digits.
+            if tail.level(band.at(0)) - tail.level(stored) > share / 2 * _final_loss_size(stored, tail.at):
+                yield tail
 
 
 def twins_end_worse(evidence: Evidence) -> bool:

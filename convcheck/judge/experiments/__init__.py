@@ -7,7 +7,7 @@ the earlier ones. Checks read their traces through `Evidence.rerun(purpose)`.
 from convcheck.judge.experiments import closer_to_fp32, divergence, feedback, reference, reruns, twins
 
 EXPERIMENTS = (
-    reference.NoiseInQuickCheck(),
+    reference.RepeatReference(),
     feedback.WeightDependentInputs(),
     feedback.AdaptiveSettings(),
     reference.Replay(),
@@ -20,6 +20,7 @@ EXPERIMENTS = (
     reruns.InFp32(),
     # The experiments above need no bands. If they decide the verdict, no twins are made.
     twins.MissingTwins(),
+    reference.RepeatReferenceAfterTwins(),
     closer_to_fp32.CloserToFp32(),
     reruns.InFp32BesideLossGap(),
     twins.FinalLoss(),

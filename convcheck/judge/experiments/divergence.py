@@ -142,7 +142,7 @@ class Pair:
         self._other = suite.case(str(partner.case)) if partner else suite.reference
         self._other_ranks = partner.ranks if partner else [evidence.reference]
         self._other_name = f"`{partner.case}`" if partner else "the reference"
-        self._replay = [] if partner else replay_plan(evidence)
+        self._replay = [] if partner else replay_plan(evidence, investigation.replays_overflows)
         self.trains_in_fp32 = is_really_fp32(evidence.ranks) and is_really_fp32(self._other_ranks)
 
     def compare_in_fp32(self, last_step: int) -> tuple[bool, Divergence | None]:
@@ -151,7 +151,8 @@ class Pair:
         Rounding explains almost nothing in fp32, so this finds even a small difference where it begins.
         """
         evidence = self._investigation.evidence
-        replay = [replace(x, skipped=False) for x in self._replay] if evidence.intended else []  # fp32 skips no step
+        # fp32 skips no step.
+        replay = [replace(x, skipped=False, overflows=False) for x in self._replay] if evidence.intended else []
         case = in_fp32(self._investigation.case, evidence.ranks, _EAGER)
         other = in_fp32(self._other, self._other_ranks, replace(_EAGER, replay=replay))
         flow_step = 1  # where most faults begin. A later one needs a second pass.

@@ -8,7 +8,9 @@ import numpy as np
 
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
+from convcheck.core.formats import FORMATS
 from convcheck.core.results import Note
+from convcheck.judge.checks.bands import list_wide_bands
 from convcheck.judge.checks.kernels import describe_different_dropout_kernels
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.experiments.twins import ConfirmDeparture
@@ -25,18 +27,45 @@ _HARMLESS_CHANGE = 0.1
 """The share by which a program's reaction to an overflow may change the loss and the norms at the end of the run."""
 
 
-class NoiseInQuickCheck(Experiment):
-    """Makes the second run of the reference that a quick check leaves out, if noise could explain a failure."""
+class RepeatReference(Experiment):
+    """Runs the reference a second time, if the baseline was recorded without that and noise could change the verdict.
+
+    A case that passes does not need it: each twin is a separate run, so the bands include any noise.
+    """
 
     def is_needed(self, investigation: Investigation) -> bool:
-        return investigation.jobs.quick and any(traits(x.cause).may_be_noise for x in investigation.diagnosis.failures)
+        baseline = investigation.evidence.required_baseline
+        return baseline.is_on_demand and baseline.noise is None and self._depends_on_noise(investigation)
+
+    def _depends_on_noise(self, investigation: Investigation) -> bool:
+        causes = [x.finding.cause for x in investigation.diagnosis.entries if x.fails and not x.needs_bands]
+        # `AdaptiveSettings` and `DifferenceInFp32` both take a difference in fp32 for a fault, unless there is noise.
+        return investigation.compares_in_fp32 or any(traits(x).may_be_noise or x == "settings" for x in causes)
 
     def run(self, investigation: Investigation) -> None:
         reference = investigation.jobs.suite.reference
         first = investigation.run("reference", UNCHANGED, reference)
         second = investigation.run("repeat", replace(UNPROBED, attempt=1), reference)
-        if not find_run_error(second):
-            investigation.use_baseline(with_noise(investigation.evidence.required_baseline, first.ranks, second.ranks))
+        if reason := find_run_error(second):
+            raise RunError(f"The reference's second run did not finish. {reason}")
+        baseline = with_noise(investigation.evidence.required_baseline, first.ranks, second.ranks)
+        if baseline.noise:
+            investigation.use_baseline(baseline)
+
+
+class RepeatReferenceAfterTwins(RepeatReference):
+    """Does the same for a case that fails by its bands, or whose bands are so wide that the user should learn why."""
+
+    def _depends_on_noise(self, investigation: Investigation) -> bool:
+        evidence = investigation.evidence
+        may_fail_by_noise = any(traits(x.cause).may_be_noise for x in investigation.diagnosis.failures)
+        return may_fail_by_noise or any(list_wide_bands(evidence)) or _twins_start_apart(evidence)
+
+
+def _twins_start_apart(evidence: Evidence) -> bool:
+    """Whether the twins' first losses differ by more than one rounding, as they do with other batches or masks."""
+    loss = evidence.required_baseline.spreads.get(evidence.band_format, {}).get(LOSS)
+    return loss is not None and bool(loss.deviation[0] > FORMATS[evidence.band_format].roundoff)
 
 
 class Replay(Experiment):

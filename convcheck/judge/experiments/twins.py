@@ -6,14 +6,22 @@ from dataclasses import replace
 from functools import partial
 
 from convcheck.baseline.build import with_twins
+from convcheck.baseline.few_twins import FewTwins
 from convcheck.baseline.half_weights import starts_on_grid
 from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.core.results import Note
 from convcheck.judge import record
-from convcheck.judge.checks.format_cost import LossTail, rerun_losses, twins_end_worse, worse_final_losses
+from convcheck.judge.checks.format_cost import (
+    LossTail,
+    higher_final_losses,
+    rerun_losses,
+    twins_end_worse,
+    worse_final_losses,
+)
 from convcheck.judge.checks.number_range import fp8_modules
 from convcheck.judge.checks.precision import describe_unobserved_work, infer_precision, work_shares
+from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.investigation import Experiment, Investigation
 from convcheck.judge.jobs import UNCHANGED, UNPROBED, Variation
@@ -23,6 +31,8 @@ from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.shadow_events import Fp8
 from convcheck.trace.watch import Fp8Module, TwinId
 
+FIRST_TWINS = 2
+"""`check` starts with this many twins. One would be too few to estimate the bands that the report draws."""
 _CONFIRMING_RERUNS = 3
 _FP32_TWINS = 4
 
@@ -33,31 +43,35 @@ class MissingTwins(Experiment):
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
         if evidence.has_twins:
-            return evidence.precision == "fp8" or _stored_twins_round_too_much(investigation)
+            return _needs_fp8_twins(evidence) or _stored_twins_round_too_much(investigation)
         # Twins cost more than everything else, so they are made only if they can change the verdict.
         return not investigation.jobs.quick and not investigation.diagnosis.is_decided
 
     def run(self, investigation: Investigation) -> None:
-        jobs, evidence = investigation.jobs, investigation.evidence
+        jobs, evidence, twin = investigation.jobs, investigation.evidence, investigation.twin
+        baseline = evidence.required_baseline
         if not evidence.has_twins:
             hide = jobs.suite.secrets.hidden_in_prose
             so_far = [x.with_text(hide) for x in investigation.diagnosis.reportable_before_twins]
             jobs.progress.found(jobs.suite.name, investigation.case.name, so_far)
+        elif _needs_fp8_twins(evidence) and diagnose(replace(evidence, baseline=baseline.without_bands())).is_decided:
+            investigation.use_baseline(baseline.without_bands())  # its bands are too narrow for fp8
+            return
         if fp8 := _find_fp8_modules(evidence):
-            use_own_twins(investigation, replace(investigation.twin, fp8=fp8))
-            modules = evidence.modules_text([x.name for x in fp8])
-            investigation.notes.append(_own_twins_note(f"fp8 rounding in {modules}"))
-        elif evidence.has_twins and investigation.twin.exact:
-            use_own_twins(investigation, investigation.twin)
-            modules = evidence.modules_text(investigation.twin.exact)
-            investigation.notes.append(_own_twins_note(f"no rounding in {modules}, which this case runs in fp32"))
-        elif not evidence.has_twins:
-            has_other_formats = bool(evidence.required_baseline.twins)
-            use_own_twins(investigation, investigation.twin)
-            if has_other_formats:
-                made = f"The baseline has no {investigation.twin.format} twins, so this run made them."
-                jobs.machine.notice(f"{made} To store them, run: {jobs.suite.refresh_command}")
-                investigation.notes.append(Note("twins", made))
+            twin, difference = replace(twin, fp8=fp8), f"fp8 rounding in {evidence.modules_text([x.name for x in fp8])}"
+        elif evidence.has_twins and twin.exact:
+            difference = f"no rounding in {evidence.modules_text(twin.exact)}, which this case runs in fp32"
+        elif evidence.has_twins:
+            return
+        else:
+            difference = f"{twin.format} rounding"
+        use_own_twins(investigation, twin, FIRST_TWINS if baseline.is_on_demand else None)
+        investigation.notes.append(_own_twins_note(investigation, difference))
+        # A refresh stores only the formats of the suite's cases, and `fix` may try a case in another one.
+        is_storable = not baseline.is_on_demand and twin.format in record.formats_of(jobs.suite, baseline.precision)
+        if is_storable and not evidence.has_twins:
+            made = f"The baseline has no {twin.format} twins, so this run made them."
+            jobs.machine.notice(f"{made} To store them, run: {jobs.suite.refresh_command}")
 
 
 def _stored_twins_round_too_much(investigation: Investigation) -> bool:
@@ -84,7 +98,7 @@ class HalfWeightTwins(Experiment):
 
     def run(self, investigation: Investigation) -> None:
         use_own_twins(investigation, replace(investigation.twin, on_grid=True))
-        investigation.notes.append(_own_twins_note(f"weights in {investigation.twin.format}"))
+        investigation.notes.append(_own_twins_note(investigation, f"weights in {investigation.twin.format}"))
 
 
 class FinalLoss(Experiment):
@@ -156,10 +170,46 @@ class ConfirmDeparture(Experiment):
         return replace(rerun, replay=replay)
 
 
-def use_own_twins(investigation: Investigation, first: TwinId) -> None:
-    """Run a fresh reference and a set of twins like `first`, and judge the case by their bands from now on."""
+def use_own_twins(investigation: Investigation, first: TwinId, at_first: int | None = None) -> None:
+    """Run a fresh reference and a set of twins like `first`, and judge the case by their bands from now on.
+
+    With `at_first`, make only that many twins, and add more only while the verdict is in doubt.
+    """
+    jobs, evidence, count = investigation.jobs, investigation.evidence, at_first or record.TWINS
+    runs: list[Run] = []
+    while (made := len(runs[1:])) < count:
+        jobs.progress.making_twins(jobs.suite.name, "fp8" if first.fp8 else first.format, count - made, made)
+        runs += _run_twins(investigation, first, [UNCHANGED, *_twin_variations(first, count)][len(runs) :])
+        baseline = with_twins(evidence.required_baseline, first.format, runs[0].ranks, [x.ranks for x in runs[1:]])
+        count = count_twins_needed(replace(evidence, baseline=baseline), count)
+    investigation.own_twin, investigation.twin_folders = first, [x.folder for x in runs]
+    investigation.use_baseline(baseline)
+
+
+def count_twins_needed(evidence: Evidence, made: int) -> int:
+    """Return `made` if further twins cannot change the verdict, and otherwise the number to try next.
+
+    That number ignores how many runs fit on the machine at once, because `--jobs` must not change a result.
+    """
+    if made >= record.TWINS or _needs_all_twins(evidence):
+        return record.TWINS
+    few = FewTwins(made, record.TWINS, on_replay=evidence.replay is not None)
+    narrowest = replace(evidence, baseline=few.narrowest(evidence.required_baseline, evidence.band_format))
+    return made if few.is_certainly_inside(narrowest.comparison) else min(made + made // 2, record.TWINS)
+
+
+def _needs_all_twins(evidence: Evidence) -> bool:
+    """Whether the verdict may be anything but a pass, or depends on more than the width of the bands."""
+    diagnosis = diagnose(evidence)
+    if diagnosis.failures or any(x.is_whole_loss for x in diagnosis.not_checked):
+        return True
+    # An expert that was idle in the first twins has no band at that step, and a further twin may give it one.
+    has_idle_experts = any(x.sporadic for x in evidence.reference.records)
+    return has_idle_experts or any(not x.has_converged for x in higher_final_losses(evidence))
+
+
+def _run_twins(investigation: Investigation, first: TwinId, variations: list[Variation]) -> list[Run]:
     jobs, suite = investigation.jobs, investigation.jobs.suite
-    jobs.progress.making_twins(suite.name, "fp8" if first.fp8 else first.format, record.TWINS)
 
     def run(variation: Variation) -> Run:
         finished = investigation.run("twin" if variation.twin else "reference", variation, suite.reference)
@@ -167,7 +217,7 @@ def use_own_twins(investigation: Investigation, first: TwinId) -> None:
             jobs.progress.recorded_one(suite.name)
         return finished
 
-    runs = jobs.machine.map(run, [UNCHANGED, *_twin_variations(first, record.TWINS)])
+    runs = jobs.machine.map(run, variations)
     if reason := next(filter(None, map(find_run_error, runs)), None):
         raise RunError(
             "To measure what rounding explains, convcheck runs the reference again with this case's rounding. "
@@ -179,25 +229,26 @@ def use_own_twins(investigation: Investigation, first: TwinId) -> None:
             f"convcheck cannot judge this case. It multiplies in fp8 in {modules}, and "
             "the reference has no matmul in a module of that name to which the same rounding could be added."
         )
-    investigation.own_twin, investigation.twin_folders = first, [x.folder for x in runs]
-    twins = [x.ranks for x in runs[1:]]
-    investigation.use_baseline(with_twins(investigation.evidence.required_baseline, first.format, runs[0].ranks, twins))
+    return runs
 
 
 def _twin_variations(first: TwinId, count: int) -> list[Variation]:
     return [replace(UNPROBED, twin=replace(first, index=index), eager=bool(first.fp8)) for index in range(count)]
 
 
-def _own_twins_note(difference: str) -> Note:
-    return Note(
-        "twins", f"The bands come from new twins (runs of the reference with rounding added) with {difference}."
-    )
+def _own_twins_note(investigation: Investigation, difference: str) -> Note:
+    count = len(investigation.twin_folders) - 1  # the first folder is the reference's
+    return Note("twins", f"The bands come from {count} twins with {difference}.")
+
+
+def _needs_fp8_twins(evidence: Evidence) -> bool:
+    # A reference in fp8 has that rounding already. Its twins change the values that it casts, and so their errors.
+    return evidence.precision == "fp8" and evidence.reference_precision != "fp8"
 
 
 def _find_fp8_modules(evidence: Evidence) -> list[Fp8Module]:
     """List the modules in which an fp8 case multiplies in fp8, as the shadow step recorded them."""
-    # A reference in fp8 has that rounding already. Its twins change the values that it casts, and so their errors.
-    if evidence.precision != "fp8" or evidence.reference_precision == "fp8" or not evidence.trace.applied:
+    if not _needs_fp8_twins(evidence) or not evidence.trace.applied:
         return []
     modules = fp8_modules(evidence.probed(Fp8))
     if reason := next((x.problem for x in evidence.reruns if x.due and x.problem), None):
