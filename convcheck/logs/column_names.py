@@ -35,10 +35,13 @@ _NEUTRAL = {"total", "avg", "average", "mean", "global", "metrics", "metric", "l
 _NEUTRAL |= {"step", "batch", "iter", "epoch", "running", "reduced", "raw"}
 """Words that leave a loss's meaning unchanged. Any other word, as in `box_loss`, may name one term of the loss."""
 _NOT_A_LOSS = {"scale", "scaler", "weight", "best", "min", "max", "std", "time", "samples", "tokens", "coef", "lambda"}
-_NOT_A_LOSS |= {"lowest", "previous", "prev", "fn", "function", "name", "type"}
+_NOT_A_LOSS |= {"lowest", "previous", "prev", "fn", "function", "name", "type", "lr", "py"}
+_NOT_A_SCALE = {"samples", "py"}
 _TRADED = {"d", "dis", "disc", "discriminator", "g", "gen", "generator", "gan", "adv", "adversarial", "real", "fake"}
 _TRADED |= {"actor", "critic", "policy", "pg", "value", "vf", "v", "q", "qf", "entropy", "alpha"}
 _TRADED |= {"kl", "kld", "reg", "aux", "vq", "commit", "commitment", "z", "balancing"}
+_GAN_LOSS = re.compile(r"err[DG]|[DG]_([A-Z]\w*|real|fake|adv)")
+"""DCGAN, pix2pix and their descendants name a loss for its network alone, as in `errD`, `G_L1` and `D_real`."""
 _RISING = re.compile(
     r"acc(uracy)?\d*|top\d*|f1|auc|auroc|m?ap\d*|m?iou|dice|bleu|rouge\w*|psnr|ssim|reward|return|score"
 )
@@ -47,7 +50,8 @@ _RISING = re.compile(
 def split_words(name: str) -> list[str]:
     """Split a name into lower-case words, without a unit in brackets at its end."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"\s[(\[].*[)\]]\s*$", "", name))
-    return re.findall(r"[^\W_]+", spaced.lower())
+    words = re.findall(r"[^\W_]+", spaced.lower())
+    return [*words, "loss"] if _GAN_LOSS.fullmatch(name) else words
 
 
 def is_held_out(name: str) -> bool:
@@ -75,7 +79,7 @@ def find_role(name: str) -> tuple[Role, tuple[int, ...]] | None:
         return "step", (_STEPS.index(phrase), len(all_words))
     if phrase in _EPOCHS:
         return "epoch", (_EPOCHS.index(phrase), len(all_words))
-    if "samples" not in words and (
+    if _NOT_A_SCALE.isdisjoint(words) and (
         re.search(r"\b(loss|grad|amp|scaler) scal(e|er|ing)\b", phrase) or phrase == "scale"
     ):
         return "scale", (len(words),)

@@ -23,6 +23,8 @@ from convcheck.logs.model import LINE, Column, Curve, Log, Table, Unreadable
 from convcheck.trace.signals import Series
 
 _MIN_REPEATS = 3
+_NEAR_ZERO, _MAX_PLACEHOLDERS = 0.01, 0.25
+"""Zeros are real if the loss also comes this near to 0, or if they are this share of its values."""
 _ROLES = {"loss": "the training loss", "held_out": "the held-out loss"}
 _ROLES |= {"scale": "the loss scale", "gradient": "the gradient norm"}
 
@@ -46,28 +48,59 @@ def extract_log(name: str, table: Table, choice: Choice) -> Log:
     counters += find_best(table.columns, "epoch")[:1]
     counters = counters or table.step_columns
     columns = [column for roles in picked for column in roles.values()]
-    has_fillers = any(_is_mostly_nan(table.columns[column]()) for column in columns)
+    # A gradient norm is no evidence, because it can be mostly NaN in a healthy run.
+    has_fillers = any(_is_mostly_nan(table.columns[x]()) for x in columns if not find_best([x], "gradient"))
     parts: list[Log] = []
-    notes: list[str] = []
-    taken: list[str] = []
+    remarks: dict[str, list[str]] = {}
+    counted_by = ""
     for roles in picked:
         curves: dict[str, Curve] = {}
         for role, column in roles.items():
-            curve, counter, remarks = _build_curve(table, column, counters, has_fillers)
+            curve, counter, remarks[column] = _build_curve(table, column, counters, has_fillers)
             if len(curve):
                 curves[role] = curve
-                taken += [f"'{column}' as {_ROLES[role]}", *([] if taken else [counter])]
-                notes += remarks
-        if curves.keys() & {"loss", "held_out"}:
-            loss, held_out, scale, gradient = map(curves.get, _ROLES)
+                counted_by = counted_by or counter
+        loss, held_out, scale, gradient = map(curves.get, _ROLES)
+        if loss:
+            loss, dropped = _drop_placeholder_zeros(loss, gradient)
+            remarks[loss.name] += dropped
+        if loss or held_out:
             parts.append(Log(name, loss, held_out, scale, gradient, held_out_is_named=bool(choice.held_out)))
     if not parts:
         raise Unreadable(f"The log has no numbers under {some(columns)}.")
-    terms, remarks = _build_terms(table, columns, counters, has_fillers)
-    notes = list(dict.fromkeys([f"Columns used: {', '.join(taken)}.", *notes, *remarks, *table.notes]))
+    _refuse_placeholder_loss(parts)
+    terms, on_terms = _build_terms(table, columns, counters, has_fillers)
+    notes = [_describe_columns(parts, counted_by), *_merge_remarks(remarks), *on_terms, *table.notes]
     losses = [x.loss for x in parts if x.loss] if counters and not table.shares_steps else []
     problem = next(filter(None, (_explain_missing_end(table, loss, counters[0]) for loss in losses)), None)
-    return replace(parts[0], notes=notes, problem=problem, peers=parts[1:], terms=terms)
+    return replace(parts[0], notes=notes, problem=problem, peers=parts[1:], terms=terms, ending=table.ending)
+
+
+def _refuse_placeholder_loss(parts: list[Log]) -> None:
+    """In torchtitan, a rank that does not hold the last stage of a pipeline logs -1, or a multiple of it."""
+    loss = parts[0].loss
+    if len(parts) == 1 and loss and loss.values[0] < 0 and len(loss) >= _MIN_REPEATS and np.ptp(loss.values) == 0:
+        raise Unreadable(
+            f"{loss.name} is {loss.values[0]:.4g} in every entry, so it is probably a placeholder. "
+            "With pipeline parallelism, give the log of a rank in the last stage."
+        )
+
+
+def _describe_columns(parts: list[Log], counted_by: str) -> str:
+    phrases = []
+    for role, words in _ROLES.items():
+        if names := [f"'{curve.name}'" for part in parts if (curve := getattr(part, role))]:
+            phrases.append(f"{' and '.join(names)} as {words}{'es' if len(names) > 1 else ''}")
+    return f"Columns used: {', '.join([*phrases, counted_by])}."
+
+
+def _merge_remarks(remarks: dict[str, list[str]]) -> list[str]:
+    """Give a remark that holds for several columns once, with all their names."""
+    columns: dict[str, list[str]] = {}
+    for column, own in remarks.items():
+        for remark in own:
+            columns.setdefault(remark, []).append(column)
+    return [f"In {some(names, 6)}: {remark}" for remark, names in columns.items()]
 
 
 def _build_terms(
@@ -109,7 +142,7 @@ def _explain_missing_end(table: Table, loss: Curve, counter: str) -> str | None:
         return None
     return (
         f"{loss.name} has no value after {loss.describe_step(loss.steps[-1])}, though the log goes on to "
-        f"{loss.describe_step(later.max())}. Some programs write NaN as an empty cell or as null."
+        f"{loss.describe_step(later.max())}. Some programs leave out a NaN, or write it as an empty cell or as null."
     )
 
 
@@ -182,14 +215,15 @@ def _build_curve(table: Table, name: str, counters: list[str], has_fillers: bool
     counted = np.isfinite(steps)
     notes = []
     if lost := np.count_nonzero(~counted):
-        notes.append(f"Ignored {lost:,} of the values of {name}, because they have no {unit}.")
+        notes.append(f"ignored {lost:,} of the values, because they have no {unit}.")
     curve = Curve(name, steps, column.values, unit)
     curve = curve.select(counted) if lost else curve
     if has_fillers and not table.shares_steps and _is_in_every_row(column):
         curve, filled = _drop_filler_nans(curve)
         notes += filled
+    curve, other_ranks = _drop_placeholder_ranks(curve)
     curve, restarted = restarts.resolve(curve, table.restarts.get(name, {}))
-    return curve, counter, notes + restarted
+    return curve, counter, notes + other_ranks + restarted
 
 
 def _is_in_every_row(column: Column) -> bool:
@@ -241,5 +275,29 @@ def _drop_filler_nans(curve: Curve) -> tuple[Curve, list[str]]:
         return curve, []
     # NaNs count as real from the step at which the next number should have been logged.
     is_real = is_nan & (curve.steps >= curve.steps[last] + usual)
-    note = f"Read NaN under {curve.name} as an empty cell, because its numbers come at fixed intervals."
-    return curve.select(~is_nan | is_real), [note]
+    return curve.select(~is_nan | is_real), ["read NaN as an empty cell, because the numbers come at fixed intervals."]
+
+
+def _drop_placeholder_ranks(curve: Curve) -> tuple[Curve, list[str]]:
+    """Drop a negative constant that some ranks log beside another rank's value, as in torchtitan's pipelines."""
+    is_negative = curve.values < 0
+    negative = curve.values[is_negative]
+    if len(negative) < _MIN_REPEATS or np.ptp(negative) != 0:
+        return curve, []
+    if not np.isin(curve.steps[is_negative], curve.steps[~is_negative]).all():
+        return curve, []
+    return curve.select(~is_negative), [f"ignored {negative[0]:.4g} where the same step has another value."]
+
+
+def _drop_placeholder_zeros(loss: Curve, gradient: Curve | None) -> tuple[Curve, list[str]]:
+    """Drop the occasional 0 of a loss that is otherwise far from 0. Megatron-LM logs that for a skipped step.
+
+    Zeros at the end, or beside a gradient norm, can show a dead run, and are left for the checks.
+    """
+    is_zero = loss.values == 0
+    if is_zero[-1] or not 0 < is_zero.mean() < _MAX_PLACEHOLDERS or np.any(loss.values[~is_zero] <= _NEAR_ZERO):
+        return loss, []
+    if gradient:
+        is_zero &= ~np.isin(loss.steps, gradient.steps[gradient.values != 0])
+    notes = [f"read 0 as a step with no loss, in {is_zero.sum():,} of the entries."] if is_zero.any() else []
+    return replace(loss, steps=loss.steps[~is_zero], values=loss.values[~is_zero]), notes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
@@ -28,6 +29,14 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """A sign, apart from the numbers, that the run did not end as planned."""
+
+    kind: Literal["interrupted", "crashed", "non-finite"]
+    seen: str
+
+
+@dataclass(frozen=True)
 class Table:
     """The columns of one run, by name. The step is a column like any other."""
 
@@ -42,6 +51,7 @@ class Table:
     """Whether the step column is shared with other runs or series, and so may continue after this run's loss ends."""
     restarts: dict[str, dict[int, float]] = field(default_factory=dict)
     """The restarts that the file itself marks. For each column: the index of the next value, and the restart's step."""
+    ending: Ending | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,11 @@ class Curve:
         return replace(found(cause, step, self.name, seen, remedy, severity=severity), unit=self.unit)
 
 
+def as_warning(finding: Finding, remark: str) -> Finding:
+    """Turn a failure into a warning. The remark, which says why, takes the place of the remedy."""
+    return replace(finding, severity="warning", remedy=None, message=f"{finding.seen}\n{remark}")
+
+
 @dataclass(frozen=True)
 class Log:
     """The curves of one run. It has a training loss, a held-out loss, or both."""
@@ -105,6 +120,7 @@ class Log:
     """Further losses with their held-out losses, if there are several and no total. Each is judged."""
     terms: list[Curve] = field(default_factory=list)
     """All other losses, such as the terms of a total. They are only checked for inf and NaN."""
+    ending: Ending | None = None
 
     @property
     def losses(self) -> list[Curve]:

@@ -8,12 +8,16 @@ import numpy as np
 
 from convcheck.core.findings import Finding
 from convcheck.logs.model import Curve, Log
-from convcheck.logs.smoothing import find_final_streak
+from convcheck.logs.smoothing import estimate_noise, find_final_streak
 
 MIN_VALUES = 3
 RUN_CHECK = "To find the cause, run `convcheck check` on the training command, from a checkpoint before that point."
 MAX_SKIPPED_STEPS = 32
 """Each skipped step halves the loss scale, and no usable scale is left after this many."""
+_OFTEN = 0.1
+"""The share of a log's gradient norms that must have been inf or NaN for that to count as usual."""
+_CLEAR_FALL = 0.005
+"""The share by which the loss must fall to show that the weights still change."""
 
 
 def check_finite(log: Log) -> list[Finding]:
@@ -21,14 +25,16 @@ def check_finite(log: Log) -> list[Finding]:
     findings = [finding for curve in losses for finding in _check_loss_is_finite(curve)]
     if log.gradient:
         hidden = list(_check_hidden_nan(log.loss, log.gradient)) if log.loss else []
-        findings += hidden or _check_gradient_is_finite(log.gradient)
+        findings += hidden
+        if not hidden and not _is_loss_scaling(log):
+            findings += _check_gradient_is_finite(log.gradient)
     return findings + [finding for curve in losses for finding in _check_nan_before_restart(curve)]
 
 
 def explain_unclear_end(log: Log) -> str | None:
     """Describe a sparse log whose last gradient norm is not finite. The run either died or skipped that one step."""
     gradient = log.gradient
-    if not gradient or np.isfinite(gradient.values[-1]):
+    if not gradient or np.isfinite(gradient.values[-1]) or _is_loss_scaling(log):
         return None
     last_finite = gradient.steps[np.isfinite(gradient.values)].max(initial=0)
     if gradient.unit == "step" and gradient.steps[-1] - last_finite < MAX_SKIPPED_STEPS:
@@ -37,6 +43,28 @@ def explain_unclear_end(log: Log) -> str | None:
         f"{gradient.name} is {gradient.values[-1]} in the last entry, at {gradient.describe_step(gradient.steps[-1])}. "
         "The log is too sparse to show whether the run died, or a loss scaler only skipped that step."
     )
+
+
+def _is_loss_scaling(log: Log) -> bool:
+    """Test whether the log shows that its final inf or NaN gradient norms are harmless.
+
+    BEiT, Swin and MMDetection log the mean norm of many steps, and each step that a loss scaler skips spoils a mean.
+    There are two signs of that. The norm has often recovered from such a streak before. Or the streak covers the
+    second half of the log, and the loss still falls there.
+    """
+    if not log.gradient or not log.loss or np.isfinite(log.gradient.values[-1]):
+        return False
+    is_finite = np.isfinite(log.gradient.values)
+    first = find_final_streak(~is_finite)
+    gaps = np.diff(np.flatnonzero(is_finite)) - 1
+    is_frequent = np.count_nonzero(gaps) >= MIN_VALUES and gaps.sum() >= _OFTEN * first
+    if is_frequent and len(is_finite) - first <= 2 * gaps.max():
+        return True
+    if first > len(is_finite) / 2 or len(log.loss) < 4 * MIN_VALUES:
+        return False
+    *_, earlier, later = np.array_split(log.loss.values, 4)
+    fall = np.median(earlier) - np.median(later)
+    return bool(fall > max(3 * estimate_noise(later), _CLEAR_FALL * abs(later[-1])))
 
 
 def _check_loss_is_finite(curve: Curve) -> Iterator[Finding]:

@@ -33,12 +33,10 @@ def resolve(curve: Curve, marked: dict[int, float]) -> tuple[Curve, list[str]]:
         restarts = dict(zip(back.tolist(), steps[back].tolist(), strict=True)) | marked
         curve = _apply_restarts(curve, restarts)
         places = some([curve.describe_step(step) for step in sorted(set(restarts.values()))])
-        notes.append(
-            f"{curve.name} goes back to {places}, as after a restart. That replaced {curve.replaced:,} of its values."
-        )
+        notes.append(f"the run goes back to {places}, as after a restart, which replaced {curve.replaced:,} values.")
     merged = _merge_equal_steps(curve)
     if len(merged) < len(curve):
-        notes.append(f"Used the mean where {curve.name} has several values for one {curve.unit}.")
+        notes.append(f"used the mean where one {curve.unit} has several values.")
     return merged, notes
 
 

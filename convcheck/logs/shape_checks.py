@@ -6,13 +6,13 @@ docs/reference/logs.md lists the rules. A "segment" is a part of a smoothed curv
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from convcheck.core.findings import Finding, percent, scale_text
 from convcheck.logs.column_names import are_one_quantity, may_rise, should_rise
-from convcheck.logs.model import Curve, Log
+from convcheck.logs.model import Curve, Log, as_warning
 from convcheck.logs.non_finite import MAX_SKIPPED_STEPS, MIN_VALUES, RUN_CHECK, check_finite
 from convcheck.logs.smoothing import Smoothed, estimate_noise, find_final_streak
 from convcheck.trace.signals import Series
@@ -22,6 +22,7 @@ _PERSISTENT = 3
 _EXPLODED = 100
 """No healthy loss ends at this multiple of its first value."""
 _LARGE_SHARE = 0.25
+_ROUNDED_ZERO = 1e-6
 _CHECK_EVALUATION = "Check what only evaluation uses: BatchNorm's running statistics, averaged weights, its precision."
 
 
@@ -34,7 +35,7 @@ def check_shape(log: Log) -> list[Finding]:
     # Among several losses, one that never changes is a term that is switched off.
     for part in [x for x in parts if not x.loss or np.ptp(x.loss.values) != 0] or parts:
         found = _check_losses(part)
-        findings += [_excuse_trade_off(x, part) for x in found] if log.peers else found
+        findings += [_excuse_rise(x, part.losses[0].finite(), bool(log.peers)) for x in found]
     if has_died:  # the zeros that the Trainer logs in place of NaN are no finding of their own
         findings = [finding for finding in findings if finding.cause != "collapse"]
     return findings + _check_restarts(log)
@@ -54,24 +55,28 @@ def _check_losses(log: Log) -> list[Finding]:
     return findings
 
 
-def _excuse_trade_off(finding: Finding, part: Log) -> Finding:
-    """Only warn of a rise in a loss that is traded against another, unless it explodes."""
-    curve = part.losses[0].finite()
-    if finding.cause not in ("blow-up", "held-out") or not may_rise(curve.name) or not len(curve):
+def _excuse_rise(finding: Finding, curve: Curve, has_peers: bool) -> Finding:
+    """Only warn of a rise in a loss that is traded against another or starts at 0, unless it explodes."""
+    if finding.cause not in ("blow-up", "held-out") or not len(curve):
         return finding
     if curve.values[-1] > _EXPLODED * max(abs(curve.values[0]), 1):
         return finding
-    remark = "By its name, this loss can rise in a healthy run while another falls."
-    return replace(finding, severity="warning", remedy=None).with_remarks(remark)
+    if has_peers and may_rise(curve.name):
+        return as_warning(finding, "By its name, this loss can rise in a healthy run while another falls.")
+    if abs(curve.values[0]) < _ROUNDED_ZERO:
+        return as_warning(finding, "A loss that starts at 0, as GRPO's does, can rise in a healthy run.")
+    return finding
 
 
 def _check_restarts(log: Log) -> list[Finding]:
     """Warn if the values that restarts replaced show a failure, or are a large part of the log."""
-    findings = []
+    # Attempts share their first steps, and so can show the same failure.
+    earlier: dict[str | None, Finding] = {}
     for attempt in (attempt for part in (log, *log.peers) if part.loss for attempt in part.loss.attempts):
         failures = [x for x in _check_losses(Log(log.name, attempt)) if x.severity == "failure"]
         remark = f"That was in an earlier attempt, which ended at {attempt.describe_step(attempt.steps[-1])}."
-        findings += [replace(x, severity="warning", remedy=None).with_remarks(remark) for x in failures]
+        earlier |= {x.seen: as_warning(x, remark) for x in failures}
+    findings = list(earlier.values())
     curve = log.losses[0]
     if curve.replaced >= _LARGE_SHARE * (total := curve.replaced + len(curve)):
         seen = f"Restarts replaced {curve.replaced:,} of the {total:,} values of {curve.name}."

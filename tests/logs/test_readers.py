@@ -59,6 +59,13 @@ FORMS = {
         "   512 | lm loss: {:.6E} | loss scale: 1.0 | grad norm: 0.231 | number of nan iterations:   0 |"
     ),
     "torchtitan's console": lines("[titan] - INFO - \x1b[31mstep: {:2}  \x1b[32mloss: {:8.5f}  \x1b[34mtps: 6,719"),
+    "no-break spaces and colours": lines("\x1b[31mstep:\xa0{}\xa0\xa0\x1b[32mloss:\xa0\xa0\xa0\xa0{}\xa0\xa0\x1b[39m"),
+    "a source file named like a loss": lines("[loss.py:190] [loss_scaler.py:12] step {} loss {}"),
+    "a loss before its bar": lines("loss: tensor({1}):  25%|██▌  | {0}/2000 [00:03<00:09, 5.20it/s]"),
+    "a few events among others": lines(
+        '{{"step": {0}, "event_name": "train.loss", "value": {1}}}\n{{"step": {0}}}\n{{"step": {0}}}'
+    ),
+    "a pipeline's first and last rank": lines("[rank0]: step: {0} loss: -1.00000\n[rank7]: step: {0} loss: {1}"),
     "no-break spaces": lines("step\xa0{}: loss\xa0{}"),
     "a progress bar": lines(" 25%|██▌  | {}/2000 [00:03<00:09, 5.20it/s, loss={}]").replace("\n", "\r"),
     "console output in utf-16": lines("Step [{:,}/2,000], Loss: tensor({})").encode("utf-16"),
@@ -94,6 +101,8 @@ def test_every_form_gives_the_same_curve(read, form):
         ("", "empty"),
         (bytes(range(256)) * 9, "neither text"),
         ("loss went down\nthen up\n", "--pattern"),
+        (lines("s {} trl {}"), "The values that change are trl"),
+        (lines("step: {} loss: -1.00000"), "-1 in every entry.*last stage"),
         ("1,2,3\n2,3,4\n", "no names"),
         (f"```json\n{FORMS['trainer']}\n```\n", "neither JSON nor JSON Lines"),
         ("iter 1: loss 2,5\n", "Line 1 has '2,5' after loss"),
@@ -244,6 +253,41 @@ def test_a_bar_that_is_reset_is_no_restart(read):
     assert points(log.loss) == [(0.25, 4), (0.75, 3), (1.25, 2), (1.75, 1)]
 
 
+@pytest.mark.parametrize("place", ["Epoch(train) [{}][{}/3]", "[{}/9][{}/3]", "Train: {} [  {}/3 ( 33%)]"])
+def test_a_number_before_the_position_is_the_epoch(read, place):
+    rows = [(0, 1, 4), (0, 3, 3), (1, 1, 2), (1, 3, 1)]
+    (log,) = read("".join(f"{place.format(epoch, at)}  loss: {loss}\n" for epoch, at, loss in rows))
+    assert points(log.loss) == [(0.25, 4), (0.75, 3), (1.25, 2), (1.75, 1)]
+
+
+def test_numbers_under_a_heading_take_its_names(read):
+    def epoch(at, box, cls):
+        row = f"   {at}/3   2.1G   {box}   {cls}   640: 100%|███| 4/4 [00:01<00:00, 3.1it/s]"
+        return f"\n  Epoch  GPU_mem  box_loss  cls_loss  Size\n{row}\n  Class  Images  R  P  mAP\n  all  12  1  1  1\n"
+
+    (log,) = read("Ultralytics\n" + epoch(1, 3, 6) + epoch(2, 2, 5) + epoch(3, 1, "nan"))
+    assert points(log.loss) == [(1, 3), (2, 2), (3, 1)]
+    assert str(log.peers[0].loss.values.tolist()) == "[6.0, 5.0, nan]"
+
+
+def test_a_gans_losses_need_not_be_called_so(read):
+    (log,) = read(lines("(iters: {0}, time: 0.1) G_GAN: {1} G_L1: {1} D_real: {1} G_lr: {1} D_acc: {1}"))
+    assert [x.name for x in log.losses] == ["G_GAN", "G_L1", "D_real"] and points(log.loss) == POINTS
+
+
+def test_a_remark_on_several_columns_is_made_once(read):
+    (log,) = read(lines("{0},{1},{1}\n{0},{1},{1}", "step,box_loss,cls_loss\n"))
+    assert log.notes == [
+        "Columns used: 'box_loss' and 'cls_loss' as the training losses, 'step' as the step.",
+        "In box_loss, cls_loss: used the mean where one step has several values.",
+    ]
+
+
+def test_a_pattern_also_finds_a_crash(read):
+    (log,) = read(lines("{} {}") + "Segmentation fault\n", r"(?P<step>\d+) (?P<loss>\S+)")
+    assert log.ending.kind == "crashed"
+
+
 def test_console_output_with_no_usable_step_is_counted_in_lines(read):
     (log,) = read("start\n" + "".join(f"{{'loss': '{x}', 'epoch': '0.01'}}\n" for x in (3, 2, 1)))
     assert log.loss.unit == "line" and points(log.loss) == [(2, 3), (3, 2), (4, 1)]
@@ -259,7 +303,10 @@ def test_mlflows_folders_hold_runs_and_nested_names(read, tmp_path):
     write("0/b/metrics/loss", "1700000000000 {1} 0")
     write("0/no_loss/metrics/accuracy", "1700000000000 {1} {0}")
     write(".trash/1/c/metrics/loss", "1700000000000 nan {0}")
+    (tmp_path / "log/0/a/meta.yaml").write_text("source_type: 4\nstatus: 3\n")
+    (tmp_path / "log/0/b/meta.yaml").write_text("source_type: 4\nstatus: 4\n")
     first, second = read(None)
+    assert (first.ending, second.ending.kind) == (None, "crashed")
     assert (first.name, first.held_out.name) == ("0/a", "val/loss")
     assert points(first.loss) == points(first.held_out) == POINTS
     assert points(second.loss) == [(at, value) for at, (_, value) in enumerate(POINTS)]

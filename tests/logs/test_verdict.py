@@ -8,6 +8,7 @@ import pytest
 
 from convcheck.logs import readers, verdict
 from convcheck.logs.curves import Choice, extract_log
+from convcheck.logs.model import Unreadable
 
 FALLING = (0.6 + 2 * np.exp(-np.arange(40) / 12) + np.random.default_rng(0).normal(0, 0.02, 40)).round(4).tolist()
 
@@ -112,3 +113,67 @@ def test_values_that_a_restart_replaced_get_a_warning_if_they_failed_or_are_many
     assert restart(blown_up, FALLING[:3]) == ("passed", [("blow-up", "loss", 10), ("inconclusive", "loss", 39)])
     assert restart(FALLING, FALLING[:3]) == ("passed", [("inconclusive", "loss", 39)])
     assert restart(FALLING[:3], FALLING) == ("passed", [])
+
+
+CONSOLE = "".join(f"iter {at}: loss {loss}\n" for at, loss in enumerate(FALLING))
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    raise ValueError(text)\n'
+
+
+@pytest.mark.parametrize(
+    ("tail", "outcome", "causes"),
+    [
+        (f"{TRACEBACK}torch.OutOfMemoryError: CUDA out of memory.", "error", []),
+        (f"{TRACEBACK}ValueError: cannot convert float NaN to integer", "error", []),
+        ("run.sh: line 5: 412 Killed    python train.py", "error", []),
+        (f"{TRACEBACK}[rank3]: RuntimeError: found NaN in local forward loss calculation", "failed", ["non-finite"]),
+        (f"{TRACEBACK}KeyboardInterrupt", "passed", ["ended-early"]),
+        ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02 ***\ntask 0: Killed", "passed", ["ended-early"]),
+        (f"Exception ignored in: <function __del__>\n{TRACEBACK}AssertionError: not a child", "passed", []),
+        (f"{TRACEBACK}OSError: try again\niter 40: loss 0.67", "passed", []),
+        ("MeanSquaredError: 0.3", "passed", []),
+    ],
+)
+def test_output_that_ends_in_a_crash_never_passes(judge, tail, outcome, causes):
+    found, findings = judge(f"{CONSOLE}{tail}\n")
+    assert (found, [cause for cause, *_ in findings]) == (outcome, causes)
+
+
+def test_a_printed_table_that_ends_in_a_crash_does_not_pass(judge):
+    assert judge(f"{table(loss=FALLING)}Traceback (most recent call last):\nMemoryError\n")[0] == "error"
+
+
+def test_a_reference_may_have_crashed_but_not_of_a_nan(judge):
+    assert judge(CONSOLE, f"{CONSOLE}{TRACEBACK}OSError: disk full\n") == ("passed", [])
+    with pytest.raises(Unreadable, match="Choose a healthy run"):
+        judge(CONSOLE, f"{CONSOLE}{TRACEBACK}ValueError: the loss became NaN\n")
+
+
+def test_the_zero_of_a_skipped_step_is_not_the_best_loss(judge):
+    assert judge(table(loss=[*FALLING[:20], 0, 0, *FALLING[22:]])) == ("passed", [])
+    assert judge(table(loss=[0, 0, *FALLING[2:30], *[9 + x for x in FALLING[30:]]]))[0] == "failed"
+
+
+def test_a_zero_beside_a_nan_norm_fails_though_the_loss_returns(judge):
+    text = trainer_state([*FALLING[:20], 0, *FALLING[21:]], [1] * 20 + [math.nan] + [1] * 19)
+    assert judge(text) == ("failed", [("non-finite", "loss", 210)])
+
+
+@pytest.mark.parametrize(("end", "outcome"), [(0.004, "passed"), (5000, "failed")])
+def test_a_policy_loss_may_rise_from_zero_but_not_explode(judge, end, outcome):
+    found, findings = judge(
+        trainer_state([round(at / 1e4, 4) for at in range(30)] + [end + at / 1e4 for at in range(9)])
+    )
+    assert found == outcome and findings[0][0] == "blow-up"
+
+
+@pytest.mark.parametrize(
+    ("losses", "norms", "outcome"),
+    [
+        (FALLING, [math.inf] * 40, "passed"),
+        (FALLING, [1, math.nan, math.nan] * 13 + [math.nan], "passed"),
+        (FALLING[:25] + [FALLING[25], FALLING[26], FALLING[25]] * 5, [1, math.nan] * 12 + [math.nan] * 16, "failed"),
+        (FALLING[:10] + [FALLING[10], FALLING[11]] * 15, [1] * 10 + [math.nan] * 30, "failed"),
+    ],
+)
+def test_an_epochs_mean_norm_is_often_not_finite_under_loss_scaling(judge, losses, norms, outcome):
+    assert judge(table(train_loss=losses, train_grad_norm=norms))[0] == outcome

@@ -57,7 +57,7 @@ def _read_folder(folder: Path, pattern: re.Pattern[str] | None, named: list[str]
     # MLflow comes first, because it keeps copies of TensorBoard's files among a run's artifacts.
     if runs := mlflow.find_runs(folder, named):
         _check_size([path for files in runs.values() for path in files])
-        return mlflow.read_runs(runs)
+        return mlflow.read_runs(folder, runs)
     if files := sorted(path for path in folder.rglob("*tfevents*") if path.is_file()):
         _check_size(files)
         return tensorboard_events.read(files, folder)

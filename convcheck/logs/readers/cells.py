@@ -6,6 +6,7 @@ import math
 import re
 from array import array
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 import polars as pl
@@ -45,6 +46,7 @@ def parse_number(cell: str, mark: str = ".") -> float | None:
     return float(text.replace(group, "").replace(",", "."))
 
 
+@lru_cache(maxsize=4096)  # the search for a header asks about each cell many times
 def is_number(cell: str) -> bool:
     for mark in ".,":
         try:

@@ -2,6 +2,7 @@
 
 The names then get their roles as a table's columns do. So `iter 10: loss 2.5`, `lm loss: 2.5E+00 |`, `{'loss': '2.5'}`
 and `10/500 [00:03, loss=2.5]` need no rule each. A line with no step or epoch takes the last one seen.
+Numbers under a line of names, as Ultralytics prints them, are first put beside their names.
 """
 
 from __future__ import annotations
@@ -10,14 +11,17 @@ import math
 import re
 from array import array
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import numpy as np
 
+from convcheck.core.findings import some
 from convcheck.logs.column_names import find_role, is_held_out, is_split, is_wanted, split_words
 from convcheck.logs.model import LINE, Column, Table, Unreadable
-from convcheck.logs.readers.cells import parse_number
+from convcheck.logs.readers.cells import is_number, parse_number
+from convcheck.logs.readers.console_ending import find_ending
 from convcheck.logs.readers.text import Text
 
 TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08+")
@@ -31,6 +35,10 @@ _PAIR = re.compile(
 )
 _POSITION = re.compile(r"(?<![\w/.])(\d+) ?/ *\d+(?![\w/.]| \d\d:\d\d)")
 """A count with no name, such as a progress bar's 10/500. A date is not one."""
+_BAR = re.compile(r"\| (\d+)/\d+ \[")
+_UNNAMED_EPOCH = re.compile(r"(?:\[(\d+)(?:/\d+)?\]|Train: (\d+) )\[ *\d+/\d+")
+"""The epoch before a position, as in `[3][50/200]`, `[3/9][50/200]` and timm's `Train: 3 [50/200]`."""
+_HEADING = re.compile(rf"(?i)\s*(?=.*loss)(?:{_WORD}\s++){{2,}}{_WORD}\s*")
 _EMPTY_BAR = re.compile(r"\| 0/\d+ \[")
 """A progress bar that has just been reset still shows the values of its previous round."""
 _SPLIT = re.compile(r"(?i)(?<![\w/.-])(?:(train(?:ing)?)|val|valid[a-z]*|eval[a-z]*|test(?:ing)?)(?![\w/.])")
@@ -57,28 +65,60 @@ def is_console_output(text: Text, named: list[str]) -> bool:
 def read(text: Text, named: list[str]) -> Table:
     series: dict[str, tuple[array[int], array[float]]] = {}
     counters = _Counters()
-    for first, block in text.blocks():
-        for number, content in enumerate(TERMINAL_CODES.sub("", block).split("\n"), first):
-            line = _parse_line(content, number, tuple(named))
-            counters.follow(line, number)
-            for name, value in line.values.items():
-                lines, values = series.get(name) or series.setdefault(name, (array("i"), array("d")))
-                lines.append(number)
-                values.append(value)
+    for number, content in _read_lines(text):
+        line = _parse_line(content, number, tuple(named))
+        counters.follow(line, number)
+        for name, value in line.values.items():
+            lines, values = series.get(name) or series.setdefault(name, (array("i"), array("d")))
+            lines.append(number)
+            values.append(value)
     columns = {name: Column(*map(np.asarray, own)) for name, own in series.items()}
     losses = [name for name in columns if (find_role(name) or ["loss"])[0] in ("loss", "held_out")]
     if not losses:
-        raise Unreadable(
-            "The file holds no table, and no line names a loss beside a number. Name the loss with --metric, or "
-            r"describe the lines with --pattern 'step (?P<step>\d+).*loss (?P<loss>\S+)'"
-        )
+        raise Unreadable(_explain_no_loss(text))
     main = max(losses, key=lambda name: (len(columns[name].rows) > 1, not is_held_out(name), len(columns[name].rows)))
     rows = columns[main].rows
+    ending = find_ending(text, max(int(columns[name].rows[-1]) for name in losses))
     if len(rows) >= _MIN_LINES:  # a name that is printed only once or twice is then a setting or a summary
         columns = {name: x for name, x in columns.items() if len(x.rows) >= _MIN_LINES or _may_matter(name, x, rows[0])}
     columns |= counters.choose(rows)
-    note = f"Read as console output. {main} is on {len(rows):,} lines, from line {rows[0]:,} to line {rows[-1]:,}."
-    return Table({name: partial(Column, x.rows, x.values) for name, x in columns.items()}, "", [note], [LINE])
+    where = f"{len(rows):,} lines, from line {rows[0]:,} to line {rows[-1]:,}" if len(rows) > 1 else f"line {rows[0]:,}"
+    return Table(
+        {name: partial(Column, x.rows, x.values) for name, x in columns.items()},
+        notes=[f"Read as console output. {main} is on {where}."],
+        step_columns=[LINE],
+        ending=ending,
+    )
+
+
+def _read_lines(text: Text) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number. A row under a heading such as `Epoch box_loss` becomes `Epoch=3 box_loss=2`."""
+    heading: list[str] = []
+    for first, block in text.blocks():
+        for number, line in enumerate(TERMINAL_CODES.sub("", block).split("\n"), first):
+            if _HEADING.fullmatch(line) and _interpret(line.split()[0], False, ())[1] in ("step", "epoch"):
+                heading = line.split()
+            elif heading and _is_row(cells := line.split(), heading):
+                pairs = (f"{name}={cell}" for name, cell in zip(heading, cells, strict=False))
+                line = " ".join([*pairs, *cells[len(heading) :]])
+            yield number, line
+
+
+def _is_row(cells: list[str], heading: list[str]) -> bool:
+    if len(cells) < len(heading) or not cells[0].replace("/", "").isdigit():
+        return False
+    return all(is_number(cell) for name, cell in zip(heading, cells, strict=False) if "loss" in name.lower())
+
+
+def _explain_no_loss(text: Text) -> str:
+    pairs = dict.fromkeys((x["name"], x["number"]) for line in text.sample for x in _PAIR.finditer(line))
+    counts = Counter(name for name, number in pairs if "." in number)
+    names = [name for name, count in counts.most_common() if count >= _MIN_LINES]
+    return (
+        "The file holds no table with rows, and no line names a loss beside a number. "
+        + (f"The values that change are {some(names, 10)}. " if names else "")
+        + r"Name the loss with --metric, or describe the lines with --pattern 'step (?P<step>\d+).*loss (?P<loss>\S+)'"
+    )
 
 
 def _may_matter(name: str, column: Column, first_line: int) -> bool:
@@ -114,8 +154,11 @@ def _parse_line(text: str, number: int, named: tuple[str, ...]) -> _Line:
             name = f"val {name}"
         line.values[name] = value
     line.is_held_out = bool(line.values) and all(map(_is_held_out, line.values))
-    if line.values and not line.is_held_out and (positions := _POSITION.findall(unnamed)):
-        line.counters.setdefault("step", ("", float(positions[-1])))
+    if line.values and not line.is_held_out:
+        if positions := _POSITION.findall(unnamed) or _BAR.findall(text):
+            line.counters.setdefault("step", ("", float(positions[-1])))
+        if epoch := _UNNAMED_EPOCH.search(text):
+            line.counters.setdefault("epoch", ("epoch", float(epoch[1] or epoch[2])))
     return line
 
 

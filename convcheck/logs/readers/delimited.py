@@ -13,6 +13,7 @@ import polars as pl
 from convcheck.logs.column_names import find_best, find_role
 from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells, layouts
+from convcheck.logs.readers.console_ending import find_ending
 from convcheck.logs.readers.text import Text
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
@@ -39,7 +40,7 @@ def read(text: Text, header: Header, named: list[str]) -> list[Table]:
         builder.parsers[title].problem = f"Two columns are named {title}. Rename one."
     judged = [key for title, key in needed.items() if layouts.is_known(title, named)]
     skipped: list[int] = []
-    mark, count = "", 0
+    mark, count, last_line = "", 0, 0
     for first, block in text.blocks():
         rows = _read_rows(block, first, header, skipped)
         if not mark:
@@ -48,8 +49,11 @@ def read(text: Text, header: Header, named: list[str]) -> list[Table]:
         for title, key in needed.items():
             builder.add(title, rows["line"].to_numpy(), rows[key], mark)
         count += len(rows)
-    ignored = f"Ignored {len(skipped):,} lines that are not table rows, starting at line {min(skipped, default=0)}."
-    return builder.build(count, [ignored] if skipped else [])
+        last_line = rows["line"][-1] if len(rows) else last_line
+    if not skipped:
+        return builder.build(count, [])
+    ignored = f"Ignored {len(skipped):,} lines that are not table rows, starting at line {min(skipped)}."
+    return builder.build(count, [ignored], find_ending(text, last_line))
 
 
 def _read_rows(block: str, first: int, header: Header, skipped: list[int]) -> pl.DataFrame:
@@ -121,6 +125,8 @@ def _find_numeric_columns(row: list[str], below: list[list[str]], delimiter: str
     fitting = [x for x in below if len(x) == len(row) or (abs(len(x) - len(row)) == 1 and not (x[-1] and row[-1]))]
     if delimiter == " ":  # prose also splits at spaces, so require rows that are mostly numbers
         fitting = [x for x in fitting if 2 * sum(map(cells.is_number, x)) > len(x)]
+        if find_best(row[:1], "step") or find_best(row[:1], "epoch"):  # and that are not another table's
+            fitting = [x for x in fitting if cells.is_number(x[0])]
     if 3 * len(fitting) < len(below):
         return []
     return [name for name, *under in zip(row, *fitting, strict=False) if name and any(map(cells.is_number, under))]

@@ -14,12 +14,12 @@ import numpy as np
 import polars as pl
 
 from convcheck.logs.column_names import find_best, find_role, is_held_out, is_wanted, split_words
-from convcheck.logs.model import Column, Table
+from convcheck.logs.model import Column, Ending, Table
 from convcheck.logs.readers.cells import ColumnParser
 from convcheck.trace.signals import Series
 
 _RUNS = ("run", "run name", "run id", "run uuid", "experiment", "dir name", "seed", "rank", "global rank")
-_NAMES = ("tag", "metric", "metric name", "key")
+_NAMES = ("tag", "metric", "metric name", "key", "event name", "variable")
 _SPLITS = ("split", "phase", "mode", "stage")
 _WANDB_SEPARATOR = " - "
 """A W&B export names its columns "RUN - METRIC"."""
@@ -49,14 +49,15 @@ class TableBuilder:
         for (label,), own in block.group_by("label", maintain_order=True):
             self._labels.setdefault(name, {}).setdefault(label, array("i")).extend(own["row"].to_list())
 
-    def build(self, row_count: int, notes: list[str]) -> list[Table]:
+    def build(self, row_count: int, notes: list[str], ending: Ending | None = None) -> list[Table]:
         # A label that only a few rows have, such as a seed among the settings, does not identify runs.
         labels = {
             name: {label: np.asarray(rows) for label, rows in groups.items()}
             for name, groups in self._labels.items()
-            if 2 * sum(len(rows) for label, rows in groups.items() if label) > row_count
+            if _is_one_of(name, _NAMES) or 2 * sum(len(rows) for label, rows in groups.items() if label) > row_count
         }
-        return _split_runs(Table({name: x.column for name, x in self.parsers.items()}, notes=notes), labels)
+        columns: dict[str, Callable[[], Column]] = {name: x.column for name, x in self.parsers.items()}
+        return _split_runs(Table(columns, notes=notes, ending=ending), labels)
 
 
 def join_series(series: dict[str, tuple[Series, Series]], run: str, notes: list[str]) -> Table:
@@ -78,12 +79,16 @@ def is_known(name: str, named: list[str]) -> bool:
 
 
 def _is_label(name: str) -> bool:
-    return " ".join(split_words(name)) in _RUNS + _NAMES + _SPLITS
+    return _is_one_of(name, _RUNS + _NAMES + _SPLITS)
+
+
+def _is_one_of(name: str, kinds: tuple[str, ...]) -> bool:
+    return " ".join(split_words(name)) in kinds
 
 
 def _split_runs(table: Table, labels: dict[str, dict[str, np.ndarray]]) -> list[Table]:
     def groups(kinds: tuple[str, ...]) -> dict[str, np.ndarray]:
-        return next((rows for name, rows in labels.items() if " ".join(split_words(name)) in kinds), {})
+        return next((rows for name, rows in labels.items() if _is_one_of(name, kinds)), {})
 
     columns = {name: column for name, column in table.columns.items() if name not in labels}
     if value := next((name for name in columns if name.lower() == "value"), None):

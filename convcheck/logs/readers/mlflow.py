@@ -6,13 +6,14 @@ Each line has a time in milliseconds, a value and a step. Newer releases may add
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from convcheck.logs.column_names import find_best, is_wanted
-from convcheck.logs.model import Table, Unreadable
+from convcheck.logs.model import Ending, Table, Unreadable
 from convcheck.logs.readers import layouts
 from convcheck.logs.readers.cells import ColumnParser
 from convcheck.logs.readers.text import Text
@@ -20,6 +21,8 @@ from convcheck.trace.signals import Series
 
 _LINE = r"^\s*\d{13}\s+(?P<value>\S+)\s+(?P<step>-?\d+)(?:\s+\S+\s+\S+)?\s*$"
 _NOT_RUNS = {".trash", "artifacts", "models"}
+_FAILED = re.compile(rb"^status: 4\s*$", re.MULTILINE)
+"""A run's meta.yaml has MLflow's `RunStatus` as a number."""
 
 
 def is_metric_file(text: Text) -> bool:
@@ -46,13 +49,15 @@ def find_runs(root: Path, named: list[str]) -> dict[Path, dict[Path, str]]:
     return runs
 
 
-def read_runs(runs: dict[Path, dict[Path, str]]) -> list[Table]:
-    return [
-        layouts.join_series(
-            {name: _read_series(Text(path)) for path, name in files.items()}, str(run) if len(runs) > 1 else "", []
-        )
-        for run, files in runs.items()
-    ]
+def read_runs(root: Path, runs: dict[Path, dict[Path, str]]) -> list[Table]:
+    tables = []
+    for run, files in runs.items():
+        series = {name: _read_series(Text(path)) for path, name in files.items()}
+        table = layouts.join_series(series, str(run) if len(runs) > 1 else "", [])
+        if (meta := root / run / "meta.yaml").is_file() and _FAILED.search(meta.read_bytes()):
+            table = replace(table, ending=Ending("crashed", "MLflow marks this run as FAILED."))
+        tables.append(table)
+    return tables
 
 
 def _holds_metric(path: Path) -> bool:

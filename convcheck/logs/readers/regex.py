@@ -12,6 +12,7 @@ from convcheck.logs.column_names import find_best
 from convcheck.logs.model import Table, Unreadable
 from convcheck.logs.readers import cells, layouts
 from convcheck.logs.readers.console import TERMINAL_CODES
+from convcheck.logs.readers.console_ending import find_ending
 from convcheck.logs.readers.text import Text
 
 _EXPONENT = re.compile(r"(?<=\d)[eE][-+]?\d+\b")
@@ -33,12 +34,12 @@ def read(text: Text, pattern: re.Pattern[str], named: list[str]) -> list[Table]:
     builder = layouts.TableBuilder(named)
     counters = find_best(pattern.groupindex, "step") + find_best(pattern.groupindex, "epoch")
     latest: dict[str, str] = {}
-    mark, count = None, 0
+    mark, count, last_line = None, 0, 0
     for first, block in text.blocks():
         found: dict[str, dict[int, str]] = {name: {} for name in pattern.groupindex}
         for number, line in enumerate(TERMINAL_CODES.sub("", block).split("\n"), first):
             if groups := _match_line(line, pattern):
-                count += 1
+                count, last_line = count + 1, number
                 latest |= {name: groups[name] for name in counters if name in groups}
                 # A held-out loss is often printed with no step, below the line that has one.
                 for name, value in (latest | groups).items():
@@ -51,7 +52,7 @@ def read(text: Text, pattern: re.Pattern[str], named: list[str]) -> list[Table]:
             )
     if not count:
         raise Unreadable("--pattern matches no line of the file.")
-    return builder.build(count, [])
+    return builder.build(count, [], find_ending(text, last_line))
 
 
 def _match_line(line: str, pattern: re.Pattern[str]) -> dict[str, str]:

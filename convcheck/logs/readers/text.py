@@ -22,7 +22,9 @@ class Text:
         self.path = path
         with path.open("rb") as file:
             # With the default threshold, the control characters of progress bars would not count as text.
-            found = from_bytes(file.read(2**16), cp_isolation=_ENCODINGS, threshold=100).best()
+            matches = from_bytes(file.read(2**16), cp_isolation=_ENCODINGS, threshold=100)
+        # Colour codes mislead the ranking, and text that is valid UTF-8 is hardly ever anything else.
+        found = next((x for x in matches if x.encoding == "utf_8" and "\0" not in str(x)), matches.best())
         if found is None or str(found)[:1000].count("\0") > 2:
             raise Unreadable("The file is neither text nor a TensorBoard event file. Unpack it, or save it as CSV.")
         self._encoding = found.encoding
