@@ -70,6 +70,8 @@ class Fix:
     """The precisions of the arithmetic, before and after."""
     step_seconds: list[float] = field(default_factory=list)
     """The time of a step under the observer, before and after."""
+    mixed_calls: list[str] = field(default_factory=list)
+    """The calls outside the places that needed a cast to accept their fp32 results, each as an instruction."""
     is_transformers: bool = False
     trials: int = 0
 

@@ -10,23 +10,40 @@ import textwrap
 from convcheck.core.results import CaseResult, Fix, KeptPlace
 
 _MOST_QUOTED_LINES = 12
-_HALF_CAST = re.compile(r"\.(half|bfloat16)\(\)")
-_HALF_DTYPE = re.compile(r"\btorch\.(half|b?float16)\b")
+_IN_FP32 = '''\
+class InFp32(torch.overrides.TorchFunctionMode):
+    """Runs the torch calls of a block without autocast, and with fp32 in place of half precision."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = func.__name__
+        if name in ("__get__", "__getitem__"):  # attributes and indexing round nothing
+            return func(*args)
+        func = torch.Tensor.float if name in ("half", "bfloat16") else func
+        wide, kwargs = self.widen(args), {key: self.widen(x) for key, x in (kwargs or {}).items()}
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            result = func(*wide, **kwargs)
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if is_in_place and args and torch.is_tensor(args[0]) and wide[0] is not args[0]:
+            args[0].copy_(wide[0])
+        return result
+
+    def widen(self, x):
+        if type(x) in (list, tuple):
+            return type(x)(self.widen(item) for item in x)
+        if torch.is_tensor(x):
+            return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+        return torch.float32 if x is torch.float16 or x is torch.bfloat16 else x'''
+"""The source does not show which of a line's names are tensors or dtypes, so the edit casts them when it runs."""
+_FORWARD_IN_FP32 = """\
+def forward_in_fp32(module, /, *args, **kwargs):
+    with InFp32():
+        return type(module).forward(module, *args, **kwargs)"""
 _MODULE_EDIT = """\
-from fnmatch import fnmatchcase
-
-def keep_in_fp32(module):
-    forward = module.float().forward
-    def widen(x):
-        return x.float() if torch.is_tensor(x) and x.is_floating_point() else x
-    def forward_in_fp32(*args, **kwargs):
-        with torch.autocast("{device}", enabled=False):
-            return forward(*map(widen, args), **{{key: widen(x) for key, x in kwargs.items()}})
-    module.forward = forward_in_fp32
-
+import fnmatch, functools
 for name, module in model.named_modules():
-    if any(fnmatchcase(name or type(module).__name__, x) for x in {names}):
-        keep_in_fp32(module)  # under FSDP2, also call fully_shard(module), with no mp_policy"""
+    if any(fnmatch.fnmatchcase(f"{{name or type(module).__name__}}.", f"{{x}}.*") for x in {names}):
+        module.float().forward = functools.partial(forward_in_fp32, module)"""
+"""Unlike a closure, a partial follows `copy.deepcopy(model)` to the copy's weights, and can be pickled."""
 
 
 def describe_fix(case: CaseResult) -> list[str]:
@@ -41,56 +58,66 @@ def describe_fix(case: CaseResult) -> list[str]:
     if fix.outcome == "no gain":
         conclusion = f"To remove the finding, nearly all of the model must stay in fp32. So {case.precision} "
         conclusion += "has nothing to offer it" + ("." if case.failures else ", unless you accept that warning.")
-        return [conclusion, *_describe_changes(fix), *_describe_cost(fix)]
+        return [conclusion, *_describe_changes(fix), *_describe_cost(case, fix)]
     removed = [f"  {x.cause}: {x.seen or x.message}" for x in fix.findings]
     lines = ["The fix is proven: a full check passes with it. Without it, the check finds:", *removed, "The fix:"]
-    return [*lines, *_describe_changes(fix), *_describe_cost(fix), *_describe_edits(case, fix)]
+    return [*lines, *_describe_changes(fix), *_describe_cost(case, fix), *_describe_edits(case, fix)]
 
 
 def _describe_changes(fix: Fix) -> list[str]:
     lines = [f"  {x}" for x in fix.settings]
     for kept in fix.places:
-        lines.append(f"  Keep `{kept.place}` in fp32. {kept.figures}".rstrip())
+        subject = f"module `{kept.place}`" if kept.place[0].isdigit() and ":" not in kept.place else f"`{kept.place}`"
+        lines.append(f"  Keep {subject} in fp32. {kept.figures or 'The check named it, and no trial measured it.'}")
         lines += _indent(kept.lines if len(kept.lines) <= _MOST_QUOTED_LINES else [kept.lines[0], "..."], 4)
     return lines
 
 
-def _describe_cost(fix: Fix) -> list[str]:
-    lines = ["The arithmetic ran as {} before, and as {} after.".format(*fix.ran_as)] if all(fix.ran_as) else []
+def _describe_cost(case: CaseResult, fix: Fix) -> list[str]:
+    work, lines = "matmuls" if case.has_matmuls else "operators", []
+    if fix.ran_as and all(fix.ran_as):
+        lines.append(f"The {work} ran as {fix.ran_as[0]} before, and as {fix.ran_as[1]} after.")
     if fix.step_seconds:
         before, after = (f"{float(f'{1000 * x:.3g}'):,g} ms" for x in fix.step_seconds)
         caveat = " Keeping a place from outside slows every torch call, which the edit does not." if fix.places else ""
-        lines.append(f"Under convcheck, a step took {before} before and {after} after.{caveat}")
+        lines.append(f"In one run of each under convcheck, a step took {before} before and {after} after.{caveat}")
     return lines
 
 
 def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
-    device, lines = case.environment.get("device", "cuda"), []
+    if not fix.places:
+        return []
+    modules = [x.place for x in fix.places if ":" not in x.place]
+    lines = ["To make it permanent, add this after your imports:", *_indent(write_definitions(modules).splitlines(), 2)]
     for kept in (x for x in fix.places if ":" in x.place and x.lines):
-        lines += [f"To make it permanent, replace {kept.place} with:", *_indent(edit_lines(kept, device), 2)]
-    if modules := [x.place for x in fix.places if ":" not in x.place]:
-        lines.append("To make it permanent, add this after `model` is built, and before it is wrapped or compiled:")
-        lines += _indent(edit_modules(modules, device).splitlines(), 2)
+        lines += [f"Replace {kept.place} with:", *_indent(edit_lines(kept), 2)]
+    if modules:
+        lines.append("Add this after `model` is built, and before it is wrapped or compiled:")
+        lines += _indent(edit_modules(modules).splitlines(), 2)
+        lines.append("Leave those modules out of any `model.half()`, and out of FSDP2's `mp_policy`.")
+    if fix.mixed_calls:
+        lines.append("The fp32 results then meet half-precision tensors in these calls, so add these casts too:")
+        lines += [f"  {x}" for x in fix.mixed_calls]
+    lines.append("The proof kept the places from outside, so run `convcheck check` again after the edit.")
     if modules and fix.is_transformers:
         names = list(dict.fromkeys(re.sub(r"^.*\*\.", "", x) for x in modules))
         lines.append("Transformers applies this list when it loads a model in fp16. It has no effect on autocast.")
         lines.append(f"  _keep_in_fp32_modules = {json.dumps(names)}")
-    if fix.places:
-        flags = shlex.join(word for place in case.keep_fp32 for word in ("--keep-fp32", place))
-        lines += [f"To check it with no edit, pass {flags}, or give a suite this key:"]
-        lines += [f"  keep_fp32: {json.dumps(case.keep_fp32)}"]
-    return lines
+    flags = shlex.join(word for place in case.keep_fp32 for word in ("--keep-fp32", place))
+    lines.append(f"To check it with no edit, pass {flags}, or give a suite this key:")
+    return [*lines, f"  keep_fp32: {json.dumps(case.keep_fp32)}"]
 
 
-def edit_modules(names: list[str], device: str) -> str:
-    return _MODULE_EDIT.format(device=device, names=json.dumps(names))
+def write_definitions(modules: list[str]) -> str:
+    return f"{_IN_FP32}\n\n{_FORWARD_IN_FP32}" if modules else _IN_FP32
 
 
-def edit_lines(kept: KeptPlace, device: str) -> list[str]:
-    """The source does not show which names are tensors or dtypes, so a comment leaves their casts to the user."""
-    widened = [_HALF_DTYPE.sub("torch.float32", _HALF_CAST.sub(".float()", line)) for line in kept.lines]
-    opening = f'with torch.autocast("{device}", enabled=False):  # also make its inputs, and any dtype, fp32'
-    return [opening, *_indent(widened, 4)]
+def edit_modules(names: list[str]) -> str:
+    return _MODULE_EDIT.format(names=json.dumps(names))
+
+
+def edit_lines(kept: KeptPlace) -> list[str]:
+    return ["with InFp32():", *_indent(kept.lines, 4)]
 
 
 def _indent(lines: list[str], width: int) -> list[str]:

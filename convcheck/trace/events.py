@@ -376,6 +376,8 @@ class KeptPlaces:
     """The places that match nothing or cannot be kept, each with a message that says why."""
     not_reached: dict[str, str] = field(default_factory=dict)
     """The places that have not run yet, each with a message."""
+    mixed_calls: list[str] = field(default_factory=list)
+    """The calls outside the places that needed a cast to accept their fp32 results, each as an instruction."""
 
 
 @dataclass(kw_only=True)

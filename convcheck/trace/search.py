@@ -80,8 +80,8 @@ class _Untried(Exception):
 
 def advance(plan: SearchPlan, trials: Sequence[Trial]) -> Next:
     measured = group_figures(trials)
-    batches = _BATCHES_OF_OVERFLOW if plan.measure == "non-finite" and not needs_same_batch(plan, trials) else 1
     unchanged = measured[frozenset()]
+    batches = _BATCHES_OF_OVERFLOW if plan.measure == "non-finite" and all(unchanged) else 1
     if len(unchanged) < batches and math.inf not in unchanged:
         return Next([])
 

@@ -238,7 +238,7 @@ def describe_problems(places, middle=plain, **options):
 
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-keeper = KeptFp32([], lambda event: None)
+keeper = KeptFp32([], (events := []).append)
 by_hand = {name: train(edited, **both | own) for name, (_, _, edited, both, own) in SCENARIOS.items()}
 unedited = {name: train(middle, **both) for name, (_, middle, _, both, _) in SCENARIOS.items()}
 keeper.install()
@@ -263,4 +263,9 @@ problems = {
     "line that calls compiled code": describe_problems([lines(plain)], prepare=compile_inner),
     "beside compiled code": describe_problems(["head"], prepare=compile_inner),
 }
-print(json.dumps({"results": results, "problems": problems, "line of plain": lines(plain)}))
+keeper.prepare_update(None)
+print(
+    json.dumps(
+        {"results": results, "problems": problems, "line of plain": lines(plain), "casts": events[-1].mixed_calls}
+    )
+)

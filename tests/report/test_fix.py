@@ -1,6 +1,11 @@
+import copy
+import pickle
+import sys
+import types
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from ruamel.yaml import YAML
 from torch import nn
@@ -8,7 +13,7 @@ from torch import nn
 from convcheck.core.findings import found
 from convcheck.core.results import CaseResult, Fix, KeptPlace, Results, SuiteResult
 from convcheck.report import html, junit, markdown
-from convcheck.report.fix import describe_fix, edit_lines, edit_modules
+from convcheck.report.fix import describe_fix, edit_lines, edit_modules, write_definitions
 from convcheck.report.stored import Stored
 
 PLACES = [KeptPlace("*.block.*.mlp.wo"), KeptPlace("train.py:3", ["    y = (x < 1).half()"])]
@@ -30,19 +35,47 @@ def test_the_key_is_valid_yaml_and_transformers_gets_its_names():
     assert not any("_keep_in_fp32_modules" in line for line in describe_fix(CASE))
 
 
-def test_the_edit_for_modules_runs_only_those_in_fp32():
-    model, dtypes = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))), []
-    exec(edit_modules(["*.1"], "cpu"), {"torch": torch, "model": model})
-    for layer in (x for block in model for x in block):
-        layer.register_forward_hook(lambda layer, args, output: dtypes.append(output.dtype))
-    with torch.autocast("cpu", torch.bfloat16):
-        model(torch.ones(1, 2))
-    assert dtypes == [torch.bfloat16, torch.float32] * 2
+def paste(modules, edit, monkeypatch, **names):
+    """Run the edit in a module that can be imported, as a pickled model needs."""
+    script = types.ModuleType("script")
+    monkeypatch.setitem(sys.modules, "script", script)
+    vars(script).update(names, torch=torch)
+    exec(f"{write_definitions(modules)}\n{edit}", vars(script))
+    return script
 
 
-def test_the_edit_for_lines_undoes_casts_and_autocast():
-    names = {"torch": torch, "x": torch.ones(2, 2)}
-    lines = ["        y = x.bfloat16() @ x.to(", "            torch.bfloat16)"]
+@pytest.mark.parametrize(("place", "kept"), [("*.1", [False, True] * 2), ("1", [False, False, True, True])])
+def test_the_edit_for_modules_runs_only_those_in_fp32(monkeypatch, place, kept):
+    model = nn.ModuleList(nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]) for _ in range(2))
+    paste([place], edit_modules([place]), monkeypatch, model=model)
     with torch.autocast("cpu", torch.bfloat16):
-        exec("\n".join(edit_lines(KeptPlace("train.py:3-4", lines), "cpu")), names)
-    assert names["y"].dtype == torch.float32
+        assert [x(torch.ones(1, 2).bfloat16()).dtype == torch.float32 for block in model for x in block] == kept
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_edited_model_has_its_own_weights(monkeypatch, duplicate):
+    model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(1, 2)
+    paste(["0"], edit_modules(["0"]), monkeypatch, model=model)
+    expected, average = model(x), duplicate(model)
+    nn.init.constant_(model[0].bias, 50)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(average(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "by_hand"),
+    [
+        ("y = torch.einsum('ij,kj->ik', [h, h])", "y = torch.einsum('ij,kj->ik', h.float(), h.float())"),
+        ("y = t.to(h.dtype)[:, None] * t.half()", "y = t[:, None] * t"),
+        ("y = torch.cumsum(h, 0, dtype=torch.float16).sin()", "y = h.float().cumsum(0).sin()"),
+        ("y = h * 1; y += t", "y = h.float() + t"),
+        ("h[:, :1].mul_(2); h[0] = 1; y = h", "y = h.clone(); y[:, :1] *= 2; y[0] = 1"),
+    ],
+)
+def test_the_edit_for_a_line_computes_what_casts_by_hand_do(monkeypatch, line, by_hand):
+    expected = {"torch": torch, "t": torch.tensor([1000.1, 0.3]), "h": torch.tensor([[300.0, 0.7], [0.1, 400]]).half()}
+    exec(by_hand, expected)
+    edit = "\n".join(edit_lines(KeptPlace("train.py:3", [f"        {line}"])))
+    with torch.autocast("cpu", torch.float16):
+        y = paste([], edit, monkeypatch, t=expected["t"], h=expected["h"]).y
+    assert y.dtype == expected["y"].dtype and torch.equal(y, expected["y"])

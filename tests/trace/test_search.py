@@ -56,7 +56,7 @@ def test_a_batch_that_happens_not_to_overflow_does_not_clear_a_place():
     assert places == ["layer7"]
 
 
-@pytest.mark.parametrize(("figures", "is_rare"), [([1, 1, 1], False), ([1, 1, 0], True), ([0, 0, 0], False)])
+@pytest.mark.parametrize(("figures", "is_rare"), [([1, 1, 1], False), ([1, 1, 0], True), ([0], False)])
 def test_an_overflow_that_spares_some_batches_is_tried_on_its_own_batch(figures, is_rare):
     trials = [Trial(places=[], figure=x) for x in figures]
     assert needs_same_batch(SearchPlan("non-finite", 0, 1), trials) == is_rare

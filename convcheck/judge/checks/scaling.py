@@ -39,8 +39,9 @@ def check_underflow(evidence: Evidence) -> Verdicts:
             lost, rounding = probe.tensors[names[0]]
             scale = evidence.scale_at(probe.step)
             at_scale = f"at loss scale {scale_text(scale)}" if scale else "(convcheck observed no loss scaling)"
+            effect = "loses {} of its gradient to" if lost <= 1 else "has an error of {} in its gradient from"
             seen = (
-                f"{names[0]} loses {percent(lost)} of its gradient to underflow {at_scale}; rounding explains "
+                f"{names[0]} {effect.format(percent(lost))} underflow {at_scale}; rounding explains "
                 f"{percent(rounding)}.{more(len(names) - 1, 'tensor')}"
             )
             remedy = advise_loss_scale(evidence, probe)

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from convcheck.core.findings import Finding, scale_text, some
-from convcheck.core.formats import FORMATS
+from convcheck.core.formats import FORMATS, HALF_DTYPES
 from convcheck.core.results import CaseResult, Fix
 from convcheck.judge.checks.precision import MIN_SHARE, work_shares
 from convcheck.judge.checks.scaling import choose_scale, safe_scales
@@ -18,7 +18,7 @@ from convcheck.judge.investigation import Investigation
 from convcheck.judge.jobs import Jobs
 from convcheck.suite.model import file_name
 from convcheck.suite.schema import Case
-from convcheck.trace.events import Headroom
+from convcheck.trace.events import Headroom, KeptPlaces
 from convcheck.trace.reader import read_run
 from convcheck.trace.shadow_events import LostChange
 from convcheck.trace.usage import Usage
@@ -33,6 +33,7 @@ _OF_PRECISION = (*_OF_PLACES, *_OF_LOSS_SCALE, *_OF_ROUNDING)
 _MOST_ROUNDS = 3
 """One finding can hide another, so a remedy is extended for what its check still finds."""
 _DEFAULT_SCALE = 2.0**16
+_SCALER_CALLS = "`scaler.scale(loss).backward()`, `scaler.step(optimizer)` and `scaler.update()`"
 
 
 def list_targets(result: CaseResult) -> list[Finding]:
@@ -111,7 +112,11 @@ class _Fixer:
         return result.outcome == "passed" and bool(self._original.result.failures or not list_targets(result))
 
     def _apply_remedy(self, attempt: _Attempt) -> _Attempt | None:
-        cause = list_targets(attempt.result)[0].cause
+        lead = list_targets(attempt.result)[0]
+        if _is_in_optimizer_step(lead, attempt.evidence):
+            # No edit of that line can widen the weights. With fp32 weights, the places so far may not be needed.
+            return None if attempt.fix.settings else self._store_in_fp32(self._original)
+        cause = lead.cause
         if cause in _OF_PLACES or (cause == "lost-updates" and _has_only_half_state(attempt.evidence)):
             return self._keep_places(attempt)
         if attempt.fix.settings:
@@ -137,7 +142,9 @@ class _Fixer:
         if case.command:
             jobs = replace(jobs, settings=Settings(loss_scale=scale))
             device = attempt.result.environment.get("device", "cuda")
-            edit = f'`torch.amp.GradScaler("{device}", init_scale={scale!r})`'
+            edit = f'`scaler = torch.amp.GradScaler("{device}", init_scale={scale!r})`'
+            if case.force_amp or not any(x.scaler for x in evidence.trace.records):
+                edit += f" once, and in each step {_SCALER_CALLS}"
         else:
             case = case.model_copy(update={"loss_scale": "dynamic", "initial_scale": scale})
             edit = f"`loss_scale: dynamic` and `initial_scale: {scale:.12g}`"
@@ -149,8 +156,9 @@ class _Fixer:
         jobs, case = attempt.jobs, attempt.case
         if case.command:
             jobs, case = replace(jobs, settings=Settings(no_casts=True)), case.model_copy(update={"force_amp": True})
-            scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
-            edit = f"remove the casts to {case.precision}, and run the model under autocast{scaling}"
+            edit = f"remove the casts to {case.precision}, and run the model under `torch.autocast`"
+            if FORMATS[case.precision].needs_scale:
+                edit += f". Scale the loss with a `torch.amp.GradScaler`, by {_SCALER_CALLS}"
         else:
             order = [step for step in case.resolved_order if step != "half"]
             edit = "`level: O1`" + (", and no `half` in `order`" if order != case.resolved_order else "")
@@ -180,6 +188,9 @@ class _Fixer:
         base = self._original.jobs.folder
         jobs = replace(jobs, folder=base.with_name(f"{base.name}+fix{len(self._attempts) + 1}-{file_name(case.name)}"))
         self._attempts.append(_Attempt(jobs, case, self._judge(jobs, case), fix))
+        if left := list_targets(self._attempts[-1].result):
+            words = f"With {remedy}, {case.name} still has {left[0].cause}. {left[0].seen}"
+            jobs.progress.remark(jobs.suite.secrets.hidden_in_prose(words))
         return self._attempts[-1]
 
     def _conclude(self, last: _Attempt) -> CaseResult:
@@ -193,7 +204,9 @@ class _Fixer:
             return replace(before, fix=replace(fix, obstacle=self._explain_failure(last)))
         times = [Usage.load(Path(str(x.folder))).step_seconds for x in (before, after)]
         step_seconds = [x for x in times if x] if all(times) else []
+        casts = dict.fromkeys(cast for x in last.evidence.trace.probed(KeptPlaces) for cast in x.mixed_calls)
         fix = replace(fix, ran_as=[before.ran_as, after.ran_as], step_seconds=step_seconds)
+        fix = replace(fix, mixed_calls=list(map(last.jobs.suite.secrets.hidden_in_prose, casts)))
         if not last.has_gain:
             return replace(before, fix=replace(fix, outcome="no gain"))
         return replace(after, fix=replace(fix, outcome="proven"))
@@ -205,6 +218,13 @@ class _Fixer:
             return f"The check of these changes could not be judged. {last.result.reason.splitlines()[0]}"
         left = list_targets(last.result)[0]
         return f"With these changes, the check still finds {left.cause}. {left.seen or ''}".rstrip()
+
+
+def _is_in_optimizer_step(finding: Finding, evidence: Evidence) -> bool:
+    """Whether the finding blames the program's call of `optimizer.step()`, which works on half-precision weights."""
+    calls = (x.calls.get("step") for x in evidence.trace.records)
+    has_half_weights = any(x.dtype in HALF_DTYPES for _, x in evidence.trace.tensors.values())
+    return has_half_weights and finding.cause not in _OF_LOSS_SCALE and finding.source in {x.source for x in calls if x}
 
 
 def _has_only_half_state(evidence: Evidence) -> bool:

@@ -28,7 +28,7 @@ _HARMLESS_ERROR = 0.02
 _FALL_OF_GAP = 10
 """A fix must lower a loss gap at least this many times, even if less would pass the check."""
 _SECONDS_BETWEEN_READS = 2
-_FIGURES = {"floor": "the floor of the loss gap", "gap": "the loss gap", "error": "the largest local error"}
+_FIGURES = {"floor": "the estimated loss gap", "gap": "the loss gap", "error": "the largest local error"}
 
 
 @dataclass
@@ -51,7 +51,10 @@ class Search:
             if places := self._run_trials(plan):
                 return [self._describe_group(plan, group, places, suspects) for group in join_adjacent(places)]
         # A single step cannot show a cast at set-up, or a fault in the optimizer or in evaluation.
-        named = dict.fromkeys(x.source or x.where for x in findings)
+        self.jobs.progress.remark(
+            f"Trials found no place for {self.case.name}, so those that the check names are tried."
+        )
+        named = dict.fromkeys(x.source or _find_module(x.where, evidence) for x in findings)
         return [self._describe(place, []) for place in named if place]
 
     def _take_survey(self) -> Survey | None:
@@ -90,10 +93,11 @@ class Search:
                 return future.result()
 
     def _add(self, plan: SearchPlan, trial: Trial) -> None:
+        again = " again" if any(x.places == trial.places for x in self.trials) else ""
         self.trials.append(trial)
         kept = some([f"`{_shorten(x)}`" for x in trial.places], 3) or "nothing more"
         seen = describe_figure(plan.measure, trial.figure)
-        line = f"Trial {len(self.trials)} of {self.case.name}: with {kept} in fp32, {seen}."
+        line = f"Trial {len(self.trials)} of {self.case.name}: with {kept} in fp32{again}, {seen}."
         self.jobs.progress.remark(self.jobs.suite.secrets.hidden_in_prose(line))
 
     def _describe_group(
@@ -166,6 +170,12 @@ def _plan_for_gap(lead: Finding, evidence: Evidence) -> tuple[SearchPlan, list[S
         plan = SearchPlan("gap", min(evidence.max_loss_gap * gap.loss_size, abs(gap.gap.mean) / 2), step)
     costs = sorted(gap.costs, key=lambda x: -abs(x.floor if gap.has_floor else x.gap))
     return replace(plan, optimizer=gap.optimizer), [(x.place.module, x.place.source) for x in costs]
+
+
+def _find_module(where: str | None, evidence: Evidence) -> str | None:
+    """A finding may name a weight or a buffer, but an edit needs its module."""
+    is_tensor = where in evidence.trace.tensors or where in evidence.trace.buffers
+    return (where.rpartition(".")[0] or where) if where and is_tensor else where
 
 
 def _shorten(place: str) -> str:

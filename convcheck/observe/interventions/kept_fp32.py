@@ -31,7 +31,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from convcheck.core.findings import some
+from convcheck.core.findings import describe_line, some
 from convcheck.core.frames import is_library_file
 from convcheck.core.places import LinePlace, ModulePlace, parse_place
 from convcheck.observe.interventions.base import Intervention
@@ -47,7 +47,7 @@ from convcheck.observe.numerics.widening import (
     needs_widening,
     store_in_fp32,
 )
-from convcheck.observe.source import is_observer_frame
+from convcheck.observe.source import find_running_call, is_observer_frame
 from convcheck.observe.tensors import dtype_name, has_half_tensor, leaves
 from convcheck.observe.wrapping import around, module_hook, pass_through, skip_frames_of, uncompiled
 from convcheck.trace.events import KeptPlaces
@@ -70,6 +70,7 @@ class KeptFp32(Intervention):
         """The kept modules that are running, outermost first, with their places."""
         self._lines_run: defaultdict[str, set[int]] = defaultdict(set)
         """The lines that have called torch, in the files that places name."""
+        self._mixed_calls: dict[str, None] = {}
         self._has_searched = False
         self.choose(places, store_weights=True)
 
@@ -185,10 +186,14 @@ class KeptFp32(Intervention):
             return pass_through(function, *args, **kwargs)
         if (place := self._find_place(frame)) is None:
             self._widener.forget()
-            return call_with_one_dtype(function, args, kwargs)
+            return call_with_one_dtype(function, args, kwargs, self._note_cast)
         if not needs_widening(function, args, kwargs):
             return pass_through(function, *args, **kwargs)
         return self._call_in_fp32(place, getattr(function, "__name__", "a kernel"), function, args, kwargs)
+
+    def _note_cast(self, name: str, dtype: torch.dtype) -> None:
+        call = find_running_call()
+        self._mixed_calls[f"Cast the inputs of `{name}` to {dtype}, at {call and describe_line(call)}."] = None
 
     def _call_in_fp32(self, place: str, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
         try:
@@ -274,8 +279,12 @@ class KeptFp32(Intervention):
             print(f"convcheck: {problem}", file=sys.stderr)
 
     def _report(self) -> None:
-        replaced = sorted(map(dtype_name, self._widener.replaced))
-        state = KeptPlaces(replaced=replaced, not_kept=self.describe_problems(), not_reached=self.describe_unreached())
+        state = KeptPlaces(
+            replaced=sorted(map(dtype_name, self._widener.replaced)),
+            not_kept=self.describe_problems(),
+            not_reached=self.describe_unreached(),
+            mixed_calls=list(self._mixed_calls),
+        )
         if state != self._reported:
             self._reported = state
             self._emit(state)

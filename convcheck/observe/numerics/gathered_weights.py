@@ -22,10 +22,9 @@ class GatheredWeights:
 
     def gather_for(self, module: nn.Module, kept: Container[nn.Module]) -> None:
         """Call this before a module's own hooks. If it is a group of FSDP2, every rank is about to gather it."""
-        fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-        if not isinstance(module, fsdp):
+        if not _is_group(module):
             return
-        for owner in _list_group(module, fsdp):
+        for owner in _list_group(module):
             for name, weight in owner.named_parameters(recurse=False):
                 if owner not in kept:
                     self._weights.pop((owner, name), None)
@@ -39,9 +38,13 @@ class GatheredWeights:
         return next((x for (owner, name), x in self._weights.items() if getattr(owner, name) is tensor), None)
 
 
-def _list_group(module: nn.Module, fsdp: type) -> Iterator[nn.Module]:
+def _is_group(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def _list_group(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the module and those inside it, apart from the ones that are groups of their own."""
     yield module
     for child in module.children():
-        if not isinstance(child, fsdp):
-            yield from _list_group(child, fsdp)
+        if not _is_group(child):
+            yield from _list_group(child)

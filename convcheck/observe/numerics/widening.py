@@ -18,6 +18,8 @@ from convcheck.observe.wrapping import pass_through
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+OnCast = Callable[[str, torch.dtype], None]
+"""Receives the name of a function, and the dtype to which its arguments are cast."""
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _CASTS_TO_HALF = ("half", "bfloat16")
@@ -146,7 +148,7 @@ def _returns_tensors(name: str) -> bool:
     return not changes_only_metadata and any("Tensor" in x for x in returned)
 
 
-def call_with_one_dtype(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def call_with_one_dtype(function: Function, args: Args, kwargs: Kwargs, on_cast: OnCast) -> Any:
     """Make a call outside the kept places, where an fp32 result of theirs may meet half-precision tensors.
 
     If torch refuses that mix, do as autocast does: a matmul runs in half precision, and anything else in fp32.
@@ -156,11 +158,14 @@ def call_with_one_dtype(function: Function, args: Args, kwargs: Kwargs) -> Any:
     except RuntimeError as error:
         dtypes = {x.dtype for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         half = next((x for x in HALF if x in dtypes), None)
-        is_mixed = half and torch.float32 in dtypes and "type" in str(error).lower()
-        if not is_mixed or not needs_widening(function, args, kwargs):
+        is_mixed = torch.float32 in dtypes and "type" in str(error).lower()
+        if half is None or not is_mixed or not needs_widening(function, args, kwargs):
             raise
-    if not _MATMUL.search(getattr(function, "__name__", "")):
+    name = getattr(function, "__name__", "")
+    if not _MATMUL.search(name):
+        on_cast(name, torch.float32)
         return Widener().call(function, args, kwargs)
+    on_cast(name, half)
     args, kwargs = map_tensors(lambda x: pass_through(x.to, half) if x.dtype == torch.float32 else x, (args, kwargs))
     return pass_through(function, *args, **kwargs)
 

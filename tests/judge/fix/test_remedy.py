@@ -8,6 +8,7 @@ import pytest
 from convcheck.core.findings import found
 from convcheck.core.results import CaseResult, KeptPlace
 from convcheck.judge.fix import remedy
+from convcheck.trace.events import Call
 from convcheck.trace.shadow_events import LostChange, Place
 
 
@@ -85,6 +86,21 @@ def test_optimizer_state_in_half_precision_is_kept_as_a_place(fix, monkeypatch):
     monkeypatch.setattr(remedy, "read_run", lambda folder: [made_up.healthy("fp16").with_probes(change)])
     result = fix(lambda kept, settings: None if kept else finding("lost-updates", "adam.py:37-46"))
     assert (result.keep_fp32, result.fix.settings) == (["adam.py:37-46"], [])
+
+
+def test_an_inf_in_the_update_of_half_weights_needs_fp32_weights_and_no_place(fix, monkeypatch):
+    run = made_up.healthy("fp16")
+    run.records[0].calls["step"] = Call(source="train.py:21")
+    for _, tensor in run.tensors.values():
+        tensor.dtype = "float16"
+    monkeypatch.setattr(remedy, "read_run", lambda folder: [run])
+
+    def find(kept, settings):
+        in_step = replace(finding("non-finite", "head.bias"), source="train.py:21")
+        return None if settings.no_casts else in_step if kept else finding("non-finite", "norm")
+
+    result = fix(find)
+    assert (result.fix.outcome, result.keep_fp32, len(result.fix.settings)) == ("proven", [], 1)
 
 
 def test_keeping_the_whole_model_is_no_gain(fix):

@@ -23,6 +23,7 @@ def test_a_kept_place_trains_as_the_edit_by_hand_does_and_one_that_cannot_be_kep
     assert done.returncode == 0, done.stderr
     printed = json.loads(done.stdout)
     assert {name: x for name, x in printed["results"].items() if not all(x.values())} == {}
+    assert any("`linear` to torch.bfloat16, at" in x and "kept.py:" in x for x in printed["casts"])
     problems = {name: " ".join(x) for name, x in printed["problems"].items()}
     assert "`inner`" in problems["module"]
     assert "`kept.py`" in problems["file"]
