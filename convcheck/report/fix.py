@@ -75,8 +75,8 @@ def _describe_changes(fix: Fix) -> list[str]:
 
 def _describe_cost(case: CaseResult, fix: Fix) -> list[str]:
     work, lines = "matmuls" if case.has_matmuls else "operators", []
-    if fix.ran_as and all(fix.ran_as):
-        lines.append(f"The {work} ran as {fix.ran_as[0]} before, and as {fix.ran_as[1]} after.")
+    if shares := [f"as {x} {when}" for x, when in zip(fix.ran_as, ("before", "after"), strict=False) if x]:
+        lines.append(f"The {work} ran {', and '.join(shares)}.")
     if fix.step_seconds:
         before, after = (f"{float(f'{1000 * x:.3g}'):,g} ms" for x in fix.step_seconds)
         caveat = " Keeping a place from outside slows every torch call, which the edit does not." if fix.places else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 from convcheck.core.findings import Finding, scale_text, some
 from convcheck.core.formats import FORMATS, HALF_DTYPES
 from convcheck.core.results import CaseResult, Fix
-from convcheck.judge.checks.precision import MIN_SHARE, work_shares
+from convcheck.judge.checks.precision import MIN_SHARE, describe_work, work_shares
 from convcheck.judge.checks.scaling import choose_scale, safe_scales
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.fix.search import Search
@@ -18,7 +18,7 @@ from convcheck.judge.investigation import Investigation
 from convcheck.judge.jobs import Jobs
 from convcheck.suite.model import file_name
 from convcheck.suite.schema import Case
-from convcheck.trace.events import Headroom, KeptPlaces
+from convcheck.trace.events import Headroom, KeptPlaces, Step
 from convcheck.trace.reader import read_run
 from convcheck.trace.shadow_events import LostChange
 from convcheck.trace.usage import Usage
@@ -69,9 +69,14 @@ class _Attempt:
         return Investigation(self.jobs, None, self.case, ranks).evidence.with_reruns(reruns)
 
     @property
+    def later_steps(self) -> list[Step]:
+        """The first step's work includes any matmul with which the program made its data."""
+        return [x for x in self.evidence.trace.records if x.step > 1]
+
+    @property
     def has_gain(self) -> bool:
         """Whether enough of the arithmetic is left in low precision to be worth it, if trials chose the places."""
-        shares = work_shares(self.evidence.trace.records)
+        shares = work_shares(self.later_steps)
         return not any(x.figures for x in self.fix.places) or shares.get("fp32", 0) <= 1 - MIN_SHARE
 
 
@@ -205,7 +210,9 @@ class _Fixer:
         times = [Usage.load(Path(str(x.folder))).step_seconds for x in (before, after)]
         step_seconds = [x for x in times if x] if all(times) else []
         casts = dict.fromkeys(cast for x in last.evidence.trace.probed(KeptPlaces) for cast in x.mixed_calls)
-        fix = replace(fix, ran_as=[before.ran_as, after.ran_as], step_seconds=step_seconds)
+        fix = replace(
+            fix, ran_as=[describe_work(x.later_steps) for x in (self._original, last)], step_seconds=step_seconds
+        )
         fix = replace(fix, mixed_calls=list(map(last.jobs.suite.secrets.hidden_in_prose, casts)))
         if not last.has_gain:
             return replace(before, fix=replace(fix, outcome="no gain"))
