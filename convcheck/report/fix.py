@@ -104,7 +104,7 @@ def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
         lines.append("Transformers applies this list when it loads a model in fp16. It has no effect on autocast.")
         lines.append(f"  _keep_in_fp32_modules = {json.dumps(names)}")
     flags = shlex.join(word for place in case.keep_fp32 for word in ("--keep-fp32", place))
-    lines.append(f"To check it with no edit, pass {flags}, or give a suite this key:")
+    lines.append(f"To check it with no edit, pass {flags}, or give the case this key in its suite:")
     return [*lines, f"  keep_fp32: {json.dumps(case.keep_fp32)}"]
 
 

@@ -38,6 +38,7 @@ def test_accepting_one_line_leaves_the_other_red(lab):
     result = judge_made_up(lab, with_faults([12, 20]), accept=A)
     assert (result.outcome, result.failures[0].source) == ("failed", "train.py:20")
     assert [(x.source, x.accepted) for x in result.warnings] == [("train.py:12", A)]
+    assert "measured in a rerun in which convcheck kept `train.py:12`" in result.failures[0].message
 
 
 def test_accepting_both_passes_and_lists_both(lab):
