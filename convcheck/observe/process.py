@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from convcheck.core.frames import PACKAGE_FOLDER, is_library_file
-from convcheck.observe import caches, seeds
+from convcheck.observe import caches, garbage_collector, seeds
 from convcheck.observe.launchers import keep_to_given_gpus, use_free_ports
 from convcheck.observe.recording.imports import IMPORTS
 from convcheck.sandbox.importing import after_import
@@ -36,11 +36,15 @@ def prepare() -> None:
     sys.meta_path.insert(1, IMPORTS)
     patch_libraries()
     keep_to_given_gpus()
+    garbage_collector.collect_once_for_each_large_import()
     faulthandler.register(STACKS_SIGNAL, file=2, all_threads=True)
     if scratch := os.environ.get(SANDBOX_VARIABLE):
-        _guard = PythonGuard(Policy.load(scratch))
+        policy = Policy.load(scratch)
+        _guard = PythonGuard(policy)
         _guard.install()
         caches.install()
+        if os.getppid() == policy.supervisor and not policy.writable:  # nothing can read this process's files later
+            garbage_collector.skip_collections_at_exit()
         # A thread from `threading` would be visible to the program.
         _thread.start_new_thread(_report_running_line, (Mailbox(scratch), _thread.get_ident()))
 

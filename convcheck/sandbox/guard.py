@@ -35,7 +35,7 @@ def build_policy(
     folders = (os.path.realpath(folder) for folder in shared if os.access(folder, os.R_OK))
     temporary = {folder: os.listdir(folder) for folder in folders if not is_within(folder, scratch)}
     real = [os.path.realpath(os.path.join(cwd, path)) for path in writable]
-    return Policy(scratch, *level, own, real, library_caches(env, cwd), temporary)
+    return Policy(scratch, *level, own, real, library_caches(env, cwd), temporary, os.getpid())
 
 
 class Guard:

@@ -55,6 +55,8 @@ class Policy:
 
     Existing entries are guarded. New entries are written to the real folder, and are removed when the run ends.
     """
+    supervisor: int
+    """The pid of the process that starts the job's commands, and discards the view when they have ended."""
     read_only: list[str] = field(default_factory=list)
     """The file systems that no overlay could cover. The list is filled in while the view is built."""
 
