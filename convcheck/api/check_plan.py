@@ -15,8 +15,6 @@ from pathlib import Path
 from convcheck.api.first_look import FIRST_LOOK_STEPS, FirstLookFailed, Program, take_first_look
 from convcheck.api.reference_trial import explain_failed_forcing, find_refusal
 from convcheck.core.formats import FORMATS
-from convcheck.judge import record
-from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.nonfinite import is_scale_settling
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.progress import Progress
@@ -100,12 +98,7 @@ def _fit_to_first_runs(planned: Jobs) -> Plan:
 def _run_reference_and_cases(jobs: Jobs) -> None:
     """Run the reference and the cases in parallel. The judge later takes the finished runs from the job cache."""
 
-    def run_reference() -> None:
-        first = jobs.reference()
-        if not find_run_error(first) and not explain_unreadable_layout(first.ranks) and first.ranks[0].applied:
-            record.probe_reference(jobs, first)  # the cases are slower, so they are still running
-
-    runs: list[Callable[[], object]] = [run_reference]
+    runs: list[Callable[[], object]] = [jobs.reference]
     runs += [functools.partial(jobs.run, case) for case in jobs.suite.cases if jobs.can_run(case)]
     jobs.machine.map(lambda run: run(), runs)
 

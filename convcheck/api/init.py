@@ -19,9 +19,8 @@ from convcheck.core.findings import scale_text
 from convcheck.core.formats import PRECISIONS, band_format
 from convcheck.judge import record
 from convcheck.judge.checks import precision
-from convcheck.judge.jobs import Jobs
+from convcheck.judge.jobs import Jobs, Variation
 from convcheck.judge.notes import notes_on_overrides
-from convcheck.judge.probe_rerun import shadow_variation
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement
@@ -127,7 +126,7 @@ def _reveal_emulated_fp8(jobs: Jobs, case: Case, run: Run) -> Run:
     """Return a rerun with the shadow step if it has fp8 matmuls, and else `run`. No other run sees emulated fp8."""
     if not run.ranks or not run.ranks[0].applied:
         return run
-    shadowed = jobs.rerun("shadow", case, shadow_variation(merged(run.ranks), logs_all=True))
+    shadowed = jobs.rerun("shadow", case, Variation(eager=True))
     return shadowed if shadowed.ranks and precision.infer_precision(shadowed.ranks) == "fp8" else run
 
 

@@ -217,7 +217,7 @@ class Session:
 
     def _announce_launches(self, jobs: Jobs, cases: list[Case]) -> None:
         recording = record.runs_for(record.formats_of(jobs.suite)) if self._records_baseline(jobs.suite) else 0
-        jobs.announce(recording + sum(case.seeds + 1 for case in cases))  # each case is rerun for the shadow step
+        jobs.announce(recording + sum(case.seeds for case in cases))
 
     def _get_baseline(self, jobs: Jobs) -> Baseline | NoBaseline:
         return record.record(jobs) if self._records_baseline(jobs.suite) else store.load_if_any(jobs.suite)

@@ -20,13 +20,17 @@ from convcheck.judge.investigation import Investigation
 from convcheck.judge.jobs import Jobs
 from convcheck.runner.job import Run
 from convcheck.suite.schema import Case
+from convcheck.trace.events import Modules
 from convcheck.trace.folder import STOP
 from convcheck.trace.reader import Trace, read_run
+from convcheck.trace.shadow_events import Deviation, LostChange
 
 DECIDING_STEPS = 2
 REST_OF_RUN = f"the steps after step {DECIDING_STEPS}"
 """What a case that was stopped early lists as not checked."""
 _POLL_SECONDS = 0.5
+_LATE = Deviation, LostChange, Modules
+"""Events of the first steps that may be written later, or that later events qualify."""
 
 
 def run_until_decided(jobs: Jobs, baseline: Baseline | None, case: Case) -> Run:
@@ -83,7 +87,7 @@ def _first_steps(trace: Trace) -> Trace:
         trace,
         models=[x for x in trace.models if x.step <= DECIDING_STEPS],
         records=[x for x in trace.records if x.step <= DECIDING_STEPS],
-        probes=[x for x in trace.probes if getattr(x, "step", 0) <= DECIDING_STEPS],
+        probes=[x for x in trace.probes if getattr(x, "step", 0) <= DECIDING_STEPS and not isinstance(x, _LATE)],
         metrics={},
         resumed_after=[],
         stop=None,

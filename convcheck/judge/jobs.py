@@ -15,12 +15,12 @@ from convcheck.judge.progress import Progress
 from convcheck.runner.job import Job, Run
 from convcheck.runner.machine import Machine
 from convcheck.runner.requirements import count_ranks, spans_nodes, why_it_cannot_run
-from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, file_warnings, ran_out_of_memory
+from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, crashed_in_observer, file_warnings, ran_out_of_memory
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options, Training
 from convcheck.trace.folder import holds_a_run, own_names
 from convcheck.trace.search import SearchPlan
-from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, Settings, TwinId, Watch
+from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, Settings, ShadowPlan, TwinId, Watch
 
 _TRAINER_FAULTS = {"forget", "miscompile", "fp8_scale"}
 _PRELOADED = ["torchvision", "convcheck.train.loop"]
@@ -38,7 +38,7 @@ class Variation:
     """A deliberate repeat uses a different number, so that the job cache does not return the earlier run."""
     twin: TwinId | None = None
     probes: ProbePlan | None = None
-    """The default is to probe the first step and the last."""
+    """The default is `Jobs.probes_of` the case."""
     replay: list[ReplayedStep] = field(default_factory=list)
     eager: bool = False
     keep_checkpointing: bool = False
@@ -118,6 +118,10 @@ class Jobs:
         if job.spans_nodes or self.machine.guards_python_only:
             self.machine.notice(ACROSS_NODES if job.spans_nodes else PYTHON_ONLY)
         run = self.machine.runs.get(job, folder)
+        if job.watch.probes.shadow and not job.watch.interventions.eager and crashed_in_observer(run):
+            # The shadow step needs memory, and some operators refuse a dispatch mode. Neither is the program's fault.
+            watch = replace(job.watch, probes=ProbePlan(job.watch.probes.steps))
+            run = self.machine.runs.get(replace(job, watch=watch), folder)
         if run.ending.changes.python_only and not job.spans_nodes:  # on a Ray node
             self.machine.notice(PYTHON_ONLY)
         for path in run.ending.changes.missing_writable if run.ending.status == "finished" else ():
@@ -171,6 +175,16 @@ class Jobs:
             cost=watch.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
         )
 
+    def probes_of(self, case: Case) -> ProbePlan:
+        """Plan the probes of a case's own run. The built-in trainer in fp32 has nothing for the shadow step to find."""
+        suite, steps = self.suite, [1, self.suite.steps]
+        if case.command is None and not case.is_half:
+            return ProbePlan(steps, module_steps=steps)
+        max_loss_gap = suite.file.max_loss_gap if case.max_loss_gap is None else case.max_loss_gap
+        # The built-in trainer logs its evaluations, so bands cover them.
+        shadow = ShadowPlan(suite.steps, max_loss_gap, evaluations=case.command is not None)
+        return ProbePlan(steps, module_steps=steps, shadow=shadow)
+
     def _watch(self, case: Case, variation: Variation, gpus: int) -> Watch:
         suite, is_reference = self.suite, case is self.suite.reference
         tf32: Literal["on", "off", "never"] = "off"  # a user's case may enable TF32, which is then under test
@@ -185,7 +199,7 @@ class Jobs:
             numerics=Numerics(
                 variation.seed, tf32, case.half_kernels == "native", suite.file.deterministic, variation.twin
             ),
-            probes=variation.probes or ProbePlan([1, suite.steps]),
+            probes=variation.probes or self.probes_of(case),
             interventions=Interventions(
                 replay=variation.replay,
                 eager=variation.eager,

@@ -1,7 +1,7 @@
-"""Plans and makes the probe rerun: one disposable, eager run for everything that could disturb a case's own run.
+"""Makes the probe rerun: a disposable, eager run for the probes that a program's own run could not carry.
 
-The rerun includes the shadow step, the comparison of modules with their fp32 copies, and any probe that the case's own
-run deferred. Both a case and a reference have a probe rerun.
+Most programs need none. Compiled code, CUDA graphs and reentrant checkpointing hide operators from the shadow step.
+And an extra backward pass, which measures underflow, could disturb a program that runs code of its own in backward.
 """
 
 from __future__ import annotations
@@ -9,75 +9,46 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from convcheck.core.formats import main_format
 from convcheck.judge.evidence import Rerun
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Unprobed
 from convcheck.trace.reader import Trace
-from convcheck.trace.shadow_events import Evaluation, PersistentDtypes
+from convcheck.trace.shadow_events import Shadowed
 from convcheck.trace.watch import ProbePlan
 
-_SHADOWED_UPDATES = 3
-"""Shadow this many updates, since lost updates to optimizer state appear only after it has existed a step or two."""
-_FEWEST_GAP_STEPS, _MOST_GAP_STEPS = 5, 8
-"""The loss gap is measured at a quarter of the steps, within these limits. Each costs about five plain steps."""
+
+def has_deferred_probes(trace: Trace, plan: ProbePlan) -> bool:
+    """Whether a run that was given this plan left some of it to the rerun."""
+    is_compiled = bool(trace.notes.get("graphs"))
+    return is_compiled or any(x.rerun for x in trace.probed(Unprobed)) or _lacks_shadow(trace, plan)
 
 
-def has_deferred_probes(trace: Trace) -> bool:
-    """Whether a probe asked for the rerun, or compiled code hid part of the model from the probes."""
-    return bool(trace.notes.get("graphs")) or any(x.rerun for x in trace.probed(Unprobed))
+def _lacks_shadow(trace: Trace, plan: ProbePlan) -> bool:
+    """A run has no trace of the shadow step if it had to be repeated without it (see `Jobs`)."""
+    if obstacles := [x for x in trace.probed(Unprobed) if x.probe == "shadow"]:
+        return any(x.rerun for x in obstacles)
+    return plan.shadow is not None and not trace.probed(Shadowed)
 
 
-def run_probes(
-    rerun: Callable[[Variation], Rerun],
-    trace: Trace,
-    shadow: Variation | None,
-    to_last_step: bool,
-    all_probes: bool = False,
-) -> list[Rerun]:
-    """Make the probe rerun for the run that gave `trace`. Unless `to_last_step`, it may end with the shadow step.
+def run_probes(rerun: Callable[[Variation], Rerun], trace: Trace, plan: ProbePlan) -> list[Rerun]:
+    """Make the probe rerun for the run that had this plan, and gave `trace`."""
+    last = max(len(trace.steps), 1)
+    steps = sorted({1, trace.applied[0].step if trace.applied else 1, last})
+    shadow = plan.shadow if _lacks_shadow(trace, plan) else None
+    # The hooks that compare modules do not run in compiled code, or in the forward pass of a reentrant checkpoint.
+    compares_modules = shadow is not None or bool(trace.notes.get("graphs"))
 
-    With `all_probes`, it repeats the probes of the case's own run even if none was deferred.
-    """
-    is_deferred = all_probes or has_deferred_probes(trace)
-    last = shadow.steps if shadow and shadow.steps else 0
-    if to_last_step or is_deferred or not last:
-        last = max(last, len(trace.steps), 1)
-    first_update = trace.applied[0].step if trace.applied and is_deferred else 1
-    steps = sorted({1, first_update, last})
+    def run(steps: list[int], probes: ProbePlan) -> Rerun:
+        probes = replace(probes, steps=steps, module_steps=steps if compares_modules else [])
+        return rerun(Variation(steps=steps[-1], eager=True, probes=probes))
 
-    def run_at(steps: list[int], plan: ProbePlan) -> Rerun:
-        plan = replace(plan, module_steps=steps, steps=steps if is_deferred else [])
-        return rerun(Variation(steps=steps[-1], eager=True, probes=plan))
-
-    together = run_at(steps, shadow.probes if shadow and shadow.probes else ProbePlan())
+    together = run(steps, ProbePlan(shadow=shadow))
     if not together.problem:
         return [together]
     # A program may detect that a probe ran its code twice, and exit. So retry with runs that each end at their probe.
-    separate = [rerun(shadow)] if shadow else []
+    separate = [rerun(Variation(steps=last, eager=True, probes=ProbePlan(shadow=shadow)))] if shadow else []
     for step in steps:
-        run = run_at([step], ProbePlan())
-        is_recorded = len(run.ranks) == trace.world and all(len(x.steps) >= step for x in run.ranks)
-        separate.append(replace(run, problem=None) if is_recorded else run)
+        partial = run([step], ProbePlan())
+        is_recorded = len(partial.ranks) == trace.world and all(len(x.steps) >= step for x in partial.ranks)
+        separate.append(replace(partial, problem=None) if is_recorded else partial)
     return separate
-
-
-def shadow_variation(trace: Trace, logs_all: bool, precision: str = "fp32") -> Variation:
-    """Plan the shadow step from a trace. With `logs_all`, bands cover every evaluation, so none is shadowed."""
-    evaluations = [] if logs_all else sorted({x.step for x in trace.probed(Evaluation)})
-    last = trace.applied[:_SHADOWED_UPDATES][-1].step
-    # Some faults appear late: a weight average may start late, updates shrink, and an fp8 scale goes stale.
-    if precision == "fp8" or any(x.half_copies for x in trace.probed(PersistentDtypes)):
-        last = trace.applied[-1].step
-    steps = max([last, *evaluations])
-    last_applied = max(x.step for x in trace.applied if x.step <= steps)
-    gap_steps = _late_steps(trace) if main_format(precision).is_half else []
-    plan = ProbePlan(shadow_steps=sorted({1, last_applied}), shadow_evaluations=[0, *evaluations], gap_steps=gap_steps)
-    return Variation(steps=max([steps, *gap_steps]), eager=True, probes=plan)
-
-
-def _late_steps(trace: Trace) -> list[int]:
-    """Choose the steps for the loss gap. Early in training, the loss is too large for rounding to affect it."""
-    later_half = trace.applied[len(trace.applied) // 2 :]
-    count = min(max(len(trace.applied) // 4, _FEWEST_GAP_STEPS), _MOST_GAP_STEPS)
-    return [x.step for x in later_half[-count:] if x.step > 1]

@@ -23,7 +23,7 @@ from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.noise import with_noise
-from convcheck.judge.probe_rerun import has_deferred_probes, run_probes, shadow_variation
+from convcheck.judge.probe_rerun import has_deferred_probes, run_probes
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import end_of_log, find_run_error
 from convcheck.suite.model import Suite
@@ -48,21 +48,21 @@ def formats_of(suite: Suite, reference: str = "fp32") -> list[str]:
 
 
 def runs_for(formats: list[str]) -> int:
-    """Count the runs of a recording: the reference, its repeat, its probe rerun and its twins."""
-    return 3 + TWINS * len(formats)
+    """Count the runs of a recording: the reference, its repeat and its twins."""
+    return 2 + TWINS * len(formats) if formats else 1
 
 
-def probe_reference(jobs: Jobs, first: Run) -> list[Rerun]:
-    """Make the reference's probe rerun. It includes the last step, where cases also compare their modules."""
+def probe_reference(jobs: Jobs, first: Run) -> list[Trace]:
+    """Make the reference's probe rerun if it needs one, and return the traces."""
     reference, trace = jobs.suite.reference, merged(first.ranks)
 
     def rerun(variation: Variation) -> Rerun:
         run = jobs.rerun("probe", reference, variation)
         return Rerun(Purpose.PROBES, run.ranks, problem=find_run_error(run))
 
-    ran_in = precision.infer_precision(first.ranks)
-    shadow = shadow_variation(trace, reference.command is None, ran_in) if trace.applied else None
-    return run_probes(rerun, trace, shadow, to_last_step=True)
+    plan = jobs.probes_of(reference)
+    reruns = run_probes(rerun, trace, plan) if has_deferred_probes(trace, plan) else []
+    return [trace for x in reruns for trace in x.ranks]
 
 
 def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
@@ -75,7 +75,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     advance = functools.partial(jobs.progress.recorded_one, suite.name)
 
     def repeated() -> list[Trace]:
-        run = jobs.rerun("repeat", suite.reference, replace(UNPROBED, attempt=1))
+        run = jobs.rerun("repeat", suite.reference, Variation(attempt=1))
         _require_finished(run, "The reference's second run")
         advance()
         return run.ranks
@@ -86,19 +86,13 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
         advance()
         return run.ranks
 
-    def probed() -> list[Trace]:
-        reruns = probe_reference(jobs, first)
-        advance()
-        return [trace for rerun in reruns for trace in rerun.ranks]
-
     first = jobs.reference()
     advance()
     _require_finished(first, "The reference")
     if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
-    # The probe rerun normally runs with the twins. Deferred probes run now, so a refusal can name the bugs they find.
-    eager = probe_reference(jobs, first) if has_deferred_probes(merged(first.ranks)) else []
-    flaws = collect_lints(first.ranks, [trace for rerun in eager for trace in rerun.ranks])
+    probe_traces = probe_reference(jobs, first)
+    flaws = collect_lints(first.ranks, probe_traces)
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
     for fault in distributed.check_ranks(Evidence(first.ranks, build(suite, first.ranks, {}), "fp32")):
         if isinstance(fault, Finding):
@@ -107,11 +101,11 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     ran_in = precision.infer_precision(first.ranks)
     formats = formats_of(suite, ran_in) if formats is None else formats
     # The repeat starts after the first run has ended, so that a seed from the clock differs between the two.
-    runs: list[Callable[[], list[Trace]]] = [probed, repeated if formats else lambda: first.ranks]
+    runs: list[Callable[[], list[Trace]]] = [repeated if formats else lambda: first.ranks]
     runs += (functools.partial(twin, x) for x in itertools.product(formats, range(TWINS)))
-    probe_traces, repeat, *of_twins = jobs.machine.map(lambda run: run(), runs)
+    repeat, *of_twins = jobs.machine.map(lambda run: run(), runs)
     shadow = probe_traces[: len(first.ranks)]
-    if shadow and "fp8" in precision.work_shares(shadow[0].records):  # only the shadow step sees emulated fp8
+    if shadow and "fp8" in precision.work_shares(shadow[0].records):  # emulated fp8 in compiled code
         ran_in = "fp8"
         if suite.forces_fp32:
             raise _not_fp32(merged(shadow), first)

@@ -7,9 +7,12 @@
     with OperatorMode(handler):
         loss = model(batch)
 
-The shadow step and the search for the first inf or NaN use it. A dispatch mode slows every operator down and can change
-which kernels torch picks, so it is entered only in disposable reruns. To observe a few operators in any run without
-that cost, use `dispatch.py`.
+The shadow step and the search for the first inf or NaN use it. A dispatch mode slows every operator down, so it is
+entered for only a few steps. To observe a few operators in every step without that cost, use `dispatch.py`.
+
+The program gets the results of its own kernels. But under any mode, torch computes a few operators by other formulas,
+which may differ in the last bit: the derivatives of `prod` and of `masked_fill`'s value, and `eigvalsh` and `svdvals`
+without gradients. So only runs with the same probes, or with none, may be expected to agree bit for bit.
 """
 
 from __future__ import annotations
@@ -22,10 +25,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _python_dispatch
 
+from convcheck.observe.graph import running_node
 from convcheck.observe.numerics.operators import find_operator
 from convcheck.observe.source import called_by_observer
 from convcheck.observe.tensors import HALF, in_fake_mode, map_leaves
-from convcheck.observe.wrapping import Probing, pass_through
+from convcheck.observe.wrapping import Probing, around, pass_through
 
 Dtypes = tuple[torch.dtype, ...]
 Substitute = Callable[[torch.Tensor], torch.Tensor]
@@ -54,23 +58,34 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, handler: Callable[[OperatorCall], Any], with_views: bool = False) -> None:
         super().__init__()
         self._handler, self._with_views = handler, with_views
-        self._paused_for: tuple[str, int] | None = None
-        """The call and its thread. Each thread has a stack of modes of its own."""
+        self._thread: int | None = None
+        """The thread that last called `switch`. Each thread has a stack of modes of its own."""
 
-    def pause(self, call: str) -> None:
-        """Leave the mode for the length of one call, such as a backward pass, and `resume` it when that call returns.
+    def switch(self, on: bool) -> None:
+        """Enter or leave the mode, wherever the program is. Inside a mode of the program's own, or backward, do not."""
+        modes = _python_dispatch._get_current_dispatch_mode_stack()
+        if modes != ([] if on else [self]) or running_node():
+            return
+        if self._thread is None:
+            around("__exit__", torch.inference_mode)(self._after_inference_mode)
+        self._thread = threading.get_ident()
+        self._toggle()
 
-        A pause must not outlast the program's enclosing `with` blocks. `torch.inference_mode` restores the dispatch
-        keys that it found, and the next operator would fail if the mode had gone in the meantime.
-        """
-        if _python_dispatch._get_current_dispatch_mode() is self and not torch.is_inference_mode_enabled():
+    def _toggle(self) -> None:
+        if _python_dispatch._get_current_dispatch_mode_stack():
             self.__exit__(None, None, None)
-            self._paused_for = call, threading.get_ident()
-
-    def resume(self, call: str) -> None:
-        if self._paused_for == (call, threading.get_ident()):
-            self._paused_for = None
+        else:
             self.__enter__()
+
+    def _after_inference_mode(self, original: Any, *args: Any) -> None:
+        """The block restores the dispatch keys that it found, which are wrong if the mode was switched inside it."""
+        original(*args)
+        if self._thread == threading.get_ident() and _python_dispatch._get_current_dispatch_mode_stack() in (
+            [],
+            [self],
+        ):
+            self._toggle()
+            self._toggle()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -87,10 +102,9 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
             return pass_through(func, *args, **kwargs)
         facts = _describe(func)
         # In inference mode and inside a subclass, autograd has not split operators such as linear into their parts.
-        if facts.is_composite or torch.is_inference_mode_enabled():
-            with self:
-                if (result := pass_through(func.decompose, *args, **kwargs)) is not NotImplemented:
-                    return result
+        if facts.is_composite and all(x.layout == torch.strided and not x.is_nested for x in _list_tensors(args)):
+            with self:  # `decompose` would prefer a Python version of the operator, which rounds differently
+                return pass_through(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         # `convcheck.log` calls `.item()` on the program's behalf, so `.item()` is always attributed to the program.
         if (facts.is_view and not self._with_views) or (facts.name != _READ and called_by_observer()):
             return pass_through(func, *args, **kwargs)
@@ -279,6 +293,7 @@ def _describe(operator: Any) -> _OperatorFacts:
 
 def _is_composite(operator: Any) -> bool:
     """Return whether the operator has no kernel of its own, and is only ever computed by calling other operators."""
-    keys, has_kernel = torch._C.DispatchKey, operator.has_kernel_for_dispatch_key
-    has_own_kernel = has_kernel(keys.CPU) or has_kernel(keys.CUDA)
-    return operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd) and not has_own_kernel
+    keys = torch._C.DispatchKey
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    is_implicit = operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd)
+    return bool(is_implicit and not has_kernel(keys.CPU) and not has_kernel(keys.CUDA))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.recording.trained import TrainedTensor
+from convcheck.trace.events import Step
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,12 @@ class Listener:
 
     def update_ends(self, update: Update) -> None:
         """Called when the weights have changed, before they are measured."""
+
+    def update_recorded(self, record: Step) -> None:
+        """Called with the event of each update, taken or skipped. Its `skipped`, `loss` and `scale` are numbers."""
+
+    def last_step_moves(self, old: int, new: int) -> None:
+        """Called if the observer decides to stop the program at another step than was planned."""
 
     def step_ends(self, step: int) -> None:
         """Called after each optimizer's update has been recorded, whether it was taken or skipped."""

@@ -272,7 +272,7 @@ class Observer:
         self._record(tracked, events.Step(step=step, optimizer=tracked.index, skipped=True, groups=groups))
 
     def _record(self, tracked: TrackedOptimizer | None, record: events.Step) -> None:
-        is_last = record.step == self.watch.steps
+        is_last = record.step == self.tracker.last_step
         record = replace(self.pending.add_to(record), notes=self._notes.collect())
         if self.pending.recomputed:
             record.recomputed = self._name_modules(self.pending.recomputed)
@@ -280,6 +280,8 @@ class Observer:
             record = tracked.add_model_state(record, self.pending.eval_modules, with_digests=is_last)
         written = self.emit(record)
         self.phase.after_step = record.step
+        fetched = replace(record, skipped=written["skipped"], loss=written["loss"], scale=written["scale"])
+        self.notify(Listener.update_recorded, fetched)
         self.notify(Listener.step_ends, record.step)
         if record.optimizer == 0:
             self._step_end_times.append(time.monotonic())

@@ -11,7 +11,7 @@ Neither `torch.no_grad()` nor `eval()` is enough to decide this, because an eval
 
 Three listeners need less than certainty. The held-out loss is any loss that is computed without gradients between
 steps. A shuffle that the model reads without gradients is not trained on. The shadow step treats a forward in eval
-mode as an evaluation, but only after a step at which the case's own run had one.
+mode as an evaluation, but only if a module runs in that mode for the first time.
 """
 
 from __future__ import annotations

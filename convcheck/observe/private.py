@@ -29,6 +29,7 @@ _NODE_INPUTS = "torch._C:_FunctionBase._input_metadata"
 _NODES = ("torch._C:_current_autograd_node", *_NODE_NUMBERS)
 _DISPATCH_MODE = (
     f"{_MODES}:TorchDispatchMode",
+    "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "torch._C:_get_dispatch_mode",
     "torch._C:_TorchDispatchModeKey.FAKE",
     _SCHEMA,
@@ -63,7 +64,7 @@ NEEDS = {
     "shadow": Need(
         (
             *_DISPATCH_MODE,
-            f"{_MODES}:_get_current_dispatch_mode",
+            f"{_MODES}:_get_current_dispatch_mode_stack",
             f"{_MODES}:_disable_current_modes",
             "torch:Tensor._base",
         ),

@@ -28,7 +28,7 @@ class StepTracker:
         """The number of backward passes since the last update."""
         self.depth = 0
         """The number of nested `optimizer.step()` calls that are running. Only the outermost one is an update."""
-        self._last_step = last_step
+        self.last_step = last_step
         self._optimizer_count = 0
         self._updates_by_others = 0
         self._has_non_finite_weights = False
@@ -46,12 +46,12 @@ class StepTracker:
 
     def stop_after(self, step: int) -> None:
         """End the run earlier than was planned."""
-        self._last_step = min(self._last_step, step)
+        self.last_step = min(self.last_step, step)
 
     def begin_backward(self) -> StopReason | None:
         """Count a backward pass, or return the reason to stop the run before it."""
         # With several optimizers, this backward may belong to the last step. After step 1, their number is not known.
-        if self.step > self._last_step and self._optimizer_count < 2 and self.done > 1:
+        if self.step > self.last_step and self._optimizer_count < 2 and self.done > 1:
             return "done"
         if self._updates_by_others >= MAX_UPDATES_BY_OTHERS:
             return "done"
@@ -63,7 +63,7 @@ class StepTracker:
     def begin_update(self, index: int) -> StopReason | None:
         """Note that an optimizer is about to update or be skipped, or return the reason to stop the run first."""
         self._optimizer_count = max(self._optimizer_count, index + 1)
-        return "done" if index == 0 and self.step > self._last_step else None
+        return "done" if index == 0 and self.step > self.last_step else None
 
     def end_update(self, index: int, is_finite: bool) -> None:
         """Count an update that was taken or skipped. `is_finite` says whether all weight changes were finite."""

@@ -59,6 +59,7 @@ _LOG_BYTES = 65536
 _EXCERPT_LINES, _STACK_LINES = 15, 8
 _LINES_BEFORE_EXCEPTION, _LINES_AT_END = 6, 3
 _RUNNER = os.path.dirname(__file__) + os.sep
+_OBSERVER = os.path.join("convcheck", "observe", "")
 _RANK = re.compile(r"^\[rank\d+\]: ")
 _VIEW = re.compile(r"""(?<![^\s"'(=])/[^\s"']*?/convcheck-\w+/view(?=/)""")
 """The prefix that a view of links puts before a real path."""
@@ -105,6 +106,14 @@ def ran_out_of_memory(run: Run) -> bool:
         texts.append(_read_log_end(run, run.ending.rank))
     phrases = [phrase for phrase, advice in _ADVICE.items() if advice in (_GPU_IS_FULL, _HOST_IS_FULL)]
     return run.ending.code == -signal.SIGKILL or any(phrase in text for phrase in phrases for text in texts)
+
+
+def crashed_in_observer(run: Run) -> bool:
+    """Return whether a probe may have caused a crash: by a signal, for lack of memory, or in a call that it wraps."""
+    if run.ending.status != "crashed" or any(trace.stop for trace in run.ranks):
+        return False
+    rank = run.ending.rank if run.job.ranks > 1 else 0
+    return run.ending.code < 0 or ran_out_of_memory(run) or _OBSERVER in _read_log_end(run, rank)
 
 
 def end_of_log(run: Run, rank: int = 0) -> str:

@@ -310,6 +310,8 @@ class Modules:
     """Older baselines store this, and keep it when they are rewritten. Nothing reads it."""
     raised: dict[str, str] = field(default_factory=dict)
     """The modules whose fp32 copy raised an exception, with its type."""
+    has_postponed: bool = False
+    """Whether a further event for this step is due when the run ends, with the program's own modules."""
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""The trace events of the shadow step (see `observe/shadow/step.py`), and of the probes that help to plan it.
+"""The trace events of the shadow step (see `observe/shadow/step.py`), and of the probe of stored dtypes.
 
 The `kind` strings and the field names are stored in traces and baselines, and must not change.
 """
@@ -135,7 +135,7 @@ class LossInFp32:
 
 @dataclass(kw_only=True)
 class Evaluation:
-    """The program evaluated after this step: for the first time, it ran this model between steps in this mode."""
+    """Older traces store this event, which marks a step after which the program evaluated. Nothing reads it."""
 
     kind: Literal["evaluation"] = "evaluation"
     step: int
@@ -161,8 +161,8 @@ class PersistentDtypes:
     """The optimizer's state, by its own keys such as `exp_avg_sq`."""
     constants: dict[str, StoredDtype]
     """Buffers, and tensors that are plain attributes of modules."""
-    half_copies: bool
-    """Whether the process has a half-precision tensor with the shape of a trained one, such as a weight average."""
+    half_copies: bool = False
+    """Older baselines store this, and keep it when they are rewritten. Nothing reads it."""
 
 
 @dataclass(kw_only=True)

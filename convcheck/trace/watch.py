@@ -28,6 +28,8 @@ UNDERFLOW_OVER_ROUNDING = 4.0
 # SHADOW_OVER_MATMULS times the error that comes from rounding the results of matmuls.
 SHADOW_ROUNDOFFS = 8
 SHADOW_OVER_MATMULS = 4.0
+# The loss gap is a mean over this many steps. Fewer give no useful standard error.
+FEWEST_GAP_STEPS, MOST_GAP_STEPS = 3, 8
 
 
 @dataclass(frozen=True)
@@ -70,17 +72,31 @@ class Numerics:
 
 
 @dataclass(frozen=True)
+class ShadowPlan:
+    """Lets the observer choose the steps to shadow while the program trains (`observe/shadow/schedule.py`)."""
+
+    last_step: int
+    max_loss_gap: float
+    """A gap that is far below this share of the loss is measured in fewer steps."""
+    evaluations: bool = True
+    may_end_early: bool = False
+    """Whether to measure the loss gap along the way too, in case the program finishes before the last step."""
+
+
+@dataclass(frozen=True)
 class ProbePlan:
     steps: list[int] = field(default_factory=list)
     """The steps at which probes run, except those that have a field of their own below."""
     module_steps: list[int] = field(default_factory=list)
-    """The steps at which modules are compared with copies of themselves. Only for a disposable rerun."""
+    """The steps at which modules are compared with copies of themselves."""
     origin_step: int | None = None
     """The step at which every operator is watched for the first inf or NaN."""
     flow_step: int | None = None
     """The step at which every value is sketched, to find a first divergence. Parameters are sketched at all steps."""
     compile_modules: bool = False
     """In an eager rerun, single modules are compiled as the program would have compiled the whole."""
+    shadow: ShadowPlan | None = None
+    """Without it, the shadow step runs only at the steps in the three lists below."""
     shadow_steps: list[int] = field(default_factory=list)
     """The steps in which every value has an fp32 shadow. Persistent tensors are tracked up to the last of them."""
     shadow_evaluations: list[int] = field(default_factory=list)
@@ -166,5 +182,7 @@ class Watch:
         interventions["settings"] = Settings(**interventions.get("settings", {}))
         if search := interventions.get("search"):
             interventions["search"] = SearchPlan(**search | {"known": [Trial(**x) for x in search["known"]]})
+        if shadow := saved["probes"].get("shadow"):
+            saved["probes"]["shadow"] = ShadowPlan(**shadow)
         parts = Numerics(**numerics), ProbePlan(**saved["probes"]), Interventions(**interventions)
         return cls(saved["steps"], *parts, saved["measure_gpu_memory"])

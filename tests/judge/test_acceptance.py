@@ -21,7 +21,7 @@ def with_faults(lines, has_bug=False, can_be_kept=True):
     def program(watch):
         kept, run = watch.interventions.keep_fp32, healthy("fp16")
         left = [x for x in lines if f"train.py:{x}" not in kept]
-        if watch.probes.shadow_steps:
+        if watch.probes.shadow and not watch.interventions.eager:
             run.probes += [deviation(0.5, dtype="float16", rounded=place(x), magnified=place(x)) for x in left]
         if kept and not can_be_kept:
             run.probes.append(KeptPlaces(not_kept={kept[0]: "It is compiled."}))

@@ -1,92 +1,85 @@
-"""Which cases get a probe rerun, and what it is asked to do."""
+"""Which runs get a probe rerun, and what it is asked to do."""
 
 import pytest
-from made_up import away, evidence, healthy
+from made_up import evidence, healthy
 from made_up_investigations import investigation
 
 from convcheck.judge.evidence import Purpose, Rerun
 from convcheck.judge.experiments.reruns import ProbeRerun
-from convcheck.judge.probe_rerun import run_probes, shadow_variation
+from convcheck.judge.probe_rerun import has_deferred_probes, run_probes
 from convcheck.trace.events import Unprobed
+from convcheck.trace.shadow_events import Shadowed
+from convcheck.trace.watch import ProbePlan, ShadowPlan
+
+PLAN = ProbePlan([1, 20], module_steps=[1, 20], shadow=ShadowPlan(20, 0.02))
 
 
-def deferring(rerun=True):
-    return healthy().with_probes(Unprobed(probe="headroom", step=1, reason="why", rerun=rerun))
+def shadowed(*probes):
+    return healthy("bf16").with_probes(Shadowed(step=1, operators=1), *probes)
 
 
-def requested(trace, to_last_step=False, last_step_that_finishes=None):
-    """Return the length, the probed steps, the compared steps and the shadowed steps of each run, and their errors."""
+def giving_up(probe, rerun=True):
+    return Unprobed(probe=probe, step=1, reason="why", rerun=rerun)
+
+
+def requested(trace, last_step_that_finishes=None):
+    """Return each run's length, probed steps, compared steps and whether it is shadowed, and the runs' errors."""
     runs = []
 
     def rerun(variation):
         plan = variation.probes
-        runs.append((variation.steps, plan.steps, plan.module_steps, plan.shadow_steps))
-        if last_step_that_finishes is None or not plan.module_steps:
+        runs.append((variation.steps, plan.steps, plan.module_steps, plan.shadow is not None))
+        if last_step_that_finishes is None or not plan.steps:
             return Rerun(Purpose.PROBES, [healthy(steps=variation.steps)])
         steps = min(variation.steps, last_step_that_finishes)
         return Rerun(Purpose.PROBES, [healthy(steps=steps)], problem="it exited")
 
-    reruns = run_probes(rerun, trace, shadow_variation(trace, logs_all=True), to_last_step)
+    reruns = run_probes(rerun, trace, PLAN)
     return runs, [x.problem for x in reruns]
 
 
 @pytest.mark.parametrize(
-    ("run", "case", "is_needed"),
+    ("run", "is_needed"),
     [
-        (healthy(), {}, False),
-        (healthy(), {"command": ["python", "train.py"]}, True),
-        (healthy("bf16"), {"precision": "bf16"}, True),
-        (healthy("bf16"), {}, True),  # declared as fp32, but computing in bf16
-        (deferring(), {}, True),
-        (deferring(rerun=False), {}, False),
-        (healthy().multiply("loss", away(20), since=8), {}, True),
+        (shadowed(), False),
+        (shadowed(giving_up("headroom")), True),
+        (shadowed(giving_up("headroom", rerun=False)), False),
+        (shadowed(giving_up("shadow")), True),
+        (healthy("bf16").with_probes(giving_up("shadow", rerun=False)), False),
+        (healthy("bf16"), True),  # it was repeated without the shadow step
     ],
 )
-def test_only_a_healthy_fp32_case_of_the_built_in_trainer_needs_no_probe_rerun(run, case, is_needed):
-    assert (
-        ProbeRerun().is_needed(investigation(evidence(run, precision=case.get("precision", "fp32")), **case))
-        == is_needed
-    )
+def test_only_a_run_that_could_not_carry_a_probe_needs_the_rerun(run, is_needed):
+    assert has_deferred_probes(run, PLAN) == is_needed
 
 
-def test_one_run_serves_the_shadow_step_the_modules_and_the_deferred_probes():
-    assert requested(healthy()) == ([(3, [], [1, 3], [1, 3])], [None])
-    assert requested(healthy(), to_last_step=True) == ([(20, [], [1, 20], [1, 3])], [None])
-    assert requested(deferring()) == ([(20, [1, 20], [1, 20], [1, 3])], [None])
+def test_the_rerun_has_the_shadow_step_only_if_the_own_run_did_not():
+    assert requested(shadowed(giving_up("headroom"))) == ([(20, [1, 20], [], False)], [None])
+    assert requested(shadowed(giving_up("shadow"))) == ([(20, [1, 20], [1, 20], True)], [None])
 
 
-def test_a_compiled_case_shares_the_rerun_of_its_eager_equal(lab):
-    cases = {"eager": {}, "compiled": {"compile": "xla"}, "other": {"channels_last": True}}
+def test_a_compiled_case_uses_the_own_run_of_its_eager_equal(lab):
+    cases = {"eager": {}, "compiled": {"compile": "xla"}, "other": {"compile": "xla", "channels_last": True}}
     listed = [{"name": name, "precision": "bf16", **keys} for name, keys in cases.items()]
     jobs = lab.jobs(recipe={"model": "convnet"}, cases=listed)
 
-    def job_for(name, trace):
-        made, planned = investigation(evidence(trace, precision="bf16")), []
+    def job_for(name):
+        made, planned = investigation(evidence(shadowed(giving_up("shadow")), precision="bf16")), []
 
         def rerun(purpose, variation, case):
-            planned.append(jobs.of(case, variation))
-            return Rerun(purpose, [trace])
+            planned.append(jobs.of(case or made.case, variation))
+            return Rerun(purpose, [shadowed()])
 
         made.jobs, made.case, made.rerun = jobs, jobs.suite.case(name), rerun
         ProbeRerun().run(made)
         (job,) = planned
         return job
 
-    shared = job_for("compiled", deferring())
-    assert (shared.key, shared.watch.probes.steps) == (job_for("eager", healthy("bf16")).key, [1, 20])
-    assert job_for("other", healthy("bf16")).watch.probes.steps == []
+    assert job_for("compiled").key == jobs.of(jobs.suite.case("eager")).key
+    assert job_for("other").watch.interventions.eager
 
 
 def test_a_program_that_exits_after_a_probe_keeps_its_shadow_step_and_each_step_that_was_recorded():
-    runs, errors = requested(healthy(), to_last_step=True, last_step_that_finishes=1)
-    assert runs[1:] == [(3, [], [], [1, 3]), (1, [], [1], []), (20, [], [20], [])]
+    runs, errors = requested(shadowed(giving_up("shadow")), last_step_that_finishes=1)
+    assert runs[1:] == [(20, [], [], True), (1, [1], [1], False), (20, [20], [20], False)]
     assert errors == [None, None, "it exited"]
-
-
-@pytest.mark.parametrize(
-    ("steps", "precision", "gap_steps"),
-    [(40, "bf16", range(33, 41)), (20, "fp8", range(16, 21)), (6, "bf16", [4, 5, 6]), (20, "fp32", [])],
-)
-def test_the_loss_gap_is_measured_in_the_last_steps(steps, precision, gap_steps):
-    variation = shadow_variation(healthy(steps=steps), logs_all=True, precision=precision)
-    assert (variation.probes.gap_steps, variation.steps) == (list(gap_steps), max(gap_steps, default=3))

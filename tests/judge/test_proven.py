@@ -151,9 +151,8 @@ def test_a_check_that_should_have_run_is_a_warning_and_under_strict_an_error(lab
     assert (strict.outcome, check in strict.reason) == ("error", True)
 
 
-@pytest.mark.parametrize(("asked_in", "warnings"), [("schedule.step", []), ("scaler.scale", ["not-checked"])])
-def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings):
-    """The program asserts how often its forward ran: either after the step, or before the probes have reported."""
+@pytest.mark.parametrize("asked_in", ["schedule.step", "scaler.scale"])
+def test_a_program_that_counts_its_forward_passes_does_not_notice_the_probes(lab, asked_in):
     counting = (
         f"calls, original = [], {asked_in}\n"
         "def forward(self, x): calls.append(self.training); return x * 1\n"
@@ -161,12 +160,9 @@ def test_a_program_that_notices_the_probes_is_not_blamed(lab, asked_in, warnings
         f"Gate.forward, {asked_in} = forward, checked"
     )
     result = lab.judge(shlex.join(["python", "mlp.py", "bf16", "at=1", f"do={counting}"]))
-    assert (result.outcome, causes(result.findings)) == ("passed", warnings)
-    if warnings:
-        assert [x.check for x in result.not_checked if x.due][-1] == "probes"
-        assert "miscounted" in (Path(result.probe_folders[-1]) / "rank0.log").read_text()
-    else:
-        assert [x.step for folder in result.probe_folders for x in read_run(Path(folder))[0].probed(Modules)] == [1, 20]
+    assert (result.outcome, result.findings, result.probe_folders) == ("passed", [], [])
+    (trace,) = read_run(Path(result.folder))
+    assert [x.step for x in trace.probed(Modules) if "gate" in [y.name for y in x.modules]] == [1, 20]
 
 
 @pytest.mark.slow

@@ -42,8 +42,7 @@ def test_safe_orders_of_set_up_end_in_the_same_weights_and_the_others_are_caught
     caught = {"init-order": 3, "stale-optimizer": 1, "stale-scheduler": 1, "rank-divergence": 2}
     assert Counter(case.cause for case in cases) == {None: 6, **caught}
     assert sum(len(case.notes_of("same-as")) for case in cases) == 5
-    first, second = (case.probe_folders for case in cases if case.name in identical)
-    assert first == second
+    assert [case.probe_folders for case in cases if case.name in identical] == [[], []]
 
 
 @pytest.mark.slow

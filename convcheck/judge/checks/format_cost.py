@@ -38,15 +38,16 @@ from convcheck.core.formats import FORMATS, coarser_than, name_of
 from convcheck.judge.checks.places import describe_module, describe_operator, describe_place
 from convcheck.judge.checks.rounding import MEASURED_IN_EAGER_MODE, OVER_REFERENCE
 from convcheck.judge.evidence import Evidence, Purpose
-from convcheck.trace.events import FORCED_AMP
+from convcheck.trace.events import FORCED_AMP, Unprobed
 from convcheck.trace.reader import Trace
-from convcheck.trace.shadow_events import LossInFp32, RoundingCost
+from convcheck.trace.shadow_events import LossInFp32, RoundingCost, Shadowed
 from convcheck.trace.signals import LOSS, Series, Signal, signals_of
+from convcheck.trace.watch import FEWEST_GAP_STEPS, MOST_GAP_STEPS
 
 _CONFIDENCE = 0.995
 """One-sided. It is high because consecutive steps have nearly the same weights, so their gaps are not independent."""
 _MIN_STEPS = 3
-"""Fewer steps give no useful mean or standard error."""
+"""A final loss is a mean over at least this many steps."""
 _MIN_FLOOR_SHARE = 0.25
 """A floor is reported only if it accounts for this share of the gap."""
 _LIMITS_WITHOUT_FLOOR = 3
@@ -133,11 +134,18 @@ class LossGap:
 def loss_gaps(evidence: Evidence) -> list[LossGap]:
     """Return a gap for each optimizer whose loss was measured, the largest relative gap first."""
     by_optimizer: defaultdict[int, defaultdict[int, list[LossInFp32]]] = defaultdict(lambda: defaultdict(list))
-    for trace in evidence.probe_reruns:
+    for trace in (*evidence.ranks, *evidence.probe_reruns):
         for sample in _collect_unscaled_samples(trace):
             by_optimizer[sample.optimizer][sample.step].append(sample)
-    gaps = [_average_gap(evidence, optimizer, steps) for optimizer, steps in by_optimizer.items()]
+    gaps = [_average_gap(evidence, optimizer, _latest(steps)) for optimizer, steps in by_optimizer.items()]
     return sorted(gaps, key=lambda x: (-(x.share or 0), x.optimizer))
+
+
+def _latest(samples: dict[int, list[LossInFp32]]) -> dict[int, list[LossInFp32]]:
+    """Drop the first half of a run that was sampled along the way, as far as enough steps remain."""
+    steps = sorted(samples)
+    count = min(max(sum(2 * step > steps[-1] for step in steps), FEWEST_GAP_STEPS), MOST_GAP_STEPS)
+    return {step: samples[step] for step in steps[-count:]}
 
 
 def _collect_unscaled_samples(trace: Trace) -> Iterator[LossInFp32]:
@@ -211,14 +219,16 @@ def _is_in_reference(gap: LossGap, evidence: Evidence) -> bool:
 
 
 def _list_unmeasured(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
-    if not gaps and evidence.precision != "fp32" and evidence.reruns:
+    was_tried = evidence.reruns or evidence.probed(Shadowed) or evidence.probed(Unprobed)
+    if not gaps and evidence.precision != "fp32" and was_tried:
         reason = "convcheck could not recompute the loss of any late step in fp32"
         if evidence.precision == "tf32":
             reason = "TF32 rounds inside the GPU's kernels, where convcheck cannot measure it"
         yield NotChecked("loss-gap", next((x.reason for x in evidence.unprobed("shadow", check="loss-gap")), reason))
     for gap in gaps:
-        if len(gap.steps) < _MIN_STEPS:
-            yield NotChecked("loss-gap", f"the gap was measured in fewer than {_MIN_STEPS} steps, too few to judge")
+        if len(gap.steps) < FEWEST_GAP_STEPS:
+            reason = f"the gap was measured in fewer than {FEWEST_GAP_STEPS} steps, too few to judge"
+            yield NotChecked("loss-gap", reason)
         if gap.restarts:
             reason = "convcheck cannot rerun this operator in fp32, so the gap leaves out the rounding of its inputs"
             yield NotChecked(f"loss-gap before {some(gap.restarts, 3)}", reason)
@@ -227,7 +237,7 @@ def _list_unmeasured(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
 
 
 def _judge_gap(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
-    if len(gap.steps) < _MIN_STEPS or not gap.loss_size:
+    if len(gap.steps) < FEWEST_GAP_STEPS or not gap.loss_size:
         return None
     limit, negligible = evidence.max_loss_gap * gap.loss_size, _CONVERGED_SHARE * abs(gap.losses[0])
     is_falling = _is_falling(gap, evidence)

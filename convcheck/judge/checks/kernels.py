@@ -52,7 +52,7 @@ def _check_modules(evidence: Evidence) -> Verdicts:
     intended = {
         module.name for probe in in_reference for module in probe.modules if module.slope > _INTENDED_SLOPE_ERROR
     }
-    for probe in probes:
+    for probe in sorted(probes, key=lambda x: x.step):
         yield from _check_stale_weights(probe, _STALE_SHARE * limit, evidence)
         if wrong := [x for x in probe.modules if limit < x.output < math.inf]:
             yield _mismatch_finding(wrong, "output", limit, probe.step)
@@ -65,6 +65,9 @@ def _check_modules(evidence: Evidence) -> Verdicts:
 
 def _list_unchecked_modules(evidence: Evidence, probes: list[Modules], in_fp8: set[str]) -> Verdicts:
     yield from evidence.unprobed("modules", check="kernel-mismatch")
+    if {x.step for x in probes if x.has_postponed} - {x.step for x in probes if not x.has_postponed}:
+        reason = "they are compared when the run ends, and the program left without running its exit handlers"
+        yield NotChecked("kernel-mismatch in the program's own modules", reason)
     if raised := {name: kind for probe in probes for name, kind in probe.raised.items()}:
         reason = f"an fp32 copy of the module raised {min(raised.values())}"
         yield NotChecked(f"kernel-mismatch in {evidence.modules_text(list(raised))}", reason)

@@ -122,7 +122,7 @@ class Sizes:
 def check_fp16_growth(evidence: Evidence) -> Verdicts:
     """Warn of the value that will overflow fp16 first, if it keeps growing as it does in the run's second half."""
     sampled = sorted({x.step for x in evidence.probed(Peaks)})
-    late = sampled[len(sampled) // 2 :]  # the first steps are a transient, in either direction
+    late = [x for x in sampled if 2 * x > sampled[-1]]  # the first steps are a transient, in either direction
     # A dynamic loss scale keeps gradients near the limit on purpose, and the headroom probe judges a static one.
     candidates = activation_peaks(evidence) + ([] if uses_loss_scale(evidence) else gradient_peaks(evidence))
     trends = [Sizes(x.place, {step: x.by_step[step] for step in late if step in x.by_step}) for x in candidates]
@@ -164,7 +164,7 @@ def activation_peaks(evidence: Evidence) -> list[Sizes]:
 
 def gradient_peaks(evidence: Evidence) -> list[Sizes]:
     """Return the gradients of the applied steps, the largest first. They still include the loss scale."""
-    skipped = {x.step for trace in evidence.probe_reruns for x in trace.records if x.skipped}
+    skipped = {x.step for trace in (evidence.trace, *evidence.probe_reruns) for x in trace.records if x.skipped}
     applied = (peaks for peaks in evidence.probed(Peaks) if peaks.step not in skipped)
     return _group_peaks((x.place, peaks.step, x.size) for peaks in applied for x in peaks.gradients)
 

@@ -219,7 +219,7 @@ def traces_with_work(evidence: Evidence) -> list[Trace]:
     """Return the ranks of the run that shows best which precisions ran. Usually that is the case's own run.
 
     A compiled graph with no matmul records no work, so its eager rerun is used. Emulated fp8 looks like the dtype that
-    it is widened to, except in the shadow step's rerun.
+    it is widened to, except to the shadow step, which a compiled program has only in that rerun.
     """
     shares = work_shares(evidence.trace.records)
     if "fp8" not in shares:

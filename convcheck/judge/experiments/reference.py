@@ -45,7 +45,7 @@ class RepeatReference(Experiment):
     def run(self, investigation: Investigation) -> None:
         reference = investigation.jobs.suite.reference
         first = investigation.run("reference", UNCHANGED, reference)
-        second = investigation.run("repeat", replace(UNPROBED, attempt=1), reference)
+        second = investigation.run("repeat", replace(UNCHANGED, attempt=1), reference)
         if reason := find_run_error(second):
             raise RunError(f"The reference's second run did not finish. {reason}")
         baseline = with_noise(investigation.evidence.required_baseline, first.ranks, second.ranks)

@@ -15,58 +15,45 @@ from convcheck.judge.checks.reproducibility import final_weights, first_differen
 from convcheck.judge.diagnosis import INVARIANTS_ONLY, Diagnosis
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.investigation import Experiment, Investigation
-from convcheck.judge.jobs import UNPROBED, Jobs, Variation
-from convcheck.judge.probe_rerun import has_deferred_probes, run_probes, shadow_variation
+from convcheck.judge.jobs import UNCHANGED, UNPROBED, Variation
+from convcheck.judge.probe_rerun import has_deferred_probes, run_probes
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.folder import FAULT
 from convcheck.trace.reader import Trace
+from convcheck.trace.shadow_events import Shadowed
 from convcheck.trace.watch import ProbePlan
 
 _NOISE_REPEATS = 3
 
 
 class ProbeRerun(Experiment):
-    """Runs the shadow step, the comparison of modules and the deferred probes, all in one disposable run."""
+    """Runs the probes that the case's own run could not carry, all in one disposable run."""
 
     needs_baseline = False
 
     def is_needed(self, investigation: Investigation) -> bool:
-        evidence = investigation.evidence
-        return self._has_shadow(investigation) or has_deferred_probes(evidence.trace) or self._is_suspect(evidence)
+        return has_deferred_probes(investigation.evidence.trace, investigation.jobs.probes_of(investigation.case))
 
     def run(self, investigation: Investigation) -> None:
-        case, evidence, shadow = self._choose_case(investigation), investigation.evidence, None
-        if self._has_shadow(investigation) and evidence.trace.applied:
-            shadow = shadow_variation(evidence.trace, case.command is None, case.precision)
-
-        def rerun(variation: Variation) -> Rerun:
+        def rerun(variation: Variation, case: Case | None = None) -> Rerun:
             return replace(investigation.rerun(Purpose.PROBES, variation, case), due=True)
 
-        is_shared = self._serves_compiled_case(investigation.jobs, case)
-        investigation.add(*run_probes(rerun, evidence.trace, shadow, self._is_suspect(evidence), all_probes=is_shared))
+        plan = investigation.jobs.probes_of(investigation.case)
+        if equal := self._find_eager_equal(investigation):
+            shared = rerun(UNCHANGED, equal)
+            if not shared.problem and not has_deferred_probes(shared.ranks[0], plan):
+                investigation.add(shared)
+                return
+        investigation.add(*run_probes(rerun, investigation.evidence.trace, plan))
 
-    def _serves_compiled_case(self, jobs: Jobs, case: Case) -> bool:
-        """Whether a compiled case equals this one in eager mode. With all probes, one rerun then serves both."""
-        eager = Variation(eager=True)
-        return any(x.compile and jobs.of(x, eager).key == jobs.of(case, eager).key for x in jobs.suite.cases)
-
-    def _choose_case(self, investigation: Investigation) -> Case:
-        """Share the rerun of the `same_as` case, if the built-in trainer reached the same weights in both."""
-        case, evidence = investigation.case, investigation.evidence
-        partner, weights = evidence.rerun(Purpose.PARTNER), final_weights(evidence.ranks)
-        is_identical = partner is not None and bool(weights) and weights == final_weights(partner.ranks)
-        return investigation.jobs.suite.case(str(case.same_as)) if is_identical and not case.command else case
-
-    def _has_shadow(self, investigation: Investigation) -> bool:
-        return investigation.case.command is not None or investigation.case.is_half
-
-    def _is_suspect(self, evidence: Evidence) -> bool:
-        """Whether to compare modules. In a true fp32 run, that is useful only once a signal has left its band."""
-        has_coarser_work = evidence.precision == "fp32" and not is_really_fp32(evidence.ranks)
-        return has_coarser_work or evidence.comparison.first is not None
+    def _find_eager_equal(self, investigation: Investigation) -> Case | None:
+        """Find the case that is this one without `compile:`. Its own run can serve as the rerun."""
+        jobs, case, eager = investigation.jobs, investigation.case, Variation(eager=True)
+        others = (x for x in jobs.suite.cases if case.compile and not x.compile)
+        return next((x for x in others if jobs.of(x, eager).key == jobs.of(case, eager).key), None)
 
 
 class WithoutResume(Experiment):
@@ -78,7 +65,8 @@ class WithoutResume(Experiment):
     def run(self, investigation: Investigation) -> None:
         case = investigation.case
         unbroken = case.model_copy(update={"resume_at": None, "plant": case.plant.model_copy(update={"forget": None})})
-        investigation.add(investigation.required_rerun(Purpose.UNINTERRUPTED, Variation(), unbroken))
+        rerun = investigation.required_rerun(Purpose.UNINTERRUPTED, Variation(), unbroken)
+        investigation.add(_unless_only_probes_differ(investigation, unbroken, rerun))
 
 
 class RequestedRepeat(Experiment):
@@ -106,7 +94,26 @@ class SameAs(Experiment):
         other = jobs.run(jobs.suite.case(name))
         if reason := find_run_error(other):
             raise RunError(f"The case `{name}`, which `same_as` names, did not finish. {reason}")
-        investigation.add(Rerun(Purpose.PARTNER, other.ranks, case=name))
+        partner = Rerun(Purpose.PARTNER, other.ranks, case=name)
+        investigation.add(_unless_only_probes_differ(investigation, jobs.suite.case(name), partner))
+
+
+def _unless_only_probes_differ(investigation: Investigation, other: Case, rerun: Rerun) -> Rerun:
+    """Return a rerun of `other`, which should equal the case. If only the shadow step parts them, return the case.
+
+    A dispatch mode changes the last bit of a few operators, and two runs may have it in different steps.
+    """
+
+    def differ(ranks: list[Trace], other_ranks: list[Trace]) -> bool:
+        return bool(first_difference(ranks, other_ranks)) or final_weights(ranks) != final_weights(other_ranks)
+
+    ranks = investigation.evidence.ranks
+    is_shadowed = any(run[0].probed(Shadowed) for run in (ranks, rerun.ranks))
+    if not is_shadowed or not differ(ranks, rerun.ranks) or investigation.evidence.noise:
+        return rerun
+    own, plain = investigation.jobs.machine.map(lambda x: investigation.run("plain", UNPROBED, x), [None, other])
+    are_equal = not find_run_error(own) and not find_run_error(plain) and not differ(own.ranks, plain.ranks)
+    return replace(rerun, ranks=ranks) if are_equal else rerun
 
 
 class RepeatBeforeComparingBits(Experiment):
@@ -219,7 +226,7 @@ class RepeatAfterFailure(Experiment):
 
     def run(self, investigation: Investigation) -> None:
         def repeat(attempt: int, steps: int | None = None) -> Rerun:
-            return investigation.rerun(Purpose.NOISE, replace(UNPROBED, attempt=attempt, steps=steps))
+            return investigation.rerun(Purpose.NOISE, Variation(attempt=attempt, steps=steps))
 
         evidence, diagnosis = investigation.evidence, investigation.diagnosis
         repeats = [repeat(1, min(int(diagnosis.failures[0].step or evidence.steps) + 1, evidence.steps))]

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.probes.double_softmax import DoubleSoftmaxProbe
-from convcheck.observe.probes.evaluation_steps import EvaluationStepsProbe
 from convcheck.observe.probes.flow import FlowProbe
 from convcheck.observe.probes.fp32_modules import Fp32ModulesProbe
 from convcheck.observe.probes.headroom import HeadroomProbe
@@ -26,7 +25,6 @@ from convcheck.trace.watch import Watch
 PROBES: tuple[type[Probe], ...] = (
     DoubleSoftmaxProbe,
     RandomForwardProbe,
-    EvaluationStepsProbe,
     HeadroomProbe,  # before the probes that hook autograd nodes, so that its extra backward passes do not call them
     StoredDtypesProbe,
     MasterWeightsProbe,

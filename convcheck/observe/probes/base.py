@@ -68,6 +68,9 @@ class Probe(Listener):
         """Make the probe due at one more step."""
         bisect.insort(self.due_steps, step)
 
+    def last_step_moves(self, old: int, new: int) -> None:
+        self.due_steps = sorted(new if step == old else step for step in self.due_steps)
+
     def record(self, step: int, values: dict[str, torch.Tensor]) -> None:
         """Write named one-element tensors to the trace."""
         self.emit(Measurement(probe=self.name, step=step, values={name: later(x) for name, x in values.items()}))

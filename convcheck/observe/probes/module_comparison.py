@@ -7,13 +7,14 @@ Errors compound through a whole model, but one module at a time can be held to a
 - `slope`: backward against finite differences in fp64. This finds a wrong custom backward, which fp32 would share.
 
 A copy has its own tensors, but it shares globals and other objects with the program, and running it can change them.
-So this probe runs only in disposable reruns, at `ProbePlan.module_steps`.
+So only torch's own modules are compared at once. For any other, a copy and its input are kept until the run ends.
 """
 
 from __future__ import annotations
 
 import copy
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -43,6 +44,17 @@ _FINITE_DIFFERENCE_STEP = 1e-3
 _LARGE_MODULE_PARAMETERS = 2**18
 """Finite differences are too costly to repeat for each of many equal layers of this size."""
 _BASE_ATTRIBUTES = set(vars(nn.Module())) - {"training"}
+_MAX_POSTPONED_BYTES = 128 * 2**20
+"""Once the copies that one step keeps for later are this large, only one more module of each class is kept."""
+
+
+@dataclass
+class _Postponed:
+    """A copy of a module as it was when it ran, with its input and its output."""
+
+    copy: _ModuleCopy
+    output: torch.Tensor
+    autocast: torch.dtype | None
 
 
 @dataclass
@@ -55,6 +67,19 @@ class _ProbedForward:
     exceptions: dict[int, str] = field(default_factory=dict)
     slopes: SlopeCache = field(default_factory=dict)
     has_sharded_modules: bool = False
+    postponed: dict[int, _Postponed] = field(default_factory=dict)
+    postponed_bytes: int = 0
+    has_left_out_modules: bool = False
+    names: dict[int, str] = field(default_factory=dict)
+    models: dict[int, str] = field(default_factory=dict)
+
+    def take_event(self) -> Modules:
+        compared = [
+            replace(x, name=self.names.get(key, ""), model=self.models.get(key)) for key, x in self.compared.items()
+        ]
+        raised = {self.names.get(key, ""): exception for key, exception in self.exceptions.items()}
+        self.compared, self.exceptions = {}, {}
+        return Modules(step=self.step, modules=compared, raised=raised, has_postponed=bool(self.postponed))
 
 
 class ModuleComparisonProbe(Probe):
@@ -66,8 +91,12 @@ class ModuleComparisonProbe(Probe):
         self._forward: _ProbedForward | None = None
         self._compile: Compile | None = None
         self._tried_backward_kernels: set[object] = set()
+        self._is_compiled = False
+        self._unfinished: list[_ProbedForward] = []
+        self._training_pid = 0
 
     def compile_requested(self, compile_: Compile) -> None:
+        self._is_compiled = not self.disposable
         if self.plan.compile_modules:
             self._compile = compile_
 
@@ -97,34 +126,64 @@ class ModuleComparisonProbe(Probe):
             # A module that draws random numbers has no single right output, and cuDNN's RNG state cannot be restored.
             if not rng_state.has_advanced():
                 forward.tried.add(key)
-                self._compare(forward, module, (args, kwargs), output)
+                if self._compile or all(map(_is_builtin, module.modules())):
+                    self._compare(forward, id(module), module, (args, kwargs), output)
+                elif (actual := _first_float_tensor(output)) is not None:
+                    _postpone(forward, module, (args, kwargs), actual)
 
     def backward_begins(self, backward: Backward) -> None:
         step, forward, self._forward = backward.step, self._forward or _ProbedForward(backward.step), None
-        if forward.compared or forward.exceptions:
-            names, models = module_names(), model_labels()
-            compared = [
-                replace(x, name=names.get(key, ""), model=models.get(key)) for key, x in forward.compared.items()
-            ]
-            raised = {names.get(key, ""): exception for key, exception in forward.exceptions.items()}
-            self.emit(Modules(step=step, modules=compared, raised=raised))
+        if forward.compared or forward.exceptions or forward.postponed:
+            forward.names, forward.models = module_names(), model_labels()
+            self.emit(forward.take_event())
+            self._unfinished.append(forward)
+            self._training_pid = os.getpid()
         elif forward.has_sharded_modules:
             self.give_up(step, "a copy of a sharded module would run collectives", due=False)
-        elif self.is_due(step):
+        elif self.is_due(step) and not self._is_compiled:
             self.give_up(step, "the program has no module that can be compared with an fp32 copy", due=False)
         self.mark_done(step)
 
-    def _compare(self, forward: _ProbedForward, module: nn.Module, inputs: Any, output: Any) -> None:
+    def run_ends(self) -> None:
+        unfinished, self._unfinished = self._unfinished, []
+        for forward in (x for x in unfinished if x.postponed and self._training_pid == os.getpid()):
+            with self.isolated(forward.step):
+                for key in list(forward.postponed):
+                    kept = forward.postponed.pop(key)
+                    with torch.autocast(kept.output.device.type, kept.autocast, enabled=kept.autocast is not None):
+                        self._compare(forward, key, kept.copy.module, kept.copy.inputs, kept.output)
+                if forward is not unfinished[-1]:  # the module may read a global that has changed since
+                    forward.compared = {key: replace(x, stale=0.0) for key, x in forward.compared.items()}
+                self.emit(forward.take_event())
+            if forward.has_left_out_modules:
+                reason = "the program's own modules are too large to copy all, so of some classes only one was compared"
+                self.give_up(forward.step, reason, due=False)
+
+    def _compare(self, forward: _ProbedForward, key: int, module: nn.Module, inputs: Any, output: Any) -> None:
         kernel = _backward_kernel_key(module, inputs[0])
         with_gradients = kernel not in self._tried_backward_kernels
         self._tried_backward_kernels.add(kernel)
         try:
             if compared := compare_module(module, inputs, output, forward.slopes, self._compile, with_gradients):
-                forward.compared[id(module)] = compared
-        except Exception as error:  # a module that cannot run in fp32 must not keep the others from being compared
-            if is_out_of_memory(error):
+                forward.compared[key] = compared
+        except (Exception, SystemExit) as error:  # one module must not keep the others from being compared
+            if isinstance(error, Exception) and is_out_of_memory(error):
                 raise
-            forward.exceptions[id(module)] = type(error).__name__
+            forward.exceptions[key] = type(error).__name__
+
+
+def _postpone(forward: _ProbedForward, module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
+    is_full = forward.postponed_bytes > _MAX_POSTPONED_BYTES
+    if is_full and any(type(x.copy.module) is type(module) for x in forward.postponed.values()):
+        forward.has_left_out_modules = True
+        return
+    device = output.device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    with _python_dispatch._disable_current_modes(), torch.no_grad():
+        duplicate = _ModuleCopy(module, inputs, None, shares_weights=False)
+        forward.postponed[id(module)] = _Postponed(duplicate, output.clone(), autocast)
+    tensors = [output, *module.parameters(), *module.buffers(), *filter(torch.is_tensor, leaves(inputs))]
+    forward.postponed_bytes += sum(x.numel() * x.element_size() for x in tensors)
 
 
 def compare_module(
@@ -184,16 +243,16 @@ def _measure_errors(
 class _ModuleCopy:
     """A copy of a module and of its inputs, cast to `dtype` if one is given. It has none of the module's hooks."""
 
-    def __init__(self, module: nn.Module, inputs: Any, dtype: torch.dtype | None) -> None:
+    def __init__(self, module: nn.Module, inputs: Any, dtype: torch.dtype | None, shares_weights: bool = True) -> None:
         self.leaves: list[torch.Tensor] = []
         """The copied parameters and inputs that require gradients."""
-        self._dtype = dtype
-        self._module = self._copy_module(module)
-        self._inputs = map_tensors(self._copy_tensor, inputs)
+        self._dtype, self._shares_weights = dtype, shares_weights
+        self.module = self._copy_module(module)
+        self.inputs = map_tensors(self._copy_tensor, inputs)
 
     def forward(self, compile_: Compile | None = None) -> torch.Tensor | None:
-        args, kwargs = map_tensors(torch.clone, self._inputs)
-        forward = compile_(self._module.forward) if compile_ else self._module.forward
+        args, kwargs = map_tensors(torch.clone, self.inputs)
+        forward = compile_(self.module.forward) if compile_ else self.module.forward
         return _first_float_tensor(forward(*args, **kwargs))
 
     def backward(self, output: torch.Tensor, seed: torch.Tensor) -> list[torch.Tensor]:
@@ -220,7 +279,7 @@ class _ModuleCopy:
             vars(duplicate)[key] = value
         # These layers only read their weights, which are large, so the copy shares them. The fp64 copy perturbs them.
         only_reads = type(module) in (nn.Linear, nn.Conv2d, nn.Embedding) and getattr(module, "max_norm", None) is None
-        shares_weights = only_reads and self._dtype != torch.float64
+        shares_weights = self._shares_weights and only_reads and self._dtype != torch.float64
         tables: list[tuple[Any, bool]] = [(duplicate._parameters, shares_weights), (duplicate._buffers, False)]
         for table, share_memory in tables:
             table.update({key: self._copy_tensor(x, share_memory) for key, x in table.items() if x is not None})

@@ -5,8 +5,6 @@ A fault in how they are stored can take thousands of steps to show in the loss, 
 
 from __future__ import annotations
 
-import gc
-import itertools
 import weakref
 from collections.abc import Iterator
 
@@ -20,7 +18,7 @@ from convcheck.observe.model import join_names
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.recording.trained import TrainedTensor, unwrap_optimizer
 from convcheck.observe.shards import local_tensor
-from convcheck.observe.tensors import HALF, dtype_name, is_float
+from convcheck.observe.tensors import dtype_name, is_float
 from convcheck.trace.events import Masters
 from convcheck.trace.shadow_events import PersistentDtypes, StoredDtype
 from convcheck.trace.watch import Watch
@@ -86,12 +84,7 @@ class StoredDtypesProbe(Probe):
                 name: StoredDtype(dtype=dtype_name(x.dtype), holds=find_coarsest_dtype([x]))
                 for name, x in self._find_constants(update)
             }
-            copies = update.step >= max(self.plan.steps) and _has_half_copies(update)
-            self.emit(
-                PersistentDtypes(
-                    step=update.step, optimizer=update.index, state=state, constants=constants, half_copies=copies
-                )
-            )
+            self.emit(PersistentDtypes(step=update.step, optimizer=update.index, state=state, constants=constants))
         self.mark_done(update.step)
 
     def _find_constants(self, update: Update) -> Iterator[tuple[str, torch.Tensor]]:
@@ -131,13 +124,3 @@ def _is_copy_of_half_values(state: list[torch.Tensor]) -> bool:
 def _stored_dtype(tensors: list[torch.Tensor]) -> str:
     """Return the coarsest of the tensors' dtypes."""
     return dtype_name(max((x.dtype for x in tensors), key=lambda dtype: torch.finfo(dtype).eps))
-
-
-def _has_half_copies(update: Update) -> bool:
-    """Return whether any other half-precision tensor has the shape of a trained one, as an EMA of the weights does."""
-    shapes = {local_tensor(x.held).shape for x in update.trained.values()}
-    parameters = [x.parameter for x in _find_masters(update).values() if x.parameter is not None]
-    expected = {id(x) for parameter in parameters for x in (parameter, parameter.grad)}
-    objects = gc.get_objects()
-    tensors = itertools.compress(objects, map({torch.Tensor, nn.Parameter}.__contains__, map(type, objects)))
-    return any(x.dtype in HALF and is_float(x) and x.shape in shapes and id(x) not in expected for x in tensors)

@@ -50,7 +50,7 @@ def describe_environment(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def _count_compiled_graphs() -> dict[str, int | str]:
+def count_compiled_graphs() -> dict[str, int | str]:
     if (dynamo := sys.modules.get("torch._dynamo.utils")) is None:
         return {"graphs": 0}
     if reason := private.explain_missing("graphs"):
@@ -106,7 +106,7 @@ class RunNotes:
             self.facts["benchmark_overridden"] = 1
 
     def collect(self) -> dict[str, str | int]:
-        self.facts.update(_count_compiled_graphs())
+        self.facts.update(count_compiled_graphs())
         if operators := self._nondeterministic.names:
             self.facts[NONDETERMINISTIC] = ", ".join(sorted(operators))
         if self._kernels.overrode_tf32:

@@ -26,7 +26,6 @@ _NEVER_MASKED = ("mm", "addmm", "bmm", "mv", "addmv", "dot", "convolution", "sum
 class Fp16Peaks:
     def __init__(self, sites: SiteMap) -> None:
         self.is_on = True
-        self.has_found_fp16 = False
         self._sites = sites
         self._peaks: dict[Site, torch.Tensor] = {}
 
@@ -51,7 +50,6 @@ class Fp16Peaks:
 
     def take_events(self, step: int) -> Iterator[Peaks]:
         on_device, self._peaks = self._peaks, {}
-        self.has_found_fp16 |= bool(on_device)
         sizes = dict(zip(on_device, fetch(list(on_device.values())), strict=True))
         # An inf or a NaN is reported by the non-finite check.
         sites = sorted((site for site, size in sizes.items() if 0 < size < math.inf), key=lambda site: -sizes[site])

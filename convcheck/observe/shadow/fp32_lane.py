@@ -114,6 +114,11 @@ class Fp32Lane:
         shadow = self._shadow_of(real)
         self._losses.append((weight * float(real), None if shadow is None else weight * float(shadow)))
 
+    def begin_update(self) -> None:
+        """The kept errors are in bf16, and must not be taken for half-precision copies of the weights."""
+        self.is_on = False
+        self._attribution.drop_errors()
+
     def collect_events(self, step: int, optimizer: int) -> Iterator[LossInFp32]:
         if all(in_fp32 is None for _, in_fp32 in self._losses):  # the lane never reached a loss
             return
@@ -233,8 +238,11 @@ class GapAttribution:
     def end_step(self) -> None:
         self._untracked.drop_all_but_constants()
         self._awaiting_hook.clear()
-        self._errors.clear()
         self._terms.clear()
+        self.drop_errors()
+
+    def drop_errors(self) -> None:
+        self._errors.clear()
         self._budget.reserved = 0
 
     def _keep_error(self, x: torch.Tensor, unrounded: torch.Tensor, blame: Blame) -> None:

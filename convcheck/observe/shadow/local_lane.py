@@ -278,6 +278,10 @@ class Sinks:
         """Report every error again, even if it is no worse than before."""
         self._worst.clear()
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._unreported)
+
     def take_events(self, step: int) -> Iterator[Deviation]:
         """Yield the errors that are worse than any that was reported before for the same line and sink."""
         unreported, self._unreported = self._unreported, {}

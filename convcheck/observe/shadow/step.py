@@ -1,11 +1,9 @@
 """The shadow step: trains as the program does, and keeps an fp32 *shadow* beside every low-precision value.
 
 How it is called
-    After a case's own run, the judge starts one more, with `ProbePlan.shadow_steps` set (`judge/probe_rerun.py`). The
-    observer then calls `start_shadow_step`, which enters a dispatch mode before the program builds its model.
-    `Shadows.run_operator` receives every operator from then on. `ShadowStep` follows the training loop, switches each
-    part on in the planned steps, and writes the measurements to the trace (`trace/shadow_events.py`). The mode itself
-    is slow, so it is paused for each forward pass, backward pass and update that no part measures.
+    The observer calls `start_shadow_step` before the program builds its model. `ShadowStep` follows the training loop,
+    asks a `Schedule` (`schedule.py`) which parts to run in each step, and writes the measurements to the trace
+    (`trace/shadow_events.py`). While any part is on, a dispatch mode passes each operator to `Shadows.run_operator`.
 
 How it works
     Each operator runs on the shadows of its inputs in fp32, and then on the real inputs. The program gets the real
@@ -28,9 +26,14 @@ How it works
 What it trades
     Both sides of the comparison share their weights and their batch, so runs cannot drift apart, and the
     program needs no fp32 path of its own. In return, a shadowed step takes several times as long as a plain one, the
-    host waits for the GPU, and the run must be eager. That is why it runs in a disposable rerun, for only a few
-    steps. Errors are norms over whole tensors, so one that hits few elements can go unnoticed. Custom kernels and
-    collectives cannot be recomputed, and shadows restart after them.
+    host waits for the GPU, and the code must be eager. A compiled program is therefore shadowed in a rerun
+    (`judge/probe_rerun.py`). Errors are norms over whole tensors, so one that hits few elements can go unnoticed.
+    Custom kernels and collectives cannot be recomputed, and shadows restart after them.
+
+    Only the first evaluation of each kind is shadowed, so a count that stalls once accuracy has risen is seen only if
+    it is logged. A mask or bias that is added inside an attention kernel is not judged, and the flips of a full sort
+    are not counted. The fp32 lane uses the real values of half-precision weights, of tensors from before the last
+    update, and of constants from set-up.
 """
 
 from __future__ import annotations
@@ -44,19 +47,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from convcheck.observe import private
 from convcheck.observe.dispatch_mode import OperatorCall, OperatorMode
 from convcheck.observe.graph import SiteMap, find_parameters, nodes_of
-from convcheck.observe.listener import Backward, Update
+from convcheck.observe.listener import Backward, Listener, Update
 from convcheck.observe.measure import norm, norms
 from convcheck.observe.numerics.kernels import count_work_as
 from convcheck.observe.numerics.memory import is_out_of_memory, without_nan_fill
 from convcheck.observe.probes.base import Emit, Probe
+from convcheck.observe.recording.environment import count_compiled_graphs
 from convcheck.observe.recording.trained import OptimizerAdapter
 from convcheck.observe.shadow.fp8_casts import Fp8Casts
 from convcheck.observe.shadow.fp16_peaks import Fp16Peaks
 from convcheck.observe.shadow.fp32_lane import Fp32Lane
 from convcheck.observe.shadow.local_lane import LocalLane
 from convcheck.observe.shadow.lost_updates import LostUpdates
+from convcheck.observe.shadow.schedule import CaseSchedule, Parts, Schedule
 from convcheck.observe.shadow.store import Finish, MemoryBudget
 from convcheck.observe.shards import local_loss_factor, local_tensor
 from convcheck.observe.tensors import is_plain
@@ -67,20 +73,19 @@ from convcheck.trace.watch import Watch
 _MIN_GRADIENT_SHARE = 0.01
 """A gradient below this share of the total norm may be pure rounding noise, so its error is relative to this share."""
 _MAX_EVALUATION_OPERATORS = 200_000
-"""A longer evaluation is shadowed only in part, so that the rerun ends in time."""
-_PEAK_STEPS = 20
-"""The largest fp16 values are measured in about this many evenly spaced steps."""
+"""A longer evaluation is shadowed only in part, so that the run ends in time."""
+_COMPILED = "compiled code hides its operators"
 
 
-def start_shadow_step(watch: Watch, emit: Emit) -> list[Probe]:
-    """Start the shadow step if this run is meant to have one, and return it as a listener."""
-    if not watch.probes.shadow_steps:
+def start_shadow_step(watch: Watch, emit: Emit) -> list[Listener]:
+    """Start the shadow step if this run is meant to have one, and return its listeners."""
+    plan = watch.probes
+    if not plan.shadow and not plan.shadow_steps:
         return []
-    shadow_step = ShadowStep(watch, emit)
-    if not shadow_step.is_supported(1):
-        return []
+    schedule = CaseSchedule(plan.shadow) if plan.shadow else Schedule(plan)
+    shadow_step = ShadowStep(watch, emit, schedule)
     shadow_step.start()
-    return [shadow_step]
+    return [schedule, shadow_step]
 
 
 class Shadows:
@@ -100,17 +105,11 @@ class Shadows:
         self.operator_count = 0
         """How many operators the local lane has shadowed since the last step ended."""
         self.failed_operators: set[str] = set()
-        self.out_of_memory = self.has_cuda_graph = self.has_seen_fp8 = False
+        self.out_of_memory = self.has_cuda_graph = False
 
     @property
-    def measures_updates(self) -> bool:
-        """Whether any part needs the operators of an optimizer. Casts to fp8 are followed in every step."""
-        return self.local_lane.is_on or self.lost_updates.is_on or self.has_seen_fp8
-
-    @property
-    def measures_passes(self) -> bool:
-        """Whether any part needs the operators of a forward or backward pass."""
-        return self.measures_updates or self.fp32_lane.is_on or self.fp16_peaks.is_on
+    def is_on(self) -> bool:
+        return self.local_lane.is_on or self.fp32_lane.is_on or self.lost_updates.is_on or self.fp16_peaks.is_on
 
     def run_operator(self, call: OperatorCall) -> Any:
         if call.is_captured:
@@ -136,7 +135,6 @@ class Shadows:
             if self.fp16_peaks.applies_to(call):
                 finishes.append(functools.partial(self.fp16_peaks.measure, call))
             if has_fp8:
-                self.has_seen_fp8 = True
                 fp8_dtype = self.fp8_casts.record_matmul(call)
                 finishes.append(self.fp8_casts.prepare(call))
             if self.local_lane.is_on and self.local_lane.samples.applies_to(call):
@@ -183,22 +181,26 @@ class ShadowStep(Probe):
 
     name = "shadow"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
+    def __init__(self, watch: Watch, emit: Emit, schedule: Schedule) -> None:
         super().__init__(watch, emit)
+        self._schedule = schedule
         self._shadows = shadows = Shadows()
         self._sites, self._local_lane, self._fp32_lane = shadows.sites, shadows.local_lane, shadows.fp32_lane
-        self._mode = OperatorMode(self._run_operator)
-        self._may_pause_passes = not watch.interventions.keep_checkpointing
-        """A checkpointed function must save the same tensors each time it runs, and the mode can change those."""
+        self._mode: OperatorMode | None = None
+        self._parts: dict[int, Parts] = {}
+        """What the schedule chose for the latest steps."""
+        self._has_ended = False
+        self._obstacle: tuple[str, bool] | None = None
+        """Why the shadow step has ended, and whether an eager rerun would help, until that is in the trace."""
+        self._intercepts_reads = False
         self._has_trials = watch.interventions.search is not None
         """Whether each step runs other places in fp32, and so needs measurements of its own."""
         self._step = 1
-        self._last_local_step = max([*self.plan.shadow_steps, *self.plan.shadow_evaluations])
-        self._peak_steps = range(watch.steps, 0, -max(round(watch.steps / _PEAK_STEPS), 1))
         self._stepping_optimizer: int | None = None
         """The optimizer whose gradients are final. A line search evaluates the loss again after that point."""
         self._has_ended_fp32_lane = False
         """Whether the fp32 lane has ended the step early. Without modules, `step_ends` follows the next forward."""
+        self._has_no_modules = False
         self._training_pid: int | None = None
         """Only the process that trains may write to the trace; a launcher or a DataLoader worker may not."""
         self._last_updates: dict[int, Update] = {}
@@ -206,9 +208,56 @@ class ShadowStep(Probe):
         """The parameters that the running backward pass reaches."""
 
     def start(self) -> None:
-        """Enter the dispatch mode for the rest of the process. Constants are often rounded as the model is built."""
-        self._mode.__enter__()
+        """Enter the dispatch mode now, because constants are often rounded as the model is built."""
+        if reason := private.explain_missing(self.name):
+            self._end(reason, rerun=False)
+            return
+        self._mode = OperatorMode(self.run_operator)
+        self._switch_mode()
 
+        @around("eval", nn.Module)
+        def set_eval_mode(original: Any, module: nn.Module) -> Any:
+            result = original(module)
+            if self._sites.phase == "after the step" and not Probing.active:  # the batch may be cast before any module
+                self._shadow_evaluation_if_due(self._step - 1, module)
+            return result
+
+    def _switch_mode(self) -> None:
+        """The mode slows every operator down, so it is entered only while a part needs it."""
+        if self._mode and not Probing.active:
+            is_needed = self._shadows.is_on or self._parts_of(self._step).fp8_casts or self._has_no_modules
+            self._mode.switch(is_needed and not self._has_ended)
+
+    def _parts_of(self, step: int) -> Parts:
+        if step not in self._parts:
+            self._parts[step] = self._schedule.parts(step)
+            self._parts.pop(step - 3, None)
+        return Parts() if self._has_ended else self._parts[step]
+
+    def _end(self, reason: str, rerun: bool) -> None:
+        """Stop measuring. The reason is written when the step ends, since the process may not know its rank yet."""
+        if not self._has_ended:
+            self._has_ended, self._obstacle = True, (reason, rerun)
+            self._local_lane.switch(False)
+            self._fp32_lane.is_on = self._shadows.lost_updates.is_on = self._shadows.fp16_peaks.is_on = False
+            self._switch_mode()
+
+    def _leave_to_rerun(self, reason: str) -> None:
+        if self._mode and not self.disposable:
+            self._end(reason, rerun=True)
+
+    def compile_requested(self, compile_: Callable[..., Any]) -> None:
+        self._leave_to_rerun(_COMPILED)
+
+    def _shadow_evaluation_if_due(self, after_step: int, module: nn.Module) -> bool:
+        if self._has_ended or not self._schedule.shadows_evaluation(after_step, module):
+            return False
+        self._local_lane.switch(self._shadows.operator_count <= _MAX_EVALUATION_OPERATORS)
+        self._switch_mode()
+        return True
+
+    def _intercept_reads(self) -> None:
+        self._intercepts_reads = True
         # These methods read a tensor's values without running an operator.
         for name in ("tolist", "numpy", "__repr__"):
 
@@ -220,11 +269,11 @@ class ShadowStep(Probe):
                     self._emit_deviations()
                 return original(tensor, *args, **kwargs)
 
-    def _run_operator(self, call: OperatorCall) -> Any:
+    def run_operator(self, call: OperatorCall) -> Any:
         if self._has_ended_fp32_lane and _builds_graph(call):
             if not self._fp32_lane.is_on:  # the write that began the update has left a shadow on its weight
                 self._fp32_lane.end_step()
-            self._fp32_lane.is_on = self._step + 1 in self.plan.gap_steps
+            self._fp32_lane.is_on = not self._has_ended and self._schedule.parts(self._step + 1).fp32_lane
             if call.is_matmul:  # an update may read its weights with gradients enabled too, but has no matmul
                 self._sites.phase = "forward"
         result = self._shadows.run_operator(call)
@@ -238,48 +287,52 @@ class ShadowStep(Probe):
             yield
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
-        self._mode.resume("update")  # a line search evaluates the loss inside the update
-        self._mode.resume("forward")  # the last forward pass may have raised
         self._training_pid = os.getpid()
         self._step = self._shadows.lost_updates.step = step
         self._emit_deviations()
-        # Shadows start from the real weights, however those were cast, flattened or gathered.
-        self._local_lane.store.drop(model.parameters())
-        self._fp32_lane.drop(list(model.parameters()))
         # An evaluation without no_grad also arrives here. If a backward follows, it was training after all.
-        is_planned_evaluation = not model.training and step - 1 in self.plan.shadow_evaluations
-        self._sites.phase, self._sites.modules = "evaluation" if is_planned_evaluation else "forward", []
-        self._local_lane.switch(is_planned_evaluation or step in self.plan.shadow_steps)
+        is_evaluation = not model.training and self._shadow_evaluation_if_due(step - 1, model)
+        self._sites.phase, self._sites.modules = "evaluation" if is_evaluation else "forward", []
+        self._local_lane.switch(is_evaluation or self._parts_of(step).local_lane)
         self._fp32_lane.is_on = self._needs_fp32_lane(step)
+        if self._local_lane.is_on or self._fp32_lane.is_on:
+            # Shadows start from the real weights, however those were cast, flattened or gathered.
+            self._local_lane.store.drop(model.parameters())
+            self._fp32_lane.drop(list(model.parameters()))
+        self._switch_mode()
 
     def module_entered(self, module: nn.Module) -> None:
-        if Probing.active:
+        # Activation checkpointing stops a recomputation with an exception, so its modules are never seen to return.
+        if Probing.active or self._sites.phase == "backward":
             return
         self._sites.enter_module(module)
         self._shadows.fp8_casts.called_modules.add(id(module))
         if self._sites.phase in ("set-up", "after the step") and next(module.parameters(), None) is not None:
             self._sites.phase = "evaluation"
-        if self._sites.phase == "evaluation" and self._shadows.operator_count > _MAX_EVALUATION_OPERATORS:
+        if self._sites.phase != "evaluation":
+            return
+        is_shadowed = self._shadow_evaluation_if_due(self._step - 1, module)
+        if is_shadowed and self._mode and not self._intercepts_reads:
+            self._intercept_reads()
+        if self._shadows.operator_count > _MAX_EVALUATION_OPERATORS:
             self._local_lane.switch(False)
             self._fp32_lane.is_on = False
-        if len(self._sites.modules) == 1:
-            self._pause_unless_measured("forward")
 
     def module_left(self) -> None:
-        if Probing.active:
-            return
-        self._sites.leave_module()
-        if not self._sites.modules:
-            self._mode.resume("forward")
+        if not Probing.active:
+            self._sites.leave_module()
 
     def backward_begins(self, backward: Backward) -> None:
         self._training_pid, self._sites.phase = os.getpid(), "forward"
-        self._local_lane.switch(backward.step in self.plan.shadow_steps)
+        self._local_lane.switch(self._parts_of(backward.step).local_lane)
+        nodes = nodes_of(backward.roots) if self._local_lane.is_on else []
+        if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+            self._leave_to_rerun("reentrant checkpointing keeps its forward pass out of the autograd graph")
         if self._local_lane.is_on:
             with self._measuring():
                 for root in filter(torch.is_tensor, backward.roots):
                     self._local_lane.sinks.measure(root, "loss")
-                self._parameters = find_parameters(nodes_of(backward.roots))
+                self._parameters = find_parameters(nodes)
         if self._fp32_lane.is_on:
             with self._measuring():
                 for root, seed in zip(backward.roots, backward.seeds, strict=False):
@@ -287,12 +340,11 @@ class ShadowStep(Probe):
                         weight = 1.0 if seed is None else float(local_tensor(seed))
                         self._fp32_lane.add_loss(root, weight * local_loss_factor(root))
         self._sites.phase = "backward"
-        self._pause_unless_measured("backward")
 
     def backward_ends(self, backward: Backward) -> None:
-        self._mode.resume("backward")
         parameters, self._parameters = self._parameters, {}
-        self._measure_gradients({name: local_tensor(x.grad) for name, x in parameters.items() if x.grad is not None})
+        if gradients := {name: local_tensor(x.grad) for name, x in parameters.items() if x.grad is not None}:
+            self._measure_gradients(gradients)
         self._sites.phase = "forward"
         self._sites.clear_nodes()
 
@@ -301,43 +353,46 @@ class ShadowStep(Probe):
             gradients = {name: x.gradient for name, x in update.trained.items()}
             self._measure_gradients({name: x for name, x in gradients.items() if x is not None and is_plain(x)})
         self._last_updates[update.index] = update
-        self._stepping_optimizer, self._fp32_lane.is_on = update.index, False
+        self._stepping_optimizer = update.index
+        self._fp32_lane.begin_update()
         if isinstance(update.optimizer, OptimizerAdapter) and not update.modules:
             self._end_fp32_lane(update.step)
-            self._step, self._has_ended_fp32_lane = update.step, True
+            self._step, self._has_ended_fp32_lane, self._has_no_modules = update.step, True, True
         self._sites.phase = "optimizer"
-        self._local_lane.begin_update({name: local_tensor(x.held) for name, x in update.trained.items()})
-        self._shadows.lost_updates.is_on &= update.step <= self._last_local_step
-        # A hand-written update is not one call, so it has no end at which the mode could safely resume.
-        if not (self._shadows.measures_updates or isinstance(update.optimizer, OptimizerAdapter)):
-            self._mode.pause("update")
+        if self._local_lane.is_on:
+            self._local_lane.begin_update({name: local_tensor(x.held) for name, x in update.trained.items()})
+        self._shadows.lost_updates.is_on &= self._parts_of(update.step).lost_updates
+        self._shadows.fp16_peaks.is_on = False
+        if not isinstance(update.optimizer, OptimizerAdapter):  # a hand-written update begins inside an operator
+            self._switch_mode()
 
     def step_ends(self, step: int) -> None:
-        self._emit_step(step)
-        self._mode.resume("update")
         if not self._has_ended_fp32_lane:
             self._end_fp32_lane(step)
+        self._emit_step(step)
         shadows, self._has_ended_fp32_lane = self._shadows, False
         self._step, self._stepping_optimizer, shadows.operator_count = step + 1, None, 0
         self._sites.phase, self._sites.modules = "after the step", []
         self._local_lane.end_step()
         if self._has_trials:
             self._local_lane.sinks.forget()
-        self._local_lane.switch(step in self.plan.shadow_evaluations or step + 1 in self.plan.shadow_steps)
+        finished, parts = self._parts_of(step), self._parts_of(step + 1)
+        self._local_lane.switch(parts.local_lane)
         self._fp32_lane.is_on = self._needs_fp32_lane(step + 1)
         shadows.lost_updates.end_step(step)
-        shadows.lost_updates.is_on = step <= self._last_local_step
-        shadows.fp16_peaks.is_on = shadows.fp16_peaks.has_found_fp16 and step + 1 in self._peak_steps
+        # Another optimizer may still have to take this step. After step 1, their number is not known.
+        may_be_unfinished = step == 1 or len(self._last_updates) > 1
+        shadows.lost_updates.is_on = parts.lost_updates or (finished.lost_updates and may_be_unfinished)
+        shadows.fp16_peaks.is_on = parts.fp16_peaks
+        self._switch_mode()
 
     def run_ends(self) -> None:
         self._emit_deviations()
-
-    def _pause_unless_measured(self, call: str) -> None:
-        if self._may_pause_passes and not self._shadows.measures_passes:
-            self._mode.pause(call)
+        if self._last_updates and self._training_pid == os.getpid() and self._parts_of(self._step).lost_updates:
+            self._emit_lost_updates()  # the program has finished before the last step
 
     def _end_fp32_lane(self, step: int) -> None:
-        if step in self.plan.gap_steps and self._stepping_optimizer is not None:
+        if self._parts_of(step).fp32_lane and self._stepping_optimizer is not None:
             self._emit_all(self._fp32_lane.collect_events(step, self._stepping_optimizer))
         self._fp32_lane.end_step()
 
@@ -347,8 +402,8 @@ class ShadowStep(Probe):
         The step number advances when the first optimizer steps. In a GAN, the second optimizer's forward pass for a
         planned step therefore runs under the next number.
         """
-        is_unfinished = step - 1 in self.plan.gap_steps and len(self._last_updates) > 1
-        return self._stepping_optimizer is None and (step in self.plan.gap_steps or is_unfinished)
+        is_unfinished = len(self._last_updates) > 1 and self._parts_of(step - 1).fp32_lane
+        return self._stepping_optimizer is None and (self._parts_of(step).fp32_lane or is_unfinished)
 
     def _measure_gradients(self, gradients: dict[str, torch.Tensor]) -> None:
         with self._measuring():
@@ -357,28 +412,42 @@ class ShadowStep(Probe):
                 self._local_lane.sinks.measure(gradient, "gradient", name, min_norm)
 
     def _emit_deviations(self) -> None:
-        if self._training_pid == os.getpid():
+        if self._training_pid == os.getpid() and self._local_lane.sinks.has_events:
             self._emit_all(self._local_lane.sinks.take_events(self._step))
 
     def _emit_step(self, step: int) -> None:
         shadows = self._shadows
         self._emit_deviations()
-        self._emit_all(shadows.fp8_casts.take_events(step))
-        self._emit_all(shadows.fp16_peaks.take_events(step))
+        if self._parts_of(step) != Parts():
+            self._emit_all(shadows.fp8_casts.take_events(step))
+            self._emit_all(shadows.fp16_peaks.take_events(step))
         if shadows.has_cuda_graph:
-            shadows.has_cuda_graph = False
-            self.give_up(step, "the operators in a CUDA graph cannot be compared with fp32", due=False)
+            shadows.has_cuda_graph, reason = False, "the operators in a CUDA graph cannot be compared with fp32"
+            self._leave_to_rerun(reason)
+            if not self._has_ended:
+                self.give_up(step, reason, due=False)
         if shadows.out_of_memory:
-            self.give_up(step, "the rerun that compares each operator with fp32 ran out of memory")
-        elif step in self.plan.shadow_steps:
+            self._end("comparing each operator with fp32 ran out of memory", rerun=False)
+        if self._obstacle:
+            self.give_up(step, *self._obstacle)
+            self._obstacle = None
+        if self._parts_of(step).local_lane:
             self.emit(Shadowed(step=step, operators=shadows.operator_count, raised=sorted(shadows.failed_operators)))
-        if step == self._last_local_step:
-            self._emit_all(shadows.lost_updates.collect_events(list(self._last_updates.values())))
+        if self._parts_of(step).lost_updates and not self._parts_of(step + 1).lost_updates:
+            self._emit_lost_updates()
+
+    def _emit_lost_updates(self) -> None:
+        self._emit_all(self._shadows.lost_updates.collect_events(list(self._last_updates.values())))
 
     def _emit_all(self, events: Iterator[ShadowEvent]) -> None:
         """Write the events. `events` is a generator, so its measurements also run with recording suspended."""
+        if count_compiled_graphs().get("graphs"):  # a library may compile a function of its own
+            self._leave_to_rerun(_COMPILED)
+        if self._has_ended:
+            return
         with self._measuring():
             for event in events:
+                self._schedule.read(event)
                 self.emit(event)
 
 

@@ -8,6 +8,7 @@ from chosen_experiments import only_experiments
 from convcheck.judge.experiments.reference import Replay
 from convcheck.trace.events import Headroom, Modules
 from convcheck.trace.reader import read_run
+from convcheck.trace.shadow_events import Shadowed
 
 
 def passing(result):
@@ -34,7 +35,9 @@ def test_batch_norm_and_dropout(lab, fewer_twins, words):
 def test_compiled_and_checkpointed_cases_keep_their_last_probes(lab, words, graphs):
     result = passing(lab.mlp(f"fp16 {words}"))
     (run,), (rerun,) = (read_run(Path(folder)) for folder in (result.folder, result.probe_folders[0]))
-    assert [[x.step for x in rerun.probed(kind)] for kind in (Headroom, Modules)] == [[1, 20], [1, 20]]
+    assert [x.step for x in rerun.probed(Headroom)] == [1, 20]
+    carrier = run if words == "checkpoint=other" else rerun
+    assert [sorted({x.step for x in carrier.probed(kind)}) for kind in (Shadowed, Modules)] == [[1, 3], [1, 20]]
     # One graph trains and one evaluates, so observing has split neither.
     assert run.steps[-1].notes.get("graphs", 0) == graphs
 

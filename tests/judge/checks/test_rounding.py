@@ -233,7 +233,7 @@ ROUNDED = StoredDtype(dtype="float32", holds="bfloat16")
 
 
 def storing(state=None, constants=None):
-    probe = PersistentDtypes(step=20, optimizer=0, state=state or {}, constants=constants or {}, half_copies=False)
+    probe = PersistentDtypes(step=20, optimizer=0, state=state or {}, constants=constants or {})
     return healthy(batch_norm=True).with_probes(probe)
 
 

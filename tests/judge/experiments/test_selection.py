@@ -15,9 +15,9 @@ from convcheck.judge.investigation import Experiment
 
 
 def needed(run, case=None, **options):
-    """Name the needed experiments, except the probe rerun, which nearly every case has (see test_probe_rerun.py)."""
+    """Name the needed experiments, except the probe rerun, which a made-up trace needs (see test_probe_rerun.py)."""
     subject = investigation(evidence(run, **options), **case or {})
-    return [type(x).__name__ for x in EXPERIMENTS if x.is_needed(subject) and not isinstance(x, ProbeRerun)]
+    return [type(x).__name__ for x in EXPERIMENTS if not isinstance(x, ProbeRerun) and x.is_needed(subject)]
 
 
 def departing(deviations=20):

@@ -114,10 +114,11 @@ for step in range(1, 21):
 
 
 @pytest.mark.slow
-def test_modules_with_side_effects_run_twice_only_in_the_rerun(lab, fewer_twins):
+def test_modules_with_side_effects_run_twice_only_after_the_last_step(lab, fewer_twins):
     (lab.programs / "stateful.py").write_text(STATEFUL)
     result = lab.judge("python stateful.py fp16", "python stateful.py", {"preload": ["torchmetrics"]})
     assert (result.findings, result.reason) == ([], None)
     assert (Path(result.folder) / "rank0.log").read_text().splitlines()[-1] == "counts 20 20 20 20 20"
-    (rerun,) = read_run(Path(result.probe_folders[0]))
-    assert [[x.name for x in event.modules] for event in rerun.probed(Modules)] == [["0", "1", "2", "3"]] * 2
+    (trace,) = read_run(Path(result.folder))
+    compared = [(event.step, [x.name for x in event.modules]) for event in trace.probed(Modules)]
+    assert compared == [(1, ["0", "3"]), (20, ["0", "3"]), (1, ["1", "2"]), (20, ["1", "2"])]

@@ -1,11 +1,13 @@
 """Which steps the shadow step covers, and its verdicts from end to end."""
 
+import shlex
+
 import pytest
 
-from convcheck.judge.jobs import Variation
-from convcheck.judge.probe_rerun import shadow_variation
+from convcheck.judge.checks.reproducibility import final_weights, first_difference
+from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.runner.run_errors import find_run_error
-from convcheck.trace.shadow_events import Evaluation, LossInFp32, PersistentDtypes
+from convcheck.trace.shadow_events import Deviation, LossInFp32, PersistentDtypes, Shadowed
 from convcheck.trace.watch import ProbePlan
 
 LOGS_THE_MODE = """\
@@ -50,16 +52,41 @@ def test_the_dispatch_mode_is_on_only_where_something_is_measured(lab):
     assert [(x.step, x.loss != x.in_fp32) for x in trace.probed(LossInFp32)] == [(5, True)]
 
 
-def test_the_rerun_goes_as_far_as_the_first_evaluation_or_with_half_copies_to_the_end(lab):
-    def planned(words):
-        trace = lab.watch(f"python half_arithmetic.py {words}", steps=8).ranks[0]
-        assert [x.step for x in trace.probed(Evaluation)] == [5]
+def test_a_run_shadows_its_first_updates_and_first_evaluation_and_with_half_copies_its_last_step(lab):
+    def run(words):
+        (trace,) = lab.watch(f"python half_arithmetic.py {words}", steps=8).ranks
         assert trace.probed(PersistentDtypes)[-1].state["square"].holds == "float32"
-        variation = shadow_variation(trace, logs_all=False)
-        return variation.steps, variation.probes.shadow_steps, shadow_variation(trace, logs_all=True).steps
+        evaluations = {x.step for x in trace.probed(Deviation) if x.phase == "evaluation"}
+        return [x.step for x in trace.probed(Shadowed)], evaluations
 
-    assert planned("bf16") == (5, [1, 5], 3)
-    assert planned("bf16 average") == (8, [1, 8], 8)
+    assert run("bf16") == ([1, 3], {5})
+    assert run("bf16 average") == ([1, 3, 8], {5})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python mlp.py bn fp16 scale=1048576 parts=2 fused",
+        "python mlp.py bn bf16 checkpoint=other",
+        "python mlp.py bf16 half_weights forked_ranks",
+        "python half_arithmetic.py bf16 average",
+    ],
+)
+def test_a_shadowed_run_has_the_bits_of_a_run_with_no_probe(lab, command):
+    jobs = lab.jobs(reference={"command": command}, steps=10)
+    shadowed, plain = jobs.reference().ranks, jobs.rerun("plain", jobs.suite.reference, UNPROBED).ranks
+    assert shadowed[0].probed(LossInFp32) and not plain[0].probed(Shadowed)
+    assert first_difference(shadowed, plain) is None
+    assert final_weights(shadowed) == final_weights(plain) != []
+
+
+def test_a_program_that_fails_under_a_dispatch_mode_is_judged_without_the_shadow_step(lab):
+    refusal = (
+        "from torch.utils._python_dispatch import _get_current_dispatch_mode as mode\n"
+        "bare.head.weight.register_hook(lambda gradient: gradient * (1 / (mode() is None)))"
+    )
+    result = lab.judge(shlex.join(["python", "mlp.py", "bf16", "at=1", f"do={refusal}"]))
+    assert (result.outcome, [x.check for x in result.not_checked if x.due]) == ("passed", ["probes"])
 
 
 @pytest.mark.slow
