@@ -16,8 +16,10 @@ from convcheck.core.findings import Finding, found, some
 from convcheck.core.places import LinePlace, parse_place
 from convcheck.core.results import CaseResult, Note
 from convcheck.suite.schema import Case
+from convcheck.trace.reader import Trace
 
 _REMOVED_BY_FP32 = ("precision-loss", "non-finite")
+_EFFECTS_OF_ROUNDING = ("precision-loss", "no-progress")
 
 
 def find_acceptance(finding: Finding, acceptances: Sequence[str]) -> str | None:
@@ -39,12 +41,14 @@ def warn_of_moved_curves(accepted: Finding) -> Finding:
     return found("no-bands", None, None, seen, "Fix that fault to have the curves judged again.", severity="warning")
 
 
-def judge_beside_accepted(result: CaseResult, case: Case, examine: Callable[[Case], CaseResult]) -> CaseResult:
+def judge_beside_accepted(
+    result: CaseResult, case: Case, ranks: list[Trace], examine: Callable[[Case], CaseResult]
+) -> CaseResult:
     """Judge the case again without its accepted faults. `examine` runs a variant of it, and gives its findings."""
     if not case.accept:
         return result
     first, variant, accepted = result, case, _list_accepted(result)
-    while (further := _remove_faults(variant, result)) != variant:
+    while (further := _remove_faults(variant, result, ranks)) != variant:
         try:
             result, variant = examine(further), further
         except RunError as error:
@@ -71,14 +75,14 @@ def _list_accepted(result: CaseResult) -> list[Finding]:
     return [x for x in result.findings if x.accepted]
 
 
-def _remove_faults(case: Case, result: CaseResult) -> Case:
+def _remove_faults(case: Case, result: CaseResult, ranks: list[Trace]) -> Case:
     """Return the case as it would be without the result's accepted faults, as far as that can be arranged."""
     accepted, causes = _list_accepted(result), {x.cause for x in result.failures}
     in_fp32 = [x for x in accepted if x.cause in _REMOVED_BY_FP32]
-    # A loss of precision elsewhere may be an effect of the accepted one. Any other failure has decided the case.
-    if causes - ({"precision-loss"} if in_fp32 else set()):
+    # Any other failure has decided the case, unless it may be an effect of the accepted one.
+    if causes.difference(_EFFECTS_OF_ROUNDING if in_fp32 else ()):
         return case
-    places = [str(x.accepted).partition("@")[2] for x in in_fp32]
+    places = [_choose_place(x, ranks) for x in in_fp32]
     intended = [x.cause for x in accepted if x not in in_fp32 and traits(x.cause).intendable]
     changes = {
         "keep_fp32": case.keep_fp32 + [x for x in dict.fromkeys(places) if x not in case.keep_fp32],
@@ -87,6 +91,19 @@ def _remove_faults(case: Case, result: CaseResult) -> Case:
     if all(value == getattr(case, key) for key, value in changes.items()):
         return case
     return case.model_copy(update=changes | {"same_as": None})  # the case itself has been held to its partner
+
+
+def _choose_place(finding: Finding, ranks: list[Trace]) -> str:
+    """Keep as little as possible in fp32, because a wider place would remove other faults too, and so hide them."""
+    given, where = str(finding.accepted).partition("@")[2], finding.where
+    if isinstance(parse_place(given), LinePlace):
+        return given
+    if where is None:
+        return finding.source or given
+    # The line of a single layer may be the one that calls the whole model. A whole model is named by its class.
+    owners = {name.rpartition(".")[0] for trace in ranks for name in trace.tensors}
+    has_layers = where[0].isupper() or any(x.startswith(f"{where}.") for x in owners)
+    return finding.source if has_layers and finding.source else where
 
 
 def _warn_of_unused(case: Case, accepted: list[Finding], others: list[Finding]) -> Iterator[Finding]:

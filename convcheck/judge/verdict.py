@@ -62,7 +62,8 @@ def judge(
             result = _describe_run(result, run).with_notes([_EXTENDED_AUTOCAST])
         investigation = Investigation(jobs, stored, case, run.ranks, seconds=seconds)
         examine_variant = functools.partial(_examine_variant, result, replace(investigation), explained)
-        result = judge_beside_accepted(_examine(result, run, investigation, explained), case, examine_variant)
+        result = _examine(result, run, investigation, explained)
+        result = judge_beside_accepted(result, case, run.ranks, examine_variant)
         if isinstance(baseline, NoBaseline):
             rest = NotChecked(NEEDS_REFERENCE, baseline.reason, due=baseline.due)
             result = replace(result, not_checked=[rest, *result.not_checked])

@@ -47,6 +47,24 @@ def test_accepting_both_passes_and_lists_both(lab):
     assert text.describe_case("suite", result).count("Accepted, precision-loss") == 2
 
 
+@pytest.mark.parametrize(
+    ("module", "accepted", "kept"), [("Model", "Model", "train.py:12"), ("head", "head", "head"), ("head", "*", "head")]
+)
+def test_the_rerun_keeps_only_the_accepted_findings_own_line_or_layer(lab, module, accepted, kept):
+    places = set()
+
+    def program(watch):
+        places.update(watch.interventions.keep_fp32)
+        line = place(12, module=module)
+        faults = (
+            [] if watch.interventions.keep_fp32 else [deviation(0.5, dtype="float16", rounded=line, magnified=line)]
+        )
+        return healthy("fp16").with_probes(*faults)
+
+    assert judge_made_up(lab, program, accept=f"precision-loss@{accepted}").outcome == "passed"
+    assert places == {kept}
+
+
 def test_a_fault_that_shows_only_in_the_curves_still_fails(lab):
     assert judge_made_up(lab, with_faults([12], has_bug=True), accept=A).cause == "curve"
 

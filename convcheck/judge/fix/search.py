@@ -97,7 +97,7 @@ class Search:
         self.trials.append(trial)
         kept = some([f"`{_shorten(x)}`" for x in trial.places], 3) or "nothing more"
         seen = describe_figure(plan.measure, trial.figure)
-        line = f"Trial {len(self.trials)} of {self.case.name}: with {kept} in fp32{again}, {seen}."
+        line = f"Trial {len(self.trials)} for {self.case.name}: with {kept} in fp32{again}, {seen}."
         self.jobs.progress.remark(self.jobs.suite.secrets.hidden_in_prose(line))
 
     def _describe_group(
@@ -106,7 +106,7 @@ class Search:
         measured, kept = group_figures(self.trials), frozenset(places)
         before = describe_figure(plan.measure, max(x for place in group for x in measured[kept - {place}]))
         after = describe_figure(plan.measure, max(measured[kept]))
-        figures = f"Without this place, {before}. With it, {after}."
+        figures = f"In a trial without this place, {before}. With it, {after}."
         return replace(self._describe(name_group(group), suspects), figures=figures)
 
     def _describe(self, text: str, suspects: list[Suspect]) -> KeptPlace:
