@@ -6,9 +6,9 @@ from convcheck.judge.investigation import Investigation
 from convcheck.suite.schema import Case
 
 
-def investigation(evidence, quick=False, compare_in_fp32=None, **case):
+def investigation(evidence, compare_in_fp32=None, **case):
     file = SimpleNamespace(reference=SimpleNamespace(compare_in_fp32=compare_in_fp32))
-    jobs = SimpleNamespace(quick=quick, suite=SimpleNamespace(file=file, reference=None))
+    jobs = SimpleNamespace(quick=False, suite=SimpleNamespace(file=file, reference=None))
     made = Investigation(jobs, evidence.baseline, Case(name="case", **case), evidence.ranks)
     made.evidence = evidence
     return made

@@ -34,6 +34,7 @@ from convcheck.suite.advice import without_suite_advice
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite
 from convcheck.suite.schema import Case
 
+_QUICK = "this is a quick check, which launches the program only once. Remove --quick to compare it with fp32"
 _UNUSABLE = "Forcing the program into fp32 gave no usable reference."
 _WITHOUT_REFERENCE = (
     "The command is judged by the checks that need no reference. If the program has an fp32 mode of its own, give "
@@ -73,12 +74,8 @@ def check_command(request: CheckRequest, out: Path, progress: Progress) -> Check
     output.mark_reports_stale(out)
     precisions = parse_precisions(request.precisions)
     with open_machine_without_suite(request.placement, progress) as machine, output.claim_runs_folder(out) as folder:
-        plan = plan_check(request.program, precisions, request.steps, request.quick, machine, folder, progress)
-        if request.quick and not plan.failure and not plan.failed_forcing:
-            machine.notice(
-                "This was a quick check: the loss curve and the gradients were not compared with the range that "
-                "rounding explains. Remove --quick to compare them."
-            )
+        is_quick = request.quick and not request.fixes  # a remedy is proven by a full check
+        plan = plan_check(request.program, precisions, request.steps, is_quick, machine, folder, progress)
         suite = plan.jobs.suite
         session = _CheckSession(request, plan, folder)
         results = session.run([(suite, suite.cases)])
@@ -92,8 +89,7 @@ def _can_be_kept(plan: Plan, results: Results) -> bool:
     if not plan.fits_a_suite or results.interrupted or results.count("error"):
         return False
     lost_reference = any(x.check == NEEDS_REFERENCE for case in results.cases for x in case.not_checked)
-    is_as_planned = [x.precision for x in results.cases] == [x.precision for x in plan.jobs.suite.cases]
-    return is_as_planned and lost_reference == bool(plan.failed_forcing)
+    return lost_reference == bool(plan.failed_forcing or plan.jobs.quick)
 
 
 def _list_next_commands(request: CheckRequest, precisions: list[str], plan: Plan) -> list[str]:
@@ -117,11 +113,13 @@ class _CheckSession(Session):
         return self._plan.jobs
 
     def _announce_launches(self, jobs: Jobs, cases: list[Case]) -> None:
-        """Do nothing, because `take_first_look` has already printed the number of launches."""
+        """Do nothing, because `plan_check` has already printed the number of launches."""
 
     def _get_baseline(self, jobs: Jobs) -> Baseline | NoBaseline:
         if self._plan.failure:
             raise self._plan.failure
+        if jobs.quick:
+            return NoBaseline(_QUICK, due=False)
         if self._plan.failed_forcing:
             return self._drop_reference(jobs, self._plan.failed_forcing)
         try:
@@ -149,8 +147,6 @@ class _CheckSession(Session):
 
     def _judge(self, jobs: Jobs, baseline: Baseline | NoBaseline, case: Case) -> CaseResult:
         result = super()._judge(jobs, baseline, case)
-        if "fp8" in result.ran_as and case.precision != "fp8":  # emulated fp8, which only the shadow step can see
-            return self._judge(jobs, baseline, case.model_copy(update={"precision": "fp8"}))
         is_unjudged = result.outcome == "error" and not result.checks
         uses_forcing = jobs.suite.forces_fp32 and isinstance(baseline, Baseline)
         if is_unjudged and uses_forcing and not find_run_error(own := jobs.run(case)):
@@ -179,6 +175,10 @@ class _CheckSession(Session):
         request = self._request
         flags = [] if self._plan.failure else ["--steps", str(suite.steps)]
         flags += ["--precision", case.precision] if case.force_amp else []
-        flags += [flag for flag, given in (("--quick", request.quick), ("--strict", request.strict)) if given]
+        flags += [
+            flag
+            for flag, given in (("--quick", request.quick and subcommand == "check"), ("--strict", request.strict))
+            if given
+        ]
         flags += ["--threads", str(request.placement.threads)] if request.placement.threads else []
         return request.command_line(subcommand, flags)

@@ -1,7 +1,8 @@
 """Makes the suite that `convcheck check` runs in memory.
 
-A short run of the command (the "first look") decides the cases and the number of steps. The first full runs then show
-whether the program takes that many steps, and whether it can be forced into fp32.
+The first launch runs the command as it is, and chooses the number of steps as it goes. It shows which cases to make.
+It then serves as the case's own run or, if the command trains in fp32, as the reference. The other first runs show
+whether the program can be forced into fp32. A quick check has no run but that first launch.
 """
 
 from __future__ import annotations
@@ -12,21 +13,34 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from convcheck.api.first_look import FIRST_LOOK_STEPS, FirstLookFailed, Program, take_first_look
+from convcheck.api.first_look import (
+    FirstLook,
+    FirstLookFailed,
+    Program,
+    prepare_first_look,
+    reveal_compiled_fp8,
+    take_first_look,
+)
 from convcheck.api.reference_trial import explain_failed_forcing, find_refusal
-from convcheck.core.formats import FORMATS
+from convcheck.core.errors import UsageError
 from convcheck.judge.checks.nonfinite import is_scale_settling
-from convcheck.judge.jobs import Jobs
+from convcheck.judge.experiments.twins import FIRST_TWINS
+from convcheck.judge.jobs import Jobs, Variation
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine
-from convcheck.runner.run_errors import find_run_error
+from convcheck.runner.run_errors import crashed_in_observer, find_run_error
 from convcheck.suite.model import file_name
+from convcheck.trace.events import FORCED_AMP
 from convcheck.trace.folder import remove_run
 from convcheck.trace.reader import Trace
+from convcheck.trace.watch import LengthPlan, ProbePlan
 
-_LAUNCHES, _QUICK_LAUNCHES = 25, 7
-"""About how many times an fp32 command is launched. A mixed-precision command has only one case, and needs fewer."""
+_MOST_STEPS = 40
+"""The steps to check by default. The observer takes fewer if they are slow (`observe/run_length.py`)."""
+_STEP_AFTER_FORCING = 3
+"""The first step in which a forced precision meets weights that were updated in that precision."""
+_LENGTHENED = "Most steps were skipped while the loss scale came down, so {} steps are checked."
 
 
 @dataclass(frozen=True)
@@ -51,31 +65,104 @@ def plan_check(
     folder: Path,
     progress: Progress,
 ) -> Plan:
-    folder, launches = folder / file_name(program.name), _QUICK_LAUNCHES if quick else _LAUNCHES
+    if quick and program.reference:
+        raise UsageError("--quick launches only the command, so it cannot use --reference. Remove one of the two.")
+    jobs = prepare_first_look(program, steps or _MOST_STEPS, machine, folder / file_name(program.name), progress)
+    jobs, may_shorten = replace(jobs, quick=quick), steps is None
     try:
-        look = take_first_look(program, FIRST_LOOK_STEPS, launches, machine, folder, progress)
+        return (_plan_quick_check if quick else _plan_full_check)(program, precisions, may_shorten, jobs)
     except FirstLookFailed as failure:
         precision = failure.look.precision if failure.look.steps_taken else "fp32"
-        suite = program.make_suite(FIRST_LOOK_STEPS, [program.make_case(precision, precision)])
-        return Plan(Jobs(suite, machine, folder, progress, quick), failure)
+        suite = program.make_suite(jobs.suite.steps, [program.make_case(precision, precision)])
+        return Plan(replace(jobs, suite=suite), failure)
+
+
+def _plan_full_check(program: Program, precisions: list[str], may_shorten: bool, jobs: Jobs) -> Plan:
+    _announce_full_check(jobs, precisions, bool(program.reference))
+    may_force_fp16 = "fp16" in precisions or not (precisions or program.reference)
+    look = take_first_look(jobs, Variation(length=LengthPlan(may_shorten, may_force_fp16)))
     forced = look.choose_forced_precisions(precisions, bool(program.reference))
-    cases = [program.make_case(name, name, force_amp=bool(forced)) for name in forced or [look.precision]]
-    steps = steps or choose_steps(look.usage.step_seconds or 0, [x.precision for x in cases])
+    jobs, is_shortened = _fit_to_first_look(jobs, look)
+    steps, preload, as_it_is = jobs.suite.steps, look.find_preload(), jobs.suite.cases
+    jobs = replace(jobs, suite=program.make_suite(steps, as_it_is, preload=preload))
+    precision = (look if forced else replace(look, run=reveal_compiled_fp8(jobs, as_it_is[0], look.run))).precision
+
+    cases = [program.make_case(name, name, force_amp=bool(forced)) for name in forced or [precision]]
     reference = "the reference" if program.reference else "itself in fp32"
     how = f"running it under {' and '.join(forced)} autocast" if forced else f"comparing it with {reference}"
-    progress.remark(f"The command trains in {look.precision}. Checking {steps} steps by {how}.")
-    suite = program.make_suite(steps, cases, look.needs_forced_fp32, look.find_preload())
-    plan = _fit_to_first_runs(Jobs(suite, machine, folder, progress, quick))
-    return replace(plan, first_look_seconds=look.run.ending.seconds)
+    jobs.progress.remark(f"The command trains in {precision}. Checking {steps} steps by {how}.")
+    jobs = replace(jobs, suite=program.make_suite(steps, cases, look.needs_forced_fp32, preload))
+    # A run that finished before its planned last step lacks the probes of that step. Under `tf32`, runs start with it.
+    if not is_shortened and precision != "tf32":
+        if not forced:
+            jobs.machine.runs.adopt(jobs.of(cases[0]), look.run)
+        elif not program.reference and not program.keep_fp32:
+            jobs.machine.runs.adopt(jobs.of(jobs.suite.reference), look.run)
+    plan = _fit_to_first_runs(jobs)
+    return replace(plan, is_shortened=is_shortened or plan.is_shortened, first_look_seconds=look.run.ending.seconds)
 
 
-def choose_steps(step_seconds: float, precisions: list[str]) -> int:
-    if step_seconds <= 0.5:
-        return 40
-    # A dynamic loss scale may skip a dozen steps before it is low enough.
-    if step_seconds <= 2 or any(FORMATS[name].needs_scale for name in precisions):
-        return 20
-    return 10
+def _announce_full_check(jobs: Jobs, precisions: list[str], has_reference: bool) -> None:
+    def count(formats: int) -> int:
+        fork_tests = int(jobs.machine.hardware.device == "cpu")
+        return 1 + fork_tests + formats * (1 + FIRST_TWINS)  # the reference, and each case with its twins
+
+    in_fp32 = "" if precisions or has_reference else f", or {count(2)} if it trains in fp32"
+    more = ", and more often if it is compiled, if it ends early or if a verdict is in doubt"
+    jobs.announce(count(len(precisions) or 1), in_fp32 + more)
+
+
+def _plan_quick_check(program: Program, precisions: list[str], may_shorten: bool, jobs: Jobs) -> Plan:
+    jobs.announce(len(precisions) or 1)
+    first, *others = precisions or ["bf16"]
+    look = _launch_with_all_probes(jobs, first, may_shorten)
+    is_forced = FORCED_AMP in look.run.ranks[0].notes
+    if not is_forced:
+        look.choose_forced_precisions(precisions)  # refuses a precision that differs from the command's own
+    jobs, is_shortened = _fit_to_first_look(jobs, look)
+    runs = {first if is_forced else look.precision: look.run}
+    runs |= {name: _launch_with_all_probes(jobs, name, may_shorten=False).run for name in others if is_forced}
+
+    cases = [program.make_case(name, name, force_amp=is_forced) for name in runs]
+    jobs = replace(jobs, suite=program.make_suite(jobs.suite.steps, cases))
+    for case in cases:
+        jobs.machine.runs.adopt(jobs.of(case), runs[case.name])
+    if is_forced:
+        fp16 = "" if precisions else " To check fp16, add --precision fp16."
+        jobs.progress.remark(f"The command trains in fp32, so it was put under {' and '.join(runs)} autocast.{fp16}")
+    finishes = look.run.ending.status == "finished"
+    return Plan(jobs, first_look_seconds=look.run.ending.seconds, is_shortened=is_shortened, fits_a_suite=finishes)
+
+
+def _launch_with_all_probes(jobs: Jobs, precision: str, may_shorten: bool) -> FirstLook:
+    """Nothing is compared with this launch bit for bit, so it runs in eager mode, where every probe can run."""
+    plan, steps = jobs.probes_of(jobs.suite.cases[0]), jobs.suite.steps
+    assert plan.shadow is not None
+    shadow = replace(plan.shadow, may_end_early=may_shorten)
+    module_steps = sorted({min(_STEP_AFTER_FORCING, steps), steps})
+    probes = replace(plan, module_steps=module_steps, shadow=shadow, traces_next_step=True)
+    plain = Variation(probes=ProbePlan(plan.steps), length=LengthPlan(may_shorten), force_amp_if_fp32=precision)
+    eager = replace(plain, probes=probes, eager=True, keep_checkpointing=True)
+    run = jobs.rerun("look", jobs.suite.cases[0], eager)
+    # A program may reach for the `_orig_mod` of the wrapper that torch.compile would have returned.
+    may_be_our_fault = crashed_in_observer(run) or "_orig_mod" in (find_run_error(run) or "")
+    if may_be_our_fault:
+        jobs.progress.remark(
+            "The program crashed, so it is started once more, without the probes that may be to blame."
+        )
+    return take_first_look(jobs, plain if may_be_our_fault else eager)
+
+
+def _fit_to_first_look(jobs: Jobs, look: FirstLook) -> tuple[Jobs, bool]:
+    """Give the suite the steps that the first launch took, and return whether the program finished before the last."""
+    steps = _count_steps_if_finished(look.run)
+    if steps is None:
+        return jobs, False
+    if not look.has_reached_last_step:
+        return _shorten_to_steps_taken(_with_steps(jobs, steps + 1), look.run), True
+    if steps > jobs.suite.steps:
+        jobs.progress.remark(_LENGTHENED.format(steps))
+    return _with_steps(jobs, steps), False
 
 
 def _fit_to_first_runs(planned: Jobs) -> Plan:
@@ -114,13 +201,13 @@ def _shorten_to_steps_taken(jobs: Jobs, run: Run) -> Jobs:
 
 
 def _lengthen_until_scale_settles(jobs: Jobs) -> Jobs:
-    """If a loss scale is still coming down, add as many steps as it would take to halve its way to 1."""
-    traces = [x for case in jobs.suite.cases if jobs.can_run(case) for x in jobs.run(case).ranks[:1]]
+    """If a forced loss scale is still coming down, add as many steps as it would take to halve its way to 1."""
+    traces = [x for case in jobs.suite.cases if case.force_amp and jobs.can_run(case) for x in jobs.run(case).ranks[:1]]
     scales = [x.steps[-1].scale or 1 for x in traces if x.stop == "done" and is_scale_settling(x)]
     if not scales:
         return jobs
     steps = jobs.suite.steps + math.ceil(math.log2(max(scales)))
-    jobs.progress.remark(f"Most steps were skipped while the loss scale came down, so {steps} steps are checked.")
+    jobs.progress.remark(_LENGTHENED.format(steps))
     _run_reference_and_cases(jobs := _with_steps(jobs, steps))
     return jobs
 

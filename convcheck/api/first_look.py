@@ -1,4 +1,7 @@
-"""Runs a command that has no suite for a few steps, to learn its precision, its speed and what it imports."""
+"""Describes a command that has no suite, and runs it as it is to learn its precision, its length and its imports.
+
+That launch, the "first look", has all of a case's probes. So `check` can use it as the case's or the reference's run.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,13 @@ from pathlib import Path
 
 from convcheck.baseline.model import Noise
 from convcheck.core.errors import RunError, UsageError
-from convcheck.core.formats import FORMATS
+from convcheck.core.formats import FORMATS, main_format
 from convcheck.core.secrets import Secrets
 from convcheck.judge.checks.precision import explain_unkept_places, infer_precision
-from convcheck.judge.jobs import UNPROBED, Jobs, Variation
+from convcheck.judge.checks.reproducibility import final_weights
+from convcheck.judge.jobs import UNCHANGED, UNPROBED, Jobs, Variation
 from convcheck.judge.noise import measure_noise
+from convcheck.judge.probe_rerun import collect_deferred_probes
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement, open_machine
@@ -24,10 +29,9 @@ from convcheck.suite.advice import without_suite_advice
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, Reference, SuiteFile
 from convcheck.trace.usage import Usage
-from convcheck.trace.watch import ProbePlan
 
-FIRST_LOOK_STEPS = 3
-"""Enough steps to measure the step time, and to test whether a forked process trains exactly as a new one does."""
+_FEW_STEPS = 3
+"""Enough steps to show that a command trains, and whether a forked process trains exactly as a new one does."""
 _FORCEABLE = ("bf16", "fp16")
 
 
@@ -97,6 +101,10 @@ class FirstLook:
         return len(self.run.ranks[0].steps) if self.run.ranks else 0
 
     @property
+    def has_reached_last_step(self) -> bool:
+        return bool(self.run.ranks and final_weights(self.run.ranks))
+
+    @property
     def usage(self) -> Usage:
         return Usage.load(self.run.folder)
 
@@ -146,7 +154,8 @@ class FirstLook:
             return False
         if (difference := measure_noise(self.run.ranks, forked.ranks)) is None:
             return True
-        noise = self._measure_forked_noise(preload) if infer_precision(forked.ranks) == self.precision else None
+        is_same_format = main_format(infer_precision(forked.ranks)) == main_format(self.precision)
+        noise = self._measure_forked_noise(preload) if is_same_format else None
         return noise is not None and noise.explains(difference)
 
     def _measure_forked_noise(self, preload: list[str]) -> Noise | None:
@@ -158,7 +167,7 @@ class FirstLook:
         return None if find_run_error(second) else measure_noise(first.ranks, second.ranks)
 
     def _run_forked(self, preload: list[str], attempt: int = 0) -> Run:
-        steps = min(self.steps_taken, FIRST_LOOK_STEPS)
+        steps = min(self.steps_taken, _FEW_STEPS)
         job = self.jobs.of(self.jobs.suite.cases[0], replace(UNPROBED, steps=steps, attempt=attempt))
         # A library's threads do not survive a fork, and the program may wait for them forever.
         job = replace(job, may_fork=True, preload=preload, timeout=3 * self.run.ending.seconds + 30)
@@ -185,27 +194,33 @@ def open_machine_without_suite(placement: Placement, progress: Progress) -> Iter
         raise RunError(without_suite_advice(str(error))) from None
 
 
-def take_first_look(
-    program: Program, steps: int, launches: int, machine: Machine, folder: Path, progress: Progress
-) -> FirstLook:
-    """Run the command in a new process, after printing that it will be launched about `launches` times in total.
-
-    The command may finish or time out before `steps`, as long as it takes at least two steps.
-    """
+def prepare_first_look(program: Program, steps: int, machine: Machine, folder: Path, progress: Progress) -> Jobs:
+    """Return the jobs of a suite whose one case is the command as it is, in a new process."""
     case = program.make_case("command")
     suite = program.make_suite(steps, [case])
     for subject, needs in (("command", case), ("reference", suite.reference)):
         if why := why_it_cannot_run(suite, needs, machine.hardware):
             raise UsageError(f"The {subject} cannot run here: {why}")
-    jobs = Jobs(suite, machine, folder, progress)
-    jobs.announce(launches)
-    look = FirstLook(jobs, jobs.rerun("look", case, Variation(probes=ProbePlan(opaque_step=1))))
-    if reason := explain_unkept_places(look.run.ranks, is_complete=look.steps_taken >= steps > FIRST_LOOK_STEPS):
+    return Jobs(suite, machine, folder, progress)
+
+
+def take_first_look(jobs: Jobs, variation: Variation = UNCHANGED) -> FirstLook:
+    """Run the command. It may finish or time out after two steps, and crash after a few."""
+    look = FirstLook(jobs, jobs.rerun("look", jobs.suite.cases[0], variation))
+    if reason := explain_unkept_places(look.run.ranks, is_complete=False):
         raise UsageError(without_suite_advice(reason))
-    ended_early = 2 <= look.steps_taken < steps and look.run.ending.status in ("finished", "timeout")
-    if (reason := find_run_error(look.run)) and not ended_early:
+    fewest_steps = 2 if look.run.ending.status in ("finished", "timeout") else _FEW_STEPS
+    if (reason := find_run_error(look.run)) and look.steps_taken < fewest_steps:
         raise FirstLookFailed(reason, look)
     return look
+
+
+def reveal_compiled_fp8(jobs: Jobs, case: Case, run: Run) -> Run:
+    """Give the run the traces of its probe rerun if those have fp8. Only the shadow step sees emulated fp8."""
+    if not run.ranks or not run.ranks[0].notes.get("graphs") or run.ending.status != "finished":
+        return run
+    traces = collect_deferred_probes(jobs, case, run)[: len(run.ranks)]
+    return replace(run, ranks=traces) if traces and infer_precision(traces) == "fp8" else run
 
 
 def parse_precisions(values: Sequence[str]) -> list[str]:

@@ -11,7 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convcheck.api import output
-from convcheck.api.first_look import Program, open_machine_without_suite, parse_precisions, take_first_look
+from convcheck.api.first_look import (
+    Program,
+    open_machine_without_suite,
+    parse_precisions,
+    prepare_first_look,
+    reveal_compiled_fp8,
+    take_first_look,
+)
 from convcheck.api.reference_trial import explain_failed_forcing, find_refusal, has_level_loss
 from convcheck.baseline import learning
 from convcheck.core.errors import RunError, UsageError
@@ -19,13 +26,12 @@ from convcheck.core.findings import scale_text
 from convcheck.core.formats import PRECISIONS, band_format
 from convcheck.judge import record
 from convcheck.judge.checks import precision
-from convcheck.judge.jobs import Jobs, Variation
 from convcheck.judge.notes import notes_on_overrides
 from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement
 from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
-from convcheck.suite.schema import Case
+from convcheck.suite.advice import without_suite_advice
 from convcheck.trace.events import BY_HAND
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
@@ -34,7 +40,8 @@ from convcheck.trace.usage import Usage
 
 FIRST_RUN_TIMEOUT = 120.0
 """The default time limit for the run that `init` observes, in seconds. Its other runs take no more steps."""
-_LAUNCHES = 4
+_LAUNCHES = 3
+"""The first look, the test of a forked run, and the reference."""
 
 
 @dataclass(frozen=True)
@@ -84,10 +91,16 @@ def _draft_suite(
     program: Program, steps: int, precisions: list[str], machine: Machine, folder: Path, progress: Progress
 ) -> Draft:
     limited = replace(program, timeout=program.timeout or FIRST_RUN_TIMEOUT)
-    look = take_first_look(limited, steps, _LAUNCHES, machine, folder, progress)
+    jobs = prepare_first_look(limited, steps, machine, folder, progress)
+    jobs.announce(_LAUNCHES)
+    look = take_first_look(jobs)
+    if look.run.ending.status not in ("finished", "timeout") and (reason := find_run_error(look.run)):
+        raise RunError(reason)
+    if reason := precision.explain_unkept_places(look.run.ranks, is_complete=look.has_reached_last_step):
+        raise UsageError(without_suite_advice(reason))
     preload, cases = look.find_preload(), look.jobs.suite.cases
     jobs = replace(look.jobs, suite=program.make_suite(look.steps_taken, cases, preload=preload))
-    seen = replace(look, run=_reveal_emulated_fp8(jobs, cases[0], look.run))
+    seen = replace(look, run=reveal_compiled_fp8(jobs, cases[0], look.run))
     forced = seen.choose_forced_precisions(precisions, bool(program.reference))
     observations = _describe_run(look.run, look.steps_taken)
     if seen.precision != look.precision:
@@ -101,7 +114,7 @@ def _draft_suite(
     jobs = replace(jobs, suite=trial)
     reference = jobs.reference()
     if seen.precision == "fp8":
-        reference = _reveal_emulated_fp8(jobs, trial.reference, reference)
+        reference = reveal_compiled_fp8(jobs, trial.reference, reference)
     draft = Draft(program, observations, steps, seen.precision, forced, preload, trial.forces_fp32)
     if trial.forces_fp32 and (why := explain_failed_forcing(reference, look.run)):
         machine.notice(why := trial.secrets.hidden_in_prose(why))
@@ -120,14 +133,6 @@ def _draft_suite(
         refusal=refusal and trial.secrets.hidden_in_prose(refusal),
         refresh_estimate=_estimate_refresh(steps, [seen.precision, *forced], reference, machine),
     )
-
-
-def _reveal_emulated_fp8(jobs: Jobs, case: Case, run: Run) -> Run:
-    """Return a rerun with the shadow step if it has fp8 matmuls, and else `run`. No other run sees emulated fp8."""
-    if not run.ranks or not run.ranks[0].applied:
-        return run
-    shadowed = jobs.rerun("shadow", case, Variation(eager=True))
-    return shadowed if shadowed.ranks and precision.infer_precision(shadowed.ranks) == "fp8" else run
 
 
 def _estimate_refresh(steps: int, precisions: list[str], timed: Run, machine: Machine) -> str:

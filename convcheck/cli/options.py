@@ -57,8 +57,7 @@ Quick = Annotated[
     bool,
     Option(
         "--quick",
-        help="Start the program fewer times, by not comparing its loss curve and gradients with the range that "
-        "rounding explains.",
+        help="Launch the program only once, and run the checks that need no fp32 reference. `fix` ignores this.",
     ),
 ]
 Writable = Annotated[

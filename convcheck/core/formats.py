@@ -57,6 +57,8 @@ FP32_TWIN_BITS = 18
 """A twin of the format fp32 keeps this mantissa. Its error then exceeds that of fp32's sums in any order."""
 MIN_LOSS_SCALE = 8
 """A smaller factor is not taken for a loss scale. It may be a loss weight, or the normal variation of a gradient."""
+MIN_TRAINING_SHARE = 1 / 4
+"""This share of the steps must remain after the initial skips, during which a dynamic loss scale settles."""
 MAX_LOSS_GAP = 0.02
 """The default limit on how much a format may raise the loss, as a share of the fp32 loss. See docs/verdicts.md."""
 

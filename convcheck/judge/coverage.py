@@ -16,7 +16,7 @@ from convcheck.judge.evidence import Evidence
 from convcheck.judge.intent import steps_with_unknown_targets
 from convcheck.runner.requirements import find_launched_count
 from convcheck.suite.schema import Case
-from convcheck.trace.events import Headroom, Modules
+from convcheck.trace.events import COMPILE_OFF, Headroom, Modules, Unprobed
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Fp8, Shadowed
 from convcheck.trace.signals import GRADIENT, LOSS, METRIC, UPDATE
@@ -57,8 +57,12 @@ def checks_that_ran(evidence: Evidence, not_checked: list[NotChecked]) -> list[s
 def list_unchecked_parts(case: Case, evidence: Evidence, quick: bool) -> Iterator[NotChecked]:
     """List the gaps that no check can report, because checks do not see how a case was configured or run."""
     if evidence.baseline and not evidence.has_twins:
-        why = "this is a quick check" if quick else "a failure had already decided the verdict"
+        why = "a failure had already decided the verdict"
         yield NotChecked("bands", f"the curves were not compared with the reference's, because {why}")
+    if evidence.trace.notes.get(COMPILE_OFF):
+        yield NotChecked("compiled code", "torch.compile was switched off, so that one launch could carry every probe")
+    if quick and (not evidence.probed(Shadowed) or any(x.rerun for x in evidence.probed(Unprobed))):
+        yield NotChecked("probes", "some need a launch of their own, which a quick check does not make", due=True)
     if rerun := next((x for x in evidence.reruns if x.due and x.problem), None):
         # The case's own run did finish, so this is not a fault of the program.
         reason = f"they need a separate run, and that run did not finish. {str(rerun.problem).splitlines()[0]}"

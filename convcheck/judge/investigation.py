@@ -83,7 +83,7 @@ class Investigation:
         return reference.compare_in_fp32
 
     def run_experiments(self, experiments: Sequence[Experiment]) -> None:
-        for experiment in experiments:
+        for experiment in () if self.jobs.quick else experiments:
             baseline = self.baseline
             if (baseline or not experiment.needs_baseline) and experiment.is_needed(self):
                 experiment.run(self)

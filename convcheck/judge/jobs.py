@@ -20,7 +20,17 @@ from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options, Training
 from convcheck.trace.folder import holds_a_run, own_names
 from convcheck.trace.search import SearchPlan
-from convcheck.trace.watch import Interventions, Numerics, ProbePlan, ReplayedStep, Settings, ShadowPlan, TwinId, Watch
+from convcheck.trace.watch import (
+    Interventions,
+    LengthPlan,
+    Numerics,
+    ProbePlan,
+    ReplayedStep,
+    Settings,
+    ShadowPlan,
+    TwinId,
+    Watch,
+)
 
 _TRAINER_FAULTS = {"forget", "miscompile", "fp8_scale"}
 _PRELOADED = ["torchvision", "convcheck.train.loop"]
@@ -46,6 +56,8 @@ class Variation:
     after_set_up: bool | None = None
     """Whether forced fp32 begins only at the first forward pass. The default is True for a quantised model."""
     search: SearchPlan | None = None
+    length: LengthPlan | None = None
+    force_amp_if_fp32: str | None = None
 
 
 UNCHANGED = Variation()
@@ -68,7 +80,7 @@ class Jobs:
     folder: Path
     progress: Progress = field(default_factory=Progress)
     quick: bool = False
-    """Whether to judge a case without bands if the baseline has no twins for it, instead of making them."""
+    """Whether a case is judged by its own run alone, with no rerun."""
     later_steps: int = 0
     """If the judged steps are only a first stage, the number of steps that other optimizers took after it."""
     amp_until_backward: bool = False
@@ -82,12 +94,13 @@ class Jobs:
     def folder_of(self, case: Case) -> Path:
         return self.folder / file_name(case.name)
 
-    def announce(self, launches: int) -> None:
-        """Tell the user, before the first launch, what starting their program many times can affect."""
+    def announce(self, launches: int, caveat: str = "") -> None:
+        """Tell the user, before the first launch, how often their program will start and what that can affect."""
         if self.suite.file.recipe is None:
             files = "" if self.machine.guards_python_only else " Its changes to files are discarded."
+            how_often = ("once" if launches == 1 else f"about {launches} times") + caveat
             self.progress.remark(
-                f"convcheck will start your program about {launches} times.{files} Experiment trackers run offline, "
+                f"convcheck will start your program {how_often}.{files} Experiment trackers run offline, "
                 "and pushes to the Hugging Face Hub are skipped. Its other network calls are real."
             )
 
@@ -140,8 +153,10 @@ class Jobs:
 
     def _is_quantised(self, case: Case) -> bool:
         """Whether the model is quantised. fp32 weights would quantise differently, so fp32 is then forced later."""
-        trial = replace(UNPROBED, steps=1, force_fp32=True, after_set_up=False)
-        ranks = self.rerun("set-up", case, trial).ranks
+        if case is self.suite.reference and self.suite.forces_fp32:  # unless it is, this is the reference's own run
+            ranks = self.rerun("reference", case, Variation(after_set_up=False)).ranks
+        else:
+            ranks = self.rerun("set-up", case, replace(UNPROBED, steps=1, force_fp32=True, after_set_up=False)).ranks
         # If there is no trace, a quantiser may have raised an error on the fp32 weights.
         return not ranks or any(tensor.quantised for _, tensor in ranks[0].tensors.values())
 
@@ -207,6 +222,7 @@ class Jobs:
                 force_fp32=is_forced,
                 after_set_up=is_forced and (self._is_quantised(case) if after_set_up is None else after_set_up),
                 force_amp=case.precision if case.force_amp and not is_forced else None,
+                force_amp_if_fp32=variation.force_amp_if_fp32,
                 amp_until_backward=self.amp_until_backward and case.force_amp and not is_forced,
                 keep_fp32=[] if is_forced else case.keep_fp32,
                 search=variation.search,
@@ -214,6 +230,7 @@ class Jobs:
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
             ),
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),
+            length=variation.length,
         )
 
     def _trainer_stages(self, case: Case, watch: Watch) -> list[list[str]]:

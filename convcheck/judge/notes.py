@@ -42,7 +42,8 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
         yield Note("intent", f"`intended: [{cause}]` has no effect, because no such difference was found.")
     if case.force_amp:
         scaling = ", with dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
-        yield Note("forced", f"convcheck ran the model's forward pass under {case.precision} autocast{scaling}.")
+        since = f", from step {trace.first_step_in_format} on" if trace.first_step_in_format > 1 else ""
+        yield Note("forced", f"convcheck ran the model's forward pass under {case.precision} autocast{scaling}{since}.")
     if case.command and trace.stop == "done":
         later = "If it trains a second model or stage after that, that part was not judged."
         yield Note("stopped", f"The program was stopped after step {len(trace.steps)}. {later}")

@@ -9,9 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from convcheck.judge.evidence import Rerun
-from convcheck.judge.jobs import Variation
+from convcheck.judge.evidence import Purpose, Rerun
+from convcheck.judge.jobs import Jobs, Variation
+from convcheck.runner.job import Run
+from convcheck.runner.run_errors import find_run_error
+from convcheck.suite.schema import Case
 from convcheck.trace.events import Unprobed
+from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Shadowed
 from convcheck.trace.watch import ProbePlan
@@ -28,6 +32,18 @@ def _lacks_shadow(trace: Trace, plan: ProbePlan) -> bool:
     if obstacles := [x for x in trace.probed(Unprobed) if x.probe == "shadow"]:
         return any(x.rerun for x in obstacles)
     return plan.shadow is not None and not trace.probed(Shadowed)
+
+
+def collect_deferred_probes(jobs: Jobs, case: Case, own: Run) -> list[Trace]:
+    """Make the probe rerun if this run needs one, and return the traces."""
+
+    def rerun(variation: Variation) -> Rerun:
+        run = jobs.rerun(Purpose.PROBES.value, case, variation)
+        return Rerun(Purpose.PROBES, run.ranks, problem=find_run_error(run))
+
+    trace, plan = merged(own.ranks), jobs.probes_of(case)
+    reruns = run_probes(rerun, trace, plan) if has_deferred_probes(trace, plan) else []
+    return [trace for x in reruns for trace in x.ranks]
 
 
 def run_probes(rerun: Callable[[Variation], Rerun], trace: Trace, plan: ProbePlan) -> list[Rerun]:

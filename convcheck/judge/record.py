@@ -23,7 +23,7 @@ from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.noise import with_noise
-from convcheck.judge.probe_rerun import has_deferred_probes, run_probes
+from convcheck.judge.probe_rerun import collect_deferred_probes
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import end_of_log, find_run_error
 from convcheck.suite.model import Suite
@@ -52,19 +52,6 @@ def runs_for(formats: list[str]) -> int:
     return 2 + TWINS * len(formats) if formats else 1
 
 
-def probe_reference(jobs: Jobs, first: Run) -> list[Trace]:
-    """Make the reference's probe rerun if it needs one, and return the traces."""
-    reference, trace = jobs.suite.reference, merged(first.ranks)
-
-    def rerun(variation: Variation) -> Rerun:
-        run = jobs.rerun("probe", reference, variation)
-        return Rerun(Purpose.PROBES, run.ranks, problem=find_run_error(run))
-
-    plan = jobs.probes_of(reference)
-    reruns = run_probes(rerun, trace, plan) if has_deferred_probes(trace, plan) else []
-    return [trace for x in reruns for trace in x.ranks]
-
-
 def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
     """Record a baseline with twins for these formats. The default is the formats that the suite's cases need.
 
@@ -91,7 +78,7 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     _require_finished(first, "The reference")
     if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
-    probe_traces = probe_reference(jobs, first)
+    probe_traces = collect_deferred_probes(jobs, suite.reference, first)
     flaws = collect_lints(first.ranks, probe_traces)
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
     for fault in distributed.check_ranks(Evidence(first.ranks, build(suite, first.ranks, {}), "fp32")):

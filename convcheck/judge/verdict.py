@@ -96,6 +96,8 @@ def unjudged(suite: Suite, case: Case) -> CaseResult:
 
 def _examine_variant(result: CaseResult, own: Investigation, explained: bool, variant: Case) -> CaseResult:
     """Run a changed copy of the case, and examine it in the case's place."""
+    if own.jobs.quick:
+        raise RunError("A quick check launches the program only once.")
     jobs = replace(own.jobs, folder=own.jobs.folder / "+reruns" / f"accepted-{len(variant.keep_fp32)}")
     run = jobs.run(variant)
     own.seconds[run.folder] = run.ending.seconds

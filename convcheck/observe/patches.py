@@ -24,6 +24,7 @@ from convcheck.observe.listener import Listener
 from convcheck.observe.observer import Observer
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.wrapping import Probing, around, entry_point, module_hook, pass_through, uncompiled
+from convcheck.trace.events import COMPILE_OFF
 
 
 def install(observer: Observer) -> None:
@@ -200,15 +201,15 @@ def _patch_compile(observer: Observer) -> None:
     def compile_(original: Any, model: Any = None, **options: Any) -> Any:
         if model is None:  # called as `@torch.compile(...)`, with options only
             return lambda decorated: torch.compile(decorated, **options)
+        is_allowed = all(intervention.allows_compiling for intervention in observer.interventions)
         # A library may compile functions that never run, so only a model or the program's own function counts here.
         file = getattr(getattr(model, "__code__", None), "co_filename", "")
         if not is_installed(file) or isinstance(getattr(model, "__self__", None), nn.Module):
-            observer.note({"compile_requested": 1})
+            observer.note({"compile_requested" if is_allowed else COMPILE_OFF: 1})
             observer.notify(Listener.compile_requested, functools.partial(original, **options))
         if options.get("backend", "inductor") == "inductor" and not private.find_missing("inductor"):
             # Dropout then draws the same masks as in eager mode, so a compiled case is comparable with its reference.
             importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
-        is_allowed = all(intervention.allows_compiling for intervention in observer.interventions)
         return original(model, **options) if is_allowed else model
 
 

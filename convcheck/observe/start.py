@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
+from convcheck.core.formats import FORMATS
 from convcheck.observe import patches, private, probes
 from convcheck.observe.integrations import flash_attn
 from convcheck.observe.integrations.held_out import HeldOutLoss
 from convcheck.observe.interventions import create_interventions
+from convcheck.observe.interventions.forced_amp import AutocastIfFp32
 from convcheck.observe.interventions.kept_fp32 import KeptFp32
 from convcheck.observe.interventions.trials import Trials
 from convcheck.observe.numerics import tf32
@@ -22,7 +24,9 @@ from convcheck.observe.numerics.memory import reuse_freed_memory
 from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.observer import Observer
 from convcheck.observe.probes.base import Emit
+from convcheck.observe.probes.next_step_origin import NextStepOriginProbe
 from convcheck.observe.probes.survey import SurveyProbe
+from convcheck.observe.run_length import RunLength
 from convcheck.observe.shadow.step import start_shadow_step
 from convcheck.observe.wrapping import entry_point
 from convcheck.trace import calls
@@ -39,6 +43,9 @@ def start() -> None:
     kernels.adds_fp32_attention = watch.interventions.force_fp32
     interventions = create_interventions(watch, kernels)
     observer = Observer(watch, folder, kernels, interventions)
+    if precision := watch.interventions.force_amp_if_fp32:
+        autocast = AutocastIfFp32(precision, observer.note)
+        interventions += [autocast, autocast.scaling] if FORMATS[precision].needs_scale else [autocast]
     emit_shadow: Emit = observer.emit
     if search := watch.interventions.search:
         interventions.append(trials := Trials(search, observer))
@@ -49,6 +56,8 @@ def start() -> None:
         *probes.create_probes(watch, observer.emit),
         *start_shadow_step(watch, emit_shadow),
         *([SurveyProbe(watch, observer.emit)] if watch.probes.survey else []),
+        *([NextStepOriginProbe(watch, observer.emit, observer.tracker)] if watch.probes.traces_next_step else []),
+        *([RunLength(observer)] if watch.length else []),
         HeldOutLoss(observer),
         *interventions,
     )
@@ -82,9 +91,9 @@ def _exit_if_torch_is_unsupported(watch: Watch) -> None:
     required = {"observer": "observe training"}
     if watch.numerics.twin:
         required |= {"kernels": "record a baseline", "twins": "record a baseline"}
-    if watch.interventions.force_amp:
+    if forced := watch.interventions.force_amp or watch.interventions.force_amp_if_fp32:
         required |= {"forced autocast": "force mixed precision"}
-    if watch.interventions.force_amp == "fp16":
+    if forced == "fp16":
         required |= {"forced scaling": "force fp16"}
     if watch.interventions.keep_fp32 or watch.interventions.search:
         required |= {"kept places": "keep a place in fp32"}

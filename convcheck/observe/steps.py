@@ -29,6 +29,8 @@ class StepTracker:
         self.depth = 0
         """The number of nested `optimizer.step()` calls that are running. Only the outermost one is an update."""
         self.last_step = last_step
+        self.has_restored_weights = False
+        """Whether a probe has undone the update that is about to be counted."""
         self._optimizer_count = 0
         self._updates_by_others = 0
         self._has_non_finite_weights = False
@@ -70,7 +72,7 @@ class StepTracker:
         self.done = max(self.done, self.step_of(index))
         self.records += 1
         self._updates_by_others = self._updates_by_others + 1 if index else 0
-        self._has_non_finite_weights = not is_finite
+        self._has_non_finite_weights, self.has_restored_weights = not (is_finite or self.has_restored_weights), False
         self._last_update_lacks_scale = self._scaler is None
         self.backwards, self._scaler = 0, None
 

@@ -47,6 +47,10 @@ class JobCache:
         self._stopped: dict[tuple[str, Path], Ending] = {}
         """Runs that were stopped early for one case's verdict. They are not shared: other cases need every step."""
 
+    def adopt(self, job: Job, run: Run) -> None:
+        """Let a finished run stand for another job, which would have trained in the same way."""
+        self._finished[job.key] = (run.folder, run.ending)
+
     def get(self, job: Job, folder: Path) -> Run:
         """Return the job's cached run, or run the job in `folder` if there is none."""
         key = job.key

@@ -16,6 +16,10 @@ Setting = bool | float | list[float] | str | None
 
 FORCED_AMP = "forced_amp"
 """A key in a step's notes, set when convcheck and not the program switched mixed precision on."""
+FORCED_FROM_STEP = "forced_from_step"
+"""The first step with that mixed precision, if it is not step 1."""
+COMPILE_OFF = "compile_off"
+"""A key in a step's notes, set when the program calls torch.compile and convcheck has switched that off."""
 FP32_MODULES = "fp32 modules"
 """The probe whose `Measurement` names the modules and lines that a mixed-precision program runs in fp32."""
 NONDETERMINISTIC = "nondeterministic_operators"

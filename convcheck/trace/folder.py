@@ -13,6 +13,8 @@ STOP = "convcheck-stop"
 """Creating this file ends the run."""
 IDLE = "convcheck-idle"
 """Marks a run in which an observed process ended without having begun to train."""
+LAST_STEP = "convcheck-last-step"
+"""Where the ranks agree on their number of steps, if they choose it themselves."""
 CURVES = "+curves.json"
 """The curves that `convcheck compare` read from a log."""
 _OWN = re.compile(
@@ -23,7 +25,7 @@ _OWN = re.compile(
 def own_names(folder: Path) -> list[Path]:
     """List the files that a run would overwrite. The file that `holds_a_run` looks for comes last."""
     paths = list(folder.iterdir()) if folder.is_dir() else []
-    return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP, IDLE)] + [
+    return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP, IDLE, LAST_STEP)] + [
         x for x in paths if x.name in (WATCH, CURVES)
     ]
 

@@ -60,6 +60,16 @@ class Trace:
         return self.records[-1].notes if self.records else {}
 
     @property
+    def first_step_in_format(self) -> int:
+        """A quick check forces mixed precision only once it has seen that the first step has none."""
+        return int(self.notes.get(events.FORCED_FROM_STEP, 1))
+
+    @property
+    def is_meant_to_compile(self) -> bool:
+        """Whether the program has compiled code, or would have if convcheck had not switched torch.compile off."""
+        return bool(self.notes.get("graphs") or self.notes.get(events.COMPILE_OFF))
+
+    @property
     def has_manual_updates(self) -> bool:
         """Whether the program updates its weights itself, with no optimizer."""
         return any(model.optimizer_class == events.BY_HAND for model in self.models)

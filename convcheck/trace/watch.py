@@ -91,6 +91,8 @@ class ProbePlan:
     """The steps at which modules are compared with copies of themselves."""
     origin_step: int | None = None
     """The step at which every operator is watched for the first inf or NaN."""
+    traces_next_step: bool = False
+    """Whether to watch every operator in the step after the first inf or NaN, for a run that is not repeated."""
     flow_step: int | None = None
     """The step at which every value is sketched, to find a first divergence. Parameters are sketched at all steps."""
     compile_modules: bool = False
@@ -103,8 +105,6 @@ class ProbePlan:
     """The steps after which the evaluation is shadowed too."""
     gap_steps: list[int] = field(default_factory=list)
     """The steps whose loss the shadow step also computes in fp32 throughout."""
-    opaque_step: int | None = None
-    """In a run with no other probe, the step at which to look for custom kernels that hide their matmuls."""
     survey: bool = False
     """Whether to list the modules that run and the lines that call them, for `convcheck fix`."""
 
@@ -150,6 +150,8 @@ class Interventions:
     """With `force_fp32`, the program first builds its model as usual, and the model is then cast to fp32."""
     force_amp: str | None = None
     """The precision of an autocast around each outermost forward. fp16 has dynamic loss scaling too."""
+    force_amp_if_fp32: str | None = None
+    """Like `force_amp`, but from step 2 on, and only if step 1 had no low precision of its own."""
     amp_until_backward: bool = False
     """With `force_amp`, autocast stays on after a training forward, so that it covers the loss too."""
     keep_fp32: list[str] = field(default_factory=list)
@@ -161,6 +163,15 @@ class Interventions:
 
 
 @dataclass(frozen=True)
+class LengthPlan:
+    """Lets the observer move the last step: later while a loss scale is still coming down, or earlier if slow."""
+
+    may_shorten: bool
+    may_force_fp16: bool = False
+    """Whether later runs of an fp32 program get a loss scale, which needs more steps."""
+
+
+@dataclass(frozen=True)
 class Watch:
     steps: int
     numerics: Numerics = field(default_factory=Numerics)
@@ -168,6 +179,7 @@ class Watch:
     interventions: Interventions = field(default_factory=Interventions)
     measure_gpu_memory: bool = False
     """The scheduler uses the measurement to decide whether later runs can share the GPU."""
+    length: LengthPlan | None = None
 
     def save(self, folder: Path) -> None:
         (folder / WATCH).write_text(json.dumps(asdict(self)), encoding="utf-8")
@@ -185,4 +197,5 @@ class Watch:
         if shadow := saved["probes"].get("shadow"):
             saved["probes"]["shadow"] = ShadowPlan(**shadow)
         parts = Numerics(**numerics), ProbePlan(**saved["probes"]), Interventions(**interventions)
-        return cls(saved["steps"], *parts, saved["measure_gpu_memory"])
+        length = LengthPlan(**saved["length"]) if saved.get("length") else None
+        return cls(saved["steps"], *parts, saved["measure_gpu_memory"], length)

@@ -5,16 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from convcheck.api.check import CheckRequest
-from convcheck.api.check_plan import choose_steps
-from convcheck.api.first_look import FirstLook, Program, parse_precisions, take_first_look
+from convcheck.api.first_look import FirstLook, Program, parse_precisions, prepare_first_look
 from convcheck.core.errors import UsageError
-
-
-@pytest.mark.parametrize(
-    ("seconds", "precisions", "steps"), [(0.1, ["fp16"], 40), (1, ["bf16"], 20), (9, ["bf16"], 10), (9, ["fp16"], 20)]
-)
-def test_slow_programs_get_fewer_steps_but_enough_for_a_loss_scale_to_settle(seconds, precisions, steps):
-    assert choose_steps(seconds, precisions) == steps
 
 
 @pytest.mark.parametrize(
@@ -46,7 +38,7 @@ def test_a_precision_is_forced_only_on_a_command_that_has_none(monkeypatch):
 def test_more_gpus_than_the_machine_has_are_refused_before_any_launch(tmp_path):
     machine = SimpleNamespace(hardware=SimpleNamespace(device="cuda", gpus=["the only one"]))
     with pytest.raises(UsageError, match="needs 2 GPUs"):
-        take_first_look(Program(["python", "a.py"], gpus=2), 3, 25, machine, tmp_path, None)
+        prepare_first_look(Program(["python", "a.py"], gpus=2), 3, machine, tmp_path, None)
 
 
 def test_a_secret_stays_out_of_the_command_that_reproduces_a_check():

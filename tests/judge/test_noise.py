@@ -164,9 +164,9 @@ def test_a_check_with_few_twins_tells_of_noise_that_widens_its_bands(lab, progra
 
 @only_experiments(RepeatReference, ProbeRerun)
 @pytest.mark.parametrize(("words", "cause"), [("bf16", None), ("bf16 coarse_angles", "precision-loss")])
-def test_a_quick_check_of_such_a_program_still_finds_the_line_that_loses_precision(lab, words, cause):
+def test_the_line_that_loses_precision_is_found_in_such_a_program_without_twins(lab, words, cause):
     case = {"name": "case", "command": f"{UNSEEDED} {words}", "precision": "bf16"}
-    jobs = replace(lab.jobs(steps=6, reference={"command": UNSEEDED}, cases=[case]), quick=True)
+    jobs = lab.jobs(steps=6, reference={"command": UNSEEDED}, cases=[case])
     result = judge(jobs, record(jobs, [], must_learn=False), jobs.suite.cases[0])
     assert (result.cause, result.reason) == (cause, None)
     assert result.notes_of("noise")

@@ -246,7 +246,7 @@ def _judge_gap(gap: LossGap, evidence: Evidence) -> Finding | Suspect | None:
         failure = _gap_finding(gap, evidence, "failure")
         # Compiled code rounds a matmul's operands and result as eager mode does. It may keep other values in fp32.
         is_from_matmul = any(cost.has_matmul for cost, _ in _main_costs(gap)[:1])
-        if evidence.trace.notes.get("graphs") and not is_from_matmul:
+        if evidence.trace.is_meant_to_compile and not is_from_matmul:
             return _suspect(failure.with_remarks(MEASURED_IN_EAGER_MODE), evidence)
         return failure
     if gap.floor.exceeds(limit) or gap.gap.exceeds(limit):

@@ -14,7 +14,7 @@ from typing import Literal
 
 from convcheck.baseline.learning import is_resumed
 from convcheck.core.findings import Finding, Verdicts, found, scale_text, some
-from convcheck.core.formats import HALF_DTYPES, name_of
+from convcheck.core.formats import HALF_DTYPES, MIN_TRAINING_SHARE, name_of
 from convcheck.judge.checks.clipping import find_clipping_difference
 from convcheck.judge.checks.cuda_autocast import describe_cuda_autocast
 from convcheck.judge.checks.optimizer import find_setting_differences
@@ -34,8 +34,6 @@ _MAX_ABSORBED = 2
 """Up to this many forward overflows on skipped steps are only a warning, since unusual batches explain them."""
 _COLLAPSE_SKIPS = 8
 """This many skips in a row mean that the scale has collapsed. No healthy batch needs such a sudden drop in scale."""
-_MIN_TRAINING_SHARE = 1 / 4
-"""This share of the steps must remain after the initial skips, during which a dynamic scale settles."""
 _SPARE_SKIPS, _SPARE_SHARE = 4, 1 / 5
 """The later skips allowed for unusual batches: this many, or this share of the steps if that is more."""
 _BLOW_UP_FACTOR = 10.0
@@ -180,8 +178,8 @@ def _with_fp32_rerun(finding: Finding, evidence: Evidence) -> Finding:
 
 
 def find_origin(evidence: Evidence) -> Origin | None:
-    """Return the operator that produced the inf or NaN, if a rerun traced it. A rank's last report is its best."""
-    origins = [origin for trace in evidence.probe_reruns for origin in trace.probed(Origin)[-1:]]
+    """Return the operator that produced the inf or NaN, if a run traced it. A rank's last report is its best."""
+    origins = [origin for trace in (*evidence.ranks, *evidence.probe_reruns) for origin in trace.probed(Origin)[-1:]]
     # The other ranks only inherit the value, through the all-reduce.
     return min(origins, key=lambda x: (not x.from_finite, _PHASES.index(x.phase)), default=None)
 
@@ -189,7 +187,7 @@ def find_origin(evidence: Evidence) -> Origin | None:
 def _describe_origin(evidence: Evidence) -> str:
     if (origin := find_origin(evidence)) is None:
         return ""
-    trace = next(x for x in evidence.probe_reruns if origin in x.probes)
+    trace = next(x for x in (*evidence.ranks, *evidence.probe_reruns) if origin in x.probes)
     when = f"{'After' if origin.phase == 'evaluation' else 'At'} step {origin.step}" + (
         f" on rank {trace.rank}" if trace.world > 1 else ""
     )
@@ -276,10 +274,16 @@ def _lower_scale_helps(skipped: list[Step], probes: list[Headroom], evidence: Ev
     return safe > 0 and sum(0 < (step.scale or 0) <= safe for step in skipped) < _COLLAPSE_SKIPS
 
 
+def _steps_in_format(trace: Trace) -> list[Step]:
+    """Leave out the first step of a run whose mixed precision was forced only after it."""
+    return [x for x in trace.steps if x.step >= trace.first_step_in_format]
+
+
 def is_scale_settling(trace: Trace) -> bool:
     """Whether a dynamic scale that started too high took most of the steps to come down, and is still above 1."""
-    settling = list(itertools.takewhile(lambda step: step.skipped, trace.steps))
-    if len(settling) <= (1 - _MIN_TRAINING_SHARE) * len(trace.steps):
+    steps = _steps_in_format(trace)
+    settling = list(itertools.takewhile(lambda step: step.skipped, steps))
+    if len(settling) <= (1 - MIN_TRAINING_SHARE) * len(steps):
         return False
     has_finite_losses = all(math.isfinite(step.loss or 0) for step in settling)
     return has_finite_losses and (settling[0].scale or 0) > (settling[-1].scale or 0) > 1
@@ -287,11 +291,11 @@ def is_scale_settling(trace: Trace) -> bool:
 
 def excessive_skips(trace: Trace) -> list[Step]:
     """Return the skipped steps if they are too many for the run to count as training, and else an empty list."""
-    steps = trace.steps
+    steps = _steps_in_format(trace)
     settling = list(itertools.takewhile(lambda step: step.skipped, steps))
     later = steps[len(settling) :]
     skipped = [step for step in later if step.skipped]
-    if len(later) < _MIN_TRAINING_SHARE * len(steps):
+    if len(later) < MIN_TRAINING_SHARE * len(steps):
         return settling + skipped
     streaks = [list(streak) for is_skip, streak in itertools.groupby(later, lambda step: step.skipped) if is_skip]
     if collapse := next((streak for streak in streaks if len(streak) >= _COLLAPSE_SKIPS), None):

@@ -63,7 +63,8 @@ def _find_wrong_step(ranks: list[Trace], declared: str, min_share: float, rnn_in
         multiplies = has_matmuls(trace.records)
         subject = "its matmuls and convolutions" if multiplies else "its operators (it has no matmul)"
         rank = f" on rank {trace.rank}" if trace.world > 1 else ""
-        for step, records in _group_by_step(trace.records).items():
+        judged = [x for x in trace.records if x.step >= trace.first_step_in_format]
+        for step, records in _group_by_step(judged).items():
             shares = work_shares(records) if has_matmuls(records) == multiplies else {}
             seen = f"The case declares {declared}, but {subject} ran as {describe_work(records)}{rank}."
             if shares and shares.get(declared, 0) < min_share:

@@ -62,7 +62,7 @@ _LARGE_LOST_SHARE = 0.5
 """A tensor that loses more than this share of its changes hardly trains, which fails the case."""
 OVER_REFERENCE = 2
 """A fault counts as shared if the case loses at most this many times what the reference loses in the same place."""
-MEASURED_IN_EAGER_MODE = "This was measured in a rerun without torch.compile, which may keep these values in fp32."
+MEASURED_IN_EAGER_MODE = "This was measured without torch.compile, which may keep these values in fp32."
 _ACCUMULATORS = ("add_", "addmm_", "baddbmm_", "addcmul_", "index_add", "scatter_add", "cumsum")
 _LOST_UPDATE_REMEDIES = {
     "weights": "Keep the weights in fp32 and use autocast, or keep fp32 master weights, or use stochastic rounding.",
@@ -85,7 +85,7 @@ def check_precision_loss(evidence: Evidence) -> Verdicts:
         yield NotChecked(f"precision-loss in {some(raised, 3)}", "the operator raised an error when it was run in fp32")
     unexplained = [x for x in _sorted_deviations(evidence) if not x.is_explained]
     for verdict in _judge_beside_reference(unexplained, _judge_deviations, evidence):
-        if isinstance(verdict, Finding) and verdict.severity == "failure" and evidence.trace.notes.get("graphs"):
+        if isinstance(verdict, Finding) and verdict.severity == "failure" and evidence.trace.is_meant_to_compile:
             yield Suspect(verdict.with_remarks(MEASURED_IN_EAGER_MODE))
         else:
             yield verdict

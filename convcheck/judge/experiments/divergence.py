@@ -48,7 +48,7 @@ class FirstDivergence(Experiment):
 
     def is_needed(self, investigation: Investigation) -> bool:
         failures = investigation.diagnosis.failures
-        if not failures or failures[0].source or investigation.jobs.quick:
+        if not failures or failures[0].source:
             return False
         if failures[0].cause == "recipe-unstable":  # the reference is stable, so the two differ somewhere
             return not any(x.cause in _OF_SETTINGS for x in failures)
@@ -99,7 +99,7 @@ class DifferenceInFp32(Experiment):
 
     def is_needed(self, investigation: Investigation) -> bool:
         evidence = investigation.evidence
-        if investigation.diagnosis.failures or evidence.intended or evidence.noise or investigation.jobs.quick:
+        if investigation.diagnosis.failures or evidence.intended or evidence.noise:
             return False
         # Dropout and BatchNorm depend on how the batch is split.
         depends_on_split = evidence.other_layout and (evidence.running_statistics or evidence.reference.drew_random)

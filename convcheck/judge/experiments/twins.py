@@ -45,7 +45,7 @@ class MissingTwins(Experiment):
         if evidence.has_twins:
             return _needs_fp8_twins(evidence) or _stored_twins_round_too_much(investigation)
         # Twins cost more than everything else, so they are made only if they can change the verdict.
-        return not investigation.jobs.quick and not investigation.diagnosis.is_decided
+        return not investigation.diagnosis.is_decided
 
     def run(self, investigation: Investigation) -> None:
         jobs, evidence, twin = investigation.jobs, investigation.evidence, investigation.twin

@@ -93,7 +93,7 @@ def fix_case(jobs: Jobs, case: Case, judge: Judge) -> CaseResult:
     jobs.progress.found(jobs.suite.name, case.name, targets)
     jobs.progress.remark(f"Looking for a fix for {case.name}. The search and the proof start the program again.")
     case = case.model_copy(update={"same_as": None, "precision": result.precision})
-    return _Fixer(_Attempt(replace(jobs, quick=False), case, result, Fix("not found", targets)), judge).run()
+    return _Fixer(_Attempt(jobs, case, result, Fix("not found", targets)), judge).run()
 
 
 class _Fixer:

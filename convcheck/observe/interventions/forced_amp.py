@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from convcheck.core.formats import FORMATS
+from convcheck.core.formats import FORMATS, name_of
 from convcheck.observe.interventions.base import Intervention
+from convcheck.observe.interventions.forced_scaling import ForcedScaling
 from convcheck.observe.listener import Update
 from convcheck.observe.numerics.cuda_lists import follow_cuda_lists
 from convcheck.observe.objects import widen_to_fp32
 from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.wrapping import module_hook
+from convcheck.trace.events import FORCED_AMP, FORCED_FROM_STEP, Step
 
 
 class _Outermost(threading.local):
@@ -68,6 +71,29 @@ class ForcedAutocast(Intervention):
         if state.module is None and state.autocast is not None:
             state.autocast.__exit__(None, None, None)
             state.autocast = None
+
+
+class AutocastIfFp32(ForcedAutocast):
+    """Leaves the first step as it is, and forces the precision from then on if that step had no low precision."""
+
+    def __init__(self, precision: str, note: Callable[[dict[str, str | int]], None]) -> None:
+        super().__init__(precision)
+        self._precision, self._note = precision, note
+        self._is_decided = False
+        self.scaling = ForcedScaling()
+        """It must be installed from the start, if the precision needs it."""
+        self.scaling.is_on = False
+
+    def install(self) -> None:
+        """Nothing is changed before the first step has ended."""
+
+    def update_recorded(self, record: Step) -> None:
+        used = {name_of(dtype) for dtype in record.compute or record.elements}
+        if not self._is_decided and used <= {"fp32", "tf32", name_of("float64")}:
+            super().install()
+            self.scaling.is_on = True
+            self._note({FORCED_AMP: self._precision, FORCED_FROM_STEP: record.step + 1})
+        self._is_decided = True
 
 
 def _can_enable_autocast(device: str) -> bool:

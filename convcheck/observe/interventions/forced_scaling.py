@@ -30,6 +30,7 @@ class ForcedScaling(Skipping):
     def __init__(self, initial_scale: float | None = None) -> None:
         super().__init__()
         self._scale, self._clean_steps = initial_scale or _INITIAL_SCALE, 0
+        self.is_on = True
         self._has_optimizer = self._is_scaled = False
         self._models: WeakSet[nn.Module] = WeakSet()
         self._leaves: list[torch.Tensor] = []
@@ -45,7 +46,7 @@ class ForcedScaling(Skipping):
         self._models.add(model)
 
     def adjust_grad_outputs(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
-        self._is_scaled = not pending.is_loss_scaled and all(map(torch.is_tensor, roots))
+        self._is_scaled = self.is_on and not pending.is_loss_scaled and all(map(torch.is_tensor, roots))
         if not self._is_scaled:
             return seeds
         seeds = [torch.ones_like(root) if seed is None else seed for root, seed in zip(roots, seeds, strict=True)]

@@ -55,6 +55,8 @@ class _Role(IntEnum):
 
 class NonFiniteOriginProbe(Probe):
     name = "origin"
+    reports_only_harm = False
+    """Whether to report an origin only if its value reached the loss, a gradient or an update."""
 
     def __init__(self, watch: Watch, emit: Emit) -> None:
         super().__init__(watch, emit)
@@ -106,6 +108,8 @@ class NonFiniteOriginProbe(Probe):
             self._report()
 
     def _report(self) -> None:
+        if self.reports_only_harm and _Role.CREATED_AND_HARMFUL not in self._first:
+            return
         if self._first and (origin := self._first[min(self._first)]) is not self._reported:
             self._reported = origin
             self.emit(origin)

@@ -38,7 +38,7 @@ class OpaqueKernelsProbe(Probe):
         self._matmul_count += 1
 
     def backward_begins(self, backward: Backward) -> None:
-        if backward.step not in (*self.plan.steps[:1], self.plan.opaque_step):
+        if backward.step not in self.plan.steps[:1]:
             return
         for node in nodes_of(backward.roots):
             is_custom = isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()

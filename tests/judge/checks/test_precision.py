@@ -131,7 +131,9 @@ def judge_own_kernel(lab, words):
 def test_a_kernel_of_the_programs_own_is_named_and_not_checked(lab):
     result = judge_own_kernel(lab, "")
     assert (result.outcome, result.ran_as) == ("passed", "100% fp32 of what was seen"), result.findings
-    assert ["Matmul on bf16" in x.reason for x in result.not_checked] == [True]
+    reasons = {x.check: x.reason for x in result.not_checked}
+    assert list(reasons) == ["precision of some kernels", "loss-gap"]
+    assert "Matmul on bf16" in reasons["precision of some kernels"]
 
 
 def test_an_elementwise_function_of_its_own_excuses_nothing(lab):

@@ -123,14 +123,14 @@ def test_different_data_are_first_tested_for_a_dependence_on_the_weights():
     assert needed(run)[0] == "WeightDependentInputs"
 
 
-@pytest.mark.parametrize(("rate", "quick", "expected"), [(None, False, True), (None, True, False), (0.5, False, False)])
-def test_missing_twins_are_made_only_if_they_can_change_the_verdict(rate, quick, expected):
+@pytest.mark.parametrize(("rate", "expected"), [(None, True), (0.5, False)])
+def test_missing_twins_are_made_only_if_they_can_change_the_verdict(rate, expected):
     run = healthy()
     if rate:
         run.at(1).groups[0]["lr"] = rate
     known = evidence(run)
     without_twins = replace(known, baseline=replace(known.baseline, spreads={}, early={}))
-    assert MissingTwins().is_needed(investigation(without_twins, quick)) == expected
+    assert MissingTwins().is_needed(investigation(without_twins)) == expected
 
 
 class Excusing(Experiment):

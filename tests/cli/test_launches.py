@@ -1,0 +1,94 @@
+"""How often `check` starts a program, as the program itself counts it, and what one launch is enough for."""
+
+import re
+
+import pytest
+
+from convcheck.core.findings import NEEDS_REFERENCE
+
+PROGRAM = """\
+import sys, torch
+print(file=open("launches", "a"))
+given = dict(word.partition("=")[::2] for word in sys.argv[1:])
+model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
+forward = torch.compile(model, backend="eager") if "compiled" in given else model
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+for step in range(1, int(given.get("steps", 100)) + 1):
+    x = torch.randn(64, 16)
+    with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in given):
+        logits = forward(x).float()
+    loss = torch.nn.functional.cross_entropy(logits, x[:, :4].argmax(1))
+    if step >= int(given.get("log_from", 1000)):
+        loss = loss + (logits - 100).log().mean()
+    if step >= int(given.get("sqrt_from", 1000)):
+        loss = loss + (logits * 0).sqrt().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+
+
+@pytest.fixture
+def check(cli, forked, tmp_path):
+    """Return a function that checks the program, and gives the command's outcome and the number of launches."""
+    (tmp_path / "counts.py").write_text(PROGRAM)
+
+    def run(flags, words=""):
+        (tmp_path / "launches").write_text("")
+        done = cli("check", "--writable", "launches", *flags.split(), "--", "python", "counts.py", *words.split())
+        return done, len((tmp_path / "launches").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize(("flags", "words"), [("", "bf16"), ("--precision bf16", "")])
+def test_a_healthy_program_starts_as_often_as_was_announced(cli, check, flags, words):
+    done, launches = check(f"--steps 12 {flags}", words)
+    result = cli.results()["bf16"]
+    assert (done.returncode, result["not_checked"], "the loss curve" in result["checks"]) == (0, [], True), done.stdout
+    # The fixture leaves out the test of a forked run.
+    assert launches + 1 == int(re.search(r"about (\d+) times", done.stdout)[1]) <= 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "words", "precision", "steps"),
+    [("", "bf16", "bf16", 40), ("", "steps=15", "bf16", 15), ("--precision fp16 --steps 12", "", "fp16", 12)],
+)
+def test_a_quick_check_has_every_probe_in_one_launch(cli, check, flags, words, precision, steps):
+    done, launches = check(f"--quick {flags}", words)
+    result = cli.results()[precision]
+    assert (done.returncode, launches, result["findings"], result["steps"]) == (0, 1, [], steps), done.stdout
+    assert {"operators against fp32", "modules against fp32 copies"} <= set(result["checks"])
+    assert ("gradient underflow" in result["checks"], len(result["loss_gap_steps"]) >= 3) == (precision == "fp16", True)
+    assert [x["check"] for x in result["not_checked"]] == [NEEDS_REFERENCE]
+    assert "is safe to switch on," not in done.stdout
+    assert ("--precision fp16." in done.stdout) == (words == "steps=15")
+
+
+def test_a_quick_check_takes_one_launch_for_each_precision(cli, check):
+    done, launches = check("--quick --steps 8 --precision bf16,fp16")
+    assert (done.returncode, launches, list(cli.results())) == (0, 2, ["bf16", "fp16"]), done.stdout
+
+
+def test_a_quick_check_says_that_it_did_not_compile(cli, check):
+    done, launches = check("--quick --steps 8", "bf16 compiled")
+    result = cli.results()["bf16"]
+    assert (done.returncode, launches, result["findings"]) == (0, 1, []), done.stdout
+    assert "compiled code" in [x["check"] for x in result["not_checked"]]
+
+
+@pytest.mark.parametrize(("fault", "code"), [("log_from", ".log()"), ("sqrt_from", ".sqrt()")])
+def test_the_origin_of_a_nan_comes_from_the_same_launch(cli, check, fault, code):
+    done, launches = check("--quick --steps 12", f"bf16 {fault}=6")
+    finding = cli.results()["bf16"]["findings"][0]
+    assert (done.returncode, launches, finding["cause"], finding["step"]) == (1, 1, "non-finite", 6), done.stdout
+    assert code in finding["source_text"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected", "reason"),
+    [("--precision fp16", 1, "already trains in bf16"), ("--reference other", 0, "cannot use --reference")],
+)
+def test_a_quick_check_refuses_what_it_cannot_do(check, flags, expected, reason):
+    done, launches = check(f"--quick --steps 4 {flags}", "bf16")
+    assert (done.returncode, launches, reason in done.stdout) == (2, expected, True)
