@@ -39,14 +39,15 @@ class Twin:
         self._stopped = True
         self._cache.clear()
 
-    def round(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
+    def round(self, tensor: torch.Tensor, fp8: str | None = None, size: int | None = None) -> torch.Tensor:
+        """Round on the grid for tensors of `size` elements, which by default is the tensor's own."""
         if self._stopped or self.is_exact():
             return tensor
         if tensor.dtype in HALF:  # some values move by one ulp, as if they had been rounded differently
-            return self.round(tensor.float(), fp8).to(tensor.dtype)
+            return self.round(tensor.float(), fp8, size).to(tensor.dtype)
         if tensor.dtype != torch.float32:
             return tensor
-        shift = self._shift(tensor.numel())
+        shift = self._shift(size or tensor.numel())
         dropped = FORMATS["fp32"].mantissa_bits - (FP8_MANTISSA_BITS[fp8] if fp8 else self._bits)
         # A NaN's bits may all be set, as CUDA's are. Rounding would carry into its sign, and leave a zero.
         rounded = (tensor * shift).nan_to_num_(math.nan, math.inf, -math.inf)
@@ -57,9 +58,26 @@ class Twin:
         return self._round_weights(tensor) if _is_whole_parameter(tensor) and not fp8 else self.round(tensor, fp8)
 
     def round_added(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Round a tensor that is added and not multiplied: a bias, a recurrent state or a mask."""
-        is_bias = tensor.ndim == 1 and _is_whole_parameter(tensor)
-        return self._round_weights(tensor) if is_bias else self._round_keeping_strides(tensor)
+        """Round a tensor that is added and not multiplied: a bias, a recurrent state or a mask.
+
+        This rounds the underlying memory, because attention kernels need a mask's padded or broadcast strides.
+        """
+        if not tensor.is_floating_point() or not is_dense(tensor) or not tensor.numel():
+            return tensor
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        memory = tensor.as_strided((span,), (1,))
+        rounded = self.round(memory)
+        # A mask's lowest finite value must not round to -inf, which would turn a fully masked row into NaN.
+        return torch.where(rounded.isinf(), memory, rounded).as_strided(tensor.shape, tensor.stride())
+
+    def round_bias(self, bias: torch.Tensor, rows: int) -> torch.Tensor:
+        """Round a linear layer's bias on the grid of its result, which has `rows` rows.
+
+        A real format has one grid for both, so small terms that are added to a large bias always round away. With two
+        grids they would sometimes round up, and the twin would keep information that the format loses.
+        """
+        rounded = self.round(bias, size=rows * bias.numel())
+        return torch.where(rounded.isinf(), bias, rounded)
 
     def _round_weights(self, tensor: torch.Tensor) -> torch.Tensor:
         """Round and cache weights, which are used several times between updates and never change if frozen."""
@@ -69,20 +87,10 @@ class Twin:
         state = tensor._version, storage_checksum(flat)  # a change through `.data` leaves the version as it was
         cached_state, rounded = self._cache.get(storage, (None, flat))
         if cached_state != state:
-            rounded = self.round(flat) if tensor.ndim > 1 else self._round_keeping_strides(flat)
+            rounded = self.round(flat) if tensor.ndim > 1 else self.round_added(flat)
             if cached_state or flat.nbytes + sum(x.nbytes for _, x in self._cache.values()) <= _MAX_CACHED_BYTES:
                 self._cache[storage] = state, rounded
         return view_like(rounded, tensor)
-
-    def _round_keeping_strides(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Round the underlying memory, because attention kernels need a mask's padded or broadcast strides."""
-        if not tensor.is_floating_point() or not is_dense(tensor) or not tensor.numel():
-            return tensor
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        memory = tensor.as_strided((span,), (1,))
-        rounded = self.round(memory)
-        # A mask's lowest finite value must not round to -inf, which would turn a fully masked row into NaN.
-        return torch.where(rounded.isinf(), memory, rounded).as_strided(tensor.shape, tensor.stride())
 
     def _shift(self, size: int) -> float:
         # The shift depends only on the tensor's size, so a weight rounds the same way in forward and backward and in

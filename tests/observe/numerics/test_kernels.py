@@ -202,6 +202,19 @@ def test_twins_round_what_autocast_rounds_besides_the_factors(name):
         kernels._library._destroy()
 
 
+@pytest.mark.parametrize("index", range(4))
+def test_a_twin_loses_small_terms_beside_a_large_bias_as_the_format_does(index):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(50, 4) / 50, torch.randn(30, 4), torch.linspace(600, 900, 30)
+    with torch.autocast("cpu"):
+        assert len(functional.linear(x, weight, bias).unique(dim=0)) == 1
+    kernels = Kernels(native_half=False, twin=Twin("bf16", index), forbid_tf32=False)
+    try:
+        assert len(functional.linear(x, weight, bias).unique(dim=0)) == 1
+    finally:
+        kernels._library._destroy()
+
+
 @pytest.mark.parametrize("index", range(8))
 def test_a_twin_keeps_a_masks_strides_and_its_lowest_number(index):
     mask = torch.full([3, 16], torch.finfo().min)[:, :5].expand(2, 3, 5)
