@@ -1,5 +1,8 @@
 # Never on pull requests: a self-hosted runner would run a stranger's code.
 #
+# The history is kept in the Actions cache, which drops what has been unused for seven days. A runner takes one job at
+# a time, so give each GPU machine one runner.
+#
 # Repository variables:
 #   CONVCHECK_GPUS  the runner's GPUs: 1 (the default), 2, 4 or 8. Cases that need more are left out.
 #   CONVCHECK_FULL  "true" adds suites/gpu, once the refresh workflow has recorded its baseline.

@@ -1,4 +1,7 @@
 # Records a baseline on the GPU runner, and proposes it in a pull request that shows old against new.
+#
+# The repository must let Actions open pull requests. One that is opened so starts no checks until it is closed and
+# reopened. Run this once for suites/gpu/rn50_full.yaml, which ships without a baseline.
 name: Refresh a baseline
 
 on:

@@ -34,7 +34,7 @@ def find_missing_lines(quoted, output):
     """Spacing and numbers may differ, except for line numbers. `...` stands for any text."""
     missing = []
     for line in quoted.splitlines():
-        pieces = re.split(rf"(?<![\w:]){NUMBER}", " ".join(line.split()))
+        pieces = re.split(rf"(?<![\w:]){NUMBER}", " ".join(line.split()).replace(" ...", "..."))
         pattern = NUMBER.join(re.escape(piece).replace(re.escape("..."), ".*") for piece in pieces)
         if not re.search(pattern, " ".join(output.split())):
             missing.append(line)
