@@ -60,7 +60,11 @@ MIN_LOSS_SCALE = 8
 MIN_TRAINING_SHARE = 1 / 4
 """This share of the steps must remain after the initial skips, during which a dynamic loss scale settles."""
 MAX_LOSS_GAP = 0.02
-"""The default limit on how much a format may raise the loss, as a share of the fp32 loss. See docs/verdicts.md."""
+"""The default limit on how much a format may raise the loss, as a share of the fp32 loss.
+
+In the tuning half of benchmarks/format_cost, no harmless program had a gap above 0.15%, and each harmed one had a floor
+of at least 3%.
+"""
 
 
 def name_of(dtype: str) -> str:

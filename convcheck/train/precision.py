@@ -1,5 +1,7 @@
 """Mixed precision on plain torch: apex's levels O0 to O3, and static or dynamic loss scaling.
 
+The levels follow apex's last source that has `amp` (commit e13873de).
+
 Every level and every scaler has the same interface, so that the training step has one path for all of them.
 """
 

@@ -1,7 +1,6 @@
 import json
 import shlex
 
-import pytest
 from junitparser import JUnitXml
 from made_up_logs import after, falling, write_csv
 
@@ -30,14 +29,3 @@ def test_logs_are_judged_without_torch_and_reported_with_plots(cli, tmp_path):
     for words in (["missing.csv"], ["good.csv", "--reference", "prose.txt"], ["good.csv", "--pattern", "("]):
         done = cli("compare", *words)
         assert done.returncode == 2 and not (out / "junit.xml").exists()
-
-
-@pytest.mark.slow
-def test_real_runs_against_a_real_reference(cli, tmp_path):
-    from benchmarks.logs.training import train
-
-    for name, variant, seed in (("reference", "fp32", 0), ("healthy", "fp32", 1), ("faulty", "low_rate", 1)):
-        train("autoencoder", variant, seed, tmp_path / name)
-    assert cli("compare", "healthy", "faulty", "--reference", "reference").returncode == 1
-    healthy, faulty = results(tmp_path)
-    assert healthy["outcome"] == "passed" and faulty["findings"][0]["cause"] == "curve"

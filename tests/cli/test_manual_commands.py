@@ -54,6 +54,7 @@ def test_a_page_can_be_followed(page, cli, tmp_path, forked, fewer_twins, monkey
         shutil.copytree(REPOSITORY / folder, tmp_path / folder)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # on a busy machine, a tiny program's threads mostly wait for each other
     output = ""
     for block in BLOCKS[page]:
         if block.file_name:

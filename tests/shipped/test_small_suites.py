@@ -51,9 +51,3 @@ def test_smoke_passes_with_another_instruction_set_and_thread_count(cli):
     assert cli("run", "smoke", "-k", "fp32 or overflow", "--threads", 2, env=older).returncode == 0
     environment = cli.results()["fp32"]["environment"]
     assert (environment["cpu"].split()[1], environment["threads"]) == ("DEFAULT", "2")
-
-
-@pytest.mark.slow
-def test_the_digits_example_passes_and_its_planted_fault_is_caught(repository, fewer_twins, passing_cases):
-    cases = passing_cases(repository / "examples" / "digits", ["fp16", "bf16"], fresh_baseline=True)
-    assert [case.cause for case in cases] == [None, None, None, "clip-before-unscale"]

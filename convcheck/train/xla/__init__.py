@@ -4,6 +4,10 @@
 
 The optimizer, the loss scaler and DDP's all-reduces stay in PyTorch. Importing this package does not import jax.
 
+It does not use torch_xla, for three reasons. That project has removed its CUDA support (pytorch/xla#9608). Each of its
+releases pins one release of torch, while a nightly job exists to try the newest. And it keeps tensors on a lazy device,
+where the observer's kernels and probes do not run. jax has the same compiler, and does not depend on torch.
+
 Start with `compiler.py`, which turns Dynamo's graph into ATen graphs. `executable.py` compiles and calls one such
 graph, using the jax function, or *lowering*, that `lowerings/` has for each operator.
 """
