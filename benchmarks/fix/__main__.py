@@ -117,7 +117,7 @@ def run_fix(program: Program, machine: Machine, out: Path) -> Score:
         return checks[-1][0]
 
     started = measure_cpu_seconds()
-    result = fix_case(jobs, jobs.suite.cases[0], check)
+    result = fix_case(jobs, jobs.suite.cases[0], check, times_steps=False)
     seconds = measure_cpu_seconds() - started - checks[0][1]
     proof = None
     if result.fix and result.fix.outcome in ("proven", "no gain"):

@@ -64,12 +64,16 @@ class Fix:
     places: list[KeptPlace] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)
     """The changes of setting, each as a sentence that says what to do."""
+    casts: list[KeptPlace] = field(default_factory=list)
+    """The lines whose casts to half precision a setting removes."""
+    rejected: list[str] = field(default_factory=list)
+    """The other remedies that were checked in full, each as a sentence that says why it was not enough."""
     obstacle: str = ""
     """Why no remedy was proven."""
     ran_as: list[str] = field(default_factory=list)
     """The precisions of the arithmetic, before and after."""
     step_seconds: list[float] = field(default_factory=list)
-    """The time of a step under the observer, before and after."""
+    """The time of a step under the observer, with no probes, before and after."""
     mixed_calls: list[str] = field(default_factory=list)
     """The calls outside the places that needed a cast to accept their fp32 results, each as an instruction."""
     is_transformers: bool = False

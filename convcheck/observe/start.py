@@ -15,6 +15,7 @@ from convcheck.observe.integrations import flash_attn
 from convcheck.observe.integrations.held_out import HeldOutLoss
 from convcheck.observe.interventions import create_interventions
 from convcheck.observe.interventions.forced_amp import AutocastIfFp32
+from convcheck.observe.interventions.forced_fp32 import NoCasts
 from convcheck.observe.interventions.kept_fp32 import KeptFp32
 from convcheck.observe.interventions.trials import Trials
 from convcheck.observe.numerics import tf32
@@ -46,6 +47,8 @@ def start() -> None:
     if precision := watch.interventions.force_amp_if_fp32:
         autocast = AutocastIfFp32(precision, observer.note)
         interventions += [autocast, autocast.scaling] if FORMATS[precision].needs_scale else [autocast]
+    if watch.interventions.settings.no_casts:
+        interventions.insert(0, NoCasts(observer.emit))  # its hook must see a model's inputs first
     emit_shadow: Emit = observer.emit
     if search := watch.interventions.search:
         interventions.append(trials := Trials(search, observer))

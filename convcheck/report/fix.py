@@ -54,18 +54,27 @@ def describe_fix(case: CaseResult) -> list[str]:
     if fix.outcome == "not precision":
         return ["The check did not trace this fault to precision, so nothing was searched. Follow its finding above."]
     if fix.outcome == "not found":
-        return ["No fix was found.", *_describe_changes(fix), fix.obstacle]
+        return ["No fix was found.", *_describe_changes(fix), fix.obstacle, *_describe_rejected(fix)]
     if fix.outcome == "no gain":
         conclusion = f"To remove the finding, nearly all of the model must stay in fp32. So {case.precision} "
         conclusion += "has nothing to offer it" + ("." if case.failures else ", unless you accept that warning.")
         return [conclusion, *_describe_changes(fix), *_describe_cost(case, fix)]
     removed = [f"  {x.cause}: {x.seen or x.message}" for x in fix.findings]
     lines = ["The fix is proven: a full check passes with it. Without it, the check finds:", *removed, "The fix:"]
-    return [*lines, *_describe_changes(fix), *_describe_cost(case, fix), *_describe_edits(case, fix)]
+    lines += [*_describe_changes(fix), *_describe_rejected(fix), *_describe_cost(case, fix)]
+    return [*lines, "convcheck has not changed your files.", *_describe_edits(case, fix)]
+
+
+def _describe_rejected(fix: Fix) -> list[str]:
+    return ["Also tried:", *(f"  {x}" for x in fix.rejected)] if fix.rejected else []
 
 
 def _describe_changes(fix: Fix) -> list[str]:
     lines = [f"  {x}" for x in fix.settings]
+    if fix.casts:
+        lines.append("  These lines make the casts:")
+        lines += [f"    {x.place}: {''.join(x.lines).strip()}" for x in fix.casts[:_MOST_QUOTED_LINES]]
+        lines += ["    ..."] if len(fix.casts) > _MOST_QUOTED_LINES else []
     for kept in fix.places:
         subject = f"module `{kept.place}`" if kept.place[0].isdigit() and ":" not in kept.place else f"`{kept.place}`"
         lines.append(f"  Keep {subject} in fp32. {kept.figures or 'The check named it, and no trial measured it.'}")
@@ -75,12 +84,14 @@ def _describe_changes(fix: Fix) -> list[str]:
 
 def _describe_cost(case: CaseResult, fix: Fix) -> list[str]:
     work, lines = "matmuls" if case.has_matmuls else "operators", []
-    if shares := [f"as {x} {when}" for x, when in zip(fix.ran_as, ("before", "after"), strict=False) if x]:
+    if len(set(fix.ran_as)) == 1 and fix.ran_as[0]:
+        lines.append(f"The {work} ran as {fix.ran_as[0]}, both before and after.")
+    elif shares := [f"as {x} {when}" for x, when in zip(fix.ran_as, ("before", "after"), strict=False) if x]:
         lines.append(f"The {work} ran {', and '.join(shares)}.")
     if fix.step_seconds:
         before, after = (f"{float(f'{1000 * x:.3g}'):,g} ms" for x in fix.step_seconds)
-        caveat = " Keeping a place from outside slows every torch call, which the edit does not." if fix.places else ""
-        lines.append(f"In one run of each under convcheck, a step took {before} before and {after} after.{caveat}")
+        overhead = "convcheck's own overhead" + (", which is larger while it keeps a place" if fix.places else "")
+        lines.append(f"A step took {before} before and {after} after. These times include {overhead}.")
     return lines
 
 
@@ -101,8 +112,12 @@ def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
     lines.append("The proof kept the places from outside, so run `convcheck check` again after the edit.")
     if modules and fix.is_transformers:
         names = list(dict.fromkeys(re.sub(r"^.*\*\.", "", x) for x in modules))
-        lines.append("Transformers applies this list when it loads a model in fp16. It has no effect on autocast.")
-        lines.append(f"  _keep_in_fp32_modules = {json.dumps(names)}")
+        lines.append(
+            f"If `from_pretrained` loads the weights in {case.precision}, add these names to this list of the model's "
+            "class. The list has no effect on autocast, which needs the edit above."
+        )
+        strict = "" if case.precision == "fp16" else "_strict"  # Transformers applies the plain list only to fp16
+        lines.append(f"  _keep_in_fp32_modules{strict} = {json.dumps(names)}")
     flags = shlex.join(word for place in case.keep_fp32 for word in ("--keep-fp32", place))
     lines.append(f"To check it with no edit, pass {flags}, or give the case this key in its suite:")
     return [*lines, f"  keep_fp32: {json.dumps(case.keep_fp32)}"]

@@ -116,8 +116,14 @@ def further_warnings(case: CaseResult) -> list[Finding]:
 
 def describe_case(suite: str, case: CaseResult) -> str:
     """Describe a case's result in full: its headline, with the details indented below."""
-    first = f"{case.outcome.upper()} {label(suite, case.name)}  {headline(case)}".rstrip()
+    outcome = "FIX FOUND" if has_proven_fix(case) else case.outcome.upper()
+    first = f"{outcome} {label(suite, case.name)}  {headline(case)}".rstrip()
     return "\n".join([first, *(f"  {line}" for line in details(case))])
+
+
+def has_proven_fix(case: CaseResult) -> bool:
+    """Whether the result is that of a proof by `convcheck fix`, and not that of the program as it stands."""
+    return case.fix is not None and case.fix.outcome == "proven"
 
 
 def headline(case: CaseResult) -> str:
@@ -126,8 +132,8 @@ def headline(case: CaseResult) -> str:
         return one_line(split_reason(case)[0])
     if not case.failures:
         warnings = sorted(case.warnings, key=lambda x: x.cause != "no-bands")
-        fixed = case.fix.findings if case.fix and case.fix.outcome == "proven" else []
-        parts = [*(f"fixed: {x.cause}" for x in fixed), *(_name_warning(case, x) for x in warnings)]
+        fixed = case.fix.findings if case.fix and has_proven_fix(case) else []
+        parts = [*(f"passes with the fix for {x.cause}" for x in fixed), *(_name_warning(case, x) for x in warnings)]
         return "; ".join(dict.fromkeys(parts))
     lead = title(case.failures[0])
     if case.outcome == "passed":
@@ -251,7 +257,8 @@ def conclude(case: CaseResult) -> str:
     elif case.outcome == "passed":
         among_doubts = ("bands", NEEDS_REFERENCE)
         unchecked = ", ".join(dict.fromkeys(x.check for x in case.not_checked if x.check not in among_doubts))
-        conclusion = _conclude_pass(case) + (f"; not checked: {unchecked}." if unchecked else ".")
+        conclusion = "With the fix, " if has_proven_fix(case) else ""
+        conclusion += _conclude_pass(case) + (f"; not checked: {unchecked}." if unchecked else ".")
     elif case.force_amp and case.outcome == "failed" and case.cause != "unexpected-pass":
         unsafe = f"{case.precision} is not safe to switch on"
         conclusion = "" if _first_failure_says(case, unsafe) else f"{unsafe} for this program as it is."
@@ -302,7 +309,6 @@ def _conclude_pass(case: CaseResult) -> str:
     gap = "" if case.loss_gap is None else f", with a loss gap of {_loss_gap_and_share(case)}"
     terms = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
     terms += f", while {some([f'`{x}`' for x in case.keep_fp32])} ran in fp32" if case.keep_fp32 else ""
-    terms += ", with the changed setting" if case.fix and case.fix.outcome == "proven" and case.fix.settings else ""
     if doubts:
         passed = "passed a quick check of" if lacks_bands(case) else "passed over"
         unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
@@ -427,7 +433,7 @@ def footnotes(suite: SuiteResult) -> list[str]:
 
 def _describe_fp16_range(case: CaseResult) -> list[str]:
     sizes = {"activation": case.largest_activation, "gradient, with any loss scale,": case.largest_gradient}
-    found = [f"largest {kind} is {float(f'{size:.3g}'):,g}" for kind, size in sizes.items() if size is not None]
+    found = [f"largest fp16 {kind} is {float(f'{size:.3g}'):,g}" for kind, size in sizes.items() if size is not None]
     return [f"The {' and the '.join(found)}; fp16 overflows above 65,504."] if found else []
 
 
@@ -443,4 +449,6 @@ def count_outcomes(results: Results) -> dict[str, str]:
 
 def tally(results: Results) -> str:
     counts = ", ".join(count_outcomes(results).values()) or "no case was selected"
+    if fixed := sum(map(has_proven_fix, results.cases)):
+        counts += " with a fix" if fixed == len(results.cases) else f" ({fixed} passed with a fix)"
     return f"interrupted: {counts}" if results.interrupted else counts

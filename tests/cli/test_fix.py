@@ -7,6 +7,7 @@ from chosen_experiments import only_experiments
 
 from convcheck.judge.experiments.reference import Replay
 from convcheck.judge.experiments.reruns import NonFiniteOrigin, ProbeRerun
+from convcheck.trace.watch import ProbePlan, Watch
 
 TWO_FAULTS = """\
 import torch
@@ -33,6 +34,30 @@ def test_the_command_that_check_ends_with_mends_a_line_and_a_layer(cli, tmp_path
     assert (command[1], done.returncode, result["keep_fp32"]) == ("fix", 0, ["train.py:8", "2"]), done.stdout
     assert "Trial 2" in done.stdout and "with InFp32():" in done.stdout
     assert (tmp_path / "train.py").read_text() == TWO_FAULTS
+
+
+HALF_WEIGHTS = """\
+import torch
+torch.manual_seed(0)
+net = torch.nn.Linear(16, 4).bfloat16()
+optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+for x in torch.randn(8, 64, 16):
+    y = net(x.to(torch.bfloat16))
+    torch.nn.functional.cross_entropy(y.float(), x[:, :4].argmax(1)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@only_experiments(ProbeRerun)
+def test_the_remedy_for_half_precision_weights_names_the_casts(cli, tmp_path, forked):
+    (tmp_path / "train.py").write_text(HALF_WEIGHTS)
+    done = cli("fix", "--", "python", "train.py")
+    result = cli.results()["bf16"]
+    assert (done.returncode, result["force_amp"], result["keep_fp32"]) == (0, False, []), done.stdout
+    assert [x["place"] for x in result["fix"]["casts"]] == ["train.py:3", "train.py:6"]
+    timed = [Watch.load(x.parent).probes for x in tmp_path.glob("**/timing-*/watch.json")]
+    assert len(result["fix"]["step_seconds"]) == 2 and timed == [ProbePlan()] * 2
 
 
 @only_experiments(Replay)

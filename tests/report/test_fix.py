@@ -12,7 +12,7 @@ from torch import nn
 
 from convcheck.core.findings import found
 from convcheck.core.results import CaseResult, Fix, KeptPlace, Results, SuiteResult
-from convcheck.report import html, junit, markdown
+from convcheck.report import html, junit, markdown, text
 from convcheck.report.fix import describe_fix, edit_lines, edit_modules, write_definitions
 from convcheck.report.stored import Stored
 
@@ -28,10 +28,19 @@ def test_every_report_has_the_fix_with_its_line_as_text(tmp_path):
         assert "y = (x &lt; 1).half()" in page and "81% fp16" in page
 
 
+def test_a_proof_does_not_read_as_a_pass_of_the_program_as_it_stands():
+    results = Results([SuiteResult("suite", "suite.yaml", [CASE])])
+    assert not text.describe_case("suite", CASE).startswith("PASSED")
+    assert all("with the fix" in x.lower() for x in (text.headline(CASE), text.conclude(CASE)))
+    assert text.tally(results) == "1 passed with a fix"
+
+
 def test_the_key_is_valid_yaml_and_transformers_gets_its_names():
     lines = describe_fix(replace(CASE, fix=replace(FIX, is_transformers=True)))
     assert YAML().load(lines[-1]) == {"keep_fp32": CASE.keep_fp32}
     assert '  _keep_in_fp32_modules = ["mlp.wo"]' in lines
+    in_bf16 = replace(CASE, precision="bf16", fix=replace(FIX, is_transformers=True))
+    assert '  _keep_in_fp32_modules_strict = ["mlp.wo"]' in describe_fix(in_bf16)
     assert not any("_keep_in_fp32_modules" in line for line in describe_fix(CASE))
 
 

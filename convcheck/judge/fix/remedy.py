@@ -15,10 +15,10 @@ from convcheck.judge.checks.scaling import choose_scale, safe_scales
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.fix.search import Search
 from convcheck.judge.investigation import Investigation
-from convcheck.judge.jobs import Jobs
+from convcheck.judge.jobs import UNPROBED, Jobs
 from convcheck.suite.model import file_name
 from convcheck.suite.schema import Case
-from convcheck.trace.events import Headroom, KeptPlaces, Step
+from convcheck.trace.events import UNDONE_CASTS, Headroom, KeptPlaces, Step
 from convcheck.trace.reader import read_run
 from convcheck.trace.shadow_events import LostChange
 from convcheck.trace.usage import Usage
@@ -32,6 +32,7 @@ _OF_ROUNDING = ("precision-loss", "lost-updates")
 _OF_PRECISION = (*_OF_PLACES, *_OF_LOSS_SCALE, *_OF_ROUNDING)
 _MOST_ROUNDS = 3
 """One finding can hide another, so a remedy is extended for what its check still finds."""
+_TIMED_STEPS = 8
 _DEFAULT_SCALE = 2.0**16
 _SCALER_CALLS = "`scaler.scale(loss).backward()`, `scaler.step(optimizer)` and `scaler.update()`"
 
@@ -61,6 +62,8 @@ class _Attempt:
     case: Case
     result: CaseResult
     fix: Fix
+    remedy: str = ""
+    """The remedies in a few words."""
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -79,8 +82,13 @@ class _Attempt:
         shares = work_shares(self.later_steps)
         return not any(x.figures for x in self.fix.places) or shares.get("fp32", 0) <= 1 - MIN_SHARE
 
+    def time_step(self) -> float | None:
+        """Launch the case again without probes, because those slow a faulty run much more than a healthy one."""
+        steps = min(_TIMED_STEPS, self.jobs.suite.steps)
+        return Usage.load(self.jobs.rerun("timing", self.case, replace(UNPROBED, steps=steps)).folder).step_seconds
 
-def fix_case(jobs: Jobs, case: Case, judge: Judge) -> CaseResult:
+
+def fix_case(jobs: Jobs, case: Case, judge: Judge, times_steps: bool = True) -> CaseResult:
     """Return the result of the proof if a remedy is proven, and otherwise the case's own. `fix` is set in both."""
     case = case.model_copy(update={"expect": None})
     result = judge(jobs, case)
@@ -93,12 +101,12 @@ def fix_case(jobs: Jobs, case: Case, judge: Judge) -> CaseResult:
     jobs.progress.found(jobs.suite.name, case.name, targets)
     jobs.progress.remark(f"Looking for a fix for {case.name}. The search and the proof start the program again.")
     case = case.model_copy(update={"same_as": None, "precision": result.precision})
-    return _Fixer(_Attempt(jobs, case, result, Fix("not found", targets)), judge).run()
+    return _Fixer(_Attempt(jobs, case, result, Fix("not found", targets)), judge, times_steps).run()
 
 
 class _Fixer:
-    def __init__(self, original: _Attempt, judge: Judge) -> None:
-        self._original, self._judge = original, judge
+    def __init__(self, original: _Attempt, judge: Judge, times_steps: bool) -> None:
+        self._original, self._judge, self._times_steps = original, judge, times_steps
         self._attempts: list[_Attempt] = []
         self._searches: list[Search] = []
 
@@ -193,7 +201,7 @@ class _Fixer:
         # A folder of the suite's own level, so that the next command can find and remove its runs.
         base = self._original.jobs.folder
         jobs = replace(jobs, folder=base.with_name(f"{base.name}+fix{len(self._attempts) + 1}-{file_name(case.name)}"))
-        self._attempts.append(_Attempt(jobs, case, self._judge(jobs, case), fix))
+        self._attempts.append(_Attempt(jobs, case, self._judge(jobs, case), fix, remedy))
         if left := list_targets(self._attempts[-1].result):
             words = f"With {remedy}, {case.name} still has {left[0].cause}. {left[0].seen}"
             jobs.progress.remark(jobs.suite.secrets.hidden_in_prose(words))
@@ -205,10 +213,11 @@ class _Fixer:
             last.fix,
             is_transformers=any(x.is_transformers for x in self._searches),
             trials=sum(len(x.trials) for x in self._searches),
+            rejected=[_explain_rejection(x) for x in self._attempts if x is not last],
         )
         if not self._is_fixed(last):
             return replace(before, fix=replace(fix, obstacle=self._explain_failure(last)))
-        times = [Usage.load(Path(str(x.folder))).step_seconds for x in (before, after)]
+        times = [x.time_step() for x in (self._original, last)] if self._times_steps and last.has_gain else []
         step_seconds = [x for x in times if x] if all(times) else []
         casts = dict.fromkeys(cast for x in last.evidence.trace.probed(KeptPlaces) for cast in x.mixed_calls)
         fix = replace(
@@ -217,7 +226,10 @@ class _Fixer:
         fix = replace(fix, mixed_calls=list(map(last.jobs.suite.secrets.hidden_in_prose, casts)))
         if not last.has_gain:
             return replace(before, fix=replace(fix, outcome="no gain"))
-        return replace(after, fix=replace(fix, outcome="proven"))
+        undone = dict.fromkeys(line for x in last.evidence.measured(UNDONE_CASTS) for line in x.values)
+        fix = replace(fix, outcome="proven", casts=list(map(Search(last.jobs, last.case).describe, undone)))
+        # The proof of a setting may force autocast on a program that already trains in half precision.
+        return replace(after, fix=fix, force_amp=before.force_amp)
 
     def _explain_failure(self, last: _Attempt) -> str:
         if last is self._original:
@@ -226,6 +238,16 @@ class _Fixer:
             return f"The check of these changes could not be judged. {last.result.reason.splitlines()[0]}"
         left = list_targets(last.result)[0]
         return f"With these changes, the check still finds {left.cause}. {left.seen or ''}".rstrip()
+
+
+def _explain_rejection(attempt: _Attempt) -> str:
+    if left := list_targets(attempt.result):
+        reason = f"the check still finds {left[0].cause}"
+    elif attempt.result.outcome != "passed":
+        reason = "the check could not be judged"
+    else:
+        reason = "the check passes, but nearly all of the model is in fp32"
+    return attempt.jobs.suite.secrets.hidden_in_prose(f"With {attempt.remedy}, {reason}.")
 
 
 def _is_in_optimizer_step(finding: Finding, evidence: Evidence) -> bool:

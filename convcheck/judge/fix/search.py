@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import math
 import os
+from collections.abc import Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 
@@ -43,7 +44,7 @@ class Search:
     def find_places(self, findings: list[Finding], evidence: Evidence) -> list[KeptPlace]:
         if findings[0].cause == "lost-updates":  # an optimizer often creates its state where it updates it
             scopes = dict.fromkeys(find_scope(x.source, self._read) for x in findings if x.source)
-            return [self._describe(scope, []) for scope in scopes if scope]
+            return [self.describe(scope) for scope in scopes if scope]
         if (planned := plan_search(findings, evidence)) and (survey := self._take_survey()):
             plan, suspects = planned
             narrow, wide = list_candidates(suspects, survey, self._read)
@@ -55,7 +56,7 @@ class Search:
             f"Trials found no place for {self.case.name}, so those that the check names are tried."
         )
         named = dict.fromkeys(x.source or _find_module(x.where, evidence) for x in findings)
-        return [self._describe(place, []) for place in named if place]
+        return [self.describe(place) for place in named if place]
 
     def _take_survey(self) -> Survey | None:
         run = self.jobs.rerun("survey", self.case, Variation(steps=1, eager=True, probes=ProbePlan(survey=True)))
@@ -93,11 +94,11 @@ class Search:
                 return future.result()
 
     def _add(self, plan: SearchPlan, trial: Trial) -> None:
-        again = " again" if any(x.places == trial.places for x in self.trials) else ""
+        again = ", on another batch" if any(x.places == trial.places for x in self.trials) else ""
         self.trials.append(trial)
-        kept = some([f"`{_shorten(x)}`" for x in trial.places], 3) or "nothing more"
+        kept = f"with {some([f'`{_shorten(x)}`' for x in trial.places], 3)} in fp32" if trial.places else "as it is"
         seen = describe_figure(plan.measure, trial.figure)
-        line = f"Trial {len(self.trials)} for {self.case.name}: with {kept} in fp32{again}, {seen}."
+        line = f"Trial {len(self.trials)} for {self.case.name}, {kept}{again}: {seen}."
         self.jobs.progress.remark(self.jobs.suite.secrets.hidden_in_prose(line))
 
     def _describe_group(
@@ -107,14 +108,15 @@ class Search:
         before = describe_figure(plan.measure, max(x for place in group for x in measured[kept - {place}]))
         after = describe_figure(plan.measure, max(measured[kept]))
         figures = f"In a trial without this place, {before}. With it, {after}."
-        return replace(self._describe(name_group(group), suspects), figures=figures)
+        return replace(self.describe(name_group(group), suspects), figures=figures)
 
-    def _describe(self, text: str, suspects: list[Suspect]) -> KeptPlace:
+    def describe(self, text: str, suspects: Sequence[Suspect] = ()) -> KeptPlace:
+        """Quote the lines of a place."""
         if isinstance(place := parse_place(text), LinePlace):
             lines = [x.rstrip() for x in self._read(place.file)[place.lines.start - 1 : place.lines.stop - 1]]
         else:
             source = next((x for module, x in suspects if x and module and place.contains(module)), None)
-            quoted = self._describe(source, []) if source else KeptPlace("")
+            quoted = self.describe(source) if source else KeptPlace("")
             lines = [f"{quoted.place}: {line.strip()}" for line in quoted.lines]
         return KeptPlace(_shorten(text), list(map(self.jobs.suite.secrets.hidden, lines)))
 

@@ -37,7 +37,6 @@ def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
         Replay(requested.replay) if requested.replay else None,
         Eager(requested.keep_checkpointing) if requested.eager else None,
         ForcedFp32(requested.after_set_up) if requested.force_fp32 else None,
-        ForcedFp32(after_set_up=False, keeps_amp=True) if settings.no_casts else None,
         ForcedAutocast(requested.force_amp, requested.amp_until_backward) if requested.force_amp else None,
         ForcedScaling(settings.loss_scale) if needs_scaler else None,
         InitialScale(settings.loss_scale) if settings.loss_scale else None,

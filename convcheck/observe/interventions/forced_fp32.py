@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,18 +14,17 @@ from convcheck.observe.interventions.settings import override_arguments
 from convcheck.observe.listener import Update
 from convcheck.observe.model import find_roots
 from convcheck.observe.objects import widen_to_fp32
-from convcheck.observe.source import is_observer_frame
+from convcheck.observe.source import find_running_lines, is_observer_frame
 from convcheck.observe.tensors import HALF
 from convcheck.observe.wrapping import around, pass_through
+from convcheck.trace.events import UNDONE_CASTS, Measurement
 
 _ORIGINAL_TO = torch.Tensor.to
 _FSDP_POLICY_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype")
 
 
 class ForcedFp32(Intervention):
-    def __init__(self, after_set_up: bool, keeps_amp: bool = False) -> None:
-        self._keeps_amp = keeps_amp
-        """Whether autocast and GradScaler stay on, so that only the explicit casts are undone."""
+    def __init__(self, after_set_up: bool) -> None:
         self._is_waiting = after_set_up
         """Whether the cast to fp32 is deferred to the first forward, so that the model is first built as usual."""
         self._in_optimizer = False
@@ -32,9 +32,11 @@ class ForcedFp32(Intervention):
         self._policy_is_widened = False
 
     def install(self) -> None:
-        if not self._keeps_amp:
-            override_arguments(torch.autocast, enabled=False)
-            override_arguments(torch.amp.GradScaler, enabled=False)
+        override_arguments(torch.autocast, enabled=False)
+        override_arguments(torch.amp.GradScaler, enabled=False)
+        self._undo_casts()
+
+    def _undo_casts(self) -> None:
         nn.modules.module.register_module_forward_pre_hook(_widen_inputs)  # type: ignore[arg-type]
         if not self._is_waiting:
             self._widen_from_now_on()
@@ -83,10 +85,38 @@ class ForcedFp32(Intervention):
             result = pass_through(original, tensor, *args, **kwargs)
             if getattr(result, "dtype", None) not in HALF or self._in_optimizer:
                 return result
+            self._note_cast()
             layout = kwargs.get("memory_format", torch.preserve_format)
             return pass_through(_ORIGINAL_TO, tensor, result.device, torch.float32, copy=True, memory_format=layout)
 
         setattr(torch.Tensor, name, cast)
+
+    def _note_cast(self) -> None:
+        """Called for each cast that is undone."""
+
+
+class NoCasts(ForcedFp32):
+    """Undoes only the explicit casts, and records their lines. Autocast and GradScaler stay on."""
+
+    def __init__(self, emit: Callable[[Measurement], object]) -> None:
+        super().__init__(after_set_up=False)
+        self._emit = emit
+        self._lines: dict[str, float] = {}
+        self._reported = 0
+
+    def install(self) -> None:
+        self._undo_casts()
+
+    def _note_cast(self) -> None:
+        source, caller = find_running_lines()
+        if line := caller or source:
+            self._lines[line] = 1.0
+
+    def step_ends(self, step: int) -> None:
+        super().step_ends(step)
+        if len(self._lines) > self._reported:
+            self._reported = len(self._lines)
+            self._emit(Measurement(probe=UNDONE_CASTS, step=step, values=dict(self._lines)))
 
 
 def _widen_dtype(dtype: torch.dtype | None) -> torch.dtype | None:

@@ -28,7 +28,7 @@ def fix(lab, monkeypatch):
 
         case = {"name": "case", "command": "program", "precision": precision, **keys}
         jobs = lab.jobs(reference={"command": "reference"}, cases=[case])
-        return remedy.fix_case(jobs, jobs.suite.cases[0], judge)
+        return remedy.fix_case(jobs, jobs.suite.cases[0], judge, times_steps=False)
 
     monkeypatch.setattr(remedy.Search, "find_places", find_places)
     monkeypatch.setattr(remedy, "read_run", lambda folder: [made_up.healthy(folder.name)])
@@ -101,6 +101,7 @@ def test_an_inf_in_the_update_of_half_weights_needs_fp32_weights_and_no_place(fi
 
     result = fix(find)
     assert (result.fix.outcome, result.keep_fp32, len(result.fix.settings)) == ("proven", [], 1)
+    assert ["`norm`" in x and "non-finite" in x for x in result.fix.rejected] == [True]
 
 
 def test_keeping_the_whole_model_is_no_gain(fix):
