@@ -52,6 +52,9 @@ class KeptPlace:
     """The text of its source lines. For a module, the line that the finding names in it, if there is one."""
     figures: str = ""
     """The finding's figure without this place and with it, as a sentence. Empty if no trial measured them."""
+    block: str = ""
+    """The whole statements that an edit of the place's lines replaces, as FILE:FIRST-LAST."""
+    block_lines: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 import shlex
 import textwrap
 
-from convcheck.core.results import CaseResult, Fix, KeptPlace
+from convcheck.core.results import CaseResult, Fix
 
 _MOST_QUOTED_LINES = 12
 _IN_FP32 = '''\
@@ -100,8 +100,8 @@ def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
         return []
     modules = [x.place for x in fix.places if ":" not in x.place]
     lines = ["To make it permanent, add this after your imports:", *_indent(write_definitions(modules).splitlines(), 2)]
-    for kept in (x for x in fix.places if ":" in x.place and x.lines):
-        lines += [f"Replace {kept.place} with:", *_indent(edit_lines(kept), 2)]
+    for block, text in {x.block: x.block_lines for x in fix.places if x.block_lines}.items():
+        lines += [f"Replace {block} with:", *_indent(edit_lines(text), 2)]
     if modules:
         lines.append("Add this after `model` is built, and before it is wrapped or compiled:")
         lines += _indent(edit_modules(modules).splitlines(), 2)
@@ -131,8 +131,8 @@ def edit_modules(names: list[str]) -> str:
     return _MODULE_EDIT.format(names=json.dumps(names))
 
 
-def edit_lines(kept: KeptPlace) -> list[str]:
-    return ["with InFp32():", *_indent(kept.lines, 4)]
+def edit_lines(lines: list[str]) -> list[str]:
+    return ["with InFp32():", *_indent(lines, 4)]
 
 
 def _indent(lines: list[str], width: int) -> list[str]:

@@ -32,7 +32,7 @@ def test_the_command_that_check_ends_with_mends_a_line_and_a_layer(cli, tmp_path
     done = cli(*command[1:])
     result = cli.results()["bf16"]
     assert (command[1], done.returncode, result["keep_fp32"]) == ("fix", 0, ["train.py:8", "2"]), done.stdout
-    assert "Trial 2" in done.stdout and "with InFp32():" in done.stdout
+    assert "Trial 2" in done.stdout and "Replace train.py:8 with:" in done.stdout
     assert (tmp_path / "train.py").read_text() == TWO_FAULTS
 
 

@@ -84,7 +84,7 @@ def test_a_copy_of_an_edited_model_has_its_own_weights(monkeypatch, duplicate):
 def test_the_edit_for_a_line_computes_what_casts_by_hand_do(monkeypatch, line, by_hand):
     expected = {"torch": torch, "t": torch.tensor([1000.1, 0.3]), "h": torch.tensor([[300.0, 0.7], [0.1, 400]]).half()}
     exec(by_hand, expected)
-    edit = "\n".join(edit_lines(KeptPlace("train.py:3", [f"        {line}"])))
+    edit = "\n".join(edit_lines([f"        {line}"]))
     with torch.autocast("cpu", torch.float16):
         y = paste([], edit, monkeypatch, t=expected["t"], h=expected["h"]).y
     assert y.dtype == expected["y"].dtype and torch.equal(y, expected["y"])

@@ -75,11 +75,26 @@ def _name_lines(file: str, first: int, last: int | None) -> str:
 
 
 def _find_statement(source: str | None, read: ReadFile) -> str | None:
-    """Widen a line to its whole statement, so that the edit for it is valid Python."""
+    """Widen a line to its whole statement."""
     around = _list_enclosing(source, read)
     if not around or hasattr(around[-1], "body"):
         return source
     return _name_lines(str(source).rpartition(":")[0], around[-1].lineno, around[-1].end_lineno)
+
+
+def find_block(place: LinePlace, read: ReadFile) -> LinePlace:
+    """Return the fewest lines around a place that can be indented under `with`: an `if` needs its `else` too."""
+    first, last, text = place.lines[0], place.lines[-1], read(place.file)
+    statements, blocks = _parse(place.file, read), []
+    bodies = [getattr(x, part, []) for x in statements for part in ("body", "orelse", "finalbody")]
+    bodies += [y.body for x in statements for y in (*getattr(x, "handlers", []), *getattr(x, "cases", []))]
+    for body in (*bodies, [x for x in statements if x.col_offset == 0]):
+        if met := [x for x in body if x.lineno <= last and first <= (x.end_lineno or x.lineno)]:
+            line, lines = text[met[0].lineno - 1], range(met[0].lineno, (met[-1].end_lineno or 0) + 1)
+            begins_line = not line[: met[0].col_offset].strip() and not re.match(r"\s*elif\b", line)
+            blocks += [lines] if begins_line and first in lines and last in lines else []
+    lines = min(blocks, key=len, default=place.lines)
+    return LinePlace(_name_lines(place.file, lines[0], lines[-1]), place.file, lines)
 
 
 def find_scope(source: str, read: ReadFile) -> str | None:

@@ -14,7 +14,7 @@ from convcheck.core.places import LinePlace, parse_place
 from convcheck.core.results import KeptPlace
 from convcheck.judge.checks.format_cost import check_loss_gap, harmless_floor, loss_gaps
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.fix.candidates import Suspect, find_scope, join_adjacent, list_candidates, name_group
+from convcheck.judge.fix.candidates import Suspect, find_block, find_scope, join_adjacent, list_candidates, name_group
 from convcheck.judge.jobs import Jobs, Variation
 from convcheck.runner.job import Run
 from convcheck.suite.schema import Case
@@ -113,12 +113,15 @@ class Search:
     def describe(self, text: str, suspects: Sequence[Suspect] = ()) -> KeptPlace:
         """Quote the lines of a place."""
         if isinstance(place := parse_place(text), LinePlace):
-            lines = [x.rstrip() for x in self._read(place.file)[place.lines.start - 1 : place.lines.stop - 1]]
-        else:
-            source = next((x for module, x in suspects if x and module and place.contains(module)), None)
-            quoted = self.describe(source) if source else KeptPlace("")
-            lines = [f"{quoted.place}: {line.strip()}" for line in quoted.lines]
-        return KeptPlace(_shorten(text), list(map(self.jobs.suite.secrets.hidden, lines)))
+            block = find_block(place, self._read)
+            return KeptPlace(_shorten(text), self._quote(place), "", _shorten(block.text), self._quote(block))
+        source = next((x for module, x in suspects if x and module and place.contains(module)), None)
+        quoted = self.describe(source) if source else KeptPlace("")
+        return KeptPlace(text, [f"{quoted.place}: {line.strip()}" for line in quoted.lines])
+
+    def _quote(self, place: LinePlace) -> list[str]:
+        lines = self._read(place.file)[place.lines.start - 1 : place.lines.stop - 1]
+        return [self.jobs.suite.secrets.hidden(x.rstrip()) for x in lines]
 
     def _read(self, file: str) -> list[str]:
         path = os.path.join(self.jobs.suite.working_folder(self.case), file)

@@ -1,4 +1,7 @@
-from convcheck.judge.fix.candidates import join_adjacent, list_candidates, name_group
+import pytest
+
+from convcheck.core.places import parse_place
+from convcheck.judge.fix.candidates import find_block, join_adjacent, list_candidates, name_group
 from convcheck.trace.search import Survey
 
 SOURCE = """\
@@ -48,6 +51,33 @@ def test_a_line_that_calls_the_model_is_not_narrow_although_it_is_blamed():
 
 def test_a_line_whose_file_cannot_be_parsed_stays_a_candidate():
     assert candidates((None, "train.py:4"), (None, None), source="def (")[0][0] == "train.py:4"
+
+
+BRANCHES = """\
+def forward(x):
+    x = x + 1
+    if x.any(): x = x.half()
+    elif x.all(): x = x * 2
+    else: x = x.sin()
+    if x.sum() > 0:
+        x = (
+            x.half()
+        )
+    try:
+        x = x.exp()
+    except ValueError:
+        x = x.log()
+y = forward(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("place", "block"),
+    [(2, 2), (3, "3-5"), (4, "3-5"), (5, "3-5"), ("2-3", "2-5"), (6, "6-9"), (8, "7-9"), (13, 13), (14, 14)],
+)
+def test_an_edit_covers_whole_statements_so_that_it_is_valid_python(place, block):
+    found = find_block(parse_place(f"a.py:{place}"), lambda file: BRANCHES.splitlines(True))
+    assert found.text == f"a.py:{block}"
 
 
 def test_consecutive_lines_become_one_place():
