@@ -68,7 +68,7 @@ class Score:
     def is_right(self) -> bool:
         ends_as_fp32 = self.final <= self.final_fp32 + self.tolerance
         if self.fix.outcome == "not precision":
-            return not ends_as_fp32
+            return not ends_as_fp32 and not math.isnan(self.final_fp32)
         if self.fix.outcome == "no gain":
             return ends_as_fp32
         return self.fix.outcome == "proven" and ends_as_fp32 and len(self.fix.places) <= MOST_PLACES
@@ -145,6 +145,8 @@ def confirm(score: Score, machine: Machine, out: Path) -> Score:
     else:
         return score
     losses = list_losses(run)
+    if len(losses) < suite.steps and all(map(math.isfinite, losses)):  # a crash confirms nothing
+        return score
     score = replace(score, final=fmean(losses[-tail:]) if len(losses) == suite.steps else math.nan)
     if program.label:
         return replace(score, final_fp32=program.label.final_fp32[0], tolerance=program.label.tolerance)

@@ -15,6 +15,7 @@ from convcheck.core.errors import RunError
 from convcheck.core.findings import Finding, found, some
 from convcheck.core.places import LinePlace, parse_place
 from convcheck.core.results import CaseResult, Note
+from convcheck.judge.checks.places import has_layers
 from convcheck.suite.schema import Case
 from convcheck.trace.reader import Trace
 
@@ -100,10 +101,7 @@ def _choose_place(finding: Finding, ranks: list[Trace]) -> str:
         return given
     if where is None:
         return finding.source or given
-    # The line of a single layer may be the one that calls the whole model. A whole model is named by its class.
-    owners = {name.rpartition(".")[0] for trace in ranks for name in trace.tensors}
-    has_layers = where[0].isupper() or any(x.startswith(f"{where}.") for x in owners)
-    return finding.source if has_layers and finding.source else where
+    return finding.source if finding.source and has_layers(where, ranks) else where
 
 
 def _warn_of_unused(case: Case, accepted: list[Finding], others: list[Finding]) -> Iterator[Finding]:

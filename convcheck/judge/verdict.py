@@ -99,6 +99,7 @@ def _examine_variant(result: CaseResult, own: Investigation, explained: bool, va
     if own.jobs.quick:
         raise RunError("A quick check launches the program only once.")
     jobs = replace(own.jobs, folder=own.jobs.folder / "+reruns" / f"accepted-{len(variant.keep_fp32)}")
+    jobs.progress.remark(f"Judging {variant.name} again without the accepted faults, which may hide others.")
     run = jobs.run(variant)
     own.seconds[run.folder] = run.ending.seconds
     investigation = Investigation(jobs, own.baseline, variant, run.ranks, seconds=own.seconds)

@@ -35,12 +35,12 @@ from convcheck.core.findings import (
     some,
 )
 from convcheck.core.formats import FORMATS, coarser_than, name_of
-from convcheck.judge.checks.places import describe_module, describe_operator, describe_place
+from convcheck.judge.checks.places import describe_module, describe_operator, describe_place, has_layers
 from convcheck.judge.checks.rounding import MEASURED_IN_EAGER_MODE, OVER_REFERENCE
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP, Unprobed
 from convcheck.trace.reader import Trace
-from convcheck.trace.shadow_events import LossInFp32, RoundingCost, Shadowed
+from convcheck.trace.shadow_events import LossInFp32, Place, RoundingCost, Shadowed
 from convcheck.trace.signals import LOSS, Series, Signal, signals_of
 from convcheck.trace.watch import FEWEST_GAP_STEPS, MOST_GAP_STEPS
 
@@ -219,7 +219,7 @@ def _is_in_reference(gap: LossGap, evidence: Evidence) -> bool:
 
 
 def _list_unmeasured(evidence: Evidence, gaps: list[LossGap]) -> Verdicts:
-    was_tried = evidence.reruns or evidence.probed(Shadowed) or evidence.probed(Unprobed)
+    was_tried = any([evidence.reruns, evidence.probed(Shadowed), evidence.probed(Unprobed)])
     if not gaps and evidence.precision != "fp32" and was_tried:
         reason = "convcheck could not recompute the loss of any late step in fp32"
         if evidence.precision == "tf32":
@@ -322,9 +322,7 @@ def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, f
         remedy = f"Train this model in fp32, or keep parts of it in fp32 and check again. {_TO_ACCEPT}"
         return found("precision-loss", step, None, seen, remedy)
     worst, places = costs[0][0], [cost.place for cost, _ in costs]
-    *first, last = dict.fromkeys(
-        describe_module(x, evidence) or describe_line(x) or describe_operator(x.operator) for x in places
-    )
+    *first, last = dict.fromkeys(_name_smallest_place(x, evidence) for x in places)
     names = f"{', '.join(first)} and {last}" if first else last
     if FORMATS[name_of(worst.dtype)].within:
         remedy = f"Leave {names} out of {name_of(worst.dtype)}, and check again."
@@ -333,6 +331,13 @@ def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, f
         how = "with fp32 weights" if has_half_weights else "inside `torch.autocast(device_type, enabled=False)`"
         remedy = f"Run {names} in fp32, {how} and on inputs cast with `.float()`. Then check again."
     return found("precision-loss", step, worst.place.module, seen, f"{remedy} {_TO_ACCEPT}", source=worst.place.source)
+
+
+def _name_smallest_place(place: Place, evidence: Evidence) -> str:
+    module, line = describe_module(place, evidence), describe_line(place)
+    if line and has_layers(place.module or "", evidence.ranks):
+        return line
+    return module or line or describe_operator(place.operator)
 
 
 def differs_in_fp32(evidence: Evidence) -> bool:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from convcheck.core.findings import describe_line, module_text
 from convcheck.judge.evidence import Evidence
+from convcheck.trace.reader import Trace
 from convcheck.trace.shadow_events import Place
 
 Record = TypeVar("Record")
@@ -49,6 +50,15 @@ def describe_module_of_model(name: str, module_class: str | None, model: str | N
         return model or name
     text = module_text(name, module_class)
     return f"{text} of the model {model}" if model else text
+
+
+def has_layers(module: str, ranks: list[Trace]) -> bool:
+    """Whether a module contains others, so that one of its lines is a smaller place than it is.
+
+    The line of a single layer may be the one that calls the whole model. A whole model is named by its class.
+    """
+    owners = (name.rpartition(".")[0] for trace in ranks for name in trace.tensors)
+    return module[:1].isupper() or any(x.startswith(f"{module}.") for x in owners)
 
 
 def describe_scope(place: Place, evidence: Evidence) -> str | None:

@@ -111,6 +111,11 @@ def test_places_are_named_until_most_of_the_cost_is_accounted_for():
     assert "60%" in finding.seen and "stem" in finding.remedy and "norm" not in finding.message
 
 
+def test_a_cost_in_a_models_own_line_is_mended_there_and_not_in_the_whole_model():
+    remedy = the_finding(format_cost.check_loss_gap(with_gap(0.1, costs=[rounding_cost(0.1, "Model")]))).remedy
+    assert "train.py:12" in remedy and "Model" not in remedy
+
+
 def test_the_remedy_fits_fp8_and_half_precision_weights():
     in_fp8 = with_gap(0.1, costs=[replace(rounding_cost(0.1), dtype="float8_e4m3fn")])
     assert "out of fp8" in the_finding(format_cost.check_loss_gap(in_fp8)).remedy
