@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,6 +36,10 @@ from convcheck.suite.model import DEFAULT_TIMEOUT, Suite
 from convcheck.suite.schema import Case
 
 _QUICK = "this is a quick check, which launches the program only once. Remove --quick to compare it with fp32"
+_UNTRACED = (
+    "A quick check can trace only an inf or NaN that recurs in the next step. Remove --quick to have the failing step "
+    "repeated and traced."
+)
 _UNUSABLE = "Forcing the program into fp32 gave no usable reference."
 _WITHOUT_REFERENCE = (
     "The command is judged by the checks that need no reference. If the program has an fp32 mode of its own, give "
@@ -71,13 +76,14 @@ class CheckOutcome:
 
 
 def check_command(request: CheckRequest, out: Path, progress: Progress) -> CheckOutcome:
+    began = time.monotonic()
     output.mark_reports_stale(out)
     precisions = parse_precisions(request.precisions)
     with open_machine_without_suite(request.placement, progress) as machine, output.claim_runs_folder(out) as folder:
         is_quick = request.quick and not request.fixes  # a remedy is proven by a full check
         plan = plan_check(request.program, precisions, request.steps, is_quick, machine, folder, progress)
         suite = plan.jobs.suite
-        session = _CheckSession(request, plan, folder)
+        session = _CheckSession(request, plan, folder, began)
         results = session.run([(suite, suite.cases)])
     next_commands = _list_next_commands(request, precisions, plan) if _can_be_kept(plan, results) else []
     fixable = [suite.case(x.name) for x in results.cases if x.outcome == "failed" and is_fixable(x)]
@@ -104,10 +110,11 @@ def _list_next_commands(request: CheckRequest, precisions: list[str], plan: Plan
 
 
 class _CheckSession(Session):
-    def __init__(self, request: CheckRequest, plan: Plan, folder: Path) -> None:
+    def __init__(self, request: CheckRequest, plan: Plan, folder: Path, began: float) -> None:
         machine, progress = plan.jobs.machine, plan.jobs.progress
         super().__init__(machine, folder, progress, strict=request.strict, fresh_baseline=True, fixes=request.fixes)
         self._request, self._plan = request, plan
+        self._clock = began  # the first runs were made for the plan
 
     def _make_jobs(self, suite: Suite) -> Jobs:
         return self._plan.jobs
@@ -147,6 +154,8 @@ class _CheckSession(Session):
 
     def _judge(self, jobs: Jobs, baseline: Baseline | NoBaseline, case: Case) -> CaseResult:
         result = super()._judge(jobs, baseline, case)
+        if jobs.quick and result.cause == "non-finite" and not (first := result.findings[0]).source:
+            return replace(result, findings=[first.with_remarks(_UNTRACED), *result.findings[1:]])
         is_unjudged = result.outcome == "error" and not result.checks
         uses_forcing = jobs.suite.forces_fp32 and isinstance(baseline, Baseline)
         if is_unjudged and uses_forcing and not find_run_error(own := jobs.run(case)):

@@ -34,12 +34,16 @@ from convcheck.suite.model import file_name
 from convcheck.trace.events import FORCED_AMP
 from convcheck.trace.folder import remove_run
 from convcheck.trace.reader import Trace
-from convcheck.trace.watch import LengthPlan, ProbePlan
+from convcheck.trace.watch import LengthPlan
 
 _MOST_STEPS = 40
 """The steps to check by default. The observer takes fewer if they are slow (`observe/run_length.py`)."""
 _STEP_AFTER_FORCING = 3
 """The first step in which a forced precision meets weights that were updated in that precision."""
+_CRASHED = (
+    "If the program does not crash without convcheck, a probe may be the cause. Remove --quick to have the program "
+    "started again without the probes."
+)
 _LENGTHENED = "Most steps were skipped while the loss scale came down, so {} steps are checked."
 
 
@@ -108,7 +112,7 @@ def _announce_full_check(jobs: Jobs, precisions: list[str], has_reference: bool)
         return 1 + fork_tests + formats * (1 + FIRST_TWINS)  # the reference, and each case with its twins
 
     in_fp32 = "" if precisions or has_reference else f", or {count(2)} if it trains in fp32"
-    more = ", and more often if it is compiled, if it ends early or if a verdict is in doubt"
+    more = ". It needs more launches if it is compiled, skips steps or ends early, or if a verdict is in doubt"
     jobs.announce(count(len(precisions) or 1), in_fp32 + more)
 
 
@@ -116,7 +120,8 @@ def _plan_quick_check(program: Program, precisions: list[str], may_shorten: bool
     jobs.announce(len(precisions) or 1)
     first, *others = precisions or ["bf16"]
     look = _launch_with_all_probes(jobs, first, may_shorten)
-    is_forced = FORCED_AMP in look.run.ranks[0].notes
+    # The note is first written with step 2, which the program may not have survived.
+    is_forced = FORCED_AMP in look.run.ranks[0].notes or not look.needs_forced_fp32
     if not is_forced:
         look.choose_forced_precisions(precisions)  # refuses a precision that differs from the command's own
     jobs, is_shortened = _fit_to_first_look(jobs, look)
@@ -128,8 +133,9 @@ def _plan_quick_check(program: Program, precisions: list[str], may_shorten: bool
     for case in cases:
         jobs.machine.runs.adopt(jobs.of(case), runs[case.name])
     if is_forced:
+        forced = f"it was put under {' and '.join(runs)} autocast"
         fp16 = "" if precisions else " To check fp16, add --precision fp16."
-        jobs.progress.remark(f"The command trains in fp32, so it was put under {' and '.join(runs)} autocast.{fp16}")
+        jobs.progress.remark(f"The command trains in fp32, so {forced} from step 2 on.{fp16}")
     finishes = look.run.ending.status == "finished"
     return Plan(jobs, first_look_seconds=look.run.ending.seconds, is_shortened=is_shortened, fits_a_suite=finishes)
 
@@ -141,16 +147,17 @@ def _launch_with_all_probes(jobs: Jobs, precision: str, may_shorten: bool) -> Fi
     shadow = replace(plan.shadow, may_end_early=may_shorten)
     module_steps = sorted({min(_STEP_AFTER_FORCING, steps), steps})
     probes = replace(plan, module_steps=module_steps, shadow=shadow, traces_next_step=True)
-    plain = Variation(probes=ProbePlan(plan.steps), length=LengthPlan(may_shorten), force_amp_if_fp32=precision)
-    eager = replace(plain, probes=probes, eager=True, keep_checkpointing=True)
-    run = jobs.rerun("look", jobs.suite.cases[0], eager)
-    # A program may reach for the `_orig_mod` of the wrapper that torch.compile would have returned.
-    may_be_our_fault = crashed_in_observer(run) or "_orig_mod" in (find_run_error(run) or "")
-    if may_be_our_fault:
-        jobs.progress.remark(
-            "The program crashed, so it is started once more, without the probes that may be to blame."
-        )
-    return take_first_look(jobs, plain if may_be_our_fault else eager)
+    variation = Variation(
+        probes=probes, eager=True, keep_checkpointing=True, length=LengthPlan(may_shorten), force_amp_if_fp32=precision
+    )
+    if crashed_in_observer(jobs.rerun("look", jobs.suite.cases[0], variation)):
+        jobs.progress.remark(_CRASHED)
+    try:
+        return take_first_look(jobs, variation)
+    except FirstLookFailed as failure:
+        if not failure.look.steps_taken:
+            raise
+        return failure.look  # the precision that was forced after the first step may be why it failed
 
 
 def _fit_to_first_look(jobs: Jobs, look: FirstLook) -> tuple[Jobs, bool]:

@@ -17,7 +17,7 @@ from convcheck.core.formats import FORMATS, main_format
 from convcheck.core.secrets import Secrets
 from convcheck.judge.checks.precision import explain_unkept_places, infer_precision
 from convcheck.judge.checks.reproducibility import final_weights
-from convcheck.judge.jobs import UNCHANGED, UNPROBED, Jobs, Variation
+from convcheck.judge.jobs import UNCHANGED, Jobs, Variation
 from convcheck.judge.noise import measure_noise
 from convcheck.judge.probe_rerun import collect_deferred_probes
 from convcheck.judge.progress import Progress
@@ -29,6 +29,7 @@ from convcheck.suite.advice import without_suite_advice
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, Reference, SuiteFile
 from convcheck.trace.usage import Usage
+from convcheck.trace.watch import ProbePlan
 
 _FEW_STEPS = 3
 """Enough steps to show that a command trains, and whether a forked process trains exactly as a new one does."""
@@ -168,7 +169,10 @@ class FirstLook:
 
     def _run_forked(self, preload: list[str], attempt: int = 0) -> Run:
         steps = min(self.steps_taken, _FEW_STEPS)
-        job = self.jobs.of(self.jobs.suite.cases[0], replace(UNPROBED, steps=steps, attempt=attempt))
+        case = self.jobs.suite.cases[0]
+        # The shadow step changes the last bit of a few operators, so it must run here as it did in the first look.
+        probes = ProbePlan(shadow=self.jobs.probes_of(case).shadow)
+        job = self.jobs.of(case, Variation(steps=steps, attempt=attempt, probes=probes))
         # A library's threads do not survive a fork, and the program may wait for them forever.
         job = replace(job, may_fork=True, preload=preload, timeout=3 * self.run.ending.seconds + 30)
         return self.jobs.machine.runs.get(job, self.jobs.folder / "+reruns" / f"forked-{job.key}")

@@ -57,7 +57,8 @@ Quick = Annotated[
     bool,
     Option(
         "--quick",
-        help="Launch the program only once, and run the checks that need no fp32 reference. `fix` ignores this.",
+        help="Launch the program only once, and run the checks that need no fp32 reference. `fix` still makes a full "
+        "check.",
     ),
 ]
 Writable = Annotated[

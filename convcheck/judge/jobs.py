@@ -131,7 +131,8 @@ class Jobs:
         if job.spans_nodes or self.machine.guards_python_only:
             self.machine.notice(ACROSS_NODES if job.spans_nodes else PYTHON_ONLY)
         run = self.machine.runs.get(job, folder)
-        if job.watch.probes.shadow and not job.watch.interventions.eager and crashed_in_observer(run):
+        may_drop_probes = job.watch.probes.shadow and not job.watch.interventions.eager and not self.quick
+        if may_drop_probes and crashed_in_observer(run):
             # The shadow step needs memory, and some operators refuse a dispatch mode. Neither is the program's fault.
             watch = replace(job.watch, probes=ProbePlan(job.watch.probes.steps))
             run = self.machine.runs.get(replace(job, watch=watch), folder)

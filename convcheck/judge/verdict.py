@@ -170,7 +170,12 @@ def _misses_matmuls(case: Case, run: Run) -> bool:
 def _extend_autocast(jobs: Jobs, case: Case, missed: Run) -> tuple[Jobs, Run]:
     """Rerun the case with autocast around its loss, which evaluates a lazy output. Raise RunError if that fails."""
     trace = merged(missed.ranks)
+    if jobs.quick and (error := find_run_error(missed)):
+        raise RunError(error)
     if precision.has_matmuls(trace.records) and precision.work_shares(trace.records).get("fp32"):
+        if jobs.quick:
+            seen = precision.explain_idle_autocast(trace, case.precision)
+            raise RunError(f"{seen} Or remove --quick, and convcheck tries autocast around the loss too.")
         jobs = replace(jobs, amp_until_backward=True, folder=jobs.folder / "+reruns" / "until-backward")
         run = jobs.run(case)
         if error := find_run_error(run):

@@ -210,7 +210,10 @@ def _patch_compile(observer: Observer) -> None:
         if options.get("backend", "inductor") == "inductor" and not private.find_missing("inductor"):
             # Dropout then draws the same masks as in eager mode, so a compiled case is comparable with its reference.
             importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
-        return original(model, **options) if is_allowed else model
+        if is_allowed:
+            return original(model, **options)
+        # A module still gets its wrapper, since programs and their checkpoints name the `_orig_mod` inside it.
+        return torch.compiler.disable(model) if isinstance(model, nn.Module) else model
 
 
 def _patch_cuda_graphs(observer: Observer) -> None:

@@ -98,7 +98,7 @@ def _choose_verdict(results: Results) -> tuple[str, str]:
     if code == Exit.PASSED and any(case.warnings for case in results.cases):
         return "error", "Passed, with warnings"
     if code == Exit.PASSED and any(map(text.lacks_bands, results.cases)):
-        return "passed", "Passed a quick check"
+        return "passed", "Passed without comparing curves"
     if code == Exit.PASSED and any(map(text.lacks_reference, results.cases)):
         return "passed", "Passed without a reference"
     return _VERDICTS[code]

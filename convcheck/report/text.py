@@ -310,9 +310,8 @@ def _conclude_pass(case: CaseResult) -> str:
     terms = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
     terms += f", while {some([f'`{x}`' for x in case.keep_fp32])} ran in fp32" if case.keep_fp32 else ""
     if doubts:
-        passed = "passed a quick check of" if lacks_bands(case) else "passed over"
         unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
-        return f"{case.precision} training {passed} {extent}{gap}{terms}{but}{unproven}"
+        return f"{case.precision} training passed over {extent}{gap}{terms}{but}{unproven}"
     reference = name_reference(case.reference_precision)
     if case.force_amp:
         scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
@@ -339,7 +338,7 @@ def _list_doubts(case: CaseResult) -> list[str]:
     if lacks_bands(case):
         doubts.append(f"its curves were not compared with {name_reference(case.reference_precision)}'s")
     if lacks_reference(case):
-        doubts.append("it had no fp32 reference, so its loss curve, gradients, data and settings were not compared")
+        doubts.append("it had no fp32 reference with which to compare its loss curve, gradients, data and settings")
     if any(x.is_whole_loss for x in case.not_checked):
         cause = "the noise between runs" if case.notes_of("noise") else "rounding alone"
         doubts.append(f"{cause} moves its loss too much for any step to be judged")

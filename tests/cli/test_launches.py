@@ -7,24 +7,36 @@ import pytest
 from convcheck.core.findings import NEEDS_REFERENCE
 
 PROGRAM = """\
-import sys, torch
-print(file=open("launches", "a"))
+import os, sys, torch
+if os.environ.get("RANK", "0") == "0":
+    print(file=open("launches", "a"))
 given = dict(word.partition("=")[::2] for word in sys.argv[1:])
 model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
-forward = torch.compile(model, backend="eager") if "compiled" in given else model
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(torch.distributed.get_rank())
+if "compiled" in given:
+    model = torch.compile(model, backend="eager")
+    assert isinstance(model._orig_mod, torch.nn.Sequential)
+if "to_numpy" in given:
+    model[0].register_forward_hook(lambda module, inputs, output: print(output.detach().numpy().size))
+dtype = torch.float16 if "fp16" in given else torch.bfloat16
+scaler = torch.amp.GradScaler("cpu", 2.0**19, enabled="fp16" in given)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
 for step in range(1, int(given.get("steps", 100)) + 1):
     x = torch.randn(64, 16)
-    with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in given):
-        logits = forward(x).float()
+    with torch.autocast("cpu", dtype, enabled="bf16" in given or "fp16" in given):
+        logits = model(x[:, :3] if step == int(given.get("crash_at", 0)) else x).float()
     loss = torch.nn.functional.cross_entropy(logits, x[:, :4].argmax(1))
     if step >= int(given.get("log_from", 1000)):
         loss = loss + (logits - 100).log().mean()
-    if step >= int(given.get("sqrt_from", 1000)):
+    if step >= int(given.get("sqrt_from", 1000)) or step == int(given.get("sqrt_at", 0)):
         loss = loss + (logits * 0).sqrt().mean()
     optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
 """
 
 
@@ -33,9 +45,9 @@ def check(cli, forked, tmp_path):
     """Return a function that checks the program, and gives the command's outcome and the number of launches."""
     (tmp_path / "counts.py").write_text(PROGRAM)
 
-    def run(flags, words=""):
+    def run(flags, words="", launcher="python", subcommand="check"):
         (tmp_path / "launches").write_text("")
-        done = cli("check", "--writable", "launches", *flags.split(), "--", "python", "counts.py", *words.split())
+        done = cli(subcommand, *f"--writable launches {flags} -- {launcher} counts.py {words}".split())
         return done, len((tmp_path / "launches").read_text())
 
     return run
@@ -50,9 +62,20 @@ def test_a_healthy_program_starts_as_often_as_was_announced(cli, check, flags, w
     assert launches + 1 == int(re.search(r"about (\d+) times", done.stdout)[1]) <= 6
 
 
+@pytest.mark.parametrize("words", ["fp16", "bf16 steps=10"])
+def test_skipped_steps_and_an_early_end_each_cost_one_more_launch(check, words):
+    done, launches = check("--steps 12", words)
+    assert (done.returncode, launches) == (0, int(re.search(r"about (\d+) times", done.stdout)[1])), done.stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "words", "precision", "steps"),
-    [("", "bf16", "bf16", 40), ("", "steps=15", "bf16", 15), ("--precision fp16 --steps 12", "", "fp16", 12)],
+    [
+        ("", "bf16", "bf16", 40),
+        ("--steps 12", "fp16", "fp16", 12),
+        ("", "steps=15", "bf16", 15),
+        ("--precision fp16 --steps 12", "", "fp16", 12),
+    ],
 )
 def test_a_quick_check_has_every_probe_in_one_launch(cli, check, flags, words, precision, steps):
     done, launches = check(f"--quick {flags}", words)
@@ -83,6 +106,41 @@ def test_the_origin_of_a_nan_comes_from_the_same_launch(cli, check, fault, code)
     finding = cli.results()["bf16"]["findings"][0]
     assert (done.returncode, launches, finding["cause"], finding["step"]) == (1, 1, "non-finite", 6), done.stdout
     assert code in finding["source_text"]
+
+
+def test_a_nan_that_does_not_recur_is_left_to_the_full_check(cli, check):
+    done, launches = check("--quick --steps 12", "bf16 sqrt_at=6")
+    finding = cli.results()["bf16"]["findings"][0]
+    assert (done.returncode, launches, finding["step"], finding["source"]) == (1, 1, 6, None), done.stdout
+    assert "Remove --quick" in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("words", "case", "error"),
+    [
+        ("bf16 crash_at=1", "fp32", "cannot be multiplied"),
+        ("bf16 crash_at=7", "bf16", "cannot be multiplied"),
+        ("to_numpy", "bf16", "BFloat16"),  # only the forced precision makes it fail, in step 2
+    ],
+)
+def test_a_program_that_crashes_is_not_started_again(cli, check, words, case, error):
+    done, launches = check("--quick", words)
+    result = cli.results()[case]
+    assert (launches, result["outcome"], result["force_amp"]) == (1, "error", words == "to_numpy"), done.stdout
+    assert error in result["reason"]
+
+
+@pytest.mark.slow
+def test_two_ranks_are_forced_and_checked_in_one_launch(cli, check):
+    done, launches = check("--quick", launcher="torchrun --nproc-per-node 2")
+    result = cli.results()["bf16"]
+    assert (done.returncode, launches, result["findings"], result["steps"]) == (0, 1, [], 40), done.stdout
+    assert "agreement between ranks" in result["checks"]
+
+
+def test_fix_makes_a_full_check_even_if_asked_to_be_quick(cli, check):
+    done, _ = check("--quick --steps 12", "bf16", subcommand="fix")
+    assert (done.returncode, "the loss curve" in cli.results()["bf16"]["checks"]) == (0, True), done.stdout
 
 
 @pytest.mark.parametrize(

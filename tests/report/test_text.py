@@ -171,7 +171,7 @@ def test_only_a_format_that_convcheck_applied_is_called_safe_or_unsafe():
     [
         ({"findings": warning("inconclusive", "Only 3 steps ran. More.")}, "weak (inconclusive)"),
         ({"findings": warning("precision-loss")}, "a warning (precision-loss)"),
-        ({"not_checked": [NotChecked("bands", "no twins")], "band_used": None}, "quick check"),
+        ({"not_checked": [NotChecked("bands", "no twins")], "band_used": None}, "curves were not compared"),
         ({"loss_gap": None}, "loss gap was not measured"),
     ],
 )
@@ -201,7 +201,7 @@ def test_a_log_says_whether_it_had_a_reference():
     [
         ({}, "Passed"),
         ({"findings": warning("inconclusive")}, "Passed, with warnings"),
-        ({"not_checked": [NotChecked("bands", "no twins")]}, "Passed a quick check"),
+        ({"not_checked": [NotChecked("bands", "no twins")]}, "Passed without comparing curves"),
     ],
 )
 def test_the_page_opens_on_the_verdict_the_command_the_steps_and_the_checks(parse_html, tmp_path, change, verdict):
