@@ -53,9 +53,9 @@ def _have_same_data(a: Trace, b: Trace) -> bool:
     pairs = list(zip(a.steps, b.steps, strict=False))
     if len(pairs) < _LEAST_STEPS:
         return False
-    # An input that never changes, such as position ids, says nothing about the samples.
-    varies = any(x.data != pairs[0][0].data for x, _ in pairs)
-    return all(x.loss == y.loss is not None for x, y in pairs) or (varies and all(x.data == y.data for x, y in pairs))
+    # A value that never changes, such as position ids or the loss of equal logits, says nothing about the samples.
+    losses, inputs = [(x.loss, y.loss) for x, y in pairs], [(x.data, y.data) for x, y in pairs]
+    return any(all(x == y for x, y in values) and any(x != values[0] for x in values) for values in (losses, inputs))
 
 
 def _pair_ranks(ranks: list[Trace]) -> Iterator[tuple[Trace, Trace]]:

@@ -133,3 +133,10 @@ def test_pieces_that_were_cut_by_hand_cannot_though_a_smaller_model_can():
     assert explain_unreadable_layout(ranks, healthy()) is None
     ranks[1].tensor("head.weight").start = [1.0, 2.0]
     assert "different pieces of head.weight" in explain_unreadable_layout(ranks, healthy())
+
+
+def test_a_constant_loss_is_no_sign_of_duplicate_data():
+    ranks = healthy_ranks(2)
+    for record in (x for rank in ranks for x in rank.records):
+        record.loss = math.log(10)
+    assert findings(ranks) == []
