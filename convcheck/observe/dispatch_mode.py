@@ -161,16 +161,23 @@ class OperatorCall:
 
         These are the default on a GPU, and one call covers every parameter. Any other operator is passed as it is.
         """
-        takes_lists = self.name.startswith("_foreach_") or self.is_fused_optimizer
-        if not takes_lists or (returns := len(self.operator._schema.returns)) > 1:
+        if (entries := self.split_by_index()) is None:
             return handler(self)
+        results = [result for entry in entries for result in handler(entry) or []]
+        return results if self.operator._schema.returns else None
+
+    def split_by_index(self) -> list[OperatorCall] | None:
+        """Return one call for each index of the operator's lists, or None if it does not work on lists."""
+        takes_lists = self.name.startswith("_foreach_") or self.is_fused_optimizer
+        if not takes_lists or len(self.operator._schema.returns) > 1:
+            return None
         # `scalars` may be a tensor with one element for each index.
         lists = {name: x for name, x in self.arguments.items() if isinstance(x, list) or name == "scalars"}
-        results: list[Any] = []
+        entries = []
         for index in range(max(map(len, lists.values()))):
             arguments = self.arguments | {name: x[index : index + 1] for name, x in lists.items()}
-            results += handler(OperatorCall(self.operator, *self._bind(arguments))) or []
-        return results if returns else None
+            entries.append(OperatorCall(self.operator, *self._bind(arguments)))
+        return entries
 
     def involves(self, dtypes: Dtypes) -> bool:
         """Return whether the dtype of an input, or the dtype requested for the output, is in `dtypes`."""

@@ -7,6 +7,7 @@ node during the forward pass, and looks that site up when the node runs.
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,6 +74,8 @@ class SiteMap:
         self.phase = phase
         self.modules: list[nn.Module] = []
         """The modules whose forward is running, outermost first."""
+        self.replayed: Callable[[str], Site] | None = None
+        """While a captured graph is run again, it gives an operator's site, since the program's frames are gone."""
         self._node_sites: dict[int, Site] = {}
         """Keyed by the sequence number that autograd gives each node."""
         self._module_names: dict[int, str] = {}
@@ -89,6 +92,8 @@ class SiteMap:
 
         A custom backward function or a hook is the program's own code, and keeps its own line.
         """
+        if self.replayed:
+            return self.replayed(f"aten.{operator_name}")
         source, caller = find_running_lines(within_backward=self.phase == "backward")
         module = self.modules[-1] if self.modules else None
         node = running_node()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 from collections.abc import Iterator
+from weakref import WeakValueDictionary
 
 from torch import nn
 
@@ -25,11 +26,41 @@ def wrapped_attribute(module: nn.Module) -> str | None:
     return next((_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
 
 
-def find_roots() -> list[nn.Module]:
-    """Return every live module that is not a submodule of another.
+class KnownModules:
+    """The live modules. A watched job, which is sampled thousands of times, keeps them from one search to the next."""
 
-    This searches the heap, because hooks would miss modules in compiled code and models that are never called whole.
-    """
+    def __init__(self) -> None:
+        self.is_kept = False
+        self._by_id: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+    def find(self) -> list[nn.Module]:
+        if not self.is_kept:
+            return _search_heap()
+        if not self._by_id:
+            self._by_id.update((id(x), x) for x in _search_heap())
+        return list(self._by_id.values())
+
+    def add(self, module: nn.Module) -> None:
+        """Add a module that may have been built since the search."""
+        if self._by_id and id(module) not in self._by_id:
+            self._by_id.update((id(x), x) for x in module.modules())
+
+    def forget(self) -> None:
+        self._by_id.clear()
+
+
+MODULES = KnownModules()
+
+
+def find_roots() -> list[nn.Module]:
+    """Return every live module that is not a submodule of another."""
+    modules = MODULES.find()
+    children = {id(child) for module in modules for child in module._modules.values()}
+    return [module for module in modules if id(module) not in children]
+
+
+def _search_heap() -> list[nn.Module]:
+    """Hooks would miss the modules in compiled code, and models that are never called whole."""
     classes, unvisited = set(), [nn.Module]
     while unvisited:
         classes.add(kind := unvisited.pop())
@@ -37,9 +68,7 @@ def find_roots() -> list[nn.Module]:
     everything = gc.get_objects()
     # A Python loop would be slow here, because a program with a few large libraries has a million objects.
     instances = itertools.compress(everything, map(classes.__contains__, map(type, everything)))
-    modules = [x for x in instances if "_modules" in vars(x)]
-    children = {id(child) for module in modules for child in module._modules.values()}
-    return [module for module in modules if id(module) not in children]
+    return [x for x in instances if "_modules" in vars(x)]
 
 
 def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, NoReturn, SupportsFloat
 from weakref import WeakKeyDictionary
 
@@ -26,9 +25,8 @@ from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.listener import Backward, Listener, Update
 from convcheck.observe.measure import norms
 from convcheck.observe.model import module_names
-from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.phase import Phase, in_transform
-from convcheck.observe.recording.environment import RunNotes, measure_gpu_memory, measure_usage
+from convcheck.observe.recording.environment import Notes, measure_gpu_memory, measure_usage
 from convcheck.observe.recording.inventory import group_settings
 from convcheck.observe.recording.optimizers import Optimizers, TrackedOptimizer
 from convcheck.observe.recording.pending import PendingStep
@@ -47,10 +45,10 @@ from convcheck.trace.watch import Watch
 
 
 class Observer:
-    def __init__(self, watch: Watch, folder: Path, kernels: Kernels, interventions: list[Intervention]) -> None:
+    def __init__(self, watch: Watch, trace: TraceFile, notes: Notes, interventions: list[Intervention]) -> None:
         self.watch = watch
         self.interventions = interventions
-        self.trace = TraceFile(folder)
+        self.trace = trace
         self.tracker = StepTracker(watch.steps)
         self.phase = Phase()
         self.optimizers = Optimizers(is_compared=not watch.probes.shadow_steps)
@@ -60,12 +58,11 @@ class Observer:
             callback: [] for name, callback in vars(Listener).items() if not name.startswith("_")
         }
         self._recomputation = Recomputation()
-        self._notes = RunNotes(kernels)
+        self._notes = notes
         self._step_end_times: list[float] = []
         self._work_of_graphs: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
         """For each CUDA graph, the multiply-adds by dtype that one replay performs."""
         self._captured_work: dict[str, float] = {}
-        kernels.on_work = self.log_compute
         if watch.interventions.force_amp:
             self.note({events.FORCED_AMP: watch.interventions.force_amp})
 

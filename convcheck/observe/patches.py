@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import math
 import warnings
 from typing import Any
 
@@ -22,7 +21,8 @@ from convcheck.observe.integrations.deepspeed import DeepSpeed
 from convcheck.observe.integrations.manual_updates import ManualUpdates
 from convcheck.observe.listener import Listener
 from convcheck.observe.observer import Observer
-from convcheck.observe.recording.trained import optimizer_tensors
+from convcheck.observe.recording.trained import optimizer_tensors, unwrap_proxy
+from convcheck.observe.tensors import as_list
 from convcheck.observe.wrapping import Probing, around, entry_point, module_hook, pass_through, uncompiled
 from convcheck.trace.events import COMPILE_OFF
 
@@ -48,17 +48,13 @@ def _hook_modules(observer: Observer) -> None:
     warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global hooks")
 
 
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, (list, tuple)) else [value]
-
-
 def _patch_autograd(observer: Observer) -> None:
     @around("backward", torch.autograd)
     def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
         if observer.phase.in_backward or Probing.active:  # reentrant checkpointing nests backward passes
             return original(tensors, grad_tensors, *args, **kwargs)
-        roots = _as_list(tensors)
-        given = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
+        roots = as_list(tensors)
+        given = [None] * len(roots) if grad_tensors is None else as_list(grad_tensors)
         with observer.backward(roots, given) as seeds:
             return original(tensors, grad_tensors if seeds is given else seeds, *args, **kwargs)
 
@@ -139,11 +135,7 @@ def _patch_grad_scaler(observer: Observer, manual: ManualUpdates) -> None:
     def step(original: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
-        inner = optimizer
-        # A framework may pass a proxy, while torch's step hooks report the optimizer inside it.
-        while isinstance(getattr(inner, "optimizer", None), Optimizer):
-            inner = inner.optimizer  # type: ignore[attr-defined]
-        with observer.scaler_step(scaler, inner):
+        with observer.scaler_step(scaler, unwrap_proxy(optimizer)):
             return original(scaler, optimizer, *args, **kwargs)
 
     @around("update", torch.amp.GradScaler)
@@ -166,10 +158,7 @@ def _patch_clipping(observer: Observer, manual: ManualUpdates) -> None:
                 arguments[limit_name] = intervention.adjust_clip_limit(arguments[limit_name])
             observer.pending.is_unscaled |= manual.has_changed_gradients()
             result = original(**arguments)
-            limit = float(arguments[limit_name])
-            if math.isfinite(limit):  # frameworks clip at infinity just to read the norm
-                kind = "value" if limit_name == "clip_value" else f"{float(arguments.get('norm_type', 2)):g}-norm"
-                observer.pending.add_clip(kind, limit, arguments.get("total_norm", result))
+            observer.pending.add_clip(arguments, result)
             return result
 
     patch("clip_grad_norm_", "max_norm")

@@ -7,9 +7,11 @@ Both are decided by the folder of each frame's file, so moving a file can change
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 
@@ -34,22 +36,26 @@ def find_running_lines(within_backward: bool = False) -> tuple[str | None, str |
     With `within_backward`, the search stops at the autograd engine, because the line that called `backward()` does
     not identify the node that is running.
     """
+    lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
+    return choose_lines(itertools.takewhile(lambda x: x[0] != _AUTOGRAD_ENGINE, lines) if within_backward else lines)
+
+
+def choose_lines(stack: Iterable[tuple[str, int]]) -> tuple[str | None, str | None]:
+    """Do the same for any stack of files and line numbers, which starts with the innermost."""
     library_line = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (within_backward and frame.f_code.co_filename == _AUTOGRAD_ENGINE):
-        file = frame.f_code.co_filename
+    for file, number in stack:
         if not file.startswith(_NEVER_REPORTED):
             if not is_library_file(file):
-                return (library_line, _format_line(frame)) if library_line else (_format_line(frame), None)
-            library_line = library_line or _format_line(frame)
-        frame = frame.f_back
+                line = _format_line(file, number)
+                return (library_line, line) if library_line else (line, None)
+            library_line = library_line or _format_line(file, number)
     return library_line, None
 
 
 def list_program_lines() -> list[str]:
     """Return every line of the user's own files that is on the stack, the innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return [_format_line(x) for x in frames if not is_library_file(x.f_code.co_filename)]
+    lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    return [_format_line(file, line) for file, line in lines if not is_library_file(file)]
 
 
 def find_running_call() -> Call | None:
@@ -74,7 +80,7 @@ def is_observer_frame(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_OBSERVER) and frame.f_code is not pass_through.__code__
 
 
-def _format_line(frame: FrameType) -> str:
+def _format_line(file: str, number: int) -> str:
     """Return FILE:LINE, relative to the working directory and without the prefix of the file guard's view."""
-    path = frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)
-    return f"{path.removeprefix(view_in(os.environ.get(SANDBOX_VARIABLE, '')))}:{frame.f_lineno}"
+    path = file.removeprefix(os.getcwd() + os.sep)
+    return f"{path.removeprefix(view_in(os.environ.get(SANDBOX_VARIABLE, '')))}:{number}"

@@ -27,6 +27,8 @@ from convcheck.observe.observer import Observer
 from convcheck.observe.probes.base import Emit
 from convcheck.observe.probes.next_step_origin import NextStepOriginProbe
 from convcheck.observe.probes.survey import SurveyProbe
+from convcheck.observe.recording.environment import RunNotes
+from convcheck.observe.recording.trace_file import TraceFile
 from convcheck.observe.run_length import RunLength
 from convcheck.observe.shadow.step import start_shadow_step
 from convcheck.observe.wrapping import entry_point
@@ -43,7 +45,8 @@ def start() -> None:
     kernels = apply_numerics(watch.numerics)
     kernels.adds_fp32_attention = watch.interventions.force_fp32
     interventions = create_interventions(watch, kernels)
-    observer = Observer(watch, folder, kernels, interventions)
+    observer = Observer(watch, TraceFile(folder), RunNotes(kernels), interventions)
+    kernels.on_work = observer.log_compute
     if precision := watch.interventions.force_amp_if_fp32:
         autocast = AutocastIfFp32(precision, observer.note)
         interventions += [autocast, autocast.scaling] if FORMATS[precision].needs_scale else [autocast]

@@ -61,6 +61,10 @@ def in_fake_mode() -> bool:
 # Containers
 
 
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
 def leaves(value: Any) -> list[Any]:
     """Flatten nested lists, tuples and dicts, including their subclasses."""
     if isinstance(value, (dict, list, tuple)):

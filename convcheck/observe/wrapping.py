@@ -123,10 +123,11 @@ def uncompiled(function: Function) -> Function:
     return cast(Function, call)
 
 
-def skip_frames_of(function: Callable[..., Any]) -> None:
+def skip_frames_of(function: Callable[..., Any], with_callees: bool = True) -> None:
     """Keep torch.compile from compiling the function by itself. It can still be inlined into a graph."""
     if private.find_missing("quick start"):
         return
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    of_callees = skip if with_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, of_callees))

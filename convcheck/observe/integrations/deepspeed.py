@@ -63,7 +63,7 @@ class DeepSpeed(Listener):
         has_updated = observer.pending.update is not None
         is_skipped = engine.skipped_steps > skipped_before
         if has_updated and (limit := engine.gradient_clipping()):
-            observer.pending.add_clip("2-norm", float(limit), engine.get_global_grad_norm())
+            observer.pending.add_clip({"max_norm": limit}, engine.get_global_grad_norm())
         if is_skipped or (has_updated and is_scaled):
             observer.log_scale(scale, is_skipped and not has_updated)
         if has_updated:

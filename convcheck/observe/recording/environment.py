@@ -67,13 +67,17 @@ def measure_gpu_memory() -> GpuMemory:
     return GpuMemory(peak / total, max(total - free - now, 0) / total, stats.get("num_ooms", 0))
 
 
+def measure_peak_memory() -> int:
+    """Return the most bytes that this process has held on its GPU, or if it uses none, on the host."""
+    on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated()
+    return on_gpu or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def measure_usage(step_ends: list[float]) -> Usage:
     steps = [end - start for start, end in itertools.pairwise(step_ends)]
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated()
     return Usage(
         statistics.median(steps) if steps else None,
-        on_gpu or resident,
+        measure_peak_memory(),
         IMPORTS.list_large_imports(),
         _describe_processor(),
         IMPORTS.list_dependencies(),
@@ -87,11 +91,25 @@ def _describe_processor() -> str:
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
 
 
-class RunNotes:
-    """The `notes` that every step's event repeats: which kernels ran, and which settings convcheck overrode."""
+class Notes:
+    """The `notes` that every step's event repeats, in a program whose settings convcheck leaves alone."""
+
+    def __init__(self) -> None:
+        self.facts: dict[str, str | int] = {}
+
+    def keep_settings(self) -> None:
+        """Restore the settings that a program may have changed since its last forward pass."""
+
+    def collect(self) -> dict[str, str | int]:
+        self.facts.update(count_compiled_graphs())
+        return self.facts
+
+
+class RunNotes(Notes):
+    """Also notes which kernels ran, and which settings convcheck overrode."""
 
     def __init__(self, kernels: Kernels) -> None:
-        self.facts: dict[str, str | int] = {}
+        super().__init__()
         self._kernels = kernels
         self._nondeterministic = NondeterministicOperators()
         self._attention: dict[str, set[str]] = {"attention": set(), "attention_dropout": set()}
@@ -100,20 +118,18 @@ class RunNotes:
             self.facts["kernels_unseen"] = reason
 
     def keep_settings(self) -> None:
-        """Restore the settings that a program may have changed since its last forward pass."""
         self._nondeterministic.keep_listening()
         if pin_convolution_algorithms():
             self.facts["benchmark_overridden"] = 1
 
     def collect(self) -> dict[str, str | int]:
-        self.facts.update(count_compiled_graphs())
         if operators := self._nondeterministic.names:
             self.facts[NONDETERMINISTIC] = ", ".join(sorted(operators))
         if self._kernels.overrode_tf32:
             self.facts["tf32_overridden"] = 1
         if self._kernels.ran_rnn_in_fp16:
             self.facts["rnn_in_fp16"] = 1
-        return self.facts
+        return super().collect()
 
     def _note_attention(self, choice: AttentionChoice) -> None:
         if Probing.active:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,7 +87,13 @@ class PendingStep:
             # Under a dispatch mode, autograd returns a saved constant as a float. Multiplying works for both types.
             self.loss_factor = (torch.ones_like(value) * factor).detach().reshape(())
 
-    def add_clip(self, kind: str, limit: float, norm: Any) -> None:
+    def add_clip(self, arguments: dict[str, Any], result: Any) -> None:
+        """Record a call of one of torch's clipping functions, from its named arguments and its result."""
+        by_value = "clip_value" in arguments
+        if not math.isfinite(limit := float(arguments["clip_value" if by_value else "max_norm"])):
+            return  # frameworks clip at infinity just to read the norm
+        kind = "value" if by_value else f"{float(arguments.get('norm_type', 2)):g}-norm"
+        norm = arguments.get("total_norm", result)
         if is_dtensor(norm):  # unless it is replicated, it is only this rank's share of the norm
             norm = local_tensor(norm) if all(x.is_replicate() for x in norm.placements) else None
         scaled = self.scaler is not None and not self.is_unscaled

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -80,6 +80,13 @@ def optimizer_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
     if isinstance(optimizer, OptimizerAdapter):
         return list({id(entry.held): entry.held for entry in optimizer.entries}.values())
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def unwrap_proxy(optimizer: Any) -> Optimizer:
+    """A framework may pass a proxy to GradScaler, while torch's step hooks report the optimizer inside it."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    return cast(Optimizer, optimizer)
 
 
 def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:

@@ -47,7 +47,7 @@ _CROSS_ENTROPY_OPERATORS = {"_log_softmax", "logsumexp", "binary_cross_entropy",
 _MAX_REPORTED_LINES = 12
 _SAMPLE_SIZE = 2**18
 """A rounding error with more elements than this is kept until backward only as an evenly spaced sample."""
-_MAX_ERROR_BYTES = 128 * 2**20
+_ERROR_SHARE = 1 / 6
 """The part of the memory budget that rounding errors may use. Beyond it, those of the earliest layers are dropped."""
 
 
@@ -109,7 +109,7 @@ class Fp32Lane:
 
     def add_loss(self, loss: torch.Tensor, weight: float) -> None:
         """Record a tensor on which backward is about to be called. The weighted losses add up to the step's loss."""
-        self._attribution.attach_hook(loss)
+        self._attribution.add_loss(loss, weight)
         real = local_tensor(loss).detach()
         shadow = self._shadow_of(real)
         self._losses.append((weight * float(real), None if shadow is None else weight * float(shadow)))
@@ -214,6 +214,13 @@ class GapAttribution:
         if waiting := self._awaiting_hook.pop(base.untyped_storage(), None):
             base.grad_fn.register_prehook(functools.partial(self._add_terms, *waiting, base.output_nr))
 
+    def add_loss(self, loss: torch.Tensor, weight: float) -> None:
+        """A loss from a side pass has no backward. Its whole error goes to the rounding that has been carried to it."""
+        self.attach_hook(loss)
+        if loss.grad_fn is None and (shadow := self._untracked.get(loss)) and shadow.blame:
+            gap = weight * (loss.float() - shadow.exact).sum()
+            self._terms[shadow.blame].append((gap, torch.zeros_like(gap)))
+
     def collect_costs(self) -> Iterator[RoundingCost]:
         """Yield one cost for each module and source line, under the name of the operator with the largest floor."""
         by_line: defaultdict[object, list[_Cost]] = defaultdict(list)
@@ -252,7 +259,7 @@ class GapAttribution:
         self._errors[key] = error.nan_to_num_(0, 0, 0)  # a mask's -inf has no rounding error
         self._awaiting_hook[x.untyped_storage()] = key, blame
         self._budget.reserved += error.nbytes
-        while self._budget.reserved > _MAX_ERROR_BYTES:
+        while self._budget.reserved > _ERROR_SHARE * self._budget.max_bytes:
             self._budget.reserved -= self._errors.pop(next(iter(self._errors))).nbytes
 
     def _add_terms(self, key: object, blame: Blame, output_index: int, gradients: tuple[Any, ...]) -> None:

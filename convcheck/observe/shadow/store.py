@@ -104,6 +104,7 @@ class MemoryBudget:
     """Limits the memory of all stores together."""
 
     def __init__(self) -> None:
+        self.max_bytes = _MAX_BYTES
         self.stores: list[Store] = []
         self.reserved = 0
         """Bytes that are held outside the stores."""
@@ -112,12 +113,12 @@ class MemoryBudget:
 
     def make_room(self, needed: int) -> None:
         self._upper_bound += needed
-        if self._upper_bound + self.reserved <= _MAX_BYTES:
+        if self._upper_bound + self.reserved <= self.max_bytes:
             return
         held = [(entry, storage, store) for store in self.stores for storage, entry in store.entries.items()]
         self._upper_bound = needed + sum(entry.nbytes for entry, _, _ in held)
         for entry, storage, store in sorted(held, key=lambda item: item[0].last_use):
-            is_too_full = self._upper_bound + self.reserved > _FILL_AFTER_EVICTION * _MAX_BYTES
+            is_too_full = self._upper_bound + self.reserved > _FILL_AFTER_EVICTION * self.max_bytes
             if is_too_full and entry.nbytes > _NEVER_EVICTED_BYTES:
                 self._upper_bound -= store.entries.pop(storage).nbytes
                 store.evicted.add(storage)
