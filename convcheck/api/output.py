@@ -10,6 +10,7 @@ from pathlib import Path
 from convcheck.core.errors import UsageError
 from convcheck.core.files import locked
 from convcheck.report.files import refuse_foreign_files, remove_stale_reports, set_reports_aside
+from convcheck.sandbox.policy import cache_home
 from convcheck.trace.folder import holds_a_run, remove_run
 
 DEFAULT = "convcheck-out"
@@ -18,6 +19,11 @@ COMPARISON, COMPARISON_PLOT = "comparison.md", "comparison.png"
 _MARKER = ".convcheck"
 _MAX_DEPTH = 3
 """The deepest run folder is SUITE/+reruns/RERUN. Deeper files are not ours, and there may be many."""
+
+
+def keep_matplotlib_out_of_home() -> None:
+    """By default, matplotlib would write its settings and its font cache into the user's home folder."""
+    os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
 
 
 def mark_reports_stale(out: Path) -> None:

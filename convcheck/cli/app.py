@@ -5,7 +5,21 @@ from typing import Annotated
 import typer
 
 import convcheck
-from convcheck.cli import audit, baseline, check, compare, doctor, explain, fix, history, init, report, run, suites
+from convcheck.cli import (
+    audit,
+    baseline,
+    check,
+    compare,
+    doctor,
+    explain,
+    fix,
+    history,
+    init,
+    report,
+    run,
+    suites,
+    watch,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -42,6 +56,7 @@ _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 app.command(context_settings=_TAKES_A_COMMAND)(check.check)
 app.command()(fix.fix)
 app.command(context_settings=_TAKES_A_COMMAND)(init.init)
+app.command(context_settings=_TAKES_A_COMMAND)(watch.watch)
 app.command()(run.run)
 app.command()(compare.compare)
 app.command()(history.history)

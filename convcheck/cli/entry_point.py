@@ -20,7 +20,6 @@ from convcheck.cli.app import app
 from convcheck.core.ci_commands import escape_ci_commands
 from convcheck.core.errors import ConvcheckError, ConvcheckWarning, Exit, UsageError
 from convcheck.core.secrets import Secrets
-from convcheck.sandbox.policy import cache_home
 
 _BISECT_SKIP = 125
 """The exit code on which `git bisect run` skips a commit."""
@@ -31,12 +30,12 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            signal.signal(number, _interrupt)
+    if sys.argv[1:2] != ["watch"]:  # a watched job must inherit the signals and the environment as they are
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                signal.signal(number, _interrupt)
+        output.keep_matplotlib_out_of_home()
     printed_warnings = _print_own_warnings_as_plain_lines()
-    # By default, matplotlib would write its settings and its font cache into the user's home folder.
-    os.environ.setdefault("MPLCONFIGDIR", f"{cache_home(os.environ)}/convcheck/matplotlib")
     code = _run_command(printed_warnings)
     # Only `run` has this flag. After `check --`, it would belong to the user's own command.
     is_bisecting = sys.argv[1:2] == ["run"] and "--bisect" in sys.argv

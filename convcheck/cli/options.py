@@ -131,7 +131,7 @@ def parse_program(
 ) -> "Program":
     """Validate a training command and its options by the rules of the suite keys of the same names."""
     from convcheck.api.first_look import Program
-    from convcheck.suite.values import Acceptances, Places, Seconds, ShareOfLoss
+    from convcheck.suite.values import Acceptances, Places, Seconds
 
     if not (words := _split_command(command, "The command")):
         raise UsageError("The command is empty. Write it after `--`, as in `-- python train.py`.")
@@ -140,21 +140,27 @@ def parse_program(
         raise UsageError('--reference needs a command in quotes, as in `--reference "python train.py --fp32"`.')
     if "" in (writable or ()):
         raise UsageError("--writable needs a path, but got an empty string.")
-    seconds = _parse_number(timeout, Seconds, "--timeout takes a time such as 90 or 10min")
-    share = _parse_number(max_loss_gap, ShareOfLoss, "--max-loss-gap takes a fraction below 1 or a percentage")
+    seconds = None if timeout is None else _parse_number(timeout, Seconds, "--timeout takes a time such as 90 or 10min")
+    share = None if max_loss_gap is None else parse_max_loss_gap(max_loss_gap)
     places, known = _parse_list(keep_fp32, Places, "--keep-fp32"), _parse_list(accept, Acceptances, "--accept")
     return Program(words, writable or (), seconds, share, gpus, reference_words, places, known)
+
+
+def parse_max_loss_gap(text: str) -> float:
+    from convcheck.suite.values import ShareOfLoss
+
+    return _parse_number(text, ShareOfLoss, "--max-loss-gap takes a fraction below 1 or a percentage")
 
 
 def hide_secrets(command: list[str]) -> str:
     return Secrets([os.environ], [command]).command_line(command)
 
 
-def _parse_number(text: str | None, kind: Any, expected: str) -> float | None:
+def _parse_number(text: str, kind: Any, expected: str) -> float:
     from pydantic import TypeAdapter, ValidationError
 
     try:
-        return None if text is None else TypeAdapter[float](kind).validate_python(text)
+        return TypeAdapter[float](kind).validate_python(text)
     except ValidationError:
         raise UsageError(f"{expected}, but got {text!r}.") from None
 

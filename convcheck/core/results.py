@@ -84,6 +84,22 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class SamplePoint:
+    """What `convcheck watch` measured in a sample. In a long run, one point stands for several samples."""
+
+    step: int
+    loss: float | None
+    loss_gap: float | None
+    floor: float | None
+    """The part of the gap that does not average out. It is 0 in compiled code, where it cannot be measured."""
+    local_error: float | None
+    """The largest relative error that rounding outside matmuls causes in a matmul's input or in a gradient."""
+    largest_activation: float | None
+    count: int = 1
+    """The number of samples. The error and the activation are their largest, and the other figures their mean."""
+
+
+@dataclass(frozen=True)
 class CaseResult:
     name: str
     outcome: Outcome
@@ -151,6 +167,8 @@ class CaseResult:
     """The places that convcheck ran in fp32."""
     fix: Fix | None = None
     """Set by `convcheck fix` only."""
+    samples: list[SamplePoint] = field(default_factory=list)
+    """Set by `convcheck watch` only."""
 
     def with_notes(self, notes: list[Note]) -> CaseResult:
         texts, kinds = [note.text for note in notes], [note.kind for note in notes]
@@ -201,6 +219,8 @@ class SuiteResult:
     """Whether the baseline was recorded in this run, so that a regression since an earlier run cannot be detected."""
     of_logs: bool = False
     """Whether the cases are the logs of finished runs. They have no baseline, and `file` names their references."""
+    is_watched: bool = False
+    """Whether the one case is a real job under `convcheck watch`. The results are `interrupted` until it has ended."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +243,10 @@ class Results:
     @property
     def cases(self) -> list[CaseResult]:
         return [case for suite in self.suites for case in suite.cases]
+
+    @property
+    def is_watching(self) -> bool:
+        return self.interrupted and any(suite.is_watched for suite in self.suites)
 
     def count(self, outcome: Outcome) -> int:
         return sum(case.outcome == outcome for case in self.cases)

@@ -66,8 +66,9 @@ class Tier(Enum):
     """The check replaces a band check when the baseline has no twins."""
 
 
+Check = Callable[[Evidence], Verdicts]
 # If two checks report the same cause at the same line, the finding of the earlier row is kept.
-CHECKS: tuple[tuple[Callable[[Evidence], Verdicts], Tier], ...] = (
+CHECKS: tuple[tuple[Check, Tier], ...] = (
     (nonfinite.check_non_finite, Tier.INVARIANT),
     (nonfinite.check_fp32_stability, Tier.INVARIANT),
     (nonfinite.check_skipped_steps, Tier.INVARIANT),
@@ -174,9 +175,10 @@ class Diagnosis:
         return replace(self, entries=sorted(entries, key=_order))
 
 
-def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None) -> Diagnosis:
+def diagnose(evidence: Evidence, tiers: tuple[Tier, ...] | None = None, only: list[Check] | None = None) -> Diagnosis:
     tiers = tiers or (_WITH_TWINS if evidence.has_twins else _WITHOUT_TWINS if evidence.baseline else _WITHOUT_BASELINE)
-    results = [(result, tier) for check, tier in CHECKS if tier in tiers for result in check(evidence)]
+    checks = [(check, tier) for check, tier in CHECKS if tier in tiers and (only is None or check in only)]
+    results = [(result, tier) for check, tier in checks for result in check(evidence)]
     not_checked = list(dict.fromkeys(x for x, _ in results if isinstance(x, NotChecked)))
     entries = _filter([(x, tier) for x, tier in results if not isinstance(x, NotChecked)], evidence)
     diagnosis = Diagnosis(sorted(entries, key=_order), not_checked)

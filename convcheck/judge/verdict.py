@@ -13,6 +13,7 @@ from convcheck.core.causes import traits
 from convcheck.core.errors import RunError
 from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked, found
 from convcheck.core.results import CaseResult, Note
+from convcheck.core.secrets import Secrets
 from convcheck.judge import coverage
 from convcheck.judge.acceptance import judge_beside_accepted
 from convcheck.judge.checks import number_range, precision
@@ -234,7 +235,7 @@ def _with_measurements(result: CaseResult, investigation: Investigation, run: Ru
     ran_as = precision.describe_work(records)
     replay, confirming = evidence.rerun(Purpose.REPLAY), evidence.rerun(Purpose.CONFIRMING)
     result = replace(
-        _with_loss_gap(result, evidence).with_notes(notes),
+        with_loss_gap(result, evidence).with_notes(notes),
         findings=[*result.findings, *inconclusive],
         checks=coverage.checks_that_ran(evidence, result.not_checked),
         not_checked=[*result.not_checked, *coverage.list_unchecked_parts(case, evidence, investigation.jobs.quick)],
@@ -259,7 +260,7 @@ def _with_measurements(result: CaseResult, investigation: Investigation, run: Ru
     return replace(reworded, findings=findings)
 
 
-def _with_loss_gap(result: CaseResult, evidence: Evidence) -> CaseResult:
+def with_loss_gap(result: CaseResult, evidence: Evidence) -> CaseResult:
     if (worst := next(iter(loss_gaps(evidence)), None)) is None:
         return result
     gap, share = worst.gap, worst.share
@@ -294,15 +295,19 @@ def _flag_unproven(result: CaseResult, strict: bool) -> CaseResult:
 
 
 def _prepare_for_reports(result: CaseResult, suite: Suite, case: Case) -> CaseResult:
+    return quote_source_lines(result, suite.secrets, suite.working_folder(case))
+
+
+def quote_source_lines(result: CaseResult, secrets: Secrets, folder: str | Path) -> CaseResult:
     """Quote each finding's source line, and mask secrets, which paths, names and exceptions can contain."""
-    findings = [replace(x, source_text=_read_source_line(x.source, suite, case)) for x in result.findings]
-    return replace(result, findings=findings).with_text(suite.secrets.hidden_in_prose)
+    findings = [replace(x, source_text=_read_source_line(x.source, secrets, folder)) for x in result.findings]
+    return replace(result, findings=findings).with_text(secrets.hidden_in_prose)
 
 
-def _read_source_line(source: str | None, suite: Suite, case: Case) -> str | None:
+def _read_source_line(source: str | None, secrets: Secrets, folder: str | Path) -> str | None:
     file, _, line = (source or "").rpartition(":")
     if not line.isdecimal():
         return None
-    path = os.path.join(suite.working_folder(case), file)
+    path = os.path.join(folder, file)
     linecache.checkcache(path)  # the file may have been edited since an earlier run in this process
-    return suite.secrets.hidden(linecache.getline(path, int(line)).strip())[:_LONGEST_SOURCE_TEXT] or None
+    return secrets.hidden(linecache.getline(path, int(line)).strip())[:_LONGEST_SOURCE_TEXT] or None

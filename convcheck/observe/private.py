@@ -32,6 +32,7 @@ _DISPATCH_MODE = (
     "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "torch._C:_get_dispatch_mode",
     "torch._C:_TorchDispatchModeKey.FAKE",
+    "torch:ops.aten.mm.default._op_dk",
     _SCHEMA,
     *_NODES,
 )
@@ -103,6 +104,28 @@ NEEDS = {
     "dtensor": Need(("torch.distributed.tensor:DTensor._local_tensor",), "observing a sharded model is slower"),
     "foreach": Need(
         ("torch:_foreach_norm", "torch:_foreach_copy_", "torch:_foreach_sub_"), "observing a step on a GPU is slower"
+    ),
+    "watch": Need(
+        (
+            *_DISPATCH_MODE,
+            *(f"torch._C:_dispatch_{x}" for x in ("key_parse", "keyset_full", "keyset_full_after")),
+            "torch._C:_dispatch_get_all_op_names",
+            "torch._library.utils:lookup_op",
+            *(f"torch._C:_dispatch_tls_{x}" for x in ("local_include_set", "local_exclude_set")),
+            "torch._C:_dispatch_tls_set_dispatch_key_included",
+            *(f"torch._C:_{x}DispatchKeyGuard" for x in ("Exclude", "SetExclude", "Force")),
+            "torch._ops:_compute_keyset",
+            "torch.nn.modules.module:_global_forward_hooks_with_kwargs",
+            f"{_FRAMES}:set_code_exec_strategy",
+        ),
+        "`convcheck watch` runs a job without sampling it",
+    ),
+    "watch compiled code": Need(
+        (
+            "torch._dynamo.eval_frame:_TorchDynamoContext",
+            "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        ),
+        "`convcheck watch` runs a job without sampling it",
     ),
     "quick start": Need(
         (

@@ -18,7 +18,7 @@ from convcheck.core.results import CaseResult, Results, SuiteResult
 from convcheck.judge.checks.places import describe_operator, describe_scope
 from convcheck.judge.checks.rounding import sink_text
 from convcheck.judge.evidence import Evidence
-from convcheck.report import charts, text
+from convcheck.report import charts, drift, text
 from convcheck.report.layer_map import build_layer_map
 from convcheck.report.stored import Stored
 from convcheck.trace.environment import PROVENANCE, changes
@@ -95,6 +95,8 @@ def render(results: Results, stored: Stored) -> str:
 def _choose_verdict(results: Results) -> tuple[str, str]:
     # A report that could not be written is listed among the problems, and does not change the verdict on the cases.
     code = replace(results, problems=[]).exit_code
+    if results.is_watching:
+        return ("failed", "Failed, and still running") if results.count("failed") else ("skipped", "Still running")
     if code == Exit.PASSED and any(case.warnings for case in results.cases):
         return "error", "Passed, with warnings"
     if code == Exit.PASSED and any(map(text.lacks_bands, results.cases)):
@@ -125,6 +127,8 @@ def _add_plots(cards: list[_Card], stored: Stored) -> None:
     for card in cards:
         if count >= MAX_PLOTTED or size >= MAX_PLOT_BYTES:
             card.plots_omitted = bool(card.case.folder and (card.suite.baseline_copy or card.suite.of_logs))
+        elif card.case.samples:
+            card.plots = render_charts(drift.chart_samples(card.case))
         elif curves := stored.log_curves(card.suite, card.case):
             plotted = charts.chart_log(card.case, curves)
             card.plots = render_charts(plotted)

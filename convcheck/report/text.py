@@ -111,6 +111,12 @@ def further_warnings(case: CaseResult) -> list[Finding]:
     return [x for x in case.warnings if not (x.seen and case.reason and case.reason.startswith(x.seen))]
 
 
+def describe_finding(finding: Finding) -> str:
+    """Describe a finding by itself, as `convcheck watch` prints it."""
+    kind = "FAILED" if finding.severity == "failure" else "WARNING"
+    return printable("\n  ".join([f"{kind} {title(finding)}", *_describe_failures([finding])]))
+
+
 # One case
 
 
@@ -450,4 +456,6 @@ def tally(results: Results) -> str:
     counts = ", ".join(count_outcomes(results).values()) or "no case was selected"
     if fixed := sum(map(has_proven_fix, results.cases)):
         counts += " with a fix" if fixed == len(results.cases) else f" ({fixed} passed with a fix)"
+    if results.is_watching:
+        return f"{counts} so far"
     return f"interrupted: {counts}" if results.interrupted else counts

@@ -44,8 +44,8 @@ from convcheck.trace.shadow_events import LossInFp32, Place, RoundingCost, Shado
 from convcheck.trace.signals import LOSS, Series, Signal, signals_of
 from convcheck.trace.watch import FEWEST_GAP_STEPS, MOST_GAP_STEPS
 
-_CONFIDENCE = 0.995
-"""One-sided. It is high because consecutive steps have nearly the same weights, so their gaps are not independent."""
+CHANCE = 0.005
+"""One-sided. It is low because consecutive steps have nearly the same weights, so their gaps are not independent."""
 _MIN_STEPS = 3
 """A final loss is a mean over at least this many steps."""
 _MIN_FLOOR_SHARE = 0.25
@@ -58,6 +58,8 @@ _FURTHER_FALL = 20
 """A falling loss may end this many times lower while its floor stays, so warn at a floor this far below the limit."""
 _FURTHER_FALL_OF_CROSS_ENTROPY = 2
 """The same margin for a cross-entropy. It is smaller because the cost of rounding falls together with that loss."""
+_GROWTH, _EARLY_WARNING = 2, 8
+"""In a long run, a floor that has doubled warns from an eighth of the limit. It quadruples as a value doubles."""
 _EXPLAINED_SHARE, _MAX_PLACES = 0.8, 3
 """A message names at most _MAX_PLACES places, and stops once they account for _EXPLAINED_SHARE of the cost."""
 _MIN_PLACE_SHARE = 0.03
@@ -85,13 +87,13 @@ class Estimate:
         error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
         return cls(statistics.fmean(values), error, len(values))
 
-    def exceeds(self, limit: float) -> bool:
+    def exceeds(self, limit: float, chance: float = CHANCE) -> bool:
         """Whether the mean is above the limit by more than the noise between batches explains (Student's t)."""
         if self.error is None or self.mean <= limit:
             return False
         from scipy.special import stdtrit  # a slow import, which a healthy case never needs
 
-        return bool(self.mean - stdtrit(self.count - 1, _CONFIDENCE) * self.error > limit)
+        return bool(self.mean + stdtrit(self.count - 1, chance) * self.error > limit)
 
 
 @dataclass(frozen=True)
@@ -131,13 +133,13 @@ class LossGap:
         return self.floor.exceeds(0) and self.floor.mean > _MIN_FLOOR_SHARE * self.gap.mean
 
 
-def loss_gaps(evidence: Evidence) -> list[LossGap]:
+def loss_gaps(evidence: Evidence, of_all_steps: bool = False) -> list[LossGap]:
     """Return a gap for each optimizer whose loss was measured, the largest relative gap first."""
     by_optimizer: defaultdict[int, defaultdict[int, list[LossInFp32]]] = defaultdict(lambda: defaultdict(list))
     for trace in (*evidence.ranks, *evidence.probe_reruns):
         for sample in _collect_unscaled_samples(trace):
             by_optimizer[sample.optimizer][sample.step].append(sample)
-    gaps = [_average_gap(evidence, optimizer, _latest(steps)) for optimizer, steps in by_optimizer.items()]
+    gaps = [_average_gap(evidence, at, x if of_all_steps else _latest(x)) for at, x in by_optimizer.items()]
     return sorted(gaps, key=lambda x: (-(x.share or 0), x.optimizer))
 
 
@@ -206,6 +208,27 @@ def check_loss_gap(evidence: Evidence) -> Verdicts:
     elif verdicts:
         worst = min((verdict for _, verdict in verdicts), key=priority)
         yield Shared(worst.finding if isinstance(worst, Suspect) else worst)
+
+
+def find_certain_gap(evidence: Evidence, chance: float, floors: dict[int, float]) -> Finding | None:
+    """Judge the recent samples of a long run, with this `chance` of taking noise for a gap.
+
+    `floors` has the floors of the whole run, by step. A floor below the limit warns only if it has grown. Later
+    samples will show what becomes of a steady one.
+    """
+    for gap in loss_gaps(evidence, of_all_steps=True):
+        limit, negligible = evidence.max_loss_gap * gap.loss_size, _CONVERGED_SHARE * abs(gap.losses[0])
+        is_certain = any(x.exceeds(max(limit, negligible), chance) for x in (gap.floor, gap.gap))
+        if is_certain and (verdict := _judge_gap(gap, evidence)):
+            return replace(verdict.finding, severity="warning") if isinstance(verdict, Suspect) else verdict
+        earlier_floors = [floor for step, floor in floors.items() if step < gap.steps[0]]
+        if gap.optimizer or not gap.is_positive or len(earlier_floors) < FEWEST_GAP_STEPS:
+            continue
+        earlier = statistics.median(earlier_floors)
+        if gap.has_floor and gap.floor.exceeds(max(limit / _EARLY_WARNING, negligible, _GROWTH * earlier), chance):
+            growth = f"The floor is growing: its median over the earlier samples is {earlier:.2g}."
+            return _gap_finding(gap, evidence, "warning").with_remarks(growth)
+    return None
 
 
 def _is_in_reference(gap: LossGap, evidence: Evidence) -> bool:

@@ -31,9 +31,27 @@ def _start_observer_after_torch() -> None:
     process.prepare()
 
 
+def _start_watching(torch: object) -> None:
+    try:
+        reason = importlib.import_module("convcheck.observe.watching.hooks").install()
+    except Exception as error:  # an old Python or torch may not even import convcheck
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+    if reason:
+        print(f"convcheck: this process runs unwatched: {reason}.", file=sys.stderr)
+
+
+def _start_watching_after_torch() -> None:
+    _import_from([_PACKAGE_PARENT], "convcheck")
+    from convcheck.sandbox.importing import after_import
+
+    after_import("torch", _start_watching)
+
+
 # A node that cannot see the run's folder trains unobserved, and convcheck later names the ranks that left no trace.
 if os.path.isdir(os.environ.get("CONVCHECK_RUN", "")):
     _start_observer_after_torch()
+elif "CONVCHECK_WATCH" in os.environ:
+    _start_watching_after_torch()
 
 # This file hides the environment's own sitecustomize, which must still run.
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _BOOT_FOLDER]

@@ -11,6 +11,20 @@ from stand_in.card import Host, card, cards, current, index, storage_on_device
 _PROPERTIES = {"name": "stand-in", "major": 9, "minor": 0, "multi_processor_count": 132}
 
 
+class Event:
+    """It is complete only when it is asked a second time, as if the host were ahead of the device."""
+
+    is_complete = False
+
+    def query(self):
+        was_complete, self.is_complete = self.is_complete, True
+        return was_complete
+
+    def synchronize(self):
+        if not self.is_complete:
+            Host.wait("Event.synchronize")
+
+
 class CUDAGraph:
     def capture_begin(self, *args, **kwargs):
         Host.capturing = True
@@ -91,6 +105,7 @@ def replace():
         synchronize=lambda device=None: Host.wait("synchronize"),
         set_sync_debug_mode=lambda mode: setattr(Host, "sync_debug_mode", mode),
         is_current_stream_capturing=lambda: Host.capturing,
+        current_stream=lambda device=None: types.SimpleNamespace(record_event=Event),
         CUDAGraph=CUDAGraph,
         graph=_graph,
         empty_cache=lambda: None,
