@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import convcheck
-from benchmarks.speed import first_verdict, guard, logs, memory, resnet, scripts
+from benchmarks.speed import first_verdict, guard, logs, memory, resnet, scripts, watch
 from benchmarks.speed.measure import Ratio, Rounds
 
 PARTS: dict[str, Callable[[Path], Rounds]] = {
@@ -20,6 +20,7 @@ PARTS: dict[str, Callable[[Path], Rounds]] = {
     "check-lora": partial(first_verdict.whole, first_verdict.LORA),
     "scripts": partial(scripts.rounds, preload=False),
     "resnet": resnet.suite,
+    "watch": watch.rounds,
 }
 FURTHER_PARTS: dict[str, Callable[[Path], Rounds]] = {
     "preload": partial(scripts.rounds, preload=True),

@@ -1,0 +1,1 @@
+"""Does `convcheck watch` name a drift before the loss shows it, and stay silent through long healthy runs?"""
