@@ -75,7 +75,8 @@ def test_smoke_passes_under_autocast_and_with_overflows(tmp_path):
 def test_a_cuda_script_passes_and_every_probe_runs(judge):
     result = judge("fp16")
     assert (result.outcome, result.failures) == ("passed", []), result.reason
-    assert [x.check for x in result.not_checked] == ["no-progress", "loss-gap before aten._cudnn_rnn"]
+    with_dropout = "aten._cudnn_rnn, aten._scaled_dot_product_efficient_attention, aten.native_dropout"
+    assert [x.check for x in result.not_checked] == ["no-progress", f"loss-gap before {with_dropout}"]
     assert result.ran_as == "100% fp16"
     remarks = " ".join(text.describe_background(result))
     for topic in ("kernel: memory-efficient", "benchmark mode", "loss scales up to", "Attention with dropout"):

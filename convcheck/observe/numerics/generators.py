@@ -19,6 +19,11 @@ def count_rnn_dropout() -> None:
     _rnn_dropouts += 1
 
 
+def has_rnn_dropout() -> bool:
+    """Return whether a cuDNN RNN uses dropout. Restoring a GPU's generator would then change its later masks."""
+    return _rnn_dropouts > 0
+
+
 @dataclass(frozen=True, eq=False)
 class RngState:
     """The state of the default generators at one moment."""

@@ -24,7 +24,7 @@ import torch
 from convcheck.observe.dispatch_mode import OperatorCall, Substitute, without_modes
 from convcheck.observe.graph import SiteMap
 from convcheck.observe.measure import sample_evenly
-from convcheck.observe.numerics.generators import preserve_rng_state
+from convcheck.observe.numerics.generators import has_rnn_dropout, preserve_rng_state
 from convcheck.observe.numerics.operators import OPERATORS, find_operator
 from convcheck.observe.numerics.tf32 import exact_fp32
 from convcheck.observe.shadow.store import (
@@ -78,6 +78,8 @@ class Fp32Lane:
             return lambda _: self.restart_after(call)
         if _uses_real_result(call, in_backward):
             return lambda _: self.drop(call.written)
+        if call.is_random and has_rnn_dropout():  # its draws could not be repeated without changing the training
+            return lambda _: self.restart_after(call)
         shadows = {id(x): shadow for x in call.smooth_inputs if (shadow := self._shadow_of(x)) is not None}
         if not shadows and call.is_cast_to_fp32:
             return None  # widening is exact
