@@ -35,6 +35,7 @@ NoteKind = Literal[
     "read",
     "history",
     "accepted",
+    "rerun",
     "other",
 ]
 

@@ -59,7 +59,7 @@ def judge_beside_accepted(
         accepted += [x for x in _list_accepted(result) if all(x.accepted != y.accepted for y in accepted)]
     if kept := variant.keep_fp32[len(case.keep_fp32) :]:
         rerun = f"a rerun in which convcheck kept {some([f'`{x}`' for x in kept])} in fp32"
-        note = Note("accepted", f"The other checks judged {rerun}. The case's loss gap is that of its own run.")
+        note = Note("rerun", f"The other checks and the plots are of {rerun}. The loss gap is that of the case itself.")
         findings = [x if x.accepted else x.with_remarks(f"This was measured in {rerun}.") for x in result.findings]
         result = replace(result, findings=findings)
         # The reader should still see what the case itself computes in, and what that costs.

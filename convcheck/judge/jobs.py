@@ -94,6 +94,13 @@ class Jobs:
     def folder_of(self, case: Case) -> Path:
         return self.folder / file_name(case.name)
 
+    def beside(self, name: str) -> Jobs:
+        """Return these jobs in a folder of their own, for a changed copy of a case.
+
+        It is not inside this one, because the next command would not find and remove its runs at that depth.
+        """
+        return replace(self, folder=self.folder.with_name(f"{self.folder.name}+{name}"))
+
     def announce(self, launches: int, caveat: str = "") -> None:
         """Tell the user, before the first launch, how often their program will start and what that can affect."""
         if self.suite.file.recipe is None:

@@ -99,7 +99,7 @@ def _examine_variant(result: CaseResult, own: Investigation, explained: bool, va
     """Run a changed copy of the case, and examine it in the case's place."""
     if own.jobs.quick:
         raise RunError("A quick check launches the program only once.")
-    jobs = replace(own.jobs, folder=own.jobs.folder / "+reruns" / f"accepted-{len(variant.keep_fp32)}")
+    jobs = own.jobs.beside(f"accepted-{own.jobs.of(variant).key}")
     jobs.progress.remark(f"Judging {variant.name} again without the accepted faults, which may hide others.")
     run = jobs.run(variant)
     own.seconds[run.folder] = run.ending.seconds
@@ -177,7 +177,7 @@ def _extend_autocast(jobs: Jobs, case: Case, missed: Run) -> tuple[Jobs, Run]:
         if jobs.quick:
             seen = precision.explain_idle_autocast(trace, case.precision)
             raise RunError(f"{seen} Or remove --quick, and convcheck tries autocast around the loss too.")
-        jobs = replace(jobs, amp_until_backward=True, folder=jobs.folder / "+reruns" / "until-backward")
+        jobs = replace(jobs.beside("until-backward"), amp_until_backward=True)
         run = jobs.run(case)
         if error := find_run_error(run):
             raise RunError(precision.explain_idle_autocast(trace, case.precision, error))

@@ -138,7 +138,7 @@ def chart_case(case: CaseResult, evidence: Evidence) -> ChartSet:
     rounding = f"{evidence.precision} rounding" if evidence.band_format == evidence.precision else "rounding"
     band = f"band: the range that {rounding} explains" if comparison.bands else ""
     titled = (replace(chart, title=evidence.describe_unnamed_weights(chart.title)) for chart in every if chart)
-    legend = Legend("this case", label if reference else "", band)
+    legend = Legend("the rerun" if case.notes_of("rerun") else "this case", label if reference else "", band)
     return ChartSet([_mark_events(chart, evidence) for chart in titled], legend)
 
 

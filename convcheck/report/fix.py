@@ -99,9 +99,11 @@ def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
     if not fix.places:
         return []
     modules = [x.place for x in fix.places if ":" not in x.place]
-    lines = ["To make it permanent, add this after your imports:", *_indent(write_definitions(modules).splitlines(), 2)]
-    for block, text in {x.block: x.block_lines for x in fix.places if x.block_lines}.items():
-        lines += [f"Replace {block} with:", *_indent(edit_lines(text), 2)]
+    lines = ["To make it permanent:"]
+    blocks = {x.block: x.block_lines for x in fix.places if x.block_lines}
+    # The last lines come first, and the definitions last, so that no edit moves the lines of the next.
+    for block in sorted(blocks, key=lambda x: -int(re.split("[:-]", x)[-1])):
+        lines += [f"Replace {block} with:", *_indent(edit_lines(blocks[block]), 2)]
     if modules:
         lines.append("Add this after `model` is built, and before it is wrapped or compiled:")
         lines += _indent(edit_modules(modules).splitlines(), 2)
@@ -109,6 +111,7 @@ def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
     if fix.mixed_calls:
         lines.append("The fp32 results then meet half-precision tensors in these calls, so add these casts too:")
         lines += [f"  {x}" for x in fix.mixed_calls]
+    lines += ["Add this after your imports:", *_indent(write_definitions(modules).splitlines(), 2)]
     lines.append("The proof kept the places from outside, so run `convcheck check` again after the edit.")
     if modules and fix.is_transformers:
         names = list(dict.fromkeys(re.sub(r"^.*\*\.", "", x) for x in modules))

@@ -185,7 +185,7 @@ def details(case: CaseResult) -> list[str]:
         lines += filter(None, [describe_loss_gap(case)])
     if case.outcome != "passed":
         lines += filter(None, [conclude(case)])
-    lines += case.notes_of("accepted", "history")
+    lines += case.notes_of("accepted", "rerun", "history")
     lines += describe_fix(case)
     if case.outcome in ("failed", "error") and case.reproduce:
         lines.append(f"Reproduce: {one_line(case.reproduce)}")

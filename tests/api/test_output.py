@@ -1,11 +1,15 @@
 """--out removes only what convcheck wrote, and only once the arguments are good."""
 
+from dataclasses import replace
+
 import pytest
 from chosen_experiments import only_experiments
 
 import convcheck
+from convcheck.api.output import claim_runs_folder
 from convcheck.baseline import store
 from convcheck.report.files import REPORTS
+from convcheck.trace.watch import Watch
 
 
 def files(folder):
@@ -42,6 +46,17 @@ def test_a_second_run_keeps_what_others_have_put_among_its_files(suite, tmp_path
     after = files(out)
     assert [after.pop(name) for name in foreign] == [b"precious"] * len(foreign)
     assert (set(after), (out / "runs" / "empty").is_dir()) == (own, True)
+
+
+def test_the_runs_of_a_changed_case_are_removed_so_that_no_later_command_judges_them(lab, tmp_path):
+    jobs = replace(lab.jobs(reference={"command": "x"}), folder=tmp_path / "runs" / "suite")
+    changed = jobs.beside("fix1").beside("accepted")
+    with claim_runs_folder(tmp_path):
+        for folder in (changed.folder_of(jobs.suite.reference), changed.folder / "+reruns" / "twin"):
+            folder.mkdir(parents=True)
+            Watch(1).save(folder)
+    with claim_runs_folder(tmp_path) as runs:
+        assert not list(runs.rglob("watch.json"))
 
 
 def test_a_foreign_log_where_a_case_would_write_is_not_added_to(suite, tmp_path):

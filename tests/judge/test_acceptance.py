@@ -1,6 +1,7 @@
 """`accept:` and `keep_fp32:` in whole verdicts, on made-up runs."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from made_up import evidence, healthy
@@ -38,6 +39,7 @@ def test_accepting_one_line_leaves_the_other_red(lab):
     result = judge_made_up(lab, with_faults([12, 20]), accept=A)
     assert (result.outcome, result.failures[0].source) == ("failed", "train.py:20")
     assert [(x.source, x.accepted) for x in result.warnings] == [("train.py:12", A)]
+    assert Path(result.folder).parents[1] == lab.folder  # the next command would not remove a deeper run
     assert "measured in a rerun in which convcheck kept `train.py:12`" in result.failures[0].message
 
 

@@ -35,6 +35,13 @@ def test_a_proof_does_not_read_as_a_pass_of_the_program_as_it_stands():
     assert text.tally(results) == "1 passed with a fix"
 
 
+def test_no_edit_moves_the_lines_of_a_later_one():
+    places = [KeptPlace(x, block=x, block_lines=["y = x"]) for x in ("a.py:9", "a.py:10-12")]
+    lines = describe_fix(replace(CASE, fix=replace(FIX, places=places)))
+    steps = [x.split()[1] for x in lines if x.startswith(("Replace", "Add"))]
+    assert steps == ["a.py:10-12", "a.py:9", "this"]
+
+
 def test_the_key_is_valid_yaml_and_transformers_gets_its_names():
     lines = describe_fix(replace(CASE, fix=replace(FIX, is_transformers=True)))
     assert YAML().load(lines[-1]) == {"keep_fp32": CASE.keep_fp32}

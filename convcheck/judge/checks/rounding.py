@@ -219,7 +219,8 @@ def _advise(deviation: Deviation) -> str:
         return f"Keep the values in fp32 from that line through {describe_operator(deviation.subject or '')}."
     if rounded.phase == "optimizer":
         return "Compute the update in fp32, and keep any state that it uses in fp32."
-    if magnified and magnified.source != rounded.source:
+    # The backward pass magnifies an error at lines that come before the rounding.
+    if magnified and magnified.source != rounded.source and magnified.phase == rounded.phase:
         through = describe_line(magnified) or describe_operator(magnified.operator)
         return f"Keep the values in fp32 from that line through {through}, and cast only the final result."
     if is_cast and magnified == rounded:

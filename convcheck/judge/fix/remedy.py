@@ -138,7 +138,7 @@ class _Fixer:
         return self._change_loss_scale(attempt) if cause in _OF_LOSS_SCALE else self._store_in_fp32(attempt)
 
     def _keep_places(self, attempt: _Attempt) -> _Attempt | None:
-        self._searches.append(search := Search(attempt.jobs, attempt.case))
+        self._searches.append(search := Search(attempt.jobs, attempt.case, sum(len(x.trials) for x in self._searches)))
         found = search.find_places(list_targets(attempt.result), attempt.evidence)
         if not (new := [x for x in found if x.place not in attempt.case.keep_fp32]):
             return None
@@ -198,9 +198,8 @@ class _Fixer:
 
     def _prove(self, jobs: Jobs, case: Case, fix: Fix, remedy: str) -> _Attempt:
         jobs.progress.remark(jobs.suite.secrets.hidden_in_prose(f"Checking {case.name} in full, with {remedy}."))
-        # A folder of the suite's own level, so that the next command can find and remove its runs.
-        base = self._original.jobs.folder
-        jobs = replace(jobs, folder=base.with_name(f"{base.name}+fix{len(self._attempts) + 1}-{file_name(case.name)}"))
+        name = f"fix{len(self._attempts) + 1}-{file_name(case.name)}"
+        jobs = replace(jobs, folder=self._original.jobs.beside(name).folder)
         self._attempts.append(_Attempt(jobs, case, self._judge(jobs, case), fix, remedy))
         if left := list_targets(self._attempts[-1].result):
             words = f"With {remedy}, {case.name} still has {left[0].cause}. {left[0].seen}"

@@ -38,6 +38,8 @@ class Search:
 
     jobs: Jobs
     case: Case
+    earlier_trials: int = 0
+    """The number of trials that earlier searches made for this case."""
     trials: list[Trial] = field(default_factory=list)
     is_transformers: bool = False
 
@@ -96,9 +98,10 @@ class Search:
     def _add(self, plan: SearchPlan, trial: Trial) -> None:
         again = ", on another batch" if any(x.places == trial.places for x in self.trials) else ""
         self.trials.append(trial)
-        kept = f"with {some([f'`{_shorten(x)}`' for x in trial.places], 3)} in fp32" if trial.places else "as it is"
+        places = [f"`{_shorten(x)}`" for x in (*self.case.keep_fp32, *trial.places)]
+        kept = f"with {some(places, 3)} in fp32" if places else "as it is"
         seen = describe_figure(plan.measure, trial.figure)
-        line = f"Trial {len(self.trials)} for {self.case.name}, {kept}{again}: {seen}."
+        line = f"Trial {self.earlier_trials + len(self.trials)} for {self.case.name}, {kept}{again}: {seen}."
         self.jobs.progress.remark(self.jobs.suite.secrets.hidden_in_prose(line))
 
     def _describe_group(

@@ -92,6 +92,12 @@ def test_the_remedy_follows_what_was_seen(fields, advised):
     assert advised in remedy and ("integer" in remedy) == (advised == "integer")
 
 
+@pytest.mark.parametrize(("phase", "is_advised"), [("forward", True), ("backward", False)])
+def test_the_remedy_reaches_to_the_magnifying_line_only_in_the_same_pass(phase, is_advised):
+    finding = the_finding(check_deviations(deviation(0.5, magnified=place(11, phase=phase), peak=0.5)))
+    assert ("train.py:11" in finding.remedy) == is_advised
+
+
 def sources(verdicts):
     """The line and the severity of each finding."""
     verdicts = list(verdicts)

@@ -46,7 +46,7 @@ def test_an_accepted_loss_gap_is_listed_and_the_rest_is_judged_with_its_place_ke
     result = judge(jobs, NoBaseline("none"), case)
     assert (result.outcome, [(x.where, x.accepted) for x in result.findings]) == ("passed", [("2", "precision-loss@2")])
     assert result.loss_gap_share > 0.02
-    assert "kept `2`" in result.notes_of("accepted")[0]
+    assert "kept `2`" in result.notes_of("rerun")[0]
 
 
 def test_twins_do_not_round_a_module_that_the_case_runs_in_fp32(lab):
