@@ -1,7 +1,6 @@
 """`accept:` and `keep_fp32:` in whole verdicts, on made-up runs."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from made_up import evidence, healthy
@@ -39,7 +38,6 @@ def test_accepting_one_line_leaves_the_other_red(lab):
     result = judge_made_up(lab, with_faults([12, 20]), accept=A)
     assert (result.outcome, result.failures[0].source) == ("failed", "train.py:20")
     assert [(x.source, x.accepted) for x in result.warnings] == [("train.py:12", A)]
-    assert Path(result.folder).parents[1] == lab.folder  # the next command would not remove a deeper run
     assert "measured in a rerun in which convcheck kept `train.py:12`" in result.failures[0].message
 
 
@@ -98,12 +96,12 @@ def test_the_reference_is_replayed_with_an_accepted_setting(lab, factor, cause):
     assert (result.cause, [x.accepted for x in result.warnings]) == (cause, ["settings@*"])
 
 
-def test_a_case_that_keeps_everything_in_fp32_raises_no_alarm_and_says_so(lab):
+def test_a_case_that_keeps_everything_in_fp32_passes_with_a_warning(lab):
     run = replace(healthy(), precision="fp16")
     assert judge_made_up(lab, lambda _: run).cause == "precision-not-applied"
     run.probes.append(KeptPlaces(replaced=["float16"]))
     result = judge_made_up(lab, lambda _: run, keep_fp32="*")
-    assert describe(result) == ("passed", [])
+    assert describe(result) == ("passed", [("precision-not-applied", None, None)])
     assert "`*` ran in fp32" in text.conclude(result)
 
 

@@ -51,6 +51,10 @@ def check_precision(evidence: Evidence) -> Verdicts:
     elif rnn_in_fp16:
         seen = f"The case declares bf16, but it ran as {describe_work(ranks[0].records)}. {_RNN_IN_FP16}"
         yield found("precision-not-applied", None, None, seen, _RNN_REMEDY, severity="warning")
+    elif is_kept_out and share < min_share:
+        seen = f"With the places that are kept in fp32, the case ran as {describe_work(ranks[0].records)}."
+        remedy = f"So it says little about {declared}. Keep less in fp32, or train in fp32."
+        yield found("precision-not-applied", None, None, seen, remedy, severity="warning")
     elif must_show and not is_partial_format and share < _USUAL_SHARE:
         seen = f"Only {percent(share)} of the arithmetic ran in {declared}, so the rest was not tested in {declared}."
         remedy = "Look for code that runs outside autocast, or in operators that it does not cast (grouped matmuls)."

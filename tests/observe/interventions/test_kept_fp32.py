@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from chosen_experiments import only_experiments
@@ -47,6 +48,7 @@ def test_an_accepted_loss_gap_is_listed_and_the_rest_is_judged_with_its_place_ke
     assert (result.outcome, [(x.where, x.accepted) for x in result.findings]) == ("passed", [("2", "precision-loss@2")])
     assert result.loss_gap_share > 0.02
     assert "kept `2`" in result.notes_of("rerun")[0]
+    assert Path(result.folder).parents[1] == jobs.folder.parent  # the next command would not remove a deeper run
 
 
 def test_twins_do_not_round_a_module_that_the_case_runs_in_fp32(lab):
