@@ -12,6 +12,7 @@ from benchmarks.speed.measure import Ratio, Rounds, convcheck, cost_of
 from convcheck.judge.jobs import Jobs
 from convcheck.runner.hardware import detect
 from convcheck.runner.job import Job
+from convcheck.runner.launch import HUGE_PAGES
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.selection import load_suites
 from convcheck.trace.watch import SCRATCH_VARIABLE
@@ -34,7 +35,7 @@ def suite(folder: Path) -> Rounds:
 def _time_bare_training(job: Job) -> float:
     """Return the CPU seconds of all ranks."""
     with tempfile.TemporaryDirectory() as folder:
-        env = os.environ | {SCRATCH_VARIABLE: folder, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        env = HUGE_PAGES | os.environ | {SCRATCH_VARIABLE: folder, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         command = [sys.executable, str(Path(__file__).with_name("timed_trainer.py")), job.stages[0][-1]]
         ranks = [
             subprocess.Popen(command, env=env | {"RANK": str(x)}, stdout=subprocess.PIPE) for x in range(job.ranks)

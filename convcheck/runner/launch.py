@@ -28,7 +28,10 @@ _LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
     "PET_LOCAL_ADDR": "127.0.0.1",
 }
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""Makes malloc ask for transparent huge pages. Without them, page faults take most of the time of a large copy."""
 _DEFAULTS = {
+    **HUGE_PAGES,
     "PYTHONHASHSEED": "0",
     "PYTHONUNBUFFERED": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
