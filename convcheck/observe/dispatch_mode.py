@@ -240,6 +240,10 @@ class OperatorCall:
         return self.name == "_to_copy" and self.kwargs.get("dtype") == torch.float32
 
     @property
+    def is_weight_cast(self) -> bool:
+        return self.name == "_to_copy" and isinstance(self.inputs[0], torch.nn.Parameter)
+
+    @property
     def is_discontinuous(self) -> bool:
         """Whether a tiny change of an input can make the output jump, as in a comparison or a cast to integers."""
         if self.family in _ROUNDING or self.family in _COMPARISONS or self.kwargs.get("rounding_mode"):

@@ -84,7 +84,9 @@ class Fp32Lane:
         if not shadows and call.is_cast_to_fp32:
             return None  # widening is exact
         exact = _recompute_in_fp32(call, lambda x: shadows.get(id(x), x))
-        attribute = None if in_backward else self._attribution.prepare(call)
+        # A weight has no error yet, so the attribution would only make a second fp32 copy of it.
+        unrounded = exact if call.is_weight_cast and not shadows else None
+        attribute = None if in_backward else self._attribution.prepare(call, unrounded)
 
         def store_outputs(result: Any) -> None:
             if attribute:  # runs first, so that its older shadows are evicted before the lane's if memory is short
@@ -176,13 +178,15 @@ class GapAttribution:
         self._terms: defaultdict[Blame, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
         """What each operator has added to the gap and to the floor."""
 
-    def prepare(self, call: OperatorCall) -> Finish:
+    def prepare(self, call: OperatorCall, unrounded: list[torch.Tensor] | None) -> Finish:
+        """`unrounded` is the operator's result before its own rounding, if that is known already."""
         for x in call.inputs:
             self.attach_hook(x)
         carried = {id(x): shadow for x in call.inputs if (shadow := self._untracked.get(x))}
         if not carried and not call.involves(LOW_PRECISION):
             return lambda _: self.drop(call.written)
-        unrounded = _recompute_in_fp32(call, lambda x: carried[id(x)].exact if id(x) in carried else x)
+        if unrounded is None:
+            unrounded = _recompute_in_fp32(call, lambda x: carried[id(x)].exact if id(x) in carried else x)
         inherited = max(carried.values(), key=lambda x: x.error).blame if carried else None
         is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
 
@@ -191,7 +195,7 @@ class GapAttribution:
                 if not (is_plain(output) and output.is_floating_point() and output.shape == values.shape):
                     continue
                 gets_gradient = is_tracked and output._base is None
-                error = shadow_error(output.to(values.dtype), values) if inherited or not gets_gradient else 0.0
+                error = _estimate_error(output, values) if inherited or not gets_gradient else 0.0
                 blame = inherited
                 # An error that is larger than one rounding has been inherited from an input.
                 if output.dtype in LOW_PRECISION and (not blame or error < torch.finfo(output.dtype).eps):
@@ -273,8 +277,15 @@ class GapAttribution:
             shadow = self._shadow_of(gradient)
             real = sample_evenly(gradient, _SAMPLE_SIZE).float()
             exact = real if shadow is None else sample_evenly(shadow, _SAMPLE_SIZE).float()
-            weights = error.float() * (gradient.numel() / len(error) / 2)
-            self._terms[blame].append(((weights * (real + exact)).sum(), (weights * (real - exact)).sum()))
+            error, scale = error.float(), gradient.numel() / len(error)
+            floor = error.dot(real - exact) * (scale / 2)
+            self._terms[blame].append((error.dot(exact) * scale + floor, floor))
+
+
+def _estimate_error(real: torch.Tensor, exact: torch.Tensor) -> float:
+    """Return the relative error of a sample. All elements are read only to make sure that there is no error."""
+    error = shadow_error(sample_evenly(real, _SAMPLE_SIZE).to(exact.dtype), sample_evenly(exact, _SAMPLE_SIZE))
+    return error if error or real.numel() <= _SAMPLE_SIZE else shadow_error(real.to(exact.dtype), exact)
 
 
 def _recompute_in_fp32(call: OperatorCall, substitute: Substitute) -> list[torch.Tensor]:

@@ -18,7 +18,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from convcheck.core.formats import FORMATS, name_of
 from convcheck.observe.dispatch_mode import OperatorCall, Substitute
@@ -94,9 +93,8 @@ class LocalLane:
         self._measure_sinks(call)
         if call.name == "native_dropout":
             return self._prepare_dropout(call)
-        is_weight_cast = call.name == "_to_copy" and isinstance(call.inputs[0], nn.Parameter)
         # A fused optimizer computes in fp32, and rounds only what it stores. `lost_updates.py` measures that.
-        if call.is_random or is_weight_cast or call.has_no_arithmetic or call.is_fused_optimizer:
+        if call.is_random or call.is_weight_cast or call.has_no_arithmetic or call.is_fused_optimizer:
             return lambda _: self.store.drop(call.written)
         shadows = {id(x): shadow for x in call.smooth_inputs if (shadow := self.store.get(x))}
         if not shadows and call.is_cast_to_fp32:

@@ -12,6 +12,7 @@ from convcheck.judge.evidence import Purpose
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.observe.dispatch_mode import OperatorMode
 from convcheck.observe.shadow import store
+from convcheck.observe.shadow.fp32_lane import _estimate_error
 from convcheck.observe.shadow.step import Shadows
 from convcheck.observe.wrapping import Probing
 from convcheck.runner.run_errors import find_run_error
@@ -142,3 +143,10 @@ def test_a_subclass_that_keeps_its_own_values_has_the_same_gap_as_a_plain_tensor
         return event.loss, event.in_fp32, event.floor
 
     assert measure(Labelled) == measure(torch.Tensor)
+
+
+def test_an_error_that_the_sample_of_a_large_tensor_misses_is_still_found():
+    exact = torch.ones(2**19)
+    assert _estimate_error(exact.bfloat16(), exact) == 0
+    exact[1] += 2**-10
+    assert _estimate_error(exact.bfloat16(), exact) == pytest.approx(2**-10 / 2**9.5, rel=1e-3)
