@@ -4,6 +4,8 @@ The plain runs use fp32, because half precision on a CPU is so slow that it woul
 convcheck goes first, so a download or a cold cache counts against it.
 """
 
+import select
+import socket
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -41,11 +43,14 @@ def whole(program: Program, folder: Path) -> Rounds:
 
 def _measure(program: Program, folder: Path, *options: str) -> tuple[Cost, Cost, int]:
     """Return the costs of a check and of a plain run, and the check's launches as the program itself counts them."""
-    (tally := folder / "launches.txt").write_text("")
-    count = f"with open({tally.name!r}, 'a') as tally:\n    tally.write('.')\n"
-    (folder / "train.py").write_text(count + Path(__file__).with_name(program.script).read_text())
-    command = [sys.executable, "train.py"]
-    options += "--device", "cpu", "--precision", "bf16", "--steps", str(program.steps), "--writable", tally.name
-    ours = convcheck("check", *options, "--", *command, cwd=folder)
-    launches = len(tally.read_text())
+    # A file would need --writable, which makes convcheck wait for the interpreter's full shutdown.
+    with socket.socket(type=socket.SOCK_DGRAM) as tally:
+        tally.bind(("127.0.0.1", 0))
+        count = f"import socket\nsocket.socket(type=socket.SOCK_DGRAM).sendto(b'.', {tally.getsockname()})\n"
+        (folder / "train.py").write_text(count + Path(__file__).with_name(program.script).read_text())
+        command = [sys.executable, "train.py"]
+        options += "--device", "cpu", "--precision", "bf16", "--steps", str(program.steps)
+        ours, launches = convcheck("check", *options, "--", *command, cwd=folder), 0
+        while select.select([tally], [], [], 0)[0]:
+            launches += len(tally.recv(1))
     return ours, cost_of(command, folder), launches
