@@ -10,20 +10,22 @@ from collections.abc import Iterator
 from convcheck.sandbox.importing import during_import
 
 
-def collect_once_for_each_large_import() -> None:
+def skip_collections_in_large_imports() -> None:
     for name in ("torch", "torch._dynamo"):
-        during_import(name, _collecting_afterwards)
+        during_import(name, _without_collections)
 
 
 @contextlib.contextmanager
-def _collecting_afterwards() -> Iterator[None]:
+def _without_collections() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
-            gc.collect()
+            # This moves the new objects to the oldest generation, which is seldom scanned, without looking at them.
+            gc.freeze()
+            gc.unfreeze()
             gc.enable()
 
 

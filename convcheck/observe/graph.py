@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from convcheck.observe.model import model_labels, module_names, parameter_names
+from convcheck.observe.model import module_names_and_model_labels, parameter_names
 from convcheck.observe.source import find_running_lines
 from convcheck.trace.shadow_events import Phase, Place
 
@@ -125,8 +125,9 @@ class SiteMap:
         if site.module is None:
             return site.place
         if id(site.module) not in self._module_names:
-            self._module_names |= module_names()
-            self._model_labels |= model_labels()
+            names, labels = module_names_and_model_labels()
+            self._module_names |= names
+            self._model_labels |= labels
         module_class = type(site.module).__name__
         name = self._module_names.setdefault(id(site.module), module_class)
         return replace(

@@ -87,22 +87,32 @@ def join_names(prefix: str, name: str) -> str:
 
 def module_names() -> dict[int, str]:
     """Return the name of every live module, by its id. A root is named by its class."""
+    return _name_modules(_find_roots_largest_first())
+
+
+def module_names_and_model_labels() -> tuple[dict[int, str], dict[int, str]]:
+    """Return `module_names()`, and a label for each module's model, with one search of the heap."""
+    roots = _find_roots_largest_first()
+    return _name_modules(roots), _label_models(roots)
+
+
+def _name_modules(roots: list[nn.Module]) -> dict[int, str]:
     names: dict[int, str] = {}
-    for root in _find_roots_largest_first():
+    for root in roots:
         for name, module in named_modules(root):
             names.setdefault(id(module), name or type(module).__name__)
     return names
 
 
-def model_labels() -> dict[int, str]:
-    """Return a label for the model of every live module, by the module's id. Empty if there is only one model.
+def _label_models(roots: list[nn.Module]) -> dict[int, str]:
+    """Return a label for the model of every module, by the module's id. Empty if there is only one model.
 
     Module names are relative to their model, so a GAN may have two modules named "0". A label is the model's class,
     with its parameter count if the class is not enough: "Critic", or "Sequential with 1,234 parameters".
     """
     models = [
         (root, type(next(named_modules(root))[1]).__name__, count)
-        for root in _find_roots_largest_first()
+        for root in roots
         if (count := sum(x.numel() for x in root.parameters() if not nn.parameter.is_lazy(x)))
     ]
     distinct = {(name, count) for _, name, count in models}
@@ -118,8 +128,8 @@ def model_labels() -> dict[int, str]:
 
 def qualified_names() -> dict[int, str]:
     """Like `module_names`, but if there are several models, each name starts with its model's label."""
-    labels = model_labels()
-    return {key: f"{labels[key]}: {name}" if key in labels else name for key, name in module_names().items()}
+    names, labels = module_names_and_model_labels()
+    return {key: f"{labels[key]}: {name}" if key in labels else name for key, name in names.items()}
 
 
 def depends_on_mode(module: nn.Module) -> bool | None:

@@ -36,7 +36,7 @@ def prepare() -> None:
     sys.meta_path.insert(1, IMPORTS)
     patch_libraries()
     keep_to_given_gpus()
-    garbage_collector.collect_once_for_each_large_import()
+    garbage_collector.skip_collections_in_large_imports()
     faulthandler.register(STACKS_SIGNAL, file=2, all_threads=True)
     if scratch := os.environ.get(SANDBOX_VARIABLE):
         policy = Policy.load(scratch)

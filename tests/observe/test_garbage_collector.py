@@ -2,10 +2,11 @@
 
 import gc
 import importlib
+import weakref
 
 import pytest
 
-from convcheck.observe.garbage_collector import _collecting_afterwards
+from convcheck.observe.garbage_collector import _without_collections
 from convcheck.sandbox.importing import during_import
 
 # The function and the module's globals form a reference cycle, so only a collection closes the file.
@@ -17,13 +18,24 @@ def test_the_collector_pauses_for_an_import_and_is_left_as_it_was(tmp_path, monk
     name = f"large_{is_enabled}"
     (tmp_path / f"{name}.py").write_text("import gc\nWAS_ENABLED = gc.isenabled()")
     monkeypatch.syspath_prepend(tmp_path)
-    during_import(name, _collecting_afterwards)
+    during_import(name, _without_collections)
     (gc.enable if is_enabled else gc.disable)()
     try:
         assert not importlib.import_module(name).WAS_ENABLED
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+def test_a_cycle_from_before_an_import_can_still_be_collected():
+    def cycle():
+        pass
+
+    cycle.itself, reference = cycle, weakref.ref(cycle)
+    with _without_collections():
+        del cycle
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_file_that_is_left_open_is_complete_for_the_next_command_of_a_script(lab):

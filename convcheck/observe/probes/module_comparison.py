@@ -26,7 +26,7 @@ from torch.utils import _python_dispatch
 
 from convcheck.observe.listener import Backward
 from convcheck.observe.measure import later, relative_error
-from convcheck.observe.model import model_labels, module_names, wrapped_attribute
+from convcheck.observe.model import module_names_and_model_labels, wrapped_attribute
 from convcheck.observe.numerics.generators import RngState
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.numerics.tf32 import coarse_fp32_allowed, exact_fp32
@@ -134,7 +134,7 @@ class ModuleComparisonProbe(Probe):
     def backward_begins(self, backward: Backward) -> None:
         step, forward, self._forward = backward.step, self._forward or _ProbedForward(backward.step), None
         if forward.compared or forward.exceptions or forward.postponed:
-            forward.names, forward.models = module_names(), model_labels()
+            forward.names, forward.models = module_names_and_model_labels()
             self.emit(forward.take_event())
             self._unfinished.append(forward)
             self._training_pid = os.getpid()
