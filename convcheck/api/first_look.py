@@ -211,7 +211,7 @@ def prepare_first_look(program: Program, steps: int, machine: Machine, folder: P
 def take_first_look(jobs: Jobs, variation: Variation = UNCHANGED) -> FirstLook:
     """Run the command. It may finish or time out after two steps, and crash after a few."""
     look = FirstLook(jobs, jobs.rerun("look", jobs.suite.cases[0], variation))
-    if reason := explain_unkept_places(look.run.ranks, is_complete=False):
+    if reason := explain_unkept_places(look.run.ranks, is_complete=not find_run_error(look.run)):
         raise UsageError(without_suite_advice(reason))
     fewest_steps = 2 if look.run.ending.status in ("finished", "timeout") else _FEW_STEPS
     if (reason := find_run_error(look.run)) and look.steps_taken < fewest_steps:

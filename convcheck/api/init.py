@@ -31,7 +31,6 @@ from convcheck.judge.progress import Progress
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement
 from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
-from convcheck.suite.advice import without_suite_advice
 from convcheck.trace.events import BY_HAND
 from convcheck.trace.held_out import held_out
 from convcheck.trace.merge import merged
@@ -96,8 +95,6 @@ def _draft_suite(
     look = take_first_look(jobs)
     if look.run.ending.status not in ("finished", "timeout") and (reason := find_run_error(look.run)):
         raise RunError(reason)
-    if reason := precision.explain_unkept_places(look.run.ranks, is_complete=look.has_reached_last_step):
-        raise UsageError(without_suite_advice(reason))
     preload, cases = look.find_preload(), look.jobs.suite.cases
     jobs = replace(look.jobs, suite=program.make_suite(look.steps_taken, cases, preload=preload))
     seen = replace(look, run=reveal_compiled_fp8(jobs, cases[0], look.run))

@@ -46,6 +46,8 @@ class Finding:
     """The CAUSE@PLACE under `accept:` that matches the finding. Its severity is then "warning"."""
     in_fp32_too: bool = False
     """Whether a rerun of the case in fp32 had an inf or NaN too, so that no change of precision can remove it."""
+    depends_on_dtype: bool = False
+    """Whether the finding is that a module differs from its own fp32 copy, so that keeping it in fp32 may remove it."""
 
     def with_remarks(self, *remarks: str) -> Finding:
         return replace(self, message="\n".join([self.message, *remarks]))

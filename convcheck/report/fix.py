@@ -36,7 +36,8 @@ class InFp32(torch.overrides.TorchFunctionMode):
 """The source does not show which of a line's names are tensors or dtypes, so the edit casts them when it runs."""
 _FORWARD_IN_FP32 = """\
 def forward_in_fp32(module, /, *args, **kwargs):
-    with InFp32():
+    with InFp32() as mode:
+        args = [mode.widen(x) if torch.is_tensor(x) else x for x in args]
         return type(module).forward(module, *args, **kwargs)"""
 _MODULE_EDIT = """\
 import fnmatch, functools

@@ -28,6 +28,7 @@ def test_every_outcome_is_reported_whatever_the_number_of_jobs(cli, project, tmp
     assert results["bad"]["findings"][0].keys() == {
         *("cause", "severity", "step", "where", "message"),
         *("source", "source_text", "remedy", "seen", "expected", "unit", "accepted", "in_fp32_too"),
+        "depends_on_dtype",
     }
     assert "FAILED mlp::bad  gradient-scale at step 1\n" in done.stdout
     assert "  Reproduce: convcheck run mlp.yaml -k bad\n" in done.stdout

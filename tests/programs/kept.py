@@ -180,6 +180,16 @@ def shard_by_hand(net):
     return shard(net, ("first", "head"), ignored_params=set(net.inner.parameters()))
 
 
+class ByDtype(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.finfo(x.dtype).eps)
+
+
+def reads_dtype(net):
+    net.inner = ByDtype(8, 8)
+    return net
+
+
 def ddp(net):
     return nn.parallel.DistributedDataParallel(net)
 
@@ -188,6 +198,7 @@ HALF = {"weights": BF16, "prepare": halve}
 SCENARIOS = {
     "autocast": ("inner", plain, plain_by_hand, {}, {}),
     "pattern": ("*nn*", plain, plain_by_hand, {}, {}),
+    "module that reads a dtype": ("inner", plain, plain_by_hand, {"prepare": reads_dtype}, {}),
     "line": (lines(plain), plain, plain_by_hand, {}, {}),
     "casts": (lines(casts, 1, 2), casts, casts_by_hand, {}, {}),
     "in place": (lines(in_place, 2, 4), in_place, in_place_by_hand, {}, {}),
@@ -256,6 +267,9 @@ for name, (place, middle, _, options, _) in SCENARIOS.items():
     }
 problems = {
     "module": describe_problems(["iner"]),
+    "variable": describe_problems(["my_language_model.head"]),
+    "class": describe_problems(["Linear"]),
+    "past the end": describe_problems(["kept.py:9999"]),
     "file": describe_problems(["kep.py:3"]),
     "line": describe_problems([lines(plain, 2)]),
     "custom kernel": describe_problems([lines(opaque)], opaque),

@@ -68,6 +68,16 @@ def test_the_edit_for_modules_runs_only_those_in_fp32(monkeypatch, place, kept):
         assert [x(torch.ones(1, 2).bfloat16()).dtype == torch.float32 for block in model for x in block] == kept
 
 
+def test_an_edited_module_sees_fp32_inputs(monkeypatch):
+    class ReadsDtype(nn.Module):
+        def forward(self, x):
+            return x.dtype
+
+    model = nn.Sequential(ReadsDtype())
+    paste(["0"], edit_modules(["0"]), monkeypatch, model=model)
+    assert model(torch.ones(1).half()) == torch.float32
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_of_an_edited_model_has_its_own_weights(monkeypatch, duplicate):
     model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(1, 2)

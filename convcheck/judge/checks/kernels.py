@@ -88,7 +88,8 @@ def _mismatch_finding(wrong: list[Compared], measure: str, limit: float, step: i
         seen = f"The {measure} of {name} is {error} away from that of an fp32 copy of the module, on the same input"
         remedy = "Check the kernels that the module calls, or run it in fp32 and without torch.compile."
     seen += f"; rounding explains up to {percent(limit)}.{more(len(wrong) - 1, 'module')}"
-    return found("kernel-mismatch", step, module.name, seen, remedy, expected=f"up to {percent(limit)}")
+    finding = found("kernel-mismatch", step, module.name, seen, remedy, expected=f"up to {percent(limit)}")
+    return replace(finding, depends_on_dtype=measure != "slope" and not module.compiled)
 
 
 def _describe_compared(module: Compared) -> str:

@@ -51,7 +51,9 @@ def is_fixable(result: CaseResult) -> bool:
     """Whether the check traced its first finding to low precision."""
     lead = next(iter(list_targets(result)), None)
     is_low_precision = result.precision not in ("fp32", "tf32")
-    return is_low_precision and lead is not None and lead.cause in _OF_PRECISION and not lead.in_fp32_too
+    if lead is None or lead.in_fp32_too:
+        return False
+    return is_low_precision and (lead.cause in _OF_PRECISION or lead.depends_on_dtype)
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,8 @@ class _Fixer:
             # No edit of that line can widen the weights. With fp32 weights, the places so far may not be needed.
             return None if attempt.fix.settings else self._store_in_fp32(self._original)
         cause = lead.cause
-        if cause in _OF_PLACES or (cause == "lost-updates" and _has_only_half_state(attempt.evidence)):
+        is_of_state = cause == "lost-updates" and _has_only_half_state(attempt.evidence)
+        if cause in _OF_PLACES or lead.depends_on_dtype or is_of_state:
             return self._keep_places(attempt)
         if attempt.fix.settings:
             return None

@@ -47,6 +47,8 @@ class Search:
         if findings[0].cause == "lost-updates":  # an optimizer often creates its state where it updates it
             scopes = dict.fromkeys(find_scope(x.source, self._read) for x in findings if x.source)
             return [self.describe(scope) for scope in scopes if scope]
+        if findings[0].depends_on_dtype:  # the check has already made the trial, on the module's fp32 copy
+            return [self.describe(x.where, [(x.where, x.source)]) for x in findings if x.where and x.depends_on_dtype]
         if (planned := plan_search(findings, evidence)) and (survey := self._take_survey()):
             plan, suspects = planned
             narrow, wide = list_candidates(suspects, survey, self._read)

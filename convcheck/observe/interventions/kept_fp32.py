@@ -19,6 +19,7 @@ from __future__ import annotations
 import difflib
 import functools
 import importlib
+import linecache
 import os
 import sys
 from collections import defaultdict
@@ -152,7 +153,7 @@ class KeptFp32(Intervention):
         name = self._names[module]
         return place.contains(name) or any(place.text == f"{name}.{x}" for x in (*module._parameters, *module._buffers))
 
-    def _enter_module(self, module: nn.Module, args: Any) -> None:
+    def _enter_module(self, module: nn.Module, args: Args) -> Args | None:
         if module not in self._names:
             # Searching the heap is slow, and a program may build a loss module in every step.
             if not self._has_searched or next(module.parameters(), None) is not None:
@@ -162,9 +163,12 @@ class KeptFp32(Intervention):
                 self._names[module] = type(module).__name__
                 self._match([module])
         self._gathered.gather_for(module, self._kept)
-        if places := self._kept.get(module):
-            self._reached.update(places)
-            self._running.append((module, places[0]))
+        if not (places := self._kept.get(module)):
+            return None
+        self._reached.update(places)
+        self._running.append((module, places[0]))
+        # A module may choose a constant or a branch by the dtype of its input.
+        return tuple(self._widener.widen(x) if torch.is_tensor(x) else x for x in args)
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._running and self._running[-1][0] is module:
@@ -300,12 +304,17 @@ class KeptFp32(Intervention):
     def _find_obstacles(self) -> Iterator[tuple[str, str]]:
         matched = {place for places in self._kept.values() for place in places}
         for pattern in (x.text for x in self._module_places if x.text not in matched):
-            yield pattern, f"no module has that name. {_suggest(pattern, sorted(set(self._names.values())))}"
+            of_class = sorted(f"`{name}`" for x, name in self._names.items() if type(x).__name__ == pattern)
+            hint = _suggest(pattern, sorted(set(self._names.values())))
+            yield pattern, f"no module has that name. {f'It is the class of {some(of_class)}.' if of_class else hint}"
         for compiled in filter(_is_compiled, (x for root in find_roots() for x in root.modules())):
             yield from ((place, _COMPILED) for x in compiled.modules() for place in self._kept.get(x, ()))
         files = {x for module in list(sys.modules.values()) if isinstance(x := _find_file(module), str)}
-        for place in self._line_places:
-            if place.text not in self._reached and not any(map(place.is_in, files | self._lines_run.keys())):
+        for place in (x for x in self._line_places if x.text not in self._reached):
+            lengths = [len(linecache.getlines(x)) for x in files | self._lines_run.keys() if place.is_in(x)]
+            if 0 < max(lengths, default=0) < place.lines[0]:
+                yield place.text, f"the file has only {max(lengths)} lines."
+            elif not lengths:
                 own = sorted({os.path.basename(x) for x in files if not is_library_file(x)})
                 yield place.text, f"the program has loaded no such file. {_suggest(place.file, own)}"
 
@@ -364,6 +373,7 @@ def _describe_kernel(name: str) -> str:
 
 
 def _suggest(given: str, known: list[str]) -> str:
-    near = [x for x in known if x.endswith(f".{given}")] or difflib.get_close_matches(given, known)
+    near = [x for x in known if x.endswith(f".{given}") or given.endswith(f".{x}")]
+    near = near or difflib.get_close_matches(given, known)
     names = [f"`{x}`" for x in near or known]
     return f"Did you mean {some(names, 3)}?" if near else f"It has {some(names) or 'none'}."

@@ -59,7 +59,7 @@ class Widener:
         if name in _CASTS_TO_HALF:
             self.replaced.add(getattr(torch, name))
             function = torch.Tensor.float
-        args, kwargs = map_leaves(self._widen, (args, kwargs))
+        args, kwargs = map_leaves(self.widen, (args, kwargs))
         with self._defaults_in_fp32():
             result = pass_through(function, *args, **kwargs)
         # These update their running statistics without raising their versions.
@@ -80,7 +80,8 @@ class Widener:
             if are_plain and other.original.untyped_storage() is copy.original.untyped_storage():
                 del self._copies[key]
 
-    def _widen(self, value: Any) -> Any:
+    def widen(self, value: Any) -> Any:
+        """Return fp32 in place of a half-precision tensor or dtype, and any other value as it is."""
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
         if not isinstance(dtype, torch.dtype) or dtype not in HALF:
             return value

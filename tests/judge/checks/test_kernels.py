@@ -74,6 +74,11 @@ def test_torch_compile_must_compile_a_graph(notes, expected):
     assert judge_kernels(run) == expected
 
 
+def test_only_a_mismatch_with_the_fp32_copy_depends_on_the_dtype():
+    findings = [the_finding(check_kernels(evidence(probed(**{x: 0.9})))) for x in ("output", "gradient", "slope")]
+    assert [x.depends_on_dtype for x in findings] == [True, True, False]
+
+
 def test_modules_are_judged_from_the_probe_rerun():
     def judged(*probes):
         own, probe_rerun = healthy(), healthy()

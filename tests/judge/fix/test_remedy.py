@@ -104,6 +104,11 @@ def test_an_inf_in_the_update_of_half_weights_needs_fp32_weights_and_no_place(fi
     assert ["`norm`" in x and "non-finite" in x for x in result.fix.rejected] == [True]
 
 
+def test_a_module_that_differs_from_its_fp32_copy_is_kept(fix):
+    mismatch = replace(finding("kernel-mismatch", "norm"), depends_on_dtype=True)
+    assert fix(lambda kept, settings: None if kept else mismatch).keep_fp32 == ["norm"]
+
+
 def test_keeping_the_whole_model_is_no_gain(fix):
     result = fix(lambda kept, settings: None if kept else finding("precision-loss", "model"))
     assert (result.outcome, result.fix.outcome, result.keep_fp32) == ("failed", "no gain", [])
@@ -127,6 +132,7 @@ def test_a_warning_counts_as_fixed_only_if_it_goes(fix, is_removed, outcome):
         (None, "fp16", "not needed"),
         (finding("clip-before-unscale", "head"), "fp16", "not precision"),
         (replace(finding("non-finite", "head"), in_fp32_too=True), "fp16", "not precision"),
+        (finding("kernel-mismatch", "head"), "fp16", "not precision"),
         (finding("non-finite", "head"), "fp32", "not precision"),
     ],
 )

@@ -27,6 +27,8 @@ def test_a_kept_place_trains_as_the_edit_by_hand_does_and_one_that_cannot_be_kep
     assert any("`linear` to torch.bfloat16, at" in x and "kept.py:" in x for x in printed["casts"])
     problems = {name: " ".join(x) for name, x in printed["problems"].items()}
     assert "`inner`" in problems["module"]
+    assert "mean `head`" in problems["variable"] and "class of `first`" in problems["class"]
+    assert f"{len(program.read_text().splitlines())} lines" in problems["past the end"]
     assert "`kept.py`" in problems["file"]
     assert printed["line of plain"].rpartition("-")[2] in problems["line"]
     assert "`Rounds`" in problems["custom kernel"]
@@ -91,6 +93,16 @@ def test_twins_do_not_round_a_kept_line_or_an_fp32_matmul_outside_modules(lab):
         for twin in (None, TwinId("bf16", 0, exact=[*exact, "lines.py:6"]), TwinId("bf16", 0, exact=exact))
     )
     assert fp32 == twins[0] != twins[1]
+
+
+def test_twins_do_not_round_a_line_that_the_program_itself_runs_in_fp32(lab):
+    """This is what a pasted edit does. The module also multiplies in bf16, so it cannot be spared as a whole."""
+    line = "features = (x @ frequencies).sin()"
+    (lab.programs / "edited.py").write_text(
+        FP32_LINES.replace(line, f'with torch.autocast("cpu", enabled=False): {line}')
+    )
+    jobs, case = jobs_of(lab, "python edited.py bf16", steps=2)
+    assert list_fp32_modules(Evidence(jobs.run(case).ranks, None, "bf16")) == ["edited.py:5", "edited.py:12"]
 
 
 @only_experiments()
