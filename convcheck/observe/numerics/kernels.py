@@ -54,6 +54,9 @@ _SUMMED_IN_HALF_ON_A_CPU = (
     torch.ops.aten.embedding_dense_backward.default,
 )
 """On a CPU these sum a weight's gradient over samples in half precision, whereas CUDA's kernels sum in fp32."""
+_ONEDNN_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_MIN_ONEDNN_ELEMENTS = 2**18
+"""A smaller matrix is cheap to widen, and torch may not pass it to oneDNN."""
 
 
 class _ThreadState(threading.local):
@@ -169,6 +172,7 @@ class Kernels:
             # Operands of mixed dtypes go to torch untouched, so that the program gets the error it would get anyway.
             widened = lead.is_cpu and lead.dtype in HALF and not self._native_half
             widened = widened and all(x.dtype == lead.dtype for x in operands)
+            widened = widened and not _cpu_sums_in_fp32(overload, operands)
             fp8 = self.twin.in_fp8(operands) if self.twin else None
             if widened or self.twin:
                 compute: Callable[..., Any] = kernel.for_overload(plain)
@@ -219,6 +223,15 @@ def _map_operand(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> 
     if isinstance(value, list):
         return [_map_operand(item, change) for item in value]
     return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _cpu_sums_in_fp32(overload: Any, operands: list[torch.Tensor]) -> bool:
+    """Whether oneDNN will use the CPU's bf16 instructions. They sum in fp32, and are four times as fast as widening."""
+    if operands[0].dtype != torch.bfloat16 or overload not in _ONEDNN_MATMULS:
+        return False
+    has_instructions = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    uses_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(has_instructions and uses_onednn and operands[1].numel() >= _MIN_ONEDNN_ELEMENTS)
 
 
 def _run_accumulating_in_fp32(

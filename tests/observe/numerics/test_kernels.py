@@ -36,6 +36,17 @@ def test_half_operands_are_summed_in_fp32_and_rounded_once(kernels, dtype, opera
     assert torch.equal(halves[1].grad, wide[1].grad.to(dtype))
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(1, 512, 512), (64, 512, 512), (8, 2**18, 1)])
+def test_so_are_those_of_a_large_bf16_matmul_on_any_cpu(kernels, rows, terms, columns, is_transposed):
+    """Small whole numbers have the same fp32 sum in any order, and any rounding of a partial sum would change it."""
+    torch.manual_seed(0)
+    bias, x, weight = (torch.randint(-7, 8, shape).float() for shape in [(columns,), (rows, terms), (terms, columns)])
+    weight = weight.t().contiguous().t() if is_transposed else weight
+    result = torch.addmm(bias.bfloat16(), x.bfloat16(), weight.bfloat16())
+    assert torch.equal(result, torch.addmm(bias, x, weight).bfloat16())
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("layer", [torch.nn.LayerNorm(8), torch.nn.Embedding(2, 8)], ids=["norm", "embedding"])
 def test_a_half_weights_gradient_is_summed_over_samples_in_fp32(kernels, dtype, layer):
