@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import io
 import itertools
 import os
@@ -41,6 +43,7 @@ def main() -> NoReturn:
     is_bisecting = sys.argv[1:2] == ["run"] and "--bisect" in sys.argv
     if is_bisecting and code in (Exit.USAGE, Exit.UNJUDGED, Exit.NOTHING_RAN):
         code = _BISECT_SKIP
+    atexit.register(gc.freeze)  # spares the exit its collections; every file is already closed
     sys.exit(code)
 
 
