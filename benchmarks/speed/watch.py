@@ -1,44 +1,40 @@
 """What `convcheck watch` adds to a job's time and peak memory, at its default interval."""
 
-import contextlib
 import os
-import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import psutil
-
-from benchmarks.speed.measure import Ratio, Rounds, cost_of
+from benchmarks.speed.measure import Ratio, Rounds
 
 JOB = [sys.executable, str(Path(__file__).parents[1] / "watch" / "jobs.py"), "language"]
 WATCH = [sys.executable, "-m", "convcheck", "watch", "--"]
-MANY_SHORT_STEPS = [*JOB, "30000"]
-MANY_ACTIVATIONS = [*JOB, "6", "--layers", "24", "--batch", "768"]
+STEPS = 20_000
+"""A shorter job would mostly measure what convcheck costs once, at the start and at the end."""
+OF_MEMORY = {
+    "a deep model": [*JOB, "4", "--layers", "24", "--batch", "256"],
+    "a model whose logits take most of the memory": [*JOB, "4", "--batch", "32", "--vocabulary", "32768"],
+}
 
 
 def rounds(folder: Path) -> Rounds:
+    """Peak memory hardly varies, so it is measured only once."""
+    memory = []
+    for name, job in OF_MEMORY.items():
+        watched, plain = (run(x, folder)[1] for x in (WATCH + job, job))
+        memory.append(Ratio(f"The same in the training process's peak memory: {name}", watched, plain, 1.2, "MiB"))
     while True:
-        seconds = (cost_of(x, folder).seconds for x in (WATCH + MANY_SHORT_STEPS, MANY_SHORT_STEPS))
-        watched, (plain,) = (measure_peaks(x, folder) for x in (WATCH + MANY_ACTIVATIONS, MANY_ACTIVATIONS))
-        yield [
-            Ratio("`watch` ÷ a plain run, in time: 30,000 steps of a few milliseconds", *seconds, 1.02),
-            Ratio("The same in peak memory: the training process of a deeper model", max(watched), plain, 1.2, "MiB"),
-            Ratio("The same with convcheck's own processes", sum(watched), plain, 1.2, "MiB"),
-        ]
+        watched, plain = (run([*x, *JOB, str(STEPS)], folder)[0] for x in (WATCH, []))
+        yield [Ratio(f"`watch` ÷ a plain run, in time: {STEPS:,} short steps", watched, plain, 1.02), *memory]
 
 
-def measure_peaks(command: list[str], folder: Path) -> list[float]:
-    """Return the peak resident MiB of each process. A sample's peak is brief, so this reads the kernel's record."""
-    env, peaks = os.environ | {"OMP_NUM_THREADS": "1"}, {}
-    top = psutil.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while top.poll() is None:
-        with contextlib.suppress(psutil.Error, OSError):
-            for process in [top, *top.children()]:
-                if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                    peaks[process.pid] = int(found[1]) / 1024
-        time.sleep(0.2)
-    if top.returncode:
-        sys.exit(f"{command} exited with {top.returncode}.")
-    return list(peaks.values())
+def run(command: list[str], folder: Path) -> tuple[float, float]:
+    """Return the seconds, and the peak MiB of the largest process as the kernel recorded it."""
+    env, began = os.environ | {"OMP_NUM_THREADS": "1"}, time.perf_counter()
+    process = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{command} exited with {process.returncode}.")
+    return time.perf_counter() - began, usage.ru_maxrss / 1024

@@ -51,7 +51,7 @@ def language(options):
     text = [torch.zeros(4096, dtype=torch.long)]
     for _ in range(32):
         text.append(torch.multinomial(successors[text[-1]], 1)[:, 0])
-    text, model = torch.stack(text, 1), LanguageModel(64, 32, options.layers)
+    text, model = torch.stack(text, 1), LanguageModel(options.vocabulary, 32, options.layers)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, weight_decay=0)
     while True:
         batch = text[torch.randint(len(text), [options.batch])]
@@ -150,6 +150,7 @@ if __name__ == "__main__":
     parser.add_argument("steps", type=int)
     parser.add_argument("--drift", type=float, default=0.0, help="what each step adds to the language model's logits")
     parser.add_argument("--layers", type=int, default=1)
+    parser.add_argument("--vocabulary", type=int, default=64)
     parser.add_argument("--batch", type=int, default=8)
     options = parser.parse_args()
     torch.manual_seed(0)
