@@ -83,13 +83,12 @@ def _follow_job(command: list[str], max_loss_gap: float, folder: Path, out: Path
 
 
 class _Reporter:
-    """Prints what is new, once, and rewrites the reports."""
+    """Rewrites the reports, and prints each finding once. A warning is printed again if it becomes a failure."""
 
     def __init__(self, command: list[str], secrets: Secrets, out: Path, say: Say) -> None:
         self._command, self._secrets, self._out, self._say = secrets.command_line(command), secrets, out, say
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._printed: set[object] = set()
-        self._first_severity: dict[object, str] = {}
         self._next_write = 0.0
         self._is_stale = False
 
@@ -110,7 +109,8 @@ class _Reporter:
         writing.append_job_summary(self._write(case, is_running=False))
         counts = {"failure": len(case.failures), "warning": len(case.warnings)}
         found = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count)
-        summary = f"{found or 'no finding'} in {monitor.sampled_steps:,} sampled steps of {case.steps:,}."
+        summary = f"{found or 'no finding'} in {monitor.describe_samples()}."
+        summary += f" Matmuls ran as {case.ran_as}." if case.ran_as else ""
         page = f" Report: {self._out / files.PAGE}" if (self._out / files.PAGE).exists() else ""
         self._say(self._secrets.hidden_in_prose(f"{text.headline(case) if case.reason else summary}{page}"))
 
@@ -125,12 +125,8 @@ class _Reporter:
         from convcheck.report import text
 
         count, case = len(self._printed), self._describe(monitor)
-        for finding in (x for x in case.findings if x.cause != "ended-early"):
-            key = finding.cause, finding.source
-            self._print_once(key, text.describe_finding(finding))
-            if self._first_severity.setdefault(key, finding.severity) != finding.severity:
-                where = text.one_line(f" about {finding.source}" if finding.source else "")
-                self._print_once((*key, "worse"), f"by step {case.steps:,}, the warning{where} has become a failure.")
+        for finding in case.findings:
+            self._print_once((finding.cause, finding.source, finding.severity), text.describe_finding(finding))
         for dropped in (x for x in case.not_checked if x.due):
             self._print_once(dropped.check, text.one_line(f"no longer checking {dropped.check}: {dropped.reason}."))
         return len(self._printed) > count

@@ -15,7 +15,7 @@ from collections import Counter, deque
 from dataclasses import replace
 from pathlib import Path
 
-from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked, found
+from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked
 from convcheck.core.formats import FP16_MAX, MAX_LOSS_GAP
 from convcheck.core.results import CaseResult, Note, SamplePoint
 from convcheck.judge import coverage
@@ -72,7 +72,7 @@ _NOTHING_SAMPLED = (
 
 class Monitor:
     def __init__(self, max_loss_gap: float = MAX_LOSS_GAP) -> None:
-        self.sampled_steps = 0
+        self.sampled_steps = self._last_sampled_step = 0
         self._max_loss_gap = max_loss_gap
         self._case = CaseResult("job", "passed", precision="")
         self._findings: dict[tuple[str, str | None], Finding] = {}
@@ -83,7 +83,8 @@ class Monitor:
         self._count = 0
         self._streaks: Counter[tuple[str, str | None]] = Counter()
         self._points = Points()
-        self._has_broken_down = self._has_costly_gap = False
+        self._early_end: str | None = None
+        self._has_broken_down = self._has_costly_gap = self._has_exited = False
 
     def add_sample(self, sample: Sample) -> None:
         self._note_progress(sample)
@@ -91,6 +92,7 @@ class Monitor:
             return
         evidence = _evidence_of([sample])
         self.sampled_steps += len(evidence.trace.steps)
+        self._last_sampled_step = max([self._last_sampled_step, *(x.step for x in evidence.trace.steps)])
         if not evidence.trace.applied or self._has_broken_down:
             return
         self._first, self._count = self._first or sample, self._count + 1
@@ -116,13 +118,14 @@ class Monitor:
         failures = diagnose(evidence, only=checks).failures
         if breakdown := next((x for x in failures if x.cause in ("non-finite", "scale-collapse")), None):
             self._has_broken_down = True
-            self._keep(breakdown)
+            self._keep(breakdown.with_remarks("No later step is checked."))
 
     def end(self, code: int | None) -> None:
         """Note the job's exit code, which is negative for a signal."""
+        self._has_exited = code is not None and code >= 0
         if code:
             how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
-            self._keep(found("ended-early", None, None, f"The job {how}.", None, severity="warning"))
+            self._early_end = f"The job {how}."
 
     def result(self) -> CaseResult:
         """Describe the run so far. Findings are in the order in which they appeared, since a cause comes first."""
@@ -132,9 +135,20 @@ class Monitor:
         case = replace(self._case, findings=findings, not_checked=not_checked, samples=self._points.to_list())
         if not self._count and not case.failures:
             skipped = "Every sampled step was skipped by the loss scaler, so nothing was checked."
-            return replace(case, outcome="error", reason=skipped if self.sampled_steps else _NOTHING_SAMPLED)
+            reasons = [skipped if self.sampled_steps else _NOTHING_SAMPLED, self._early_end]
+            return replace(case, outcome="error", reason=" ".join(filter(None, reasons)))
+        if self._early_end and not case.failures:
+            reason = f"{self._early_end} Nothing had failed in {self.describe_samples()}."
+            return replace(case, outcome="error", reason=reason)
+        notes = [f"The checks cover {self.describe_samples()}.", *filter(None, [self._early_end])]
         case = replace(case, outcome="failed" if case.failures else "passed")
-        return case.with_notes([Note("other", f"{self.sampled_steps:,} of the {case.steps:,} steps were sampled.")])
+        return case.with_notes([Note("other", x) for x in notes])
+
+    def describe_samples(self) -> str:
+        """A job that is still running, or that was killed, has not reported its steps since the last sample."""
+        total = f"{self._case.steps:,}" if self._has_exited else f"at least {self._case.steps:,}"
+        last = f", the last at step {self._last_sampled_step:,}" if self.sampled_steps else ""
+        return f"{self.sampled_steps:,} sampled steps of {total}{last}"
 
     def _check_sample(self, sample: Sample, evidence: Evidence) -> tuple[list[Finding], list[NotChecked]]:
         checks = [*_OF_ONE_SAMPLE, *([distributed.check_ranks] if _are_comparable(sample) else [])]

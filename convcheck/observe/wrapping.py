@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -121,6 +122,14 @@ def uncompiled(function: Function) -> Function:
 
     skip_frames_of(call)
     return cast(Function, call)
+
+
+def raise_if_from_signal_handler(error: Exception) -> None:
+    """Call this before containing an error. The program's signal handler may raise while convcheck's code runs."""
+    handlers = [getattr(x, "func", x) for x in map(signal.getsignal, signal.valid_signals()) if callable(x)]
+    codes = {getattr(x, "__code__", None) or getattr(type(x).__call__, "__code__", None) for x in handlers}
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
 
 def skip_frames_of(function: Callable[..., Any], with_callees: bool = True) -> None:

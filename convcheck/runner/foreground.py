@@ -113,8 +113,8 @@ def _start(command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(command, env=env, close_fds=False)
     except OSError as error:
-        hint = "Write the command after `--` without quotes, as in `-- python train.py`."
-        raise UsageError(f"{command[0]!r} cannot be started: {error.strerror}. {hint}") from None
+        hint = " Write the command without quotes, as in `-- python train.py`." if " " in command[0] else ""
+        raise UsageError(f"{command[0]!r} cannot be started: {error.strerror}.{hint}") from None
 
 
 def _write_signals_to(pipe: int) -> None:

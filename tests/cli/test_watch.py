@@ -57,7 +57,7 @@ def test_an_ignored_signal_stays_ignored_and_a_fatal_one_is_fatal(cli):
     code = "import os, signal; os.kill(os.getpid(), signal.SIGINT); os.kill(os.getpid(), signal.SIGTERM)"
     process = start(cli, code, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN))
     assert cli.finish(process).returncode == -signal.SIGTERM
-    assert "signal 15" in cli.results()["job"]["findings"][0]["message"]
+    assert "signal 15" in cli.results()["job"]["reason"]
 
 
 @pytest.mark.parametrize("victim", ["parent", "companion"])
@@ -109,7 +109,7 @@ def test_a_finding_is_printed_once_and_the_reports_are_whole_when_everything_is_
     ]
     process = cli.start("watch", "--every", 4, "--", *job, "scale=4096", start_new_session=True)
     cli.until(lambda: (out / "results.json").exists() and cli.results()["job"]["steps"] == 12)
-    cli.until(lambda: "of the 12 steps" in (out / "report.html").read_text())
+    cli.until(lambda: "sampled steps of at least 12" in (out / "report.html").read_text())
     os.killpg(process.pid, signal.SIGKILL)
     printed = process.communicate()[0]
     assert printed.count("convcheck: FAILED clip-before-unscale at step 1") == printed.count("convcheck:") == 1

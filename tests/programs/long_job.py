@@ -38,6 +38,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.qkv, self.head = nn.Linear(8, 16), nn.Linear(16, 48), nn.Linear(16, 10)
+        self.rnn = nn.GRU(16, 16, 2, dropout=0.2) if "rnn" in words else None
         self.norm = nn.BatchNorm1d(6) if "bn" in words else nn.LayerNorm(16)
 
     def attend(self, h):
@@ -54,6 +55,8 @@ class Model(nn.Module):
             h = h * (1 + h.float()[..., :5] / 7).prod(-1, keepdim=True)
         if "subclass" in words:
             h = h + nn.Parameter(x[:, :1, :1] * 0.1).as_subclass(torch.Tensor)
+        if self.rnn:
+            h = h + self.rnn(h.float())[0]
         if "custom" in words:
             h = h + torch.ops.job.halve(x)[:, :1, :1] + (x.as_subclass(Passing) * 2).as_subclass(torch.Tensor).mean()
         if "angles" in words:
@@ -79,6 +82,9 @@ scaler = torch.amp.GradScaler(device, float(words.get("scale", 256)), growth_int
 
 def compute_loss(x, y):
     with torch.autocast(device, dtype, enabled="fsdp" not in words and "half_weights" not in words):
+        if "masked" in words:
+            mask = torch.ones(32) * (x[0, 0, 0] < 20)
+            return (F.cross_entropy(model(x).float(), y, reduction="none") * mask).sum() / mask.sum()  # masked
         return F.cross_entropy(model(x).float(), y)
 
 
@@ -117,6 +123,8 @@ for step in range(1, int(words.get("steps", 9)) + 1):
         x[0, 0] += 30 * (int(words.get("spike_from", 0)) <= step <= int(words.get("spike_to", 0)))
         with model.no_sync() if "ddp" in words and part < parts - 1 else contextlib.nullcontext():
             loss = compute_loss(x, y)
+            if "exits" in words and not loss.isfinite():
+                sys.exit(1)
             scaler.scale(loss / parts).backward()
         losses.append(loss.detach())
     update()

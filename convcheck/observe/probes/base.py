@@ -35,7 +35,7 @@ from convcheck.observe.listener import Listener
 from convcheck.observe.measure import later
 from convcheck.observe.numerics.generators import preserve_rng_state
 from convcheck.observe.numerics.memory import is_out_of_memory
-from convcheck.observe.wrapping import Probing
+from convcheck.observe.wrapping import Probing, raise_if_from_signal_handler
 from convcheck.trace.events import Event, Measurement, Unprobed
 from convcheck.trace.watch import Watch
 
@@ -87,6 +87,7 @@ class Probe(Listener):
         except NeedsRerun as reason:
             self.give_up(step, str(reason), rerun=not self.disposable)
         except Exception as error:
+            raise_if_from_signal_handler(error)
             self.give_up(
                 step, "the probe ran out of memory" if is_out_of_memory(error) else describe_internal_error(error)
             )

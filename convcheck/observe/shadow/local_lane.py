@@ -61,6 +61,8 @@ _DOMINANT_FACTOR = 2
 class LocalLane:
     def __init__(self, sites: SiteMap, budget: MemoryBudget) -> None:
         self.is_on = True
+        self.max_elements = math.inf
+        """A larger tensor gets no shadow."""
         self.store, self._sites = Store(budget), sites
         self.sinks, self.samples = Sinks(self.store, sites), Samples(sites)
         self._weight_names: dict[int, str] = {}
@@ -90,6 +92,8 @@ class LocalLane:
             return lambda _: self.store.drop(call.inputs)
         if (matmul := find_operator(call.operator)) and not self._is_outer_product(call):
             return self._prepare_matmul(call, matmul)
+        if any(x.numel() > self.max_elements for x in call.inputs):
+            return lambda _: self.store.drop(call.written)
         self._measure_sinks(call)
         if call.name == "native_dropout":
             return self._prepare_dropout(call)
@@ -188,7 +192,7 @@ class LocalLane:
         def restart(result: Any) -> None:
             self.store.drop(call.written)
             output = leaves(result)[0]
-            if not is_float(output) or output.dtype not in HALF:
+            if not is_float(output) or output.dtype not in HALF or output.numel() > self.max_elements:
                 return
             exact, blame = output.float(), None
             can_overflow = output.dtype == torch.float16 and self._sites.phase != "backward"

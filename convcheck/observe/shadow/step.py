@@ -66,7 +66,7 @@ from convcheck.observe.shadow.schedule import CaseSchedule, Parts, Schedule
 from convcheck.observe.shadow.store import Finish, MemoryBudget
 from convcheck.observe.shards import local_loss_factor, local_tensor
 from convcheck.observe.tensors import is_plain
-from convcheck.observe.wrapping import Probing, around
+from convcheck.observe.wrapping import Probing, around, raise_if_from_signal_handler
 from convcheck.trace.shadow_events import Shadowed, ShadowEvent
 from convcheck.trace.watch import Watch
 
@@ -172,6 +172,7 @@ class Shadows:
                 with without_nan_fill():
                     yield
             except Exception as error:
+                raise_if_from_signal_handler(error)
                 self.out_of_memory |= is_out_of_memory(error)
                 on_error(call)
 

@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convcheck.observe.dispatch_mode import OperatorCall
 from convcheck.observe.graph import Site, SiteMap
 from convcheck.observe.model import wrapped_attribute
-from convcheck.observe.numerics.generators import preserve_rng_state
+from convcheck.observe.numerics.generators import has_rnn_dropout, preserve_rng_state
 from convcheck.observe.source import choose_lines
 from convcheck.observe.tensors import leaves, map_tensors, stores_values_directly
 from convcheck.observe.watching.interceptor import CannotRepeat
@@ -50,6 +50,8 @@ class StandIns:
         """Run the side pass of a graph, and return its outputs. The caller passes its operators to `run_operator`."""
         if not all(stores_values_directly(x) for x in inputs if isinstance(x, torch.Tensor)):
             raise CannotRepeat("a compiled graph takes a tensor subclass, such as a DTensor")
+        if has_rnn_dropout():
+            raise CannotRepeat("restoring the random generator after a side pass would reseed a cuDNN RNN's dropout")
         interpreter, outer = _Interpreter(graph, self._sites), self._sites.modules
         self._sites.modules, self.is_in_side_pass = outer or [graph], True
         try:

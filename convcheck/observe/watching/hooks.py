@@ -47,7 +47,7 @@ def install() -> str | None:
     _patch_clipping(sampler)
     after_import("torch._dynamo", lambda dynamo: _patch_dynamo(sampler, dynamo))
     os.register_at_fork(after_in_child=sampler.after_fork)
-    atexit.register(sampler.at_exit)
+    _patch_exit(sampler)
     return None
 
 
@@ -182,6 +182,16 @@ def _patch_clipping(sampler: Sampler) -> None:
 
 def _record_clip(sample: Sample, function: Function, args: Any, kwargs: Any, result: Any) -> None:
     sample.pending.add_clip(inspect.signature(function).bind(*args, **kwargs).arguments, result)
+
+
+def _patch_exit(sampler: Sampler) -> None:
+    @_around("exit", sys)
+    def exit_with(original: Function, /, *args: Any) -> Any:
+        sampler.check_unused_loss()  # the function that exits still has its variables
+        return original(*args)
+
+    atexit.register(sampler.at_exit)
+    atexit.register(sampler.check_unused_loss)
 
 
 def _patch_dynamo(sampler: Sampler, dynamo: Any) -> None:

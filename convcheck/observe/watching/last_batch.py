@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import gc
 import sys
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from convcheck.observe.model import wrapped_attribute
 from convcheck.observe.numerics.generators import preserve_rng_state
 from convcheck.observe.shards import communicates_in_backward
 from convcheck.observe.watching.interceptor import CannotRepeat
-from convcheck.observe.watching.losses import Reading
+from convcheck.observe.watching.losses import Reading, is_loss
 from convcheck.observe.wrapping import skip_frames_of
 
 _MAX_OTHER_MODULES = 64
@@ -62,19 +62,25 @@ class LastBatch:
 
     def pair_with(self, loss: Reading) -> None:
         suspects = [*self._suspects, *([(loss, self._call)] if self._call else [])]
-        self._suspects = [x for x in suspects if not x[0].is_ready or _is_non_finite(x[0])][-_MAX_OTHER_MODULES:]
+        self._suspects = [x for x in suspects if not x[0].is_ready or x[0].is_known_non_finite][-_MAX_OTHER_MODULES:]
         self._call = None
+
+    def find_unused_loss(self) -> torch.Tensor | None:
+        """If no backward pass has followed the model's last call, return the newest number that autograd tracks."""
+        tracked = (x for x in gc.get_objects() if type(x) is torch.Tensor and x.grad_fn) if self._call else ()
+        losses = [x for x in tracked if is_loss(x)]
+        return max(losses, key=lambda x: x.grad_fn._sequence_nr(), default=None)  # type: ignore[union-attr]
 
     def forget(self) -> None:
         self._suspects = []
 
     def has_non_finite_loss(self) -> bool:
         """On a GPU the loss has usually arrived by the time of the update. If it has not, this does not wait."""
-        return any(_is_non_finite(loss) for loss, _ in self._suspects)
+        return any(loss.is_known_non_finite for loss, _ in self._suspects)
 
     def repeat(self) -> Any:
         """Call the model again in eager mode, and then restore its buffers and the random generators."""
-        model, args, kwargs, autocasts = next(call for loss, call in self._suspects if _is_non_finite(loss))
+        model, args, kwargs, autocasts = next(call for loss, call in self._suspects if loss.is_known_non_finite)
         while inner := wrapped_attribute(model):
             model = getattr(model, inner)
         if any(map(communicates_in_backward, model.modules())):
@@ -88,7 +94,3 @@ class LastBatch:
             for device, dtype in autocasts.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             return model(*args, **kwargs)
-
-
-def _is_non_finite(loss: Reading) -> bool:
-    return loss.is_ready and not math.isfinite(loss.wait())

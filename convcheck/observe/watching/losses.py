@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -19,6 +19,7 @@ from convcheck.observe.measure import norms
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.shards import local_tensor
 from convcheck.observe.steps import MAX_BACKWARDS_PER_STEP
+from convcheck.observe.tensors import is_plain
 from convcheck.trace.events import Step
 from convcheck.trace.samples import COLLAPSED_SCALE
 
@@ -40,6 +41,10 @@ class Reading:
     @property
     def is_ready(self) -> bool:
         return self._copied is None or bool(self._copied.query())
+
+    @property
+    def is_known_non_finite(self) -> bool:
+        return self.is_ready and not math.isfinite(self.wait())
 
     def wait(self) -> float:
         if self._copied is not None:
@@ -103,6 +108,11 @@ class Losses:
 
     def to_events(self) -> list[Step]:
         return [Step(step=x.step, loss=x.loss, scale=x.scale, skipped=x.skipped) for x in self.recent]
+
+
+def is_loss(x: Any) -> bool:
+    """Reading a tensor of a lazy device, such as XLA's, would cut its graph."""
+    return is_plain(x) and x.numel() == 1 and x.is_floating_point() and (x.is_cpu or x.is_cuda)
 
 
 def are_finite(tensors: Iterable[torch.Tensor]) -> bool:

@@ -12,12 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.observe.dispatch_mode import OperatorCall
 from convcheck.observe.listener import Backward, Listener
 from convcheck.observe.model import MODULES
+from convcheck.observe.numerics.generators import count_rnn_dropout
 from convcheck.observe.numerics.operators import find_operator
 from convcheck.observe.observer import Observer
 from convcheck.observe.probes.base import Emit, Probe
@@ -31,13 +33,15 @@ from convcheck.observe.recording.optimizers import Optimizers
 from convcheck.observe.shadow.schedule import Parts, Schedule
 from convcheck.observe.shadow.step import ShadowStep
 from convcheck.observe.shards import Unreadable
+from convcheck.observe.source import list_program_lines
 from convcheck.observe.tensors import dtype_name, is_dense, is_float, leaves
 from convcheck.observe.watching.compiled import StandIns
+from convcheck.observe.watching.loss_tail import Position, locate_tail
 from convcheck.observe.watching.losses import are_finite
 from convcheck.observe.watching.writer import TraceBuffer
 from convcheck.observe.wrapping import Probing
 from convcheck.trace import events
-from convcheck.trace.shadow_events import LossInFp32
+from convcheck.trace.shadow_events import LossInFp32, Place
 from convcheck.trace.watch import ProbePlan, Watch
 
 _MEMORY_SHARE, _MIN_BYTES = 0.08, 16 * 2**20
@@ -69,9 +73,12 @@ class SampleShadows(ShadowStep):
 
     def __init__(self, watch: Watch, emit: Emit) -> None:
         super().__init__(watch, emit, _EveryPart(watch.probes))
+        self.loss_tail: dict[Position, Place] = {}
         self._sites.phase = "after the step"
         self._free_bytes = _measure_free_host_memory()
         self._shadows.budget.max_bytes = max(int(_MEMORY_SHARE * measure_peak_memory()), _MIN_BYTES)
+        # The logits of a large vocabulary may exceed the whole budget. The fp32 lane still measures their cost.
+        self._local_lane.max_elements = self._shadows.budget.max_bytes / torch.float32.itemsize
         self.stand_ins = StandIns(self._sites, self._shadows.budget.max_bytes)
 
     def run_operator(self, call: OperatorCall) -> Any:
@@ -81,7 +88,14 @@ class SampleShadows(ShadowStep):
             raise MemoryError
         return self.stand_ins.run_operator(call, super().run_operator)
 
+    def forward_begins(self, step: int, model: nn.Module) -> None:
+        rnns = (x for x in MODULES.find() if isinstance(x, nn.RNNBase) and x.dropout)
+        if any(next(x.parameters()).is_cuda for x in rnns):
+            count_rnn_dropout()
+        super().forward_begins(step, model)
+
     def backward_begins(self, backward: Backward) -> None:
+        self.loss_tail = locate_tail(backward.roots[0], self._sites)
         super().backward_begins(replace(backward, roots=list(map(self.stand_ins.find, backward.roots))))
 
     def free_memory(self) -> None:
@@ -189,7 +203,12 @@ class Sample(Observer):
             return None
         self.notify(Listener.backward_begins, Backward(self.tracker.step, tensors, [], self.pending))
         self.notify(Listener.run_ends)
-        return self.origin
+        if self.origin is None:
+            return None
+        # The lines that are running now, such as the optimizer's step, are not those that first called the model.
+        running = list_program_lines()
+        source, caller = (None if x in running else x for x in (self.origin.source, self.origin.caller))
+        return replace(self.origin, source=source, caller=caller)
 
     def close(self) -> None:
         """Free the tensors now. The observer and its probes refer to each other, and a job may disable `gc`."""

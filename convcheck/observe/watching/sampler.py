@@ -8,6 +8,7 @@ communicates with other ranks.
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import time
 import weakref
@@ -26,15 +27,17 @@ from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.probes.base import Probe
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.shards import Unreadable, local_tensor
-from convcheck.observe.tensors import as_list, is_plain
+from convcheck.observe.tensors import as_list
 from convcheck.observe.watching.interceptor import CannotRepeat, Interceptor
 from convcheck.observe.watching.last_batch import LastBatch
-from convcheck.observe.watching.losses import WINDOW, Losses, Reading, are_finite
+from convcheck.observe.watching.loss_tail import Position, TailSearch
+from convcheck.observe.watching.losses import WINDOW, Losses, Reading, are_finite, is_loss
 from convcheck.observe.watching.sample import PROBES, NotTraining, ProbeFailed, Sample, SampleOrigin, SampleShadows
 from convcheck.observe.watching.schedule import Schedule
 from convcheck.observe.watching.writer import SampleWriter, TraceBuffer, say
-from convcheck.observe.wrapping import Probing, skip_frames_of
-from convcheck.trace.events import Event, Origin, Unprobed
+from convcheck.observe.wrapping import Probing, raise_if_from_signal_handler, skip_frames_of
+from convcheck.trace.events import Event, Origin, Step, Unprobed
+from convcheck.trace.shadow_events import Place
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 SAMPLES, LOSSES, COMPILED = "samples of steps", "the loss between samples", "compiled code"
@@ -82,6 +85,8 @@ class Sampler:
         self._update_depth = self._compiled_depth = 0
         self._has_final_gradients = False
         self._origin: Origin | None = None
+        self._loss_tail: dict[Position, Place] = {}
+        self._tail_search: TailSearch | None = None
         self._traced_steps = self._next_alarm = 0
         self._is_tracing = self._is_repeating_batch = False
         self._dropped: set[str] = set()
@@ -104,9 +109,11 @@ class Sampler:
         if self._thread is None or self._is_capturing():
             return
         roots = as_list(tensors)
-        if len(roots) == 1 and not self._has_final_gradients and _is_loss(loss := local_tensor(roots[0])):
+        if len(roots) == 1 and not self._has_final_gradients and is_loss(loss := local_tensor(roots[0])):
             self._losses.current.losses.append(reading := Reading(loss))
             self._last_batch.pair_with(reading)
+            if reading.is_known_non_finite and not self._tail_search and not self._losses.has_ruined_weights:
+                self._tail_search = TailSearch(roots[0], self._loss_tail, self._steps + 1)
         if self.sample:
             seeds = [None] * len(roots) if gradients is None else as_list(gradients)
             self._open_call.enter_context(self.sample.backward(roots, seeds))
@@ -147,8 +154,8 @@ class Sampler:
         self._has_final_gradients = self._losses.current.has_updated = True
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
             self._losses.current.found_inf = Reading(torch.as_tensor(found_inf))
-        elif self._last_batch.has_non_finite_loss():
-            self._repeat_last_batch(optimizer)
+        elif self._last_batch.has_non_finite_loss() and self._is_about_to_ruin_weights(optimizer):
+            self._repeat_last_batch()
         if self.sample:
             self.sample.before_update(optimizer)
 
@@ -200,6 +207,17 @@ class Sampler:
         return lambda _, real_outputs: stand_ins.pair(real_outputs, outputs)
 
     @guarded
+    def check_unused_loss(self) -> None:
+        """Called as the job ends. Many jobs exit or skip the batch at a NaN loss, before a backward pass shows it."""
+        if threading.get_ident() != self._thread or (loss := self._last_batch.find_unused_loss()) is None:
+            return
+        if not math.isfinite(value := (reading := Reading(loss)).wait()):
+            self._last_batch.pair_with(reading)
+            self._contain_errors(self._repeat_last_batch)
+            last = Step(step=self._steps + 1, loss=value)
+            self._write_losses([*self._losses.to_events(), last, *filter(None, [self._origin])])
+
+    @guarded
     def at_exit(self) -> None:
         if self._steps:
             self._end_sample()
@@ -227,6 +245,9 @@ class Sampler:
         if self.sample and self._steps >= self.sample.steps[-1]:
             self._origin = self._origin or (self.sample.origin if has_bad_step else None)
             self._end_sample()
+        if self._tail_search and self._losses.has_ruined_weights:
+            self._origin = self._origin or self._tail_search.origin
+        self._tail_search = None
         if has_bad_step or self._is_tracing:
             self._follow_breakdown()
         if not self.sample:
@@ -250,6 +271,8 @@ class Sampler:
     def _end_sample(self) -> None:
         if sample := self.sample:
             self._dropped.update(x.probe for x in sample.unprobed)
+            if isinstance(sample.reader, SampleShadows):
+                self._loss_tail = sample.reader.loss_tail
             if not self._is_tracing:
                 self._writer.write(self._steps, "sample", sample.trace)
             self._close_sample()
@@ -306,11 +329,13 @@ class Sampler:
             self._next_alarm = self._steps + WINDOW
             self._write_losses([*self._losses.to_events(), *filter(None, [self._origin])])
 
-    def _repeat_last_batch(self, optimizer: Optimizer) -> None:
-        """Run the model again, only if this update is about to ruin the weights. Later steps would show nothing."""
-        if self._origin or self._losses.has_ruined_weights or self._compiled_depth:
-            return
-        if are_finite(x.grad for x in optimizer_tensors(optimizer) if x.grad is not None):
+    def _is_about_to_ruin_weights(self, optimizer: Optimizer) -> bool:
+        gradients = (x.grad for x in optimizer_tensors(optimizer) if x.grad is not None)
+        return not self._losses.has_ruined_weights and not are_finite(gradients)
+
+    def _repeat_last_batch(self) -> None:
+        """Run the model again to find an origin. Its code may have side effects, so training must be lost already."""
+        if self._origin or self._compiled_depth:
             return
         self._close_sample()
         self._begin_sample(range(self._steps + 1, self._steps + 2), [SampleOrigin])
@@ -345,12 +370,14 @@ class Sampler:
         part, error = error.args if isinstance(error, ProbeFailed) else (SAMPLES if self.sample else LOSSES, error)
         try:
             self._close_sample()
+            raise_if_from_signal_handler(error)
             if not isinstance(error, NotTraining) and part not in self._dropped:
                 self._dropped.add(part)
                 self._write_losses([Unprobed(probe=part, step=self._steps, reason=_explain(error), rerun=False)])
             if part == LOSSES:
                 self._stop()
         except Exception as second_error:
+            raise_if_from_signal_handler(second_error)
             say(f"watching has stopped, and the job goes on. {describe_internal_error(second_error)}")
             self._stop()
 
@@ -361,11 +388,6 @@ class Sampler:
 
     def _write_losses(self, events: Sequence[Event]) -> None:
         self._writer.write(self._steps, "losses", TraceBuffer(events))
-
-
-def _is_loss(x: Any) -> bool:
-    """Reading a tensor of a lazy device, such as XLA's, would cut its graph."""
-    return is_plain(x) and x.numel() == 1 and x.is_floating_point() and (x.is_cpu or x.is_cuda)
 
 
 def _explain(error: Exception) -> str:

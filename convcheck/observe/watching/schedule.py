@@ -5,7 +5,7 @@ rank chooses by its own clock, without communicating. If two ranks choose differ
 subset of the other's, so they still wait for each other no longer than either would alone.
 
 Such samples can be thousands of steps apart, and the judge needs several to tell a loss gap from noise. So a sample
-whose gap has grown is followed by more at once.
+whose gap has grown is followed by more at once, and from then on by one whenever the number of steps has doubled.
 """
 
 from __future__ import annotations
@@ -61,7 +61,8 @@ class Schedule:
             return True
         if self._every:
             return last % self._every == 0
-        if self._follow_ups or last in _ALWAYS_SAMPLED:
+        has_gap = self._next_gap > _LEAST_GAP
+        if self._follow_ups or last in _ALWAYS_SAMPLED or (has_gap and interval == last):
             return True
         if step == self._last_step or interval < _MIN_INTERVAL:
             return False

@@ -28,10 +28,17 @@ FAULTY = {
     "half_weights lr=1e-5 foreach": ("lost-updates", 1, None),
     "ddp same_data": ("duplicate-data", 1, None),
     "exp spike_from=6 spike_to=6 bn": ("non-finite", 6, "exp"),
+    "masked spike_from=6 spike_to=6": ("non-finite", 6, "masked"),
+    "exp spike_from=6 spike_to=6 exits": ("non-finite", 6, "exp"),
     "exp spike_from=1 spike_to=1": ("non-finite", 1, "exp"),
     "exp spike_from=6 spike_to=6 compile=model": ("non-finite", 6, "exp"),
     "exp spike_from=6 spike_to=99 fp16 steps=12": ("non-finite", 6, "exp"),
 }
+SIGNALLED = [
+    f"at=3 do=import signal, convcheck.observe.{module} as x; signal.signal(14, lambda *_: sys.preempted); "
+    f"x.{method} = lambda *_: signal.raise_signal(14)"
+    for module, method in [("shadow.fp32_lane", "Fp32Lane.prepare"), ("shadow.fp32_lane", "Fp32Lane.add_loss")]
+]
 DRIFTED = ["offset=600 steps=40", "offset=600 steps=40 compile=model", "offset=600 steps=40 fsdp"]
 
 
@@ -42,9 +49,9 @@ def run_both(factory, compared, only_watched=()):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    non_finite = [x for x in FAULTY if "spike" in x]
+    non_finite = [x for x in FAULTY if "spike" in x and "exits" not in x]
     others = [x for x in FAULTY if x not in non_finite]
-    return run_both(tmp_path_factory, [*HEALTHY, *BROKEN, *non_finite], [*others, *DRIFTED])
+    return run_both(tmp_path_factory, [*HEALTHY, *BROKEN, *non_finite], [*others, *DRIFTED, *SIGNALLED])
 
 
 def assert_unchanged(plain, watched):
@@ -75,7 +82,7 @@ def test_so_is_a_sharded_or_compiled_one(tmp_path_factory):
 
 @pytest.mark.slow
 def test_so_is_one_on_a_gpu(tmp_path_factory, gpu):
-    variants = ["device=cuda bn", "device=cuda fp16 scale=4194304 fused steps=20"]
+    variants = ["device=cuda bn", "device=cuda rnn", "device=cuda fp16 scale=4194304 fused steps=20"]
     plain, watched = run_both(tmp_path_factory, variants)
     for words in variants:
         assert_healthy(plain[words], watched[words])
@@ -86,6 +93,11 @@ def test_an_error_in_convcheck_drops_one_part_and_leaves_the_job_alone(jobs, wor
     plain, watched = (x[words] for x in jobs)
     assert_unchanged(plain, watched)
     assert BROKEN[words] in watched.dropped
+
+
+@pytest.mark.parametrize("words", SIGNALLED)
+def test_what_a_signal_handler_raises_inside_convcheck_reaches_the_job(jobs, words):
+    assert jobs[1][words].stderr.endswith("has no attribute 'preempted'\n")
 
 
 @pytest.mark.parametrize("words", FAULTY)

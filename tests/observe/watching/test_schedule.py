@@ -40,8 +40,8 @@ def test_the_early_samples_wait_for_the_loss_scale_to_settle():
 
 def test_a_gap_is_followed_up_once_until_it_has_doubled():
     ends = simulate(2000, cost=1000, gap=lambda step: 0.001 if step < 60 else 0.004 if step < 1000 else 0.009)
-    assert ends == [2, 4, *range(64, 80, 2), 256, *range(1024, 1040, 2)]
+    assert ends == [2, 4, *range(64, 80, 2), 128, 256, 512, *range(1024, 1040, 2)]
 
 
 def test_a_gap_that_grows_without_end_gets_a_bounded_number_of_follow_ups():
-    assert len(simulate(50_000, gap=lambda step: 1e-3 * 1.0002**step)) <= len(simulate(50_000)) + 7 * 7
+    assert len(simulate(50_000, gap=lambda step: 1e-3 * 1.0002**step)) <= len(simulate(50_000)) + 7 * 7 + 16
