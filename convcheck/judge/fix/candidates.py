@@ -35,11 +35,16 @@ def list_candidates(suspects: list[Suspect], survey: Survey, read: ReadFile) -> 
     blocks = sorted((x for x in parents if not x.rpartition(".")[2].isdecimal()), key=lambda x: (-x.count("."), x))
 
     def is_partial(place: str) -> bool:
-        return not isinstance(x := parse_place(place), LinePlace) or not any(map(x.contains, survey.model_calls))
+        return not calls_model(place, survey)
 
     narrow = _unique([*first, *map(_for_all_blocks, layers), *nearby])
     wide = _unique([*filter(is_partial, scopes), *map(_for_all_blocks, blocks), *survey.models, *scopes])
     return list(filter(is_partial, narrow)), wide
+
+
+def calls_model(place: str, survey: Survey) -> bool:
+    """Whether the place has a line that calls a whole model, which is then kept with it."""
+    return isinstance(x := parse_place(place), LinePlace) and any(map(x.contains, survey.model_calls))
 
 
 def join_adjacent(places: list[str]) -> list[list[str]]:

@@ -32,6 +32,8 @@ _OF_ROUNDING = ("precision-loss", "lost-updates")
 _OF_PRECISION = (*_OF_PLACES, *_OF_LOSS_SCALE, *_OF_ROUNDING)
 _MOST_ROUNDS = 3
 """One finding can hide another, so a remedy is extended for what its check still finds."""
+_FEW_PLACES = 3
+"""Once a case passes, a warning that is left is not worth more places than this in all."""
 _TIMED_STEPS = 8
 _DEFAULT_SCALE = 2.0**16
 _SCALER_CALLS = "`scaler.scale(loss).backward()`, `scaler.step(optimizer)` and `scaler.update()`"
@@ -119,7 +121,8 @@ class _Fixer:
                 break
             last = further
         if fixed := [x for x in self._attempts if self._is_fixed(x) and x.has_gain]:
-            return self._conclude(min(fixed, key=lambda x: len(list_targets(x.result))))
+            small = [x for x in fixed if len(x.fix.places) <= _FEW_PLACES] or fixed[:1]
+            return self._conclude(min(small, key=lambda x: len(list_targets(x.result))))
         return self._conclude(self._replace_fp16() or last)
 
     def _is_fixed(self, attempt: _Attempt) -> bool:
@@ -226,6 +229,12 @@ class _Fixer:
             fix, ran_as=[describe_work(x.later_steps) for x in (self._original, last)], step_seconds=step_seconds
         )
         fix = replace(fix, mixed_calls=list(map(last.jobs.suite.secrets.hidden_in_prose, casts)))
+        if not last.has_gain and (calls := [f"`{x}`" for search in self._searches for x in search.model_calls]):
+            obstacle = (
+                f"The check passes with that, but {some(calls)} also calls the model, so nearly all of it is then in "
+                "fp32. Put each call of the model on a line of its own, and run `convcheck fix` again."
+            )
+            return replace(before, fix=replace(fix, obstacle=obstacle))
         if not last.has_gain:
             return replace(before, fix=replace(fix, outcome="no gain"))
         undone = dict.fromkeys(line for x in last.evidence.measured(UNDONE_CASTS) for line in x.values)
@@ -248,7 +257,7 @@ def _explain_rejection(attempt: _Attempt) -> str:
     elif attempt.result.outcome != "passed":
         reason = "the check could not be judged"
     else:
-        reason = "the check passes, but nearly all of the model is in fp32"
+        reason = f"the check passes too, and the arithmetic is {describe_work(attempt.later_steps)}"
     return attempt.jobs.suite.secrets.hidden_in_prose(f"With {attempt.remedy}, {reason}.")
 
 

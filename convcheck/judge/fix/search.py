@@ -14,7 +14,15 @@ from convcheck.core.places import LinePlace, parse_place
 from convcheck.core.results import KeptPlace
 from convcheck.judge.checks.format_cost import check_loss_gap, harmless_floor, loss_gaps
 from convcheck.judge.evidence import Evidence
-from convcheck.judge.fix.candidates import Suspect, find_block, find_scope, join_adjacent, list_candidates, name_group
+from convcheck.judge.fix.candidates import (
+    Suspect,
+    calls_model,
+    find_block,
+    find_scope,
+    join_adjacent,
+    list_candidates,
+    name_group,
+)
 from convcheck.judge.jobs import Jobs, Variation
 from convcheck.runner.job import Run
 from convcheck.suite.schema import Case
@@ -42,6 +50,8 @@ class Search:
     """The number of trials that earlier searches made for this case."""
     trials: list[Trial] = field(default_factory=list)
     is_transformers: bool = False
+    model_calls: list[str] = field(default_factory=list)
+    """The places found whose lines call a whole model. They are found only if keeping that model is not enough."""
 
     def find_places(self, findings: list[Finding], evidence: Evidence) -> list[KeptPlace]:
         if findings[0].cause == "lost-updates":  # an optimizer often creates its state where it updates it
@@ -54,6 +64,7 @@ class Search:
             narrow, wide = list_candidates(suspects, survey, self._read)
             plan = replace(plan, narrow=narrow, wide=wide)
             if places := self._run_trials(plan):
+                self.model_calls = [_shorten(x) for x in places if calls_model(x, survey)]
                 return [self._describe_group(plan, group, places, suspects) for group in join_adjacent(places)]
         # A single step cannot show a cast at set-up, or a fault in the optimizer or in evaluation.
         self.jobs.progress.remark(

@@ -17,6 +17,7 @@ def fix(lab, monkeypatch):
     """`find` takes the kept places and the settings, and returns a finding or None. A search returns its `where`."""
 
     def find_places(search, findings, evidence):
+        search.model_calls = [x.where for x in findings if x.where == "calls_model.py:3"]
         return [KeptPlace(x.where, figures="Measured.") for x in findings if x.where]
 
     def run(find, precision="fp16", **keys):
@@ -24,7 +25,8 @@ def fix(lab, monkeypatch):
             finding = find(case.keep_fp32, jobs.settings)
             outcome = "failed" if finding and finding.severity == "failure" else "passed"
             result = CaseResult(case.name, outcome, findings=[finding] if finding else [], precision=case.precision)
-            return replace(result, keep_fp32=case.keep_fp32, folder="fp32" if "model" in case.keep_fp32 else precision)
+            is_all_kept = any("model" in x for x in case.keep_fp32)
+            return replace(result, keep_fp32=case.keep_fp32, folder="fp32" if is_all_kept else precision)
 
         case = {"name": "case", "command": "program", "precision": precision, **keys}
         jobs = lab.jobs(reference={"command": "reference"}, cases=[case])
@@ -57,6 +59,20 @@ def test_a_warning_that_is_left_is_removed_too_unless_that_takes_the_whole_model
         return None if warned in kept else finding("precision-loss", warned, severity="warning")
 
     assert fix(find).keep_fp32 == places
+
+
+def test_a_warning_that_is_left_stays_if_it_would_take_many_places(fix, monkeypatch):
+    def find_places(search, findings, evidence):
+        return [KeptPlace(x, figures="Measured.") for x in findings[0].where]
+
+    def find(kept, settings):
+        if not kept:
+            return finding("precision-loss", "a")
+        return None if "b" in kept else finding("precision-loss", "bcd", severity="warning")
+
+    monkeypatch.setattr(remedy.Search, "find_places", find_places)
+    result = fix(find)
+    assert (result.keep_fp32, len(result.warnings), len(result.fix.rejected)) == (["a"], 1, 1)
 
 
 def test_a_remedy_that_the_check_does_not_confirm_is_no_fix(fix):
@@ -112,6 +128,11 @@ def test_a_module_that_differs_from_its_fp32_copy_is_kept(fix):
 def test_keeping_the_whole_model_is_no_gain(fix):
     result = fix(lambda kept, settings: None if kept else finding("precision-loss", "model"))
     assert (result.outcome, result.fix.outcome, result.keep_fp32) == ("failed", "no gain", [])
+
+
+def test_a_line_that_also_calls_the_model_does_not_show_that_the_format_has_no_gain(fix):
+    result = fix(lambda kept, settings: None if kept else finding("precision-loss", "calls_model.py:3"))
+    assert result.fix.outcome == "not found" and "calls_model.py:3" in result.fix.obstacle
 
 
 def test_bf16_is_preferred_to_keeping_the_whole_model(fix):
