@@ -30,8 +30,8 @@ _MAX_BYTES = 768 * 2**20
 """The memory budget. Beyond it, the least recently used large shadows are evicted, and restart from real values."""
 _FILL_AFTER_EVICTION = 0.75
 """Eviction continues down to this share of the budget, so that the next shadow does not trigger it again."""
-_NEVER_EVICTED_BYTES = 2**20
-"""Constants such as rotary frequencies are smaller than this, and must keep their shadows."""
+_NEVER_EVICTED_SHARE = 1 / 768
+"""Constants such as rotary frequencies are smaller than this share of the budget, and must keep their shadows."""
 _CHECKSUM_SHARE = 1 / 8
 """A storage's checksum is verified only when an operator reads at least this share of the storage."""
 _clock = itertools.count()
@@ -119,7 +119,7 @@ class MemoryBudget:
         self._upper_bound = needed + sum(entry.nbytes for entry, _, _ in held)
         for entry, storage, store in sorted(held, key=lambda item: item[0].last_use):
             is_too_full = self._upper_bound + self.reserved > _FILL_AFTER_EVICTION * self.max_bytes
-            if is_too_full and entry.nbytes > _NEVER_EVICTED_BYTES:
+            if is_too_full and entry.nbytes > _NEVER_EVICTED_SHARE * self.max_bytes:
                 self._upper_bound -= store.entries.pop(storage).nbytes
                 store.evicted.add(storage)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import sys
@@ -50,6 +51,8 @@ _COPIES_OF_INPUTS = 16
 """Shadowing an operator can take this many times the memory of its half-precision inputs."""
 _MAX_OPERATORS, _MAX_BACKWARDS = 200_000, 512
 """Beyond this many operators without a backward pass, or backward passes without an update, a sample is given up."""
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+"""Freed shadows leave holes between the job's activations, which glibc would otherwise keep resident."""
 
 
 class NotTraining(Exception):
@@ -75,7 +78,7 @@ class SampleShadows(ShadowStep):
         super().__init__(watch, emit, _EveryPart(watch.probes))
         self.loss_tail: dict[Position, Place] = {}
         self._sites.phase = "after the step"
-        self._free_bytes = _measure_free_host_memory()
+        self._free_bytes, self._bytes_since_trim = _measure_free_host_memory(), 0
         self._shadows.budget.max_bytes = max(int(_MEMORY_SHARE * measure_peak_memory()), _MIN_BYTES)
         # The logits of a large vocabulary may exceed the whole budget. The fp32 lane still measures their cost.
         self._local_lane.max_elements = self._shadows.budget.max_bytes / torch.float32.itemsize
@@ -86,6 +89,10 @@ class SampleShadows(ShadowStep):
         on_host = [x.nbytes for x in call.inputs if x.is_cpu and x.element_size() <= 2 and is_dense(x)]
         if _COPIES_OF_INPUTS * max(on_host, default=0) > self._free_bytes or self._shadows.out_of_memory:
             raise MemoryError
+        self._bytes_since_trim += sum(on_host)
+        if self._bytes_since_trim > self._shadows.budget.max_bytes:
+            self._bytes_since_trim = 0
+            _trim_heap(0)
         return self.stand_ins.run_operator(call, super().run_operator)
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
