@@ -10,17 +10,17 @@ from convcheck.judge.verdict import judge
 from convcheck.runner.job import Ending, Run
 
 
-def healthy_reference(watch):
+def healthy_reference(run_plan):
     """Return a healthy fp32 run, which skips the steps that a replay tells it to."""
-    return made_up.healthy(skipped=[x.step for x in watch.interventions.replay if x.skipped])
+    return made_up.healthy(skipped=[x.step for x in run_plan.interventions.replay if x.skipped])
 
 
 def judge_made_up(lab, program, reference=healthy_reference, baseline=None, **case):
-    """Judge an fp16 case. `program` and `reference` take the `Watch` of a job, and return its run of 20 steps."""
+    """Judge an fp16 case. `program` and `reference` take the `RunPlan` of a job, and return its run of 20 steps."""
 
     def get(job, folder):
-        run = (program if job.stages == [["program"]] else reference)(job.watch)
-        return Run(job, folder, Ending("finished"), [replace(run, records=run.records[: job.watch.steps])])
+        run = (program if job.stages == [["program"]] else reference)(job.run_plan)
+        return Run(job, folder, Ending("finished"), [replace(run, records=run.records[: job.run_plan.steps])])
 
     machine = copy.copy(lab.machine)
     machine.runs = SimpleNamespace(get=get)

@@ -13,7 +13,7 @@ class SharedTwins:
         self._cache, self._folder = cache, folder
 
     def get(self, job, folder):
-        if job.watch.numerics.twin is None:
+        if job.run_plan.numerics.twin is None:
             return self._cache.get(job, folder)
         # Each worker has its own copy of the programs, so the key must not depend on the working folder.
         stored = self._folder / replace(job, cwd="").key / "run.pickle"

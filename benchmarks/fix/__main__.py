@@ -27,7 +27,7 @@ from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine, Placement, open_machine
 from convcheck.suite.load import load
 from convcheck.suite.schema import Case
-from convcheck.trace.watch import ProbePlan, Watch
+from convcheck.trace.run_plan import ProbePlan, RunPlan
 
 MOST_PLACES, MOST_PLAIN_RUNS, LEAST_SHARE = 3, 10, 0.9
 SHARE_OF_LOSS, SHARE_OF_FALL = 0.05, 0.01
@@ -138,8 +138,8 @@ def confirm(score: Score, machine: Machine, out: Path) -> Score:
     suite = load(program.write_suite(out / "long", program.long_steps))
     jobs = Jobs(suite, machine, out / "long" / program.name)
     if score.proof:
-        watch = replace(Watch.load(Path(str(score.proof.folder))), steps=suite.steps, probes=ProbePlan())
-        run = machine.runs.get(replace(jobs.of(suite.cases[0]), watch=watch), jobs.folder / "fixed")
+        run_plan = replace(RunPlan.load(Path(str(score.proof.folder))), steps=suite.steps, probes=ProbePlan())
+        run = machine.runs.get(replace(jobs.of(suite.cases[0]), run_plan=run_plan), jobs.folder / "fixed")
     elif score.fix.outcome == "not precision":
         run = jobs.rerun("fp32", suite.cases[0], replace(UNPROBED, force_fp32=True))
     else:

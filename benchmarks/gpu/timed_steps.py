@@ -17,7 +17,7 @@ import torchvision
 from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
 from convcheck.observe.start import start
-from convcheck.trace.watch import RUN_VARIABLE, ProbePlan, Watch
+from convcheck.trace.run_plan import RUN_VARIABLE, ProbePlan, RunPlan
 
 
 def train(precision: str, name: str, size: int, batch: int, steps: int) -> dict[str, float]:
@@ -46,7 +46,7 @@ def main(mode: str, precision: str, name: str, *sizes: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if mode == "watched":
             os.environ[RUN_VARIABLE] = folder
-            Watch(steps, probes=ProbePlan([1, steps])).save(Path(folder))
+            RunPlan(steps, probes=ProbePlan([1, steps])).save(Path(folder))
             start()
         else:
             make_repeatable(0)

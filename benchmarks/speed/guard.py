@@ -14,7 +14,7 @@ from convcheck.runner import launch
 from convcheck.runner.job import Job
 from convcheck.runner.local import LocalExecutor
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, Level
-from convcheck.trace.watch import ProbePlan, Watch
+from convcheck.trace.run_plan import ProbePlan, RunPlan
 
 LEVELS = {
     "overlays": Level(overlays=True, interception=True),
@@ -28,7 +28,7 @@ def rounds(folder: Path) -> Rounds:
     (project := folder / "project").mkdir()
     script = Path(__file__).with_name("short_script.py").read_text()
     (project / "train.py").write_text(f'{script}torch.save(model.state_dict(), "last.pt")\n')
-    job = Job([[sys.executable, "train.py"]], str(project), Watch(40, probes=ProbePlan([1, 40])), is_command=True)
+    job = Job([[sys.executable, "train.py"]], str(project), RunPlan(40, probes=ProbePlan([1, 40])), is_command=True)
     executor, outputs = LocalExecutor(1, []), (folder / f"run{number}" for number in itertools.count())
     allowed = executor.level
     while True:
@@ -57,7 +57,7 @@ def _guarded(executor: LocalExecutor, job: Job, output: Path) -> float:
 
 def _unguarded(job: Job, output: Path) -> float:
     output.mkdir()
-    job.watch.save(output)
+    job.run_plan.save(output)
     with tempfile.TemporaryDirectory() as scratch:
         ((process,),) = launch.build_stages(job, output, Path(scratch), gpus=[], port=0)
         del process.env[SANDBOX_VARIABLE]

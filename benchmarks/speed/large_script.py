@@ -8,7 +8,7 @@ from torch import nn
 
 if "bare" in sys.argv:  # a CPU's own fp16 kernels would take minutes
     from convcheck.observe.start import apply_numerics
-    from convcheck.trace.watch import Numerics
+    from convcheck.trace.run_plan import Numerics
 
     kernels = apply_numerics(Numerics())
 

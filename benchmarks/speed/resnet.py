@@ -15,7 +15,7 @@ from convcheck.runner.job import Job
 from convcheck.runner.launch import HUGE_PAGES
 from convcheck.runner.machine import Placement, open_machine
 from convcheck.suite.selection import load_suites
-from convcheck.trace.watch import SCRATCH_VARIABLE
+from convcheck.trace.run_plan import SCRATCH_VARIABLE
 
 
 def suite(folder: Path) -> Rounds:

@@ -11,7 +11,7 @@ import sys
 import time
 
 from convcheck.observe.start import apply_numerics
-from convcheck.trace.watch import Numerics
+from convcheck.trace.run_plan import Numerics
 from convcheck.train.__main__ import main
 from convcheck.train.loop import Trainer
 

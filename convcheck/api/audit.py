@@ -21,8 +21,8 @@ from convcheck.judge.verdict import judge
 from convcheck.runner.requirements import count_ranks
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case, Plant
+from convcheck.trace.run_plan import TwinId
 from convcheck.trace.signals import UPDATE
-from convcheck.trace.watch import TwinId
 
 _EXCESSES = (1.0, 0.5, 0.2, 0.1, 0.05, 0.02, 0.01)
 """The fractions by which a planted learning rate or gradient is too high: 1.0 doubles it."""

@@ -34,7 +34,7 @@ from convcheck.suite.model import file_name
 from convcheck.trace.events import FORCED_AMP
 from convcheck.trace.folder import remove_run
 from convcheck.trace.reader import Trace
-from convcheck.trace.watch import LengthPlan
+from convcheck.trace.run_plan import LengthPlan
 
 _MOST_STEPS = 40
 """The steps to check by default. The observer takes fewer if they are slow (`observe/run_length.py`)."""

@@ -28,8 +28,8 @@ from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.advice import without_suite_advice
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case, Reference, SuiteFile
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.usage import Usage
-from convcheck.trace.watch import ProbePlan
 
 _FEW_STEPS = 3
 """Enough steps to show that a command trains, and whether a forked process trains exactly as a new one does."""

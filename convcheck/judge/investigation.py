@@ -21,7 +21,7 @@ from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case
 from convcheck.trace.reader import Trace
-from convcheck.trace.watch import TwinId
+from convcheck.trace.run_plan import TwinId
 
 
 class Experiment:

@@ -19,18 +19,18 @@ from convcheck.runner.run_errors import ACROSS_NODES, PYTHON_ONLY, crashed_in_ob
 from convcheck.suite.model import DEFAULT_TIMEOUT, Suite, file_name
 from convcheck.suite.schema import Case, Options, Training
 from convcheck.trace.folder import holds_a_run, own_names
-from convcheck.trace.search import SearchPlan
-from convcheck.trace.watch import (
+from convcheck.trace.run_plan import (
     Interventions,
     LengthPlan,
     Numerics,
     ProbePlan,
     ReplayedStep,
+    RunPlan,
     Settings,
     ShadowPlan,
     TwinId,
-    Watch,
 )
+from convcheck.trace.search import SearchPlan
 
 _TRAINER_FAULTS = {"forget", "miscompile", "fp8_scale"}
 _PRELOADED = ["torchvision", "convcheck.train.loop"]
@@ -138,11 +138,11 @@ class Jobs:
         if job.spans_nodes or self.machine.guards_python_only:
             self.machine.notice(ACROSS_NODES if job.spans_nodes else PYTHON_ONLY)
         run = self.machine.runs.get(job, folder)
-        may_drop_probes = job.watch.probes.shadow and not job.watch.interventions.eager and not self.quick
+        may_drop_probes = job.run_plan.probes.shadow and not job.run_plan.interventions.eager and not self.quick
         if may_drop_probes and crashed_in_observer(run):
             # The shadow step needs memory, and some operators refuse a dispatch mode. Neither is the program's fault.
-            watch = replace(job.watch, probes=ProbePlan(job.watch.probes.steps))
-            run = self.machine.runs.get(replace(job, watch=watch), folder)
+            run_plan = replace(job.run_plan, probes=ProbePlan(job.run_plan.probes.steps))
+            run = self.machine.runs.get(replace(job, run_plan=run_plan), folder)
         if run.ending.changes.python_only and not job.spans_nodes:  # on a Ray node
             self.machine.notice(PYTHON_ONLY)
         for path in run.ending.changes.missing_writable if run.ending.status == "finished" else ():
@@ -174,14 +174,14 @@ class Jobs:
         gpus = ranks if self.machine.hardware.device == "cuda" else 0
         if spans:  # the command's own launcher chooses among all the GPUs
             gpus = len(self.machine.hardware.gpus)
-        watch = self._watch(case, variation, gpus)
+        run_plan = self._run_plan(case, variation, gpus)
         preload = suite.file.preload
         heavy = case.recipe is not None and case.recipe.model not in _LIGHT_MODELS
         variables, command = split_env(case.command or [])
         return Job(
-            stages=[command] if command else self._trainer_stages(case, watch),
+            stages=[command] if command else self._trainer_stages(case, run_plan),
             cwd=suite.working_folder(case),
-            watch=watch,
+            run_plan=run_plan,
             env=case.env | variables,
             writable=[os.path.expanduser(path) for path in case.writable],
             is_command=case.command is not None,
@@ -195,7 +195,7 @@ class Jobs:
             preload=preload if case.command and isinstance(preload, list) else _PRELOADED,
             attempt=variation.attempt,
             group=str(suite.path),
-            cost=watch.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
+            cost=run_plan.steps * (20 if heavy else 1) * (3 if case.compile else 1) * (1.3 if case.is_half else 1),
         )
 
     def probes_of(self, case: Case) -> ProbePlan:
@@ -208,7 +208,7 @@ class Jobs:
         shadow = ShadowPlan(suite.steps, max_loss_gap, evaluations=case.command is not None)
         return ProbePlan(steps, module_steps=steps, shadow=shadow)
 
-    def _watch(self, case: Case, variation: Variation, gpus: int) -> Watch:
+    def _run_plan(self, case: Case, variation: Variation, gpus: int) -> RunPlan:
         suite, is_reference = self.suite, case is self.suite.reference
         tf32: Literal["on", "off", "never"] = "off"  # a user's case may enable TF32, which is then under test
         if case.precision == "tf32" and not variation.force_fp32:
@@ -217,7 +217,7 @@ class Jobs:
             tf32 = "never"
         is_forced = variation.force_fp32 or (is_reference and suite.forces_fp32)
         after_set_up = variation.after_set_up
-        return Watch(
+        return RunPlan(
             steps=variation.steps or suite.steps,
             numerics=Numerics(
                 variation.seed, tf32, case.half_kernels == "native", suite.file.deterministic, variation.twin
@@ -241,10 +241,10 @@ class Jobs:
             length=variation.length,
         )
 
-    def _trainer_stages(self, case: Case, watch: Watch) -> list[list[str]]:
+    def _trainer_stages(self, case: Case, run_plan: RunPlan) -> list[list[str]]:
         assert case.recipe is not None
         options = Options.model_validate(case.model_dump(include=set(Options.model_fields)))
-        if watch.interventions.eager and not watch.probes.compile_modules:  # the back end would start for nothing
+        if run_plan.interventions.eager and not run_plan.probes.compile_modules:  # the back end would start for nothing
             order = options.order and [step for step in options.order if step != "compile"]
             options = options.model_copy(update={"compile": None, "order": order})
         training = Training(

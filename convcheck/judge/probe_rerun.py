@@ -17,8 +17,8 @@ from convcheck.suite.schema import Case
 from convcheck.trace.events import Unprobed
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.shadow_events import Shadowed
-from convcheck.trace.watch import ProbePlan
 
 
 def has_deferred_probes(trace: Trace, plan: ProbePlan) -> bool:

@@ -30,8 +30,8 @@ from convcheck.suite.model import Suite
 from convcheck.trace.events import FlawEvent, Flaws, Modules
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.run_plan import TwinId
 from convcheck.trace.shadow_events import Deviation, LostChange
-from convcheck.trace.watch import TwinId
 
 TWINS = 8
 _FORCING_MAY_FAIL = (
@@ -166,7 +166,7 @@ def _require_finished(run: Run, subject: str) -> None:
     if reason := find_run_error(run):
         advice = (
             f"\n{_FORCING_MAY_FAIL}"
-            if run.job.watch.interventions.force_fp32 and not run.job.watch.numerics.twin
+            if run.job.run_plan.interventions.force_fp32 and not run.job.run_plan.numerics.twin
             else ""
         )
         raise RunError(f"{subject} did not finish. {reason}{advice}")
@@ -181,7 +181,7 @@ def _not_fp32(trace: Trace, run: Run) -> NotFp32:
 def _require_fit(run: Run, must_learn: bool, flaws: list[Finding]) -> None:
     trace = merged(run.ranks)
     is_fp32 = precision.is_really_fp32(run.ranks)
-    if not is_fp32 and run.job.watch.interventions.force_fp32:
+    if not is_fp32 and run.job.run_plan.interventions.force_fp32:
         raise _not_fp32(trace, run)
     if not is_fp32 and excessive_skips(trace):
         count = f"{len(trace.steps) - len(trace.applied)} of its {len(trace.steps)} steps"

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from convcheck.judge.checks.optimizer import setting_values
 from convcheck.judge.evidence import Evidence
+from convcheck.trace.run_plan import ReplayedStep
 from convcheck.trace.signals import GRADIENT
-from convcheck.trace.watch import ReplayedStep
 
 _REPLAYED = {"schedule", "settings", "clipping", "parameters"}
 

@@ -15,7 +15,7 @@ from typing import Any
 from convcheck.core.ports import find_free_port
 from convcheck.sandbox.policy import SANDBOX_VARIABLE
 from convcheck.sandbox.scratch import Mailbox
-from convcheck.trace.watch import GPUS_VARIABLE
+from convcheck.trace.run_plan import GPUS_VARIABLE
 
 
 def keep_to_given_gpus() -> None:

@@ -40,18 +40,18 @@ from convcheck.observe.steps import StepTracker, StopReason
 from convcheck.observe.wrapping import Probing, entry_point
 from convcheck.trace import events
 from convcheck.trace.folder import IDLE
+from convcheck.trace.run_plan import RunPlan
 from convcheck.trace.sketches import SEVERAL_FORWARDS
-from convcheck.trace.watch import Watch
 
 
 class Observer:
-    def __init__(self, watch: Watch, trace: TraceFile, notes: Notes, interventions: list[Intervention]) -> None:
-        self.watch = watch
+    def __init__(self, run_plan: RunPlan, trace: TraceFile, notes: Notes, interventions: list[Intervention]) -> None:
+        self.run_plan = run_plan
         self.interventions = interventions
         self.trace = trace
-        self.tracker = StepTracker(watch.steps)
+        self.tracker = StepTracker(run_plan.steps)
         self.phase = Phase()
-        self.optimizers = Optimizers(is_compared=not watch.probes.shadow_steps)
+        self.optimizers = Optimizers(is_compared=not run_plan.probes.shadow_steps)
         self.pending = PendingStep()
         self.targets = Targets()
         self._callbacks: dict[Callable[..., None], list[Callable[..., None]]] = {
@@ -63,8 +63,8 @@ class Observer:
         self._work_of_graphs: WeakKeyDictionary[Any, dict[str, float]] = WeakKeyDictionary()
         """For each CUDA graph, the multiply-adds by dtype that one replay performs."""
         self._captured_work: dict[str, float] = {}
-        if watch.interventions.force_amp:
-            self.note({events.FORCED_AMP: watch.interventions.force_amp})
+        if run_plan.interventions.force_amp:
+            self.note({events.FORCED_AMP: run_plan.interventions.force_amp})
 
     # Listeners and the trace
 
@@ -385,7 +385,7 @@ class Observer:
     def _save_usage(self) -> None:
         if not self.trace.is_open_in_this_process:
             return
-        if self.watch.measure_gpu_memory:
+        if self.run_plan.measure_gpu_memory:
             measure_gpu_memory().save(self.trace.folder)
         if self.trace.rank == 0:
             measure_usage(self._step_end_times).save(self.trace.folder)

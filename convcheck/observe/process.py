@@ -21,7 +21,7 @@ from convcheck.sandbox.policy import SANDBOX_VARIABLE, Policy
 from convcheck.sandbox.python_guard import PythonGuard
 from convcheck.sandbox.scratch import Mailbox
 from convcheck.sandbox.uploads import block_hub_pushes
-from convcheck.trace.watch import STACKS_SIGNAL
+from convcheck.trace.run_plan import STACKS_SIGNAL
 
 _LINE_REPORTS, _SECONDS_BETWEEN_LINE_REPORTS = 6, 5.0
 _SECONDS_FOR_OTHER_RANKS, _SECONDS_FOR_SUPERVISOR = 30.0, 5.0

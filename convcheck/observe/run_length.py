@@ -25,7 +25,7 @@ def choose_steps(step_seconds: float, needs_scale: bool) -> int:
 
 class RunLength(Listener):
     def __init__(self, observer: Observer) -> None:
-        self._observer, self._plan = observer, observer.watch.length
+        self._observer, self._plan = observer, observer.run_plan.length
         self._end_times: list[float] = []
         self._scaled_steps: list[Step] = []
         self._is_lengthened = False

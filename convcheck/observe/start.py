@@ -33,42 +33,42 @@ from convcheck.observe.run_length import RunLength
 from convcheck.observe.shadow.step import start_shadow_step
 from convcheck.observe.wrapping import entry_point
 from convcheck.trace import calls
-from convcheck.trace.watch import RUN_VARIABLE, Numerics, Watch
+from convcheck.trace.run_plan import RUN_VARIABLE, Numerics, RunPlan
 
 
 @entry_point
 def start() -> None:
     """Start observing. This is called after torch is imported, and before the program uses it."""
     folder = Path(os.environ[RUN_VARIABLE])
-    watch = Watch.load(folder)
-    _exit_if_torch_is_unsupported(watch)
-    kernels = apply_numerics(watch.numerics)
-    kernels.adds_fp32_attention = watch.interventions.force_fp32
-    interventions = create_interventions(watch, kernels)
-    observer = Observer(watch, TraceFile(folder), RunNotes(kernels), interventions)
+    run_plan = RunPlan.load(folder)
+    _exit_if_torch_is_unsupported(run_plan)
+    kernels = apply_numerics(run_plan.numerics)
+    kernels.adds_fp32_attention = run_plan.interventions.force_fp32
+    interventions = create_interventions(run_plan, kernels)
+    observer = Observer(run_plan, TraceFile(folder), RunNotes(kernels), interventions)
     kernels.on_work = observer.log_compute
-    if precision := watch.interventions.force_amp_if_fp32:
+    if precision := run_plan.interventions.force_amp_if_fp32:
         autocast = AutocastIfFp32(precision, observer.note)
         interventions += [autocast, autocast.scaling] if FORMATS[precision].needs_scale else [autocast]
-    if watch.interventions.settings.no_casts:
+    if run_plan.interventions.settings.no_casts:
         interventions.insert(0, NoCasts(observer.emit))  # its hook must see a model's inputs first
     emit_shadow: Emit = observer.emit
-    if search := watch.interventions.search:
+    if search := run_plan.interventions.search:
         interventions.append(trials := Trials(search, observer))
         emit_shadow = trials.read_shadow
-    elif places := watch.interventions.keep_fp32:
+    elif places := run_plan.interventions.keep_fp32:
         interventions.append(KeptFp32(places, observer.emit))
     observer.add_listeners(
-        *probes.create_probes(watch, observer.emit),
-        *start_shadow_step(watch, emit_shadow),
-        *([SurveyProbe(watch, observer.emit)] if watch.probes.survey else []),
-        *([NextStepOriginProbe(watch, observer.emit, observer.tracker)] if watch.probes.traces_next_step else []),
-        *([RunLength(observer)] if watch.length else []),
+        *probes.create_probes(run_plan, observer.emit),
+        *start_shadow_step(run_plan, emit_shadow),
+        *([SurveyProbe(run_plan, observer.emit)] if run_plan.probes.survey else []),
+        *([NextStepOriginProbe(run_plan, observer.emit, observer.tracker)] if run_plan.probes.traces_next_step else []),
+        *([RunLength(observer)] if run_plan.length else []),
         HeldOutLoss(observer),
         *interventions,
     )
     patches.install(observer)
-    flash_attn.install(watch.interventions.force_fp32)
+    flash_attn.install(run_plan.interventions.force_fp32)
     for intervention in interventions:
         intervention.install()
     calls.listen(observer)
@@ -91,17 +91,17 @@ def apply_numerics(numerics: Numerics) -> Kernels:
     )
 
 
-def _exit_if_torch_is_unsupported(watch: Watch) -> None:
+def _exit_if_torch_is_unsupported(run_plan: RunPlan) -> None:
     if torch.__version__ < "2.11":
         sys.exit(f"convcheck needs torch 2.11 or later, and {sys.executable} has torch {torch.__version__}.")
     required = {"observer": "observe training"}
-    if watch.numerics.twin:
+    if run_plan.numerics.twin:
         required |= {"kernels": "record a baseline", "twins": "record a baseline"}
-    if forced := watch.interventions.force_amp or watch.interventions.force_amp_if_fp32:
+    if forced := run_plan.interventions.force_amp or run_plan.interventions.force_amp_if_fp32:
         required |= {"forced autocast": "force mixed precision"}
     if forced == "fp16":
         required |= {"forced scaling": "force fp16"}
-    if watch.interventions.keep_fp32 or watch.interventions.search:
+    if run_plan.interventions.keep_fp32 or run_plan.interventions.search:
         required |= {"kept places": "keep a place in fp32"}
     for feature, task in required.items():
         if reason := private.explain_missing(feature):

@@ -21,7 +21,7 @@ import torch
 from convcheck.core.errors import describe_internal_error
 from convcheck.observe import private
 from convcheck.trace.folder import FAULT
-from convcheck.trace.watch import RUN_VARIABLE
+from convcheck.trace.run_plan import RUN_VARIABLE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _RAISED_FOR_PROGRAM = "_convcheck_raised_for_program"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from convcheck.core.secrets import Secrets
 from convcheck.sandbox.journal import Changes
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 if TYPE_CHECKING:  # the fork server imports this module, and must not load pydantic
     from convcheck.trace.reader import Trace
@@ -25,7 +25,7 @@ class Job:
     stages: list[list[str]]
     """Commands that run one after another and add to one trace."""
     cwd: str
-    watch: Watch
+    run_plan: RunPlan
     env: dict[str, str] = field(default_factory=dict)
     writable: list[str] = field(default_factory=list)
     """The paths where the program's writes are real. They may be relative to `cwd`."""

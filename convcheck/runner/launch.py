@@ -16,7 +16,7 @@ from convcheck.runner.job import CannotStart, Job, Process, log_file
 from convcheck.sandbox import uploads
 from convcheck.sandbox.policy import SANDBOX_VARIABLE, cache_home
 from convcheck.sandbox.scratch import NO_SPACE, Mailbox
-from convcheck.trace.watch import GPUS_VARIABLE, RUN_VARIABLE, SCRATCH_VARIABLE
+from convcheck.trace.run_plan import GPUS_VARIABLE, RUN_VARIABLE, SCRATCH_VARIABLE
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
 _BOOT = Path(__file__).parent.parent / "observe" / "boot"

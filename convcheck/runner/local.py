@@ -36,7 +36,7 @@ from convcheck.sandbox.scratch import (
     remove_scratch,
 )
 from convcheck.trace import writer
-from convcheck.trace.watch import RUN_VARIABLE
+from convcheck.trace.run_plan import RUN_VARIABLE
 
 _SLOW_START_SECONDS = 15.0
 _SUPERVISOR_KILLED = (
@@ -93,7 +93,7 @@ class LocalExecutor:
             raise CannotStart(f"the working folder {job.cwd} does not exist.")
         with launch.on_full_disk(describe_full_output_disk(folder)):
             folder.mkdir(parents=True, exist_ok=True)
-            job.watch.save(folder)
+            job.run_plan.save(folder)
         with launch.on_full_disk(describe_full_scratch_disk(scratch.parent)):
             stages = launch.build_stages(job, folder, scratch, gpus, find_free_port())
         can_fork = _survives_a_fork(gpus) and not job.spans_nodes and sys.platform == "linux"

@@ -134,7 +134,7 @@ def file_notes(run: Run) -> Iterator[str]:
 
 
 def _classify(run: Run) -> _Error | None:
-    ending, ranks, wanted = run.ending, run.ranks, run.job.watch.steps
+    ending, ranks, wanted = run.ending, run.ranks, run.job.run_plan.steps
     world = max([run.job.ranks, *(trace.world for trace in ranks)])
     taken = {trace.rank: len(trace.steps) for trace in ranks}
     if ending.status == "unstarted":
@@ -185,7 +185,7 @@ def _describe_timeout(run: Run, world: int, taken: dict[int, int]) -> _Error:
     is_behind = len({progress.get(rank) for rank in range(world)}) > 1
     who = f"Rank {slowest} hung, and the run" if is_behind else "The run"
     return _Error(
-        f"{who} timed out after {run.job.timeout:g} s, with {taken.get(slowest, 0)} of {run.job.watch.steps} steps "
+        f"{who} timed out after {run.job.timeout:g} s, with {taken.get(slowest, 0)} of {run.job.run_plan.steps} steps "
         "taken. If the program is only slow, raise `timeout:`.",
         slowest,
     )
@@ -193,7 +193,7 @@ def _describe_timeout(run: Run, world: int, taken: dict[int, int]) -> _Error:
 
 def _describe_early_exit(run: Run, world: int, taken: dict[int, int]) -> _Error:
     """Explains a program that exited with code 0 before it had taken all its steps."""
-    wanted = run.job.watch.steps
+    wanted = run.job.run_plan.steps
     if reason := _find_file_error(run, is_complete=False):
         return _Error(f"The program ended after {min(taken.values(), default=0)} of {wanted} steps. {reason}")
     if any(taken.values()):

@@ -29,7 +29,7 @@ from convcheck.sandbox.linux import call_libc
 from convcheck.sandbox.policy import Level
 from convcheck.sandbox.scratch import NO_SPACE, Mailbox, describe_full_scratch_disk, remove_scratch
 from convcheck.trace.folder import STOP
-from convcheck.trace.watch import STACKS_SIGNAL
+from convcheck.trace.run_plan import STACKS_SIGNAL
 
 Starter = Callable[[Process], NoReturn]
 """A function that runs a job's command in the calling process, either by `exec` or by running its code in place."""

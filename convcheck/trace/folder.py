@@ -7,7 +7,8 @@ import os
 import re
 from pathlib import Path
 
-WATCH = "watch.json"
+RUN_PLAN = "watch.json"
+"""The run folders of earlier releases are recognised by this name."""
 FAULT = "convcheck-fault.txt"
 STOP = "convcheck-stop"
 """Creating this file ends the run."""
@@ -26,7 +27,7 @@ def own_names(folder: Path) -> list[Path]:
     """List the files that a run would overwrite. The file that `holds_a_run` looks for comes last."""
     paths = list(folder.iterdir()) if folder.is_dir() else []
     return [x for x in paths if _OWN.fullmatch(x.name) or x.name in (FAULT, STOP, IDLE, LAST_STEP)] + [
-        x for x in paths if x.name in (WATCH, CURVES)
+        x for x in paths if x.name in (RUN_PLAN, CURVES)
     ]
 
 
@@ -34,7 +35,7 @@ def holds_a_run(folder: Path) -> bool:
     if os.path.isfile(folder / CURVES):
         return True
     try:
-        content = (folder / WATCH).read_bytes()
+        content = (folder / RUN_PLAN).read_bytes()
         keys = set(json.loads(content or "{}"))
         # A full disk leaves the file empty. Release 0.1 wrote the first pair of keys.
         return not content or {"probe_steps", "twin_format"} <= keys or {"numerics", "interventions"} <= keys

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from convcheck.trace.watch import SHADOW_OVER_MATMULS
+from convcheck.trace.run_plan import SHADOW_OVER_MATMULS
 
 Phase = Literal["set-up", "forward", "backward", "optimizer", "after the step", "evaluation"]
 Sink = Literal["operand", "loss", "gradient", "update", "integer", "choice", "read"]

@@ -14,7 +14,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from convcheck.suite.schema import Training
 from convcheck.trace import calls
-from convcheck.trace.watch import SCRATCH_VARIABLE
+from convcheck.trace.run_plan import SCRATCH_VARIABLE
 from convcheck.train.factories import RecipeError
 from convcheck.train.loop import Trainer
 from convcheck.train.set_up import APEX_ORDER, OrderRefused

@@ -9,7 +9,7 @@ import convcheck
 from convcheck.api.output import claim_runs_folder
 from convcheck.baseline import store
 from convcheck.report.files import REPORTS
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 
 def files(folder):
@@ -54,7 +54,7 @@ def test_the_runs_of_a_changed_case_are_removed_so_that_no_later_command_judges_
     with claim_runs_folder(tmp_path):
         for folder in (changed.folder_of(jobs.suite.reference), changed.folder / "+reruns" / "twin"):
             folder.mkdir(parents=True)
-            Watch(1).save(folder)
+            RunPlan(1).save(folder)
     with claim_runs_folder(tmp_path) as runs:
         assert not list(runs.rglob("watch.json"))
 

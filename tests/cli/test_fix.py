@@ -7,7 +7,7 @@ from chosen_experiments import only_experiments
 
 from convcheck.judge.experiments.reference import Replay
 from convcheck.judge.experiments.reruns import NonFiniteOrigin, ProbeRerun
-from convcheck.trace.watch import ProbePlan, Watch
+from convcheck.trace.run_plan import ProbePlan, RunPlan
 
 TWO_FAULTS = """\
 import torch
@@ -56,7 +56,7 @@ def test_the_remedy_for_half_precision_weights_names_the_casts(cli, tmp_path, fo
     result = cli.results()["bf16"]
     assert (done.returncode, result["force_amp"], result["keep_fp32"]) == (0, False, []), done.stdout
     assert [x["place"] for x in result["fix"]["casts"]] == ["train.py:3", "train.py:6"]
-    timed = [Watch.load(x.parent).probes for x in tmp_path.glob("**/timing-*/watch.json")]
+    timed = [RunPlan.load(x.parent).probes for x in tmp_path.glob("**/timing-*/watch.json")]
     assert len(result["fix"]["step_seconds"]) == 2 and timed == [ProbePlan()] * 2
 
 

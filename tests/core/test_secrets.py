@@ -222,7 +222,7 @@ def test_a_change_beside_a_secret_still_makes_a_baseline_stale(value):
 
 def test_a_run_folders_name_is_no_hash_of_a_secret():
     def key(word):
-        code = f"from convcheck.runner.job import *; print(Job([['t.py', {word!r}, 'hunter2']], '.', Watch(1)).key)"
+        code = f"from convcheck.runner.job import *; print(Job([['t.py', {word!r}, 'hunter2']], '.', RunPlan(1)).key)"
         return subprocess.check_output([sys.executable, "-c", code])
 
     assert key("--name") == key("--name")

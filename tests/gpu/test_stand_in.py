@@ -20,9 +20,9 @@ from convcheck.runner.requirements import why_it_cannot_run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.selection import load_suites
 from convcheck.trace.events import Headroom, Modules, Origin, Unprobed
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.shadow_events import Deviation, LostChange, Shadowed
 from convcheck.trace.usage import GpuMemory
-from convcheck.trace.watch import ProbePlan
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
 PROGRAM = "python on_cuda.py"
@@ -280,7 +280,7 @@ def test_an_eager_rerun_that_does_not_fit_keeps_checkpointing_and_every_probe(re
     """The stand-in cannot run `make_graphed_callables`, so this also shows that the rerun switches it off."""
     monkeypatch.setenv("STAND_IN_MEMORY", str(14 * 2**20))
     run = rerun(script(NEEDS_CHECKPOINTING), steps=1, probed=[1], module_steps=[1], shadow_steps=[1])
-    assert (find_run_error(run), run.job.watch.interventions.keep_checkpointing) == (None, True)
+    assert (find_run_error(run), run.job.run_plan.interventions.keep_checkpointing) == (None, True)
     (trace,) = run.ranks
     assert (len(trace.probed(Modules)[0].modules), len(trace.probed(Headroom)), trace.probed(Unprobed)) == (4, 1, [])
     assert max(trace.probed(Deviation), key=lambda x: x.error).rounded.source.endswith(":6")
@@ -292,7 +292,7 @@ def test_an_error_that_leaves_cuda_unusable_is_attributed_to_the_program(cuda_la
         "torch.cuda.mem_get_info = fail; fail()"
     )
     run = cuda_lab.watch(["python", "on_cuda.py", "at=2", f"do={code}"])
-    assert run.job.watch.measure_gpu_memory
+    assert run.job.run_plan.measure_gpu_memory
     assert 'on_cuda.py", line' in find_run_error(run)
     assert log_of(run).count("Traceback") == 1
 

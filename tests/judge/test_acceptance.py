@@ -18,10 +18,10 @@ A, B = "precision-loss@train.py:12", "precision-loss@train.py:20"
 def with_faults(lines, has_bug=False, can_be_kept=True):
     """Return a program in which each of these lines loses precision and moves the loss, unless it is kept in fp32."""
 
-    def program(watch):
-        kept, run = watch.interventions.keep_fp32, healthy("fp16")
+    def program(run_plan):
+        kept, run = run_plan.interventions.keep_fp32, healthy("fp16")
         left = [x for x in lines if f"train.py:{x}" not in kept]
-        if watch.probes.shadow and not watch.interventions.eager:
+        if run_plan.probes.shadow and not run_plan.interventions.eager:
             run.probes += [deviation(0.5, dtype="float16", rounded=place(x), magnified=place(x)) for x in left]
         if kept and not can_be_kept:
             run.probes.append(KeptPlaces(not_kept={kept[0]: "It is compiled."}))
@@ -53,11 +53,11 @@ def test_accepting_both_passes_and_lists_both(lab):
 def test_the_rerun_keeps_only_the_accepted_findings_own_line_or_layer(lab, module, accepted, kept):
     places = set()
 
-    def program(watch):
-        places.update(watch.interventions.keep_fp32)
+    def program(run_plan):
+        places.update(run_plan.interventions.keep_fp32)
         line = place(12, module=module)
         faults = (
-            [] if watch.interventions.keep_fp32 else [deviation(0.5, dtype="float16", rounded=line, magnified=line)]
+            [] if run_plan.interventions.keep_fp32 else [deviation(0.5, dtype="float16", rounded=line, magnified=line)]
         )
         return healthy("fp16").with_probes(*faults)
 
@@ -88,8 +88,8 @@ def test_the_reference_is_replayed_with_an_accepted_setting(lab, factor, cause):
         run.at(1).groups[0]["weight_decay"] = 0.5
         return run.multiply("loss", factor, since=8)
 
-    def reference(watch):
-        decays = [group.get("weight_decay") for step in watch.interventions.replay for group in step.groups]
+    def reference(run_plan):
+        decays = [group.get("weight_decay") for step in run_plan.interventions.replay for group in step.groups]
         return with_decay(healthy(), 1.5) if 0.5 in decays else healthy()
 
     result = judge_made_up(lab, lambda _: with_decay(healthy("fp16"), factor), reference, accept="settings@*")
@@ -109,9 +109,9 @@ def test_a_case_with_a_kept_module_gets_twins_that_do_not_round_it(lab):
     run, twins = healthy("fp16"), []
     run.probes.append(Measurement(probe=events.FP32_MODULES, step=1, values={"head": 1.0}))
 
-    def reference(watch):
-        twins.append(watch.numerics.twin)
-        return healthy_reference(watch)
+    def reference(run_plan):
+        twins.append(run_plan.numerics.twin)
+        return healthy_reference(run_plan)
 
     judge_made_up(lab, lambda _: run, reference)
     assert not any(twins)

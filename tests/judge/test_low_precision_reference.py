@@ -65,9 +65,9 @@ def test_only_other_skips_than_the_reference_s_need_a_replay(skipped, is_needed)
 
 @pytest.mark.parametrize(("factor", "cause"), [(1, None), (2, "update-scale")])
 def test_a_reference_that_skips_is_replayed_in_fp32(lab, factor, cause):
-    def reference(watch):
-        planned = [x.step for x in watch.interventions.replay if x.skipped]
-        return healthy(skipped=planned) if watch.interventions.force_fp32 else healthy("fp16", skipped=[1, 2, 3])
+    def reference(run_plan):
+        planned = [x.step for x in run_plan.interventions.replay if x.skipped]
+        return healthy(skipped=planned) if run_plan.interventions.force_fp32 else healthy("fp16", skipped=[1, 2, 3])
 
     baseline = baseline_of(healthy("fp16", skipped=[1, 2, 3]))
     result = judge_made_up(lab, lambda _: healthy("fp16", skipped=[1]).multiply("updates", factor), reference, baseline)
@@ -118,8 +118,8 @@ def judge_by_errors(lab, case_error, reference_error, case_error_in_fp32=0):
     """Judge a bf16 case. The errors are those of one gradient against fp32, in the twins' standard deviations."""
 
     def program(error, error_in_fp32):
-        def run(watch):
-            in_fp32 = watch.interventions.force_fp32
+        def run(run_plan):
+            in_fp32 = run_plan.interventions.force_fp32
             factor = away(error_in_fp32 if in_fp32 else error)
             trace = healthy("fp32" if in_fp32 else "bf16").multiply("gradients", factor, only=["head.bias"])
             trace.records[-1].digests = {"weights": str(factor)}

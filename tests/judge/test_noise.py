@@ -105,7 +105,7 @@ def with_own_noise(deviations, seed, rate=1.0):
     """Return a program in which each norm of each run has this noise, in the twins' standard deviations."""
     draws = random.Random(seed)
 
-    def program(watch):
+    def program(run_plan):
         run = healthy("fp16").multiply("updates", rate)
         for step, part, name in itertools.product(range(1, 21), ("gradients", "updates"), TENSORS):
             run.multiply(part, away(draws.gauss(0, deviations)), step, step, [name])

@@ -8,8 +8,8 @@ from convcheck.judge.evidence import Purpose, Rerun
 from convcheck.judge.experiments.reruns import ProbeRerun
 from convcheck.judge.probe_rerun import has_deferred_probes, run_probes
 from convcheck.trace.events import Unprobed
+from convcheck.trace.run_plan import ProbePlan, ShadowPlan
 from convcheck.trace.shadow_events import Shadowed
-from convcheck.trace.watch import ProbePlan, ShadowPlan
 
 PLAN = ProbePlan([1, 20], module_steps=[1, 20], shadow=ShadowPlan(20, 0.02))
 
@@ -76,7 +76,7 @@ def test_a_compiled_case_uses_the_own_run_of_its_eager_equal(lab):
         return job
 
     assert job_for("compiled").key == jobs.of(jobs.suite.case("eager")).key
-    assert job_for("other").watch.interventions.eager
+    assert job_for("other").run_plan.interventions.eager
 
 
 def test_a_program_that_exits_after_a_probe_keeps_its_shadow_step_and_each_step_that_was_recorded():

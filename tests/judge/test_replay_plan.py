@@ -2,7 +2,7 @@ from made_up import evidence, healthy
 
 from convcheck.judge.replay_plan import replay_plan
 from convcheck.trace.events import Clip
-from convcheck.trace.watch import ReplayedStep
+from convcheck.trace.run_plan import ReplayedStep
 
 
 def test_a_healthy_run_needs_no_replay():

@@ -85,7 +85,7 @@ def test_a_replay_does_not_hide_a_regression_of_the_reference(lab):
     result = judge_made_up(
         lab,
         lambda _: healthy("fp16", skipped=[2]).multiply("loss", 1.3),
-        lambda watch: healthy_reference(watch).multiply("loss", 1.3),
+        lambda run_plan: healthy_reference(run_plan).multiply("loss", 1.3),
     )
     assert result.outcome == "failed"
     assert "The fp32 reference itself no longer matches" in result.findings[0].message
@@ -128,9 +128,9 @@ def test_a_layout_that_changes_the_arithmetic_is_named(lab, fewer_twins):
     assert "splits the batch in the same way" in result.findings[0].message
 
 
-def jumping_by_chance(watch, skipped=()):
+def jumping_by_chance(run_plan, skipped=()):
     """Like a ReLU at its kink, the jump at step 9 depends on one rounding, so it does not happen with any other."""
-    if watch.numerics.twin:
+    if run_plan.numerics.twin:
         return healthy("fp16")
     return healthy("fp16", skipped=skipped).multiply("loss", 1.5, since=9, until=10)
 
@@ -148,7 +148,7 @@ def test_a_chance_departure_hides_no_later_fault(lab):
 
 
 def test_a_fault_that_needs_an_overflow_is_not_excused_by_reruns_without_one(lab):
-    result = judge_made_up(lab, lambda watch: jumping_by_chance(watch, skipped=[8]))
+    result = judge_made_up(lab, lambda run_plan: jumping_by_chance(run_plan, skipped=[8]))
     assert (result.cause, result.findings[0].step) == ("curve", 9)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from convcheck.observe.launchers import keep_to_given_gpus
 from convcheck.runner.run_errors import find_run_error
-from convcheck.trace.watch import GPUS_VARIABLE
+from convcheck.trace.run_plan import GPUS_VARIABLE
 
 
 @pytest.mark.parametrize(

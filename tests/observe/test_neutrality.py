@@ -8,7 +8,7 @@ import pytest
 
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Headroom
-from convcheck.trace.watch import ProbePlan
+from convcheck.trace.run_plan import ProbePlan
 
 DIGEST = (
     "import hashlib; print('digest', rank, hashlib.sha256(b''.join(x.float().numpy().tobytes() "
@@ -19,7 +19,7 @@ UNOBSERVED = """
 import gc; gc.disable()  # collections slow down the import of torch, and each fork
 import os, runpy, sys, torch._dynamo
 from convcheck.observe.start import apply_numerics
-from convcheck.trace.watch import Numerics
+from convcheck.trace.run_plan import Numerics
 for words in sys.argv[2:]:
     if os.fork() == 0:
         sys.argv[1:] = [*words.split(), "at=12", sys.argv[1]]

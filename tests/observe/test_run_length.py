@@ -7,7 +7,7 @@ import pytest
 from convcheck.observe.run_length import RunLength
 from convcheck.observe.steps import StepTracker
 from convcheck.trace.events import Step
-from convcheck.trace.watch import LengthPlan, Watch
+from convcheck.trace.run_plan import LengthPlan, RunPlan
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def last_step(monkeypatch, tmp_path):
         clock = iter(sum(seconds[:at]) for at in range(1, len(seconds) + 1))
         monkeypatch.setattr("convcheck.observe.run_length.time", SimpleNamespace(monotonic=lambda: next(clock)))
         tracker, trace = StepTracker(steps), SimpleNamespace(folder=tmp_path)
-        observer = SimpleNamespace(watch=Watch(steps, length=plan), tracker=tracker, trace=trace, notify=print)
+        observer = SimpleNamespace(run_plan=RunPlan(steps, length=plan), tracker=tracker, trace=trace, notify=print)
         length = RunLength(observer)
         for step in range(1, len(seconds) + 1):
             length.update_recorded(Step(step=step, **fields(step)))

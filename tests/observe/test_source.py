@@ -5,8 +5,8 @@ import pytest
 from convcheck.judge.jobs import Variation
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Call
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.shadow_events import Shadowed
-from convcheck.trace.watch import ProbePlan
 
 LIBRARY = """\
 import torch

@@ -10,7 +10,7 @@ from convcheck.runner import forked_python
 from convcheck.runner.job import Ending, Job, Run, log_file
 from convcheck.runner.run_errors import excerpt, file_warnings, find_run_error
 from convcheck.sandbox.journal import Changes
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 ENDINGS = [
     ("python mlp.py at=4 do=1/0", ["code 1 after step 3. ZeroDivisionError"]),
@@ -101,7 +101,9 @@ def test_a_demand_for_cuda_where_there_is_none_takes_one_line(lab, code):
 
 def reason_for(log, folder, gpus=1):
     log_file(folder, 0).write_text(log)
-    return find_run_error(Run(Job([["python"]], ".", Watch(steps=2), gpus=gpus), folder, Ending("crashed", code=1), []))
+    return find_run_error(
+        Run(Job([["python"]], ".", RunPlan(steps=2), gpus=gpus), folder, Ending("crashed", code=1), [])
+    )
 
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
@@ -136,7 +138,7 @@ def test_fewer_jobs_are_advised_only_for_the_hosts_memory(tmp_path, error, fewer
 
 
 def ended(folder, status="finished", **changes):
-    return Run(Job([["x"]], ".", Watch(steps=1)), folder, Ending(status, code=2, changes=Changes(**changes)), [])
+    return Run(Job([["x"]], ".", RunPlan(steps=1)), folder, Ending(status, code=2, changes=Changes(**changes)), [])
 
 
 def test_a_refusal_is_the_reason_for_a_crash_and_otherwise_a_warning(tmp_path):

@@ -7,8 +7,8 @@ import pytest
 
 from convcheck.runner.job import Ending, Job
 from convcheck.runner.scheduling import SharingExecutor, Slots
+from convcheck.trace.run_plan import RunPlan
 from convcheck.trace.usage import GpuMemory
-from convcheck.trace.watch import Watch
 
 SMALL = ("finished", GpuMemory(0.06, 0.02))
 
@@ -27,14 +27,14 @@ class Scripted:
         status, memory = self.runs.pop(0)
         folder.mkdir(exist_ok=True)
         assert list(folder.iterdir()) == []  # a run that is retried finds nothing of what it left
-        job.watch.save(folder)
+        job.run_plan.save(folder)
         if memory:
             memory.save(folder)
         return Ending(status)
 
 
 def job(group="suite", gpus=1):
-    return Job([], ".", Watch(2), gpus=gpus, group=group)
+    return Job([], ".", RunPlan(2), gpus=gpus, group=group)
 
 
 def run_all(tmp_path, inner, *jobs):

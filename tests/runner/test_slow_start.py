@@ -4,7 +4,7 @@ from command_line import Cli
 
 from convcheck.runner import local
 from convcheck.runner.job import Job
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 # It runs under `python -S`, and so can shorten the observer's interval before it starts the observer itself.
 WAITS = """import sys, threading; from convcheck.observe import process
@@ -28,7 +28,7 @@ def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, repos
     monkeypatch.setattr(local, "_describe_slow_start", describe_once_it_waits)
     (tmp_path / "waits.py").write_text(WAITS)
     command = ["python", "-S", "waits.py", "--token", "Zq8vW3xLk9Tt"]
-    job = Job([command], str(tmp_path), Watch(steps=1), env={"PYTHONPATH": str(repository)}, is_command=True)
+    job = Job([command], str(tmp_path), RunPlan(steps=1), env={"PYTHONPATH": str(repository)}, is_command=True)
     executor = local.LocalExecutor(1, [], tell)
     assert executor.run(job, tmp_path / "out").status == "cancelled"
     (words,) = said

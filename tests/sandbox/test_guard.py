@@ -39,7 +39,7 @@ import dataclasses, json, multiprocessing, os, socket, sys
 from pathlib import Path
 from types import SimpleNamespace
 from convcheck.runner import launch, local, supervisor
-from convcheck.runner.job import Job, Watch
+from convcheck.runner.job import Job, RunPlan
 from containers import forbidding
 
 def fork(work, *arguments):
@@ -56,7 +56,7 @@ def run(forbidden, command, cwd, out, writable, level, env):
     if level:
         local.detect_guard_level = lambda: local.Level(*level)
     executor = local.LocalExecutor(1, [])
-    job = Job([command], cwd, Watch(steps=1), writable=writable, is_command=True, timeout=60)
+    job = Job([command], cwd, RunPlan(steps=1), writable=writable, is_command=True, timeout=60)
     print(json.dumps(dataclasses.asdict(executor.run(job, Path(out))) | {"level": executor.level}), end="")
 
 launch.start_helper = lambda module, descriptor, *_: fork(supervise, descriptor)

@@ -2,7 +2,7 @@ import pytest
 
 import convcheck
 from convcheck.judge.jobs import Jobs
-from convcheck.trace.watch import ProbePlan
+from convcheck.trace.run_plan import ProbePlan
 
 
 @pytest.fixture

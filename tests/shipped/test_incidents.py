@@ -28,11 +28,11 @@ INCIDENTS = [
 def _no_probes_at_the_last_step(monkeypatch):
     """No incident needs them, and in ResNet-50 they cost more than the training."""
 
-    def watch(*arguments, plan=Jobs._watch):
+    def run_plan(*arguments, plan=Jobs._run_plan):
         planned = plan(*arguments)
         return replace(planned, probes=replace(planned.probes, steps=planned.probes.steps[:1]))
 
-    monkeypatch.setattr(Jobs, "_watch", watch)
+    monkeypatch.setattr(Jobs, "_run_plan", run_plan)
 
 
 @pytest.mark.parametrize(("suite", "case", "message"), INCIDENTS, ids=[incident[0] for incident in INCIDENTS])

@@ -59,7 +59,7 @@ def test_micro_batches_and_ranks_weigh_padded_sentences_as_one_batch_does(lab):
 def test_native_kernels_on_request(lab):
     ours, native = (lab.train(SMALL, precision="bf16", half_kernels=x) for x in ("accumulate-fp32", "native"))
     assert trace_of(native).steps[0].loss == pytest.approx(trace_of(ours).steps[0].loss, rel=0.02)
-    assert (ours.job.watch.numerics.native_half, native.job.watch.numerics.native_half) == (False, True)
+    assert (ours.job.run_plan.numerics.native_half, native.job.run_plan.numerics.native_half) == (False, True)
 
 
 @pytest.mark.parametrize("forget", [None, "scaler", "master_weights", "optimizer", "scheduler", "data_position"])

@@ -40,9 +40,9 @@ from convcheck.judge.checks.rounding import MEASURED_IN_EAGER_MODE, OVER_REFEREN
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.trace.events import FORCED_AMP, Unprobed
 from convcheck.trace.reader import Trace
+from convcheck.trace.run_plan import FEWEST_GAP_STEPS, MOST_GAP_STEPS
 from convcheck.trace.shadow_events import LossInFp32, Place, RoundingCost, Shadowed
 from convcheck.trace.signals import LOSS, Series, Signal, signals_of
-from convcheck.trace.watch import FEWEST_GAP_STEPS, MOST_GAP_STEPS
 
 CHANCE = 0.005
 """One-sided. It is low because consecutive steps have nearly the same weights, so their gaps are not independent."""

@@ -17,8 +17,8 @@ from convcheck.core.formats import FP8_MANTISSA_BITS, FP16_MAX, MIN_LOSS_SCALE
 from convcheck.judge.checks.places import describe_place, group_by_fault
 from convcheck.judge.checks.rounding import LARGE_ERROR
 from convcheck.judge.evidence import Evidence
+from convcheck.trace.run_plan import Fp8Module
 from convcheck.trace.shadow_events import Fp8, Fp8Operand, Peaks, Place
-from convcheck.trace.watch import Fp8Module
 
 _TYPICAL_ROUNDOFFS = 0.43
 """The relative error of rounding a tensor that fits the format's range, in unit roundoffs."""

@@ -39,8 +39,8 @@ from convcheck.judge.checks.places import (
 )
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import Masters
+from convcheck.trace.run_plan import SHADOW_ROUNDOFFS
 from convcheck.trace.shadow_events import Deviation, LostChange, PersistentDtypes, Shadowed, StoredDtype
-from convcheck.trace.watch import SHADOW_ROUNDOFFS
 
 Record = TypeVar("Record", Deviation, LostChange)
 

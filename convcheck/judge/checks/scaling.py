@@ -15,7 +15,7 @@ from convcheck.core.formats import FORMATS
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import FORCED_AMP, Headroom, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
+from convcheck.trace.run_plan import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
 _LATE_UNDERFLOW_LIMIT = 0.05
 """Gradients shrink as training goes on, so after the first probed step it takes this much underflow to fail a case."""

@@ -24,8 +24,8 @@ from convcheck.judge.jobs import UNCHANGED, UNPROBED
 from convcheck.judge.replay_plan import replay_plan
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.run_plan import ReplayedStep
 from convcheck.trace.signals import GRADIENT_DIRECTION
-from convcheck.trace.watch import ReplayedStep
 
 _CLEARLY_CLOSER = 1.5
 """An error must be this many times smaller than the other, because each is estimated from a few projections."""

@@ -20,7 +20,7 @@ from convcheck.judge.investigation import Experiment, Investigation
 from convcheck.judge.jobs import Variation
 from convcheck.judge.replay_plan import replay_plan
 from convcheck.suite.schema import Case
-from convcheck.trace.watch import ProbePlan, TwinId
+from convcheck.trace.run_plan import ProbePlan, TwinId
 
 _UNPLACED = (
     *("curve", "gradient-direction", "update-direction", "gradient-scale", "update-scale", "no-progress"),

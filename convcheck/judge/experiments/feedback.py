@@ -26,8 +26,8 @@ from convcheck.judge.jobs import UNCHANGED, UNPROBED
 from convcheck.trace.events import Setting
 from convcheck.trace.merge import merged
 from convcheck.trace.reader import Trace
+from convcheck.trace.run_plan import ReplayedStep, TwinId
 from convcheck.trace.sketches import TOLERANCE
-from convcheck.trace.watch import ReplayedStep, TwinId
 
 _COARSEST_TWIN = TwinId("bf16", 0)
 _BEYOND_TWIN = 3

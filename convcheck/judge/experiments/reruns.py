@@ -23,8 +23,8 @@ from convcheck.suite.schema import Case
 from convcheck.trace.events import Headroom
 from convcheck.trace.folder import FAULT
 from convcheck.trace.reader import Trace
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.shadow_events import Shadowed
-from convcheck.trace.watch import ProbePlan
 
 _NOISE_REPEATS = 3
 

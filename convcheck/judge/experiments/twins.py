@@ -28,8 +28,8 @@ from convcheck.judge.jobs import UNCHANGED, UNPROBED, Variation
 from convcheck.judge.replay_plan import replay_plan
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
+from convcheck.trace.run_plan import Fp8Module, TwinId
 from convcheck.trace.shadow_events import Fp8
-from convcheck.trace.watch import Fp8Module, TwinId
 
 FIRST_TWINS = 2
 """`check` starts with this many twins. One would be too few to estimate the bands that the report draws."""

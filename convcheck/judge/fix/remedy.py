@@ -20,9 +20,9 @@ from convcheck.suite.model import file_name
 from convcheck.suite.schema import Case
 from convcheck.trace.events import UNDONE_CASTS, Headroom, KeptPlaces, Step
 from convcheck.trace.reader import read_run
+from convcheck.trace.run_plan import Settings
 from convcheck.trace.shadow_events import LostChange
 from convcheck.trace.usage import Usage
-from convcheck.trace.watch import Settings
 
 Judge = Callable[[Jobs, Case], CaseResult]
 

@@ -27,9 +27,9 @@ from convcheck.judge.jobs import Jobs, Variation
 from convcheck.runner.job import Run
 from convcheck.suite.schema import Case
 from convcheck.trace.reader import read_run
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.search import Measure, SearchPlan, Survey, Trial, advance, group_figures
 from convcheck.trace.shadow_events import Deviation
-from convcheck.trace.watch import ProbePlan
 
 _MOST_TRIALS, _MOST_LAUNCHES = 80, 24
 _HARMLESS_ERROR = 0.02

@@ -1,7 +1,7 @@
 """Listeners that change a run on purpose, so that an unmodified program can serve in an experiment.
 
 Start with `base.py`, which lists what an intervention can change. To add one, subclass `Intervention`, add a field
-to `Interventions` in `convcheck/trace/watch.py`, and create the subclass in `create_interventions` below. Only
+to `Interventions` in `convcheck/trace/run_plan.py`, and create the subclass in `create_interventions` below. Only
 those that write to the trace, such as `KeptFp32`, are created in `observe/start.py`.
 """
 
@@ -26,11 +26,11 @@ from convcheck.observe.interventions.twin_variants import (
     WeightsOnGrid,
 )
 from convcheck.observe.numerics.kernels import Kernels
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 
-def create_interventions(watch: Watch, kernels: Kernels) -> list[Intervention]:
-    requested, settings, twin = watch.interventions, watch.interventions.settings, watch.numerics.twin
+def create_interventions(run_plan: RunPlan, kernels: Kernels) -> list[Intervention]:
+    requested, settings, twin = run_plan.interventions, run_plan.interventions.settings, run_plan.numerics.twin
     needs_scaler = settings.loss_scale or (requested.force_amp and FORMATS[requested.force_amp].needs_scale)
     candidates = [
         Plant(requested.plant) if requested.plant else None,

@@ -12,7 +12,7 @@ from convcheck.observe.interventions.base import Intervention
 from convcheck.observe.model import module_names
 from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.phase import in_custom_function
-from convcheck.trace.watch import Fp8Module
+from convcheck.trace.run_plan import Fp8Module
 
 
 class Fp8Twin(Intervention):

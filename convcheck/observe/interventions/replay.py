@@ -11,7 +11,7 @@ from convcheck.observe.interventions.skipping import Skipping
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.model import join_names, named_modules
 from convcheck.observe.recording.trained import optimizer_tensors
-from convcheck.trace.watch import ReplayedStep
+from convcheck.trace.run_plan import ReplayedStep
 
 
 class Replay(Skipping):

@@ -29,7 +29,7 @@ class Trials(Skipping):
     def __init__(self, plan: SearchPlan, observer: Observer) -> None:
         super().__init__()
         self._plan, self._observer, self._trials = plan, observer, list(plan.known)
-        self._always_kept = observer.watch.interventions.keep_fp32
+        self._always_kept = observer.run_plan.interventions.keep_fp32
         self._kept = KeptFp32(self._always_kept, observer.emit)
         self._places: list[str] | None = None
         """The places of the running trial."""

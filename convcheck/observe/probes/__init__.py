@@ -20,7 +20,7 @@ from convcheck.observe.probes.random_draws import RandomForwardProbe, RankNoiseP
 from convcheck.observe.probes.repeated_shuffles import RepeatedShufflesProbe
 from convcheck.observe.probes.uncleared_gradients import UnclearedGradientsProbe
 from convcheck.observe.probes.unseen_compute import OpaqueKernelsProbe, TensorDtypesProbe
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 PROBES: tuple[type[Probe], ...] = (
     DoubleSoftmaxProbe,
@@ -40,5 +40,5 @@ PROBES: tuple[type[Probe], ...] = (
 )
 
 
-def create_probes(watch: Watch, emit: Emit) -> list[Probe]:
-    return [probe_class(watch, emit) for probe_class in PROBES]
+def create_probes(run_plan: RunPlan, emit: Emit) -> list[Probe]:
+    return [probe_class(run_plan, emit) for probe_class in PROBES]

@@ -37,7 +37,7 @@ from convcheck.observe.numerics.generators import preserve_rng_state
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.wrapping import Probing, raise_if_from_signal_handler
 from convcheck.trace.events import Event, Measurement, Unprobed
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 Emit = Callable[[Event], object]
 
@@ -50,11 +50,11 @@ class Probe(Listener):
     name: ClassVar[str]
     """Identifies the probe in the trace, and in `private.py` if it needs private names of torch."""
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        self.plan, self.emit = watch.probes, emit
-        self.disposable = watch.interventions.eager
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        self.plan, self.emit = run_plan.probes, emit
+        self.disposable = run_plan.interventions.eager
         """Whether this run exists only for probes, so that they may disturb the program."""
-        self.due_steps = list(watch.probes.steps)
+        self.due_steps = list(run_plan.probes.steps)
         """The steps at which the probe has yet to run, usually the first and the last."""
 
     def is_due(self, step: int) -> bool:

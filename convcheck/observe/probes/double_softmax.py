@@ -15,7 +15,7 @@ from convcheck.observe.graph import SiteMap
 from convcheck.observe.listener import Backward
 from convcheck.observe.probes.base import Emit, NeedsRerun, Probe
 from convcheck.trace.events import DoubleSoftmax
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 Function = Literal["softmax", "sigmoid"]
 Edge = tuple[Any, int]
@@ -38,8 +38,8 @@ _UNREADABLE = frozenset({"CompiledFunction", "CheckpointFunction"})
 class DoubleSoftmaxProbe(Probe):
     name = "double softmax"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         # A second optimizer's first backward comes after the first optimizer has ended step 1.
         self._steps = {*self.plan.steps, 2} if self.plan.steps else set()
         self._tap: OperatorTap | None = None

@@ -29,8 +29,8 @@ from convcheck.observe.source import find_running_lines
 from convcheck.observe.tensors import is_plain
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.flow_events import Flow, Landmark, Result, Role, Sketch, Stage
+from convcheck.trace.run_plan import RunPlan
 from convcheck.trace.shadow_events import Place
-from convcheck.trace.watch import Watch
 
 _MOST_RESULTS, _MOST_BEFORE_FORWARD = 100_000, 20_000
 """These limit the trace to about 60 MB. Values after the limit are still compared, but get no source line."""
@@ -41,9 +41,9 @@ _MASKED = -1e4
 class FlowProbe(Probe):
     name = "flow"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
-        self._is_twin = watch.numerics.twin is not None
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
+        self._is_twin = run_plan.numerics.twin is not None
         """A twin only measures what rounding does to the landmarks."""
         self._has_begun = False
         self._limit = 0

@@ -14,7 +14,7 @@ from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.source import find_running_lines, list_program_lines
 from convcheck.observe.tensors import has_half_tensor
 from convcheck.trace.events import FP32_MODULES, Measurement
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 
 @dataclass
@@ -35,15 +35,15 @@ class Fp32ModulesProbe(Probe):
 
     name = FP32_MODULES
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self.due_steps = self.due_steps[:1]
         self._running: list[_Call] = []
         self._is_exact: dict[int, bool] = {}
         """For each module that has run a matmul, by its id."""
         self._is_line_exact: dict[str, bool] = {}
         self._counted_lines: set[str] = set()
-        self._kept_lines = [x for x in map(parse_place, watch.interventions.keep_fp32) if isinstance(x, LinePlace)]
+        self._kept_lines = [x for x in map(parse_place, run_plan.interventions.keep_fp32) if isinstance(x, LinePlace)]
         self._has_half_weights, self._half_matmuls = False, 0
 
     def module_begins(self, module: nn.Module) -> None:

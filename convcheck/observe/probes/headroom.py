@@ -24,7 +24,7 @@ from convcheck.observe.probes.base import NeedsRerun, Probe
 from convcheck.observe.shards import communicates_in_backward
 from convcheck.observe.tensors import is_plain, map_tensors, whole_storage
 from convcheck.trace.events import Headroom
-from convcheck.trace.watch import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
+from convcheck.trace.run_plan import UNDERFLOW_LIMIT, UNDERFLOW_OVER_ROUNDING
 
 Gradients = list[torch.Tensor]
 

@@ -34,7 +34,7 @@ from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.shards import is_distributed
 from convcheck.observe.tensors import leaves, map_tensors
 from convcheck.trace.events import Compared, Modules
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 Compile = Callable[..., Any]
 SlopeCache = dict[object, float]
@@ -85,8 +85,8 @@ class _ProbedForward:
 class ModuleComparisonProbe(Probe):
     name = "modules"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self.due_steps = list(self.plan.module_steps)
         self._forward: _ProbedForward | None = None
         self._compile: Compile | None = None

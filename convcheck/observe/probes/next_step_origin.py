@@ -16,7 +16,7 @@ from convcheck.observe.probes.base import Emit
 from convcheck.observe.probes.non_finite_origin import NonFiniteOriginProbe
 from convcheck.observe.steps import StepTracker
 from convcheck.trace.events import Step
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 _COLLAPSED_SCALE = 16
 """An overflow at a higher loss scale may be one that the scaler is about to cure."""
@@ -25,8 +25,8 @@ _COLLAPSED_SCALE = 16
 class NextStepOriginProbe(NonFiniteOriginProbe):
     reports_only_harm = True  # the next batch may be healthy, or meet only what the optimizer has kept of the last
 
-    def __init__(self, watch: Watch, emit: Emit, tracker: StepTracker) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit, tracker: StepTracker) -> None:
+        super().__init__(run_plan, emit)
         self._tracker = tracker
         self._to_restore: list[tuple[torch.Tensor, torch.Tensor]] = []
 

@@ -26,7 +26,7 @@ from convcheck.observe.shards import local_tensor
 from convcheck.observe.tensors import HALF, dtype_name, is_plain, leaves
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Origin
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 _OVERWRITERS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_")
 """The operators that overwrite their first argument without reading it."""
@@ -58,8 +58,8 @@ class NonFiniteOriginProbe(Probe):
     reports_only_harm = False
     """Whether to report an origin only if its value reached the loss, a gradient or an update."""
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self._is_tracing = self._has_step_begun = self._is_evaluating = False
         self._sites = SiteMap()
         self._weight_names: dict[int, str] | None = None

@@ -20,8 +20,8 @@ from convcheck.observe.recording.trained import TrainedTensor, unwrap_optimizer
 from convcheck.observe.shards import local_tensor
 from convcheck.observe.tensors import dtype_name, is_float
 from convcheck.trace.events import Masters
+from convcheck.trace.run_plan import RunPlan
 from convcheck.trace.shadow_events import PersistentDtypes, StoredDtype
-from convcheck.trace.watch import Watch
 
 
 class MasterWeightsProbe(Probe):
@@ -42,8 +42,8 @@ class StoredDtypesProbe(Probe):
 
     name = "lasting"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self._probed_step = 0
         """The latest probed step. Any other optimizer that updates in that step is probed too."""
         self._state_dtypes_before: dict[str, str] = {}

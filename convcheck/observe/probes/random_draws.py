@@ -23,7 +23,7 @@ from convcheck.observe.source import find_running_lines
 from convcheck.observe.tensors import leaves
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Draw, Draws, Random
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 _RECORDED_STEPS = (2, 3)
 """Draws before the end of step 1 include initial weights and data sets, which all ranks should draw alike."""
@@ -55,8 +55,8 @@ class RankNoiseProbe(Probe):
 
     name = "noise"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self._distributions: dict[Any, str] = {}
         self._tap: OperatorTap | None = None
         self._training_pid = 0

@@ -24,7 +24,7 @@ from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.source import find_running_lines
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import RepeatedShuffle
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 _MIN_SAMPLES = 8
 """A smaller permutation orders channels or transforms, and is drawn for every sample."""
@@ -41,8 +41,8 @@ class _Shuffle:
 class RepeatedShufflesProbe(Probe):
     name = "shuffles"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self._latest: dict[int, _Shuffle] = {}
         """The last shuffle of each size since backward. An earlier one was for validation, or was never used."""
         self._first_uses: dict[tuple[int, str], tuple[int, weakref.ref[Any] | None]] = {}

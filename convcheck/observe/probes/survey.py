@@ -9,15 +9,15 @@ from convcheck.observe.listener import Backward
 from convcheck.observe.model import module_names
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.source import list_program_lines
+from convcheck.trace.run_plan import RunPlan
 from convcheck.trace.search import Survey
-from convcheck.trace.watch import Watch
 
 
 class SurveyProbe(Probe):
     name = "survey"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self._modules: dict[nn.Module, None] = {}
         self._models: dict[nn.Module, None] = {}
         self._calls: dict[str, None] = {}

@@ -22,7 +22,7 @@ from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.shards import local_tensor
 from convcheck.observe.source import find_running_lines
 from convcheck.trace.events import Uncleared
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 LeftBy = Literal["last step", "other optimizer"]
 
@@ -56,8 +56,8 @@ class _Leftover:
 class UnclearedGradientsProbe(Probe):
     name = "uncleared gradients"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self._is_on = bool(self.plan.steps)
         self._parameters: weakref.WeakKeyDictionary[Optimizer, list[torch.Tensor]] = weakref.WeakKeyDictionary()
         self._stepped: set[int] = set()

@@ -16,7 +16,7 @@ from convcheck.observe.listener import Backward
 from convcheck.observe.probes.base import Emit, Probe
 from convcheck.observe.tensors import dtype_name
 from convcheck.trace.events import Opaque
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 
 class OpaqueKernelsProbe(Probe):
@@ -28,8 +28,8 @@ class OpaqueKernelsProbe(Probe):
 
     name = "opaque"
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit)
         self._matmul_count = 0
         self._hooks: list[Any] = []
         self._found: dict[str, Opaque] = {}

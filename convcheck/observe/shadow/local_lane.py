@@ -27,8 +27,8 @@ from convcheck.observe.numerics.operators import Operator, find_operator
 from convcheck.observe.shadow.samples import Sample, Samples
 from convcheck.observe.shadow.store import Blame, Finish, MemoryBudget, Shadow, Store, shadow_error
 from convcheck.observe.tensors import HALF, dtype_name, is_float, is_plain, leaves, widen
+from convcheck.trace.run_plan import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
 from convcheck.trace.shadow_events import Deviation, Sink
-from convcheck.trace.watch import SHADOW_OVER_MATMULS, SHADOW_ROUNDOFFS
 
 InputShadows = dict[int, Shadow]
 """The shadows of an operator's inputs, by the `id` of the input."""

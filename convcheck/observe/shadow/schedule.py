@@ -20,8 +20,8 @@ from convcheck.observe.shards import local_tensor
 from convcheck.observe.tensors import HALF, dtype_name, is_float
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Step
+from convcheck.trace.run_plan import FEWEST_GAP_STEPS, MOST_GAP_STEPS, ProbePlan, ShadowPlan
 from convcheck.trace.shadow_events import Fp8, LossInFp32, Peaks, ShadowEvent
-from convcheck.trace.watch import FEWEST_GAP_STEPS, MOST_GAP_STEPS, ProbePlan, ShadowPlan
 
 _FIRST_UPDATES = 3
 """Follow this many updates, since lost updates to optimizer state appear only after it has existed a step or two."""

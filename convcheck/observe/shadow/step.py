@@ -67,8 +67,8 @@ from convcheck.observe.shadow.store import Finish, MemoryBudget
 from convcheck.observe.shards import local_loss_factor, local_tensor
 from convcheck.observe.tensors import is_plain
 from convcheck.observe.wrapping import Probing, around, raise_if_from_signal_handler
+from convcheck.trace.run_plan import RunPlan
 from convcheck.trace.shadow_events import Shadowed, ShadowEvent
-from convcheck.trace.watch import Watch
 
 _MIN_GRADIENT_SHARE = 0.01
 """A gradient below this share of the total norm may be pure rounding noise, so its error is relative to this share."""
@@ -77,13 +77,13 @@ _MAX_EVALUATION_OPERATORS = 200_000
 _COMPILED = "compiled code hides its operators"
 
 
-def start_shadow_step(watch: Watch, emit: Emit) -> list[Listener]:
+def start_shadow_step(run_plan: RunPlan, emit: Emit) -> list[Listener]:
     """Start the shadow step if this run is meant to have one, and return its listeners."""
-    plan = watch.probes
+    plan = run_plan.probes
     if not plan.shadow and not plan.shadow_steps:
         return []
     schedule = CaseSchedule(plan.shadow) if plan.shadow else Schedule(plan)
-    shadow_step = ShadowStep(watch, emit, schedule)
+    shadow_step = ShadowStep(run_plan, emit, schedule)
     shadow_step.start()
     return [schedule, shadow_step]
 
@@ -182,8 +182,8 @@ class ShadowStep(Probe):
 
     name = "shadow"
 
-    def __init__(self, watch: Watch, emit: Emit, schedule: Schedule) -> None:
-        super().__init__(watch, emit)
+    def __init__(self, run_plan: RunPlan, emit: Emit, schedule: Schedule) -> None:
+        super().__init__(run_plan, emit)
         self._schedule = schedule
         self._shadows = shadows = Shadows()
         self._sites, self._local_lane, self._fp32_lane = shadows.sites, shadows.local_lane, shadows.fp32_lane
@@ -194,7 +194,7 @@ class ShadowStep(Probe):
         self._obstacle: tuple[str, bool] | None = None
         """Why the shadow step has ended, and whether an eager rerun would help, until that is in the trace."""
         self._intercepts_reads = False
-        self._has_trials = watch.interventions.search is not None
+        self._has_trials = run_plan.interventions.search is not None
         """Whether each step runs other places in fp32, and so needs measurements of its own."""
         self._step = 1
         self._stepping_optimizer: int | None = None

@@ -42,8 +42,8 @@ from convcheck.observe.watching.losses import are_finite
 from convcheck.observe.watching.writer import TraceBuffer
 from convcheck.observe.wrapping import Probing
 from convcheck.trace import events
+from convcheck.trace.run_plan import ProbePlan, RunPlan
 from convcheck.trace.shadow_events import LossInFp32, Place
-from convcheck.trace.watch import ProbePlan, Watch
 
 _MEMORY_SHARE, _MIN_BYTES = 0.08, 16 * 2**20
 """The shadows may take this share of the job's peak memory. The running operator's fp32 copies come on top."""
@@ -74,8 +74,8 @@ class _EveryPart(Schedule):
 class SampleShadows(ShadowStep):
     """The shadow step, on the operators that a sample passes to it, and on the stand-ins of compiled code."""
 
-    def __init__(self, watch: Watch, emit: Emit) -> None:
-        super().__init__(watch, emit, _EveryPart(watch.probes))
+    def __init__(self, run_plan: RunPlan, emit: Emit) -> None:
+        super().__init__(run_plan, emit, _EveryPart(run_plan.probes))
         self.loss_tail: dict[Position, Place] = {}
         self._sites.phase = "after the step"
         self._free_bytes, self._bytes_since_trim = _measure_free_host_memory(), 0
@@ -130,7 +130,7 @@ class Sample(Observer):
     def __init__(self, steps: range, kinds: list[type[Probe]], first_optimizer: Optimizer | None) -> None:
         last = steps[-1]
         plan = ProbePlan(steps=list(steps), origin_step=last)
-        super().__init__(Watch(sys.maxsize, probes=plan), TraceBuffer(), Notes(), [])
+        super().__init__(RunPlan(sys.maxsize, probes=plan), TraceBuffer(), Notes(), [])
         self.steps, self.began = steps, time.perf_counter()
         self.applied_steps = 0
         self.gap_shares: list[float] = []
@@ -143,7 +143,7 @@ class Sample(Observer):
         self.tracker.done, self.optimizers = steps[0] - 1, Optimizers(is_compared=False)
         if first_optimizer is not None:  # so that the optimizers have the same numbers in every sample
             self.optimizers.find(first_optimizer, 0, None)
-        probes = [kind(self.watch, self.emit) for kind in kinds]
+        probes = [kind(self.run_plan, self.emit) for kind in kinds]
         for probe in (x for x in probes if isinstance(x, HeadroomProbe)):
             probe.due_steps = [last]  # it takes several backward passes
         self.add_listeners(*(x for x in probes if x.is_supported(last)))

@@ -7,8 +7,8 @@ from convcheck.judge.checks.number_range import check_fp8_scales, check_fp16_gro
 from convcheck.judge.notes import notes_on
 from convcheck.suite.schema import Case
 from convcheck.trace.events import Modules
+from convcheck.trace.run_plan import Fp8Module
 from convcheck.trace.shadow_events import Fp8, Fp8Operand, Peak, Peaks, Place
-from convcheck.trace.watch import Fp8Module
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 

@@ -7,7 +7,7 @@ from convcheck.judge.experiments.divergence import FirstDivergence, Pair
 from convcheck.judge.investigation import Investigation
 from convcheck.judge.jobs import Variation
 from convcheck.trace.flow_events import Flow
-from convcheck.trace.watch import ProbePlan
+from convcheck.trace.run_plan import ProbePlan
 
 REFERENCE = "python diverging.py"
 TWO_RANKS = (

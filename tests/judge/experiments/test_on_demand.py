@@ -33,12 +33,12 @@ class Reference:
         self.twins, self.others = set(), 0
         self._deviations, self._since, self._change = deviations, since, change
 
-    def __call__(self, watch):
-        run = healthy_reference(watch)
-        if twin := watch.numerics.twin:
+    def __call__(self, run_plan):
+        run = healthy_reference(run_plan)
+        if twin := run_plan.numerics.twin:
             self.twins.add(twin.index)
             run.multiply("loss", away(self._deviations * (-1) ** twin.index), self._since)
-        elif not watch.probes.steps:
+        elif not run_plan.probes.steps:
             self.others += 1
         return self._change(run)
 

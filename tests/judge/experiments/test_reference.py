@@ -18,7 +18,7 @@ from convcheck.judge.experiments.reference import (
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Headroom, Opaque, Step
 from convcheck.trace.reader import Trace
-from convcheck.trace.watch import UNDERFLOW_LIMIT
+from convcheck.trace.run_plan import UNDERFLOW_LIMIT
 
 SHORT = {"steps": 12, "must_learn": False}
 

@@ -2,8 +2,8 @@ import pytest
 from chosen_experiments import only_experiments
 
 from convcheck.judge.jobs import Variation
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.shadow_events import LossInFp32
-from convcheck.trace.watch import ProbePlan
 
 REFERENCE = "python by_hand.py"
 SUITE = {"steps": 10}

@@ -14,7 +14,7 @@ from convcheck.judge.experiments.reruns import ProbeRerun
 from convcheck.judge.jobs import Variation
 from convcheck.judge.verdict import judge
 from convcheck.runner.run_errors import find_run_error
-from convcheck.trace.watch import TwinId
+from convcheck.trace.run_plan import TwinId
 
 
 def test_a_kept_place_trains_as_the_edit_by_hand_does_and_one_that_cannot_be_kept_is_named(repository):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from convcheck.observe.start import apply_numerics
-from convcheck.trace.watch import Numerics
+from convcheck.trace.run_plan import Numerics
 
 SETTINGS = [
     "pass",

@@ -9,7 +9,7 @@ from convcheck.observe.probes.base import NeedsRerun, Probe
 from convcheck.observe.recording.trace_file import TraceFile
 from convcheck.trace.events import Measurement, Unprobed
 from convcheck.trace.reader import read_run
-from convcheck.trace.watch import Interventions, ProbePlan, Watch
+from convcheck.trace.run_plan import Interventions, ProbePlan, RunPlan
 
 
 class AnyProbe(Probe):
@@ -18,7 +18,7 @@ class AnyProbe(Probe):
 
 def event_after(error, eager=False):
     events = []
-    probe = AnyProbe(Watch(9, probes=ProbePlan([1, 9]), interventions=Interventions(eager=eager)), events.append)
+    probe = AnyProbe(RunPlan(9, probes=ProbePlan([1, 9]), interventions=Interventions(eager=eager)), events.append)
     with probe.isolated(1):
         raise error
     assert not probe.is_due(9)
@@ -38,7 +38,7 @@ def test_a_probe_asks_for_a_rerun_only_outside_one(eager, rerun):
 
 
 def test_a_probe_stays_due_until_it_is_done():
-    probe = AnyProbe(Watch(9, probes=ProbePlan([2, 9])), print)
+    probe = AnyProbe(RunPlan(9, probes=ProbePlan([2, 9])), print)
     assert [step for step in range(1, 5) if probe.is_due(step)] == [2, 3, 4]
     probe.mark_done(4)
     assert [step for step in range(5, 10) if probe.is_due(step)] == [9]
@@ -47,7 +47,7 @@ def test_a_probe_stays_due_until_it_is_done():
 def test_recorded_numbers_reach_the_judge_without_an_event_of_their_own(tmp_path):
     trace = TraceFile(tmp_path)
     trace.open()
-    AnyProbe(Watch(9), trace.write).record(3, {"head.weight": torch.tensor(2.5)})
+    AnyProbe(RunPlan(9), trace.write).record(3, {"head.weight": torch.tensor(2.5)})
     assert read_run(tmp_path)[0].probed(Measurement) == [Measurement(probe="any", step=3, values={"head.weight": 2.5})]
 
 

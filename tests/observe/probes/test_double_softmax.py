@@ -5,7 +5,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 from convcheck.observe.listener import Backward
 from convcheck.observe.probes import double_softmax
-from convcheck.trace.watch import ProbePlan, Watch
+from convcheck.trace.run_plan import ProbePlan, RunPlan
 
 LABELS, ONE_HOT = torch.arange(4), torch.eye(4)
 LOSSES = {
@@ -33,7 +33,7 @@ LOSSES = {
 def test_only_probabilities_that_are_used_as_logits_are_reported(doubled, loss_of, monkeypatch):
     monkeypatch.setattr(double_softmax, "OperatorTap", lambda *_: None)  # it would stay registered in this process
     events, loss = [], loss_of(torch.randn(4, 4, requires_grad=True))
-    probe = double_softmax.DoubleSoftmaxProbe(Watch(1, probes=ProbePlan([1])), events.append)
+    probe = double_softmax.DoubleSoftmaxProbe(RunPlan(1, probes=ProbePlan([1])), events.append)
     probe.backward_begins(Backward(1, [loss], [None], None))
     assert [x.function for x in events] == ([doubled] if doubled else [])
 

@@ -8,7 +8,7 @@ from convcheck.observe.listener import Backward
 from convcheck.observe.probes.headroom import HeadroomProbe
 from convcheck.observe.recording.pending import PendingStep
 from convcheck.trace.events import Unprobed
-from convcheck.trace.watch import Interventions, ProbePlan, Watch
+from convcheck.trace.run_plan import Interventions, ProbePlan, RunPlan
 
 TEMPERATURE = nn.Parameter(torch.zeros(()))
 
@@ -41,8 +41,8 @@ def probe(kind, monkeypatch, earlier_losses=()):
     loss = Gate.apply(a, b, kind).float().square().mean() * 2**-14
     events, pending = [], PendingStep(backwards=1)
     pending.compute["float16"] = 1
-    watch = Watch(1, probes=ProbePlan([1]), interventions=Interventions(eager=True))
-    headroom = HeadroomProbe(watch, events.append)
+    run_plan = RunPlan(1, probes=ProbePlan([1]), interventions=Interventions(eager=True))
+    headroom = HeadroomProbe(run_plan, events.append)
     for root in (*earlier_losses, loss):
         headroom.backward_begins(Backward(1, [root], [None], pending))
     loss.backward()

@@ -2,7 +2,7 @@ import pytest
 
 from convcheck.judge.jobs import Variation
 from convcheck.trace.events import Origin
-from convcheck.trace.watch import ProbePlan
+from convcheck.trace.run_plan import ProbePlan
 
 
 def traced(lab, words):

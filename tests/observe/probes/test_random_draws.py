@@ -9,7 +9,7 @@ from convcheck.judge.checks.lints import collect_lints
 from convcheck.judge.jobs import Variation
 from convcheck.observe.probes import random_draws
 from convcheck.trace.events import Draws, Unprobed
-from convcheck.trace.watch import ProbePlan, Watch
+from convcheck.trace.run_plan import ProbePlan, RunPlan
 
 DUPLICATED = {
     "normal noise": "x = x + torch.randn_like(x)",
@@ -62,7 +62,7 @@ def test_other_draws_are_not_reported(ranks, duplicated_lines):
 def test_the_probe_records_nothing_after_it_gives_up(monkeypatch):
     monkeypatch.setattr(random_draws, "rank_and_world", lambda: (0, 2))
     events = []
-    probe = random_draws.RankNoiseProbe(Watch(4, probes=ProbePlan([1, 4])), events.append)
+    probe = random_draws.RankNoiseProbe(RunPlan(4, probes=ProbePlan([1, 4])), events.append)
     probe.step_ends(1)
     probe.give_up(2, "a reason")
     for step in (2, 3):

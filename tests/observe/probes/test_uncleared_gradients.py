@@ -7,7 +7,7 @@ from torch import nn
 from convcheck.observe.listener import Backward, Update
 from convcheck.observe.probes import uncleared_gradients
 from convcheck.trace.events import Uncleared
-from convcheck.trace.watch import ProbePlan, Watch
+from convcheck.trace.run_plan import ProbePlan, RunPlan
 
 EACH = "for p in net.parameters(): "
 OWN_GRADIENTS = "own = torch.autograd.grad(loss(), net.parameters())\n"
@@ -23,7 +23,7 @@ def reports(monkeypatch):
 
     def run(step_code):
         events, torch_rng = [], torch.Generator().manual_seed(0)
-        probe = uncleared_gradients.UnclearedGradientsProbe(Watch(10, probes=ProbePlan([1, 10])), events.append)
+        probe = uncleared_gradients.UnclearedGradientsProbe(RunPlan(10, probes=ProbePlan([1, 10])), events.append)
         net = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))
         names = {"net": net, "torch": torch, "nn": nn}
 

@@ -5,7 +5,7 @@ import pytest
 from convcheck.judge.jobs import Variation
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Unprobed
-from convcheck.trace.watch import ProbePlan
+from convcheck.trace.run_plan import ProbePlan
 
 
 @pytest.fixture(scope="session")

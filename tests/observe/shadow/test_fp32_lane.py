@@ -17,8 +17,8 @@ from convcheck.observe.shadow.step import Shadows
 from convcheck.observe.wrapping import Probing
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.events import Unprobed
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.shadow_events import LossInFp32
-from convcheck.trace.watch import ProbePlan
 
 LATE = Variation(steps=5, eager=True, probes=ProbePlan(shadow_steps=[1], gap_steps=[3, 4, 5]))
 EARLY = Variation(steps=2, eager=True, probes=ProbePlan(shadow_steps=[1], gap_steps=[1, 2]))

@@ -6,7 +6,7 @@ from torch import nn
 
 from convcheck.observe.shadow.schedule import CaseSchedule
 from convcheck.trace.events import Step
-from convcheck.trace.watch import ShadowPlan
+from convcheck.trace.run_plan import ShadowPlan
 
 
 def chosen_steps(part, steps, gap=0.0, floor=None, skipped=(), dtype="bfloat16", may_end_early=False):

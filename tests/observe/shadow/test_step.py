@@ -7,8 +7,8 @@ import pytest
 from convcheck.judge.checks.reproducibility import final_weights, first_difference
 from convcheck.judge.jobs import UNPROBED, Variation
 from convcheck.runner.run_errors import find_run_error
+from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.shadow_events import Deviation, LossInFp32, PersistentDtypes, Shadowed
-from convcheck.trace.watch import ProbePlan
 
 LOGS_THE_MODE = """\
 import convcheck, torch

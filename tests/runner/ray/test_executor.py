@@ -22,7 +22,7 @@ from convcheck.core.errors import UsageError
 from convcheck.runner.job import Job, log_file
 from convcheck.runner.ray import connect
 from convcheck.trace.reader import read_run
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 pytest.importorskip("ray")
 
@@ -132,7 +132,7 @@ def is_alive(pid):
 
 
 def shell(script, cwd, **options):
-    return Job([["sh", "-c", script, str(cwd)]], str(cwd), Watch(steps=1), writable=[str(cwd)], **options)
+    return Job([["sh", "-c", script, str(cwd)]], str(cwd), RunPlan(steps=1), writable=[str(cwd)], **options)
 
 
 def starts(folder):
@@ -186,7 +186,7 @@ def test_a_script_travels_once_and_its_trace_and_log_come_back(executor, cluster
     (project / "shapes").mkdir(parents=True)
     (project / "shapes" / "width.py").write_text("WIDTH = 4")
     (project / "train.py").write_text(TRAIN)
-    job = Job([["{python}", "train.py"]], str(project), Watch(steps=3), may_fork=True, preload=["wave"])
+    job = Job([["{python}", "train.py"]], str(project), RunPlan(steps=3), may_fork=True, preload=["wave"])
     for folder in (tmp_path / "first", tmp_path / "second"):
         ending = executor.run(job, folder)
         assert ending.status == "finished", log_file(folder, 0).read_text()
@@ -215,7 +215,7 @@ def test_ranks_share_cores_where_there_are_too_few(executor, tmp_path):
 
 
 def test_a_missing_program_is_reported_by_the_users_path(executor, tmp_path):
-    ending = executor.run(Job([["./absent"]], str(tmp_path), Watch(steps=1)), tmp_path / "out")
+    ending = executor.run(Job([["./absent"]], str(tmp_path), RunPlan(steps=1)), tmp_path / "out")
     assert ending.status == "unstarted"
     assert "`./absent`" in ending.detail and str(tmp_path) in ending.detail
 
@@ -310,8 +310,8 @@ def test_nothing_outlives_a_killed_convcheck(cluster, tmp_path, with_driver):
     program = f"""
 from pathlib import Path
 from convcheck.runner.ray import connect
-from convcheck.runner.job import Job, Watch
-job = Job({json.dumps(shell(WAIT, tmp_path).stages)}, ".", Watch(steps=1), writable=[{str(tmp_path)!r}])
+from convcheck.runner.job import Job, RunPlan
+job = Job({json.dumps(shell(WAIT, tmp_path).stages)}, ".", RunPlan(steps=1), writable=[{str(tmp_path)!r}])
 connect({cluster.address!r}, "cpu", None).run(job, Path("out"))
 """
     before = set((cluster.home / "head").glob("convcheck-*"))

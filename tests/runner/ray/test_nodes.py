@@ -5,7 +5,7 @@ from convcheck.core.errors import UsageError
 from convcheck.runner.hardware import Gpu, Hardware
 from convcheck.runner.job import Job
 from convcheck.runner.ray.nodes import Node, Survey, combine_hardware, count_cores_to_request
-from convcheck.trace.watch import Watch
+from convcheck.trace.run_plan import RunPlan
 
 
 def node(name, offered=0, found=0, jax=True):
@@ -42,5 +42,5 @@ def test_a_cluster_without_cpus_is_refused():
 
 @pytest.mark.parametrize(("gpus", "cores"), [(0, 6), (2, 4), (3, 0)])
 def test_a_job_asks_for_no_more_cores_than_a_node_with_its_gpus_has(gpus, cores):
-    job = Job([], ".", Watch(steps=1), cores=2, threads=3, gpus=gpus)
+    job = Job([], ".", RunPlan(steps=1), cores=2, threads=3, gpus=gpus)
     assert count_cores_to_request(job, [Node("1", "a", 16, 0), Node("2", "b", 4, 2)]) == cores

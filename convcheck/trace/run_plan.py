@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from convcheck.trace.folder import WATCH
+from convcheck.trace.folder import RUN_PLAN
 from convcheck.trace.search import SearchPlan, Trial
 
 RUN_VARIABLE = "CONVCHECK_RUN"
@@ -172,7 +172,7 @@ class LengthPlan:
 
 
 @dataclass(frozen=True)
-class Watch:
+class RunPlan:
     steps: int
     numerics: Numerics = field(default_factory=Numerics)
     probes: ProbePlan = field(default_factory=ProbePlan)
@@ -182,11 +182,11 @@ class Watch:
     length: LengthPlan | None = None
 
     def save(self, folder: Path) -> None:
-        (folder / WATCH).write_text(json.dumps(asdict(self)), encoding="utf-8")
+        (folder / RUN_PLAN).write_text(json.dumps(asdict(self)), encoding="utf-8")
 
     @classmethod
-    def load(cls, folder: Path) -> Watch:
-        saved = json.loads((folder / WATCH).read_text(encoding="utf-8"))
+    def load(cls, folder: Path) -> RunPlan:
+        saved = json.loads((folder / RUN_PLAN).read_text(encoding="utf-8"))
         numerics, interventions = saved["numerics"], saved["interventions"]
         if twin := numerics["twin"]:
             numerics["twin"] = TwinId(**twin | {"fp8": [Fp8Module(**module) for module in twin["fp8"]]})
