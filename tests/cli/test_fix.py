@@ -109,7 +109,7 @@ def test_the_built_in_trainer_gets_a_place_and_a_setting(cli, tmp_path):
     (tmp_path / "suite.yaml").write_text(json.dumps(suite))
     done = cli("fix", "suite.yaml", "--fresh-baseline")
     results = cli.results()
-    assert (done.returncode, sorted(results["half"]["keep_fp32"])) == (0, ["2", "3"]), done.stdout
+    assert (done.returncode, sorted(results["half"]["keep_fp32"])) == (0, ["3", "wide_range.py:7"]), done.stdout
     assert "`level: O1`" in results["O3"]["fix"]["settings"][0]
 
 
