@@ -10,8 +10,8 @@ from benchmarks.speed.measure import Ratio, Rounds
 
 JOB = [sys.executable, str(Path(__file__).parents[1] / "watch" / "jobs.py"), "language"]
 WATCH = [sys.executable, "-m", "convcheck", "watch", "--"]
-STEPS = 20_000
-"""A shorter job would mostly measure what convcheck costs once, at the start and at the end."""
+OF_TIME = [*JOB, "12000", "--batch", "64"]
+"""This takes about two minutes. The start, the first samples and the end cost a second, however short the job is."""
 OF_MEMORY = {
     "a deep model": [*JOB, "4", "--layers", "24", "--batch", "256"],
     "a model whose logits take most of the memory": [*JOB, "4", "--batch", "32", "--vocabulary", "32768"],
@@ -25,8 +25,8 @@ def rounds(folder: Path) -> Rounds:
         watched, plain = (run(x, folder)[1] for x in (WATCH + job, job))
         memory.append(Ratio(f"The same in the training process's peak memory: {name}", watched, plain, 1.2, "MiB"))
     while True:
-        watched, plain = (run([*x, *JOB, str(STEPS)], folder)[0] for x in (WATCH, []))
-        yield [Ratio(f"`watch` ÷ a plain run, in time: {STEPS:,} short steps", watched, plain, 1.02), *memory]
+        watched, plain = (run(x, folder)[0] for x in (WATCH + OF_TIME, OF_TIME))
+        yield [Ratio("`watch` ÷ a plain run, in time: 12,000 steps of about 10 ms", watched, plain, 1.02), *memory]
 
 
 def run(command: list[str], folder: Path) -> tuple[float, float]:
