@@ -65,7 +65,7 @@ def test_a_rate_that_cannot_show_is_not_checked():
 def test_a_real_run_that_keeps_small_updates_passes_its_bands(lab, fewer_twins, words):
     result = lab.judge(f"python own_optimizer.py bf16 {words}", "python own_optimizer.py")
     assert result.band_used is not None, result.reason
-    assert {x.cause for x in result.failures} <= {"lost-updates"}
+    assert result.findings == []
 
 
 @only_experiments(HalfWeightTwins)

@@ -132,6 +132,8 @@ class LostUpdates:
         """This step's random numbers and all values computed from them, which exempts stochastic rounding."""
         self._rounding_errors: dict[int, list[tuple[torch.Tensor, _History, Site]]] = {}
         """Samples of this step's rounding errors, by the number of elements of the tensor."""
+        self._kept_errors: list[torch.Tensor] = []
+        """Those that the program has kept. It may compute a remainder first, and then store the value by a new cast."""
 
     def prepare(self, call: OperatorCall) -> Finish:
         inputs = list(filter(is_plain, call.inputs))
@@ -164,6 +166,7 @@ class LostUpdates:
     def end_step(self, step: int) -> None:
         self.step = step + 1
         self._created_this_step, self._random, self._rounding_errors = WeakSet(), WeakSet(), {}
+        self._kept_errors = []
         # An fp32 tensor that outlives a step is a master copy, which loses nothing.
         in_half = {storage: x for storage, x in self._histories.items() if x.half_predecessor is None}
         self._histories = WeakKeyDictionary(in_half)
@@ -231,6 +234,8 @@ class LostUpdates:
             history.add_change(self.step, site, old, exact, output)
             if lost_norm and site not in history.compensated:
                 error = _sample(exact) - _sample(output)
+                if any(x.device == error.device and torch.equal(x, error) for x in self._kept_errors):
+                    history.compensated.add(site)
                 self._rounding_errors.setdefault(output.numel(), []).append((error, history, site))
 
     def _detect_kahan_summation(self, output: torch.Tensor) -> None:
@@ -241,9 +246,10 @@ class LostUpdates:
         errors, sample = torch.stack([x[0] for x in earlier]), _sample(output)
         distances = torch.minimum((errors - sample).norm(dim=1), (errors + sample).norm(dim=1))
         matches = (distances < _REMAINDER_TOLERANCE * errors.norm(dim=1)).tolist()
-        for (_, history, site), is_match in zip(earlier, matches, strict=True):
+        for (error, history, site), is_match in zip(earlier, matches, strict=True):
             if is_match:
                 history.compensated.add(site)
+                self._kept_errors.append(error)
 
 
 def _may_be_update(call: OperatorCall) -> bool:
