@@ -104,7 +104,7 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
         # In inference mode and inside a subclass, autograd has not split operators such as linear into their parts.
         if facts.is_composite and all(x.layout == torch.strided and not x.is_nested for x in _list_tensors(args)):
             with self:  # `decompose` would prefer a Python version of the operator, which rounds differently
-                return pass_through(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return pass_through(func._op_dk, _find_composite_key(func), *args, **kwargs)
         # `convcheck.log` calls `.item()` on the program's behalf, so `.item()` is always attributed to the program.
         if (facts.is_view and not self._with_views) or (facts.name != _READ and called_by_observer()):
             return pass_through(func, *args, **kwargs)
@@ -308,3 +308,10 @@ def _is_composite(operator: Any) -> bool:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     is_implicit = operator.namespace == "aten" and has_kernel(keys.CompositeImplicitAutograd)
     return bool(is_implicit and not has_kernel(keys.CPU) and not has_kernel(keys.CUDA))
+
+
+def _find_composite_key(operator: Any) -> Any:
+    """Return the dispatch key at which to continue a composite operator, so that no interceptor of it is skipped."""
+    keys = torch._C.DispatchKey
+    is_intercepted = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), keys.BackendSelect)
+    return keys.BackendSelect if is_intercepted else keys.CompositeImplicitAutograd
