@@ -116,7 +116,10 @@ class Jobs:
         folder = self.folder_of(case)
         if (foreign := own_names(folder)) and not holds_a_run(folder):
             raise RunError(f"{foreign[0]} would be overwritten, and convcheck did not write it. Choose another --out.")
-        run = self._get(case, self.of(case), folder)
+        job = self.of(case)
+        run = self._get(case, job, folder)
+        if run.job is not job:  # it was repeated without some probes, and the case's folder holds the run that crashed
+            return run
         if run.folder != folder and run.folder.exists() and not holds_a_run(folder):
             folder.mkdir(exist_ok=True, parents=True)
             for path in reversed(own_names(run.folder)):  # the job cache had this run, in another folder
@@ -141,8 +144,8 @@ class Jobs:
         may_drop_probes = job.run_plan.probes.shadow and not job.run_plan.interventions.eager and not self.quick
         if may_drop_probes and crashed_in_observer(run):
             # The shadow step needs memory, and some operators refuse a dispatch mode. Neither is the program's fault.
-            run_plan = replace(job.run_plan, probes=ProbePlan(job.run_plan.probes.steps))
-            run = self.machine.runs.get(replace(job, run_plan=run_plan), folder)
+            job = replace(job, run_plan=replace(job.run_plan, probes=ProbePlan(job.run_plan.probes.steps)))
+            run = self.machine.runs.get(job, self.folder_of_rerun("unshadowed", job))
         if run.ending.changes.python_only and not job.spans_nodes:  # on a Ray node
             self.machine.notice(PYTHON_ONLY)
         for path in run.ending.changes.missing_writable if run.ending.status == "finished" else ():
