@@ -18,8 +18,12 @@ def healthy_reference(run_plan):
 def judge_made_up(lab, program, reference=healthy_reference, baseline=None, **case):
     """Judge an fp16 case. `program` and `reference` take the `RunPlan` of a job, and return its run of 20 steps."""
 
+    runs = {}
+
     def get(job, folder):
-        run = (program if job.stages == [["program"]] else reference)(job.run_plan)
+        if job.key not in runs:
+            runs[job.key] = (program if job.stages == [["program"]] else reference)(job.run_plan)
+        run = runs[job.key]
         return Run(job, folder, Ending("finished"), [replace(run, records=run.records[: job.run_plan.steps])])
 
     machine = copy.copy(lab.machine)

@@ -161,7 +161,7 @@ class PersistentDtypes:
     """The optimizer's state, by its own keys such as `exp_avg_sq`."""
     constants: dict[str, StoredDtype]
     """Buffers, and tensors that are plain attributes of modules."""
-    half_copies: bool = False
+    half_copies: bool | None = None
     """Older baselines store this, and keep it when they are rewritten. Nothing reads it."""
 
 

@@ -40,7 +40,7 @@ def test_check_announces_its_launches_and_ends_at_the_timeout(cli, tmp_path):
     (tmp_path / "waits.py").write_text("import time\ntime.sleep(1000)\n")
     done = cli("check", "--timeout", "2s", "--writable", "cache", "--", "python", "waits.py")
     assert done.returncode == 3
-    assert done.stdout.index("about 25 times") < done.stdout.index("timed out after 2 s")
+    assert done.stdout.index("will start your program about") < done.stdout.index("timed out after 2 s")
     assert 'waits.py", line 2' in done.stdout
     assert cli.results()["fp32"]["seconds"] >= 2
     assert "--writable cache --timeout 2 " in cli.results()["fp32"]["reproduce"]

@@ -30,7 +30,7 @@ class Reference:
     """Counts its launches. From step `since`, its twins' losses lie `deviations` above and below its own in turn."""
 
     def __init__(self, deviations=1, since=2, change=lambda run: run):
-        self.twins, self.others = set(), 0
+        self.twins, self.plain_runs = set(), 0
         self._deviations, self._since, self._change = deviations, since, change
 
     def __call__(self, run_plan):
@@ -38,8 +38,8 @@ class Reference:
         if twin := run_plan.numerics.twin:
             self.twins.add(twin.index)
             run.multiply("loss", away(self._deviations * (-1) ** twin.index), self._since)
-        elif not run_plan.probes.steps:
-            self.others += 1
+        elif not run_plan.interventions.replay:
+            self.plain_runs += 1
         return self._change(run)
 
 
@@ -51,7 +51,7 @@ def off_by(deviations):
 def test_twins_are_added_as_a_case_nears_the_edge_of_its_band(lab, deviations, twins):
     reference = Reference()
     result = judge_made_up(lab, lambda _: off_by(deviations), reference, on_demand())
-    assert (result.outcome, reference.twins, reference.others) == ("passed", set(range(twins)), 0)
+    assert (result.outcome, reference.twins, reference.plain_runs) == ("passed", set(range(twins)), 1)
     assert len(result.twin_folders) == 1 + twins
     assert f"from {twins} twins" in result.notes_of("twins")[0]
     assert result.band_used == pytest.approx(abs(deviations) / 12, abs=0.03)
@@ -60,7 +60,7 @@ def test_twins_are_added_as_a_case_nears_the_edge_of_its_band(lab, deviations, t
 def test_a_failure_has_all_the_twins_and_a_second_run_of_the_reference(lab):
     reference = Reference()
     result = judge_made_up(lab, lambda _: off_by(13), reference, on_demand())
-    assert (result.cause, len(reference.twins), reference.others) == ("curve", 8, 1)
+    assert (result.cause, len(reference.twins), reference.plain_runs) == ("curve", 8, 2)
 
 
 def test_skipped_steps_add_only_the_replay(lab):
@@ -95,14 +95,14 @@ def test_noise_in_the_data_is_measured_before_it_can_fail_a_case(lab):
 
     reference = Reference(change=on_other_batches)
     result = judge_made_up(lab, lambda _: on_other_batches(healthy("fp16")), reference, on_demand())
-    assert (result.outcome, reference.others) == ("passed", 1)
+    assert (result.outcome, reference.plain_runs) == ("passed", 2)
     assert "Two identical fp32 runs differ" in result.notes_of("noise")[0]
 
 
 def test_noise_is_measured_if_the_twins_differ_in_their_first_loss(lab):
     reference = Reference(since=1)
     assert judge_made_up(lab, lambda _: healthy("fp16"), reference, on_demand()).outcome == "passed"
-    assert (len(reference.twins), reference.others) == (2, 1)
+    assert (len(reference.twins), reference.plain_runs) == (2, 2)
 
 
 def test_an_fp8_case_that_is_nan_gets_no_twins_and_is_not_held_to_those_of_bf16(lab):
