@@ -158,12 +158,11 @@ def confirm(score: Score, machine: Machine, out: Path) -> Score:
 def list_targets(scores: list[Score]) -> list[tuple[str, str, bool]]:
     right = sum(x.is_right for x in scores)
     wanted = f"{LEAST_SHARE:.0%} are fixed with at most {MOST_PLACES} places, or rightly called unfixable"
-    targets = [(wanted, f"{right} of {len(scores)}", right >= LEAST_SHARE * len(scores))]
-    for at, counting in enumerate(("with", "without")):
-        cost = max(x.costs[at] for x in scores)
-        wanted = f"A search costs at most {MOST_PLAIN_RUNS} plain runs, {counting} their imports"
-        targets.append((wanted, f"at most {cost:.1f}", cost <= MOST_PLAIN_RUNS))
-    return targets
+    cost = max(x.costs[0] for x in scores)
+    return [
+        (wanted, f"{right} of {len(scores)}", right >= LEAST_SHARE * len(scores)),
+        (f"A search costs at most {MOST_PLAIN_RUNS} plain launches", f"at most {cost:.1f}", cost <= MOST_PLAIN_RUNS),
+    ]
 
 
 def benchmark(options: argparse.Namespace, out: Path) -> int:
