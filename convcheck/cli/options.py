@@ -47,7 +47,11 @@ Strict = Annotated[bool, Option("--strict", help="Treat a skipped case, or a che
 Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="Your training command.")]
 Precisions = Annotated[
     list[str] | None,
-    Option("--precision", metavar="bf16|fp16", help="The precision to try on an fp32 command. The default is both."),
+    Option(
+        "--precision",
+        metavar="bf16|fp16",
+        help="The precision to try on an fp32 command. The default is both, or bf16 under --quick.",
+    ),
 ]
 Steps = Annotated[
     int | None,

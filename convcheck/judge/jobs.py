@@ -104,7 +104,8 @@ class Jobs:
     def announce(self, launches: int, caveat: str = "") -> None:
         """Tell the user, before the first launch, how often their program will start and what that can affect."""
         if self.suite.file.recipe is None:
-            files = "" if self.machine.guards_python_only else " Its changes to files are discarded."
+            exception = ", except in the writable paths" if any(x.writable for x in self.suite.cases) else ""
+            files = "" if self.machine.guards_python_only else f" Its changes to files are discarded{exception}."
             how_often = ("once" if launches == 1 else f"about {launches} times") + caveat
             self.progress.remark(
                 f"convcheck will start your program {how_often}.{files} Experiment trackers run offline, "

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from convcheck.core.findings import percent
-from convcheck.core.formats import FP16_MAX, MAX_LOSS_GAP
+from convcheck.core.formats import FP16_MAX
 from convcheck.core.results import CaseResult
 from convcheck.report import text
 from convcheck.report.charts import Chart, ChartSet, Legend, Span
@@ -26,7 +25,7 @@ def chart_samples(case: CaseResult) -> ChartSet:
             span = Span(steps, 0, case.steps)
             charts.append(Chart.without_band(title, caption, series, span=span, cursor=cursor))
 
-    gap = f"The loss minus fp32's, at the same weights and batch. The limit is {percent(MAX_LOSS_GAP)} of the loss."
+    gap = "The loss minus fp32's, at the same weights and batch."
     add("Loss gap", [x.loss_gap for x in points], gap, "mean")
     errors = [x.local_error and 100 * x.local_error for x in points]
     error = "The largest error against fp32 that rounding outside matmuls causes in a matmul's input or a gradient."

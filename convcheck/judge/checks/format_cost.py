@@ -70,7 +70,7 @@ _CLEARLY_WORSE = 0.1
 """A final loss counts as worse if it exceeds fp32's by this share. A larger `max_loss_gap` replaces it."""
 _CONSISTENT_SHARE = 3 / 4
 """The loss must be higher in this share of the final steps, so that one spike does not decide."""
-_TO_ACCEPT = "To accept the cost, raise `max_loss_gap:`."
+_TO_ALLOW = "A higher `max_loss_gap:` would allow this cost."
 
 
 @dataclass(frozen=True)
@@ -342,7 +342,7 @@ def _describe_costs(costs: list[tuple[RoundingCost, float]], evidence: Evidence)
 
 def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, float]], evidence: Evidence) -> Finding:
     if not costs:
-        remedy = f"Train this model in fp32, or keep parts of it in fp32 and check again. {_TO_ACCEPT}"
+        remedy = f"Train this model in fp32, or keep parts of it in fp32 and check again. {_TO_ALLOW}"
         return found("precision-loss", step, None, seen, remedy)
     worst, places = costs[0][0], [cost.place for cost, _ in costs]
     *first, last = dict.fromkeys(_name_smallest_place(x, evidence) for x in places)
@@ -353,7 +353,7 @@ def _cost_finding(step: int | None, seen: str, costs: list[tuple[RoundingCost, f
         has_half_weights = any(tensor.dtype == worst.dtype for _, tensor in evidence.trace.tensors.values())
         how = "with fp32 weights" if has_half_weights else "inside `torch.autocast(device_type, enabled=False)`"
         remedy = f"Run {names} in fp32, {how} and on inputs cast with `.float()`. Then check again."
-    return found("precision-loss", step, worst.place.module, seen, f"{remedy} {_TO_ACCEPT}", source=worst.place.source)
+    return found("precision-loss", step, worst.place.module, seen, f"{remedy} {_TO_ALLOW}", source=worst.place.source)
 
 
 def _name_smallest_place(place: Place, evidence: Evidence) -> str:
