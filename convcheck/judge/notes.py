@@ -60,7 +60,7 @@ def notes_on(case: Case, evidence: Evidence, fails: bool = False) -> Iterator[No
 def _notes_on_fp16_range(evidence: Evidence) -> Iterator[Note]:
     scaled = ", with the loss scale," if number_range.uses_loss_scale(evidence) else ""
     if activations := number_range.activation_peaks(evidence):
-        yield Note("range", f"The largest fp16 activation was {_describe_peak(activations[0])}.")
+        yield Note("range", f"The largest finite fp16 activation was {_describe_peak(activations[0])}.")
     if gradients := number_range.gradient_peaks(evidence):
         is_on_purpose = any(x.scaler for x in evidence.trace.records) and gradients[0].largest > FP16_MAX / 4
         remark = " A dynamic scale keeps it near the limit on purpose." if is_on_purpose else ""

@@ -58,6 +58,8 @@ class Deviation:
     """Whether the value that was rounded is a random sample."""
     unrounded_use: Place | None = None
     """An operator that uses that sample as it was before it was rounded."""
+    was_non_finite: bool = False
+    """Whether `rounded` gave an inf or a NaN. A later operator can make that finite again, as dividing by it does."""
 
     @property
     def is_explained(self) -> bool:

@@ -193,6 +193,8 @@ def _precision_finding(fault: list[Deviation], evidence: Evidence, account: str 
     seen = f"{describe_line(rounded) or 'The program'} {action}" + (f", in {scope}." if scope else ".")
     if worst.unrounded_use:
         seen += f" The unrounded sample is used too, by {describe_place(worst.unrounded_use, evidence)}."
+    if worst.was_non_finite:
+        seen += f" The result is inf or NaN in {dtype}, although it is finite in fp32."
     if magnified == rounded:
         seen += f" The result has a relative error of {percent(worst.peak)}."
     elif magnified:
@@ -201,7 +203,10 @@ def _precision_finding(fault: list[Deviation], evidence: Evidence, account: str 
         subject = f"{magnifier} on the same line" if is_same_line else describe_place(magnified, evidence)
         if is_same_line and magnified.phase == "backward":
             subject = "the backward pass of that line"
-        seen += f" Then {subject} magnifies the rounding error to {percent(worst.peak)}."
+        effect = (
+            "makes it finite again, with an error of" if worst.was_non_finite else "magnifies the rounding error to"
+        )
+        seen += f" Then {subject} {effect} {percent(worst.peak)}."
     seen += f" {_describe_effect(worst)}{account}{more(len({x.rounded.source for x in fault}) - 1, 'line')}"
     seen += describe_cuda_autocast(rounded, worst.dtype, evidence)
     where = (magnified or rounded).module or rounded.module

@@ -197,7 +197,8 @@ class LocalLane:
             exact, blame = output.float(), None
             can_overflow = output.dtype == torch.float16 and self._sites.phase != "backward"
             if can_overflow and not (call.written or call.is_random) and not exact.sum().isfinite():
-                exact, blame = call.recompute(widen)[0], Blame(output.dtype, self._sites.current_site(call.name))
+                exact = call.recompute(widen)[0]
+                blame = Blame(output.dtype, self._sites.current_site(call.name), is_non_finite=True)
             noisy = _noise_factors(output).mul_(exact)
             self.store.put(output, Shadow((exact, noisy), shadow_error(output, exact) if blame else 0.0, blame))
 
@@ -296,6 +297,7 @@ class Sinks:
                 magnified=self._sites.to_place(blame.magnified) if blame.magnified else None,
                 peak=blame.peak,
                 is_sample=blame.sample is not None,
+                was_non_finite=blame.is_non_finite,
                 unrounded_use=self._sites.to_place(unrounded_use) if unrounded_use else None,
                 **fields,
             )
@@ -341,7 +343,9 @@ def _assign_blame(
             return None
         inherited, input_error = Blame(dtype, find_site(), sample=sample), 0.0
     if math.isinf(error):
-        return inherited if math.isinf(input_error) else Blame(dtype if dtype in HALF else inherited.dtype, find_site())
+        if math.isinf(input_error):
+            return inherited
+        return Blame(dtype if dtype in HALF else inherited.dtype, find_site(), is_non_finite=True)
 
     roundoff = _roundoff(inherited.dtype)
     # A value that has overflowed can become finite again, and is then simply wrong.

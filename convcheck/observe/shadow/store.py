@@ -64,6 +64,8 @@ class Blame:
     """The relative error after the last operator that changed it noticeably."""
     sample: Sample | None = None
     """The random sample that was rounded, if it was one."""
+    is_non_finite: bool = False
+    """Whether the result of `rounded` has an inf or a NaN where its shadow has none."""
 
 
 @dataclass

@@ -37,6 +37,11 @@ def test_the_line_that_rounds_is_blamed(shadow_run, source_of, words, code, caus
     assert magnified_by is None or worst.magnified.operator == magnified_by
 
 
+def test_an_overflow_that_a_later_operator_hides_is_called_an_overflow(shadow_run):
+    assert "inf or NaN in fp16" in the_finding(verdicts(shadow_run("fp16 squares").probes)).message
+    assert all("inf or NaN" not in x.message for x in verdicts(shadow_run(BF16_FAULTS).probes))
+
+
 @pytest.mark.parametrize("words", ["fp16 masked", "bf16 unseen kahan", "bf16 dither", "bf16 masters"])
 def test_healthy_arithmetic_is_measured_and_passes(shadow_run, words):
     trace = shadow_run(words)
