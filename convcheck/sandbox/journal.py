@@ -131,6 +131,7 @@ def summarize_changes(
     changed = sorted(
         {x.path for x in entries if x.kind == "changed" and _size_and_mtime(locate(x.path)) != _size_and_mtime(x.path)}
     )
+    changed = [path for path in changed if "__pycache__" not in Path(path).parts]  # Python's doing, not the program's
     discarded = [os.path.relpath(path, cwd) if is_within(path, cwd) else path for path in changed]
     loaded, resumed_from = set(), ""
     for entry in entries:

@@ -51,6 +51,7 @@ def test_the_factory_of_a_recipe_is_guarded_too(lab):
         "import os, torch\n"
         "def model(*_, **__):\n"
         "    os.remove('kept.txt')\n"
+        "    __import__('py_compile').compile('tidy.py')\n"
         "    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))\n"
     )
     run = lab.train({"model": "tidy:model", "image_size": 8})
