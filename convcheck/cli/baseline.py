@@ -88,8 +88,8 @@ def show(
 ) -> None:
     """Print a stored baseline.
 
-    This shows when and where it was recorded, its reference, and for each step its loss and its band, which is
-    the range that rounding explains.
+    This shows when and where it was recorded, its reference, and for up to 20 steps the loss and its band,
+    which is the range that rounding explains.
     """
     from convcheck.suite.selection import load_suites
 

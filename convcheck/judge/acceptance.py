@@ -53,7 +53,9 @@ def judge_beside_accepted(
         try:
             result, variant = examine(further), further
         except RunError as error:
-            reason = f"A rerun without the accepted faults could not be judged. {str(error).splitlines()[0]}"
+            reason = (
+                f"The accepted faults may hide others, and no run without them was judged. {str(error).splitlines()[0]}"
+            )
             result = result.with_notes([Note("accepted", reason)])
             break
         accepted += [x for x in _list_accepted(result) if all(x.accepted != y.accepted for y in accepted)]

@@ -91,8 +91,8 @@ def _describe_cost(case: CaseResult, fix: Fix) -> list[str]:
         lines.append(f"The {work} ran {', and '.join(shares)}.")
     if fix.step_seconds:
         before, after = (f"{float(f'{1000 * x:.3g}'):,g} ms" for x in fix.step_seconds)
-        overhead = "convcheck's own overhead" + (", which is larger while it keeps a place" if fix.places else "")
-        lines.append(f"A step took {before} before and {after} after. These times include {overhead}.")
+        overhead = ", which is much larger when it runs code in fp32 from outside" if fix.places else ""
+        lines.append(f"A step took {before} before and {after} after. Both include convcheck's overhead{overhead}.")
     return lines
 
 
@@ -100,7 +100,10 @@ def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
     if not fix.places:
         return []
     modules = [x.place for x in fix.places if ":" not in x.place]
-    lines = ["To make it permanent:"]
+    lines = [
+        "To make it permanent, run that code under `torch.autocast(device_type, enabled=False)`, with its inputs and "
+        "weights in fp32. The following edit does that, whatever the code contains."
+    ]
     blocks = {x.block: x.block_lines for x in fix.places if x.block_lines}
     # The last lines come first, and the definitions last, so that no edit moves the lines of the next.
     for block in sorted(blocks, key=lambda x: -int(re.split("[:-]", x)[-1])):
@@ -113,7 +116,7 @@ def _describe_edits(case: CaseResult, fix: Fix) -> list[str]:
         lines.append("The fp32 results then meet half-precision tensors in these calls, so add these casts too:")
         lines += [f"  {x}" for x in fix.mixed_calls]
     lines += ["Add this after your imports:", *_indent(write_definitions(modules).splitlines(), 2)]
-    lines.append("The proof kept the places from outside, so run `convcheck check` again after the edit.")
+    lines.append("The proof did not use this edit, so run `convcheck check` again after you paste it.")
     if modules and fix.is_transformers:
         names = list(dict.fromkeys(re.sub(r"^.*\*\.", "", x) for x in modules))
         lines.append(

@@ -322,7 +322,7 @@ def _conclude_pass(case: CaseResult) -> str:
     if case.force_amp:
         scaling = " and dynamic loss scaling" if FORMATS[case.precision].needs_scale else ""
         safe = f"{case.precision} is safe to switch on, judging by {extent}"
-        lists = " with CUDA's fp32 operators" if case.environment.get("device") == "cpu" else ""
+        lists = " (with CUDA's casting rules)" if case.environment.get("device") == "cpu" else ""
         return f"{safe}: under autocast{lists}{scaling} it tracked {reference}{gap}{terms}"
     if case.precision == case.reference_precision == "fp32":
         reference = "its baseline"
@@ -425,7 +425,7 @@ def footnotes(suite: SuiteResult) -> list[str]:
         *(x for case in suite.cases for x in case.notes_of("noise", "kernels", "stopped")),
     ]
     if writers := [case.name for case in suite.cases if case.notes_of("files")]:
-        lines.append(one_line(f"convcheck discarded the changes to files that these cases made: {some(writers, 3)}."))
+        lines.append(one_line(f"The runs of {some(writers, 3)} changed files. convcheck discarded those changes."))
     by_case = {
         case.name: [*case.notes_of("read", "unmatched", "closer", "excused"), *_describe_fp16_range(case)]
         for case in suite.cases
@@ -437,6 +437,9 @@ def footnotes(suite: SuiteResult) -> list[str]:
 
 
 def _describe_fp16_range(case: CaseResult) -> list[str]:
+    # These sizes leave out any operator that overflowed, so beside such a finding they would seem to deny it.
+    if any(x.cause in ("non-finite", "scale-collapse", "precision-loss") for x in case.failures):
+        return []
     sizes = {"activation": case.largest_activation, "gradient, with any loss scale,": case.largest_gradient}
     found = [f"largest fp16 {kind} is {float(f'{size:.3g}'):,g}" for kind, size in sizes.items() if size is not None]
     return [f"The {' and the '.join(found)}; fp16 overflows above 65,504."] if found else []

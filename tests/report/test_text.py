@@ -106,7 +106,7 @@ def test_discarded_writes_are_one_footnote():
     cases = [CaseResult(name, "passed").with_notes([Note("files", f"It wrote {name}.pt.")]) for name in "ab"]
     suite = SuiteResult("s", "s.yaml", [*cases, CaseResult("c", "passed")])
     (note,) = text.footnotes(suite)
-    assert note.endswith(": a, b.")
+    assert "a, b" in note
 
 
 def test_fp16s_range_is_a_footnote_of_its_case():
