@@ -88,12 +88,12 @@ class Monitor:
 
     def add_sample(self, sample: Sample) -> None:
         self._note_progress(sample)
-        if not all(x.records for x in sample):
+        if self._has_broken_down or not all(x.records for x in sample):
             return
         evidence = _evidence_of([sample])
         self.sampled_steps += len(evidence.trace.steps)
         self._last_sampled_step = max([self._last_sampled_step, *(x.step for x in evidence.trace.steps)])
-        if not evidence.trace.applied or self._has_broken_down:
+        if not evidence.trace.applied:
             return
         self._first, self._count = self._first or sample, self._count + 1
         self._recent.append(sample)
