@@ -235,7 +235,7 @@ class Options(Section):
     growth_interval: Count = 2000
     """The number of steps without an overflow after which a dynamic loss scale doubles."""
     ranks: Annotated[Count, Field(le=1024)] = 1
-    """The number of processes, under DDP unless `shard` is set. It must divide the micro-batches of a batch."""
+    """The number of processes, under DDP unless `shard` is set. It must divide the number of micro-batches."""
     shard: Annotated[str, *one_of("fsdp2")] | None = None
     """Shard each block, and the rest of the model, with `fully_shard`."""
     order: Annotated[list[Annotated[str, *one_of(*SET_UP_STEPS)]], *_some_of(*SET_UP_STEPS)] | None = None
@@ -306,7 +306,7 @@ class Case(Options, Process):
     repeat: Flag = False
     """Run the case twice even if it passes, and require bit-identical results."""
     seeds: Annotated[Count, Field(le=100)] = 1
-    """Run the case with this many seeds. All but the first get only the checks that need no reference."""
+    """Run with this many seeds, added to the program's own. Only the first is compared with the reference."""
     half_kernels: Annotated[str, *one_of("accumulate-fp32", "native")] = "accumulate-fp32"
     """How a CPU runs half-precision matmuls: with sums in fp32, as tensor cores do, or with its own kernels."""
     gpus: Annotated[Count, Field(le=1024)] | None = None
