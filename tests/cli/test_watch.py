@@ -127,7 +127,8 @@ def test_a_finding_is_printed_once_and_the_reports_are_whole_when_everything_is_
     ("program", "arguments", "model"),
     [("with_transformers.py", ["out", "--bf16"], "model"), ("with_lightning.py", ["bf16-mixed"], "trainer.model")],
 )
-def test_a_framework_trains_the_same_weights(cli, program, arguments, model):
+def test_a_framework_trains_the_same_weights(cli, monkeypatch, program, arguments, model):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # on a busy machine, a tiny program's threads mostly wait for each other
     code = f"""
 import hashlib, runpy, torch
 globals().update(runpy.run_path({str(PROGRAM.with_name(program))!r}))

@@ -190,9 +190,9 @@ def test_a_nan_is_traced_past_the_inf_that_attention_keeps_by_design(judge):
 @pytest.mark.parametrize(("words", "own"), [("bf16", 0), ("fp16", 1), ("fp16 by_hand=64", 0)])
 def test_the_observer_adds_one_host_sync_to_an_ordinary_step(cuda_lab, words, own):
     """`own` counts the program's own syncs. GradScaler makes one, to decide whether to skip the step."""
-    run = cuda_lab.watch(f"{PROGRAM} {words} count", steps=5)
+    run = cuda_lab.watch(f"{PROGRAM} {words} count", steps=12)  # its first and last steps are shadowed
     waits = dict(re.findall(r"^waits (\d+) (\d+)$", (run.folder / "rank0.log").read_text(), re.MULTILINE))
-    assert [waits["3"], waits["4"]] == [str(own + 1)] * 2
+    assert [waits["5"], waits["6"]] == [str(own + 1)] * 2
 
 
 def test_a_resume_restores_the_gpu_generator_for_dropout(cuda_lab):
@@ -278,12 +278,12 @@ def test_the_largest_fp16_values_of_a_step_take_one_transfer(python):
 
 
 def test_a_place_is_kept_in_fp32_with_no_wait_for_the_gpu(cuda_lab):
-    run = cuda_lab.watch(f"{PROGRAM} bf16 count", steps=4, keep_fp32=["qkv", "lstm"])
-    plain = cuda_lab.watch(f"{PROGRAM} bf16 count", steps=4)
+    run = cuda_lab.watch(f"{PROGRAM} bf16 count", steps=12, keep_fp32=["qkv", "lstm"])
+    plain = cuda_lab.watch(f"{PROGRAM} bf16 count", steps=12)
     assert find_run_error(run) is None
     assert [set(x.ranks[0].steps[0].compute) for x in (run, plain)] == [
         {"bfloat16", "float32"},
         {"bfloat16", "float16"},
     ]
-    kept_waits, plain_waits = (re.findall(r"waits 3 \d+", (x.folder / "rank0.log").read_text()) for x in (run, plain))
+    kept_waits, plain_waits = (re.findall(r"waits 5 \d+", (x.folder / "rank0.log").read_text()) for x in (run, plain))
     assert kept_waits == plain_waits != []

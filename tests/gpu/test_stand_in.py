@@ -216,7 +216,7 @@ def test_probes_that_read_every_operator_let_a_graph_be_captured(rerun):
 MANY_WEIGHTS = """
 import sys, torch
 from convcheck.observe.shadow import store
-store._MAX_BYTES = 0  # leaves only the memory that is outside the budget
+store.MemoryBudget.max_bytes = 0  # leaves only the memory that is outside the budget
 model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(8))).to("cuda", torch.bfloat16)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0, **{sys.argv[1]: True})
 for step in range(2):

@@ -105,8 +105,9 @@ class _Entry:
 class MemoryBudget:
     """Limits the memory of all stores together."""
 
+    max_bytes = _MAX_BYTES
+
     def __init__(self) -> None:
-        self.max_bytes = _MAX_BYTES
         self.stores: list[Store] = []
         self.reserved = 0
         """Bytes that are held outside the stores."""

@@ -97,7 +97,7 @@ def test_each_rank_measures_its_own_batch(lab, shard):
 
 
 def test_beyond_the_memory_budget_the_oldest_shadows_go_and_the_last_layer_is_still_blamed(monkeypatch):
-    monkeypatch.setattr(store, "_MAX_BYTES", 16 * 2**20)
+    monkeypatch.setattr(store.MemoryBudget, "max_bytes", 16 * 2**20)
     torch.manual_seed(0)
     net = nn.Sequential(*(x for _ in range(12) for x in (nn.Linear(64, 64), nn.Tanh())), nn.Linear(64, 1))
     nn.init.constant_(net[-1].bias, 500.0)
