@@ -7,7 +7,6 @@ and from the docstrings of the keys in convcheck/suite/schema.py.
 import inspect
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,10 +22,12 @@ PAGES = [Path(__file__).parent / "reference" / name for name in ("commands.md", 
 _PART = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _IN_EVERY_CASE = ("precision", "plant")
 """The trainer's options that a case with a command has too."""
+_DESCRIBED_EARLIER = ("gpus", "max_loss_gap", "keep_fp32", "accept")
+"""The keys of a case that the top level or the reference has too. The page names them in a sentence."""
 
 
 def regenerate(text: str) -> str:
-    parts = {"commands": describe_commands(), **describe_keys()}
+    parts = {"commands": describe_commands(), "options": describe_options(), **describe_keys()}
     return _PART.sub(lambda found: f"{found[1]}\n{parts[found[2]]}\n\n{found[3]}", text)
 
 
@@ -39,22 +40,27 @@ def list_commands(group: Any = None, prefix: str = "convcheck") -> Iterator[tupl
 
 
 def describe_commands() -> str:
-    """Write a section for each command. An option that several commands have is described once, at the end."""
-    commands = dict(list_commands())
-    uses = Counter(_option_row(x) for command in commands.values() for x in _parameters(command, "option"))
-    paragraphs = []
-    for name, command in commands.items():
-        arguments, options = _parameters(command, "argument"), _parameters(command, "option")
-        usage = " ".join([name, *(["[OPTIONS]"] if options else []), *(x.metavar for x in arguments)])
-        paragraphs += [f"## {name}", f"`{usage}`", inspect.cleandoc(command.help)]
-        rows = [(f"`{x.metavar}`", _help(x)) for x in arguments]
-        rows += [row for row in map(_option_row, options) if uses[row] == 1]
-        if rows:
-            paragraphs.append(_table(("Argument", "Meaning"), rows))
-        if shared := [f"`{x.opts[0]}`" for x in options if uses[_option_row(x)] > 1]:
-            paragraphs.append(f"[Shared options](#shared-options): {', '.join(shared)}.")
-    shared_rows = sorted((row for row in uses if uses[row] > 1), key=lambda row: row[0].lstrip("`-"))
-    return "\n\n".join([*paragraphs, "## Shared options", _table(("Option", "Meaning"), shared_rows)])
+    """Write a table of the commands, with the first sentence of each one's help and the names of its options."""
+    rows = []
+    for name, command in list_commands():
+        usage = " ".join([name, *(x.metavar for x in _parameters(command, "argument"))]).removeprefix("convcheck ")
+        flags = ", ".join(f"`{x.opts[0]}`" for x in _parameters(command, "option"))
+        rows.append((f"`{usage}`", inspect.cleandoc(command.help).partition("\n\n")[0], flags))
+    return _table(("Command", "What it does", "Options"), rows)
+
+
+def describe_options() -> str:
+    """Write a table of all options. A row that applies to only one command names that command."""
+    meanings: dict[str, dict[tuple[str, str], list[str]]] = {}
+    for name, command in list_commands():
+        for option in _parameters(command, "option"):
+            commands = meanings.setdefault(option.opts[0], {}).setdefault(_option_row(option), [])
+            commands.append(f"`{name.removeprefix('convcheck ')}`")
+    rows = []
+    for flag in sorted(meanings, key=lambda flag: flag.lstrip("-")):
+        for (usage, text), commands in sorted(meanings[flag].items(), key=lambda item: -len(item[1])):
+            rows.append((f"{usage} in {commands[0]}" if len(commands) == 1 else usage, text))
+    return _table(("Option", "Meaning"), rows)
 
 
 def _parameters(command: Any, kind: str) -> list[Any]:
@@ -78,7 +84,7 @@ def describe_keys() -> dict[str, str]:
         "suite": _key_table(schema.SuiteFile, leave_out=[*process, "matrix"]),
         "process": _key_table(schema.Process),
         "reference": _key_table(schema.Reference, leave_out=process),
-        "case": _key_table(schema.Case, leave_out=[*process, *trainer]),
+        "case": _key_table(schema.Case, leave_out=[*process, *trainer, *_DESCRIBED_EARLIER]),
         "trainer": _key_table(schema.Options, leave_out=_IN_EVERY_CASE),
         "recipe": _key_table(schema.Recipe),
         "plant": _key_table(schema.Plant),
@@ -88,19 +94,19 @@ def describe_keys() -> dict[str, str]:
 def _key_table(section: type[BaseModel], leave_out: Iterable[str] = ()) -> str:
     properties = section.model_json_schema()["properties"]
     rows = [
-        (f"`{key}`", _default(field), f"{field.description}{_choices(key, properties[key])}")
+        (_key_with_default(key, field), f"{field.description}{_choices(key, properties[key])}")
         for key, field in section.model_fields.items()
         if key not in leave_out
     ]
-    return _table(("Key", "Default", "Meaning"), rows)
+    return _table(("Key", "Meaning"), rows)
 
 
-def _default(field: FieldInfo) -> str:
+def _key_with_default(key: str, field: FieldInfo) -> str:
     if field.is_required():
-        return "required"
+        return f"`{key}` (required)"
     if not isinstance(field.default, str | int | float | tuple):
-        return ""
-    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+        return f"`{key}`"
+    return f"`{key}: {field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
 
 
 def _choices(key: str, property_schema: dict[str, Any]) -> str:

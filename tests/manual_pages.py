@@ -1,4 +1,12 @@
-"""Reads the code blocks of the manual. docs/architecture.md explains how a page marks them."""
+"""Reads the code blocks of the manual.
+
+A slow test (cli/test_manual_commands.py) follows each page in a temporary copy of the examples and suites. It runs
+every `sh` block, and looks for each line of a `text` block in the output before it. Numbers may differ there, and `...`
+matches any text. A block that starts with `# content of FILE` is written to that file.
+
+An HTML comment directly above an `sh` block changes how it is tested. `exits with 1` gives the exit code of its last
+command. With one of the marks in `NOT_RUN`, its commands are only parsed.
+"""
 
 import re
 from dataclasses import dataclass

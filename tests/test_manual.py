@@ -5,6 +5,7 @@ import re
 import pytest
 from manual_pages import PAGES, REPOSITORY, read_blocks, read_text, read_tokens
 
+import convcheck
 from convcheck.core.causes import CAUSES
 from convcheck.core.errors import Exit
 from convcheck.logs import verdict
@@ -63,6 +64,16 @@ def test_the_generated_reference_is_current(page):
 def test_every_suite_key_is_described():
     sections = (schema.SuiteFile, schema.Reference, schema.Case, schema.Recipe, schema.Plant)
     assert [key for x in sections for key, field in x.model_fields.items() if not field.description] == ["matrix"]
+
+
+def test_every_suite_key_is_on_the_page():
+    sections = (schema.SuiteFile, schema.Reference, schema.Case, schema.Recipe, schema.Plant)
+    assert {key for x in sections for key in x.model_fields} <= set(re.findall(r"`(\w+)[`:]", read_text(SUITES_PAGE)))
+
+
+def test_every_public_name_is_in_the_reference():
+    text = read_text("docs/reference/reports.md") + read_text("docs/reference/programs.md")
+    assert set(convcheck.__all__) <= set(re.findall(r"(?:`convcheck\.|`|convcheck\.)(\w+)[`(]", text))
 
 
 def test_every_cause_has_its_row_in_order_of_rank():

@@ -20,7 +20,7 @@ def refresh(
     suites: options.Suites,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Replace an existing baseline without asking.")] = False,
     allow_worse: Annotated[
-        bool, typer.Option("--allow-worse", help="Replace it even if the new reference learns worse than the old one.")
+        bool, typer.Option("--allow-worse", help="Replace the baseline even if the new reference learns worse.")
     ] = False,
     device: options.Device = "auto",
     jobs: options.Jobs = None,

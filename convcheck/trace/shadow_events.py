@@ -94,7 +94,7 @@ class LostChange:
 
 @dataclass(kw_only=True)
 class Shadowed:
-    """The shadow step checked this step's operators outside matmuls (the local lane of docs/verdicts.md)."""
+    """The shadow step checked this step's operators outside matmuls (see observe/shadow/local_lane.py)."""
 
     kind: Literal["shadowed"] = "shadowed"
     step: int
