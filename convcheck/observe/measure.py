@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from convcheck.observe import private
+from convcheck.observe.numerics.memory import without_nan_fill
 from convcheck.observe.shards import local_tensor
 from convcheck.observe.tensors import HALF, dtype_name, inner_tensors, leaves, map_leaves
 
@@ -111,17 +112,19 @@ def _foreach_norms(tensors: dict[str, torch.Tensor], order: int) -> NamedValues:
     return NamedValues(list(tensors), stack_on_one_device([sizes[name] for name in tensors]))
 
 
-def copy_tensors(copies: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
-    """Copy the tensors into `copies`, in fp32 or wider. The memory from an earlier call is reused."""
-    for name, tensor in tensors.items():
-        if name not in copies:
-            copies[name] = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+@without_nan_fill()
+def copy_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return copies of the tensors, in fp32 or wider."""
+    copies = {
+        name: torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for name, x in tensors.items()
+    }
     if _can_use_foreach(tensors.values()):
         for names in _group_by_dtype(tensors):
             torch._foreach_copy_([copies[x] for x in names], [tensors[x] for x in names])
     else:
         for name, tensor in tensors.items():
             copies[name].copy_(tensor)
+    return copies
 
 
 @torch.no_grad()

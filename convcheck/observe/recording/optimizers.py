@@ -48,7 +48,7 @@ class TrackedOptimizer:
     rebuilt: bool = False
     is_described: bool = False
     before: dict[str, torch.Tensor] = field(default_factory=dict)
-    """A copy of the weights before the update. Its memory is reused from step to step."""
+    """A copy of the weights before the update. It is freed afterwards, to leave room for activations and shadows."""
     updates_applied: int = 0
     _settings: dict[tuple[int, str], object] = field(default_factory=dict)
     """The entries of the parameter groups before the update, from `_identify_settings`."""
@@ -95,7 +95,7 @@ class TrackedOptimizer:
         self._settings = _identify_settings(record.groups)
         if rank_and_world()[1] > 1:
             record.weights = later(norms({name: x.in_model for name, x in trained.items()}))
-        copy_tensors(self.before, self._compared_weights())
+        self.before = copy_tensors(self._compared_weights())
         return record
 
     def measure_gradients(
@@ -116,15 +116,15 @@ class TrackedOptimizer:
 
     def measure_after(self, optimizer: Optimizer, record: Step) -> Step:
         """Add the change of each weight to the event, and the settings that the optimizer has written."""
-        weights = self._compared_weights()
+        weights, before, self.before = self._compared_weights(), self.before, {}
         is_early, needs_sums = (
             self.is_compared and self.updates_applied < steps for steps in (DIRECTION_STEPS, WEIGHT_CHANGE_STEPS)
         )
-        updates, sums = measure_changes(self.before, weights, with_sums=needs_sums, in_place=is_early)
+        updates, sums = measure_changes(before, weights, with_sums=needs_sums, in_place=is_early)
         record = replace(record, updates=later(updates), travel=later(sums))
         settings = _identify_settings(group_settings(optimizer)).items() - self._settings.items()
         record.estimates = sorted({key for (_, key), _ in settings})
-        record.update_directions = self._sketch_directions({name: self.before[name] for name in weights})
+        record.update_directions = self._sketch_directions({name: before[name] for name in weights})
         coarse = (x for x in weights if weights[x].dtype in HALF or is_early)
         record.spacing = {name: later(x) for name, x in measure_ulps({name: weights[name] for name in coarse}).items()}
         skipped: object = record.skipped

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from convcheck.observe.measure import later, norm
+from convcheck.observe.numerics.memory import without_nan_fill
 from convcheck.observe.objects import find_tensors
 from convcheck.observe.recording.targets import Target
 from convcheck.observe.shards import Part
@@ -75,6 +76,7 @@ def _column_signs(device: torch.device) -> torch.Tensor:
 
 
 @torch.no_grad()
+@without_nan_fill()
 def sketch_direction(tensor: torch.Tensor, part: Part | None = None) -> torch.Tensor:
     """Return projections of the tensor divided by its norm, or zeros for a zero tensor.
 
