@@ -11,7 +11,7 @@ from convcheck.sandbox.importing import during_import
 
 
 def skip_collections_in_large_imports() -> None:
-    for name in ("torch", "torch._dynamo"):
+    for name in ("torch", "torch._dynamo", "transformers", "transformers.modeling_utils"):
         during_import(name, _without_collections)
 
 
