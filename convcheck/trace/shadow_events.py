@@ -124,8 +124,8 @@ class LossInFp32:
     optimizer: int
     loss: float
     in_fp32: float
-    floor: float
-    """The sum of the floors of all source lines. `costs` lists only the largest."""
+    floor: float | None
+    """The sum of the floors of all source lines, of which `costs` lists the largest. None if it was not measured."""
     costs: list[RoundingCost]
     is_cross_entropy: bool = False
     """Whether the forward pass ran the operators of a cross-entropy loss."""

@@ -154,27 +154,29 @@ def _collect_unscaled_samples(trace: Trace) -> Iterator[LossInFp32]:
     """Divide each sample by its loss scale, and leave out the steps that overflowed."""
     scales = {(x.optimizer, x.step): x.scale or 1.0 for x in trace.records if not x.skipped}
     for x in trace.probed(LossInFp32):
-        if (scale := scales.get((x.optimizer, x.step))) and math.isfinite(x.loss + x.in_fp32 + x.floor):
+        if (scale := scales.get((x.optimizer, x.step))) and math.isfinite(x.loss + x.in_fp32 + (x.floor or 0)):
             costs = [replace(cost, gap=cost.gap / scale, floor=cost.floor / scale) for cost in x.costs]
-            yield replace(x, loss=x.loss / scale, in_fp32=x.in_fp32 / scale, floor=x.floor / scale, costs=costs)
+            floor = None if x.floor is None else x.floor / scale
+            yield replace(x, loss=x.loss / scale, in_fp32=x.in_fp32 / scale, floor=floor, costs=costs)
 
 
 def _average_gap(evidence: Evidence, optimizer: int, steps: dict[int, list[LossInFp32]]) -> LossGap:
     """Average the samples over the ranks of each step, and then over the steps."""
     samples = [x for ranks in steps.values() for x in ranks]
     in_fp32 = [statistics.fmean(x.in_fp32 for x in ranks) for ranks in steps.values()]
+    floors = ([x.floor for x in ranks if x.floor is not None] for ranks in steps.values())
     recorded = (x.loss for x in evidence.trace.records if x.optimizer == optimizer)
     losses = [loss for loss in recorded if loss is not None and math.isfinite(loss)]
     return LossGap(
         optimizer=optimizer,
         steps=sorted(steps),
         gap=Estimate.of([statistics.fmean(x.loss - x.in_fp32 for x in ranks) for ranks in steps.values()]),
-        floor=Estimate.of([statistics.fmean(x.floor for x in ranks) for ranks in steps.values()]),
+        floor=Estimate.of([statistics.fmean(ranks) for ranks in floors if ranks] or [0.0]),
         in_fp32=statistics.fmean(in_fp32),
         losses=losses or in_fp32,
         is_positive=min([*in_fp32, *losses]) >= 0 and max(in_fp32) > 0,
         is_cross_entropy=any(x.is_cross_entropy for x in samples),
-        costs=_average_costs(samples),
+        costs=_average_costs([x for x in samples if x.floor is not None]),
         restarts=sorted({name for x in samples for name in x.restarts}),
         evicted=any(x.evicted for x in samples),
     )

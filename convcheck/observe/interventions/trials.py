@@ -79,7 +79,7 @@ class Trials(Skipping):
         """Receive the shadow step's events, in place of the trace."""
         plan = self._plan
         if isinstance(event, LossInFp32) and event.optimizer == plan.optimizer:
-            cost = event.floor if plan.measure == "floor" else event.loss - event.in_fp32
+            cost = (event.floor or 0) if plan.measure == "floor" else event.loss - event.in_fp32
             self._figure = max(self._figure, abs(cost) / float(self._observer.pending.scale or 1))
         elif isinstance(event, Deviation) and event.sink in plan.sinks and event.phase != "evaluation":
             is_unexplained = math.isfinite(event.error) and not event.is_explained

@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from convcheck.observe.dispatch_mode import OperatorCall, Substitute, without_modes
-from convcheck.observe.graph import SiteMap
+from convcheck.observe.graph import SiteMap, running_node
 from convcheck.observe.measure import sample_evenly
 from convcheck.observe.numerics.generators import has_rnn_dropout, preserve_rng_state
 from convcheck.observe.numerics.operators import OPERATORS, find_operator
@@ -54,6 +54,8 @@ _ERROR_SHARE = 1 / 6
 class Fp32Lane:
     def __init__(self, sites: SiteMap, budget: MemoryBudget) -> None:
         self.is_on = False
+        self.measures_floor = True
+        """If not, the lane leaves out the backward pass and the attribution."""
         self._sites, self._store = sites, Store(budget)
         self._attribution = GapAttribution(sites, budget, self._shadow_of)
         self._losses: list[tuple[float, float | None]] = []
@@ -65,6 +67,8 @@ class Fp32Lane:
 
     def prepare(self, call: OperatorCall) -> Finish | None:
         in_backward = self._sites.phase == "backward"
+        if in_backward and (not self.measures_floor or _ends_at_leaves(running_node())):
+            return lambda _: self.drop(call.written)
         if self._sites.phase == "forward":
             self._forward_operators.add(call.name)
             storages = (x.untyped_storage() for x in call.inputs if is_plain(x))
@@ -86,7 +90,7 @@ class Fp32Lane:
         exact = _recompute_in_fp32(call, lambda x: shadows.get(id(x), x))
         # A weight has no error yet, so the attribution would only make a second fp32 copy of it.
         unrounded = exact if call.is_weight_cast and not shadows else None
-        attribute = None if in_backward else self._attribution.prepare(call, unrounded)
+        attribute = self._attribution.prepare(call, unrounded) if self.measures_floor and not in_backward else None
 
         def store_outputs(result: Any) -> None:
             if attribute:  # runs first, so that its older shadows are evicted before the lane's if memory is short
@@ -134,7 +138,7 @@ class Fp32Lane:
             optimizer=optimizer,
             loss=sum(loss for loss, _ in self._losses),
             in_fp32=sum(loss if in_fp32 is None else in_fp32 for loss, in_fp32 in self._losses),
-            floor=sum(x.floor for x in costs),
+            floor=sum(x.floor for x in costs) if self.measures_floor else None,
             costs=costs[:_MAX_REPORTED_LINES],
             is_cross_entropy="xlogy" not in operators and not operators.isdisjoint(_CROSS_ENTROPY_OPERATORS),
             restarts=sorted(self._restarts),
@@ -296,6 +300,11 @@ def _recompute_in_fp32(call: OperatorCall, substitute: Substitute) -> list[torch
             product, bias = (left * left_scale) @ (right * right_scale), call.arguments.get("bias")
             return [product if bias is None else product + substitute(bias)]
         return call.recompute(lambda x: widen(substitute(x), LOW_PRECISION), LOW_PRECISION)
+
+
+def _ends_at_leaves(node: Any) -> bool:
+    """Return whether a node computes only the gradients of weights, to which no rounding error is attributed."""
+    return node is not None and all(x is None or hasattr(x, "variable") for x, _ in node.next_functions)
 
 
 def _has_hidden_state(call: OperatorCall) -> bool:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from convcheck.core.formats import FP16_MAX
 from convcheck.observe.listener import Listener, Update
 from convcheck.observe.shadow.store import LOW_PRECISION
 from convcheck.observe.shards import local_tensor
@@ -29,12 +30,16 @@ _MAX_EVALUATIONS = 3
 """A program that builds a new model for each evaluation would otherwise have all of them shadowed."""
 _USUAL_GAP_STEPS = 5
 """A gap that may matter is measured at a quarter of the steps, but at no fewer than this, if the run is long enough."""
-_NEGLIGIBLE_GAP, _NEGLIGIBLE_FLOOR = 1 / 2, 1 / 40
+_NEGLIGIBLE_GAP, _NEGLIGIBLE_FLOOR, _NEGLIGIBLE_FLOOR_OF_CROSS_ENTROPY = 1 / 2, 1 / 40, 1 / 4
 """As shares of `max_loss_gap`. Each is half of the least that `judge/checks/format_cost.py` would warn of."""
+_TINY_FLOOR = 1 / 5
+"""A floor below this share of a negligible one is measured only once, because it varies far less than the gap does."""
 _SPARSE_GAP_STEPS = (2, 3, 5, 8, 13, 21)
 """If the program may finish at any step, these leave a recent measurement. Step 4 stays plain, and shows its speed."""
 _PEAK_STEPS = 10
 """The largest fp16 values are measured in about this many evenly spaced steps of the run's second half."""
+_SMALL_PEAK, _STEPS_OF_SMALL_PEAKS = FP16_MAX / 256, 5
+"""Fewer steps suffice while all values are this small, as `judge/checks/number_range.py` cannot yet warn of them."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Parts:
     fp16_peaks: bool = False
     fp8_casts: bool = False
     """Casts to fp8 are followed whenever any part runs. This follows them in a step that has no other."""
+    skips_floor: bool = False
+    """Whether the fp32 lane ends at the loss. That measures the gap but not its floor, in a third of the time."""
 
 
 class Schedule(Listener):
@@ -79,6 +86,7 @@ class CaseSchedule(Schedule):
         self._evaluations = {0}
         self._known_modules: set[tuple[int, bool]] = set()
         self._has_low_precision = self._has_fp16 = self._has_fp8 = self._has_half_copies = False
+        self._has_loss_scale = self._has_large_peak = self._has_several_optimizers = self._has_tiny_floor = False
         self._is_gap_negligible: dict[int, bool] = {}
         """By step, for the applied steps whose loss gap was measured."""
 
@@ -89,23 +97,38 @@ class CaseSchedule(Schedule):
         # Some faults appear late: a weight average may start late, updates shrink, and an fp8 scale goes stale.
         follows_updates = updates < _FIRST_UPDATES or self._has_half_copies
         is_local = step == 1 or updates == _FIRST_UPDATES - 1 or (is_last and (follows_updates or self._has_fp8))
-        return Parts(is_local, self._needs_gap(step), follows_updates, self._needs_peaks(step), self._has_fp8)
+        needs_gap, needs_peaks = self._needs_gap(step), self._needs_peaks(step)
+        skips_floor = needs_gap and not self._needs_floor()
+        return Parts(is_local, needs_gap, follows_updates, needs_peaks, self._has_fp8, skips_floor)
 
     def _needs_gap(self, step: int) -> bool:
         """Choose late steps. Early in training, the loss is too large for rounding to affect it."""
         if not self._has_low_precision:
             return False
-        last, measured = self._last_step, self._is_gap_negligible
-        count = min(max(last // 4, _USUAL_GAP_STEPS), MOST_GAP_STEPS, math.ceil(last / 2))
-        if step > last - count:
-            late = [is_negligible for at, is_negligible in measured.items() if at > last - count]
+        if self._is_late(step):
+            late = self._list_late_gaps()
             return len(late) < FEWEST_GAP_STEPS or not all(late)
+        measured = self._is_gap_negligible
         may_matter = bool(measured) and not measured[max(measured)]
         return self._shadow_plan.may_end_early and (may_matter or step in _SPARSE_GAP_STEPS)
 
+    def _needs_floor(self) -> bool:
+        """A second optimizer's floor arrives only after the parts of the next step have been chosen."""
+        late = self._list_late_gaps()
+        return not (late and all(late) and self._has_tiny_floor) or self._has_several_optimizers
+
+    def _is_late(self, step: int) -> bool:
+        last = self._last_step
+        return step > last - min(max(last // 4, _USUAL_GAP_STEPS), MOST_GAP_STEPS, math.ceil(last / 2))
+
+    def _list_late_gaps(self) -> list[bool]:
+        """Return whether each late step's gap was negligible."""
+        return [is_negligible for step, is_negligible in self._is_gap_negligible.items() if self._is_late(step)]
+
     def _needs_peaks(self, step: int) -> bool:
         half = self._last_step // 2
-        is_sampled = step > half and (self._last_step - step) % max(round(half / _PEAK_STEPS), 1) == 0
+        interval = round(half / _PEAK_STEPS) if self._has_large_peak else half // _STEPS_OF_SMALL_PEAKS
+        is_sampled = step > half and (self._last_step - step) % max(interval, 1) == 0
         return step == 1 or (self._has_fp16 and is_sampled)
 
     def shadows_evaluation(self, after_step: int, module: nn.Module) -> bool:
@@ -119,13 +142,22 @@ class CaseSchedule(Schedule):
         return after_step in self._evaluations
 
     def read(self, event: ShadowEvent) -> None:
-        self._has_fp16 |= isinstance(event, Peaks)
         self._has_fp8 |= isinstance(event, Fp8)
-        if isinstance(event, LossInFp32) and event.step != self._last_skipped_step:
-            limit = self._shadow_plan.max_loss_gap * abs(event.in_fp32)
-            is_small = abs(event.loss - event.in_fp32) < _NEGLIGIBLE_GAP * limit
-            is_negligible = is_small and event.floor < _NEGLIGIBLE_FLOOR * limit
-            self._is_gap_negligible[event.step] = is_negligible and self._is_gap_negligible.get(event.step, True)
+        if isinstance(event, Peaks):
+            peaks = event.activations + ([] if self._has_loss_scale else event.gradients)
+            self._has_fp16 = True
+            self._has_large_peak |= any(x.size > _SMALL_PEAK for x in peaks)
+        elif isinstance(event, LossInFp32) and event.step != self._last_skipped_step:
+            self._read_gap(event)
+
+    def _read_gap(self, event: LossInFp32) -> None:
+        limit = self._shadow_plan.max_loss_gap * abs(event.in_fp32)
+        is_negligible = abs(event.loss - event.in_fp32) < _NEGLIGIBLE_GAP * limit
+        if event.floor is not None:
+            negligible = limit * (_NEGLIGIBLE_FLOOR_OF_CROSS_ENTROPY if event.is_cross_entropy else _NEGLIGIBLE_FLOOR)
+            is_negligible &= event.floor < negligible
+            self._has_tiny_floor = abs(event.floor) < _TINY_FLOOR * negligible
+        self._is_gap_negligible[event.step] = is_negligible and self._is_gap_negligible.get(event.step, True)
 
     def update_ends(self, update: Update) -> None:
         # The search looks at every object in the process, so it is made once early and once late.
@@ -136,6 +168,8 @@ class CaseSchedule(Schedule):
 
     def update_recorded(self, record: Step) -> None:
         self._has_low_precision |= any(dtype_name(x) in (record.compute or record.elements) for x in LOW_PRECISION)
+        self._has_loss_scale |= (record.scale or 1) > 1
+        self._has_several_optimizers |= record.optimizer > 0
         if record.skipped:
             self._last_skipped_step = record.step
         elif record.optimizer == 0:

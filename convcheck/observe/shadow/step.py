@@ -396,6 +396,7 @@ class ShadowStep(Probe):
         if self._parts_of(step).fp32_lane and self._stepping_optimizer is not None:
             self._emit_all(self._fp32_lane.collect_events(step, self._stepping_optimizer))
         self._fp32_lane.end_step()
+        self._fp32_lane.measures_floor = not self._schedule.parts(step + 1).skips_floor
 
     def _needs_fp32_lane(self, step: int) -> bool:
         """Return True in each planned step and, if there are several optimizers, in the step after it.

@@ -26,8 +26,6 @@ LOW_PRECISION = (*HALF, *FP8)
 Finish = Callable[[Any], None]
 """The callback that a `prepare` method returns. It is called with the result of the real operator."""
 
-_MAX_BYTES = 768 * 2**20
-"""The memory budget. Beyond it, the least recently used large shadows are evicted, and restart from real values."""
 _FILL_AFTER_EVICTION = 0.75
 """Eviction continues down to this share of the budget, so that the next shadow does not trigger it again."""
 _NEVER_EVICTED_SHARE = 1 / 768
@@ -105,7 +103,8 @@ class _Entry:
 class MemoryBudget:
     """Limits the memory of all stores together."""
 
-    max_bytes = _MAX_BYTES
+    max_bytes = 768 * 2**20
+    """Beyond this, the least recently used large shadows are evicted, and restart from real values."""
 
     def __init__(self) -> None:
         self.stores: list[Store] = []

@@ -39,6 +39,14 @@ def test_a_gap_above_the_limit_fails_with_its_place_and_size():
     assert "head" in finding.remedy and "autocast" in finding.remedy
 
 
+def test_the_floor_and_the_costs_are_means_over_the_steps_that_measured_them():
+    samples = [loss_in_fp32(step, 0.3) for step in (16, 17, 18, 19)]
+    samples[1] = replace(loss_in_fp32(17, 0.7), floor=None, costs=[])
+    (gap,) = loss_gaps(evidence(healthy("bf16").with_probes(*samples)))
+    assert (gap.gap.count, gap.floor.count) == (4, 3)
+    assert (gap.gap.mean, gap.floor.mean, gap.costs[0].floor) == pytest.approx((0.4, 0.3, 0.3))
+
+
 def test_the_limit_is_a_share_of_the_loss():
     assert judge_gap(0.021) == FAILS
     assert judge_gap(0.019) == WARNS

@@ -125,24 +125,38 @@ class Labelled(torch.Tensor):
     """Like fastai's and MONAI's tensors, this only passes its class on to the results of operators."""
 
 
-def test_a_subclass_that_keeps_its_own_values_has_the_same_gap_as_a_plain_tensor():
-    def measure(kind):
-        torch.manual_seed(0)
-        net, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(32, 8).as_subclass(kind)
-        shadows = Shadows()
-        shadows.fp32_lane.is_on, shadows.sites.phase = True, "forward"
-        with OperatorMode(shadows.run_operator):
-            with torch.autocast("cpu", torch.bfloat16):
-                loss = net(x).float().square().mean()
-            with Probing():
-                shadows.fp32_lane.add_loss(loss, 1.0)
-            shadows.sites.phase = "backward"
-            loss.backward()
-        (event,) = shadows.fp32_lane.collect_events(step=1, optimizer=0)
-        assert (type(loss), event.restarts, shadows.failed_operators) == (kind, [], set())
-        return event.loss, event.in_fp32, event.floor
+def measure_one_step(kind=torch.Tensor, measures_floor=True):
+    """Return the lane's event, and the model's weights whose gradients have a shadow."""
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(32, 8).as_subclass(kind)
+    shadows = Shadows()
+    lane = shadows.fp32_lane
+    lane.is_on, lane.measures_floor, shadows.sites.phase = True, measures_floor, "forward"
+    with OperatorMode(shadows.run_operator):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = net(x).float().square().mean()
+        with Probing():
+            lane.add_loss(loss, 1.0)
+        shadows.sites.phase = "backward"
+        loss.backward()
+    (event,) = lane.collect_events(step=1, optimizer=0)
+    assert (type(loss), event.restarts, shadows.failed_operators) == (kind, [], set())
+    return event, [x for x in net.parameters() if lane._shadow_of(x.grad) is not None]
 
-    assert measure(Labelled) == measure(torch.Tensor)
+
+def test_a_subclass_that_keeps_its_own_values_has_the_same_gap_as_a_plain_tensor():
+    (labelled, _), (plain, _) = measure_one_step(Labelled), measure_one_step()
+    assert (labelled.loss, labelled.in_fp32, labelled.floor) == (plain.loss, plain.in_fp32, plain.floor)
+
+
+def test_the_gap_is_the_same_without_its_floor():
+    (whole, _), (short, _) = measure_one_step(), measure_one_step(measures_floor=False)
+    assert whole.floor and whole.loss != whole.in_fp32
+    assert short == replace(whole, floor=None, costs=[])
+
+
+def test_the_gradients_of_weights_take_no_memory():
+    assert measure_one_step()[1] == []
 
 
 def test_an_error_that_the_sample_of_a_large_tensor_misses_is_still_found():
