@@ -31,7 +31,7 @@ from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine
 from convcheck.runner.run_errors import crashed_in_observer, find_run_error
 from convcheck.suite.model import file_name
-from convcheck.trace.events import FORCED_AMP
+from convcheck.trace.events import FORCED_AMP, SkippedLoss
 from convcheck.trace.folder import remove_run
 from convcheck.trace.reader import Trace
 from convcheck.trace.run_plan import LengthPlan
@@ -155,7 +155,7 @@ def _launch_with_all_probes(jobs: Jobs, precision: str, may_shorten: bool) -> Fi
     try:
         return take_first_look(jobs, variation)
     except FirstLookFailed as failure:
-        if not failure.look.steps_taken:
+        if not failure.look.steps_taken and not any(x.probed(SkippedLoss) for x in failure.look.run.ranks):
             raise
         return failure.look  # the precision that was forced after the first step may be why it failed
 

@@ -30,6 +30,7 @@ from convcheck.judge.checks import (
     reproducibility,
     rounding,
     scaling,
+    skipped_losses,
 )
 from convcheck.judge.checks.data import compare_batches
 from convcheck.judge.checks.first_departure import Phase, find_first_departure
@@ -70,6 +71,7 @@ Check = Callable[[Evidence], Verdicts]
 # If two checks report the same cause at the same line, the finding of the earlier row is kept.
 CHECKS: tuple[tuple[Check, Tier], ...] = (
     (nonfinite.check_non_finite, Tier.INVARIANT),
+    (skipped_losses.check_skipped_losses, Tier.INVARIANT),
     (nonfinite.check_fp32_stability, Tier.INVARIANT),
     (nonfinite.check_skipped_steps, Tier.INVARIANT),
     (scaling.check_scale_rule, Tier.INVARIANT),

@@ -30,11 +30,12 @@ from convcheck.judge.checks import (
     precision,
     rounding,
     scaling,
+    skipped_losses,
 )
 from convcheck.judge.diagnosis import Check, diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.verdict import with_loss_gap
-from convcheck.trace.events import Unprobed
+from convcheck.trace.events import SkippedLoss, Unprobed
 from convcheck.trace.reader import Trace, read_trace
 from convcheck.trace.samples import COLLAPSED_SCALE, SampleFile, list_sample_files
 from convcheck.trace.shadow_events import Deviation
@@ -83,6 +84,7 @@ class Monitor:
         self._count = 0
         self._streaks: Counter[tuple[str, str | None]] = Counter()
         self._points = Points()
+        self._of_skips: Finding | None = None
         self._early_end: str | None = None
         self._has_broken_down = self._has_costly_gap = self._has_exited = False
 
@@ -109,6 +111,8 @@ class Monitor:
     def add_losses(self, trace: Trace) -> None:
         """Judge the last steps before an inf or a NaN, or before the end. An overflow that was skipped is no fault."""
         self._note_progress([trace])
+        if trace.probed(SkippedLoss):
+            self._judge_skipped_losses(trace)
         if self._has_broken_down or not trace.records:
             return
         evidence = Evidence([trace], None, "fp32", reruns=(Rerun(Purpose.PROBES, [trace]),))
@@ -119,6 +123,15 @@ class Monitor:
         if breakdown := next((x for x in failures if x.cause in ("non-finite", "scale-collapse")), None):
             self._has_broken_down = True
             self._keep(breakdown.with_remarks("No later step is checked."))
+
+    def _judge_skipped_losses(self, trace: Trace) -> None:
+        """Each report has a later count, and perhaps an origin, so it replaces the last one."""
+        (finding,) = diagnose(Evidence([trace], None, "fp32"), only=[skipped_losses.check_skipped_losses]).findings
+        if (known := self._of_skips) and (known.severity, finding.severity) == ("failure", "warning"):
+            return
+        self._findings = {key: x for key, x in self._findings.items() if x is not known}
+        self._of_skips = finding
+        self._keep(finding)
 
     def end(self, code: int | None) -> None:
         """Note the job's exit code, which is negative for a signal."""
@@ -190,7 +203,8 @@ class Monitor:
             self._findings[_key(finding)] = replace(finding.with_remarks(remark), step=known.step)
 
     def _note_progress(self, traces: list[Trace]) -> None:
-        steps = max([self._case.steps, *(x.step for trace in traces for x in trace.records)])
+        before_skips = [x.step - 1 for trace in traces for x in trace.probed(SkippedLoss)]
+        steps = max([self._case.steps, *before_skips, *(x.step for trace in traces for x in trace.records)])
         self._case = replace(self._case, steps=steps)
         for x in (x for trace in traces for x in trace.probed(Unprobed)):
             check = _CHECKS_OF_PROBES.get(x.probe, x.probe)

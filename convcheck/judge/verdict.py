@@ -32,6 +32,7 @@ from convcheck.runner.job import Run
 from convcheck.runner.run_errors import file_notes, file_warnings, find_run_error
 from convcheck.suite.model import Suite
 from convcheck.suite.schema import Case
+from convcheck.trace.events import SkippedLoss
 from convcheck.trace.merge import merged
 
 _LONGEST_SOURCE_TEXT = 200
@@ -157,7 +158,7 @@ def _judge_unfinished_run(result: CaseResult, run: Run, investigation: Investiga
 
 
 def _has_started_training(run: Run) -> bool:
-    return bool(run.ranks and (run.ranks[0].models or run.ranks[0].records))
+    return bool(run.ranks and (run.ranks[0].models or run.ranks[0].records or run.ranks[0].probed(SkippedLoss)))
 
 
 def _misses_matmuls(case: Case, run: Run) -> bool:

@@ -22,5 +22,6 @@ The remaining files are tools that all of these share:
 
 - `model.py`, `tensors.py`, `shards.py` and `graph.py` read the program's objects, and `measure.py` computes on them.
 - `wrapping.py` intercepts Python functions, `dispatch.py` single operators, and `dispatch_mode.py` every operator.
+- `skipped_losses.py` sees a loss that never reaches `backward()`, and `last_batch.py` can repeat its forward pass.
 - `source.py` finds the line that is running, and `private.py` lists the private torch names in use.
 """

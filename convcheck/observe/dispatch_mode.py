@@ -61,9 +61,18 @@ class OperatorMode(_TorchDispatchMode):  # type: ignore[misc]
         self._thread: int | None = None
         """The thread that last called `switch`. Each thread has a stack of modes of its own."""
 
-    def switch(self, on: bool) -> None:
-        """Enter or leave the mode, wherever the program is. Inside a mode of the program's own, or backward, do not."""
+    def switch(self, on: bool, above_others: bool = False) -> None:
+        """Enter or leave the mode, wherever the program is. Inside a mode of the program's own, or backward, do not.
+
+        With `above_others`, it may lie on top of another `OperatorMode`, which cannot be switched until it has left.
+        """
         modes = _python_dispatch._get_current_dispatch_mode_stack()
+        if above_others and modes not in ([], [self]) and all(isinstance(x, OperatorMode) for x in modes):
+            if on and self not in modes and not running_node():
+                self.__enter__()
+            elif not on and modes[-1] is self:
+                self.__exit__(None, None, None)
+            return
         if modes != ([] if on else [self]) or running_node():
             return
         if self._thread is None:

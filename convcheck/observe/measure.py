@@ -48,6 +48,35 @@ class FetchedNumber:
         self.value: float | None = None
 
 
+class Reading:
+    """A number on its way from a GPU to the host."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copied = None
+        if tensor.is_cuda:
+            self._value: torch.Tensor | float = tensor.detach().to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(tensor.device).record_event()
+        else:
+            self._value = tensor.item()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._copied is None or bool(self._copied.query())
+
+    @property
+    def is_known_finite(self) -> bool:
+        return self.is_ready and math.isfinite(self.wait())
+
+    @property
+    def is_known_non_finite(self) -> bool:
+        return self.is_ready and not math.isfinite(self.wait())
+
+    def wait(self) -> float:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return float(self._value)
+
+
 def later(value: torch.Tensor | NamedValues | FetchedNumber) -> Any:
     """Mark a tensor in an event, which `fetch` will replace by a number, a list or a mapping.
 
@@ -65,6 +94,15 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
         return size
     # torch.norm sums large CPU tensors naively, with an error that depends on the instruction set.
     return torch.dot(flat, flat).sqrt()
+
+
+@torch.no_grad()
+def find_non_finite(tensors: Iterable[torch.Tensor | None]) -> list[int]:
+    """Return the positions of the tensors that contain inf or NaN, as shown by their sums. This waits for a GPU."""
+    local = {at: local_tensor(x) for at, x in enumerate(tensors) if x is not None}
+    sums = [x.sum(dtype=torch.promote_types(x.dtype, torch.float32)).real for x in local.values()]
+    finite = stack_on_one_device(sums).isfinite().tolist() if sums else []
+    return [at for at, is_finite in zip(local, finite, strict=True) if not is_finite]
 
 
 def sample_evenly(tensor: torch.Tensor, limit: int) -> torch.Tensor:

@@ -358,6 +358,9 @@ class Observer:
         except Unreadable as error:
             self._stop("unreadable", str(error))
 
+    def stop_as_lost(self) -> None:
+        self._stop("lost")
+
     def _stop(self, reason: StopReason | Literal["captured", "unreadable"], detail: str | None = None) -> NoReturn:
         unjudged = self._describe_unjudged_training() if reason == "done" else []
         self.emit(events.Stop(reason=reason, detail=detail, unjudged=unjudged))

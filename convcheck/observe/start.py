@@ -18,6 +18,7 @@ from convcheck.observe.interventions.forced_amp import AutocastIfFp32
 from convcheck.observe.interventions.forced_fp32 import NoCasts
 from convcheck.observe.interventions.kept_fp32 import KeptFp32
 from convcheck.observe.interventions.trials import Trials
+from convcheck.observe.listener import Listener
 from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
 from convcheck.observe.numerics.kernels import Kernels
@@ -26,6 +27,7 @@ from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.observer import Observer
 from convcheck.observe.probes.base import Emit
 from convcheck.observe.probes.next_step_origin import NextStepOriginProbe
+from convcheck.observe.probes.skipped_loss_origin import SkippedLossOriginProbe
 from convcheck.observe.probes.survey import SurveyProbe
 from convcheck.observe.recording.environment import RunNotes
 from convcheck.observe.recording.trace_file import TraceFile
@@ -62,7 +64,7 @@ def start() -> None:
         *probes.create_probes(run_plan, observer.emit),
         *start_shadow_step(run_plan, emit_shadow),
         *([SurveyProbe(run_plan, observer.emit)] if run_plan.probes.survey else []),
-        *([NextStepOriginProbe(run_plan, observer.emit, observer.tracker)] if run_plan.probes.traces_next_step else []),
+        *(_trace_without_reruns(observer) if run_plan.probes.traces_next_step else []),
         *([RunLength(observer)] if run_plan.length else []),
         HeldOutLoss(observer),
         *interventions,
@@ -75,6 +77,13 @@ def start() -> None:
     # A forked rank must rebuild torch's thread pool. Otherwise two of its threads race to do so, and one aborts.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
     atexit.register(observer.at_exit)
+
+
+def _trace_without_reruns(observer: Observer) -> list[Listener]:
+    return [
+        SkippedLossOriginProbe(observer.run_plan, observer.emit, observer.stop_as_lost),
+        NextStepOriginProbe(observer.run_plan, observer.emit, observer.tracker),
+    ]
 
 
 def apply_numerics(numerics: Numerics) -> Kernels:

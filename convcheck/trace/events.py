@@ -5,7 +5,7 @@ A new field needs a default, so that stored traces and baselines still open.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from convcheck.trace.flow_events import Flow
@@ -30,6 +30,8 @@ BY_HAND = "by hand"
 """The `optimizer_class` of a program that updates its weights itself, with no torch optimizer."""
 DIRECTION_STEPS = 3
 """Directions are measured at this many of the first applied steps. The third is the first with real momentum."""
+RECENT_BATCHES, MOST_SKIPPED_BATCHES = 32, 16
+"""A program that skips this many of its recent batches for an inf or NaN loss has all but stopped training."""
 WEIGHT_CHANGE_STEPS = 16
 """Weight changes are summed over this many applied steps, enough to detect updates of 0.1 rounding intervals."""
 
@@ -361,6 +363,29 @@ class Origin:
     constant: float | None = None
     """A number among the operator's arguments that `dtype` cannot hold."""
 
+    def without_lines(self, lines: list[str]) -> Origin:
+        """The lines that are running while a forward pass is repeated are not those that first called the model."""
+        source, caller = (None if x in lines else x for x in (self.source, self.caller))
+        return replace(self, source=source, caller=caller)
+
+
+@dataclass(kw_only=True)
+class SkippedLoss:
+    """The program tested a value of its forward pass that was inf or NaN, and no backward pass followed."""
+
+    kind: Literal["skipped-loss"] = "skipped-loss"
+    step: int
+    first_step: int
+    count: int
+    """The number of such batches since `first_step`."""
+    in_a_row: int
+    recent: int
+    """Their number among the last `RECENT_BATCHES` batches."""
+    ends_run: bool
+    """Whether the program ended before another batch began."""
+    test: Call | None = None
+    origin: Origin | None = None
+
 
 @dataclass(kw_only=True)
 class Opaque:
@@ -510,6 +535,7 @@ ProbeEvent = (
     | Updates
     | Masters
     | Origin
+    | SkippedLoss
     | Opaque
     | Measurement
     | Unprobed

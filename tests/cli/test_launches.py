@@ -12,6 +12,8 @@ if os.environ.get("RANK", "0") == "0":
     print(file=open("launches", "a"))
 given = dict(word.partition("=")[::2] for word in sys.argv[1:])
 model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
+if "zeros_at" in given:
+    model[0].register_forward_pre_hook(lambda module, inputs: inputs[0] / inputs[0].std(1, keepdim=True))
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
@@ -26,6 +28,7 @@ scaler = torch.amp.GradScaler("cpu", 2.0**19, enabled="fp16" in given)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
 for step in range(1, int(given.get("steps", 100)) + 1):
     x = torch.randn(64, 16)
+    x[0] *= step != int(given.get("zeros_at", 0))
     with torch.autocast("cpu", dtype, enabled="bf16" in given or "fp16" in given):
         logits = model(x[:, :3] if step == int(given.get("crash_at", 0)) else x).float()
     loss = torch.nn.functional.cross_entropy(logits, x[:, :4].argmax(1))
@@ -33,6 +36,10 @@ for step in range(1, int(given.get("steps", 100)) + 1):
         loss = loss + (logits - 100).log().mean()
     if step >= int(given.get("sqrt_from", 1000)) or step == int(given.get("sqrt_at", 0)):
         loss = loss + (logits * 0).sqrt().mean()
+    if "guard" in given and not torch.isfinite(loss):
+        if given["guard"] == "raise":
+            raise RuntimeError("the loss is NaN")
+        continue
     optimizer.zero_grad()
     scaler.scale(loss).backward()
     scaler.step(optimizer)
@@ -105,6 +112,23 @@ def test_the_origin_of_a_nan_comes_from_the_same_launch(cli, check, fault, code)
     done, launches = check("--quick --steps 12", f"bf16 {fault}=6")
     finding = cli.results()["bf16"]["findings"][0]
     assert (done.returncode, launches, finding["cause"], finding["step"]) == (1, 1, "non-finite", 6), done.stdout
+    assert code in finding["source_text"]
+
+
+@pytest.mark.parametrize(
+    ("words", "exit_code", "step", "code"),
+    [
+        ("guard=raise zeros_at=6", 1, 6, ".std("),
+        ("guard=raise zeros_at=1 bf16", 1, 1, ".std("),
+        ("guard=raise log_from=6 bf16", 1, 6, ".log()"),
+        ("guard=skip log_from=6 bf16", 1, 6, ".log()"),
+        ("guard=skip zeros_at=6 bf16", 0, 6, ".std("),
+    ],
+)
+def test_so_does_that_of_a_loss_that_never_reaches_backward(cli, check, words, exit_code, step, code):
+    done, launches = check("--quick --steps 12", words)
+    finding = cli.results()["bf16"]["findings"][0]
+    assert (done.returncode, launches, finding["cause"], finding["step"]) == (exit_code, 1, "non-finite", step)
     assert code in finding["source_text"]
 
 

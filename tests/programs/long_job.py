@@ -5,6 +5,7 @@ It ends by printing a checksum of its weights, buffers, losses and random genera
 
 import contextlib
 import hashlib
+import math
 import os
 import sys
 
@@ -101,6 +102,13 @@ def draw_noise(_):
     return nn.Sequential(nn.Dropout())(torch.randn(8, 6))
 
 
+IS_BAD = {
+    "isfinite": lambda loss: not torch.isfinite(loss),  # isfinite
+    "float": lambda loss: math.isnan(loss),
+    "detached": lambda loss: math.isnan(loss.detach().item()),
+    "unequal": lambda loss: loss != loss,  # unequal
+    "tensor": lambda loss: loss.expand(2).isnan().any(),
+}
 backend, compiled = words.get("backend", "aot_eager"), words.get("compile")
 if compiled == "model":
     model = torch.compile(model, backend=backend, fullgraph=True)
@@ -125,9 +133,18 @@ for step in range(1, int(words.get("steps", 9)) + 1):
             loss = compute_loss(x, y)
             if "exits" in words and not loss.isfinite():
                 sys.exit(1)
+            if "twice" in words:  # as a GAN calls its critic, with a metric in between
+                (loss.detach() * math.nan).item()
+                loss = loss + compute_loss(-x, y)
+            if "skips" in words and IS_BAD[words["skips"]](loss):
+                break
             scaler.scale(loss / parts).backward()
         losses.append(loss.detach())
-    update()
+    else:
+        update()
+    if "careless" in words:  # an evaluation without no_grad, and with no samples
+        F.cross_entropy(model.eval()(x[:0]).float(), y[:0]).item()
+        model.train()
     if "evaluate" in words:
         with torch.inference_mode():
             losses.append(model.eval()(torch.randn(4, 8, 6, device=device)).sum())

@@ -108,7 +108,7 @@ def find_unexpected_non_finite(evidence: Evidence) -> list[NonFinite]:
 
 
 def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
-    origin, traced = find_origin(evidence), _describe_origin(evidence)
+    origin, traced = find_origin(evidence), describe_origin(evidence)
     module, source = (origin.module, origin.source) if origin else (None, None)
     applied = [x for x in values if x.in_training and not x.skipped]
     absorbed = sorted({x.step for x in values if x.kind == "loss" and x.skipped})
@@ -123,12 +123,12 @@ def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
     if applied or len(absorbed) > _MAX_ABSORBED or (absorbed and is_domain_error):
         first = min([*applied, *(x for x in values if x.kind == "loss")], key=lambda x: x.step)
         seen = f"{first} is inf or NaN.{traced}"
-        remedy = _advise_on_origin(evidence)
+        remedy = advise_on_origin(evidence)
         finding = found("non-finite", first.step, module or first.name, seen, remedy, source=source)
         return _with_fp32_rerun(finding, evidence)
     if buffer := next((x for x in values if x.kind == "buffer"), None):
         seen = f"{buffer} is inf or NaN, which ruins evaluation."
-        remedy = _advise_on_origin(evidence)
+        remedy = advise_on_origin(evidence)
         if buffer.skipped:
             seen += " The optimizer step was skipped, but the forward pass had already updated the buffer."
             remedy += " Or restore the running statistics whenever a step is skipped."
@@ -136,7 +136,7 @@ def _non_finite_finding(values: list[NonFinite], evidence: Evidence) -> Finding:
     if metric := next((x for x in values if x.kind == "metric"), None):
         seen = f"{metric} is inf or NaN, although the training loss and the gradients of applied steps are finite."
         if origin and origin.phase == "evaluation":
-            remedy = _advise_on_origin(evidence)
+            remedy = advise_on_origin(evidence)
             return found("non-finite", metric.step or None, module or metric.name, seen + traced, remedy, source=source)
         remedy = "It could not be traced to an operator. Look at the code that computes it."
         return found("non-finite", metric.step or None, metric.name, seen, remedy)
@@ -184,7 +184,7 @@ def find_origin(evidence: Evidence) -> Origin | None:
     return min(origins, key=lambda x: (not x.from_finite, _PHASES.index(x.phase)), default=None)
 
 
-def _describe_origin(evidence: Evidence) -> str:
+def describe_origin(evidence: Evidence) -> str:
     if (origin := find_origin(evidence)) is None:
         return ""
     trace = next(x for x in (*evidence.ranks, *evidence.probe_reruns) if origin in x.probes)
@@ -205,7 +205,7 @@ def _describe_origin(evidence: Evidence) -> str:
     return f" {when}, {operator} returns {origin.value} in {dtype}, but one of its inputs was already inf or NaN."
 
 
-def _advise_on_origin(evidence: Evidence) -> str:
+def advise_on_origin(evidence: Evidence) -> str:
     if (origin := find_origin(evidence)) is None:
         return "It could not be traced to an operator. Check the batch of that step, and any custom kernel."
     is_half = origin.dtype in HALF_DTYPES
@@ -243,7 +243,7 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
     count = f"{sum(step.skipped for step in steps)} of {len(steps)} optimizer steps are skipped"
     probes = [x for x in evidence.probed(Headroom) if first.step <= x.step <= last.step and x.overflows]
     lower_scale_helps = _lower_scale_helps(skipped, probes, evidence)
-    origin, traced = find_origin(evidence), _describe_origin(evidence)
+    origin, traced = find_origin(evidence), describe_origin(evidence)
     module, source = (origin.module, origin.source) if origin else (None, None)
 
     if is_scale_settling(evidence.trace) and (lower_scale_helps or not probes or evidence.trace.applied):
@@ -255,7 +255,7 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
             f"{count}. The loss scale falls from {scale_text(first.scale)} to {scale_text(last.scale)}, and step "
             f"{last.step} still has inf or NaN gradients.{traced}"
         )
-        remedy = f"A lower loss scale does not help. {_advise_on_origin(evidence)}"
+        remedy = f"A lower loss scale does not help. {advise_on_origin(evidence)}"
         cause = "non-finite" if origin and origin.phase == "forward" else "scale-collapse"
         yield _with_fp32_rerun(found(cause, first.step, module, seen, remedy, source=source), evidence)
     elif first.scale and first.scale == last.scale and lower_scale_helps:
@@ -263,7 +263,7 @@ def check_skipped_steps(evidence: Evidence) -> Verdicts:
         yield found("scale-overflow", first.step, None, seen + traced, advise_loss_scale(evidence), source=source)
     else:
         seen = f"{count}, which leaves too little training.{traced}"
-        remedy = advise_loss_scale(evidence, is_dynamic=True) if lower_scale_helps else _advise_on_origin(evidence)
+        remedy = advise_loss_scale(evidence, is_dynamic=True) if lower_scale_helps else advise_on_origin(evidence)
         yield found("skipped-steps", first.step, module, seen, remedy, source=source)
 
 

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.interventions.skipping import Skipping
 from convcheck.observe.listener import Backward, Update
-from convcheck.observe.measure import stack_on_one_device
+from convcheck.observe.measure import find_non_finite
 from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.shards import is_dtensor, local_tensor
@@ -107,10 +107,3 @@ class ForcedScaling(Skipping):
             overflowed = bool(found)
         self._must_back_off |= overflowed
         return overflowed
-
-
-def find_non_finite(gradients: list[Any]) -> list[int]:
-    """Return the positions of the gradients that contain inf or NaN, as shown by their sums."""
-    sums = {at: local_tensor(x).sum().real for at, x in enumerate(gradients) if x is not None}
-    finite = stack_on_one_device(list(sums.values())).isfinite().tolist() if sums else []
-    return [at for at, is_finite in zip(sums, finite, strict=True) if not is_finite]

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from convcheck.observe.graph import nodes_of
-from convcheck.observe.interventions.forced_scaling import find_non_finite
 from convcheck.observe.interventions.kept_fp32 import KeptFp32
 from convcheck.observe.interventions.skipping import Skipping
 from convcheck.observe.listener import Backward, Update
+from convcheck.observe.measure import find_non_finite
 from convcheck.observe.observer import Observer
 from convcheck.observe.recording.pending import PendingStep
 from convcheck.observe.shards import rank_and_world

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import torch
 
-from convcheck.observe.interventions.forced_scaling import find_non_finite
 from convcheck.observe.listener import Update
+from convcheck.observe.measure import find_non_finite
 from convcheck.observe.probes.base import Emit
 from convcheck.observe.probes.non_finite_origin import NonFiniteOriginProbe
 from convcheck.observe.steps import StepTracker

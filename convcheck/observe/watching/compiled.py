@@ -23,11 +23,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from convcheck.observe.dispatch_mode import OperatorCall
 from convcheck.observe.graph import Site, SiteMap
+from convcheck.observe.last_batch import CannotRepeat
 from convcheck.observe.model import wrapped_attribute
 from convcheck.observe.numerics.generators import has_rnn_dropout, preserve_rng_state
 from convcheck.observe.source import choose_lines
 from convcheck.observe.tensors import leaves, map_tensors, stores_values_directly
-from convcheck.observe.watching.interceptor import CannotRepeat
 from convcheck.trace.shadow_events import Place
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')

@@ -41,13 +41,14 @@ def install() -> str | None:
         return reason
     sampler = Sampler(Path(os.environ[FOLDER_VARIABLE]), int(os.environ.get(EVERY_VARIABLE) or 0) or None)
     MODULES.is_kept = True
+    sampler.skips.listen(sampler.value_tested)
     _patch_autograd(sampler)
     _patch_optimizers(sampler)
     _patch_grad_scaler(sampler)
     _patch_clipping(sampler)
     after_import("torch._dynamo", lambda dynamo: _patch_dynamo(sampler, dynamo))
     os.register_at_fork(after_in_child=sampler.after_fork)
-    _patch_exit(sampler)
+    atexit.register(sampler.at_exit)
     return None
 
 
@@ -184,16 +185,6 @@ def _record_clip(sample: Sample, function: Function, args: Any, kwargs: Any, res
     sample.pending.add_clip(inspect.signature(function).bind(*args, **kwargs).arguments, result)
 
 
-def _patch_exit(sampler: Sampler) -> None:
-    @_around("exit", sys)
-    def exit_with(original: Function, /, *args: Any) -> Any:
-        sampler.check_unused_loss()  # the function that exits still has its variables
-        return original(*args)
-
-    atexit.register(sampler.at_exit)
-    atexit.register(sampler.check_unused_loss)
-
-
 def _patch_dynamo(sampler: Sampler, dynamo: Any) -> None:
     """Report each call of a compiled function, and of each graph inside it."""
     if reason := private.explain_missing("watch compiled code"):
@@ -203,11 +194,11 @@ def _patch_dynamo(sampler: Sampler, dynamo: Any) -> None:
     decorate, compile_graph = context.__call__, output_graph.call_user_compiler
 
     def call_compiled(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        sampler.count_compiled_call(1)
+        sampler.enter_compiled(original)
         try:
             return original(*args, **kwargs)
         finally:
-            sampler.count_compiled_call(-1)
+            sampler.leave_compiled()
 
     def decorate_and_wrap(self: Any, function: Any) -> Any:
         if not inspect.isfunction(compiled := decorate(self, function)):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from convcheck.observe.dispatch_mode import OperatorCall
+from convcheck.observe.last_batch import CannotRepeat
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.tensors import in_fake_mode, stores_values_directly
 from convcheck.observe.wrapping import Probing, skip_frames_of
@@ -27,10 +28,6 @@ _LEFT_ALONE = {"aten::detach", "aten::alias"}
 """torch makes their result a `Parameter` or another subclass, which fails once Python has seen it."""
 _MAX_LIST_ENTRIES, _MAX_ENTRY_ELEMENTS = 8, 2**20
 """Of the tensors in a foreach operator's lists, only this many are shadowed, and only up to this size."""
-
-
-class CannotRepeat(Exception):
-    """A side pass would change the job. The message says how."""
 
 
 class RealCall(OperatorCall):

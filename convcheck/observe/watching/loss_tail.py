@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from convcheck.observe.graph import SiteMap, nodes_of
+from convcheck.observe.measure import find_non_finite
 from convcheck.observe.tensors import dtype_name, is_float
-from convcheck.observe.watching.losses import are_finite
 from convcheck.observe.wrapping import Probing
 from convcheck.trace.events import Origin
 from convcheck.trace.shadow_events import Place
@@ -42,15 +42,16 @@ class TailSearch:
             if position in places:
                 # Unlike `_saved_*`, these do not make activation checkpointing recompute anything.
                 saved = [getattr(getattr(node, x), "data", None) for x in dir(node) if x.startswith("_raw_saved_")]
-                node.register_hook(functools.partial(self._inspect, places[position], are_finite(_floats(saved))))
+                has_finite_saved = not find_non_finite(_floats(saved))
+                node.register_hook(functools.partial(self._inspect, places[position], has_finite_saved))
 
     def _inspect(self, place: Place, has_finite_saved: bool, returned: Any, received: Any) -> None:
         if self._has_ended:
             return
         with Probing(), suppress(RuntimeError):  # an error here would end the job's backward pass
-            spoiled = next((x for x in _floats(returned) if not are_finite([x])), None)
+            spoiled = next((x for x in _floats(returned) if find_non_finite([x])), None)
             self._has_ended = spoiled is not None
-            if spoiled is not None and has_finite_saved and are_finite(_floats(received)):
+            if spoiled is not None and has_finite_saved and not find_non_finite(_floats(received)):
                 self.origin = Origin(
                     **asdict(replace(place, phase="backward")),
                     step=self._step,

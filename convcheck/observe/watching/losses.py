@@ -8,48 +8,22 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch.optim import Optimizer
 
-from convcheck.observe.measure import norms
+from convcheck.observe.last_batch import ModelCall
+from convcheck.observe.measure import Reading, find_non_finite
 from convcheck.observe.recording.trained import optimizer_tensors
-from convcheck.observe.shards import local_tensor
 from convcheck.observe.steps import MAX_BACKWARDS_PER_STEP
 from convcheck.observe.tensors import is_plain
 from convcheck.trace.events import Step
 from convcheck.trace.samples import COLLAPSED_SCALE
 
+_MAX_SUSPECTS = 64
 WINDOW = 32
 """This many steps cover the fall of a loss scale from its usual start to 1."""
-
-
-class Reading:
-    """A number on its way from a GPU to the host."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._copied = None
-        if tensor.is_cuda:
-            self._value: torch.Tensor | float = tensor.detach().to("cpu", non_blocking=True)
-            self._copied = torch.cuda.current_stream(tensor.device).record_event()
-        else:
-            self._value = tensor.item()
-
-    @property
-    def is_ready(self) -> bool:
-        return self._copied is None or bool(self._copied.query())
-
-    @property
-    def is_known_non_finite(self) -> bool:
-        return self.is_ready and not math.isfinite(self.wait())
-
-    def wait(self) -> float:
-        if self._copied is not None:
-            self._copied.synchronize()
-        return float(self._value)
 
 
 @dataclass(slots=True)
@@ -59,6 +33,17 @@ class UnreadStep:
     found_inf: Reading | None = None
     """A fused optimizer skips its update by itself if this is not zero."""
     has_updated: bool = False
+    suspects: list[tuple[Reading, ModelCall]] = field(default_factory=list)
+    """The model's calls whose loss is not known to be finite."""
+
+    def add_loss(self, loss: Reading, call: ModelCall | None) -> None:
+        self.losses.append(loss)
+        suspects = [*self.suspects, (loss, call)] if call else self.suspects
+        self.suspects = [x for x in suspects if not x[0].is_known_finite][-_MAX_SUSPECTS:]
+
+    def find_non_finite_call(self) -> ModelCall | None:
+        """On a GPU the loss has usually arrived by the time of the update. If it has not, this does not wait."""
+        return next((call for loss, call in self.suspects if loss.is_known_non_finite), None)
 
     @property
     def is_ready(self) -> bool:
@@ -81,6 +66,7 @@ class Losses:
 
     def end_step(self, step: int, optimizer: Optimizer, wait: bool) -> bool:
         """Read the steps whose numbers have arrived, or with `wait` all steps. Return whether one of them is bad."""
+        self.current.suspects = []  # they hold the batches
         self._unread.append((step, self.current))
         self.current, has_bad_step = UnreadStep(), False
         while self._unread and (wait or self._unread[0][1].is_ready):
@@ -95,7 +81,7 @@ class Losses:
         is_finite = loss is None or math.isfinite(loss)
         if not is_finite and not skipped and not self.has_ruined_weights:
             # The program may have discarded the batch, or have a loss scaler of its own.
-            skipped = are_finite(optimizer_tensors(optimizer))
+            skipped = not find_non_finite(optimizer_tensors(optimizer))
         has_collapsed = skipped and scale is not None and scale < COLLAPSED_SCALE
         return _ReadStep(step, loss, scale, skipped, is_bad=has_collapsed or not is_finite)
 
@@ -113,7 +99,3 @@ class Losses:
 def is_loss(x: Any) -> bool:
     """Reading a tensor of a lazy device, such as XLA's, would cut its graph."""
     return is_plain(x) and x.numel() == 1 and x.is_floating_point() and (x.is_cpu or x.is_cuda)
-
-
-def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    return bool(norms({str(at): local_tensor(x) for at, x in enumerate(tensors)}).values.isfinite().all())

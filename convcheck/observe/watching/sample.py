@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from convcheck.observe.dispatch_mode import OperatorCall
 from convcheck.observe.listener import Backward, Listener
+from convcheck.observe.measure import find_non_finite
 from convcheck.observe.model import MODULES
 from convcheck.observe.numerics.generators import count_rnn_dropout
 from convcheck.observe.numerics.operators import find_operator
@@ -38,7 +39,6 @@ from convcheck.observe.source import list_program_lines
 from convcheck.observe.tensors import dtype_name, is_dense, is_float, leaves
 from convcheck.observe.watching.compiled import StandIns
 from convcheck.observe.watching.loss_tail import Position, locate_tail
-from convcheck.observe.watching.losses import are_finite
 from convcheck.observe.watching.writer import TraceBuffer
 from convcheck.observe.wrapping import Probing
 from convcheck.trace import events
@@ -204,18 +204,18 @@ class Sample(Observer):
         return written
 
     def find_origin_of(self, outputs: Any) -> events.Origin | None:
-        """Return the origin of an inf or NaN in the outputs of a forward pass that no backward will follow."""
+        """Return the origin of an inf or NaN in the outputs of a repeated forward pass."""
         tensors = list(filter(is_float, leaves(outputs)))
-        if are_finite(tensors):
+        if not find_non_finite(tensors):
             return None
-        self.notify(Listener.backward_begins, Backward(self.tracker.step, tensors, [], self.pending))
+        origin = self.find_origin_of_skip(tensors)
+        return origin and origin.without_lines(list_program_lines())
+
+    def find_origin_of_skip(self, losses: list[torch.Tensor]) -> events.Origin | None:
+        """Return the origin of the inf or NaN in a forward pass that no backward will follow."""
+        self.notify(Listener.backward_begins, Backward(self.tracker.step, losses, [], self.pending))
         self.notify(Listener.run_ends)
-        if self.origin is None:
-            return None
-        # The lines that are running now, such as the optimizer's step, are not those that first called the model.
-        running = list_program_lines()
-        source, caller = (None if x in running else x for x in (self.origin.source, self.origin.caller))
-        return replace(self.origin, source=source, caller=caller)
+        return self.origin
 
     def close(self) -> None:
         """Free the tensors now. The observer and its probes refer to each other, and a job may disable `gc`."""

@@ -8,12 +8,12 @@ communicates with other ranks.
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -22,21 +22,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from convcheck.core.errors import describe_internal_error
+from convcheck.observe.last_batch import CannotRepeat, LastBatch, ModelCall
+from convcheck.observe.measure import Reading, find_non_finite
 from convcheck.observe.model import MODULES
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.probes.base import Probe
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.shards import Unreadable, local_tensor
+from convcheck.observe.skipped_losses import Skip, SkippedLosses
 from convcheck.observe.tensors import as_list
-from convcheck.observe.watching.interceptor import CannotRepeat, Interceptor
-from convcheck.observe.watching.last_batch import LastBatch
+from convcheck.observe.watching.interceptor import Interceptor
 from convcheck.observe.watching.loss_tail import Position, TailSearch
-from convcheck.observe.watching.losses import WINDOW, Losses, Reading, are_finite, is_loss
+from convcheck.observe.watching.losses import WINDOW, Losses, is_loss
 from convcheck.observe.watching.sample import PROBES, NotTraining, ProbeFailed, Sample, SampleOrigin, SampleShadows
 from convcheck.observe.watching.schedule import Schedule
 from convcheck.observe.watching.writer import SampleWriter, TraceBuffer, say
 from convcheck.observe.wrapping import Probing, raise_if_from_signal_handler, skip_frames_of
-from convcheck.trace.events import Event, Origin, Step, Unprobed
+from convcheck.trace.events import MOST_SKIPPED_BATCHES, Event, Origin, Unprobed
 from convcheck.trace.shadow_events import Place
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -77,7 +79,10 @@ class Sampler:
         self.has_stopped = False
         self.interceptor = Interceptor(self._handle_error_in_operator)
         self._writer, self._schedule = SampleWriter(folder), Schedule(every)
-        self._losses, self._last_batch = Losses(), LastBatch()
+        self._losses, self._last_batch = Losses(), LastBatch(self.forward_begins)
+        self.skips = SkippedLosses(self._last_batch)
+        self._skip_origin: Origin | None = None
+        self._has_reported_lost_training = False
         self._first_optimizer: Callable[[], Optimizer | None] = lambda: None
         self._thread: int | None = None
         """The thread that trains. None until it builds an optimizer, which launchers and data workers never do."""
@@ -105,15 +110,29 @@ class Sampler:
             self._begin_sample_if_due()
 
     @guarded
+    def forward_begins(self, model: nn.Module | None) -> None:
+        if skip := self.skips.begin_forward(model, self._steps + 1):
+            self._follow_skip(skip)
+            if self.sample and model is not None:  # it has begun too late for this module's hooks
+                self.sample.before_forward(model)
+
+    @guarded
+    def value_tested(self, tensor: torch.Tensor) -> None:
+        if not self._is_repeating_batch:
+            self.skips.note(tensor)
+            if self.skips.has_suspects:
+                self._expect_forward()
+
+    @guarded
     def before_backward(self, tensors: Any, gradients: Any) -> None:
         if self._thread is None or self._is_capturing():
             return
         roots = as_list(tensors)
         if len(roots) == 1 and not self._has_final_gradients and is_loss(loss := local_tensor(roots[0])):
-            self._losses.current.losses.append(reading := Reading(loss))
-            self._last_batch.pair_with(reading)
+            self._losses.current.add_loss(reading := Reading(loss), self._last_batch.call)
             if reading.is_known_non_finite and not self._tail_search and not self._losses.has_ruined_weights:
                 self._tail_search = TailSearch(roots[0], self._loss_tail, self._steps + 1)
+        self.skips.begin_backward()
         if self.sample:
             seeds = [None] * len(roots) if gradients is None else as_list(gradients)
             self._open_call.enter_context(self.sample.backward(roots, seeds))
@@ -121,8 +140,7 @@ class Sampler:
     @guarded
     def after_backward(self) -> None:
         self._open_call.close()
-        if self._thread is not None and not self._compiled_depth:
-            self._last_batch.expect()
+        self._expect_forward()
 
     @guarded
     def before_scaler_step(self, scaler: Any, optimizer: Optimizer) -> None:
@@ -152,10 +170,13 @@ class Sampler:
         if self._has_final_gradients or self._is_capturing():
             return
         self._has_final_gradients = self._losses.current.has_updated = True
+        if self.skips.is_open:
+            self.skips.begin_update()
+            self._expect_forward()
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
             self._losses.current.found_inf = Reading(torch.as_tensor(found_inf))
-        elif self._last_batch.has_non_finite_loss() and self._is_about_to_ruin_weights(optimizer):
-            self._repeat_last_batch()
+        elif (call := self._losses.current.find_non_finite_call()) and self._is_about_to_ruin_weights(optimizer):
+            self._origin = self._origin or self._repeat_call(call)
         if self.sample:
             self.sample.before_update(optimizer)
 
@@ -182,10 +203,17 @@ class Sampler:
             report(self.sample, *args)
 
     @guarded
-    def count_compiled_call(self, change: int) -> None:
+    def enter_compiled(self, function: object) -> None:
         """Compiled code must see no hook and no dispatch key of convcheck's, or it would be compiled again."""
-        self._compiled_depth += change
+        self._compiled_depth += 1
         self._last_batch.stop_expecting()
+        is_forward = self._compiled_depth == 1 and torch.is_grad_enabled() and threading.get_ident() == self._thread
+        if is_forward and (skip := self.skips.begin_forward(function, self._steps + 1)):
+            self._follow_skip(skip)
+
+    @guarded
+    def leave_compiled(self) -> None:
+        self._compiled_depth -= 1
 
     @guarded
     def run_side_pass(self, graph: Any, inputs: tuple[Any, ...]) -> Callable[[Sample, Any], None] | None:
@@ -207,18 +235,11 @@ class Sampler:
         return lambda _, real_outputs: stand_ins.pair(real_outputs, outputs)
 
     @guarded
-    def check_unused_loss(self) -> None:
-        """Called as the job ends. Many jobs exit or skip the batch at a NaN loss, before a backward pass shows it."""
-        if threading.get_ident() != self._thread or (loss := self._last_batch.find_unused_loss()) is None:
-            return
-        if not math.isfinite(value := (reading := Reading(loss)).wait()):
-            self._last_batch.pair_with(reading)
-            self._contain_errors(self._repeat_last_batch)
-            last = Step(step=self._steps + 1, loss=value)
-            self._write_losses([*self._losses.to_events(), last, *filter(None, [self._origin])])
-
-    @guarded
     def at_exit(self) -> None:
+        if skip := self.skips.end_run(self._steps + 1):
+            if skip.event.ends_run and (call := self._last_batch.call):
+                self._contain_errors(self._trace_last_batch, skip, call)
+            self._write_skip(skip)
         if self._steps:
             self._end_sample()
             self._write_losses(self._losses.to_events())
@@ -230,6 +251,10 @@ class Sampler:
 
     # Steps and samples
 
+    def _expect_forward(self) -> None:
+        if self._thread is not None and not self._compiled_depth:
+            self._last_batch.expect()
+
     def _end_update(self, optimizer: Optimizer) -> None:
         self._updates += 1
         if self._is_capturing():
@@ -240,7 +265,6 @@ class Sampler:
                 return
             self._first_optimizer = weakref.ref(optimizer)
         self._steps, self._updates_by_others = self._steps + 1, 0
-        self._last_batch.forget()
         has_bad_step = self._losses.end_step(self._steps, optimizer, wait=self.sample is not None)
         if self.sample and self._steps >= self.sample.steps[-1]:
             self._origin = self._origin or (self.sample.origin if has_bad_step else None)
@@ -320,33 +344,59 @@ class Sampler:
     def _follow_breakdown(self) -> None:
         """While steps are skipped the weights stay finite, so a later step can show the operator that is at fault."""
         count, is_ruined = self._losses.count_bad_steps(), self._losses.has_ruined_weights
-        can_trace = self._traced_steps < _MAX_TRACED_STEPS and self._dropped.isdisjoint([SAMPLES, SampleOrigin.name])
         was_tracing = self._is_tracing
-        self._is_tracing = count >= _RECURRING - 1 and can_trace and not is_ruined and self._origin is None
+        self._is_tracing = count >= _RECURRING - 1 and self._can_trace() and not is_ruined and self._origin is None
         if self._is_tracing and not was_tracing:
             self._close_sample()
         if (is_ruined or count >= _RECURRING) and not self._is_tracing and self._steps >= self._next_alarm:
             self._next_alarm = self._steps + WINDOW
             self._write_losses([*self._losses.to_events(), *filter(None, [self._origin])])
 
+    def _can_trace(self) -> bool:
+        return self._traced_steps < _MAX_TRACED_STEPS and self._dropped.isdisjoint([SAMPLES, SampleOrigin.name])
+
     def _is_about_to_ruin_weights(self, optimizer: Optimizer) -> bool:
         gradients = (x.grad for x in optimizer_tensors(optimizer) if x.grad is not None)
-        return not self._losses.has_ruined_weights and not are_finite(gradients)
+        return not self._losses.has_ruined_weights and bool(find_non_finite(gradients))
 
-    def _repeat_last_batch(self) -> None:
+    def _follow_skip(self, skip: Skip) -> None:
+        """The job goes on, so its model must not run again. If it skips many batches, the next ones are traced."""
+        self._skip_origin = self._find_traced_origin(skip) or self._skip_origin
+        self._close_sample()  # its measurements would be those of the skipped batch
+        count, recent = skip.event.count, skip.event.recent
+        is_lost = recent >= MOST_SKIPPED_BATCHES
+        if count.bit_count() == 1 or (is_lost and not self._has_reported_lost_training):
+            self._has_reported_lost_training |= is_lost
+            self._write_skip(skip)
+        is_frequent = recent >= MOST_SKIPPED_BATCHES / 2 and not self._has_reported_lost_training
+        self._is_tracing = is_frequent and self._can_trace() and self._skip_origin is None
+        if self._is_tracing:
+            self._begin_sample_if_due()
+
+    def _find_traced_origin(self, skip: Skip) -> Origin | None:
+        return self.sample.find_origin_of_skip(skip.losses) if self.sample and self._is_tracing else None
+
+    def _trace_last_batch(self, skip: Skip, call: ModelCall) -> None:
+        self._skip_origin = self._find_traced_origin(skip) or self._skip_origin or self._repeat_call(call)
+
+    def _write_skip(self, skip: Skip) -> None:
+        self._write_losses([replace(skip.event, origin=self._skip_origin)])
+
+    def _repeat_call(self, call: ModelCall) -> Origin | None:
         """Run the model again to find an origin. Its code may have side effects, so training must be lost already."""
-        if self._origin or self._compiled_depth:
-            return
+        if self._compiled_depth:
+            return None
+        self._last_batch.stop_expecting()
         self._close_sample()
         self._begin_sample(range(self._steps + 1, self._steps + 2), [SampleOrigin])
         if not (sample := self.sample):
-            return
+            return None
         self._is_repeating_batch = True
         try:
             with self.interceptor.side_pass(sample.run_operator):
                 self._connect()
-                outputs = self._last_batch.repeat()
-            self._origin = sample.find_origin_of(outputs)
+                outputs = call.repeat()
+            return sample.find_origin_of(outputs)
         except Exception as error:
             raise ProbeFailed(SampleOrigin.name, error) from None
         finally:
@@ -382,7 +432,7 @@ class Sampler:
             self._stop()
 
     def _stop(self) -> None:
-        self.has_stopped, self.sample = True, None
+        self.has_stopped, self.sample, self.skips.is_open = True, None, False
         self._last_batch.stop_expecting()
         self._connect()
 

@@ -11,6 +11,7 @@ HEALTHY = [
     "fp16 exp spike_from=5 spike_to=6",
     "ddp parts=2",
     "compile=model bn",
+    "twice careless skips=isfinite steps=20",
 ]
 SLOW_HEALTHY = ["fsdp", "compile=step", "compile=layer ddp checkpoint=other", "compile=model backend=inductor"]
 SABOTAGE = "at=3 do=import convcheck.observe.{0} as x; x.{1} = lambda *args, **kwargs: {2}"
@@ -34,6 +35,15 @@ FAULTY = {
     "exp spike_from=6 spike_to=6 compile=model": ("non-finite", 6, "exp"),
     "exp spike_from=6 spike_to=99 fp16 steps=12": ("non-finite", 6, "exp"),
 }
+ONE_BATCH, ALL_BATCHES = "spike_from=6 spike_to=6", "spike_from=6 spike_to=99 steps=24"
+SKIPPING = {
+    f"exp {ONE_BATCH} skips=isfinite bn": ("warning", "isfinite"),
+    f"exp {ONE_BATCH} skips=unequal compile=model": ("warning", "unequal"),
+    f"exp {ALL_BATCHES} skips=float": ("failure", "exp"),
+    f"masked {ALL_BATCHES} skips=detached": ("failure", "masked"),
+    f"exp {ALL_BATCHES} skips=tensor": ("failure", "exp"),
+    f"exp {ALL_BATCHES} skips=isfinite compile=step": ("failure", "isfinite"),
+}
 SIGNALLED = [
     f"at=3 do=import signal, convcheck.observe.{module} as x; signal.signal(14, lambda *_: sys.preempted); "
     f"x.{method} = lambda *_: signal.raise_signal(14)"
@@ -51,7 +61,7 @@ def run_both(factory, compared, only_watched=()):
 def jobs(tmp_path_factory):
     non_finite = [x for x in FAULTY if "spike" in x and "exits" not in x]
     others = [x for x in FAULTY if x not in non_finite]
-    return run_both(tmp_path_factory, [*HEALTHY, *BROKEN, *non_finite], [*others, *DRIFTED, *SIGNALLED])
+    return run_both(tmp_path_factory, [*HEALTHY, *BROKEN, *non_finite, *SKIPPING], [*others, *DRIFTED, *SIGNALLED])
 
 
 def assert_unchanged(plain, watched):
@@ -88,6 +98,12 @@ def test_so_is_one_on_a_gpu(tmp_path_factory, gpu):
         assert_healthy(plain[words], watched[words])
 
 
+@pytest.mark.slow
+def test_a_skipped_batch_is_seen_on_a_gpu(tmp_path, gpu):
+    (job,) = run_jobs(tmp_path, [f"device=cuda exp {ONE_BATCH} skips=isfinite"], every=4).values()
+    assert job.findings == [("non-finite", line_of("isfinite"))]
+
+
 @pytest.mark.parametrize("words", BROKEN)
 def test_an_error_in_convcheck_drops_one_part_and_leaves_the_job_alone(jobs, words):
     plain, watched = (x[words] for x in jobs)
@@ -108,6 +124,14 @@ def test_a_fault_is_found_with_its_step_and_line(jobs, words):
     assert comment is None or first.source.endswith(f"long_job.py:{line_of(comment)}")
     if words in plain:
         assert_unchanged(plain[words], watched[words])
+
+
+@pytest.mark.parametrize("words", SKIPPING)
+def test_batches_that_the_job_skips_before_backward_are_seen(jobs, words):
+    (plain, watched), (severity, comment) = (x[words] for x in jobs), SKIPPING[words]
+    assert_unchanged(plain, watched)
+    assert (watched.findings, watched.dropped) == ([("non-finite", line_of(comment))], {})
+    assert (watched.result.findings[0].severity, watched.result.findings[0].step) == (severity, 6)
 
 
 @pytest.mark.parametrize("words", DRIFTED)
