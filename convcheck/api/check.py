@@ -129,8 +129,9 @@ class _CheckSession(Session):
             return NoBaseline(_QUICK, due=False)
         if self._plan.failed_forcing:
             return self._drop_reference(jobs, self._plan.failed_forcing)
+        is_same = not self._request.program.reference and not self._fixes  # a remedy is a further case
         try:
-            baseline = record.record(jobs, formats=[], must_learn=False)
+            baseline = record.record(jobs, formats=[], must_learn=False, for_same_command=is_same)
         except (RunError, NotFp32) as error:
             if not jobs.suite.forces_fp32:
                 raise

@@ -12,18 +12,19 @@ from convcheck.baseline.build import build
 from convcheck.baseline.model import Baseline, ReferenceGap
 from convcheck.baseline.store import dumps, loads
 from convcheck.core.errors import NotFp32, RefreshRefused, RunError
-from convcheck.core.findings import Finding
+from convcheck.core.findings import Finding, NotChecked
 from convcheck.core.formats import TWIN_FORMATS, band_format
-from convcheck.judge.checks import distributed, precision
+from convcheck.judge.checks import distributed, precision, rounding
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
-from convcheck.judge.checks.lints import collect_lints
+from convcheck.judge.checks.kernels import check_kernels
+from convcheck.judge.checks.lints import check_lints, collect_lints
 from convcheck.judge.checks.nonfinite import blow_up_step, excessive_skips, find_non_finite
 from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.jobs import UNPROBED, Jobs, Variation
 from convcheck.judge.noise import with_noise
-from convcheck.judge.probe_rerun import collect_deferred_probes
+from convcheck.judge.probe_rerun import collect_deferred_probes, has_deferred_probes
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import end_of_log, find_run_error
 from convcheck.suite.model import Suite
@@ -39,6 +40,8 @@ _FORCING_MAY_FAIL = (
     "`reference: none` to judge its cases by the checks that need no reference."
 )
 _CHECK_IT_ALONE = "Run `convcheck check` on the reference's own command to find out why."
+_EXCUSABLE_CHECKS = (check_lints, check_kernels, rounding.check_lost_updates, rounding.check_precision_loss)
+"""These checks excuse a fault if the reference's probes found it too."""
 
 
 def formats_of(suite: Suite, reference: str = "fp32") -> list[str]:
@@ -52,10 +55,13 @@ def runs_for(formats: list[str]) -> int:
     return 2 + TWINS * len(formats) if formats else 1
 
 
-def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True) -> Baseline:
+def record(
+    jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True, for_same_command: bool = False
+) -> Baseline:
     """Record a baseline with twins for these formats. The default is the formats that the suite's cases need.
 
-    With no formats, the reference is not repeated either (see `Baseline.is_on_demand`).
+    With no formats, the reference is not repeated either (see `Baseline.is_on_demand`). `for_same_command` says that
+    the baseline will judge only the suite's present cases, and that they run the reference's own command.
     """
     suite = jobs.suite
     jobs.progress.recording(suite.name, runs_for(formats_of(suite) if formats is None else formats))
@@ -78,7 +84,8 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     _require_finished(first, "The reference")
     if reason := explain_unreadable_layout(first.ranks):
         raise RunError(f"The reference is split over its ranks, and {reason}")
-    probe_traces = collect_deferred_probes(jobs, suite.reference, first)
+    needs_probes = not for_same_command or _needs_probe_rerun(jobs, first)
+    probe_traces = collect_deferred_probes(jobs, suite.reference, first) if needs_probes else []
     flaws = collect_lints(first.ranks, probe_traces)
     _require_fit(first, must_learn and suite.file.must_learn, flaws)
     for fault in distributed.check_ranks(Evidence(first.ranks, build(suite, first.ranks, {}), "fp32")):
@@ -105,6 +112,23 @@ def record(jobs: Jobs, formats: list[str] | None = None, must_learn: bool = True
     # Serialising rounds the values, so a fresh baseline gives the same verdicts as a saved one.
     baseline = loads(dumps(replace(baseline, precision=ran_in)))
     return baseline if ran_in == "fp32" else _with_own_faults(baseline, first.ranks, probe_traces, jobs)
+
+
+def _needs_probe_rerun(jobs: Jobs, reference: Run) -> bool:
+    """Whether the probes of a case find anything that those of the reference could excuse."""
+    if not has_deferred_probes(merged(reference.ranks), jobs.probes_of(jobs.suite.reference)):
+        return False
+    baseline = build(jobs.suite, reference.ranks, {})
+    for case in filter(jobs.can_run, jobs.suite.cases):
+        if find_run_error(run := jobs.run(case)):
+            return True
+        traces = collect_deferred_probes(jobs, case, run)
+        if any("fp8" in precision.work_shares(x.records) for x in traces):  # forcing fp32 may have left it in
+            return True
+        evidence = Evidence(run.ranks, baseline, case.precision, reruns=(Rerun(Purpose.PROBES, traces),))
+        if any(not isinstance(x, NotChecked) for check in _EXCUSABLE_CHECKS for x in check(evidence)):
+            return True
+    return False
 
 
 def _with_own_faults(baseline: Baseline, ranks: list[Trace], probe_traces: list[Trace], jobs: Jobs) -> Baseline:

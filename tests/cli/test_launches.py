@@ -18,6 +18,8 @@ if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
     torch.manual_seed(torch.distributed.get_rank())
+if "softmax" in given:
+    model.append(torch.nn.Softmax(1))
 if "compiled" in given:
     model = torch.compile(model, backend="eager")
     assert isinstance(model._orig_mod, torch.nn.Sequential)
@@ -67,6 +69,21 @@ def test_a_healthy_program_starts_as_often_as_was_announced(cli, check, flags, w
     assert (done.returncode, result["not_checked"], "the loss curve" in result["checks"]) == (0, [], True), done.stdout
     # The fixture leaves out the test of a forked run.
     assert launches + 1 == int(re.search(r"about (\d+) times", done.stdout)[1]) <= 6
+
+
+@pytest.mark.parametrize(("flags", "words"), [("", "bf16 compiled"), ("--precision bf16", "compiled")])
+def test_a_healthy_compiled_program_starts_six_times(cli, check, flags, words):
+    done, launches = check(f"--steps 12 {flags}", words)
+    result = cli.results()["bf16"]
+    assert (done.returncode, result["findings"], result["not_checked"]) == (0, [], []), done.stdout
+    assert launches + 1 == 6  # the fixture leaves out the test of a forked run
+
+
+def test_a_compiled_reference_is_probed_if_it_may_share_a_fault_of_the_case(cli, check):
+    done, launches = check("--steps 12", "bf16 compiled softmax")
+    severities = {x["cause"]: x["severity"] for x in cli.results()["bf16"]["findings"]}
+    assert (done.returncode, severities["double-softmax"]) == (0, "warning"), done.stdout
+    assert launches + 1 == 7
 
 
 @pytest.mark.parametrize("words", ["fp16", "bf16 steps=10"])
