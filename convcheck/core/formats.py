@@ -59,6 +59,8 @@ MIN_LOSS_SCALE = 8
 """A smaller factor is not taken for a loss scale. It may be a loss weight, or the normal variation of a gradient."""
 MIN_TRAINING_SHARE = 1 / 4
 """This share of the steps must remain after the initial skips, during which a dynamic loss scale settles."""
+COLLAPSED_SCALE = 1.0
+"""A dynamic loss scale may fall a long way in a healthy run, but it has no reason to fall below this."""
 MAX_LOSS_GAP = 0.02
 """The default limit on how much a format may raise the loss, as a share of the fp32 loss.
 

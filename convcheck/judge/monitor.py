@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked
-from convcheck.core.formats import FP16_MAX, MAX_LOSS_GAP
+from convcheck.core.formats import COLLAPSED_SCALE, FP16_MAX, MAX_LOSS_GAP
 from convcheck.core.results import CaseResult, Note, SamplePoint
 from convcheck.judge import coverage
 from convcheck.judge.checks import (
@@ -37,7 +37,7 @@ from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.verdict import with_loss_gap
 from convcheck.trace.events import SkippedLoss, Unprobed
 from convcheck.trace.reader import Trace, read_trace
-from convcheck.trace.samples import COLLAPSED_SCALE, SampleFile, list_sample_files
+from convcheck.trace.samples import SampleFile, list_sample_files
 from convcheck.trace.shadow_events import Deviation
 
 Sample = list[Trace]
@@ -81,6 +81,7 @@ class Monitor:
         self._first: Sample = []
         """The first sample that has an applied step. It shows how far the loss has fallen since."""
         self._recent: deque[Sample] = deque(maxlen=max(_WINDOWS))
+        self._joined: dict[int, Evidence] = {}
         self._count = 0
         self._streaks: Counter[tuple[str, str | None]] = Counter()
         self._points = Points()
@@ -99,6 +100,7 @@ class Monitor:
             return
         self._first, self._count = self._first or sample, self._count + 1
         self._recent.append(sample)
+        self._joined.clear()
         findings, not_checked = self._check_sample(sample, evidence)
         self._streaks = Counter({key: self._streaks[key] + 1 for key in map(_key, findings)})
         for finding in findings:
@@ -167,7 +169,8 @@ class Monitor:
         checks = [*_OF_ONE_SAMPLE, *([distributed.check_ranks] if _are_comparable(sample) else [])]
         diagnosis = diagnose(evidence, only=checks)
         # These two allow for how the loss and the loss scale have changed since the first sample.
-        of_scale = diagnose(self._since_first(1), only=[scaling.check_underflow, clipping.check_clipping])
+        with_first = evidence if sample is self._first else _evidence_of([self._first, sample])
+        of_scale = diagnose(with_first, only=[scaling.check_underflow, clipping.check_clipping])
         return [*diagnosis.findings, *of_scale.failures], [*diagnosis.not_checked, *of_scale.not_checked]
 
     def _check_trends(self) -> None:
@@ -175,23 +178,24 @@ class Monitor:
         chance = format_cost.CHANCE / self._count**2
         floors = {x.step: x.floor for x in self._points.to_list() if x.floor is not None}
         for size in [x for x in _WINDOWS if x < 2 * len(self._recent) and not self._has_costly_gap]:
-            evidence = self._since_first(size, with_first_probes=False)
+            evidence = self._since_first(size)
             if finding := format_cost.find_certain_gap(evidence, chance, floors):
                 self._has_costly_gap = finding.severity == "failure"
                 self._keep(finding)
                 if self._has_costly_gap:
                     break
-        evidence = self._since_first(max(_WINDOWS), with_first_probes=False)
+        evidence = self._since_first(max(_WINDOWS))
         if (number_range.largest_peak(number_range.activation_peaks(evidence)) or 0) > _NEAR_OVERFLOW:
             for finding in diagnose(evidence, only=[number_range.check_fp16_growth]).findings:
                 self._keep(finding)
 
-    def _since_first(self, count: int, with_first_probes: bool = True) -> Evidence:
-        """Join the first sample and the most recent ones."""
+    def _since_first(self, count: int) -> Evidence:
+        """Join the steps of the first sample, without its probes, and the most recent samples."""
         samples = list(self._recent)[-count:]
-        if samples[0] is not self._first:
-            samples.insert(0, self._first if with_first_probes else [replace(x, probes=[]) for x in self._first])
-        return replace(_evidence_of(samples), max_loss_gap=self._max_loss_gap)
+        if (size := len(samples)) not in self._joined:
+            first = [] if samples[0] is self._first else [[replace(x, probes=[]) for x in self._first]]
+            self._joined[size] = replace(_evidence_of(first + samples), max_loss_gap=self._max_loss_gap)
+        return self._joined[size]
 
     def _keep(self, finding: Finding) -> None:
         """Keep the first finding for each cause and line, until a failure replaces a warning."""
@@ -212,7 +216,7 @@ class Monitor:
 
     def _describe_coverage(self, evidence: Evidence, not_checked: list[NotChecked]) -> None:
         case, records = self._case, evidence.trace.records
-        recent = self._since_first(_WINDOWS[1], with_first_probes=False)
+        recent = self._since_first(_WINDOWS[1])
         unmeasured = [x for x in format_cost.check_loss_gap(recent) if isinstance(x, NotChecked)]
         reasons = {x.reason for x in self._dropped.values()}
         peak = number_range.largest_peak(number_range.activation_peaks(evidence))

@@ -21,6 +21,7 @@ from convcheck.observe.integrations.deepspeed import DeepSpeed
 from convcheck.observe.integrations.manual_updates import ManualUpdates
 from convcheck.observe.listener import Listener
 from convcheck.observe.observer import Observer
+from convcheck.observe.recording.pending import CLIPPING_FUNCTIONS
 from convcheck.observe.recording.trained import optimizer_tensors, unwrap_proxy
 from convcheck.observe.tensors import as_list
 from convcheck.observe.wrapping import Probing, around, entry_point, module_hook, pass_through, uncompiled
@@ -161,9 +162,8 @@ def _patch_clipping(observer: Observer, manual: ManualUpdates) -> None:
             observer.pending.add_clip(arguments, result)
             return result
 
-    patch("clip_grad_norm_", "max_norm")
-    patch("clip_grads_with_norm_", "max_norm")
-    patch("clip_grad_value_", "clip_value")
+    for name, limit_name in CLIPPING_FUNCTIONS.items():
+        patch(name, limit_name)
 
 
 def _patch_checkpoint_files() -> None:

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
 FOLDER_VARIABLE, EVERY_VARIABLE = "CONVCHECK_WATCH", "CONVCHECK_WATCH_EVERY"
-COLLAPSED_SCALE = 1.0
-"""A dynamic loss scale may fall a long way in a healthy run, but it has no reason to fall below this."""
 Kind = Literal["sample", "losses"]
 """A sample has everything that was measured in two steps. The other kind has the losses of the last few steps."""
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 
+from convcheck.core.formats import COLLAPSED_SCALE
 from convcheck.observe.listener import Update
 from convcheck.observe.measure import find_non_finite
 from convcheck.observe.probes.base import Emit
@@ -18,8 +19,8 @@ from convcheck.observe.steps import StepTracker
 from convcheck.trace.events import Step
 from convcheck.trace.run_plan import RunPlan
 
-_COLLAPSED_SCALE = 16
-"""An overflow at a higher loss scale may be one that the scaler is about to cure."""
+_TRACED_SCALE = 2**4 * COLLAPSED_SCALE
+"""A falling loss scale is traced a few halvings before it has collapsed, because a short run may end before then."""
 
 
 class NextStepOriginProbe(NonFiniteOriginProbe):
@@ -39,9 +40,9 @@ class NextStepOriginProbe(NonFiniteOriginProbe):
 
     def update_recorded(self, record: Step) -> None:
         to_restore, self._to_restore = self._to_restore, []
-        has_collapsed = record.skipped and (record.scale or 1) <= _COLLAPSED_SCALE
+        is_collapsing = record.skipped and (record.scale or 1) <= _TRACED_SCALE
         is_ruined = bool(to_restore) and not record.skipped
-        is_fault = is_ruined or has_collapsed or not math.isfinite(record.loss or 0)
+        is_fault = is_ruined or is_collapsing or not math.isfinite(record.loss or 0)
         if is_ruined:
             with self.isolated(record.step), torch.no_grad():
                 for weight, before in to_restore:

@@ -19,6 +19,13 @@ from convcheck.observe.shards import is_dtensor, local_loss, local_tensor
 from convcheck.observe.source import find_running_call
 from convcheck.trace.events import Call, Clip, Scaler, Step
 
+CLIPPING_FUNCTIONS = {
+    "clip_grad_norm_": "max_norm",
+    "clip_grads_with_norm_": "max_norm",
+    "clip_grad_value_": "clip_value",
+}
+"""The functions of `torch.nn.utils` that `add_clip` records, each with the name of its limit."""
+
 
 @dataclass
 class PendingStep:

@@ -22,6 +22,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from convcheck.observe import private
 from convcheck.observe.listener import Listener
 from convcheck.observe.model import MODULES
+from convcheck.observe.recording.pending import CLIPPING_FUNCTIONS
 from convcheck.observe.recording.trained import unwrap_proxy
 from convcheck.observe.shards import Unreadable
 from convcheck.observe.watching.sample import ProbeFailed, Sample
@@ -171,7 +172,7 @@ def _patch_grad_scaler(sampler: Sampler) -> None:
 
 
 def _patch_clipping(sampler: Sampler) -> None:
-    for name in ("clip_grad_norm_", "clip_grad_value_"):
+    for name in CLIPPING_FUNCTIONS:
 
         @_around(name, nn.utils, nn.utils.clip_grad)
         def clip(original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from convcheck.core.formats import COLLAPSED_SCALE
 from convcheck.observe.last_batch import ModelCall
 from convcheck.observe.measure import Reading, find_non_finite
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.steps import MAX_BACKWARDS_PER_STEP
 from convcheck.observe.tensors import is_plain
 from convcheck.trace.events import Step
-from convcheck.trace.samples import COLLAPSED_SCALE
 
 _MAX_SUSPECTS = 64
 WINDOW = 32
