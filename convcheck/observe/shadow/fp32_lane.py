@@ -56,7 +56,7 @@ class Fp32Lane:
         self.is_on = False
         self.measures_floor = True
         """If not, the lane leaves out the backward pass and the attribution."""
-        self._sites, self._store = sites, Store(budget)
+        self._sites, self._budget, self._store = sites, budget, Store(budget)
         self._attribution = GapAttribution(sites, budget, self._shadow_of)
         self._losses: list[tuple[float, float | None]] = []
         """For each backward pass of this step, the real loss and the lane's loss."""
@@ -84,22 +84,29 @@ class Fp32Lane:
             return lambda _: self.drop(call.written)
         if call.is_random and has_rnn_dropout():  # its draws could not be repeated without changing the training
             return lambda _: self.restart_after(call)
-        shadows = {id(x): shadow for x in call.smooth_inputs if (shadow := self._shadow_of(x)) is not None}
+        shadows = self._shadows_of(call.smooth_inputs)
         if not shadows and call.is_cast_to_fp32:
             return None  # widening is exact
         exact = _recompute_in_fp32(call, lambda x: shadows.get(id(x), x))
         # A weight has no error yet, so the attribution would only make a second fp32 copy of it.
         unrounded = exact if call.is_weight_cast and not shadows else None
+        size = sum(x.nbytes for x in exact)
+        is_large = size > self._budget.max_bytes
+        if is_large and not call.written:  # free the inputs' shadows before the real result needs memory too
+            shadows.clear()
+            self._budget.make_room(size)
         attribute = self._attribution.prepare(call, unrounded) if self.measures_floor and not in_backward else None
 
         def store_outputs(result: Any) -> None:
             if attribute:  # runs first, so that its older shadows are evicted before the lane's if memory is short
                 attribute(result)
             for output, values in zip(call.outputs(result), exact, strict=True):
-                if is_plain(output) and output.shape == values.shape and _as_real(output).is_floating_point():
-                    self._store.put(_as_real(output), Shadow((_as_real(values),)))
-                else:
+                if not (is_plain(output) and output.shape == values.shape and _as_real(output).is_floating_point()):
                     self.drop([output])
+                elif is_large and not call.written and output.dtype == values.dtype and torch.equal(output, values):
+                    self._store.drop([output])  # it has no error, like the gradient of a large vocabulary's loss
+                else:
+                    self._store.put(_as_real(output), Shadow((_as_real(values),)))
 
         return store_outputs
 
@@ -150,6 +157,9 @@ class Fp32Lane:
         self._attribution.end_step()
         self._losses, self._forward_operators, self._restarts, self._needed_evicted_shadow = [], set(), set(), False
 
+    def _shadows_of(self, tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        return {id(x): shadow for x in tensors if (shadow := self._shadow_of(x)) is not None}
+
     def _shadow_of(self, x: torch.Tensor) -> torch.Tensor | None:
         """Return the fp32 value of x, or None if no rounding error has reached x."""
         if (shadow := self._store.get(_as_real(x))) is None:
@@ -187,7 +197,7 @@ class GapAttribution:
         for x in call.inputs:
             self.attach_hook(x)
         carried = {id(x): shadow for x in call.inputs if (shadow := self._untracked.get(x))}
-        if not carried and not call.involves(LOW_PRECISION):
+        if not carried and (call.is_cast_to_fp32 or not call.involves(LOW_PRECISION)):
             return lambda _: self.drop(call.written)
         if unrounded is None:
             unrounded = _recompute_in_fp32(call, lambda x: carried[id(x)].exact if id(x) in carried else x)
