@@ -297,7 +297,8 @@ class Sampler:
             self._dropped.update(x.probe for x in sample.unprobed)
             if isinstance(sample.reader, SampleShadows):
                 self._loss_tail = sample.reader.loss_tail
-            if not self._is_tracing:
+            # The job may end before a sample's first step. Its file would take the place of the last sample's.
+            if not self._is_tracing and sample.tracker.records:
                 self._writer.write(self._steps, "sample", sample.trace)
             self._close_sample()
             self._schedule.count_results(sample.applied_steps, sample.gap_shares)

@@ -61,7 +61,9 @@ def run_both(factory, compared, only_watched=()):
 def jobs(tmp_path_factory):
     non_finite = [x for x in FAULTY if "spike" in x and "exits" not in x]
     others = [x for x in FAULTY if x not in non_finite]
-    return run_both(tmp_path_factory, [*HEALTHY, *BROKEN, *non_finite, *SKIPPING], [*others, *DRIFTED, *SIGNALLED])
+    return run_both(
+        tmp_path_factory, [*HEALTHY, *BROKEN, *non_finite, *SKIPPING], [*others, *DRIFTED, *SIGNALLED, "steps=2"]
+    )
 
 
 def assert_unchanged(plain, watched):
@@ -102,6 +104,10 @@ def test_so_is_one_on_a_gpu(tmp_path_factory, gpu):
 def test_a_skipped_batch_is_seen_on_a_gpu(tmp_path, gpu):
     (job,) = run_jobs(tmp_path, [f"device=cuda exp {ONE_BATCH} skips=isfinite"], every=4).values()
     assert job.findings == [("non-finite", line_of("isfinite"))]
+
+
+def test_a_job_that_ends_as_another_sample_begins_keeps_its_last_one(jobs):
+    assert [x.step for x in jobs[1]["steps=2"].result.samples] == [2]
 
 
 @pytest.mark.parametrize("words", BROKEN)
