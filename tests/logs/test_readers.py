@@ -66,6 +66,8 @@ FORMS = {
         '{{"step": {0}, "event_name": "train.loss", "value": {1}}}\n{{"step": {0}}}\n{{"step": {0}}}'
     ),
     "a pipeline's first and last rank": lines("[rank0]: step: {0} loss: -1.00000\n[rank7]: step: {0} loss: {1}"),
+    "console output that ends in a bare number": lines("step {}  loss {}") + "100\n",
+    "settings that each start prints again": lines("step {} box_loss {}", "FOCAL_LOSS_GAMMA: 2.0\n" * 5),
     "no-break spaces": lines("step\xa0{}: loss\xa0{}"),
     "a progress bar": lines(" 25%|██▌  | {}/2000 [00:03<00:09, 5.20it/s, loss={}]").replace("\n", "\r"),
     "console output in utf-16": lines("Step [{:,}/2,000], Loss: tensor({})").encode("utf-16"),
@@ -101,6 +103,8 @@ def test_every_form_gives_the_same_curve(read, form):
         ("", "empty"),
         (bytes(range(256)) * 9, "neither text"),
         ("loss went down\nthen up\n", "--pattern"),
+        ("FOCAL_LOSS_GAMMA: 2.0\n" * 12, "no line names a loss"),
+        ("Traceback (most recent call last):\nKeyError: 'lr'\n", "Line 2 shows that the program raised KeyError"),
         (lines("s {} trl {}"), "The values that change are trl"),
         (lines("step: {} loss: -1.00000"), "-1 in every entry.*last stage"),
         ("1,2,3\n2,3,4\n", "no names"),

@@ -18,7 +18,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from convcheck.core.findings import some
-from convcheck.logs.column_names import find_role, is_held_out, is_split, is_wanted, split_words
+from convcheck.logs.column_names import find_best, find_role, is_held_out, is_partial, is_split, is_wanted, split_words
 from convcheck.logs.model import LINE, Column, Table, Unreadable
 from convcheck.logs.readers.cells import is_number, parse_number
 from convcheck.logs.readers.console_ending import find_ending
@@ -64,15 +64,18 @@ def is_console_output(text: Text, named: list[str]) -> bool:
 
 def read(text: Text, named: list[str]) -> Table:
     series: dict[str, tuple[array[int], array[float]]] = {}
-    counters = _Counters()
+    counters, on_full_lines = _Counters(), set[str]()
     for number, content in _read_lines(text):
         line = _parse_line(content, number, tuple(named))
         counters.follow(line, number)
+        if len(line.values) + len(line.counters) > 1:
+            on_full_lines.update(line.values)
         for name, value in line.values.items():
             lines, values = series.get(name) or series.setdefault(name, (array("i"), array("d")))
             lines.append(number)
             values.append(value)
     columns = {name: Column(*map(np.asarray, own)) for name, own in series.items()}
+    columns = {name: x for name, x in columns.items() if name in [*on_full_lines, *named] or not _is_setting(name, x)}
     losses = [name for name in columns if (find_role(name) or ["loss"])[0] in ("loss", "held_out")]
     if not losses:
         raise Unreadable(_explain_no_loss(text))
@@ -110,12 +113,19 @@ def _is_row(cells: list[str], heading: list[str]) -> bool:
     return all(is_number(cell) for name, cell in zip(heading, cells, strict=False) if "loss" in name.lower())
 
 
+def _is_setting(name: str, column: Column) -> bool:
+    """Test a name that is always alone on its line. Each start of a program may print `FOCAL_LOSS_GAMMA: 2.0` again."""
+    return bool((is_partial(name) or find_best([name], "scale")) and np.ptp(column.values) == 0)
+
+
 def _explain_no_loss(text: Text) -> str:
     pairs = dict.fromkeys((x["name"], x["number"]) for line in text.sample for x in _PAIR.finditer(line))
     counts = Counter(name for name, number in pairs if "." in number)
     names = [name for name, count in counts.most_common() if count >= _MIN_LINES]
+    ending = find_ending(text, 0)
     return (
         "The file holds no table with rows, and no line names a loss beside a number. "
+        + (f"{ending.seen} " if ending else "")
         + (f"The values that change are {some(names, 10)}. " if names else "")
         + r"Name the loss with --metric, or describe the lines with --pattern 'step (?P<step>\d+).*loss (?P<loss>\S+)'"
     )

@@ -30,7 +30,9 @@ class Header:
     names: list[str]
 
     def opens_file(self, named: list[str]) -> bool:
-        return 0 < self.line <= _MAX_TITLE_LINES and any(layouts.is_known(name, named) for name in self.names)
+        # A single name proves nothing: any line of console output is one, if a bare number follows it.
+        is_at_top = 0 < self.line <= _MAX_TITLE_LINES and len(self.names) > 1
+        return is_at_top and any(layouts.is_known(name, named) for name in self.names)
 
 
 def read(text: Text, header: Header, named: list[str]) -> list[Table]:
