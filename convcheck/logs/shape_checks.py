@@ -21,6 +21,8 @@ _PERSISTENT = 3
 """A change that holds for this many segments, up to the end of the run, is not a spike."""
 _EXPLODED = 100
 """No healthy loss ends at this multiple of its first value."""
+_IMPROVED = 0.1
+"""The share by which a held-out loss must fall to count as still improving."""
 _LARGE_SHARE = 0.25
 _ROUNDED_ZERO = 1e-6
 _CHECK_EVALUATION = "Check what only evaluation uses: BatchNorm's running statistics, averaged weights, its precision."
@@ -34,7 +36,7 @@ def check_shape(log: Log) -> list[Finding]:
     parts = [log, *log.peers]
     # Among several losses, one that never changes is a term that is switched off.
     for part in [x for x in parts if not x.loss or np.ptp(x.loss.values) != 0] or parts:
-        found = _check_losses(part)
+        found = [_excuse_one_held_out(x, part, parts) for x in _check_losses(part)]
         findings += [_excuse_rise(x, part.losses[0].finite(), bool(log.peers)) for x in found]
     if has_died:  # the zeros that the Trainer logs in place of NaN are no finding of their own
         findings = [finding for finding in findings if finding.cause != "collapse"]
@@ -57,15 +59,28 @@ def _check_losses(log: Log) -> list[Finding]:
 
 def _excuse_rise(finding: Finding, curve: Curve, has_peers: bool) -> Finding:
     """Only warn of a rise in a loss that is traded against another or starts at 0, unless it explodes."""
-    if finding.cause not in ("blow-up", "held-out") or not len(curve):
-        return finding
-    if curve.values[-1] > _EXPLODED * max(abs(curve.values[0]), 1):
+    if finding.cause not in ("blow-up", "held-out") or not len(curve) or _has_exploded(curve):
         return finding
     if has_peers and may_rise(curve.name):
         return as_warning(finding, "By its name, this loss can rise in a healthy run while another falls.")
     if abs(curve.values[0]) < _ROUNDED_ZERO:
         return as_warning(finding, "A loss that starts at 0, as GRPO's does, can rise in a healthy run.")
     return finding
+
+
+def _excuse_one_held_out(finding: Finding, part: Log, parts: list[Log]) -> Finding:
+    """Only warn of one held-out loss among several while another improves. A broken evaluation would spoil them all."""
+    if finding.cause != "held-out" or not part.held_out or _has_exploded(part.held_out.finite()):
+        return finding
+    for other in filter(None, (_smooth_if_loss(x.held_out) for x in parts if x is not part)):
+        before = other.rolling[other.curve.steps[other.starts] < finding.step]
+        if len(before) and np.median(other.medians[-_PERSISTENT:]) < (1 - _IMPROVED) * before.min():
+            return as_warning(finding, f"{other.curve.name} goes on improving meanwhile.")
+    return finding
+
+
+def _has_exploded(curve: Curve) -> bool:
+    return bool(curve.values[-1] > _EXPLODED * max(abs(curve.values[0]), 1))
 
 
 def _check_restarts(log: Log) -> list[Finding]:
@@ -196,6 +211,9 @@ def _check_blow_up(loss: Smoothed) -> Iterator[Finding]:
         to_fail = min(to_fail, max(rise.threshold(0, _TIMES_BEST), early))
     if rise.jumps_and_stays(doubled := rise.threshold(_UNDONE_TO_WARN, 1)):
         to_fail = min(to_fail, doubled)
+    if len(loss.medians) < 2 * _MIN_SEGMENTS_FOR_NOISE:
+        # In so few values a real jump inflates the estimate of the noise, so a doubling counts in any case.
+        to_fail = max(to_fail, rise.best + min(_OVER_NOISE * estimate_noise(loss.medians), abs(rise.best)))
     first = rise.find_persistent_excess(to_fail)
     if first is not None and not rise.has_recovered_before(first, to_fail):
         seen = f"{rise.describe()}. It started at {curve.values[0]:.4g}."
@@ -227,10 +245,13 @@ def _find_final_explosion(rise: _Rise) -> Finding | None:
 def _check_spike(loss: Smoothed) -> Iterator[Finding]:
     curve, best = loss.curve, np.minimum.accumulate(loss.rolling)
     excess = loss.medians - best - np.maximum(_UNDONE_TO_FAIL * (loss.initial - best), np.abs(best) / 2)
-    for first in np.flatnonzero(excess > 0).tolist():
+    last = find_final_streak(excess > 0)
+    # A spike that has not ended matters more than an earlier one that has.
+    for first in [*range(last, len(excess)), *np.flatnonzero(excess[:last] > 0).tolist()]:
         if first >= _PERSISTENT and loss.medians[first] - best[first] > 2 * _OVER_NOISE * loss.noise_before(first):
-            ending = ". The log ends too soon to show whether it recovers" if excess[-1] > 0 else ", and recovers"
-            seen = f"{curve.name} jumps from {best[first]:.4g} to {loss.medians[first:].max():.4g}{ending}."
+            peak = (loss.medians[first:] if first >= last else loss.medians[first:last]).max()
+            ending = ". The log ends too soon to show whether it recovers" if first >= last else ", and recovers"
+            seen = f"{curve.name} jumps from {best[first]:.4g} to {peak:.4g}{ending}."
             yield curve.warning("spike", loss.find_crossing(first, loss.medians[first] - excess[first]), seen)
             return
 
@@ -355,7 +376,8 @@ def _is_sudden(values: Series, first: int) -> bool:
     # Noise in the last printed digit can pause by chance.
     digit = next((10.0**-places for places in range(9) if np.array_equal(before, before.round(places))), 0)
     floor = max(0.005 * abs(level) + 0.001 * initial, 3 * digit)
-    noise_stops = np.ptp(values[first:]) == 0 and estimate_noise(before) > floor
+    is_noisy = np.any(np.diff(before) > 0) and estimate_noise(before) > floor  # a steep fall is no noise
+    noise_stops = is_noisy and np.ptp(values[first:]) == 0
     return len(before) >= 3 and bool(noise_stops or np.abs(before[-3:] - level).min() > 0.02 * initial)
 
 

@@ -73,6 +73,27 @@ def test_a_spike_that_recovers_or_may_yet_is_a_warning():
     assert found(log(after(2000, LOSS, 9), every=50)) == [("spike", "warning")]
 
 
+def test_a_spike_at_the_end_is_named_before_an_earlier_one_that_recovered():
+    (warning,) = check_shape(log(after(2000, np.where(STEPS == 1000, 12, LOSS), 9), every=50))
+    assert warning.step == 2000 and "to 9. The log ends too soon" in warning.seen
+
+
+def short(*values):
+    return Log("run", Curve("loss", STEPS[: len(values)], np.array(values, float)))
+
+
+def test_a_short_noisy_log_fails_only_if_it_rises_beyond_its_noise_or_doubles():
+    assert found(short(0.3, 0.25, 0.26, 0.45, 0.36, 0.46, 0.37)) == [("blow-up", "warning")]
+    assert lead(short(0.3, 0.25, 0.26, 0.9, 0.6, 0.9, 0.7)) == ("blow-up", 4)
+    assert lead(short(2.3, 2.0, 1.8, 1.7, 1.65, 1.62, 2.3, 2.31, 2.29)) == ("blow-up", 7)
+
+
+def test_a_loss_that_falls_steeply_to_the_rounding_floor_has_converged():
+    falling_fast = [1, 1e-3, 1e-6, 1e-9, 1e-12]
+    assert found(short(*falling_fast, *[0] * 6)) == found(short(*falling_fast, *[1e-13] * 6)) == []
+    assert lead(short(2, 1.5, 1.2, 1.1, *[0] * 6)) == ("collapse", 5)
+
+
 @pytest.mark.parametrize("constant", [0, 1.2, 1.0])
 def test_a_collapse_to_a_constant_fails(constant):
     assert lead(log(after(1200, LOSS, constant)))[0] == "collapse"

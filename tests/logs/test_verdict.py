@@ -85,6 +85,16 @@ def test_each_of_several_losses_is_judged_and_one_that_is_switched_off_is_not(ju
     assert judge(table(box_loss=FALLING, cls_loss=blown_up)) == ("failed", [("blow-up", "cls_loss", 30)])
 
 
+@pytest.mark.parametrize(
+    ("box_factor", "cls_factor", "outcome"), [(4, 1, "passed"), (4, 4, "failed"), (1000, 1, "failed")]
+)
+def test_one_held_out_loss_may_rise_while_another_improves(judge, box_factor, cls_factor, outcome):
+    box, cls = (FALLING[:10] + [factor * FALLING[9]] * 30 for factor in (box_factor, cls_factor))
+    held_out = {"val_box_loss": box, "val_cls_loss": FALLING if cls_factor == 1 else cls}
+    found, findings = judge(table(box_loss=FALLING, cls_loss=FALLING, **held_out))
+    assert found == outcome and findings[0] == ("held-out", "val_box_loss", 10)
+
+
 def test_each_of_several_losses_meets_its_namesake_in_the_reference(judge):
     doubled = [2 * x for x in FALLING]
     reference = table(cls_loss=doubled, box_loss=FALLING)
