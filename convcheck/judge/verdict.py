@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import os
 from dataclasses import replace
@@ -20,11 +21,13 @@ from convcheck.judge.checks import number_range, precision
 from convcheck.judge.checks.distributed import explain_unreadable_layout
 from convcheck.judge.checks.format_cost import loss_gaps
 from convcheck.judge.checks.nonfinite import is_scale_settling
+from convcheck.judge.diagnosis import diagnose
 from convcheck.judge.early_stop import REST_OF_RUN, find_deciding_failures, run_until_decided
 from convcheck.judge.evidence import Evidence, Purpose
 from convcheck.judge.experiments import EXPERIMENTS
 from convcheck.judge.experiments.reference import explain_different_dropout_masks
 from convcheck.judge.experiments.reruns import OtherSeeds, explains_crash, investigate_invariants
+from convcheck.judge.experiments.twins import MissingTwins
 from convcheck.judge.investigation import Investigation
 from convcheck.judge.jobs import Jobs
 from convcheck.judge.notes import notes_on
@@ -63,9 +66,7 @@ def judge(
             seconds[run.folder] = run.ending.seconds
             result = _describe_run(result, run).with_notes([_EXTENDED_AUTOCAST])
         investigation = Investigation(jobs, stored, case, run.ranks, seconds=seconds)
-        examine_variant = functools.partial(_examine_variant, result, replace(investigation), explained)
-        result = _examine(result, run, investigation, explained)
-        result = judge_beside_accepted(result, case, run.ranks, examine_variant)
+        result = _examine_with_acceptances(result, run, investigation, explained)
         if isinstance(baseline, NoBaseline):
             rest = NotChecked(NEEDS_REFERENCE, baseline.reason, due=baseline.due)
             result = replace(result, not_checked=[rest, *result.not_checked])
@@ -96,6 +97,22 @@ def unjudged(suite: Suite, case: Case) -> CaseResult:
     return replace(result, keep_fp32=case.keep_fp32)
 
 
+def _examine_with_acceptances(
+    result: CaseResult, run: Run, investigation: Investigation, explained: bool
+) -> CaseResult:
+    """After an accepted failure, a variant of the case is judged. The case itself needs twins only if that fails."""
+    case, baseline = investigation.case, investigation.baseline
+    examine_variant = functools.partial(_examine_variant, result, replace(investigation), explained)
+    if case.accept and baseline and baseline.is_on_demand:
+        early = replace(investigation, notes=[])
+        own = _examine(result, run, early, explained, until_twins=True)
+        if not own.failures and diagnose(replace(early.evidence, accepted=())).failures:
+            judged = judge_beside_accepted(own, case, run.ranks, examine_variant)
+            if judged.failures or all(x.check != "bands" for x in judged.not_checked):
+                return judged
+    return judge_beside_accepted(_examine(result, run, investigation, explained), case, run.ranks, examine_variant)
+
+
 def _examine_variant(result: CaseResult, own: Investigation, explained: bool, variant: Case) -> CaseResult:
     """Run a changed copy of the case, and examine it in the case's place."""
     if own.jobs.quick:
@@ -108,7 +125,9 @@ def _examine_variant(result: CaseResult, own: Investigation, explained: bool, va
     return _examine(_describe_run(result, run), run, investigation, explained)
 
 
-def _examine(result: CaseResult, run: Run, investigation: Investigation, explained: bool) -> CaseResult:
+def _examine(
+    result: CaseResult, run: Run, investigation: Investigation, explained: bool, until_twins: bool = False
+) -> CaseResult:
     """Add the findings to the result. Raise RunError if the case cannot be judged."""
     if refusal := next((trace.refusal for trace in run.ranks if trace.refusal), None):
         return replace(result, findings=[found(refusal.cause, None, None, refusal.message, None)])
@@ -128,7 +147,8 @@ def _examine(result: CaseResult, run: Run, investigation: Investigation, explain
     _require_settled_scale(investigation)
     if reason := explain_different_dropout_masks(investigation.evidence):
         return _judge_by_invariants(result, investigation, reason)
-    investigation.run_experiments([x for x in EXPERIMENTS if explained or not x.only_explains])
+    experiments = itertools.takewhile(lambda x: not (until_twins and isinstance(x, MissingTwins)), EXPERIMENTS)
+    investigation.run_experiments([x for x in experiments if explained or not x.only_explains])
     return _with_measurements(_with_diagnosis(result, investigation), investigation, run)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from made_up import evidence, healthy
+from made_up import baseline, evidence, healthy
 from made_up_shadows import deviation, place
 from made_up_verdicts import healthy_reference, judge_made_up
 
@@ -28,6 +28,10 @@ def with_faults(lines, has_bug=False, can_be_kept=True):
         return run.multiply("loss", 1.5, since=8) if left or has_bug else run
 
     return program
+
+
+def without_twins():
+    return replace(baseline().without_bands(), twins=0)
 
 
 def describe(result):
@@ -65,8 +69,27 @@ def test_the_rerun_keeps_only_the_accepted_findings_own_line_or_layer(lab, modul
     assert places == {kept}
 
 
-def test_a_fault_that_shows_only_in_the_curves_still_fails(lab):
-    assert judge_made_up(lab, with_faults([12], has_bug=True), accept=A).cause == "curve"
+@pytest.mark.parametrize("can_be_kept", [True, False])
+def test_twins_on_demand_are_made_only_for_the_run_that_is_judged(lab, can_be_kept):
+    twins = []
+
+    def program(run_plan):
+        run = with_faults([12], can_be_kept=can_be_kept)(run_plan)
+        kept = [Measurement(probe=events.FP32_MODULES, step=1, values={"head": 1.0})]
+        return run.with_probes(*kept) if run_plan.interventions.keep_fp32 else run
+
+    def reference(run_plan):
+        twins.append(run_plan.numerics.twin)
+        return healthy_reference(run_plan)
+
+    result = judge_made_up(lab, program, reference, without_twins(), accept=A)
+    assert (result.cause, {bool(x.exact) for x in twins if x}) == (None, {can_be_kept})
+    assert "the loss curve" in result.checks
+
+
+@pytest.mark.parametrize("make_baseline", [baseline, without_twins])
+def test_a_fault_that_shows_only_in_the_curves_still_fails(lab, make_baseline):
+    assert judge_made_up(lab, with_faults([12], has_bug=True), baseline=make_baseline(), accept=A).cause == "curve"
 
 
 def test_if_the_place_cannot_be_kept_the_curves_are_reported_as_not_judged(lab):
