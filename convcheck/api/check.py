@@ -24,6 +24,7 @@ from convcheck.core.errors import ConvcheckError, NotFp32, RefreshRefused, RunEr
 from convcheck.core.findings import NEEDS_REFERENCE
 from convcheck.core.results import CaseResult, Results
 from convcheck.judge import record
+from convcheck.judge.acceptance import find_acceptance
 from convcheck.judge.checks.nonfinite import is_scale_settling
 from convcheck.judge.fix.remedy import is_fixable
 from convcheck.judge.jobs import Jobs
@@ -83,11 +84,20 @@ def check_command(request: CheckRequest, out: Path, progress: Progress) -> Check
         is_quick = request.quick and not request.fixes  # a remedy is proven by a full check
         plan = plan_check(request.program, precisions, request.steps, is_quick, machine, folder, progress)
         suite = plan.jobs.suite
-        session = _CheckSession(request, plan, folder, began)
-        results = session.run([(suite, suite.cases)])
+        results = _CheckSession(request, plan, folder, began).run([(suite, suite.cases)])
+    request = _drop_unused_acceptances(request, results)
     next_commands = _list_next_commands(request, precisions, plan) if _can_be_kept(plan, results) else []
     fixable = [suite.case(x.name) for x in results.cases if x.outcome == "failed" and is_fixable(x)]
-    return CheckOutcome(results, next_commands, [session.command_line("fix", suite, x) for x in fixable])
+    return CheckOutcome(results, next_commands, [_command_for_case("fix", request, plan, x) for x in fixable])
+
+
+def _drop_unused_acceptances(request: CheckRequest, results: Results) -> CheckRequest:
+    """The suggested commands make a full check, in which an acceptance that a quick one did not use may still match."""
+    if request.quick:
+        return request
+    findings = [x for case in results.cases for x in case.findings]
+    used = [known for known in request.program.accept if any(find_acceptance(x, [known]) for x in findings)]
+    return replace(request, program=replace(request.program, accept=used))
 
 
 def _can_be_kept(plan: Plan, results: Results) -> bool:
@@ -107,6 +117,16 @@ def _list_next_commands(request: CheckRequest, precisions: list[str], plan: Plan
     path = next(x for x in names if not os.path.lexists(x))
     init = request.command_line("init", flags if path == suite.path else [*flags, "--file", str(path)])
     return [init, *list_suite_commands(path, request.placement.device, has_reference=not plan.failed_forcing)]
+
+
+def _command_for_case(subcommand: str, request: CheckRequest, plan: Plan, case: Case) -> str:
+    """Build a command for this case alone, with the steps that were checked."""
+    flags = [] if plan.failure else ["--steps", str(plan.jobs.suite.steps)]
+    flags += ["--precision", case.precision] if case.force_amp else []
+    flags += ["--quick"] if request.quick and subcommand == "check" else []
+    flags += ["--strict"] if request.strict else []
+    flags += ["--threads", str(request.placement.threads)] if request.placement.threads else []
+    return request.command_line(subcommand, flags)
 
 
 class _CheckSession(Session):
@@ -178,17 +198,4 @@ class _CheckSession(Session):
         return super()._store_result(suite, result.with_text(without_suite_advice))
 
     def _reproduce_command(self, suite: Suite, case: Case) -> str:
-        return self.command_line("fix" if self._fixes else "check", suite, case)
-
-    def command_line(self, subcommand: str, suite: Suite, case: Case) -> str:
-        """Build a command for this case alone, with the steps that were checked."""
-        request = self._request
-        flags = [] if self._plan.failure else ["--steps", str(suite.steps)]
-        flags += ["--precision", case.precision] if case.force_amp else []
-        flags += [
-            flag
-            for flag, given in (("--quick", request.quick and subcommand == "check"), ("--strict", request.strict))
-            if given
-        ]
-        flags += ["--threads", str(request.placement.threads)] if request.placement.threads else []
-        return request.command_line(subcommand, flags)
+        return _command_for_case("fix" if self._fixes else "check", self._request, self._plan, case)

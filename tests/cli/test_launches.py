@@ -112,6 +112,12 @@ def test_a_quick_check_has_every_probe_in_one_launch(cli, check, flags, words, p
     assert ("--precision fp16." in done.stdout) == (words == "steps=15")
 
 
+def test_the_suggested_commands_leave_out_an_acceptance_that_matched_nothing(check):
+    done, _ = check("--steps 12 --accept double-softmax@* --accept non-finite@gone", "bf16 softmax")
+    (init,) = re.findall("convcheck init .*", done.stdout)
+    assert ("double-softmax@*" in init, "gone" in init) == (True, False), done.stdout
+
+
 def test_a_quick_check_takes_one_launch_for_each_precision(cli, check):
     done, launches = check("--quick --steps 8 --precision bf16,fp16")
     assert (done.returncode, launches, list(cli.results())) == (0, 2, ["bf16", "fp16"]), done.stdout
