@@ -288,11 +288,12 @@ def _run_with_twin_rounding(
         _map_operand(x, lambda x: twin.round_operand(x, next(dtypes, None))) if at in operator.operands else x
         for at, x in enumerate(args)
     ]
-    if operator.family == "matmul" and operator.added and (args[0].ndim, args[1].ndim) == (1, 2):
-        inputs[0] = twin.round_bias(args[0], rows=len(args[1]))
-    else:
-        inputs = [_map_operand(x, twin.round_added) if at in operator.added else x for at, x in enumerate(inputs)]
-    options = {name: _map_operand(x, twin.round_added) if name in added else x for name, x in kwargs.items()}
+
+    def round_added(tensor: torch.Tensor) -> torch.Tensor:
+        return twin.round_added(tensor, operator.result_size(args) if operator.result_size else None)
+
+    inputs = [_map_operand(x, round_added) if at in operator.added else x for at, x in enumerate(inputs)]
+    options = {name: _map_operand(x, round_added) if name in added else x for name, x in kwargs.items()}
     return _narrow_results(compute(*inputs, **options), operator, twin.round)
 
 
@@ -323,7 +324,7 @@ def _linear_with_rounded_bias(
     """Round the bias of a non-contiguous batch here, because torch then adds it outside the intercepted matmul."""
     is_simple = type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x)
     if is_simple and x.ndim != 2 and not (x.ndim == 3 and x.is_contiguous()):
-        bias = bias + (twin.round_bias(bias.detach(), rows=x.shape[:-1].numel()) - bias.detach())
+        bias = bias + (twin.round_added(bias.detach(), x.shape[:-1].numel() * len(weight)) - bias.detach())
     return linear(x, weight, bias)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,13 +25,18 @@ class Operator:
     """For attention, the kernel's name as users know it."""
     added: tuple[int, ...] = ()
     """Positions of the further arguments that autocast puts in the low precision: biases, states and masks."""
+    result_size: Callable[[Arguments], int] | None = None
+    """For an operator that adds a bias to its result, computes the result's number of elements from the arguments."""
 
 
 def _matmul(left: int, family: str = "matmul") -> Operator:
     def work(args: Arguments, out: torch.Tensor) -> float:
         return float(out.numel() * args[left].shape[-1])
 
-    return Operator(family, (left, left + 1), (0,), work, added=tuple(range(left)))
+    def size(args: Arguments) -> int:
+        return int(args[left].shape[:-1].numel() * (1 if family == "vector" else args[left + 1].shape[-1]))
+
+    return Operator(family, (left, left + 1), (0,), work, added=tuple(range(left)), result_size=size)
 
 
 def _grouped_work(args: Arguments, out: torch.Tensor) -> float:
@@ -46,6 +52,19 @@ def _foreach_work(args: Arguments, outs: list[torch.Tensor]) -> float:
 
 def _convolution_work(inputs: torch.Tensor, weight: torch.Tensor, outputs: torch.Tensor, transposed: bool) -> int:
     return (inputs if transposed else outputs).numel() * weight.shape[1:].numel()
+
+
+def _convolution_size(args: Arguments) -> int:
+    inputs, weight, _, stride, padding, dilation, transposed, output_padding, groups = args[:9]
+
+    def length(axis: int) -> int:
+        # A list of one number applies to every axis.
+        step, pad, gap, extra = (x[axis % len(x)] for x in (stride, padding, dilation, output_padding or [0]))
+        size, reach = inputs.shape[2 + axis], gap * (weight.shape[2 + axis] - 1) + 1
+        return int((size - 1) * step - 2 * pad + reach + extra if transposed else (size + 2 * pad - reach) // step + 1)
+
+    channels = weight.shape[1] * groups if transposed else len(weight)
+    return int(len(inputs) * channels * math.prod(map(length, range(inputs.ndim - 2))))
 
 
 def _attention(kernel: str, backward: bool, longest_key: int | None = None, mask: int | None = None) -> Operator:
@@ -74,7 +93,20 @@ def _rnn(
 
 
 _CONVOLUTION = Operator(
-    "conv", (0, 1), (0,), lambda args, out: _convolution_work(args[0], args[1], out, args[6]), added=(2,)
+    "conv",
+    (0, 1),
+    (0,),
+    lambda args, out: _convolution_work(args[0], args[1], out, args[6]),
+    added=(2,),
+    result_size=_convolution_size,
+)
+_SUMMED_MATMULS = Operator(
+    "matmul",
+    (1, 2),
+    (0,),
+    lambda args, _: args[1].numel() * args[2].shape[-1],
+    added=(0,),
+    result_size=lambda args: args[1].shape[-2] * args[2].shape[-1],
 )
 
 OPERATORS = {
@@ -83,7 +115,7 @@ OPERATORS = {
     "addmm": _matmul(1),
     "_addmm_activation": _matmul(1),
     "baddbmm": _matmul(1),
-    "addbmm": Operator("matmul", (1, 2), (0,), lambda args, _: args[1].numel() * args[2].shape[-1], added=(0,)),
+    "addbmm": _SUMMED_MATMULS,
     "mv": _matmul(0, "vector"),
     "addmv": _matmul(1, "vector"),
     "_scaled_mm": _matmul(0),

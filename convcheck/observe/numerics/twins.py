@@ -57,27 +57,21 @@ class Twin:
     def round_operand(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
         return self._round_weights(tensor) if _is_whole_parameter(tensor) and not fp8 else self.round(tensor, fp8)
 
-    def round_added(self, tensor: torch.Tensor) -> torch.Tensor:
+    def round_added(self, tensor: torch.Tensor, result_size: int | None = None) -> torch.Tensor:
         """Round a tensor that is added and not multiplied: a bias, a recurrent state or a mask.
 
-        This rounds the underlying memory, because attention kernels need a mask's padded or broadcast strides.
+        A bias goes on the grid of the result, which has `result_size` elements. A real format has one grid for both, so
+        small terms that are added to a large bias always round away. With two grids they would sometimes round up, and
+        the twin would keep information that the format loses.
         """
         if not tensor.is_floating_point() or not is_dense(tensor) or not tensor.numel():
             return tensor
+        # Round the underlying memory, because attention kernels need a mask's padded or broadcast strides.
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         memory = tensor.as_strided((span,), (1,))
-        rounded = self.round(memory)
+        rounded = self.round(memory, size=result_size)
         # A mask's lowest finite value must not round to -inf, which would turn a fully masked row into NaN.
         return torch.where(rounded.isinf(), memory, rounded).as_strided(tensor.shape, tensor.stride())
-
-    def round_bias(self, bias: torch.Tensor, rows: int) -> torch.Tensor:
-        """Round a linear layer's bias on the grid of its result, which has `rows` rows.
-
-        A real format has one grid for both, so small terms that are added to a large bias always round away. With two
-        grids they would sometimes round up, and the twin would keep information that the format loses.
-        """
-        rounded = self.round(bias, size=rows * bias.numel())
-        return torch.where(rounded.isinf(), bias, rounded)
 
     def _round_weights(self, tensor: torch.Tensor) -> torch.Tensor:
         """Round and cache weights, which are used several times between updates and never change if frozen."""

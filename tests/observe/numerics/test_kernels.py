@@ -213,17 +213,42 @@ def test_twins_round_what_autocast_rounds_besides_the_factors(name):
         kernels._library._destroy()
 
 
-@pytest.mark.parametrize("index", range(4))
-def test_a_twin_loses_small_terms_beside_a_large_bias_as_the_format_does(index):
-    torch.manual_seed(0)
-    x, weight, bias = torch.randn(50, 4) / 50, torch.randn(30, 4), torch.linspace(600, 900, 30)
+def convolve(function, x_shape, weight_shape, **options):
+    def run(bias):
+        return function(torch.randn(x_shape) / 50, torch.randn(weight_shape) / 3, bias, **options).movedim(1, -1)
+
+    return run
+
+
+# Each adds small terms to a bias of 30 elements, which ends up on the last axis.
+WITH_BIAS = {
+    "linear": lambda bias: functional.linear(torch.randn(50, 4) / 50, torch.randn(30, 4), bias),
+    "baddbmm": lambda bias: torch.baddbmm(bias.view(1, 1, 30), torch.randn(5, 9, 4) / 50, torch.randn(5, 4, 30)),
+    "addbmm": lambda bias: torch.addbmm(bias, torch.randn(2, 50, 2) / 50, torch.randn(2, 2, 30)),
+    "conv1d": convolve(functional.conv1d, (5, 4, 11), (30, 4, 1)),
+    "conv2d": convolve(functional.conv2d, (2, 4, 12, 9), (30, 2, 3, 2), stride=(2, 1), padding=1, dilation=2, groups=2),
+    "conv3d": convolve(functional.conv3d, (2, 1, 6, 7, 8), (30, 1, 2, 2, 2), stride=[2]),
+    "transposed": convolve(
+        functional.conv_transpose2d, (2, 4, 5, 4), (4, 15, 3, 2), stride=2, padding=1, output_padding=(1, 0), groups=2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITH_BIAS)
+def test_a_twin_loses_small_terms_beside_a_large_bias_as_the_format_does(name):
+    def count_distinct_rows():
+        torch.manual_seed(0)
+        return len(WITH_BIAS[name](torch.linspace(600, 900, 30)).reshape(-1, 30).unique(dim=0))
+
+    assert count_distinct_rows() > 1
     with torch.autocast("cpu"):
-        assert len(functional.linear(x, weight, bias).unique(dim=0)) == 1
-    kernels = Kernels(native_half=False, twin=Twin("bf16", index), forbid_tf32=False)
-    try:
-        assert len(functional.linear(x, weight, bias).unique(dim=0)) == 1
-    finally:
-        kernels._library._destroy()
+        assert count_distinct_rows() == 1
+    for index in range(4):
+        kernels = Kernels(native_half=False, twin=Twin("bf16", index), forbid_tf32=False)
+        try:
+            assert count_distinct_rows() == 1
+        finally:
+            kernels._library._destroy()
 
 
 @pytest.mark.parametrize("index", range(8))
