@@ -37,10 +37,14 @@ def fall(loss: Series) -> Fall | None:
     if len(values) < 2:
         return None
     count = max(len(values) // 5, 1)
+    noise = float(jitter(values) * np.sqrt(2 / count))
+    return Fall(float(values[:count].mean()), float(values[-count:].mean()), noise)
+
+
+def jitter(values: Series) -> float:
+    """Estimate the standard deviation between batches, by a median absolute deviation, which spikes do not affect."""
     changes = np.diff(values)
-    # The median absolute deviation is robust to spikes.
-    jitter = np.median(np.abs(changes - np.median(changes))) * MAD_TO_SIGMA / np.sqrt(2)
-    return Fall(float(values[:count].mean()), float(values[-count:].mean()), float(jitter * np.sqrt(2 / count)))
+    return float(np.median(np.abs(changes - np.median(changes))) * MAD_TO_SIGMA / np.sqrt(2))
 
 
 def falls(signals: Signals) -> dict[Signal, Fall]:

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from convcheck.baseline.learning import is_resumed
+import numpy as np
+
+from convcheck.baseline.learning import is_resumed, jitter
 from convcheck.core.findings import Finding, Verdicts, found, scale_text, some
 from convcheck.core.formats import HALF_DTYPES, MIN_TRAINING_SHARE, name_of
 from convcheck.judge.checks.clipping import find_clipping_difference
@@ -42,6 +44,8 @@ _CANCELLED_LOSS = 1e-3
 """A loss below this share of its gradient's norm is a sum whose terms cancel, as GRPO's is at its first step."""
 _RECOVERED_FACTOR = 2.0
 """A run whose last loss is within this many times its first has recovered."""
+_SCATTER_SIGMAS = 3
+"""So has a noisy one that comes back to its first loss, and ends within this many standard deviations of it."""
 _UNSEEN_BY_SCALER = (
     "The loss scale is already dynamic, but a scaler checks and unscales only `.grad`, and not values that a hook "
     "takes from the backward pass. Use bf16, which needs no loss scale."
@@ -337,18 +341,29 @@ def blow_up_step(ranks: list[Trace]) -> int | None:
     losses = [(step.step, step.loss) for step in trace.steps if step.loss is not None]
     if not losses:
         return None
+    values, quarter, has_trained = [loss for _, loss in losses], max(len(losses) // 4, 1), is_resumed(ranks[0])
     # A converged loss can differ tenfold between batches, so a resumed run's start and end are each several steps.
-    count = max(len(losses) // 4, 1) if is_resumed(ranks[0]) else 1
-    start, end = max(abs(loss) for _, loss in losses[:count]), min(loss for _, loss in losses[-count:])
+    start = max(map(abs, values[: quarter if has_trained else 1]))
     # The first value of a signed loss may be near zero. Its gradient then shows how large the loss is meant to be.
     gradient = next((math.hypot(*x.gradients.values()) for x in trace.applied), 0.0)
     if start < _CANCELLED_LOSS * gradient or any(loss < 0 for _, loss in losses):
         start = max(start, gradient)
     # A loss that jumps straight to inf has not climbed there. That is one operator's fault.
     high = [step for step, loss in losses if math.inf > loss > _BLOW_UP_FACTOR * start > 0]
-    if not high or end <= _RECOVERED_FACTOR * start:
+    if not high:
         return None
-    return high[0]
+    scatter = _measure_scatter(values)
+    has_come_back = min(values[-quarter:]) <= max(_RECOVERED_FACTOR, scatter) * start
+    ends_low = has_trained or values[-1] <= max(_RECOVERED_FACTOR, scatter**_SCATTER_SIGMAS) * start
+    return None if has_come_back and ends_low else high[0]
+
+
+def _measure_scatter(losses: list[float]) -> float:
+    """Return the typical factor between the losses of two batches. For a saturated softmax it can be ten."""
+    logarithms = np.log([loss for loss in losses if 0 < loss < math.inf])
+    if len(logarithms) < 2 or min(losses) < 0:
+        return 1.0
+    return float(np.exp(math.sqrt(2) * jitter(logarithms)))
 
 
 def failing_step(ranks: list[Trace]) -> int | None:

@@ -277,6 +277,16 @@ def test_a_loss_diverges_if_it_climbs_tenfold_and_does_not_come_back(peak, end, 
     assert summary(check_blow_up(evidence(run))) == ([("curve", 6, None, "failure")] if diverges else [])
 
 
+@pytest.mark.parametrize(("since", "factor", "diverges"), [(1, 1, False), (10, 1e4, True), (20, 1e4, True)])
+def test_the_scatter_of_a_saturated_loss_is_no_divergence(since, factor, diverges):
+    """These are from a healthy contrastive loss. Its last value is over 200 times its first."""
+    losses = [61, 6.4, 32, 240, 24, 14, 43, 3.8, 81, 1200, 98, 210, 110, 21, 58, 1.2, 73, 1100, 460, 14000]
+    run = healthy()
+    for record, loss in zip(run.records, losses, strict=True):
+        record.loss = loss * (factor if record.step >= since else 1)
+    assert bool(summary(check_blow_up(evidence(run)))) == diverges
+
+
 @pytest.mark.parametrize(("error", "step", "expected"), [(0.11, 6, []), (0.09, 6, UNSTABLE), (0.11, 7, UNSTABLE)])
 def test_precision_is_not_cleared_where_a_line_lost_it_before(error, step, expected):
     run = climbing(20, 20)
