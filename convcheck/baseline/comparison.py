@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convcheck.baseline.bands import ALARM, DRIFT_ALARM, DRIFT_STEPS, Band
 from convcheck.trace.signals import LOSS, Series, Signal, Signals
+
+_LIMITS = {True: DRIFT_ALARM, False: ALARM}
+"""The largest healthy |z|, by whether it is a drift."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +82,34 @@ class Comparison:
                 if name in self._scores(drift)
             ]
         result = {}
-        for limit, drift in ((DRIFT_ALARM, True), (ALARM, False)):
+        for drift, limit in _LIMITS.items():
             for name, z in self._scores(drift).items():
                 outside = np.abs(z) > limit
-                for rerun in self.confirming:  # a rerun with no value at that step does not veto it
-                    outside &= ~(rerun._scores(drift).get(name, np.nan) * np.sign(z) < limit / 2)
+                for rerun in self.confirming:
+                    outside &= ~self._is_vetoed_by(rerun, name, drift)
                 if outside.any():
                     result[name] = self.departure(name, int(outside.argmax()) + 1, drift)
         return sorted(result.values(), key=lambda departure: (departure.step, -abs(departure.z)))
+
+    def _is_vetoed_by(self, rerun: Comparison, name: Signal, drift: bool) -> NDArray[np.bool_]:
+        """At each step, whether the rerun goes less than halfway to the limit. With no value there, it cannot veto."""
+        along = rerun._scores(drift).get(name, np.nan) * np.sign(self._scores(drift)[name])
+        return np.less(along, _LIMITS[drift] / 2)
+
+    def count_vetoes(self, departure: Departure) -> int:
+        name, drift = departure.signal, departure.drift
+        return sum(bool(self._is_vetoed_by(x, name, drift)[departure.step - 1]) for x in self.confirming)
+
+    @property
+    def peak(self) -> Departure:
+        """The deviation that `band_used` measures, whether or not it counts as a departure."""
+        shares = {
+            (name, drift): np.nan_to_num(np.abs(z)) / limit
+            for drift, limit in _LIMITS.items()
+            for name, z in self._scores(drift).items()
+        }
+        name, drift = max(shares, key=lambda x: shares[x].max())
+        return self.departure(name, int(shares[name, drift].argmax()) + 1, drift)
 
     @property
     def first(self) -> Departure | None:
@@ -102,7 +126,7 @@ class Comparison:
 
     @property
     def band_used(self) -> float:
-        """The largest deviation, as a share of its limit. A value above 1 is a departure."""
+        """The largest deviation, as a share of its limit. A value above 1 is a departure, if reruns confirm it."""
         return max(_peak(self.z.values()) / ALARM, _peak(self.drifts.values()) / DRIFT_ALARM)
 
 

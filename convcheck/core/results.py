@@ -118,7 +118,7 @@ class CaseResult:
     """The precisions in which the matmuls and convolutions were observed to run."""
     notes: list[str] = field(default_factory=list)
     band_used: float | None = None
-    """The largest deviation of any signal, as a share of the deviation that would fail the case."""
+    """The largest deviation of any signal, as a share of its band. Over 1 in a pass, a note or a warning says why."""
     skipped_steps: list[int] = field(default_factory=list)
     seeds: int = 1
     seeds_failed: int = 0

@@ -74,11 +74,13 @@ def _describe_peak(sizes: number_range.Sizes) -> str:
 
 
 def _notes_on_chance(comparison: Comparison) -> Iterator[Note]:
-    if not comparison.confirming or comparison.departures:
+    """Explain why a case passes although it used more than its band, for the signal that used the most."""
+    if not comparison.confirming or comparison.departures or comparison.band_used <= 1:
         return
-    if first := Comparison(comparison.signals, comparison.bands).first:
-        left = f"At step {first.step}, {first.signal.in_words} left the range that rounding explains."
-        yield Note("chance", f"{left} That was chance, because reruns with different rounding do not show it.")
+    peak, reruns = comparison.peak, len(comparison.confirming)
+    left = f"At step {peak.step}, {peak.signal.in_words} used {percent(comparison.band_used)} of its band."
+    vetoes = f"{comparison.count_vetoes(peak)} of {reruns} did not"
+    yield Note("chance", f"{left} That is a failure only if all reruns with other rounding show it too, and {vetoes}.")
 
 
 def _notes_on_kernels(case: Case, trace: Trace) -> Iterator[Note]:

@@ -295,7 +295,7 @@ def _describe_band_use(chart: Chart, shares: Series, departure: Departure | None
         return "No step could be compared with the band."
     if departure is None and np.nanmax(shares) > 1:
         step = np.flatnonzero(shares > 1)[0] + 1
-        return f"Leaves its band at step {step} by chance: reruns with other rounding noise stay inside."
+        return f"Leaves its band at step {step}, but further runs did not confirm that as a fault."
     if departure is None:
         return f"Stays in its band, and uses {text.format_band_share(np.nanmax(shares))} of it."
     if departure.drift:

@@ -315,6 +315,8 @@ def _conclude_pass(case: CaseResult) -> str:
     gap = "" if case.loss_gap is None else f", with a loss gap of {_loss_gap_and_share(case)}"
     terms = f", apart from intended differences in {', '.join(case.intended)}" if case.intended else ""
     terms += f", while {some([f'`{x}`' for x in case.keep_fp32])} ran in fp32" if case.keep_fp32 else ""
+    if case.notes_of("chance"):
+        terms += " (it left a band, but reruns with other rounding did not confirm that)"
     if doubts:
         unproven = f", so this does not show that {case.precision} is safe to switch on" if case.force_amp else ""
         return f"{case.precision} training passed over {extent}{gap}{terms}{but}{unproven}"

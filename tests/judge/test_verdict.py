@@ -139,7 +139,7 @@ def test_a_departure_that_disappears_with_different_rounding_is_only_a_note(lab)
     result = judge_made_up(lab, jumping_by_chance)
     assert (result.outcome, result.band_used > 1) == ("passed", True)
     assert result.findings == []
-    assert [note.startswith("At step 9, the loss") for note in result.notes_of("chance")] == [True]
+    assert [note.startswith("At step 10, the loss") for note in result.notes_of("chance")] == [True]
 
 
 def test_a_chance_departure_hides_no_later_fault(lab):

@@ -190,6 +190,11 @@ def test_an_expected_failure_and_an_intended_difference_are_said():
     assert "intended differences in schedule" in conclude(replace(PASSED, intended=["schedule"]))
 
 
+def test_a_pass_beyond_its_band_says_why_in_its_conclusion():
+    beyond = replace(PASSED, band_used=5.1).with_notes([Note("chance", "At step 2, the loss used 510% of its band.")])
+    assert "did not confirm" in conclude(beyond) and "did not confirm" not in conclude(PASSED)
+
+
 def test_a_log_says_whether_it_had_a_reference():
     log = CaseResult("c", "passed", precision="", steps=2000)
     assert "2,000" in conclude(log) and "no reference" in conclude(log)

@@ -299,6 +299,16 @@ def test_a_direction_error_by_chance_is_a_note():
     assert "chance" not in [x.kind for x in notes_on(Case(name="x"), seen, fails=True)]
 
 
+def test_the_note_on_a_pass_gives_the_largest_deviation_and_the_reruns_that_lack_it():
+    def jumping():
+        return healthy().multiply("loss", 1.5, since=5, until=5).multiply("loss", 3, since=9, until=9)
+
+    seen = evidence(jumping(), reruns=[rerun(Purpose.CONFIRMING, x) for x in (jumping(), jumping(), healthy())])
+    (note,) = (x.text for x in notes_on(Case(name="x"), seen) if x.kind == "chance")
+    assert note.startswith(f"At step 9, the loss used {seen.comparison.band_used:,.0%} of its band")
+    assert "1 of 3 did not" in note
+
+
 @pytest.mark.parametrize(("distance", "way", "fails"), [(0.013, 1, True), (0.012, 1, False), (0.3, -1, False)])
 def test_confirming_reruns_must_go_half_as_far_the_same_way(distance, way, fails):
     reruns = [rerun(Purpose.CONFIRMING, healthy().turn("gradient", distance, way=way))]
