@@ -53,7 +53,8 @@ def _check_losses(log: Log) -> list[Finding]:
         findings += _check_frozen_held_out(held_out.curve, loss.curve)
     if loss:
         stuck = list(_check_collapse(loss.curve, log.gradient)) or _check_final_zeros(loss.curve, log.gradient)
-        findings += [*_check_blow_up(loss), *stuck] or _check_progress(loss.curve)
+        rises = [_excuse_harmless_rise(x, held_out) for x in _check_blow_up(loss)]
+        findings += [*rises, *stuck] or _check_progress(loss.curve)
     return findings
 
 
@@ -66,6 +67,20 @@ def _excuse_rise(finding: Finding, curve: Curve, has_peers: bool) -> Finding:
     if abs(curve.values[0]) < _ROUNDED_ZERO:
         return as_warning(finding, "A loss that starts at 0, as GRPO's does, can rise in a healthy run.")
     return finding
+
+
+def _excuse_harmless_rise(finding: Finding, held_out: Smoothed | None) -> Finding:
+    """Only warn of a training loss that rises without harm to the held-out loss, as when a term is ramped up."""
+    if finding.severity != "failure" or not held_out or held_out.curve.unit != finding.unit:
+        return finding
+    is_before = held_out.curve.steps < (finding.step or 0)
+    before, later = held_out.curve.values[is_before], held_out.curve.values[~is_before]
+    # Averaged weights hide a blow-up for a while, and a best loss so far hides it for good.
+    if not len(before) or len(later) < max(len(before), _PERSISTENT) or _find_plateau(held_out.curve, 0) is not None:
+        return finding
+    if np.median(later[-_PERSISTENT:]) > before.min() + _ABOVE_BEST * abs(before.min()):
+        return finding
+    return as_warning(finding, f"{held_out.curve.name} does not rise with it, so this may be by design.")
 
 
 def _excuse_one_held_out(finding: Finding, part: Log, parts: list[Log]) -> Finding:

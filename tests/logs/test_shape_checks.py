@@ -147,6 +147,14 @@ def test_a_held_out_loss_that_blows_up_with_training_is_not_blamed():
     assert found(log(broken, 100, held_out=broken)) == [("blow-up", "failure")]
 
 
+def test_a_rise_that_long_leaves_the_held_out_loss_unharmed_is_a_warning():
+    ramped = after(500, LOSS, 100 * LOSS)
+    assert found(log(ramped, 50, held_out=LOSS)) == [("blow-up", "warning")]
+    best_so_far = after(500, LOSS, LOSS[499])
+    assert ("blow-up", "failure") in found(log(ramped, 50, held_out=best_so_far))
+    assert ("blow-up", "failure") in found(log(after(1800, LOSS, 100 * LOSS), 50, held_out=LOSS))
+
+
 @pytest.mark.parametrize("last", [3, 10, 20])
 def test_an_explosion_at_the_very_end_fails_with_its_size(last):
     (failure,) = verdict.judge(log(after(2001 - last, LOSS, 5e5 * LOSS)), [])[0].failures
