@@ -49,9 +49,9 @@ def report(rounds: tuple[Ratio, ...]) -> bool:
     median = sorted(rounds, key=lambda ratio: ratio.value)[len(rounds) // 2]
     is_met = median.value <= median.target
     measured = f"{median.ours:.4g} ÷ {median.theirs:.4g} {median.unit}"
-    each = ", ".join(f"{x.value:.2f}" for x in rounds)
+    each = ", ".join(f"{x.value:.3f}" for x in rounds)
     verdict = f"≤ {median.target:g}, {'met' if is_met else 'missed'}"
-    print(f"| {median.name} | {median.value:.2f} | {measured} | {each} | {verdict} |", flush=True)
+    print(f"| {median.name} | {median.value:.3f} | {measured} | {each} | {verdict} |", flush=True)
     return is_met
 
 
