@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import tempfile
 import time
@@ -66,10 +67,13 @@ def _follow_job(command: list[str], max_loss_gap: float, folder: Path, out: Path
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     secrets = Secrets([os.environ], [command])
     try:
+        gc.disable()  # collections would take a fifth of the time of the imports
         from convcheck.judge.monitor import Monitor, SampleReader
 
         monitor, reader, reporter = Monitor(max_loss_gap), SampleReader(folder), _Reporter(command, secrets, out, say)
         reporter.update(monitor, has_news=True)
+        gc.freeze()
+        gc.enable()
         while not job.has_ended(_POLL_SECONDS):
             reporter.update(monitor, has_news=reader.read_into(monitor))
         reader.read_into(monitor, is_last=True)

@@ -13,10 +13,10 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -92,8 +92,9 @@ class SkippedLosses:
             return False
         if torch.compiler.is_compiling() or in_fake_mode() or in_transform() or not tensor.is_floating_point():
             return False
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        caller = next((x for x in frames if not x.f_code.co_filename.startswith(_BETWEEN)), None)
+        caller: FrameType | None = sys._getframe()
+        while caller and caller.f_code.co_filename.startswith(_BETWEEN):
+            caller = caller.f_back
         return caller is not None and not is_observer_frame(caller)
 
     def note(self, tensor: torch.Tensor) -> None:

@@ -60,7 +60,10 @@ def guarded(method: Method) -> Method:
         if Probing.active:  # a probe is running the job's code, and handles any exception
             return method(self, *args)
         try:
-            with self.interceptor.paused():
+            if self.sample:
+                with self.interceptor.paused():
+                    result = method(self, *args)
+            else:
                 result = method(self, *args)
             if self.sample:
                 self._connect()
@@ -127,12 +130,12 @@ class Sampler:
     def before_backward(self, tensors: Any, gradients: Any) -> None:
         if self._thread is None or self._is_capturing():
             return
-        roots = as_list(tensors)
+        roots, call = as_list(tensors), self._last_batch.call
+        self.skips.begin_backward()
         if len(roots) == 1 and not self._has_final_gradients and is_loss(loss := local_tensor(roots[0])):
-            self._losses.current.add_loss(reading := Reading(loss), self._last_batch.call)
+            self._losses.current.add_loss(reading := Reading(loss), call)
             if reading.is_known_non_finite and not self._tail_search and not self._losses.has_ruined_weights:
                 self._tail_search = TailSearch(roots[0], self._loss_tail, self._steps + 1)
-        self.skips.begin_backward()
         if self.sample:
             seeds = [None] * len(roots) if gradients is None else as_list(gradients)
             self._open_call.enter_context(self.sample.backward(roots, seeds))
