@@ -145,15 +145,18 @@ def check_fp16_growth(evidence: Evidence) -> Verdicts:
 
 
 def _predict_overflow_step(by_step: dict[int, float]) -> float | None:
-    """Extrapolate steady growth along a straight line."""
+    """Extrapolate steady growth along a straight line, or as an exponential if that fits better."""
     steps, values = list(by_step), list(by_step.values())
     if len(steps) < _MIN_SAMPLES or values[-1] <= values[0]:
         return None
-    if statistics.correlation(steps, list(map(math.log, values))) < _STEADY_CORRELATION:
+    logarithms = list(map(math.log, values))
+    if (steadiness := statistics.correlation(steps, logarithms)) < _STEADY_CORRELATION:
         return None
     slope = statistics.linear_regression(steps, values).slope
     if slope * _HORIZON * steps[-1] <= FP16_MAX - values[-1]:
         return None
+    if steadiness > statistics.correlation(steps, values):
+        return steps[-1] + math.log(FP16_MAX / values[-1]) / statistics.linear_regression(steps, logarithms).slope
     return steps[-1] + (FP16_MAX - values[-1]) / slope
 
 

@@ -153,6 +153,11 @@ def test_the_warning_gives_the_line_the_size_and_the_step_of_the_overflow():
     assert all(x in finding.seen for x in ("20,000 at step 20", "31%", "near step 66"))
 
 
+def test_exponential_growth_overflows_sooner_than_a_straight_line_would():
+    finding = the_finding(check_fp16_growth(evidence(with_sizes(lambda step: 65504 * 1.2 ** (step - 35)))))
+    assert "near step 35" in finding.seen
+
+
 @pytest.mark.parametrize(("slope", "expected"), [(125, []), (127, WARNS)])
 def test_a_trend_counts_for_25_times_the_length_of_the_run(slope, expected):
     assert judge_growth(with_sizes(lambda step: slope * step)) == expected
