@@ -11,9 +11,9 @@ value is copied ahead of the program's own read. A test inside a compiled graph 
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -29,7 +29,7 @@ from convcheck.observe.shards import local_tensor
 from convcheck.observe.source import find_running_call, is_observer_frame
 from convcheck.observe.tensors import in_fake_mode, is_plain
 from convcheck.observe.wrapping import Probing, skip_frames_of
-from convcheck.trace.events import RECENT_BATCHES, Call, SkippedLoss
+from convcheck.trace.events import Call, SkippedLoss
 
 _TESTS = ("isfinite", "isnan", "isinf")
 _READS = ("item", "__float__", "tolist", "numpy", "__ne__")
@@ -37,7 +37,7 @@ _BETWEEN = (torch.__path__[0], __file__, dispatch.__file__, wrapping.__file__)
 """The files whose frames lie between this one and the code that tests a value."""
 _MAX_SUSPECTS = 16
 _UNSURE_IN_A_ROW = 8
-"""A value that may be only a metric or an activation counts once this many batches in a row have had no backward."""
+"""A value that may not be a loss counts only if it recurs this often, beyond what is usual, with no backward pass."""
 
 
 class _Suspect(NamedTuple):
@@ -61,8 +61,9 @@ class SkippedLosses:
         self._callees: set[int] = set()
         """The ids of the model and of the compiled functions that have run since the last backward pass."""
         self._suspects: list[_Suspect] = []
-        self._recent: deque[bool] = deque(maxlen=RECENT_BATCHES)
         self._first_step = self._count = self._in_a_row = self._uncounted = 0
+        self._usual_in_a_row: int | None = None
+        """The most calls with such a value that a backward pass has followed, as when NaN targets are masked."""
         self._latest: SkippedLoss | None = None
         self._trains_in_eval_mode = False
 
@@ -126,7 +127,7 @@ class SkippedLosses:
     def begin_backward(self) -> None:
         if call := self._last_batch.call:
             self._trains_in_eval_mode = not call.model.training
-        self._recent.append(False)
+        self._usual_in_a_row = max(self._usual_in_a_row or 0, self._uncounted)
         self._suspects, self._callees, self._last_batch.call, self.is_open = [], set(), None, False
         self._in_a_row = self._uncounted = 0
 
@@ -148,16 +149,15 @@ class SkippedLosses:
             return None
         losses = [x.loss for x in suspects if x.loss is not None]
         self._in_a_row, self._uncounted = self._in_a_row + 1, self._uncounted + 1
-        if not losses and not ends_run and self._in_a_row < _UNSURE_IN_A_ROW:
+        usual = math.inf if self._usual_in_a_row is None else self._usual_in_a_row
+        if not losses and not ends_run and self._in_a_row < _UNSURE_IN_A_ROW + 2 * usual:
             return None
-        self._recent.extend([True] * self._uncounted)
         self._first_step, self._count, self._uncounted = self._first_step or step, self._count + self._uncounted, 0
         self._latest = SkippedLoss(
             step=step,
             first_step=self._first_step,
             count=self._count,
             in_a_row=self._in_a_row,
-            recent=sum(self._recent),
             ends_run=ends_run,
             test=next((x for x in suspects if x.loss is not None), suspects[-1]).call,
         )

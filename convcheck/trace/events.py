@@ -30,8 +30,8 @@ BY_HAND = "by hand"
 """The `optimizer_class` of a program that updates its weights itself, with no torch optimizer."""
 DIRECTION_STEPS = 3
 """Directions are measured at this many of the first applied steps. The third is the first with real momentum."""
-RECENT_BATCHES, MOST_SKIPPED_BATCHES = 32, 16
-"""A program that skips this many of its recent batches for an inf or NaN loss has all but stopped training."""
+MOST_SKIPPED_BATCHES = 16
+"""A program that skips this many batches in a row for an inf or NaN loss has stopped training."""
 WEIGHT_CHANGE_STEPS = 16
 """Weight changes are summed over this many applied steps, enough to detect updates of 0.1 rounding intervals."""
 
@@ -379,8 +379,7 @@ class SkippedLoss:
     count: int
     """The number of such batches since `first_step`."""
     in_a_row: int
-    recent: int
-    """Their number among the last `RECENT_BATCHES` batches."""
+    """Their number since the last backward pass."""
     ends_run: bool
     """Whether the program ended before another batch began."""
     test: Call | None = None

@@ -84,7 +84,7 @@ scaler = torch.amp.GradScaler(device, float(words.get("scale", 256)), growth_int
 def compute_loss(x, y):
     with torch.autocast(device, dtype, enabled="fsdp" not in words and "half_weights" not in words):
         if "masked" in words:
-            mask = torch.ones(32) * (x[0, 0, 0] < 20)
+            mask = x.new_ones(32) * (x[0, 0, 0] < 20)
             return (F.cross_entropy(model(x).float(), y, reduction="none") * mask).sum() / mask.sum()  # masked
         return F.cross_entropy(model(x).float(), y)
 
@@ -136,6 +136,9 @@ for step in range(1, int(words.get("steps", 9)) + 1):
             if "twice" in words:  # as a GAN calls its critic, with a metric in between
                 (loss.detach() * math.nan).item()
                 loss = loss + compute_loss(-x, y)
+            for _ in range(int(words.get("rollout", 0))):  # many calls for one backward pass, with missing targets
+                error = model(x).float() - torch.where(x[:, 0, :1] > 1, math.nan, 0)
+                loss = loss + 0.01 * error[~error.isnan()].square().mean()
             if "skips" in words and IS_BAD[words["skips"]](loss):
                 break
             scaler.scale(loss / parts).backward()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from convcheck.core.findings import Verdicts, found
 from convcheck.judge.checks.nonfinite import advise_on_origin, describe_origin
 from convcheck.judge.evidence import Evidence
-from convcheck.trace.events import MOST_SKIPPED_BATCHES, RECENT_BATCHES, SkippedLoss
+from convcheck.trace.events import MOST_SKIPPED_BATCHES, SkippedLoss
 
 _HOW_TO_TRACE = (
     "Check the batch of that step. To have the operator named, make the program raise there: convcheck then runs "
@@ -37,15 +37,13 @@ def check_skipped_losses(evidence: Evidence) -> Verdicts:
 def is_fatal(skip: SkippedLoss) -> bool:
     """A program that has gone on after a skip before has not ended because of one that was its last batch."""
     is_one_more = skip.in_a_row == 1 < skip.count
-    return skip.recent >= MOST_SKIPPED_BATCHES or (skip.ends_run and not is_one_more)
+    return skip.in_a_row >= MOST_SKIPPED_BATCHES or (skip.ends_run and not is_one_more)
 
 
 def _describe(skip: SkippedLoss, at: str) -> str:
     finds = f"The program finds an inf or NaN{at}"
-    if skip.recent >= MOST_SKIPPED_BATCHES:
-        share = f"{skip.in_a_row} batches in a row" if skip.in_a_row >= skip.recent else None
-        share = share or f"{skip.recent} of the last {RECENT_BATCHES} batches"
-        return f"{finds} in {share}, and skips their backward passes, which leaves too little training."
+    if skip.in_a_row >= MOST_SKIPPED_BATCHES:
+        return f"{finds} in {skip.in_a_row:,} batches in a row, and skips their backward passes, so training stalls."
     if is_fatal(skip):
         return f"{finds}, and ends without another backward pass."
     if skip.count == 1:

@@ -105,7 +105,7 @@ class SkippedLossOriginProbe(NonFiniteOriginProbe):
     def _begin_forward(self, model: nn.Module | None) -> None:
         if skip := self._skips.begin_forward(model, self._step):
             self._report_skip(skip)
-            if skip.event.recent >= MOST_SKIPPED_BATCHES:
+            if skip.event.in_a_row >= MOST_SKIPPED_BATCHES:
                 self._stop_run()
 
     def _at_exit(self) -> None:

@@ -364,16 +364,16 @@ class Sampler:
         return not self._losses.has_ruined_weights and bool(find_non_finite(gradients))
 
     def _follow_skip(self, skip: Skip) -> None:
-        """The job goes on, so its model must not run again. If it skips many batches, the next ones are traced."""
-        self._skip_origin = self._find_traced_origin(skip) or self._skip_origin
+        """The job goes on, so its model must not run again. If it keeps skipping, the next batches are traced."""
+        new_origin = self._find_traced_origin(skip)
+        self._skip_origin = new_origin or self._skip_origin
         self._close_sample()  # its measurements would be those of the skipped batch
-        count, recent = skip.event.count, skip.event.recent
-        is_lost = recent >= MOST_SKIPPED_BATCHES
-        if count.bit_count() == 1 or (is_lost and not self._has_reported_lost_training):
+        count, in_a_row = skip.event.count, skip.event.in_a_row
+        is_lost = in_a_row >= MOST_SKIPPED_BATCHES
+        if new_origin or count.bit_count() == 1 or (is_lost and not self._has_reported_lost_training):
             self._has_reported_lost_training |= is_lost
             self._write_skip(skip)
-        is_frequent = recent >= MOST_SKIPPED_BATCHES / 2 and not self._has_reported_lost_training
-        self._is_tracing = is_frequent and self._can_trace() and self._skip_origin is None
+        self._is_tracing = in_a_row >= _RECURRING and self._skip_origin is None and self._can_trace()
         if self._is_tracing:
             self._begin_sample_if_due()
 

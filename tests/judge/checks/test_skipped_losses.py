@@ -9,8 +9,8 @@ from convcheck.trace.reader import Trace
 
 def judge(*skips):
     monitor = Monitor()
-    for count, in_a_row, recent, ends_run in skips:
-        counts = {"count": count, "in_a_row": in_a_row, "recent": recent}
+    for count, in_a_row, ends_run in skips:
+        counts = {"count": count, "in_a_row": in_a_row}
         skip = SkippedLoss(step=90, first_step=7, ends_run=ends_run, test=Call(source="train.py:12"), **counts)
         monitor.add_losses(Trace(probes=[skip]))
     (finding,) = monitor.result().findings
@@ -18,21 +18,21 @@ def judge(*skips):
 
 
 @pytest.mark.parametrize(
-    ("count", "in_a_row", "recent", "ends_run", "severity"),
+    ("count", "in_a_row", "ends_run", "severity"),
     [
-        (1, 1, 1, False, "warning"),
-        (900, 15, 15, False, "warning"),
-        (16, 1, 16, False, "failure"),
-        (1, 1, 1, True, "failure"),
-        (9, 5, 5, True, "failure"),  # it gave up after five in a row
-        (9, 1, 1, True, "warning"),  # its last batch was one more of those that it skips
+        (1, 1, False, "warning"),
+        (900, 15, False, "warning"),
+        (16, 16, False, "failure"),
+        (1, 1, True, "failure"),
+        (9, 5, True, "failure"),  # it gave up after five in a row
+        (9, 1, True, "warning"),  # its last batch was one more of those that it skips
     ],
 )
-def test_a_rare_skip_is_a_warning_at_the_programs_own_test(count, in_a_row, recent, ends_run, severity):
-    finding = judge((count, in_a_row, recent, ends_run))
+def test_a_rare_skip_is_a_warning_at_the_programs_own_test(count, in_a_row, ends_run, severity):
+    finding = judge((count, in_a_row, ends_run))
     assert (finding.cause, finding.severity, finding.source) == ("non-finite", severity, "train.py:12")
 
 
 def test_a_later_count_replaces_a_warning_but_not_a_failure():
-    assert "in 40 batches" in judge((1, 1, 1, False), (40, 1, 1, False)).seen
-    assert judge((1, 1, 1, False), (17, 16, 16, False), (32, 1, 1, False)).severity == "failure"
+    assert "in 40 batches" in judge((1, 1, False), (40, 1, False)).seen
+    assert judge((1, 1, False), (17, 16, False), (32, 1, False)).severity == "failure"

@@ -12,6 +12,7 @@ HEALTHY = [
     "ddp parts=2",
     "compile=model bn",
     "twice careless skips=isfinite steps=20",
+    "rollout=18 steps=4",
 ]
 SLOW_HEALTHY = ["fsdp", "compile=step", "compile=layer ddp checkpoint=other", "compile=model backend=inductor"]
 SABOTAGE = "at=3 do=import convcheck.observe.{0} as x; x.{1} = lambda *args, **kwargs: {2}"
@@ -102,7 +103,7 @@ def test_so_is_one_on_a_gpu(tmp_path_factory, gpu):
 
 @pytest.mark.slow
 def test_a_skipped_batch_is_seen_on_a_gpu(tmp_path, gpu):
-    (job,) = run_jobs(tmp_path, [f"device=cuda exp {ONE_BATCH} skips=isfinite"], every=4).values()
+    (job,) = run_jobs(tmp_path, [f"device=cuda masked {ONE_BATCH} skips=isfinite"], every=4).values()
     assert job.findings == [("non-finite", line_of("isfinite"))]
 
 
