@@ -48,6 +48,11 @@ class Signs(torch.optim.Optimizer):
             weight -= self.defaults["lr"] * weight.grad / (weight.grad.abs() + 0.01)
 
 
+if kind == "taught":  # a matmul makes the labels, before the model exists
+    dtype = torch.bfloat16 if on("bf16") and on("half_labels") else torch.float32
+    samples = torch.randn(3200, 8, generator=source)
+    answers = ((samples + 10).to(dtype) @ (torch.eye(8, 4) + 1).to(dtype)).argmax(1)
+    lessons = zip(samples.split(32), (answers.roll(1) if on("other_labels") else answers).split(32), strict=True)
 net, state = Net(), torch.zeros(32, 16)
 if on("frozen_experts"):
     net.experts.requires_grad_(False)
@@ -58,7 +63,7 @@ if on("signs"):
 scaler = torch.amp.GradScaler("cpu", 2.0**20 if on("skips") else 1 if on("no_scale") else 1024, enabled=on("fp16"))
 for _ in range(100):
     x = torch.randn(32, 8, generator=source)
-    labels = x[:, :4].argmax(1)
+    x, labels = next(lessons) if kind == "taught" else (x, x[:, :4].argmax(1))
     with torch.autocast("cpu", torch.float16 if on("fp16") else torch.bfloat16, enabled=on("fp16") or on("bf16")):
         if kind == "sampled":  # it learns from those of its own actions that were rewarded
             with torch.no_grad():

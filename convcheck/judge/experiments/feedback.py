@@ -93,7 +93,7 @@ class ResampledTwins(Experiment):
             return
         use_own_twins(investigation, replace(investigation.twin, other_draws=True))
         seen = (
-            "Rounding changed the data that the model samples for itself. The bands therefore come from twins (runs "
+            "Rounding changed the data that the program makes for itself. The bands therefore come from twins (runs "
             "of the reference with rounding added) that draw other samples, and they show only large faults."
         )
         investigation.notes.append(Note("twins", seen))

@@ -20,6 +20,7 @@ from convcheck.observe.interventions.replay import Replay
 from convcheck.observe.interventions.settings import Bf16Autocast, InitialScale
 from convcheck.observe.interventions.twin_variants import (
     CompiledTwin,
+    ExactSetUp,
     Fp32Twin,
     OtherDraws,
     OtherWeights,
@@ -32,6 +33,8 @@ from convcheck.trace.run_plan import RunPlan
 def create_interventions(run_plan: RunPlan, kernels: Kernels) -> list[Intervention]:
     requested, settings, twin = run_plan.interventions, run_plan.interventions.settings, run_plan.numerics.twin
     needs_scaler = settings.loss_scale or (requested.force_amp and FORMATS[requested.force_amp].needs_scale)
+    # These twins model a case whose rounding changes its data. Such a case may also prepare them in half precision.
+    varies_data = twin and (twin.other_weights or twin.other_draws)
     candidates = [
         Plant(requested.plant) if requested.plant else None,
         Replay(requested.replay) if requested.replay else None,
@@ -41,6 +44,7 @@ def create_interventions(run_plan: RunPlan, kernels: Kernels) -> list[Interventi
         ForcedScaling(settings.loss_scale) if needs_scaler else None,
         InitialScale(settings.loss_scale) if settings.loss_scale else None,
         Bf16Autocast() if settings.bf16_autocast else None,
+        ExactSetUp(kernels.twin) if kernels.twin and not varies_data else None,
         CompiledTwin(kernels.twin) if kernels.twin else None,
         Fp32Twin(kernels.twin, twin.until) if twin and twin.until and kernels.twin else None,
         ExactModules(kernels.twin, twin.exact) if twin and twin.exact and kernels.twin else None,

@@ -19,6 +19,29 @@ from convcheck.observe.numerics.twins import Twin
 from convcheck.observe.tensors import is_float
 
 
+class ExactSetUp(Intervention):
+    """Leaves the matmuls that prepare the data or the initial weights exact, as mixed precision does.
+
+    Rounding them would give each twin other labels or weights, which could then not be compared with the case's.
+    """
+
+    def __init__(self, twin: Twin) -> None:
+        self._twin = twin
+
+    def install(self) -> None:
+        self._twin.in_set_up = True
+
+    def optimizer_built(self) -> None:
+        self._twin.in_set_up = False
+
+    def compile_requested(self, compile_: Callable[..., Any]) -> None:
+        self._twin.in_set_up = False
+
+    def module_entered(self, module: nn.Module) -> None:
+        if self._twin.in_set_up and next(module.parameters(), None) is not None:  # a transform has no parameters
+            self._twin.in_set_up = False
+
+
 class CompiledTwin(Intervention):
     """Rounds the initial weights of a compiled model, because a twin's noise does not reach generated kernels."""
 

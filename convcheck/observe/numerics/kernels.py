@@ -173,13 +173,14 @@ class Kernels:
             widened = lead.is_cpu and lead.dtype in HALF and not self._native_half
             widened = widened and all(x.dtype == lead.dtype for x in operands)
             widened = widened and not _cpu_sums_in_fp32(overload, operands)
-            fp8 = self.twin.in_fp8(operands) if self.twin else None
-            if widened or self.twin:
+            twin = self.twin if self.twin and self.twin.rounds_matmul(operands) else None
+            fp8 = twin.in_fp8(operands) if twin else None
+            if widened or twin:
                 compute: Callable[..., Any] = kernel.for_overload(plain)
                 if widened:
                     compute = functools.partial(_run_accumulating_in_fp32, compute, operator, lead.dtype)
-                if self.twin:
-                    compute = functools.partial(_run_with_twin_rounding, compute, operator, added, self.twin, fp8)
+                if twin:
+                    compute = functools.partial(_run_with_twin_rounding, compute, operator, added, twin, fp8)
                 result = compute(*args, **{name: value for name, value in kwargs.items() if name != "out"})
                 if overload is not plain:
                     target = kwargs["out"].resize_(result.shape) if "out" in kwargs else args[0]
@@ -323,7 +324,7 @@ def _linear_with_rounded_bias(
 ) -> Any:
     """Round the bias of a non-contiguous batch here, because torch then adds it outside the intercepted matmul."""
     is_simple = type(x) is torch.Tensor and type(bias) in (torch.Tensor, torch.nn.Parameter) and is_dense(x)
-    if is_simple and x.ndim != 2 and not (x.ndim == 3 and x.is_contiguous()):
+    if is_simple and x.ndim != 2 and not (x.ndim == 3 and x.is_contiguous()) and twin.rounds_matmul([x, weight]):
         bias = bias + (twin.round_added(bias.detach(), x.shape[:-1].numel() * len(weight)) - bias.detach())
     return linear(x, weight, bias)
 

@@ -33,6 +33,13 @@ class Twin:
         """Returns the dtype of each operand if the running matmul is to be rounded as fp8, or else None."""
         self.is_exact: Callable[[], bool] = lambda: False
         """Returns whether the case runs the running matmul in fp32."""
+        self.in_set_up = False
+        """Whether the program may still be preparing its data and weights, which are then left exact."""
+
+    def rounds_matmul(self, operands: list[torch.Tensor]) -> bool:
+        """A trainable operand ends the set-up. So does one on a GPU, where a case may use TF32 for any matmul."""
+        self.in_set_up = self.in_set_up and all(x.is_cpu and not x.requires_grad for x in operands)
+        return not self.in_set_up
 
     def stop(self) -> None:
         """Turn rounding off for the rest of the run."""

@@ -46,6 +46,12 @@ def test_a_carried_state_is_left_out_and_the_samples_are_still_compared(lab, few
 
 
 @pytest.mark.slow
+def test_labels_that_a_matmul_made_before_training_are_compared_unless_the_case_rounds_them(lab, fewer_twins):
+    assert judged(lab, "taught", "bf16 other_labels").cause == "data"
+    assert judged(lab, "taught", "bf16 half_labels").outcome == "passed"
+
+
+@pytest.mark.slow
 def test_skipped_steps_are_replayed_on_an_optimizer_that_needs_every_gradient(lab, fewer_twins):
     result = judged(lab, "plain signs", "fp16 skips")
     assert result.skipped_steps and result.replay_folder

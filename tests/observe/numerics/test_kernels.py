@@ -6,6 +6,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from convcheck.core.formats import FORMATS
+from convcheck.observe.interventions.twin_variants import ExactSetUp
 from convcheck.observe.numerics.kernels import Kernels
 from convcheck.observe.numerics.twins import Twin
 
@@ -209,6 +210,30 @@ def test_twins_round_what_autocast_rounds_besides_the_factors(name):
     try:
         with patch("convcheck.observe.numerics.kernels._narrow_results", lambda result, *_: result):
             assert torch.equal(ADDING[name](ones), ADDING[name](nudged))
+    finally:
+        kernels._library._destroy()
+
+
+@pytest.mark.parametrize(
+    "begin_training",
+    [
+        lambda set_up: set_up.optimizer_built(),
+        lambda set_up: set_up.module_entered(torch.nn.Linear(1, 1)),
+        lambda set_up: set_up.compile_requested(torch.compile),
+        lambda set_up: functional.linear(torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)),
+    ],
+)
+def test_a_twin_leaves_matmuls_exact_until_training_begins(begin_training):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 3, 4, 8), torch.randn(5, 8), torch.randn(5)
+    exact, twin = functional.linear(*inputs), Twin("bf16", 0)
+    set_up, kernels = ExactSetUp(twin), Kernels(native_half=False, twin=twin, forbid_tf32=False)
+    try:
+        set_up.install()
+        set_up.module_entered(torch.nn.Identity())
+        assert torch.equal(functional.linear(*inputs), exact)
+        begin_training(set_up)
+        assert not torch.equal(functional.linear(*inputs), exact)
     finally:
         kernels._library._destroy()
 
