@@ -116,8 +116,13 @@ def _report_running_line(mailbox: Mailbox, main_thread: int) -> None:
             own = [x for x in stack if not is_library_file(x[0].co_filename)]
             (code, line), innermost = own[0], stack[0][0]
             place = f"{os.path.relpath(code.co_filename)}:{line}"
-            if innermost is not code:
-                library = innermost.co_filename.rpartition("-packages/")[2].rpartition("/lib/")[2]
-                is_import = innermost.co_name == "<module>"
-                place += f", importing {library}" if is_import else f", in {innermost.co_name}() of {library}"
+            imports = [x for x, _ in stack[: stack.index(own[0])] if x.co_name == "<module>"]
+            if imports:
+                place += f", importing {_name_library_file(imports[-1].co_filename)}"
+            elif innermost is not code:
+                place += f", in {innermost.co_name}() of {_name_library_file(innermost.co_filename)}"
             mailbox.place(os.getpid()).write_text(place, encoding="utf-8", errors="replace")
+
+
+def _name_library_file(path: str) -> str:
+    return path.rpartition("-packages/")[2].rpartition("/lib/")[2].removesuffix("/__init__.py")

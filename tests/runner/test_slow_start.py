@@ -1,5 +1,6 @@
 """A program that hangs before its first step."""
 
+import pytest
 from command_line import Cli
 
 from convcheck.runner import local
@@ -9,15 +10,18 @@ from convcheck.trace.run_plan import RunPlan
 # It runs under `python -S`, and so can shorten the observer's interval before it starts the observer itself.
 WAITS = """import sys, threading; from convcheck.observe import process
 process._SECONDS_BETWEEN_LINE_REPORTS = 0.2; print('logging in with', sys.argv[2]); process.prepare()
-threading.Event().wait()
+sys.path.append("site-packages"); {last}
 """
 
 
-def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, repository, monkeypatch):
+@pytest.mark.parametrize(
+    ("last", "place"), [("threading.Event().wait()", "in wait()"), ("import slow", "importing slow.")]
+)
+def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, repository, monkeypatch, last, place):
     said, describe = [], local._describe_slow_start
 
     def describe_once_it_waits(*arguments):
-        Cli.until(lambda: "in wait()" in describe(*arguments))
+        Cli.until(lambda: place in describe(*arguments))
         return describe(*arguments)
 
     def tell(words):
@@ -26,13 +30,15 @@ def test_it_is_said_where_the_program_waits_and_where_its_log_is(tmp_path, repos
 
     monkeypatch.setattr(local, "_SLOW_START_SECONDS", 0.1)
     monkeypatch.setattr(local, "_describe_slow_start", describe_once_it_waits)
-    (tmp_path / "waits.py").write_text(WAITS)
+    (tmp_path / "waits.py").write_text(WAITS.format(last=last))
+    (tmp_path / "site-packages/slow").mkdir(parents=True)
+    (tmp_path / "site-packages/slow/__init__.py").write_text("import threading; threading.Event().wait()")
     command = ["python", "-S", "waits.py", "--token", "Zq8vW3xLk9Tt"]
     job = Job([command], str(tmp_path), RunPlan(steps=1), env={"PYTHONPATH": str(repository)}, is_command=True)
     executor = local.LocalExecutor(1, [], tell)
     assert executor.run(job, tmp_path / "out").status == "cancelled"
     (words,) = said
-    for part in ("waits.py:3, in wait()", "logging in with [--token]", str(tmp_path / "out/rank0.log"), "`timeout:`"):
+    for part in (f"waits.py:3, {place}", "logging in with [--token]", str(tmp_path / "out/rank0.log"), "`timeout:`"):
         assert part in words
 
 
