@@ -27,6 +27,7 @@ from convcheck.judge.checks.nonfinite import is_scale_settling
 from convcheck.judge.experiments.twins import FIRST_TWINS
 from convcheck.judge.jobs import Jobs, Variation
 from convcheck.judge.progress import Progress
+from convcheck.judge.record import TWINS
 from convcheck.runner.job import Run
 from convcheck.runner.machine import Machine
 from convcheck.runner.run_errors import crashed_in_observer, find_run_error
@@ -112,7 +113,10 @@ def _announce_full_check(jobs: Jobs, precisions: list[str], has_reference: bool)
         return 1 + fork_tests + formats * (1 + FIRST_TWINS)  # the reference, and each case with its twins
 
     in_fp32 = "" if precisions or has_reference else f", or {count(2)} if it trains in fp32"
-    more = ". It needs more launches if it is compiled, skips steps or ends early, or if a verdict is in doubt"
+    more = (
+        f". A verdict often needs up to {TWINS - FIRST_TWINS} more launches, and further ones if a curve leaves its "
+        "band, or if the program is compiled, skips steps or ends early"
+    )
     jobs.announce(count(len(precisions) or 1), in_fp32 + more)
 
 
