@@ -66,8 +66,8 @@ _CHECKS_OF_PROBES = {
     "origin": "the origin of an inf or NaN",
 }
 _NOTHING_SAMPLED = (
-    "No step was sampled, so nothing was checked.\nconvcheck samples the steps of a torch optimizer, in a Python "
-    "process that inherits PYTHONPATH and can write to the --out folder."
+    "No step was sampled, so nothing was checked. `watch` needs a torch.optim optimizer, in a Python process that "
+    "inherits PYTHONPATH and can write to the --out folder."
 )
 
 

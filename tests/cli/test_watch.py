@@ -40,7 +40,7 @@ def test_the_job_keeps_its_streams_environment_and_exit_code(cli):
     assert watched.returncode == 7
     added = set(watched.stdout.split()) ^ set(plain.stdout.split())
     assert added - {"PYTHONPATH"} == {"CONVCHECK_WATCH", "CONVCHECK_WATCH_EVERY"}
-    assert watched.stderr.startswith("own\nconvcheck: No step was sampled")
+    assert watched.stderr.startswith("own\nconvcheck: No step was sampled") and "torch.optim" in watched.stderr
     assert cli.results()["job"]["outcome"] == "error"
 
 
