@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from convcheck.observe.graph import running_node
 from convcheck.observe.interventions.base import Intervention
@@ -21,7 +21,7 @@ class ExactModules(Intervention):
         self._names = set(names)
         self._lines = {x for x in names if ":" in x}
         self._ids: set[int] = set()
-        self._known: WeakSet[nn.Module] = WeakSet()
+        self._known: Any = WeakIdKeyDictionary()
         self._running: list[nn.Module] = []
         self._nodes: set[int] = set()
         """The sequence numbers of the autograd nodes that those modules and lines have created."""
@@ -35,7 +35,7 @@ class ExactModules(Intervention):
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if module not in self._known and next(module.parameters(), None) is not None:
-            self._known.update(module.modules())
+            self._known.update(dict.fromkeys(module.modules(), True))
             self._ids = {key for key, name in qualified_names().items() if name in self._names}
         self._record_nodes()
         self._running.append(module)

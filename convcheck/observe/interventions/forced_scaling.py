@@ -7,11 +7,11 @@ program never handles a scaled gradient, wherever it clips, reduces or reads one
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from convcheck.observe.graph import nodes_of
 from convcheck.observe.interventions.skipping import Skipping
@@ -32,7 +32,7 @@ class ForcedScaling(Skipping):
         self._scale, self._clean_steps = initial_scale or _INITIAL_SCALE, 0
         self.is_on = True
         self._has_optimizer = self._is_scaled = False
-        self._models: WeakSet[nn.Module] = WeakSet()
+        self._models: Any = WeakIdKeyDictionary()
         self._leaves: list[torch.Tensor] = []
         self._hooks: list[RemovableHandle] = []
         self._overflowed: set[int] = set()
@@ -43,7 +43,7 @@ class ForcedScaling(Skipping):
         self._has_optimizer = True
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
-        self._models.add(model)
+        self._models[model] = True
 
     def adjust_grad_outputs(self, roots: list[Any], seeds: list[Any], pending: PendingStep) -> list[Any]:
         self._is_scaled = self.is_on and not pending.is_loss_scaled and all(map(torch.is_tensor, roots))

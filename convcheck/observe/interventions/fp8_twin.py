@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from convcheck.observe.graph import SiteMap, running_node
 from convcheck.observe.interventions.base import Intervention
@@ -19,7 +21,7 @@ class Fp8Twin(Intervention):
     def __init__(self, twin: Twin, modules: list[Fp8Module]) -> None:
         self._fp8_modules = modules
         self._by_module_id: dict[int, Fp8Module] = {}
-        self._matched_models: WeakSet[nn.Module] = WeakSet()
+        self._matched_models: Any = WeakIdKeyDictionary()
         self._sites = SiteMap()
         self._forward_operands: WeakSet[torch.UntypedStorage] = WeakSet()
         """The storages that forward matmuls have read. Any other operand of a matmul in backward is a gradient."""
@@ -28,7 +30,7 @@ class Fp8Twin(Intervention):
     def forward_begins(self, step: int, model: nn.Module) -> None:
         if model in self._matched_models:
             return
-        self._matched_models.add(model)
+        self._matched_models[model] = True
         ids = {name: module_id for module_id, name in module_names().items()}
         for fp8_module in self._fp8_modules:
             name = fp8_module.name

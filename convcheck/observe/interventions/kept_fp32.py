@@ -23,14 +23,14 @@ import linecache
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from convcheck.core.findings import describe_line, some
 from convcheck.core.frames import is_library_file
@@ -65,8 +65,9 @@ class KeptFp32(Intervention):
         self._emit, self._reported = emit, KeptPlaces()
         self._gathered = GatheredWeights()
         self._mode, self._widener = _Mode(self._call), Widener(self._gathered.find_unrounded)
-        self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
-        self._unrounded_buffers: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()
+        # Modules are looked up by identity, because some overload `==`, as TensorDict's parameters do.
+        self._names: MutableMapping[nn.Module, str] = WeakIdKeyDictionary()
+        self._unrounded_buffers: MutableMapping[nn.Module, dict[str, torch.Tensor]] = WeakIdKeyDictionary()
         self._running: list[tuple[nn.Module | None, str]] = []
         """The kept modules that are running, outermost first, with their places."""
         self._lines_run: defaultdict[str, set[int]] = defaultdict(set)
@@ -86,7 +87,7 @@ class KeptFp32(Intervention):
         self._stored_places = self._module_places if store_weights else []
         self._line_places = [x for x in parsed if isinstance(x, LinePlace)]
         self._places_in = functools.cache(lambda file: [x for x in self._line_places if x.is_in(file)])
-        self._kept: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+        self._kept: MutableMapping[nn.Module, list[str]] = WeakIdKeyDictionary()
         self._reached: set[str] = set()
         self._obstacles: dict[str, str] = {}
         self._is_validated = False

@@ -7,10 +7,10 @@ import random
 import sys
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from convcheck.core.formats import FORMATS
 from convcheck.observe.interventions.base import Intervention
@@ -78,14 +78,14 @@ class WeightsOnGrid(Intervention):
 
     def __init__(self, number_format: str) -> None:
         self._dtype = getattr(torch, FORMATS[number_format].dtype)
-        self._started: WeakSet[nn.Module] = WeakSet()
+        self._started: Any = WeakIdKeyDictionary()
         self._remainders: dict[tuple[int, str], torch.Tensor] = {}
         """For each weight, its master minus the rounded value that the model holds."""
         self._stepped: Update | None = None
 
     def forward_begins(self, step: int, model: nn.Module) -> None:
         if step == 1 and model not in self._started:
-            self._started.add(model)
+            self._started[model] = True
             _round_initial_weights(model, self._round)
 
     def prepare_update(self, update: Update) -> None:
@@ -116,14 +116,14 @@ class OtherWeights(Intervention):
     """
 
     def __init__(self) -> None:
-        self._changed: WeakSet[nn.Module] = WeakSet()
+        self._changed: Any = WeakIdKeyDictionary()
         self._generator = torch.Generator().manual_seed(0)
 
     def module_entered(self, module: nn.Module) -> None:
         if module in self._changed:
             return
         for part in [x for x in module.modules() if x not in self._changed]:
-            self._changed.add(part)
+            self._changed[part] = True
             for weights in (x for x in part.parameters(recurse=False) if is_float(x) and x.ndim > 1):
                 noise = torch.randn(weights.shape, generator=self._generator, device="cpu")
                 weights.data.add_(noise.to(weights), alpha=1 / math.sqrt(weights.shape[1:].numel()))

@@ -125,3 +125,26 @@ def test_a_misspelt_place_is_named_even_if_the_program_stops_before_its_first_up
     program = "import torch\nnet = torch.nn.ModuleDict({'head': torch.nn.Linear(1, 1)})\n"
     (lab.programs / "stops.py").write_text(f"{program}assert net.head(torch.ones(1)).isnan()")
     assert "Did you mean `head`" in find_run_error(lab.watch("python stops.py", keep_fp32="haed"))
+
+
+OVERLOADS_EQUALITY = """\
+import torch
+class Net(torch.nn.Linear):
+    __hash__ = object.__hash__
+    def __eq__(self, other):
+        return self.weight == other.weight
+net = torch.nn.Sequential(Net(4, 4), Net(4, 4))
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+for x in torch.randn(9, 8, 4):
+    net[1](net(x)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_a_module_may_overload_equality(lab):
+    (lab.programs / "equality.py").write_text(OVERLOADS_EQUALITY)
+    jobs, case = jobs_of(lab, "python equality.py", steps=2, precision="fp16", force_amp=True, keep_fp32="1")
+    assert find_run_error(jobs.run(case)) is None
+    jobs, case = jobs_of(lab, "python equality.py", steps=2)
+    twin = TwinId("bf16", 0, exact=["1"], on_grid=True, other_weights=True)
+    assert find_run_error(jobs.rerun("twin", case, Variation(twin=twin))) is None
