@@ -25,7 +25,9 @@ from convcheck.judge.fix.candidates import (
 )
 from convcheck.judge.jobs import Jobs, Variation
 from convcheck.runner.job import Run
+from convcheck.runner.run_errors import find_run_error
 from convcheck.suite.schema import Case
+from convcheck.trace.folder import FAULT
 from convcheck.trace.reader import read_run
 from convcheck.trace.run_plan import ProbePlan
 from convcheck.trace.search import Measure, SearchPlan, Survey, Trial, advance, group_figures
@@ -84,6 +86,9 @@ class Search:
             run = self._launch(replace(plan, known=list(self.trials)))
             if (due := advance(plan, self.trials)).is_answer:
                 return due.places
+            if (run.folder / FAULT).exists():  # convcheck's own error says nothing about the places
+                self.jobs.progress.remark(str(find_run_error(run)))
+                break
             if run.ending.status != "finished" and run.ranks and len(run.ranks[0].steps) + 1 >= plan.first_step:
                 self._add(plan, Trial(places=due.places, figure=math.inf))  # a program may exit on a NaN
             elif len(self.trials) >= _MOST_TRIALS or not any(x.probed(Trial) for x in run.ranks):

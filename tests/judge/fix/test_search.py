@@ -54,6 +54,13 @@ def test_an_inf_that_only_one_batch_has_is_traced_to_the_line_that_rounds(lab):
     assert [x.place for x in places] == ["overflows.py:6"]
 
 
+def test_an_error_of_convcheck_is_not_counted_as_a_trial(lab):
+    breaks = "from convcheck.observe.interventions.trials import Trials\nTrials._begin_trial = None\n"
+    search = start_search(lab, OVERFLOWS_AT_STEP_3.replace("for sample in", f"{breaks}for sample in"))
+    places = search.find_places([found("non-finite", 2, None, "Seen.", None, source="overflows.py:7")], evidence=None)
+    assert ([x.place for x in places], search.trials) == (["overflows.py:7"], [])
+
+
 def test_an_overflow_on_one_rank_is_found_in_all_blocks_over_several_launches(lab):
     """The finding blames the wrong layer, and the loss scale is so high that every backward pass would overflow."""
     search = start_search(lab, OVERFLOWS_ON_RANK_1)
