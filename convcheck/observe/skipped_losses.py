@@ -6,7 +6,7 @@
 A program cannot do that without testing the loss, or reading it into Python. So this file listens to those calls
 between a forward pass and its backward pass. If a value was not finite, and the model is then called again or the
 program ends, the batch was skipped. Steps without such a call cost nothing, and the host never waits for a GPU: the
-value is copied ahead of the program's own read. A test inside a compiled graph cannot be seen.
+value is copied ahead of the program's own read.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from convcheck.observe.tensors import in_fake_mode, is_plain
 from convcheck.observe.wrapping import Probing, skip_frames_of
 from convcheck.trace.events import Call, SkippedLoss
 
-_TESTS = ("isfinite", "isnan", "isinf")
+TESTS = ("isfinite", "isnan", "isinf")
 _READS = ("item", "__float__", "tolist", "numpy", "__ne__")
 _BETWEEN = (torch.__path__[0], __file__, dispatch.__file__, wrapping.__file__)
 """The files whose frames lie between this one and the code that tests a value."""
@@ -83,7 +83,7 @@ class SkippedLosses:
             return next_kernel(tensor)
 
         self._library = dispatch.new_library()
-        for name in _TESTS:  # torch.compile and TorchScript would not recognise a wrapper in Python
+        for name in TESTS:  # torch.compile and TorchScript would not recognise a wrapper in Python
             dispatch.intercept_above_autograd(self._library, getattr(torch.ops.aten, name).default, intercept)
         for name in _READS:
             setattr(torch.Tensor, name, _HeardMethod(getattr(torch.Tensor, name), self, hear))

@@ -89,6 +89,11 @@ def compute_loss(x, y):
         return F.cross_entropy(model(x).float(), y)
 
 
+def compute_finite_loss(x, y):  # compiled test
+    loss = compute_loss(x, y)
+    return loss if torch.isfinite(loss) else None
+
+
 def update():
     if "forget_unscale" not in words:
         scaler.unscale_(optimizer)
@@ -114,6 +119,8 @@ if compiled == "model":
     model = torch.compile(model, backend=backend, fullgraph=True)
 elif compiled == "layer":
     bare.qkv.compile(backend=backend)
+elif compiled == "test":
+    compute_finite_loss = torch.compile(compute_finite_loss, backend=backend)
 elif compiled == "step":
     compute_loss, update = torch.compile(compute_loss, backend=backend), torch.compile(update, backend=backend)
 
@@ -130,7 +137,8 @@ for step in range(1, int(words.get("steps", 9)) + 1):
         y = x.mean(2).argmax(1)
         x[0, 0] += 30 * (int(words.get("spike_from", 0)) <= step <= int(words.get("spike_to", 0)))
         with model.no_sync() if "ddp" in words and part < parts - 1 else contextlib.nullcontext():
-            loss = compute_loss(x, y)
+            if (loss := (compute_finite_loss if compiled == "test" else compute_loss)(x, y)) is None:
+                break
             if "exits" in words and not loss.isfinite():
                 sys.exit(1)
             if "twice" in words:  # as a GAN calls its critic, with a metric in between

@@ -25,6 +25,9 @@ from convcheck.observe.model import MODULES
 from convcheck.observe.recording.pending import CLIPPING_FUNCTIONS
 from convcheck.observe.recording.trained import unwrap_proxy
 from convcheck.observe.shards import Unreadable
+from convcheck.observe.skipped_losses import TESTS
+from convcheck.observe.tensors import leaves
+from convcheck.observe.watching.losses import is_loss
 from convcheck.observe.watching.sample import ProbeFailed, Sample
 from convcheck.observe.watching.sampler import LOSSES, Sampler
 from convcheck.observe.wrapping import Probing, skip_frames_of, uncompiled
@@ -210,12 +213,17 @@ def _patch_dynamo(sampler: Sampler, dynamo: Any) -> None:
 
     def compile_and_wrap(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = compile_graph(self, graph, *args, **kwargs)
+        # A compiled test calls no operator. The graph breaks where the job branches on it, and returns the loss.
+        has_test = any(getattr(x.target, "__name__", x.target) in TESTS for x in graph.graph.nodes)
 
         def call_graph(*inputs: Any) -> Any:
             pair = sampler.run_side_pass(graph, inputs) if sampler.sample else None
             outputs = compiled(*inputs)
             if pair:
                 sampler.tell_sample(pair, outputs)
+            if has_test and sampler.skips.is_open:
+                for loss in filter(is_loss, leaves(outputs)):
+                    sampler.value_tested(loss)
             return outputs
 
         return compiled if self.export else call_graph

@@ -44,6 +44,7 @@ SKIPPING = {
     f"masked {ALL_BATCHES} skips=detached": ("failure", "masked"),
     f"exp {ALL_BATCHES} skips=tensor": ("failure", "exp"),
     f"exp {ALL_BATCHES} skips=isfinite compile=step": ("failure", "isfinite"),
+    f"exp {ALL_BATCHES} compile=test": ("failure", "compiled test"),
 }
 SIGNALLED = [
     f"at=3 do=import signal, convcheck.observe.{module} as x; signal.signal(14, lambda *_: sys.preempted); "
