@@ -6,6 +6,7 @@ program never handles a scaled gradient, wherever it clips, reduces or reads one
 
 from __future__ import annotations
 
+import traceback
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ class ForcedScaling(Skipping):
                 hooks[key] = hooks.pop(key)
 
     def _unscale(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return None if gradient is None else gradient * (1 / self._scale)
+        return gradient if gradient is None or _is_inside_autograd_grad() else gradient * (1 / self._scale)
 
     def backward_ends(self, backward: Backward) -> None:
         for hook in self._hooks:
@@ -107,3 +108,9 @@ class ForcedScaling(Skipping):
             overflowed = bool(found)
         self._must_back_off |= overflowed
         return overflowed
+
+
+def _is_inside_autograd_grad() -> bool:
+    """A custom backward may call `autograd.grad`, as an adjoint solver does. Its results reach the hook again later."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return next((x.co_name for x in codes if x.co_filename == torch.autograd.__file__), None) == "grad"

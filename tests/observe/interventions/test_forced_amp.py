@@ -54,6 +54,34 @@ def test_the_programs_hooks_see_unscaled_gradients(lab):
     assert seen(precision="fp16", force_amp=True) == pytest.approx(seen(), rel=0.02)
 
 
+NESTED_GRAD = """\
+import torch
+torch.manual_seed(0)
+net = torch.nn.Linear(4, 4, bias=False)
+class Adjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x = x
+        return net(x)
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            return None, torch.autograd.grad(net(ctx.x), net.weight, gradient)[0]
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+for x in torch.randn(9, 64, 4):
+    Adjoint.apply(x, net.weight).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_gradient_that_a_custom_backward_takes_with_autograd_grad_is_unscaled_once(lab):
+    (lab.programs / "nested_grad.py").write_text(NESTED_GRAD)
+    forced = run(lab, "python nested_grad.py", precision="fp16", force_amp=True).ranks[0].steps[0]
+    assert forced.scale == 2**16
+    assert forced.gradients == pytest.approx(run(lab, "python nested_grad.py").ranks[0].steps[0].gradients, rel=0.01)
+
+
 def test_ranks_skip_together(lab):
     ranks = run(lab, "python mlp.py forked_ranks spike=3", precision="fp16", force_amp=True).ranks
     assert [[x.step for x in trace.steps if x.skipped] for trace in ranks] == [[3], [3]]
