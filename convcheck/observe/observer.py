@@ -99,7 +99,10 @@ class Observer:
         if phase.in_backward and not Probing.active:
             self._recomputation.module_runs_again(module)
         is_training = phase.module_had_gradients = phase.is_training_forward()
+        is_first = phase.last_model is None
         if is_training and phase.try_begin_forward(module):
+            if is_first:
+                self._forget_work_of_set_up()
             self._open_trace()
             self._notes.keep_settings()
             self.notify(Listener.forward_begins, self.tracker.step, module)
@@ -190,6 +193,8 @@ class Observer:
     # Optimizer updates
 
     def after_optimizer_init(self, optimizer: Optimizer) -> None:
+        if self.phase.last_model is None:  # a program without modules has no other sign that training begins
+            self._forget_work_of_set_up()
         self.notify(Listener.optimizer_built)
         self.optimizers.idle[id(optimizer)] = optimizer
         self.optimizers.built_at[id(optimizer)] = find_running_call()
@@ -341,6 +346,11 @@ class Observer:
         elif self.phase.is_training_work():
             self.pending.compute[dtype] += multiply_adds
             self.notify(Listener.kernel_ran, dtype)
+
+    def _forget_work_of_set_up(self) -> None:
+        """Matmuls that prepare the data, as in a PCA, may outweigh a whole step, and say nothing of its precision."""
+        if not self.pending.backwards:
+            self.pending.compute.clear()
 
     def note(self, facts: dict[str, str | int]) -> None:
         self._notes.facts.update(facts)

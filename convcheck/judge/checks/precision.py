@@ -261,7 +261,7 @@ def _observed_share(evidence: Evidence) -> float:
         for step, work in _work_by_step(evidence.reference).items()
         if work and step in ranks[0]
     ]
-    return min(shares, default=1.0)
+    return min(shares[1:] or shares, default=1.0)  # the reference's first step may include the work of its set-up
 
 
 def _work_by_step(trace: Trace) -> dict[int, float]:

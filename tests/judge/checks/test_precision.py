@@ -52,6 +52,36 @@ def test_under_half_of_the_references_work_means_that_some_was_unseen(work, expe
     assert kinds(check_ranks("bf16", trace({"float32": 100}, {"float32": work}))) == expected
 
 
+def test_set_up_work_in_a_stored_references_first_step_excuses_nothing():
+    baseline = Baseline("suite", {}, {}, trace({"float32": 9000}, {"float32": 100}), {}, {}, 0)
+    case = trace({"float32": 100}, {"float32": 100})
+    assert kinds(precision.check_precision(Evidence([case], baseline, "bf16"))) == [FAILS]
+
+
+PREPARES_ITS_DATA = """
+import sys, torch
+def prepare():
+    return torch.randn(512, 64) @ torch.randn(64, 8)
+model, inputs = torch.nn.Linear(8, 1), prepare()
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+if "module" in sys.argv:
+    inputs = prepare()
+for x in inputs.split(8):
+    with torch.autocast("cpu", torch.bfloat16):
+        y = model(x) if "module" in sys.argv else x @ model.weight.T + model.bias
+    y.float().square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("words", ["module", "functional"])
+def test_matmuls_that_prepare_the_data_are_no_work_of_the_first_step(lab, words):
+    (lab.programs / "prepares.py").write_text(PREPARES_ITS_DATA)
+    first, second = lab.watch(f"python prepares.py {words}", steps=2).ranks[0].records
+    assert first.compute == second.compute == {"bfloat16": 2 * 8 * 8}
+
+
 @pytest.mark.parametrize(("share", "due"), [(9, True), (10, False)])
 def test_an_opaque_matmul_leaves_a_gap_only_where_too_little_was_seen(share, due):
     kernel = Opaque(name="Matmul", dtypes=["bfloat16"], reshapes=True)
