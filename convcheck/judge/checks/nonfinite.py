@@ -202,11 +202,19 @@ def describe_origin(evidence: Evidence) -> str:
     operator, dtype = describe_place(place, evidence), name_of(origin.dtype)
     if origin.backward_of:  # the user wrote `sqrt`, and not the division in its derivative
         forward = replace(place, operator=origin.backward_of, phase="forward")
+        if _is_found_by_derivative(origin, evidence):
+            return f" {when}, {describe_place(forward, evidence)} has finite inputs, but no finite derivative."
         operator = f"the backward pass of {describe_place(forward, evidence)}"
     if origin.from_finite:
         on_cuda = describe_cuda_autocast(place, origin.dtype, evidence)
         return f" {when}, {operator} produces the first {origin.value}, in {dtype} and from finite inputs.{on_cuda}"
     return f" {when}, {operator} returns {origin.value} in {dtype}, but one of its inputs was already inf or NaN."
+
+
+def _is_found_by_derivative(origin: Origin, evidence: Evidence) -> bool:
+    """The backward pass cannot have spoiled its own step's loss, but it can point to the operator that did."""
+    losses = (x.loss for trace in evidence.ranks for x in trace.records if x.step == origin.step)
+    return origin.from_finite and not all(math.isfinite(loss or 0) for loss in losses)
 
 
 def advise_on_origin(evidence: Evidence) -> str:
@@ -230,7 +238,7 @@ def advise_on_origin(evidence: Evidence) -> str:
         fix = "Compute that line in fp32." if is_fp16 else "Find out why its inputs are so large."
         return f"The result is too large for {name_of(origin.dtype)}. {fix}"
     reason = "The operator's input is outside its domain, as in log(0) or a division by 0."
-    if origin.backward_of:
+    if origin.backward_of and not _is_found_by_derivative(origin, evidence):
         reason = "The operator's derivative is not finite at its input, as that of sqrt is at 0."
     if _is_finite_in_fp32(evidence):  # the operator may be in fp32 itself, and get a rounded input
         return f"{reason} Compute that input in fp32, where it is not rounded to such a value."

@@ -61,6 +61,13 @@ def test_an_infinite_derivative_names_its_operator_and_the_remedy_follows_the_fp
     assert [x for x in ("in fp32", "epsilon") if x in finding.remedy] == [advised]
 
 
+def test_the_backward_pass_is_not_blamed_for_the_loss_of_its_own_step():
+    traced = origin(7, phase="backward", operator="aten.div", backward_of="aten.log", overflow=False)
+    finding = the_finding(check_traced(with_inf("loss"), traced))
+    assert "`log`" in finding.seen and "backward pass" not in finding.seen
+    assert "log(0)" in finding.remedy
+
+
 def test_the_rank_that_made_the_value_goes_before_one_that_inherited_it():
     ranks = healthy_ranks()
     ranks[0].with_probes(origin(7, module="first", from_finite=False))
