@@ -139,7 +139,8 @@ def _plan_quick_check(program: Program, precisions: list[str], may_shorten: bool
     if is_forced:
         forced = f"it was put under {' and '.join(runs)} autocast"
         fp16 = "" if precisions else " To check fp16, add --precision fp16."
-        jobs.progress.remark(f"The command trains in fp32, so {forced} from step 2 on.{fp16}")
+        subject = "With the places that are kept in fp32, the command" if program.keep_fp32 else "The command"
+        jobs.progress.remark(f"{subject} trains in fp32, so {forced} from step 2 on.{fp16}")
     finishes = look.run.ending.status == "finished"
     return Plan(jobs, first_look_seconds=look.run.ending.seconds, is_shortened=is_shortened, fits_a_suite=finishes)
 

@@ -162,7 +162,7 @@ class Monitor:
     def describe_samples(self) -> str:
         """A job that is still running, or that was killed, has not reported its steps since the last sample."""
         total = f"{self._case.steps:,}" if self._has_exited else f"at least {self._case.steps:,}"
-        last = f", the last at step {self._last_sampled_step:,}" if self.sampled_steps else ""
+        last = f" (the last sample was at step {self._last_sampled_step:,})" if self.sampled_steps else ""
         return f"{self.sampled_steps:,} sampled steps of {total}{last}"
 
     def _check_sample(self, sample: Sample, evidence: Evidence) -> tuple[list[Finding], list[NotChecked]]:

@@ -37,7 +37,8 @@ def show(screen: Console, results: Results, out: Path, printed_notices: Containe
     if any("not checked: " in paragraph for paragraph in shown):
         say(screen, '\nThe report gives the reason for each item that is "not checked".', "dim")
     page = f" Report: {out / files.PAGE}" if (out / files.PAGE).exists() else ""
-    verdict = f"\n{text.tally(results)} in {results.seconds:.0f} s on {results.device}.{page}"
+    device = "" if results.device == "logs" else f" on {results.device}"
+    verdict = f"\n{text.tally(results)} in {results.seconds:.0f} s{device}.{page}"
     say(screen, verdict, "bold green" if results.passed else "bold red")
 
 

@@ -27,7 +27,10 @@ TERMS = {
     "probe": "an extra measurement within one training step, which does not change the training",
     "shadow step": "a training step in which each operation is also computed in fp32, for comparison",
 }
-LOG_TERMS = {"band": f"the range of a loss that is expected from the reference runs. {_BAND_USED}"}
+LOG_TERMS = {
+    "band": f"the range of a loss that is expected from the reference runs. {_BAND_USED}. "
+    "A log fails only if it stays outside the band to its end"
+}
 
 
 def printable(text: str) -> str:

@@ -216,7 +216,7 @@ class Reference(Process):
     """Switch mixed precision off from outside, for a program that has no fp32 flag."""
     compare_in_fp32: Flag | None = None
     """Whether each case must also match the reference when both are forced into fp32. The default is true, unless the
-    reference trains in fp32."""
+    reference trains in fp32. Set it there to catch changes that are smaller than the case's rounding."""
     gpus: Annotated[Count, Field(le=1024)] | None = None
     """The number of GPUs for the command. The default is as many as its launcher starts processes, or 1."""
 

@@ -234,7 +234,7 @@ def _advise(deviation: Deviation) -> str:
         return "Keep that tensor in fp32, and cast only the results that are computed from it."
     if rounded.operator.removeprefix("aten.").startswith(_ACCUMULATORS):
         return "Add the terms up in an fp32 tensor, and cast only the total."
-    return "Compute that line in fp32: call `.float()` on its inputs, and cast only its result."
+    return "Compute that line in fp32: call `.float()` on its inputs, and keep its result in fp32."
 
 
 def _overflow_finding(deviation: Deviation, evidence: Evidence) -> Finding:

@@ -119,7 +119,7 @@ class DifferenceInFp32(Experiment):
 
 def _advise_accepting(divergence: Divergence) -> str:
     acceptance = shlex.quote(f"curve@{divergence.source or divergence.where or '*'}")
-    return f"If the difference is deliberate, pass `--accept {acceptance}`, or list that under `accept:` in a suite."
+    return f"If the difference is deliberate, pass `--accept {acceptance}`. In a suite, you can list it instead."
 
 
 def _may_be_rounding(divergence: Divergence, evidence: Evidence) -> bool:
