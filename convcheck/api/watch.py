@@ -130,7 +130,8 @@ class _Reporter:
 
         count, case = len(self._printed), self._describe(monitor)
         for finding in case.findings:
-            self._print_once((finding.cause, finding.source, finding.severity), text.describe_finding(finding))
+            place = None if finding.cause == "non-finite" else finding.source  # its origin may be found only later
+            self._print_once((finding.cause, place, finding.severity), text.describe_finding(finding))
         for dropped in (x for x in case.not_checked if x.due):
             self._print_once(dropped.check, text.one_line(f"no longer checking {dropped.check}: {dropped.reason}."))
         return len(self._printed) > count

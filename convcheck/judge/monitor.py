@@ -65,6 +65,10 @@ _CHECKS_OF_PROBES = {
     "masters": "stale-weights",
     "origin": "the origin of an inf or NaN",
 }
+_UNTRACED = (
+    "No operator was traced. Check the batch of that step, or run `convcheck check` on a command that resumes from "
+    "the last checkpoint before it."
+)
 _NOTHING_SAMPLED = (
     "No step was sampled, so nothing was checked. `watch` needs a torch.optim optimizer, in a Python process that "
     "inherits PYTHONPATH and can write to the --out folder."
@@ -85,7 +89,8 @@ class Monitor:
         self._count = 0
         self._streaks: Counter[tuple[str, str | None]] = Counter()
         self._points = Points()
-        self._of_skips: Finding | None = None
+        self._of_skips: dict[bool, Finding] = {}
+        """The findings of skipped and of absorbed losses."""
         self._early_end: str | None = None
         self._has_broken_down = self._has_costly_gap = self._has_exited = False
 
@@ -111,28 +116,33 @@ class Monitor:
         self._describe_coverage(evidence, not_checked)
 
     def add_losses(self, trace: Trace) -> None:
-        """Judge the last steps before an inf or a NaN, or before the end. An overflow that was skipped is no fault."""
+        """Judge the last steps before an inf or a NaN, or before the end."""
         self._note_progress([trace])
-        if trace.probed(SkippedLoss):
-            self._judge_skipped_losses(trace)
-        if self._has_broken_down or not trace.records:
+        if skips := trace.probed(SkippedLoss):
+            self._judge_skipped_losses(trace, skips[0])
+        if skips or self._has_broken_down or not trace.records:
             return
         evidence = Evidence([trace], None, "fp32", reruns=(Rerun(Purpose.PROBES, [trace]),))
         checks: list[Check] = [nonfinite.check_non_finite]
         if (trace.records[-1].scale or COLLAPSED_SCALE) < COLLAPSED_SCALE:
             checks.append(nonfinite.check_skipped_steps)
+        elif all(x.skipped for x in nonfinite.find_non_finite([trace])):  # those arrive as a `SkippedLoss`
+            return
         failures = diagnose(evidence, only=checks).failures
         if breakdown := next((x for x in failures if x.cause in ("non-finite", "scale-collapse")), None):
             self._has_broken_down = True
+            if breakdown.cause == "non-finite" and not nonfinite.find_origin(evidence):
+                breakdown = _advise_untraced(breakdown)
             self._keep(breakdown.with_remarks("No later step is checked."))
 
-    def _judge_skipped_losses(self, trace: Trace) -> None:
+    def _judge_skipped_losses(self, trace: Trace, skip: SkippedLoss) -> None:
         """Each report has a later count, and perhaps an origin, so it replaces the last one."""
         (finding,) = diagnose(Evidence([trace], None, "fp32"), only=[skipped_losses.check_skipped_losses]).findings
-        if (known := self._of_skips) and (known.severity, finding.severity) == ("failure", "warning"):
+        known = self._of_skips.get(skip.absorbed)
+        if self._has_broken_down or (known and (known.severity, finding.severity) == ("failure", "warning")):
             return
         self._findings = {key: x for key, x in self._findings.items() if x is not known}
-        self._of_skips = finding
+        self._of_skips[skip.absorbed] = finding = finding if skip.origin else _advise_untraced(finding)
         self._keep(finding)
 
     def end(self, code: int | None) -> None:
@@ -229,6 +239,10 @@ class Monitor:
             not_checked=[replace(x, due=False) for x in [*not_checked, *unmeasured] if x.reason not in reasons],
             largest_activation=max(filter(None, [case.largest_activation, peak]), default=None),
         )
+
+
+def _advise_untraced(finding: Finding) -> Finding:
+    return replace(finding, remedy=_UNTRACED, message=finding.message.replace(str(finding.remedy), _UNTRACED))
 
 
 def _key(finding: Finding) -> tuple[str, str | None]:

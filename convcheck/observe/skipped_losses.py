@@ -5,8 +5,9 @@
 
 A program cannot do that without testing the loss, or reading it into Python. So this file listens to those calls
 between a forward pass and its backward pass. If a value was not finite, and the model is then called again or the
-program ends, the batch was skipped. Steps without such a call cost nothing, and the host never waits for a GPU: the
-value is copied ahead of the program's own read.
+program ends, the batch was skipped. A line that has never been followed by a backward pass belongs to an
+evaluation, and does not count. Steps without such a call cost nothing, and the host never waits for a GPU: the value
+is copied ahead of the program's own read.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from convcheck.observe.last_batch import LastBatch
 from convcheck.observe.measure import Reading
 from convcheck.observe.phase import in_transform
 from convcheck.observe.shards import local_tensor
-from convcheck.observe.source import find_running_call, is_observer_frame
+from convcheck.observe.source import find_running_lines, is_observer_frame
 from convcheck.observe.tensors import in_fake_mode, is_plain
 from convcheck.observe.wrapping import Probing, skip_frames_of
 from convcheck.trace.events import Call, SkippedLoss
@@ -38,11 +39,13 @@ _BETWEEN = (torch.__path__[0], __file__, dispatch.__file__, wrapping.__file__)
 _MAX_SUSPECTS = 16
 _UNSURE_IN_A_ROW = 8
 """A value that may not be a loss counts only if it recurs this often, beyond what is usual, with no backward pass."""
+_Line = tuple[str | None, str | None]
+"""The source and the caller of a test."""
 
 
 class _Suspect(NamedTuple):
     reading: Reading
-    call: Call | None
+    line: _Line
     loss: torch.Tensor | None
     """The tensor without its graph, if it is one number that autograd tracks. Anything else may not be a loss."""
 
@@ -61,6 +64,9 @@ class SkippedLosses:
         self._callees: set[int] = set()
         """The ids of the model and of the compiled functions that have run since the last backward pass."""
         self._suspects: list[_Suspect] = []
+        self._guards: set[_Line] = set()
+        """The lines whose test has been followed by the backward pass of the same batch."""
+        self._new_lines: set[_Line] = set()
         self._first_step = self._count = self._in_a_row = self._uncounted = 0
         self._usual_in_a_row: int | None = None
         """The most calls with such a value that a backward pass has followed, as when NaN targets are masked."""
@@ -68,8 +74,12 @@ class SkippedLosses:
         self._trains_in_eval_mode = False
 
     @property
-    def has_suspects(self) -> bool:
-        return bool(self._suspects)
+    def awaits_next_batch(self) -> bool:
+        """Whether it matters if the model is called again before the next backward pass."""
+        return bool(self._suspects or self._new_lines)
+
+    def find_non_finite_loss(self) -> Reading | None:
+        return next((x.reading for x in self._suspects if x.loss is not None and x.reading.is_known_non_finite), None)
 
     def listen(self, report: Callable[[torch.Tensor], object]) -> None:
         """From now on, pass each value that the program tests to `report`, which is to call `note`."""
@@ -111,14 +121,18 @@ class SkippedLosses:
         value = value.detach()
         reading = Reading(value if is_number else value.amax())  # the -inf of a mask does not count
         self._suspects = [x for x in self._suspects if not x.reading.is_known_finite][-_MAX_SUSPECTS:]
+        if (line := find_running_lines()) not in self._guards:
+            self._new_lines.add(line)
         if not reading.is_known_finite:
-            self._suspects.append(_Suspect(reading, find_running_call(), value if is_number and is_tracked else None))
+            self._suspects.append(_Suspect(reading, line, value if is_number and is_tracked else None))
 
     def begin_forward(self, callee: object | None, step: int) -> Skip | None:
         """Call this before a model or a compiled function runs with gradients. None means that one may run unseen."""
         is_next_batch = callee is not None and (not self._callees or id(callee) in self._callees)
         if skip := self._count_skip(step, ends_run=False) if is_next_batch else None:
             self._callees.clear()
+        if is_next_batch:
+            self._new_lines.clear()
         if callee is not None:
             self._callees.add(id(callee))
         self.is_open = True
@@ -130,6 +144,9 @@ class SkippedLosses:
         self._usual_in_a_row = max(self._usual_in_a_row or 0, self._uncounted)
         self._suspects, self._callees, self._last_batch.call, self.is_open = [], set(), None, False
         self._in_a_row = self._uncounted = 0
+        self._guards.update(self._new_lines)
+        self._new_lines.clear()
+        self._last_batch.stop_expecting()  # checkpointing runs modules in the backward pass
 
     def begin_update(self) -> None:
         """A program may take its gradients without `backward()`. It may also step after it has skipped that call."""
@@ -145,6 +162,9 @@ class SkippedLosses:
 
     def _count_skip(self, step: int, ends_run: bool) -> Skip | None:
         suspects, self._suspects = [x for x in self._suspects if x.reading.is_known_non_finite], []
+        has_raised = ends_run and hasattr(sys, "last_value")
+        if self._usual_in_a_row is not None and not has_raised:  # there has been a backward pass
+            suspects = [x for x in suspects if x.line in self._guards]
         if not suspects:
             return None
         losses = [x.loss for x in suspects if x.loss is not None]
@@ -153,13 +173,14 @@ class SkippedLosses:
         if not losses and not ends_run and self._in_a_row < _UNSURE_IN_A_ROW + 2 * usual:
             return None
         self._first_step, self._count, self._uncounted = self._first_step or step, self._count + self._uncounted, 0
+        source, caller = next((x for x in suspects if x.loss is not None), suspects[-1]).line
         self._latest = SkippedLoss(
             step=step,
             first_step=self._first_step,
             count=self._count,
             in_a_row=self._in_a_row,
             ends_run=ends_run,
-            test=next((x for x in suspects if x.loss is not None), suspects[-1]).call,
+            test=Call(source=source, caller=caller) if source else None,
         )
         return Skip(self._latest, losses)
 

@@ -382,6 +382,8 @@ class SkippedLoss:
     """Their number since the last backward pass."""
     ends_run: bool
     """Whether the program ended before another batch began."""
+    absorbed: bool = False
+    """Set under `watch` if the loss did have a backward pass, but its step was skipped or left the weights finite."""
     test: Call | None = None
     origin: Origin | None = None
 

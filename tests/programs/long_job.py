@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import math
 import os
+import signal
 import sys
 
 import torch
@@ -22,6 +23,9 @@ if "ddp" in words or "fsdp" in words:
     rank = int(not os.fork())
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
 torch.manual_seed(0)
+calls = []
+if "counts" in words:
+    signal.signal(signal.SIGCHLD, lambda *_: calls.append(0))
 
 
 class Passing(torch.Tensor):
@@ -47,6 +51,8 @@ class Model(nn.Module):
         return F.dropout(F.scaled_dot_product_attention(q, k, v, is_causal=True)[:, 0], 0.1, self.training)
 
     def forward(self, x):
+        if "counts" in words:  # side effects that no second call may have
+            calls.append(os.write(2, b"forward\n"))
         h = self.norm(self.embed(x.transpose(1, 2)))
         if "checkpoint" in words:
             h = h + checkpoint(self.attend, h, use_reentrant=words["checkpoint"] == "reentrant")
@@ -98,6 +104,9 @@ def update():
     if "forget_unscale" not in words:
         scaler.unscale_(optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # clip
+    if "cleans" in words:
+        for weight in model.parameters():
+            weight.grad.nan_to_num_(0, 0, 0)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -149,6 +158,9 @@ for step in range(1, int(words.get("steps", 9)) + 1):
                 loss = loss + 0.01 * error[~error.isnan()].square().mean()
             if "skips" in words and IS_BAD[words["skips"]](loss):
                 break
+            if "zeroes" in words and loss.isnan():
+                torch.zeros((), requires_grad=True).backward()
+                continue
             scaler.scale(loss / parts).backward()
         losses.append(loss.detach())
     else:
@@ -156,6 +168,8 @@ for step in range(1, int(words.get("steps", 9)) + 1):
     if "careless" in words:  # an evaluation without no_grad, and with no samples
         F.cross_entropy(model.eval()(x[:0]).float(), y[:0]).item()
         model.train()
+    if "validate" in words:  # nor `eval()`, and it has samples only at first
+        F.cross_entropy(model(x).float()[: int(step < 3)], y[: int(step < 3)]).item()
     if "evaluate" in words:
         with torch.inference_mode():
             losses.append(model.eval()(torch.randn(4, 8, 6, device=device)).sum())
@@ -164,7 +178,7 @@ for step in range(1, int(words.get("steps", 9)) + 1):
 state = [getattr(x, "_local_tensor", x) for x in bare.state_dict().values()]
 bits = b"".join(x.float().cpu().numpy().tobytes() for x in [*state, *losses, torch.get_rng_state()])
 graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-os.write(1, f"rank {rank}: {hashlib.sha256(bits).hexdigest()}, {graphs} graphs\n".encode())
+os.write(1, f"rank {rank}: {hashlib.sha256(bits).hexdigest()}, {graphs} graphs, {len(calls)} calls\n".encode())
 if dist.is_initialized():
     dist.destroy_process_group()
     if not rank:

@@ -1,4 +1,4 @@
-"""Checks the batches whose loss was inf or NaN, and which the program skipped or exited on before `backward()`."""
+"""Checks the batches whose loss was inf or NaN, and which the program skipped, absorbed or exited on."""
 
 from __future__ import annotations
 
@@ -8,11 +8,6 @@ from convcheck.core.findings import Verdicts, found
 from convcheck.judge.checks.nonfinite import advise_on_origin, describe_origin
 from convcheck.judge.evidence import Evidence
 from convcheck.trace.events import MOST_SKIPPED_BATCHES, SkippedLoss
-
-_HOW_TO_TRACE = (
-    "Check the batch of that step. To have the operator named, make the program raise there: convcheck then runs "
-    "the model again on that batch."
-)
 
 
 def check_skipped_losses(evidence: Evidence) -> Verdicts:
@@ -28,7 +23,7 @@ def check_skipped_losses(evidence: Evidence) -> Verdicts:
         skip.step if skip.ends_run and is_fatal(skip) else skip.first_step,
         origin.module if origin else None,
         seen + describe_origin(of_skip),
-        advise_on_origin(of_skip) if origin or is_fatal(skip) else _HOW_TO_TRACE,
+        advise_on_origin(of_skip),
         source=(origin and origin.source) or test,
         severity="failure" if is_fatal(skip) else "warning",
     )
@@ -40,7 +35,18 @@ def is_fatal(skip: SkippedLoss) -> bool:
     return skip.in_a_row >= MOST_SKIPPED_BATCHES or (skip.ends_run and not is_one_more)
 
 
+def _describe_absorbed(skip: SkippedLoss) -> str:
+    if is_fatal(skip):
+        return f"The loss is inf or NaN {skip.in_a_row:,} times in a row, so training stalls."
+    if skip.count == 1:
+        return "The loss is inf or NaN, but that update is skipped or leaves the weights finite."
+    steps = f"{skip.count:,} steps up to step {skip.step:,}"
+    return f"The loss is inf or NaN in {steps}, but those updates are skipped or leave the weights finite."
+
+
 def _describe(skip: SkippedLoss, at: str) -> str:
+    if skip.absorbed:
+        return _describe_absorbed(skip)
     finds = f"The program finds an inf or NaN{at}"
     if skip.in_a_row >= MOST_SKIPPED_BATCHES:
         return f"{finds} in {skip.in_a_row:,} batches in a row, and skips their backward passes, so training stalls."

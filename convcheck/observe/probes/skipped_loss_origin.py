@@ -98,7 +98,7 @@ class SkippedLossOriginProbe(NonFiniteOriginProbe):
         with Probing():
             self._tests_its_loss |= tensor.numel() == 1
             self._skips.note(tensor)
-        if self._skips.has_suspects and not self._is_repeating:
+        if self._skips.awaits_next_batch and not self._is_repeating:
             self._last_batch.expect()
 
     @entry_point

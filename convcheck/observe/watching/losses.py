@@ -1,7 +1,7 @@
 """Follows the loss and the loss scale of every step, without making the host wait for a GPU.
 
-The judge gets the last steps only if training breaks down: if an inf or a NaN reaches the weights, if the loss is
-not finite again and again, or if the loss scale collapses.
+A step whose loss is inf or NaN either ruins the weights, or is absorbed: a loss scaler or the job itself skips the
+update, or cleans the gradients.
 """
 
 from __future__ import annotations
@@ -14,14 +14,12 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from convcheck.core.formats import COLLAPSED_SCALE
-from convcheck.observe.last_batch import ModelCall
 from convcheck.observe.measure import Reading, find_non_finite
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.steps import MAX_BACKWARDS_PER_STEP
 from convcheck.observe.tensors import is_plain
-from convcheck.trace.events import Step
+from convcheck.trace.events import SkippedLoss, Step
 
-_MAX_SUSPECTS = 64
 WINDOW = 32
 """This many steps cover the fall of a loss scale from its usual start to 1."""
 
@@ -33,17 +31,6 @@ class UnreadStep:
     found_inf: Reading | None = None
     """A fused optimizer skips its update by itself if this is not zero."""
     has_updated: bool = False
-    suspects: list[tuple[Reading, ModelCall]] = field(default_factory=list)
-    """The model's calls whose loss is not known to be finite."""
-
-    def add_loss(self, loss: Reading, call: ModelCall | None) -> None:
-        self.losses.append(loss)
-        suspects = [*self.suspects, (loss, call)] if call else self.suspects
-        self.suspects = [x for x in suspects if not x[0].is_known_finite][-_MAX_SUSPECTS:]
-
-    def find_non_finite_call(self) -> ModelCall | None:
-        """On a GPU the loss has usually arrived by the time of the update. If it has not, this does not wait."""
-        return next((call for loss, call in self.suspects if loss.is_known_non_finite), None)
 
     @property
     def is_ready(self) -> bool:
@@ -63,10 +50,11 @@ class Losses:
         self.current = UnreadStep()
         self.recent: deque[_ReadStep] = deque(maxlen=WINDOW)
         self._unread: deque[tuple[int, UnreadStep]] = deque()
+        self.absorbed: SkippedLoss | None = None
+        self._absorbed_in_a_row = 0
 
     def end_step(self, step: int, optimizer: Optimizer, wait: bool) -> bool:
         """Read the steps whose numbers have arrived, or with `wait` all steps. Return whether one of them is bad."""
-        self.current.suspects = []  # they hold the batches
         self._unread.append((step, self.current))
         self.current, has_bad_step = UnreadStep(), False
         while self._unread and (wait or self._unread[0][1].is_ready):
@@ -82,8 +70,19 @@ class Losses:
         if not is_finite and not skipped and not self.has_ruined_weights:
             # The program may have discarded the batch, or have a loss scaler of its own.
             skipped = not find_non_finite(optimizer_tensors(optimizer))
+        self._absorbed_in_a_row = self._absorbed_in_a_row + 1 if skipped and not is_finite else 0
+        if self._absorbed_in_a_row:
+            self.absorbed = self.count_absorbed(step, self._absorbed_in_a_row)
         has_collapsed = skipped and scale is not None and scale < COLLAPSED_SCALE
         return _ReadStep(step, loss, scale, skipped, is_bad=has_collapsed or not is_finite)
+
+    def count_absorbed(self, step: int, in_a_row: int) -> SkippedLoss:
+        first, count = (self.absorbed.first_step, self.absorbed.count + 1) if self.absorbed else (step, 1)
+        return SkippedLoss(step=step, first_step=first, count=count, in_a_row=in_a_row, ends_run=False, absorbed=True)
+
+    @property
+    def has_collapsed_scale(self) -> bool:
+        return bool(self.recent) and (self.recent[-1].scale or COLLAPSED_SCALE) < COLLAPSED_SCALE
 
     @property
     def has_ruined_weights(self) -> bool:

@@ -13,7 +13,6 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -23,31 +22,27 @@ from torch.optim import Optimizer
 
 from convcheck.core.errors import describe_internal_error
 from convcheck.observe.last_batch import CannotRepeat, LastBatch, ModelCall
-from convcheck.observe.measure import Reading, find_non_finite
+from convcheck.observe.measure import Reading
 from convcheck.observe.model import MODULES
 from convcheck.observe.numerics.memory import is_out_of_memory
 from convcheck.observe.probes.base import Probe
-from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.shards import Unreadable, local_tensor
 from convcheck.observe.skipped_losses import Skip, SkippedLosses
-from convcheck.observe.tensors import as_list
+from convcheck.observe.tensors import as_list, is_plain, leaves
+from convcheck.observe.watching.fork import run_in_fork
 from convcheck.observe.watching.interceptor import Interceptor
-from convcheck.observe.watching.loss_tail import Position, TailSearch
-from convcheck.observe.watching.losses import WINDOW, Losses, is_loss
+from convcheck.observe.watching.losses import is_loss
+from convcheck.observe.watching.non_finite import NonFiniteFollower
 from convcheck.observe.watching.sample import PROBES, NotTraining, ProbeFailed, Sample, SampleOrigin, SampleShadows
 from convcheck.observe.watching.schedule import Schedule
 from convcheck.observe.watching.writer import SampleWriter, TraceBuffer, say
 from convcheck.observe.wrapping import Probing, raise_if_from_signal_handler, skip_frames_of
-from convcheck.trace.events import MOST_SKIPPED_BATCHES, Event, Origin, Unprobed
-from convcheck.trace.shadow_events import Place
+from convcheck.trace.events import Event, Origin, Unprobed
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 SAMPLES, LOSSES, COMPILED = "samples of steps", "the loss between samples", "compiled code"
-_MAX_TRACED_STEPS = 2 * WINDOW
 _MAX_UPDATES_BY_OTHERS = 64
 """If other optimizers update this often while the first one is idle, their updates are the steps from then on."""
-_RECURRING = 3
-"""An inf or NaN on this many skipped steps within the window is no longer an unusual batch."""
 
 
 def guarded(method: Method) -> Method:
@@ -82,21 +77,15 @@ class Sampler:
         self.has_stopped = False
         self.interceptor = Interceptor(self._handle_error_in_operator)
         self._writer, self._schedule = SampleWriter(folder), Schedule(every)
-        self._losses, self._last_batch = Losses(), LastBatch(self.forward_begins)
+        self._non_finite = NonFiniteFollower(self._write_losses, self._repeat_in_fork)
+        self._losses, self._last_batch = self._non_finite.losses, LastBatch(self.forward_begins)
         self.skips = SkippedLosses(self._last_batch)
-        self._skip_origin: Origin | None = None
-        self._has_reported_lost_training = False
         self._first_optimizer: Callable[[], Optimizer | None] = lambda: None
         self._thread: int | None = None
         """The thread that trains. None until it builds an optimizer, which launchers and data workers never do."""
         self._steps = self._updates = self._updates_by_others = self._updates_before_scaler = 0
         self._update_depth = self._compiled_depth = 0
-        self._has_final_gradients = False
-        self._origin: Origin | None = None
-        self._loss_tail: dict[Position, Place] = {}
-        self._tail_search: TailSearch | None = None
-        self._traced_steps = self._next_alarm = 0
-        self._is_tracing = self._is_repeating_batch = False
+        self._has_final_gradients = self._is_repeating_batch = False
         self._dropped: set[str] = set()
         self._module_hooks: ExitStack | None = None
         self._open_call = ExitStack()
@@ -123,7 +112,7 @@ class Sampler:
     def value_tested(self, tensor: torch.Tensor) -> None:
         if not self._is_repeating_batch:
             self.skips.note(tensor)
-            if self.skips.has_suspects:
+            if self.skips.awaits_next_batch:
                 self._expect_forward()
 
     @guarded
@@ -131,11 +120,12 @@ class Sampler:
         if self._thread is None or self._is_capturing():
             return
         roots, call = as_list(tensors), self._last_batch.call
+        tested = self.skips.find_non_finite_loss()
         self.skips.begin_backward()
         if len(roots) == 1 and not self._has_final_gradients and is_loss(loss := local_tensor(roots[0])):
-            self._losses.current.add_loss(reading := Reading(loss), call)
-            if reading.is_known_non_finite and not self._tail_search and not self._losses.has_ruined_weights:
-                self._tail_search = TailSearch(roots[0], self._loss_tail, self._steps + 1)
+            # A loss without a graph is a constant that the job has put in place of the real one.
+            reading = tested if tested and roots[0].grad_fn is None else Reading(loss)
+            self._non_finite.add_loss(self._steps + 1, roots[0], reading, call)
         if self.sample:
             seeds = [None] * len(roots) if gradients is None else as_list(gradients)
             self._open_call.enter_context(self.sample.backward(roots, seeds))
@@ -178,8 +168,6 @@ class Sampler:
             self._expect_forward()
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
             self._losses.current.found_inf = Reading(torch.as_tensor(found_inf))
-        elif (call := self._losses.current.find_non_finite_call()) and self._is_about_to_ruin_weights(optimizer):
-            self._origin = self._origin or self._repeat_call(call)
         if self.sample:
             self.sample.before_update(optimizer)
 
@@ -239,17 +227,17 @@ class Sampler:
 
     @guarded
     def at_exit(self) -> None:
-        if skip := self.skips.end_run(self._steps + 1):
-            if skip.event.ends_run and (call := self._last_batch.call):
-                self._contain_errors(self._trace_last_batch, skip, call)
-            self._write_skip(skip)
+        skip = self.skips.end_run(self._steps + 1)
+        traced = self._find_traced_origin(skip) if skip and skip.event.ends_run else None
+        self._non_finite.end_run(skip, self._last_batch.call, traced)
         if self._steps:
             self._end_sample()
             self._write_losses(self._losses.to_events())
 
     def after_fork(self) -> None:
         """A child of the training process, such as a data worker, does not train."""
-        if self._steps or (self.sample and self.sample.phase.last_model is not None):
+        has_trained = self._steps or (self.sample and self.sample.phase.last_model is not None)
+        if has_trained and not self._is_repeating_batch:
             self._stop()
 
     # Steps and samples
@@ -269,20 +257,19 @@ class Sampler:
             self._first_optimizer = weakref.ref(optimizer)
         self._steps, self._updates_by_others = self._steps + 1, 0
         has_bad_step = self._losses.end_step(self._steps, optimizer, wait=self.sample is not None)
+        traced = None
         if self.sample and self._steps >= self.sample.steps[-1]:
-            self._origin = self._origin or (self.sample.origin if has_bad_step else None)
+            traced = self.sample.origin
             self._end_sample()
-        if self._tail_search and self._losses.has_ruined_weights:
-            self._origin = self._origin or self._tail_search.origin
-        self._tail_search = None
-        if has_bad_step or self._is_tracing:
-            self._follow_breakdown()
+        self._non_finite.end_step(self._steps, has_bad_step, traced)
+        if self._is_tracing:
+            self._close_sample()
         if not self.sample:
             self._begin_sample_if_due()
 
     def _begin_sample_if_due(self) -> None:
         if self._is_tracing:
-            self._traced_steps += 1
+            self._non_finite.traced_steps += 1
             self._begin_sample(range(self._steps + 1, self._steps + 2), [SampleOrigin])
         elif (steps := self._schedule.sample_after(self._steps)) and not self._losses.has_ruined_weights:
             self._begin_sample(steps, list(PROBES))
@@ -299,7 +286,7 @@ class Sampler:
         if sample := self.sample:
             self._dropped.update(x.probe for x in sample.unprobed)
             if isinstance(sample.reader, SampleShadows):
-                self._loss_tail = sample.reader.loss_tail
+                self._non_finite.loss_tail = sample.reader.loss_tail
             # The job may end before a sample's first step. Its file would take the place of the last sample's.
             if not self._is_tracing and sample.tracker.records:
                 self._writer.write(self._steps, "sample", sample.trace)
@@ -315,7 +302,7 @@ class Sampler:
 
     def _connect(self) -> None:
         """Install or remove the module hooks and the interceptor, as the sample needs them now."""
-        sample = None if self._compiled_depth and not self._is_repeating_batch else self.sample
+        sample = None if self._compiled_depth else self.sample
         if sample and self._module_hooks is None:
             self._module_hooks = self._hook_modules()
         elif not sample and self._module_hooks is not None:
@@ -345,67 +332,44 @@ class Sampler:
 
     # An inf or a NaN
 
-    def _follow_breakdown(self) -> None:
-        """While steps are skipped the weights stay finite, so a later step can show the operator that is at fault."""
-        count, is_ruined = self._losses.count_bad_steps(), self._losses.has_ruined_weights
-        was_tracing = self._is_tracing
-        self._is_tracing = count >= _RECURRING - 1 and self._can_trace() and not is_ruined and self._origin is None
-        if self._is_tracing and not was_tracing:
-            self._close_sample()
-        if (is_ruined or count >= _RECURRING) and not self._is_tracing and self._steps >= self._next_alarm:
-            self._next_alarm = self._steps + WINDOW
-            self._write_losses([*self._losses.to_events(), *filter(None, [self._origin])])
-
-    def _can_trace(self) -> bool:
-        return self._traced_steps < _MAX_TRACED_STEPS and self._dropped.isdisjoint([SAMPLES, SampleOrigin.name])
-
-    def _is_about_to_ruin_weights(self, optimizer: Optimizer) -> bool:
-        gradients = (x.grad for x in optimizer_tensors(optimizer) if x.grad is not None)
-        return not self._losses.has_ruined_weights and bool(find_non_finite(gradients))
+    @property
+    def _is_tracing(self) -> bool:
+        return self._non_finite.is_tracing and self._dropped.isdisjoint([SAMPLES, SampleOrigin.name])
 
     def _follow_skip(self, skip: Skip) -> None:
-        """The job goes on, so its model must not run again. If it keeps skipping, the next batches are traced."""
-        new_origin = self._find_traced_origin(skip)
-        self._skip_origin = new_origin or self._skip_origin
+        traced = self._find_traced_origin(skip)
         self._close_sample()  # its measurements would be those of the skipped batch
-        count, in_a_row = skip.event.count, skip.event.in_a_row
-        is_lost = in_a_row >= MOST_SKIPPED_BATCHES
-        if new_origin or count.bit_count() == 1 or (is_lost and not self._has_reported_lost_training):
-            self._has_reported_lost_training |= is_lost
-            self._write_skip(skip)
-        self._is_tracing = in_a_row >= _RECURRING and self._skip_origin is None and self._can_trace()
+        self._non_finite.add_skip(skip.event, self._last_batch.call, traced)
         if self._is_tracing:
             self._begin_sample_if_due()
 
     def _find_traced_origin(self, skip: Skip) -> Origin | None:
         return self.sample.find_origin_of_skip(skip.losses) if self.sample and self._is_tracing else None
 
-    def _trace_last_batch(self, skip: Skip, call: ModelCall) -> None:
-        self._skip_origin = self._find_traced_origin(skip) or self._skip_origin or self._repeat_call(call)
-
-    def _write_skip(self, skip: Skip) -> None:
-        self._write_losses([replace(skip.event, origin=self._skip_origin)])
-
-    def _repeat_call(self, call: ModelCall) -> Origin | None:
-        """Run the model again to find an origin. Its code may have side effects, so training must be lost already."""
-        if self._compiled_depth:
-            return None
-        self._last_batch.stop_expecting()
-        self._close_sample()
-        self._begin_sample(range(self._steps + 1, self._steps + 2), [SampleOrigin])
-        if not (sample := self.sample):
+    def _repeat_in_fork(self, call: ModelCall) -> Origin | None:
+        """The model's code may have side effects, so it never runs again in the job. A fork cannot use a GPU."""
+        if torch.cuda.is_initialized() or not all(x.is_cpu for x in call.model.parameters()):
             return None
         self._is_repeating_batch = True
         try:
-            with self.interceptor.side_pass(sample.run_operator):
-                self._connect()
-                outputs = call.repeat()
-            return sample.find_origin_of(outputs)
-        except Exception as error:
-            raise ProbeFailed(SampleOrigin.name, error) from None
+            return run_in_fork(lambda: self._repeat(call))
         finally:
             self._is_repeating_batch = False
-            self._close_sample()
+
+    def _repeat(self, call: ModelCall) -> Origin | None:
+        for x in [*call.model.parameters(), *call.model.buffers(), *leaves((call.args, call.kwargs))]:
+            if is_plain(x) and x.is_shared():  # a fork gets no copy of shared memory
+                x.data = x.data.clone()
+        self._last_batch.stop_expecting()
+        self._close_sample()
+        self._compiled_depth = 0
+        self._begin_sample(range(self._steps + 1, self._steps + 2), [SampleOrigin])
+        if not (sample := self.sample):
+            return None
+        with self.interceptor.side_pass(sample.run_operator):
+            self._connect()
+            outputs = call.repeat()
+        return sample.find_origin_of(outputs)
 
     # Errors and files
 

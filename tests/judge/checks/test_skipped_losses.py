@@ -2,6 +2,8 @@
 
 import pytest
 
+from convcheck.api.watch import _Reporter
+from convcheck.core.secrets import Secrets
 from convcheck.judge.monitor import Monitor
 from convcheck.trace.events import Call, SkippedLoss
 from convcheck.trace.reader import Trace
@@ -31,6 +33,16 @@ def judge(*skips):
 def test_a_rare_skip_is_a_warning_at_the_programs_own_test(count, in_a_row, ends_run, severity):
     finding = judge((count, in_a_row, ends_run))
     assert (finding.cause, finding.severity, finding.source) == ("non-finite", severity, "train.py:12")
+
+
+def test_a_warning_is_printed_again_only_as_a_failure(tmp_path):
+    monitor, printed = Monitor(), []
+    reporter = _Reporter(["job"], Secrets([], []), tmp_path, printed.append)
+    for count, line in [(1, "train.py:12"), (4, "model.py:3"), (16, "model.py:3")]:
+        skip = SkippedLoss(step=7, first_step=7, count=count, in_a_row=count, ends_run=False, test=Call(source=line))
+        monitor.add_losses(Trace(probes=[skip]))
+        reporter._print_news(monitor)
+    assert ["FAILED" in x for x in printed] == [False, True]
 
 
 def test_a_later_count_replaces_a_warning_but_not_a_failure():

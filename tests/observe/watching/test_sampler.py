@@ -8,7 +8,7 @@ HEALTHY = [
     "fp16 scale=4194304 parts=2 bn workers steps=20",
     "fp16 scale=4194304 fused checkpoint=other steps=20",
     "checkpoint=reentrant custom",
-    "fp16 exp spike_from=5 spike_to=6",
+    "validate",
     "ddp parts=2",
     "compile=model bn",
     "twice careless skips=isfinite steps=20",
@@ -29,17 +29,22 @@ FAULTY = {
     "fp16 forget_unscale scale=4096": ("clip-before-unscale", 1, "clip"),
     "half_weights lr=1e-5 foreach": ("lost-updates", 1, None),
     "ddp same_data": ("duplicate-data", 1, None),
-    "exp spike_from=6 spike_to=6 bn": ("non-finite", 6, "exp"),
+    "exp spike_from=6 spike_to=6 bn counts": ("non-finite", 6, "exp"),
     "masked spike_from=6 spike_to=6": ("non-finite", 6, "masked"),
     "exp spike_from=6 spike_to=6 exits": ("non-finite", 6, "exp"),
     "exp spike_from=1 spike_to=1": ("non-finite", 1, "exp"),
     "exp spike_from=6 spike_to=6 compile=model": ("non-finite", 6, "exp"),
-    "exp spike_from=6 spike_to=99 fp16 steps=12": ("non-finite", 6, "exp"),
 }
 ONE_BATCH, ALL_BATCHES = "spike_from=6 spike_to=6", "spike_from=6 spike_to=99 steps=24"
 SKIPPING = {
-    f"exp {ONE_BATCH} skips=isfinite bn": ("warning", "isfinite"),
-    f"exp {ONE_BATCH} skips=unequal compile=model": ("warning", "unequal"),
+    f"exp {ONE_BATCH} skips=isfinite bn counts": ("warning", "exp"),
+    f"exp {ONE_BATCH} skips=unequal compile=model": ("warning", "exp"),
+    f"masked {ONE_BATCH} skips=unequal": ("warning", "unequal"),
+    "exp spike_from=6 spike_to=9 fp16 steps=16 counts": ("warning", "exp"),
+    f"exp {ONE_BATCH} cleans": ("warning", "exp"),
+    f"exp {ONE_BATCH} zeroes": ("warning", "exp"),
+    f"exp {ALL_BATCHES} cleans": ("failure", "exp"),
+    f"exp {ALL_BATCHES} fp16": ("failure", "exp"),
     f"exp {ALL_BATCHES} skips=float": ("failure", "exp"),
     f"masked {ALL_BATCHES} skips=detached": ("failure", "masked"),
     f"exp {ALL_BATCHES} skips=tensor": ("failure", "exp"),
@@ -106,6 +111,13 @@ def test_so_is_one_on_a_gpu(tmp_path_factory, gpu):
 def test_a_skipped_batch_is_seen_on_a_gpu(tmp_path, gpu):
     (job,) = run_jobs(tmp_path, [f"device=cuda masked {ONE_BATCH} skips=isfinite"], every=4).values()
     assert job.findings == [("non-finite", line_of("isfinite"))]
+    assert "`convcheck check`" in job.result.findings[0].message
+
+
+def test_watching_goes_on_after_losses_that_the_scaler_absorbs(jobs):
+    result = jobs[1]["exp spike_from=6 spike_to=9 fp16 steps=16 counts"].result
+    assert (result.outcome, result.samples[-1].step) == ("passed", 16)
+    assert "in 4 steps up to step 9" in result.findings[0].seen
 
 
 def test_a_job_that_ends_as_another_sample_begins_keeps_its_last_one(jobs):
@@ -135,7 +147,7 @@ def test_a_fault_is_found_with_its_step_and_line(jobs, words):
 
 
 @pytest.mark.parametrize("words", SKIPPING)
-def test_batches_that_the_job_skips_before_backward_are_seen(jobs, words):
+def test_batches_that_the_job_skips_or_absorbs_are_seen(jobs, words):
     (plain, watched), (severity, comment) = (x[words] for x in jobs), SKIPPING[words]
     assert_unchanged(plain, watched)
     assert (watched.findings, watched.dropped) == ([("non-finite", line_of(comment))], {})
