@@ -155,4 +155,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.manual_seed(0)
     for step, loss in zip(range(1, options.steps + 1), jobs[options.name](options), strict=False):
-        print(f"step {step} loss {loss.item()}", flush=True)
+        # One write for the whole line, so that a finding of convcheck's cannot land inside it.
+        print(f"step {step} loss {loss.item()}\n", end="", flush=True)
