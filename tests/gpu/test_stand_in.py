@@ -190,10 +190,10 @@ def test_a_captured_forward_is_no_training_step_and_each_replay_counts_the_captu
         "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): x @ x\n"
         "graph.replay(); graph.replay()"
     )
-    run = rerun("on_cuda.py", "at=1", f"do={code}")
+    run = rerun("on_cuda.py", "at=2", f"do={code}")  # work before the first forward would count as set-up
     first, second = run.ranks[0].steps
-    assert (find_run_error(run), first.data["float[8, 8]"].sketch[0] > 0) == (None, True)
-    assert first.compute == {"float32": second.compute["float32"] + 2 * 32 * 8**3}
+    assert (find_run_error(run), second.data["float[8, 8]"].sketch[0] > 0) == (None, True)
+    assert second.compute == {"float32": first.compute["float32"] + 2 * 32 * 8**3}
 
 
 def test_probes_that_read_every_operator_let_a_graph_be_captured(rerun):
