@@ -27,7 +27,7 @@ def judge_made_up(lab, program, reference=healthy_reference, baseline=None, **ca
         return Run(job, folder, Ending("finished"), [replace(run, records=run.records[: job.run_plan.steps])])
 
     machine = copy.copy(lab.machine)
-    machine.runs = SimpleNamespace(get=get)
+    machine.runs = SimpleNamespace(get=get, adopt=lambda job, run: runs.update({job.key: run.ranks[0]}))
     case = {"name": "case", "command": "program", "precision": "fp16", **case}
     jobs = replace(lab.jobs(reference={"command": "reference"}, cases=[case]), machine=machine)
     return judge(jobs, baseline or made_up.baseline(), jobs.suite.cases[0])

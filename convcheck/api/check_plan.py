@@ -108,14 +108,17 @@ def _plan_full_check(program: Program, precisions: list[str], may_shorten: bool,
 
 
 def _announce_full_check(jobs: Jobs, precisions: list[str], has_reference: bool) -> None:
+    can_fork = jobs.machine.hardware.device == "cpu"
+
     def count(formats: int) -> int:
-        fork_tests = int(jobs.machine.hardware.device == "cpu")
+        fork_tests = int(can_fork)
         return 1 + fork_tests + formats * (1 + FIRST_TWINS)  # the reference, and each case with its twins
 
     in_fp32 = "" if precisions or has_reference else f", or {count(2)} if it trains in fp32"
+    when = "If it cannot be forked after its set-up, a" if can_fork else "A"
     more = (
-        f". A verdict often needs up to {TWINS - FIRST_TWINS} more launches, and further ones if a curve leaves its "
-        "band, or if the program is compiled, skips steps or ends early"
+        f". {when} verdict often needs up to {TWINS - FIRST_TWINS} more launches. Further ones are needed if a curve "
+        "leaves its band, or if the program is compiled, skips steps or ends early"
     )
     jobs.announce(count(len(precisions) or 1), in_fp32 + more)
 

@@ -47,6 +47,7 @@ class Variation:
     attempt: int = 0
     """A deliberate repeat uses a different number, so that the job cache does not return the earlier run."""
     twin: TwinId | None = None
+    forked_twins: list[int] = field(default_factory=list)
     probes: ProbePlan | None = None
     """The default is `Jobs.probes_of` the case."""
     replay: list[ReplayedStep] = field(default_factory=list)
@@ -240,6 +241,7 @@ class Jobs:
                 search=variation.search,
                 settings=Settings() if is_reference or is_forced else self.settings,
                 plant=case.plant.model_dump(exclude_none=True, exclude=_TRAINER_FAULTS),
+                forked_twins=variation.forked_twins,
             ),
             measure_gpu_memory=gpus == 1 and not spans_nodes(case),
             length=variation.length,

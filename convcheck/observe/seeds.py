@@ -18,6 +18,7 @@ import itertools
 import os
 import random
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,7 @@ _PROGRAM = ""
 
 _counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 _run_seed = 0
+_forks_keep_seeds = False
 
 
 def install() -> None:
@@ -183,11 +185,25 @@ def _number_forks() -> None:
 
     def before() -> None:
         nonlocal lineage
-        lineage = _name_child("fork")
+        lineage = "" if _forks_keep_seeds else _name_child("fork")
 
     def in_child() -> None:
+        if _forks_keep_seeds:
+            return
         os.environ[_LINEAGE] = lineage
         _counters.clear()
         random.seed(_hash("fork", bits=128))  # Python has just reseeded it from the operating system
 
     os.register_at_fork(before=before, after_in_child=in_child)
+
+
+def fork_with_same_seeds() -> int:
+    """Act as `os.fork`, but both processes go on to draw the numbers that this one would have drawn without it."""
+    global _forks_keep_seeds
+    state, _forks_keep_seeds = random.getstate(), True
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python 3.12 warns if the process has any other thread
+            return os.fork()
+    finally:
+        _forks_keep_seeds = False
+        random.setstate(state)

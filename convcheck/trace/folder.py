@@ -20,7 +20,13 @@ CURVES = "+curves.json"
 """The curves that `convcheck compare` read from a log."""
 _OWN = re.compile(
     r"trace-rank\d+\.jsonl|rank\d+\.log|files\.jsonl|(?:gpu-memory|usage)\.json|plot\.png|\.plot\.png\.tmp"
+    r"|fork-(?:\d+|unfinished)\.jsonl"
 )
+
+
+def forked_trace(folder: Path, index: int | None) -> Path:
+    """Return the finished trace of a twin that this run forked. With no index, return the one being written."""
+    return folder / f"fork-{'unfinished' if index is None else index}.jsonl"
 
 
 def own_names(folder: Path) -> list[Path]:

@@ -160,6 +160,8 @@ class Interventions:
     """The trials of `convcheck fix`, which keep further places."""
     settings: Settings = field(default_factory=Settings)
     plant: dict[str, Any] = field(default_factory=dict)
+    forked_twins: list[int] = field(default_factory=list)
+    """In a twin, the indices of further twins to fork after the program's set-up, in this order."""
 
 
 @dataclass(frozen=True)

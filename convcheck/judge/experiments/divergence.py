@@ -119,7 +119,7 @@ class DifferenceInFp32(Experiment):
 
 def _advise_accepting(divergence: Divergence) -> str:
     acceptance = shlex.quote(f"curve@{divergence.source or divergence.where or '*'}")
-    return f"If the difference is deliberate, pass `--accept {acceptance}`. In a suite, you can list it instead."
+    return f"If the difference is deliberate, pass `--accept {acceptance}`. In a suite, list it under `accept:`."
 
 
 def _may_be_rounding(divergence: Divergence, evidence: Evidence) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -26,6 +27,7 @@ from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.investigation import Experiment, Investigation
 from convcheck.judge.jobs import UNCHANGED, UNPROBED, Variation
 from convcheck.judge.replay_plan import replay_plan
+from convcheck.judge.twin_forks import TwinForks, may_fork_twins
 from convcheck.runner.job import Run
 from convcheck.runner.run_errors import find_run_error
 from convcheck.trace.run_plan import Fp8Module, TwinId
@@ -177,11 +179,16 @@ def use_own_twins(investigation: Investigation, first: TwinId, at_first: int | N
     """
     jobs, evidence, count = investigation.jobs, investigation.evidence, at_first or record.TWINS
     runs: list[Run] = []
-    while (made := len(runs[1:])) < count:
-        jobs.progress.making_twins(jobs.suite.name, "fp8" if first.fp8 else first.format, count - made, made)
-        runs += _run_twins(investigation, first, [UNCHANGED, *_twin_variations(first, count)][len(runs) :])
-        baseline = with_twins(evidence.required_baseline, first.format, runs[0].ranks, [x.ranks for x in runs[1:]])
-        count = count_twins_needed(replace(evidence, baseline=baseline), count)
+    twins = _twin_variations(first, record.TWINS)
+    forks = TwinForks(investigation, twins) if at_first and may_fork_twins(investigation) else None
+    with forks or nullcontext():
+        while (made := len(runs[1:])) < count:
+            jobs.progress.making_twins(jobs.suite.name, "fp8" if first.fp8 else first.format, count - made, made)
+            if forks:
+                forks.make(count)
+            runs += _run_twins(investigation, first, [UNCHANGED, *twins[:count]][len(runs) :])
+            baseline = with_twins(evidence.required_baseline, first.format, runs[0].ranks, [x.ranks for x in runs[1:]])
+            count = count_twins_needed(replace(evidence, baseline=baseline), count)
     investigation.own_twin, investigation.twin_folders = first, [x.folder for x in runs]
     investigation.use_baseline(baseline)
 

@@ -24,7 +24,7 @@ class Twin:
     """Rounds to a format's mantissa, on a grid that is shifted for each twin. The range stays that of fp32."""
 
     def __init__(self, number_format: str, index: int) -> None:
-        self._name = f"{number_format}/{index}"
+        self._format, self.index = number_format, index
         self._bits = min(FORMATS[number_format].mantissa_bits, FP32_TWIN_BITS)
         self._shifts: dict[int, float] = {}
         self._stopped = False
@@ -97,7 +97,7 @@ class Twin:
         # The shift depends only on the tensor's size, so a weight rounds the same way in forward and backward and in
         # every step, as it does in real half precision. Shifts stay below 1 so that mask constants cannot overflow.
         if size not in self._shifts:
-            self._shifts[size] = 2.0 ** -random.Random(f"{self._name}/{size}").random()
+            self._shifts[size] = 2.0 ** -random.Random(f"{self._format}/{self.index}/{size}").random()
         return self._shifts[size]
 
 

@@ -15,6 +15,8 @@ from convcheck.trace.events import Event, Start
 class TraceFile:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.path: Path | None = None
+        """Set this before the file is opened, to write somewhere other than the rank's own file."""
         self._stream: TextIO | None = None
         """Stays open until the process ends, because the file guard makes every `open` slow."""
         self._pid = self.rank = 0
@@ -35,7 +37,7 @@ class TraceFile:
         """
         rank, world = rank_and_world()
         self.rank = rank
-        path = writer.trace_file(self.folder, rank)
+        path = self.path or writer.trace_file(self.folder, rank)
         done = writer.steps_written(path)
         self._stream, self._pid = path.open("a", encoding="utf-8"), os.getpid()
         self.write(Start(format=writer.FORMAT, rank=rank, world=world, step=done, data_group=rank))
