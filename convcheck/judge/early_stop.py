@@ -24,6 +24,7 @@ from convcheck.trace.events import Modules
 from convcheck.trace.folder import STOP
 from convcheck.trace.reader import Trace, read_run
 from convcheck.trace.shadow_events import Deviation, LostChange
+from convcheck.trace.writer import count_updates, trace_file
 
 DECIDING_STEPS = 2
 REST_OF_RUN = f"the steps after step {DECIDING_STEPS}"
@@ -41,7 +42,8 @@ def run_until_decided(jobs: Jobs, baseline: Baseline | None, case: Case) -> Run:
     def watch() -> None:
         while not ended.wait(_POLL_SECONDS):
             with contextlib.suppress(OSError, RunError):  # these are reported when the whole run is judged
-                if _has_enough_steps(ranks := read_run(folder)):
+                has_updates = count_updates(trace_file(folder, 0)) > DECIDING_STEPS
+                if has_updates and _has_enough_steps(ranks := read_run(folder)):
                     if find_deciding_failures(Investigation(jobs, baseline, case, ranks)):
                         (folder / STOP).touch()
                     return

@@ -190,8 +190,7 @@ def _survives_a_fork(gpus: list[str]) -> bool:
 
 def _describe_slow_start(job: Job, folder: Path, mailbox: Mailbox) -> str | None:
     """Describe where the program is waiting and where its log is. Return None if it has taken a step."""
-    trace = writer.trace_file(folder, 0)
-    if trace.exists() and b'{"kind":"step"' in trace.read_bytes():
+    if writer.count_updates(writer.trace_file(folder, 0)):
         return None
     lines = [f"The program has taken no optimizer step in {_SLOW_START_SECONDS:g} s."]
     # The newest process is the one of interest: a launcher is only waiting for its ranks.

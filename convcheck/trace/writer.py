@@ -18,6 +18,11 @@ def append(stream: TextIO, kind: str, /, **fields: Any) -> None:
     stream.flush()  # so that a killed process loses nothing, and a forked one inherits an empty buffer
 
 
+def count_updates(path: Path) -> int:
+    """Count the updates in a trace that is still being written, without the cost of parsing it."""
+    return path.read_bytes().count(b'{"kind":"step"') if path.exists() else 0
+
+
 def steps_written(path: Path) -> int:
     """Return the last step that an earlier process of this run wrote. A resumed program continues from there."""
     if not path.exists():
