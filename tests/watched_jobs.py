@@ -74,6 +74,6 @@ def _split(variant):
 
 def _read_job(folder):
     monitor = Monitor()
-    SampleReader(folder / "samples").read_into(monitor, is_last=True)
+    SampleReader(folder / "samples").read_rest_into(monitor)
     stderr = re.sub(r"(?m)^W\d+ \S+ \d+ ", "", (folder / "2").read_text())  # the time and process of torch's log
     return Job(sorted((folder / "1").read_text().splitlines()), stderr, monitor.result())

@@ -76,7 +76,7 @@ def _follow_job(command: list[str], max_loss_gap: float, folder: Path, out: Path
         gc.enable()
         while not job.has_ended(_POLL_SECONDS):
             reporter.update(monitor, has_news=reader.read_into(monitor))
-        reader.read_into(monitor, is_last=True)
+        reader.read_rest_into(monitor)
         monitor.end(job.code)
         reporter.finish(monitor)
         _remove_sample_folder(folder)

@@ -11,13 +11,14 @@ import math
 import signal
 import statistics
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from pathlib import Path
 
 from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked
 from convcheck.core.formats import COLLAPSED_SCALE, FP16_MAX, MAX_LOSS_GAP
 from convcheck.core.results import CaseResult, Note, SamplePoint
+from convcheck.core.watch_limits import FORK_SECONDS, WINDOW
 from convcheck.judge import coverage
 from convcheck.judge.checks import (
     clipping,
@@ -35,7 +36,7 @@ from convcheck.judge.checks import (
 from convcheck.judge.diagnosis import Check, diagnose
 from convcheck.judge.evidence import Evidence, Purpose, Rerun
 from convcheck.judge.verdict import with_loss_gap
-from convcheck.trace.events import SkippedLoss, Unprobed
+from convcheck.trace.events import Origin, SkippedLoss, Step, Unprobed
 from convcheck.trace.reader import Trace, read_trace
 from convcheck.trace.samples import SampleFile, list_sample_files
 from convcheck.trace.shadow_events import Deviation
@@ -91,6 +92,10 @@ class Monitor:
         self._points = Points()
         self._of_skips: dict[bool, Finding] = {}
         """The findings of skipped and of absorbed losses."""
+        self._fork_origins: defaultdict[int, list[Origin]] = defaultdict(list)
+        """What the forks of each rank have found."""
+        self._unreported: dict[int, Trace] = {}
+        """For each rank, the last report of a fork, until the job itself reports the inf or NaN."""
         self._early_end: str | None = None
         self._has_broken_down = self._has_costly_gap = self._has_exited = False
 
@@ -116,12 +121,18 @@ class Monitor:
         self._describe_coverage(evidence, not_checked)
 
     def add_losses(self, trace: Trace) -> None:
-        """Judge the last steps before an inf or a NaN, or before the end."""
+        """Judge the last steps before an inf or a NaN, or before the end. A fork's file has only an origin."""
         self._note_progress([trace])
+        own = next(iter(trace.probed(Origin)), None)
+        if own and not trace.records:
+            self._fork_origins[trace.rank].append(own)
+            self._unreported[trace.rank] = replace(trace, records=[Step(step=own.step, loss=math.nan)])
         if skips := trace.probed(SkippedLoss):
             self._judge_skipped_losses(trace, skips[0])
         if skips or self._has_broken_down or not trace.records:
             return
+        if origin := self._choose_origin(trace.rank, trace.records[0].step, trace.records[-1].step, own):
+            trace = replace(trace, probes=[origin])
         evidence = Evidence([trace], None, "fp32", reruns=(Rerun(Purpose.PROBES, [trace]),))
         checks: list[Check] = [nonfinite.check_non_finite]
         if (trace.records[-1].scale or COLLAPSED_SCALE) < COLLAPSED_SCALE:
@@ -137,7 +148,9 @@ class Monitor:
 
     def _judge_skipped_losses(self, trace: Trace, skip: SkippedLoss) -> None:
         """Each report has a later count, and perhaps an origin, so it replaces the last one."""
-        (finding,) = diagnose(Evidence([trace], None, "fp32"), only=[skipped_losses.check_skipped_losses]).findings
+        skip = replace(skip, origin=self._choose_origin(trace.rank, skip.first_step, skip.step, skip.origin))
+        evidence = Evidence([replace(trace, probes=[skip])], None, "fp32")
+        (finding,) = diagnose(evidence, only=[skipped_losses.check_skipped_losses]).findings
         known = self._of_skips.get(skip.absorbed)
         if self._has_broken_down or (known and (known.severity, finding.severity) == ("failure", "warning")):
             return
@@ -145,12 +158,22 @@ class Monitor:
         self._of_skips[skip.absorbed] = finding = finding if skip.origin else _advise_untraced(finding)
         self._keep(finding)
 
+    def _choose_origin(self, rank: int, first_step: int, last_step: int, own: Origin | None) -> Origin | None:
+        """A fork's origin in those steps is more exact than the job's own, unless that is of a much later step."""
+        of_fork = next((x for x in reversed(self._fork_origins[rank]) if first_step <= x.step <= last_step), None)
+        if of_fork is None:
+            return own
+        self._unreported.pop(rank, None)
+        return own if own and own.step >= of_fork.step + WINDOW else of_fork
+
     def end(self, code: int | None) -> None:
         """Note the job's exit code, which is negative for a signal."""
         self._has_exited = code is not None and code >= 0
         if code:
             how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
             self._early_end = f"The job {how}."
+            for trace in list(self._unreported.values()):  # it has crashed before the end of that step
+                self.add_losses(trace)
 
     def result(self) -> CaseResult:
         """Describe the run so far. Findings are in the order in which they appeared, since a cause comes first."""
@@ -319,7 +342,11 @@ def _merge_points(a: SamplePoint, b: SamplePoint) -> SamplePoint:
 
 
 class SampleReader:
-    """Reads and deletes the job's files. A sample waits a moment for the other ranks, which may not have taken it."""
+    """Reads and deletes the job's files, and gives them to the monitor in order.
+
+    A sample waits a moment for the other ranks, which may not have taken it. An empty file is reserved for a fork
+    that is tracing an inf or NaN. All later files wait for it, so that the finding is first printed with its origin.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -327,21 +354,38 @@ class SampleReader:
 
     def read_into(self, monitor: Monitor, is_last: bool = False) -> bool:
         """Return whether the monitor was given anything."""
-        for file in list_sample_files(self._folder):
-            try:
-                trace = read_trace(self._folder / file.name)
-                (self._folder / file.name).unlink()
-            except FileNotFoundError:  # the job has deleted it, because too many files were unread
-                continue
-            group = file._replace(rank=0, number=0) if file.kind == "sample" else file
-            self._waiting.setdefault(group, (time.monotonic(), []))[1].append(trace)
+        self._read_files()
         count = len(self._waiting)
         for group, (since, traces) in sorted(self._waiting.items(), key=lambda x: x[0]):
-            if group.kind == "losses":
+            waited = time.monotonic() - since
+            if not traces:
+                if waited <= FORK_SECONDS:
+                    break
+                (self._folder / group.name).unlink(missing_ok=True)
+            elif group.kind == "losses":
                 monitor.add_losses(traces[-1])
-            elif is_last or len(traces) >= traces[0].world or time.monotonic() - since > _SECONDS_FOR_OTHER_RANKS:
+            elif is_last or len(traces) >= traces[0].world or waited > _SECONDS_FOR_OTHER_RANKS:
                 monitor.add_sample(sorted({x.rank: x for x in traces}.values(), key=lambda x: x.rank))
             else:
                 break
             del self._waiting[group]
         return len(self._waiting) < count
+
+    def read_rest_into(self, monitor: Monitor) -> None:
+        """Call this when the job has ended. It waits for the forks that are still working."""
+        self.read_into(monitor, is_last=True)
+        while self._waiting:
+            time.sleep(0.02)
+            self.read_into(monitor, is_last=True)
+
+    def _read_files(self) -> None:
+        for file in list_sample_files(self._folder):
+            path, traces = self._folder / file.name, []
+            try:
+                if path.stat().st_size:
+                    traces.append(read_trace(path))
+                    path.unlink()
+            except FileNotFoundError:  # the job has deleted it, because too many files were unread
+                continue
+            group = file._replace(rank=0, number=0) if file.kind == "sample" else file
+            self._waiting.setdefault(group, (time.monotonic(), []))[1].extend(traces)

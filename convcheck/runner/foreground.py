@@ -5,6 +5,9 @@ other work is the companion's, so that a crash there cannot cost the job its exi
 
 A terminal or Slurm signals every process of the group, and then the job must not get the signal a second time from
 convcheck. The companion shows which case applies: a signal that it has not received was sent to this process alone.
+
+This process also adopts the job's orphans, among them the forks that trace an inf or NaN. The first process of a
+container often reaps nothing, and would leave them as zombies.
 """
 
 from __future__ import annotations
@@ -21,10 +24,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from convcheck.core.errors import UsageError
+from convcheck.core.watch_limits import FORK_SECONDS
+from convcheck.sandbox.linux import call_libc
 
 _NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _PASSED_ON = [signal.Signals[name] for name in _NAMES]
-_SECONDS_FOR_GROUP_SIGNAL, _SECONDS_FOR_COMPANION = 0.1, 30.0
+_SECONDS_FOR_GROUP_SIGNAL, _SECONDS_FOR_COMPANION = 0.1, FORK_SECONDS + 30.0
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class JobStatus:
@@ -71,22 +77,27 @@ def run_in_foreground(command: list[str], env: dict[str, str], companion: Callab
     os.close(witness)
     received, wakeup = os.pipe()
     _write_signals_to(wakeup)
+    with contextlib.suppress(OSError, AttributeError):  # only Linux has this call
+        call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    codes: dict[int, int | None] = {companion_pid: None}
     try:
         job = _start(command, env)
+        codes[job.pid] = None
         _send(status_writer, job.pid)
-        while job.poll() is None:
+        while (code := _reap(codes, job.pid)) is None:
             if numbers := [x for x in os.read(received, 64) if x in handled]:
                 time.sleep(_SECONDS_FOR_GROUP_SIGNAL)
                 sent_to_group = os.read(witnessed, 4096) if select.select([witnessed], [], [], 0)[0] else b""
                 for alone in (x for x in numbers if x not in sent_to_group):
-                    job.send_signal(alone)
-        _send(status_writer, job.returncode)
+                    os.kill(job.pid, alone)
+        job.returncode = code  # or Popen would warn that the job is still running
+        _send(status_writer, code)
     finally:
         os.close(status_writer)
         deadline = time.monotonic() + _SECONDS_FOR_COMPANION
-        while not os.waitpid(companion_pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+        while _reap(codes, companion_pid) is None and time.monotonic() < deadline:
             time.sleep(0.01)
-    return job.returncode
+    return code
 
 
 def run_alone(command: list[str]) -> int:
@@ -115,6 +126,15 @@ def _start(command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
     except OSError as error:
         hint = " Write the command without quotes, as in `-- python train.py`." if " " in command[0] else ""
         raise UsageError(f"{command[0]!r} cannot be started: {error.strerror}.{hint}") from None
+
+
+def _reap(codes: dict[int, int | None], pid: int) -> int | None:
+    """Reap every child that has ended, and note the code of each one in `codes`. Return that of `pid`."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] in codes:
+                codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return codes[pid]
 
 
 def _write_signals_to(pipe: int) -> None:

@@ -25,6 +25,44 @@ print(*received)
 sys.exit(9)
 """
 
+OUTRUNS_ITS_FORK = """
+import ctypes, os, pathlib, signal, sys, time, torch
+job, ending = os.getpid(), sys.argv[1]
+signal.signal(signal.SIGCHLD, lambda *_: print("SIGCHLD", flush=True))
+reader, writer = os.pipe()
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        if os.getpid() != job:
+            while not os.path.exists("went on") or os.path.exists(f"/proc/{job}"):
+                time.sleep(0.01)
+            ctypes.CDLL(None).mkdir(b"fork %d" % os.getpid(), 0o700)  # Python's own writes are refused here
+        return super().forward(x).exp()  # the origin
+
+def end():
+    os.close(writer)
+    assert os.read(reader, 1) == b""
+    try:
+        os.wait()
+    except ChildProcessError:
+        pathlib.Path("went on").touch()
+    os.kill(job, signal.SIGKILL) if ending == "killed" else sys.exit(3)
+
+model = Model(1, 1).share_memory()
+optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+torch.nn.init.ones_(model.weight)
+for step in range(1, 8):
+    loss = model(torch.tensor([1e3 if step == 6 else 1.0])).sum()
+    if ending == "before backward" and not loss.isfinite():
+        end()
+    loss.backward()
+    if ending == "before the update" and step == 6:
+        end()
+    optimizer.step()
+    optimizer.zero_grad()
+end()
+"""
+
 
 def start(cli, code, *arguments, **options):
     return cli.start("watch", "--", sys.executable, "-c", code, *arguments, **options)
@@ -69,6 +107,30 @@ def test_the_job_outlives_convcheck(cli, victim):
     done = cli.finish(process, "still here")
     assert done.stdout.startswith("still here\n")
     assert done.returncode == (-signal.SIGKILL if victim == "parent" else 5)
+
+
+@pytest.mark.parametrize(
+    "ending", ["killed", *(pytest.param(x, marks=pytest.mark.slow) for x in ("before backward", "before the update"))]
+)
+def test_the_job_does_not_wait_for_the_origin_of_its_inf(cli, ending):
+    """The repeated forward pass cannot run until the job has gone on and ended."""
+    (cli.folder / "job.py").write_text(OUTRUNS_ITS_FORK)
+    done = cli.finish(cli.start("watch", "--", sys.executable, "job.py", ending))
+    assert done.returncode == (-signal.SIGKILL if ending == "killed" else 3)
+    assert done.stdout.startswith("convcheck: FAILED non-finite at step 6")
+    assert "`exp` in Model" in done.stdout and "# the origin" in done.stdout
+    (fork,) = cli.folder.glob("fork *")
+    assert not psutil.pid_exists(int(fork.name.split()[1]))
+
+
+def test_the_orphans_of_the_job_are_adopted_and_reaped(cli):
+    code = "import os; os.system('sleep 600 > /dev/null 2>&1 & echo $!'); input(); exit(5)"
+    process = start(cli, code)
+    orphan = psutil.Process(int(process.stdout.readline()))
+    cli.until(lambda: orphan.ppid() == process.pid)
+    orphan.kill()
+    cli.until(lambda: not psutil.pid_exists(orphan.pid))
+    assert cli.finish(process, "\n").returncode == 5
 
 
 def test_an_unusable_folder_costs_only_the_watching(cli):

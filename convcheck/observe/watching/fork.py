@@ -1,4 +1,8 @@
-"""Runs the job's code in a disposable fork, so that its counters, hooks, output and files stay those of a plain run."""
+"""Runs the job's code in a disposable fork, so that its counters, hooks, output and files stay those of a plain run.
+
+The job goes on while the fork works. The fork is its grandchild, by way of a child that exits at once, so the job's own
+`os.wait()` and SIGCHLD handler never see it. `convcheck watch` adopts and reaps it.
+"""
 
 from __future__ import annotations
 
@@ -7,53 +11,92 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing import Pipe
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from convcheck.core.watch_limits import FORK_SECONDS
 from convcheck.sandbox.python_guard import refusing_writes
 
 Result = TypeVar("Result")
-_MAX_SECONDS = 30
+_SECONDS_TO_START = 5
+"""A start normally takes milliseconds, but it runs the job's `os.register_at_fork` handlers, which may hang."""
 _REFUSED = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.posix_spawn", "os.kill")
 
 
-def run_in_fork(function: Callable[[], Result]) -> Result | None:
-    """Return None if the function raises or hangs, or if there is no memory for a fork."""
-    with suppress(OSError, EOFError), _hiding_child_signal():
-        reader, writer = Pipe(duplex=False)
-        with reader, writer:
-            if (child := os.fork()) == 0:
-                try:
-                    _isolate(kept=writer.fileno())
-                    with refusing_writes([]):
-                        writer.send(function())
-                finally:
+def start_in_fork(
+    prepare: Callable[[], object], work: Callable[[], Result], report: Callable[[Result | None], object]
+) -> None:
+    """Call the three functions in a fork, and return as soon as `prepare` has ended. Only `report` may write files.
+
+    `report` gets the result of `work`, or None if that raises or the fork cannot start. A fork that is still running
+    after `FORK_SECONDS` is ended without a report.
+    """
+    deadline = time.monotonic() + FORK_SECONDS
+
+    def run_child() -> NoReturn:
+        result = None
+        try:
+            _isolate()
+            with refusing_writes([]):
+                prepare()
+                if os.fork():
                     os._exit(0)
+                signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001))
+                result = work()
+        finally:
             try:
-                writer.close()
-                return reader.recv() if reader.poll(_MAX_SECONDS) else None
+                report(result)
             finally:
-                with suppress(OSError):  # the job may reap its children by itself
-                    os.kill(child, signal.SIGKILL)
-                    os.waitpid(child, 0)
-    return None
+                os._exit(0)
+
+    with _hiding_child_signal():
+        child = _fork(run_child)
+        has_started = child is not None and _reap(child)
+    if not has_started:
+        report(None)
 
 
-def _isolate(kept: int) -> None:
+def _fork(run_child: Callable[[], NoReturn]) -> int | None:
+    """Return None if there is no memory for it. The child starts with signals blocked, so no handler runs twice."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        return os.fork() or run_child()
+    except OSError:
+        return None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _reap(child: int) -> bool:
+    """Return whether the child has exited by itself."""
+    deadline = time.monotonic() + _SECONDS_TO_START
+    with suppress(ChildProcessError):  # the job may reap its children by itself
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            if time.monotonic() > deadline:
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+                return False
+            time.sleep(0.001)
+    return True
+
+
+def _isolate() -> None:
     def refuse(event: str, _: Any) -> None:
         if event in _REFUSED:
             raise PermissionError(event)
 
-    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGALRM})
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_MAX_SECONDS)  # in case the job is killed meanwhile
     gc.disable()  # a finalizer may delete the job's files
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    with suppress(OSError):  # if memory runs out, the kernel is to kill the fork and not the job
+        Path("/proc/self/oom_score_adj").write_text("1000")
     null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {kept}:
+    for descriptor in map(int, os.listdir("/dev/fd")):
         os.dup2(null, descriptor)
     sys.addaudithook(refuse)
     torch.save = lambda *args, **kwargs: None  # it writes from C++, which audit hooks do not see

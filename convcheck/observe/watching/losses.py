@@ -14,14 +14,12 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from convcheck.core.formats import COLLAPSED_SCALE
+from convcheck.core.watch_limits import WINDOW
 from convcheck.observe.measure import Reading, find_non_finite
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.steps import MAX_BACKWARDS_PER_STEP
 from convcheck.observe.tensors import is_plain
 from convcheck.trace.events import SkippedLoss, Step
-
-WINDOW = 32
-"""This many steps cover the fall of a loss scale from its usual start to 1."""
 
 
 @dataclass(slots=True)

@@ -1,7 +1,8 @@
 """Follows the infs and NaNs of a watched job: it finds their origins, and decides when to tell the judge.
 
 An origin comes from repeating the model's call in a fork, from the last nodes of the job's own backward pass, or from
-tracing the next batches while the weights are still finite.
+tracing the next batches while the weights are still finite. The fork reports to the judge, so this file never learns
+what it has found.
 """
 
 from __future__ import annotations
@@ -11,11 +12,12 @@ from dataclasses import replace
 
 import torch
 
+from convcheck.core.watch_limits import WINDOW
 from convcheck.observe.last_batch import ModelCall
 from convcheck.observe.measure import Reading
 from convcheck.observe.skipped_losses import Skip
 from convcheck.observe.watching.loss_tail import Position, TailSearch
-from convcheck.observe.watching.losses import WINDOW, Losses
+from convcheck.observe.watching.losses import Losses
 from convcheck.trace.events import MOST_SKIPPED_BATCHES, Event, Origin, SkippedLoss
 from convcheck.trace.shadow_events import Place
 
@@ -25,7 +27,7 @@ _RECURRING = 3
 
 
 class NonFiniteFollower:
-    def __init__(self, write: Callable[[Sequence[Event]], None], repeat: Callable[[ModelCall], Origin | None]) -> None:
+    def __init__(self, write: Callable[[Sequence[Event]], None], repeat: Callable[[ModelCall], None]) -> None:
         self.losses = Losses()
         self.loss_tail: dict[Position, Place] = {}
         self.is_tracing = False
@@ -36,7 +38,8 @@ class NonFiniteFollower:
         """That of a loss that has reached `backward()`."""
         self._skip_origin: Origin | None = None
         self._tail_search: TailSearch | None = None
-        self._repeats = self._next_alarm = self._batches_in_a_row = 0
+        self._repeated_steps: list[int] = []
+        self._next_alarm = self._batches_in_a_row = 0
         self._reported: SkippedLoss | None = None
         self._has_reported_stall = False
 
@@ -46,9 +49,9 @@ class NonFiniteFollower:
         self._batches_in_a_row = self._batches_in_a_row + 1 if reading.is_known_non_finite else 0
         if not self._batches_in_a_row or self.losses.has_ruined_weights:
             return
-        if call and self._repeats < _MAX_REPEATS and not self._find_recent_origin(step):
-            self._repeats += 1
-            self._origin = self._repeat(call) or self._origin
+        if call and self._is_repeat_due(step):
+            self._repeated_steps.append(step)
+            self._repeat(call)
         self._tail_search = self._tail_search or TailSearch(root, self.loss_tail, step)
         if self._batches_in_a_row == MOST_SKIPPED_BATCHES:  # the job may never call its optimizer again
             self._report_absorbed(self.losses.count_absorbed(step, MOST_SKIPPED_BATCHES))
@@ -63,7 +66,8 @@ class NonFiniteFollower:
         origin, count, is_ruined = self._find_recent_origin(step), losses.count_bad_steps(), losses.has_ruined_weights
         self.is_tracing = count >= _RECURRING - 1 and self._can_trace() and not is_ruined and origin is None
         absorbed = losses.absorbed
-        if absorbed and self._is_news(absorbed, self._reported is None or self._origin != known):
+        has_new_origin = self._origin != known or step in self._repeated_steps
+        if absorbed and self._is_news(absorbed, self._reported is None or has_new_origin):
             self._report_absorbed(absorbed)
         has_collapsed = losses.has_collapsed_scale and count >= _RECURRING and not self.is_tracing
         if (is_ruined or has_collapsed) and step >= self._next_alarm:
@@ -71,9 +75,10 @@ class NonFiniteFollower:
             self._write([*losses.to_events(), *filter(None, [origin])])
 
     def add_skip(self, skip: SkippedLoss, call: ModelCall | None, traced: Origin | None) -> None:
-        new_origin = traced or (self._repeat(call) if call and skip.count == 1 else None)
-        self._skip_origin = new_origin or self._skip_origin
-        if self._is_news(skip, new_origin is not None):
+        if call and skip.count == 1 and not traced:
+            self._repeat(call)
+        self._skip_origin = traced or self._skip_origin
+        if self._is_news(skip, traced is not None):
             self._write([replace(skip, origin=self._skip_origin)])
         self.is_tracing = skip.in_a_row >= _RECURRING and not self._has_origin_of(skip) and self._can_trace()
 
@@ -81,7 +86,7 @@ class NonFiniteFollower:
         """Write the final counts."""
         if skip:
             if skip.event.ends_run and call and not traced and not self._has_origin_of(skip.event):
-                traced = self._repeat(call)
+                self._repeat(call)
             self._write([replace(skip.event, origin=traced or self._skip_origin)])
         if self.losses.absorbed:
             self._report_absorbed(self.losses.absorbed)
@@ -94,6 +99,10 @@ class NonFiniteFollower:
         is_first_stall = skip.in_a_row >= MOST_SKIPPED_BATCHES and not self._has_reported_stall
         self._has_reported_stall |= is_first_stall
         return is_due or is_first_stall or (skip.count.bit_count() == 1 and skip is not self._reported)
+
+    def _is_repeat_due(self, step: int) -> bool:
+        has_recent = self._find_recent_origin(step) or any(x > step - WINDOW for x in self._repeated_steps)
+        return not has_recent and len(self._repeated_steps) < _MAX_REPEATS
 
     def _find_recent_origin(self, step: int) -> Origin | None:
         """An inf or NaN long ago may have had another cause."""

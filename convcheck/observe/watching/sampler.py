@@ -29,7 +29,7 @@ from convcheck.observe.probes.base import Probe
 from convcheck.observe.shards import Unreadable, local_tensor
 from convcheck.observe.skipped_losses import Skip, SkippedLosses
 from convcheck.observe.tensors import as_list, is_plain, leaves
-from convcheck.observe.watching.fork import run_in_fork
+from convcheck.observe.watching.fork import start_in_fork
 from convcheck.observe.watching.interceptor import Interceptor
 from convcheck.observe.watching.losses import is_loss
 from convcheck.observe.watching.non_finite import NonFiniteFollower
@@ -346,20 +346,18 @@ class Sampler:
     def _find_traced_origin(self, skip: Skip) -> Origin | None:
         return self.sample.find_origin_of_skip(skip.losses) if self.sample and self._is_tracing else None
 
-    def _repeat_in_fork(self, call: ModelCall) -> Origin | None:
+    def _repeat_in_fork(self, call: ModelCall) -> None:
         """The model's code may have side effects, so it never runs again in the job. A fork cannot use a GPU."""
         if torch.cuda.is_initialized() or not all(x.is_cpu for x in call.model.parameters()):
-            return None
+            return
+        report = self._writer.reserve_for_fork(self._steps)
         self._is_repeating_batch = True
         try:
-            return run_in_fork(lambda: self._repeat(call))
+            start_in_fork(lambda: _copy_shared_tensors(call), lambda: self._repeat(call), report)
         finally:
             self._is_repeating_batch = False
 
     def _repeat(self, call: ModelCall) -> Origin | None:
-        for x in [*call.model.parameters(), *call.model.buffers(), *leaves((call.args, call.kwargs))]:
-            if is_plain(x) and x.is_shared():  # a fork gets no copy of shared memory
-                x.data = x.data.clone()
         self._last_batch.stop_expecting()
         self._close_sample()
         self._compiled_depth = 0
@@ -406,6 +404,13 @@ class Sampler:
 
     def _write_losses(self, events: Sequence[Event]) -> None:
         self._writer.write(self._steps, "losses", TraceBuffer(events))
+
+
+def _copy_shared_tensors(call: ModelCall) -> None:
+    """A fork gets no copy of shared memory, so it must make its own before the job changes it."""
+    for x in [*call.model.parameters(), *call.model.buffers(), *leaves((call.args, call.kwargs))]:
+        if is_plain(x) and x.is_shared():
+            x.data = x.data.clone()
 
 
 def _explain(error: Exception) -> str:

@@ -6,7 +6,7 @@ import io
 import itertools
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,14 +39,25 @@ class SampleWriter:
         self._has_failed = False
 
     def write(self, step: int, kind: Kind, trace: TraceBuffer) -> None:
-        name = SampleFile(step, kind, trace.rank, next(self._numbers)).name
-        draft = self._folder / f".rank{trace.rank}-{os.getpid()}.tmp"
+        file = SampleFile(step, kind, trace.rank, next(self._numbers))
+        self._put(file, trace.text.getvalue())
+        self._written.append(self._folder / file.name)
+        if len(self._written) > _MAX_UNREAD_FILES:
+            with suppress(OSError):
+                self._written.popleft().unlink()
+
+    def reserve_for_fork(self, step: int) -> Callable[[Event | None], None]:
+        """Write an empty file, which makes the judge wait. Return the function with which the fork replaces it."""
+        file = SampleFile(step, "losses", rank_and_world()[0], next(self._numbers))
+        self._put(file, "")
+        return lambda event: self._put(file, TraceBuffer([event] if event else []).text.getvalue())
+
+    def _put(self, file: SampleFile, text: str) -> None:
+        draft = self._folder / f".rank{file.rank}-{os.getpid()}.tmp"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(trace.text.getvalue(), encoding="utf-8")
-            self._written.append(draft.replace(self._folder / name))
-            if len(self._written) > _MAX_UNREAD_FILES:
-                self._written.popleft().unlink(missing_ok=True)
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(self._folder / file.name)
         except OSError as error:
             if not self._has_failed:
                 say(f"samples are lost while {self._folder} cannot be written: {error.strerror}. The job goes on.")
