@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -58,20 +58,20 @@ class LastBatch:
         """The first module that has run with gradients since the last backward pass."""
         self.thread: int | None = None
         self._on_forward = on_forward
-        self._hook: Any = None
         self._other_modules = 0
         skip_frames_of(self._remember)
+        # The hook comes and goes in every step, and a new handle would cost far more than the entry that it stands for.
+        with nn.modules.module.register_module_forward_pre_hook(self._remember) as handle:
+            self._hooks, self._hook_id = cast(dict[int, Any], handle.hooks_dict_ref()), handle.id
 
     def expect(self) -> None:
         """Wait for the next call of the model in this thread. If `call` is set, wait for that same model."""
-        if self._hook is None:
-            self._hook = nn.modules.module.register_module_forward_pre_hook(self._remember)
+        if self._hook_id not in self._hooks:
+            self._hooks[self._hook_id] = self._remember
             self._other_modules, self.thread = 0, threading.get_ident()
 
     def stop_expecting(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        self._hooks.pop(self._hook_id, None)
 
     def _remember(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or Probing.active or threading.get_ident() != self.thread:

@@ -132,7 +132,8 @@ class Sampler:
 
     @guarded
     def after_backward(self) -> None:
-        self._open_call.close()
+        if self.sample:
+            self._open_call.close()
         self._expect_forward()
 
     @guarded
