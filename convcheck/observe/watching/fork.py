@@ -54,11 +54,14 @@ def start_in_fork(
             finally:
                 os._exit(0)
 
-    with _hiding_child_signal():
-        child = _fork(run_child)
-        has_started = child is not None and _reap(child)
-    if not has_started:
-        report(None)
+    has_started = False
+    try:
+        with _hiding_child_signal():
+            child = _fork(run_child)
+            has_started = child is not None and _reap(child)
+    finally:  # a signal handler of the job's may raise
+        if not has_started:
+            report(None)
 
 
 def _fork(run_child: Callable[[], NoReturn]) -> int | None:
@@ -75,14 +78,17 @@ def _fork(run_child: Callable[[], NoReturn]) -> int | None:
 def _reap(child: int) -> bool:
     """Return whether the child has exited by itself."""
     deadline = time.monotonic() + _SECONDS_TO_START
-    with suppress(ChildProcessError):  # the job may reap its children by itself
-        while not os.waitpid(child, os.WNOHANG)[0]:
-            if time.monotonic() > deadline:
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
-                return False
-            time.sleep(0.001)
-    return True
+    try:
+        with suppress(ChildProcessError):  # the job may reap its children by itself
+            while not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.001)
+        return True
+    finally:
+        with suppress(OSError):
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
 
 
 def _isolate() -> None:

@@ -66,6 +66,18 @@ def test_a_start_that_hangs_is_given_up(run, monkeypatch):
     assert set(psutil.Process().children()) <= set(children)
 
 
+def test_an_interrupted_start_leaves_no_child_and_is_reported(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    children, reports = psutil.Process().children(), []
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "waitid", interrupt)
+        fork.start_in_fork(lambda: time.sleep(600), lambda: "worked", reports.append)
+    assert reports == [None]
+    assert set(psutil.Process().children()) <= set(children)
+
+
 def test_a_fork_that_cannot_start_is_reported(run, monkeypatch):
     def refuse():
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
