@@ -16,9 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from convcheck.core.findings import NEEDS_REFERENCE, Finding, NotChecked
-from convcheck.core.formats import COLLAPSED_SCALE, FP16_MAX, MAX_LOSS_GAP
+from convcheck.core.formats import FP16_MAX, MAX_LOSS_GAP
 from convcheck.core.results import CaseResult, Note, SamplePoint
-from convcheck.core.watch_limits import FORK_SECONDS, WINDOW
+from convcheck.core.watch_limits import FORK_SECONDS, WINDOW, is_collapsed
 from convcheck.judge import coverage
 from convcheck.judge.checks import (
     clipping,
@@ -135,7 +135,7 @@ class Monitor:
             trace = replace(trace, probes=[origin])
         evidence = Evidence([trace], None, "fp32", reruns=(Rerun(Purpose.PROBES, [trace]),))
         checks: list[Check] = [nonfinite.check_non_finite]
-        if (trace.records[-1].scale or COLLAPSED_SCALE) < COLLAPSED_SCALE:
+        if is_collapsed(trace.records[-1].scale):
             checks.append(nonfinite.check_skipped_steps)
         elif all(x.skipped for x in nonfinite.find_non_finite([trace])):  # those arrive as a `SkippedLoss`
             return

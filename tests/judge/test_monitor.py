@@ -34,6 +34,14 @@ def test_a_million_steps_keep_their_mean_and_their_worst_error_in_few_points():
     assert [x.step for x in merged if x.local_error] == [pytest.approx(777_700, abs=5000)]
 
 
+@pytest.mark.parametrize(("last_scale", "causes"), [(0.5, ["scale-collapse"]), (1.0, [])])
+def test_a_loss_scale_has_collapsed_once_it_is_below_1(last_scale, causes):
+    monitor = Monitor()
+    steps = [Step(step=x, loss=2.0, skipped=True, scale=last_scale * 2 ** (120 - x)) for x in range(101, 121)]
+    monitor.add_losses(Trace(records=steps))
+    assert [x.cause for x in monitor.result().findings] == causes
+
+
 def origin_at(step, source):
     inf = {"value": "inf", "dtype": "float16", "from_finite": True, "overflow": True}
     return Origin(step=step, phase="forward", module=None, operator="exp", source=source, **inf)

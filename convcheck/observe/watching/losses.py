@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from convcheck.core.formats import COLLAPSED_SCALE
-from convcheck.core.watch_limits import WINDOW
+from convcheck.core.watch_limits import WINDOW, is_collapsed
 from convcheck.observe.measure import Reading, find_non_finite
 from convcheck.observe.recording.trained import optimizer_tensors
 from convcheck.observe.steps import MAX_BACKWARDS_PER_STEP
@@ -71,8 +70,7 @@ class Losses:
         self._absorbed_in_a_row = self._absorbed_in_a_row + 1 if skipped and not is_finite else 0
         if self._absorbed_in_a_row:
             self.absorbed = self.count_absorbed(step, self._absorbed_in_a_row)
-        has_collapsed = skipped and scale is not None and scale < COLLAPSED_SCALE
-        return _ReadStep(step, loss, scale, skipped, is_bad=has_collapsed or not is_finite)
+        return _ReadStep(step, loss, scale, skipped, is_bad=not is_finite or (skipped and is_collapsed(scale)))
 
     def count_absorbed(self, step: int, in_a_row: int) -> SkippedLoss:
         first, count = (self.absorbed.first_step, self.absorbed.count + 1) if self.absorbed else (step, 1)
@@ -80,7 +78,7 @@ class Losses:
 
     @property
     def has_collapsed_scale(self) -> bool:
-        return bool(self.recent) and (self.recent[-1].scale or COLLAPSED_SCALE) < COLLAPSED_SCALE
+        return bool(self.recent) and is_collapsed(self.recent[-1].scale)
 
     @property
     def has_ruined_weights(self) -> bool:
