@@ -1,6 +1,7 @@
 """The files through which a job under `convcheck watch` passes its samples to the judge. Each is a short trace.
 
-The job renames a file into place when it is complete, and the judge deletes it when it has read it.
+The job renames a file into place when it is complete, and the judge deletes it when it has read it. An empty file
+is reserved for a fork that is still tracing an inf or NaN.
 """
 
 from __future__ import annotations

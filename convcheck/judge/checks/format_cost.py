@@ -91,7 +91,7 @@ class Estimate:
         """Whether the mean is above the limit by more than the noise between batches explains (Student's t)."""
         if self.error is None or self.mean <= limit:
             return False
-        from scipy.special import stdtrit  # a slow import, which a healthy case never needs
+        from scipy.special import stdtrit  # a slow import, which most healthy cases never need
 
         return bool(self.mean + stdtrit(self.count - 1, chance) * self.error > limit)
 
@@ -227,7 +227,7 @@ def find_certain_gap(evidence: Evidence, chance: float, floors: dict[int, float]
         if gap.optimizer or not gap.is_positive or len(earlier_floors) < FEWEST_GAP_STEPS:
             continue
         earlier = statistics.median(earlier_floors)
-        if gap.has_floor and gap.floor.exceeds(max(limit / _EARLY_WARNING, negligible, _GROWTH * earlier), chance):
+        if gap.floor.exceeds(max(limit / _EARLY_WARNING, negligible, _GROWTH * earlier), chance) and gap.has_floor:
             growth = f"The floor is growing: its median over the earlier samples is {earlier:.2g}."
             return _gap_finding(gap, evidence, "warning").with_remarks(growth)
     return None

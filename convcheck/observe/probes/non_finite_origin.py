@@ -30,6 +30,8 @@ from convcheck.trace.run_plan import RunPlan
 
 _OVERWRITERS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_")
 """The operators that overwrite their first argument without reading it."""
+_EXPONENTIALS = ("exp", "exp2", "expm1", "sinh", "cosh", "prod", "cumprod")
+"""These are defined for every input, and grow fast enough to overflow even fp64."""
 
 
 class _Values(IntEnum):
@@ -168,7 +170,7 @@ class NonFiniteOriginProbe(Probe):
         else:
             role = _Role.RECEIVED_NAN if after is _Values.NAN else _Role.RECEIVED_INF
         worst, is_created = spoiled[0] if spoiled else max(outputs, key=_classify), role is _Role.CREATED
-        overflow = is_created and (bool(written) or overflows_beside_mask or _is_finite_in_fp64(call))
+        overflow = is_created and (bool(written) or overflows_beside_mask or _is_overflow(call))
         origin = self._describe(call, worst, after, is_created, overflow)
         if self._has_step_begun:
             self._first.setdefault(role, origin)
@@ -241,8 +243,10 @@ def _recompute_in_fp64(call: OperatorCall) -> list[torch.Tensor]:
     return call.recompute(lambda x: x.double() if x.is_floating_point() else x, wide=torch.float64)
 
 
-def _is_finite_in_fp64(call: OperatorCall) -> bool:
+def _is_overflow(call: OperatorCall) -> bool:
     """Return True for an overflow, and False for an input outside the operator's domain, as in log(0)."""
+    if call.name in _EXPONENTIALS:
+        return True
     try:
         return all(_classify(x) is _Values.FINITE for x in _recompute_in_fp64(call))
     except RuntimeError:  # the operator has no fp64 kernel

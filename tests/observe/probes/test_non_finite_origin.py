@@ -80,3 +80,20 @@ def test_an_earlier_inf_that_reaches_neither_the_loss_nor_a_gradient_is_passed_o
     run = jobs.rerun("probe", jobs.suite.reference, Variation(steps=1, eager=True, probes=ProbePlan(origin_step=1)))
     origin = run.ranks[0].probed(Origin)[-1]
     assert (origin.phase, origin.source, origin.overflow) == (phase, "harmless_infs.py:7", True)
+
+
+TOO_LARGE_FOR_FP64 = """
+import sys, torch
+net = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+getattr(net(torch.randn(4, 4)) + 1000, sys.argv[1])().sum().backward(); optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("operator", "overflow"), [("exp", True), ("cosh", True), ("acos", False)])
+def test_a_result_that_is_too_large_even_for_fp64_is_an_overflow(lab, operator, overflow):
+    (lab.programs / "too_large.py").write_text(TOO_LARGE_FOR_FP64)
+    jobs = lab.jobs(reference={"command": f"python too_large.py {operator}"})
+    run = jobs.rerun("probe", jobs.suite.reference, Variation(steps=1, eager=True, probes=ProbePlan(origin_step=1)))
+    origin = run.ranks[0].probed(Origin)[-1]
+    assert (origin.operator, origin.overflow) == (f"aten.{operator}", overflow)
