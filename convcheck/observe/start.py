@@ -97,7 +97,7 @@ def apply_numerics(numerics: Numerics) -> Kernels:
     tf32.set_tf32(numerics.tf32 == "on")
     if numerics.tf32 != "on":
         tf32.switch_off_in_triton(overrule=numerics.tf32 == "never")
-    twin = Twin(numerics.twin.format, numerics.twin.index) if numerics.twin else None
+    twin = Twin(numerics.twin.format, numerics.twin.index, numerics.twin.recasts) if numerics.twin else None
     return Kernels(
         numerics.native_half, twin, forbid_tf32=numerics.tf32 == "never", deterministic=numerics.deterministic
     )

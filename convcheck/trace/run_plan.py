@@ -56,6 +56,8 @@ class TwinId:
     """Whether the weights get large noise before their first use, to show which data depend on them."""
     other_draws: bool = False
     """Whether the random generators get new seeds when a model first runs, so that it samples other data."""
+    recasts: bool = False
+    """Whether half-precision copies of fp32 weights are made anew, so that a case's rerun does not share its errors."""
     exact: list[str] = field(default_factory=list)
     """The modules and the FILE:LINEs whose matmuls are not rounded, because the case runs them in fp32."""
 

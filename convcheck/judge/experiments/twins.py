@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from convcheck.baseline.build import with_twins
+from convcheck.baseline.comparison import Departure
 from convcheck.baseline.few_twins import FewTwins
 from convcheck.baseline.half_weights import starts_on_grid
 from convcheck.core.causes import traits
@@ -35,7 +36,8 @@ from convcheck.trace.shadow_events import Fp8
 
 FIRST_TWINS = 2
 """`check` starts with this many twins. One would be too few to estimate the bands that the report draws."""
-_CONFIRMING_RERUNS = 3
+_RERUNS_AT_ONCE, _CONFIRMING_RERUNS = 3, 6
+"""A ReLU whose input is almost zero flips in about half of the reruns, so three of them may all agree by chance."""
 _FP32_TWINS = 4
 
 
@@ -149,18 +151,28 @@ class ConfirmDeparture(Experiment):
         assert first is not None
         # A real fault is confirmed at its first step, which is usually early, so short reruns are tried first.
         for steps in sorted({first.step, evidence.steps}):
-            rerun = partial(self._rerun, investigation, steps)
-            reruns = investigation.jobs.machine.map(rerun, range(_CONFIRMING_RERUNS))
-            if any(x.step <= steps for x in evidence.with_reruns(reruns).comparison.departures):
+            reruns, left = self._confirm_up_to(investigation, steps)
+            if not left or left[0].step <= steps:
                 break
         investigation.add(*reruns)
+
+    def _confirm_up_to(self, investigation: Investigation, steps: int) -> tuple[list[Rerun], list[Departure]]:
+        """Add reruns while a departure within those steps stands. Return them, and all departures that are left."""
+        rerun = partial(self._rerun, investigation, steps)
+        reruns: list[Rerun] = []
+        for made in range(0, _CONFIRMING_RERUNS, _RERUNS_AT_ONCE):
+            reruns += investigation.jobs.machine.map(rerun, range(made, made + _RERUNS_AT_ONCE))
+            left = investigation.evidence.with_reruns(reruns).comparison.departures
+            if not left or left[0].step > steps:
+                break
+        return reruns, left
 
     def _rerun(self, investigation: Investigation, steps: int, index: int) -> Rerun:
         evidence = investigation.evidence
 
         def rounded(grid: int) -> Variation:
             # The baseline's twins have the indices from 0 up, so a negative one gives new rounding.
-            twin = TwinId(evidence.band_format, -1 - grid, exact=investigation.twin.exact)
+            twin = TwinId(evidence.band_format, -1 - grid, recasts=True, exact=investigation.twin.exact)
             return replace(UNPROBED, steps=steps, twin=twin)
 
         rerun = investigation.rerun(Purpose.CONFIRMING, rounded(index))

@@ -23,8 +23,8 @@ _MAX_CACHED_BYTES = 512 * 2**20
 class Twin:
     """Rounds to a format's mantissa, on a grid that is shifted for each twin. The range stays that of fp32."""
 
-    def __init__(self, number_format: str, index: int) -> None:
-        self._format, self.index = number_format, index
+    def __init__(self, number_format: str, index: int, recasts: bool = False) -> None:
+        self._format, self.index, self._recasts = number_format, index, recasts
         self._bits = min(FORMATS[number_format].mantissa_bits, FP32_TWIN_BITS)
         self._shifts: dict[int, float] = {}
         self._stopped = False
@@ -62,6 +62,8 @@ class Twin:
         return rounded.div_(shift)
 
     def round_operand(self, tensor: torch.Tensor, fp8: str | None = None) -> torch.Tensor:
+        if self._recasts and not fp8 and (weights := _find_weights_before_cast(tensor)) is not None:
+            return self._recast(tensor, weights.detach())
         return self._round_weights(tensor) if _is_whole_parameter(tensor) and not fp8 else self.round(tensor, fp8)
 
     def round_added(self, tensor: torch.Tensor, result_size: int | None = None) -> torch.Tensor:
@@ -79,6 +81,14 @@ class Twin:
         rounded = self.round(memory, size=result_size)
         # A mask's lowest finite value must not round to -inf, which would turn a fully masked row into NaN.
         return torch.where(rounded.isinf(), memory, rounded).as_strided(tensor.shape, tensor.stride())
+
+    def _recast(self, operand: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Cast fp32 weights again with other errors. Noise on top of the first cast would leave its errors in."""
+        cast = operand if operand._base is None else operand._base
+        recast = self.round(weights).to(cast.dtype)
+        # A cast that is older than the weights is a fault of the program's, which must remain.
+        recast = torch.where(cast == weights.to(cast.dtype), recast, cast)
+        return view_like(torch.empty_like(cast).copy_(recast), operand)
 
     def _round_weights(self, tensor: torch.Tensor) -> torch.Tensor:
         """Round and cache weights, which are used several times between updates and never change if frozen."""
@@ -99,6 +109,16 @@ class Twin:
         if size not in self._shifts:
             self._shifts[size] = 2.0 ** -random.Random(f"{self._format}/{self.index}/{size}").random()
         return self._shifts[size]
+
+
+def _find_weights_before_cast(operand: torch.Tensor) -> torch.Tensor | None:
+    """Return the trainable fp32 weights of which the operand is a half-precision copy, or a view of such a copy."""
+    cast = operand if operand._base is None else operand._base
+    if cast.dtype not in HALF or cast.grad_fn is None or cast.grad_fn.name() != "ToCopyBackward0":
+        return None
+    weights = getattr(cast.grad_fn.next_functions[0][0], "variable", None)
+    is_plain = type(weights) is torch.nn.Parameter and (weights.dtype, weights.device) == (torch.float32, cast.device)
+    return weights if is_plain else None
 
 
 def _is_whole_parameter(tensor: torch.Tensor) -> bool:
