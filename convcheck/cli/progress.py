@@ -104,7 +104,7 @@ class TerminalProgress(Progress):
                 self._recording = _Recording(time.monotonic())
             self._recording.total += runs
             if made:
-                self._print(f"Those {made} runs leave the {number_format} verdict in doubt. Making {runs} more.")
+                self._print(f"Those {made} runs are too few to judge the {number_format} curves. Making {runs} more.")
                 return
             self._print(
                 f"Measuring the range that {number_format} rounding explains for {text.one_line(suite)}, "

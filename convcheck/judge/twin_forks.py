@@ -1,16 +1,15 @@
 """Gets further twins from the launch of the second one, so that a verdict in doubt does not start the program again.
 
 That launch forks the twins after the program's set-up (`observe/interventions/twin_forks.py`). A fork can differ from a
-launch. For example, it shares the position in an open data file with the twins before it. So the first fork is a
-*control*: it repeats the first twin, which had a launch of its own, and must give the same trace byte for byte.
+launch. For example, it shares a pipe or a connection with the twins before it. So the first fork is a *control*: it
+repeats the first twin, which had a launch of its own, and must give the same trace byte for byte.
 
-Verified twins go into the job cache. A twin that is not there is launched as usual, so forks never change a result.
+The twins then go into the job cache. A twin that is not there is launched as usual.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
 import shutil
 import sys
 import threading
@@ -50,6 +49,8 @@ class TwinForks:
             wait([self._first])
         self._forking = self._launch(forking)
         self._made, self._is_stopped = 1, False
+        self._failure = ""
+        """Why the forks were given up, until the user has been told."""
 
     def __enter__(self) -> None:
         pass
@@ -62,10 +63,19 @@ class TwinForks:
         if 2 < count - self._made <= self._jobs.machine.slots:  # launches side by side finish much sooner
             self._stop()
         while self._made < count and not self._is_stopped:
-            if (self._made != 2 or self._control_agrees()) and self._adopt(self._made):
+            if self._made == 2 and not self._control_agrees():
+                self._give_up("A fork of your program did not repeat a launch exactly")
+            elif self._adopt(self._made):
                 self._made += 1
             else:
-                self._stop()
+                self._give_up("Your program could not be forked after its set-up")
+        if self._failure and count > 2:
+            self._jobs.progress.remark(f"{self._failure}, so each further run starts it again.")
+            self._failure = ""
+
+    def _give_up(self, reason: str) -> None:
+        self._failure = reason
+        self._stop()
 
     def _stop(self) -> None:
         self._is_stopped = True
@@ -90,8 +100,8 @@ class TwinForks:
         """Put a twin in the job cache, and return whether its forking launch may give the next one."""
         job, path = self._job_of(self._twins[index]), self._wait_for(index)
         if path is None:
-            if index == 1 and self._forking.result().ending.status != "stopped":  # it could not fork, and ran as usual
-                self._jobs.machine.runs.adopt(job, self._forking.result())
+            if index == 1 and self._forking.done() and (run := self._forking.result()).ending.status == "finished":
+                self._jobs.machine.runs.adopt(job, run)  # it could not fork, and ran as usual
             return False
         trace = read_trace(path)
         if not _ends_alike(trace, self._first.result().ranks):  # a launch of its own will show why
@@ -107,8 +117,10 @@ class TwinForks:
 
     def _wait_for(self, index: int) -> Path | None:
         """Return the path of a twin's finished trace, or None if the launch ends or hangs without it."""
-        # A fork may wait forever for a thread of native code. The second twin is no fork, and has the job's time-out.
-        deadline = math.inf if index == 1 else time.monotonic() + 3 * self._first.result().ending.seconds + 10
+        seconds = self._first.result().ending.seconds
+        while not holds_a_run(self._folder) and not self._forking.done():  # it is waiting for a core
+            wait([self._forking], _POLL_SECONDS)
+        deadline = time.monotonic() + 3 * seconds + 10  # a fork may wait forever for a thread of native code
         path = forked_trace(self._folder, index)
         while not path.exists() and not self._forking.done() and time.monotonic() < deadline:
             wait([self._forking], _POLL_SECONDS)

@@ -67,9 +67,8 @@ def _patch_safetensors(safetensors: Any) -> None:
 
 
 def announce_write(file: Any) -> None:
-    """Notify the file guard that native code is about to overwrite a file, which audit hooks cannot observe."""
-    if _guard:
-        _guard.writing(file)
+    """Tell the audit hooks that native code is about to overwrite a file, which they could not observe."""
+    sys.audit("open", file, "wb", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
 
 
 def announce_load(file: Any) -> None:

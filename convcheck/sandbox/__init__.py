@@ -10,6 +10,7 @@ where writes are real, and then `guard.py`, which builds the best view that the 
 - Without either, only Python's own calls can be observed (`python_guard.py`). The run works in a folder of symbolic
   links to the real files (`links.py`), and a write by an absolute path is refused.
 
-`journal.py` records what the run changed, and `uploads.py` switches off experiment trackers and pushes to the Hugging
-Face Hub. The checked program's interpreter imports this package, so it uses only the standard library.
+`journal.py` records what the run changed, and `rewind.py` undoes one fork's changes for the next. `uploads.py` switches
+off experiment trackers and pushes to the Hugging Face Hub. The checked program's interpreter imports this package, so
+it uses only the standard library.
 """

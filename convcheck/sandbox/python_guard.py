@@ -42,7 +42,7 @@ _EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
     "shutil.rmtree": [("enter", 0, 1)],
     "sqlite3.connect": [("write", 0, None)],
 }
-_AUDITED = {*_EVENTS, "open", "os.system", "subprocess.Popen"}
+AUDITED = {*_EVENTS, "open", "os.system", "subprocess.Popen"}
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _REDIRECTIONS = (">", ">>", ">|", "&>", "&>>", "<>")
@@ -64,21 +64,15 @@ class PythonGuard:
         if self._links:
             _keep_realpath_in(self._links)
 
-    def writing(self, file: Any) -> None:
-        """Prepare a file that native code, which the audit hooks do not observe, is about to overwrite."""
-        if not self._policy.interception and (path := _absolute(file, None)):
-            with self._locked():
-                self._prepare("truncate", path)
-
     def loading(self, file: Any) -> None:
         """Record that the program is loading a checkpoint from this file."""
         if path := _absolute(file, None):
             self._journal.record_load(path)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in _AUDITED or getattr(self._thread, "busy", False):
+        if event not in AUDITED or getattr(self._thread, "busy", False):
             return
-        if paths := list(_affected_paths(event, args)):
+        if paths := list(affected_paths(event, args)):
             with self._locked():
                 places = [self._prepare(action, path) for action, path in paths]
                 links = self._links
@@ -128,9 +122,9 @@ def refusing_writes(allowed: list[str]) -> Iterator[None]:
     active = True
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        if not active or event not in _AUDITED:  # every forked run keeps this hook, and even `id()` calls it
+        if not active or event not in AUDITED:  # every forked run keeps this hook, and even `id()` calls it
             return
-        for action, unresolved in _affected_paths(event, args):
+        for action, unresolved in affected_paths(event, args):
             path = os.path.realpath(unresolved)
             is_harmless = action == "enter" or (action == "create" and os.path.lexists(path))
             if not is_harmless and _could_change(action, path) and not any(is_within(path, x) for x in allowed):
@@ -143,7 +137,7 @@ def refusing_writes(allowed: list[str]) -> Iterator[None]:
         active = False
 
 
-def _affected_paths(event: str, args: tuple[Any, ...]) -> Iterator[tuple[Action, str]]:
+def affected_paths(event: str, args: tuple[Any, ...]) -> Iterator[tuple[Action, str]]:
     """Yield the absolute paths that the call behind an audit event would change or enter."""
     found: list[tuple[Action, Any, int | None]]
     if event == "open":
