@@ -10,7 +10,7 @@ class SharedTwins:
     """Wraps a machine's job cache, and keeps the twins' runs in a folder that all workers know."""
 
     def __init__(self, cache, folder):
-        self._cache, self._folder = cache, folder
+        self._cache, self._folder, self.adopt = cache, folder, cache.adopt
 
     def get(self, job, folder):
         if job.run_plan.numerics.twin is None:

@@ -56,12 +56,10 @@ class TwinForks:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        self.stop()
 
     def make(self, count: int) -> None:
         """Wait until the first `count` twins are in the job cache, or until forks have failed to make the next one."""
-        if 2 < count - self._made <= self._jobs.machine.slots:  # launches side by side finish much sooner
-            self._stop()
         while self._made < count and not self._is_stopped:
             if self._made == 2 and not self._control_agrees():
                 self._give_up("A fork of your program did not repeat a launch exactly")
@@ -75,9 +73,9 @@ class TwinForks:
 
     def _give_up(self, reason: str) -> None:
         self._failure = reason
-        self._stop()
+        self.stop()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._is_stopped = True
         while not self._forking.done():
             with contextlib.suppress(OSError):  # the folder does not exist until the run starts

@@ -200,7 +200,10 @@ def use_own_twins(investigation: Investigation, first: TwinId, at_first: int | N
                 forks.make(count)
             runs += _run_twins(investigation, first, [UNCHANGED, *twins[:count]][len(runs) :])
             baseline = with_twins(evidence.required_baseline, first.format, runs[0].ranks, [x.ranks for x in runs[1:]])
-            count = count_twins_needed(replace(evidence, baseline=baseline), count)
+            so_far = replace(evidence, baseline=baseline)
+            count = count_twins_needed(so_far, count)
+            if forks and jobs.machine.slots >= record.TWINS - FIRST_TWINS and diagnose(so_far).failures:
+                forks.stop()  # forks run in turn, so launches side by side give a failure's report sooner
     investigation.own_twin, investigation.twin_folders = first, [x.folder for x in runs]
     investigation.use_baseline(baseline)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from unittest.mock import MagicMock, call
 
 import pytest
 from chosen_experiments import only_experiments
@@ -61,6 +62,17 @@ def test_a_failure_has_all_the_twins_and_a_second_run_of_the_reference(lab):
     reference = Reference()
     result = judge_made_up(lab, lambda _: off_by(13), reference, on_demand())
     assert (result.cause, len(reference.twins), reference.plain_runs) == ("curve", 8, 2)
+
+
+@pytest.mark.parametrize(("slots", "deviations", "forks"), [(6, 11, 8), (6, 13, 2), (5, 13, 8)])
+def test_only_a_failing_case_with_cores_to_spare_gives_up_its_forks(lab, monkeypatch, slots, deviations, forks):
+    made = MagicMock()
+    made.__exit__.return_value = False
+    monkeypatch.setattr("convcheck.judge.experiments.twins.TwinForks", lambda *_: made)
+    monkeypatch.setattr(lab.machine, "slots", slots)
+    judge_made_up(lab, lambda _: off_by(deviations), Reference(), on_demand())
+    calls = itertools.takewhile(lambda x: x != call.stop(), made.method_calls)
+    assert list(calls)[-1] == call.make(forks)
 
 
 def test_skipped_steps_add_only_the_replay(lab):
