@@ -67,8 +67,9 @@ _CHECKS_OF_PROBES = {
     "origin": "the origin of an inf or NaN",
 }
 _UNTRACED = (
-    "No operator was traced. Check the batch of that step, or run `convcheck check` on a command that resumes from "
-    "the last checkpoint before it."
+    "No operator was traced. `watch` can repeat only the model's `forward`, on a CPU, and only if that writes to no "
+    "file. Check the batch of that step, or run `convcheck check` on a command that resumes from the last checkpoint "
+    "before it."
 )
 _NOTHING_SAMPLED = (
     "No step was sampled, so nothing was checked. `watch` needs a torch.optim optimizer, in a Python process that "
@@ -186,7 +187,7 @@ class Monitor:
             reasons = [skipped if self.sampled_steps else _NOTHING_SAMPLED, self._early_end]
             return replace(case, outcome="error", reason=" ".join(filter(None, reasons)))
         if self._early_end and not case.failures:
-            reason = f"{self._early_end} Nothing had failed in {self.describe_samples()}."
+            reason = f"{self._early_end} Nothing had failed in {self.describe_samples()}, as far as it had reported."
             return replace(case, outcome="error", reason=reason)
         notes = [f"The checks cover {self.describe_samples()}.", *filter(None, [self._early_end])]
         case = replace(case, outcome="failed" if case.failures else "passed")

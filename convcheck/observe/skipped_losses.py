@@ -46,6 +46,8 @@ _Line = tuple[str | None, str | None]
 class _Suspect(NamedTuple):
     reading: Reading
     line: _Line
+    step: int
+    """The step of its forward pass. Lightning calls the optimizer even for a batch that it skips."""
     loss: torch.Tensor | None
     """The tensor without its graph, if it is one number that autograd tracks. Anything else may not be a loss."""
 
@@ -108,7 +110,7 @@ class SkippedLosses:
             caller = caller.f_back
         return caller is not None and not is_observer_frame(caller)
 
-    def note(self, tensor: torch.Tensor) -> None:
+    def note(self, tensor: torch.Tensor, step: int) -> None:
         call, is_tracked, value = self._last_batch.call, tensor.grad_fn is not None, local_tensor(tensor)
         if call and not call.model.training and not self._trains_in_eval_mode:  # an evaluation without `no_grad`
             return
@@ -124,12 +126,12 @@ class SkippedLosses:
         if (line := find_running_lines()) not in self._guards:
             self._new_lines.add(line)
         if not reading.is_known_finite:
-            self._suspects.append(_Suspect(reading, line, value if is_number and is_tracked else None))
+            self._suspects.append(_Suspect(reading, line, step, value if is_number and is_tracked else None))
 
-    def begin_forward(self, callee: object | None, step: int) -> Skip | None:
+    def begin_forward(self, callee: object | None) -> Skip | None:
         """Call this before a model or a compiled function runs with gradients. None means that one may run unseen."""
         is_next_batch = callee is not None and (not self._callees or id(callee) in self._callees)
-        if skip := self._count_skip(step, ends_run=False) if is_next_batch else None:
+        if skip := self._count_skip(ends_run=False) if is_next_batch else None:
             self._callees.clear()
         if is_next_batch:
             self._new_lines.clear()
@@ -154,13 +156,13 @@ class SkippedLosses:
             self.begin_backward()
         self.is_open = False
 
-    def end_run(self, step: int) -> Skip | None:
+    def end_run(self) -> Skip | None:
         """Return the batch that the program has ended on. Otherwise, return the last skip with the final count."""
         self.is_open = False
         self._last_batch.stop_expecting()
-        return self._count_skip(step, ends_run=True) or (Skip(self._latest, []) if self._latest else None)
+        return self._count_skip(ends_run=True) or (Skip(self._latest, []) if self._latest else None)
 
-    def _count_skip(self, step: int, ends_run: bool) -> Skip | None:
+    def _count_skip(self, ends_run: bool) -> Skip | None:
         suspects, self._suspects = [x for x in self._suspects if x.reading.is_known_non_finite], []
         has_raised = ends_run and hasattr(sys, "last_value")
         if self._usual_in_a_row is not None and not has_raised:  # there has been a backward pass
@@ -172,8 +174,8 @@ class SkippedLosses:
         usual = math.inf if self._usual_in_a_row is None else self._usual_in_a_row
         if not losses and not ends_run and self._in_a_row < _UNSURE_IN_A_ROW + 2 * usual:
             return None
+        _, (source, caller), step, _ = next((x for x in suspects if x.loss is not None), suspects[-1])
         self._first_step, self._count, self._uncounted = self._first_step or step, self._count + self._uncounted, 0
-        source, caller = next((x for x in suspects if x.loss is not None), suspects[-1]).line
         self._latest = SkippedLoss(
             step=step,
             first_step=self._first_step,

@@ -6,9 +6,9 @@ Like `python_guard.py`, this sees only Python's own calls and the native writers
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import shutil
-import stat
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +25,7 @@ class Rewind:
     """Records nothing until `mark` is called. What outlives a run, such as a writable path, is never touched."""
 
     def __init__(self, policy: Policy, output: Path) -> None:
-        self._view = policy.view
+        self._view, self._writable = policy.view, policy.writable
         own = [os.path.realpath(output), str(Mailbox(policy.scratch).folder)]
         self._kept = [*policy.writable, *policy.caches, *KERNEL_FOLDERS, *own]
         self._undo: dict[str, Callable[[], object] | None] = {}
@@ -36,11 +36,14 @@ class Rewind:
 
     def mark(self) -> None:
         """Make the present state the one to return to."""
-        self._undo, self._offsets, self._saved_bytes, self._is_recording = {}, {}, 0, True
-        for descriptor in map(int, os.listdir("/dev/fd")):
-            with contextlib.suppress(OSError):  # that of the listing itself is closed by now
-                if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode):
-                    self._offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+        self._undo, self._saved_bytes, self._is_recording = {}, 0, True
+        self._offsets = {x: os.lseek(x, 0, os.SEEK_CUR) for x in _list_open_files()}
+
+    def has_real_database(self) -> bool:
+        """Whether a file in a writable path is open for both reading and writing. Forks could corrupt such a file."""
+        updated = (x for x in _list_open_files() if fcntl.fcntl(x, fcntl.F_GETFL) & os.O_RDWR)
+        paths = (os.readlink(f"/dev/fd/{x}").removeprefix(self._view) for x in updated)
+        return any(is_within(path, x) for path in paths for x in self._writable)
 
     def restore_offsets(self) -> None:
         """A fork shares its position in each open file with its parent, and so with the forks before it."""
@@ -83,6 +86,12 @@ class Rewind:
                 content = path.read_bytes()
                 return lambda: path.write_bytes(content)
         return None
+
+
+def _list_open_files() -> list[int]:
+    """List the descriptors of regular files, other than the standard streams."""
+    descriptors = map(int, os.listdir("/dev/fd"))  # that of the listing itself is closed by the time it is tested
+    return [x for x in descriptors if x > 2 and os.path.isfile(x)]
 
 
 def _remove(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Makes the kernel pause a process's file calls until the supervisor answers them (seccomp_unotify(2), Linux 5.9).
 
-This needs no privileges, and it applies to C code and child processes too.
+This needs no privileges, and it applies to C code and child processes too. `forbid_side_effects` uses the
+same filter to refuse those calls outright.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from convcheck.sandbox.syscalls import BY_NUMBER, MACHINE, PATH_MAX, UNSUPPORTED
 
 _SECCOMP_CALL = {"x86_64": 317, "aarch64": 277}
 _TKILL_CALL = {"x86_64": 200, "aarch64": 130}
+_SOCKET_CALL, _KILL_CALL = {"x86_64": 41, "aarch64": 198}, {"x86_64": 62, "aarch64": 129}
 _ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
@@ -35,6 +38,8 @@ _CONTINUE, _WAKE_ON_THIS_CORE = 1, 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _AT_EMPTY_PATH = 0x1000
+_Filter = list[tuple[int, int, int, int]]
+"""A classic BPF program. Each line is an operation, the jumps if true and if false, and an operand."""
 
 
 class HeldCall(NamedTuple):
@@ -154,21 +159,32 @@ def works() -> bool:
 
 def hold_calls(supervisor: socket.socket, reads: bool) -> None:
     """Start intercepting the calls of this process and its descendants, and send the supervisor the listener."""
-    code = _build_filter(reads)
+    code = _build_filter(reads, _NOTIFY, UNSUPPORTED.values() if reads else ())
+    try:
+        listener = _install(code, _NEW_LISTENER | _WAIT_KILLABLE)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        listener = _install(code, _NEW_LISTENER)  # before Linux 5.19
+    # socket.send_fds would import `array`, and the supervisor cannot answer that import's calls yet.
+    supervisor.sendmsg([b"l"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
+    os.close(listener)
+
+
+def forbid_side_effects() -> None:
+    """From now on, refuse this thread and its descendants any call that changes a path, opens a socket or signals."""
+    if sys.platform != "linux" or not BY_NUMBER:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    refused = [*UNSUPPORTED.values(), _SOCKET_CALL[MACHINE], _KILL_CALL[MACHINE]]
+    _install(_build_filter(False, _FAIL | errno.EACCES, refused), 0)
+
+
+def _install(code: _Filter, flags: int) -> int:
     instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
     program = struct.pack("HP", len(code), ctypes.addressof(instructions))
     call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     # Without _SPEC_ALLOW, older kernels slow the process down with Spectre mitigations.
-    flags = _NEW_LISTENER | _SPEC_ALLOW
-    try:
-        listener = call_libc("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags | _WAIT_KILLABLE, program)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        listener = call_libc("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags, program)  # before Linux 5.19
-    # socket.send_fds would import `array`, and the supervisor cannot answer that import's calls yet.
-    supervisor.sendmsg([b"l"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
-    os.close(listener)
+    return call_libc("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags | _SPEC_ALLOW, program)
 
 
 def receive_listener(child: socket.socket) -> int | None:
@@ -190,20 +206,20 @@ def next_call(listener: int) -> HeldCall | None:
     return HeldCall(listener, ticket, thread, number, arguments)
 
 
-def _build_filter(reads: bool) -> list[tuple[int, int, int, int]]:
-    """Return a classic BPF program. Each line is an operation, the jumps if true and if false, and an operand."""
-    allow, notify = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)
+def _build_filter(reads: bool, answer: int, missing: Iterable[int]) -> _Filter:
+    """Return a filter that gives this answer to file calls, and fails the `missing` calls as an old kernel would."""
+    allow, catch = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, answer)
     code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE[MACHINE]), allow, (_LOAD, 0, 0, 0)]
     for number, call in BY_NUMBER.items():
         if call.only_reads and not reads:
             continue
-        body = [notify]
+        body = [catch]
         if call.open_flags is not None and not reads:
-            body = [(_LOAD, 0, 0, 16 + 8 * call.open_flags), (_IF_ANY_BIT, 0, 1, _WRITING_FLAGS), notify, allow]
+            body = [(_LOAD, 0, 0, 16 + 8 * call.open_flags), (_IF_ANY_BIT, 0, 1, _WRITING_FLAGS), catch, allow]
         elif call.name in ("newfstatat", "statx"):  # with AT_EMPTY_PATH these are glibc's fstat, which has no path
             at_flags = 3 if call.name == "newfstatat" else 2
-            body = [(_LOAD, 0, 0, 16 + 8 * at_flags), (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), allow, notify]
+            body = [(_LOAD, 0, 0, 16 + 8 * at_flags), (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), allow, catch]
         code += [(_IF_EQUAL, 0, len(body), number), *body]
-    for number in UNSUPPORTED.values() if reads else ():
+    for number in missing:
         code += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
     return [*code, allow]

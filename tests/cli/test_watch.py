@@ -26,7 +26,7 @@ sys.exit(9)
 """
 
 OUTRUNS_ITS_FORK = """
-import ctypes, os, pathlib, signal, sys, time, torch
+import os, pathlib, signal, sys, time, torch
 job, ending = os.getpid(), sys.argv[1]
 signal.signal(signal.SIGCHLD, lambda *_: print("SIGCHLD", flush=True))
 reader, writer = os.pipe()
@@ -36,7 +36,6 @@ class Model(torch.nn.Linear):
         if os.getpid() != job:
             while not os.path.exists("went on") or os.path.exists(f"/proc/{job}"):
                 time.sleep(0.01)
-            ctypes.CDLL(None).mkdir(b"fork %d" % os.getpid(), 0o700)  # Python's own writes are refused here
         return super().forward(x).exp()  # the origin
 
 def end():
@@ -119,8 +118,32 @@ def test_the_job_does_not_wait_for_the_origin_of_its_inf(cli, ending):
     assert done.returncode == (-signal.SIGKILL if ending == "killed" else 3)
     assert done.stdout.startswith("convcheck: FAILED non-finite at step 6")
     assert "`exp` in Model" in done.stdout and "# the origin" in done.stdout
-    (fork,) = cli.folder.glob("fork *")
-    assert not psutil.pid_exists(int(fork.name.split()[1]))
+    cli.until(
+        lambda: str(cli.folder) not in [x.info["cwd"] for x in psutil.process_iter(["cwd"]) if x.pid != os.getpid()]
+    )
+
+
+STEPS_AFTER_A_SKIP = """
+import torch
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).exp()  # the origin
+model = Model(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+torch.nn.init.ones_(model.weight)
+for step in range(1, 15):
+    optimizer.zero_grad()
+    loss = model(torch.tensor([1e3 if step == 11 else 1.0])).sum()
+    if loss.isfinite():
+        loss.backward()
+    optimizer.step()
+"""
+
+
+def test_a_skipped_batch_has_its_own_step_if_the_optimizer_is_still_called(cli):
+    (cli.folder / "job.py").write_text(STEPS_AFTER_A_SKIP)
+    done = cli.finish(cli.start("watch", "--", sys.executable, "job.py"))
+    assert "non-finite at step 11" in done.stdout and "# the origin" in done.stdout
 
 
 def test_the_orphans_of_the_job_are_adopted_and_reaped(cli):

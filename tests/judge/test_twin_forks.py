@@ -27,6 +27,8 @@ with open("data/scales", "wb") as file:
 scales = open("data/scales", "rb", buffering=0)
 with concurrent.futures.ThreadPoolExecutor() as pool:
     pool.submit(print)
+if kind == "real_database":
+    database = open("launches", "r+")
 if kind == "pipe":
     reader, writer = os.pipe()
     os.write(writer, scales.read())
@@ -105,6 +107,7 @@ def slow(*values):
         slow("ends", 2),
         slow("thread", 2),
         slow("threads_of_torch", TWINS),
+        slow("real_database", TWINS),
         slow("moves_a_folder", TWINS),
         slow("fork_crashes", TWINS),
         slow("fork_hangs", TWINS),

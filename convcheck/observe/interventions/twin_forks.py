@@ -88,7 +88,7 @@ class TwinForks(Intervention):
 
     def _make_template(self) -> bool:
         """Replace the template if the process can be forked now, and return whether it could."""
-        if os.getpid() != self._pid or self._trace.is_open or not _can_fork():
+        if os.getpid() != self._pid or self._trace.is_open or not _can_fork() or self._rewind.has_real_database():
             return False
         if self._template:
             self._template.close()

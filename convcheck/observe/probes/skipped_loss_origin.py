@@ -97,13 +97,13 @@ class SkippedLossOriginProbe(NonFiniteOriginProbe):
     def _note(self, tensor: torch.Tensor) -> None:
         with Probing():
             self._tests_its_loss |= tensor.numel() == 1
-            self._skips.note(tensor)
+            self._skips.note(tensor, self._step)
         if self._skips.awaits_next_batch and not self._is_repeating:
             self._last_batch.expect()
 
     @entry_point
     def _begin_forward(self, model: nn.Module | None) -> None:
-        if skip := self._skips.begin_forward(model, self._step):
+        if skip := self._skips.begin_forward(model):
             self._report_skip(skip)
             if skip.event.in_a_row >= MOST_SKIPPED_BATCHES:
                 self._stop_run()
@@ -112,7 +112,7 @@ class SkippedLossOriginProbe(NonFiniteOriginProbe):
         self.program_moves_on()
         # After a device-side assert every CUDA call raises, and that would bury the program's own traceback.
         with suppress(RuntimeError, OSError):
-            if os.getpid() == self._pid and (skip := self._skips.end_run(self._step)) and skip.event.ends_run:
+            if os.getpid() == self._pid and (skip := self._skips.end_run()) and skip.event.ends_run:
                 self._report_skip(skip)
 
     def _report_skip(self, skip: Skip) -> None:
@@ -125,7 +125,7 @@ class SkippedLossOriginProbe(NonFiniteOriginProbe):
         origin = self._inherit(skip.losses)
         if not (origin and origin.from_finite) and self._last_batch.call:
             origin = self._repeat(self._last_batch.call) or origin
-        return origin and replace(origin, step=self._step)
+        return origin and replace(origin, step=skip.event.step)
 
     def _repeat(self, call: ModelCall) -> Origin | None:
         self._forget()

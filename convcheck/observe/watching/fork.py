@@ -1,31 +1,35 @@
 """Runs the job's code in a disposable fork, so that its counters, hooks, output and files stay those of a plain run.
 
 The job goes on while the fork works. The fork is its grandchild, by way of a child that exits at once, so the job's own
-`os.wait()` and SIGCHLD handler never see it. `convcheck watch` adopts and reaps it.
+`os.wait()` and SIGCHLD handler never see it. `convcheck watch` adopts and reaps it. The job's code runs in one more
+fork of that grandchild, in which the kernel refuses all writes. Python's audit hooks would not stop a library such as
+SQLite.
 """
 
 from __future__ import annotations
 
 import gc
+import mmap
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
 from convcheck.core.watch_limits import FORK_SECONDS
-from convcheck.sandbox.python_guard import refusing_writes
+from convcheck.sandbox.linux import call_libc
+from convcheck.sandbox.seccomp import forbid_side_effects
 
 Result = TypeVar("Result")
 _SECONDS_TO_START = 5
 """A start normally takes milliseconds, but it runs the job's `os.register_at_fork` handlers, which may hang."""
-_REFUSED = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.posix_spawn", "os.kill")
+_PR_SET_DUMPABLE = 4
 
 
 def start_in_fork(
@@ -33,21 +37,19 @@ def start_in_fork(
 ) -> None:
     """Call the three functions in a fork, and return as soon as `prepare` has ended. Only `report` may write files.
 
-    `report` gets the result of `work`, or None if that raises or the fork cannot start. A fork that is still running
-    after `FORK_SECONDS` is ended without a report.
+    `report` gets the result of `work`. It gets None if that raises, crashes or takes over `FORK_SECONDS`, or if the
+    fork cannot start.
     """
     deadline = time.monotonic() + FORK_SECONDS
 
     def run_child() -> NoReturn:
         result = None
         try:
-            _isolate()
-            with refusing_writes([]):
-                prepare()
-                if os.fork():
-                    os._exit(0)
-                signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001))
-                result = work()
+            _detach()
+            prepare()
+            if os.fork():
+                os._exit(0)
+            result = _run_confined(work, deadline)
         finally:
             try:
                 report(result)
@@ -91,22 +93,43 @@ def _reap(child: int) -> bool:
             os.waitpid(child, 0)
 
 
-def _isolate() -> None:
-    def refuse(event: str, _: Any) -> None:
-        if event in _REFUSED:
-            raise PermissionError(event)
-
+def _detach() -> None:
     gc.disable()  # a finalizer may delete the job's files
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     with suppress(OSError):  # if memory runs out, the kernel is to kill the fork and not the job
         Path("/proc/self/oom_score_adj").write_text("1000")
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/dev/fd")):
         os.dup2(null, descriptor)
-    sys.addaudithook(refuse)
-    torch.save = lambda *args, **kwargs: None  # it writes from C++, which audit hooks do not see
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+
+
+def _run_confined(work: Callable[[], Result], deadline: float) -> Result | None:
+    """Return the result of `work` in a further fork. Raise EOFError if that fork ends without one."""
+    reader, writer = Pipe(duplex=False)
+    if not (worker := os.fork()):
+        try:
+            _confine()
+            writer.send(work())
+        finally:
+            os._exit(0)
+    writer.close()
+    try:
+        return reader.recv() if reader.poll(max(deadline - time.monotonic(), 0)) else None
+    finally:
+        os.kill(worker, signal.SIGKILL)
+
+
+def _confine() -> None:
+    """Keep this process from changing anything outside itself. Raise OSError if the system cannot ensure that."""
+    # A fork shares these with the job, as it does a numpy memmap. A write to one now crashes the fork.
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions = line.split()[:2]
+        if permissions[1::2] == b"ws":
+            start, end = (int(x, 16) for x in addresses.split(b"-"))
+            call_libc("mprotect", start, end - start, mmap.PROT_READ)
+    call_libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # such a crash must leave no core file
+    forbid_side_effects()
+    torch.save = lambda *args, **kwargs: None  # a model that saves its bad batch can then go on
 
 
 @contextmanager

@@ -27,7 +27,7 @@ _RECURRING = 3
 
 
 class NonFiniteFollower:
-    def __init__(self, write: Callable[[Sequence[Event]], None], repeat: Callable[[ModelCall], None]) -> None:
+    def __init__(self, write: Callable[[Sequence[Event]], None], repeat: Callable[[ModelCall, int], None]) -> None:
         self.losses = Losses()
         self.loss_tail: dict[Position, Place] = {}
         self.is_tracing = False
@@ -51,7 +51,7 @@ class NonFiniteFollower:
             return
         if call and self._is_repeat_due(step):
             self._repeated_steps.append(step)
-            self._repeat(call)
+            self._repeat(call, step)
         self._tail_search = self._tail_search or TailSearch(root, self.loss_tail, step)
         if self._batches_in_a_row == MOST_SKIPPED_BATCHES:  # the job may never call its optimizer again
             self._report_absorbed(self.losses.count_absorbed(step, MOST_SKIPPED_BATCHES))
@@ -76,7 +76,7 @@ class NonFiniteFollower:
 
     def add_skip(self, skip: SkippedLoss, call: ModelCall | None, traced: Origin | None) -> None:
         if call and skip.count == 1 and not traced:
-            self._repeat(call)
+            self._repeat(call, skip.step)
         self._skip_origin = traced or self._skip_origin
         if self._is_news(skip, traced is not None):
             self._write([replace(skip, origin=self._skip_origin)])
@@ -86,7 +86,7 @@ class NonFiniteFollower:
         """Write the final counts."""
         if skip:
             if skip.event.ends_run and call and not traced and not self._has_origin_of(skip.event):
-                self._repeat(call)
+                self._repeat(call, skip.event.step)
             self._write([replace(skip.event, origin=traced or self._skip_origin)])
         if self.losses.absorbed:
             self._report_absorbed(self.losses.absorbed)

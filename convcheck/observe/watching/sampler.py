@@ -103,7 +103,7 @@ class Sampler:
 
     @guarded
     def forward_begins(self, model: nn.Module | None) -> None:
-        if skip := self.skips.begin_forward(model, self._steps + 1):
+        if skip := self.skips.begin_forward(model):
             self._follow_skip(skip)
             if self.sample and model is not None:  # it has begun too late for this module's hooks
                 self.sample.before_forward(model)
@@ -111,7 +111,7 @@ class Sampler:
     @guarded
     def value_tested(self, tensor: torch.Tensor) -> None:
         if not self._is_repeating_batch:
-            self.skips.note(tensor)
+            self.skips.note(tensor, self._steps + 1)
             if self.skips.awaits_next_batch:
                 self._expect_forward()
 
@@ -200,7 +200,7 @@ class Sampler:
         self._compiled_depth += 1
         self._last_batch.stop_expecting()
         is_forward = self._compiled_depth == 1 and torch.is_grad_enabled() and threading.get_ident() == self._thread
-        if is_forward and (skip := self.skips.begin_forward(function, self._steps + 1)):
+        if is_forward and (skip := self.skips.begin_forward(function)):
             self._follow_skip(skip)
 
     @guarded
@@ -228,7 +228,7 @@ class Sampler:
 
     @guarded
     def at_exit(self) -> None:
-        skip = self.skips.end_run(self._steps + 1)
+        skip = self.skips.end_run()
         traced = self._find_traced_origin(skip) if skip and skip.event.ends_run else None
         self._non_finite.end_run(skip, self._last_batch.call, traced)
         if self._steps:
@@ -347,22 +347,22 @@ class Sampler:
     def _find_traced_origin(self, skip: Skip) -> Origin | None:
         return self.sample.find_origin_of_skip(skip.losses) if self.sample and self._is_tracing else None
 
-    def _repeat_in_fork(self, call: ModelCall) -> None:
+    def _repeat_in_fork(self, call: ModelCall, step: int) -> None:
         """The model's code may have side effects, so it never runs again in the job. A fork cannot use a GPU."""
         if torch.cuda.is_initialized() or not all(x.is_cpu for x in call.model.parameters()):
             return
         report = self._writer.reserve_for_fork(self._steps)
         self._is_repeating_batch = True
         try:
-            start_in_fork(lambda: _copy_shared_tensors(call), lambda: self._repeat(call), report)
+            start_in_fork(lambda: _copy_shared_tensors(call), lambda: self._repeat(call, step), report)
         finally:
             self._is_repeating_batch = False
 
-    def _repeat(self, call: ModelCall) -> Origin | None:
+    def _repeat(self, call: ModelCall, step: int) -> Origin | None:
         self._last_batch.stop_expecting()
         self._close_sample()
         self._compiled_depth = 0
-        self._begin_sample(range(self._steps + 1, self._steps + 2), [SampleOrigin])
+        self._begin_sample(range(step, step + 1), [SampleOrigin])
         if not (sample := self.sample):
             return None
         with self.interceptor.side_pass(sample.run_operator):
