@@ -1,4 +1,4 @@
-"""How long `convcheck compare` takes over a million points."""
+"""How long `convcheck compare` takes over a million points, and how much memory it needs for ten million."""
 
 import json
 from pathlib import Path
@@ -30,9 +30,14 @@ def rounds(folder: Path) -> Rounds:
     (folder / "JSON Lines").write_text("".join(json.dumps({"step": x, "loss": y}) + "\n" for x, y in enumerate(losses)))
     events = (Event(step=x, summary={"value": [{"tag": "loss", "simple_value": y}]}) for x, y in enumerate(losses))
     (folder / "TensorBoard").write_bytes(_framed(Event(file_version="brain.Event:2")) + b"".join(map(_framed, events)))
+    with (folder / "large.csv").open("w") as large:
+        large.write("step,loss,lr,grad_norm\n")
+        large.writelines(f"{x},{losses[x // 10]},0.001,{losses[x % _POINTS]}\n" for x in range(10 * _POINTS))
     while True:
+        peak = convcheck("compare", "large.csv", cwd=folder).own_mib
+        memory = Ratio("`compare`, ten million rows of CSV, in peak memory ÷ 1 GB", peak, 1e9 / 2**20, 1, "MiB")
         costs = {name: convcheck("compare", name, cwd=folder) for name in ("CSV", "JSON Lines", "TensorBoard")}
         yield [
             Ratio(f"`compare`, a million points of {name} ({x.own_mib:.0f} MiB) ÷ 20 seconds", x.seconds, 20, 1)
             for name, x in costs.items()
-        ]
+        ] + [memory]
