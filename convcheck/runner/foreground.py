@@ -25,12 +25,11 @@ from typing import NoReturn
 
 from convcheck.core.errors import UsageError
 from convcheck.core.watch_limits import FORK_SECONDS
-from convcheck.sandbox.linux import call_libc
+from convcheck.sandbox.linux import PR_SET_CHILD_SUBREAPER, prctl
 
 _NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _PASSED_ON = [signal.Signals[name] for name in _NAMES]
 _SECONDS_FOR_GROUP_SIGNAL, _SECONDS_FOR_COMPANION = 0.1, FORK_SECONDS + 30.0
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class JobStatus:
@@ -77,8 +76,8 @@ def run_in_foreground(command: list[str], env: dict[str, str], companion: Callab
     os.close(witness)
     received, wakeup = os.pipe()
     _write_signals_to(wakeup)
-    with contextlib.suppress(OSError, AttributeError):  # only Linux has this call
-        call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with contextlib.suppress(OSError):  # the job must start even if a container refuses this
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
     codes: dict[int, int | None] = {companion_pid: None}
     try:
         job = _start(command, env)

@@ -25,7 +25,7 @@ from convcheck.core.secrets import Secrets
 from convcheck.runner.job import Ending, Process
 from convcheck.runner.stored_logs import store_logs
 from convcheck.sandbox.guard import Guard, build_policy
-from convcheck.sandbox.linux import call_libc
+from convcheck.sandbox.linux import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
 from convcheck.sandbox.policy import Level
 from convcheck.sandbox.scratch import NO_SPACE, Mailbox, describe_full_scratch_disk, remove_scratch
 from convcheck.trace.folder import STOP
@@ -33,7 +33,6 @@ from convcheck.trace.run_plan import STACKS_SIGNAL
 
 Starter = Callable[[Process], NoReturn]
 """A function that runs a job's command in the calling process, either by `exec` or by running its code in place."""
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CLEANERS = ("resource_tracker", "torch_shm_manager")
 """The helper processes that free a program's shared memory and semaphores after it has died."""
 
@@ -64,7 +63,7 @@ def execute(process: Process) -> NoReturn:
 
 def supervise(connection: socket.socket, starter: Starter, failed_imports: dict[str, str]) -> None:
     """Read one order from the connection, run it, and send back how it ended."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans, daemons included, become our children and can still be found
+    prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans, daemons included, become our children and can still be found
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         order: Order = pickle.load(connection.makefile("rb"))
@@ -132,7 +131,7 @@ def _start(process: Process, connection: socket.socket, starter: Starter, guard:
         connection.close()
         our_end.close()
         os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         log = os.open(process.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -186,8 +185,3 @@ def _is_cleaner(process: psutil.Process) -> bool:
         return any(name in word for word in process.cmdline() for name in _CLEANERS)
     except psutil.Error:
         return False
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        call_libc("prctl", option, value, 0, 0, 0)

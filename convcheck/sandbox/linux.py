@@ -1,4 +1,4 @@
-"""Wrappers for the Linux features that Python lacks: mount namespaces, overlay mounts and bind mounts."""
+"""Wrappers for the Linux features that Python lacks: prctl, mount namespaces, overlay mounts and bind mounts."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 
 AT_FDCWD = -100
 """In place of a folder's descriptor, this makes a path relative to the working folder."""
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 4, 36, 38
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE, _MNT_DETACH = 1, 0x20, 0x1000, 0x4000, 0x80000, 2
 _CAPABILITY_VERSION = 0x20080522
@@ -26,6 +27,12 @@ def call_libc(function: str, *arguments: object) -> int:
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def prctl(option: int, value: int) -> None:
+    """Set an attribute of this process. Outside Linux this does nothing."""
+    if sys.platform == "linux":
+        call_libc("prctl", option, value, 0, 0, 0)
 
 
 def start_trial(trial: Callable[[], object]) -> int:

@@ -22,7 +22,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from convcheck.sandbox.linux import AT_FDCWD, call_libc, start_trial
+from convcheck.sandbox.linux import AT_FDCWD, PR_SET_NO_NEW_PRIVS, call_libc, prctl, start_trial
 from convcheck.sandbox.syscalls import BY_NUMBER, MACHINE, PATH_MAX, UNSUPPORTED, PathArgument, Syscall
 
 _SECCOMP_CALL = {"x86_64": 317, "aarch64": 277}
@@ -31,7 +31,7 @@ _SOCKET_CALL, _KILL_CALL = {"x86_64": 41, "aarch64": 198}, {"x86_64": 62, "aarch
 _ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-_SET_MODE_FILTER, _PR_SET_NO_NEW_PRIVS = 1, 38
+_SET_MODE_FILTER = 1
 _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 4, 8, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _CONTINUE, _WAKE_ON_THIS_CORE = 1, 1
@@ -182,7 +182,7 @@ def forbid_side_effects() -> None:
 def _install(code: _Filter, flags: int) -> int:
     instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
     program = struct.pack("HP", len(code), ctypes.addressof(instructions))
-    call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
     # Without _SPEC_ALLOW, older kernels slow the process down with Spectre mitigations.
     return call_libc("syscall", _SECCOMP_CALL[MACHINE], _SET_MODE_FILTER, flags | _SPEC_ALLOW, program)
 

@@ -23,13 +23,12 @@ from typing import NoReturn, TypeVar
 import torch
 
 from convcheck.core.watch_limits import FORK_SECONDS
-from convcheck.sandbox.linux import call_libc
+from convcheck.sandbox.linux import PR_SET_DUMPABLE, call_libc, prctl
 from convcheck.sandbox.seccomp import forbid_side_effects
 
 Result = TypeVar("Result")
 _SECONDS_TO_START = 5
 """A start normally takes milliseconds, but it runs the job's `os.register_at_fork` handlers, which may hang."""
-_PR_SET_DUMPABLE = 4
 
 
 def start_in_fork(
@@ -127,7 +126,7 @@ def _confine() -> None:
         if permissions[1::2] == b"ws":
             start, end = (int(x, 16) for x in addresses.split(b"-"))
             call_libc("mprotect", start, end - start, mmap.PROT_READ)
-    call_libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # such a crash must leave no core file
+    prctl(PR_SET_DUMPABLE, 0)  # such a crash must leave no core file
     forbid_side_effects()
     torch.save = lambda *args, **kwargs: None  # a model that saves its bad batch can then go on
 
