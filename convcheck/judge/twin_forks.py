@@ -1,8 +1,8 @@
 """Gets further twins from the launch of the second one, so that a verdict in doubt does not start the program again.
 
-That launch forks the twins after the program's set-up (`observe/interventions/twin_forks.py`). A fork can differ from a
-launch. For example, it shares a pipe or a connection with the twins before it. So the first fork is a *control*: it
-repeats the first twin, which had a launch of its own, and must give the same trace byte for byte.
+That launch forks the twins after the program's set-up (`observe/interventions/fork_template.py`). A fork can differ
+from a launch. For example, it shares a pipe or a connection with the twins before it. So the first fork is a *control*:
+it repeats the first twin, which had a launch of its own, and must give the same trace byte for byte.
 
 The twins then go into the job cache. A twin that is not there is launched as usual.
 """

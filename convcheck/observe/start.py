@@ -16,9 +16,9 @@ from convcheck.observe.integrations.held_out import HeldOutLoss
 from convcheck.observe.interventions import create_interventions
 from convcheck.observe.interventions.forced_amp import AutocastIfFp32
 from convcheck.observe.interventions.forced_fp32 import NoCasts
+from convcheck.observe.interventions.fork_template import ForkTemplate
 from convcheck.observe.interventions.kept_fp32 import KeptFp32
 from convcheck.observe.interventions.trials import Trials
-from convcheck.observe.interventions.twin_forks import TwinForks
 from convcheck.observe.listener import Listener
 from convcheck.observe.numerics import tf32
 from convcheck.observe.numerics.determinism import make_repeatable
@@ -62,7 +62,7 @@ def start() -> None:
     elif places := run_plan.interventions.keep_fp32:
         interventions.append(KeptFp32(places, observer.emit))
     if kernels.twin and (indices := run_plan.interventions.forked_twins):
-        interventions.append(TwinForks(kernels.twin, observer.trace, indices))
+        interventions.append(ForkTemplate(kernels.twin, observer.trace, indices))
     observer.add_listeners(
         *probes.create_probes(run_plan, observer.emit),
         *start_shadow_step(run_plan, emit_shadow),

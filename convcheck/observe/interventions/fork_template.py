@@ -36,7 +36,7 @@ _MAX_EARLY_TEMPLATES = 16
 """A set-up may start thousands of short threads, and a fork of a large process is slow."""
 
 
-class TwinForks(Intervention):
+class ForkTemplate(Intervention):
     """This must be the last listener, because a fork exits in `run_ends`."""
 
     def __init__(self, twin: Twin, trace: TraceFile, indices: list[int]) -> None:
